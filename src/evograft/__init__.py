@@ -1,0 +1,1 @@
+"""Improve prompts and agents by measuring every edit."""

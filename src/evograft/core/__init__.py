@@ -1,0 +1,1 @@
+"""Values, protocols, merging and statistics. Nothing here does I/O."""

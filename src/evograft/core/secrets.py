@@ -1,0 +1,28 @@
+"""Keeps keys out of everything that is saved or shown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+SHORTEST_SECRET = 12  # shorter values are placeholders such as "none", and occur in ordinary text
+_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)($|_)", re.IGNORECASE)
+_known: frozenset[str] = frozenset()
+
+
+def remember_secret(secret: str | None) -> None:
+    global _known
+    if secret and len(secret) >= SHORTEST_SECRET:
+        _known |= {secret}
+
+
+def remember_secrets_in(environment: Mapping[str, str]) -> None:
+    for name, value in environment.items():
+        if _SECRET_NAME.search(name) and not value.startswith("/"):
+            remember_secret(value)
+
+
+def redact(text: str) -> str:
+    for secret in _known:
+        text = text.replace(secret, "[redacted]")
+    return text

@@ -1,0 +1,65 @@
+"""Tasks, and what comes of attempting one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem. `gold` is its right answer, as any JSON value.
+
+    Tasks that share a `group` stay on one side of the sealed split. `fields` holds the row's
+    other columns, never the gold one.
+    """
+
+    prompt: str
+    gold: Any = None
+    group: str | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def gold_text(self) -> str:
+        """The gold answer as a model would write it."""
+        if self.gold is None or isinstance(self.gold, str):
+            return self.gold or ""
+        return json.dumps(self.gold, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward in [0, 1], with what a reflector needs to learn from it.
+
+    `component` names the part of the artifact that the feedback is about.
+    """
+
+    reward: float
+    feedback: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    trace: str = ""
+    component: str | None = None
+
+    def __float__(self) -> float:
+        return float(self.reward)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One attempt at the task with this index.
+
+    `failed` is the candidate's fault and counts as the worst reward. `lost` is the
+    infrastructure's, and is left out.
+    """
+
+    task: int
+    status: Literal["ok", "failed", "lost"]
+    output: str = ""
+    score: Score | None = None
+    error: str = ""
+
+    @property
+    def reward(self) -> float:
+        return self.score.reward if self.score else 0.0

@@ -1,0 +1,30 @@
+"""Small jobs on text that several rooms share."""
+
+from __future__ import annotations
+
+import re
+
+PLACEHOLDER = re.compile(r"\{\{\s*([^\W\d]\w*)\s*\}\}|\{([^\W\d]\w*)\}")
+"""`{name}` or `{{ name }}`. Other braces, such as those of JSON, are ordinary text."""
+
+
+def trimmed(text: str, limit: int) -> str:
+    """Both ends of a long text, with the cut marked."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
+
+
+def one_line(text: str, limit: int = 72) -> str:
+    flat = " ".join(text.split())
+    return flat if len(flat) <= limit else flat[: limit - 3] + "..."
+
+
+def words(text: str) -> list[str]:
+    """What is left to compare once letter case, spacing and punctuation are set aside."""
+    return re.findall(r"\w+", text.casefold())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
