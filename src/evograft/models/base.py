@@ -1,0 +1,127 @@
+"""What every model offers, whoever serves it."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from evograft.core.chat import Message, Reply, ReplyUsage, Request, current_meter
+from evograft.core.errors import CutOff, InputError, ProviderError
+from evograft.core.threads import in_thread
+from evograft.models.retries import Retries
+
+DEFAULT_MAX_TOKENS = 4096
+
+
+class Model(ABC):
+    """A model, callable as `str -> str`. Inside a run, its requests reach the run's budget.
+
+    A new kind of model implements `send`, and `worst_case` if it can tell.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        temperature: float | None = None,
+        retries: Retries | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"A model's name must be text that is not empty, not {name!r}.")
+        if retries is not None and not isinstance(retries, Retries):
+            raise InputError(f"retries must be like Retries(attempts=3), not {retries!r}.")
+        _check_sampling(max_tokens, temperature)
+        self.name = name
+        self.max_tokens = max_tokens
+        self.temperature = temperature
+        self.retries = retries or Retries()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def __call__(self, prompt: str) -> str:
+        if not isinstance(prompt, str):
+            raise InputError(
+                f"A model is called with text, not {type(prompt).__name__}. "
+                "For a task, pass task.prompt; for a list of messages, use model.chat(messages)."
+            )
+        reply = self.chat([{"role": "user", "content": prompt}])
+        if reply.finish_reason == "length" and not reply.text.strip():
+            raise CutOff(
+                f"{self.name} reached its limit of {self.max_tokens:,} tokens before it "
+                "answered. Raise the model's `max_tokens`."
+            )
+        return reply.text
+
+    async def acall(self, prompt: str) -> str:
+        import asyncio
+
+        return await asyncio.wrap_future(in_thread(lambda: self(prompt)))
+
+    def chat(
+        self,
+        messages: Iterable[Message],
+        *,
+        tools: Iterable[Mapping[str, Any]] = (),
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+    ) -> Reply:
+        """Send messages and tools in OpenAI's shape, retrying failures that may pass."""
+        request = Request(tuple(messages), tuple(tools), max_tokens, temperature)
+        _check_messages(request.messages)
+        _check_sampling(self._token_limit(request), temperature)
+        meter = current_meter.get()
+        attempt = 0
+        while True:
+            try:
+                if meter is None:
+                    return self.send(request)
+                return meter.send(self, request, retry=attempt > 0)
+            except ProviderError as error:
+                attempt += 1
+                if error.kind != "transient" or attempt >= self.retries.attempts:
+                    raise
+                wait = self.retries.wait_after(attempt, error)
+            if wait:
+                time.sleep(wait)
+
+    @abstractmethod
+    def send(self, request: Request) -> Reply:
+        """Make exactly one attempt, or raise `ProviderError`."""
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        """The most that one attempt at this request can use."""
+        return ReplyUsage()
+
+    def _token_limit(self, request: Request) -> int:
+        return self.max_tokens if request.max_tokens is None else request.max_tokens
+
+    def _temperature(self, request: Request) -> float | None:
+        return self.temperature if request.temperature is None else request.temperature
+
+
+def check_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
+        raise InputError(f"timeout must be in seconds, above 0 and up to a day, not {timeout!r}.")
+    return timeout
+
+
+def _check_sampling(max_tokens: int, temperature: float | None) -> None:
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise InputError(f"max_tokens must be a whole number above 0, not {max_tokens!r}.")
+    if temperature is not None and not (
+        isinstance(temperature, int | float) and 0 <= temperature < math.inf
+    ):
+        raise InputError(f"temperature must be a number from 0 upwards, not {temperature!r}.")
+
+
+def _check_messages(messages: tuple[Message, ...]) -> None:
+    if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
+        raise InputError(
+            'chat takes a list of messages such as {"role": "user", "content": "Hello"}. '
+            "For a plain prompt, call model(prompt)."
+        )

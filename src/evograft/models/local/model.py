@@ -1,0 +1,107 @@
+"""Turns messages into tokens for a local network, and its tokens into a reply."""
+
+from __future__ import annotations
+
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+from evograft.core.chat import Reply, ReplyUsage, Request
+from evograft.core.errors import InputError, ProviderError, missing_extra
+from evograft.models.base import Model
+from evograft.models.local.loading import Loaded, load
+from evograft.models.messages import THINK, encodable, prompt_of, text_of, tidied
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+class LocalModel(Model):
+    def __init__(self, name: str, max_tokens: int, temperature: float, device: str | None) -> None:
+        super().__init__(name, max_tokens=max_tokens, temperature=temperature)
+        if not (find_spec("torch") and find_spec("transformers")):
+            raise missing_extra("A local model", "local")
+        self.device = device
+        self._source = _source_of(name)
+
+    def load(self) -> Self:
+        """Load the weights now, rather than at the first request."""
+        load(self._source, self.device)
+        return self
+
+    def send(self, request: Request) -> Reply:
+        loaded = self._loaded()
+        prompt, tokens = self._encode(loaded, request)
+        if not 0 < len(tokens) < loaded.window:
+            raise ProviderError(
+                f"The prompt has {len(tokens):,} tokens, and the context window of {self.name} "
+                f"takes from 1 to {loaded.window - 1:,}.",
+                "request",
+            )
+        limit = min(self._token_limit(request), loaded.window - len(tokens))
+        written = loaded.worker.generate(tokens, limit, self._temperature(request) or 0.0)
+        ended = written[-1] in loaded.stop_tokens
+        text = loaded.tokenizer.decode(written[:-1] if ended else written, skip_special_tokens=True)
+        if prompt.rstrip().endswith(THINK):  # some templates open the reasoning for the model
+            text = THINK + text
+        usage = ReplyUsage(len(tokens), len(written), 0.0)
+        return tidied(Reply(text, "stop" if ended else "length", usage))
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        _, tokens = self._encode(self._loaded(), request)
+        return ReplyUsage(len(tokens), self._token_limit(request), 0.0)
+
+    def _loaded(self) -> Loaded:
+        try:
+            return load(self._source, self.device)
+        except InputError as error:  # in mid-run, this must stop the run and not fail one task
+            raise ProviderError(str(error), "fatal") from error
+
+    def _encode(self, loaded: Loaded, request: Request) -> tuple[str, list[int]]:
+        from jinja2 import TemplateError
+
+        if request.tools:
+            raise ProviderError(
+                "A local model cannot call tools. Serve it behind an OpenAI-compatible server, "
+                "and use openai_compatible.",
+                "request",
+            )
+        tokenizer, prompt = loaded.tokenizer, prompt_of(request)
+        if tokenizer.chat_template:
+            chat = [{**each, "content": text_of(each.get("content"))} for each in request.messages]
+            try:
+                prompt = tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=True, tokenize=False
+                )
+            except TemplateError as error:
+                raise ProviderError(f"{self.name} refused the chat: {error}", "request") from error
+        plain = not tokenizer.chat_template
+        return prompt, tokenizer.encode(encodable(prompt), add_special_tokens=plain, verbose=False)
+
+
+def local_model(
+    name: str | os.PathLike[str],
+    *,
+    max_tokens: int = 256,
+    temperature: float = 0.0,
+    device: str | None = None,
+) -> LocalModel:
+    """A causal language model from the Hugging Face Hub or a folder, run in this process.
+
+    Concurrent requests are batched, and what a prompt shares with the start of a recent one is
+    not computed again. `device` defaults to CUDA if there is one, and otherwise to the CPU.
+    """
+    return LocalModel(os.fspath(name), max_tokens, temperature, device)
+
+
+def _source_of(name: str) -> str:
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        return str(folder.resolve())
+    if folder.is_dir() or not _HUB_ID.fullmatch(name):
+        raise InputError(
+            f"There is no model at {name!r}. Give a folder that holds config.json and the "
+            "weights, or a Hugging Face name such as HuggingFaceTB/SmolLM2-360M-Instruct."
+        )
+    return name

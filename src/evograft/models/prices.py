@@ -1,0 +1,96 @@
+"""What tokens cost."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from evograft.core.chat import ReplyUsage
+from evograft.core.errors import InputError
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`input` includes the tokens that were read from, or written to, a provider's cache."""
+
+    input: int
+    output: int
+    cache_read: int = 0
+    cache_write: int = 0
+
+
+@dataclass(frozen=True)
+class Price:
+    """US dollars per million tokens. Cached tokens cost `input` unless they are priced apart."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def __post_init__(self) -> None:
+        rates = (self.input, self.output, self.cache_read or 0, self.cache_write or 0)
+        if not all(isinstance(rate, int | float) and 0 <= rate < math.inf for rate in rates):
+            raise InputError(f"{self} must hold US dollars per million tokens, from 0 upwards.")
+
+    def cost(self, tokens: Tokens) -> float:
+        read = self.input if self.cache_read is None else self.cache_read
+        write = self.input if self.cache_write is None else self.cache_write
+        return (
+            (tokens.input - tokens.cache_read - tokens.cache_write) * self.input
+            + tokens.cache_read * read
+            + tokens.cache_write * write
+            + tokens.output * self.output
+        ) / 1e6
+
+
+@dataclass(frozen=True)
+class ListPrice:
+    """The price in the data bundled with `genai-prices`.
+
+    It is that of the provider at `url` or, for a server it does not know, of the model's maker.
+    """
+
+    model: str
+    url: str
+
+    def cost(self, tokens: Tokens) -> float | None:
+        from genai_prices import Usage
+
+        if (listing := self._listing()) is None:
+            return None
+        provider, model = listing
+        usage = Usage(
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            cache_read_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+        )
+        return float(model.calc_price(usage, provider).total_price)
+
+    def _listing(self) -> tuple[Provider, ModelInfo] | None:
+        from genai_prices.data_snapshot import get_snapshot
+
+        prices, provider = get_snapshot(), None
+        with suppress(LookupError):
+            provider = prices.find_provider(None, None, self.url)
+        with suppress(LookupError):
+            return prices.find_provider_model(self.model, provider, None, None)
+        return None
+
+
+def check_price(price: Price | None) -> Price | None:
+    if price is not None and not isinstance(price, Price):
+        raise InputError(f"price must be like Price(input=0.5, output=2.0), not {price!r}.")
+    return price
+
+
+def priced(tokens: Tokens | None, price: Price | ListPrice) -> ReplyUsage:
+    if tokens is None:
+        return ReplyUsage()
+    return ReplyUsage(tokens.input, tokens.output, price.cost(tokens))
