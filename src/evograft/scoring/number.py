@@ -1,0 +1,126 @@
+"""The `number` scorer."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import deque
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+from evograft.core.errors import InputError
+from evograft.core.task import Score, Task
+from evograft.scoring.base import CORRECT, Scorer, golds, shown, wrong
+
+LONGEST_NUMBER = 400
+ROUNDING = Fraction(1, 10**12)  # a gold answer with decimals may have been through a float
+_NUMBER = re.compile(
+    r"""(?<![A-Za-z\d^])
+    (?P<minus>(?<![)%])-)? (?:[$€£¥₹]\ ?(?P<inner_minus>-)?)?
+    (?: (?:(?P<whole>\d++)\ )? (?P<top>\d++)/(?P<bottom>\d++)(?![.,]\d)
+      | (?P<digits>\d++(?:[.,]\d++)*+ | (?<!\.)\.\d++) (?P<exponent>[eE][-+]?\d{1,3}(?!\d))? )
+    (?P<percent>\ ?%)?""",
+    re.VERBOSE,
+)
+_GROUPED = re.compile(r"(?:\d*|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d+)?")
+_DECIMAL_COMMA = re.compile(r"(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+),\d+")
+_TYPESET = (
+    (re.compile(r"\u2212|(?<!\w)\u2013"), "-"),
+    (re.compile(r"(?<=\d)(?:\{,\}|,?\\[,!]|[\u00a0\u2009\u202f])(?=\d{3})"), ","),
+    (re.compile(r"(?<=\d)(?=\\[dt]?frac)"), " "),
+    (re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}"), r"\1/\2"),
+    (re.compile(r"\^\{\d+\}|\\(?=[$%])|\*\*"), ""),
+)
+_AFTER_HASHES = re.compile(r"####(?!#) *+(?!\d++[.)] )(.*)")  # not a numbered Markdown heading
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){0,200}+)\}")
+
+
+class Quantity(NamedTuple):
+    text: str
+    value: Fraction
+    percent: bool
+
+
+@dataclass(frozen=True)
+class Number(Scorer):
+    """`tolerance` is the largest absolute difference that is still right."""
+
+    tolerance: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
+            raise InputError(f"tolerance must be a number, 0 or more, not {self.tolerance!r}.")
+
+    def _expected(self, task: Task) -> list[Quantity]:
+        expected = []
+        for gold in golds(task):
+            if (quantity := gold_number(gold)) is None:
+                raise InputError(
+                    f"Its gold answer, {shown(gold)}, is not a number. Write it like 1234.5, "
+                    "with no unit, or choose another scorer."
+                )
+            expected.append(quantity)
+        return expected
+
+    def _compare(self, expected: list[Quantity], answer: str) -> Score:
+        texts = [gold.text for gold in expected]
+        match, where = _final_number(_plain(answer))
+        found = _quantity(match) if match else None
+        if found is None:
+            return wrong(texts, match[0] if match else answer, f"No number can be read {where}.")
+        if any(self._close(gold, found) for gold in expected):
+            return CORRECT
+        return wrong(texts, found.text, f"The answer was read {where}.")
+
+    def _close(self, gold: Quantity, found: Quantity) -> bool:
+        """With a percent sign on one side only, 50% is both 50 and 0.5."""
+        rescaled = found.value * 100**gold.percent / 100**found.percent
+        noise = 0 if gold.value.denominator == 1 else abs(gold.value) * ROUNDING
+        difference = min(abs(found.value - gold.value), abs(rescaled - gold.value))
+        return difference <= Fraction(str(float(self.tolerance))) + noise
+
+
+def gold_number(gold: str) -> Quantity | None:
+    """A gold answer that is a number and no more, or a worked solution that ends `#### 18`."""
+    text = _plain(gold.rpartition("####")[2]).strip().removesuffix(".").strip("+ €")
+    match = _NUMBER.fullmatch(text)
+    # Where 3,5 has a decimal comma, 1,234 may have one too, so neither could be trusted.
+    return _quantity(match) if match and _GROUPED.fullmatch(match["digits"] or "") else None
+
+
+def _plain(text: str) -> str:
+    for pattern, replacement in _TYPESET:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _final_number(text: str) -> tuple[re.Match[str] | None, str]:
+    for line in reversed(_AFTER_HASHES.findall(text)):
+        if match := _NUMBER.match(line):
+            return match, "after ####"
+    if boxes := _BOXED.findall(text):
+        content = boxes[-1].rpartition("=")[2]
+        matches = list(_NUMBER.finditer(content))
+        is_number = len(matches) == 1 and not re.search(r"\\(?:sqrt|pi)|\d\^\d", content)
+        return matches[0] if is_number else None, r"from \boxed{}"
+    last = deque(_NUMBER.finditer(text), maxlen=1)
+    return (last[0], "from the last number in the reply") if last else (None, "in the reply")
+
+
+def _quantity(match: re.Match[str]) -> Quantity | None:
+    if len(match[0]) > LONGEST_NUMBER:
+        return None
+    digits, exponent = match["digits"], match["exponent"] or ""
+    if digits is None:
+        if not int(match["bottom"]):
+            return None
+        value = int(match["whole"] or 0) + Fraction(int(match["top"]), int(match["bottom"]))
+    elif _GROUPED.fullmatch(digits):
+        value = Fraction(digits.replace(",", "") + exponent)
+    elif _DECIMAL_COMMA.fullmatch(digits):
+        value = Fraction(digits.replace(".", "").replace(",", ".") + exponent)
+    else:
+        return None
+    negative = match["minus"] or match["inner_minus"]
+    return Quantity(match[0], -value if negative else value, bool(match["percent"]))
