@@ -28,3 +28,10 @@ def words(text: str) -> list[str]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def appended(text: str, addition: str) -> str:
+    """`addition` on lines of its own after `text`, which keeps its final line break."""
+    if not text:
+        return addition
+    return f"{text}{addition}\n" if text.endswith("\n") else f"{text}\n{addition}"

@@ -1,0 +1,64 @@
+"""The thing that evolves, and a change to it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+
+def digest(value: Any) -> str:
+    """A short name for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Artifact(Mapping[str, str]):
+    """An immutable map of key to text, in key order, named by its content."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = dict(sorted(texts.items()))
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self._texts)
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._texts.values()))
+
+    def apply(self, diff: Diff) -> Artifact:
+        texts = {**self._texts, **diff.changes}
+        return Artifact({key: text for key, text in texts.items() if text is not None})
+
+    def __getitem__(self, key: str) -> str:
+        return self._texts[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"Artifact({self._texts!r})"
+
+
+@dataclass(frozen=True)
+class Diff:
+    """The new text of each changed key, or None to delete it.
+
+    The other fields are its evidence, which the engine fills in: the id of the version that it
+    was written against, the tasks that it was written for, and the operator that wrote it.
+    """
+
+    changes: Mapping[str, str | None]
+    reason: str = ""
+    base: str = ""
+    tasks: tuple[int, ...] = ()
+    author: str = ""

@@ -1,0 +1,81 @@
+"""The seams that carry every method."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.chat import Message, Reply
+from evograft.core.steps import Decision, Done, Outcome, Progress, Step, Wait
+from evograft.core.task import Rollout, Task
+
+
+@runtime_checkable
+class Strategy(Protocol):
+    """The shape of an artifact.
+
+    A strategy may also have `check(artifact) -> None`, which raises `Rejected` for an artifact
+    that must never be tried. It is asked about every proposal and every merge of proposals.
+    """
+
+    def initial(self) -> Mapping[str, str]:
+        """The start. Text that no key is named for goes to its last key."""
+
+    def render(self, artifact: Artifact) -> Any:
+        """What `run` and `propose` receive."""
+
+    def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
+        """The change that a reply of `propose` asks for. Raises `Rejected` if it is unusable."""
+
+
+class Search(Protocol):
+    """Decides what to try and what to keep, with no I/O, clock or unseeded randomness.
+
+    The same asks and tells must always lead to the same state: that is how a run is resumed.
+    """
+
+    def ask(self, progress: Progress) -> Step | Wait | Done: ...
+
+    def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]: ...
+
+    def best(self) -> Artifact:
+        """The result, were the run to end now."""
+
+    def state(self) -> str:
+        """Everything that it has learned, as JSON."""
+
+    def restore(self, state: str) -> None: ...
+
+
+class Context(Protocol):
+    """The door: an operator's only way to the world. All that passes is budgeted and recorded."""
+
+    @property
+    def tasks(self) -> Sequence[Task]:
+        """The tasks that this step may see. A search's steps never see the sealed ones."""
+
+    @property
+    def seed(self) -> int: ...
+
+    async def model(self, role: str, messages: Sequence[Message]) -> Reply: ...
+
+    async def evaluate(self, artifact: Artifact, cases: Sequence[int]) -> tuple[Rollout, ...]: ...
+
+    async def effect(self, name: str, *arguments: Any) -> Any:
+        """Call the user's function of this name, such as `run`."""
+
+
+Operator = Callable[[Step, Context], Awaitable[Outcome]]
+"""Does one step's work: proposes, repairs, measures or trains. Many run at once."""
+
+Solver = Callable[[Artifact, Task, Context], Awaitable[str]]
+"""Puts an artifact to use on a task."""
+
+Check = Callable[[Artifact], None]
+"""Raises `Rejected` for an artifact that breaks the frozen layer."""
+
+
+class Executor(Protocol):
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a plain or `async` function, with the caller's context variables."""

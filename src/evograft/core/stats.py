@@ -1,0 +1,53 @@
+"""The paired comparison behind every reported gain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+Verdict = Literal["improved", "unclear", "worse", "unchanged"]
+
+_Z = 1.959964  # the normal quantile of a two-sided 95% interval
+
+
+class Gain(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return "improved" if self.low > 0 else "worse" if self.high < 0 else "unclear"
+
+
+def paired_gain(groups: Sequence[Sequence[float]]) -> Gain:
+    """The mean of paired differences in [-1, 1], with its 95% interval.
+
+    Each inner sequence is one group of related tasks, and groups are the independent units. As in
+    Agresti and Min's interval for paired proportions, two imaginary pairs with no net gain are
+    added, so that a few pairs that happen to agree cannot claim certainty.
+    """
+    pairs = sum(map(len, groups))
+    total = sum(map(sum, groups))
+    size = pairs / len(groups)  # the imaginary pairs stand for groups of the usual size
+    padded = pairs + 2 * size
+    centre = total / padded
+    squares = sum((sum(group) - centre * len(group)) ** 2 for group in groups)
+    squares += size**2 * (1 + 2 * centre**2)
+    margin = t_quantile(len(groups) + 1) * math.sqrt(squares) / padded
+    mean = total / pairs
+    return Gain(mean, max(-1.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin)))
+
+
+def t_quantile(freedom: int) -> float:
+    """Student's 97.5% quantile by the Cornish-Fisher series: within 1% from two degrees up."""
+    z = _Z
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return float(sum(term / freedom**power for power, term in enumerate(terms)))

@@ -1,0 +1,98 @@
+"""What passes between a search, which decides, and the engine, which acts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.task import Rollout
+
+MEASURE = "measure"
+"""The operator that runs a step's artifact on its tasks."""
+FUSE = "fuse"
+"""The operator that makes one diff of two that overlap."""
+DECIDE = "decide"
+"""The operator that does nothing and costs nothing. It gives a search a turn to decide."""
+
+Kind = Literal["proposed", "rejected", "committed", "reverted", "promoted", "declined"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Everything that ends a run or bounds its pace. These may change when a run is resumed."""
+
+    n_workers: int = 8
+    max_concurrency: int = 8
+    rounds: int | None = None
+    patience: int | None = None
+    target_reward: float | None = None
+    max_calls: int | None = None
+    max_tokens: int | None = None
+    max_cost: float | None = None
+    max_seconds: float | None = None
+    call_timeout: float = 600.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`left` is how many more steps the tightest budget is likely to buy: None with no budget."""
+
+    limits: Limits
+    in_flight: int = 0
+    left: int | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """Work for the operator of this name. `evidence` and `inputs` are for the operator.
+
+    `note` is for the search, which gets it back with the outcome. Both maps hold JSON values.
+    """
+
+    operator: str
+    artifact: Artifact
+    tasks: tuple[int, ...] = ()
+    evidence: tuple[Rollout, ...] = ()
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    note: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Nothing to start until a step in flight ends."""
+
+
+@dataclass(frozen=True)
+class Done:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a step produced. `rejection` names the reason if a proposal came to nothing."""
+
+    rollouts: tuple[Rollout, ...] = ()
+    diff: Diff | None = None
+    rejection: str | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One entry in a run's history.
+
+    `reason` is the name under which `outcomes()` counts the proposal numbered `edit`. `artifact`
+    is the new `dev` after a commit or a revert, and the new `stable` after a promotion.
+    """
+
+    kind: Kind
+    reason: str
+    summary: str = ""
+    evidence: str = ""
+    edit: int | None = None
+    author: str = ""
+    effect: float | None = None
+    artifact: Artifact | None = None
+    patch: str = ""

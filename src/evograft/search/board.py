@@ -1,0 +1,128 @@
+"""What every policy of `EditSearch` can see: the live edits and the evidence about them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from evograft.core.artifact import Artifact
+from evograft.core.errors import Rejected
+from evograft.core.protocols import Check
+from evograft.core.task import Rollout
+from evograft.core.weave import Weave
+from evograft.search.effects import Effects
+
+
+@dataclass
+class Edit:
+    """A proposal that is being tried or has been accepted."""
+
+    id: int
+    author: str
+    summary: str
+    patch: str
+    why: str
+    tasks: tuple[int, ...]  # what it was written for
+    base: frozenset[int]  # the edits that were on in the version that it was written against
+    needs: set[int]  # edits whose lines it changes, and what they need in turn
+    rivals: set[int]  # edits that change the same lines; never on together with it
+    adds_only: bool
+    accepted: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One rollout of `task` with `edits` on.
+
+    `chances` holds, for each edit that a coin switched on or off, its probability of being on.
+    `screens` names the edit that this trial tests on the task that it was written for.
+    """
+
+    task: int
+    edits: frozenset[int]
+    chances: Mapping[int, float] = field(default_factory=dict)
+    screens: int | None = None
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """Accept an edit, or drop it for a named reason. To drop an accepted edit reverts it."""
+
+    edit: int
+    accept: bool
+    reason: str = "no_gain"
+    evidence: str = ""
+
+
+@dataclass
+class Record:
+    """How one operator's proposals have fared."""
+
+    proposed: int = 0
+    accepted: int = 0
+
+
+@dataclass
+class Board:
+    """Policies read this, and write only to `memory`, which holds JSON and survives a resume."""
+
+    tasks: int
+    weave: Weave
+    effects: Effects
+    edits: dict[int, Edit] = field(default_factory=dict)
+    records: dict[str, Record] = field(default_factory=dict)
+    attempts: dict[int, int] = field(default_factory=dict)  # proposals made for each task
+    busy: dict[int, int] = field(default_factory=dict)  # rollouts in flight on each task
+    memory: dict[str, Any] = field(default_factory=dict)
+    steps: int = 0  # started so far
+    left: int | None = None  # steps that the search is likely to get still
+    drafts: int = 0  # proposals under way
+    misses: int = 0  # how many tasks in a row were tried for a proposal, and passed
+    may_propose: bool = True
+    random: Random = field(init=False)
+    check: Check = field(init=False)
+
+    @property
+    def head(self) -> frozenset[int]:
+        return frozenset(edit.id for edit in self.edits.values() if edit.accepted)
+
+    @property
+    def pending(self) -> list[Edit]:
+        return [edit for edit in self.edits.values() if not edit.accepted]
+
+    def failing(self, rollout: Rollout) -> bool:
+        """Short of full marks, and no better than usual."""
+        return rollout.reward < 1 and rollout.reward <= self.effects.recent + 1e-9
+
+    def dependants(self, edit: int) -> list[Edit]:
+        return [other for other in self.edits.values() if edit in other.needs]
+
+    def together(self, wanted: Iterable[int]) -> tuple[frozenset[int], Artifact]:
+        """As many of these edits as can be on at once, earlier ones first, and their artifact."""
+        order = [self.edits[number] for number in wanted if number in self.edits]
+        on: set[int] = set()
+        for edit in order:
+            if self.fits(edit, on):
+                on.add(edit.id)
+        if (artifact := self.allowed(on)) is not None:
+            return frozenset(on), artifact
+        on = set()
+        for edit in order:
+            if self.fits(edit, on) and self.allowed(on | {edit.id}) is not None:
+                on.add(edit.id)
+        return frozenset(on), self.weave.compose(on)
+
+    @staticmethod
+    def fits(edit: Edit, on: Set[int]) -> bool:
+        return edit.needs <= on and edit.rivals.isdisjoint(on)
+
+    def allowed(self, on: Set[int]) -> Artifact | None:
+        """The artifact with these edits on, unless together they break the frozen layer."""
+        artifact = self.weave.compose(on)
+        try:
+            self.check(artifact)
+        except Rejected:
+            return None
+        return artifact

@@ -1,0 +1,147 @@
+"""Strategies for prompts and playbooks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.errors import InputError, Rejected, unknown_name
+from evograft.core.text import appended, one_line
+from evograft.strategies.frozen import Frozen
+
+_KEYED = re.compile(r"\s*(?:[-*]\s+)?([^:\n]{1,80}?)\s*:\s*(.*?)\s*", re.DOTALL)
+NOTES = "notes"
+
+
+class _Text:
+    """Template placeholders and the texts in `protect` survive every edit.
+
+    `max_chars` caps the artifact's size. By default it may grow by 20,000 characters.
+    """
+
+    def __init__(
+        self, start: Mapping[str, str], protect: str | Iterable[str], max_chars: int | None
+    ) -> None:
+        self._start = dict(start)
+        self._frozen = Frozen(start, protect, max_chars)
+
+    def initial(self) -> Mapping[str, str]:
+        return dict(self._start)
+
+    def check(self, artifact: Artifact) -> None:
+        if strangers := [key for key in artifact if key not in self._start]:
+            raise Rejected("unknown_key", str(unknown_name("part", strangers[0], self._start)))
+        if len(artifact) < len(self._start):
+            raise Rejected("missing_key", "a part can be emptied but not deleted")
+        self._frozen.check(artifact)
+
+
+class SingleSlot(_Text):
+    """One text. `propose` returns the whole new text."""
+
+    def __init__(
+        self,
+        initial_value: str = "",
+        *,
+        protect: str | Iterable[str] = (),
+        max_chars: int | None = None,
+    ) -> None:
+        super().__init__({"prompt": initial_value}, protect, max_chars)
+
+    def render(self, artifact: Artifact) -> str:
+        return artifact["prompt"]
+
+    def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
+        return Diff({"prompt": _text(reply)})
+
+
+class AppendRules(_Text):
+    """A growing list of lessons under a start text. `propose` returns one new lesson."""
+
+    def __init__(
+        self,
+        initial_value: str = "",
+        *,
+        protect: str | Iterable[str] = (),
+        max_chars: int | None = None,
+    ) -> None:
+        super().__init__({"rules": initial_value}, protect, max_chars)
+
+    def render(self, artifact: Artifact) -> str:
+        return artifact["rules"]
+
+    def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
+        return Diff({"rules": appended(artifact["rules"], _text(reply).strip())})
+
+
+class KeyedRules(_Text):
+    """One rule for each topic, rendered as `topic: rule` lines.
+
+    `propose` returns `"topic: rule"` or a mapping of topics to rules. An empty rule deletes its
+    topic. Text under `notes`, where lessons with no topic go, is rendered last and bare.
+    """
+
+    def __init__(
+        self,
+        initial_value: Mapping[str, str] | None = None,
+        *,
+        protect: str | Iterable[str] = (),
+        max_chars: int | None = None,
+    ) -> None:
+        rules = dict(initial_value or {})
+        notes = rules.pop(NOTES, "")
+        super().__init__({**rules, NOTES: notes}, protect, max_chars)
+
+    def check(self, artifact: Artifact) -> None:
+        self._frozen.check(artifact)
+
+    def render(self, artifact: Artifact) -> str:
+        rules = [f"{key}: {rule}" for key, rule in artifact.items() if rule and key != NOTES]
+        return "\n".join(filter(None, [*rules, artifact.get(NOTES)]))
+
+    def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
+        if isinstance(reply, str) and not _KEYED.fullmatch(reply):
+            return Diff({NOTES: appended(artifact.get(NOTES, ""), reply.strip())})
+        spelling = {key.casefold(): key for key in artifact}
+        rules = _keyed(reply).items()
+        return Diff({spelling.get(key.casefold(), key): rule or None for key, rule in rules})
+
+
+class Components(_Text):
+    """Several named prompts. `run` and `propose` receive a mapping of name to text.
+
+    `propose` returns a mapping of the names that it changes, or `"name: new text"`.
+    """
+
+    def __init__(
+        self,
+        initial_value: Mapping[str, str],
+        *,
+        protect: str | Iterable[str] = (),
+        max_chars: int | None = None,
+    ) -> None:
+        if not isinstance(initial_value, Mapping) or not initial_value:
+            raise InputError('Components needs named texts, such as {"plan": "...", "answer": "..."}.')
+        super().__init__(initial_value, protect, max_chars)
+
+    def render(self, artifact: Artifact) -> dict[str, str]:
+        return {name: artifact[name] for name in self._start}
+
+    def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
+        return Diff(_keyed(reply))
+
+
+def _text(reply: Any) -> str:
+    if not isinstance(reply, str):
+        raise Rejected("unreadable", f"a text was due, not a {type(reply).__name__}")
+    return reply
+
+
+def _keyed(reply: Any) -> dict[str, str]:
+    if isinstance(reply, Mapping):
+        return {key: _text("" if text is None else text) for key, text in reply.items()}
+    if found := _KEYED.fullmatch(_text(reply)):
+        return {found[1]: found[2]}
+    raise Rejected("unreadable", f"`name: text` was due, not {one_line(reply)!r}")
