@@ -125,3 +125,8 @@ def _check_messages(messages: tuple[Message, ...]) -> None:
             'chat takes a list of messages such as {"role": "user", "content": "Hello"}. '
             "For a plain prompt, call model(prompt)."
         )
+    for content in (message.get("content") for message in messages):
+        # Other parts, such as images, have no bound on their tokens that a budget could rely on.
+        parts = content if isinstance(content, list | tuple) else ()
+        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
+            raise InputError("A message's content must be text, or a list of text parts.")

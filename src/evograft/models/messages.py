@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from evograft.core.chat import Reply, Request
+from evograft.core.chat import Reply, Request, ToolCall
 from evograft.core.errors import ProviderError
+from evograft.core.reasoning import split_reasoning
 
 LARGEST_REPLY = 16 * 2**20  # bytes
-THINK, END_THINK = "<think>", "</think>"
 
 
 def text_of(content: Any) -> str:
@@ -23,9 +23,20 @@ def prompt_of(request: Request) -> str:
     return "\n\n".join(text_of(message.get("content")) for message in request.messages)
 
 
+def finish_reason(
+    reported: object, calls: tuple[ToolCall, ...]
+) -> Literal["stop", "length", "tool_calls", "refusal"]:
+    """Ours for OpenAI's or Anthropic's. One that we do not know counts as a normal stop."""
+    if reported in ("length", "max_tokens", "model_context_window_exceeded"):
+        return "length"
+    if reported in ("content_filter", "refusal", "schema_enforcement_failed"):
+        return "refusal"
+    return "tool_calls" if calls else "stop"
+
+
 def tidied(reply: Reply) -> Reply:
     """Move inline reasoning out of the answer, and make both safe to save as UTF-8."""
-    thought, answer = _split_reasoning(reply.text)
+    answer, thought = split_reasoning(reply.text)
     reasoning = "\n".join(part for part in (reply.reasoning, thought) if part)
     return replace(reply, text=encodable(answer), reasoning=encodable(reasoning))
 
@@ -44,10 +55,9 @@ def reply_too_large(name: str) -> ProviderError:
     )
 
 
-def _split_reasoning(text: str) -> tuple[str, str]:
-    before, closed, after = text.partition(END_THINK)
-    opened = before.lstrip().startswith(THINK)
-    # A pair of tags further in belongs to the answer, as in a prompt that asks for them.
-    if opened or (closed and THINK not in before):
-        return before.strip().removeprefix(THINK).strip(), after.lstrip()
-    return "", text
+def too_slow(name: str, timeout: float) -> ProviderError:
+    return ProviderError(
+        f"{name} did not answer within {timeout:g} s. "
+        "If it is only slow, raise the model's `timeout`.",
+        maybe_billed=True,
+    )

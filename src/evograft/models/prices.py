@@ -90,7 +90,7 @@ def check_price(price: Price | None) -> Price | None:
     return price
 
 
-def priced(tokens: Tokens | None, price: Price | ListPrice) -> ReplyUsage:
+def priced(tokens: Tokens | None, price: Price | ListPrice | None) -> ReplyUsage:
     if tokens is None:
         return ReplyUsage()
-    return ReplyUsage(tokens.input, tokens.output, price.cost(tokens))
+    return ReplyUsage(tokens.input, tokens.output, price.cost(tokens) if price else None)

@@ -110,7 +110,7 @@ class Packed:
         import torch
 
         paths = {job: self._tensor(job.path) for job in {job for job, _ in rows.values()}}
-        visible = torch.cat(list(paths.values())).unique()
+        visible = torch.unique(torch.cat(list(paths.values())))
         columns = {job: torch.searchsorted(visible, path) for job, path in paths.items()}
         dtype = self._network.dtype
         mask = visible.new_full((len(rows), len(visible)), torch.finfo(dtype).min, dtype=dtype)
@@ -189,4 +189,4 @@ def _slotted_cache(depth: int, capacity: int) -> Any:
                 store.index_select(0, self.visible).transpose(0, 1)[None] for store in self.stores
             )
 
-    return Cache(layers=[SlottedLayer() for _ in range(depth)])
+    return Cache(layers=[SlottedLayer() for _ in range(depth)])  # type: ignore[no-untyped-call]

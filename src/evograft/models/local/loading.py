@@ -51,13 +51,11 @@ def load(source: str, device: str | None) -> Loaded:
 
 def _load(source: str, device: str) -> Loaded:
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     on_cpu = torch.device(device).type == "cpu"
     # Few CPUs have fast half-precision arithmetic.
-    network = _pretrained(AutoModelForCausalLM, source, dtype=torch.float32 if on_cpu else "auto")
+    network, tokenizer = _pretrained(source, torch.float32 if on_cpu else "auto")
     network.to(device)
-    tokenizer = _pretrained(AutoTokenizer, source)
     if on_cpu:
         _multiply_with_onednn(network)
     declared = network.generation_config.eos_token_id
@@ -68,12 +66,17 @@ def _load(source: str, device: str) -> Loaded:
     return Loaded(tokenizer, Worker(network, decoder), window, stop_tokens)
 
 
-def _pretrained(loader: Any, source: str, **options: Any) -> Any:
+def _pretrained(source: str, dtype: Any) -> tuple[Any, Any]:
     """What is already on disk loads without a look-up on the Hub."""
-    fetch = partial(loader.from_pretrained, source, trust_remote_code=False, **options)
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = partial(AutoTokenizer.from_pretrained, source, trust_remote_code=False)
+    network = partial(AutoModelForCausalLM.from_pretrained, source, trust_remote_code=False)
     with suppress(OSError):
-        return fetch(local_files_only=True)
-    return fetch()
+        return network(dtype=dtype, local_files_only=True), tokenizer(local_files_only=True)
+    # The weights are fetched last, so that finding them means that the rest is there too.
+    fetched = tokenizer()
+    return network(dtype=dtype), fetched
 
 
 def _multiply_with_onednn(network: Any) -> None:
@@ -86,7 +89,7 @@ def _multiply_with_onednn(network: Any) -> None:
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         for layer in network.modules():
             if type(layer) is torch.nn.Linear:
-                layer.forward = partial(forward, layer)
+                layer.forward = partial(forward, layer)  # type: ignore[method-assign]
 
 
 @contextmanager

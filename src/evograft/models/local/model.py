@@ -10,9 +10,10 @@ from typing import Self
 
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, missing_extra
+from evograft.core.reasoning import OPEN
 from evograft.models.base import Model
 from evograft.models.local.loading import Loaded, load
-from evograft.models.messages import THINK, encodable, prompt_of, text_of, tidied
+from evograft.models.messages import encodable, prompt_of, text_of, tidied
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
@@ -43,8 +44,8 @@ class LocalModel(Model):
         written = loaded.worker.generate(tokens, limit, self._temperature(request) or 0.0)
         ended = written[-1] in loaded.stop_tokens
         text = loaded.tokenizer.decode(written[:-1] if ended else written, skip_special_tokens=True)
-        if prompt.rstrip().endswith(THINK):  # some templates open the reasoning for the model
-            text = THINK + text
+        if prompt.rstrip().endswith(OPEN):  # some templates open the reasoning for the model
+            text = OPEN + text
         usage = ReplyUsage(len(tokens), len(written), 0.0)
         return tidied(Reply(text, "stop" if ended else "length", usage))
 
