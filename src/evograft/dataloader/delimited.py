@@ -9,21 +9,31 @@ from collections.abc import Iterator
 from itertools import islice
 
 from evograft.core.errors import InputError
-from evograft.dataloader.limits import MAX_BYTES, MAX_CELLS, MAX_ROWS, Row, check_limit
+from evograft.dataloader.limits import (
+    MAX_BYTES,
+    MAX_CELLS,
+    MAX_ROWS,
+    Row,
+    check_columns,
+    check_limit,
+)
 from evograft.dataloader.table import SAMPLE, Record, table_rows
 
 SEPARATORS = ",\t;|"
 SAMPLE_CHARACTERS = 1_000_000
-_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*(?=\n)', re.IGNORECASE)
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n ])"?[,;\t ]*(?=\n)', re.IGNORECASE)
 _QUOTED = re.compile(r' *"((?:[^"]|"")*+)" *')
 
 
 def delimited_rows(text: str, usual_separator: str) -> list[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    head = text[:SAMPLE_CHARACTERS]
     if declared := _SEPARATOR_LINE.match(text):
         separator, text = declared[1], text[declared.end() :]
     else:
-        separator = _separator(text[:SAMPLE_CHARACTERS], usual_separator)
+        separator = _separator(head, usual_separator)
+    for cells in _sample(head, separator):
+        check_columns(sum(map(bool, cells)))
     lines = text.count("\n")
     if lines > MAX_ROWS:  # a cell may have many lines, so count rows, but keep none
         filled = filter(any, csv.reader(_lines(text), delimiter=separator))
@@ -42,12 +52,16 @@ def _lines(text: str) -> Iterator[str]:
     return map(re.Match.group, re.finditer(r".*\n|.+", text))
 
 
+def _sample(head: str, separator: str) -> Iterator[list[str]]:
+    reader = csv.reader(_lines(head), delimiter=separator, skipinitialspace=True)
+    return islice(filter(None, reader), SAMPLE)
+
+
 def _separator(head: str, usual: str) -> str:
     """The one that splits most lines, and splits them most evenly."""
 
     def evenness(separator: str) -> tuple[int, int]:
-        reader = csv.reader(_lines(head), delimiter=separator, skipinitialspace=True)
-        widths = [len(cells) for cells in islice(filter(None, reader), SAMPLE)]
+        widths = [len(cells) for cells in _sample(head, separator)]
         split = Counter(width for width in widths if width > 1)
         if 2 * split.total() <= len(widths):
             return 0, 0

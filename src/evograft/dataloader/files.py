@@ -89,6 +89,7 @@ def _decoded(data: bytes) -> str:
     # then Windows-1252. Statistics would misread short files and UTF-8 that is full of symbols.
     match = from_bytes(
         data,
+        steps=1,
         chunk_size=0,
         cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"],
         preemptive_behaviour=False,

@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from evograft.core.errors import InputError
@@ -21,7 +21,7 @@ from evograft.dataloader.limits import (
     check_limit,
 )
 
-_OBJECT = re.compile(r'\{\s*+"')  # inside a string, the quote would be escaped
+_OBJECT = re.compile(r'\{\s*+["}]')  # inside a string, the quote would be escaped
 _GAP = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SHAPE = 'Write each row as an object, such as {"question": "...", "answer": "..."}.'
@@ -30,21 +30,29 @@ _TOO_DEEP = f"is past the limit of {MAX_DEPTH} levels of nesting. Flatten it."
 
 def json_rows(text: str, *, lines: bool) -> list[Row]:
     """`lines` settles only whether a lone object is a row or a wrapper around the rows."""
-    objects = sum(1 for _ in islice(_OBJECT.finditer(text), MAX_ROWS + 1))
-    check_limit(objects, MAX_ROWS, "rows, nested objects included")
-    check_limit(sum(map(text.count, (",", "[", '":', "\n"))), MAX_CELLS, "keys, values and lines")
-    rows = list(_values(text))
-    if len(rows) == 1:
-        rows = _unwrapped(rows[0], lines)
-    check_limit(len(rows), MAX_ROWS, "rows")
+    _check_size(text)
+    values = _values(text)
+    first = list(islice(values, 2))
+    found = _unwrapped(first[0], lines) if len(first) == 1 else chain(first, values)
+    rows = []
     columns: set[str] = set()
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(found, 1):
         if not isinstance(row, dict):
             raise InputError(f"Row {number} is not a JSON object. {_SHAPE}")
         columns.update(row)
         check_columns(len(columns))
         _check_values(row, number, 1)
+        rows.append(row)
     return rows
+
+
+def _check_size(text: str) -> None:
+    """Counts punctuation, because parsing takes many times the memory of the text."""
+    objects = sum(1 for _ in islice(_OBJECT.finditer(text), MAX_ROWS + 1))
+    check_limit(objects, MAX_ROWS, "rows, nested objects included")
+    keys = text.count('":') - text.count('\\":')
+    check_columns(keys // max(objects, 1))
+    check_limit(keys + text.count(",") + text.count("["), MAX_CELLS, "keys and values")
 
 
 def _values(text: str) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from evograft.core.errors import InputError
 
 Row = dict[str, Any]
 
-MAX_BYTES = 128_000_000
+MAX_BYTES = 100_000_000
 MAX_UNPACKED_BYTES = 256_000_000
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1_000

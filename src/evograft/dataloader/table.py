@@ -25,7 +25,8 @@ def table_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[
         return []
     start = _header_index([cells for _, cells in sample])
     number, header = sample[start]
-    names = _column_names(header, f"{unit.lower()} {number}")
+    heading = f"header ({unit.lower()} {number})"
+    names = _column_names(header, heading)
     if not names[0] and any(cells and cells[0] for _, cells in sample[start + 1 :]):
         names[0] = "(index)"  # data frames are saved with an unnamed first column
     rows: list[Row] = []
@@ -33,7 +34,7 @@ def table_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[
         if not any(cells) or cells == header:  # joined files repeat their header
             continue
         if len(cells) != len(names) or "" in names:
-            _check_fit(cells, names, f"{unit} {number}", overflow_fix)
+            _check_fit(cells, names, f"{unit} {number}", heading, overflow_fix)
             cells += [""] * (len(names) - len(cells))
         row = dict(zip(names, cells, strict=False))
         row.pop("", None)
@@ -69,22 +70,24 @@ def _header_index(sample: list[list[str]]) -> int:
     return 0
 
 
-def _column_names(header: list[str], where: str) -> list[str]:
+def _column_names(header: list[str], heading: str) -> list[str]:
     check_columns(_reach(header))
     names = [" ".join(cell.split()) for cell in header[: _reach(header)]]
     for name, count in Counter(names).items():
         if name and count > 1:
             raise InputError(
-                f"The header ({where}) has {count} columns named {one_line(name)!r}. "
+                f"The {heading} has {count} columns named {one_line(name)!r}. "
                 "Give each column its own name."
             )
     return names
 
 
-def _check_fit(cells: list[str], names: list[str], where: str, overflow_fix: str) -> None:
+def _check_fit(
+    cells: list[str], names: list[str], where: str, heading: str, overflow_fix: str
+) -> None:
     if len(cells) == 1 < len(names):
         raise InputError(
-            f"{where} has one cell, {one_line(cells[0])!r}, but the header has "
+            f"{where} has one cell, {one_line(cells[0])!r}, but the {heading} has "
             f"{counted(len(names), 'column')}. Complete or delete it, or put double quotes "
             "around a cell that runs over several lines."
         )
@@ -92,5 +95,5 @@ def _check_fit(cells: list[str], names: list[str], where: str, overflow_fix: str
         if cell and (index >= len(names) or not names[index]):
             raise InputError(
                 f"{where} has {one_line(cell)!r} in column {index + 1}, which has no name in the "
-                f"header. {overflow_fix}"
+                f"{heading}. {overflow_fix}"
             )

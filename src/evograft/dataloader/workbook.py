@@ -8,15 +8,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from evograft.core.errors import InputError, unknown_name
 from evograft.dataloader.limits import (
     MAX_CELLS,
+    MAX_COLUMNS,
     MAX_ROWS,
     MAX_UNPACKED_BYTES,
     Row,
-    check_columns,
     check_limit,
 )
 from evograft.dataloader.table import table_rows
@@ -94,36 +94,38 @@ def _check_size(archive: zipfile.ZipFile) -> None:
     """
     parts = archive.infolist()
     check_limit(sum(part.file_size for part in parts), MAX_UNPACKED_BYTES, "bytes once unpacked")
+    sheets = [part for part in parts if "worksheets/" in part.filename.lower()]
+    for part in sheets:  # counting is quick, so a long sheet is refused before the full scan
+        rows = sum(xml.count(b"</c></row>") for xml in _pieces(archive, part))
+        check_limit(rows - 1, MAX_ROWS, "rows")
     shared = [part for part in parts if part.filename.lower().endswith("sharedstrings.xml")]
     lengths = [len(text) for part in shared for text in _SHARED_TEXT.split(archive.read(part))[1:]]
     cells = expanded = 0
-    for part in parts:
-        if "worksheets/" not in part.filename.lower():
-            continue
+    for part in sheets:
         height = width = 0
-        with archive.open(part) as stream:
-            for xml in _pieces(stream):
-                height = max([height, *map(int, _FILLED_ROW.findall(xml))])
-                width = max([width, *map(_column_number, set(_FILLED_COLUMN.findall(xml)))])
-                uses = map(int, _SHARED_USE.findall(xml))
-                expanded += sum(lengths[use] for use in uses if use < len(lengths))
-                check_columns(width)
-                check_limit(height - 1, MAX_ROWS, "rows", _STRAY_CELLS)
-                check_limit(cells + height * width, MAX_CELLS, "cells", _STRAY_CELLS)
-                check_limit(expanded, MAX_UNPACKED_BYTES, "bytes of text in its cells")
+        for xml in _pieces(archive, part):
+            height = max([height, *map(int, _FILLED_ROW.findall(xml))])
+            width = max([width, *map(_column_number, set(_FILLED_COLUMN.findall(xml)))])
+            uses = map(int, _SHARED_USE.findall(xml))
+            expanded += sum(lengths[use] for use in uses if use < len(lengths))
+            check_limit(width, MAX_COLUMNS, "columns", _STRAY_CELLS)
+            check_limit(height - 1, MAX_ROWS, "rows", _STRAY_CELLS)
+            check_limit(cells + height * width, MAX_CELLS, "cells", _STRAY_CELLS)
+            check_limit(expanded, MAX_UNPACKED_BYTES, "bytes of text in its cells")
         cells += height * width
 
 
-def _pieces(stream: IO[bytes]) -> Iterator[bytes]:
+def _pieces(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> Iterator[bytes]:
     """The XML a megabyte at a time, cut between rows."""
-    rest = b""
-    while block := stream.read(1 << 20):
-        rows, end, unfinished = block.rpartition(b"row>")
-        if end:
-            yield rest + rows
-            rest = b""
-        rest += unfinished
-    yield rest
+    pending: list[bytes] = []
+    with archive.open(part) as stream:
+        while block := stream.read(1 << 20):
+            rows, end, unfinished = block.rpartition(b"row>")
+            if end:
+                yield b"".join([*pending, rows, end])
+                pending.clear()
+            pending.append(unfinished)
+    yield b"".join(pending)
 
 
 def _column_number(letters: bytes) -> int:
