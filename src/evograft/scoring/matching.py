@@ -15,7 +15,7 @@ LETTER = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])"
 """A letter or digit of a script that puts spaces between words."""
 
 _TOKEN = re.compile(
-    rf"(?:(?<!\w)-)?\d++(?:[.,]\d++)*+(?!{LETTER})|{LETTER}++(?:\+\+|#)?|[{_UNSPACED}]"
+    rf"(?:(?<!\w)-)?\d++(?:[.,]\d++)*+{LETTER}*+|{LETTER}++(?:\+\+|#)?|[{_UNSPACED}]"
 )
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2212\u2013", '\'\'"""--')
 _FENCE = re.compile(r"```[\w+-]*\n(.*)\n```", re.DOTALL)
