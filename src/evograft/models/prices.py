@@ -71,7 +71,9 @@ class ListPrice:
             cache_read_tokens=tokens.cache_read,
             cache_write_tokens=tokens.cache_write,
         )
-        return float(model.calc_price(usage, provider).total_price)
+        cost = float(model.calc_price(usage, provider).total_price)
+        # The data also gives zero for models that it lists without a price for tokens.
+        return cost if cost or self.model.endswith(":free") else None
 
     def _listing(self) -> tuple[Provider, ModelInfo] | None:
         from genai_prices.data_snapshot import get_snapshot
