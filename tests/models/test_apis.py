@@ -104,8 +104,8 @@ def test_missing_usage_is_unknown(gpt, server):
     assert usage.tokens is usage.cost is None
 
 
-def test_a_model_listed_without_a_price_is_not_free(server):
-    assert openai_compatible("gemma-3", base_url=server.url).chat(HELLO).usage.cost is None
+def test_a_model_listed_without_a_token_price_is_not_free(server):
+    assert openai_compatible("mistral-ocr-2505", base_url=server.url).chat(HELLO).usage.cost is None
 
 
 def test_anthropic_blocks_are_joined_and_cached_tokens_added(sonnet, server):
