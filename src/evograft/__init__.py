@@ -1,1 +1,44 @@
-"""Improve prompts and agents by measuring every edit."""
+"""Improve prompts and agents by measuring every edit, and report a score that is true."""
+
+from evograft.agents import LLMAgent
+from evograft.api import evolve, evolve_async
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
+from evograft.core.protocols import Strategy
+from evograft.core.task import Score, Task
+from evograft.dataloader import tasks_from
+from evograft.engine.events import Event
+from evograft.engine.result import Result
+from evograft.models import Price, claude, local_model, openai_compatible, scripted
+from evograft.operators.reflector import reflector
+from evograft.scoring import scorer
+from evograft.strategies import AppendRules, Components, KeyedRules, SingleSlot
+
+__all__ = [
+    "AppendRules",
+    "Artifact",
+    "Components",
+    "Diff",
+    "Event",
+    "EvograftError",
+    "InputError",
+    "KeyedRules",
+    "LLMAgent",
+    "Price",
+    "Rejected",
+    "Result",
+    "RunStopped",
+    "Score",
+    "SingleSlot",
+    "Strategy",
+    "Task",
+    "claude",
+    "evolve",
+    "evolve_async",
+    "local_model",
+    "openai_compatible",
+    "reflector",
+    "scorer",
+    "scripted",
+    "tasks_from",
+]

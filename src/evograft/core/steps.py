@@ -37,11 +37,15 @@ class Limits:
 
 @dataclass(frozen=True)
 class Progress:
-    """`left` is how many more steps the tightest budget is likely to buy: None with no budget."""
+    """`left` is how many more steps the tightest budget is likely to buy: None with no budget.
+
+    `reserve` is how many the final measurement may take after that.
+    """
 
     limits: Limits
     in_flight: int = 0
     left: int | None = None
+    reserve: int | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ class Task:
     """One problem. `gold` is its right answer, as any JSON value.
 
     Tasks that share a `group` stay on one side of the sealed split. `fields` holds the row's
-    other columns, never the gold one.
+    columns, all but the gold one.
     """
 
     prompt: str

@@ -134,7 +134,7 @@ def _task(
         prompt=_as_text(row[prompt]),
         gold=_as_text(answer) if isinstance(answer, str) else answer,
         group=None if group is None or _is_empty(row.get(group)) else _as_text(row[group]).strip(),
-        fields={name: value for name, value in row.items() if name not in (prompt, gold)},
+        fields={name: value for name, value in row.items() if name != gold},
     )
 
 

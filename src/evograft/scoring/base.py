@@ -27,6 +27,12 @@ class Scorer(ABC):
             return Score(0.0, f"The reply {cause}.{wanted}")
         return self._compare(expected, answer.strip())
 
+    @property
+    def identity(self) -> str:
+        """Its kind and options, which a resumed run has to keep."""
+        options = [f"{name}={value!r}" for name, value in vars(self).items() if not callable(value)]
+        return f"{type(self).__name__.lower()}({', '.join(options)})"
+
     def check(self, tasks: Iterable[Task]) -> None:
         """Refuse, before anything is spent, a task that cannot be scored."""
         for number, task in enumerate(tasks, 1):

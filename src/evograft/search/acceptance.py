@@ -18,7 +18,7 @@ REVIEW_EVERY = 8
 REUSE = 4
 PACE = 10_000
 LAST_CALL = 0.1
-CANDIDATES = 1
+CANDIDATES = 4
 
 
 class Pooled:
@@ -39,8 +39,14 @@ class Pooled:
         variant["uses"] += 1
         panel = board.effects.panel
         weights = [c.interest / (1 + board.busy.get(t, 0)) ** 2 for t, c in panel.items()]
-        (task,) = board.random.choices(list(panel), weights)
-        return Trial(task, frozenset(variant["on"]), dict(variant["chances"]))
+        on, chances = frozenset(variant["on"]), dict(variant["chances"])
+        tasks = board.random.choices(list(panel), weights, k=CANDIDATES)
+        if CANDIDATES == 1:
+            return Trial(tasks[0], on, chances)
+        task = max(
+            tasks, key=lambda t: board.effects.insight(t, on, chances) / (1 + board.busy.get(t, 0))
+        )
+        return Trial(task, on, chances)
 
     def _wants_proposal(self, board: Board) -> bool:
         if not board.may_propose:
@@ -53,7 +59,9 @@ class Pooled:
         pool = POOL
         if STEPS_PER_EDIT and board.left is not None:
             pool = min(POOL, 4 + board.left // STEPS_PER_EDIT)
-        return load < pool and board.random.random() < 1 / (1 + board.misses)
+        return load < pool and board.random.random() < min(1, APPETITE * board.effects.unsolved) / (
+            1 + board.misses
+        )
 
     def _draw(self, board: Board, ready: list[Edit]) -> tuple[set[int], dict[int, float]]:
         effects = board.effects.edits
@@ -96,8 +104,17 @@ class Pooled:
             value = f.value + sum(
                 max(0, board.effects.edits[d.id].value) for d in board.dependants(edit.id)
             )
-            if final:
-                if (value > f.rent) != edit.accepted:
+            if (
+                not final
+                and not late
+                and REPLACE
+                and f.harm > SURE_HARM
+                and value < REPLACE * f.general * f.local
+                and (board.left is None or board.left > RETRY * board.steps)
+            ):
+                rulings.append(Ruling(edit.id, False))
+            elif final:
+                if (value > FINAL * f.rent) != edit.accepted:
                     rulings.append(Ruling(edit.id, not edit.accepted))
             elif f.pays > (SURE if edit.adds_only else SURE_RIVAL):
                 if not edit.accepted:
@@ -108,3 +125,8 @@ class Pooled:
 
 
 RIVAL_RATE = 0.8
+APPETITE = 1
+REPLACE = 0
+SURE_HARM = 0.8
+RETRY = 0.25
+FINAL = 1

@@ -105,7 +105,9 @@ class Drafting:
     def _admit(self, step: Step, diff: Diff) -> list[Decision]:
         diff = replace(diff, author=step.operator, tasks=diff.tasks or step.tasks)
         try:
-            edit = self._aggregator.admit(step.note["edit"], step.artifact, {*step.note["on"]}, diff)
+            edit = self._aggregator.admit(
+                step.note["edit"], step.artifact, {*step.note["on"]}, diff
+            )
         except Rejected as rejection:
             return self._refuse(step, rejection)
         entry = Decision(
@@ -120,11 +122,13 @@ class Drafting:
         rival = min((board.edits[n] for n in edit.rivals), key=lambda e: (not e.accepted, e.id))
         fate = self._policies.conflict.resolve(board, edit, rival)
         overlap = f"It changes the same lines as edit {rival.id}."
-        if fate == "fuse" and may_fuse:
+        if fate == "fuse" and may_fuse and self._policies.fusion:
             self._fuse(edit, rival)
             return self._aggregator.drop(edit, "fused", overlap)
         if fate == "drop" or rival.accepted:
-            return self._aggregator.drop(edit, "conflict" if fate == "drop" else "outraced", overlap)
+            return self._aggregator.drop(
+                edit, "conflict" if fate == "drop" else "outraced", overlap
+            )
         return []
 
     def _fuse(self, edit: Edit, rival: Edit) -> None:

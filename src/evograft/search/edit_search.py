@@ -15,7 +15,17 @@ from typing import Literal
 from evograft.core.artifact import Artifact
 from evograft.core.protocols import Check
 from evograft.core.records import dumps, loads
-from evograft.core.steps import DECIDE, MEASURE, Decision, Done, Limits, Outcome, Progress, Step, Wait
+from evograft.core.steps import (
+    DECIDE,
+    MEASURE,
+    Decision,
+    Done,
+    Limits,
+    Outcome,
+    Progress,
+    Step,
+    Wait,
+)
 from evograft.core.task import Rollout
 from evograft.core.weave import Weave
 from evograft.search.aggregator import Aggregator
@@ -52,12 +62,12 @@ class EditSearch:
         start: Artifact,
         tasks: int,
         operators: Sequence[str],
-        *,
         policies: Policies | None = None,
-        check: Check = lambda artifact: None,
+        check: Check | None = None,
         seed: int = 0,
     ) -> None:
-        self._operators, self._check, self._policies = operators, check, policies or Policies()
+        self._operators, self._policies = operators, policies or Policies()
+        self._check: Check = check or (lambda artifact: None)
         self._adopt(State(Aggregator(Board(tasks, Weave.of(start), Effects(tasks))), start, seed))
 
     def _adopt(self, state: State) -> None:
@@ -205,7 +215,9 @@ class EditSearch:
             rulings = self._policies.acceptance.observe(board, trial, rollout)
             frozen = set() if state.stage == "searching" else board.head
             return state.aggregator.carry_out(
-                r for r in rulings if state.stage == "searching" or not (r.accept or r.edit in frozen)
+                r
+                for r in rulings
+                if state.stage == "searching" or not (r.accept or r.edit in frozen)
             )
         return []
 

@@ -24,6 +24,7 @@ BROAD_FADE = 0.0
 MEMORY = 100
 OPENING = 50
 CURIOSITY = 15
+CURIOSITY2 = 5
 PANEL_START = 300
 PANEL_PACE = 5
 PANEL_MAX = 300
@@ -83,6 +84,7 @@ class Effects:
     high_count: float = 3.0
     mean: float = 0.5
     recent: float = 0.0
+    unsolved: float = 1.0
     opening: float = 0.0
     error: float = 1.0
     expected_error: float = 1.0
@@ -210,12 +212,28 @@ class Effects:
         p = min(0.97, self.low + gap * case.fixed)
         case.interest = (CURIOSITY * local * gap * gap + broad * p * p) / (p * (1 - p)) + 1e-4
 
+    def insight(self, task: int, on: Set[int], chances: Mapping[int, float]) -> float:
+        weights, easy, total = self._fixers(task, self.panel[task])
+        present = easy + sum(w for e, w in weights.items() if e in on)
+        gap = self.high - self.low
+        p = min(0.97, self.low + gap * present / total)
+        local = broad = 0.0
+        for e, chance in chances.items():
+            if (f := self.edits.get(e)) and task not in f.origins:
+                w, x = weights[e], e in on
+                rest = max(1, total - w)
+                swing = w / (w + f.general * rest) * (x - (present - w * x) / rest)
+                local += f.general * (1 - f.general) * swing * swing
+                broad += f.variance * chance * (1 - chance)
+        return (CURIOSITY2 * local * gap * gap + broad * p * p) / (p * (1 - p))
+
     def refresh(self) -> None:
         reach, broad = self.past_reach, self.past_broad
         for f in self.edits.values():
             reach, broad = _added(reach, f.reach), _added(broad, f.broad)
         self.reach_prior, self.broad_prior = _shares(reach), _shares(broad)
         cases = self.panel.values()
+        self.unsolved = sum(c.unsolved for c in cases) / len(cases)
         self.mean = self.low + (self.high - self.low) * sum(c.fixed for c in cases) / len(cases)
         for effect in self.edits.values():
             self._refit(effect)

@@ -128,7 +128,9 @@ class Bandit:
     def choose(self, board: Board, operators: Sequence[str]) -> str:
         def promise(operator: str) -> float:
             record = board.records.get(operator, Record())
-            hope = sum(board.effects.edits[e.id].pays for e in board.pending if e.author == operator)
+            hope = sum(
+                board.effects.edits[e.id].pays for e in board.pending if e.author == operator
+            )
             good = record.accepted + hope
             return board.random.betavariate(1 + good, 1 + max(0, record.proposed - good))
 

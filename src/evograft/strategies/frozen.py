@@ -22,7 +22,9 @@ class Frozen:
         size = Artifact(start).size
         self.max_chars = min(size + DEFAULT_GROWTH, MAX_CHARS) if max_chars is None else max_chars
         if max(size, self.max_chars) > MAX_CHARS:
-            raise InputError(f"An artifact is limited to {MAX_CHARS:,} characters. Use a smaller one.")
+            raise InputError(
+                f"An artifact is limited to {MAX_CHARS:,} characters. Use a smaller one."
+            )
         if size > self.max_chars:
             raise InputError(
                 f"The start has {size:,} characters, more than max_chars={self.max_chars:,}. "
@@ -44,7 +46,9 @@ class Frozen:
 
     def check(self, artifact: Artifact) -> None:
         if artifact.size > self.max_chars:
-            raise Rejected("too_long", f"{artifact.size:,} characters; the cap is {self.max_chars:,}")
+            raise Rejected(
+                "too_long", f"{artifact.size:,} characters; the cap is {self.max_chars:,}"
+            )
         for (key, piece), reason in self._kept.items():
             if piece not in artifact.get(key, ""):
                 raise Rejected(reason, f"{one_line(piece)!r} has to stay")

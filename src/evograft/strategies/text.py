@@ -123,7 +123,9 @@ class Components(_Text):
         max_chars: int | None = None,
     ) -> None:
         if not isinstance(initial_value, Mapping) or not initial_value:
-            raise InputError('Components needs named texts, such as {"plan": "...", "answer": "..."}.')
+            raise InputError(
+                'Components needs named texts, such as {"plan": "...", "answer": "..."}.'
+            )
         super().__init__(initial_value, protect, max_chars)
 
     def render(self, artifact: Artifact) -> dict[str, str]:

@@ -31,6 +31,9 @@ class LocalModel(Model):
         load(self._source, self.device)
         return self
 
+    def count_tokens(self, text: str) -> int:
+        return len(self._loaded().tokenizer.encode(encodable(text), add_special_tokens=False))
+
     def send(self, request: Request) -> Reply:
         loaded = self._loaded()
         prompt, tokens = self._encode(loaded, request)

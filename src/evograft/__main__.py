@@ -1,0 +1,3 @@
+from evograft.cli import main
+
+main()

@@ -1,0 +1,74 @@
+"""Refuses bad arguments before anything is written or spent."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from evograft.core.errors import InputError
+from evograft.core.steps import Limits
+from evograft.core.task import Task
+from evograft.engine.budget import CAPS
+from evograft.engine.plan import FEWEST_CALLS
+
+DEFAULT_ROUNDS = 8  # with no other bound: about a thousand calls at the default workers
+MAX_TASKS = 1_000_000
+MAX_WORKERS = 1_024
+HUGE = 1e15
+
+
+def checked_tasks(name: str, tasks: Iterable[Task]) -> list[Task]:
+    if isinstance(tasks, str) or not isinstance(tasks, Iterable):
+        raise InputError(f"{name} must be a list of Task. Make one with tasks_from(rows).")
+    listed = list(islice(tasks, MAX_TASKS + 1))
+    if not listed:
+        raise InputError(f"{name} is empty. Give it at least one task.")
+    if len(listed) > MAX_TASKS:
+        raise InputError(f"{name} is past the limit of {MAX_TASKS:,} tasks. Take a sample.")
+    for task in listed:
+        if not isinstance(task, Task) or not isinstance(task.prompt, str):
+            raise InputError(
+                f"{name} holds {task!r:.60}, which is not a Task with a text prompt. "
+                "Make tasks with tasks_from(rows)."
+            )
+    return listed
+
+
+def check_function(name: str, function: Any, *parameters: str) -> None:
+    shape = f"{name}({', '.join(parameters)})"
+    if not callable(function):
+        raise InputError(f"{name} must be a function, {shape}, not {function!r:.60}.")
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise InputError(f"{name} is called as {shape}, which it cannot take: {error}.") from None
+    except ValueError:
+        return  # some built-in functions have no signature
+
+
+def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
+    kinds = int if whole else int | float
+    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
+        span = "above 0" if high == HUGE else f"from {low:g} to {high:g}"
+        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.")
+
+
+def checked_limits(limits: Limits) -> Limits:
+    for name in ("n_workers", "max_concurrency"):
+        check_number(name, getattr(limits, name), 1, MAX_WORKERS, whole=True)
+    for name in ("rounds", "patience", *CAPS, "call_timeout"):
+        if (value := getattr(limits, name)) is not None or name == "call_timeout":
+            whole = name in ("rounds", "patience", "max_calls", "max_tokens")
+            check_number(name, value, 1 if whole else 1e-9, HUGE, whole)
+    if limits.target_reward is not None:
+        check_number("target_reward", limits.target_reward, 0, 1)
+    if limits.max_calls is not None and limits.max_calls < FEWEST_CALLS:
+        raise InputError(
+            f"A budget of {limits.max_calls} calls is too small to buy a result. Trying one edit "
+            f"and measuring it takes {FEWEST_CALLS}; a useful run takes a few hundred."
+        )
+    unbounded = all(getattr(limits, name) is None for name in ("rounds", *CAPS))
+    return replace(limits, rounds=DEFAULT_ROUNDS) if unbounded else limits

@@ -1,0 +1,149 @@
+"""Checks the arguments of `evolve`, and assembles the parts of a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from evograft.agents import LLMAgent
+from evograft.api.checks import check_function, check_number, checked_limits, checked_tasks
+from evograft.core.artifact import Artifact
+from evograft.core.errors import InputError
+from evograft.core.protocols import Context, Executor, Solver, Strategy
+from evograft.core.secrets import redact, remember_secrets_in
+from evograft.core.steps import MEASURE, Limits
+from evograft.core.task import Task
+from evograft.engine.door import World
+from evograft.engine.events import Event
+from evograft.engine.faults import Failed
+from evograft.engine.run import Run
+from evograft.engine.sealed import SEALED
+from evograft.engine.split import split_tasks
+from evograft.executors import executor_from
+from evograft.ledger.folder import new_run_dir
+from evograft.ledger.repository import require_git
+from evograft.methods import method_named
+from evograft.methods.parts import Problem
+from evograft.operators.basic import measure
+from evograft.scoring.base import Scorer
+from evograft.strategies import SingleSlot
+
+
+def prepare(
+    tasks: Iterable[Task],
+    reward: Callable[[Task, str], Any],
+    *,
+    run: Callable[[Any, Task], Any] | None = None,
+    propose: Callable[[Any, Task, str, float], Any] | None = None,
+    agent: LLMAgent | None = None,
+    strategy: Strategy | None = None,
+    held_out: Iterable[Task] | None = None,
+    held_out_frac: float = 0.3,
+    method: str = "default",
+    policies: Mapping[str, Any] | None = None,
+    asynchronous: bool = True,
+    rounds: int | None = None,
+    n_workers: int = 8,
+    max_concurrency: int | None = None,
+    patience: int | None = None,
+    target_reward: float | None = None,
+    max_calls: int | None = None,
+    max_tokens: int | None = None,
+    max_cost: float | None = None,
+    max_seconds: float | None = None,
+    call_timeout: float = 600.0,
+    run_dir: str | os.PathLike[str] | None = None,
+    executor: str | Executor = "threads",
+    seed: int = 0,
+    on_event: Callable[[Event], None] | None = None,
+) -> Run:
+    """Improve an artifact on `tasks`, and measure the gain on tasks that the search never saw.
+
+    `run(rendered, task)` gives an output, `reward(task, output)` scores it from 0 to 1, and
+    `propose(rendered, task, output, reward)` answers a failure with a change. Each may be `async`.
+    `agent` stands in for `run` and `propose`. Naming an existing `run_dir` resumes it.
+    `docs/python.md` describes every argument.
+    """
+    run, propose = _functions(run, propose, agent, reward, on_event)
+    learning = checked_tasks("tasks", tasks)
+    sealed = None if held_out is None else checked_tasks("held_out", held_out)
+    every = [*learning, *(sealed or ())]
+    if isinstance(reward, Scorer):
+        reward.check(every)
+    if sealed is None:
+        check_number("held_out_frac", held_out_frac, 0.001, 0.999)
+    check_number("seed", seed, 0, 2**64, whole=True)
+    slots = n_workers if max_concurrency is None else max_concurrency
+    caps = max_calls, max_tokens, max_cost, max_seconds
+    limits = checked_limits(
+        Limits(n_workers, slots, rounds, patience, target_reward, *caps, call_timeout)
+    )
+    strategy = SingleSlot() if strategy is None else strategy
+    start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
+    parts = method_named(method)(Problem(strategy, split.unsealed, propose, policies or {}, seed))
+    require_git()
+    effects = {"run": run, "propose": propose, **parts.models}
+    world = World(_solver(strategy), reward, effects, parts.models, executor_from(executor))
+    identity = {
+        "method": method,
+        "strategy": type(strategy).__name__,
+        "scorer": reward.identity if isinstance(reward, Scorer) else "function",
+        "policies": {slot: type(policy).__name__ for slot, policy in (policies or {}).items()},
+        "seed": seed,
+        "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
+    }
+    operators = {**parts.operators, MEASURE: measure, SEALED: measure}
+    folder = new_run_dir() if run_dir is None else Path(run_dir)
+    return Run(
+        every, split, start, strategy.render, parts.search, operators, world, limits, seed,
+        not asynchronous, identity, folder, on_event,
+    )  # fmt: skip
+
+
+def _functions(run: Any, propose: Any, agent: Any, reward: Any, on_event: Any) -> tuple[Any, Any]:
+    if agent is not None:
+        if run is not None:
+            raise InputError("Give either agent= or run=, not both.")
+        run, propose = getattr(agent, "run", None), propose or getattr(agent, "propose", None)
+    if run is None or propose is None:
+        raise InputError(
+            "evolve needs a way to run a task and a way to propose a change. "
+            "Give agent=LLMAgent(model), or both run= and propose=."
+        )
+    check_function("run", run, "rendered", "task")
+    check_function("propose", propose, "rendered", "task", "output", "reward")
+    check_function("reward", reward, "task", "output")
+    if on_event is not None:
+        check_function("on_event", on_event, "event")
+    return run, propose
+
+
+def _start(strategy: Strategy) -> Artifact:
+    if isinstance(strategy, type) or not isinstance(strategy, Strategy):
+        raise InputError(
+            'strategy must be an object such as SingleSlot("..."), with initial, render and '
+            f"to_diff, not {strategy!r:.60}."
+        )
+    texts = strategy.initial()
+    if not isinstance(texts, Mapping) or not all(
+        isinstance(part, str) for pair in texts.items() for part in pair
+    ):
+        raise InputError(f"A strategy's initial() must map names to texts, not be {texts!r:.60}.")
+    remember_secrets_in(os.environ)
+    if any(redact(text) != text for text in texts.values()):
+        raise InputError("The start holds a secret key, which the ledger would keep. Take it out.")
+    return Artifact(texts)
+
+
+def _solver(strategy: Strategy) -> Solver:
+    async def solve(artifact: Artifact, task: Task, context: Context) -> str:
+        output = await context.effect("run", strategy.render(artifact), task)
+        if output is None:
+            raise Failed("`run` returned None")
+        if not isinstance(output, str):
+            raise InputError(f"`run` must return text, not {output!r:.60}. Wrap it in str().")
+        return output
+
+    return solve

@@ -1,0 +1,85 @@
+"""The commands that only read a run, finished or not."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from evograft.cli.output import JsonFlag, RunArgument, command_line, put, put_diff, put_json, say
+from evograft.cli.wording import decision_line, fates, result_fields, spend, summary, table
+from evograft.core.merge import unified
+from evograft.engine.result import count_outcomes
+from evograft.engine.stored import Stored, read_run
+
+UNCONFIRMED = "This run has not finished. This is its best so far, and it is unconfirmed."
+
+
+def status(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
+    """Say where a run stands."""
+    run = read_run(run_dir)
+    outcomes = count_outcomes(entry.decision for entry in run.history)
+    if as_json:
+        known = {"run_dir": str(run_dir), "usage": run.usage, "outcomes": outcomes}
+        facts = result_fields(run.result) if run.result else known
+        put_json({"state": run.state, "fault": run.fault, "limits": run.limits, **facts})
+        return
+    rows = [("Spend", spend(run.usage)), ("Proposals", fates(outcomes))]
+    if run.state == "stopped":
+        again = command_line("resume", run_dir) if run.command else "the same Python call again"
+        rows += [("Cause", run.fault or "interrupted"), ("Next", again)]
+    put(table([("State", run.state), *(summary(run.result) if run.result else rows)]))
+
+
+def log(
+    run_dir: RunArgument,
+    everything: Annotated[bool, typer.Option("--all", help="Rejected proposals too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """List a run's decisions, with their evidence."""
+    hidden = ("proposed",) if everything else ("proposed", "rejected")
+    entries = [entry for entry in read_run(run_dir).history if entry.decision.kind not in hidden]
+    if as_json:
+        put_json({"history": [vars(e.decision) | {"calls": e.calls} for e in entries]})
+        return
+    for entry in entries:
+        put(f"call {entry.calls:<6} {decision_line(entry.decision)}")
+        for line in entry.decision.evidence.splitlines():
+            put(f"{'':<22}{line}")
+    if not entries:
+        put("No decision yet." if everything else "No edit was committed. --all shows the rest.")
+
+
+def diff(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
+    """Show how the result differs from the start."""
+    run = read_best(run_dir)
+    patch = unified(run.start, run.best)
+    if as_json:
+        put_json({"diff": patch, "confirmed": run.result is not None})
+    elif patch:
+        put_diff(patch)
+    else:
+        say("It is the same as the start.")
+
+
+def show(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
+    """Print the result."""
+    run = read_best(run_dir)
+    texts = run.best
+    rendered = run.result.rendered if run.result else dict(texts)
+    if not isinstance(rendered, str) and len(texts) == 1:
+        (rendered,) = texts.values()
+    if as_json:
+        put_json({"rendered": rendered, "artifact": texts, "confirmed": run.result is not None})
+    elif not isinstance(rendered, str):
+        put("\n\n".join(f"[{key}]\n{text}" for key, text in texts.items()))
+    elif sys.stdout.isatty():
+        put(rendered)
+    else:  # a file or a program gets the text exactly
+        sys.stdout.buffer.write(rendered.encode(errors="replace"))
+
+
+def read_best(run_dir: RunArgument) -> Stored:
+    run = read_run(run_dir)
+    if run.result is None:
+        say(UNCONFIRMED)
+    return run

@@ -1,0 +1,152 @@
+"""From the flags of `evograft evolve` to a run that is ready to start."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evograft.agents import LLMAgent
+from evograft.api.prepare import prepare
+from evograft.cli.output import say
+from evograft.core.errors import InputError
+from evograft.core.task import Task
+from evograft.core.text import counted
+from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
+from evograft.engine.run import Run
+from evograft.models import Model, Price, model_from_spec
+from evograft.models.local import LocalModel
+from evograft.operators.reflector import reflector
+from evograft.scoring import infer_scorer, scorer
+from evograft.strategies import SingleSlot
+
+DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_START = "You are a helpful assistant."
+DEFAULT_CALLS = 600
+SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
+TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The flags by name. A run's folder keeps them, so that `resume` needs none."""
+
+    data: str
+    prompt: str | None = None
+    gold: str | None = None
+    group: str | None = None
+    sheet: str | None = None
+    held_out: str | None = None
+    held_out_frac: float = 0.3
+    score: str | None = None
+    start: str = DEFAULT_START
+    start_file: str | None = None
+    protect: list[str] | None = None
+    goal: str | None = None
+    model: str | None = None
+    reflector: str | None = None
+    reply_tokens: int | None = None
+    price: str | None = None
+    examples: bool = True
+    method: str = "default"
+    workers: int = 8
+    rounds: int | None = None
+    max_calls: int | None = None
+    max_tokens: int | None = None
+    max_cost: float | None = None
+    max_seconds: float | None = None
+    executor: str = "threads"
+    seed: int = 0
+    lockstep: bool = False
+
+
+def with_start_read(job: Job) -> Job:
+    """`--start` is a file if one has that name, and must be one if it looks like a path."""
+    exists = os.path.isfile(job.start)  # unlike Path's, it takes text too long for a file name
+    one_word = len(job.start.split()) == 1
+    if not exists and not (one_word and ("/" in job.start or job.start.endswith(TEXT_SUFFIXES))):
+        return job
+    return replace(job, start=read_text(job.start), start_file=str(Path(job.start).resolve()))
+
+
+def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAgent]:
+    """Cheap checks come first, so that a typo is not reported after a model has been downloaded."""
+    job, tasks = _tasks(job, job.data)
+    held_out = _tasks(job, job.held_out)[1] if job.held_out else None
+    job = replace(job, score=job.score or infer_scorer(tasks))
+    if not any(cap is not None for cap in _caps(job).values()):
+        job = replace(job, max_calls=DEFAULT_CALLS)
+    spec, price = job.model or DEFAULT_MODEL, _price(job.price)
+    model = model_from_spec(spec, max_tokens=job.reply_tokens, price=price)
+    author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
+    agent = LLMAgent(model, propose=reflector(author, goal=job.goal, examples=job.examples))
+    options = {"model": author, "rubric": job.goal} if job.score == "judge" else {}
+    run = prepare(
+        tasks,
+        scorer(str(job.score), **options),
+        agent=agent,
+        strategy=SingleSlot(job.start, protect=job.protect or ()),
+        held_out=held_out,
+        held_out_frac=job.held_out_frac,
+        method=job.method,
+        asynchronous=not job.lockstep,
+        n_workers=job.workers,
+        run_dir=run_dir,
+        executor=job.executor,
+        seed=job.seed,
+        **_caps(job),
+    )
+    gold = f"gold {job.gold!r}" if job.gold else "no gold"
+    say(f"{counted(len(tasks), 'row')}: prompt {job.prompt!r}, {gold}, scorer {job.score!r}.")
+    if job.model is None:
+        say(f"No --model was given, so this uses the small local model {spec}.")
+    if load:
+        _load(job, model, author, run)
+    paths = {
+        name: str(Path(path).resolve())
+        for name in ("data", "held_out")
+        if (path := getattr(job, name))
+    }
+    return replace(run, command=asdict(job) | paths), agent
+
+
+def _caps(job: Job) -> dict[str, Any]:
+    names = ("rounds", "max_calls", "max_tokens", "max_cost", "max_seconds")
+    return {name: getattr(job, name) for name in names}
+
+
+def _tasks(job: Job, path: str) -> tuple[Job, list[Task]]:
+    rows = read_rows(path, sheet=job.sheet if path == job.data else None)
+    try:
+        prompt, gold = infer_columns(rows, job.prompt, job.gold)
+        group = job.group if path == job.data or job.group in rows[0] else None
+        tasks = tasks_from(rows, prompt=prompt, gold=gold, group=group)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return replace(job, prompt=prompt, gold=gold), tasks
+
+
+def _price(text: str | None) -> Price | None:
+    if text is None:
+        return None
+    try:
+        per_input, per_output = map(float, text.split(","))
+    except ValueError:
+        raise InputError(
+            f"--price takes dollars per million input and output tokens, like 0.5,2, not {text!r}."
+        ) from None
+    return Price(per_input, per_output)
+
+
+def _load(job: Job, model: Model, author: Model, run: Run) -> None:
+    for each in (model, author):
+        if isinstance(each, LocalModel):
+            each.load()
+    if isinstance(model, LocalModel) and job.score == "exact" and job.reply_tokens is None:
+        # A longer reply cannot match, and on a CPU rambling would take most of the run's time.
+        answers = {task.gold_text for task in run.split.unsealed}
+        model.max_tokens = max(map(model.count_tokens, answers)) + SPARE_TOKENS
+        say(
+            f"Replies are cut at {model.max_tokens} tokens, just past the longest answer (--reply-tokens)."
+        )

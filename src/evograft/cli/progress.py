@@ -1,0 +1,86 @@
+"""Shows a run as it goes: a live panel on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from evograft.cli.output import harmless, say
+from evograft.cli.wording import decision_line, spend
+from evograft.engine.events import Event
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+LINE_EVERY = 10.0  # seconds between plain progress lines
+PANEL_AFTER = 0.5  # seconds: a run that is over sooner has no use for a panel
+SHOWN_DECISIONS = 6
+
+
+def _state(event: Event) -> str:
+    score = "no score yet" if event.score is None else f"recent score {event.score:.2f}"
+    doing = "measuring on sealed tasks" if event.sealing else score
+    return f"{doing} | {spend(event.usage)} | {event.in_flight} in flight"
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._due: float | None = None
+
+    def __call__(self, event: Event) -> None:
+        if event.decision and event.decision.kind != "proposed":
+            say(decision_line(event.decision))
+        elif self._due is None or event.usage.seconds >= self._due:
+            if self._due is not None:
+                say(_state(event))
+            self._due = event.usage.seconds + LINE_EVERY
+
+
+class _Panel:
+    def __init__(self, stack: ExitStack, max_calls: int | None) -> None:
+        self._stack, self._max_calls = stack, max_calls
+        self._decisions: deque[str] = deque(maxlen=SHOWN_DECISIONS)
+        self._event: Event | None = None
+        self._due: float | None = None
+        self._shown = False
+
+    def __call__(self, event: Event) -> None:
+        self._event = event
+        if event.decision:
+            self._decisions.append(harmless(decision_line(event.decision)))
+        self._due = self._due or event.usage.seconds + PANEL_AFTER
+        if not self._shown and event.usage.seconds >= self._due:
+            from rich.console import Console
+            from rich.live import Live
+
+            self._shown = True
+            self._stack.enter_context(Live(self, console=Console(stderr=True), transient=True))
+
+    def __rich__(self) -> RenderableType:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        if self._event is None:
+            return ""
+        bar = ProgressBar(self._max_calls, self._event.usage.calls, width=60)
+        lines = [
+            Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in [*self._decisions]
+        ]
+        return Group(bar, Text(), Text(_state(self._event), "bold"), *lines)
+
+
+@contextmanager
+def showing(max_calls: int | None) -> Iterator[Callable[[Event], None]]:
+    with ExitStack() as stack:
+        display = _Panel(stack, max_calls) if sys.stderr.isatty() else _Lines()
+
+        def on_event(event: Event) -> None:
+            if event.kind == "started":
+                say(f"{event.message}\nRun folder: {event.run_dir}")
+            display(event)
+
+        yield on_event

@@ -1,0 +1,1 @@
+"""Small offline problems with simulated models. The methods know nothing of them."""

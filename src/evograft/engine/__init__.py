@@ -1,0 +1,1 @@
+"""The scheduler, the door, budgets and the sealed measurement."""

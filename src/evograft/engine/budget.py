@@ -1,0 +1,145 @@
+"""Hard caps on calls, tokens, cost and time, and a forecast of how many steps they still buy."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from dataclasses import dataclass, field
+
+from evograft.core.errors import Rejected
+from evograft.core.steps import Limits, Progress
+from evograft.ledger.calls import Spend
+
+SEALED_SHARE = 0.2  # the most of any cap that is kept for the final measurement
+MARGIN = 1.25  # on forecasts of tokens, cost and time: the result is longer than the usual trial
+SPAN = 50  # steps over which the use of one step is averaged, so that it follows a growing prompt
+CAPS = ("max_calls", "max_tokens", "max_cost", "max_seconds")
+
+
+class OverBudget(Rejected):
+    def __init__(self, cap: str, needed: float = 0) -> None:
+        super().__init__("budget", f"{cap} is used up")
+        self.cap, self.needed = cap, needed
+
+    def advice(self, limits: Limits) -> str:
+        """For a run whose very first request did not fit."""
+        small = f"{self.cap}={getattr(limits, self.cap):g} is too small to buy a result"
+        if not self.needed:
+            return f"{small}. Raise it."
+        return (
+            f"{small}: one request may use up to {self.needed:.6g}, which is held before it is "
+            "sent. Raise it, or lower the model's own max_tokens."
+        )
+
+
+@dataclass
+class Pace:
+    """What finished steps have used, in the order of `CAPS`. It is saved with every outcome."""
+
+    steps: int = 0
+    total: list[float] = field(default_factory=lambda: [0.0] * 3)
+    each: list[float] = field(default_factory=lambda: [1.0, 0.0, 0.0, 0.0])
+    largest_hold: list[float] = field(default_factory=lambda: [0.0] * 4)
+    seconds: float = 0.0
+
+
+class Budget:
+    def __init__(
+        self, limits: Limits, sealed: int, pace: Pace, charged: Spend, replayable: Spend, slack: int
+    ) -> None:
+        """`slack` calls are held back, so that losing that many in a crash changes no forecast."""
+        self.limits, self.pace = limits, pace
+        self._sealed = sealed
+        caps = (getattr(limits, name) for name in CAPS)
+        self._caps = [math.inf if cap is None else cap for cap in caps]
+        self._charged = charged
+        self._holds: list[Spend] = []
+        self._settled = threading.Condition()
+        self._began = time.monotonic() - pace.seconds
+        wasted = charged.plus(Spend(*pace.total), -1).plus(replayable, -1)
+        self._wasted = wasted._replace(calls=max(wasted.calls, slack))
+        self.refusal: OverBudget | None = None  # the search's first
+        self._spent_out = False  # the final measurement has been refused too
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def charge(self, worst: Spend, sealed: bool) -> None:
+        """Hold a call's worst case, or raise `OverBudget`.
+
+        A request that would fit once those in flight have shown their real use waits for them.
+        """
+        with self._settled:
+            for i in (1, 2):
+                self.pace.largest_hold[i] = max(self.pace.largest_hold[i], worst[i])
+            while (over := self._exceeded(worst, sealed)) is not None:
+                if over in (0, 3) or not self._holds:
+                    raise self.refuse(CAPS[over], sealed, (*worst, 0)[over])
+                self._settled.wait(1)
+            self._charged = self._charged.plus(worst)
+            if worst.tokens or worst.cost:
+                self._holds.append(worst)
+
+    def settle(self, worst: Spend, used: Spend) -> None:
+        with self._settled:
+            self._charged = self._charged.plus(worst, -1).plus(used)
+            if worst.tokens or worst.cost:
+                self._holds.remove(worst)
+                self._settled.notify_all()
+
+    def refuse(self, cap: str, sealed: bool, needed: float = 0) -> OverBudget:
+        refusal = OverBudget(cap, needed)
+        self.refusal = self.refusal or refusal
+        self._spent_out |= sealed
+        return refusal
+
+    def seconds_left(self, sealed: bool) -> float:
+        return self._ceiling(3, sealed) - self.seconds
+
+    def record(self, used: Spend, seconds: float) -> None:
+        pace = self.pace
+        pace.total = list(Spend(*pace.total).plus(used))
+        if used.calls:
+            pace.steps += 1
+            now = (*used, seconds / self.limits.max_concurrency)
+            pace.each = [
+                old + (new - old) / min(SPAN, pace.steps)
+                for old, new in zip(pace.each, now, strict=True)
+            ]
+
+    def progress(self, in_flight: int) -> Progress:
+        left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
+        calls = self._caps[0]
+        reserve = 0.0 if self._spent_out else SEALED_SHARE * calls / self.pace.each[0]
+        return Progress(self.limits, in_flight, _whole(left), _whole(reserve))
+
+    def tightest(self) -> str:
+        left = self._steps_left()
+        return self.refusal.cap if self.refusal else CAPS[left.index(min(left))]
+
+    def _steps_left(self) -> list[float]:
+        pace = self.pace
+        used = (*Spend(*pace.total).plus(self._wasted), self.seconds)
+        room = [self._ceiling(i, False) - used[i] - pace.largest_hold[i] for i in range(4)]
+        return [
+            room[i] / (pace.each[i] * (MARGIN if i else 1)) if pace.each[i] else math.inf
+            for i in range(4)
+        ]
+
+    def _ceiling(self, i: int, sealed: bool) -> float:
+        cap = self._caps[i]
+        if sealed or cap == math.inf:
+            return cap
+        rollouts = 2 * self._sealed + (2 * self.limits.max_concurrency if i == 3 else 0)
+        wanted = rollouts * self.pace.each[i] * (MARGIN if i else 1)
+        return cap - min(SEALED_SHARE * cap, wanted)
+
+    def _exceeded(self, worst: Spend, sealed: bool) -> int | None:
+        after = (*self._charged.plus(worst), self.seconds)
+        return next((i for i in (0, 3, 1, 2) if after[i] > self._ceiling(i, sealed)), None)
+
+
+def _whole(steps: float) -> int | None:
+    return None if steps == math.inf else max(0, math.floor(steps + 1e-9))

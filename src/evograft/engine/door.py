@@ -1,0 +1,196 @@
+"""The door: every call that a step makes is slotted, timed, charged and recorded here."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evograft.core.artifact import Artifact, digest
+from evograft.core.chat import Message, Reply, ReplyUsage, current_meter
+from evograft.core.errors import InputError, Rejected, RunStopped
+from evograft.core.protocols import Executor, Solver
+from evograft.core.records import dumps
+from evograft.core.secrets import redact
+from evograft.core.task import Rollout, Score, Task
+from evograft.core.text import one_line, trimmed
+from evograft.engine.budget import OverBudget
+from evograft.engine.faults import Failed, Health, Lost, blame
+from evograft.engine.meter import ONE_CALL, Accounts, CallMeter, Shut, Tab
+from evograft.ledger.calls import Spend, Status
+
+KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
+MAX_REPLY_CHARS = 10_000_000
+RETRY_WAITS = (0.2, 1.0)  # seconds, after a bare client's connection error; our models retry alone
+
+
+@dataclass(frozen=True)
+class World:
+    """Everything outside that a run may call."""
+
+    solver: Solver
+    reward: Callable[[Task, str], Any]
+    effects: Mapping[str, Callable[..., Any]]
+    models: Mapping[str, Any]
+    executor: Executor
+
+
+class Door:
+    def __init__(self, world: World, accounts: Accounts) -> None:
+        self.world, self.accounts = world, accounts
+        self._slots = asyncio.Semaphore(accounts.budget.limits.max_concurrency)
+        self._health = Health()
+
+    async def effect(self, tab: Tab, name: str, arguments: tuple[Any, ...]) -> Any:
+        request = digest([name, json.dumps(arguments, default=_identify)])
+        if recorded := tab.replay(request):
+            if recorded.status == "failed":
+                raise Rejected(*json.loads(recorded.reply))
+            return json.loads(recorded.reply)
+        for wait in RETRY_WAITS:
+            try:
+                return await self._paid(tab, name, request, arguments)
+            except Lost as lost:
+                if not lost.retry:
+                    raise
+            await asyncio.sleep(wait)
+        return await self._paid(tab, name, request, arguments)
+
+    async def _paid(self, tab: Tab, name: str, request: str, arguments: tuple[Any, ...]) -> Any:
+        accounts = self.accounts
+        call = accounts.begin(tab, request, name, ONE_CALL)
+        meter = CallMeter(accounts, tab, name, call)
+        status: Status = "lost"
+        reply = ""
+        try:
+            value = await self.call(tab, name, meter, self.world.effects[name], *arguments)
+            if meter.cut_off and name != "run":
+                raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
+            reply = _storable(name, value)
+            status = "returned" if meter.requests else "unmetered"
+        except (Lost, OverBudget) as fault:
+            reply = str(fault)
+            raise
+        except Rejected as fault:
+            status, reply = "failed", dumps([fault.reason, fault.detail])
+            raise
+        finally:
+            charge = Spend() if meter.requests else ONE_CALL
+            kept = "waived" if meter.requests and status == "lost" else status
+            accounts.end(tab, call, kept, charge, reply, ReplyUsage())
+        if value is not None and not meter.requests and not accounts.meters(name):
+            accounts.require_known(None, None, f"`{name}`, which calls no evograft model,")
+        return json.loads(redact(reply))
+
+    async def call(
+        self, tab: Tab, name: str, meter: CallMeter, function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Hold a slot for one function, and turn what it raises into a verdict on whose fault."""
+        budget = self.accounts.budget
+        async with self._slots:
+            token = current_meter.set(meter)
+            limit = min(budget.limits.call_timeout, budget.seconds_left(tab.sealed))
+            value, fault = None, None
+            try:
+                async with asyncio.timeout(limit) as clock:
+                    value = await self.world.executor.call(function, *arguments)
+            except Exception as error:
+                fault = self._timed_out(tab, limit) if clock.expired() else blame(error)
+                fault.__cause__ = error if fault is not error else error.__cause__
+            finally:
+                current_meter.reset(token)
+                meter.open = False
+        self._judge(name, meter, fault)
+        return value
+
+    def _timed_out(self, tab: Tab, limit: float) -> Exception:
+        budget = self.accounts.budget
+        if limit < budget.limits.call_timeout:
+            return budget.refuse("max_seconds", tab.sealed)
+        return Lost(f"no answer within call_timeout, {limit:g} s", hung=True)
+
+    def _judge(self, name: str, meter: CallMeter, fault: Exception | None) -> None:
+        """What the meter saw outranks what the function did about it."""
+        if self.accounts.fault is not None and (fault or meter.turned_away):
+            raise Shut("The run has stopped.")
+        if isinstance(meter.trouble, OverBudget):
+            raise meter.trouble
+        if meter.trouble is not None:
+            fault = blame(meter.trouble)
+        if fault is None:
+            return self._health.worked(name)
+        if isinstance(fault, Failed | Lost):
+            self._health.faulted(name, fault)
+        raise fault
+
+
+class StepContext:
+    """The door as one step sees it."""
+
+    def __init__(self, door: Door, tab: Tab, tasks: Sequence[Task], seed: int) -> None:
+        self._door, self._tab = door, tab
+        self.tasks, self.seed = tasks, seed
+
+    async def effect(self, name: str, *arguments: Any) -> Any:
+        return await self._door.effect(self._tab, name, arguments)
+
+    async def model(self, role: str, messages: Sequence[Message]) -> Reply:
+        model = self._door.world.models[role]
+        if not hasattr(model, "chat"):  # a plain function from text to text
+            prompt = "\n\n".join(message["content"] for message in messages)
+            return Reply(str(await self.effect(role, prompt) or ""))
+        reply: Reply = await self._unpaid(role, model.chat, messages)
+        return replace(reply, text=redact(reply.text))
+
+    async def _unpaid(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A call that costs only the model requests made inside it."""
+        meter = CallMeter(self._door.accounts, self._tab, name, None)
+        return await self._door.call(self._tab, name, meter, function, *arguments)
+
+    async def evaluate(self, artifact: Artifact, cases: Sequence[int]) -> tuple[Rollout, ...]:
+        if len(cases) == 1:
+            return (await self._rollout(artifact, cases[0]),)
+        return tuple(await asyncio.gather(*(self._rollout(artifact, case) for case in cases)))
+
+    async def _rollout(self, artifact: Artifact, case: int) -> Rollout:
+        task = self.tasks[case]
+        try:
+            output = await self._door.world.solver(artifact, task, self)
+            score = await self._score(task, output)
+        except Rejected as fault:
+            return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
+        return Rollout(case, "ok", trimmed(output, KEPT_CHARS), score)
+
+    async def _score(self, task: Task, output: str) -> Score:
+        where = f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
+        try:
+            given = await self._unpaid("reward", self._door.world.reward, task, output)
+        except Failed as fault:
+            raise RunStopped(f"`reward` raised {fault}, {where}. Mend it.") from fault.__cause__
+        score = given if isinstance(given, Score) else Score(given)
+        if not hasattr(score.reward, "__float__") or not 0 <= float(score.reward) <= 1:
+            raise RunStopped(
+                f"`reward` returned {score.reward!r:.60} {where}. "
+                "It must return a number from 0 to 1, or a Score that holds one."
+            )
+        metrics = {k: float(v) for k, v in score.metrics.items() if math.isfinite(v)}
+        feedback, trace = (
+            trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace)
+        )
+        return Score(float(score.reward), feedback, metrics, trace, score.component)
+
+
+def _identify(argument: Any) -> Any:
+    return argument.prompt if isinstance(argument, Task) else type(argument).__name__
+
+
+def _storable(name: str, value: Any) -> str:
+    if isinstance(value, str) and len(value) > MAX_REPLY_CHARS:
+        raise Failed(f"`{name}` returned more than the limit of {MAX_REPLY_CHARS:,} characters")
+    try:
+        return dumps(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`{name}` must return text, but {error}.") from error

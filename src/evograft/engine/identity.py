@@ -1,0 +1,56 @@
+"""What makes a run the run that it is. If any of it changed, the old evidence would be false."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from evograft.core.artifact import digest
+from evograft.core.errors import InputError
+from evograft.core.records import dumps
+from evograft.core.secrets import redact
+from evograft.core.task import Task
+from evograft.core.text import one_line
+from evograft.ledger.journal import Journal
+
+_FIX = "Put it back to resume, or start a new run folder."
+
+
+def establish(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, Any]) -> None:
+    """Record a new run's identity, or refuse by name what differs from an old one's."""
+    digests = [digest(_as_text(vars(task))) for task in tasks]
+    if not journal.format:
+        rows = (_as_text({"prompt": task.prompt, "gold": task.gold}) for task in tasks)
+        journal.create(zip(digests, rows, strict=True), identity=identity, created=time.time())
+        return
+    where = f"The run in {journal.path.parent}"
+    recorded = journal.fact("identity")
+    for name, value in json.loads(redact(dumps(identity))).items():
+        if (old := recorded.get(name)) != value:
+            raise InputError(
+                f"{where} had {name} {_shown(old)}, but now has {_shown(value)}. {_FIX}"
+            )
+    old_digests = journal.task_digests()
+    if len(old_digests) != len(digests):
+        raise InputError(f"{where} had {len(old_digests):,} tasks, not {len(digests):,}. {_FIX}")
+    for number, (task, old, new) in enumerate(zip(tasks, old_digests, digests, strict=True), 1):
+        if old != new:
+            raise InputError(
+                f"{where} had another task {number}: it is now {_shown(task.prompt)}. {_FIX}"
+            )
+
+
+def _as_text(fields: Mapping[str, Any]) -> str:
+    def other(value: Any) -> Any:
+        """An object with no text of its own prints its address, which differs every time."""
+        if isinstance(value, Mapping):
+            return dict(value)
+        return type(value).__name__ if " at 0x" in str(value) else str(value)
+
+    return json.dumps(fields, default=other)
+
+
+def _shown(value: Any) -> str:
+    return one_line(repr(value), 100)

@@ -1,0 +1,177 @@
+"""Charges, records and replays calls: a user's function, and each model request made inside it."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from itertools import chain
+
+from evograft.core.artifact import digest
+from evograft.core.chat import Endpoint, Reply, ReplyUsage, Request
+from evograft.core.errors import EvograftError, InputError, ProviderError, RunStopped
+from evograft.core.records import dumps, loads
+from evograft.engine.budget import Budget, OverBudget
+from evograft.ledger.calls import Calls, Recorded, Spend, Status
+from evograft.ledger.journal import Journal
+
+ONE_CALL = Spend(calls=1)
+
+
+class Shut(EvograftError):
+    """The run has stopped, or has given up on this call."""
+
+
+@dataclass
+class Tab:
+    """One step's account. `recorded` holds the calls that it finished before a resume."""
+
+    step: int
+    sealed: bool
+    recorded: dict[str, list[Recorded]] = field(default_factory=dict)
+    used: Spend = field(init=False, default=Spend())
+
+    def __post_init__(self) -> None:
+        for recorded in chain.from_iterable(self.recorded.values()):
+            self.used = self.used.plus(recorded.spend)
+
+    def replay(self, request: str) -> Recorded | None:
+        found = self.recorded.get(request)
+        return found.pop(0) if found else None
+
+
+class Accounts:
+    """The books of one run. Safe to use from any thread."""
+
+    def __init__(self, journal: Journal, budget: Budget) -> None:
+        self.budget, self.calls = budget, Calls(journal)
+        self.totals = self.calls.totals()
+        self.fault: BaseException | None = None
+        self._journal = journal
+        self._models: dict[str, list[str]] = journal.fact("models") or {}
+        self._seen: set[str] = set()
+        self._lock = threading.Lock()
+
+    def shut(self, fault: BaseException) -> None:
+        """Nothing more is sent, even if a user's function swallows the exception."""
+        self.fault = self.fault or fault
+
+    def begin(self, tab: Tab, request: str, name: str, worst: Spend) -> int:
+        if self.fault is None:
+            self.budget.charge(worst, tab.sealed)
+        if self.fault is not None:  # looked at again, because a charge can wait
+            raise Shut("The run has stopped.")
+        call = self.calls.begin(tab.step, request, name, worst, self.budget.seconds)
+        with self._lock:
+            self.totals.calls += int(worst.calls)
+        return call
+
+    def waive(self, call: int) -> None:
+        self.calls.waive(call)
+        self.budget.settle(ONE_CALL, Spend())
+        with self._lock:
+            self.totals.calls -= 1
+
+    def end(
+        self, tab: Tab, call: int, status: Status, worst: Spend, reply: str, usage: ReplyUsage
+    ) -> None:
+        used = worst if status == "lost" else Spend(worst.calls, usage.tokens or 0, usage.cost or 0)
+        self.budget.settle(worst, used)
+        tokens, cost = (
+            (int(used.tokens), used.cost) if status == "lost" else (usage.tokens, usage.cost)
+        )
+        self.calls.end(call, status, tokens, cost, reply, self.budget.seconds)
+        with self._lock:
+            self.totals.add(status, 1, tokens, cost)
+            tab.used = tab.used.plus(used)
+
+    def vouch_for(self, purpose: str, model: str) -> None:
+        """Scores from one model say nothing about another, so a resume may not swap it."""
+        with self._lock:
+            known = self._models.setdefault(purpose, [])
+            if model not in known:
+                if known and purpose in ("run", "reward") and purpose not in self._seen:
+                    raise InputError(
+                        f"This run's `{purpose}` used the model {known[0]}, and now uses {model}. "
+                        "Go back to that model, or start a new run folder."
+                    )
+                known.append(model)
+                self._journal.note(models=self._models)
+            self._seen.add(purpose)
+
+    def meters(self, purpose: str) -> bool:
+        return bool(self._models.get(purpose))
+
+    def require_known(self, tokens: int | None, cost: float | None, who: str) -> None:
+        limits = self.budget.limits
+        if limits.max_tokens is not None and tokens is None:
+            raise InputError(f"max_tokens cannot be kept: the tokens of {who} are unknown. {_FIX}")
+        if limits.max_cost is not None and cost is None:
+            raise InputError(f"max_cost cannot be kept: the cost of {who} is unknown. {_FIX}")
+
+
+_FIX = (
+    "Make its requests through an evograft model, with price=Price(...) if it has no known "
+    "price, or cap the run by max_calls instead."
+)
+
+
+class CallMeter:
+    """Stands in `current_meter` for the length of one call, and notes what went wrong inside it."""
+
+    def __init__(self, accounts: Accounts, tab: Tab, purpose: str, prepaid: int | None) -> None:
+        self._accounts, self._tab, self._purpose = accounts, tab, purpose
+        self._lock = threading.Lock()
+        self.prepaid = prepaid  # the call whose charge the first request takes over
+        self.requests = 0
+        self.open = True
+        self.cut_off = False
+        self.turned_away = False  # a request failed, whatever the function made of that
+        self.trouble: Exception | None = None  # why the last request got no answer
+
+    def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
+        was_turned_away, self.turned_away = self.turned_away and not retry, True
+        try:
+            if not self.open:
+                raise Shut("The run has given up on this call.")
+            reply = self._attempt(endpoint, request, retry)
+        except (InputError, RunStopped) as fault:
+            self._accounts.shut(fault)
+            raise
+        except OverBudget as refusal:
+            self.trouble = refusal
+            raise
+        except ProviderError as error:
+            if error.kind == "fatal":
+                self._accounts.shut(RunStopped(str(error)))
+            self.trouble = error if error.kind == "transient" else None
+            raise
+        self.turned_away = was_turned_away
+        self.cut_off = reply.finish_reason == "length"
+        self.trouble = None if retry else self.trouble
+        return reply
+
+    def _attempt(self, endpoint: Endpoint, request: Request, retry: bool) -> Reply:
+        accounts, tab = self._accounts, self._tab
+        key = digest([endpoint.name, dumps(request)])
+        with self._lock:
+            self.requests += 1
+            prepaid, self.prepaid = self.prepaid, None
+            recorded = tab.replay(key)
+        if prepaid is not None:
+            accounts.waive(prepaid)
+        if recorded:
+            return loads(Reply, recorded.reply)
+        accounts.vouch_for(self._purpose, endpoint.name)
+        bound = endpoint.worst_case(request)
+        accounts.require_known(bound.tokens, bound.cost, endpoint.name)
+        worst = Spend(int(not retry), bound.tokens or 0, bound.cost or 0)
+        call = accounts.begin(tab, key, endpoint.name, worst)
+        try:
+            reply = endpoint.send(request)
+        except BaseException as error:
+            free = isinstance(error, ProviderError) and not error.maybe_billed
+            accounts.end(tab, call, "refused" if free else "lost", worst, str(error), ReplyUsage())
+            raise
+        accounts.end(tab, call, "answered", worst, dumps(reply), reply.usage)
+        accounts.require_known(reply.usage.tokens, reply.usage.cost, endpoint.name)
+        return reply

@@ -1,0 +1,58 @@
+"""What a run hands back."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evograft.core.artifact import Artifact
+from evograft.core.stats import Verdict
+from evograft.core.steps import Decision
+from evograft.ledger.calls import Usage
+
+
+def count_outcomes(history: Iterable[Decision]) -> dict[str, int]:
+    fates = {decision.edit: decision.reason for decision in history if decision.edit is not None}
+    return dict(Counter(fates.values()).most_common())
+
+
+@dataclass(frozen=True)
+class Result:
+    """`baseline_reward` and `final_reward` are means over the same `sealed_tasks` sealed tasks.
+
+    `gain_interval` is the 95% interval of their difference. All three are None if no sealed task
+    could be measured. `notes` holds what a reader of these figures should know.
+    """
+
+    rendered: Any
+    baseline_reward: float | None
+    final_reward: float | None
+    gain_interval: tuple[float, float] | None
+    verdict: Verdict
+    sealed_tasks: int
+    usage: Usage
+    stop_reason: str
+    notes: tuple[str, ...]
+    run_dir: Path
+    start: Artifact = field(repr=False)
+    artifact: Artifact = field(repr=False)
+    history: tuple[Decision, ...] = field(repr=False)
+
+    def outcomes(self) -> dict[str, int]:
+        """How many proposals met each fate, such as `committed` or `no_gain`."""
+        return count_outcomes(self.history)
+
+    def write_to(self, path: str | os.PathLike[str]) -> Path:
+        """Write `rendered` to a file: a text as it is, and anything else as JSON."""
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        text = self.rendered
+        if not isinstance(text, str):
+            text = json.dumps(text, indent=2, ensure_ascii=False) + "\n"
+        target.write_text(text, encoding="utf-8", newline="")
+        return target

@@ -1,0 +1,176 @@
+"""One run from start to finish, in a new folder or an old one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evograft.core.artifact import Artifact
+from evograft.core.errors import EvograftError, InputError
+from evograft.core.protocols import Operator, Search
+from evograft.core.records import rebuild
+from evograft.core.steps import Decision, Limits
+from evograft.core.task import Task
+from evograft.core.text import counted
+from evograft.engine.budget import CAPS, Budget, Pace
+from evograft.engine.door import Door, World
+from evograft.engine.events import Event
+from evograft.engine.faults import describe
+from evograft.engine.identity import establish
+from evograft.engine.meter import Accounts
+from evograft.engine.plan import plan_of
+from evograft.engine.record import Record
+from evograft.engine.result import Result
+from evograft.engine.scheduler import Scheduler
+from evograft.engine.sealed import Measurement, ThenSealed
+from evograft.engine.split import Split
+from evograft.engine.stored import read_result
+from evograft.ledger.calls import Calls, Usage
+from evograft.ledger.folder import Folder, writing
+from evograft.ledger.journal import Journal
+
+_EXTENDING = (*CAPS, "rounds", "patience", "target_reward")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that a run is made of, checked and ready. Nothing has been spent or written."""
+
+    tasks: Sequence[Task]
+    split: Split
+    start: Artifact
+    render: Callable[[Artifact], Any]
+    search: Search
+    operators: Mapping[str, Operator]
+    world: World
+    limits: Limits
+    seed: int
+    lockstep: bool
+    identity: Mapping[str, Any]
+    run_dir: Path
+    on_event: Callable[[Event], None] | None = None
+    command: Mapping[str, Any] | None = None  # how the command line made it, for `resume`
+
+
+async def execute(run: Run) -> Result:
+    with writing(run.run_dir) as folder:
+        journal = folder.journal
+        establish(journal, run.tasks, {**run.identity, "start": run.start})
+        if journal.fact("result") is None or _extends(run.limits, journal):
+            await _Session(run, folder).finish()
+        result = read_result(journal)
+        return replace(result, rendered=run.render(result.artifact))
+
+
+def _extends(limits: Limits, journal: Journal) -> bool:
+    def size(value: float | None) -> float:
+        return math.inf if value is None else value
+
+    old = journal.fact("limits")
+    return any(size(getattr(limits, name)) > size(old[name]) for name in _EXTENDING)
+
+
+class _Session:
+    def __init__(self, run: Run, folder: Folder) -> None:
+        self._run, self._journal = run, folder.journal
+        self._search = ThenSealed(run.search, run.start, run.split.families)
+        self._record = Record(folder, self._search)
+        calls, limits = Calls(folder.journal), run.limits
+        calls.abandon_open()
+        self._budget = Budget(
+            limits,
+            len(run.split.sealed),
+            rebuild(Pace, folder.journal.fact("pace") or {}),
+            calls.charged(),
+            calls.charged(only_open_steps=True),
+            slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
+        )
+        self._door = Door(run.world, Accounts(folder.journal, self._budget))
+        self._scheduler = Scheduler(
+            self._record, self._door, run.operators, run.split, run.seed, run.lockstep
+        )
+
+    async def finish(self) -> None:
+        run, journal = self._run, self._journal
+        self._record.open(run.start, run.limits)
+        journal.note(result=None, command=run.command or journal.fact("command"))
+        try:
+            self._emit("started", message=plan_of(run.split, run.limits, self._usage().calls))
+            reason = await self._scheduler.run(self._report)
+        except BaseException as fault:
+            with suppress(EvograftError):  # the fault may be that nothing can be written
+                journal.note(fault=describe(fault) if isinstance(fault, Exception) else None)
+                self._record.close()
+            fault.add_note(
+                f"The work so far is saved. To go on, call again with run_dir='{run.run_dir}'."
+            )
+            raise
+        self._record.close()
+        if not self._usage().calls and (refusal := self._budget.refusal):
+            raise InputError(refusal.advice(run.limits))
+        self._save_result(self._budget.tightest() if reason == "budget" else reason)
+
+    def _save_result(self, reason: str) -> None:
+        measured, best, usage = self._search.measurement(), self._search.best(), self._usage()
+        rendered = self._run.render(best)
+        self._journal.note(
+            result={
+                "rendered": rendered if isinstance(rendered, str) else dict(best),
+                "baseline_reward": measured.baseline,
+                "final_reward": measured.final,
+                "gain_interval": measured.gain and measured.gain[1:],
+                "verdict": measured.verdict,
+                "sealed_tasks": measured.tasks,
+                "usage": usage,
+                "stop_reason": reason,
+                "notes": _notes(measured, usage, self._search.looks),
+            }
+        )
+
+    def _usage(self) -> Usage:
+        return self._door.accounts.totals.usage(self._budget.seconds)
+
+    def _report(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            self._emit("decision", decision=decision)
+        self._emit("progress")
+
+    def _emit(self, kind: Any, **details: Any) -> None:
+        if self._run.on_event is not None:
+            rewards, busy = self._scheduler.rewards, self._scheduler.in_flight
+            score = sum(rewards) / len(rewards) if rewards else None
+            sealing = self._search.sealing and kind != "started"
+            self._run.on_event(
+                Event(kind, self._run.run_dir, self._usage(), busy, score, sealing, **details)
+            )
+
+
+def _notes(measured: Measurement, usage: Usage, looks: int) -> list[str]:
+    notes = []
+    if looks > 1:
+        notes.append(
+            "The sealed tasks were used before, by an earlier finish of this run. If that score "
+            "is why it was extended, this one is a little optimistic."
+        )
+    if not measured.tasks:
+        notes.append("No sealed task could be measured, so there is no score. Raise the budget.")
+    if measured.lost:
+        notes.append(
+            f"{counted(measured.lost, 'sealed call')} got no answer; each such task is left out of both sides."
+        )
+    if usage.failed:
+        notes.append(
+            f"{counted(usage.failed, 'call')} failed, on {counted(measured.failed, 'sealed task')} "
+            "among others. A failed rollout scores 0."
+        )
+    if usage.lost:
+        notes.append(f"{counted(usage.lost, 'attempt')} got no answer. None was scored.")
+    if usage.unmetered and usage.tokens is not None:
+        notes.append(
+            f"Tokens and cost leave out {counted(usage.unmetered, 'call')} that used no evograft model."
+        )
+    return notes

@@ -1,0 +1,117 @@
+"""The final measurement: the start and the result on sealed tasks, paired."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from evograft.core.artifact import Artifact
+from evograft.core.protocols import Search
+from evograft.core.records import dumps, loads
+from evograft.core.stats import Gain, Verdict, paired_gain
+from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
+
+SEALED = "sealed"
+"""The operator that measures on sealed tasks."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Rewards are None if no sealed task could be measured on both sides."""
+
+    baseline: float | None
+    final: float | None
+    gain: Gain | None
+    verdict: Verdict
+    tasks: int
+    failed: int
+    lost: int
+
+
+@dataclass
+class _State:
+    search: str = ""
+    limits: Limits | None = None
+    reason: str | None = None
+    planned: int = 0
+    asked: int = 0
+    lost: int = 0
+    looks: int = 0  # how often the seal has been broken
+    rewards: dict[str, dict[int, float | None]] = field(default_factory=dict)  # None: it failed
+
+
+class ThenSealed:
+    """A search, followed by the measurement. Nothing sealed is ever told to the search."""
+
+    def __init__(self, search: Search, start: Artifact, families: Sequence[int]) -> None:
+        self._search, self._start, self._families = search, start, families
+        self._state = _State()
+
+    @property
+    def looks(self) -> int:
+        return self._state.looks
+
+    @property
+    def sealing(self) -> bool:
+        return self._state.reason is not None
+
+    def best(self) -> Artifact:
+        return self._search.best()
+
+    def state(self) -> str:
+        return dumps(_State(**{**vars(self._state), "search": self._search.state()}))
+
+    def restore(self, state: str) -> None:
+        self._state = loads(_State, state)
+        self._search.restore(self._state.search)
+
+    def ask(self, progress: Progress) -> Step | Wait | Done:
+        state = self._state
+        if progress.limits != state.limits:
+            state.limits, state.reason = progress.limits, None
+        if state.reason is None:
+            if not isinstance(answer := self._search.ask(progress), Done):
+                return answer
+            state.reason, state.asked, state.lost = answer.reason, 0, 0
+            state.looks += 1
+            state.planned = len(self._families)
+            if progress.reserve is not None:
+                state.planned = min(state.planned, progress.reserve // len(self._sides()))
+        sides = self._sides()
+        while state.asked < state.planned * len(sides) and progress.reserve != 0:
+            task, side = divmod(state.asked, len(sides))
+            state.asked += 1
+            if task not in state.rewards.get(sides[side].id, ()):
+                return Step(SEALED, sides[side], (task,))
+        return Done(state.reason)
+
+    def _sides(self) -> list[Artifact]:
+        return list(dict.fromkeys([self._start, self.best()]))
+
+    def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
+        if step.operator != SEALED:
+            return self._search.tell(step, outcome)
+        (rollout,) = outcome.rollouts
+        if rollout.status == "lost":
+            self._state.lost += 1
+        else:
+            rewards = self._state.rewards.setdefault(step.artifact.id, {})
+            rewards[rollout.task] = rollout.reward if rollout.status == "ok" else None
+        return []
+
+    def measurement(self) -> Measurement:
+        state, unchanged = self._state, self.best() == self._start
+        before, after = (state.rewards.get(side.id, {}) for side in (self._start, self.best()))
+        both = sorted(before.keys() & after.keys())
+        if not both:
+            verdict: Verdict = "unchanged" if unchanged else "unclear"
+            return Measurement(None, None, None, verdict, 0, 0, state.lost)
+        groups: dict[int, list[float]] = {}
+        for task in both:
+            difference = (after[task] or 0.0) - (before[task] or 0.0)
+            groups.setdefault(self._families[task], []).append(difference)
+        gain = Gain(0.0, 0.0, 0.0) if unchanged else paired_gain(list(groups.values()))
+        means = [sum(side[task] or 0.0 for task in both) / len(both) for side in (before, after)]
+        failed = sum(before[task] is None or after[task] is None for task in both)
+        verdict = "unchanged" if unchanged else gain.verdict
+        return Measurement(means[0], means[1], gain, verdict, len(both), failed, state.lost)

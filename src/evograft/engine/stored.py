@@ -1,0 +1,76 @@
+"""Reads a run from its folder, whether it has finished, has stopped or is still going."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from evograft.core.artifact import Artifact
+from evograft.core.records import rebuild
+from evograft.core.steps import Limits
+from evograft.engine.result import Result
+from evograft.ledger.calls import Calls, Usage
+from evograft.ledger.folder import is_running, reading
+from evograft.ledger.journal import Entry, Journal
+
+
+@dataclass(frozen=True)
+class Stored:
+    run_dir: Path
+    state: Literal["running", "finished", "stopped"]
+    start: Artifact
+    dev: Artifact
+    history: list[Entry]
+    usage: Usage
+    limits: Limits
+    result: Result | None
+    fault: str | None
+    command: dict[str, Any] | None
+
+    @property
+    def best(self) -> Artifact:
+        """The result or, until there is one, `dev`, which nothing has confirmed."""
+        return self.result.artifact if self.result else self.dev
+
+
+def read_run(run_dir: Path) -> Stored:
+    running = is_running(run_dir)  # first, so that a run that ends meanwhile is not called stopped
+    with reading(run_dir) as journal:
+        journal.run("BEGIN")  # one view of a journal that may be growing
+        result = None if journal.fact("result") is None else read_result(journal)
+        start, history = _start(journal), journal.history()
+        seconds = (journal.fact("pace") or {}).get("seconds", 0.0)
+        return Stored(
+            run_dir,
+            "finished" if result else "running" if running else "stopped",
+            start,
+            _latest(history, ("committed", "reverted"), start),
+            history,
+            result.usage if result else Calls(journal).totals().usage(seconds),
+            rebuild(Limits, journal.fact("limits") or {}),
+            result,
+            journal.fact("fault"),
+            journal.fact("command"),
+        )
+
+
+def read_result(journal: Journal) -> Result:
+    saved, start, history = journal.fact("result"), _start(journal), journal.history()
+    found = {
+        "start": start,
+        "artifact": _latest(history, ("promoted",), start),
+        "run_dir": journal.path.parent,
+        "history": (),
+    }
+    decisions = tuple(entry.decision for entry in history)
+    return replace(rebuild(Result, saved | found), history=decisions)
+
+
+def _start(journal: Journal) -> Artifact:
+    return Artifact(journal.fact("identity")["start"])
+
+
+def _latest(history: list[Entry], kinds: tuple[str, ...], start: Artifact) -> Artifact:
+    moves = (entry.decision for entry in reversed(history) if entry.decision.kind in kinds)
+    return next((move.artifact for move in moves if move.artifact is not None), start)

@@ -1,0 +1,134 @@
+"""The journal's table of calls: what was charged, and the replies that a resume replays.
+
+A row is written as `open`, at its worst-case tokens and cost, before the call is made. It ends as:
+
+- `answered`: a model's reply, with its real tokens and cost;
+- `returned` or `failed`: what a user's function returned or raised;
+- `unmetered`: as `returned`, from a function that used none of our models;
+- `refused`: a request that the provider turned down, at no cost;
+- `lost`: no answer came, so the worst case stays charged against the caps;
+- `waived`: a function that was lost with one of its requests, which carries the charge.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from evograft.ledger.journal import Journal
+
+Status = Literal["open", "answered", "returned", "unmetered", "failed", "refused", "lost", "waived"]
+
+
+class Spend(NamedTuple):
+    calls: float = 0
+    tokens: float = 0
+    cost: float = 0.0
+
+    def plus(self, other: Spend, times: float = 1) -> Spend:
+        return Spend(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class Recorded(NamedTuple):
+    status: Status
+    reply: str
+    spend: Spend
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a run has spent, over all its resumes. None means unknown, never zero.
+
+    `tokens` and `cost` (US dollars) cover the requests that evograft's models answered.
+    `unmetered` counts the calls that used none of them, `failed` those that raised, and `lost` the
+    attempts that got no answer.
+    """
+
+    calls: int = 0
+    tokens: int | None = None
+    cost: float | None = None
+    seconds: float = 0.0
+    unmetered: int = 0
+    failed: int = 0
+    lost: int = 0
+
+
+@dataclass
+class Totals:
+    calls: int = 0
+    rows: dict[str, int] = field(default_factory=dict)
+    tokens: int | None = 0
+    cost: float | None = 0.0
+
+    def add(self, status: Status, rows: int, tokens: int | None, cost: float | None) -> None:
+        self.rows[status] = self.rows.get(status, 0) + rows
+        if status == "answered":
+            self.tokens = None if None in (self.tokens, tokens) else self.tokens + tokens  # type: ignore[operator]
+            self.cost = None if None in (self.cost, cost) else self.cost + cost  # type: ignore[operator]
+
+    def usage(self, seconds: float) -> Usage:
+        def count(*statuses: Status) -> int:
+            return sum(self.rows.get(status, 0) for status in statuses)
+
+        known = count("answered") or not count("unmetered")
+        tokens, cost = (self.tokens, self.cost) if known else (None, None)
+        return Usage(
+            self.calls, tokens, cost, round(seconds, 3),
+            count("unmetered"), count("failed"), count("lost", "refused"),
+        )  # fmt: skip
+
+
+class Calls:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    def begin(self, step: int, request: str, name: str, worst: Spend, time: float) -> int:
+        sql = "INSERT INTO calls VALUES (NULL, ?, ?, ?, 'open', ?, ?, ?, ?, NULL, NULL)"
+        return self._journal.run(sql, step, request, name, *worst, time)
+
+    def waive(self, call: int) -> None:
+        """The first request inside a function's call takes over its charge."""
+        self._journal.run("UPDATE calls SET calls = 0 WHERE id = ?", call)
+
+    def end(
+        self, call: int, status: Status, tokens: int | None, cost: float | None, reply: str,
+        time: float,
+    ) -> None:  # fmt: skip
+        sql = "UPDATE calls SET status = ?, tokens = ?, cost = ?, reply = ?, ended = ? WHERE id = ?"
+        self._journal.run(sql, status, tokens, cost, reply, time, call)
+
+    def abandon_open(self) -> None:
+        self._journal.run(
+            "UPDATE calls SET status = iif(calls OR tokens, 'lost', 'waived') WHERE status = 'open'"
+        )
+
+    def finished(self, step: int) -> dict[str, list[Recorded]]:
+        """A step's finished calls by request, in the order of their occurrence."""
+        found: dict[str, list[Recorded]] = {}
+        for request, status, reply, *spend in self._journal.rows(
+            """SELECT request, status, reply, calls, ifnull(tokens, 0), ifnull(cost, 0) FROM calls
+            WHERE step = ? AND status IN ('answered', 'returned', 'unmetered', 'failed') ORDER BY id""",
+            step,
+        ):
+            found.setdefault(request, []).append(Recorded(status, reply, Spend(*spend)))
+        return found
+
+    def charged(self, only_open_steps: bool = False) -> Spend:
+        """All that counts against the caps, or only what a resume gets back by replaying it."""
+        sql = "SELECT total(calls), total(tokens), total(cost) FROM calls"
+        if only_open_steps:
+            sql += """ WHERE step IN (SELECT id FROM steps WHERE outcome IS NULL)
+                AND status IN ('answered', 'returned', 'unmetered', 'failed')"""
+        return Spend(*self._journal.rows(sql)[0])
+
+    def totals(self) -> Totals:
+        totals = Totals()
+        for status, rows, calls, tokens, cost in self._journal.rows(
+            """SELECT status, count(*), sum(calls),
+                iif(count(tokens) = count(*), sum(tokens), NULL),
+                iif(count(cost) = count(*), sum(cost), NULL)
+            FROM calls GROUP BY status"""
+        ):
+            totals.calls += calls
+            totals.add(status, rows, tokens, cost)
+        return totals

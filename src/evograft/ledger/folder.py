@@ -1,0 +1,77 @@
+"""A run's folder, opened for writing by one process at a time, or for reading by any."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from evograft.core.errors import InputError
+from evograft.ledger.journal import Journal
+from evograft.ledger.repository import Repository
+
+HOME = Path(".evograft")
+JOURNAL, LEDGER, LOCK = "journal.sqlite", "ledger", "lock"
+LOCK_PATIENCE = 1.0  # seconds: a reader's glance or a killed run's last git process is shorter
+
+
+class Folder(NamedTuple):
+    path: Path
+    journal: Journal
+    repository: Repository
+
+
+def new_run_dir() -> Path:
+    return HOME / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Folder]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if not (path / LOCK).exists() and not (path / JOURNAL).exists() and any(path.iterdir()):
+            raise InputError(f"{path} holds other files and no run. Name a new or empty folder.")
+        lock = os.open(path / LOCK, os.O_CREAT | os.O_RDWR, 0o644)
+    except OSError as error:
+        raise InputError(f"{path} cannot be used as a run folder: {error.strerror}.") from error
+    try:
+        deadline = time.monotonic() + LOCK_PATIENCE
+        while not _locks(lock, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise InputError(f"{path} is being run already. Wait for that run, or stop it.")
+            time.sleep(0.02)
+        with closing(Journal(path / JOURNAL, write=True)) as journal:
+            yield Folder(path, journal, Repository(path / LEDGER, lock))
+    finally:
+        os.close(lock)
+
+
+def reading(path: Path) -> closing[Journal]:
+    if (path / JOURNAL).is_file():
+        journal = Journal(path / JOURNAL, write=False)
+        if journal.format:
+            return closing(journal)
+        journal.close()
+    runs = sorted(found.parent for found in HOME.glob(f"*/{JOURNAL}"))
+    hint = f"The latest here is {runs[-1]}." if runs else "Name the folder that a run printed."
+    raise InputError(f"There is no run in {path}. {hint}")
+
+
+def is_running(path: Path) -> bool:
+    if not (path / LOCK).exists():
+        return False
+    with (path / LOCK).open() as lock:
+        return not _locks(lock.fileno(), fcntl.LOCK_SH)
+
+
+def _locks(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,172 @@
+"""The SQLite journal: a run's calls, steps, decisions and saved state."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evograft.core.artifact import Artifact
+from evograft.core.errors import InputError, RunStopped
+from evograft.core.records import dumps, loads
+from evograft.core.secrets import redact
+from evograft.core.steps import Decision, Outcome, Step
+
+FORMAT = 1
+SCHEMA = (
+    "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    "CREATE TABLE tasks (id INTEGER PRIMARY KEY, digest TEXT NOT NULL, task TEXT NOT NULL)",
+    "CREATE TABLE artifacts (id TEXT PRIMARY KEY, texts TEXT NOT NULL)",
+    """CREATE TABLE steps (
+        id INTEGER PRIMARY KEY, artifact TEXT NOT NULL, step TEXT NOT NULL, outcome TEXT)""",
+    "CREATE INDEX open_steps ON steps (id) WHERE outcome IS NULL",
+    """CREATE TABLE turns (
+        id INTEGER PRIMARY KEY, step INTEGER, in_flight INTEGER, steps_left INTEGER,
+        reserve INTEGER)""",
+    """CREATE TABLE calls (
+        id INTEGER PRIMARY KEY, step INTEGER NOT NULL, request TEXT NOT NULL, name TEXT NOT NULL,
+        status TEXT NOT NULL, calls INTEGER NOT NULL, tokens INTEGER, cost REAL,
+        started REAL NOT NULL, ended REAL, reply TEXT)""",
+    "CREATE INDEX calls_by_step ON calls (step)",
+    """CREATE TABLE decisions (
+        id INTEGER PRIMARY KEY, step INTEGER NOT NULL, time REAL NOT NULL, calls INTEGER NOT NULL,
+        decision TEXT NOT NULL)""",
+)
+_NOTHING = Artifact({})
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A decision, with the time and the count of calls at which it was made."""
+
+    decision: Decision
+    time: float
+    calls: int
+
+
+class Turn(NamedTuple):
+    """An ask, with the progress that it was given; or, with `in_flight` None, a tell."""
+
+    step: int | None
+    in_flight: int | None = None
+    left: int | None = None
+    reserve: int | None = None
+
+
+class Journal:
+    """One connection, shared by all threads. Every write commits before it returns."""
+
+    def __init__(self, path: Path, *, write: bool) -> None:
+        self.path = path
+        self._lock = threading.RLock()
+        try:
+            uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'ro'}"
+            self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+            (self.format,) = self._db.execute("PRAGMA user_version").fetchone()
+        except sqlite3.Error as error:
+            raise InputError(f"{path} cannot be opened as a run's journal: {error}.") from error
+        if self.format > FORMAT:
+            self._db.close()
+            raise InputError(
+                f"{path.parent} has format {self.format}, and this evograft reads up to {FORMAT}. "
+                "Upgrade evograft."
+            )
+        if write:
+            self.run("PRAGMA journal_mode = WAL")
+            self.run("PRAGMA synchronous = NORMAL")  # safe against a kill, and 9 times as quick
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except sqlite3.Error as error:
+                raise RunStopped(
+                    f"The journal {self.path} failed: {error}. Check that its disk has room."
+                ) from error
+
+    def run(self, sql: str, *values: Any) -> int:
+        """Write, and return the id of the row that was inserted."""
+        with self._guarded():
+            clean = [redact(value) if isinstance(value, str) else value for value in values]
+            return self._db.execute(sql, clean).lastrowid or 0
+
+    def rows(self, sql: str, *values: Any) -> list[Any]:
+        with self._guarded():
+            return self._db.execute(sql, values).fetchall()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """What is written inside commits as one, or not at all."""
+        with self._guarded():
+            self._db.execute("BEGIN IMMEDIATE")
+            with self._db:
+                yield
+
+    def create(self, tasks: Iterable[tuple[str, str]], **facts: Any) -> None:
+        with self.together():
+            for statement in (*SCHEMA, f"PRAGMA user_version = {FORMAT}"):
+                self.run(statement)
+            rows = ((digest, redact(task)) for digest, task in tasks)
+            self._db.executemany("INSERT INTO tasks (digest, task) VALUES (?, ?)", rows)
+            self.note(**facts)
+        self.format = FORMAT
+
+    def note(self, **facts: Any) -> None:
+        for name, value in facts.items():
+            self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, dumps(value))
+
+    def fact(self, name: str) -> Any:
+        found = self.rows("SELECT value FROM facts WHERE name = ?", name)
+        return json.loads(found[0][0]) if found else None
+
+    def task_digests(self) -> list[str]:
+        return [digest for (digest,) in self.rows("SELECT digest FROM tasks ORDER BY id")]
+
+    def begin_step(self, step: Step) -> int:
+        artifact = step.artifact
+        self.run("INSERT OR IGNORE INTO artifacts VALUES (?, ?)", artifact.id, dumps(artifact))
+        bare = dumps(replace(step, artifact=_NOTHING))
+        return self.run("INSERT INTO steps (artifact, step) VALUES (?, ?)", artifact.id, bare)
+
+    def end_step(
+        self, number: int, outcome: Outcome, decisions: Sequence[Decision], time: float, calls: int
+    ) -> None:
+        self.run("UPDATE steps SET outcome = ? WHERE id = ?", dumps(outcome), number)
+        self.add_turn(Turn(number))
+        for decision in decisions:
+            sql = "INSERT INTO decisions (step, time, calls, decision) VALUES (?, ?, ?, ?)"
+            self.run(sql, number, time, calls, dumps(decision))
+
+    def step(self, number: int) -> tuple[Step, Outcome | None]:
+        sql = "SELECT step, texts, outcome FROM steps JOIN artifacts a ON a.id = artifact"
+        ((step, texts, outcome),) = self.rows(f"{sql} WHERE steps.id = ?", number)
+        whole = replace(loads(Step, step), artifact=loads(Artifact, texts))
+        return whole, None if outcome is None else loads(Outcome, outcome)
+
+    def open_steps(self) -> list[int]:
+        return [n for (n,) in self.rows("SELECT id FROM steps WHERE outcome IS NULL ORDER BY id")]
+
+    def add_turn(self, turn: Turn) -> None:
+        self.run("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?)", *turn)
+
+    def turns(self) -> list[Turn]:
+        """What the search has been asked and told since its state was last saved."""
+        return [Turn(*row[1:]) for row in self.rows("SELECT * FROM turns ORDER BY id")]
+
+    def save_state(self, state: str) -> None:
+        self.note(state=state)
+        self.run("DELETE FROM turns")
+
+    def history(self) -> list[Entry]:
+        rows = self.rows("SELECT decision, time, calls FROM decisions ORDER BY id")
+        return [Entry(loads(Decision, decision), time, calls) for decision, time, calls in rows]

@@ -1,0 +1,47 @@
+"""The default method: `EditSearch`, fed by a reflector or by the user's own `propose`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from evograft.core.artifact import Artifact
+from evograft.core.errors import InputError
+from evograft.core.protocols import Operator
+from evograft.core.steps import FUSE
+from evograft.methods.parts import Parts, Problem
+from evograft.operators.basic import Propose
+from evograft.operators.fuse import Fuse, ModelFusion
+from evograft.operators.reflect import ROLE
+from evograft.operators.reflector import Reflector
+from evograft.search.edit_search import EditSearch
+from evograft.search.policies import OnOverlap, Policies
+
+
+def assemble(problem: Problem) -> Parts:
+    strategy, propose = problem.strategy, problem.propose
+    start = strategy.initial()
+    chosen = dict(problem.policies)
+    if "fusion" in chosen:
+        chosen.setdefault("conflict", OnOverlap("fuse"))
+    models: dict[str, Any] = {}
+    authors: dict[str, Operator] = {"propose": Propose(strategy)}
+    if isinstance(propose, Reflector):
+        authors = propose.operators([*start][-1] if start else "notes", problem.tasks)
+        models[ROLE] = propose.model
+        chosen.setdefault("fusion", ModelFusion(propose.model))
+    policies = Policies.of(chosen)
+    operators = dict(authors)
+    if policies.fusion is not None:
+        operators[FUSE] = Fuse(policies.fusion.fuse)
+        if model := getattr(policies.fusion, "model", None):
+            models["fusion"] = model
+    elif policies.conflict == OnOverlap("fuse"):
+        raise InputError(
+            "The conflict policy fuses, but there is no model to do it. "
+            'Add policies={"fusion": ModelFusion(model)}.'
+        )
+    check = getattr(strategy, "check", None)
+    search = EditSearch(
+        Artifact(start), len(problem.tasks), [*authors], policies, check, problem.seed
+    )
+    return Parts(search, operators, models)

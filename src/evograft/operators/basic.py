@@ -1,0 +1,32 @@
+"""Operators that only call the user's own functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from evograft.core.errors import Rejected
+from evograft.core.protocols import Context, Strategy
+from evograft.core.steps import Outcome, Step
+from evograft.operators.copying import refuse_copied_answers
+
+
+async def measure(step: Step, context: Context) -> Outcome:
+    return Outcome(await context.evaluate(step.artifact, step.tasks))
+
+
+@dataclass(frozen=True)
+class Propose:
+    """Shows one failure to the user's `propose`, and has the strategy read the reply."""
+
+    strategy: Strategy
+
+    async def __call__(self, step: Step, context: Context) -> Outcome:
+        failure = step.evidence[0]
+        task = context.tasks[failure.task]
+        rendered = self.strategy.render(step.artifact)
+        reply = await context.effect("propose", rendered, task, failure.output, failure.reward)
+        if reply is None or (isinstance(reply, str) and not reply.strip()):
+            raise Rejected("no_proposal")
+        diff = self.strategy.to_diff(step.artifact, reply)
+        refuse_copied_answers(step.artifact, diff, [task])
+        return Outcome(diff=replace(diff, base=step.artifact.id, tasks=(failure.task,)))
