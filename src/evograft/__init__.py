@@ -10,6 +10,7 @@ from evograft.dataloader import tasks_from
 from evograft.engine.events import Event
 from evograft.engine.result import Result
 from evograft.models import Price, claude, local_model, openai_compatible, scripted
+from evograft.operators.fuse import ModelFusion
 from evograft.operators.reflector import reflector
 from evograft.scoring import scorer
 from evograft.strategies import AppendRules, Components, KeyedRules, SingleSlot
@@ -24,6 +25,7 @@ __all__ = [
     "InputError",
     "KeyedRules",
     "LLMAgent",
+    "ModelFusion",
     "Price",
     "Rejected",
     "Result",

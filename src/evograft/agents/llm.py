@@ -4,44 +4,53 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
+from evograft.core.errors import InputError
+from evograft.core.examples import apart
 from evograft.core.task import Task
 from evograft.core.text import PLACEHOLDER
-from evograft.operators.reflector import Reflector, reflector
+from evograft.models import Model
+from evograft.operators.reflector import reflector
 
 
 class LLMAgent:
     """Stands in for both `run` and `propose`. Without a `propose`, `model` also reflects."""
 
-    def __init__(
-        self,
-        model: Callable[[str], str],
-        *,
-        propose: Reflector | Callable[..., object] | None = None,
-    ) -> None:
+    def __init__(self, model: Model, *, propose: Callable[..., Any] | None = None) -> None:
+        if not isinstance(model, Model):
+            raise InputError(
+                f"LLMAgent takes a model, such as openai_compatible(...), not {model!r:.60}. "
+                "For a function of your own, pass run= and propose= to evolve."
+            )
         self.model = model
         self.propose = propose or reflector(model)
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> str:
-        return self.model(self.prompt(rendered, task)).strip()
+        return self.model.answer(self.messages(rendered, task)).strip()
 
     @staticmethod
-    def prompt(rendered: str | Mapping[str, str], task: Task) -> str:
-        """`{input}` and `{column}` are filled in. If that does not place the input, it goes last.
+    def messages(rendered: str | Mapping[str, str], task: Task) -> list[dict[str, str]]:
+        """The chat that is sent for a task.
 
-        All of it is one user turn, in the form of the worked examples: small models follow that
-        far better than a system prompt.
+        `{input}` and `{column}` are filled in. If that places the input, the text is sent as one
+        message. Otherwise each worked example becomes a turn of its own before the task's, and the
+        instructions open the first. Small models follow that far better than examples inside one
+        message, or instructions in a system prompt.
         """
         text = rendered if isinstance(rendered, str) else "\n\n".join(rendered.values())
-        values = {**task.fields, "input": task.prompt}
-        placed = False
+        values = {name: str(value) for name, value in {**task.fields, "input": task.prompt}.items()}
 
-        def fill(found: re.Match[str]) -> str:
-            nonlocal placed
-            if (name := found[1] or found[2]) not in values:
-                return found[0]
-            placed |= str(values[name]).strip() == task.prompt.strip()
-            return str(values[name])
+        def filled(found: re.Match[str]) -> str:
+            return values.get(found[1] or found[2], found[0])
 
-        text = PLACEHOLDER.sub(fill, text)
-        return text if placed else f"{text.rstrip()}\n\nInput: {task.prompt}\nOutput:".lstrip()
+        instructions, examples = apart(text)
+        if any(filled(found) == task.prompt for found in PLACEHOLDER.finditer(instructions)):
+            return [{"role": "user", "content": PLACEHOLDER.sub(filled, text)}]
+        chat = []
+        for prompt, answer in [*examples, (task.prompt, "")]:
+            chat.append({"role": "user", "content": f"Input: {prompt}\nOutput:"})
+            chat.append({"role": "assistant", "content": answer})
+        if instructions:
+            chat[0]["content"] = f"{PLACEHOLDER.sub(filled, instructions)}\n\n{chat[0]['content']}"
+        return chat[:-1]

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from evograft.agents import LLMAgent
 from evograft.cli.output import JsonFlag, RunArgument, command_line, put, put_diff, put_json, say
 from evograft.cli.wording import decision_line, fates, result_fields, spend, summary, table
 from evograft.core.merge import unified
+from evograft.core.task import Task
 from evograft.engine.result import count_outcomes
 from evograft.engine.stored import Stored, read_run
 
@@ -61,14 +63,22 @@ def diff(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
         say("It is the same as the start.")
 
 
-def show(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
+def show(
+    run_dir: RunArgument,
+    messages: Annotated[
+        bool, typer.Option("--messages", help="As the JSON chat that was sent for each {input}.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Print the result."""
     run = read_best(run_dir)
     texts = run.best
     rendered = run.result.rendered if run.result else dict(texts)
     if not isinstance(rendered, str) and len(texts) == 1:
         (rendered,) = texts.values()
-    if as_json:
+    if messages:
+        put_json(LLMAgent.messages(rendered, Task("{input}")))
+    elif as_json:
         put_json({"rendered": rendered, "artifact": texts, "confirmed": run.result is not None})
     elif not isinstance(rendered, str):
         put("\n\n".join(f"[{key}]\n{text}" for key, text in texts.items()))

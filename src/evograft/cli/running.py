@@ -17,6 +17,7 @@ from evograft.cli.progress import showing
 from evograft.cli.wording import dollars, result_fields, summary, table
 from evograft.core.chat import Request
 from evograft.core.errors import EvograftError, InputError
+from evograft.core.examples import apart
 from evograft.core.merge import unified
 from evograft.demos import tickets
 from evograft.engine.plan import plan_of
@@ -149,15 +150,20 @@ def _report(result: Result, command: Any) -> None:
     following = command_line("apply", result.run_dir, *target)
     if result.verdict in ("unchanged", "worse"):
         following = command_line("log", result.run_dir, "--all")
-    put("\n" + table([*summary(result), ("Next", following)]))
+    rows = summary(result)
+    if apart(result.rendered)[1]:
+        chat = command_line("show", result.run_dir, "--messages")
+        rows.append(("Note", f"The score is for this prompt sent as the chat in: {chat}"))
+    put("\n" + table([*rows, ("Next", following)]))
 
 
 def _preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
     plan, model = plan_of(run.split, run.limits), agent.model
-    prompt = agent.prompt(run.render(run.start), run.split.unsealed[0])
+    messages = agent.messages(run.render(run.start), run.split.unsealed[0])
+    prompt = "\n\n".join(message["content"] for message in messages)
     cost: float | None = 0.0
     if isinstance(model, Model) and not isinstance(model, LocalModel):
-        cost = model.worst_case(Request(({"role": "user", "content": prompt},))).cost
+        cost = model.worst_case(Request(tuple(messages))).cost
     if as_json:
         put_json({"plan": plan, "limits": run.limits, "prompt": prompt, "max_prompt_cost": cost})
         return

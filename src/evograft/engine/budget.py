@@ -98,10 +98,11 @@ class Budget:
     def seconds_left(self, sealed: bool) -> float:
         return self._ceiling(3, sealed) - self.seconds
 
-    def record(self, used: Spend, seconds: float) -> None:
+    def record(self, used: Spend, seconds: float, measured: bool) -> None:
+        """Forecasts go by the steps that measure, which are most of a search and all that follows."""
         pace = self.pace
         pace.total = list(Spend(*pace.total).plus(used))
-        if used.calls:
+        if used.calls and measured:
             pace.steps += 1
             now = (*used, seconds / self.limits.max_concurrency)
             pace.each = [

@@ -82,7 +82,8 @@ class Scheduler:
         return steps, None
 
     def _tell(self, ended: Ended) -> list[Decision]:
-        self._budget.record(ended.tab.used, time.monotonic() - ended.began)
+        seconds = time.monotonic() - ended.began
+        self._budget.record(ended.tab.used, seconds, bool(ended.outcome.rollouts))
         if not ended.tab.sealed:
             self.rewards.extend(r.reward for r in ended.outcome.rollouts if r.status != "lost")
         calls = self._door.accounts.totals.calls

@@ -49,7 +49,11 @@ class Model(ABC):
                 f"A model is called with text, not {type(prompt).__name__}. "
                 "For a task, pass task.prompt; for a list of messages, use model.chat(messages)."
             )
-        reply = self.chat([{"role": "user", "content": prompt}])
+        return self.answer([{"role": "user", "content": prompt}])
+
+    def answer(self, messages: Iterable[Message]) -> str:
+        """The text of the reply to a chat."""
+        reply = self.chat(messages)
         if reply.finish_reason == "length" and not reply.text.strip():
             raise CutOff(
                 f"{self.name} reached its limit of {self.max_tokens:,} tokens before it "

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from evograft.core.examples import OPENING, marked
 from evograft.core.task import Rollout
 from evograft.core.text import PLACEHOLDER, appended
-
-EXAMPLE = "Example\nInput: {input}\nOutput: {output}"
-_EXAMPLE_OPENING = EXAMPLE[: EXAMPLE.index("{")]
 
 
 def part_blamed(failure: Rollout, parts: Container[str], otherwise: str) -> str:
@@ -17,7 +15,7 @@ def part_blamed(failure: Rollout, parts: Container[str], otherwise: str) -> str:
 
 
 def with_line(text: str, line: str) -> str:
-    examples = f"\n\n{text}".find(f"\n\n{_EXAMPLE_OPENING}")
+    examples = f"\n\n{text}".find(f"\n\n{OPENING}")
     spot = examples if examples >= 0 else _input_paragraph(text)
     if spot is None:
         return appended(text, line)
@@ -26,7 +24,7 @@ def with_line(text: str, line: str) -> str:
 
 
 def with_example(text: str, prompt: str, answer: str) -> str:
-    example = EXAMPLE.format(input=prompt.strip(), output=answer.strip())
+    example = marked(prompt, answer)
     spot = _input_paragraph(text, fallback=0)
     if spot is None:
         return appended(text, f"\n{example}") if text else example
@@ -37,6 +35,6 @@ def _input_paragraph(text: str, fallback: int | None = None) -> int | None:
     """Where the last paragraph starts, if it has a placeholder; `fallback` if it is the only one."""
     last = text.rstrip("\n").rfind("\n\n")
     paragraph = text[last + 2 :] if last >= 0 else text
-    if paragraph.startswith(_EXAMPLE_OPENING) or not PLACEHOLDER.search(paragraph):
+    if paragraph.startswith(OPENING) or not PLACEHOLDER.search(paragraph):
         return None
     return last + 2 if last >= 0 else fallback

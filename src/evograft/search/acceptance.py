@@ -38,13 +38,21 @@ class Pooled:
         variant = memory["variant"]
         variant["uses"] += 1
         panel = board.effects.panel
-        weights = [c.interest / (1 + board.busy.get(t, 0)) ** 2 for t, c in panel.items()]
+        weights = [
+            c.interest / (1 + board.busy.get(t, 0)) ** 2 / (1 + WEAR * c.visits)
+            for t, c in panel.items()
+        ]
         on, chances = frozenset(variant["on"]), dict(variant["chances"])
         tasks = board.random.choices(list(panel), weights, k=CANDIDATES)
         if CANDIDATES == 1:
             return Trial(tasks[0], on, chances)
         task = max(
-            tasks, key=lambda t: board.effects.insight(t, on, chances) / (1 + board.busy.get(t, 0))
+            tasks,
+            key=lambda t: (
+                board.effects.insight(t, on, chances)
+                / (1 + board.busy.get(t, 0))
+                / (1 + WEAR * panel[t].visits)
+            ),
         )
         return Trial(task, on, chances)
 
@@ -59,9 +67,11 @@ class Pooled:
         pool = POOL
         if STEPS_PER_EDIT and board.left is not None:
             pool = min(POOL, 4 + board.left // STEPS_PER_EDIT)
-        return load < pool and board.random.random() < min(1, APPETITE * board.effects.unsolved) / (
-            1 + board.misses
-        )
+        e = board.effects
+        noise = min(1, max(0.2, e.error / e.expected_error))
+        reach = 1 if board.left is None else min(1, board.left / noise / BROAD_STEPS)
+        appetite = APPETITE * e.unsolved + (1 - e.high) * reach
+        return load < pool and board.random.random() < appetite / (1 + MISS * board.misses)
 
     def _draw(self, board: Board, ready: list[Edit]) -> tuple[set[int], dict[int, float]]:
         effects = board.effects.edits
@@ -83,9 +93,19 @@ class Pooled:
     def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
         memory = board.memory["pooled"]
         if trial.screens is not None:
-            if rollout.status == "lost" or rollout.reward > board.effects.mean:
+            if (
+                rollout.status == "lost"
+                or rollout.reward > board.effects.mean
+                or memory.get("fails", 0) >= SCREEN_RUN
+            ):
+                memory["fails"] = (
+                    0
+                    if rollout.reward > board.effects.mean
+                    else max(0, memory.get("fails", 0) - RELIEF)
+                )
                 memory["screened"][str(trial.screens)] = True
                 return []
+            memory["fails"] = memory.get("fails", 0) + 1
             return [Ruling(trial.screens, False, "failed_own_task")]
         return []
 
@@ -130,3 +150,8 @@ REPLACE = 0
 SURE_HARM = 0.8
 RETRY = 0.25
 FINAL = 1
+SCREEN_RUN = 1000
+RELIEF = 0
+BROAD_STEPS = 1500
+MISS = 1
+WEAR = 0.15

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from evograft.core.artifact import Artifact, Diff, digest
 from evograft.core.errors import Rejected
+from evograft.core.examples import apart
 from evograft.core.merge import Change, changes
 from evograft.core.steps import Decision, Kind
 from evograft.core.text import one_line, trimmed
@@ -132,6 +133,9 @@ def _repeats(base: Artifact, found: list[Change]) -> bool:
 
 
 def _summary(found: list[Change]) -> str:
+    instructions, examples = apart("\n".join(line for change in found for line in change.added))
+    if len(examples) == 1 and not instructions and not any(change.removed for change in found):
+        return 'Add the example "{}" -> "{}"'.format(*(one_line(side, 60) for side in examples[0]))
     added = one_line(" ".join(line for change in found for line in change.added), 100)
     removed = one_line(" ".join(line for change in found for line in change.removed), 100)
     if added and removed:

@@ -14,6 +14,7 @@ from evograft.search.aggregator import Aggregator
 from evograft.search.board import Board, Edit, Record
 from evograft.search.policies import Policies
 
+DOUBT = 0
 OTHER_FAILURES = 3  # shown beside the main one, so that a reflector can see a pattern
 TASKS_PER_FAILURE_SHOWN = 8  # a task that was shown is no evidence, so most must stay unseen
 
@@ -63,6 +64,10 @@ class Drafting:
             board.drafts -= 1
             return
         drafts.passed.clear()
+        effects = board.effects
+        if board.random.random() > effects.unfixed ** (DOUBT * (effects.high - effects.low)):
+            board.drafts -= 1
+            return
         board.misses = 0
         others = [failure for failure in drafts.failures if failure.task != rollout.task]
         drafts.failures = [rollout, *others][: OTHER_FAILURES + 1]

@@ -85,6 +85,7 @@ class Effects:
     mean: float = 0.5
     recent: float = 0.0
     unsolved: float = 1.0
+    unfixed: float = 1.0
     opening: float = 0.0
     error: float = 1.0
     expected_error: float = 1.0

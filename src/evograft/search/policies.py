@@ -92,7 +92,7 @@ class Unsolved:
 
 
 POWER = 2
-TIRE = 0.3
+TIRE = 1
 
 
 class Optimistic:

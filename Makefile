@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN = .venv/bin
+# Pinned because it is the release that is tested, and installed first so that pip keeps it.
+TORCH = torch==2.13.0
+
+.PHONY: run test
+
+run: .venv/local
+	$(BIN)/evograft evolve examples/messages.csv --max-calls 200
+
+test: .venv/dev
+	$(BIN)/pytest
+
+.venv/dev: pyproject.toml | .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/local: pyproject.toml | .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[local]"
+	touch $@
+
+.venv:
+	$(PYTHON) -m venv $@

@@ -1,0 +1,1 @@
+"""Measurements of evograft. The product knows nothing of them."""

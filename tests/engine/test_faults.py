@@ -1,0 +1,165 @@
+import threading
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from evograft import InputError, LLMAgent, RunStopped, SingleSlot, openai_compatible, reflector
+from evograft.models import Retries
+from tests import servers, toy
+from tests.servers import ModelServer
+
+KEY = "sk-test-0123456789abcdef"
+
+
+def served(server, attempts=10):
+    retries = Retries(attempts, first_wait=0.001, longest_wait=0.01)
+    return openai_compatible("toy", base_url=server.url, api_key=KEY, retries=retries, timeout=1)
+
+
+def through(model):
+    agent = LLMAgent(model, propose=reflector(model, examples=False))
+    return {"agent": agent, "run": None, "propose": None, "asynchronous": False}
+
+
+def test_a_fifth_of_requests_failing_changes_no_decision():
+    with ModelServer(toy.answer) as server:
+        clean = toy.go(**through(served(server)))
+    with ModelServer(toy.answer, faults=[servers.STALL], fault_rate=0.2) as server:
+        faulty = toy.go(**through(served(server)))
+    assert (faulty.history, faulty.final_reward) == (clean.history, 1)
+    assert (faulty.usage.calls, faulty.usage.tokens) == (clean.usage.calls, server.tokens)
+    assert faulty.usage.lost == len(server.requests) - server.answered > 10
+
+
+def test_a_swallowed_outage_is_left_out_and_not_scored():
+    with ModelServer(lambda _: "yes", fault_rate=0.3) as server:
+        model = served(server, attempts=1)
+
+        def run(text, task):
+            with suppress(Exception):
+                return model(task.prompt)
+            return "no"
+
+        result = toy.go(run=run)
+    assert result.baseline_reward == 1
+    assert result.sealed_tasks < 18
+    assert not result.outcomes()
+
+
+@pytest.mark.parametrize("fault", [servers.QUOTA, servers.FORBIDDEN])
+def test_a_fatal_error_shuts_the_door_and_the_run_resumes(fault):
+    with ModelServer(toy.answer, faults=[None] * 30 + [fault] * 500) as server:
+        model = served(server)
+
+        def run(text, task):
+            for _ in range(3):
+                with suppress(Exception):
+                    return model(f"{text}\n{task.prompt}")
+            return "no"
+
+        with pytest.raises(RunStopped, match=r"quota|403") as stop:
+            toy.go(run=run, run_dir="run")
+        assert len(server.requests) <= 30 + 4
+    assert "run_dir='run'" in stop.value.__notes__[0]
+    with ModelServer(toy.answer) as server:
+        model = served(server)
+        assert toy.go(run=run, run_dir="run").final_reward == 1
+
+
+def test_a_dead_server_stops_the_run():
+    dead = ModelServer(fault_rate=1, random_faults=[servers.SERVER_ERROR])
+    with dead, pytest.raises(RunStopped, match="in a row got no answer"):
+        toy.go(**through(served(dead, attempts=2)))
+
+
+def test_a_run_that_raises_at_random_finishes_and_says_so():
+    dice = Random(0)
+
+    def run(text, task):
+        if dice.random() < 0.1:
+            raise ValueError("flaky")
+        return toy.run(text, task)
+
+    result = toy.go(run=run, max_calls=400)
+    assert result.rendered.count("Handle") == 3
+    assert f"{result.usage.failed} calls failed" in " ".join(result.notes)
+
+
+def test_a_bare_clients_connection_error_is_retried():
+    faults = [ConnectionResetError()] * 3
+
+    def run(text, task):
+        with suppress(IndexError):
+            raise faults.pop()
+        return "yes"
+
+    result = toy.go(run=run)
+    assert (result.usage.lost, result.usage.failed, result.outcomes()) == (3, 0, {})
+
+
+def test_a_task_that_never_returns_is_left_out():
+    release, tasks = threading.Event(), toy.tasks(60)
+
+    def run(text, task):
+        if task in (tasks[0], tasks[-1]):
+            release.wait()
+        return toy.run(text, task)
+
+    result = toy.go(tasks=tasks[:45], held_out=tasks[45:], run=run, call_timeout=0.5)
+    release.set()
+    assert (result.final_reward, result.sealed_tasks) == (1, 14)
+
+
+def test_a_run_that_never_works_stops_early():
+    with pytest.raises(RunStopped, match="KeyError: 'oops'"):
+        toy.go(run=lambda *_: {}["oops"], max_calls=5_000)
+
+
+def test_a_start_that_always_fails_can_be_mended():
+    def run(text, task):
+        return "yes" if "Handle" in text else {}["unparsed"]
+
+    result = toy.go(run=run)
+    assert (result.baseline_reward, result.final_reward) == (0, 1)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), 7, None, "1"])
+def test_a_bad_reward_late_in_a_run_loses_nothing(bad):
+    run = toy.Counted(toy.run)
+
+    def reward(task, output):
+        return bad if len(run.calls) > 60 else toy.reward(task, output)
+
+    with pytest.raises(RunStopped, match="a number from 0 to 1"):
+        toy.go(run=run, reward=reward, run_dir="run", asynchronous=False)
+    paid = len(run.calls)
+    result = toy.go(run=run, run_dir="run", asynchronous=False)
+    whole = toy.go(run=(fresh := toy.Counted(toy.run)), asynchronous=False)
+    assert result.history == whole.history
+    assert paid < len(run.calls) == len(fresh.calls)
+
+
+def test_a_run_has_to_return_text():
+    with pytest.raises(InputError, match="must return text"):
+        toy.go(run=lambda *_: 4)
+
+
+def test_secrets_reach_no_file_and_no_message(monkeypatch):
+    other = "hunter2-hunter2-hunter2"
+    monkeypatch.setenv("DATABASE_PASSWORD", other)
+    leak = f"{KEY} {other}"
+    with ModelServer(
+        lambda _: f"no {leak}", faults=[None] * 40 + [servers.error(401, leak)]
+    ) as server:
+        model = served(server)
+        with pytest.raises(RunStopped) as stop:
+            toy.go(run=lambda *_: model("hi"), propose=lambda *_: f"Use {leak}", run_dir="run")
+    saved = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+    assert b"[redacted]" in saved
+    for secret in (KEY, other):
+        assert secret.encode() not in saved
+        assert secret not in str(stop.value)
+    with pytest.raises(InputError, match="secret"):
+        toy.go(strategy=SingleSlot(leak))

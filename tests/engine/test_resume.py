@@ -1,0 +1,142 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from evograft import AppendRules, InputError, LLMAgent, scorer, scripted
+from evograft.engine import record
+from evograft.engine.stored import read_run
+from evograft.search import Head
+from tests import toy
+from tests.engine import killing
+
+
+def interrupted(calls, **changes):
+    with pytest.raises(KeyboardInterrupt):
+        toy.go(run_dir="run", on_event=toy.interrupt_after(calls), **changes)
+
+
+@pytest.mark.parametrize("stops", [(1,), (30, 70), (150,)])
+def test_a_resumed_lockstep_run_is_the_uninterrupted_run(stops):
+    def through(model):
+        return {"agent": LLMAgent(model), "run": None, "propose": None, "asynchronous": False}
+
+    whole = toy.go(**through(scripted(toy.answer)))
+    model = scripted(toy.answer)
+    for calls in stops:
+        interrupted(calls, **through(model))
+    resumed = toy.go(run_dir="run", **through(model))
+    assert (resumed.history, resumed.final_reward) == (whole.history, whole.final_reward)
+    assert resumed.usage.calls == len(model.requests) == whole.usage.calls
+    assert resumed.usage.tokens == whole.usage.tokens
+
+
+def test_the_best_so_far_can_be_read_while_it_runs_and_two_writers_cannot_meet():
+    seen = []
+
+    def on_event(event):
+        if event.decision and event.decision.kind == "committed" and not seen:
+            seen.append(read_run(event.run_dir))
+            with pytest.raises(InputError, match="being run already"):
+                toy.go(run_dir="run")
+
+    toy.go(run_dir="run", on_event=on_event)
+    assert seen[0].state == "running"
+    assert "Handle" in seen[0].best["rules"]
+
+
+def test_a_finished_run_costs_nothing_more():
+    first, run = toy.go(run_dir="run"), toy.Counted(toy.run)
+    assert toy.go(run_dir="run", run=run) == first
+    assert not run.calls
+
+
+def test_a_raised_budget_extends_a_finished_run_and_says_that_the_seal_is_used():
+    tasks = toy.tasks(160, [f"colour{i}" for i in range(16)])
+    first = toy.go(tasks=tasks, run_dir="run", max_calls=60)
+    second = toy.go(tasks=tasks, run_dir="run", max_calls=900)
+    assert second.history[: len(first.history)] == first.history
+    assert second.rendered.count("Handle") > first.rendered.count("Handle")
+    assert first.usage.calls < second.usage.calls <= 900
+    assert ["used before" in " ".join(each.notes) for each in (first, second)] == [False, True]
+    assert toy.git("run", "show", "stable:rules") == second.rendered
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"tasks": [*toy.tasks(59), replace(toy.tasks()[59], gold="no")]}, "task 60"),
+        ({"tasks": toy.tasks(61)}, "60 tasks, not 61"),
+        ({"strategy": AppendRules("Other.")}, "start"),
+        ({"seed": 1}, "seed"),
+        ({"held_out_frac": 0.5}, "held-out share"),
+        ({"reward": scorer("contains")}, "scorer"),
+        ({"policies": {"selection": Head()}}, "policies"),
+    ],
+)
+def test_a_change_that_would_falsify_the_evidence_is_refused_by_name(changes, named):
+    interrupted(20)
+    with pytest.raises(InputError, match=named):
+        toy.go(run_dir="run", **changes)
+    assert toy.go(run_dir="run").final_reward == 1
+
+
+def test_another_model_is_refused_before_it_is_called():
+    def through(model):
+        return {"run": lambda text, task: model(f"{text}\n{task.prompt}")}
+
+    interrupted(20, **through(scripted(toy.answer, name="big")))
+    small = scripted(toy.answer, name="small")
+    with pytest.raises(InputError, match="used the model big, and now uses small"):
+        toy.go(run_dir="run", **through(small))
+    assert not small.requests
+    assert toy.go(run_dir="run", **through(scripted(toy.answer, name="big"))).final_reward == 1
+
+
+def test_a_lost_ledger_is_rebuilt_with_the_same_hashes():
+    interrupted(100)
+    before = toy.git("run", "rev-parse", "dev")
+    shutil.rmtree("run/ledger")
+    toy.go(run_dir="run")
+    assert before in toy.git("run", "rev-list", "dev")
+
+
+def test_a_newer_format_is_refused():
+    toy.go(run_dir="run")
+    with closing(sqlite3.connect("run/journal.sqlite")) as journal:
+        journal.execute("PRAGMA user_version = 99")
+    with pytest.raises(InputError, match="Upgrade evograft"):
+        toy.go(run_dir="run")
+
+
+def test_saved_state_is_the_whole_state(monkeypatch):
+    whole = toy.go(asynchronous=False, **killing.WORLD)
+    save = record.Record._save
+
+    def save_and_reload(self):
+        save(self)
+        self._search.restore(self._search.state())
+
+    monkeypatch.setattr(record, "SAVE_EVERY", 1)
+    monkeypatch.setattr(record.Record, "_save", save_and_reload)
+    assert toy.go(asynchronous=False, **killing.WORLD).history == whole.history
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_killed_run_resumes(seed, tmp_path):
+    killing.check_kill(seed, tmp_path)
+
+
+def test_a_full_disk_leaves_the_run_resumable(tmp_path):
+    stopped = killing.start(tmp_path, lockstep=False, file_limit=400_000)
+    assert "Check that its disk has room" in stopped.communicate()[1]
+    assert killing.finish(tmp_path, lockstep=False).final_reward > 0.5
+
+
+def test_a_torn_last_record_is_dropped(tmp_path):
+    killing.kill_after(killing.start(tmp_path, lockstep=False), tmp_path, calls=60)
+    with (tmp_path / "run/journal.sqlite-wal").open("r+b") as log:
+        log.truncate(log.seek(0, 2) - 2_000)
+    assert killing.finish(tmp_path, lockstep=False).final_reward > 0.5

@@ -1,0 +1,146 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evograft import Components, LLMAgent, Score, SingleSlot, Task, reflector, scripted
+from evograft.core.chat import Reply
+from evograft.operators.placing import with_example
+from tests import toy
+
+TEXT = "Be safe.\nBe brief.\nBe brief or else."
+TASK = Task("ticket 8841", "refund")
+FENCED = 'Reply as JSON:\n```json\n{"a": 1}\n```\nNothing else.'
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("Use numbers.", f"{TEXT}\nUse numbers."),
+        ("Réponds en français.", f"{TEXT}\nRéponds en français."),
+        ("<think>Shout?</think><why>x</why><add>Use numbers.</add>", f"{TEXT}\nUse numbers."),
+        ("<remove>Be safe.</remove>", "Be brief.\nBe brief or else."),
+        ("<replace><old>safe</old><new>kind</new></replace>", TEXT.replace("safe", "kind")),
+        (f"Here:\n```\n{FENCED}\n```", f"{TEXT}\n{FENCED}"),
+        ("```python\r\nx = 1\r\n```", f"{TEXT}\nx = 1"),
+        (f"{TEXT}\nMore.", f"{TEXT}\nMore."),
+        ("Happy to help!", None),
+        ("<add>Never closed", None),
+        ("<remove>Be brief</remove>", None),
+        ("<add>Fine.</add><remove>Be sure.</remove>", None),
+    ],
+)
+def test_a_reply_edits_the_text(reply, expected):
+    assert reflector(scripted(reply))(TEXT, TASK, "", 0.0) == expected
+
+
+@given(st.lists(st.sampled_from(["<add>", "</add>", "<why>", "```\n", "\n", "x y", "<old>"])))
+def test_without_a_removal_no_reply_loses_the_start(pieces):
+    edited = reflector(lambda prompt: "".join(pieces))(TEXT, TASK, "", 0.0)
+    assert edited is None or TEXT in edited
+
+
+def reflected(model, **changes):
+    return toy.go(propose=reflector(model, examples=False, goal="Sort by colour."), **changes)
+
+
+def prompts(model):
+    return [request.messages[-1]["content"] for request in model.requests]
+
+
+def test_it_sees_the_goal_several_failures_their_feedback_and_what_was_rejected():
+    model = scripted("Shout loudly.")
+    result = reflected(model, reward=lambda *_: Score(0, "Wrong shade.", trace="a" * 10**6 + "z"))
+    last = prompts(model)[-1]
+    assert "Sort by colour." in last
+    assert last.count("Wrong shade.") == 4
+    assert "Shout loudly." in last
+    assert "characters cut" in last
+    assert "az" in last
+    assert len(last) < 12_000
+    assert result.stop_reason == "stalled"
+    assert result.outcomes()["duplicate"] == len(model.requests) - 1
+
+
+def test_chatter_gets_one_counted_repair():
+    model, run = scripted("Happy to help!"), toy.Counted(toy.run)
+    result = reflected(model, run=run, rounds=1, n_workers=1)
+    assert result.outcomes() == {"unreadable": 1}
+    assert len(model.requests) == 2
+    assert result.usage.calls == len(run.calls) + 2
+
+
+def test_a_repair_shows_the_nearest_line():
+    model = scripted(["<remove>Be save.</remove>", "<add>Mind it.</add>"])
+    reflected(model, rounds=1, n_workers=1)
+    assert "the nearest line is 'Be safe.'" in prompts(model)[1]
+
+
+@pytest.mark.parametrize("wrap", [reflector, lambda model: lambda *_: model("Improve it.")])
+def test_a_cut_off_reply_makes_no_candidate(wrap):
+    propose = wrap(scripted(lambda _: Reply("Handle red. And", "length")))
+    result = toy.go(tasks=[Task(t.prompt) for t in toy.tasks()], propose=propose, rounds=1)
+    assert result.outcomes() == {"cut_off": 4}
+    assert "max_tokens" in result.history[0].summary
+    assert result.usage.tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("line", "copied"),
+    [("{} means yes", True), ("For example, {} gives yes", False), ("Answer yes or no", False)],
+)
+def test_a_copied_answer_is_rejected(line, copied):
+    result = toy.go(propose=lambda _, task, *__: line.format(task.prompt.title()), rounds=1)
+    assert ("copied_answer" in result.outcomes()) == copied
+
+
+def test_examples_make_progress_where_reflection_does_not():
+    def run(text, task):
+        return "yes" if f"Input: {toy.colour(task)}" in text else "no"
+
+    useless = scripted("Sorry.")
+    result = toy.go(run=run, propose=reflector(useless), max_calls=300)
+    assert result.final_reward == 1
+    assert result.rendered.startswith(f"{toy.START}\n\n<example>")
+    assert {d.author for d in result.history if d.kind == "committed"} == {"example"}
+
+
+def test_feedback_steers_an_edit_to_its_component():
+    result = reflected(
+        scripted(toy.answer),
+        strategy=Components({"plan": "Plan.", "write": "Write."}),
+        run=lambda parts, task: toy.run(parts["plan"], task),
+        reward=lambda task, output: Score(toy.reward(task, output), component="plan"),
+    )
+    assert (result.final_reward, result.rendered["write"]) == (1, "Write.")
+
+
+def test_a_plain_function_can_be_the_reflectors_model():
+    assert reflected(toy.answer).final_reward == 1
+
+
+def test_instructions_go_before_examples_and_both_before_the_input():
+    text = with_example("Rate it.\n\nText: {text}", "good", "5")
+    assert reflector(scripted("Use digits."))(text, TASK, "", 0) == (
+        "Rate it.\nUse digits.\n\n<example>\nInput: good\nOutput: 5\n</example>\n\nText: {text}"
+    )
+
+
+def test_the_agent_sends_examples_as_turns():
+    text = with_example("Label it.", "a\nb", "c") + "\nBe brief."
+    assert [message["content"] for message in LLMAgent.messages(text, TASK)] == [
+        "Label it.\nBe brief.\n\nInput: a\nb\nOutput:",
+        "c",
+        "Input: ticket 8841\nOutput:",
+    ]
+
+
+def test_the_agent_fills_a_template_and_keeps_other_braces():
+    task = Task("hi {x}", "gold", fields={"text": "hi {x}", "x": "1"})
+    (message,) = LLMAgent.messages('Reply as {"a": 1}, {label}. {text}', task)
+    assert message["content"] == 'Reply as {"a": 1}, {label}. hi {x}'
+
+
+def test_the_agent_stands_in_for_run_and_propose():
+    agent = LLMAgent(scripted(toy.answer))
+    result = toy.go(agent=agent, run=None, propose=None, strategy=SingleSlot(), max_calls=400)
+    assert result.final_reward == 1

@@ -1,0 +1,199 @@
+"""Each slot is replaceable, and the default ones handle real edits."""
+
+from random import Random
+
+import pytest
+
+from evograft import InputError, ModelFusion, SingleSlot, Task, reflector, scripted
+from evograft.search import Head, MaxLag, OnOverlap, Ruling
+from tests import toy
+
+
+def rewriting(text, task, output, reward):
+    """Every edit changes the one line, so concurrent ones overlap."""
+    return f"{text} {toy.rule(task)}"
+
+
+def overlapping(**changes):
+    usual = {"strategy": SingleSlot(toy.START), "propose": rewriting, "asynchronous": False}
+    return toy.go(**usual | {"max_calls": 500} | changes)
+
+
+def test_overlapping_edits_race_and_the_rest_build_on_the_winner():
+    result = overlapping()
+    assert result.final_reward == 1
+    assert "\n" not in result.rendered
+    assert result.outcomes()["outraced"] > 0
+
+
+def test_a_conflict_policy_can_drop():
+    assert "conflict" in overlapping(policies={"conflict": OnOverlap("drop")}).outcomes()
+
+
+def test_a_model_fuses_overlaps():
+    def fuse(prompt):
+        rules = [f"Handle {name}." for name in toy.COLOURS if name in prompt]
+        return f"<merged>{toy.START} {' '.join(rules)}</merged>"
+
+    model = scripted(fuse)
+    result = overlapping(policies={"fusion": ModelFusion(model)}, rounds=1)
+    assert result.outcomes()["fused"] == len(model.requests) > 0
+    assert "fuse" in {each.author for each in result.history if each.kind == "committed"}
+    assert result.rendered.count("Handle") >= 2
+
+
+def test_fusing_without_a_model_is_refused():
+    with pytest.raises(InputError, match="no model"):
+        overlapping(policies={"conflict": OnOverlap("fuse")})
+
+
+class AcceptAll:
+    def trial(self, board):
+        return None
+
+    def observe(self, board, trial, rollout):
+        return []
+
+    def review(self, board, final):
+        return [Ruling(edit.id, True, evidence="On trust.") for edit in board.pending]
+
+
+def test_an_acceptance_of_the_users_own():
+    result = toy.go(policies={"acceptance": AcceptAll(), "selection": Head()})
+    assert (result.final_reward, result.stop_reason) == (1, "solved")
+    assert toy.git(result.run_dir, "log", "stable").count("On trust.") == 3
+
+
+@pytest.mark.parametrize(
+    ("policy", "evidence"),
+    [(MaxLag(), None), (MaxLag(0), "moved"), (MaxLag(0, "verify"), "passes")],
+)
+def test_stale_diffs_are_handled_by_policy(policy, evidence):
+    result = toy.go(
+        propose=lambda _, task, *__: f"{toy.rule(task)} ({task.prompt[-2:]})",
+        policies={"acceptance": AcceptAll(), "staleness": policy},
+        asynchronous=False,
+    )
+    stale = [each.summary for each in result.history if each.reason == "stale"]
+    assert bool(stale) == bool(evidence)
+    assert all(evidence in summary for summary in stale)
+    assert result.final_reward == 1
+
+
+def test_sampler_selection_and_proposal_of_the_users_own():
+    class First:
+        def sample(self, board, candidates):
+            return candidates[0]
+
+        def select(self, board):
+            return []
+
+        def choose(self, board, operators):
+            return operators[0]
+
+    model = scripted(toy.answer)
+    policies = dict.fromkeys(("task_sampler", "selection", "proposal"), First())
+    result = toy.go(policies=policies, propose=reflector(model), rounds=3)
+    assert len(model.requests) == 12
+    assert (
+        len({request.messages[0]["content"].split("</case>")[0] for request in model.requests}) == 1
+    )
+    assert result.rendered.count("Handle") == 1
+
+
+def test_without_promotion_the_start_is_the_result():
+    class Never:
+        def pairs(self, board):
+            return 2
+
+        def confirms(self, board, gains, final):
+            return False
+
+    result = toy.go(policies={"promotion": Never()})
+    assert (result.verdict, result.rendered) == ("unchanged", toy.START)
+    assert result.gain_interval == (0, 0)
+    assert "Handle" in toy.git(result.run_dir, "show", "dev:rules")
+    assert toy.git(result.run_dir, "show", "stable:rules") == toy.START
+
+
+def test_a_harmful_line_of_the_start_is_removed():
+    dice = Random(0)
+
+    def propose(text, task, output, reward):
+        lines = text.split("\n")
+        lines.remove(dice.choice(lines))
+        return "\n".join(lines)
+
+    def run(text, task):
+        return (
+            "yes"
+            if dice.random() < 0.1 + 0.3 * ("Good" in text) + 0.5 * ("Bad" not in text)
+            else "no"
+        )
+
+    start = SingleSlot("Good.\nBad.\nPlain.")
+    result = toy.go(strategy=start, run=run, propose=propose, n_workers=1, max_calls=600)
+    assert "Good" in result.rendered
+    assert "Bad" not in result.rendered
+
+
+def test_an_accepted_edit_that_stops_paying_is_reverted():
+    def run(text, task):
+        if "Blunt." in text:
+            return "yes" if int(task.prompt.split()[-1]) % 2 else "no"
+        return "yes" if "Sharp." in text else "no"
+
+    def propose(text, *_):
+        return "Sharp." if len(run.calls) > 80 else "Blunt."
+
+    run = toy.Counted(run)
+    result = toy.go(run=run, propose=propose, n_workers=1, max_calls=900, tasks=toy.tasks(100))
+    assert [d.kind for d in result.history if d.summary == 'Add "Blunt."'] == [
+        "proposed",
+        "committed",
+        "reverted",
+    ]
+    assert result.final_reward == 1
+
+
+def test_rounds_are_proposals_per_worker():
+    dice = Random(0)
+    propose = toy.Counted(lambda *_: f"Filler {dice.random()}")
+    result = toy.go(propose=propose, rounds=5, max_calls=None)
+    assert (len(propose.calls), result.stop_reason, result.verdict) == (20, "rounds", "unchanged")
+
+
+def test_patience():
+    dice = Random(0)
+    result = toy.go(propose=lambda *_: f"Filler {dice.random()}", patience=2, max_calls=5_000)
+    assert result.stop_reason == "patience"
+    assert result.usage.calls < 150
+
+
+def test_target_reward_stops_once_dev_reaches_it():
+    dice = Random(0)
+
+    def run(text, task):
+        return toy.run(text, task) if dice.random() < 0.95 else "no"
+
+    def propose(text, task, *_):
+        return f"{toy.rule(task)} {dice.random()}"
+
+    result = toy.go(run=run, propose=propose, target_reward=0.8, max_calls=5_000, n_workers=1)
+    assert result.stop_reason == "target_reward"
+    assert result.final_reward >= 0.8
+    assert result.usage.calls < 600
+
+
+def test_the_one_failing_task_is_found_and_a_perfect_start_stops():
+    tasks, held_out, propose = toy.tasks(20), [Task("red other", "yes")], toy.Counted(toy.propose)
+    toy.go(
+        tasks=tasks,
+        held_out=held_out,
+        propose=propose,
+        run=lambda _, t: "no" if t == tasks[7] else "yes",
+    )
+    assert {call[1] for call in propose.calls} == {tasks[7]}
+    result = toy.go(tasks=tasks, held_out=held_out, run=lambda *_: "yes")
+    assert (result.stop_reason, result.verdict) == ("solved", "unchanged")
+    assert result.usage.calls < 30
