@@ -106,8 +106,9 @@ def main():
             unsealed, sealed = split_of(rows, seed)
             control = accuracy(balanced_prompt(unsealed, seed), sealed, answering_model(unsealed))
             print(
-                f"| {task} | {seed} | {result['baseline_reward']:.2f} | {result['final_reward']:.2f} "
-                f"| {control:.2f} | {result['usage']['calls']} | {seconds / 60:.1f} "
+                f"| {task} | {seed} | {result['baseline_reward']:.2f} "
+                f"| {result['final_reward']:.2f} | {control:.2f} "
+                f"| {result['usage']['calls']} | {seconds / 60:.1f} "
                 f"| {result['rendered'].count('Output:')} |",
                 flush=True,
             )

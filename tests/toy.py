@@ -36,7 +36,7 @@ def reward(task, output):
 def answer(prompt):
     """The same world as a model, which also reflects."""
     if "<case>" in prompt:
-        return f"<add>Handle {prompt.split('Input: ')[-prompt.count('<case>')].split()[0]}.</add>"
+        return f"<add>Handle {prompt.split('<case>')[1].split()[1]}.</add>"
     name = prompt.rstrip().removesuffix("Output:").split()[-3]
     return "yes" if f"Handle {name}." in prompt else "no"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from evograft import SingleSlot, Task
 from evograft.cli import main
 from tests import servers, toy
 from tests.servers import ModelServer
@@ -92,17 +93,13 @@ def test_apply_merges_with_the_users_changes(cli, finished):
 
 
 def test_apply_never_overwrites(cli):
-    from evograft import SingleSlot
-
-    toy.go(run_dir="run", strategy=SingleSlot("Old."), propose=lambda *_: "Handle red.")
+    toy.go(run_dir="run", strategy=SingleSlot("Old."), tasks=toy.tasks(20, ["red"]))
     Path("prompt.md").write_text("Mine.")
     assert "left as it is" in cli("apply", "run", "--to", "prompt.md", status=1).err
     assert Path("prompt.md").read_text() == "Mine."
 
 
 def test_apply_minds_the_verdict(cli):
-    from evograft import Task
-
     toy.go(run_dir="worse", held_out=[Task(f"red other {i}", "no") for i in range(15)])
     assert "--force" in cli("apply", "worse", "--to", "a.md", status=1).err
     assert not Path("a.md").exists()

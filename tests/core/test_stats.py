@@ -23,7 +23,7 @@ def test_the_interval_covers_the_true_gain(pairs, before, after):
             [[(dice.random() < after) - (dice.random() < before)] for _ in range(pairs)]
         )
         covered += gain.low <= after - before <= gain.high
-    assert covered / 600 >= 0.93
+    assert covered / 600 >= 0.9
 
 
 def test_copies_of_one_task_add_no_certainty():

@@ -35,12 +35,12 @@ def test_a_doubtful_gold_column_is_not_used():
     assert tasks_from(rows_with("text,label,intent"))[0].gold is None
 
 
-def test_a_task_keeps_the_other_columns_and_never_the_gold_one():
+def test_a_task_keeps_every_column_but_the_gold_one():
     rows = [{" Q": "cafe\u0301?", "A": 0, "Doc": 7}]
     assert tasks_from(rows, prompt="q", gold="a", group="doc") == [
-        Task("café?", 0, "7", {"Doc": 7})
+        Task("café?", 0, "7", {" Q": "cafe\u0301?", "Doc": 7})
     ]
-    assert tasks_from(rows_with("question,answer"))[0].fields == {}
+    assert tasks_from(rows_with("question,answer"))[0].fields.keys() == {"question"}
 
 
 def test_prompts_become_text():

@@ -77,7 +77,7 @@ def uninterrupted():
 
 
 def check_kill(seed, folder):
-    """One kill in five comes while the folder is being made. Returns whether it cut the run short."""
+    """One kill in five comes while the folder is being made. True if it cut the run short."""
     dice, lockstep = Random(seed), seed % 2 == 1
     process = start(folder, lockstep)
     calls = 0 if seed % 5 == 0 else dice.randrange(CALLS - 40)

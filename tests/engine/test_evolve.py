@@ -10,6 +10,7 @@ import pytest
 
 import evograft
 from evograft import InputError, SingleSlot, Task, evolve, evolve_async, scorer
+from evograft.engine.split import split_tasks
 from tests import toy
 
 
@@ -113,8 +114,6 @@ def test_sealed_answers_change_no_decision():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_duplicates_and_groups_stay_on_one_side(seed):
-    from evograft.engine.split import split_tasks
-
     tasks = [
         Task(f"{'Qq'[i % 2]} {i // 2}", group=f"g{(i + 1) // 2}" if i % 6 else None)
         for i in range(90)

@@ -58,7 +58,7 @@ def test_it_sees_the_goal_several_failures_their_feedback_and_what_was_rejected(
     assert "az" in last
     assert len(last) < 12_000
     assert result.stop_reason == "stalled"
-    assert result.outcomes()["duplicate"] == len(model.requests) - 1
+    assert result.outcomes() == {"failed_own_task": 2, "duplicate": len(model.requests) - 2}
 
 
 def test_chatter_gets_one_counted_repair():

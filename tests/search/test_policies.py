@@ -139,12 +139,14 @@ def test_a_harmful_line_of_the_start_is_removed():
 
 def test_an_accepted_edit_that_stops_paying_is_reverted():
     def run(text, task):
-        if "Blunt." in text:
-            return "yes" if int(task.prompt.split()[-1]) % 2 else "no"
-        return "yes" if "Sharp." in text else "no"
+        number = int(task.prompt.split()[-1])
+        if "Sharp." in text:
+            return "no" if "Blunt." in text and number % 2 else "yes"
+        return "yes" if "Blunt." in text and number % 2 else "no"
 
     def propose(text, *_):
-        return "Sharp." if len(run.calls) > 80 else "Blunt."
+        due = "Sharp." if len(run.calls) > 40 else "Blunt."
+        return f"Filler {len(run.calls)}." if due in text else due
 
     run = toy.Counted(run)
     result = toy.go(run=run, propose=propose, n_workers=1, max_calls=900, tasks=toy.tasks(100))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
+from unicodedata import normalize
 
 from evograft.core.errors import InputError
 from evograft.core.examples import apart
@@ -45,7 +46,7 @@ class LLMAgent:
             return values.get(found[1] or found[2], found[0])
 
         instructions, examples = apart(text)
-        if any(filled(found) == task.prompt for found in PLACEHOLDER.finditer(instructions)):
+        if any(_places(values.get(f[1] or f[2]), task) for f in PLACEHOLDER.finditer(instructions)):
             return [{"role": "user", "content": PLACEHOLDER.sub(filled, text)}]
         chat = []
         for prompt, answer in [*examples, (task.prompt, "")]:
@@ -54,3 +55,8 @@ class LLMAgent:
         if instructions:
             chat[0]["content"] = f"{PLACEHOLDER.sub(filled, instructions)}\n\n{chat[0]['content']}"
         return chat[:-1]
+
+
+def _places(value: str | None, task: Task) -> bool:
+    """A task's prompt is its column's text, normalised."""
+    return value is not None and normalize("NFC", value) == normalize("NFC", task.prompt)

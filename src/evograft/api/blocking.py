@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def block_on(work: Coroutine[Any, Any, T]) -> T:
-    """Runs `work` on a loop of its own. Ctrl-C and SIGTERM cancel it, and wait until it has saved."""
+    """Runs `work` on a loop of its own. Ctrl-C and SIGTERM cancel it, and let it save."""
     started: Future[asyncio.Task[T]] = Future()
     notes: list[str] = []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import typer
 
@@ -14,8 +14,7 @@ from evograft.dataloader import read_text
 NAME = "evograft.toml"
 MAX_CHARS = 2_000_000
 _PATHS = ("data", "held_out", "start", "run_dir")
-_TYPES: dict[str, tuple[type, ...]] = {"boolean": (bool,), "int": (int,), "float": (int, float)}
-_WANTED = {"boolean": "true or false", "int": "a whole number", "float": "a number"}
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
 def load_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -28,6 +27,7 @@ def load_config(context: typer.Context, path: Path | None) -> Path | None:
         for flag in context.command.params
         if flag.name != "config"
     }
+    hints = get_type_hints(context.command.callback)
     defaults: dict[str, Any] = {}
     for key, value in _parsed(path).items():
         name = key.strip().lower().replace("-", "_")
@@ -37,15 +37,18 @@ def load_config(context: typer.Context, path: Path | None) -> Path | None:
         if flag.name in defaults:
             raise InputError(f"{path} sets {name} twice. Keep one.")
         values = value if flag.multiple and isinstance(value, list) else [value]
-        kind = flag.type.name.replace("integer", "int")
-        if not all(type(each) in _TYPES.get(kind, (str,)) for each in values):
-            wanted = _WANTED.get(kind, "text in quotes")
-            raise InputError(f"{path}: {key} must be {wanted}, not {value!r:.60}.")
+        kind = _kind(hints[str(flag.name)])
+        if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):
+            raise InputError(f"{path}: {key} must be {_WANTED[kind]}, not {value!r:.60}.")
         if name in _PATHS and (name != "start" or os.path.isfile(path.parent / value)):
             value = str(path.parent / value)
         defaults[str(flag.name)] = values if flag.multiple else value
     context.default_map = defaults
     return path
+
+
+def _kind(hint: Any) -> type:
+    return next((kind for kind in (bool, int, float) if kind in (hint, *get_args(hint))), str)
 
 
 def _parsed(path: Path) -> dict[str, Any]:

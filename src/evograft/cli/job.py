@@ -24,6 +24,7 @@ from evograft.strategies import SingleSlot
 DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_START = "You are a helpful assistant."
 DEFAULT_CALLS = 600
+WORKERS, LOCAL_WORKERS = 8, 16  # a local model is quicker in larger batches
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
 
@@ -50,7 +51,7 @@ class Job:
     price: str | None = None
     examples: bool = True
     method: str = "default"
-    workers: int = 8
+    workers: int | None = None
     rounds: int | None = None
     max_calls: int | None = None
     max_tokens: int | None = None
@@ -82,6 +83,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
     author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
     agent = LLMAgent(model, propose=reflector(author, goal=job.goal, examples=job.examples))
     options = {"model": author, "rubric": job.goal} if job.score == "judge" else {}
+    workers = LOCAL_WORKERS if isinstance(model, LocalModel) else WORKERS
     run = prepare(
         tasks,
         scorer(str(job.score), **options),
@@ -91,7 +93,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
         held_out_frac=job.held_out_frac,
         method=job.method,
         asynchronous=not job.lockstep,
-        n_workers=job.workers,
+        n_workers=workers if job.workers is None else job.workers,
         run_dir=run_dir,
         executor=job.executor,
         seed=job.seed,
@@ -147,6 +149,4 @@ def _load(job: Job, model: Model, author: Model, run: Run) -> None:
         # A longer reply cannot match, and on a CPU rambling would take most of the run's time.
         answers = {task.gold_text for task in run.split.unsealed}
         model.max_tokens = max(map(model.count_tokens, answers)) + SPARE_TOKENS
-        say(
-            f"Replies are cut at {model.max_tokens} tokens, just past the longest answer (--reply-tokens)."
-        )
+        say(f"Replies are cut at {model.max_tokens} tokens, past any answer (--reply-tokens).")

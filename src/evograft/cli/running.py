@@ -38,6 +38,7 @@ MaxCalls = Annotated[int | None, _text("N", "Cap on calls. With no cap or rounds
 MaxTokens = Annotated[int | None, _text("N", "Cap on the run's tokens.")]
 MaxCost = Annotated[float | None, _text("USD", "Cap on the run's cost.")]
 MaxSeconds = Annotated[float | None, _text("S", "Cap on the run's time.")]
+Workers = Annotated[int | None, _text("N", "Calls in flight: 8, or 16 for a local model.")]
 Method = Annotated[str, _text("NAME", "The search method.")]
 RunDir = Annotated[Path | None, _text("DIR", "The run's folder. An existing one is resumed.")]
 _SPEC = "openai:NAME, anthropic:NAME, local:HUB_ID_OR_FOLDER, claude-code or codex."
@@ -62,7 +63,7 @@ def evolve(
     price: Annotated[str | None, _text("IN,OUT", "The model's USD per million tokens.")] = None,
     examples: Annotated[bool, Option(help="Also propose failed tasks as examples.")] = True,
     method: Method = "default",
-    workers: Annotated[int, Option(metavar="N", help="Calls in flight.")] = 8,
+    workers: Workers = None,
     rounds: Rounds = None,
     max_calls: MaxCalls = None,
     max_tokens: MaxTokens = None,
@@ -104,7 +105,7 @@ def resume(
     max_tokens: MaxTokens = None,
     max_cost: MaxCost = None,
     max_seconds: MaxSeconds = None,
-    workers: Annotated[int | None, _text("N", "Calls in flight.")] = None,
+    workers: Workers = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Go on with a stopped run, or extend a finished one. Caps are totals over all resumes."""
@@ -168,6 +169,4 @@ def _preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
         put_json({"plan": plan, "limits": run.limits, "prompt": prompt, "max_prompt_cost": cost})
         return
     price = "has no known price (--price)" if cost is None else f"costs at most {dollars(cost)}"
-    put(
-        f"{plan}\nNo call was made. The first prompt, which {price}, would be like this:\n\n{prompt}"
-    )
+    put(f"{plan}\nNo call was made. A first prompt, which {price}:\n\n{prompt}")

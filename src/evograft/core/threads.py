@@ -3,28 +3,52 @@
 from __future__ import annotations
 
 import contextvars
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
+IDLE_SECONDS = 2.0  # a thread waits this long for more work, since starting one is not cheap
+
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
-    """Start `work` with the caller's context variables.
+    """Start `work` at once, with the caller's context variables.
 
-    The thread is a daemon and belongs to no pool, so work that hangs neither holds up other work
-    nor keeps the process alive.
+    Unlike those of the standard library's pool, the threads are daemons and have no limit, so work
+    that hangs neither holds up other work nor keeps the process alive.
     """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
+    context = contextvars.copy_context()
 
     def finish() -> None:
         try:
-            future.set_result(work())
+            future.set_result(context.run(work))
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(finish,), daemon=True).start()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+    inbox.put(finish)
     return future
+
+
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        try:
+            inbox.get(timeout=IDLE_SECONDS)()
+            _idle.append(inbox)
+        except Empty:
+            with suppress(ValueError):  # it has just been taken, so work is on its way
+                _idle.remove(inbox)
+                return

@@ -99,7 +99,7 @@ class Budget:
         return self._ceiling(3, sealed) - self.seconds
 
     def record(self, used: Spend, seconds: float, measured: bool) -> None:
-        """Forecasts go by the steps that measure, which are most of a search and all that follows."""
+        """Forecasts go by the steps that measure: most of a search, and all that follows it."""
         pace = self.pace
         pace.total = list(Spend(*pace.total).plus(used))
         if used.calls and measured:

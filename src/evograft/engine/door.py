@@ -63,27 +63,26 @@ class Door:
         accounts = self.accounts
         call = accounts.begin(tab, request, name, ONE_CALL)
         meter = CallMeter(accounts, tab, name, call)
-        status: Status = "lost"
-        reply = ""
+
+        def end(status: Status, reply: str) -> None:
+            charge = Spend() if meter.requests else ONE_CALL
+            accounts.end(tab, call, status, charge, reply, ReplyUsage())
+
         try:
             value = await self.call(tab, name, meter, self.world.effects[name], *arguments)
             if meter.cut_off and name != "run":
                 raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
-            reply = _storable(name, value)
-            status = "returned" if meter.requests else "unmetered"
-        except (Lost, OverBudget) as fault:
-            reply = str(fault)
+            reply = redact(_storable(name, value))
+        except BaseException as fault:
+            if isinstance(fault, Rejected) and not isinstance(fault, Lost | OverBudget):
+                end("failed", dumps([fault.reason, fault.detail]))
+            else:
+                end("waived" if meter.requests else "lost", str(fault))
             raise
-        except Rejected as fault:
-            status, reply = "failed", dumps([fault.reason, fault.detail])
-            raise
-        finally:
-            charge = Spend() if meter.requests else ONE_CALL
-            kept = "waived" if meter.requests and status == "lost" else status
-            accounts.end(tab, call, kept, charge, reply, ReplyUsage())
+        end("returned" if meter.requests else "unmetered", reply)
         if value is not None and not meter.requests and not accounts.meters(name):
             accounts.require_known(None, None, f"`{name}`, which calls no evograft model,")
-        return json.loads(redact(reply))
+        return json.loads(reply)
 
     async def call(
         self, tab: Tab, name: str, meter: CallMeter, function: Callable[..., Any], *arguments: Any
@@ -165,15 +164,17 @@ class StepContext:
         return Rollout(case, "ok", trimmed(output, KEPT_CHARS), score)
 
     async def _score(self, task: Task, output: str) -> Score:
-        where = f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
+        def where() -> str:
+            return f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
+
         try:
             given = await self._unpaid("reward", self._door.world.reward, task, output)
         except Failed as fault:
-            raise RunStopped(f"`reward` raised {fault}, {where}. Mend it.") from fault.__cause__
+            raise RunStopped(f"`reward` raised {fault}, {where()}. Mend it.") from fault.__cause__
         score = given if isinstance(given, Score) else Score(given)
         if not hasattr(score.reward, "__float__") or not 0 <= float(score.reward) <= 1:
             raise RunStopped(
-                f"`reward` returned {score.reward!r:.60} {where}. "
+                f"`reward` returned {score.reward!r:.60} {where()}. "
                 "It must return a number from 0 to 1, or a Score that holds one."
             )
         metrics = {k: float(v) for k, v in score.metrics.items() if math.isfinite(v)}

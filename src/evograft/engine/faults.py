@@ -39,7 +39,9 @@ def blame(error: Exception) -> Exception:
         return error
     said = describe(error)
     if isinstance(error, ProviderError):
-        return {"fatal": RunStopped, "transient": Lost, "request": Failed}[error.kind](said)
+        if error.kind == "fatal":
+            return RunStopped(said)
+        return Lost(said) if error.kind == "transient" else Failed(said)
     status = getattr(error, "status_code", None)
     if status in (401, 402, 403) or getattr(error, "code", None) == "insufficient_quota":
         return RunStopped(said)

@@ -22,7 +22,7 @@ from evograft.engine.budget import Budget
 from evograft.ledger.folder import Folder
 from evograft.ledger.journal import Entry, Turn
 
-SAVE_EVERY = 1_000  # turns: replaying this many takes about as long as starting Python
+SAVE_EVERY = 4_000  # turns: saving then costs little per call, and a replay about a second
 MIRROR_EVERY = 0.5  # seconds between git processes
 
 

@@ -159,9 +159,8 @@ def _notes(measured: Measurement, usage: Usage, looks: int) -> list[str]:
     if not measured.tasks:
         notes.append("No sealed task could be measured, so there is no score. Raise the budget.")
     if measured.lost:
-        notes.append(
-            f"{counted(measured.lost, 'sealed call')} got no answer; each such task is left out of both sides."
-        )
+        lost = counted(measured.lost, "sealed call")
+        notes.append(f"{lost} got no answer. Each such task is left out of both sides.")
     if usage.failed:
         notes.append(
             f"{counted(usage.failed, 'call')} failed, on {counted(measured.failed, 'sealed task')} "
@@ -170,7 +169,6 @@ def _notes(measured: Measurement, usage: Usage, looks: int) -> list[str]:
     if usage.lost:
         notes.append(f"{counted(usage.lost, 'attempt')} got no answer. None was scored.")
     if usage.unmetered and usage.tokens is not None:
-        notes.append(
-            f"Tokens and cost leave out {counted(usage.unmetered, 'call')} that used no evograft model."
-        )
+        unmetered = counted(usage.unmetered, "call")
+        notes.append(f"Tokens and cost leave out {unmetered} that used no evograft model.")
     return notes

@@ -121,7 +121,7 @@ class Scheduler:
         return sorted(ended, key=lambda each: each.number)
 
     async def _wind_down(self, fault: BaseException) -> None:
-        """Open steps stay open. What their calls return in time is saved, for a resume to replay."""
+        """Open steps stay open. What their calls return in time is saved for a resume."""
         self._door.accounts.shut(fault)
         try:
             if self._running:

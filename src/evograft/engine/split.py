@@ -69,9 +69,10 @@ def _draw(family: list[int], fraction: float, random: Random) -> set[int]:
     for name in family:
         sizes[name] = sizes.get(name, 0) + 1
     names = random.sample(list(sizes), len(sizes))
-    room, closed = float(round(fraction * len(family))), set()
+    room = round(fraction * len(family))
+    closed: set[int] = set()
     for name in names:
-        if sizes[name] <= 2 * room and len(closed) < len(names) - 1:  # nearer the share with it
+        if sizes[name] < 2 * room and len(closed) < len(names) - 1:  # nearer the share with it
             closed.add(name)
             room -= sizes[name]
     return closed or {min(names, key=sizes.__getitem__)}

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from evograft.ledger.journal import Journal
 
 Status = Literal["open", "answered", "returned", "unmetered", "failed", "refused", "lost", "waived"]
+_REPLAYABLE = "status IN ('answered', 'returned', 'unmetered', 'failed')"
 
 
 class Spend(NamedTuple):
@@ -26,7 +27,10 @@ class Spend(NamedTuple):
     cost: float = 0.0
 
     def plus(self, other: Spend, times: float = 1) -> Spend:
-        return Spend(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
+        calls, tokens, cost = other
+        return Spend(
+            self.calls + times * calls, self.tokens + times * tokens, self.cost + times * cost
+        )
 
 
 class Recorded(NamedTuple):
@@ -63,8 +67,8 @@ class Totals:
     def add(self, status: Status, rows: int, tokens: int | None, cost: float | None) -> None:
         self.rows[status] = self.rows.get(status, 0) + rows
         if status == "answered":
-            self.tokens = None if None in (self.tokens, tokens) else self.tokens + tokens  # type: ignore[operator]
-            self.cost = None if None in (self.cost, cost) else self.cost + cost  # type: ignore[operator]
+            self.tokens = None if self.tokens is None or tokens is None else self.tokens + tokens
+            self.cost = None if self.cost is None or cost is None else self.cost + cost
 
     def usage(self, seconds: float) -> Usage:
         def count(*statuses: Status) -> int:
@@ -106,8 +110,8 @@ class Calls:
         """A step's finished calls by request, in the order of their occurrence."""
         found: dict[str, list[Recorded]] = {}
         for request, status, reply, *spend in self._journal.rows(
-            """SELECT request, status, reply, calls, ifnull(tokens, 0), ifnull(cost, 0) FROM calls
-            WHERE step = ? AND status IN ('answered', 'returned', 'unmetered', 'failed') ORDER BY id""",
+            f"""SELECT request, status, reply, calls, ifnull(tokens, 0), ifnull(cost, 0) FROM calls
+            WHERE step = ? AND {_REPLAYABLE} ORDER BY id""",
             step,
         ):
             found.setdefault(request, []).append(Recorded(status, reply, Spend(*spend)))
@@ -117,8 +121,7 @@ class Calls:
         """All that counts against the caps, or only what a resume gets back by replaying it."""
         sql = "SELECT total(calls), total(tokens), total(cost) FROM calls"
         if only_open_steps:
-            sql += """ WHERE step IN (SELECT id FROM steps WHERE outcome IS NULL)
-                AND status IN ('answered', 'returned', 'unmetered', 'failed')"""
+            sql += f" WHERE step IN (SELECT id FROM steps WHERE outcome IS NULL) AND {_REPLAYABLE}"
         return Spend(*self._journal.rows(sql)[0])
 
     def totals(self) -> Totals:

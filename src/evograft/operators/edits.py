@@ -51,6 +51,8 @@ def tagged(text: str, tag: str) -> str | None:
 def _apply(texts: dict[str, str], kind: str, part: str, body: str, home: str) -> None:
     if kind == "add":
         key = part if part and len(texts) > 1 else home
+        if not body.strip(". \n"):
+            raise Rejected("unreadable", "<add> holds no text")
         texts[key] = with_line(texts.get(key, ""), body.strip())
         return
     old, new = (body, "") if kind == "remove" else (tagged(body, "old"), tagged(body, "new"))
@@ -81,13 +83,8 @@ def _untagged(text: str, reply: str) -> str:
             return block if text.strip() in block else with_line(text, block)
     if text.strip() and reply.startswith(text.strip()):
         return reply
-    plain = "\n" not in reply and 0 < len(reply) <= LONGEST_BARE and reply[0] != "<"
-    if (
-        not plain
-        or _CHATTER.match(reply)
-        or reply.endswith(("?", ":"))
-        or " " not in reply
-        and reply.isascii()
-    ):
+    sentence = "\n" not in reply and len(reply) <= LONGEST_BARE and not reply.startswith("<")
+    one_word = reply.isascii() and " " not in reply
+    if not sentence or one_word or _CHATTER.match(reply) or reply.endswith(("?", ":")):
         raise Rejected("unreadable", f"no edit in {one_line(reply)!r}")
     return with_line(text, reply)

@@ -55,7 +55,7 @@ class Fuse:
         base, theirs = step.inputs["base"], step.inputs["theirs"]
         changes: dict[str, str | None] = {}
         for key in sorted(key for key in {*base, *theirs} if base.get(key) != theirs.get(key)):
-            sides = [side.get(key, "") for side in (base, step.artifact, theirs)]
+            sides = base.get(key, ""), step.artifact.get(key, ""), theirs.get(key, "")
             text = merge(*sides) if key in base else None
             changes[key] = await self.fuse(*sides, context) if text is None else text
             if changes[key] is None:

@@ -32,7 +32,7 @@ def with_example(text: str, prompt: str, answer: str) -> str:
 
 
 def _input_paragraph(text: str, fallback: int | None = None) -> int | None:
-    """Where the last paragraph starts, if it has a placeholder; `fallback` if it is the only one."""
+    """Where the last paragraph starts, if it has a placeholder; `fallback` if it is alone."""
     last = text.rstrip("\n").rfind("\n\n")
     paragraph = text[last + 2 :] if last >= 0 else text
     if paragraph.startswith(OPENING) or not PLACEHOLDER.search(paragraph):

@@ -3,155 +3,147 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from evograft.core.task import Rollout
 from evograft.search.board import Board, Edit, Ruling, Trial
 
-POOL = 24
-STEPS_PER_EDIT = 0
-RIVAL_WEIGHT = 4
-AUDIT = 0.2
-SURE = 0.9
-SURE_RIVAL = 0.9
-HOPE = 3
-REVIEW_EVERY = 8
-REUSE = 4
-PACE = 10_000
-LAST_CALL = 0.1
-CANDIDATES = 4
+SURE = 0.9  # an edit this likely to pay is committed
+HOPE = 3  # rents that an edit must still have a fair chance of earning, to keep its place
+RIVAL_LOAD = 4  # rival edits take turns, so each one fills more of the pool
+RIVAL_CHANCE = 0.8  # ... and its turn is mostly spent with it on
+REVIEW_EVERY = 8  # rollouts
+LONGEST_TRIAL = 2_000  # rollouts, after which an edit is ruled on as it stands
+LAST_CALL = 0.1  # of the steps so far: with less left, a new edit could not be tested
+BROAD_STEPS = 1_500  # pass-or-fail rollouts that it takes to tell small broad effects apart
+STEPS_PER_PROPOSAL = 25  # the slowest pace, in a run that is counted in rounds
+APPETITE = 1.5  # on the share of unsolved tasks, which counts on pending edits and so runs low
+WEAR = 0.15  # a task's worth falls with each visit: at temperature 0, a repeat is little news
 
 
+@dataclass(frozen=True)
 class Pooled:
+    """`pool` caps the undecided edits. Each subset is run on `reuse` tasks, which suits servers
+    that cache prompts, and each of those is the most telling of `shortlist` tasks.
+    """
+
+    pool: int = 24
+    reuse: int = 4
+    shortlist: int = 4
+
     def trial(self, board: Board) -> Trial | None:
-        memory = board.memory.setdefault("pooled", {"screened": {}, "variant": None, "due": 0})
-        for edit in board.pending:
-            if str(edit.id) not in memory["screened"]:
-                memory["screened"][str(edit.id)] = None
-                on, _ = board.together([*sorted(edit.needs), edit.id, *sorted(edit.base)])
-                return Trial(edit.tasks[0], on, screens=edit.id)
-        ready = [e for e in board.edits.values() if memory["screened"].get(str(e.id))]
-        if not ready or self._wants_proposal(board):
+        memory = _memory(board)
+        ready = []
+        for edit in board.edits.values():
+            if edit.id in memory["passed"]:
+                ready.append(edit)
+            elif edit.id not in memory["screening"]:
+                memory["screening"].append(edit.id)
+                return Trial(edit.tasks[0], edit.base | edit.needs | {edit.id}, screens=edit.id)
+        if not ready or self._gives_way(board):
             return None
-        if not memory["variant"] or memory["variant"]["uses"] >= REUSE:
-            on, chances = self._draw(board, ready)
-            memory["variant"] = {"on": sorted(on), "chances": list(chances.items()), "uses": 0}
-        variant = memory["variant"]
-        variant["uses"] += 1
-        panel = board.effects.panel
-        weights = [
-            c.interest / (1 + board.busy.get(t, 0)) ** 2 / (1 + WEAR * c.visits)
-            for t, c in panel.items()
-        ]
-        on, chances = frozenset(variant["on"]), dict(variant["chances"])
-        tasks = board.random.choices(list(panel), weights, k=CANDIDATES)
-        if CANDIDATES == 1:
-            return Trial(tasks[0], on, chances)
-        task = max(
+        if not memory["uses"]:
+            memory["on"], memory["chances"] = _draw(board, ready)
+        memory["uses"] = (memory["uses"] + 1) % self.reuse
+        on, chances = frozenset(memory["on"]), dict(memory["chances"])
+        return Trial(self._task(board, on, chances), on, chances)
+
+    def _gives_way(self, board: Board) -> bool:
+        """Whether this slot is better spent looking for a failure to write a new edit for."""
+        if not board.may_propose or _late(board):
+            return False
+        if board.counts_rounds and board.steps > STEPS_PER_PROPOSAL * (board.proposed + 1):
+            return True
+        loads = [1 if edit.adds_only else RIVAL_LOAD for edit in board.pending]
+        if not loads:
+            return board.random.random() < 0.5  # the other half audits what was accepted
+        if sum(loads) * (1 + board.drafts / len(loads)) >= self.pool:
+            return False
+        effects, levels = board.effects, board.effects.levels
+        time = 1 if board.left is None else min(1, board.left / levels.noise / BROAD_STEPS)
+        headroom = APPETITE * effects.unsolved + time * (1 - levels.high)
+        return board.random.random() < headroom / (1 + board.misses)
+
+    def _task(self, board: Board, on: frozenset[int], chances: dict[int, float]) -> int:
+        effects = board.effects
+        weights = {
+            task: case.interest / (1 + WEAR * case.visits) for task, case in effects.panel.items()
+        }
+        board.make_way(weights)
+        tasks = board.random.choices([*weights], [*weights.values()], k=self.shortlist)
+        return max(
             tasks,
-            key=lambda t: (
-                board.effects.insight(t, on, chances)
-                / (1 + board.busy.get(t, 0))
-                / (1 + WEAR * panel[t].visits)
-            ),
+            key=lambda t: effects.insight(t, on, chances) * weights[t] / effects.panel[t].interest,
         )
-        return Trial(task, on, chances)
-
-    def _wants_proposal(self, board: Board) -> bool:
-        if not board.may_propose:
-            return False
-        if board.left is not None and board.left < LAST_CALL * board.steps:
-            return False
-        pending = board.pending
-        weight = [1 if e.adds_only else RIVAL_WEIGHT for e in pending]
-        load = sum(weight) + board.drafts * (sum(weight) / len(weight) if weight else 1)
-        pool = POOL
-        if STEPS_PER_EDIT and board.left is not None:
-            pool = min(POOL, 4 + board.left // STEPS_PER_EDIT)
-        e = board.effects
-        noise = min(1, max(0.2, e.error / e.expected_error))
-        reach = 1 if board.left is None else min(1, board.left / noise / BROAD_STEPS)
-        appetite = APPETITE * e.unsolved + (1 - e.high) * reach
-        return load < pool and board.random.random() < appetite / (1 + MISS * board.misses)
-
-    def _draw(self, board: Board, ready: list[Edit]) -> tuple[set[int], dict[int, float]]:
-        effects = board.effects.edits
-        needed = {n for edit in ready for n in edit.needs if board.edits[n].accepted}
-        on: set[int] = set()
-        chances: dict[int, float] = {}
-        for edit in sorted(ready, key=lambda e: (len(e.needs), -effects[e.id].value)):
-            if edit.id in needed:
-                on.add(edit.id)
-            elif edit.needs <= on and edit.rivals.isdisjoint(chances):
-                chance = min(1 - AUDIT, max(AUDIT, effects[edit.id].pays))
-                if not edit.adds_only:
-                    chance = max(0.5, chance) if RIVAL_RATE is None else RIVAL_RATE
-                chances[edit.id] = chance
-                if board.random.random() < chance:
-                    on.add(edit.id)
-        return on, chances
 
     def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
-        memory = board.memory["pooled"]
-        if trial.screens is not None:
-            if (
-                rollout.status == "lost"
-                or rollout.reward > board.effects.mean
-                or memory.get("fails", 0) >= SCREEN_RUN
-            ):
-                memory["fails"] = (
-                    0
-                    if rollout.reward > board.effects.mean
-                    else max(0, memory.get("fails", 0) - RELIEF)
-                )
-                memory["screened"][str(trial.screens)] = True
-                return []
-            memory["fails"] = memory.get("fails", 0) + 1
+        """An edit has to pass the task that it was written for. That earns it no credit."""
+        if trial.screens is None:
+            return []
+        if rollout.status != "lost" and board.failing(rollout):
             return [Ruling(trial.screens, False, "failed_own_task")]
+        _memory(board)["passed"].append(trial.screens)
         return []
 
     def review(self, board: Board, final: bool) -> Sequence[Ruling]:
-        memory = board.memory.get("pooled")
-        if not memory or (not final and board.effects.observed < memory["due"]):
+        memory, effects = _memory(board), board.effects
+        if not final and effects.levels.count < memory["due"]:
             return []
-        memory["due"] = board.effects.observed + REVIEW_EVERY
-        board.effects.refresh()
-        late = board.left is not None and board.left < LAST_CALL * board.steps
+        memory["due"] = effects.levels.count + REVIEW_EVERY
+        for stage in ("screening", "passed"):
+            memory[stage] = [number for number in memory[stage] if number in board.edits]
+        effects.refresh()
         rulings = []
-        for edit in sorted(board.edits.values(), key=lambda e: -board.effects.edits[e.id].value):
-            if not memory["screened"].get(str(edit.id)):
-                continue
-            f = board.effects.edits[edit.id]
-            value = f.value + sum(
-                max(0, board.effects.edits[d.id].value) for d in board.dependants(edit.id)
-            )
-            if (
-                not final
-                and not late
-                and REPLACE
-                and f.harm > SURE_HARM
-                and value < REPLACE * f.general * f.local
-                and (board.left is None or board.left > RETRY * board.steps)
-            ):
-                rulings.append(Ruling(edit.id, False))
-            elif final:
-                if (value > FINAL * f.rent) != edit.accepted:
-                    rulings.append(Ruling(edit.id, not edit.accepted))
-            elif f.pays > (SURE if edit.adds_only else SURE_RIVAL):
-                if not edit.accepted:
-                    rulings.append(Ruling(edit.id, True))
-            elif value - f.rent + f.spread < (0 if late else HOPE * f.rent * (2 - edit.adds_only)):
-                rulings.append(Ruling(edit.id, False))
+        for number in sorted(memory["passed"], key=lambda number: -effects.edits[number].value):
+            edit = board.edits[number]
+            keep = _keeps(board, edit, final)
+            if keep is not None and not (keep and edit.accepted):
+                rulings.append(Ruling(number, keep, evidence=effects.edits[number].evidence()))
         return rulings
 
 
-RIVAL_RATE = 0.8
-APPETITE = 1
-REPLACE = 0
-SURE_HARM = 0.8
-RETRY = 0.25
-FINAL = 1
-SCREEN_RUN = 1000
-RELIEF = 0
-BROAD_STEPS = 1500
-MISS = 1
-WEAR = 0.15
+def _memory(board: Board) -> dict[str, Any]:
+    if "pooled" not in board.memory:
+        board.memory["pooled"] = {"screening": [], "passed": [], "uses": 0, "due": 0}
+    memory: dict[str, Any] = board.memory["pooled"]
+    return memory
+
+
+def _late(board: Board) -> bool:
+    return board.left is not None and board.left < LAST_CALL * board.steps
+
+
+def _draw(board: Board, ready: list[Edit]) -> tuple[list[int], list[tuple[int, float]]]:
+    """A coin for each edit. Of rivals, only the most promising gets one.
+
+    An accepted edit that others build on stays on, or a long chain would never be tried whole.
+    """
+    effects = board.effects.edits
+    needed = {number for edit in ready for number in edit.needs if board.edits[number].accepted}
+    on: set[int] = set()
+    chances: dict[int, float] = {}
+    for edit in sorted(ready, key=lambda edit: (len(edit.needs), -effects[edit.id].value)):
+        if edit.id in needed:
+            on.add(edit.id)
+        elif edit.needs <= on and edit.rivals.isdisjoint(chances):
+            chances[edit.id] = effects[edit.id].chance if edit.adds_only else RIVAL_CHANCE
+            if board.random.random() < chances[edit.id]:
+                on.add(edit.id)
+    return sorted(on), list(chances.items())
+
+
+def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
+    """None while it is too early to say."""
+    effects = board.effects.edits
+    effect = effects[edit.id]
+    above = sum(max(0.0, effects[other.id].value) for other in board.dependants(edit.id))
+    profit = effect.value + above - effect.rent
+    if final:  # one that falls short stays pending, in case the run is extended
+        return profit > 0 if profit > 0 or edit.accepted else None
+    if not edit.accepted and effect.on.count + effect.off.count > LONGEST_TRIAL:
+        return profit > 0
+    if effect.pays > SURE:
+        return True
+    bar = 0 if _late(board) else HOPE * effect.rent * (1 if edit.adds_only else 2)
+    return False if profit + effect.spread < bar else None

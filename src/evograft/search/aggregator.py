@@ -21,7 +21,8 @@ PATCH_CHARS = 4_000
 class Aggregator:
     board: Board
     version: int = 0  # how many times `dev` has moved
-    tried: set[str] = field(default_factory=set)
+    tried: set[str] = field(default_factory=set)  # fingerprints that may not come again
+    screened_out: set[str] = field(default_factory=set)
     rejections: list[str] = field(default_factory=list)
 
     def admit(self, number: int, base: Artifact, on: Set[int], diff: Diff) -> Edit:
@@ -42,9 +43,9 @@ class Aggregator:
         adds_only = not rivals and not any(change.removed for change in found)
         edit = board.edits[number] = Edit(
             number, diff.author, _summary(found), _patch(found), diff.reason,
-            diff.tasks, alive, needs, rivals, adds_only,
+            diff.tasks, alive, needs, rivals, adds_only, fingerprint,
         )  # fmt: skip
-        board.effects.add(number, diff.tasks, diff.author, after.size - base.size)
+        board.effects.add(number, diff.tasks, after.size - base.size)
         return edit
 
     def carry_out(self, rulings: Iterable[Ruling]) -> list[Decision]:
@@ -88,13 +89,22 @@ class Aggregator:
             decisions.append(self._decision("reverted", "reverted", edit, evidence))
         else:
             decisions.append(self._decision("rejected", reason, edit, evidence))
-        self.remember(f"{edit.summary} ({reason.replace('_', ' ')})")
+        self._bar(edit, reason)
         del board.edits[edit.id]
         board.weave.remove(edit.id)
         board.effects.remove(edit.id)
         for rival in edit.rivals:
             board.edits[rival].rivals.discard(edit.id)
         return decisions
+
+    def _bar(self, edit: Edit, reason: str) -> None:
+        """An edit may come back if it was never judged, or was judged by a single rollout."""
+        first_screen = reason == "failed_own_task" and edit.fingerprint not in self.screened_out
+        if first_screen:
+            self.screened_out.add(edit.fingerprint)
+        if first_screen or reason in ("outraced", "orphaned"):
+            self.tried.discard(edit.fingerprint)
+        self.remember(f"{edit.summary} ({reason.replace('_', ' ')})")
 
     def remember(self, rejection: str) -> None:
         if rejection not in self.rejections:

@@ -14,6 +14,8 @@ from evograft.core.task import Rollout
 from evograft.core.weave import Weave
 from evograft.search.effects import Effects
 
+CROWDING = 6  # a task's weight is divided by this for each rollout that it already has out
+
 
 @dataclass
 class Edit:
@@ -29,6 +31,7 @@ class Edit:
     needs: set[int]  # edits whose lines it changes, and what they need in turn
     rivals: set[int]  # edits that change the same lines; never on together with it
     adds_only: bool
+    fingerprint: str
     accepted: bool = False
 
 
@@ -75,11 +78,13 @@ class Board:
     records: dict[str, Record] = field(default_factory=dict)
     attempts: dict[int, int] = field(default_factory=dict)  # proposals made for each task
     busy: dict[int, int] = field(default_factory=dict)  # rollouts in flight on each task
+    lost: dict[int, int] = field(default_factory=dict)  # rollouts in a row that got no answer
     memory: dict[str, Any] = field(default_factory=dict)
     steps: int = 0  # started so far
     left: int | None = None  # steps that the search is likely to get still
     drafts: int = 0  # proposals under way
-    misses: int = 0  # how many tasks in a row were tried for a proposal, and passed
+    misses: int = 0  # attempts in a row at a new edit whose task passed, or whose diff was unusable
+    counts_rounds: bool = False
     may_propose: bool = True
     random: Random = field(init=False)
     check: Check = field(init=False)
@@ -92,9 +97,27 @@ class Board:
     def pending(self) -> list[Edit]:
         return [edit for edit in self.edits.values() if not edit.accepted]
 
+    @property
+    def proposed(self) -> int:
+        return sum(record.proposed for record in self.records.values())
+
+    def ended(self, rollout: Rollout) -> None:
+        task = rollout.task
+        if (busy := self.busy.pop(task)) > 1:
+            self.busy[task] = busy - 1
+        lost = self.lost.pop(task, 0)
+        if rollout.status == "lost":
+            self.lost[task] = lost + 1
+
+    def make_way(self, weights: dict[int, float]) -> None:
+        """Weigh down the tasks that are in use or getting no answer, lest one take every slot."""
+        for counts in (self.busy, self.lost):
+            for task in counts.keys() & weights.keys():
+                weights[task] /= CROWDING ** min(counts[task], 20)
+
     def failing(self, rollout: Rollout) -> bool:
         """Short of full marks, and no better than usual."""
-        return rollout.reward < 1 and rollout.reward <= self.effects.recent + 1e-9
+        return rollout.reward < 1 and rollout.reward <= self.effects.levels.recent + 1e-9
 
     def dependants(self, edit: int) -> list[Edit]:
         return [other for other in self.edits.values() if edit in other.needs]

@@ -14,7 +14,6 @@ from evograft.search.aggregator import Aggregator
 from evograft.search.board import Board, Edit, Record
 from evograft.search.policies import Policies
 
-DOUBT = 0
 OTHER_FAILURES = 3  # shown beside the main one, so that a reflector can see a pattern
 TASKS_PER_FAILURE_SHOWN = 8  # a task that was shown is no evidence, so most must stay unseen
 
@@ -25,7 +24,6 @@ class Drafts:
     failures: list[Rollout] = field(default_factory=list)
     passed: set[int] = field(default_factory=set)  # since the last failure that was found
     probing: int = 0
-    proposals: int = 0
     numbered: int = 0  # proposals and fusions
 
 
@@ -64,18 +62,12 @@ class Drafting:
             board.drafts -= 1
             return
         drafts.passed.clear()
-        effects = board.effects
-        if board.random.random() > effects.unfixed ** (DOUBT * (effects.high - effects.low)):
-            board.drafts -= 1
-            return
-        board.misses = 0
         others = [failure for failure in drafts.failures if failure.task != rollout.task]
         drafts.failures = [rollout, *others][: OTHER_FAILURES + 1]
         shown = drafts.failures[: max(1, board.tasks // TASKS_PER_FAILURE_SHOWN)]
         operator = self._policies.proposal.choose(board, self._operators)
         board.records.setdefault(operator, Record()).proposed += 1
         board.attempts[rollout.task] = board.attempts.get(rollout.task, 0) + 1
-        drafts.proposals += 1
         inputs = {"rejected": self._aggregator.rejections}
         self._enqueue(replace(step, operator=operator, evidence=tuple(shown), inputs=inputs))
 
@@ -115,6 +107,7 @@ class Drafting:
             )
         except Rejected as rejection:
             return self._refuse(step, rejection)
+        self._board.misses = 0
         entry = Decision(
             "proposed", "undecided", edit.summary, edit.why, edit.id, edit.author, patch=edit.patch
         )
@@ -151,6 +144,7 @@ class Drafting:
         self._enqueue(Step(FUSE, version({*on}), edit.tasks, inputs=inputs, note=note))
 
     def _refuse(self, step: Step, rejection: Rejected) -> list[Decision]:
+        self._board.misses += 1
         if rejection.detail and rejection.reason not in ("failed", "lost", "no_change"):
             self._aggregator.remember(rejection.detail)
         number, author = step.note["edit"], step.operator

@@ -1,7 +1,7 @@
 """The default search: one head, advanced by edits that are each measured.
 
 It goes through three stages. While *searching*, proposals and trials share the slots; once there
-is a reason to stop proposing, the pending edits get a last share of trials. While *confirming*,
+is a reason to stop proposing, the live edits get a last share of trials. While *confirming*,
 `dev` is frozen and runs against `stable`. Then it is *done*, until its limits change.
 """
 
@@ -47,7 +47,7 @@ class State:
     stable: Artifact
     seed: int
     limits: Limits | None = None
-    stage: Literal["searching", "closing", "confirming", "done"] = "searching"
+    stage: Literal["searching", "closing", "confirming", "promoting", "done"] = "searching"
     reason: str | None = None
     last_step: int | None = None
     drafts: Drafts = field(default_factory=Drafts)
@@ -101,7 +101,8 @@ class EditSearch:
             step = self._search(progress)
         elif state.stage == "confirming" and state.confirmation:
             step = None if progress.left == 0 else state.confirmation.step()
-            if step is None and not progress.in_flight:
+            if step is None and state.confirmation.finished == state.confirmation.started:
+                state.stage = "promoting"
                 step = Step(DECIDE, state.stable, note={"role": "promote"})
         if step is None:
             return Wait()
@@ -116,11 +117,14 @@ class EditSearch:
         state.streaks, state.confirmation = Streaks(), None
         state.target = TargetCheck(serial=state.target.serial + 1)
         state.drafts.passed.clear()
+        self._board.counts_rounds = limits.rounds is not None
 
     def _search(self, progress: Progress) -> Step | None:
         self._take_stock(progress)
         state, board = self._state, self._board
-        settled = state.reason is not None and not board.pending and not board.drafts
+        # Accepted edits get their last trials too, unless nothing fails with them on.
+        unsettled = board.pending if state.reason == "solved" else board.edits
+        settled = state.reason is not None and not unsettled and not board.drafts
         step = None if settled or board.left == 0 else self._work(progress.limits)
         if step is not None:
             return step
@@ -138,28 +142,28 @@ class EditSearch:
         if state.reason is None:
             state.reason = self._why_stop(limits, wanted)
         if state.reason is not None and state.last_step is None:
-            unsettled = len(board.pending) + board.drafts
+            unsettled = len(board.edits) + board.drafts
             state.last_step = board.steps + SETTLING_STEPS + SETTLING_STEPS_PER_EDIT * unsettled
         if state.target.reached:
             state.reason, state.last_step = "target_reward", board.steps
         horizons = [] if state.last_step is None else [state.last_step - board.steps]
         if progress.left is not None:
-            board.left = progress.left
+            board.left = progress.left  # the promotion policy sizes its duel by this
             pairs = min(board.tasks, self._policies.promotion.pairs(board))
             horizons.append(progress.left - 2 * pairs)
         board.left = max(0, min(horizons)) if horizons else None
         board.may_propose = (
             state.reason is None
             and board.drafts < limits.n_workers
-            and (wanted is None or state.drafts.proposals + state.drafts.probing < wanted)
+            and (wanted is None or board.proposed + state.drafts.probing < wanted)
         )
 
     def _why_stop(self, limits: Limits, wanted: int | None) -> str | None:
-        if wanted is not None and self._state.drafts.proposals >= wanted:
+        if wanted is not None and self._board.proposed >= wanted:
             return "rounds"
-        if len(self._state.drafts.passed) >= len(self._board.effects.panel):
+        if self._state.drafts.passed.issuperset(self._board.effects.panel):
             return "solved"
-        return self._state.streaks.reason(limits)
+        return self._state.streaks.reason(limits, bool(self._board.pending))
 
     def _work(self, limits: Limits) -> Step | None:
         state, board = self._state, self._board
@@ -168,7 +172,12 @@ class EditSearch:
         if limits.target_reward and (step := state.target.step(board, limits.target_reward)):
             return step
         if trial := self._policies.acceptance.trial(board):
-            on, artifact = board.together(sorted(trial.edits))
+            first = (
+                []
+                if trial.screens is None
+                else sorted(board.edits[trial.screens].needs | {trial.screens})
+            )
+            on, artifact = board.together([*first, *sorted(trial.edits)])
             chances = [*map(list, trial.chances.items())]
             note = {"role": "trial", "on": sorted(on), "chances": chances, "screens": trial.screens}
             return Step(MEASURE, artifact, (trial.task,), note=note)
@@ -193,9 +202,7 @@ class EditSearch:
 
     def _measured(self, role: str, step: Step, rollout: Rollout) -> list[Decision]:
         state, board, note = self._state, self._board, step.note
-        board.busy[rollout.task] -= 1
-        if not board.busy[rollout.task]:
-            del board.busy[rollout.task]
+        board.ended(rollout)
         if role == "confirm":
             if state.confirmation is None or state.confirmation.serial != note["serial"]:
                 return []
@@ -203,7 +210,7 @@ class EditSearch:
             return self._promote(final=False)
         on, chances = frozenset(note["on"]), dict(note.get("chances", ()))
         if rollout.status != "lost":
-            board.effects.unfixed = board.effects.observe(rollout.task, on, chances, rollout.reward)
+            board.effects.observe(rollout.task, on, chances, rollout.reward)
         if role == "verify":
             return self._drafting.verified(step, rollout)
         if role == "probe":
@@ -213,12 +220,9 @@ class EditSearch:
         elif role == "trial":
             trial = Trial(rollout.task, on, chances, note["screens"])
             rulings = self._policies.acceptance.observe(board, trial, rollout)
-            frozen = set() if state.stage == "searching" else board.head
-            return state.aggregator.carry_out(
-                r
-                for r in rulings
-                if state.stage == "searching" or not (r.accept or r.edit in frozen)
-            )
+            if state.stage != "searching":  # dev is frozen
+                rulings = [each for each in rulings if not (each.accept or each.edit in board.head)]
+            return state.aggregator.carry_out(rulings)
         return []
 
     def _close(self) -> list[Decision]:
@@ -233,7 +237,7 @@ class EditSearch:
 
     def _promote(self, final: bool) -> list[Decision]:
         state, duel = self._state, self._state.confirmation
-        if state.stage != "confirming" or duel is None:
+        if state.stage != ("promoting" if final else "confirming") or duel is None:
             return []
         confirmed = self._policies.promotion.confirms(self._board, duel.gains, final)
         if confirmed is None and not final:

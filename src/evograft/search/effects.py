@@ -10,65 +10,31 @@ being the fixer of a task that it was not written for, and a *broad* effect on e
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
-REACH = (0.0, 0.1, 1.0)
-REACH_PRIOR = (0.4, 0.3, 0.3)
-BROAD = (-0.2, -0.08, 0.0, 0.03, 0.08, 0.2)
-BROAD_PRIOR = (0.03, 0.12, 0.65, 0.10, 0.07, 0.03)
-TRUST = 10
-RENT = 0.004
-FADE = 0.9
-BROAD_FADE = 0.0
-MEMORY = 100
-OPENING = 50
-CURIOSITY = 15
-CURIOSITY2 = 5
-PANEL_START = 300
-PANEL_PACE = 5
-PANEL_MAX = 300
-ORIGIN_ODDS = 1.0
+from evograft.search.effect import REACH, Effect, Priors
+from evograft.search.levels import Levels
 
-
-@dataclass
-class Effect:
-    """The evidence about one edit, and what follows from it."""
-
-    origins: tuple[int, ...]
-    author: str
-    rent: float
-    reach_fit: list[float] = field(default_factory=lambda: [0.0] * len(REACH))
-    score: float = 0.0
-    information: float = 0.0
-    credit: dict[int, float] = field(default_factory=dict)
-    usual: float = 0.0
-    times_on: int = 0
-    times_off: int = 0
-    reach: list[float] = field(default_factory=list)
-    broad: list[float] = field(default_factory=list)
-    odds: float = 0.0
-    general: float = 0.0
-    shift: float = 0.0
-    variance: float = 0.0
-    harm: float = 0.0
-    local: float = 0.0
-    value: float = 0.0
-    spread: float = 0.0
-    pays: float = 0.5
+FADE = 0.9  # each visit raises a task's evidence to this power, so that its fixer can change
+CURIOSITY = 15  # the worth of learning who generalises, against learning broad effects
+KNOWN_COINS = 1 / 3  # once the coins are known, a task's swing counts in full, not on average
+PANEL = 300  # tasks with a belief of their own, so that a rollout's cost does not grow with data
+PANEL_PACE = 10  # rollouts after which the panel's oldest task gives way to a new one
+REVISITS = 2  # other tasks that each rollout brings up to date
 
 
 @dataclass
 class Case:
-    """The evidence about one task: each fixer's likelihood, against nobody's."""
+    """One task. `start` and `edits` hold each fixer's likelihood, against nobody's."""
 
     start: float = 1.0
     edits: dict[int, float] = field(default_factory=dict)
-    easy: float = 0.2
-    fixed: float = 0.2
-    unsolved: float = 0.8
-    interest: float = 1.0
     visits: int = 0
+    easy: float = 0.2  # P(the start is its fixer)
+    fixed: float = 0.2  # P(its fixer is on, in a usual trial)
+    unsolved: float = 0.8  # P(it has no fixer, or only a harmful one)
+    interest: float = 1.0  # how much a rollout on it would teach
 
 
 @dataclass
@@ -76,207 +42,158 @@ class Effects:
     tasks: int
     edits: dict[int, Effect] = field(default_factory=dict)
     panel: dict[int, Case] = field(default_factory=dict)
+    levels: Levels = field(default_factory=Levels)
+    priors: Priors = field(default_factory=Priors)
+    dropped: Priors = field(
+        default_factory=Priors
+    )  # the first priors, with the edits that are gone
     enrolled: int = 0
-    observed: int = 0
-    low: float = 0.3
-    high: float = 0.9
-    low_count: float = 3.0
-    high_count: float = 3.0
-    mean: float = 0.5
-    recent: float = 0.0
-    unsolved: float = 1.0
-    unfixed: float = 1.0
-    opening: float = 0.0
-    error: float = 1.0
-    expected_error: float = 1.0
     easy_odds: float = 0.25
-    past_reach: list[float] = field(default_factory=lambda: [TRUST * w for w in REACH_PRIOR])
-    past_broad: list[float] = field(default_factory=lambda: [TRUST * w for w in BROAD_PRIOR])
-    reach_prior: list[float] = field(default_factory=lambda: list(REACH_PRIOR))
-    broad_prior: list[float] = field(default_factory=lambda: list(BROAD_PRIOR))
+    mean: float = 0.5  # the reward of a usual trial, over all tasks
+    unsolved: float = 1.0  # the share of tasks
 
     def __post_init__(self) -> None:
         self._enrol()
 
-    def add(self, edit: int, origins: tuple[int, ...], author: str, size: int) -> None:
-        effect = self.edits[edit] = Effect(origins, author, RENT * (1 + size / 2000))
-        self._refit(effect)
-        odds = effect.odds / effect.general
+    def add(self, edit: int, origins: tuple[int, ...], size: int) -> None:
+        effect = self.edits[edit] = Effect.of(origins, size)
+        effect.refit(self.priors)
         for task, case in self.panel.items():
             if task not in origins:
-                share = odds * (1 - case.fixed)
-                effect.credit[task] = share / (1 + share)
-        self._appraise_edit(effect)
+                odds = effect.odds / effect.general * (1 - case.fixed)
+                effect.credit[task] = odds / (1 + odds)
+        effect.appraise(self.mean, self.levels.gap / len(self.panel))
 
     def remove(self, edit: int) -> None:
         effect = self.edits.pop(edit)
-        if effect.times_on:
-            self.past_reach = _added(self.past_reach, effect.reach)
-            self.past_broad = _added(self.past_broad, effect.broad)
+        if effect.on.count:
+            self.dropped = self.dropped.given([effect])
         for case in self.panel.values():
             case.edits.pop(edit, None)
 
-    def observe(self, task: int, on: Set[int], chances: Mapping[int, float], y: float) -> float:
-        case = self._case(task)
-        case.visits += 1
-        weights, easy, total = self._fixers(task, case)
-        present = easy + sum(w for e, w in weights.items() if e in on)
-        scale = math.exp(sum(f.shift * ((e in on) - f.usual) for e, f in self.edits.items()))
-        high = min(0.97, self.high * scale)
-        low = min(high, max(0.05, self.low * scale))
-        p = low + (high - low) * present / total
-        noise = min(1, max(0.2, self.error / self.expected_error))
-        self.error += (y - p) ** 2
-        self.expected_error += p * (1 - p)
-        ratio = ((high / low) ** y * ((1 - high) / (1 - low)) ** (1 - y)) ** (1 / noise)
-        after = total + (ratio - 1) * present
-        pace = 1 / min(MEMORY, self.observed + 1)
-        self.recent += pace * (y - self.recent)
-        for e, f in self.edits.items():
-            k, evidence, w = ratio if e in on else 1, case.edits.get(e, 1.0), weights[e]
-            case.edits[e] = min(1e6, (evidence * k) ** FADE)
-            f.usual += pace * ((e in on) - f.usual)
-            if task not in f.origins:
-                was, now = evidence / max(1, total - w), evidence * k / max(1, after - w * k)
-                for i in (1, 2):
-                    f.reach_fit[i] += math.log((1 + REACH[i] * now) / (1 + REACH[i] * was))
-        case.start = min(1e6, (case.start * ratio) ** FADE)
-        slopes = []
-        for e, chance in chances.items():
-            if (g := self.edits.get(e)) and task not in g.origins:
-                slopes.append((g, p * ((e in on) - chance)))
-                g.times_on += e in on
-                g.times_off += e not in on
-        spread = noise * p * (1 - p) + sum(f.variance * h * h for f, h in slopes)
-        for f, h in slopes:
-            f.score += h * (y - p + f.shift * h) / spread - BROAD_FADE * f.score
-            f.information += h * h / spread - BROAD_FADE * f.information
-        unfixed = (total - present) / after
-        self.low_count = min(self.low_count + unfixed, MEMORY)
-        self.high_count = min(self.high_count + 1 - unfixed, MEMORY)
-        self.low = max(0.05, self.low + unfixed * (y - low) / self.low_count)
-        self.high = max(
-            self.low + 0.02, min(0.97, self.high + (1 - unfixed) * (y - high) / self.high_count)
+    def observe(self, task: int, on: Set[int], chances: Mapping[int, float], reward: float) -> None:
+        """`chances` holds the edits that a coin switched. Only they learn of broad effects."""
+        case, levels = self._case(task), self.levels
+        weights, present, total = self._fixers(task, on)
+        low, high = levels.scaled(
+            sum([effect.shift * ((e in on) - effect.usual) for e, effect in self.edits.items()])
         )
-        self.observed += 1
-        if self.observed <= OPENING:
-            self.opening += y
+        expected = low + (high - low) * present / total
+        ratio = levels.likelihood_ratio(reward, low, high)
+        after = total + (ratio - 1) * present
+        for e, effect in self.edits.items():
+            factor, evidence, weight = ratio if e in on else 1, case.edits.get(e, 1.0), weights[e]
+            case.edits[e] = (evidence * factor) ** FADE
+            effect.usual += levels.pace * ((e in on) - effect.usual)
+            if task not in effect.origins:
+                was = evidence / _rest(total, weight)
+                now = evidence * factor / _rest(after, weight * factor)
+                for i in range(1, len(REACH)):
+                    effect.reach_fit[i] += math.log((1 + REACH[i] * now) / (1 + REACH[i] * was))
+        case.start = (case.start * ratio) ** FADE
+        case.visits += 1
+        self._learn_broad(task, on, chances, reward, expected)
+        levels.observe(reward, expected, low, high, (total - present) / after)
         self._enrol()
         order = list(self.panel)
-        for t in [task] + [order[(3 * self.observed + i) % len(order)] for i in range(3)]:
-            self._appraise_task(t)
-        return max(0.0, unfixed)
+        for i in range(REVISITS):
+            self._appraise(order[(REVISITS * levels.count + i) % len(order)])
+        if task in self.panel:
+            self._appraise(task)
+
+    def _learn_broad(
+        self, task: int, on: Set[int], chances: Mapping[int, float], reward: float, expected: float
+    ) -> None:
+        """Regresses what the fixers leave unexplained on the coins."""
+        slopes = []
+        for e, chance in chances.items():
+            if (effect := self.edits.get(e)) and task not in effect.origins:
+                slopes.append((effect, expected * ((e in on) - chance)))
+                arm = effect.on if e in on else effect.off
+                arm.count, arm.total = arm.count + 1, arm.total + reward
+        variance = self.levels.noise * expected * (1 - expected)
+        variance += sum([effect.variance * slope * slope for effect, slope in slopes])
+        for effect, slope in slopes:
+            effect.score += slope * (reward - expected + effect.shift * slope) / variance
+            effect.information += slope * slope / variance
+
+    def refresh(self) -> None:
+        """Refit the priors, and bring every edit's value up to date with its evidence."""
+        self.priors = self.dropped.given(self.edits.values())
+        cases, size, levels = self.panel.values(), len(self.panel), self.levels
+        self.unsolved = sum([case.unsolved for case in cases]) / size
+        self.mean = levels.low + levels.gap * sum([case.fixed for case in cases]) / size
+        for effect in self.edits.values():
+            effect.refit(self.priors)
+            effect.appraise(self.mean, levels.gap / size)
+        # Without the cap, the start would be credited with what the edits fix.
+        easy = min((sum([case.easy for case in cases]) + 0.2) / (size + 1), levels.opening)
+        self.easy_odds = easy / (1 - easy) * (1 + sum([e.odds for e in self.edits.values()]))
+
+    def insight(self, task: int, on: Set[int], chances: Mapping[int, float]) -> float:
+        """How much a rollout of this task would teach, with just these edits on."""
+        weights, present, total = self._fixers(task, on)
+        local = broad = 0.0
+        for e, chance in chances.items():
+            if (effect := self.edits.get(e)) and task not in effect.origins:
+                weight, general = weights[e], effect.general
+                rest = _rest(total, weight)
+                swing = 1 - (present - weight) / rest if e in on else present / rest
+                swing *= weight / (weight + general * rest)
+                local += general * (1 - general) * swing * swing
+                broad += effect.variance * chance * (1 - chance)
+        return self._worth(present / total, local * KNOWN_COINS, broad)
+
+    def _appraise(self, task: int) -> None:
+        case = self.panel[task]
+        weights, easy, total = self._fixers(task, frozenset())
+        present, sound, local, broad = easy, easy, 0.0, 0.0
+        for e, effect in self.edits.items():
+            weight, general, chance = weights[e], effect.general, effect.chance
+            present += weight * chance
+            sound += weight * (1 - effect.harm)
+            if task not in effect.origins:
+                credit = effect.credit[task] = weight / (weight + general * _rest(total, weight))
+                local += general * (1 - general) * credit * credit * (1 - credit)
+                broad += effect.variance * chance * (1 - chance)
+        case.easy, case.fixed, case.unsolved = easy / total, present / total, 1 - sound / total
+        case.interest = self._worth(case.fixed, local, broad) + 1e-4
+
+    def _worth(self, fixed: float, local: float, broad: float) -> float:
+        """The expected fall in the variance of the edits' values, up to a constant."""
+        gap = self.levels.gap
+        p = self.levels.low + gap * fixed
+        return (CURIOSITY * local * gap * gap + broad * p * p) / (p * (1 - p))
+
+    def _fixers(self, task: int, on: Set[int]) -> tuple[dict[int, float], float, float]:
+        """Posterior weights, with nobody's at 1: each edit's, those that are on, and all."""
+        case = self.panel[task]
+        evidence = case.edits
+        weights = {
+            e: evidence.get(e, 1.0) * (1.0 if task in effect.origins else effect.odds)
+            for e, effect in self.edits.items()
+        }
+        easy = case.start * self.easy_odds
+        present = easy + sum([weight for e, weight in weights.items() if e in on])
+        return weights, present, 1 + easy + sum(weights.values())
 
     def _enrol(self) -> None:
-        due = PANEL_START + self.observed // PANEL_PACE
-        while self.enrolled < min(due, self.tasks):
+        while self.enrolled < min(self.tasks, PANEL + self.levels.count // PANEL_PACE):
             self._case(self.enrolled)
             self.enrolled += 1
 
     def _case(self, task: int) -> Case:
         if task not in self.panel:
-            if len(self.panel) >= PANEL_MAX:
-                oldest = next(iter(self.panel))
-                del self.panel[oldest]
+            if len(self.panel) >= PANEL:
+                del self.panel[oldest := next(iter(self.panel))]
                 for effect in self.edits.values():
                     effect.credit.pop(oldest, None)
             self.panel[task] = Case()
-            if self.observed:
-                self._appraise_task(task)
+            if self.levels.count:
+                self._appraise(task)
         return self.panel[task]
 
-    def _fixers(self, task: int, case: Case) -> tuple[dict[int, float], float, float]:
-        evidence = case.edits
-        weights = {
-            e: evidence.get(e, 1.0) * (ORIGIN_ODDS if task in f.origins else f.odds)
-            for e, f in self.edits.items()
-        }
-        easy = case.start * self.easy_odds
-        return weights, easy, 1 + easy + sum(weights.values())
 
-    def _appraise_task(self, task: int) -> None:
-        if (case := self.panel.get(task)) is None:
-            return
-        weights, easy, total = self._fixers(task, case)
-        present, sound, local, broad = easy, easy, 0.0, 0.0
-        for e, f in self.edits.items():
-            w = weights[e]
-            rate = min(0.8, max(0.2, f.pays))
-            present += w * rate
-            sound += w * (1 - f.harm)
-            if task not in f.origins:
-                c = f.credit[task] = w / (w + f.general * max(1, total - w))
-                local += f.general * (1 - f.general) * c * c * (1 - c)
-                broad += f.variance * rate * (1 - rate)
-        case.easy, case.fixed, case.unsolved = easy / total, present / total, 1 - sound / total
-        gap = self.high - self.low
-        p = min(0.97, self.low + gap * case.fixed)
-        case.interest = (CURIOSITY * local * gap * gap + broad * p * p) / (p * (1 - p)) + 1e-4
-
-    def insight(self, task: int, on: Set[int], chances: Mapping[int, float]) -> float:
-        weights, easy, total = self._fixers(task, self.panel[task])
-        present = easy + sum(w for e, w in weights.items() if e in on)
-        gap = self.high - self.low
-        p = min(0.97, self.low + gap * present / total)
-        local = broad = 0.0
-        for e, chance in chances.items():
-            if (f := self.edits.get(e)) and task not in f.origins:
-                w, x = weights[e], e in on
-                rest = max(1, total - w)
-                swing = w / (w + f.general * rest) * (x - (present - w * x) / rest)
-                local += f.general * (1 - f.general) * swing * swing
-                broad += f.variance * chance * (1 - chance)
-        return (CURIOSITY2 * local * gap * gap + broad * p * p) / (p * (1 - p))
-
-    def refresh(self) -> None:
-        reach, broad = self.past_reach, self.past_broad
-        for f in self.edits.values():
-            reach, broad = _added(reach, f.reach), _added(broad, f.broad)
-        self.reach_prior, self.broad_prior = _shares(reach), _shares(broad)
-        cases = self.panel.values()
-        self.unsolved = sum(c.unsolved for c in cases) / len(cases)
-        self.mean = self.low + (self.high - self.low) * sum(c.fixed for c in cases) / len(cases)
-        for effect in self.edits.values():
-            self._refit(effect)
-            self._appraise_edit(effect)
-        share = min(
-            (sum(c.easy for c in cases) + 0.2) / (len(cases) + 1),
-            (self.opening + 1) / (min(self.observed, OPENING) + 2),
-        )
-        self.easy_odds = share / (1 - share) * (1 + sum(f.odds for f in self.edits.values()))
-
-    def _refit(self, f: Effect) -> None:
-        f.reach = _posterior(self.reach_prior, f.reach_fit)
-        f.broad = _posterior(
-            self.broad_prior, [b * f.score - b * b * f.information / 2 for b in BROAD]
-        )
-        f.odds = sum(a * w for a, w in zip(REACH, f.reach, strict=True))
-        f.general = 1 - f.reach[0] + 1e-12
-        pairs = list(zip(BROAD, f.broad, strict=True))
-        f.shift = sum(b * w for b, w in pairs)
-        f.variance = sum((b - f.shift) ** 2 * w for b, w in pairs)
-        f.harm = sum(w for b, w in pairs if b < 0)
-
-    def _appraise_edit(self, f: Effect) -> None:
-        mean, g = self.mean, f.general
-        gain = f.local = (self.high - self.low) * sum(f.credit.values()) / len(self.panel)
-        f.value = mean * f.shift + g * gain
-        f.spread = math.sqrt(mean * mean * f.variance + g * abs(1 - g) * gain * gain)
-        f.pays = sum(
-            w * (g * (mean * b + gain > f.rent) + (1 - g) * (mean * b > f.rent))
-            for b, w in zip(BROAD, f.broad, strict=True)
-        )
-
-
-def _added(first: Sequence[float], second: Sequence[float]) -> list[float]:
-    return [a + b for a, b in zip(first, second, strict=True)]
-
-
-def _shares(weights: Sequence[float]) -> list[float]:
-    total = sum(weights)
-    return [w / total for w in weights]
-
-
-def _posterior(prior: Sequence[float], fit: Sequence[float]) -> list[float]:
-    peak = max(fit)
-    return _shares([w * math.exp(x - peak) for w, x in zip(prior, fit, strict=True)])
+def _rest(total: float, weight: float) -> float:
+    """The other fixers' weight. It includes nobody's, which rounding could lose."""
+    return total - weight if total - weight > 1 else 1.0

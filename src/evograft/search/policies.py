@@ -83,16 +83,12 @@ class Unsolved:
 
     def sample(self, board: Board, candidates: Sequence[int]) -> int:
         panel = board.effects.panel
-        weights = [
-            (panel[task].unsolved ** POWER + 1e-6 if task in panel else 1.0)
-            / (1 + TIRE * board.attempts.get(task, 0) + board.busy.get(task, 0)) ** 2
+        weights = {
+            task: (panel[task].unsolved / (1 + board.attempts.get(task, 0))) ** 2 + 1e-6
             for task in candidates
-        ]
-        return board.random.choices(candidates, weights)[0]
-
-
-POWER = 2
-TIRE = 1
+        }
+        board.make_way(weights)
+        return board.random.choices(candidates, [*weights.values()])[0]
 
 
 class Optimistic:
@@ -108,11 +104,8 @@ class Optimistic:
             edit.id
             for edit in board.edits.values()
             if (edit.accepted and not edit.adds_only)
-            or (edit.adds_only and effects[edit.id].harm < HARM_BAR)
+            or (edit.adds_only and effects[edit.id].harm < 0.5)
         ]
-
-
-HARM_BAR = 0.5
 
 
 class Head:

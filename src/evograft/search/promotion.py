@@ -7,20 +7,24 @@ from collections.abc import Sequence
 
 from evograft.search.board import Board
 
-CLEAR = 2.0
-GATE = 0.5
-FEWEST = 8
-SHARE = 0.13
+CLEAR = 2.0  # a lead of this many standard errors ends the duel early
+GATE = 0.5  # the lead needed at the end: a useless dev passes under a third of the time
+POWER = 3  # pairs times the squared gain, for a dev that is as good as it seems to pass
+FEWEST = 6  # pairs
+SHARE = 0.13  # of the search's steps, at most
 
 
 class Duel:
     def pairs(self, board: Board) -> int:
-        gain = sum(max(0.0, f.value - f.rent) for f in board.effects.edits.values())
-        most = SHARE * (board.steps + (board.left or 0)) / 2
-        return int(max(FEWEST, min(most, 3 / max(gain, 0.01) ** 2)))
+        """The larger the gain seems, the fewer pairs it takes to confirm."""
+        gain = sum(max(0.0, e.value - e.rent) for e in board.effects.edits.values())
+        steps = board.steps + (board.left or 0)
+        fewest = min(FEWEST, 1 + steps // 10)
+        return int(max(fewest, min(SHARE * steps / 2, POWER / max(gain, 0.01) ** 2)))
 
     def confirms(self, board: Board, gains: Sequence[float], final: bool) -> bool | None:
-        lead = sum(gains) / math.sqrt(0.5 + sum(gain * gain for gain in gains))
+        # The small constant keeps graded rewards that hardly differ from looking decisive.
+        lead = sum(gains) / math.sqrt(0.01 + sum(gain * gain for gain in gains))
         if lead > CLEAR:
             return True
         return lead > GATE if final else None

@@ -25,15 +25,16 @@ class Streaks:
             if decision.kind == "proposed":
                 self.unusable = 0
             elif decision.kind == "committed":
-                self.fruitless = 0
+                self.fruitless = self.unusable = 0
             elif decision.kind == "rejected":
                 self.fruitless += 1
                 self.unusable += not decision.patch
 
-    def reason(self, limits: Limits) -> str | None:
+    def reason(self, limits: Limits, pending: bool) -> str | None:
         if limits.patience is not None and self.fruitless >= limits.patience * limits.n_workers:
             return "patience"
-        return "stalled" if self.unusable >= max(STALL, 2 * limits.n_workers) else None
+        stalled = self.unusable >= max(STALL, 2 * limits.n_workers)
+        return "stalled" if stalled and not pending else None  # a commit may yet change things
 
 
 @dataclass
@@ -51,7 +52,7 @@ class TargetCheck:
     def step(self, board: Board, target: float) -> Step | None:
         size = min(board.tasks, TARGET_TASKS)
         if self.on is None or self.finished == size or self._lost(size, target):
-            near = board.effects.observed >= 8 and board.effects.mean >= target - TARGET_NEAR
+            near = board.effects.levels.count >= 8 and board.effects.mean >= target - TARGET_NEAR
             if self.on == board.head or not near or self.spent > TARGET_SHARE * board.steps:
                 return None
             self.on, self.serial = board.head, self.serial + 1
