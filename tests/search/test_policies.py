@@ -165,6 +165,16 @@ def test_rounds_are_proposals_per_worker():
     assert (len(propose.calls), result.stop_reason, result.verdict) == (20, "rounds", "unchanged")
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_short_run_keeps_an_edit_that_fixes_few_tasks(seed):
+    def run(text, task):
+        return toy.run(text, task) if toy.colour(task) == "red" else "yes"
+
+    tasks = toy.tasks(60, ["red", *"abcd"])
+    result = toy.go(tasks=tasks, run=run, rounds=2, n_workers=2, max_calls=None, seed=seed)
+    assert "Handle red." in result.rendered
+
+
 def test_patience():
     dice = Random(0)
     result = toy.go(propose=lambda *_: f"Filler {dice.random()}", patience=2, max_calls=5_000)

@@ -21,10 +21,13 @@ Kind = Literal["proposed", "rejected", "committed", "reverted", "promoted", "dec
 
 @dataclass(frozen=True)
 class Limits:
-    """Everything that ends a run or bounds its pace. These may change when a run is resumed."""
+    """Everything that ends a run or bounds its pace. These may change when a run is resumed.
 
-    n_workers: int = 8
-    max_concurrency: int = 8
+    Limits that differ only in pace are equal: a change of pace is no reason to search again.
+    """
+
+    n_workers: int = field(default=8, compare=False)
+    max_concurrency: int = field(default=8, compare=False)
     rounds: int | None = None
     patience: int | None = None
     target_reward: float | None = None
@@ -32,7 +35,7 @@ class Limits:
     max_tokens: int | None = None
     max_cost: float | None = None
     max_seconds: float | None = None
-    call_timeout: float = 600.0
+    call_timeout: float = field(default=600.0, compare=False)
 
 
 @dataclass(frozen=True)

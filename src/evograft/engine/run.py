@@ -97,7 +97,8 @@ class _Session:
     async def finish(self) -> None:
         run, journal = self._run, self._journal
         self._record.open(run.start, run.limits)
-        journal.note(result=None, command=run.command or journal.fact("command"))
+        if run.command:
+            journal.note(command=run.command)
         try:
             self._emit("started", message=plan_of(run.split, run.limits, self._usage().calls))
             reason = await self._scheduler.run(self._report)
@@ -105,9 +106,9 @@ class _Session:
             with suppress(EvograftError):  # the fault may be that nothing can be written
                 journal.note(fault=describe(fault) if isinstance(fault, Exception) else None)
                 self._record.close()
-            fault.add_note(
-                f"The work so far is saved. To go on, call again with run_dir='{run.run_dir}'."
-            )
+            if self._usage().calls or not isinstance(fault, InputError):
+                again = f"call again with run_dir={str(run.run_dir)!r}"
+                fault.add_note(f"The work so far is saved. To go on, {again}.")
             raise
         self._record.close()
         if not self._usage().calls and (refusal := self._budget.refusal):
@@ -160,11 +161,11 @@ def _notes(measured: Measurement, usage: Usage, looks: int) -> list[str]:
         notes.append("No sealed task could be measured, so there is no score. Raise the budget.")
     if measured.lost:
         lost = counted(measured.lost, "sealed call")
-        notes.append(f"{lost} got no answer. Each such task is left out of both sides.")
+        notes.append(f"{lost} got no answer or no budget. Such tasks are left out of both sides.")
     if usage.failed:
         notes.append(
-            f"{counted(usage.failed, 'call')} failed, on {counted(measured.failed, 'sealed task')} "
-            "among others. A failed rollout scores 0."
+            f"{counted(usage.failed, 'call')} failed. A failed rollout scores 0, and "
+            f"{counted(measured.failed, 'sealed task')} had one."
         )
     if usage.lost:
         notes.append(f"{counted(usage.lost, 'attempt')} got no answer. None was scored.")

@@ -10,6 +10,7 @@ from evograft.core.protocols import Operator
 from evograft.core.steps import FUSE
 from evograft.methods.parts import Parts, Problem
 from evograft.operators.basic import Propose
+from evograft.operators.examples import Example
 from evograft.operators.fuse import Fuse, ModelFusion
 from evograft.operators.reflect import ROLE
 from evograft.operators.reflector import Reflector
@@ -41,7 +42,7 @@ def assemble(problem: Problem) -> Parts:
             'Add policies={"fusion": ModelFusion(model)}.'
         )
     check = getattr(strategy, "check", None)
-    search = EditSearch(
-        Artifact(start), len(problem.tasks), [*authors], policies, check, problem.seed
-    )
+    free = [name for name, author in authors.items() if isinstance(author, Example)]
+    tasks = len(problem.tasks)
+    search = EditSearch(Artifact(start), tasks, [*authors], free, policies, check, problem.seed)
     return Parts(search, operators, models)

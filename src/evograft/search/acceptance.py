@@ -38,6 +38,11 @@ class Pooled:
         for edit in board.edits.values():
             if edit.id in memory["passed"]:
                 ready.append(edit)
+            elif edit.is_example:
+                # A screen would say nothing. A strong model copies the answer, and a weak one
+                # misses it on just the hard tasks that most need examples.
+                memory["passed"].append(edit.id)
+                ready.append(edit)
             elif edit.id not in memory["screening"]:
                 memory["screening"].append(edit.id)
                 return Trial(edit.tasks[0], edit.base | edit.needs | {edit.id}, screens=edit.id)

@@ -43,7 +43,7 @@ class Aggregator:
         adds_only = not rivals and not any(change.removed for change in found)
         edit = board.edits[number] = Edit(
             number, diff.author, _summary(found), _patch(found), diff.reason,
-            diff.tasks, alive, needs, rivals, adds_only, fingerprint,
+            diff.tasks, alive, needs, rivals, adds_only, _example(found) is not None, fingerprint,
         )  # fmt: skip
         board.effects.add(number, diff.tasks, after.size - base.size)
         return edit
@@ -142,10 +142,16 @@ def _repeats(base: Artifact, found: list[Change]) -> bool:
     )
 
 
-def _summary(found: list[Change]) -> str:
+def _example(found: list[Change]) -> tuple[str, str] | None:
+    """Its input and output, if all that the change does is add one worked example."""
     instructions, examples = apart("\n".join(line for change in found for line in change.added))
-    if len(examples) == 1 and not instructions and not any(change.removed for change in found):
-        return 'Add the example "{}" -> "{}"'.format(*(one_line(side, 60) for side in examples[0]))
+    alone = len(examples) == 1 and not instructions and not any(c.removed for c in found)
+    return examples[0] if alone else None
+
+
+def _summary(found: list[Change]) -> str:
+    if example := _example(found):
+        return 'Add the example "{}" -> "{}"'.format(*(one_line(side, 60) for side in example))
     added = one_line(" ".join(line for change in found for line in change.added), 100)
     removed = one_line(" ".join(line for change in found for line in change.removed), 100)
     if added and removed:

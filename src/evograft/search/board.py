@@ -10,6 +10,7 @@ from typing import Any
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.protocols import Check
+from evograft.core.steps import MEASURE, Step
 from evograft.core.task import Rollout
 from evograft.core.weave import Weave
 from evograft.search.effects import Effects
@@ -31,6 +32,7 @@ class Edit:
     needs: set[int]  # edits whose lines it changes, and what they need in turn
     rivals: set[int]  # edits that change the same lines; never on together with it
     adds_only: bool
+    is_example: bool
     fingerprint: str
     accepted: bool = False
 
@@ -63,7 +65,9 @@ class Ruling:
 class Record:
     """How one operator's proposals have fared."""
 
+    free: bool = False  # it makes no call
     proposed: int = 0
+    writing: int = 0  # of those, how many are not back yet
     accepted: int = 0
 
 
@@ -85,6 +89,7 @@ class Board:
     drafts: int = 0  # proposals under way
     misses: int = 0  # attempts in a row at a new edit whose task passed, or whose diff was unusable
     counts_rounds: bool = False
+    budgeted: bool = False
     may_propose: bool = True
     random: Random = field(init=False)
     check: Check = field(init=False)
@@ -136,6 +141,14 @@ class Board:
             if self.fits(edit, on) and self.allowed(on | {edit.id}) is not None:
                 on.add(edit.id)
         return frozenset(on), self.weave.compose(on)
+
+    def step_for(self, trial: Trial) -> Step:
+        screened = self.edits.get(trial.screens or 0)
+        first = [*sorted(screened.needs), screened.id] if screened else []
+        on, artifact = self.together([*first, *sorted(trial.edits)])
+        chances = [*map(list, trial.chances.items())]
+        note = {"role": "trial", "on": sorted(on), "chances": chances, "screens": trial.screens}
+        return Step(MEASURE, artifact, (trial.task,), note=note)
 
     @staticmethod
     def fits(edit: Edit, on: Set[int]) -> bool:

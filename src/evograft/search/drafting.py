@@ -11,7 +11,7 @@ from evograft.core.records import dumps, loads
 from evograft.core.steps import FUSE, MEASURE, Decision, Outcome, Step
 from evograft.core.task import Rollout
 from evograft.search.aggregator import Aggregator
-from evograft.search.board import Board, Edit, Record
+from evograft.search.board import Board, Edit
 from evograft.search.policies import Policies
 
 OTHER_FAILURES = 3  # shown beside the main one, so that a reflector can see a pattern
@@ -66,7 +66,8 @@ class Drafting:
         drafts.failures = [rollout, *others][: OTHER_FAILURES + 1]
         shown = drafts.failures[: max(1, board.tasks // TASKS_PER_FAILURE_SHOWN)]
         operator = self._policies.proposal.choose(board, self._operators)
-        board.records.setdefault(operator, Record()).proposed += 1
+        record = board.records[operator]
+        record.proposed, record.writing = record.proposed + 1, record.writing + 1
         board.attempts[rollout.task] = board.attempts.get(rollout.task, 0) + 1
         inputs = {"rejected": self._aggregator.rejections}
         self._enqueue(replace(step, operator=operator, evidence=tuple(shown), inputs=inputs))
@@ -78,6 +79,8 @@ class Drafting:
 
     def proposed(self, step: Step, outcome: Outcome) -> list[Decision]:
         self._board.drafts -= 1
+        if step.operator != FUSE:
+            self._board.records[step.operator].writing -= 1
         if outcome.diff is None:
             return self._refuse(step, Rejected(outcome.rejection or "no_proposal", outcome.detail))
         lag = self._aggregator.version - step.note["dev"]

@@ -7,7 +7,7 @@ is a reason to stop proposing, the live edits get a last share of trials. While 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Literal
@@ -29,7 +29,7 @@ from evograft.core.steps import (
 from evograft.core.task import Rollout
 from evograft.core.weave import Weave
 from evograft.search.aggregator import Aggregator
-from evograft.search.board import Board, Trial
+from evograft.search.board import Board, Record, Trial
 from evograft.search.confirming import Confirmation
 from evograft.search.drafting import Drafting, Drafts
 from evograft.search.effects import Effects
@@ -62,17 +62,23 @@ class EditSearch:
         start: Artifact,
         tasks: int,
         operators: Sequence[str],
+        free: Container[str] = (),
         policies: Policies | None = None,
         check: Check | None = None,
         seed: int = 0,
     ) -> None:
+        """`operators` write the proposals. Those in `free` do so without a call."""
         self._operators, self._policies = operators, policies or Policies()
+        self._free = free
         self._check: Check = check or (lambda artifact: None)
-        self._adopt(State(Aggregator(Board(tasks, Weave.of(start), Effects(tasks))), start, seed))
+        board = Board(tasks, Weave.of(start), Effects(tasks))
+        self._adopt(State(Aggregator(board), start, seed))
 
     def _adopt(self, state: State) -> None:
         self._state, self._board = state, state.aggregator.board
         self._board.check, self._board.random = self._check, Random()
+        for name in self._operators:
+            self._board.records.setdefault(name, Record(free=name in self._free))
         self._drafting = Drafting(state.drafts, state.aggregator, self._policies, self._operators)
 
     def state(self) -> str:
@@ -147,6 +153,7 @@ class EditSearch:
         if state.target.reached:
             state.reason, state.last_step = "target_reward", board.steps
         horizons = [] if state.last_step is None else [state.last_step - board.steps]
+        board.budgeted = progress.left is not None
         if progress.left is not None:
             board.left = progress.left  # the promotion policy sizes its duel by this
             pairs = min(board.tasks, self._policies.promotion.pairs(board))
@@ -172,15 +179,7 @@ class EditSearch:
         if limits.target_reward and (step := state.target.step(board, limits.target_reward)):
             return step
         if trial := self._policies.acceptance.trial(board):
-            first = (
-                []
-                if trial.screens is None
-                else sorted(board.edits[trial.screens].needs | {trial.screens})
-            )
-            on, artifact = board.together([*first, *sorted(trial.edits)])
-            chances = [*map(list, trial.chances.items())]
-            note = {"role": "trial", "on": sorted(on), "chances": chances, "screens": trial.screens}
-            return Step(MEASURE, artifact, (trial.task,), note=note)
+            return board.step_for(trial)
         return self._drafting.probe() if board.may_propose else None
 
     def tell(self, step: Step, outcome: Outcome) -> list[Decision]:

@@ -14,7 +14,7 @@ from evograft.core.errors import InputError, unknown_name
 from evograft.core.protocols import Context
 from evograft.core.task import Rollout
 from evograft.search.acceptance import Pooled
-from evograft.search.board import Board, Edit, Record, Ruling, Trial
+from evograft.search.board import Board, Edit, Ruling, Trial
 from evograft.search.promotion import Duel
 
 
@@ -116,16 +116,20 @@ class Head:
 
 
 class Bandit:
-    """Thompson sampling on the share of each operator's proposals that pay."""
+    """Thompson sampling on the share of each operator's proposals that pay.
+
+    One that makes calls is passed over while several of its proposals are out. Were it slow and
+    useless, it would otherwise take half the slots before its first result showed it up.
+    """
 
     def choose(self, board: Board, operators: Sequence[str]) -> str:
         def promise(operator: str) -> float:
-            record = board.records.get(operator, Record())
-            hope = sum(
-                board.effects.edits[e.id].pays for e in board.pending if e.author == operator
-            )
-            good = record.accepted + hope
-            return board.random.betavariate(1 + good, 1 + max(0, record.proposed - good))
+            record = board.records[operator]
+            own = [board.effects.edits[e.id] for e in board.pending if e.author == operator]
+            good = record.accepted + sum(effect.pays for effect in own)
+            bad = max(0.0, record.proposed - record.writing - good)
+            doubt = 0.0 if record.free else max(0.0, record.writing - good)
+            return float(board.random.betavariate(1 + good, 1 + bad) / 2**doubt)
 
         return operators[0] if len(operators) == 1 else max(operators, key=promise)
 
