@@ -1,19 +1,55 @@
 """Improve prompts and agents by measuring every edit, and report a score that is true."""
 
-from evograft.agents import LLMAgent
-from evograft.api import evolve, evolve_async
-from evograft.core.artifact import Artifact, Diff
-from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
-from evograft.core.protocols import Strategy
-from evograft.core.task import Score, Task
-from evograft.dataloader import tasks_from
-from evograft.engine.events import Event
-from evograft.engine.result import Result
-from evograft.models import Price, claude, local_model, openai_compatible, scripted
-from evograft.operators.fuse import ModelFusion
-from evograft.operators.reflector import reflector
-from evograft.scoring import scorer
-from evograft.strategies import AppendRules, Components, KeyedRules, SingleSlot
+from typing import TYPE_CHECKING
+
+from evograft.core.lazy import exports
+
+if TYPE_CHECKING:
+    from evograft.agents import LLMAgent
+    from evograft.api import evolve, evolve_async
+    from evograft.core.artifact import Artifact, Diff
+    from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
+    from evograft.core.protocols import Strategy
+    from evograft.core.task import Score, Task
+    from evograft.dataloader import tasks_from
+    from evograft.engine.events import Event
+    from evograft.engine.result import Result
+    from evograft.models import Price, claude, local_model, openai_compatible, scripted
+    from evograft.operators.fuse import ModelFusion
+    from evograft.operators.reflector import reflector
+    from evograft.scoring import scorer
+    from evograft.strategies import AppendRules, Components, KeyedRules, SingleSlot
+else:
+    __getattr__ = exports(
+        __name__,
+        AppendRules="strategies",
+        Artifact="core.artifact",
+        Components="strategies",
+        Diff="core.artifact",
+        Event="engine.events",
+        EvograftError="core.errors",
+        InputError="core.errors",
+        KeyedRules="strategies",
+        LLMAgent="agents",
+        ModelFusion="operators.fuse",
+        Price="models",
+        Rejected="core.errors",
+        Result="engine.result",
+        RunStopped="core.errors",
+        Score="core.task",
+        SingleSlot="strategies",
+        Strategy="core.protocols",
+        Task="core.task",
+        claude="models",
+        evolve="api",
+        evolve_async="api",
+        local_model="models",
+        openai_compatible="models",
+        reflector="operators.reflector",
+        scorer="scoring",
+        scripted="models",
+        tasks_from="dataloader",
+    )
 
 __all__ = [
     "AppendRules",

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from evograft import SingleSlot, Task
-from evograft.cli import main
+from evograft.cli.app import run
 from tests import servers, toy
 from tests.servers import ModelServer
 
@@ -21,7 +21,7 @@ def cli(monkeypatch, capsys):
     def call(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["evograft", *map(str, arguments)])
         with pytest.raises(SystemExit) as leaving:
-            main()
+            run()
         printed = capsys.readouterr()
         assert leaving.value.code == status, printed.err
         return printed

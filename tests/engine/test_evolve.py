@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 
 import evograft
-from evograft import InputError, SingleSlot, Task, evolve, evolve_async, scorer
+from evograft import (
+    InputError,
+    SingleSlot,
+    Task,
+    dataloader,
+    evolve,
+    evolve_async,
+    models,
+    scorer,
+    scoring,
+)
 from evograft.engine.split import split_tasks
 from tests import toy
 
@@ -193,6 +203,8 @@ def test_a_folder_with_other_files_is_left_alone():
 
 def test_the_public_surface():
     assert len(evograft.__all__) <= 60
+    for package in (evograft, dataloader, models, scoring):
+        assert all(getattr(package, name) for name in package.__all__)
     assert inspect.signature(evolve) == inspect.signature(evolve_async)
     assert "held_out_frac" in inspect.signature(evolve).parameters
 
@@ -202,6 +214,7 @@ def test_plain_callables_need_only_the_standard_library():
     script = f"""
 import sys
 sys.path[:0] = {roots}
+from evograft import *
 from tests import toy
 assert toy.go().final_reward == 1
 loaded = {{name.partition(".")[0] for name in sys.modules}} - sys.stdlib_module_names

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from evograft.agents import LLMAgent
 from evograft.api.checks import check_function, check_number, checked_limits, checked_tasks
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
@@ -29,6 +28,9 @@ from evograft.methods.parts import Problem
 from evograft.operators.basic import measure
 from evograft.scoring.base import Scorer
 from evograft.strategies import SingleSlot
+
+if TYPE_CHECKING:
+    from evograft.agents import LLMAgent
 
 
 def prepare(

@@ -2,28 +2,35 @@
 
 import shutil
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+import click
 
 from evograft.cli.inspecting import read_best
-from evograft.cli.output import JsonFlag, RunArgument, command_line, put, put_diff, put_json, say
+from evograft.cli.output import (
+    PATH,
+    command_line,
+    json_flag,
+    put,
+    put_diff,
+    put_json,
+    run_argument,
+    say,
+)
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.merge import merge, unified
-from evograft.dataloader import read_text
 from evograft.engine.stored import Stored
 
 
-def apply(
-    run_dir: RunArgument,
-    to: Annotated[
-        Path | None, Option(metavar="FILE", help="By default, the file that was --start.")
-    ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the change only.")] = False,
-    force: Annotated[bool, Option("--force", help="Apply a result that is worse.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Merge the result into a file. What you have changed there since is kept."""
+@click.command()
+@run_argument
+@click.option("--to", type=PATH, metavar="FILE", help="By default, the file that was --start.")
+@click.option("--dry-run", is_flag=True, help="Show the change only.")
+@click.option("--force", is_flag=True, help="Apply a result that is worse.")
+@json_flag
+def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: bool) -> None:
+    """Merge the result into a file, keeping your own changes."""
+    from evograft.dataloader import read_text
+
     run = read_best(run_dir)
     target = to or _start_file(run)
     _mind_the_verdict(run, force)

@@ -1,12 +1,11 @@
 """The commands that only read a run, finished or not."""
 
 import sys
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
-from evograft.agents import LLMAgent
-from evograft.cli.output import JsonFlag, RunArgument, command_line, put, put_diff, put_json, say
+from evograft.cli.output import command_line, json_flag, put, put_diff, put_json, run_argument, say
 from evograft.cli.wording import decision_line, fates, result_fields, spend, summary, table
 from evograft.core.merge import unified
 from evograft.core.task import Task
@@ -16,7 +15,10 @@ from evograft.engine.stored import Stored, read_run
 UNCONFIRMED = "This run has not finished. This is its best so far, and it is unconfirmed."
 
 
-def status(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
+@click.command()
+@run_argument
+@json_flag
+def status(run_dir: Path, as_json: bool) -> None:
     """Say where a run stands."""
     run = read_run(run_dir)
     outcomes = count_outcomes(entry.decision for entry in run.history)
@@ -32,11 +34,11 @@ def status(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
     put(table([("State", run.state), *(summary(run.result) if run.result else rows)]))
 
 
-def log(
-    run_dir: RunArgument,
-    everything: Annotated[bool, typer.Option("--all", help="Rejected proposals too.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.command()
+@run_argument
+@click.option("--all", "everything", is_flag=True, help="Rejected proposals too.")
+@json_flag
+def log(run_dir: Path, everything: bool, as_json: bool) -> None:
     """List a run's decisions, with their evidence."""
     hidden = ("proposed",) if everything else ("proposed", "rejected")
     entries = [entry for entry in read_run(run_dir).history if entry.decision.kind not in hidden]
@@ -51,7 +53,10 @@ def log(
         put("No decision yet." if everything else "No edit was committed. --all shows the rest.")
 
 
-def diff(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
+@click.command()
+@run_argument
+@json_flag
+def diff(run_dir: Path, as_json: bool) -> None:
     """Show how the result differs from the start."""
     run = read_best(run_dir)
     patch = unified(run.start, run.best)
@@ -63,13 +68,11 @@ def diff(run_dir: RunArgument, as_json: JsonFlag = False) -> None:
         say("It is the same as the start.")
 
 
-def show(
-    run_dir: RunArgument,
-    messages: Annotated[
-        bool, typer.Option("--messages", help="As the JSON chat that was sent for each {input}.")
-    ] = False,
-    as_json: JsonFlag = False,
-) -> None:
+@click.command()
+@run_argument
+@click.option("--messages", is_flag=True, help="As the JSON chat that was sent for each {input}.")
+@json_flag
+def show(run_dir: Path, messages: bool, as_json: bool) -> None:
     """Print the result."""
     run = read_best(run_dir)
     texts = run.best
@@ -77,6 +80,8 @@ def show(
     if not isinstance(rendered, str) and len(texts) == 1:
         (rendered,) = texts.values()
     if messages:
+        from evograft.agents import LLMAgent
+
         put_json(LLMAgent.messages(rendered, Task("{input}")))
     elif as_json:
         put_json({"rendered": rendered, "artifact": texts, "confirmed": run.result is not None})
@@ -88,7 +93,7 @@ def show(
         sys.stdout.buffer.write(rendered.encode(errors="replace"))
 
 
-def read_best(run_dir: RunArgument) -> Stored:
+def read_best(run_dir: Path) -> Stored:
     run = read_run(run_dir)
     if run.result is None:
         say(UNCONFIRMED)

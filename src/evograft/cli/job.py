@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from evograft.scoring import infer_scorer, scorer
 from evograft.strategies import SingleSlot
 
 DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_START = "You are a helpful assistant."
 DEFAULT_CALLS = 600
 WORKERS, LOCAL_WORKERS = 8, 16  # a local model is quicker in larger batches
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
@@ -34,6 +34,7 @@ class Job:
     """The flags by name. A run's folder keeps them, so that `resume` needs none."""
 
     data: str
+    start: str
     prompt: str | None = None
     gold: str | None = None
     group: str | None = None
@@ -41,9 +42,8 @@ class Job:
     held_out: str | None = None
     held_out_frac: float = 0.3
     score: str | None = None
-    start: str = DEFAULT_START
     start_file: str | None = None
-    protect: list[str] | None = None
+    protect: Sequence[str] = ()
     goal: str | None = None
     model: str | None = None
     reflector: str | None = None
@@ -88,7 +88,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
         tasks,
         scorer(str(job.score), **options),
         agent=agent,
-        strategy=SingleSlot(job.start, protect=job.protect or ()),
+        strategy=SingleSlot(job.start, protect=job.protect),
         held_out=held_out,
         held_out_frac=job.held_out_frac,
         method=job.method,

@@ -6,15 +6,16 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
 
-RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+PATH = click.Path(path_type=Path)
+run_argument = click.argument("run_dir", metavar="RUN", type=PATH)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -36,7 +37,7 @@ def put(text: str = "") -> None:
 
 def put_diff(patch: str) -> None:
     for line in harmless(patch).split("\n"):
-        typer.secho(line, fg=_DIFF_COLOURS.get(line[:1]))
+        click.secho(line, fg=_DIFF_COLOURS.get(line[:1]))
 
 
 def put_json(value: Any) -> None:

@@ -74,12 +74,12 @@ class _Panel:
 
 
 @contextmanager
-def showing(max_calls: int | None) -> Iterator[Callable[[Event], None]]:
+def showing(max_calls: int | None, plan: bool) -> Iterator[Callable[[Event], None]]:
     with ExitStack() as stack:
         display = _Panel(stack, max_calls) if sys.stderr.isatty() else _Lines()
 
         def on_event(event: Event) -> None:
-            if event.kind == "started":
+            if event.kind == "started" and plan:
                 say(f"{event.message}\nRun folder: {event.run_dir}")
             display(event)
 

@@ -6,11 +6,8 @@ import re
 from itertools import product
 from typing import Any
 
-from evograft.agents import LLMAgent
 from evograft.core.task import Task
-from evograft.models import scripted
 from evograft.operators.reflector import reflector
-from evograft.scoring import scorer
 from evograft.strategies import SingleSlot
 
 TEAMS = {"invoice": "billing", "password": "security", "parcel": "shipping"}
@@ -19,13 +16,16 @@ COMPLAINTS = ("My {} is wrong.", "I lost my {}.", "Where is my {}?", "Please cha
 _RULE = re.compile(r"mention the (\w+) go to (\w+)")
 
 
-def _answer(prompt: str) -> str:
-    instructions, _, ticket = prompt.rpartition("Input:")
-    known = [team for topic, team in _RULE.findall(instructions) if topic in ticket]
+async def _run(prompt: str, task: Task) -> str:
+    known = [team for topic, team in _RULE.findall(prompt) if topic in task.prompt]
     return known[-1] if known else "general"
 
 
-def _reflect(prompt: str) -> str:
+async def _reward(task: Task, output: str) -> float:
+    return float(output == task.gold)
+
+
+async def _reflect(prompt: str) -> str:
     """Finds the right rule for three complaints in four, and writes filler for the other."""
     case = prompt[prompt.index("<case>") : prompt.index("</case>")]
     topic = next(topic for topic in TEAMS if topic in case)
@@ -41,13 +41,13 @@ def arguments() -> dict[str, Any]:
         Task(f"{opening} {complaint.format(topic)}", TEAMS[topic])
         for opening, complaint, topic in product(OPENINGS, COMPLAINTS, TEAMS)
     ]
-    propose = reflector(scripted(_reflect, name="simulated reflector"), examples=False)
     return {
         "tasks": tasks,
-        "reward": scorer("exact"),
-        "agent": LLMAgent(scripted(_answer, name="simulated model"), propose=propose),
+        "reward": _reward,
+        "run": _run,
+        "propose": reflector(_reflect, examples=False),
         "strategy": SingleSlot("Name the team that should get this ticket."),
-        "max_calls": 100,
-        "n_workers": 4,
+        "max_calls": 60,
+        "n_workers": 6,
         "asynchronous": False,
     }

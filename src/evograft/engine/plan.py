@@ -8,8 +8,8 @@ from evograft.engine.budget import SEALED_SHARE
 from evograft.engine.split import Split
 
 FEWEST_CALLS = 20  # one proposal, a few trials of it, its confirmation and two sealed pairs
-CALLS_PER_PROPOSAL = 15  # with its trials; from 10 to 40 in the benchmarks
-FEW_PROPOSALS = 8
+CALLS_PER_PROPOSAL = 20  # with its trials: a rough guide, since the search sets its own pace
+FEW_PROPOSALS = 5
 
 
 def plan_of(split: Split, limits: Limits, spent: int = 0) -> str:

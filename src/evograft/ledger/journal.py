@@ -77,40 +77,42 @@ class Journal:
                 "Upgrade evograft."
             )
         if write:
+            self.run("PRAGMA synchronous = OFF")  # only a new, empty file changes its mode
             self.run("PRAGMA journal_mode = WAL")
-            self.run("PRAGMA synchronous = NORMAL")  # safe against a kill, and 9 times as quick
+            self.run("PRAGMA synchronous = NORMAL")  # safe against a kill, with no wait at a commit
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except sqlite3.Error as error:
-                raise RunStopped(
-                    f"The journal {self.path} failed: {error}. Check that its disk has room."
-                ) from error
+    def _failure(self, error: sqlite3.Error) -> RunStopped:
+        return RunStopped(f"The journal {self.path} failed: {error}. Check that its disk has room.")
 
     def run(self, sql: str, *values: Any) -> int:
         """Write, and return the id of the row that was inserted."""
-        with self._guarded():
-            clean = [redact(value) if isinstance(value, str) else value for value in values]
-            return self._db.execute(sql, clean).lastrowid or 0
+        clean = [redact(value) if type(value) is str else value for value in values]
+        try:
+            with self._lock:
+                return self._db.execute(sql, clean).lastrowid or 0
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
 
     def rows(self, sql: str, *values: Any) -> list[Any]:
-        with self._guarded():
-            return self._db.execute(sql, values).fetchall()
+        try:
+            with self._lock:
+                return self._db.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """What is written inside commits as one, or not at all."""
-        with self._guarded():
-            self._db.execute("BEGIN IMMEDIATE")
-            with self._db:
+        try:
+            with self._lock, self._db:
+                self._db.execute("BEGIN IMMEDIATE")
                 yield
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
 
     def create(self, tasks: Iterable[tuple[str, str]], **facts: Any) -> None:
         with self.together():
