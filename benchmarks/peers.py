@@ -1,0 +1,45 @@
+"""The peers: black boxes from PyPI, each in a virtual environment of its own."""
+
+import json
+import os
+import subprocess
+import venv
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+VERSIONS = {"agentdescent": "0.7.0", "gepa": "0.1.4"}
+SETTINGS = {
+    "agentdescent, 8 workers": ("agentdescent", {"workers": 8, "validation": 0.3}),
+    "agentdescent, 4 workers, 15%": ("agentdescent", {"workers": 4, "validation": 0.15}),
+    "gepa, default search": ("gepa", {"selection": "pareto", "validation": 0.3}),
+    "gepa, greedy, 15%": ("gepa", {"selection": "current_best", "validation": 0.15}),
+}
+
+
+def python_of(peer):
+    return HERE / ".peers" / f"{peer}-{VERSIONS[peer]}" / "bin" / "python"
+
+
+def install():
+    for peer, version in VERSIONS.items():
+        python = python_of(peer)
+        ready = python.parents[1] / "installed"  # an interrupted install leaves the rest behind
+        if not ready.exists():
+            venv.create(ready.parent, clear=True, symlinks=True, with_pip=True)
+            subprocess.run([python, "-m", "pip", "install", "-q", f"{peer}=={version}"], check=True)
+            ready.touch()
+
+
+def run_peer(system, **job):
+    """Has `drivers.serve` do the job. The peer inherits no key, address or tracking setting."""
+    peer, settings = SETTINGS[system]
+    done = subprocess.run(
+        [python_of(peer), "-m", "benchmarks.drivers"],
+        input=json.dumps({"peer": peer, "settings": settings, **job}),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        cwd=HERE.parent,
+        env={"PATH": os.environ["PATH"], "DO_NOT_TRACK": "1"},
+    )
+    return json.loads(done.stdout.splitlines()[-1])
