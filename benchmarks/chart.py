@@ -32,7 +32,7 @@ def draw(world, untimed, timed, path):
         axes.set(xlim=0, ylim=(0, None if axes is size else 1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    figure.legend(loc="outside lower center", ncols=len(STYLES), frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(STYLES), frameon=False, fontsize="small")
     figure.suptitle(
         f"The simulated world '{world}'. Bands are one standard error. "
         "Busy is the share of the call slots in use during the timed runs."
