@@ -62,6 +62,7 @@ def test_a_users_own_strategy():
     [
         (SingleSlot("Rate {text} from 1 to 5"), "Rate from 1 to 3", "placeholder_lost"),
         (SingleSlot("Rate it from 1 to 5", protect="1 to 5"), "Rate it", "protected_text"),
+        (SingleSlot("Un cafe\u0301", protect="café"), "Un thé", "protected_text"),
         (AppendRules(max_chars=10), "A very long lesson.", "too_long"),
         (Components({"plan": ""}), {"plna": "x"}, "unknown_key"),
         (Components({"plan": ""}), "no name here", "unreadable"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from unicodedata import normalize
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, Rejected
@@ -36,13 +37,14 @@ class Frozen:
             for found in PLACEHOLDER.finditer(text)
         }
         for piece in [protect] if isinstance(protect, str) else protect:
-            keys = [key for key, text in start.items() if piece in text]
-            if not keys:
+            forms = piece, normalize("NFC", piece), normalize("NFD", piece)  # accents vary
+            places = [(key, form) for key, text in start.items() for form in forms if form in text]
+            if not places:
                 raise InputError(
                     f"The text to protect, {one_line(piece)!r}, is not in the start. "
                     "Copy it from there exactly."
                 )
-            self._kept.update({(key, piece): "protected_text" for key in keys})
+            self._kept.update(dict.fromkeys(places, "protected_text"))
 
     def check(self, artifact: Artifact) -> None:
         if artifact.size > self.max_chars:
