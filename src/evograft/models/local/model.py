@@ -21,10 +21,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 class LocalModel(Model):
     def __init__(self, name: str, max_tokens: int, temperature: float, device: str | None) -> None:
         super().__init__(name, max_tokens=max_tokens, temperature=temperature)
+        self._source = _source_of(name)
         if not (find_spec("torch") and find_spec("transformers")):
             raise missing_extra("A local model", "local")
         self.device = device
-        self._source = _source_of(name)
 
     def load(self) -> Self:
         """Load the weights now, rather than at the first request."""
