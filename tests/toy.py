@@ -42,7 +42,9 @@ def answer(prompt):
 
 
 def arguments(**changes):
+    """In lockstep unless a test says otherwise, so that timing cannot change the result."""
     usual = {"tasks": tasks(), "reward": reward, "run": run, "propose": propose}
+    usual["asynchronous"] = False
     return usual | {"strategy": AppendRules(START), "n_workers": 4, "max_calls": 200} | changes
 
 

@@ -13,7 +13,8 @@ from evograft.cli.app import run
 from tests import servers, toy
 from tests.servers import ModelServer
 
-EVOLVE = ("evolve", "rows.csv", "--model", "openai:toy", "--max-calls", "200", "--no-examples")
+UNSTEPPED = ("evolve", "rows.csv", "--model", "openai:toy", "--max-calls", "200", "--no-examples")
+EVOLVE = (*UNSTEPPED, "--lockstep")
 
 
 @pytest.fixture
@@ -129,7 +130,7 @@ def test_resume_extends_even_after_apply_but_not_on_changed_data(cli, finished):
 def test_a_signal_saves_the_run(cli, server, how):
     server.inject(*[None] * 30, servers.STALL)
     server.answer = lambda prompt: time.sleep(0.02) or toy.answer(prompt)
-    command = [sys.executable, "-m", "evograft", *EVOLVE, "--run-dir", "run"]
+    command = [sys.executable, "-m", "evograft", *UNSTEPPED, "--run-dir", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while len(server.requests) < 40 and process.poll() is None:
             time.sleep(0.01)

@@ -66,7 +66,9 @@ def capped_run(seed):
     caps = dict(dice.sample(sorted(caps.items()), dice.randint(1, 3)))
     model = scripted(answer, max_tokens=40, price=Price(1000, 1000))
     result = toy.go(
-        **through(model, dice.randint(1, 3)), n_workers=32, **{"max_calls": None} | caps
+        **through(model, dice.randint(1, 3)),
+        n_workers=32,
+        **{"max_calls": None, "asynchronous": bool(seed % 4)} | caps,
     )
     assert (result.usage.calls, result.usage.tokens) == (used["max_calls"], used["max_tokens"])
     return used | {"max_cost": used["max_tokens"] / 1000}, caps
@@ -126,6 +128,6 @@ def test_time_ends_a_run_whose_calls_hang():
 
 
 def test_time_leaves_room_for_the_sealed_measurement():
-    result = toy.go(**endless(), max_calls=None, max_seconds=2)
+    result = toy.go(**endless(), max_calls=None, max_seconds=3, asynchronous=True)
     assert result.stop_reason == "max_seconds"
     assert result.sealed_tasks > 0

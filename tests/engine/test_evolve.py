@@ -24,8 +24,9 @@ from evograft.engine.split import split_tasks
 from tests import toy
 
 
-def test_a_run_learns_and_reports_sealed_figures():
-    result = toy.go()
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_a_run_learns_and_reports_sealed_figures(asynchronous):
+    result = toy.go(asynchronous=asynchronous)
     assert (result.baseline_reward, result.final_reward, result.verdict) == (0, 1, "improved")
     assert 0 < result.gain_interval[0] < result.gain_interval[1] == 1
     assert result.sealed_tasks == 18
@@ -83,7 +84,7 @@ def slow_run(text, task):
 
 
 def test_lockstep_repeats_from_its_seed():
-    first, second, other = (toy.go(run=slow_run, asynchronous=False, seed=s) for s in (1, 1, 2))
+    first, second, other = (toy.go(run=slow_run, seed=s) for s in (1, 1, 2))
     assert first.history == second.history != other.history
 
 
@@ -105,19 +106,19 @@ def test_there_is_no_barrier():
             waited.append(len(run.calls))
         return toy.propose(*args)
 
-    toy.go(run=run, propose=propose)
+    toy.go(run=run, propose=propose, asynchronous=True)
     assert waited[1] >= waited[0] + 30
 
 
 def test_sealed_answers_change_no_decision():
     tasks = toy.tasks(80)
     run = toy.Counted(toy.run)
-    honest = toy.go(tasks=tasks, run=run, asynchronous=False, max_calls=300)
+    honest = toy.go(tasks=tasks, run=run, max_calls=300)
     sealed = {task.prompt for _, task in run.calls[-2 * honest.sealed_tasks :]}
     assert len(sealed) == 24
     assert not sealed & {task.prompt for _, task in run.calls[: -2 * honest.sealed_tasks]}
     flipped = [replace(task, gold="no") if task.prompt in sealed else task for task in tasks]
-    misled = toy.go(tasks=flipped, asynchronous=False, max_calls=300)
+    misled = toy.go(tasks=flipped, max_calls=300)
     assert (misled.history, misled.rendered) == (honest.history, honest.rendered)
     assert (honest.verdict, misled.verdict) == ("improved", "worse")
 

@@ -20,7 +20,7 @@ def served(server, attempts=10):
 
 def through(model):
     agent = LLMAgent(model, propose=reflector(model, examples=False))
-    return {"agent": agent, "run": None, "propose": None, "asynchronous": False}
+    return {"agent": agent, "run": None, "propose": None}
 
 
 def test_a_fifth_of_requests_failing_changes_no_decision():
@@ -107,7 +107,9 @@ def test_a_task_that_never_returns_is_left_out():
             release.wait()
         return toy.run(text, task)
 
-    result = toy.go(tasks=tasks[:45], held_out=tasks[45:], run=run, call_timeout=0.5)
+    result = toy.go(
+        tasks=tasks[:45], held_out=tasks[45:], run=run, call_timeout=1, asynchronous=True
+    )
     release.set()
     assert (result.final_reward, result.sealed_tasks) == (1, 14)
 
@@ -133,10 +135,10 @@ def test_a_bad_reward_late_in_a_run_loses_nothing(bad):
         return bad if len(run.calls) > 60 else toy.reward(task, output)
 
     with pytest.raises(RunStopped, match="a number from 0 to 1"):
-        toy.go(run=run, reward=reward, run_dir="run", asynchronous=False)
+        toy.go(run=run, reward=reward, run_dir="run")
     paid = len(run.calls)
-    result = toy.go(run=run, run_dir="run", asynchronous=False)
-    whole = toy.go(run=(fresh := toy.Counted(toy.run)), asynchronous=False)
+    result = toy.go(run=run, run_dir="run")
+    whole = toy.go(run=(fresh := toy.Counted(toy.run)))
     assert result.history == whole.history
     assert paid < len(run.calls) == len(fresh.calls)
 

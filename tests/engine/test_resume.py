@@ -21,7 +21,7 @@ def interrupted(calls, **changes):
 @pytest.mark.parametrize("stops", [(1,), (30, 70), (150,)])
 def test_a_resumed_lockstep_run_is_the_uninterrupted_run(stops):
     def through(model):
-        return {"agent": LLMAgent(model), "run": None, "propose": None, "asynchronous": False}
+        return {"agent": LLMAgent(model), "run": None, "propose": None}
 
     whole = toy.go(**through(scripted(toy.answer)))
     model = scripted(toy.answer)
@@ -112,7 +112,7 @@ def test_a_newer_format_is_refused():
 
 
 def test_saved_state_is_the_whole_state(monkeypatch):
-    whole = toy.go(asynchronous=False, **killing.WORLD)
+    whole = toy.go(**killing.WORLD)
     save = record.Record._save
 
     def save_and_reload(self):
@@ -121,7 +121,7 @@ def test_saved_state_is_the_whole_state(monkeypatch):
 
     monkeypatch.setattr(record, "SAVE_EVERY", 1)
     monkeypatch.setattr(record.Record, "_save", save_and_reload)
-    assert toy.go(asynchronous=False, **killing.WORLD).history == whole.history
+    assert toy.go(**killing.WORLD).history == whole.history
 
 
 @pytest.mark.parametrize("seed", range(6))

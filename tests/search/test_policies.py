@@ -15,7 +15,7 @@ def rewriting(text, task, output, reward):
 
 
 def overlapping(**changes):
-    usual = {"strategy": SingleSlot(toy.START), "propose": rewriting, "asynchronous": False}
+    usual = {"strategy": SingleSlot(toy.START), "propose": rewriting}
     return toy.go(**usual | {"max_calls": 500} | changes)
 
 
@@ -72,7 +72,6 @@ def test_stale_diffs_are_handled_by_policy(policy, evidence):
     result = toy.go(
         propose=lambda _, task, *__: f"{toy.rule(task)} ({task.prompt[-2:]})",
         policies={"acceptance": AcceptAll(), "staleness": policy},
-        asynchronous=False,
     )
     stale = [each.summary for each in result.history if each.reason == "stale"]
     assert bool(stale) == bool(evidence)
