@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected, unknown_name
@@ -38,42 +38,38 @@ class _Text:
         self._frozen.check(artifact)
 
 
-class SingleSlot(_Text):
+class _OneText(_Text):
+    key: ClassVar[str]
+
+    def __init__(
+        self,
+        initial_value: str = "",
+        *,
+        protect: str | Iterable[str] = (),
+        max_chars: int | None = None,
+    ) -> None:
+        super().__init__({self.key: initial_value}, protect, max_chars)
+
+    def render(self, artifact: Artifact) -> str:
+        return artifact[self.key]
+
+
+class SingleSlot(_OneText):
     """One text. `propose` returns the whole new text."""
 
-    def __init__(
-        self,
-        initial_value: str = "",
-        *,
-        protect: str | Iterable[str] = (),
-        max_chars: int | None = None,
-    ) -> None:
-        super().__init__({"prompt": initial_value}, protect, max_chars)
-
-    def render(self, artifact: Artifact) -> str:
-        return artifact["prompt"]
+    key = "prompt"
 
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
-        return Diff({"prompt": _text(reply)})
+        return Diff({self.key: _text(reply)})
 
 
-class AppendRules(_Text):
+class AppendRules(_OneText):
     """A growing list of lessons under a start text. `propose` returns one new lesson."""
 
-    def __init__(
-        self,
-        initial_value: str = "",
-        *,
-        protect: str | Iterable[str] = (),
-        max_chars: int | None = None,
-    ) -> None:
-        super().__init__({"rules": initial_value}, protect, max_chars)
-
-    def render(self, artifact: Artifact) -> str:
-        return artifact["rules"]
+    key = "rules"
 
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
-        return Diff({"rules": appended(artifact["rules"], _text(reply).strip())})
+        return Diff({self.key: appended(artifact[self.key], _text(reply).strip())})
 
 
 class KeyedRules(_Text):
