@@ -174,6 +174,17 @@ def test_a_short_run_keeps_an_edit_that_fixes_few_tasks(seed):
     assert "Handle red." in result.rendered
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_with_few_tasks_an_edit_that_fixes_only_its_own_is_kept(seed):
+    held_out = [Task(f"{name} other", "yes") for name in toy.COLOURS]
+    result = toy.go(tasks=toy.tasks(5), held_out=held_out, rounds=3, max_calls=None, seed=seed)
+    assert result.final_reward == 1
+
+
+def test_many_workers_do_not_spend_a_small_budget_on_proposals_alone():
+    assert "Handle" in toy.go(max_calls=40, n_workers=32).rendered
+
+
 def test_patience():
     dice = Random(0)
     result = toy.go(propose=lambda *_: f"Filler {dice.random()}", patience=2, max_calls=5_000)

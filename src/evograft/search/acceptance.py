@@ -18,6 +18,7 @@ LONGEST_TRIAL = 2_000  # rollouts, after which an edit is ruled on as it stands
 LAST_CALL = 0.1  # of the steps so far: with less left, a new edit could not be tested
 BROAD_STEPS = 1_500  # pass-or-fail rollouts that it takes to tell small broad effects apart
 STEPS_PER_PROPOSAL = 25  # the slowest pace, in a run that is counted in rounds
+FEW_TASKS = 20  # below this, an edit often has no other task to show itself on, so its own counts
 APPETITE = 1.5  # on the share of unsolved tasks, which counts on pending edits and so runs low
 WEAR = 0.15  # a task's worth falls with each visit: at temperature 0, a repeat is little news
 
@@ -144,6 +145,8 @@ def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
     effect = effects[edit.id]
     above = sum(max(0.0, effects[other.id].value) for other in board.dependants(edit.id))
     profit = effect.value + above - effect.rent
+    if board.tasks < FEW_TASKS:
+        profit += board.effects.levels.gap / board.tasks
     if final:  # one that falls short stays pending, in case the run is extended
         return profit > 0 if profit > 0 or edit.accepted else None
     if not edit.accepted and effect.on.count + effect.off.count > LONGEST_TRIAL:

@@ -38,6 +38,7 @@ from evograft.search.stopping import Streaks, TargetCheck
 
 SETTLING_STEPS = 40  # after the last proposal, and as many again as the next constant gives
 SETTLING_STEPS_PER_EDIT = 12
+STEPS_PER_DRAFT = 5  # a probe, a proposal, a screen and two trials: more would go untested
 OVERLAP = 0.02  # of all steps: results that may still be out when the last rulings are made
 
 
@@ -159,9 +160,10 @@ class EditSearch:
             pairs = min(board.tasks, self._policies.promotion.pairs(board))
             horizons.append(progress.left - 2 * pairs)
         board.left = max(0, min(horizons)) if horizons else None
+        affordable = limits.n_workers if board.left is None else 1 + board.left // STEPS_PER_DRAFT
         board.may_propose = (
             state.reason is None
-            and board.drafts < limits.n_workers
+            and board.drafts < min(limits.n_workers, affordable)
             and (wanted is None or board.proposed + state.drafts.probing < wanted)
         )
 
