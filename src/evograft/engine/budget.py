@@ -15,6 +15,7 @@ SEALED_SHARE = 0.2  # the most of any cap that is kept for the final measurement
 MARGIN = 1.25  # on forecasts of tokens, cost and time: the result is longer than the usual trial
 SPAN = 50  # steps over which the use of one step is averaged, so that it follows a growing prompt
 CAPS = ("max_calls", "max_tokens", "max_cost", "max_seconds")
+CALLS, TOKENS, COST, SECONDS = range(len(CAPS))
 
 
 class OverBudget(Rejected):
@@ -72,10 +73,10 @@ class Budget:
         A request that would fit once those in flight have shown their real use waits for them.
         """
         with self._settled:
-            for i in (1, 2):
+            for i in (TOKENS, COST):
                 self.pace.largest_hold[i] = max(self.pace.largest_hold[i], worst[i])
             while (over := self._exceeded(worst, sealed)) is not None:
-                if over in (0, 3) or not self._holds:
+                if over in (CALLS, SECONDS) or not self._holds:
                     raise self.refuse(CAPS[over], sealed, (*worst, 0)[over])
                 self._settled.wait(1)
             self._charged = self._charged.plus(worst)
@@ -96,7 +97,7 @@ class Budget:
         return refusal
 
     def seconds_left(self, sealed: bool) -> float:
-        return self._ceiling(3, sealed) - self.seconds
+        return self._ceiling(SECONDS, sealed) - self.seconds
 
     def record(self, used: Spend, seconds: float, measured: bool) -> None:
         """Forecasts go by the steps that measure: most of a search, and all that follows it."""
@@ -112,8 +113,8 @@ class Budget:
 
     def progress(self, in_flight: int) -> Progress:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
-        calls = self._caps[0]
-        reserve = 0.0 if self._spent_out else SEALED_SHARE * calls / self.pace.each[0]
+        calls = self._caps[CALLS]
+        reserve = 0.0 if self._spent_out else SEALED_SHARE * calls / self.pace.each[CALLS]
         return Progress(self.limits, in_flight, _whole(left), _whole(reserve))
 
     def tightest(self) -> str:
@@ -124,22 +125,23 @@ class Budget:
         pace = self.pace
         used = (*Spend(*pace.total).plus(self._wasted), self.seconds)
         room = [self._ceiling(i, False) - used[i] - pace.largest_hold[i] for i in range(4)]
-        return [
-            room[i] / (pace.each[i] * (MARGIN if i else 1)) if pace.each[i] else math.inf
-            for i in range(4)
-        ]
+        return [room[i] / self._forecast(i) if pace.each[i] else math.inf for i in range(4)]
+
+    def _forecast(self, i: int) -> float:
+        return self.pace.each[i] * (1 if i == CALLS else MARGIN)
 
     def _ceiling(self, i: int, sealed: bool) -> float:
         cap = self._caps[i]
         if sealed or cap == math.inf:
             return cap
-        rollouts = 2 * self._sealed + (2 * self.limits.max_concurrency if i == 3 else 0)
-        wanted = rollouts * self.pace.each[i] * (MARGIN if i else 1)
+        rollouts = 2 * self._sealed + (2 * self.limits.max_concurrency if i == SECONDS else 0)
+        wanted = rollouts * self._forecast(i)
         return cap - min(SEALED_SHARE * cap, wanted)
 
     def _exceeded(self, worst: Spend, sealed: bool) -> int | None:
         after = (*self._charged.plus(worst), self.seconds)
-        return next((i for i in (0, 3, 1, 2) if after[i] > self._ceiling(i, sealed)), None)
+        order = CALLS, SECONDS, TOKENS, COST  # first the caps that waiting cannot help
+        return next((i for i in order if after[i] > self._ceiling(i, sealed)), None)
 
 
 def _whole(steps: float) -> int | None:
