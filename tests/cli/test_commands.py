@@ -143,10 +143,22 @@ def test_a_signal_saves_the_run(cli, server, how):
 
 def test_a_dry_run_shows_the_plan_and_a_prompt_with_no_call(cli, server):
     printed = cli(*EVOLVE, "--dry-run", "--start", "start.md").out
-    assert "36 measure the start and the result on 18 sealed tasks" in printed
+    assert "36 to measure the start and the result on 18 sealed tasks" in printed
+    assert re.search(r"Total +(199|200) +[\d,]+ +unknown", printed)
     assert re.search(r"Be kind.\n\nInput: \w+ item \d+\nOutput:", printed)
     assert not server.requests
     assert not Path(".evograft").exists()
+
+
+def test_a_dry_run_itemises_what_a_cost_cap_buys(cli, server):
+    flags = "--model", "openai:toy", "--price", "10,10", "--max-cost", "0.5", "--dry-run", "--json"
+    items = json.loads(cli("evolve", "rows.csv", *flags).out)["estimate"]
+    total = items.pop("total")
+    assert total["cost"] == pytest.approx(0.5, abs=0.01)
+    assert total["tokens"] == pytest.approx(50_000, rel=0.02)
+    assert total["calls"] == sum(item["calls"] for item in items.values())
+    judged = json.loads(cli("evolve", "rows.csv", *flags, "--score", "judge").out)["estimate"]
+    assert judged["sealed"]["calls"] == 2 * items["sealed"]["calls"]
 
 
 @pytest.mark.parametrize(

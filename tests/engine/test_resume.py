@@ -92,6 +92,10 @@ def test_another_model_is_refused_before_it_is_called():
     with pytest.raises(InputError, match="used the model big, and now uses small"):
         toy.go(run_dir="run", **through(small))
     assert not small.requests
+    warm = scripted(toy.answer, name="big")
+    warm.temperature = 0.7
+    with pytest.raises(InputError, match=r"now uses big at temperature 0\.7"):
+        toy.go(run_dir="run", **through(warm))
     assert toy.go(run_dir="run", **through(scripted(toy.answer, name="big"))).final_reward == 1
 
 
@@ -135,8 +139,11 @@ def test_a_full_disk_leaves_the_run_resumable(tmp_path):
     assert killing.finish(tmp_path, lockstep=False).final_reward > 0.5
 
 
-def test_a_torn_last_record_is_dropped(tmp_path):
+def test_a_torn_last_record_is_dropped_and_that_is_said(tmp_path):
     killing.kill_after(killing.start(tmp_path, lockstep=False), tmp_path, calls=60)
     with (tmp_path / "run/journal.sqlite-wal").open("r+b") as log:
         log.truncate(log.seek(0, 2) - 2_000)
-    assert killing.finish(tmp_path, lockstep=False).final_reward > 0.5
+    events = []
+    result = toy.go(**killing.WORLD, run_dir=tmp_path / "run", on_event=events.append)
+    assert result.final_reward > 0.5
+    assert "last record was cut short" in events[0].message

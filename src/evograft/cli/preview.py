@@ -1,25 +1,74 @@
-"""`--dry-run`: what a run would do, with no call."""
+"""`--dry-run`: what a run would do and cost, with no call."""
 
 from __future__ import annotations
+
+import math
+from statistics import fmean
 
 from evograft.agents import LLMAgent
 from evograft.cli.output import put, put_json
 from evograft.cli.wording import dollars
-from evograft.core.chat import Request
-from evograft.engine.plan import plan_of
+from evograft.core.task import Rollout, Task
+from evograft.engine.plan import Purchase, plan_of, purchase
 from evograft.engine.run import Run
-from evograft.models.local import LocalModel
+from evograft.ledger.calls import Spend
+from evograft.models import Model
+from evograft.models.prices import CHARACTERS_PER_TOKEN
+from evograft.operators.reflect import ROLE, reflection_prompt
+from evograft.scoring.judge import PROMPT, Judge
+from evograft.search.drafting import OTHER_FAILURES
+
+REMARK_CHARS = 400  # a reflector's edit, or a judge's reasons
+SAMPLE = 100  # tasks whose lengths are averaged
+ASSUMED = (
+    "Tokens and cost assume the start prompt, and replies as long as the right answers. "
+    "Both grow as the prompt does, or if the model reasons first. Caps hold regardless."
+)
 
 
 def preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
-    plan, model = plan_of(run.split, run.limits), agent.model
-    messages = agent.messages(run.render(run.start), run.split.unsealed[0])
-    prompt = "\n\n".join(message["content"] for message in messages)
-    cost: float | None = 0.0
-    if not isinstance(model, LocalModel):
-        cost = model.worst_case(Request(tuple(messages))).cost
+    author, tasks = run.world.models[ROLE], run.split.unsealed[:SAMPLE]
+    answer = fmean(len(task.gold_text) or REMARK_CHARS for task in tasks)
+    rollout = _request(agent.model, fmean(len(_prompt(run, agent, t)) for t in tasks), answer)
+    if isinstance(run.world.reward, Judge):
+        graded = len(PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
+        rollout = rollout.plus(_request(author, graded, REMARK_CHARS))
+    cases = [(task, Rollout(0, "ok", task.gold_text)) for task in tasks[: OTHER_FAILURES + 1]]
+    proposal = _request(author, len(reflection_prompt(run.start, cases, (), "")), REMARK_CHARS)
+    priced = not math.isnan(rollout.cost + proposal.cost)
+    if not priced:
+        rollout, proposal = rollout._replace(cost=0), proposal._replace(cost=0)
+    bought = purchase(run.split, run.limits, rollout, proposal)
+    items = {
+        name: {"calls": round(calls), "tokens": round(tokens), "cost": cost if priced else None}
+        for name, (calls, tokens, cost) in _items(bought, rollout, proposal).items()
+    }
+    plan, prompt = plan_of(run.split, run.limits, bought), _prompt(run, agent, tasks[0])
     if as_json:
-        put_json({"plan": plan, "limits": run.limits, "prompt": prompt, "max_prompt_cost": cost})
+        put_json({"plan": plan, "limits": run.limits, "estimate": items, "prompt": prompt})
         return
-    price = "has no known price (--price)" if cost is None else f"costs at most {dollars(cost)}"
-    put(f"{plan}\nNo call was made. A first prompt, which {price}:\n\n{prompt}")
+    put(f"{plan}\n\n{'':<12}{'Calls':>10}{'Tokens':>14}{'Cost':>12}")
+    for name, item in items.items():
+        cost = dollars(item["cost"] or 0) if priced else "unknown"
+        put(f"{name.capitalize():<12}{item['calls']:>10,}{item['tokens']:>14,}{cost:>12}")
+    put(f"\n{ASSUMED}" + ("" if priced else " A model has no known price: see --price."))
+    put(f"No call was made. A first prompt:\n\n{prompt}")
+
+
+def _prompt(run: Run, agent: LLMAgent, task: Task) -> str:
+    return "\n\n".join(each["content"] for each in agent.messages(run.render(run.start), task))
+
+
+def _request(model: Model, sent: float, received: float) -> Spend:
+    """For a request and a reply of so many characters. An unknown cost is NaN."""
+    tokens = math.ceil(sent / CHARACTERS_PER_TOKEN), math.ceil(received / CHARACTERS_PER_TOKEN)
+    cost = model.cost(*tokens)
+    return Spend(1, sum(tokens), math.nan if cost is None else cost)
+
+
+def _items(bought: Purchase | None, rollout: Spend, proposal: Spend) -> dict[str, Spend]:
+    if bought is None:
+        return {"a proposal": proposal, "a rollout": rollout}
+    proposals, trials, sealed = map(Spend().plus, (proposal, rollout, rollout), bought)
+    total = proposals.plus(trials).plus(sealed)
+    return {"proposals": proposals, "trials": trials, "sealed": sealed, "total": total}

@@ -65,6 +65,9 @@ class Endpoint(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def temperature(self) -> float | None: ...
+
     def send(self, request: Request) -> Reply:
         """Make one attempt, or raise `ProviderError`."""
 

@@ -84,8 +84,11 @@ class Accounts:
             self.totals.add(status, 1, tokens, cost)
             tab.used = tab.used.plus(used)
 
-    def vouch_for(self, purpose: str, model: str) -> None:
+    def vouch_for(self, purpose: str, endpoint: Endpoint) -> None:
         """Scores from one model say nothing about another, so a resume may not swap it."""
+        model = endpoint.name
+        if endpoint.temperature is not None:
+            model += f" at temperature {endpoint.temperature:g}"
         with self._lock:
             known = self._models.setdefault(purpose, [])
             if model not in known:
@@ -161,7 +164,7 @@ class CallMeter:
             accounts.waive(prepaid)
         if recorded:
             return loads(Reply, recorded.reply)
-        accounts.vouch_for(self._purpose, endpoint.name)
+        accounts.vouch_for(self._purpose, endpoint)
         bound = endpoint.worst_case(request)
         accounts.require_known(bound.tokens, bound.cost, endpoint.name)
         worst = Spend(int(not retry), bound.tokens or 0, bound.cost or 0)

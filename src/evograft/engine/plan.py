@@ -2,40 +2,55 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from evograft.core.steps import Limits
 from evograft.core.text import counted
 from evograft.engine.budget import SEALED_SHARE
 from evograft.engine.split import Split
+from evograft.ledger.calls import Spend
 
 FEWEST_CALLS = 20  # one proposal, a few trials of it, its confirmation and two sealed pairs
-CALLS_PER_PROPOSAL = 20  # with its trials: a rough guide, since the search sets its own pace
+TRIALS_PER_PROPOSAL = 19  # a rough guide, since the search sets its own pace
 FEW_PROPOSALS = 5
 
 
-def plan_of(split: Split, limits: Limits, spent: int = 0) -> str:
+class Purchase(NamedTuple):
+    """How many steps of each kind."""
+
+    proposals: int
+    trials: int
+    sealed: int
+
+
+def purchase(split: Split, limits: Limits, rollout: Spend, proposal: Spend) -> Purchase | None:
+    """What the tightest limit buys, if one step uses this much. None if no limit says."""
+    limited = limits.max_calls, limits.max_tokens, limits.max_cost
+    caps = [(cap, i) for i, cap in enumerate(limited) if cap is not None and rollout[i]]
+    pairs = min([len(split.sealed), *(int(SEALED_SHARE * cap / rollout[i] / 2) for cap, i in caps)])
+    tested = proposal.plus(rollout, TRIALS_PER_PROPOSAL)
+    affordable = [(cap - 2 * pairs * rollout[i]) / tested[i] for cap, i in caps]
+    if limits.rounds is not None:
+        affordable.append(limits.rounds * limits.n_workers)
+    if not affordable:
+        return None
+    proposals = min(affordable)
+    return Purchase(round(proposals), int(proposals * TRIALS_PER_PROPOSAL), 2 * pairs)
+
+
+def plan_of(split: Split, limits: Limits, bought: Purchase | None = None) -> str:
     sealed = len(split.sealed)
     lines = [f"{counted(len(split.unsealed), 'task')} to learn from, and {sealed:,} sealed."]
     if split.left_out:
         lines.append(
             f"Left out: {counted(split.left_out, 'task')} that also appear among the held-out ones."
         )
-    if spent:
-        lines.append(f"Resuming after {counted(spent, 'call')}.")
-    if limits.max_calls is not None:
-        pairs = min(sealed, int(SEALED_SHARE * limits.max_calls / 2))
-        search = limits.max_calls - 2 * pairs
-        proposals = max(1, search // CALLS_PER_PROPOSAL)
+    if bought := bought or purchase(split, limits, Spend(calls=1), Spend(calls=1)):
         lines.append(
-            f"Of {limits.max_calls:,} calls, {2 * pairs:,} measure the start and the result on "
-            f"{counted(pairs, 'sealed task')}. The other {search:,} write and test about "
-            f"{counted(proposals, 'proposal')}."
+            f"The limits allow about {counted(bought.proposals, 'proposal')}, "
+            f"{counted(bought.trials, 'rollout')} to test them, and {bought.sealed:,} to measure "
+            f"the start and the result on {counted(bought.sealed // 2, 'sealed task')}."
         )
-        if proposals < FEW_PROPOSALS:
+        if bought.proposals < FEW_PROPOSALS:
             lines.append("That is very few: expect little gain and a wide interval.")
-    if limits.rounds is not None:
-        proposals = limits.rounds * limits.n_workers
-        lines.append(
-            f"{counted(limits.rounds, 'round')}: up to {counted(proposals, 'proposal')}, or about "
-            f"{proposals * CALLS_PER_PROPOSAL:,} calls, and {2 * sealed:,} for the sealed tasks."
-        )
     return "\n".join(lines)

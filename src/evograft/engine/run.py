@@ -100,7 +100,7 @@ class _Session:
         if run.command:
             journal.note(command=run.command)
         try:
-            self._emit("started", message=plan_of(run.split, run.limits, self._usage().calls))
+            self._emit("started", message=self._opening())
             reason = await self._scheduler.run(self._report)
         except BaseException as fault:
             with suppress(EvograftError):  # the fault may be that nothing can be written
@@ -114,6 +114,14 @@ class _Session:
         if not self._usage().calls and (refusal := self._budget.refusal):
             raise InputError(refusal.advice(run.limits))
         self._save_result(self._budget.tightest() if reason == "budget" else reason)
+
+    def _opening(self) -> str:
+        lines = [plan_of(self._run.split, self._run.limits)]
+        if calls := self._usage().calls:
+            lines.append(f"Resuming after {counted(calls, 'call')}.")
+        if self._journal.was_torn:
+            lines.append("The journal's last record was cut short, so the one before it is used.")
+        return "\n".join(lines)
 
     def _save_result(self, reason: str) -> None:
         measured, best, usage = self._search.measurement(), self._search.best(), self._usage()

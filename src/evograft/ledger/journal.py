@@ -18,6 +18,7 @@ from evograft.core.secrets import redact
 from evograft.core.steps import Decision, Outcome, Step
 
 FORMAT = 1
+PAGE_BYTES = 4096
 SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
     "CREATE TABLE tasks (id INTEGER PRIMARY KEY, digest TEXT NOT NULL, task TEXT NOT NULL)",
@@ -64,6 +65,7 @@ class Journal:
     def __init__(self, path: Path, *, write: bool) -> None:
         self.path = path
         self._lock = threading.RLock()
+        self.was_torn = write and _is_torn(path.with_name(f"{path.name}-wal"))
         try:
             uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'ro'}"
             self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
@@ -78,6 +80,7 @@ class Journal:
             )
         if write:
             self.run("PRAGMA synchronous = OFF")  # only a new, empty file changes its mode
+            self.run(f"PRAGMA page_size = {PAGE_BYTES}")
             self.run("PRAGMA journal_mode = WAL")
             self.run("PRAGMA synchronous = NORMAL")  # safe against a kill, with no wait at a commit
 
@@ -172,3 +175,9 @@ class Journal:
     def history(self) -> list[Entry]:
         rows = self.rows("SELECT decision, time, calls FROM decisions ORDER BY id")
         return [Entry(loads(Decision, decision), time, calls) for decision, time, calls in rows]
+
+
+def _is_torn(log: Path) -> bool:
+    """Whether SQLite's log ends inside a record. SQLite drops such a record without a word."""
+    header, record = 32, 24 + PAGE_BYTES
+    return log.exists() and max(0, log.stat().st_size - header) % record != 0

@@ -11,6 +11,7 @@ from typing import Any
 from evograft.core.chat import Message, Reply, ReplyUsage, Request, current_meter
 from evograft.core.errors import CutOff, InputError, ProviderError
 from evograft.core.threads import in_thread
+from evograft.models.prices import ListPrice, Price, Tokens
 from evograft.models.retries import Retries
 
 DEFAULT_MAX_TOKENS = 4096
@@ -21,6 +22,8 @@ class Model(ABC):
 
     A new kind of model implements `send`, and `worst_case` if it can tell.
     """
+
+    _price: Price | ListPrice | None = None
 
     def __init__(
         self,
@@ -100,6 +103,10 @@ class Model(ABC):
     def worst_case(self, request: Request) -> ReplyUsage:
         """The most that one attempt at this request can use."""
         return ReplyUsage()
+
+    def cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        """The US dollars that so many tokens cost, or None if the price is unknown."""
+        return self._price.cost(Tokens(input_tokens, output_tokens)) if self._price else None
 
     def _token_limit(self, request: Request) -> int:
         return self.max_tokens if request.max_tokens is None else request.max_tokens

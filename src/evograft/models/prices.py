@@ -13,6 +13,8 @@ from evograft.core.errors import InputError
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
+CHARACTERS_PER_TOKEN = 4  # roughly, in English
+
 
 @dataclass(frozen=True)
 class Tokens:

@@ -11,13 +11,12 @@ from evograft.core.errors import InputError, ProviderError
 from evograft.core.text import counted
 from evograft.models.base import DEFAULT_MAX_TOKENS, Model
 from evograft.models.messages import prompt_of, tidied
-from evograft.models.prices import Price, Tokens, check_price, priced
+from evograft.models.prices import CHARACTERS_PER_TOKEN, Price, Tokens, check_price, priced
 from evograft.models.retries import Retries
 
 Line = str | Reply | BaseException
 Script = str | Sequence[Line] | Callable[[str], str | Reply]
 
-CHARACTERS_PER_TOKEN = 4
 _turns = threading.Lock()  # not on the model, which must pickle
 
 

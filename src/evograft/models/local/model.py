@@ -56,6 +56,9 @@ class LocalModel(Model):
         _, tokens = self._encode(self._loaded(), request)
         return ReplyUsage(len(tokens), self._token_limit(request), 0.0)
 
+    def cost(self, input_tokens: int, output_tokens: int) -> float:
+        return 0.0
+
     def _loaded(self) -> Loaded:
         try:
             return load(self._source, self.device)
