@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from evograft.core.task import Rollout
 from evograft.search.board import Board, Edit, Ruling, Trial
 
 SURE = 0.9  # an edit this likely to pay is committed
-HOPE = 3  # rents that an edit must still have a fair chance of earning, to keep its place
-RIVAL_LOAD = 4  # rival edits take turns, so each one fills more of the pool
-RIVAL_CHANCE = 0.8  # ... and its turn is mostly spent with it on
+HOPE = 1.5  # rents that an edit must still have a fair chance of earning, to keep its place
+FAIR_CHANCE = 0.5  # ... which is this many standard deviations above its value
+RIVAL_LOAD = 5  # rival edits take turns, so each one fills more of the pool
+RIVAL_CHANCE = 0.6  # ... and an even coin tells most about the one whose turn it is
+RIVAL_CROWDING = 0.2  # of its value, given up for each trial of its own that is still out
 REVIEW_EVERY = 8  # rollouts
 LONGEST_TRIAL = 2_000  # rollouts, after which an edit is ruled on as it stands
-LAST_CALL = 0.1  # of the steps so far: with less left, a new edit could not be tested
-BROAD_STEPS = 1_500  # pass-or-fail rollouts that it takes to tell small broad effects apart
+LAST_CALL = 0.03  # of the steps so far: with less left, a new edit could not be tested
+BROAD_STEPS = 2_500  # pass-or-fail rollouts that it takes to tell small broad effects apart
 STEPS_PER_PROPOSAL = 25  # the slowest pace, in a run that is counted in rounds
 FEW_TASKS = 20  # below this, an edit often has no other task to show itself on, so its own counts
-APPETITE = 1.5  # on the share of unsolved tasks, which counts on pending edits and so runs low
-WEAR = 0.15  # a task's worth falls with each visit: at temperature 0, a repeat is little news
+APPETITE = 1.3  # on the share of unsolved tasks, which counts on pending edits and so runs low
+POLISH = 0.2  # the appetite for broad edits, against that for edits that fix a task
+PATIENCE = 10  # misses in a row that halve the appetite
+WEAR = 0.4  # a task's worth falls with each visit: at temperature 0, a repeat is little news
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,9 @@ class Pooled:
         for edit in board.edits.values():
             if edit.id in memory["passed"]:
                 ready.append(edit)
-            elif edit.is_example:
-                # A screen would say nothing. A strong model copies the answer, and a weak one
-                # misses it on just the hard tasks that most need examples.
+            elif edit.is_example or edit.removes_only:
+                # A screen would say nothing. A strong model copies an example, a weak one misses
+                # it on the tasks that most need it, and a deletion teaches no answer.
                 memory["passed"].append(edit.id)
                 ready.append(edit)
             elif edit.id not in memory["screening"]:
@@ -62,14 +67,12 @@ class Pooled:
         if board.counts_rounds and board.steps > STEPS_PER_PROPOSAL * (board.proposed + 1):
             return True
         loads = [1 if edit.adds_only else RIVAL_LOAD for edit in board.pending]
-        if not loads:
-            return board.random.random() < 0.5  # the other half audits what was accepted
-        if sum(loads) * (1 + board.drafts / len(loads)) >= self.pool:
+        if sum(loads) + board.drafts * fmean(loads or [1]) >= self.pool:
             return False
         effects, levels = board.effects, board.effects.levels
         time = 1 if board.left is None else min(1, board.left / levels.noise / BROAD_STEPS)
-        headroom = APPETITE * effects.unsolved + time * (1 - levels.high)
-        return board.random.random() < headroom / (1 + board.misses)
+        headroom = APPETITE * (effects.unsolved + POLISH * time * (1 - levels.high))
+        return board.random.random() < headroom / (1 + board.misses / PATIENCE)
 
     def _task(self, board: Board, on: frozenset[int], chances: dict[int, float]) -> int:
         effects = board.effects
@@ -129,7 +132,12 @@ def _draw(board: Board, ready: list[Edit]) -> tuple[list[int], list[tuple[int, f
     needed = {number for edit in ready for number in edit.needs if board.edits[number].accepted}
     on: set[int] = set()
     chances: dict[int, float] = {}
-    for edit in sorted(ready, key=lambda edit: (len(edit.needs), -effects[edit.id].value)):
+
+    def turn(edit: Edit) -> tuple[int, float]:
+        out = board.on_trial.get(edit.id, 0)
+        return len(edit.needs), -effects[edit.id].value / (1 + RIVAL_CROWDING * out)
+
+    for edit in sorted(ready, key=turn):
         if edit.id in needed:
             on.add(edit.id)
         elif edit.needs <= on and edit.rivals.isdisjoint(chances):
@@ -147,6 +155,8 @@ def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
     profit = effect.value + above - effect.rent
     if board.tasks < FEW_TASKS:
         profit += board.effects.levels.gap / board.tasks
+    if edit.removes_only and not edit.accepted:  # what the user wrote goes only on good evidence
+        profit = min(profit, effect.pays - SURE) if final else profit
     if final:  # one that falls short stays pending, in case the run is extended
         return profit > 0 if profit > 0 or edit.accepted else None
     if not edit.accepted and effect.on.count + effect.off.count > LONGEST_TRIAL:
@@ -154,4 +164,4 @@ def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
     if effect.pays > SURE:
         return True
     bar = 0 if _late(board) else HOPE * effect.rent * (1 if edit.adds_only else 2)
-    return False if profit + effect.spread < bar else None
+    return False if profit + FAIR_CHANCE * effect.spread < bar else None

@@ -40,10 +40,12 @@ class Aggregator:
         needs.update(*(board.edits[need].needs for need in needs))
         for rival in rivals:
             board.edits[rival].rivals.add(number)
-        adds_only = not rivals and not any(change.removed for change in found)
         edit = board.edits[number] = Edit(
-            number, diff.author, _summary(found), _patch(found), diff.reason,
-            diff.tasks, alive, needs, rivals, adds_only, _example(found) is not None, fingerprint,
+            number, diff.author, _summary(found), _patch(found), diff.reason, diff.tasks, alive,
+            needs, rivals, fingerprint,
+            adds_only=not rivals and not any(change.removed for change in found),
+            removes_only=not any(change.added for change in found),
+            is_example=_example(found) is not None,
         )  # fmt: skip
         board.effects.add(number, diff.tasks, after.size - base.size)
         return edit

@@ -31,9 +31,10 @@ class Edit:
     base: frozenset[int]  # the edits that were on in the version that it was written against
     needs: set[int]  # edits whose lines it changes, and what they need in turn
     rivals: set[int]  # edits that change the same lines; never on together with it
-    adds_only: bool
-    is_example: bool
     fingerprint: str
+    adds_only: bool
+    removes_only: bool
+    is_example: bool
     accepted: bool = False
 
 
@@ -82,6 +83,7 @@ class Board:
     records: dict[str, Record] = field(default_factory=dict)
     attempts: dict[int, int] = field(default_factory=dict)  # proposals made for each task
     busy: dict[int, int] = field(default_factory=dict)  # rollouts in flight on each task
+    on_trial: dict[int, int] = field(default_factory=dict)  # those with a coin for each edit
     lost: dict[int, int] = field(default_factory=dict)  # rollouts in a row that got no answer
     memory: dict[str, Any] = field(default_factory=dict)
     steps: int = 0  # started so far
@@ -106,10 +108,17 @@ class Board:
     def proposed(self) -> int:
         return sum(record.proposed for record in self.records.values())
 
-    def ended(self, rollout: Rollout) -> None:
+    def count(self, step: Step, change: int) -> None:
+        """Note that a rollout has started, with 1, or ended, with -1."""
+        coins = [edit for edit, _ in step.note.get("chances", ())]
+        for counts, keys in ((self.busy, step.tasks), (self.on_trial, coins)):
+            for key in keys:
+                if number := counts.pop(key, 0) + change:
+                    counts[key] = number
+
+    def ended(self, step: Step, rollout: Rollout) -> None:
+        self.count(step, -1)
         task = rollout.task
-        if (busy := self.busy.pop(task)) > 1:
-            self.busy[task] = busy - 1
         lost = self.lost.pop(task, 0)
         if rollout.status == "lost":
             self.lost[task] = lost + 1

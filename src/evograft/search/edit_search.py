@@ -38,7 +38,7 @@ from evograft.search.stopping import Streaks, TargetCheck
 
 SETTLING_STEPS = 40  # after the last proposal, and as many again as the next constant gives
 SETTLING_STEPS_PER_EDIT = 12
-STEPS_PER_DRAFT = 5  # a probe, a proposal, a screen and two trials: more would go untested
+STEPS_PER_DRAFT = 20  # that must be left for each proposal under way, or it would go untested
 OVERLAP = 0.02  # of all steps: results that may still be out when the last rulings are made
 
 
@@ -115,7 +115,7 @@ class EditSearch:
             return Wait()
         board.steps += 1
         if step.operator == MEASURE:
-            board.busy[step.tasks[0]] = board.busy.get(step.tasks[0], 0) + 1
+            board.count(step, 1)
         return step
 
     def _reopen(self, limits: Limits) -> None:
@@ -203,7 +203,7 @@ class EditSearch:
 
     def _measured(self, role: str, step: Step, rollout: Rollout) -> list[Decision]:
         state, board, note = self._state, self._board, step.note
-        board.ended(rollout)
+        board.ended(step, rollout)
         if role == "confirm":
             if state.confirmation is None or state.confirmation.serial != note["serial"]:
                 return []

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# An edit's odds of fixing a task that nothing else fixes: it memorises, is narrow, or is wide.
-REACH = (0.0, 0.1, 1.0)
-REACH_PRIOR = (0.4, 0.3, 0.3)
+GENERAL = 0.6  # the prior that an edit generalises, rather than memorises
+REACH = 0.4  # if it does, its odds of fixing another task that nothing else fixes
 # The log of its multiplier on every task. Most edits do nothing; harm is as common as help.
 BROAD = (-0.2, -0.08, 0.0, 0.03, 0.08, 0.2)
-BROAD_PRIOR = (0.03, 0.12, 0.65, 0.10, 0.07, 0.03)
-AUDIT = 0.2  # every edit is on, and off, in at least this share of trials: harm needs testing too
-TRUST = 10  # both priors are refitted to the run's own edits, and count as this many of them
+BROAD_PRIOR = (0.03, 0.10, 0.67, 0.10, 0.07, 0.03)
+# An edit's coin stays between these: a doubtful edit may yet help, and a good one may do harm.
+RAREST, MOST_OFTEN = 0.1, 0.8
 RENT = 0.004  # what an edit has to earn: a longer prompt costs money and distracts
 RENT_DOUBLES_AT = 2_000  # characters, so that the shorter of two equal edits wins
 
@@ -30,27 +29,12 @@ class Arm:
 
 
 @dataclass
-class Priors:
-    """Pseudo-counts over `REACH` and `BROAD`."""
-
-    reach: list[float] = field(default_factory=lambda: [TRUST * w for w in REACH_PRIOR])
-    broad: list[float] = field(default_factory=lambda: [TRUST * w for w in BROAD_PRIOR])
-
-    def given(self, effects: Iterable[Effect]) -> Priors:
-        rows = [(self.reach, self.broad), *((effect.reach, effect.broad) for effect in effects)]
-        reach, broad = (
-            [*map(math.fsum, zip(*side, strict=True))] for side in zip(*rows, strict=True)
-        )
-        return Priors(reach, broad)
-
-
-@dataclass
 class Effect:
     origins: tuple[int, ...]  # the tasks that it was written for, which are no evidence
     rent: float
 
     # The evidence.
-    reach_fit: list[float] = field(default_factory=lambda: [0.0] * len(REACH))  # log-likelihoods
+    generality: float = 0.0  # the log-likelihood ratio of generalising to memorising
     score: float = 0.0  # the slope and the curvature, at 0, of the broad log-likelihood
     information: float = 0.0
     credit: dict[int, float] = field(default_factory=dict)  # P(fixes the task | it generalises)
@@ -59,10 +43,9 @@ class Effect:
     off: Arm = field(default_factory=Arm)
 
     # The posterior.
-    reach: list[float] = field(default_factory=list)
     broad: list[float] = field(default_factory=list)
-    odds: float = 0.0  # the mean reach
-    general: float = 0.0  # P(reach > 0)
+    general: float = 0.0  # P(it generalises)
+    odds: float = 0.0  # of fixing a task that it was not written for
     shift: float = 0.0  # the mean broad effect, and its variance
     variance: float = 0.0
     harm: float = 0.0  # P(broad effect < 0)
@@ -75,12 +58,11 @@ class Effect:
     def of(cls, origins: tuple[int, ...], size: int) -> Effect:
         return cls(origins, RENT * (1 + max(size, 0) / RENT_DOUBLES_AT))
 
-    def refit(self, priors: Priors) -> None:
-        self.reach = _posterior(priors.reach, self.reach_fit)
-        self.odds = sum([a * w for a, w in zip(REACH, self.reach, strict=True)])
-        self.general = 1 - self.reach[0] + 1e-12
+    def refit(self) -> None:
+        self.general = _posterior((GENERAL, 1 - GENERAL), (self.generality, 0.0))[0] + 1e-12
+        self.odds = REACH * self.general
         fit = [b * self.score - b * b * self.information / 2 for b in BROAD]
-        self.broad = _posterior(priors.broad, fit)
+        self.broad = _posterior(BROAD_PRIOR, fit)
         pairs = list(zip(BROAD, self.broad, strict=True))
         self.shift = sum([b * w for b, w in pairs])
         self.variance = sum([(b - self.shift) ** 2 * w for b, w in pairs])
@@ -95,7 +77,7 @@ class Effect:
             w * (g * (mean * b + gain > self.rent) + (1 - g) * (mean * b > self.rent))
             for b, w in zip(BROAD, self.broad, strict=True)
         )
-        self.chance = min(1 - AUDIT, max(AUDIT, self.pays))
+        self.chance = min(MOST_OFTEN, max(RAREST, self.pays))
 
     def evidence(self) -> str:
         return (

@@ -2,8 +2,8 @@
 
     E[reward] = (low + (high - low) * [the task's fixer is on]) * exp(sum of broad effects on)
 
-A task has at most one fixer: nobody, the start, or one edit. An edit has a *reach*, its odds of
-being the fixer of a task that it was not written for, and a *broad* effect on every task.
+A task has at most one fixer: nobody, the start, or one edit. An edit may *generalise*, and so be
+the fixer of tasks that it was not written for. It also has a *broad* effect on every task.
 `docs/method.md` gives the reasoning.
 """
 
@@ -13,11 +13,12 @@ import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
-from evograft.search.effect import REACH, Effect, Priors
+from evograft.search.effect import REACH, Effect
 from evograft.search.levels import Levels
 
-FADE = 0.9  # each visit raises a task's evidence to this power, so that its fixer can change
-CURIOSITY = 15  # the worth of learning who generalises, against learning broad effects
+OWN_TASK = 3.0  # an edit's odds of fixing a task that it was written for
+PROOF = 1e9  # the cap on a task's evidence, which would overflow in a long run
+CURIOSITY = 40  # the worth of learning who generalises, against learning broad effects
 KNOWN_COINS = 1 / 3  # once the coins are known, a task's swing counts in full, not on average
 PANEL = 300  # tasks with a belief of their own, so that a rollout's cost does not grow with data
 PANEL_PACE = 10  # rollouts after which the panel's oldest task gives way to a new one
@@ -43,10 +44,6 @@ class Effects:
     edits: dict[int, Effect] = field(default_factory=dict)
     panel: dict[int, Case] = field(default_factory=dict)
     levels: Levels = field(default_factory=Levels)
-    priors: Priors = field(default_factory=Priors)
-    dropped: Priors = field(
-        default_factory=Priors
-    )  # the first priors, with the edits that are gone
     enrolled: int = 0
     easy_odds: float = 0.25
     mean: float = 0.5  # the reward of a usual trial, over all tasks
@@ -57,17 +54,15 @@ class Effects:
 
     def add(self, edit: int, origins: tuple[int, ...], size: int) -> None:
         effect = self.edits[edit] = Effect.of(origins, size)
-        effect.refit(self.priors)
+        effect.refit()
         for task, case in self.panel.items():
             if task not in origins:
-                odds = effect.odds / effect.general * (1 - case.fixed)
+                odds = REACH * (1 - case.fixed)
                 effect.credit[task] = odds / (1 + odds)
         effect.appraise(self.mean, self.levels.gap / len(self.panel))
 
     def remove(self, edit: int) -> None:
-        effect = self.edits.pop(edit)
-        if effect.on.count:
-            self.dropped = self.dropped.given([effect])
+        del self.edits[edit]
         for case in self.panel.values():
             case.edits.pop(edit, None)
 
@@ -83,14 +78,13 @@ class Effects:
         after = total + (ratio - 1) * present
         for e, effect in self.edits.items():
             factor, evidence, weight = ratio if e in on else 1, case.edits.get(e, 1.0), weights[e]
-            case.edits[e] = (evidence * factor) ** FADE
+            case.edits[e] = min(PROOF, evidence * factor)
             effect.usual += levels.pace * ((e in on) - effect.usual)
             if task not in effect.origins:
                 was = evidence / _rest(total, weight)
                 now = evidence * factor / _rest(after, weight * factor)
-                for i in range(1, len(REACH)):
-                    effect.reach_fit[i] += math.log((1 + REACH[i] * now) / (1 + REACH[i] * was))
-        case.start = (case.start * ratio) ** FADE
+                effect.generality += math.log((1 + REACH * now) / (1 + REACH * was))
+        case.start = min(PROOF, case.start * ratio)
         case.visits += 1
         self._learn_broad(task, on, chances, reward, expected)
         levels.observe(reward, expected, low, high, (total - present) / after)
@@ -118,13 +112,12 @@ class Effects:
             effect.information += slope * slope / variance
 
     def refresh(self) -> None:
-        """Refit the priors, and bring every edit's value up to date with its evidence."""
-        self.priors = self.dropped.given(self.edits.values())
+        """Bring every edit's value up to date with its evidence."""
         cases, size, levels = self.panel.values(), len(self.panel), self.levels
         self.unsolved = sum([case.unsolved for case in cases]) / size
         self.mean = levels.low + levels.gap * sum([case.fixed for case in cases]) / size
         for effect in self.edits.values():
-            effect.refit(self.priors)
+            effect.refit()
             effect.appraise(self.mean, levels.gap / size)
         # Without the cap, the start would be credited with what the edits fix.
         easy = min((sum([case.easy for case in cases]) + 0.2) / (size + 1), levels.opening)
@@ -151,7 +144,7 @@ class Effects:
         for e, effect in self.edits.items():
             weight, general, chance = weights[e], effect.general, effect.chance
             present += weight * chance
-            sound += weight * (1 - effect.harm)
+            sound += weight * (1 - effect.harm**2)  # a mere suspicion costs little
             if task not in effect.origins:
                 credit = effect.credit[task] = weight / (weight + general * _rest(total, weight))
                 local += general * (1 - general) * credit * credit * (1 - credit)
@@ -170,7 +163,7 @@ class Effects:
         case = self.panel[task]
         evidence = case.edits
         weights = {
-            e: evidence.get(e, 1.0) * (1.0 if task in effect.origins else effect.odds)
+            e: evidence.get(e, 1.0) * (OWN_TASK if task in effect.origins else effect.odds)
             for e, effect in self.edits.items()
         }
         easy = case.start * self.easy_odds

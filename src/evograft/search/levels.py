@@ -14,7 +14,7 @@ LEAST_NOISE = 0.2  # likewise, for a judge whose grades hardly vary
 
 @dataclass
 class Levels:
-    low: float = 0.3
+    low: float = 0.25
     high: float = 0.9
     low_count: float = 3.0
     high_count: float = 3.0

@@ -17,6 +17,9 @@ from evograft.search.acceptance import Pooled
 from evograft.search.board import Board, Edit, Ruling, Trial
 from evograft.search.promotion import Duel
 
+FOCUS = 5  # a task half as likely to be unsolved is probed a 32nd as often: most probes must fail
+SUSPECT = 0.25  # twice the prior chance of harm
+
 
 @runtime_checkable
 class TaskSampler(Protocol):
@@ -84,7 +87,7 @@ class Unsolved:
     def sample(self, board: Board, candidates: Sequence[int]) -> int:
         panel = board.effects.panel
         weights = {
-            task: (panel[task].unsolved / (1 + board.attempts.get(task, 0))) ** 2 + 1e-6
+            task: (panel[task].unsolved / (1 + board.attempts.get(task, 0))) ** FOCUS + 1e-12
             for task in candidates
         }
         board.make_way(weights)
@@ -104,7 +107,7 @@ class Optimistic:
             edit.id
             for edit in board.edits.values()
             if (edit.accepted and not edit.adds_only)
-            or (edit.adds_only and effects[edit.id].harm < 0.5)
+            or (edit.adds_only and effects[edit.id].harm < SUSPECT)
         ]
 
 

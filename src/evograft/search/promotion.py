@@ -9,17 +9,17 @@ from evograft.search.acceptance import SURE
 from evograft.search.board import Board
 
 CLEAR = 2.0  # a lead of this many standard errors ends the duel early
-GATE = 0.5  # the lead needed at the end: a useless dev passes under a third of the time
-POWER = 3  # pairs times the squared gain, for a dev that is as good as it seems to pass
+GATE = 0.25  # the lead needed at the end, so that a useless dev fails more often than not
+POWER = 2  # pairs times the squared gain, for a dev that is as good as it seems to pass
 FEWEST = 6  # pairs, under a budget
 FEWEST_UNBOUNDED = 20  # with none: enough to meet the tasks of an edit that fixes one in seven
-SHARE = 0.13  # of the search's steps, at most
+SHARE = 0.11  # of the search's steps, at most
 
 
 class Duel:
     def pairs(self, board: Board) -> int:
         """The larger the gain seems, the fewer pairs it takes to confirm."""
-        gain = sum(max(0.0, e.value - e.rent) for e in board.effects.edits.values())
+        gain = board.effects.levels.recent - board.effects.levels.opening
         steps = board.steps + (board.left or 0)
         fewest = min(FEWEST, 1 + steps // 10) if board.budgeted else FEWEST_UNBOUNDED
         return int(max(fewest, min(SHARE * steps / 2, POWER / max(gain, 0.01) ** 2)))
