@@ -79,10 +79,15 @@ def best_peer(runs, budget):
 
 def report_calls(world, budget, runs):
     ours, best = runs[OURS][budget], runs[best_peer(runs, budget)][budget]
-    each = [f"{mean(runs[system][budget], 'quality'):.3f}" for system in peers.SETTINGS]
+    each = [
+        f"{max(mean(runs[system][budget], 'quality') for system in systems):.3f}"
+        for systems in map(peers.settings_of, peers.VERSIONS)
+    ]
     sizes = f"{mean(ours, 'chars'):.0f} / {mean(best, 'chars'):.0f}"
     biases = f"{bias_of(ours)} / {bias_of(best)}"
-    row(world, f"{budget:,}", quality_of(ours), quality_of(best), *each, sizes, biases)
+    row(
+        world, f"{budget:,}", quality_of(ours), *each, sizes, biases, f"{mean(ours, 'covered'):.0%}"
+    )
 
 
 def report_time(runs):
@@ -113,7 +118,7 @@ def main():
     (out / "ours.jsonl").write_text("")
     (out / "peers.jsonl").touch()
     both = "Prompt characters, ours / best", "Reported less true, ours / best"
-    header("World", "Calls", OURS, "Best peer", *peers.SETTINGS, *both)
+    header("World", "Calls", OURS, *peers.VERSIONS, *both, "Covered")
     runs = {}
     with Pool(options.jobs) as pool:
         for world in options.worlds:

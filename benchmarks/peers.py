@@ -16,6 +16,10 @@ SETTINGS = {
 }
 
 
+def settings_of(peer):
+    return [name for name, (owner, _) in SETTINGS.items() if owner == peer]
+
+
 def python_of(peer):
     return HERE / ".peers" / f"{peer}-{VERSIONS[peer]}" / "bin" / "python"
 

@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 from benchmarks.drivers import MeteredWorld
 from benchmarks.worlds import WORLDS
 from evograft import AppendRules, SingleSlot, evolve, tasks_from
-from evograft.search import Head, MaxLag, OnOverlap, Pooled
 
 FIRST_SEED = 1000  # lower seeds are for tuning
 LATENCY = {"run_s": 0.05, "propose_s": 0.2}
@@ -36,31 +35,6 @@ ROWS = [
     ("pairs", 2000),
     ("mislabelled", 2000),
 ]
-
-
-class UniformTasks:
-    def sample(self, board, candidates):
-        return board.random.choice(candidates)
-
-
-class AlwaysConfirm:
-    def pairs(self, board):
-        return 0
-
-    def confirms(self, board, gains, final):
-        return True
-
-
-ABLATIONS = {
-    "no-pooling": {"acceptance": Pooled(pool=1)},
-    "no-shortlist": {"acceptance": Pooled(shortlist=1)},
-    "no-reuse": {"acceptance": Pooled(reuse=1)},
-    "head-selection": {"selection": Head()},
-    "uniform-tasks": {"task_sampler": UniformTasks()},
-    "no-duel": {"promotion": AlwaysConfirm()},
-    "drop-stale": {"staleness": MaxLag(0)},
-    "drop-overlaps": {"conflict": OnOverlap("drop")},
-}
 
 
 def measure(name, budget, seed, changes=None, **settings):
@@ -135,15 +109,14 @@ def main():
     parser.add_argument("--worlds", nargs="+", choices=dict(ROWS), default=[*dict(ROWS)])
     parser.add_argument("--workers", type=count, default=8)
     parser.add_argument("--budget-factor", type=float, default=1)
-    parser.add_argument("--ablate", choices=ABLATIONS)
     options = parser.parse_args()
-    settings = {"n_workers": options.workers, "policies": ABLATIONS.get(options.ablate)}
     names = "World", "Calls", "True quality", "Prompt characters", "Reported less true"
     header(*names, "Covered", "Unchanged", "Improved", "CPU ms per call")
     with Pool(options.jobs) as pool:
         for name, calls in (each for each in ROWS if each[0] in options.worlds):
             budget = round(calls * options.budget_factor)
-            runs = pool.map(partial(measure, name, budget, **settings), seeds_of(options), 1)
+            play = partial(measure, name, budget, n_workers=options.workers)
+            runs = pool.map(play, seeds_of(options), 1)
             shares = [mean(runs, "covered")]
             shares += [
                 fmean(run["verdict"] == v for run in runs) for v in ("unchanged", "improved")

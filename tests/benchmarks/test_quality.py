@@ -2,9 +2,9 @@ import tempfile
 
 import pytest
 
-from benchmarks.quality import ABLATIONS, measure, quality_of
+from benchmarks.ablation import ABLATIONS, without
+from benchmarks.quality import measure, quality_of
 from benchmarks.worlds import START
-from evograft.search.policies import Policies
 
 
 def test_a_run_is_scored_against_the_truth_and_leaves_nothing_behind(tmp_path, monkeypatch):
@@ -25,9 +25,8 @@ def test_the_start_comes_back_where_every_lesson_is_ruinous():
 
 
 @pytest.mark.parametrize("name", ABLATIONS)
-def test_each_ablation_fits_its_slot(name):
-    ((slot, policy),) = ABLATIONS[name].items()
-    assert getattr(Policies.of(ABLATIONS[name]), slot) is policy
+def test_each_ablation_runs(name):
+    assert without(name, "small", 60, seed=0)["calls"] <= 60
 
 
 def test_quality_comes_with_its_standard_error():

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from evograft import InputError, ModelFusion, SingleSlot, Task, reflector, scripted
-from evograft.search import Head, MaxLag, OnOverlap, Ruling
+from evograft.search import Head, MaxLag, OnOverlap, Pooled, Ruling
 from tests import toy
 
 
@@ -45,6 +45,20 @@ def test_a_model_fuses_overlaps():
 def test_fusing_without_a_model_is_refused():
     with pytest.raises(InputError, match="no model"):
         overlapping(policies={"conflict": OnOverlap("fuse")})
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Pooled(reuse=0), "reuse must be a whole number from 1"),
+        (lambda: MaxLag(-1), "lag must be a whole number from 0"),
+        (lambda: MaxLag(1, "verfy"), "Did you mean 'verify'"),
+        (lambda: OnOverlap("merge"), "Choose from: 'race'"),
+    ],
+)
+def test_a_bad_setting_of_a_policy_is_refused(make, message):
+    with pytest.raises(InputError, match=message):
+        make()
 
 
 class AcceptAll:
@@ -134,6 +148,21 @@ def test_a_harmful_line_of_the_start_is_removed():
     result = toy.go(strategy=start, run=run, propose=propose, n_workers=1, max_calls=600)
     assert "Good" in result.rendered
     assert "Bad" not in result.rendered
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_line_that_does_no_harm_is_not_deleted(seed):
+    def propose(text, task, output, reward):
+        return (
+            text.replace("Be safe.\n", "")
+            if task.prompt[-1] in "012"
+            else f"{text}\n{toy.rule(task)}"
+        )
+
+    result = toy.go(strategy=SingleSlot("Be safe.\nBe brief."), propose=propose, seed=seed)
+    assert 'Remove "Be safe."' in {each.summary for each in result.history}
+    assert result.rendered.startswith("Be safe.")
+    assert result.verdict == "improved"
 
 
 def test_an_accepted_edit_that_stops_paying_is_reverted():

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from evograft.core.errors import InputError
+from evograft.core.errors import HUGE, InputError, check_number
 from evograft.core.steps import Limits
 from evograft.core.task import Task
 from evograft.engine.budget import CAPS
@@ -17,7 +17,6 @@ from evograft.engine.plan import FEWEST_CALLS
 DEFAULT_ROUNDS = 8  # with no other bound: about a thousand calls at the default workers
 MAX_TASKS = 1_000_000
 MAX_WORKERS = 1_024
-HUGE = 1e15
 
 
 def checked_tasks(name: str, tasks: Iterable[Task]) -> list[Task]:
@@ -47,13 +46,6 @@ def check_function(name: str, function: Any, *parameters: str) -> None:
         raise InputError(f"{name} is called as {shape}, which it cannot take: {error}.") from None
     except ValueError:
         return  # some built-in functions have no signature
-
-
-def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
-    kinds = int if whole else int | float
-    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
-        span = "above 0" if high == HUGE else f"from {low:g} to {high:g}"
-        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.")
 
 
 def checked_limits(limits: Limits) -> Limits:

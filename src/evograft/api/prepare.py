@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evograft.api.checks import check_function, check_number, checked_limits, checked_tasks
+from evograft.api.checks import check_function, checked_limits, checked_tasks
 from evograft.core.artifact import Artifact
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, check_number
 from evograft.core.protocols import Context, Executor, Solver, Strategy
 from evograft.core.secrets import redact, remember_secrets_in
 from evograft.core.steps import MEASURE, Limits

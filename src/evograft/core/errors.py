@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
+
+HUGE = 1e15  # the upper limit of a number that needs none
 
 
 class EvograftError(Exception):
@@ -53,6 +55,13 @@ class Rejected(EvograftError):
         super().__init__(detail or reason)
         self.reason = reason
         self.detail = detail
+
+
+def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
+    kinds = int if whole else int | float
+    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
+        span = "above 0" if high == HUGE and low else f"from {low:g} to {high:g}"
+        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.")
 
 
 def missing_extra(what: str, extra: str) -> InputError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from evograft.core.errors import check_number
 from evograft.core.task import Rollout
 from evograft.search.board import Board, Edit, Ruling, Trial
 
@@ -25,6 +26,7 @@ FEW_TASKS = 20  # below this, an edit often has no other task to show itself on,
 APPETITE = 1.3  # on the share of unsolved tasks, which counts on pending edits and so runs low
 POLISH = 0.2  # the appetite for broad edits, against that for edits that fix a task
 PATIENCE = 10  # misses in a row that halve the appetite
+LARGEST_SETTING = 1_000
 WEAR = 0.4  # a task's worth falls with each visit: at temperature 0, a repeat is little news
 
 
@@ -38,15 +40,17 @@ class Pooled:
     reuse: int = 4
     shortlist: int = 4
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_number(name, value, 1, LARGEST_SETTING, whole=True)
+
     def trial(self, board: Board) -> Trial | None:
         memory = _memory(board)
         ready = []
         for edit in board.edits.values():
             if edit.id in memory["passed"]:
                 ready.append(edit)
-            elif edit.is_example or edit.removes_only:
-                # A screen would say nothing. A strong model copies an example, a weak one misses
-                # it on the tasks that most need it, and a deletion teaches no answer.
+            elif not edit.needs_screen:
                 memory["passed"].append(edit.id)
                 ready.append(edit)
             elif edit.id not in memory["screening"]:
@@ -155,12 +159,12 @@ def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
     profit = effect.value + above - effect.rent
     if board.tasks < FEW_TASKS:
         profit += board.effects.levels.gap / board.tasks
-    if edit.removes_only and not edit.accepted:  # what the user wrote goes only on good evidence
-        profit = min(profit, effect.pays - SURE) if final else profit
+    # A deletion passed no screen, and the line may serve a purpose that the tasks do not show.
+    worthy = profit > 0 and (edit.accepted or not edit.removes_only or effect.pays > SURE)
     if final:  # one that falls short stays pending, in case the run is extended
-        return profit > 0 if profit > 0 or edit.accepted else None
+        return worthy if worthy or edit.accepted else None
     if not edit.accepted and effect.on.count + effect.off.count > LONGEST_TRIAL:
-        return profit > 0
+        return worthy
     if effect.pays > SURE:
         return True
     bar = 0 if _late(board) else HOPE * effect.rent * (1 if edit.adds_only else 2)

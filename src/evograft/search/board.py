@@ -37,6 +37,13 @@ class Edit:
     is_example: bool
     accepted: bool = False
 
+    @property
+    def needs_screen(self) -> bool:
+        """A deletion teaches no answer. A strong model copies a worked example, and a weak one
+        misses it on just the hard tasks that most need examples.
+        """
+        return not (self.removes_only or self.is_example)
+
 
 @dataclass(frozen=True)
 class Trial:

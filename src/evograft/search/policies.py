@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, get_type_hints, runtime_checkable
 
-from evograft.core.errors import InputError, unknown_name
+from evograft.core.errors import HUGE, InputError, check_number, unknown_name
 from evograft.core.protocols import Context
 from evograft.core.task import Rollout
 from evograft.search.acceptance import Pooled
@@ -147,6 +147,12 @@ class MaxLag:
     lag: int | None = None
     then: Literal["verify", "drop"] = "drop"
 
+    def __post_init__(self) -> None:
+        if self.lag is not None:
+            check_number("lag", self.lag, 0, HUGE, whole=True)
+        if self.then not in (fates := ("verify", "drop")):
+            raise unknown_name("fate for a stale diff called", self.then, fates)
+
     def judge(self, lag: int) -> Literal["use", "verify", "drop"]:
         return "use" if self.lag is None or lag <= self.lag else self.then
 
@@ -156,6 +162,10 @@ class OnOverlap:
     """Treat every overlap alike. In a race, the first edit to prove itself wins."""
 
     then: Literal["race", "fuse", "drop"] = "race"
+
+    def __post_init__(self) -> None:
+        if self.then not in (fates := ("race", "fuse", "drop")):
+            raise unknown_name("fate for an overlap called", self.then, fates)
 
     def resolve(self, board: Board, edit: Edit, rival: Edit) -> Literal["race", "fuse", "drop"]:
         return self.then

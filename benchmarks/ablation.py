@@ -1,0 +1,80 @@
+"""What each part of the default search is worth: the change in true quality without it."""
+
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing import Pool
+from statistics import fmean, variance
+from unittest.mock import patch
+
+from benchmarks.quality import ROWS, header, mean, measure, parser_for, row, seeds_of
+from evograft.search import Head, MaxLag, OnOverlap, Pooled
+
+CHEAP = ["rules", "rewrites", "subtle", "easy", "small", "null"]
+
+
+class UniformTasks:
+    def sample(self, board, candidates):
+        return board.random.choice(candidates)
+
+
+class AlwaysConfirm:
+    def pairs(self, board):
+        return 0
+
+    def confirms(self, board, gains, final):
+        return True
+
+
+# A key is a policy slot, or with a dot, a name in `evograft.search` to replace.
+ABLATIONS = {
+    "pooling": {"acceptance": Pooled(pool=1)},
+    "screen": {"board.Edit.needs_screen": False},
+    "broad-effects": {"effect.BROAD_PRIOR": (0, 0, 1, 0, 0, 0)},
+    "weighted-coins": {"effect.RAREST": 0.5, "effect.MOST_OFTEN": 0.5},
+    "early-drops": {"acceptance.FAIR_CHANCE": 1e6},
+    "telling-tasks": {"acceptance": Pooled(shortlist=1)},
+    "reuse": {"acceptance": Pooled(reuse=1)},
+    "unsolved-tasks": {"task_sampler": UniformTasks()},
+    "optimism": {"selection": Head()},
+    "stale-diffs": {"staleness": MaxLag(0)},
+    "races": {"conflict": OnOverlap("drop")},
+    "duel": {"promotion": AlwaysConfirm()},
+}
+
+
+def without(part, world, calls, seed):
+    policies = {}
+    with ExitStack() as patches:
+        for name, value in ABLATIONS.get(part, {}).items():
+            if "." in name:
+                patches.enter_context(patch(f"evograft.search.{name}", value))
+            else:
+                policies[name] = value
+        return measure(world, calls, seed, n_workers=8, policies=policies)
+
+
+def main():
+    parser = parser_for(__doc__, seeds=20, jobs=2)
+    parser.add_argument("--worlds", nargs="+", choices=dict(ROWS), default=CHEAP)
+    parser.add_argument("--parts", nargs="+", choices=ABLATIONS, default=[*ABLATIONS])
+    options = parser.parse_args()
+    header("Without", *options.worlds, "Mean")
+    with Pool(options.jobs) as pool:
+
+        def runs_of(part):
+            plays = [partial(without, part, world, dict(ROWS)[world]) for world in options.worlds]
+            return [pool.map(play, seeds_of(options), 1) for play in plays]
+
+        whole = runs_of(None)
+        for part in options.parts:
+            ablated = runs_of(part)
+            changes = [
+                mean(a, "quality") - mean(b, "quality") for a, b in zip(ablated, whole, strict=True)
+            ]
+            noise = sum(variance(run["quality"] for run in runs) for runs in ablated + whole)
+            error = (noise / options.seeds) ** 0.5 / len(changes)
+            row(part, *map("{:+.2f}".format, changes), f"{fmean(changes):+.3f} ± {error:.3f}")
+
+
+if __name__ == "__main__":
+    main()
