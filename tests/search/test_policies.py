@@ -214,6 +214,12 @@ def test_many_workers_do_not_spend_a_small_budget_on_proposals_alone():
     assert "Handle" in toy.go(max_calls=40, n_workers=32).rendered
 
 
+def test_a_solved_run_leaves_the_rest_of_its_budget():
+    result = toy.go(max_calls=4_000)
+    assert (result.final_reward, result.stop_reason) == (1, "solved")
+    assert result.usage.calls < 1_000
+
+
 def test_patience():
     dice = Random(0)
     result = toy.go(propose=lambda *_: f"Filler {dice.random()}", patience=2, max_calls=5_000)

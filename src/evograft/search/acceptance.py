@@ -27,6 +27,7 @@ APPETITE = 1.3  # on the share of unsolved tasks, which counts on pending edits 
 POLISH = 0.2  # the appetite for broad edits, against that for edits that fix a task
 PATIENCE = 10  # misses in a row that halve the appetite
 LARGEST_SETTING = 1_000
+CLEAN_STREAK = 25  # passing probes, by when all slots go to learning that the run can stop
 WEAR = 0.4  # a task's worth falls with each visit: at temperature 0, a repeat is little news
 
 
@@ -73,6 +74,8 @@ class Pooled:
         loads = [1 if edit.adds_only else RIVAL_LOAD for edit in board.pending]
         if sum(loads) + board.drafts * fmean(loads or [1]) >= self.pool:
             return False
+        if not loads and board.random.random() < (len(board.passed) / CLEAN_STREAK) ** 2:
+            return True
         effects, levels = board.effects, board.effects.levels
         time = 1 if board.left is None else min(1, board.left / levels.noise / BROAD_STEPS)
         headroom = APPETITE * (effects.unsolved + POLISH * time * (1 - levels.high))

@@ -92,6 +92,7 @@ class Board:
     busy: dict[int, int] = field(default_factory=dict)  # rollouts in flight on each task
     on_trial: dict[int, int] = field(default_factory=dict)  # those with a coin for each edit
     lost: dict[int, int] = field(default_factory=dict)  # rollouts in a row that got no answer
+    passed: set[int] = field(default_factory=set)  # tasks probed since the last failure was found
     memory: dict[str, Any] = field(default_factory=dict)
     steps: int = 0  # started so far
     left: int | None = None  # steps that the search is likely to get still

@@ -15,6 +15,7 @@ from evograft.search.board import Board, Edit
 from evograft.search.policies import Policies
 
 OTHER_FAILURES = 3  # shown beside the main one, so that a reflector can see a pattern
+UNANSWERABLE = 3  # rollouts lost in a row, after which a task cannot keep a run from ending
 TASKS_PER_FAILURE_SHOWN = 8  # a task that was shown is no evidence, so most must stay unseen
 
 
@@ -22,7 +23,6 @@ TASKS_PER_FAILURE_SHOWN = 8  # a task that was shown is no evidence, so most mus
 class Drafts:
     queue: list[Step] = field(default_factory=list)
     failures: list[Rollout] = field(default_factory=list)
-    passed: set[int] = field(default_factory=set)  # since the last failure that was found
     probing: int = 0
     numbered: int = 0  # proposals and fusions
 
@@ -36,7 +36,7 @@ class Drafting:
         self._board: Board = aggregator.board
 
     def candidates(self) -> list[int]:
-        return [task for task in self._board.effects.panel if task not in self._drafts.passed]
+        return [task for task in self._board.effects.panel if task not in self._board.passed]
 
     def probe(self) -> Step | None:
         """Run a task that may fail, on the version that a proposal would be written against."""
@@ -57,11 +57,12 @@ class Drafting:
         board, drafts = self._board, self._drafts
         drafts.probing -= 1
         if rollout.status == "lost" or not board.failing(rollout):
-            drafts.passed.add(rollout.task)
+            if rollout.status != "lost" or board.lost[rollout.task] >= UNANSWERABLE:
+                board.passed.add(rollout.task)
             board.misses += 1
             board.drafts -= 1
             return
-        drafts.passed.clear()
+        board.passed.clear()
         others = [failure for failure in drafts.failures if failure.task != rollout.task]
         drafts.failures = [rollout, *others][: OTHER_FAILURES + 1]
         shown = drafts.failures[: max(1, board.tasks // TASKS_PER_FAILURE_SHOWN)]

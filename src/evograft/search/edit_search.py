@@ -123,7 +123,7 @@ class EditSearch:
         state.limits, state.stage, state.reason, state.last_step = limits, "searching", None, None
         state.streaks, state.confirmation = Streaks(), None
         state.target = TargetCheck(serial=state.target.serial + 1)
-        state.drafts.passed.clear()
+        self._board.passed.clear()
         self._board.counts_rounds = limits.rounds is not None
 
     def _search(self, progress: Progress) -> Step | None:
@@ -170,7 +170,7 @@ class EditSearch:
     def _why_stop(self, limits: Limits, wanted: int | None) -> str | None:
         if wanted is not None and self._board.proposed >= wanted:
             return "rounds"
-        if self._state.drafts.passed.issuperset(self._board.effects.panel):
+        if self._board.passed.issuperset(self._board.effects.panel):
             return "solved"
         return self._state.streaks.reason(limits, bool(self._board.pending))
 
