@@ -113,10 +113,47 @@ def test_a_stopped_run_says_how_to_go_on(cli, server):
     server.inject(*[None] * 100, servers.QUOTA)
     assert "evograft resume 'my run'" in cli(*EVOLVE, "--run-dir", "my run", status=1).err
     assert "quota" in cli("status", "my run").out
-    assert "unconfirmed" in cli("apply", "my run", "--to", "so-far.md").err
+    assert "--force" in cli("apply", "my run", "--to", "so-far.md", status=1).err
+    assert "unconfirmed" in cli("apply", "my run", "--to", "so-far.md", "--force").err
     assert "Handle" in Path("so-far.md").read_text()
     result = json.loads(cli("resume", "my run", "--json").out)
     assert (result["final_reward"], result["usage"]["calls"]) == (1, len(server.requests))
+
+
+def test_an_extension_that_fails_leaves_the_result_standing(cli, server, finished):
+    shown = cli("show", "run").out
+    assert (
+        "used the model toy"
+        in cli(
+            *EVOLVE, "--start", "start.md", "--run-dir", "run", "--model", "openai:big", status=2
+        ).err
+    )
+    assert "Its result stands" in cli("resume", "run").err
+    server.inject(servers.QUOTA)
+    assert "was 200, and is now 300" in cli("resume", "run", "--max-calls", "300", status=1).err
+    assert re.search(r"(?s)stopped.*last measured.*0.000 -> 1.000", cli("status", "run").out)
+    assert json.loads(cli("status", "run", "--json").out)["last_result"]["verdict"] == "improved"
+    cli("apply", "run")
+    assert Path("start.md").read_text() == shown
+    assert "used before" in cli("resume", "run").out
+
+
+def test_leaving_out_the_caps_of_an_existing_run_does_not_lift_them(cli, server):
+    command = "evolve", "rows.csv", "--model", "openai:toy", "--run-dir", "run"
+    assert "could not be spent" in cli(*command, "--max-tokens", "9000").out
+    paid = len(server.requests)
+    cli(*command)
+    assert len(server.requests) == paid
+
+
+def test_resume_takes_the_price_that_was_missing(cli, server):
+    assert "--price" in cli(*EVOLVE, "--max-cost", "5", "--run-dir", "run", status=2).err
+    assert "improved" in cli("resume", "run", "--price", "1,1").out
+
+
+def test_unanswered_attempts_are_not_called_free(cli, server):
+    server.inject(servers.DROP)
+    assert "If the unanswered attempts were billed" in cli(*EVOLVE, "--price", "1,1").out
 
 
 def test_resume_extends_even_after_apply_but_not_on_changed_data(cli, finished):
@@ -154,8 +191,8 @@ def test_a_dry_run_itemises_what_a_cost_cap_buys(cli, server):
     flags = "--model", "openai:toy", "--price", "10,10", "--max-cost", "0.5", "--dry-run", "--json"
     items = json.loads(cli("evolve", "rows.csv", *flags).out)["estimate"]
     total = items.pop("total")
-    assert total["cost"] == pytest.approx(0.5, abs=0.01)
-    assert total["tokens"] == pytest.approx(50_000, rel=0.02)
+    assert 0.4 < total["cost"] < 0.5 - 4096 * 10 / 1e6  # one reply's worst case stays free
+    assert total["tokens"] == pytest.approx(total["cost"] * 1e6 / 10, rel=0.001)
     assert total["calls"] == sum(item["calls"] for item in items.values())
     judged = json.loads(cli("evolve", "rows.csv", *flags, "--score", "judge").out)["estimate"]
     assert judged["sealed"]["calls"] == 2 * items["sealed"]["calls"]
@@ -170,7 +207,9 @@ def test_a_dry_run_itemises_what_a_cost_cap_buys(cli, server):
         ((*EVOLVE, "--max-calls", "8"), "too small to buy a result"),
         ((*EVOLVE, "--max-tokens", "500"), "too small to buy a result"),
         ((*EVOLVE, "--max-cost", "5"), "max_cost cannot be kept"),
+        ((*EVOLVE, "--max-tokens", "500", "--dry-run"), "too small to buy a result"),
         ((*EVOLVE, "--start", "strat.md"), "strat.md"),
+        ((*EVOLVE, "--start", "My Prompts/my start.md"), "no such file"),
         ((*EVOLVE, "--model", "gpt"), "openai:NAME"),
         ((*EVOLVE, "--score", "exactly"), "Did you mean 'exact'"),
         ((*EVOLVE, "--price", "cheap"), "--price"),

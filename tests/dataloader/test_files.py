@@ -82,6 +82,7 @@ SAME_ROWS = {
     "commas.tsv": CSV,
     "declared.csv": 'sep=:\nquestion:answer\nOù, déjà?:007\nSay "hi":4',
     "title.csv": "My tasks\n" + CSV,
+    "export-details.csv": "Exported by,Ann\nDate,2026-01-01\n\n" + CSV,
     "padded-title.csv": "My tasks,\n,\n" + CSV,
     "empty-rows.csv": "\n" + HEADER + ",\n  \n" + BODY + ",\n\n",
     "empty-columns.csv": ',question,,answer,\n,"Où, déjà?",,007,\n,Say "hi",,4,\n',

@@ -1,11 +1,24 @@
+import asyncio
 import threading
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from random import Random
+from urllib.error import HTTPError
 
+import httpx2
 import pytest
 
-from evograft import InputError, LLMAgent, RunStopped, SingleSlot, openai_compatible, reflector
+from evograft import (
+    InputError,
+    LLMAgent,
+    RunStopped,
+    SingleSlot,
+    Task,
+    openai_compatible,
+    reflector,
+)
+from evograft.engine import door
 from evograft.models import Retries
 from tests import servers, toy
 from tests.servers import ModelServer
@@ -44,7 +57,7 @@ def test_a_swallowed_outage_is_left_out_and_not_scored():
 
         result = toy.go(run=run)
     assert result.baseline_reward == 1
-    assert result.sealed_tasks < 18
+    assert result.usage.lost > 10
     assert not result.outcomes()
 
 
@@ -99,6 +112,105 @@ def test_a_bare_clients_connection_error_is_retried():
     assert (result.usage.lost, result.usage.failed, result.outcomes()) == (3, 0, {})
 
 
+def from_httpx(status):
+    request = httpx2.Request("GET", "http://127.0.0.1")
+    return httpx2.HTTPStatusError("", request=request, response=httpx2.Response(status))
+
+
+def from_urllib(status):
+    return HTTPError("http://127.0.0.1", status, "", {}, None)
+
+
+def in_a_group(status):
+    return ExceptionGroup("", [ValueError(), from_httpx(status)])
+
+
+def as_a_cause(status):
+    error = RuntimeError()
+    error.__cause__ = from_urllib(status)
+    return error
+
+
+@pytest.mark.parametrize("error", [from_httpx, from_urllib, in_a_group, as_a_cause])
+def test_a_bare_clients_status_says_whose_fault_it_is(error):
+    def meeting(status):
+        faults = [error(status)]
+
+        def run(text, task):
+            if faults and task.prompt == "sealed":
+                raise faults.pop()
+            return "yes"
+
+        return toy.go(run=run, held_out=[Task("sealed", "yes")])
+
+    assert (meeting(503).final_reward, meeting(400).final_reward) == (1, 0)
+    with pytest.raises(RunStopped):
+        meeting(401)
+
+
+def test_a_retry_of_one_request_does_not_hide_the_outage_of_another():
+    with ModelServer(fault_rate=1) as dead, ModelServer(lambda _: "no") as shaky:
+        first, second = served(dead, attempts=1), served(shaky)
+
+        def run(text, task):
+            if task.prompt != "unlucky":
+                return "yes"
+            with suppress(Exception):
+                return first("hi")
+            shaky.inject(servers.SERVER_ERROR)
+            return second("hi")
+
+        result = toy.go(run=run, held_out=[Task("unlucky", "yes"), Task("lucky", "yes")])
+    assert (result.final_reward, result.sealed_tasks) == (1, 1)
+
+
+def test_sealed_tasks_that_an_outage_took_are_asked_again(monkeypatch):
+    monkeypatch.setattr(door, "RETRY_WAITS", ())
+    held_out = [Task(f"red other {i}", "yes") for i in range(6)]
+
+    def run(text, task):
+        if task in held_out:
+            raise ConnectionError
+        return toy.run(text, task)
+
+    with pytest.raises(RunStopped, match="in a row"):
+        toy.go(run=run, held_out=held_out, max_calls=1_000, run_dir="run")
+    result = toy.go(held_out=held_out, max_calls=1_000, run_dir="run")
+    assert (result.final_reward, result.sealed_tasks) == (1, 6)
+
+
+def test_a_lost_probe_is_no_pass(monkeypatch):
+    monkeypatch.setattr(door, "RETRY_WAITS", ())
+    tasks, faults, propose = toy.tasks(20), [ConnectionError()], toy.Counted(toy.propose)
+
+    def run(text, task):
+        if task == tasks[7] and faults:
+            raise faults.pop()
+        return "no" if task == tasks[7] else "yes"
+
+    toy.go(tasks=tasks, held_out=[Task("other", "yes")], run=run, propose=propose)
+    assert propose.calls
+
+
+def test_a_run_that_hangs_for_good_is_stopped():
+    release = threading.Event()
+    run = toy.Counted(lambda *_: "no" if len(run.calls) < 5 else release.wait())
+    with pytest.raises(RunStopped, match="call_timeout"):
+        toy.go(run=run, call_timeout=0.2, n_workers=16, max_calls=2_000)
+    release.set()
+
+
+def test_a_cancellation_inside_run_is_its_own_failure():
+    async def run(text, task):
+        if task.prompt == "sealed":
+            inner = asyncio.create_task(asyncio.sleep(9))
+            inner.cancel()
+            await inner
+        return "yes"
+
+    assert toy.go(run=run, held_out=[Task("sealed", "yes")]).usage.failed == 1
+
+
 def test_a_task_that_never_returns_is_left_out():
     release, tasks = threading.Event(), toy.tasks(60)
 
@@ -145,7 +257,24 @@ def test_a_bad_reward_late_in_a_run_loses_nothing(bad):
 
 def test_a_run_has_to_return_text():
     with pytest.raises(InputError, match="must return text"):
-        toy.go(run=lambda *_: 4)
+        toy.go(run=lambda *_: 4, run_dir="run")
+    assert toy.go(run_dir="run").final_reward == 1
+
+
+def test_a_secret_is_redacted_however_it_is_spelt_or_raised(monkeypatch):
+    secret = 'hunter2"\\ä-hunter2'
+    monkeypatch.setenv("DATABASE_PASSWORD", secret)
+
+    def fail(text):
+        raise KeyError(text)
+
+    with pytest.raises(RunStopped) as stop:
+        toy.go(run=lambda *_: secret, reward=lambda *_: fail(secret), run_dir="run")
+    assert "KeyError" in str(stop.value)
+    assert "hunter2" not in "".join(traceback.format_exception(stop.value))
+    assert not any(b"hunter2" in path.read_bytes() for path in Path("run").glob("journal*"))
+    with pytest.raises(InputError, match="gold answer of task 61"):
+        toy.go(held_out=[Task("other", secret)])
 
 
 def test_secrets_reach_no_file_and_no_message(monkeypatch):

@@ -2,6 +2,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -67,7 +68,11 @@ def test_a_raised_budget_extends_a_finished_run_and_says_that_the_seal_is_used()
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"tasks": [*toy.tasks(59), replace(toy.tasks()[59], gold="no")]}, "task 60"),
+        (
+            {"tasks": [*toy.tasks(59), replace(toy.tasks()[59], gold="no")]},
+            "60: its gold was 'yes'",
+        ),
+        ({"strategy": AppendRules(toy.START, max_chars=12)}, "max_chars=12"),
         ({"tasks": toy.tasks(61)}, "60 tasks, not 61"),
         ({"strategy": AppendRules("Other.")}, "start"),
         ({"seed": 1}, "seed"),
@@ -97,6 +102,27 @@ def test_another_model_is_refused_before_it_is_called():
     with pytest.raises(InputError, match=r"now uses big at temperature 0\.7"):
         toy.go(run_dir="run", **through(warm))
     assert toy.go(run_dir="run", **through(scripted(toy.answer, name="big"))).final_reward == 1
+
+
+def test_a_model_that_joins_after_a_resume_is_named_in_the_result():
+    def through(name):
+        planner, solver = scripted("go", name="planner"), scripted(toy.answer, name=name)
+        return {"run": lambda text, task: planner("?") and solver(f"{text}\n{task.prompt}")}
+
+    interrupted(20, **through("big"))
+    assert "small was first used after" in " ".join(toy.go(run_dir="run", **through("small")).notes)
+
+
+def test_a_cap_that_bought_nothing_leaves_the_folder_as_new():
+    model = scripted(toy.answer)
+    through = {"agent": LLMAgent(model), "run": None, "propose": None, "run_dir": "run"}
+    model.max_tokens = 100_000
+    with pytest.raises(InputError, match="too small"):
+        toy.go(**through, max_tokens=90_000)
+    assert "too small" in read_run(Path("run")).fault
+    model.max_tokens = 100
+    result = toy.go(**through, max_tokens=90_000)
+    assert (result.final_reward, result.notes) == (1, ())
 
 
 def test_a_lost_ledger_is_rebuilt_with_the_same_hashes():

@@ -84,23 +84,29 @@ def prepare(
     )
     strategy = SingleSlot() if strategy is None else strategy
     start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
+    _refuse_secrets(start, every)
     parts = method_named(method)(Problem(strategy, split.unsealed, propose, policies or {}, seed))
     require_git()
     effects = {"run": run, "propose": propose, **parts.models}
     world = World(_solver(strategy), reward, effects, parts.models, executor_from(executor))
     identity = {
         "method": method,
-        "strategy": type(strategy).__name__,
+        "strategy": getattr(strategy, "identity", type(strategy).__name__),
         "scorer": reward.identity if isinstance(reward, Scorer) else "function",
         "policies": {slot: type(policy).__name__ for slot, policy in (policies or {}).items()},
         "seed": seed,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
     }
     operators = {**parts.operators, MEASURE: measure, SEALED: measure}
+    users = {"run": agent, "reward": reward}
+    found: dict[str, Any] = {
+        purpose: getattr(user, "model", None) for purpose, user in users.items()
+    }
+    known = {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
     folder = new_run_dir() if run_dir is None else Path(run_dir)
     return Run(
         every, split, start, strategy.render, parts.search, operators, world, limits, seed,
-        not asynchronous, identity, folder, on_event,
+        not asynchronous, identity, known, folder, on_event,
     )  # fmt: skip
 
 
@@ -133,10 +139,20 @@ def _start(strategy: Strategy) -> Artifact:
         isinstance(part, str) for pair in texts.items() for part in pair
     ):
         raise InputError(f"A strategy's initial() must map names to texts, not be {texts!r:.60}.")
-    remember_secrets_in(os.environ)
-    if any(redact(text) != text for text in texts.values()):
-        raise InputError("The start holds a secret key, which the ledger would keep. Take it out.")
     return Artifact(texts)
+
+
+def _refuse_secrets(start: Artifact, tasks: list[Task]) -> None:
+    remember_secrets_in(os.environ)
+    if any(redact(text) != text for text in start.values()):
+        raise InputError("The start holds a secret key, which the ledger would keep. Take it out.")
+    for number, task in enumerate(tasks, 1):
+        if isinstance(task.gold, str) and redact(task.gold) != task.gold:
+            raise InputError(
+                f"The gold answer of task {number} holds a key, or the value of an environment "
+                "variable named like a secret. A right output would be redacted and score as "
+                "wrong. Take it out, or unset the variable."
+            )
 
 
 def _solver(strategy: Strategy) -> Solver:
@@ -144,8 +160,6 @@ def _solver(strategy: Strategy) -> Solver:
         output = await context.effect("run", strategy.render(artifact), task)
         if output is None:
             raise Failed("`run` returned None")
-        if not isinstance(output, str):
-            raise InputError(f"`run` must return text, not {output!r:.60}. Wrap it in str().")
-        return output
+        return str(output)
 
     return solve

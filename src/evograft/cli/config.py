@@ -13,9 +13,19 @@ from evograft.core.errors import InputError, unknown_name
 
 NAME = "evograft.toml"
 MAX_CHARS = 2_000_000
+TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
 _PATHS = ("data", "held_out", "start", "run_dir")
 _KINDS: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+
+
+def names_a_file(start: str, folder: Path) -> bool:
+    """A start that only looks like a path is one too, lest a typo be paid for as the prompt."""
+    return (
+        os.path.isfile(folder / start)  # unlike Path's, it takes text too long for a file name
+        or ("/" in start and len(start.split()) == 1)
+        or ("\n" not in start and start.lower().endswith(TEXT_SUFFIXES))
+    )
 
 
 def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -40,7 +50,7 @@ def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None
         kind = _KINDS.get(flag.type.name, str)
         if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):
             raise InputError(f"{path}: {key} must be {_WANTED[kind]}, not {value!r:.60}.")
-        if name in _PATHS and (name != "start" or os.path.isfile(path.parent / value)):
+        if name in _PATHS and (name != "start" or names_a_file(value, path.parent)):
             value = str(path.parent / value)
         defaults[str(flag.name)] = values if flag.multiple else value
     context.default_map = defaults

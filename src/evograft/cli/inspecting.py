@@ -12,6 +12,7 @@ from evograft.core.task import Task
 from evograft.engine.result import count_outcomes
 from evograft.engine.stored import Stored, read_run
 
+SUPERSEDED = "An extension of this run has not finished. This is its last measured result."
 UNCONFIRMED = "This run has not finished. This is its best so far, and it is unconfirmed."
 
 
@@ -22,16 +23,20 @@ def status(run_dir: Path, as_json: bool) -> None:
     """Say where a run stands."""
     run = read_run(run_dir)
     outcomes = count_outcomes(entry.decision for entry in run.history)
+    final = run.result if run.state == "finished" else None
     if as_json:
         known = {"run_dir": str(run_dir), "usage": run.usage, "outcomes": outcomes}
-        facts = result_fields(run.result) if run.result else known
+        last = {"last_result": run.result and result_fields(run.result)}
+        facts = result_fields(final) if final else known | last
         put_json({"state": run.state, "fault": run.fault, "limits": run.limits, **facts})
         return
     rows = [("Spend", spend(run.usage)), ("Proposals", fates(outcomes))]
     if run.state == "stopped":
         again = command_line("resume", run_dir) if run.command else "the same Python call again"
         rows += [("Cause", run.fault or "interrupted"), ("Next", again)]
-    put(table([("State", run.state), *(summary(run.result) if run.result else rows)]))
+    put(table([("State", run.state), *(summary(final) if final else rows)]))
+    if run.result and not final:
+        put(f"\n{SUPERSEDED}\n{table(summary(run.result))}")
 
 
 @click.command()
@@ -95,6 +100,6 @@ def show(run_dir: Path, messages: bool, as_json: bool) -> None:
 
 def read_best(run_dir: Path) -> Stored:
     run = read_run(run_dir)
-    if run.result is None:
-        say(UNCONFIRMED)
+    if run.state != "finished":
+        say(SUPERSEDED if run.result else UNCONFIRMED)
     return run

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.api.prepare import prepare
+from evograft.cli.config import names_a_file
 from evograft.cli.output import say
 from evograft.core.errors import InputError
 from evograft.core.task import Task
 from evograft.core.text import counted
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
 from evograft.engine.run import Run
+from evograft.engine.stored import read_run
 from evograft.models import Model, Price, model_from_spec
 from evograft.models.local import LocalModel
 from evograft.operators.reflector import reflector
@@ -26,7 +29,6 @@ DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CALLS = 600
 WORKERS, LOCAL_WORKERS = 8, 16  # a local model is quicker in larger batches
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
-TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,14 @@ class Job:
 
 
 def with_start_read(job: Job) -> Job:
-    """`--start` is a file if one has that name, and must be one if it looks like a path."""
-    exists = os.path.isfile(job.start)  # unlike Path's, it takes text too long for a file name
-    one_word = len(job.start.split()) == 1
-    if not exists and not (one_word and ("/" in job.start or job.start.endswith(TEXT_SUFFIXES))):
+    if not names_a_file(job.start, Path()):
         return job
-    return replace(job, start=read_text(job.start), start_file=str(Path(job.start).resolve()))
+    try:
+        return replace(job, start=read_text(job.start), start_file=str(Path(job.start).resolve()))
+    except InputError as error:
+        if os.path.lexists(job.start):
+            raise
+        raise InputError(f"{error} If that is the prompt itself, put it in a file.") from None
 
 
 def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAgent]:
@@ -77,7 +81,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
     held_out = _tasks(job, job.held_out)[1] if job.held_out else None
     job = replace(job, score=job.score or infer_scorer(tasks))
     if not any(cap is not None for cap in _caps(job).values()):
-        job = replace(job, max_calls=DEFAULT_CALLS)
+        job = replace(job, **_default_caps(run_dir))
     spec, price = job.model or DEFAULT_MODEL, _price(job.price)
     model = model_from_spec(spec, max_tokens=job.reply_tokens, price=price)
     author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
@@ -116,6 +120,14 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
 def _caps(job: Job) -> dict[str, Any]:
     names = ("rounds", "max_calls", "max_tokens", "max_cost", "max_seconds")
     return {name: getattr(job, name) for name in names}
+
+
+def _default_caps(run_dir: Path | None) -> dict[str, Any]:
+    """To leave out the caps of an existing run must not lift them."""
+    with suppress(InputError):
+        if run_dir and (command := read_run(run_dir).command):
+            return _caps(Job(**command))
+    return {"max_calls": DEFAULT_CALLS}
 
 
 def _tasks(job: Job, path: str) -> tuple[Job, list[Task]]:

@@ -8,6 +8,7 @@ from statistics import fmean
 from evograft.agents import LLMAgent
 from evograft.cli.output import put, put_json
 from evograft.cli.wording import dollars
+from evograft.core.chat import Request
 from evograft.core.task import Rollout, Task
 from evograft.engine.plan import Purchase, plan_of, purchase
 from evograft.engine.run import Run
@@ -34,16 +35,19 @@ def preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
         graded = len(PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
         rollout = rollout.plus(_request(author, graded, REMARK_CHARS))
     cases = [(task, Rollout(0, "ok", task.gold_text)) for task in tasks[: OTHER_FAILURES + 1]]
-    proposal = _request(author, len(reflection_prompt(run.start, cases, (), "")), REMARK_CHARS)
+    reflection = reflection_prompt(run.start, cases, (), "")
+    proposal = _request(author, len(reflection), REMARK_CHARS)
     priced = not math.isnan(rollout.cost + proposal.cost)
     if not priced:
         rollout, proposal = rollout._replace(cost=0), proposal._replace(cost=0)
-    bought = purchase(run.split, run.limits, rollout, proposal)
+    prompt = _prompt(run, agent, tasks[0])
+    hold = Spend(*map(max, _worst(author, reflection), _worst(agent.model, prompt)))
+    bought = purchase(run.split, run.limits, rollout, proposal, hold)
     items = {
         name: {"calls": round(calls), "tokens": round(tokens), "cost": cost if priced else None}
         for name, (calls, tokens, cost) in _items(bought, rollout, proposal).items()
     }
-    plan, prompt = plan_of(run.split, run.limits, bought), _prompt(run, agent, tasks[0])
+    plan = plan_of(run.split, run.limits, bought)
     if as_json:
         put_json({"plan": plan, "limits": run.limits, "estimate": items, "prompt": prompt})
         return
@@ -64,6 +68,11 @@ def _request(model: Model, sent: float, received: float) -> Spend:
     tokens = math.ceil(sent / CHARACTERS_PER_TOKEN), math.ceil(received / CHARACTERS_PER_TOKEN)
     cost = model.cost(*tokens)
     return Spend(1, sum(tokens), math.nan if cost is None else cost)
+
+
+def _worst(model: Model, prompt: str) -> Spend:
+    bound = model.worst_case(Request(({"role": "user", "content": prompt},)))
+    return Spend(0, bound.tokens or 0, bound.cost or 0)
 
 
 def _items(bought: Purchase | None, rollout: Spend, proposal: Spend) -> dict[str, Spend]:

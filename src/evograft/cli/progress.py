@@ -78,9 +78,15 @@ def showing(max_calls: int | None, plan: bool) -> Iterator[Callable[[Event], Non
     with ExitStack() as stack:
         display = _Panel(stack, max_calls) if sys.stderr.isatty() else _Lines()
 
+        began = False
+
         def on_event(event: Event) -> None:
+            nonlocal began
+            began = True
             if event.kind == "started" and plan:
                 say(f"{event.message}\nRun folder: {event.run_dir}")
             display(event)
 
         yield on_event
+    if not began:
+        say("This run had finished, and none of its limits was raised. Its result stands.")

@@ -38,7 +38,7 @@ def _flag(name: str, shape: str, about: str, **more: Any) -> Callable[[_Command]
     return click.option(f"--{name}", metavar=shape, help=about, show_default=True, **more)
 
 
-def _limits(command: _Command) -> _Command:
+def _changeable(command: _Command) -> _Command:
     """The flags that may change when a run is resumed."""
     for name, shape, kind, about in (
         ("workers", "N", int, "Calls in flight: 8, or 16 for a local model."),
@@ -47,6 +47,9 @@ def _limits(command: _Command) -> _Command:
         ("max-tokens", "N", int, "Cap on the run's tokens."),
         ("max-calls", "N", int, "Cap on calls. With no cap or rounds, it is 600."),
         ("rounds", "N", int, "Stop after N x workers proposals."),
+        ("price", "IN,OUT", str, "The model's USD per million tokens."),
+        ("reply-tokens", "N", int, "The longest answer of the model."),
+        ("reflector", "SPEC", str, "Another model to write the edits."),
     ):
         command = _flag(name, shape, about, type=kind)(command)
     return command
@@ -65,11 +68,8 @@ def _limits(command: _Command) -> _Command:
 @_flag("protect", "TEXT", "Text that no edit may touch. Repeatable.", multiple=True)
 @_flag("goal", "TEXT", "What the prompt is for.")
 @_flag("model", "SPEC", f"{_SPEC} A small local one by default.")
-@_flag("reflector", "SPEC", "Another model to write the edits.")
-@_flag("reply-tokens", "N", "The longest answer of the model.", type=int)
-@_flag("price", "IN,OUT", "The model's USD per million tokens.")
+@_changeable
 @click.option("--examples/--no-examples", default=True, help="Propose failed tasks as examples.")
-@_limits
 @_flag("method", "NAME", "The search method.", default="default")
 @_flag("executor", "NAME", "Where calls run.", default="threads")
 @_flag("seed", "N", "For the split and the search.", default=0)
@@ -95,9 +95,9 @@ def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> 
 
 @click.command()
 @run_argument
-@_limits
+@_changeable
 @json_flag
-def resume(run_dir: Path, as_json: bool, **limits: Any) -> None:
+def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     """Go on with a stopped run, or extend a finished one.
 
     Caps are totals over all resumes.
@@ -109,8 +109,8 @@ def resume(run_dir: Path, as_json: bool, **limits: Any) -> None:
             f"{run_dir} was not started by `evograft evolve`, so its functions are not here. "
             "To resume it, make the same Python call again with that run_dir."
         )
-    raised = {name: value for name, value in limits.items() if value is not None}
-    _finish(assemble(Job(**command | raised), run_dir, load=True)[0], as_json)
+    changed = {name: value for name, value in flags.items() if value is not None}
+    _finish(assemble(Job(**command | changed), run_dir, load=True)[0], as_json)
 
 
 @click.command()

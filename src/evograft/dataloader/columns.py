@@ -57,6 +57,12 @@ def tasks_from(
     return [_task(row, number, prompt, gold, group) for number, row in enumerate(listed, 1)]
 
 
+def is_header(cells: Sequence[str]) -> bool:
+    """Whether these are the usual names of a prompt column and a gold one."""
+    names = set(map(_folded, cells))
+    return bool(names & PROMPTS and names & (ANSWERS | LABELS))
+
+
 def _listed(rows: Rows) -> list[Mapping[str, Any]]:
     listed = list(rows) if isinstance(rows, Iterable) else [rows]
     if not listed:

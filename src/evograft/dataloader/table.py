@@ -9,6 +9,7 @@ from statistics import median_high
 
 from evograft.core.errors import InputError
 from evograft.core.text import counted, one_line
+from evograft.dataloader.columns import is_header
 from evograft.dataloader.limits import MAX_CELLS, MAX_ROWS, Row, check_columns, check_limit
 
 Record = tuple[int, list[str]]
@@ -55,7 +56,12 @@ def _reach(cells: list[str]) -> int:
 
 
 def _header_index(sample: list[list[str]]) -> int:
-    """Skips what is narrower than the table, if it is a lone cell or an empty row sets it apart."""
+    """The first row with the usual names, if it opens a block. Failing that, skips what is
+    narrower than the table, if it is a lone cell or an empty row sets it apart.
+    """
+    named = next((index for index, cells in enumerate(sample) if is_header(cells)), 0)
+    if named and not any(sample[named - 1]):
+        return named
     reaches = [_reach(cells) for cells in sample]
     for index, cells in enumerate(sample):
         if not any(cells):

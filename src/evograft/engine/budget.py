@@ -30,7 +30,7 @@ class OverBudget(Rejected):
             return f"{small}. Raise it."
         return (
             f"{small}: one request may use up to {self.needed:.6g}, which is held before it is "
-            "sent. Raise it, or lower the model's own max_tokens."
+            "sent. Raise it, or lower the model's own max_tokens (--reply-tokens)."
         )
 
 

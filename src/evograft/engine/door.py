@@ -18,7 +18,7 @@ from evograft.core.secrets import redact
 from evograft.core.task import Rollout, Score, Task
 from evograft.core.text import one_line, trimmed
 from evograft.engine.budget import OverBudget
-from evograft.engine.faults import Failed, Health, Lost, blame
+from evograft.engine.faults import Failed, Health, Lost, blame, unless_secret
 from evograft.engine.meter import ONE_CALL, Accounts, CallMeter, Shut, Tab
 from evograft.ledger.calls import Spend, Status
 
@@ -98,7 +98,7 @@ class Door:
                     value = await self.world.executor.call(function, *arguments)
             except Exception as error:
                 fault = self._timed_out(tab, limit) if clock.expired() else blame(error)
-                fault.__cause__ = error if fault is not error else error.__cause__
+                fault.__cause__ = unless_secret(error.__cause__ if fault is error else error)
             finally:
                 current_meter.reset(token)
                 meter.open = False
@@ -189,6 +189,9 @@ def _identify(argument: Any) -> Any:
 
 
 def _storable(name: str, value: Any) -> str:
+    """What is stored is replayed, so a reply that stops the run must not be."""
+    if name == "run" and not isinstance(value, str | None):
+        raise InputError(f"`run` must return text, not {value!r:.60}. Wrap it in str().")
     if isinstance(value, str) and len(value) > MAX_REPLY_CHARS:
         raise Failed(f"`{name}` returned more than the limit of {MAX_REPLY_CHARS:,} characters")
     try:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evograft.core.artifact import digest
+from evograft.core.chat import Endpoint
 from evograft.core.errors import InputError
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
@@ -22,7 +23,7 @@ def establish(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, An
     """Record a new run's identity, or refuse by name what differs from an old one's."""
     digests = [digest(_as_text(vars(task))) for task in tasks]
     if not journal.format:
-        rows = (_as_text({"prompt": task.prompt, "gold": task.gold}) for task in tasks)
+        rows = map(_row, tasks)
         journal.create(zip(digests, rows, strict=True), identity=identity, created=time.time())
         return
     where = f"The run in {journal.path.parent}"
@@ -37,9 +38,32 @@ def establish(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, An
         raise InputError(f"{where} had {len(old_digests):,} tasks, not {len(digests):,}. {_FIX}")
     for number, (task, old, new) in enumerate(zip(tasks, old_digests, digests, strict=True), 1):
         if old != new:
-            raise InputError(
-                f"{where} had another task {number}: it is now {_shown(task.prompt)}. {_FIX}"
-            )
+            was, now = json.loads(journal.task(number)), json.loads(redact(_row(task)))
+            changes = [
+                f"its {name} was {_shown(was[name])}, and is now {_shown(now[name])}"
+                for name in was
+                if was[name] != now[name]
+            ]
+            change = [*changes, "its group or another column has changed"][0]
+            raise InputError(f"{where} had another task {number}: {change}. {_FIX}")
+
+
+def model_label(endpoint: Endpoint) -> str:
+    warmth = "" if endpoint.temperature is None else f" at temperature {endpoint.temperature:g}"
+    return endpoint.name + warmth
+
+
+def refuse_another_model(used: Mapping[str, list[str]], purpose: str, endpoint: Endpoint) -> None:
+    """Scores from one model say nothing about another, so a resume may not swap it."""
+    if (known := used.get(purpose)) and (model := model_label(endpoint)) not in known:
+        raise InputError(
+            f"This run's `{purpose}` used the model {known[0]}, and now uses {model}. "
+            "Go back to that model, or start a new run folder."
+        )
+
+
+def _row(task: Task) -> str:
+    return _as_text({"prompt": task.prompt, "gold": task.gold})
 
 
 def _as_text(fields: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ from evograft.core.chat import Endpoint, Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError, RunStopped
 from evograft.core.records import dumps, loads
 from evograft.engine.budget import Budget, OverBudget
+from evograft.engine.identity import model_label, refuse_another_model
 from evograft.ledger.calls import Calls, Recorded, Spend, Status
 from evograft.ledger.journal import Journal
 
@@ -48,6 +49,7 @@ class Accounts:
         self.fault: BaseException | None = None
         self._journal = journal
         self._models: dict[str, list[str]] = journal.fact("models") or {}
+        self._resumed = {purpose for purpose in ("run", "reward") if self._models.get(purpose)}
         self._seen: set[str] = set()
         self._lock = threading.Lock()
 
@@ -85,18 +87,15 @@ class Accounts:
             tab.used = tab.used.plus(used)
 
     def vouch_for(self, purpose: str, endpoint: Endpoint) -> None:
-        """Scores from one model say nothing about another, so a resume may not swap it."""
-        model = endpoint.name
-        if endpoint.temperature is not None:
-            model += f" at temperature {endpoint.temperature:g}"
+        """A resume may add a model, as a router does, once it has used one of the old ones."""
+        model = model_label(endpoint)
         with self._lock:
             known = self._models.setdefault(purpose, [])
             if model not in known:
-                if known and purpose in ("run", "reward") and purpose not in self._seen:
-                    raise InputError(
-                        f"This run's `{purpose}` used the model {known[0]}, and now uses {model}. "
-                        "Go back to that model, or start a new run folder."
-                    )
+                if purpose in self._resumed:
+                    if purpose not in self._seen:
+                        refuse_another_model(self._models, purpose, endpoint)
+                    self._journal.note(added_model=model)
                 known.append(model)
                 self._journal.note(models=self._models)
             self._seen.add(purpose)
@@ -113,8 +112,8 @@ class Accounts:
 
 
 _FIX = (
-    "Make its requests through an evograft model, with price=Price(...) if it has no known "
-    "price, or cap the run by max_calls instead."
+    "Make its requests through an evograft model, and give that a price if it has none "
+    "(--price, or price=Price(...) in Python). Or start again with max_calls as the only cap."
 )
 
 
@@ -129,33 +128,40 @@ class CallMeter:
         self.open = True
         self.cut_off = False
         self.turned_away = False  # a request failed, whatever the function made of that
-        self.trouble: Exception | None = None  # why the last request got no answer
+        self._troubles: dict[tuple[int, str], Exception] = {}  # why each request has had no answer
+
+    @property
+    def trouble(self) -> Exception | None:
+        """The budget's refusal if there was one, or else any fault that no retry has mended."""
+        found = [*self._troubles.values()]
+        return max(found, key=lambda each: isinstance(each, OverBudget), default=None)
 
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
         was_turned_away, self.turned_away = self.turned_away and not retry, True
+        key = digest([endpoint.name, dumps(request)])
+        self._troubles.pop((id(endpoint), key), None)
         try:
             if not self.open:
                 raise Shut("The run has given up on this call.")
-            reply = self._attempt(endpoint, request, retry)
+            reply = self._attempt(endpoint, request, key, retry)
         except (InputError, RunStopped) as fault:
             self._accounts.shut(fault)
             raise
         except OverBudget as refusal:
-            self.trouble = refusal
+            self._troubles[id(endpoint), key] = refusal
             raise
         except ProviderError as error:
             if error.kind == "fatal":
                 self._accounts.shut(RunStopped(str(error)))
-            self.trouble = error if error.kind == "transient" else None
+            if error.kind == "transient":
+                self._troubles[id(endpoint), key] = error
             raise
         self.turned_away = was_turned_away
         self.cut_off = reply.finish_reason == "length"
-        self.trouble = None if retry else self.trouble
         return reply
 
-    def _attempt(self, endpoint: Endpoint, request: Request, retry: bool) -> Reply:
+    def _attempt(self, endpoint: Endpoint, request: Request, key: str, retry: bool) -> Reply:
         accounts, tab = self._accounts, self._tab
-        key = digest([endpoint.name, dumps(request)])
         with self._lock:
             self.requests += 1
             prepaid, self.prepaid = self.prepaid, None

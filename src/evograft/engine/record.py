@@ -42,7 +42,7 @@ class Record:
             self._search.restore(state)
             self._replay(rebuild(Limits, journal.fact("limits")))
         with journal.together():
-            journal.note(limits=limits, fault=None, result=None)
+            journal.note(limits=limits, fault=None, finished=False)
             self._save()
         self._repository.rewrite(start, journal.fact("created"), journal.history())
 

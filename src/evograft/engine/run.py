@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evograft.core.artifact import Artifact
+from evograft.core.chat import Endpoint
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.protocols import Operator, Search
 from evograft.core.records import rebuild
@@ -20,13 +21,14 @@ from evograft.engine.budget import CAPS, Budget, Pace
 from evograft.engine.door import Door, World
 from evograft.engine.events import Event
 from evograft.engine.faults import describe
-from evograft.engine.identity import establish
+from evograft.engine.identity import establish, refuse_another_model
 from evograft.engine.meter import Accounts
+from evograft.engine.notes import notes_on
 from evograft.engine.plan import plan_of
 from evograft.engine.record import Record
 from evograft.engine.result import Result
 from evograft.engine.scheduler import Scheduler
-from evograft.engine.sealed import Measurement, ThenSealed
+from evograft.engine.sealed import ThenSealed
 from evograft.engine.split import Split
 from evograft.engine.stored import read_result
 from evograft.ledger.calls import Calls, Usage
@@ -51,6 +53,7 @@ class Run:
     seed: int
     lockstep: bool
     identity: Mapping[str, Any]
+    models: Mapping[str, Endpoint]  # those that `run` and `reward` are known to use
     run_dir: Path
     on_event: Callable[[Event], None] | None = None
     command: Mapping[str, Any] | None = None  # how the command line made it, for `resume`
@@ -60,7 +63,9 @@ async def execute(run: Run) -> Result:
     with writing(run.run_dir) as folder:
         journal = folder.journal
         establish(journal, run.tasks, {**run.identity, "start": run.start})
-        if journal.fact("result") is None or _extends(run.limits, journal):
+        for purpose, model in run.models.items():
+            refuse_another_model(journal.fact("models") or {}, purpose, model)
+        if not journal.fact("finished") or _extends(run.limits, journal):
             await _Session(run, folder).finish()
         result = read_result(journal)
         return replace(result, rendered=run.render(result.artifact))
@@ -96,11 +101,12 @@ class _Session:
 
     async def finish(self) -> None:
         run, journal = self._run, self._journal
+        opening = self._opening()
         self._record.open(run.start, run.limits)
         if run.command:
             journal.note(command=run.command)
         try:
-            self._emit("started", message=self._opening())
+            self._emit("started", message=opening)
             reason = await self._scheduler.run(self._report)
         except BaseException as fault:
             with suppress(EvograftError):  # the fault may be that nothing can be written
@@ -112,13 +118,20 @@ class _Session:
             raise
         self._record.close()
         if not self._usage().calls and (refusal := self._budget.refusal):
-            raise InputError(refusal.advice(run.limits))
+            advice = refusal.advice(run.limits)
+            journal.note(fault=advice, state=None, pace=None)  # the next attempt starts afresh
+            raise InputError(advice)
         self._save_result(self._budget.tightest() if reason == "budget" else reason)
 
     def _opening(self) -> str:
         lines = [plan_of(self._run.split, self._run.limits)]
         if calls := self._usage().calls:
             lines.append(f"Resuming after {counted(calls, 'call')}.")
+        old, new = self._journal.fact("limits") or {}, vars(self._run.limits)
+        for name in _EXTENDING:
+            if old and old[name] != new[name]:
+                was, now = (f"{x:,}" if x else "not set" for x in (old[name], new[name]))
+                lines.append(f"{name} was {was}, and is now {now}.")
         if self._journal.was_torn:
             lines.append("The journal's last record was cut short, so the one before it is used.")
         return "\n".join(lines)
@@ -126,19 +139,20 @@ class _Session:
     def _save_result(self, reason: str) -> None:
         measured, best, usage = self._search.measurement(), self._search.best(), self._usage()
         rendered = self._run.render(best)
-        self._journal.note(
-            result={
-                "rendered": rendered if isinstance(rendered, str) else dict(best),
-                "baseline_reward": measured.baseline,
-                "final_reward": measured.final,
-                "gain_interval": measured.gain and measured.gain[1:],
-                "verdict": measured.verdict,
-                "sealed_tasks": measured.tasks,
-                "usage": usage,
-                "stop_reason": reason,
-                "notes": _notes(measured, usage, self._search.looks),
-            }
-        )
+        result = {
+            "rendered": rendered if isinstance(rendered, str) else dict(best),
+            "baseline_reward": measured.baseline,
+            "final_reward": measured.final,
+            "gain_interval": measured.gain and measured.gain[1:],
+            "verdict": measured.verdict,
+            "sealed_tasks": measured.tasks,
+            "usage": usage,
+            "stop_reason": reason,
+            "notes": [*notes_on(self._search, self._door.accounts, self._journal, usage, reason)],
+            "decisions": len(self._journal.history()),
+        }
+        with self._journal.together():
+            self._journal.note(result=result, finished=True)
 
     def _usage(self) -> Usage:
         return self._door.accounts.totals.usage(self._budget.seconds)
@@ -156,28 +170,3 @@ class _Session:
             self._run.on_event(
                 Event(kind, self._run.run_dir, self._usage(), busy, score, sealing, **details)
             )
-
-
-def _notes(measured: Measurement, usage: Usage, looks: int) -> list[str]:
-    notes = []
-    if looks > 1:
-        notes.append(
-            "The sealed tasks were used before, by an earlier finish of this run. If that score "
-            "is why it was extended, this one is a little optimistic."
-        )
-    if not measured.tasks:
-        notes.append("No sealed task could be measured, so there is no score. Raise the budget.")
-    if measured.lost:
-        lost = counted(measured.lost, "sealed call")
-        notes.append(f"{lost} got no answer or no budget. Such tasks are left out of both sides.")
-    if usage.failed:
-        notes.append(
-            f"{counted(usage.failed, 'call')} failed. A failed rollout scores 0, and "
-            f"{counted(measured.failed, 'sealed task')} had one."
-        )
-    if usage.lost:
-        notes.append(f"{counted(usage.lost, 'attempt')} got no answer. None was scored.")
-    if usage.unmetered and usage.tokens is not None:
-        unmetered = counted(usage.unmetered, "call")
-        notes.append(f"Tokens and cost leave out {unmetered} that used no evograft model.")
-    return notes

@@ -35,8 +35,8 @@ class _State:
     reason: str | None = None
     planned: int = 0
     asked: int = 0
-    lost: int = 0
-    looks: int = 0  # how often the seal has been broken
+    lost: list[int] = field(default_factory=list)  # places in the plan, each asked once more
+    reused: bool = False  # the seal had been broken before this measurement
     rewards: dict[str, dict[int, float | None]] = field(default_factory=dict)  # None: it failed
 
 
@@ -48,8 +48,8 @@ class ThenSealed:
         self._state = _State()
 
     @property
-    def looks(self) -> int:
-        return self._state.looks
+    def reused(self) -> bool:
+        return self._state.reused
 
     @property
     def sealing(self) -> bool:
@@ -72,28 +72,35 @@ class ThenSealed:
         if state.reason is None:
             if not isinstance(answer := self._search.ask(progress), Done):
                 return answer
-            state.reason, state.asked, state.lost = answer.reason, 0, 0
-            state.looks += 1
+            state.reason, state.asked, state.lost = answer.reason, 0, []
+            state.reused = bool(state.rewards)
             state.planned = len(self._families)
             if progress.reserve is not None:
                 state.planned = min(state.planned, progress.reserve // len(self._sides()))
         sides = self._sides()
-        while state.asked < state.planned * len(sides) and progress.reserve != 0:
-            task, side = divmod(state.asked, len(sides))
+        places = state.planned * len(sides)
+        while state.asked < places + len(state.lost) and progress.reserve != 0:
+            place = state.asked if state.asked < places else state.lost[state.asked - places]
             state.asked += 1
-            if task not in state.rewards.get(sides[side].id, ()):
-                return Step(SEALED, sides[side], (task,))
+            if self._lacks(place):
+                task, side = divmod(place, len(sides))
+                return Step(SEALED, sides[side], (task,), note={"place": place})
         return Done(state.reason)
 
     def _sides(self) -> list[Artifact]:
         return list(dict.fromkeys([self._start, self.best()]))
+
+    def _lacks(self, place: int) -> bool:
+        task, side = divmod(place, len(sides := self._sides()))
+        return task not in self._state.rewards.get(sides[side].id, ())
 
     def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
         if step.operator != SEALED:
             return self._search.tell(step, outcome)
         (rollout,) = outcome.rollouts
         if rollout.status == "lost":
-            self._state.lost += 1
+            if step.note["place"] not in self._state.lost:
+                self._state.lost.append(step.note["place"])
         else:
             rewards = self._state.rewards.setdefault(step.artifact.id, {})
             rewards[rollout.task] = rollout.reward if rollout.status == "ok" else None
@@ -102,10 +109,10 @@ class ThenSealed:
     def measurement(self) -> Measurement:
         state, unchanged = self._state, self.best() == self._start
         before, after = (state.rewards.get(side.id, {}) for side in (self._start, self.best()))
-        both = sorted(before.keys() & after.keys())
+        both, lost = sorted(before.keys() & after.keys()), sum(map(self._lacks, state.lost))
         if not both:
             verdict: Verdict = "unchanged" if unchanged else "unclear"
-            return Measurement(None, None, None, verdict, 0, 0, state.lost)
+            return Measurement(None, None, None, verdict, 0, 0, lost)
         groups: dict[int, list[float]] = {}
         for task in both:
             difference = (after[task] or 0.0) - (before[task] or 0.0)
@@ -114,4 +121,4 @@ class ThenSealed:
         means = [sum(side[task] or 0.0 for task in both) / len(both) for side in (before, after)]
         failed = sum(before[task] is None or after[task] is None for task in both)
         verdict = "unchanged" if unchanged else gain.verdict
-        return Measurement(means[0], means[1], gain, verdict, len(both), failed, state.lost)
+        return Measurement(means[0], means[1], gain, verdict, len(both), failed, lost)

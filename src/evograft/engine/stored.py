@@ -24,7 +24,7 @@ class Stored:
     history: list[Entry]
     usage: Usage
     limits: Limits
-    result: Result | None
+    result: Result | None  # the last one, which an unfinished extension leaves standing
     fault: str | None
     command: dict[str, Any] | None
 
@@ -39,15 +39,15 @@ def read_run(run_dir: Path) -> Stored:
     with reading(run_dir) as journal:
         journal.run("BEGIN")  # one view of a journal that may be growing
         result = None if journal.fact("result") is None else read_result(journal)
-        start, history = _start(journal), journal.history()
+        start, history, finished = _start(journal), journal.history(), journal.fact("finished")
         seconds = (journal.fact("pace") or {}).get("seconds", 0.0)
         return Stored(
             run_dir,
-            "finished" if result else "running" if running else "stopped",
+            "finished" if finished else "running" if running else "stopped",
             start,
             _latest(history, ("committed", "reverted"), start),
             history,
-            result.usage if result else Calls(journal).totals().usage(seconds),
+            result.usage if result and finished else Calls(journal).totals().usage(seconds),
             rebuild(Limits, journal.fact("limits") or {}),
             result,
             journal.fact("fault"),
@@ -56,7 +56,8 @@ def read_run(run_dir: Path) -> Stored:
 
 
 def read_result(journal: Journal) -> Result:
-    saved, start, history = journal.fact("result"), _start(journal), journal.history()
+    saved, start = journal.fact("result"), _start(journal)
+    history = journal.history()[: saved.pop("decisions")]
     found = {
         "start": start,
         "artifact": _latest(history, ("promoted",), start),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from evograft.core.errors import unknown_name
@@ -19,9 +19,19 @@ class Threads:
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if inspect.iscoroutinefunction(function):
-            return await function(*arguments)
-        result = await asyncio.wrap_future(in_thread(lambda: _guarded(function, arguments)))
-        return await result if inspect.isawaitable(result) else result
+            result = function(*arguments)
+        else:
+            result = await asyncio.wrap_future(in_thread(lambda: _guarded(function, arguments)))
+        return await _awaited(result) if inspect.isawaitable(result) else result
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("the function awaited something that was cancelled") from error
 
 
 def _guarded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -137,6 +137,9 @@ class Journal:
     def task_digests(self) -> list[str]:
         return [digest for (digest,) in self.rows("SELECT digest FROM tasks ORDER BY id")]
 
+    def task(self, number: int) -> str:
+        return str(self.rows("SELECT task FROM tasks WHERE id = ?", number)[0][0])
+
     def begin_step(self, step: Step) -> int:
         artifact = step.artifact
         self.run("INSERT OR IGNORE INTO artifacts VALUES (?, ?)", artifact.id, dumps(artifact))

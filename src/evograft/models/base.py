@@ -60,7 +60,7 @@ class Model(ABC):
         if reply.finish_reason == "length" and not reply.text.strip():
             raise CutOff(
                 f"{self.name} reached its limit of {self.max_tokens:,} tokens before it "
-                "answered. Raise the model's `max_tokens`."
+                "answered. Raise the model's max_tokens (--reply-tokens)."
             )
         return reply.text
 

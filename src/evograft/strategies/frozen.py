@@ -36,7 +36,9 @@ class Frozen:
             for key, text in start.items()
             for found in PLACEHOLDER.finditer(text)
         }
-        for piece in [protect] if isinstance(protect, str) else protect:
+        pieces = [protect] if isinstance(protect, str) else [*protect]
+        self.settings = f"max_chars={max_chars}, protect={sorted(pieces)}"
+        for piece in pieces:
             forms = piece, normalize("NFC", piece), normalize("NFD", piece)  # accents vary
             places = [(key, form) for key, text in start.items() for form in forms if form in text]
             if not places:

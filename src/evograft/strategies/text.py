@@ -27,6 +27,11 @@ class _Text:
         self._start = dict(start)
         self._frozen = Frozen(start, protect, max_chars)
 
+    @property
+    def identity(self) -> str:
+        """What a resume may not change."""
+        return f"{type(self).__name__}({self._frozen.settings})"
+
     def initial(self) -> Mapping[str, str]:
         return dict(self._start)
 
