@@ -25,7 +25,7 @@ from evograft.engine.stored import Stored
 @run_argument
 @click.option("--to", type=PATH, metavar="FILE", help="By default, the file that was --start.")
 @click.option("--dry-run", is_flag=True, help="Show the change only.")
-@click.option("--force", is_flag=True, help="Apply a result that is worse, or not yet measured.")
+@click.option("--force", is_flag=True, help="Apply a result that is worse.")
 @json_flag
 def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: bool) -> None:
     """Merge the result into a file, keeping your own changes."""
@@ -67,11 +67,6 @@ def _start_file(run: Stored) -> Path:
 
 def _mind_the_verdict(run: Stored, force: bool) -> None:
     verdict = run.result and run.result.verdict
-    if verdict is None and not force:
-        raise EvograftError(
-            "Nothing has been measured on the sealed tasks yet, so it was not applied. "
-            "Finish the run, or add --force."
-        )
     if verdict == "worse" and not force:
         raise EvograftError(
             "The result scored worse than the start on the sealed tasks, so it was not applied. "
