@@ -12,7 +12,10 @@ REACH = 0.4  # if it does, its odds of fixing another task that nothing else fix
 BROAD = (-0.2, -0.08, 0.0, 0.03, 0.08, 0.2)
 BROAD_PRIOR = (0.03, 0.10, 0.67, 0.10, 0.07, 0.03)
 # An edit's coin stays between these: a doubtful edit may yet help, and a good one may do harm.
-RAREST, MOST_OFTEN = 0.1, 0.8
+RAREST, MOST_OFTEN = 0.1, 0.82
+# An even coin tells most about an edit itself, but a trial tells more about the others when it
+# scores well. So the coin leans towards an edit that pays, and more if it lifts every task.
+LEAN_IF_PAYS, LEAN_IF_BROAD = 0.7, 5
 RENT = 0.004  # what an edit has to earn: a longer prompt costs money and distracts
 RENT_DOUBLES_AT = 2_000  # characters, so that the shorter of two equal edits wins
 
@@ -77,7 +80,8 @@ class Effect:
             w * (g * (mean * b + gain > self.rent) + (1 - g) * (mean * b > self.rent))
             for b, w in zip(BROAD, self.broad, strict=True)
         )
-        self.chance = min(MOST_OFTEN, max(RAREST, self.pays))
+        lean = LEAN_IF_PAYS * (self.pays - 0.5) + LEAN_IF_BROAD * self.shift
+        self.chance = min(MOST_OFTEN, max(RAREST, 0.5 + lean))
 
     def evidence(self) -> str:
         return (

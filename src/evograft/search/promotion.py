@@ -9,7 +9,7 @@ from evograft.search.acceptance import SURE
 from evograft.search.board import Board
 
 CLEAR = 2.0  # a lead of this many standard errors ends the duel early
-GATE = 0.25  # the lead needed at the end, so that a useless dev fails more often than not
+GATE = 0.5  # the lead needed at the end: a useless dev passes under a third of the time
 POWER = 2  # pairs times the squared gain, for a dev that is as good as it seems to pass
 FEWEST = 6  # pairs, under a budget
 FEWEST_UNBOUNDED = 20  # with none: enough to meet the tasks of an edit that fixes one in seven
