@@ -61,6 +61,19 @@ def test_it_sees_the_goal_several_failures_their_feedback_and_what_was_rejected(
     assert result.outcomes() == {"failed_own_task": 2, "duplicate": len(model.requests) - 2}
 
 
+def test_a_french_start_stays_french():
+    lesson = "Réponds « oui » sans détour."
+    model = scripted(f"<add>{lesson}</add>")
+    result = reflected(
+        model,
+        strategy=SingleSlot("Classe ce message."),
+        run=lambda text, _: "yes" if lesson in text else "no",
+    )
+    assert "in the language that the instructions are written in" in prompts(model)[0]
+    assert result.rendered == f"Classe ce message.\n{lesson}"
+    assert lesson in toy.git(result.run_dir, "log", "--patch", "stable")
+
+
 def test_chatter_gets_one_counted_repair():
     model, run = scripted("Happy to help!"), toy.Counted(toy.run)
     result = reflected(model, run=run, rounds=1, n_workers=1)
