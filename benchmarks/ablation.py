@@ -6,7 +6,7 @@ from multiprocessing import Pool
 from statistics import fmean, variance
 from unittest.mock import patch
 
-from benchmarks.quality import ROWS, header, mean, measure, parser_for, row, seeds_of
+from benchmarks.quality import ROWS, count, header, mean, measure, parser_for, row, seeds_of
 from evograft.search import Head, MaxLag, OnOverlap, Pooled
 
 CHEAP = ["rules", "rewrites", "subtle", "easy", "small", "null"]
@@ -38,11 +38,12 @@ ABLATIONS = {
     "optimism": {"selection": Head()},
     "stale-diffs": {"staleness": MaxLag(0)},
     "races": {"conflict": OnOverlap("drop")},
+    "idle-slots": {"acceptance.RIVAL_ROLLOUTS": 1e6},  # binds only above 8 workers
     "duel": {"promotion": AlwaysConfirm()},
 }
 
 
-def without(part, world, calls, seed):
+def without(part, world, calls, seed, workers=8):
     policies = {}
     with ExitStack() as patches:
         for name, value in ABLATIONS.get(part, {}).items():
@@ -50,20 +51,22 @@ def without(part, world, calls, seed):
                 patches.enter_context(patch(f"evograft.search.{name}", value))
             else:
                 policies[name] = value
-        return measure(world, calls, seed, n_workers=8, policies=policies)
+        return measure(world, calls, seed, n_workers=workers, policies=policies)
 
 
 def main():
     parser = parser_for(__doc__, seeds=20, jobs=2)
     parser.add_argument("--worlds", nargs="+", choices=dict(ROWS), default=CHEAP)
     parser.add_argument("--parts", nargs="+", choices=ABLATIONS, default=[*ABLATIONS])
+    parser.add_argument("--workers", type=count, default=8)
     options = parser.parse_args()
     header("Without", *options.worlds, "Mean")
     with Pool(options.jobs) as pool:
 
         def runs_of(part):
-            plays = [partial(without, part, world, dict(ROWS)[world]) for world in options.worlds]
-            return [pool.map(play, seeds_of(options), 1) for play in plays]
+            play = partial(without, part, workers=options.workers)
+            plays = [partial(play, world, dict(ROWS)[world]) for world in options.worlds]
+            return [pool.map(each, seeds_of(options), 1) for each in plays]
 
         whole = runs_of(None)
         for part in options.parts:

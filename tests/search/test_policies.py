@@ -26,6 +26,12 @@ def test_overlapping_edits_race_and_the_rest_build_on_the_winner():
     assert result.outcomes()["outraced"] > 0
 
 
+def test_many_workers_do_not_flood_a_race_with_rollouts():
+    few, many = (overlapping(n_workers=workers, max_calls=3000) for workers in (8, 64))
+    assert few.final_reward == many.final_reward == 1
+    assert many.usage.calls < 3 * few.usage.calls
+
+
 def test_a_conflict_policy_can_drop():
     assert "conflict" in overlapping(policies={"conflict": OnOverlap("drop")}).outcomes()
 

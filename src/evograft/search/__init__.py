@@ -1,5 +1,6 @@
 """What to try next and what to keep. These names are for choosing and writing policies."""
 
+from evograft.core.steps import Wait
 from evograft.search.acceptance import Pooled
 from evograft.search.board import Board, Edit, Ruling, Trial
 from evograft.search.policies import Bandit, Head, MaxLag, OnOverlap, Optimistic, Unsolved
@@ -18,4 +19,5 @@ __all__ = [
     "Ruling",
     "Trial",
     "Unsolved",
+    "Wait",
 ]

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from evograft.core.errors import check_number
+from evograft.core.steps import Wait
 from evograft.core.task import Rollout
 from evograft.search.board import Board, Edit, Ruling, Trial
 
@@ -17,6 +18,7 @@ FAIR_CHANCE = 0.5  # ... which is this many standard deviations above its value
 RIVAL_LOAD = 5  # rival edits take turns, so each one fills more of the pool
 RIVAL_CHANCE = 0.6  # ... and an even coin tells most about the one whose turn it is
 RIVAL_CROWDING = 0.2  # of its value, given up for each trial of its own that is still out
+RIVAL_ROLLOUTS = 4  # in flight for each rival: more would land after the race is decided
 REVIEW_EVERY = 8  # rollouts
 LONGEST_TRIAL = 2_000  # rollouts, after which an edit is ruled on as it stands
 LAST_CALL = 0.03  # of the steps so far: with less left, a new edit could not be tested
@@ -45,7 +47,7 @@ class Pooled:
         for name, value in vars(self).items():
             check_number(name, value, 1, LARGEST_SETTING, whole=True)
 
-    def trial(self, board: Board) -> Trial | None:
+    def trial(self, board: Board) -> Trial | Wait | None:
         memory = _memory(board)
         ready = []
         for edit in board.edits.values():
@@ -59,8 +61,11 @@ class Pooled:
                 return Trial(edit.tasks[0], edit.base | edit.needs | {edit.id}, screens=edit.id)
         if not ready or self._gives_way(board):
             return None
+        needed = _needed(board, ready)
+        if _saturated(board, [edit for edit in ready if edit.id not in needed]):
+            return Wait()
         if not memory["uses"]:
-            memory["on"], memory["chances"] = _draw(board, ready)
+            memory["on"], memory["chances"] = _draw(board, ready, needed)
         memory["uses"] = (memory["uses"] + 1) % self.reuse
         on, chances = frozenset(memory["on"]), dict(memory["chances"])
         return Trial(self._task(board, on, chances), on, chances)
@@ -130,13 +135,23 @@ def _late(board: Board) -> bool:
     return board.left is not None and board.left < LAST_CALL * board.steps
 
 
-def _draw(board: Board, ready: list[Edit]) -> tuple[list[int], list[tuple[int, float]]]:
-    """A coin for each edit. Of rivals, only the most promising gets one.
+def _needed(board: Board, ready: list[Edit]) -> set[int]:
+    """Accepted edits that others build on. They stay on, or a chain would never be tried whole."""
+    return {number for edit in ready for number in edit.needs if board.edits[number].accepted}
 
-    An accepted edit that others build on stays on, or a long chain would never be tried whole.
-    """
+
+def _saturated(board: Board, contested: list[Edit]) -> bool:
+    """Additions share every trial, but replacements advance one at a time and can use only few."""
+    if any(edit.adds_only for edit in contested):
+        return False
+    return sum(board.busy.values()) >= RIVAL_ROLLOUTS * (1 + len(contested))
+
+
+def _draw(
+    board: Board, ready: list[Edit], needed: set[int]
+) -> tuple[list[int], list[tuple[int, float]]]:
+    """A coin for each edit that is not needed. Of rivals, only the most promising gets one."""
     effects = board.effects.edits
-    needed = {number for edit in ready for number in edit.needs if board.edits[number].accepted}
     on: set[int] = set()
     chances: dict[int, float] = {}
 

@@ -181,7 +181,7 @@ class EditSearch:
         if limits.target_reward and (step := state.target.step(board, limits.target_reward)):
             return step
         if trial := self._policies.acceptance.trial(board):
-            return board.step_for(trial)
+            return None if isinstance(trial, Wait) else board.step_for(trial)
         return self._drafting.probe() if board.may_propose else None
 
     def tell(self, step: Step, outcome: Outcome) -> list[Decision]:

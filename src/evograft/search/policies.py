@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, get_type_hints, runtime_checkable
 
 from evograft.core.errors import HUGE, InputError, check_number, unknown_name
 from evograft.core.protocols import Context
+from evograft.core.steps import Wait
 from evograft.core.task import Rollout
 from evograft.search.acceptance import Pooled
 from evograft.search.board import Board, Edit, Ruling, Trial
@@ -62,8 +63,8 @@ class Fusion(Protocol):
 
 @runtime_checkable
 class Acceptance(Protocol):
-    def trial(self, board: Board) -> Trial | None:
-        """The next rollout to run, or None to leave the slot to a new proposal."""
+    def trial(self, board: Board) -> Trial | Wait | None:
+        """The next rollout. None leaves the slot to a new proposal, and `Wait` leaves it idle."""
 
     def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
         """Take in the result of one of its trials."""
