@@ -38,7 +38,7 @@ ABLATIONS = {
     "optimism": {"selection": Head()},
     "stale-diffs": {"staleness": MaxLag(0)},
     "races": {"conflict": OnOverlap("drop")},
-    "idle-slots": {"acceptance.RIVAL_ROLLOUTS": 1e6},  # binds only above 8 workers
+    "idle-slots": {"acceptance.RIVAL_ROLLOUTS": 1e6, "edit_search.FEWEST_WAVES": 1},
     "duel": {"promotion": AlwaysConfirm()},
 }
 

@@ -68,6 +68,7 @@ def capped_run(seed):
     result = toy.go(
         **through(model, dice.randint(1, 3)),
         n_workers=32,
+        max_seconds=3600,  # so that all 32 slots are used, even on a small budget
         **{"max_calls": None, "asynchronous": bool(seed % 4)} | caps,
     )
     assert (result.usage.calls, result.usage.tokens) == (used["max_calls"], used["max_tokens"])

@@ -260,3 +260,11 @@ def test_the_one_failing_task_is_found_and_a_perfect_start_stops():
     result = toy.go(tasks=tasks, held_out=held_out, run=lambda *_: "yes")
     assert (result.stop_reason, result.verdict) == ("solved", "unchanged")
     assert result.usage.calls < 30
+
+
+@pytest.mark.parametrize(("limits", "narrow"), [({}, True), ({"max_seconds": 3600}, False)])
+def test_a_small_budget_is_not_spent_all_at_once_unless_time_is_limited(limits, narrow):
+    events = []
+    toy.go(n_workers=64, max_calls=300, on_event=events.append, **limits)
+    searching = [event.in_flight for event in events if event.usage.calls < 100]
+    assert (max(searching) <= 12) == narrow

@@ -39,6 +39,8 @@ from evograft.search.stopping import Streaks, TargetCheck
 SETTLING_STEPS = 40  # after the last proposal, and as many again as the next constant gives
 SETTLING_STEPS_PER_EDIT = 12
 STEPS_PER_DRAFT = 20  # that must be left for each proposal under way, or it would go untested
+FEWEST_WAVES = 25  # of steps in a budget: with fewer, most would start before any result is in
+NARROWEST_WAVE = 8  # steps in flight, which even a tiny budget may have
 OVERLAP = 0.02  # of all steps: results that may still be out when the last rulings are made
 
 
@@ -129,6 +131,8 @@ class EditSearch:
     def _search(self, progress: Progress) -> Step | None:
         self._take_stock(progress)
         state, board = self._state, self._board
+        if self._too_wide(progress):
+            return None
         # Accepted edits get their last trials too, unless nothing fails with them on.
         unsettled = board.pending if state.reason == "solved" else board.edits
         settled = state.reason is not None and not unsettled and not board.drafts
@@ -142,6 +146,13 @@ class EditSearch:
             state.reason = "stalled"
         state.stage = "closing"
         return Step(DECIDE, state.stable, note={"role": "close"})
+
+    def _too_wide(self, progress: Progress) -> bool:
+        """An idle slot costs only time, so none is left idle when time is what is budgeted."""
+        if progress.left is None or progress.limits.max_seconds is not None:
+            return False
+        steps = self._board.steps + progress.left
+        return progress.in_flight >= max(NARROWEST_WAVE, steps / FEWEST_WAVES)
 
     def _take_stock(self, progress: Progress) -> None:
         state, board, limits = self._state, self._board, progress.limits
