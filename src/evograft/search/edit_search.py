@@ -148,7 +148,7 @@ class EditSearch:
         return Step(DECIDE, state.stable, note={"role": "close"})
 
     def _too_wide(self, progress: Progress) -> bool:
-        """An idle slot costs only time, so none is left idle when time is what is budgeted."""
+        """Going narrow saves calls and costs time, so it is not done when time is budgeted."""
         if progress.left is None or progress.limits.max_seconds is not None:
             return False
         steps = self._board.steps + progress.left
