@@ -8,6 +8,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 VERSIONS = {"agentdescent": "0.7.0", "gepa": "0.1.4"}
+PROGRAM_VERSIONS = {"openevolve": "0.4.0"}
 SETTINGS = {
     "agentdescent, 8 workers": ("agentdescent", {"workers": 8, "validation": 0.3}),
     "agentdescent, 4 workers, 15%": ("agentdescent", {"workers": 4, "validation": 0.15}),
@@ -21,11 +22,12 @@ def settings_of(peer):
 
 
 def python_of(peer):
-    return HERE / ".peers" / f"{peer}-{VERSIONS[peer]}" / "bin" / "python"
+    version = (VERSIONS | PROGRAM_VERSIONS)[peer]
+    return HERE / ".peers" / f"{peer}-{version}" / "bin" / "python"
 
 
-def install():
-    for peer, version in VERSIONS.items():
+def install(versions=VERSIONS):
+    for peer, version in versions.items():
         python = python_of(peer)
         ready = python.parents[1] / "installed"  # an interrupted install leaves the rest behind
         if not ready.exists():

@@ -1,0 +1,1 @@
+"""Program evolution beside openevolve, with one simulated coder for every system."""
