@@ -16,6 +16,10 @@ class InputError(EvograftError, ValueError):
     """A bad argument, file or set-up, found before it could cost anything."""
 
 
+class BadStart(InputError):
+    """The first evaluation of a program shows that its run is not set up right."""
+
+
 class RunStopped(EvograftError):
     """A fault ended a run early. What was paid for is saved, and the run can be resumed."""
 

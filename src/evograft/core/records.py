@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
 import types
@@ -22,11 +23,13 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, set | frozenset):
         return sorted(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     raise TypeError(f"a {type(value).__name__} cannot be saved as JSON")
 
 
 dumps = json.JSONEncoder(default=_plain, allow_nan=False, separators=(",", ":")).encode
-"""Strict JSON for dataclasses, mappings, sets and sequences. `init=False` fields are left out."""
+"""Strict JSON for dataclasses, mappings, sets, sequences and bytes, less `init=False` fields."""
 
 
 def loads(kind: type[T], text: str) -> T:
@@ -43,11 +46,13 @@ def _builder(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Artifact:
         return Artifact
+    if kind is bytes:
+        return base64.b64decode
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         parts = {name: _builder(hint) for name, hint in get_type_hints(kind).items()}
         return lambda data: kind(**{name: parts[name](value) for name, value in data.items()})
     if origin in (Union, types.UnionType):
-        present = _builder(arguments[0])  # the only unions that are saved are `X | None`
+        present = _builder(arguments[0])  # a saved union is `X | None`, or of plain values
         return lambda data: None if data is None else present(data)
     if origin in (dict, Mapping):
         key, item = arguments[0], _builder(arguments[1])

@@ -20,9 +20,13 @@ def remember_secret(secret: str | None) -> None:
         _known = sorted({*_known, *forms}, key=len, reverse=True)
 
 
+def names_a_secret(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable))
+
+
 def remember_secrets_in(environment: Mapping[str, str]) -> None:
     for name, value in environment.items():
-        if _SECRET_NAME.search(name) and not value.startswith("/"):
+        if names_a_secret(name) and not value.startswith("/"):
             remember_secret(value)
 
 
@@ -30,3 +34,7 @@ def redact(text: str) -> str:
     for secret in _known:
         text = text.replace(secret, "[redacted]")
     return text
+
+
+def redact_bytes(data: bytes) -> bytes:
+    return redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")

@@ -1,9 +1,10 @@
-"""The paired comparison behind every reported gain."""
+"""The comparisons behind every reported gain."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from statistics import mean, variance
 from typing import Literal, NamedTuple
 
 Verdict = Literal["improved", "unclear", "worse", "unchanged"]
@@ -40,7 +41,18 @@ def paired_gain(groups: Sequence[Sequence[float]]) -> Gain:
     return Gain(mean, max(-1.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin)))
 
 
-def t_quantile(freedom: int) -> float:
+def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
+    """The difference of two means, with Welch's 95% interval. Each side needs two values."""
+    gain = mean(after) - mean(before)
+    parts = [(variance(side) / len(side), len(side) - 1) for side in (before, after)]
+    if not (total := sum(part for part, _ in parts)):
+        return Gain(gain, gain, gain)
+    freedom = 1 / sum((part / total) ** 2 / degrees for part, degrees in parts)
+    margin = t_quantile(freedom) * math.sqrt(total)
+    return Gain(gain, gain - margin, gain + margin)
+
+
+def t_quantile(freedom: float) -> float:
     """Student's 97.5% quantile by the Cornish-Fisher series: within 1% from two degrees up."""
     z = _Z
     terms = (

@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from evograft.core.artifact import Artifact, Diff
+from evograft.core.evaluation import Evaluation
 from evograft.core.task import Rollout
 
 MEASURE = "measure"
 """The operator that runs a step's artifact on its tasks."""
+EVALUATE = "evaluate"
+"""The operator that gives a step's artifact to the evaluator."""
 FUSE = "fuse"
 """The operator that makes one diff of two that overlap."""
 DECIDE = "decide"
 """The operator that does nothing and costs nothing. It gives a search a turn to decide."""
 
-Kind = Literal["proposed", "rejected", "committed", "reverted", "promoted", "declined"]
+Kind = Literal["proposed", "rejected", "kept", "committed", "reverted", "promoted", "declined"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Limits:
     max_cost: float | None = None
     max_seconds: float | None = None
     call_timeout: float = field(default=600.0, compare=False)
+    iterations: int | None = None
+    target_score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,7 @@ class Outcome:
     diff: Diff | None = None
     rejection: str | None = None
     detail: str = ""
+    evaluation: Evaluation | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,8 @@ class Decision:
     """One entry in a run's history.
 
     `reason` is the name under which `outcomes()` counts the proposal numbered `edit`. `artifact`
-    is the new `dev` after a commit or a revert, and the new `stable` after a promotion.
+    is the new `dev` after a commit or a revert, and the new `stable` after a promotion. In a
+    population, `parent` is the proposal that this one was made from, where the start is 0.
     """
 
     kind: Kind
@@ -103,3 +110,5 @@ class Decision:
     effect: float | None = None
     artifact: Artifact | None = None
     patch: str = ""
+    parent: int | None = None
+    score: float | None = None

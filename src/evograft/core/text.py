@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from typing import Any
 
 PLACEHOLDER = re.compile(r"\{\{\s*([^\W\d]\w*)\s*\}\}|\{([^\W\d]\w*)\}")
 """`{name}` or `{{ name }}`. Other braces, such as those of JSON, are ordinary text."""
@@ -35,3 +37,8 @@ def appended(text: str, addition: str) -> str:
     if not text:
         return addition
     return f"{text}{addition}\n" if text.endswith("\n") else f"{text}\n{addition}"
+
+
+def listed(given: Any) -> list[Any]:
+    """One name where several may be given is a list of one, not a list of its letters."""
+    return [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]

@@ -1,0 +1,110 @@
+"""What an evaluator says of one program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import mean
+from typing import Literal
+
+Direction = Literal["max", "min"]
+MEAN = "mean of the metrics"
+"""The objective of an evaluator that names none, and has no `combined_score` or `score`."""
+CONVENTIONAL = ("combined_score", "score")
+
+Rank = tuple[int, int, float]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`failure` names what went wrong, such as `timeout`. A failed program has no score.
+
+    The first of `objectives` decides. `stages` counts the stages of a cascade that were completed,
+    and `error` may also be that of the stage after them. `private` names the metrics that no prompt
+    may show. `remarks` holds the evaluator's values that are not numbers.
+    """
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    objectives: Mapping[str, Direction] = field(default_factory=dict)
+    stages: int = 0
+    failure: str | None = None
+    error: str = ""
+    feedback: str = ""
+    private: tuple[str, ...] = ()
+    remarks: Mapping[str, str | bool] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)
+    blobs: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def artifacts(self) -> dict[str, str | bytes]:
+        return {**self.texts, **self.blobs}
+
+    @property
+    def objective(self) -> str:
+        return next(iter(self.objectives))
+
+    @property
+    def score(self) -> float:
+        return self.metrics[self.objective]
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.objectives[self.objective] == "max" else -1
+
+    @property
+    def fitness(self) -> float:
+        """The score, turned so that more is better."""
+        return self.sign * self.score
+
+    @property
+    def standing(self) -> tuple[int, int]:
+        """Scores compare only at equal standing.
+
+        A cascade that got further stands higher. So does a more explicit objective, since an
+        evaluator often answers a bad program with fewer metrics, or with a bare `score` of 0.
+        """
+        if self.failure:
+            return -1, 0
+        conventional = self.objective in CONVENTIONAL and self.sign > 0
+        return self.stages, 0 if self.objective == MEAN else 1 if conventional else 2
+
+    @property
+    def rank(self) -> Rank:
+        return *self.standing, 0.0 if self.failure else self.fitness
+
+    def dominates(self, other: Evaluation) -> bool:
+        if self.standing != other.standing or self.objectives != other.objectives:
+            return self.rank > other.rank
+        leads = [
+            (self.metrics[name] - other.metrics[name]) * (1 if direction == "max" else -1)
+            for name, direction in self.objectives.items()
+        ]
+        return min(leads) >= 0 and max(leads) > 0
+
+    def repeats(self, other: Evaluation) -> bool:
+        """Whether two evaluations of one program agree on every objective."""
+        return (self.standing, self.objectives) == (other.standing, other.objectives) and all(
+            math.isclose(self.metrics[name], other.metrics[name], rel_tol=1e-12)
+            for name in self.objectives
+        )
+
+    def public(self) -> str:
+        """The metrics as a prompt may show them."""
+        shown = (name for name in self.metrics if name not in self.private)
+        return ", ".join(f"{name} = {self.metrics[name]:.10g}" for name in shown)
+
+
+def weakest(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Of several evaluations of one program, those that compare with the one that stands lowest."""
+    low = min(evaluations, key=lambda each: each.standing)
+    return [e for e in evaluations if (e.standing, e.objectives) == (low.standing, low.objectives)]
+
+
+def averaged(evaluations: Sequence[Evaluation]) -> Evaluation:
+    alike = weakest(evaluations)
+    means = {
+        name: mean(each.metrics[name] for each in alike if name in each.metrics)
+        for name in alike[-1].metrics
+    }
+    return replace(alike[-1], metrics=means)

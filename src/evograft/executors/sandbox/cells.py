@@ -1,0 +1,203 @@
+"""Runs jobs in warm cells: one job in a cell at a time, and nothing of it left for the next."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import NamedTuple
+
+from evograft.core.errors import RunStopped
+from evograft.core.secrets import redact
+from evograft.executors.sandbox.settings import Sandbox
+from evograft.executors.sandbox.walls import SCRATCH, TMP, Walls, walls
+
+WARDEN = Path(__file__).with_name("warden.py")
+START_SECONDS = 120.0  # for a cell to import its libraries
+SPARE_SECONDS = 5.0  # for a cell to answer or leave after its time is up
+MB = 2**20
+# Importing these starts nothing that a fork would break. Others are imported by each job.
+FORK_SAFE = {"numpy", "scipy", "pandas", "sklearn", "evograft", "cloudpickle"}
+FORK_SAFE |= sys.stdlib_module_names - {"antigravity", "idlelib", "this", "tkinter", "turtle"}
+
+
+class Ended(NamedTuple):
+    """`failure` is `timeout`, `memory`, `output`, `processes` or `crashed`, and `why` explains."""
+
+    failure: str | None
+    why: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    reply: str = ""
+
+
+class Cell:
+    """A job's files go in `scratch`, which it knows as `inside` and starts in."""
+
+    def __init__(self, sandbox: Sandbox, enclose: Callable[[Path], Walls] | None) -> None:
+        self._sandbox = sandbox
+        self._home = tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True)
+        home = Path(self._home.name).resolve()
+        self.scratch, self._tmp = home / "scratch", home / "tmp"
+        self.scratch.mkdir()
+        self._tmp.mkdir()
+        self._walls = enclose(home) if enclose else Walls([], frozenset())
+        self.inside, tmp = (SCRATCH, TMP) if enclose else (self.scratch, self._tmp)
+        self._folders = [str(self.inside)] if enclose else [str(home)]
+        self._line, theirs = Pipe()
+        self.alive = True
+        with theirs, (home / "log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [*self._walls.command, sys.executable, "-P", WARDEN, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=home,
+                env=sandbox.environment() | {"HOME": str(tmp), "TMPDIR": str(tmp)},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the run, which then closes its cells
+            )
+
+    def warm_up(self, preload: Iterable[str]) -> None:
+        path = [str(Path(entry).absolute()) for entry in sys.path]
+        safe = [name for name in preload if name.partition(".")[0] in FORK_SAFE]
+        try:
+            self._line.send({"path": path, "preload": safe, "folders": self._folders})
+            self._receive(START_SECONDS)
+        except (EOFError, OSError):
+            log = self.scratch.with_name("log")
+            said = log.read_text(errors="replace").strip() if log.exists() else ""
+            raise RunStopped(f"The sandbox could not start. {said}") from None
+
+    def run(self, work: Sequence[str] | bytes) -> Ended:
+        """Runs a command, or a pickled function of no arguments, whose text is the `reply`."""
+        box = self._sandbox
+        order = {
+            "work": work if isinstance(work, bytes) else [*work],
+            "folder": str(self.inside),
+            "timeout": box.timeout,
+            "memory": box.memory_mb * MB,
+            "output": box.output_mb * MB,
+        }
+        try:
+            self._line.send(order)
+            limit, status = json.loads(self._receive(box.timeout + SPARE_SECONDS))
+            streams = [self._receive(SPARE_SECONDS) for _ in range(3)]
+        except (EOFError, OSError):
+            self.alive = False
+            return Ended("crashed", "It brought down the process that was watching it.")
+        failure = limit or ("crashed" if status else None)
+        return Ended(failure, self._explain(limit, status), *streams)
+
+    def _receive(self, patience: float) -> str:
+        """Only text comes back: a pickle from inside could run code out here."""
+        if not self._line.poll(patience):
+            raise TimeoutError
+        data = self._line.recv_bytes(int((self._sandbox.output_mb + 4) * MB))
+        return redact(data.decode(errors="replace"))
+
+    def _explain(self, limit: str | None, status: int | None) -> str:
+        box = self._sandbox
+        if limit:
+            return {
+                "timeout": f"It ran past the time limit of {box.timeout:g} s.",
+                "memory": f"It used more than the limit of {box.memory_mb:g} MB of memory.",
+                "output": f"It printed or returned more than the limit of {box.output_mb:g} MB.",
+                "processes": "It started too many processes.",
+            }[limit]
+        if status and status < 0:
+            return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
+        return f"It exited with status {status}." if status else ""
+
+    def wipe(self) -> None:
+        try:
+            junk = [path for path in self._tmp.iterdir() if path.name not in self._walls.mounts]
+            for path in (*self.scratch.iterdir(), *junk):
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+            self.alive &= all(os.access(f, os.W_OK | os.X_OK) for f in (self.scratch, self._tmp))
+        except (OSError, RecursionError):
+            self.alive = False
+
+    def dismiss(self) -> None:
+        """The keeper then kills everything in the cell. Safe while another thread is in `run`."""
+        if self._process.stdin:
+            with suppress(OSError, ValueError):
+                os.write(self._process.stdin.fileno(), b"\n")  # a fork of ours may hold it open
+            self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(SPARE_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        with suppress(RecursionError):
+            self._home.cleanup()
+
+
+class Cells:
+    """Inside `with`, any thread may `borrow` a cell. Leaving kills whatever still runs.
+
+    Under bubblewrap, `read` is visible besides what the sandbox opens, and `hidden` is not.
+    """
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        *,
+        read: Sequence[Path] = (),
+        hidden: Sequence[Path] = (),
+        preload: Sequence[str] = (),
+    ) -> None:
+        self.sandbox, self.level = sandbox, sandbox.chosen_level()
+        self._read, self._hidden, self._preload = read, hidden, preload
+        self._lock = threading.Lock()
+        self._idle: list[Cell] = []
+        self._all: set[Cell] = set()
+        self._open = False
+
+    def __enter__(self) -> Cells:
+        self._open = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._open, cells, self._all, self._idle = False, self._all, set(), []
+        for cell in cells:
+            cell.dismiss()
+
+    @contextmanager
+    def borrow(self) -> Iterator[Cell]:
+        with self._lock:
+            if not self._open:
+                raise RunStopped("The sandbox has been closed.")
+            if new := not self._idle:
+                enclose = self._enclose if self.level == "bubblewrap" else None
+                self._idle.append(Cell(self.sandbox, enclose))
+            self._all.add(cell := self._idle.pop())
+        if new:
+            cell.warm_up(self._preload)
+        yield cell
+        cell.wipe()
+        with self._lock:
+            if cell not in self._all:  # what the job seemed to do was our own doing
+                raise RunStopped("The sandbox has been closed.")
+            if cell.alive:
+                self._idle.append(cell)
+                return
+            self._all.remove(cell)
+        cell.dismiss()
+
+    def _enclose(self, home: Path) -> Walls:
+        box = self.sandbox
+        read, write = [*self._read, *map(Path, box.read)], [*map(Path, box.write)]
+        return walls(home, read, write, self._hidden, box.network)
