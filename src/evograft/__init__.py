@@ -1,4 +1,4 @@
-"""Improve prompts and agents by measuring every edit, and report a score that is true."""
+"""Improve prompts and programs by measuring every edit, and report a score that is true."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,7 @@ from evograft.core.lazy import exports
 
 if TYPE_CHECKING:
     from evograft.agents import LLMAgent
-    from evograft.api import evolve, evolve_async
+    from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
     from evograft.core.artifact import Artifact, Diff
     from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
     from evograft.core.protocols import Strategy
@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from evograft.dataloader import tasks_from
     from evograft.engine.events import Event
     from evograft.engine.result import Result
+    from evograft.executors.sandbox.settings import Sandbox
     from evograft.models import Price, claude, local_model, openai_compatible, scripted
     from evograft.operators.fuse import ModelFusion
     from evograft.operators.reflector import reflector
     from evograft.scoring import scorer
-    from evograft.strategies import AppendRules, Components, KeyedRules, SingleSlot
+    from evograft.strategies import AppendRules, Components, KeyedRules, Program, SingleSlot
 else:
     __getattr__ = exports(
         __name__,
@@ -33,9 +34,11 @@ else:
         LLMAgent="agents",
         ModelFusion="operators.fuse",
         Price="models",
+        Program="strategies",
         Rejected="core.errors",
         Result="engine.result",
         RunStopped="core.errors",
+        Sandbox="executors.sandbox.settings",
         Score="core.task",
         SingleSlot="strategies",
         Strategy="core.protocols",
@@ -43,6 +46,8 @@ else:
         claude="models",
         evolve="api",
         evolve_async="api",
+        evolve_program="api",
+        evolve_program_async="api",
         local_model="models",
         openai_compatible="models",
         reflector="operators.reflector",
@@ -63,9 +68,11 @@ __all__ = [
     "LLMAgent",
     "ModelFusion",
     "Price",
+    "Program",
     "Rejected",
     "Result",
     "RunStopped",
+    "Sandbox",
     "Score",
     "SingleSlot",
     "Strategy",
@@ -73,6 +80,8 @@ __all__ = [
     "claude",
     "evolve",
     "evolve_async",
+    "evolve_program",
+    "evolve_program_async",
     "local_model",
     "openai_compatible",
     "reflector",

@@ -1,4 +1,4 @@
-"""`evolve` and `evolve_async`."""
+"""`evolve`, `evolve_program` and their `async` forms."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from typing import Any, ParamSpec, TypeVar
 
 from evograft.api.blocking import block_on
 from evograft.api.prepare import prepare
+from evograft.api.program import prepare_program
 from evograft.engine.result import Result
 from evograft.engine.run import Run, execute
 
-__all__ = ["evolve", "evolve_async"]
+__all__ = ["evolve", "evolve_async", "evolve_program", "evolve_program_async"]
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _entry_points(
+    name: str,
     assemble: Callable[P, Run],
 ) -> tuple[Callable[P, Result], Callable[P, Coroutine[Any, Any, Result]]]:
     """Both take exactly the arguments of `assemble`, which are written down once."""
@@ -25,7 +27,8 @@ def _entry_points(
     def public(function: F) -> F:
         signature = inspect.signature(assemble).replace(return_annotation="Result")
         vars(function)["__signature__"] = signature
-        function.__doc__, function.__qualname__ = assemble.__doc__, function.__name__
+        function.__name__ = function.__qualname__ = function.__name__.replace("evolve", name)
+        function.__doc__ = assemble.__doc__
         return function
 
     @public
@@ -39,4 +42,5 @@ def _entry_points(
     return evolve, evolve_async
 
 
-evolve, evolve_async = _entry_points(prepare)
+evolve, evolve_async = _entry_points("evolve", prepare)
+evolve_program, evolve_program_async = _entry_points("evolve_program", prepare_program)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from evograft.core.artifact import Artifact
 from evograft.core.errors import HUGE, InputError, check_number
+from evograft.core.secrets import redact, remember_secrets_in
 from evograft.core.steps import Limits
 from evograft.core.task import Task
 from evograft.engine.budget import CAPS
@@ -48,13 +51,18 @@ def check_function(name: str, function: Any, *parameters: str) -> None:
         return  # some built-in functions have no signature
 
 
-def checked_limits(limits: Limits) -> Limits:
+def check_limits(limits: Limits) -> None:
     for name in ("n_workers", "max_concurrency"):
         check_number(name, getattr(limits, name), 1, MAX_WORKERS, whole=True)
     for name in ("rounds", "patience", *CAPS, "call_timeout"):
         if (value := getattr(limits, name)) is not None or name == "call_timeout":
             whole = name in ("rounds", "patience", "max_calls", "max_tokens")
             check_number(name, value, 1 if whole else 1e-9, HUGE, whole)
+
+
+def checked_limits(limits: Limits) -> Limits:
+    """For a run on tasks."""
+    check_limits(limits)
     if limits.target_reward is not None:
         check_number("target_reward", limits.target_reward, 0, 1)
     if limits.max_calls is not None and limits.max_calls < FEWEST_CALLS:
@@ -64,3 +72,16 @@ def checked_limits(limits: Limits) -> Limits:
         )
     unbounded = all(getattr(limits, name) is None for name in ("rounds", *CAPS))
     return replace(limits, rounds=DEFAULT_ROUNDS) if unbounded else limits
+
+
+def refuse_secrets(start: Artifact, tasks: Iterable[Task] = ()) -> None:
+    remember_secrets_in(os.environ)
+    if any(redact(text) != text for text in start.values()):
+        raise InputError("The start holds a secret key, which the ledger would keep. Take it out.")
+    for number, task in enumerate(tasks, 1):
+        if isinstance(task.gold, str) and redact(task.gold) != task.gold:
+            raise InputError(
+                f"The gold answer of task {number} holds a key, or the value of an environment "
+                "variable named like a secret. A right output would be redacted and score as "
+                "wrong. Take it out, or unset the variable."
+            )

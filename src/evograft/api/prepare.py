@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evograft.api.checks import check_function, checked_limits, checked_tasks
+from evograft.api.checks import check_function, checked_limits, checked_tasks, refuse_secrets
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, check_number
 from evograft.core.protocols import Context, Executor, Solver, Strategy
-from evograft.core.secrets import redact, remember_secrets_in
 from evograft.core.steps import MEASURE, Limits
 from evograft.core.task import Task
 from evograft.engine.door import World
 from evograft.engine.events import Event
 from evograft.engine.faults import Failed
+from evograft.engine.finale import SEALED
+from evograft.engine.plan import plan_of
 from evograft.engine.run import Run
-from evograft.engine.sealed import SEALED
+from evograft.engine.sealed import ThenSealed
 from evograft.engine.split import split_tasks
 from evograft.executors import executor_from
 from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
-from evograft.methods import method_named
+from evograft.methods import METHODS, method_named
 from evograft.methods.parts import Problem
 from evograft.operators.basic import measure
 from evograft.scoring.base import Scorer
@@ -84,11 +85,13 @@ def prepare(
     )
     strategy = SingleSlot() if strategy is None else strategy
     start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
-    _refuse_secrets(start, every)
-    parts = method_named(method)(Problem(strategy, split.unsealed, propose, policies or {}, seed))
+    refuse_secrets(start, every)
+    parts = method_named(method, METHODS)(
+        Problem(strategy, split.unsealed, propose, policies or {}, seed)
+    )
     require_git()
     effects = {"run": run, "propose": propose, **parts.models}
-    world = World(_solver(strategy), reward, effects, parts.models, executor_from(executor))
+    world = World(effects, parts.models, executor_from(executor), _solver(strategy), reward)
     identity = {
         "method": method,
         "strategy": getattr(strategy, "identity", type(strategy).__name__),
@@ -104,9 +107,10 @@ def prepare(
     }
     known = {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
     folder = new_run_dir() if run_dir is None else Path(run_dir)
+    search = ThenSealed(parts.search, start, split.families)
     return Run(
-        every, split, start, strategy.render, parts.search, operators, world, limits, seed,
-        not asynchronous, identity, known, folder, on_event,
+        every, split, start, strategy.render, search, operators, world, limits, seed,
+        not asynchronous, identity, known, folder, plan_of(split, limits), on_event,
     )  # fmt: skip
 
 
@@ -140,19 +144,6 @@ def _start(strategy: Strategy) -> Artifact:
     ):
         raise InputError(f"A strategy's initial() must map names to texts, not be {texts!r:.60}.")
     return Artifact(texts)
-
-
-def _refuse_secrets(start: Artifact, tasks: list[Task]) -> None:
-    remember_secrets_in(os.environ)
-    if any(redact(text) != text for text in start.values()):
-        raise InputError("The start holds a secret key, which the ledger would keep. Take it out.")
-    for number, task in enumerate(tasks, 1):
-        if isinstance(task.gold, str) and redact(task.gold) != task.gold:
-            raise InputError(
-                f"The gold answer of task {number} holds a key, or the value of an environment "
-                "variable named like a secret. A right output would be redacted and score as "
-                "wrong. Take it out, or unset the variable."
-            )
 
 
 def _solver(strategy: Strategy) -> Solver:

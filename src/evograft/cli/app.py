@@ -9,12 +9,14 @@ import click
 from evograft.cli import inspecting, running
 from evograft.cli.applying import apply
 from evograft.cli.output import say
+from evograft.cli.program import program
 from evograft.core.errors import EvograftError, InputError
 
 app = click.Group(
     "evograft",
     [
         running.evolve,
+        program,
         running.resume,
         running.demo,
         inspecting.status,
@@ -23,7 +25,7 @@ app = click.Group(
         inspecting.show,
         apply,
     ],
-    help="Improve a prompt by measuring every edit, and report a score that is true.",
+    help="Improve a prompt or a program by measuring every edit, and report a score that is true.",
 )
 
 

@@ -23,40 +23,57 @@ from evograft.engine.stored import Stored
 
 @click.command()
 @run_argument
-@click.option("--to", type=PATH, metavar="FILE", help="By default, the file that was --start.")
+@click.option("--to", type=PATH, metavar="PATH", help="By default, where the start came from.")
 @click.option("--dry-run", is_flag=True, help="Show the change only.")
 @click.option("--force", is_flag=True, help="Apply a result that is worse.")
 @json_flag
 def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: bool) -> None:
-    """Merge the result into a file, keeping your own changes."""
+    """Merge the result into a file or folder, keeping your own changes."""
     from evograft.dataloader import read_text
 
     run = read_best(run_dir)
     target = to or _start_file(run)
     _mind_the_verdict(run, force or dry_run)
-    if len(run.start) != 1 or run.best.keys() != run.start.keys():
-        raise InputError(
-            f"This result has several parts, not one file. See {command_line('show', run_dir)}"
-        )
-    (start,), (best,) = run.start.values(), run.best.values()
-    current = read_text(target) if target.exists() else None
-    merged = best if current is None else _merged(start, current, best)
-    if merged is None:
-        raise EvograftError(
-            f"{target} has changed on the lines that the run changed, and was left as it is. "
-            "Write the result to a new file with --to, and merge the two."
-        )
-    changed = merged != current
-    if changed and not dry_run:
-        _write(target, merged)
-    patch = unified({target.name: current or ""}, {target.name: merged})
+    before, after = {}, {}
+    for file, start, best in _files(run, target):
+        current = read_text(file) if file.exists() else None
+        merged = best if current is None else _merged(start, current, best)
+        if merged is None:
+            raise EvograftError(
+                f"{file} has changed on the lines that the run changed, and was left as it is. "
+                "Write the result to a new place with --to, and merge the two."
+            )
+        if merged != current:
+            before[file], after[file] = current or "", merged
+    if not dry_run:
+        for file, text in after.items():
+            _write(file, text)
+    root = target if run.is_folder else target.parent
+    patch = unified(
+        *({str(f.relative_to(root)): t for f, t in side.items()} for side in (before, after))
+    )
     if as_json:
-        put_json({"path": str(target), "diff": patch, "written": changed and not dry_run})
-    elif not changed:
+        put_json({"path": str(target), "diff": patch, "written": bool(after) and not dry_run})
+    elif not after:
         put(f"{target} already holds the result.")
     else:
         put_diff(patch)
         put(f"{'Would write' if dry_run else 'Wrote'} {target}.")
+
+
+def _files(run: Stored, target: Path) -> list[tuple[Path, str, str]]:
+    """Each file to merge, with its text at the start and in the result."""
+    if run.is_folder:
+        if target.exists() and not target.is_dir():
+            raise InputError(f"The result is a folder, and {target} is not.")
+        texts = [(target / name, run.start.get(name, ""), text) for name, text in run.best.items()]
+        return [(file, old, new) for file, old, new in texts if old != new or not target.exists()]
+    if len(run.start) != 1 or run.best.keys() != run.start.keys():
+        raise InputError(
+            f"This result has several parts, not one file. See {command_line('show', run.run_dir)}"
+        )
+    (start,), (best,) = run.start.values(), run.best.values()
+    return [(target, start, best)]
 
 
 def _start_file(run: Stored) -> Path:
@@ -69,13 +86,13 @@ def _mind_the_verdict(run: Stored, force: bool) -> None:
     verdict = run.result and run.result.verdict
     if verdict == "worse" and not force:
         raise EvograftError(
-            "The result scored worse than the start on the sealed tasks, so it was not applied. "
+            "The result was measured as worse than the start, so it was not applied. "
             "To apply it all the same, add --force."
         )
     if verdict == "worse":
-        say("Warning: the result scored worse than the start on the sealed tasks.")
+        say("Warning: the result was measured as worse than the start.")
     if verdict == "unclear":
-        say("Warning: the verdict is unclear. The sealed tasks do not show that this is better.")
+        say("Warning: the verdict is unclear. Nothing shows that this is better.")
 
 
 def _merged(start: str, current: str, best: str) -> str | None:

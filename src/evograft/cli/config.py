@@ -12,9 +12,11 @@ from evograft.cli.output import PATH, say
 from evograft.core.errors import InputError, unknown_name
 
 NAME = "evograft.toml"
+YAML = (".yaml", ".yml")
+OPENEVOLVE, FOLDER = "evograft.openevolve", "evograft.folder"  # keys of the context's `meta`
 MAX_CHARS = 2_000_000
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
-_PATHS = ("data", "held_out", "start", "run_dir")
+_PATHS = ("data", "held_out", "start", "run_dir", "initial", "output", "allow_read", "allow_write")
 _KINDS: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
@@ -30,6 +32,9 @@ def names_a_file(start: str, folder: Path) -> bool:
 
 def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None:
     """Makes the file's values the defaults, so that a flag still wins."""
+    if path and path.suffix.lower() in YAML and context.command.name == "program":
+        context.meta[OPENEVOLVE] = path
+        return
     if path is None and not Path(NAME).is_file():
         return
     path = path or Path(NAME)
@@ -51,9 +56,9 @@ def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None
         if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):
             raise InputError(f"{path}: {key} must be {_WANTED[kind]}, not {value!r:.60}.")
         if name in _PATHS and (name != "start" or names_a_file(value, path.parent)):
-            value = str(path.parent / value)
-        defaults[str(flag.name)] = values if flag.multiple else value
-    context.default_map = defaults
+            values = [str(path.parent / os.path.expanduser(each)) for each in values]  # noqa: PTH111
+        defaults[str(flag.name)] = values if flag.multiple else values[0]
+    context.default_map, context.meta[FOLDER] = defaults, path.parent
     say(f"Using the settings in {path}.")
 
 

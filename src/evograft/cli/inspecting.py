@@ -41,11 +41,11 @@ def status(run_dir: Path, as_json: bool) -> None:
 
 @click.command()
 @run_argument
-@click.option("--all", "everything", is_flag=True, help="Rejected proposals too.")
+@click.option("--all", "everything", is_flag=True, help="Proposals that were not committed too.")
 @json_flag
 def log(run_dir: Path, everything: bool, as_json: bool) -> None:
     """List a run's decisions, with their evidence."""
-    hidden = ("proposed",) if everything else ("proposed", "rejected")
+    hidden = ("proposed",) if everything else ("proposed", "rejected", "kept")
     entries = [entry for entry in read_run(run_dir).history if entry.decision.kind not in hidden]
     if as_json:
         put_json({"history": [vars(e.decision) | {"calls": e.calls} for e in entries]})

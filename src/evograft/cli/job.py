@@ -82,7 +82,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
     job = replace(job, score=job.score or infer_scorer(tasks))
     if not any(cap is not None for cap in _caps(job).values()):
         job = replace(job, **_default_caps(run_dir))
-    spec, price = job.model or DEFAULT_MODEL, _price(job.price)
+    spec, price = job.model or DEFAULT_MODEL, price_of(job.price)
     model = model_from_spec(spec, max_tokens=job.reply_tokens, price=price)
     author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
     agent = LLMAgent(model, propose=reflector(author, goal=job.goal, examples=job.examples))
@@ -125,7 +125,7 @@ def _caps(job: Job) -> dict[str, Any]:
 def _default_caps(run_dir: Path | None) -> dict[str, Any]:
     """To leave out the caps of an existing run must not lift them."""
     with suppress(InputError):
-        if run_dir and (command := read_run(run_dir).command):
+        if run_dir and "data" in (command := read_run(run_dir).command or {}):
             return _caps(Job(**command))
     return {"max_calls": DEFAULT_CALLS}
 
@@ -141,7 +141,7 @@ def _tasks(job: Job, path: str) -> tuple[Job, list[Task]]:
     return replace(job, prompt=prompt, gold=gold), tasks
 
 
-def _price(text: str | None) -> Price | None:
+def price_of(text: str | None) -> Price | None:
     if text is None:
         return None
     try:

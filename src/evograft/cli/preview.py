@@ -30,13 +30,13 @@ ASSUMED = (
 def preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
     author, tasks = run.world.models[ROLE], run.split.unsealed[:SAMPLE]
     answer = fmean(len(task.gold_text) or REMARK_CHARS for task in tasks)
-    rollout = _request(agent.model, fmean(len(_prompt(run, agent, t)) for t in tasks), answer)
+    rollout = request_of(agent.model, fmean(len(_prompt(run, agent, t)) for t in tasks), answer)
     if isinstance(run.world.reward, Judge):
         graded = len(PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
-        rollout = rollout.plus(_request(author, graded, REMARK_CHARS))
+        rollout = rollout.plus(request_of(author, graded, REMARK_CHARS))
     cases = [(task, Rollout(0, "ok", task.gold_text)) for task in tasks[: OTHER_FAILURES + 1]]
     reflection = reflection_prompt(run.start, cases, (), "")
-    proposal = _request(author, len(reflection), REMARK_CHARS)
+    proposal = request_of(author, len(reflection), REMARK_CHARS)
     priced = not math.isnan(rollout.cost + proposal.cost)
     if not priced:
         rollout, proposal = rollout._replace(cost=0), proposal._replace(cost=0)
@@ -63,7 +63,7 @@ def _prompt(run: Run, agent: LLMAgent, task: Task) -> str:
     return "\n\n".join(each["content"] for each in agent.messages(run.render(run.start), task))
 
 
-def _request(model: Model, sent: float, received: float) -> Spend:
+def request_of(model: Model, sent: float, received: float) -> Spend:
     """For a request and a reply of so many characters. An unknown cost is NaN."""
     tokens = math.ceil(sent / CHARACTERS_PER_TOKEN), math.ceil(received / CHARACTERS_PER_TOKEN)
     cost = model.cost(*tokens)

@@ -21,8 +21,14 @@ SHOWN_DECISIONS = 6
 
 
 def _state(event: Event) -> str:
-    score = "no score yet" if event.score is None else f"recent score {event.score:.2f}"
-    doing = "measuring on sealed tasks" if event.sealing else score
+    if event.score is None:
+        score = "no score yet"
+    elif event.usage.evaluations:
+        score = f"best score {event.score:.6g}"
+    else:
+        score = f"recent score {event.score:.2f}"
+    final = "evaluating afresh" if event.usage.evaluations else "measuring on sealed tasks"
+    doing = final if event.sealing else score
     return f"{doing} | {spend(event.usage)} | {event.in_flight} in flight"
 
 

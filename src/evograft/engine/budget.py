@@ -49,7 +49,10 @@ class Budget:
     def __init__(
         self, limits: Limits, sealed: int, pace: Pace, charged: Spend, replayable: Spend, slack: int
     ) -> None:
-        """`slack` calls are held back, so that losing that many in a crash changes no forecast."""
+        """`sealed` steps are reserved for the final measurement.
+
+        `slack` calls are held back, so that losing that many in a crash changes no forecast.
+        """
         self.limits, self.pace = limits, pace
         self._sealed = sealed
         caps = (getattr(limits, name) for name in CAPS)
@@ -103,7 +106,7 @@ class Budget:
         """Forecasts go by the steps that measure: most of a search, and all that follows it."""
         pace = self.pace
         pace.total = list(Spend(*pace.total).plus(used))
-        if used.calls and measured:
+        if measured:
             pace.steps += 1
             now = (*used, seconds / self.limits.max_concurrency)
             pace.each = [
@@ -114,8 +117,10 @@ class Budget:
     def progress(self, in_flight: int) -> Progress:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
         calls = self._caps[CALLS]
-        reserve = 0.0 if self._spent_out else SEALED_SHARE * calls / self.pace.each[CALLS]
-        return Progress(self.limits, in_flight, _whole(left), _whole(reserve))
+        reserve = SEALED_SHARE * calls / each if (each := self.pace.each[CALLS]) else math.inf
+        return Progress(
+            self.limits, in_flight, _whole(left), 0 if self._spent_out else _whole(reserve)
+        )
 
     def tightest(self) -> str:
         left = self._steps_left()
@@ -134,14 +139,15 @@ class Budget:
         cap = self._caps[i]
         if sealed or cap == math.inf:
             return cap
-        rollouts = 2 * self._sealed + (2 * self.limits.max_concurrency if i == SECONDS else 0)
+        rollouts = self._sealed + (2 * self.limits.max_concurrency if i == SECONDS else 0)
         wanted = rollouts * self._forecast(i)
         return cap - min(SEALED_SHARE * cap, wanted)
 
     def _exceeded(self, worst: Spend, sealed: bool) -> int | None:
         after = (*self._charged.plus(worst), self.seconds)
         order = CALLS, SECONDS, TOKENS, COST  # first the caps that waiting cannot help
-        return next((i for i in order if after[i] > self._ceiling(i, sealed)), None)
+        binding = order if any(worst) else (SECONDS,)  # what is free needs only time
+        return next((i for i in binding if after[i] > self._ceiling(i, sealed)), None)
 
 
 def _whole(steps: float) -> int | None:

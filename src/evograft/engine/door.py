@@ -6,8 +6,9 @@ import asyncio
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from evograft.core.artifact import Artifact, digest
 from evograft.core.chat import Message, Reply, ReplyUsage, current_meter
@@ -15,10 +16,11 @@ from evograft.core.errors import InputError, Rejected, RunStopped
 from evograft.core.protocols import Executor, Solver
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
+from evograft.core.steps import EVALUATE
 from evograft.core.task import Rollout, Score, Task
 from evograft.core.text import one_line, trimmed
 from evograft.engine.budget import OverBudget
-from evograft.engine.faults import Failed, Health, Lost, blame, unless_secret
+from evograft.engine.faults import NEVER_WORKED, Failed, Health, Lost, blame, unless_secret
 from evograft.engine.meter import ONE_CALL, Accounts, CallMeter, Shut, Tab
 from evograft.ledger.calls import Spend, Status
 
@@ -27,22 +29,28 @@ MAX_REPLY_CHARS = 10_000_000
 RETRY_WAITS = (0.2, 1.0)  # seconds, after a bare client's connection error; our models retry alone
 
 
+def _no_tasks(*_: Any) -> NoReturn:
+    raise RunStopped("This run has no tasks to solve.")
+
+
 @dataclass(frozen=True)
 class World:
-    """Everything outside that a run may call."""
+    """Everything outside that a run may call. `resources` are held for as long as it runs."""
 
-    solver: Solver
-    reward: Callable[[Task, str], Any]
     effects: Mapping[str, Callable[..., Any]]
     models: Mapping[str, Any]
     executor: Executor
+    solver: Solver = _no_tasks
+    reward: Callable[[Task, str], Any] = _no_tasks
+    resources: Sequence[AbstractContextManager[Any]] = ()
+    trial_calls: int = NEVER_WORKED  # the run stops if so many fail before one has worked
 
 
 class Door:
     def __init__(self, world: World, accounts: Accounts) -> None:
         self.world, self.accounts = world, accounts
         self._slots = asyncio.Semaphore(accounts.budget.limits.max_concurrency)
-        self._health = Health()
+        self._health = Health(world.trial_calls)
 
     async def effect(self, tab: Tab, name: str, arguments: tuple[Any, ...]) -> Any:
         request = digest([name, json.dumps(arguments, default=_identify)])
@@ -50,6 +58,8 @@ class Door:
             if recorded.status == "failed":
                 raise Rejected(*json.loads(recorded.reply))
             return json.loads(recorded.reply)
+        if name == EVALUATE:
+            return await self._evaluated(tab, request, arguments)
         for wait in RETRY_WAITS:
             try:
                 return await self._paid(tab, name, request, arguments)
@@ -58,6 +68,21 @@ class Door:
                     raise
             await asyncio.sleep(wait)
         return await self._paid(tab, name, request, arguments)
+
+    async def _evaluated(self, tab: Tab, request: str, arguments: tuple[Any, ...]) -> Any:
+        """An evaluation costs only time. The sandbox limits that, so `call_timeout` does not."""
+        accounts, free = self.accounts, Spend()
+        call = accounts.begin(tab, request, EVALUATE, free)
+        try:
+            async with asyncio.timeout(accounts.budget.seconds_left(tab.sealed)):
+                found = await self.world.executor.call(self.world.effects[EVALUATE], *arguments)
+        except BaseException as fault:
+            accounts.end(tab, call, "waived", free, str(fault), ReplyUsage())
+            if isinstance(fault, TimeoutError):
+                raise accounts.budget.refuse("max_seconds", tab.sealed) from None
+            raise
+        accounts.end(tab, call, "evaluated", free, reply := redact(dumps(found)), ReplyUsage())
+        return json.loads(reply)
 
     async def _paid(self, tab: Tab, name: str, request: str, arguments: tuple[Any, ...]) -> Any:
         accounts = self.accounts

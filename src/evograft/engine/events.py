@@ -15,7 +15,7 @@ class Event:
     """`started` comes once, before any call, and `progress` whenever steps have ended.
 
     `score` is the mean reward of the latest unsealed rollouts. They are experiments, so it shows
-    the trend and is not the result's score.
+    the trend and is not the result's score. For a program, it is the best score so far.
     """
 
     kind: Literal["started", "progress", "decision"]

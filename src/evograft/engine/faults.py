@@ -92,7 +92,8 @@ def _http_status(error: BaseException) -> int | None:
 class Health:
     """Stops a run that is only burning its budget."""
 
-    def __init__(self) -> None:
+    def __init__(self, trial_calls: int) -> None:
+        self._trial_calls = trial_calls
         self._worked: set[str] = set()
         self._faults: Counter[str] = Counter()
         self._lost: Counter[str] = Counter()
@@ -112,5 +113,5 @@ class Health:
                 raise RunStopped(
                     f"{most} calls of `{name}` in a row got no answer. The last: {fault}"
                 )
-        if name not in self._worked and self._faults[name] >= NEVER_WORKED:
-            raise RunStopped(f"All {NEVER_WORKED} calls of `{name}` have failed. The last: {fault}")
+        if name not in self._worked and (tried := self._faults[name]) >= self._trial_calls:
+            raise RunStopped(f"All {tried} calls of `{name}` have failed. The last: {fault}")

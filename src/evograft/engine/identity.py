@@ -16,6 +16,7 @@ from evograft.core.task import Task
 from evograft.core.text import one_line
 from evograft.ledger.journal import Journal
 
+FOLDER = "a folder as the start"
 _FIX = "Put it back to resume, or start a new run folder."
 
 
@@ -46,6 +47,15 @@ def establish(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, An
             ]
             change = [*changes, "its group or another column has changed"][0]
             raise InputError(f"{where} had another task {number}: {change}. {_FIX}")
+
+
+def note_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str]:
+    """What may bear on scores, but is too often harmless to refuse a resume for."""
+    old = journal.fact("circumstances") or {}
+    changed = [name for name, value in old.items() if circumstances.get(name) != value]
+    ever = sorted({*changed, *(journal.fact("changed") or ())})
+    journal.note(circumstances=circumstances, changed=ever)
+    return changed
 
 
 def model_label(endpoint: Endpoint) -> str:

@@ -4,39 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from evograft.core.text import counted
+from evograft.core.text import counted, one_line
 from evograft.engine.budget import CAPS, COST, TOKENS
 from evograft.engine.meter import Accounts
-from evograft.engine.sealed import ThenSealed
 from evograft.ledger.calls import Usage
 from evograft.ledger.journal import Journal
 
 NOTABLE_HOLD = 0.1  # of a cap
 
 
-def notes_on(
-    search: ThenSealed, accounts: Accounts, journal: Journal, usage: Usage, reason: str
-) -> Iterator[str]:
-    measured = search.measurement()
-    if search.reused:
-        yield (
-            "The sealed tasks were used before, by an earlier finish of this run. If that score "
-            "is why it was extended, this one is a little optimistic."
-        )
+def notes_on(accounts: Accounts, journal: Journal, usage: Usage, reason: str) -> Iterator[str]:
     if model := journal.fact("added_model"):
         yield (
             f"The model {model} was first used after a resume. If it replaced another, "
             "these figures mix the two and should not be trusted."
         )
-    if not measured.tasks:
-        yield "No sealed task could be measured, so there is no score. Raise the budget."
-    if measured.lost:
-        lost = counted(measured.lost, "sealed call")
-        yield f"{lost} got no answer or no budget. Such tasks are left out of both sides."
-    if usage.failed:
+    if changed := journal.fact("changed"):
         yield (
-            f"{counted(usage.failed, 'call')} failed. A failed rollout scores 0, and "
-            f"{counted(measured.failed, 'sealed task')} had one."
+            f"These changed between resumes: {one_line(', '.join(changed), 300)}. "
+            "The search may have compared scores from before and after."
         )
     yield from _on_spend(accounts, usage, reason)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from evograft.core.artifact import Artifact
+from evograft.core.evaluation import Evaluation
 from evograft.core.stats import Verdict
 from evograft.core.steps import Decision
 from evograft.ledger.calls import Usage
@@ -22,11 +23,23 @@ def count_outcomes(history: Iterable[Decision]) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """A program on the Pareto front. `number` is that of its proposal in the history."""
+
+    number: int
+    rendered: Any
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
 class Result:
     """`baseline_reward` and `final_reward` are means over the same `sealed_tasks` sealed tasks.
 
     `gain_interval` is the 95% interval of their difference. All three are None if no sealed task
     could be measured. `notes` holds what a reader of these figures should know.
+
+    For a program, the rewards are the first objective in its own units, and the fields from
+    `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations`.
     """
 
     rendered: Any
@@ -42,14 +55,33 @@ class Result:
     start: Artifact = field(repr=False)
     artifact: Artifact = field(repr=False)
     history: tuple[Decision, ...] = field(repr=False)
+    baseline: Evaluation | None = field(default=None, repr=False)
+    final: Evaluation | None = field(default=None, repr=False)
+    fresh_evaluations: int = field(default=0, repr=False)
+    pareto_front: tuple[Candidate, ...] = field(default=(), repr=False)
+    iterations: int | None = field(default=None, repr=False)
+    sandbox: str | None = field(default=None, repr=False)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """All the result's metrics, private ones included."""
+        return dict(self.final.metrics) if self.final else {}
+
+    @property
+    def artifacts(self) -> dict[str, str | bytes]:
+        """What the evaluator attached to its last evaluation of the result."""
+        return self.final.artifacts if self.final else {}
 
     def outcomes(self) -> dict[str, int]:
         """How many proposals met each fate, such as `committed` or `no_gain`."""
         return count_outcomes(self.history)
 
     def write_to(self, path: str | os.PathLike[str]) -> Path:
-        """Write `rendered` to a file: a text as it is, and anything else as JSON."""
+        """Write `rendered` to a file: a text as it is, a folder as one, and the rest as JSON."""
         target = Path(path)
+        if hasattr(self.rendered, "write_to"):
+            self.rendered.write_to(target)
+            return target
         target.parent.mkdir(parents=True, exist_ok=True)
         text = self.rendered
         if not isinstance(text, str):

@@ -4,38 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from evograft.core.artifact import Artifact
 from evograft.core.chat import Endpoint
-from evograft.core.errors import EvograftError, InputError
-from evograft.core.protocols import Operator, Search
+from evograft.core.errors import BadStart, EvograftError, InputError
+from evograft.core.protocols import Operator
 from evograft.core.records import rebuild
 from evograft.core.steps import Decision, Limits
 from evograft.core.task import Task
-from evograft.core.text import counted
+from evograft.core.text import counted, one_line
 from evograft.engine.budget import CAPS, Budget, Pace
 from evograft.engine.door import Door, World
 from evograft.engine.events import Event
 from evograft.engine.faults import describe
-from evograft.engine.identity import establish, refuse_another_model
+from evograft.engine.finale import Finale
+from evograft.engine.identity import establish, note_changes, refuse_another_model
 from evograft.engine.meter import Accounts
 from evograft.engine.notes import notes_on
-from evograft.engine.plan import plan_of
 from evograft.engine.record import Record
 from evograft.engine.result import Result
 from evograft.engine.scheduler import Scheduler
-from evograft.engine.sealed import ThenSealed
 from evograft.engine.split import Split
 from evograft.engine.stored import read_result
 from evograft.ledger.calls import Calls, Usage
 from evograft.ledger.folder import Folder, writing
 from evograft.ledger.journal import Journal
 
-_EXTENDING = (*CAPS, "rounds", "patience", "target_reward")
+_EXTENDING = (*CAPS, "rounds", "iterations", "patience", "target_reward")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Run:
     split: Split
     start: Artifact
     render: Callable[[Artifact], Any]
-    search: Search
+    search: Finale
     operators: Mapping[str, Operator]
     world: World
     limits: Limits
@@ -55,18 +54,26 @@ class Run:
     identity: Mapping[str, Any]
     models: Mapping[str, Endpoint]  # those that `run` and `reward` are known to use
     run_dir: Path
+    plan: str
     on_event: Callable[[Event], None] | None = None
     command: Mapping[str, Any] | None = None  # how the command line made it, for `resume`
+    circumstances: Mapping[str, str] = field(default_factory=dict)  # a change of one is noted
 
 
 async def execute(run: Run) -> Result:
-    with writing(run.run_dir) as folder:
+    with writing(run.run_dir) as folder, ExitStack() as held:
         journal = folder.journal
         establish(journal, run.tasks, {**run.identity, "start": run.start})
         for purpose, model in run.models.items():
             refuse_another_model(journal.fact("models") or {}, purpose, model)
         if not journal.fact("finished") or _extends(run.limits, journal):
-            await _Session(run, folder).finish()
+            for resource in run.world.resources:
+                held.enter_context(resource)
+            try:
+                await _Session(run, folder).finish()
+            except BadStart:
+                folder.discard()  # or the mended evaluator would be refused as a change
+                raise
         result = read_result(journal)
         return replace(result, rendered=run.render(result.artifact))
 
@@ -76,19 +83,20 @@ def _extends(limits: Limits, journal: Journal) -> bool:
         return math.inf if value is None else value
 
     old = journal.fact("limits")
-    return any(size(getattr(limits, name)) > size(old[name]) for name in _EXTENDING)
+    moved = limits.target_score != old.get("target_score")  # either way, since it may be minimised
+    return moved or any(size(getattr(limits, name)) > size(old.get(name)) for name in _EXTENDING)
 
 
 class _Session:
     def __init__(self, run: Run, folder: Folder) -> None:
         self._run, self._journal = run, folder.journal
-        self._search = ThenSealed(run.search, run.start, run.split.families)
+        self._search = run.search
         self._record = Record(folder, self._search)
         calls, limits = Calls(folder.journal), run.limits
         calls.abandon_open()
         self._budget = Budget(
             limits,
-            len(run.split.sealed),
+            run.search.reserved,
             rebuild(Pace, folder.journal.fact("pace") or {}),
             calls.charged(),
             calls.charged(only_open_steps=True),
@@ -124,31 +132,32 @@ class _Session:
         self._save_result(self._budget.tightest() if reason == "budget" else reason)
 
     def _opening(self) -> str:
-        lines = [plan_of(self._run.split, self._run.limits)]
+        lines = [self._run.plan]
         if calls := self._usage().calls:
             lines.append(f"Resuming after {counted(calls, 'call')}.")
         old, new = self._journal.fact("limits") or {}, vars(self._run.limits)
         for name in _EXTENDING:
-            if old and old[name] != new[name]:
-                was, now = (f"{x:,}" if x else "not set" for x in (old[name], new[name]))
+            if old and old.get(name) != new[name]:
+                was, now = (f"{x:,}" if x else "not set" for x in (old.get(name), new[name]))
                 lines.append(f"{name} was {was}, and is now {now}.")
+        if changed := note_changes(self._journal, self._run.circumstances):
+            lines.append(f"Changed since the run began: {one_line(', '.join(changed), 300)}.")
         if self._journal.was_torn:
             lines.append("The journal's last record was cut short, so the one before it is used.")
         return "\n".join(lines)
 
     def _save_result(self, reason: str) -> None:
-        measured, best, usage = self._search.measurement(), self._search.best(), self._usage()
+        best, usage = self._search.best(), self._usage()
         rendered = self._run.render(best)
         result = {
             "rendered": rendered if isinstance(rendered, str) else dict(best),
-            "baseline_reward": measured.baseline,
-            "final_reward": measured.final,
-            "gain_interval": measured.gain and measured.gain[1:],
-            "verdict": measured.verdict,
-            "sealed_tasks": measured.tasks,
+            **self._search.findings(),
             "usage": usage,
             "stop_reason": reason,
-            "notes": [*notes_on(self._search, self._door.accounts, self._journal, usage, reason)],
+            "notes": [
+                *self._search.notes(usage),
+                *notes_on(self._door.accounts, self._journal, usage, reason),
+            ],
             "decisions": len(self._journal.history()),
         }
         with self._journal.together():
@@ -165,7 +174,7 @@ class _Session:
     def _emit(self, kind: Any, **details: Any) -> None:
         if self._run.on_event is not None:
             rewards, busy = self._scheduler.rewards, self._scheduler.in_flight
-            score = sum(rewards) / len(rewards) if rewards else None
+            score = sum(rewards) / len(rewards) if rewards else self._search.live_score()
             sealing = self._search.sealing and kind != "started"
             self._run.on_event(
                 Event(kind, self._run.run_dir, self._usage(), busy, score, sealing, **details)

@@ -12,9 +12,9 @@ from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Operator
 from evograft.core.steps import DECIDE, Decision, Done, Outcome, Step
 from evograft.engine.door import Door, StepContext
+from evograft.engine.finale import SEALED
 from evograft.engine.meter import Tab
 from evograft.engine.record import Record
-from evograft.engine.sealed import SEALED
 from evograft.engine.split import Split
 
 GRACE = 2.0  # seconds that calls in flight get to end and be saved when a run is stopped
@@ -83,11 +83,14 @@ class Scheduler:
 
     def _tell(self, ended: Ended) -> list[Decision]:
         seconds = time.monotonic() - ended.began
-        self._budget.record(ended.tab.used, seconds, bool(ended.outcome.rollouts))
+        used, outcome = ended.tab.used, ended.outcome
+        self._budget.record(
+            used, seconds, bool(outcome.evaluation or (outcome.rollouts and used.calls))
+        )
         if not ended.tab.sealed:
-            self.rewards.extend(r.reward for r in ended.outcome.rollouts if r.status != "lost")
+            self.rewards.extend(r.reward for r in outcome.rollouts if r.status != "lost")
         calls = self._door.accounts.totals.calls
-        return self._record.tell(ended.number, ended.step, ended.outcome, calls)
+        return self._record.tell(ended.number, ended.step, outcome, calls)
 
     def _start(self, number: int, step: Step, resumed: bool = False) -> None:
         recorded = self._door.accounts.calls.finished(number) if resumed else {}

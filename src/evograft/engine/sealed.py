@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from evograft.core.artifact import Artifact
 from evograft.core.protocols import Search
 from evograft.core.records import dumps, loads
 from evograft.core.stats import Gain, Verdict, paired_gain
 from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
-
-SEALED = "sealed"
-"""The operator that measures on sealed tasks."""
+from evograft.core.text import counted
+from evograft.engine.finale import SEALED
+from evograft.ledger.calls import Usage
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,15 @@ class ThenSealed:
         self._state = _State()
 
     @property
-    def reused(self) -> bool:
-        return self._state.reused
+    def reserved(self) -> int:
+        return 2 * len(self._families)
 
     @property
     def sealing(self) -> bool:
         return self._state.reason is not None
+
+    def live_score(self) -> None:
+        return None
 
     def best(self) -> Artifact:
         return self._search.best()
@@ -106,7 +110,40 @@ class ThenSealed:
             rewards[rollout.task] = rollout.reward if rollout.status == "ok" else None
         return []
 
-    def measurement(self) -> Measurement:
+    def findings(self) -> dict[str, Any]:
+        measured = self._measurement()
+        return {
+            "baseline_reward": measured.baseline,
+            "final_reward": measured.final,
+            "gain_interval": measured.gain and measured.gain[1:],
+            "verdict": measured.verdict,
+            "sealed_tasks": measured.tasks,
+        }
+
+    def notes(self, usage: Usage) -> list[str]:
+        measured, notes = self._measurement(), []
+        if self._state.reused:
+            notes.append(
+                "The sealed tasks were used before, by an earlier finish of this run. If that "
+                "score is why it was extended, this one is a little optimistic."
+            )
+        if not measured.tasks:
+            notes.append(
+                "No sealed task could be measured, so there is no score. Raise the budget."
+            )
+        if measured.lost:
+            lost = counted(measured.lost, "sealed call")
+            notes.append(
+                f"{lost} got no answer or no budget. Such tasks are left out of both sides."
+            )
+        if usage.failed:
+            notes.append(
+                f"{counted(usage.failed, 'call')} failed. A failed rollout scores 0, and "
+                f"{counted(measured.failed, 'sealed task')} had one."
+            )
+        return notes
+
+    def _measurement(self) -> Measurement:
         state, unchanged = self._state, self.best() == self._start
         before, after = (state.rewards.get(side.id, {}) for side in (self._start, self.best()))
         both, lost = sorted(before.keys() & after.keys()), sum(map(self._lacks, state.lost))

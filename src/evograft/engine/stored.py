@@ -9,6 +9,7 @@ from typing import Any, Literal
 from evograft.core.artifact import Artifact
 from evograft.core.records import rebuild
 from evograft.core.steps import Limits
+from evograft.engine.identity import FOLDER
 from evograft.engine.result import Result
 from evograft.ledger.calls import Calls, Usage
 from evograft.ledger.folder import is_running, reading
@@ -27,6 +28,7 @@ class Stored:
     result: Result | None  # the last one, which an unfinished extension leaves standing
     fault: str | None
     command: dict[str, Any] | None
+    is_folder: bool  # the artifact's keys are the names of files
 
     @property
     def best(self) -> Artifact:
@@ -52,6 +54,7 @@ def read_run(run_dir: Path) -> Stored:
             result,
             journal.fact("fault"),
             journal.fact("command"),
+            bool(journal.fact("identity").get(FOLDER)),
         )
 
 

@@ -5,9 +5,10 @@ A row is written as `open`, at its worst-case tokens and cost, before the call i
 - `answered`: a model's reply, with its real tokens and cost;
 - `returned` or `failed`: what a user's function returned or raised;
 - `unmetered`: as `returned`, from a function that used none of our models;
+- `evaluated`: an evaluation of a program, which is free;
 - `refused`: a request that the provider turned down, at no cost;
 - `lost`: no answer came, so the worst case stays charged against the caps;
-- `waived`: a function that was lost with one of its requests, which carries the charge.
+- `waived`: lost, with no charge of its own: an evaluation, or a function whose request has it.
 """
 
 from __future__ import annotations
@@ -17,8 +18,10 @@ from typing import Literal, NamedTuple
 
 from evograft.ledger.journal import Journal
 
-Status = Literal["open", "answered", "returned", "unmetered", "failed", "refused", "lost", "waived"]
-_REPLAYABLE = "status IN ('answered', 'returned', 'unmetered', 'failed')"
+Status = Literal[
+    "open", "answered", "returned", "unmetered", "evaluated", "failed", "refused", "lost", "waived"
+]
+_REPLAYABLE = "status IN ('answered', 'returned', 'unmetered', 'evaluated', 'failed')"
 
 
 class Spend(NamedTuple):
@@ -45,7 +48,7 @@ class Usage:
 
     `tokens` and `cost` (US dollars) cover the requests that evograft's models answered.
     `unmetered` counts the calls that used none of them, `failed` those that raised, and `lost` the
-    attempts that got no answer.
+    attempts that got no answer. `evaluations` are those of programs, and are not calls.
     """
 
     calls: int = 0
@@ -55,6 +58,7 @@ class Usage:
     unmetered: int = 0
     failed: int = 0
     lost: int = 0
+    evaluations: int = 0
 
 
 @dataclass
@@ -78,7 +82,7 @@ class Totals:
         tokens, cost = (self.tokens, self.cost) if known else (None, None)
         return Usage(
             self.calls, tokens, cost, round(seconds, 3),
-            count("unmetered"), count("failed"), count("lost", "refused"),
+            count("unmetered"), count("failed"), count("lost", "refused"), count("evaluated"),
         )  # fmt: skip
 
 

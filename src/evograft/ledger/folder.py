@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,15 @@ class Folder(NamedTuple):
     path: Path
     journal: Journal
     repository: Repository
+
+    def discard(self) -> None:
+        """Leaves the folder as if no run had begun in it."""
+        self.journal.close()
+        shutil.rmtree(self.path / LEDGER, ignore_errors=True)
+        for file in (*self.path.glob(f"{JOURNAL}*"), self.path / LOCK):
+            file.unlink()
+        with suppress(OSError):
+            self.path.rmdir()
 
 
 def new_run_dir() -> Path:

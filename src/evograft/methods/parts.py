@@ -8,6 +8,8 @@ from typing import Any
 
 from evograft.core.protocols import Operator, Search, Strategy
 from evograft.core.task import Task
+from evograft.search.population.members import Archive
+from evograft.strategies.program import Program
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,22 @@ class Problem:
     propose: Callable[..., Any]
     policies: Mapping[str, Any]
     seed: int
+
+
+@dataclass(frozen=True)
+class ProgramProblem:
+    """`writers` gives each model's role and weight. `settings` are the method's own."""
+
+    program: Program
+    writers: Mapping[str, float]
+    goal: str
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ProgramParts:
+    archive: Archive
+    operators: Mapping[str, Operator]
 
 
 @dataclass(frozen=True)

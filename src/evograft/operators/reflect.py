@@ -73,9 +73,9 @@ def _case(task: Task, rollout: Rollout) -> str:
 
 def whole_text(reply: Reply) -> str:
     if reply.finish_reason == "length":
-        raise Rejected("cut_off", "the reply was cut off: raise the reflector model's max_tokens")
+        raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
     if reply.finish_reason == "refusal":
-        raise Rejected("refused", "the reflector model declined to answer")
+        raise Rejected("refused", "the model declined to answer")
     return reply.text
 
 

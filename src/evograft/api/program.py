@@ -1,0 +1,73 @@
+"""Checks the arguments of `evolve_program`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from evograft.core.evaluation import Direction
+from evograft.core.protocols import Executor
+from evograft.core.steps import Limits
+from evograft.engine.events import Event
+from evograft.engine.run import Run
+from evograft.strategies.program import Program
+
+if TYPE_CHECKING:
+    from evograft.executors.sandbox.settings import Sandbox
+
+
+def prepare_program(
+    start: str | os.PathLike[str] | Program,
+    evaluate: Any,
+    *,
+    model: Any,
+    goal: str = "",
+    objectives: Mapping[str, Direction] | None = None,
+    private: Iterable[str] = (),
+    frozen: Iterable[str] = (),
+    thresholds: Sequence[float] = (0.5, 0.75, 0.9),
+    repeats: int = 3,
+    repair_start: bool = False,
+    sandbox: Sandbox | None = None,
+    method: str = "default",
+    settings: Mapping[str, Any] | None = None,
+    asynchronous: bool = True,
+    iterations: int | None = None,
+    n_workers: int = 4,
+    evaluators: int | None = None,
+    patience: int | None = None,
+    target_score: float | None = None,
+    max_calls: int | None = None,
+    max_tokens: int | None = None,
+    max_cost: float | None = None,
+    max_seconds: float | None = None,
+    call_timeout: float = 600.0,
+    run_dir: str | os.PathLike[str] | None = None,
+    executor: str | Executor = "threads",
+    seed: int = 0,
+    on_event: Callable[[Event], None] | None = None,
+) -> Run:
+    """Improve a text, file or folder against an evaluator, which runs in the sandbox.
+
+    `evaluate` is a function of a path, a Python file with `evaluate(path)`, or a command that
+    prints JSON. `model` may map several models to their weights. The start and the winner are
+    evaluated afresh at the end. Naming an existing `run_dir` resumes it. `docs/programs.md`
+    describes every argument.
+    """
+    # Late, since a run on tasks needs none of it.
+    from evograft.api import assembly
+    from evograft.executors.sandbox.settings import Sandbox
+    from evograft.search.population.search import Tuning
+
+    slots = assembly.slots(n_workers, evaluators)
+    caps = max_calls, max_tokens, max_cost, max_seconds
+    limits = Limits(
+        n_workers, slots, None, patience, None, *caps, call_timeout, iterations, target_score
+    )
+    job = assembly.ProgramJob(
+        start, evaluate, model, limits, assembly.contract(objectives, private, thresholds),
+        Tuning(repeats), sandbox or Sandbox(), goal, frozen, repair_start, method,
+        settings or {}, not asynchronous, run_dir, executor, seed, on_event,
+    )  # fmt: skip
+    return assembly.assemble(job)

@@ -1,0 +1,57 @@
+"""Flags that several commands share: those that may change when a run is resumed."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+SPEC = "openai:NAME, anthropic:NAME, local:HUB_ID_OR_FOLDER, claude-code or codex."
+
+
+def flag(name: str, shape: str, about: str, **more: Any) -> Callable[[Command], Command]:
+    """`name` may be followed by a short form, as in "output -o"."""
+    return click.option(*f"--{name}".split(), metavar=shape, help=about, show_default=True, **more)
+
+
+def _with(command: Command, *flags: tuple[str, str, type, str]) -> Command:
+    for name, shape, kind, about in reversed(flags):
+        command = flag(name, shape, about, type=kind)(command)
+    return command
+
+
+def changeable(command: Command) -> Command:
+    return _with(
+        command,
+        ("reflector", "SPEC", str, "Another model to write the edits."),
+        ("reply-tokens", "N", int, "The longest answer of the model."),
+        ("price", "IN,OUT", str, "The model's USD per million tokens."),
+        ("max-calls", "N", int, "Cap on calls."),
+        ("max-tokens", "N", int, "Cap on the run's tokens."),
+        ("max-cost", "USD", float, "Cap on the run's cost."),
+        ("max-seconds", "S", float, "Cap on the run's time."),
+        ("workers", "N", int, "Calls in flight."),
+    )
+
+
+def for_tasks(command: Command) -> Command:
+    return _with(command, ("rounds", "N", int, "Stop after N x workers proposals."))
+
+
+def for_programs(command: Command) -> Command:
+    command = _with(
+        command,
+        ("iterations -i", "N", int, "Programs to ask the model for."),
+        ("target-score -t", "X", float, "Stop once the best program reaches it."),
+        ("patience", "N", int, "Stop after N iterations with no gain."),
+        ("evaluators", "N", int, "Evaluations at once. Use 1 when timing."),
+        ("timeout", "S", float, "The time for one stage of an evaluation: 300."),
+        ("memory", "MB", float, "The memory for one evaluation: 4096."),
+    )
+    for name, shape, about in (
+        ("pass-env", "NAME", "Pass an environment variable to the sandbox."),
+        ("allow-write", "PATH", "Let the sandbox write there."),
+        ("allow-read", "PATH", "Let the sandbox read there."),
+    ):
+        command = flag(name, shape, f"{about} Repeatable.", multiple=True)(command)
+    return command

@@ -1,0 +1,121 @@
+"""A program on disk: read once, and written out again with a candidate's changes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from evograft.core.errors import InputError
+from evograft.core.paths import matches
+from evograft.dataloader.files import read_text
+
+MAX_FILES = 2_000
+MAX_BYTES = 200_000_000
+_LITTER = ("__pycache__", "node_modules", "openevolve_output")
+
+
+@dataclass(frozen=True)
+class Source:
+    """`files` holds the bytes and mode of each file. The model sees and edits only `texts`."""
+
+    name: str
+    is_folder: bool
+    texts: Mapping[str, str]
+    files: Mapping[str, tuple[bytes, int]] = field(default_factory=dict)
+    path: Path | None = None
+    frozen: Sequence[str] = ()
+
+    def as_it_was(self, texts: Mapping[str, str]) -> Source:
+        files = {
+            name: (data if texts.get(name) == self.texts.get(name) else texts[name].encode(), mode)
+            for name, (data, mode) in self.files.items()
+            if name in texts or name not in self.texts
+        }
+        return replace(self, texts=texts, files=files)
+
+    def render(self, texts: Mapping[str, str]) -> str | Files:
+        return Files(self, texts) if self.is_folder else texts[self.name]
+
+    def stage(self, texts: Mapping[str, str], target: Path) -> None:
+        """Write a candidate as the file or folder `target`. What it left alone is byte for byte."""
+        for name in dict.fromkeys([*self.files, *texts]):
+            data, mode = self.files.get(name, (None, 0o644))
+            if data is None or texts.get(name) != self.texts.get(name):
+                data = texts[name].encode(errors="replace")
+            file = target / name if self.is_folder else target
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+            file.chmod(mode | 0o600)
+
+
+class Files(dict[str, str]):
+    """A folder's editable texts by name, which can be written out with all its other files."""
+
+    def __init__(self, source: Source, texts: Mapping[str, str]) -> None:
+        super().__init__(texts)
+        self._source = source
+
+    def write_to(self, target: Path) -> None:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(
+                f"{target} is not an empty folder. Name a new one, or merge with `evograft apply`."
+            )
+        self._source.stage(self, target)
+
+
+def read_source(path: Path, frozen: Sequence[str], apart: Sequence[Path]) -> Source:
+    """`apart` are paths that are no part of the program, even if they lie in its folder."""
+    if not path.is_dir():
+        if frozen:
+            raise InputError("Only a folder has files to freeze. In one file, use evolve blocks.")
+        text = read_text(path)
+        return Source(path.name, False, {path.name: text}, {path.name: _held(path)}, path.resolve())
+    root, size = path.resolve(), 0
+    texts: dict[str, str] = {}
+    files: dict[str, tuple[bytes, int]] = {}
+    for file in files_under(root, apart):
+        if len(files) == MAX_FILES or (size := size + file.stat().st_size) > MAX_BYTES:
+            raise InputError(
+                f"{path} is past the limit of {MAX_FILES:,} files or {MAX_BYTES:,} bytes. "
+                "Keep data beside the evaluator, and name only the program's folder."
+            )
+        files[name := file.relative_to(root).as_posix()] = _held(file)
+        if not matches(name, frozen) and not file.is_symlink():
+            with suppress(InputError):  # it is not text
+                texts[name] = read_text(file)
+    for pattern in frozen:
+        if not any(matches(name, [pattern]) for name in files):
+            raise InputError(f"The pattern to freeze, {pattern!r}, matches no file in {path}.")
+    if not texts:
+        raise InputError(f"{path} holds no text file that may be edited.")
+    return Source(root.name, True, texts, files, root, frozen)
+
+
+def files_under(root: Path, apart: Sequence[Path]) -> Iterator[Path]:
+    """Nearest first, less hidden files, environments, caches and run folders."""
+    left_out = {path.resolve() for path in apart}
+    folders = [root]
+    for folder in folders:
+        with suppress(PermissionError):
+            for entry in sorted(folder.iterdir()):
+                if entry.name.startswith(".") or entry.name in _LITTER or entry in left_out:
+                    continue
+                if entry.is_file():
+                    yield entry
+                elif entry.is_dir() and not entry.is_symlink() and not _is_generated(entry):
+                    folders.append(entry)
+
+
+def _is_generated(folder: Path) -> bool:
+    signs = "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "journal.sqlite"
+    return any(os.path.lexists(folder / sign) for sign in signs)
+
+
+def _held(file: Path) -> tuple[bytes, int]:
+    try:
+        return file.read_bytes(), file.stat().st_mode & 0o777
+    except OSError as error:
+        raise InputError(f"Cannot read {file}. {error.strerror}.") from None

@@ -1,0 +1,176 @@
+"""The final measurement of a program: the start and the winner, evaluated afresh and in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from evograft.core.artifact import Artifact
+from evograft.core.evaluation import MEAN, Evaluation, averaged, weakest
+from evograft.core.records import dumps, loads
+from evograft.core.stats import Gain, Verdict, unpaired_gain
+from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
+from evograft.core.text import counted
+from evograft.engine.finale import SEALED
+from evograft.engine.result import Candidate
+from evograft.ledger.calls import Usage
+from evograft.search.population.members import START, Member
+from evograft.search.population.search import PopulationSearch
+
+NOISY_REPEATS = 10  # of each side. If a fresh score repeats the search's, one is enough.
+
+
+@dataclass
+class _State:
+    search: str = ""
+    limits: Limits | None = None
+    reason: str | None = None
+    asked: int = 0
+    open: int = 0
+    noisy: bool = False
+    fresh: dict[int, list[Evaluation]] = field(default_factory=dict)
+
+
+class ThenAfresh:
+    """`stages` is the length of the evaluator's cascade."""
+
+    reserved = 2 * NOISY_REPEATS
+
+    def __init__(
+        self, search: PopulationSearch, render: Callable[[Artifact], Any], stages: int, sandbox: str
+    ) -> None:
+        self._search, self._render, self._stages, self._sandbox = search, render, stages, sandbox
+        self._state = _State()
+
+    @property
+    def sealing(self) -> bool:
+        return self._state.reason is not None
+
+    def live_score(self) -> float | None:
+        best = self._sides()[-1].evaluation
+        return None if best.failure else best.score
+
+    def best(self) -> Artifact:
+        return self._search.best()
+
+    def state(self) -> str:
+        return dumps(replace(self._state, search=self._search.state()))
+
+    def restore(self, state: str) -> None:
+        self._state = loads(_State, state)
+        self._search.restore(self._state.search)
+
+    def _sides(self) -> list[Member]:
+        population = self._search.population
+        return [population[number] for number in dict.fromkeys([START, population.best])]
+
+    def ask(self, progress: Progress) -> Step | Wait | Done:
+        state, limits = self._state, progress.limits
+        if limits != state.limits:
+            if state.open:
+                return Wait()
+            state.limits, state.reason = limits, None
+        if state.reason is None:
+            if not isinstance(answer := self._search.ask(progress), Done):
+                return answer
+            state.reason, state.asked, state.fresh = answer.reason, 0, {}
+            state.noisy = self._search.noisy
+        sides = self._sides()
+        wanted = len(sides) * (NOISY_REPEATS if state.noisy else 1)
+        if state.asked < wanted and progress.reserve != 0:
+            if state.open >= limits.max_concurrency - limits.n_workers:
+                return Wait()
+            side = sides[state.asked % len(sides)]
+            state.asked, state.open = state.asked + 1, state.open + 1
+            return Step(SEALED, side.artifact, note={"n": side.number})
+        return Wait() if state.open else Done(state.reason)
+
+    def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
+        if step.operator != SEALED:
+            return self._search.tell(step, outcome)
+        state, number = self._state, step.note["n"]
+        state.open -= 1
+        if (found := outcome.evaluation) is not None:
+            state.noisy |= not found.repeats(self._search.population[number].evaluation)
+            earlier = [replace(each, texts={}, blobs={}) for each in state.fresh.get(number, ())]
+            state.fresh[number] = [*earlier, found]
+        return []
+
+    def _worked(self, side: Member) -> list[Evaluation]:
+        worked = [each for each in self._state.fresh.get(side.number, ()) if not each.failure]
+        return worked and weakest(worked)
+
+    def _failures(self, side: Member) -> list[Evaluation]:
+        return [each for each in self._state.fresh.get(side.number, ()) if each.failure]
+
+    def findings(self) -> dict[str, Any]:
+        population, sides = self._search.population, self._sides()
+        before, after = self._worked(sides[0]), self._worked(sides[-1])
+        start, winner = (averaged(side) if side else None for side in (before, after))
+        gain, verdict = self._compare(before, after)
+        if len(sides) == 1:
+            verdict = "unchanged"
+        elif verdict == "improved" and self._failures(sides[-1]):
+            verdict = "unclear"
+        front = map(population.__getitem__, population.ranked(population.front))
+        alike = start and (not winner or start.objective == winner.objective)
+        return {
+            "baseline_reward": start.score if start and alike else None,
+            "final_reward": winner and winner.score,
+            "gain_interval": gain and gain[1:],
+            "verdict": verdict,
+            "sealed_tasks": 0,
+            "baseline": start,
+            "final": winner,
+            "fresh_evaluations": len(after),
+            "pareto_front": [
+                Candidate(each.number, self._render(each.artifact), each.evaluation.metrics)
+                for each in front
+            ],
+            "iterations": self._search.iterations,
+            "sandbox": self._sandbox,
+        }
+
+    def _compare(
+        self, before: list[Evaluation], after: list[Evaluation]
+    ) -> tuple[Gain | None, Verdict]:
+        if not after or not before:
+            repaired = after and self._failures(self._sides()[0])
+            return None, "improved" if repaired else "unclear"
+        start, winner = averaged(before), averaged(after)
+        if len(self._sides()) == 1:
+            return Gain(0.0, 0.0, 0.0), "unchanged"
+        if (start.standing, start.objective) != (winner.standing, winner.objective):
+            return None, "improved" if winner.standing > start.standing else "unclear"
+        if not self._state.noisy:
+            exact = winner.score - start.score
+            better = winner.rank > start.rank or winner.dominates(start)
+            return Gain(exact, exact, exact), "improved" if better else "unclear"
+        if min(len(before), len(after)) < 2:
+            return None, "unclear"
+        gain = unpaired_gain(*([each.score for each in side] for side in (before, after)))
+        return gain, (gain if winner.sign > 0 else Gain(-gain.mean, -gain.high, -gain.low)).verdict
+
+    def notes(self, usage: Usage) -> list[str]:
+        return [*self._notes()]
+
+    def _notes(self) -> Iterator[str]:
+        sides = self._sides()
+        for name, side in zip(("The start", "The result"), sides, strict=False):
+            if failures := self._failures(side):
+                tried = counted(len(self._state.fresh[side.number]), "fresh evaluation")
+                last = failures[-1].error.rpartition("\n")[2]
+                yield f"{name} failed {len(failures)} of {tried}: {last}"
+        if any(side.number not in self._state.fresh for side in sides):
+            yield "The budget left no room to evaluate both the start and the result afresh."
+        if worked := self._worked(sides[-1]):
+            if worked[-1].stages < self._stages:
+                yield f"The result completed {worked[-1].stages} of {self._stages} cascade stages."
+            if worked[-1].objective == MEAN and len(worked[-1].metrics) > 2:
+                yield (
+                    "No objective was named, so the mean of the metrics was maximised. "
+                    "Name one with --objective, or objectives= in Python."
+                )
+        if self._state.noisy and self._search.population.front:
+            yield "The Pareto front has the search's own noisy scores, which are optimistic."

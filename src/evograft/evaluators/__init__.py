@@ -1,0 +1,1 @@
+"""Evaluators of programs, which run in the sandbox."""

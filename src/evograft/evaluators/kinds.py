@@ -1,0 +1,182 @@
+"""The three kinds of evaluator, each as jobs for the sandbox: a function, a file and a command."""
+
+from __future__ import annotations
+
+import ast
+import os
+import pickle
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from evograft.core.artifact import digest
+from evograft.core.errors import InputError
+from evograft.core.secrets import redact, redact_bytes
+from evograft.dataloader import read_text
+from evograft.evaluators import inside
+from evograft.evaluators.watch import content_digest
+from evograft.executors.sandbox.settings import search_path
+
+PLACEHOLDER = "{}"
+MAX_SOURCE_CHARS = 10_000_000
+MAX_PICKLE_BYTES = 200_000_000
+Work = Sequence[str] | bytes
+Stage = Callable[[str], Work]
+"""The job that evaluates the program at a path."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`home` is the evaluator's folder, and `files` are the evaluator itself.
+
+    `trial` is a job that loads it and calls nothing. `stages` takes that job's answer, and whether
+    a cascade is wanted.
+    """
+
+    identity: str
+    home: Path
+    files: Sequence[Path]
+    imports: Sequence[str]
+    trial: bytes | None
+    stages: Callable[[Any, bool], list[Stage]]
+
+
+def kind_of(evaluator: Any, start: Path | None, base: Path) -> Kind:
+    """Paths in a command are relative to `base`."""
+    if isinstance(evaluator, os.PathLike):
+        evaluator = [os.fspath(evaluator)]
+    elif isinstance(evaluator, str):
+        evaluator = [evaluator] if os.path.isfile(base / evaluator) else _words(evaluator)
+    parts = [*evaluator] if isinstance(evaluator, list | tuple) else [evaluator]
+    if parts and all(map(callable, parts)):
+        return _functions(parts)
+    if not parts or not all(isinstance(part, str | os.PathLike) for part in parts):
+        raise InputError(
+            "The evaluator must be a function of a path, a Python file with evaluate(path), or a "
+            f"command that prints JSON, not {evaluator!r:.60}."
+        )
+    words = [*map(os.fspath, parts)]
+    if len(words) == 1 and words[0].lower().endswith(".py"):
+        return _file(base / Path(words[0]).expanduser())
+    return _command(words, start, base)
+
+
+def imports_of(source: str) -> list[str]:
+    """Every module that Python source may import."""
+    found: list[str] = []
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                found += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                found += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return found
+
+
+def _job(work: Callable[..., Any], *arguments: Any) -> bytes:
+    return pickle.dumps(partial(inside.answering, work, *arguments))
+
+
+def _file(path: Path) -> Kind:
+    source, file = read_text(path), path.resolve()
+    if len(source) > MAX_SOURCE_CHARS:
+        raise InputError(f"{path} is past the limit of {MAX_SOURCE_CHARS:,} characters.")
+    _refuse_secret(redact(source) != source, str(path))
+
+    def stages(names: list[str], cascade: bool) -> list[Stage]:
+        staged = [name for name in names if name != "evaluate"] if cascade else []
+        if not staged and "evaluate" not in names:
+            raise InputError(
+                f"{path} has no function evaluate(path). Add one or, if it is a script that "
+                f'prints JSON, give the command: "python {path}".'
+            )
+        return [partial(_job, inside.call_file, str(file), source, n) for n in staged or names[:1]]
+
+    trial = _job(inside.functions_of, str(file), source)
+    return Kind(f"file {digest(source)}", file.parent, [file], imports_of(source), trial, stages)
+
+
+def _functions(functions: list[Callable[..., Any]]) -> Kind:
+    shipped = [*map(_shipped, functions)]
+    module = sys.modules.get(getattr(functions[0], "__module__", ""))
+    file = Path(getattr(module, "__file__", None) or "notebook").resolve()
+    used = getattr(functions[0], "__globals__", {}).values()
+    imports = ["cloudpickle", *(each.__name__ for each in used if isinstance(each, type(sys)))]
+    stages: list[Stage] = [partial(_job, inside.call_function, each) for each in shipped]
+    trial = _job(inside.unpickles, shipped[0])
+    files = [file] if file.exists() else []
+    return Kind("function", file.parent, files, imports, trial, lambda *_: stages)
+
+
+def _shipped(function: Callable[..., Any]) -> bytes:
+    """By value: to import the function's module in the sandbox would run the user's script."""
+    import cloudpickle
+
+    name = getattr(getattr(function, "func", function), "__module__", "")
+    module = None if name in cloudpickle.list_registry_pickle_by_value() else sys.modules.get(name)
+    if module:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        data: bytes = cloudpickle.dumps(function)
+    except Exception as error:
+        raise InputError(
+            f"The evaluator has to be copied into the sandbox, but cannot be: {error}. Have it "
+            "make such objects itself, or put it in a file with evaluate(path)."
+        ) from None
+    finally:
+        if module:
+            cloudpickle.unregister_pickle_by_value(module)
+    if len(data) > MAX_PICKLE_BYTES:
+        raise InputError(
+            f"The evaluator holds more than the limit of {MAX_PICKLE_BYTES:,} bytes. "
+            "Have it read its data from a file."
+        )
+    _refuse_secret(redact_bytes(data) != data, "The evaluator")
+    return data
+
+
+def _words(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"The evaluator's command cannot be read: {error}.") from None
+    if operator := next((word for word in words if word in ("|", "&&", "||", ">", "<", ";")), ""):
+        raise InputError(
+            f"The evaluator's command has a {operator}, but runs with no shell. Put it in a script."
+        )
+    return words
+
+
+def _command(words: list[str], start: Path | None, base: Path) -> Kind:
+    _refuse_secret(redact(line := shlex.join(words)) != line, "The evaluator's command")
+    named = {at: (base / w).absolute() for at, w in enumerate(words) if os.path.isfile(base / w)}
+    if 0 not in named and not shutil.which(words[0], path=search_path()):
+        raise InputError(f"The evaluator {words[0]!r} is neither a file nor a command on the PATH.")
+    if 0 in named and not os.access(named[0], os.X_OK):
+        raise InputError(
+            f"{words[0]} is not executable. Run `chmod +x` on it, or name its interpreter, "
+            f'as in "sh {words[0]}".'
+        )
+    words = [str(named.get(at, word)) for at, word in enumerate(words)]
+    if not any(PLACEHOLDER in word for word in words):
+        words.append(PLACEHOLDER)
+    scripts = [file for at, file in named.items() if at] or [*named.values()]
+    files = [file.resolve() for file in scripts if file.resolve() != start]
+
+    def stage(path: str) -> Work:
+        return [word.replace(PLACEHOLDER, path) for word in words]
+
+    home = files[0].parent if files else base.resolve()
+    contents = digest([content_digest(file) for file in files])
+    return Kind(f"command {line} ({contents})", home, files, (), None, lambda *_: [stage])
+
+
+def _refuse_secret(found: bool, what: str) -> None:
+    if found:
+        raise InputError(f"{what} holds a secret key, which candidates could read. Take it out.")

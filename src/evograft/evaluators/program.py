@@ -1,0 +1,169 @@
+"""Evaluates a candidate: stages it in a cell, and takes it through the evaluator's cascade."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from evograft.core.errors import InputError, Rejected, RunStopped
+from evograft.core.evaluation import Evaluation
+from evograft.core.paths import matches
+from evograft.core.text import trimmed
+from evograft.dataloader.source import Source, files_under
+from evograft.evaluators import inside
+from evograft.evaluators.kinds import Kind, Stage, imports_of
+from evograft.evaluators.reading import Contract, Findings, printed_result
+from evograft.evaluators.watch import Watch, stamp
+from evograft.executors.sandbox.cells import Cell, Cells, Ended
+from evograft.executors.sandbox.settings import Sandbox
+from evograft.executors.sandbox.walls import is_broad
+
+MAX_LINKS = 200
+ERROR_CHARS = 4_000
+WALLS = (
+    "In the sandbox, the evaluator can read only its own folder and write only to scratch, with no "
+    "network and few environment variables. --allow-read, --allow-write, --allow-network and "
+    "--pass-env open more, as does Sandbox(...) in Python."
+)
+
+
+class ProgramEvaluator:
+    """Callable from any thread, inside `with evaluator.cells`. Making it loads the evaluator once.
+
+    `private` are paths that candidates must not see, such as the run's folder.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        source: Source,
+        contract: Contract,
+        sandbox: Sandbox,
+        private: Sequence[Path],
+    ) -> None:
+        self._source, self._contract = source, contract
+        home = [] if is_broad(kind.home) else [kind.home]
+        python = (text for name, text in source.texts.items() if name.endswith(".py"))
+        imports = [*kind.imports, *(name for text in python for name in imports_of(text))]
+        own = {Path(name).stem for name in (*source.texts, *map(str, kind.home.iterdir()))}
+        preload = [inside.__name__, *(n for n in imports if n.partition(".")[0] not in own)]
+        self.cells = Cells(sandbox, read=[*home, *kind.files], hidden=private, preload=preload)
+        apart = [*private, *map(Path, sandbox.write), *filter(None, [source.path])]
+        self.watch = Watch(_watched(kind, [*home, *map(Path, sandbox.read)], apart))
+        beside = sorted(kind.home.iterdir()) if home else []
+        linked = (f for f in beside if f.name != source.name and not f.name.startswith("."))
+        self._links = [*islice(linked, MAX_LINKS)]
+        frozen = (name for name in source.files if matches(name, source.frozen))
+        self._fixed = [  # in scratch, where a candidate could replace them
+            *(f"{source.name}/{name}" for name in frozen),
+            *(file.name for file in self._links if file not in sandbox.write),
+        ]
+        stages = kind.stages(self._load(kind), contract.cascade)
+        self.stages = stages[: len(contract.thresholds) + 1]
+
+    def _load(self, kind: Kind) -> Any:
+        if kind.trial is None:
+            return None
+        try:
+            with self.cells, self.cells.borrow() as cell:
+                self._link(cell)
+                ended = cell.run(kind.trial)
+            return _answer(ended, command=False)
+        except Rejected as fault:
+            raise InputError(f"The evaluator cannot be loaded.\n{fault.detail}\n{WALLS}") from None
+
+    def __call__(self, texts: Mapping[str, str]) -> Evaluation:
+        walled = self.cells.level == "bubblewrap"
+        before = {} if walled else self.watch.intact()
+        try:
+            evaluation = self._cascade(texts)
+        except OSError as error:
+            raise RunStopped(f"A candidate could not be staged: {error}.") from error
+        if touched := next((file for file, old in before.items() if stamp(file) != old), None):
+            return Evaluation(failure="tampered", error=f"{touched} was changed meanwhile.")
+        return evaluation
+
+    def _cascade(self, texts: Mapping[str, str]) -> Evaluation:
+        findings = Findings(self._contract, cascading=len(self.stages) > 1)
+        evaluation = None
+        for number, stage in enumerate(self.stages, 1):
+            try:
+                findings.add(self._attempts(stage, texts))
+                evaluation = findings.scored(last=number == len(self.stages))
+            except Rejected as fault:
+                return _after(evaluation, findings.failed(fault), number)
+            if number < len(self.stages):
+                gate = self._contract.thresholds[number - 1]
+                if evaluation.fitness < evaluation.sign * gate:
+                    break
+        assert evaluation is not None
+        return evaluation
+
+    def _attempts(self, stage: Stage, texts: Mapping[str, str]) -> Any:
+        for _ in range(self._contract.retries):
+            try:
+                return self._attempt(stage, texts)
+            except Rejected as fault:
+                if fault.reason != "failed":
+                    raise
+        return self._attempt(stage, texts)
+
+    def _attempt(self, stage: Stage, texts: Mapping[str, str]) -> Any:
+        source = self._source
+        with self.cells.borrow() as cell:
+            source.stage(texts, cell.scratch / source.name)
+            self._link(cell)
+            stamps = {name: stamp(cell.scratch / name, follow=False) for name in self._fixed}
+            ended = cell.run(work := stage(str(cell.inside / source.name)))
+            touched = [n for n, old in stamps.items() if stamp(cell.scratch / n, False) != old]
+        if touched:
+            raise Rejected("tampered", f"{touched[0]} was changed, and has to stay as it is.")
+        try:
+            return _answer(ended, command=not isinstance(work, bytes))
+        except Rejected as fault:
+            raise Rejected(fault.reason, fault.detail.replace(f"{cell.inside}/", "")) from None
+
+    def _link(self, cell: Cell) -> None:
+        """Relative paths then read the evaluator's folder, while new files go to scratch."""
+        for file in self._links:
+            (cell.scratch / file.name).symlink_to(file)
+
+
+def _watched(kind: Kind, paths: Sequence[Path], apart: Sequence[Path]) -> Iterator[Path]:
+    yield from kind.files
+    for path in paths:
+        yield from files_under(path.resolve(), apart) if path.is_dir() else [path]
+
+
+def _answer(ended: Ended, command: bool) -> Any:
+    if ended.failure == "crashed":
+        raise Rejected("crashed", f"{trimmed(ended.stderr, ERROR_CHARS)}\n{ended.why}".strip())
+    if ended.failure:
+        raise Rejected(ended.failure, ended.why)
+    if command:
+        return printed_result(ended.stdout)
+    try:
+        answer = json.loads(ended.reply)
+        if "raised" in answer:
+            raise Rejected("failed", trimmed(answer["raised"], ERROR_CHARS))
+        return answer["value"]
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise Rejected("crashed", "It exited before the evaluator had answered.") from None
+
+
+def _after(passed: Evaluation | None, failed: Evaluation, stage: int) -> Evaluation:
+    """A program that fails a later stage keeps what it earned, and stands below any that passed."""
+    if passed is None or failed.failure == "tampered":
+        return failed
+    return replace(
+        passed,
+        metrics={**passed.metrics, f"stage{stage}_passed": 0.0},
+        error=failed.error,
+        feedback=failed.feedback,
+        texts=failed.texts,
+        blobs=failed.blobs,
+    )

@@ -1,0 +1,329 @@
+"""`PopulationSearch`: has children written and evaluated, in two pools, and tells an archive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from evograft.core.artifact import Artifact
+from evograft.core.errors import Rejected, RunStopped
+from evograft.core.evaluation import Evaluation
+from evograft.core.merge import changes, unified
+from evograft.core.protocols import Check
+from evograft.core.records import dumps, loads
+from evograft.core.steps import (
+    DECIDE,
+    EVALUATE,
+    Decision,
+    Done,
+    Kind,
+    Limits,
+    Outcome,
+    Progress,
+    Step,
+    Wait,
+)
+from evograft.core.text import one_line, trimmed
+from evograft.search.population.belief import Belief
+from evograft.search.population.briefing import briefing, condensed, remember
+from evograft.search.population.members import (
+    EDIT,
+    REPAIR,
+    START,
+    Archive,
+    Choice,
+    Member,
+    Population,
+)
+from evograft.search.population.plateau import Patience, Plateau
+from evograft.search.stopping import STALL
+
+GRAFT = "graft"
+PATCH_CHARS = 20_000
+_UNANSWERED = ("lost", "failed")  # the model's call did, so there was no attempt
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`repeats` is how often a noisy challenger is evaluated again before it is believed."""
+
+    repeats: int = 3
+    feedback_chars: int = 4_000
+    patience: Patience = field(default_factory=Patience)
+
+
+@dataclass
+class _State:
+    population: Population
+    queue: list[int]  # written, and waiting for the evaluator
+    seen: set[str]  # the id of every program
+    evaluating: list[int] = field(default_factory=list)
+    writing: list[int] = field(default_factory=list)  # the parents
+    belief: Belief = field(default_factory=Belief)
+    plateau: Plateau = field(default_factory=Plateau)
+    numbered: int = 0
+    iterations: int = 0
+    turns: int = 0
+    unusable: int = 0  # replies in a row
+    unanswered: str = ""  # why the last call of the model failed
+    limits: Limits | None = None
+    starved: bool = False  # under those limits, an evaluation was refused
+    promoted: int | None = START
+    archive: str = ""
+
+
+class PopulationSearch:
+    def __init__(
+        self, start: Artifact, archive: Archive, check: Check, tuning: Tuning, seed: int
+    ) -> None:
+        self._archive, self._check, self._tuning, self._seed = archive, check, tuning, seed
+        self._state = _State(Population({START: Member(START, start)}), [START], {start.id})
+
+    @property
+    def population(self) -> Population:
+        return self._state.population
+
+    @property
+    def noisy(self) -> bool:
+        return self._state.belief.noisy
+
+    @property
+    def iterations(self) -> int:
+        return self._state.iterations
+
+    def best(self) -> Artifact:
+        return self.population[self.population.best].artifact
+
+    def state(self) -> str:
+        return dumps(replace(self._state, archive=self._archive.state()))
+
+    def restore(self, state: str) -> None:
+        self._state = loads(_State, state)
+        self._archive.restore(self._state.archive)
+
+    def _random(self) -> Random:
+        self._state.turns += 1
+        return Random(f"{self._seed}/{self._state.turns}")
+
+    def ask(self, progress: Progress) -> Step | Wait | Done:
+        state, limits = self._state, progress.limits
+        if limits != state.limits:
+            state.limits, state.starved, state.unusable = limits, False, 0
+        reason = self._reason(progress)
+        if len(state.evaluating) < limits.max_concurrency - limits.n_workers and not state.starved:
+            for number in self._to_evaluate(ending=bool(reason) and not state.writing):
+                if number not in state.evaluating:
+                    return self._evaluation(number)
+        # Children written far ahead of the evaluator would have parents that are out of date.
+        room = len(state.writing) + len(state.queue) < limits.n_workers
+        if not reason and room and self.population[START].evaluation.failure != "waiting":
+            return self._writing()
+        if state.evaluating or state.writing or not reason:
+            return Wait()
+        if state.unanswered and not state.iterations:
+            raise RunStopped(f"Every call of the model failed. The last: {state.unanswered}")
+        if state.promoted is None:
+            return Wait()
+        if state.promoted != self.population.best:
+            state.promoted = None
+            return Step(DECIDE, self.best())
+        return Done(reason)
+
+    def _reason(self, progress: Progress) -> str | None:
+        """Why no more children are asked for. Those that were paid for are still evaluated."""
+        state, limits = self._state, progress.limits
+        best, target = self.population[self.population.best].evaluation, limits.target_score
+        sound = not (best.failure or best.error)
+        if state.plateau.arrived or (
+            target is not None and sound and best.fitness >= best.sign * target
+        ):
+            return "target_score"
+        begun = state.iterations + len(state.writing)
+        if limits.iterations is not None and begun >= limits.iterations:
+            return "iterations"
+        if limits.patience is not None and begun - state.plateau.since >= limits.patience:
+            return "patience"
+        if max(state.unusable, state.iterations if best.failure else 0) >= STALL:
+            return "stalled"
+        return "budget" if progress.left == 0 or state.starved else None
+
+    def _to_evaluate(self, ending: bool) -> Iterator[int]:
+        state, repeats = self._state, self._tuning.repeats
+        if state.iterations or state.writing:
+            yield from state.belief.doubtful(self.population, repeats)
+        yield from state.queue
+        if ending and not state.queue:
+            yield from state.belief.finalists(self.population, repeats)
+
+    def _evaluation(self, number: int) -> Step:
+        state = self._state
+        if first := number in state.queue:
+            state.queue.remove(number)
+        state.evaluating.append(number)
+        inputs = {"start": first and number == START}
+        return Step(EVALUATE, self.population[number].artifact, inputs=inputs, note={"n": number})
+
+    def _writing(self) -> Step:
+        population = self.population
+        if any(not population[n].evaluation.failure for n in self._archive.held()):
+            choice = self._archive.choose(population, self._random())
+        else:
+            broken = population[population.best].evaluation.failure
+            choice = Choice(REPAIR if broken else EDIT, population.best)
+        parent = population[choice.parent]
+        parent.children += 1
+        self._state.writing.append(parent.number)
+        note = {"parent": parent.number, "home": choice.home}
+        return Step(
+            choice.operator, parent.artifact, inputs=briefing(population, choice), note=note
+        )
+
+    def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
+        if step.operator == DECIDE:
+            best = self.population[self.population.best]
+            self._state.promoted = best.number
+            return [Decision("promoted", "promoted", best.summary, artifact=best.artifact)]
+        told = self._evaluated if step.operator == EVALUATE else self._written
+        decisions = [*told(step, outcome)]
+        self._forget()
+        return decisions
+
+    def _written(self, step: Step, outcome: Outcome) -> Iterator[Decision]:
+        state, parent = self._state, self.population[step.note["parent"]]
+        state.writing.remove(parent.number)
+        if outcome.rejection in _UNANSWERED:
+            state.unanswered = outcome.detail
+        if outcome.rejection in ("budget", "lost"):
+            return
+        if outcome.rejection == "failed" and not state.iterations:
+            return
+        state.iterations += 1
+        child = self._child(parent.artifact, parent.number, step.operator, "", step.note["home"])
+        reason, detail = outcome.rejection, outcome.detail
+        if outcome.diff is not None:
+            child.artifact = parent.artifact.apply(outcome.diff)
+            child.summary = outcome.diff.reason or _in_brief(parent.artifact, child.artifact)
+            if child.artifact == parent.artifact:
+                reason, detail = "unchanged", "the program came back unchanged"
+            elif child.artifact.id in state.seen:
+                reason, detail = "duplicate", "that exact program was evaluated before"
+        # An operator that had to ask twice says why in `detail`.
+        self.population.usable.setdefault(step.operator, [0, 0])[bool(outcome.detail)] += 1
+        state.unusable = state.unusable + 1 if reason else 0
+        if reason:
+            remember(parent, child.summary, f"rejected: {detail}")
+            yield replace(
+                _about(child, "rejected", reason, detail), summary=child.summary or detail
+            )
+        else:
+            yield self._enqueue(child)
+
+    def _child(
+        self, artifact: Artifact, parent: int, author: str, summary: str, home: int
+    ) -> Member:
+        self._state.numbered += 1
+        return Member(self._state.numbered, artifact, parent, author, summary, home)
+
+    def _enqueue(self, child: Member, urgent: bool = False) -> Decision:
+        state = self._state
+        state.seen.add(child.artifact.id)
+        self.population.members[child.number] = child
+        state.queue.insert(0 if urgent else len(state.queue), child.number)
+        patch = unified(self.population[child.parent or START].artifact, child.artifact)
+        return replace(_about(child, "proposed", "pending"), patch=trimmed(patch, PATCH_CHARS))
+
+    def _evaluated(self, step: Step, outcome: Outcome) -> Iterator[Decision]:
+        state, member = self._state, self.population[step.note["n"]]
+        state.evaluating.remove(member.number)
+        first = member.evaluation.failure == "waiting"
+        if outcome.rejection in ("budget", "lost"):
+            state.queue[:0] = [member.number] * first
+            state.starved |= outcome.rejection == "budget"
+            return
+        whole = outcome.evaluation or Evaluation(failure=outcome.rejection, error=outcome.detail)
+        evaluation = condensed(whole, self._tuning.feedback_chars)
+        if first:
+            member.evaluation = evaluation
+            yield from self._admit(member)
+        else:
+            state.belief.observe(member, evaluation)
+            if member.evaluation.failure:
+                self._archive.remove(member.number)
+                yield _about(member, "rejected", "flaky", member.evaluation.error)
+        self.population.update_front(member.number)
+        yield from self._crown()
+        watched = self.population[self.population.best]
+        if self._tuning.patience.metric:
+            watched = member
+        state.plateau.observe(watched.evaluation, state.iterations, self._tuning.patience)
+
+    def _admit(self, member: Member) -> Iterator[Decision]:
+        population, found = self.population, member.evaluation
+        grafts = self._archive.admit(population, member, self._random())
+        if member.parent is not None:
+            fate = (
+                one_line(found.error.rpartition("\n")[2], 200) if found.failure else found.public()
+            )
+            remember(population[member.parent], member.summary, fate, scored=not found.failure)
+        if found.failure:
+            yield _about(member, "rejected", found.failure, found.error)
+        elif member.number in self._archive.held():
+            yield _about(member, "kept", "kept")
+        else:
+            yield _about(member, "rejected", "no_gain")
+        for artifact, parent, summary in grafts:
+            try:
+                self._check(artifact)
+            except Rejected:
+                continue
+            if artifact.id not in self._state.seen:
+                yield self._enqueue(self._child(artifact, parent, GRAFT, summary, 0), urgent=True)
+
+    def _crown(self) -> Iterator[Decision]:
+        population = self.population
+        if (winner := self._state.belief.winner(population, self._tuning.repeats)) is None:
+            return
+        old, new = population[population.best].evaluation, population[winner]
+        population.best = winner
+        comparable = old.standing == new.evaluation.standing
+        yield replace(
+            _about(new, "committed", "committed"),
+            effect=new.evaluation.score - old.score if comparable else None,
+            artifact=new.artifact,
+        )
+
+    def _forget(self) -> None:
+        """The journal has every program, so the search keeps only those that it may yet use."""
+        state, population = self._state, self.population
+        busy = [*state.queue, *state.evaluating]
+        needed = {START, population.best, *population.front, *self._archive.held(), *busy}
+        needed.update(state.writing, (population[n].parent or START for n in busy))
+        if spare := population.members.keys() - needed:
+            for number in spare.difference(state.belief.challengers(population)):
+                del population.members[number]
+
+
+def _about(member: Member, kind: Kind, reason: str, evidence: str = "") -> Decision:
+    found = member.evaluation
+    metrics = ", ".join(f"{name} = {value:.10g}" for name, value in found.metrics.items())
+    if len(member.rechecks) > 1:
+        metrics += f" (mean of {len(member.rechecks)} further evaluations)"
+    return Decision(
+        kind,
+        reason,
+        member.summary,
+        evidence or "\n".join(filter(None, [metrics, found.error])),
+        None if member.number == START else member.number,
+        member.author,
+        parent=member.parent,
+        score=None if found.failure else found.score,
+    )
+
+
+def _in_brief(before: Artifact, after: Artifact) -> str:
+    for key, removed, added in changes(before, after):
+        for verb, lines in (("Write", added), ("Remove", removed)):
+            if text := one_line(" ".join(lines), 100):
+                return f"{verb} `{text}` in {key}"
+    return "Change white space" if before != after else ""
