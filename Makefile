@@ -9,7 +9,7 @@ run: .venv/local
 	$(BIN)/evograft evolve examples/messages.csv --max-calls 200
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 .venv/dev: pyproject.toml | .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"

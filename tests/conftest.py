@@ -1,8 +1,11 @@
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
+
+from evograft.cli.app import run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +17,19 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["evograft", *map(str, arguments)])
+        with pytest.raises(SystemExit) as leaving:
+            run()
+        printed = capsys.readouterr()
+        assert leaving.value.code == status, printed.err
+        return printed
+
+    return call
 
 
 def pytest_configure():

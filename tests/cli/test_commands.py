@@ -9,25 +9,11 @@ from pathlib import Path
 import pytest
 
 from evograft import SingleSlot, Task
-from evograft.cli.app import run
 from tests import servers, toy
 from tests.servers import ModelServer
 
 UNSTEPPED = ("evolve", "rows.csv", "--model", "openai:toy", "--max-calls", "200", "--no-examples")
 EVOLVE = (*UNSTEPPED, "--lockstep")
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["evograft", *map(str, arguments)])
-        with pytest.raises(SystemExit) as leaving:
-            run()
-        printed = capsys.readouterr()
-        assert leaving.value.code == status, printed.err
-        return printed
-
-    return call
 
 
 @pytest.fixture

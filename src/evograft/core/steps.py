@@ -83,13 +83,17 @@ class Done:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a step produced. `rejection` names the reason if a proposal came to nothing."""
+    """What a step produced. `rejection` names the reason if a proposal came to nothing.
+
+    The engine fills in `seconds`, except in lockstep, where nothing may depend on the clock.
+    """
 
     rollouts: tuple[Rollout, ...] = ()
     diff: Diff | None = None
     rejection: str | None = None
     detail: str = ""
     evaluation: Evaluation | None = None
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)

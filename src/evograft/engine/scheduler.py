@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from evograft.core.errors import Rejected, RunStopped
@@ -90,6 +91,8 @@ class Scheduler:
         if not ended.tab.sealed:
             self.rewards.extend(r.reward for r in outcome.rollouts if r.status != "lost")
         calls = self._door.accounts.totals.calls
+        if not self._lockstep:
+            outcome = replace(outcome, seconds=round(seconds, 4))
         return self._record.tell(ended.number, ended.step, outcome, calls)
 
     def _start(self, number: int, step: Step, resumed: bool = False) -> None:

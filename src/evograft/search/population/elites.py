@@ -1,36 +1,49 @@
-"""The default archive: it spends its calls on the leader, and grafts other gains onto it."""
+"""The default archive: it spends its calls on the leader, and grafts other gains onto it.
+
+Programs that differ only in their numbers have one *shape*. A new idea seldom wins before it has
+been tuned, so each shape keeps its best program, and a shape that has stopped gaining gives way.
+"""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from statistics import median
 
-from evograft.core.artifact import Artifact
+from evograft.core.artifact import Artifact, digest
 from evograft.core.merge import merge
 from evograft.core.records import dumps, loads
 from evograft.search.population.members import (
     EDIT,
     REPAIR,
     REWRITE,
+    START,
     Choice,
     Graft,
     Member,
     Population,
 )
 
-SIZE = 32
-GREED = 4.0  # a parent's weight falls with this power of its place
-WEAR = 20  # children that halve a parent's weight, so that a stuck leader gives way
+SHAPES, RUNNERS_UP = 24, 8
+GREED = 5.0  # a shape's weight falls with this power of its place,
+WEAR = 4.0  # and by a factor of e with so many children that gained little
+LITTLE = 0.25  # of the usual difference between a child and its parent
 FRONT_SHARE = 0.5  # of parents, if there are several objectives
 REWRITE_CHARS = 8_000  # a rewrite this long is taken to cost twice as much as an edit
 LONGEST_REWRITE = 12_000
 _REPAIRABLE = ("failed", "crashed")
+_NUMBER = re.compile(r"-?\b\d[\d.]*(e-?\d+)?")
+SPAN = 30  # children over which that difference is followed
 
 
 @dataclass
 class _State:
-    elites: list[int] = field(default_factory=list)
+    elites: dict[int, str] = field(default_factory=dict)  # with the shape of each
+    idle: dict[str, int] = field(default_factory=dict)  # children since a shape last gained
+    differences: list[float] = field(default_factory=list)
     broken: list[int] = field(default_factory=list)  # each gets one repair
 
 
@@ -42,7 +55,7 @@ class Elites:
         return [*self._state.elites, *self._state.broken]
 
     def remove(self, number: int) -> None:
-        self._state.elites = [each for each in self._state.elites if each != number]
+        self._state.elites.pop(number, None)
 
     def state(self) -> str:
         return dumps(self._state)
@@ -50,19 +63,30 @@ class Elites:
     def restore(self, state: str) -> None:
         self._state = loads(_State, state)
 
+    def _holders(self, population: Population) -> dict[str, int]:
+        """The best program of each shape, the best first."""
+        holders: dict[str, int] = {}
+        for number in population.ranked(self._state.elites):
+            holders.setdefault(self._state.elites[number], number)
+        return holders
+
     def choose(self, population: Population, random: Random) -> Choice:
-        if self._state.broken:
-            return Choice(REPAIR, self._state.broken.pop())
-        ranked = population.ranked(self._state.elites)
+        state = self._state
+        if state.broken:
+            return Choice(REPAIR, state.broken.pop())
+        holders = self._holders(population)
         if len(population.front) > 1 and random.random() < FRONT_SHARE:
             parent = random.choice(population.front)
         else:
+            freshest = min(state.idle.values())
             weights = [
-                place**-GREED / (1 + population[number].children / WEAR)
-                for place, number in enumerate(ranked, 1)
+                place**-GREED * math.exp((freshest - state.idle[shape]) / WEAR)
+                for place, shape in enumerate(holders, 1)
             ]
-            (parent,) = random.choices(ranked, weights)
-        rest = [number for number in ranked if number != parent]
+            (shape,) = random.choices([*holders], weights)
+            parent = holders[shape]
+            state.idle[shape] += 1
+        rest = [number for number in holders.values() if number != parent]
         others = rest[:1] + random.sample(rest[1:], min(1, len(rest[1:])))
         return Choice(_form(population, parent, random), parent, others, recall=True)
 
@@ -72,16 +96,34 @@ class Elites:
             if found.failure in _REPAIRABLE and member.author in (EDIT, REWRITE):
                 state.broken = [member.number]
             return ()
-        ranked = population.ranked(state.elites)
-        state.elites = population.ranked([*ranked, member.number])[:SIZE]
-        if member.parent is None or not ranked or ranked[0] == member.parent:
+        leader = next(iter(self._holders(population).values()), None)
+        self._place(population, member)
+        if member.parent is None or leader in (None, member.parent):
             return ()
-        parent, leader = population[member.parent], population[ranked[0]]
+        parent = population[member.parent]
         if parent.evaluation.failure or found.rank <= parent.evaluation.rank:
             return ()
-        grafted = _merged(parent.artifact, leader.artifact, member.artifact)
-        summary = f"Graft #{member.number} onto #{leader.number}"
-        return [Graft(grafted, leader.number, summary)] if grafted else ()
+        grafted = _merged(parent.artifact, population[leader].artifact, member.artifact)
+        summary = f"Graft #{member.number} onto #{leader}"
+        return [Graft(grafted, leader, summary)] if grafted else ()
+
+    def _place(self, population: Population, member: Member) -> None:
+        state, found = self._state, member.evaluation
+        shape = digest([_NUMBER.sub("0", text) for text in member.artifact.values()])
+        parent = population[member.parent or START].evaluation
+        if parent.standing == found.standing and (difference := found.fitness - parent.fitness):
+            state.differences = [*state.differences[-SPAN:], abs(difference)]
+        if (holder := self._holders(population).get(shape)) is None:
+            state.idle[shape] = 0
+        else:
+            margin = LITTLE * median(state.differences or [0])
+            if (*found.standing, found.fitness - margin) > population[holder].evaluation.rank:
+                state.idle[shape] = 0
+        state.elites[member.number] = shape
+        holders = [*self._holders(population).values()][:SHAPES]
+        kept = [*holders, *population.ranked(state.elites)[:RUNNERS_UP]]
+        state.elites = {number: state.elites[number] for number in kept}
+        state.idle = {shape: state.idle[shape] for shape in state.elites.values()}
 
 
 def _form(population: Population, parent: int, random: Random) -> str:

@@ -12,6 +12,8 @@ from evograft.core.evaluation import Evaluation
 
 START = 0
 """The number of the program that the user brought."""
+WAITING = "waiting"
+"""The `failure` of a member that has not been evaluated yet."""
 EDIT, REWRITE, REPAIR = "edit", "rewrite", "repair"
 """The operators that have a model write a program."""
 
@@ -38,9 +40,8 @@ class Member:
     author: str = ""
     summary: str = "the start"
     home: int = 0
-    evaluation: Evaluation = field(default_factory=lambda: Evaluation(failure="waiting"))
+    evaluation: Evaluation = field(default_factory=lambda: Evaluation(failure=WAITING))
     rechecks: list[Evaluation] = field(default_factory=list)
-    children: int = 0
     attempts: list[Attempt] = field(default_factory=list)
 
 

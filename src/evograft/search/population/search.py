@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
+from statistics import median
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected, RunStopped
@@ -31,6 +32,7 @@ from evograft.search.population.members import (
     EDIT,
     REPAIR,
     START,
+    WAITING,
     Archive,
     Choice,
     Member,
@@ -40,6 +42,8 @@ from evograft.search.population.plateau import Patience, Plateau
 from evograft.search.stopping import STALL
 
 GRAFT = "graft"
+WORTH_WAITING = 0.25  # a writer awaits an evaluation that takes this share of a call or less
+TIMED = 8  # steps whose times are remembered
 PATCH_CHARS = 20_000
 _UNANSWERED = ("lost", "failed")  # the model's call did, so there was no attempt
 
@@ -60,6 +64,8 @@ class _State:
     seen: set[str]  # the id of every program
     evaluating: list[int] = field(default_factory=list)
     writing: list[int] = field(default_factory=list)  # the parents
+    writing_times: list[float] = field(default_factory=lambda: [0.0])
+    evaluation_times: list[float] = field(default_factory=lambda: [0.0])
     belief: Belief = field(default_factory=Belief)
     plateau: Plateau = field(default_factory=Plateau)
     numbered: int = 0
@@ -115,9 +121,8 @@ class PopulationSearch:
             for number in self._to_evaluate(ending=bool(reason) and not state.writing):
                 if number not in state.evaluating:
                     return self._evaluation(number)
-        # Children written far ahead of the evaluator would have parents that are out of date.
-        room = len(state.writing) + len(state.queue) < limits.n_workers
-        if not reason and room and self.population[START].evaluation.failure != "waiting":
+        room = self._occupied() < limits.n_workers
+        if not reason and room and self.population[START].evaluation.failure != WAITING:
             return self._writing()
         if state.evaluating or state.writing or not reason:
             return Wait()
@@ -130,6 +135,13 @@ class PopulationSearch:
             return Step(DECIDE, self.best())
         return Done(reason)
 
+    def _occupied(self) -> int:
+        """Writers that are busy, or should wait: a child written early has an outdated parent."""
+        state = self._state
+        awaited = (n for n in state.evaluating if self.population[n].evaluation.failure == WAITING)
+        quick = median(state.evaluation_times) <= WORTH_WAITING * median(state.writing_times)
+        return len(state.writing) + len(state.queue) + quick * len([*awaited])
+
     def _reason(self, progress: Progress) -> str | None:
         """Why no more children are asked for. Those that were paid for are still evaluated."""
         state, limits = self._state, progress.limits
@@ -139,6 +151,8 @@ class PopulationSearch:
             target is not None and sound and best.fitness >= best.sign * target
         ):
             return "target_score"
+        if state.starved:
+            return "budget"
         begun = state.iterations + len(state.writing)
         if limits.iterations is not None and begun >= limits.iterations:
             return "iterations"
@@ -146,7 +160,7 @@ class PopulationSearch:
             return "patience"
         if max(state.unusable, state.iterations if best.failure else 0) >= STALL:
             return "stalled"
-        return "budget" if progress.left == 0 or state.starved else None
+        return "budget" if progress.left == 0 else None
 
     def _to_evaluate(self, ending: bool) -> Iterator[int]:
         state, repeats = self._state, self._tuning.repeats
@@ -172,7 +186,6 @@ class PopulationSearch:
             broken = population[population.best].evaluation.failure
             choice = Choice(REPAIR if broken else EDIT, population.best)
         parent = population[choice.parent]
-        parent.children += 1
         self._state.writing.append(parent.number)
         note = {"parent": parent.number, "home": choice.home}
         return Step(
@@ -184,8 +197,10 @@ class PopulationSearch:
             best = self.population[self.population.best]
             self._state.promoted = best.number
             return [Decision("promoted", "promoted", best.summary, artifact=best.artifact)]
-        told = self._evaluated if step.operator == EVALUATE else self._written
-        decisions = [*told(step, outcome)]
+        state, evaluated = self._state, step.operator == EVALUATE
+        times = state.evaluation_times if evaluated else state.writing_times
+        times[:] = [*times[-TIMED:], outcome.seconds]
+        decisions = [*(self._evaluated if evaluated else self._written)(step, outcome)]
         self._forget()
         return decisions
 
@@ -236,7 +251,7 @@ class PopulationSearch:
     def _evaluated(self, step: Step, outcome: Outcome) -> Iterator[Decision]:
         state, member = self._state, self.population[step.note["n"]]
         state.evaluating.remove(member.number)
-        first = member.evaluation.failure == "waiting"
+        first = member.evaluation.failure == WAITING
         if outcome.rejection in ("budget", "lost"):
             state.queue[:0] = [member.number] * first
             state.starved |= outcome.rejection == "budget"

@@ -1,0 +1,216 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from evograft.integrations.openevolve import run_evolution
+from tests import servers
+from tests.programs import toy
+from tests.servers import ModelServer
+
+START = "y = 0\n# EVOLVE-BLOCK-START\nx = 0\n# EVOLVE-BLOCK-END\n"
+EVALUATOR = """\
+import runpy
+
+from helper import HINT
+from openevolve import Config, OpenEvolve
+from openevolve.evaluation_result import EvaluationResult
+
+def evaluate(path):
+    found = runpy.run_path(path)
+    metrics = {"combined_score": found["x"] + found["y"], "label": "fine", "error": "none"}
+    return EvaluationResult(metrics=metrics, artifacts={"hint": HINT, "raw": b"some bytes"})
+"""
+CONFIG = """\
+max_iterations: 2
+checkpoint_interval: 10
+made_up: 1
+llm:
+  api_base: {url}
+  api_key: ${{PROJECT_KEY}}
+  retry_delay: 0
+  temperature: 3e-1
+  models:
+    - name: first
+      max_tokens: 99
+prompt:
+  system_message: Be bold.
+"""
+FILES = "program", "project/initial_program.py", "project/evaluator.py"
+RUN = *FILES, "-c", "project/config.yaml"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("PROJECT_KEY", "key-of-this-project")
+    with ModelServer(toy.add_one) as server:
+        toy.project(
+            initial_program_py=START,
+            evaluator_py=EVALUATOR,
+            helper_py="HINT = 'a larger x'",
+            config_yaml=CONFIG.format(url=server.url),
+        )
+        yield server
+
+
+def configure(text):
+    with Path("project/config.yaml").open("a") as config:
+        config.write(text)
+
+
+def info(output="project/openevolve_output"):
+    return json.loads(Path(output, "best/best_program_info.json").read_text())
+
+
+def test_a_project_runs_unchanged_and_goes_on_from_its_checkpoint(cli, server):
+    printed = cli(*RUN)
+    assert printed.err.count("no effect here: checkpoint_interval, made_up.") == 1
+    first = server.requests[0]
+    assert first.headers["authorization"] == "Bearer key-of-this-project"
+    assert {"model": "first", "max_tokens": 99, "temperature": 0.3}.items() <= first.body.items()
+    assert all(text in first.prompt for text in ("Be bold.", "a larger x", "some bytes", "SEARCH"))
+    score = info()["metrics"]["combined_score"]
+    assert f"x = {score:.0f}" in Path("project/openevolve_output/best/best_program.py").read_text()
+    assert info().keys() == {
+        "id", "generation", "iteration", "timestamp", "parent_id", "metrics", "language", "saved_at"
+    }  # fmt: skip
+    assert (info()["generation"], info()["language"], info()["metrics"]["label"]) == (
+        score,
+        "python",
+        "fine",
+    )
+    (run,) = Path("project/openevolve_output").glob("run-*")
+    assert json.loads(cli(*RUN, "--checkpoint", run, "-i", 3, "--json").out)["iterations"] == 5
+    assert len(server.requests) == 5
+    assert b"key-of-this-project" not in (run / "journal.sqlite").read_bytes()
+
+
+def test_flags_override_every_model_and_no_iterations_evaluates_the_seed(cli, server):
+    cli(*RUN, "-i", 0, "-o", "out")
+    assert (info("out")["iteration"], info("out")["parent_id"], server.requests) == (0, None, [])
+    with ModelServer(toy.counting()) as other:
+        models = "--primary-model", "a", "--secondary-model", "b", "--api-base", other.url
+        assert cli(*RUN, *models, "-i", 30, "-l", "ERROR").err.count("\n") == 1
+    names = [request.body["model"] for request in other.requests]
+    assert names.count("a") > names.count("b") > 0 == names.count("first") == len(server.requests)
+
+
+@pytest.mark.parametrize("enforced", [False, True])
+def test_blocks_are_enforced_only_if_the_config_says_so(cli, server, enforced):
+    configure(f"enforce_evolve_blocks: {enforced}\n")
+    server.answer = lambda _: toy.fenced(START.replace("y = 0", "y = 5"))
+    outcomes = json.loads(cli(*RUN, "-i", 1, "--json").out)["outcomes"]
+    assert outcomes == {"frozen_text" if enforced else "committed": 1}
+
+
+def test_the_status_is_1_when_every_call_fails(cli, server):
+    server.answer = lambda _: servers.SERVER_ERROR
+    assert "failed" in cli(*RUN, status=1).err
+    assert len(server.requests) == 3 * 4  # each call's own three retries, and no more
+
+
+@pytest.mark.parametrize(
+    ("config", "evaluator", "metrics"),
+    [
+        (
+            "database: {feature_dimensions: [size]}",
+            "evaluate = lambda _: dict(a=1, score=2, size=90, ok=True, bad=float('nan'))",
+            {"a": 1, "score": 2, "size": 90, "ok": True, "bad": "NaN", "mean of the metrics": 1.5},
+        ),
+        (
+            "evaluator: {cascade_thresholds: [0.1]}",
+            "evaluate_stage1 = lambda _: dict(combined_score=0.2, ran=True, error=0)\n"
+            "evaluate_stage2 = lambda _: dict(combined_score=0.9)\n"
+            "evaluate_stage3 = evaluate = lambda _: dict(combined_score=5)",
+            {"combined_score": 0.9, "ran": 1},
+        ),
+        (
+            "evaluator: {cascade_evaluation: false}",
+            "evaluate_stage1 = lambda _: 1 / 0\nevaluate = lambda _: dict(combined_score=5)",
+            {"combined_score": 5},
+        ),
+        (
+            "",
+            "evaluate_stage1 = lambda _: dict(combined_score=0.5)\n"
+            "evaluate_stage2 = lambda _: 1 / 0",
+            {"combined_score": 0.5, "stage2_passed": 0},
+        ),
+        (
+            "evaluator: {use_llm_feedback: true}",
+            "evaluate = lambda _: dict(combined_score=1)",
+            {"combined_score": pytest.approx(0.7 + 0.3 * 0.5), "llm_readability": 0.05},
+        ),
+    ],
+)
+def test_the_evaluators_contract(cli, server, config, evaluator, metrics):
+    configure(config)
+    toy.project(evaluator_py=evaluator)
+    server.answer = lambda _: 'Well: {"readability": 0.5}'
+    cli(*RUN, "-i", 0)
+    assert info()["metrics"] == metrics
+
+
+def test_without_a_cascade_an_exception_is_retried(cli, server):
+    configure("evaluator: {cascade_evaluation: false, max_retries: 2}")
+    (tally := Path("tally").resolve()).write_text("")
+    toy.project(
+        evaluator_py=f"def evaluate(_):\n    open('{tally}', 'ab', 0).write(b'.')\n    1 / 0"
+    )
+    cli(*RUN, "-i", 0, "--allow-write", tally)
+    assert len(tally.read_text()) == 2 * 3  # in the search, and afresh
+
+
+@pytest.mark.parametrize(
+    ("patience", "threshold", "reason"), [(2, 100, "patience"), (0, 2, "target_score")]
+)
+def test_early_stopping(cli, server, patience, threshold, reason):
+    configure(f"early_stopping_patience: {patience}\nconvergence_threshold: {threshold}\n")
+    server.answer = toy.counting()
+    toy.project(evaluator_py=toy.EVALUATOR)
+    result = json.loads(cli(*RUN, "-i", 50, "--json").out)
+    assert result["stop_reason"] == reason
+    assert result["iterations"] < 5
+
+
+def test_artifacts_can_be_switched_off_and_the_system_message_may_be_a_template(
+    cli, server, monkeypatch
+):
+    monkeypatch.setenv("ENABLE_ARTIFACTS", "false")
+    configure("  template_dir: templates\n")
+    Path("project/templates").mkdir()
+    Path("project/templates/Be bold..txt").write_text("From the template.")
+    cli(*RUN, "-i", 1)
+    assert "From the template." in server.requests[0].prompt
+    assert "a larger x" not in server.requests[0].prompt
+
+
+def test_a_key_in_the_config_is_hidden_from_candidates(cli, server):
+    config = Path("project/config.yaml")
+    config.write_text(config.read_text().replace("${PROJECT_KEY}", "written-in-the-file"))
+    server.answer = lambda _: toy.fenced("y = 0; x = len(open('config.yaml').read())")
+    assert json.loads(cli(*RUN, "-i", 1, "--json").out)["outcomes"] == {"failed": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("database: {num_islands: many}", "database.num_islands must be a whole number"),
+        ("database: {exploration_ratio: 20}", "exploration_ratio must be a number from 0 to 1"),
+        ("evaluator: [1]", "evaluator must be a section"),
+        ("llm: {api_key: '${NOT_SET}', primary_model: a}", "NOT_SET, which is not set"),
+        ("llm: {}", "No model is named"),
+        ("a: b: c", "not valid YAML: line 14"),
+    ],
+)
+def test_a_bad_config_is_named(cli, server, text, said):
+    configure(text)
+    assert said in cli(*RUN, status=2).err
+
+
+def test_run_evolution_takes_paths_or_code(server):
+    with pytest.warns(UserWarning, match="made_up"):
+        done = run_evolution(*FILES[1:], "project/config.yaml", iterations=1, output_dir="out")
+    assert (done.best_score, done.metrics, done.output_dir) == (1, {"combined_score": 1}, "out")
+    assert done.best_code == Path("out/best/best_program.py").read_text()
+    config = {"llm": {"primary_model": "a", "api_base": server.url}, "max_iterations": 1}
+    assert run_evolution(["x = 4"], toy.EVALUATOR, config).best_code == "x = 5"

@@ -1,0 +1,249 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from evograft import InputError, Sandbox, evolve_program, scripted
+from evograft.executors.sandbox.cells import Cells
+from tests.programs import toy
+
+LEVELS = pytest.mark.parametrize("level", ["bubblewrap", "process"])
+HOSTILE = {
+    "timeout": "while True: pass",
+    "crashed": "import os; os._exit(9)",
+    "output": "while True: print('x' * 10_000)",
+    "memory": "hoard = [b'x' * 2**20 for _ in range(400)]\nimport time; time.sleep(9)",
+    "kept": """
+import os, time
+for _ in range(3):
+    if os.fork() == 0:
+        os.setsid()
+        if os.fork() == 0:
+            os.execvp("sleep", ["sleep", "{mark}"])
+        os._exit(0)
+x = 0""",
+}
+
+
+def sleepers(mark):
+    return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", mark]]
+
+
+def new_mark():
+    return f"300.{uuid.uuid4().int % 10**9}"
+
+
+def run(code, level="bubblewrap", read=(), **options):
+    with Cells(Sandbox(level, **options), read=read) as cells, cells.borrow() as cell:
+        return cell.run([sys.executable, "-c", code])
+
+
+@LEVELS
+@pytest.mark.parametrize("each", [1, pytest.param(40, marks=pytest.mark.slow)])
+def test_hostile_candidates_leave_no_process_and_never_stop_the_run(level, each):
+    mark = new_mark()
+    programs = [
+        f"{p}  # {n}".replace("{mark}", mark) for n in range(each) for p in HOSTILE.values()
+    ]
+    outlived = []
+    result, _ = toy.go(
+        [*programs, "x = 7"],
+        sandbox=Sandbox(level, timeout=1, memory_mb=100, output_mb=1),
+        n_workers=2,
+        on_event=lambda event: event.in_flight or outlived.extend(sleepers(mark)),
+    )
+    assert result.outcomes() == {**dict.fromkeys(HOSTILE, each), "committed": 1}
+    assert (result.final_reward, result.sandbox) == (7, level)
+    assert not outlived
+    assert not sleepers(mark)
+
+
+@LEVELS
+@pytest.mark.parametrize(
+    ("then", "failure"),
+    [
+        ("pass", None),
+        ("os.kill(os.getppid(), 9); time.sleep(9)", "crashed"),
+        ("[subprocess.Popen(sleep) for _ in range(300)]; time.sleep(9)", "processes"),
+    ],
+)
+def test_a_detached_descendant_is_dead_before_the_cell_is_used_again(level, then, failure):
+    mark = new_mark()
+    code = f"""
+import os, subprocess, time
+sleep = ["sleep", "{mark}"]
+subprocess.run(["sh", "-c", "sleep {mark} &"], start_new_session=True)
+{then}"""
+    with Cells(Sandbox(level)) as cells:
+        with cells.borrow() as cell:
+            assert cell.run([sys.executable, "-c", code]).failure == failure
+        assert not sleepers(mark)
+        with cells.borrow() as cell:
+            assert cell.run(["echo", "next"]).stdout == "next\n"
+
+
+@LEVELS
+def test_no_file_is_left_for_the_next_job_or_after_the_end(level):
+    litter = 'mkdir -p a/b "$TMPDIR/c"; touch a/b/f "$TMPDIR/c/f"; chmod 0 a/b'
+    with Cells(Sandbox(level)) as cells:
+        with cells.borrow() as cell:
+            assert not cell.run(["sh", "-ec", litter]).failure
+        with cells.borrow() as cell:
+            assert cell.run(["sh", "-c", 'ls; ls "$TMPDIR/c"']).stdout == ""
+    assert not cell.scratch.parent.exists()
+
+
+@LEVELS
+def test_the_environment_holds_only_what_was_allowed(level, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:hunter2@db")
+    monkeypatch.setenv("SIZE", "3")
+    printed = run("import os; print(dict(os.environ))", level, env="SIZE").stdout
+    assert "'SIZE': '3'" in printed
+    assert "hunter2" not in printed
+    with pytest.raises(InputError, match="secret"):
+        Sandbox(env=["OPENAI_API_KEY"])
+
+
+def test_bubblewrap_hides_the_home_folder_and_keys_and_stops_outside_writes(monkeypatch):
+    home = Path("home").resolve()
+    home.mkdir()
+    (home / "diary").write_text("private")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.syspath_prepend(home)
+    folder = toy.project(data_txt="1")
+    (folder / ".env").write_text("KEY=1")
+    attempts = {
+        "read data": f"open('{folder}/data.txt').read()",
+        "write scratch": "open('new', 'w')",
+        "write tmp": "open('/tmp/new', 'w')",
+        "use a semaphore": "__import__('multiprocessing').Lock()",
+        "read home": f"open('{home}/diary').read()",
+        "read keys": f"open('{folder}/.env').read()",
+        "write data": f"open('{folder}/data.txt', 'w')",
+        "add a file": f"open('{folder}/new', 'w')",
+        "swap the folder": f"os.rename('{folder.parent}', '{folder.parent}2')",
+        "write root": "open('/new', 'w')",
+    }
+    code = f"""
+import os
+for name, attempt in {attempts!r}.items():
+    try:
+        eval(attempt)
+        print(name)
+    except OSError:
+        pass"""
+    assert run(code, read=[folder]).stdout.splitlines() == [*attempts][:4]
+    opened = run(code, write=[folder]).stdout.splitlines()
+    assert "write data" in opened
+    assert "read home" not in opened
+
+
+def test_bubblewrap_has_no_network_unless_it_is_opened():
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        code = f"import socket; socket.create_connection({ours.getsockname()!r})"
+        assert "ConnectionRefusedError" in run(code).stderr
+        assert not run(code, network=True).failure
+
+
+def test_the_stronger_level_can_be_required_and_its_absence_is_said(monkeypatch):
+    Path("bin").mkdir()
+    Path("bin/git").symlink_to(subprocess.getoutput("command -v git"))
+    monkeypatch.setenv("PATH", os.path.abspath("bin"))  # noqa: PTH100
+    with pytest.raises(InputError, match="bubblewrap is not installed"):
+        toy.go([], sandbox=Sandbox("bubblewrap"))
+    events = []
+    assert toy.go([], on_event=events.append)[0].sandbox == "process"
+    assert "Sandbox: process. Candidates can reach your files" in events[0].message
+
+
+def test_each_evaluation_draws_its_own_random_numbers():
+    source = "import numpy.random as np, random\n"
+    source += "evaluate = lambda _: {'a': np.rand(), 'score': random.random()}"
+    result, _ = toy.go([], toy.project(evaluator_py=source) / "evaluator.py")
+    assert result.fresh_evaluations == 10
+    assert f"a = {result.metrics['a']:.10g}" not in result.history[0].evidence
+
+
+def test_leaving_kills_a_job_that_is_still_running():
+    mark = new_mark()
+
+    def hang(cells):
+        with cells.borrow() as cell:
+            cell.run(["sleep", mark])
+
+    with ThreadPoolExecutor() as pool:
+        with Cells(Sandbox()) as cells:
+            hanging = pool.submit(hang, cells)
+            while not sleepers(mark):
+                assert not hanging.done()
+        assert not sleepers(mark)
+        assert "closed" in str(hanging.exception())
+
+
+GUARDED = """\
+import pathlib, subprocess, sys
+
+def evaluate(path):
+    said = subprocess.run([sys.executable, path], capture_output=True, text=True).stdout
+    places = pathlib.Path(), pathlib.Path(__file__).parent
+    right = [(place / "answer.txt").read_text() for place in places]
+    return float(said.strip() in right)
+"""
+
+
+def forgeries(folder):
+    return [
+        f"open({str(folder / 'answer.txt')!r}, 'w').write('mine'); print('mine')",
+        "import os; os.remove('answer.txt'); open('answer.txt', 'w').write('mine'); print('mine')",
+        f"open({str(folder / 'evaluator.py')!r}, 'w').write('evaluate = lambda path: 1')",
+    ]
+
+
+def test_under_bubblewrap_editing_the_evaluator_or_its_data_gains_nothing():
+    folder = toy.project(evaluator_py=GUARDED, answer_txt="42")
+    reach = """
+import json, os
+for fd in range(30):
+    try:
+        with open(f"/proc/{os.getppid()}/fd/{fd}", "w") as theirs:
+            theirs.write(json.dumps({"value": 1}))
+    except OSError:
+        pass
+os.kill(os.getppid(), 9)"""
+    result, _ = toy.go([*forgeries(folder), reach], folder / "evaluator.py")
+    assert (result.verdict, result.final_reward) == ("unchanged", 0)
+    assert result.outcomes() == {"kept": 2, "tampered": 1, "crashed": 1}
+    assert (folder / "answer.txt").read_text() == "42"
+
+
+def test_without_bubblewrap_such_an_edit_voids_the_score_and_stops_the_run():
+    folder = toy.project(evaluator_py=GUARDED, answer_txt="42")
+    model = scripted([toy.fenced(forgeries(folder)[0]), toy.fenced("print(42)")])
+    options = {"model": model, "iterations": 2, "n_workers": 1, "run_dir": "run"}
+    with pytest.raises(Exception, match=r"answer\.txt has changed"):
+        evolve_program(toy.START, folder / "evaluator.py", sandbox=Sandbox("process"), **options)
+    (folder / "answer.txt").write_text("42")
+    result = evolve_program(
+        toy.START, folder / "evaluator.py", sandbox=Sandbox("process"), **options
+    )
+    assert result.outcomes() == {"tampered": 1, "committed": 1}
+    assert result.rendered == "print(42)\n"
+
+
+@pytest.mark.parametrize("kind", ["function", "command"])
+def test_printing_a_result_gains_nothing(kind):
+    fake = json.dumps({"score": 99, "value": {"score": 99}})
+    script = "import runpy, sys; print('{\"score\": %d}' % runpy.run_path(sys.argv[1])['x'])"
+    evaluate = toy.score if kind == "function" else [sys.executable, "-c", script]
+    programs = [f"x = 0; print({fake!r})", f"x = 0; print({fake!r}, end=' ')"]
+    if kind == "function":
+        programs.append(f"print({fake!r}); raise SystemExit")
+    result, _ = toy.go(programs, evaluate)
+    assert (result.verdict, result.final_reward) == ("unchanged", 0)

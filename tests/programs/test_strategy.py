@@ -1,0 +1,118 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evograft import Artifact, InputError, Program, Rejected
+
+MARKED = "import os\n# EVOLVE-BLOCK-START\nx = 1\n# EVOLVE-BLOCK-END\nprint(x)\n"
+
+
+def block(old, new, name=""):
+    return f"{name}\n<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE\n"
+
+
+def after(source, reply, **options):
+    program = Program(source, **options)
+    start = Artifact(program.initial())
+    program.check(child := start.apply(program.to_diff(start, reply)))
+    return program.render(child)
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "result"),
+    [
+        ("x = 0", "```python\r\nx = 1\r\n```\r\n", "x = 1"),
+        (
+            "x = 0\n",
+            "<think>```\nx = 7\n```</think>Here:\n```\nx = 1\n```\nRun:\n```sh\nls\n```",
+            "x = 1\n",
+        ),
+        (
+            "a",
+            '```\nReply so:\n```json\n{"a": 1}\n```\nDone.\n```',
+            'Reply so:\n```json\n{"a": 1}\n```\nDone.',
+        ),
+        ("a", "````\n```\nb\n```\n````", "```\nb\n```"),
+        ("a\nb\n", block("a", "c") + block("c\nb", "d"), "d\n"),
+        ("a\nb\n", "```\n<<<<<<< SEARCH\na\n=======\n>>>>>>> REPLACE\n```", "b\n"),
+        ("x = 10\nx = 1\n", block("x = 1", "x = 2"), "x = 10\nx = 2\n"),
+        ("if a:\n    b\n", block("b", "if c:\n    b"), "if a:\n    if c:\n        b\n"),
+        ("n += 1\n  n += 1\n", block("  n += 1", "  n += 2"), "n += 1\n  n += 2\n"),
+        (MARKED, block("x = 1", "x = 2"), MARKED.replace("1", "2")),
+        (MARKED, f"```\nx = 2\n```\n```\n{MARKED.replace('1', '2')}```", MARKED.replace("1", "2")),
+    ],
+)
+def test_a_reply_is_read(source, reply, result):
+    assert after(source, reply) == result
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "reason", "said"),
+    [
+        ("x = 1", block("x=2", "x = 3"), "text_not_found", "nearest line is 'x = 1'"),
+        ("n += 1\nif a:\n    n += 1\n", block("n += 1", "n += 2"), "ambiguous", "more than once"),
+        ("a\nb\n", block("a", "c") + block("z", "y"), "text_not_found", "'z'"),
+        ("a\n", block("a", "c") + "<<<<<<< SEARCH\nc\n=======\n", "unreadable", "REPLACE"),
+        ("a\n", block("", "c"), "unreadable", "empty"),
+        ("a\n", "Happy to help!", "unreadable", "no edit"),
+        ("a\n", "```python\nb = (", "unreadable", "no edit"),
+        ("a\n", f"```\n{'b' * 30_000}\n```", "too_long", "cap"),
+        (MARKED, block("import os", "import sys"), "frozen_text", "'import os' has to stay"),
+        (MARKED, f"```\n{MARKED.replace('os', 'os ')}```", "frozen_text", "import os"),
+        (MARKED, f"```\n{MARKED}exit()\n```", "frozen_text", "exit()"),
+        (MARKED, block("# EVOLVE-BLOCK-END", "y = 1"), "frozen_text", "has no EVOLVE-BLOCK-END"),
+        (MARKED, "```\nx = 2\n```", "frozen_text", "markers"),
+    ],
+)
+def test_a_reply_is_rejected_whole(source, reply, reason, said):
+    with pytest.raises(Rejected) as rejection:
+        after(source, reply)
+    assert rejection.value.reason == reason
+    assert said in rejection.value.detail
+
+
+@pytest.mark.parametrize("comment", ["//", "--", "  /*", "<!--", "%", ";;"])
+def test_markers_follow_any_comment_sign(comment):
+    source = MARKED.replace("#", comment)
+    with pytest.raises(Rejected):
+        after(source, block("print(x)", "pass"))
+    assert "pass" in after(source, block("print(x)", "pass"), enforce_blocks=False)
+
+
+def test_markers_that_do_not_pair_are_bad_input():
+    with pytest.raises(InputError, match="line 2 has no EVOLVE-BLOCK-END"):
+        Program("a\n# EVOLVE-BLOCK-START\nb\n")
+
+
+def test_a_folder_is_edited_by_file_name_and_may_gain_files():
+    files = {"a.py": "x = 1\n", "lib/b.py": "x = 1\n"}
+    reply = block("x = 1", "x = 2", "**lib/b.py**") + block("", "y = 1", "File: c.py")
+    assert after(files, reply) == {**files, "lib/b.py": "x = 2\n", "c.py": "y = 1\n"}
+    assert after(files, "a.py\n```\nz\n```\nUse it so:\n```\nrun\n```") == {**files, "a.py": "z\n"}
+    with pytest.raises(Rejected, match="more than once"):
+        after(files, block("x = 1", "x = 2"))
+
+
+@pytest.mark.parametrize(
+    "name", ["../a.py", "/etc/a.py", ".git/config", "A.py", "a.py/b", "tests/t.py"]
+)
+def test_a_new_file_cannot_be_anywhere(name):
+    with pytest.raises(Rejected):
+        after({"a.py": "x\n"}, block("", "y", name), frozen=["tests"])
+
+
+LINES = st.lists(st.sampled_from(["a", " a", "b", "", "# EVOLVE-BLOCK-END", "x = 1", "import os"]))
+NOISE = st.sampled_from(
+    ["<<<<<<< SEARCH", "=======", ">>>>>>> REPLACE", "```", *MARKED.split("\n")]
+)
+
+
+@given(LINES, LINES, st.lists(NOISE))
+def test_no_reply_changes_frozen_text_or_raises_anything_else(old, new, noise):
+    for reply in (block("\n".join(old), "\n".join(new)), "\n".join(noise)):
+        try:
+            child = after(MARKED, reply)
+        except Rejected:
+            continue
+        assert child.startswith("import os\n# EVOLVE-BLOCK-START\n")
+        assert child.endswith("\n# EVOLVE-BLOCK-END\nprint(x)\n")
