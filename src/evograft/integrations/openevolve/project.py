@@ -19,8 +19,8 @@ from evograft.integrations.openevolve.config import Config
 from evograft.models import Model, Retries, model_from_spec
 from evograft.operators.evaluate import Review
 from evograft.search.population.layout import Layout
-from evograft.search.population.plateau import Patience
 from evograft.search.population.search import Tuning
+from evograft.search.population.stopping import Patience
 from evograft.strategies.frozen import MAX_CHARS
 
 SECONDARY_WEIGHT = 0.2

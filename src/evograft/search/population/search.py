@@ -10,7 +10,7 @@ from statistics import median
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.evaluation import Evaluation
-from evograft.core.merge import changes, unified
+from evograft.core.merge import unified
 from evograft.core.protocols import Check
 from evograft.core.records import dumps, loads
 from evograft.core.steps import (
@@ -18,7 +18,6 @@ from evograft.core.steps import (
     EVALUATE,
     Decision,
     Done,
-    Kind,
     Limits,
     Outcome,
     Progress,
@@ -28,6 +27,7 @@ from evograft.core.steps import (
 from evograft.core.text import one_line, trimmed
 from evograft.search.population.belief import Belief
 from evograft.search.population.briefing import briefing, condensed, remember
+from evograft.search.population.decisions import about, in_brief
 from evograft.search.population.members import (
     EDIT,
     REPAIR,
@@ -38,8 +38,7 @@ from evograft.search.population.members import (
     Member,
     Population,
 )
-from evograft.search.population.plateau import Patience, Plateau
-from evograft.search.stopping import STALL
+from evograft.search.population.stopping import Patience, Tally
 
 GRAFT = "graft"
 WORTH_WAITING = 0.25  # a writer awaits an evaluation that takes this share of a call or less
@@ -67,11 +66,9 @@ class _State:
     writing_times: list[float] = field(default_factory=lambda: [0.0])
     evaluation_times: list[float] = field(default_factory=lambda: [0.0])
     belief: Belief = field(default_factory=Belief)
-    plateau: Plateau = field(default_factory=Plateau)
+    tally: Tally = field(default_factory=Tally)
     numbered: int = 0
-    iterations: int = 0
     turns: int = 0
-    unusable: int = 0  # replies in a row
     unanswered: str = ""  # why the last call of the model failed
     limits: Limits | None = None
     starved: bool = False  # under those limits, an evaluation was refused
@@ -96,7 +93,7 @@ class PopulationSearch:
 
     @property
     def iterations(self) -> int:
-        return self._state.iterations
+        return self._state.tally.iterations
 
     def best(self) -> Artifact:
         return self.population[self.population.best].artifact
@@ -115,7 +112,7 @@ class PopulationSearch:
     def ask(self, progress: Progress) -> Step | Wait | Done:
         state, limits = self._state, progress.limits
         if limits != state.limits:
-            state.limits, state.starved, state.unusable = limits, False, 0
+            state.limits, state.starved, state.tally.unusable = limits, False, 0
         reason = self._reason(progress)
         if len(state.evaluating) < limits.max_concurrency - limits.n_workers and not state.starved:
             for number in self._to_evaluate(ending=bool(reason) and not state.writing):
@@ -126,7 +123,7 @@ class PopulationSearch:
             return self._writing()
         if state.evaluating or state.writing or not reason:
             return Wait()
-        if state.unanswered and not state.iterations:
+        if state.unanswered and not state.tally.iterations:
             raise RunStopped(f"Every call of the model failed. The last: {state.unanswered}")
         if state.promoted is None:
             return Wait()
@@ -144,27 +141,15 @@ class PopulationSearch:
 
     def _reason(self, progress: Progress) -> str | None:
         """Why no more children are asked for. Those that were paid for are still evaluated."""
-        state, limits = self._state, progress.limits
-        best, target = self.population[self.population.best].evaluation, limits.target_score
-        sound = not (best.failure or best.error)
-        if state.plateau.arrived or (
-            target is not None and sound and best.fitness >= best.sign * target
-        ):
-            return "target_score"
+        state, best = self._state, self.population[self.population.best].evaluation
         if state.starved:
             return "budget"
-        begun = state.iterations + len(state.writing)
-        if limits.iterations is not None and begun >= limits.iterations:
-            return "iterations"
-        if limits.patience is not None and begun - state.plateau.since >= limits.patience:
-            return "patience"
-        if max(state.unusable, state.iterations if best.failure else 0) >= STALL:
-            return "stalled"
-        return "budget" if progress.left == 0 else None
+        reason = state.tally.reason(progress.limits, best, len(state.writing))
+        return reason or ("budget" if progress.left == 0 else None)
 
     def _to_evaluate(self, ending: bool) -> Iterator[int]:
         state, repeats = self._state, self._tuning.repeats
-        if state.iterations or state.writing:
+        if state.tally.iterations or state.writing:
             yield from state.belief.doubtful(self.population, repeats)
         yield from state.queue
         if ending and not state.queue:
@@ -211,26 +196,24 @@ class PopulationSearch:
             state.unanswered = outcome.detail
         if outcome.rejection in ("budget", "lost"):
             return
-        if outcome.rejection == "failed" and not state.iterations:
+        if outcome.rejection == "failed" and not state.tally.iterations:
             return
-        state.iterations += 1
+        state.tally.iterations += 1
         child = self._child(parent.artifact, parent.number, step.operator, "", step.note["home"])
         reason, detail = outcome.rejection, outcome.detail
         if outcome.diff is not None:
             child.artifact = parent.artifact.apply(outcome.diff)
-            child.summary = outcome.diff.reason or _in_brief(parent.artifact, child.artifact)
+            child.summary = outcome.diff.reason or in_brief(parent.artifact, child.artifact)
             if child.artifact == parent.artifact:
                 reason, detail = "unchanged", "the program came back unchanged"
             elif child.artifact.id in state.seen:
                 reason, detail = "duplicate", "that exact program was evaluated before"
         # An operator that had to ask twice says why in `detail`.
         self.population.usable.setdefault(step.operator, [0, 0])[bool(outcome.detail)] += 1
-        state.unusable = state.unusable + 1 if reason else 0
+        state.tally.unusable = state.tally.unusable + 1 if reason else 0
         if reason:
             remember(parent, child.summary, f"rejected: {detail}")
-            yield replace(
-                _about(child, "rejected", reason, detail), summary=child.summary or detail
-            )
+            yield replace(about(child, "rejected", reason, detail), summary=child.summary or detail)
         else:
             yield self._enqueue(child)
 
@@ -246,7 +229,7 @@ class PopulationSearch:
         self.population.members[child.number] = child
         state.queue.insert(0 if urgent else len(state.queue), child.number)
         patch = unified(self.population[child.parent or START].artifact, child.artifact)
-        return replace(_about(child, "proposed", "pending"), patch=trimmed(patch, PATCH_CHARS))
+        return replace(about(child, "proposed", "pending"), patch=trimmed(patch, PATCH_CHARS))
 
     def _evaluated(self, step: Step, outcome: Outcome) -> Iterator[Decision]:
         state, member = self._state, self.population[step.note["n"]]
@@ -265,13 +248,13 @@ class PopulationSearch:
             state.belief.observe(member, evaluation)
             if member.evaluation.failure:
                 self._archive.remove(member.number)
-                yield _about(member, "rejected", "flaky", member.evaluation.error)
+                yield about(member, "rejected", "flaky", member.evaluation.error)
         self.population.update_front(member.number)
         yield from self._crown()
         watched = self.population[self.population.best]
         if self._tuning.patience.metric:
             watched = member
-        state.plateau.observe(watched.evaluation, state.iterations, self._tuning.patience)
+        state.tally.observe(watched.evaluation, self._tuning.patience)
 
     def _admit(self, member: Member) -> Iterator[Decision]:
         population, found = self.population, member.evaluation
@@ -282,11 +265,11 @@ class PopulationSearch:
             )
             remember(population[member.parent], member.summary, fate, scored=not found.failure)
         if found.failure:
-            yield _about(member, "rejected", found.failure, found.error)
+            yield about(member, "rejected", found.failure, found.error)
         elif member.number in self._archive.held():
-            yield _about(member, "kept", "kept")
+            yield about(member, "kept", "kept")
         else:
-            yield _about(member, "rejected", "no_gain")
+            yield about(member, "rejected", "no_gain")
         for artifact, parent, summary in grafts:
             try:
                 self._check(artifact)
@@ -303,7 +286,7 @@ class PopulationSearch:
         population.best = winner
         comparable = old.standing == new.evaluation.standing
         yield replace(
-            _about(new, "committed", "committed"),
+            about(new, "committed", "committed"),
             effect=new.evaluation.score - old.score if comparable else None,
             artifact=new.artifact,
         )
@@ -317,28 +300,3 @@ class PopulationSearch:
         if spare := population.members.keys() - needed:
             for number in spare.difference(state.belief.challengers(population)):
                 del population.members[number]
-
-
-def _about(member: Member, kind: Kind, reason: str, evidence: str = "") -> Decision:
-    found = member.evaluation
-    metrics = ", ".join(f"{name} = {value:.10g}" for name, value in found.metrics.items())
-    if len(member.rechecks) > 1:
-        metrics += f" (mean of {len(member.rechecks)} further evaluations)"
-    return Decision(
-        kind,
-        reason,
-        member.summary,
-        evidence or "\n".join(filter(None, [metrics, found.error])),
-        None if member.number == START else member.number,
-        member.author,
-        parent=member.parent,
-        score=None if found.failure else found.score,
-    )
-
-
-def _in_brief(before: Artifact, after: Artifact) -> str:
-    for key, removed, added in changes(before, after):
-        for verb, lines in (("Write", added), ("Remove", removed)):
-            if text := one_line(" ".join(lines), 100):
-                return f"{verb} `{text}` in {key}"
-    return "Change white space" if before != after else ""
