@@ -1,6 +1,8 @@
 """The search and its archives, with no model, sandbox or clock."""
 
 from collections import Counter
+from dataclasses import replace
+from itertools import count
 from random import Random
 
 import pytest
@@ -10,6 +12,8 @@ from hypothesis import strategies as st
 from evograft import Artifact, Diff
 from evograft.core.evaluation import Evaluation
 from evograft.core.steps import DECIDE, EVALUATE, Done, Limits, Outcome, Progress, Step
+from evograft.engine.afresh import ThenAfresh
+from evograft.engine.finale import SEALED
 from evograft.search.population.elites import Elites
 from evograft.search.population.grid import bins_of, distance
 from evograft.search.population.islands import Islands
@@ -91,6 +95,48 @@ def test_the_default_favours_the_leader_until_it_stops_gaining():
     later = pond.parents(60)
     assert later[idea] > 15
     assert not later[twin]
+
+
+def judged(evaluate, seed, iterations=8):
+    """What is reported of a search in which `evaluate(program, dice)` is the evaluator."""
+    search = PopulationSearch(Artifact({"p": "0"}), Elites(), lambda _: None, Tuning(), seed)
+    finale, dice, numbers = ThenAfresh(search, dict, 3, "process"), Random(seed), count(1)
+    while isinstance(step := finale.ask(Progress(Limits(1, 2, iterations=iterations))), Step):
+        if step.operator in (EVALUATE, SEALED):
+            finale.tell(step, Outcome(evaluation=evaluate(int(step.artifact["p"]), dice)))
+        else:
+            finale.tell(step, Outcome(diff=Diff({"p": str(next(numbers))})))
+    return finale.findings()
+
+
+def near_a_gate(_, dice):
+    first = dice.gauss(0.57, 0.05)
+    return scored(first) if first < 0.5 else replace(scored(dice.gauss(0.9, 0.01)), stages=2)
+
+
+@pytest.mark.parametrize(
+    "evaluate",
+    [
+        lambda _, dice: scored(dice.gauss(0, 1)),
+        lambda _, dice: scored(dice.randrange(2)),
+        near_a_gate,
+    ],
+)
+def test_pure_noise_is_seldom_called_an_improvement(evaluate):
+    verdicts = Counter(judged(evaluate, seed)["verdict"] for seed in range(150))
+    assert verdicts["improved"] <= 7  # 2.5% are expected
+
+
+def test_the_front_comes_back_when_the_program_that_displaced_it_fails_a_recheck():
+    seen = Counter()
+
+    def evaluate(number, _):
+        seen[number] += 1
+        a, b = (9, 9) if number == 3 else (number, -number)
+        found = Evaluation({"a": a, "b": b}, {"a": "max", "b": "max"}, 1)
+        return Evaluation(failure="failed") if number == 3 and seen[3] > 1 else found
+
+    assert [each.number for each in judged(evaluate, 0, 3)["pareto_front"]] == [2, 1, 0]
 
 
 def drive(archive, seed, restoring):

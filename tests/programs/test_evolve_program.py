@@ -97,7 +97,7 @@ def test_private_metrics_reach_the_result_and_no_prompt():
     def evaluate(path):
         x = toy.score(path)
         secret = {"private": {"holdout": 8675309 + x}, "leak": 555123, "hint": "unseen words"}
-        return {"score": x, "size": 31337, "feedback": "Try more.", **secret}
+        return {"metrics": {"score": x, "size": 31337, **secret}, "feedback": "Try more."}
 
     for method in ("default", "openevolve"):
         result, model = go(
@@ -131,6 +131,25 @@ def test_a_minimised_objective_ranks_and_stops_in_its_own_direction():
     assert (result.baseline_reward, result.final_reward, result.verdict) == (5, 2, "improved")
     assert (result.stop_reason, result.outcomes()["no_score"]) == ("target_score", 1)
     assert "minimise ms" in prompts(model)[0]
+
+
+@pytest.mark.parametrize(
+    ("start", "bad"),
+    [
+        ({"accuracy": 0.9}, 0.0),
+        ({"accuracy": 0.9}, {"combined_score": 0.0, "error": "oops"}),
+        ({"combined_score": 0.5}, {"seconds": 50}),
+        ({"ms": 5, "objectives": {"ms": "min"}}, {"score": 0}),
+    ],
+)
+def test_the_other_shape_of_an_evaluators_answer_to_a_bad_program_does_not_win(start, bad):
+    assert go([f"x = {bad}"], answer, f"x = {start}\n")[0].verdict == "unchanged"
+
+
+def test_a_target_is_not_met_by_the_score_of_an_early_stage():
+    stages = [toy.score, lambda path: {"ms": 0.1, "objectives": {"ms": "min"}}]
+    result, _ = go(["x = 0.6"], stages, "x = 0.3\n", target_score=0.2)
+    assert (result.final_reward, result.verdict) == (0.1, "improved")
 
 
 def test_several_objectives_give_the_pareto_front():

@@ -32,6 +32,10 @@ def after(source, reply, **options):
             '```\nReply so:\n```json\n{"a": 1}\n```\nDone.\n```',
             'Reply so:\n```json\n{"a": 1}\n```\nDone.',
         ),
+        ("a\nb", "Not this:\n```\nb\n```\nbut:\n```\na\nc\n```", "a\nc"),
+        ("a", "```\nend = '</think>'\n```", "end = '</think>'"),
+        ("a\nb", "```\n<<<<<<<SEARCH\na\n=======\nc\n>>>>>>>REPLACE\n```", "c\nb"),
+        ("if a:\n\n  b", block("\nb", "\nc"), "if a:\n\n  c"),
         ("a", "````\n```\nb\n```\n````", "```\nb\n```"),
         ("a\nb\n", block("a", "c") + block("c\nb", "d"), "d\n"),
         ("a\nb\n", "```\n<<<<<<< SEARCH\na\n=======\n>>>>>>> REPLACE\n```", "b\n"),
@@ -54,6 +58,7 @@ def test_a_reply_is_read(source, reply, result):
         ("a\nb\n", block("a", "c") + block("z", "y"), "text_not_found", "'z'"),
         ("a\n", block("a", "c") + "<<<<<<< SEARCH\nc\n=======\n", "unreadable", "REPLACE"),
         ("a\n", block("", "c"), "unreadable", "empty"),
+        ("a\n", "```diff\n-a\n+b\n```", "unreadable", "no edit"),
         ("a\n", "Happy to help!", "unreadable", "no edit"),
         ("a\n", "```python\nb = (", "unreadable", "no edit"),
         ("a\n", f"```\n{'b' * 30_000}\n```", "too_long", "cap"),
@@ -91,6 +96,19 @@ def test_a_folder_is_edited_by_file_name_and_may_gain_files():
     assert after(files, "a.py\n```\nz\n```\nUse it so:\n```\nrun\n```") == {**files, "a.py": "z\n"}
     with pytest.raises(Rejected, match="more than once"):
         after(files, block("x = 1", "x = 2"))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        block("x", "z", "a.py") + "c.py\n```\nz\n```",
+        "a.py\n```\nz\n```\nAnd the updated b.py:\n```\nz\n```",
+        "a.py\n```\nz\n```\n`a.py`\n```sh\npython a.py\n```",
+    ],
+)
+def test_a_reply_that_is_unclear_about_one_file_changes_none(reply):
+    with pytest.raises(Rejected):
+        after({"a.py": "x\n", "b.py": "y\n"}, reply)
 
 
 @pytest.mark.parametrize(

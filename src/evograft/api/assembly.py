@@ -145,7 +145,7 @@ def assemble(job: ProgramJob) -> Run:
         split=Split([], [], []),
         start=start,
         render=source.render,
-        search=ThenAfresh(search, source.render, len(evaluator.stages), level),
+        search=ThenAfresh(search, source.render, job.tuning.repeats, level),
         operators={**parts.operators, EVALUATE: evaluate, SEALED: evaluate},
         world=World(
             {**models, EVALUATE: evaluator},
@@ -241,6 +241,6 @@ def _plan(job: ProgramJob, limits: Limits, program: Program, stages: int) -> str
         lines.append(f"The evaluator is a cascade of {stages} stages, with thresholds {gates}.")
     bounds = [bound for bound in (limits.iterations, limits.max_calls) if bound is not None]
     most = f"Up to {counted(min(bounds), 'iteration')}, with " if bounds else "It has "
-    evaluators = counted(limits.max_concurrency - limits.n_workers, "evaluator")
+    evaluators = counted(limits.evaluators, "evaluator")
     lines.append(f"{most}{counted(limits.n_workers, 'writer')} and {evaluators}.")
     return "\n".join([" ".join(lines), job.sandbox.describe()])

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from evograft.core.evaluation import Direction
+from evograft.core.evaluation import THRESHOLDS, Direction
 from evograft.core.protocols import Executor
 from evograft.core.steps import Limits
 from evograft.engine.events import Event
@@ -26,7 +26,7 @@ def prepare_program(
     objectives: Mapping[str, Direction] | None = None,
     private: Iterable[str] = (),
     frozen: Iterable[str] = (),
-    thresholds: Sequence[float] = (0.5, 0.75, 0.9),
+    thresholds: Sequence[float] = THRESHOLDS,
     repeats: int = 3,
     repair_start: bool = False,
     sandbox: Sandbox | None = None,
@@ -60,14 +60,35 @@ def prepare_program(
     from evograft.executors.sandbox.settings import Sandbox
     from evograft.search.population.search import Tuning
 
-    slots = assembly.slots(n_workers, evaluators)
-    caps = max_calls, max_tokens, max_cost, max_seconds
     limits = Limits(
-        n_workers, slots, None, patience, None, *caps, call_timeout, iterations, target_score
+        n_workers,
+        assembly.slots(n_workers, evaluators),
+        iterations=iterations,
+        patience=patience,
+        target_score=target_score,
+        max_calls=max_calls,
+        max_tokens=max_tokens,
+        max_cost=max_cost,
+        max_seconds=max_seconds,
+        call_timeout=call_timeout,
     )
     job = assembly.ProgramJob(
-        start, evaluate, model, limits, assembly.contract(objectives, private, thresholds),
-        Tuning(repeats), sandbox or Sandbox(), goal, frozen, repair_start, method,
-        settings or {}, not asynchronous, run_dir, executor, seed, on_event,
-    )  # fmt: skip
+        start,
+        evaluate,
+        model,
+        limits,
+        assembly.contract(objectives, private, thresholds),
+        Tuning(repeats),
+        sandbox or Sandbox(),
+        goal=goal,
+        frozen=frozen,
+        repair_start=repair_start,
+        method=method,
+        settings=settings or {},
+        lockstep=not asynchronous,
+        run_dir=run_dir,
+        executor=executor,
+        seed=seed,
+        on_event=on_event,
+    )
     return assembly.assemble(job)

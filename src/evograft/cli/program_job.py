@@ -141,7 +141,7 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
     workers = job.limits.n_workers if flags.workers is None else flags.workers
     evaluators = flags.evaluators
     if evaluators is None and config:
-        evaluators = job.limits.max_concurrency - job.limits.n_workers
+        evaluators = job.limits.evaluators
     bounds = {
         name: getattr(flags, name) for name in (*CAPS, "iterations", "patience", "target_score")
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import mean
 from typing import Literal
 
@@ -12,6 +13,8 @@ Direction = Literal["max", "min"]
 MEAN = "mean of the metrics"
 """The objective of an evaluator that names none, and has no `combined_score` or `score`."""
 CONVENTIONAL = ("combined_score", "score")
+THRESHOLDS = (0.5, 0.75, 0.9)
+"""The scores that pass the stages of a cascade, unless others are given."""
 
 Rank = tuple[int, int, float]
 
@@ -28,6 +31,7 @@ class Evaluation:
     metrics: Mapping[str, float] = field(default_factory=dict)
     objectives: Mapping[str, Direction] = field(default_factory=dict)
     stages: int = 0
+    partial: bool = False  # there are more stages
     failure: str | None = None
     error: str = ""
     feedback: str = ""
@@ -61,15 +65,14 @@ class Evaluation:
     def standing(self) -> tuple[int, int]:
         """Scores compare only at equal standing.
 
-        A cascade that got further stands higher. So does a more explicit objective, since an
-        evaluator often answers a bad program with fewer metrics, or with a bare `score` of 0.
+        A cascade that got further stands higher. So does an objective of the evaluator's own,
+        since it may answer a bad program with a bare `score` of 0.
         """
         if self.failure:
             return -1, 0
-        conventional = self.objective in CONVENTIONAL and self.sign > 0
-        return self.stages, 0 if self.objective == MEAN else 1 if conventional else 2
+        return self.stages, self.objective not in (MEAN, *CONVENTIONAL) or self.sign < 0
 
-    @property
+    @cached_property
     def rank(self) -> Rank:
         return *self.standing, 0.0 if self.failure else self.fitness
 
@@ -95,14 +98,10 @@ class Evaluation:
         return ", ".join(f"{name} = {self.metrics[name]:.10g}" for name in shown)
 
 
-def weakest(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Of several evaluations of one program, those that compare with the one that stands lowest."""
-    low = min(evaluations, key=lambda each: each.standing)
-    return [e for e in evaluations if (e.standing, e.objectives) == (low.standing, low.objectives)]
-
-
 def averaged(evaluations: Sequence[Evaluation]) -> Evaluation:
-    alike = weakest(evaluations)
+    """The mean of one program's evaluations or, if they differ in standing, of the lowest."""
+    low = min(evaluations, key=lambda each: each.standing)
+    alike = [e for e in evaluations if (e.standing, e.objectives) == (low.standing, low.objectives)]
     means = {
         name: mean(each.metrics[name] for each in alike if name in each.metrics)
         for name in alike[-1].metrics

@@ -13,11 +13,16 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
     Some chat templates supply the opening tag themselves, so a closing tag alone ends reasoning
     too. A reply that opens its reasoning and never closes it has no answer. Tags that come after
-    the answer has begun are part of the answer: it may be a prompt that speaks of them.
+    the answer has begun are part of the answer: it may be a prompt that speaks of them. So is
+    a closing tag alone inside fenced code.
     """
     thoughts = []
     position = 0
-    if OPEN not in (head := text.partition(CLOSE)[0]) and head != text:
+    if (
+        OPEN not in (head := text.partition(CLOSE)[0])
+        and head != text
+        and head.count("```") % 2 == 0
+    ):
         thoughts.append(head)
         position = len(head) + len(CLOSE)
     while block := _BLOCK.match(text, position):

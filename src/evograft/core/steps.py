@@ -42,6 +42,11 @@ class Limits:
     iterations: int | None = None
     target_score: float | None = None
 
+    @property
+    def evaluators(self) -> int:
+        """In the run of a program, the steps in flight that are not for writing."""
+        return self.max_concurrency - self.n_workers
+
 
 @dataclass(frozen=True)
 class Progress:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import mode
 from typing import Any
 
 from evograft.core.artifact import Artifact
-from evograft.core.evaluation import MEAN, Evaluation, averaged, weakest
+from evograft.core.evaluation import MEAN, Evaluation, averaged
 from evograft.core.records import dumps, loads
 from evograft.core.stats import Gain, Verdict, unpaired_gain
 from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
@@ -18,7 +19,7 @@ from evograft.ledger.calls import Usage
 from evograft.search.population.members import START, Member
 from evograft.search.population.search import PopulationSearch
 
-NOISY_REPEATS = 10  # of each side. If a fresh score repeats the search's, one is enough.
+NOISY_REPEATS = 10  # of each side
 
 
 @dataclass
@@ -33,14 +34,18 @@ class _State:
 
 
 class ThenAfresh:
-    """`stages` is the length of the evaluator's cascade."""
+    """Each side is evaluated `repeats` times, and more often once two scores have differed."""
 
     reserved = 2 * NOISY_REPEATS
 
     def __init__(
-        self, search: PopulationSearch, render: Callable[[Artifact], Any], stages: int, sandbox: str
+        self,
+        search: PopulationSearch,
+        render: Callable[[Artifact], Any],
+        repeats: int,
+        sandbox: str,
     ) -> None:
-        self._search, self._render, self._stages, self._sandbox = search, render, stages, sandbox
+        self._search, self._render, self._repeats, self._sandbox = search, render, repeats, sandbox
         self._state = _State()
 
     @property
@@ -65,6 +70,12 @@ class ThenAfresh:
         population = self._search.population
         return [population[number] for number in dict.fromkeys([START, population.best])]
 
+    def _wanted(self) -> int:
+        if self._state.noisy:
+            return NOISY_REPEATS
+        # Scores that take few values can agree by chance, so a claim of a gain takes several.
+        return min(max(1, self._repeats), NOISY_REPEATS) if len(self._sides()) > 1 else 1
+
     def ask(self, progress: Progress) -> Step | Wait | Done:
         state, limits = self._state, progress.limits
         if limits != state.limits:
@@ -77,9 +88,8 @@ class ThenAfresh:
             state.reason, state.asked, state.fresh = answer.reason, 0, {}
             state.noisy = self._search.noisy
         sides = self._sides()
-        wanted = len(sides) * (NOISY_REPEATS if state.noisy else 1)
-        if state.asked < wanted and progress.reserve != 0:
-            if state.open >= limits.max_concurrency - limits.n_workers:
+        if state.asked < len(sides) * self._wanted() and progress.reserve != 0:
+            if state.open >= limits.evaluators:
                 return Wait()
             side = sides[state.asked % len(sides)]
             state.asked, state.open = state.asked + 1, state.open + 1
@@ -98,23 +108,27 @@ class ThenAfresh:
         return []
 
     def _worked(self, side: Member) -> list[Evaluation]:
-        worked = [each for each in self._state.fresh.get(side.number, ()) if not each.failure]
-        return worked and weakest(worked)
+        return [each for each in self._state.fresh.get(side.number, ()) if not each.failure]
+
+    def _usual(self, side: Member) -> list[Evaluation]:
+        """Those of the commonest standing, since no mean can be taken across standings."""
+        standing = mode([each.standing for each in self._worked(side)] or [None])
+        return [each for each in self._worked(side) if each.standing == standing]
 
     def _failures(self, side: Member) -> list[Evaluation]:
         return [each for each in self._state.fresh.get(side.number, ()) if each.failure]
 
     def findings(self) -> dict[str, Any]:
         population, sides = self._search.population, self._sides()
-        before, after = self._worked(sides[0]), self._worked(sides[-1])
+        before, after = self._usual(sides[0]), self._usual(sides[-1])
         start, winner = (averaged(side) if side else None for side in (before, after))
-        gain, verdict = self._compare(before, after)
+        gain, verdict = self._compare(self._worked(sides[0]), self._worked(sides[-1]))
         if len(sides) == 1:
             verdict = "unchanged"
         elif verdict == "improved" and self._failures(sides[-1]):
             verdict = "unclear"
         front = map(population.__getitem__, population.ranked(population.front))
-        alike = start and (not winner or start.objective == winner.objective)
+        alike = start and (not winner or start.standing[1] == winner.standing[1])
         return {
             "baseline_reward": start.score if start and alike else None,
             "final_reward": winner and winner.score,
@@ -141,8 +155,9 @@ class ThenAfresh:
         start, winner = averaged(before), averaged(after)
         if len(self._sides()) == 1:
             return Gain(0.0, 0.0, 0.0), "unchanged"
-        if (start.standing, start.objective) != (winner.standing, winner.objective):
-            return None, "improved" if winner.standing > start.standing else "unclear"
+        old, new = ({each.standing for each in side} for side in (before, after))
+        if len(old | new) > 1:
+            return None, "improved" if min(new) > max(old) else "unclear"
         if not self._state.noisy:
             exact = winner.score - start.score
             better = winner.rank > start.rank or winner.dominates(start)
@@ -162,11 +177,17 @@ class ThenAfresh:
                 tried = counted(len(self._state.fresh[side.number]), "fresh evaluation")
                 last = failures[-1].error.rpartition("\n")[2]
                 yield f"{name} failed {len(failures)} of {tried}: {last}"
-        if any(side.number not in self._state.fresh for side in sides):
-            yield "The budget left no room to evaluate both the start and the result afresh."
-        if worked := self._worked(sides[-1]):
-            if worked[-1].stages < self._stages:
-                yield f"The result completed {worked[-1].stages} of {self._stages} cascade stages."
+            if odd := len(self._worked(side)) - len(self._usual(side)):
+                yield (
+                    f"{name} ended at another stage, or with another objective, in "
+                    f"{counted(odd, 'fresh evaluation')}. Its score leaves those out."
+                )
+        done = min(len(self._state.fresh.get(side.number, ())) for side in sides)
+        if done < self._wanted():
+            yield f"The budget left room for {done} of {self._wanted()} fresh evaluations a side."
+        if worked := self._usual(sides[-1]):
+            if worked[-1].partial:
+                yield f"The result did not get past stage {worked[-1].stages} of the cascade."
             if worked[-1].objective == MEAN and len(worked[-1].metrics) > 2:
                 yield (
                     "No objective was named, so the mean of the metrics was maximised. "

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from evograft.core.errors import Rejected
-from evograft.core.steps import Limits, Progress
+from evograft.core.steps import Limits, Outcome, Progress
 from evograft.ledger.calls import Spend
 
 SEALED_SHARE = 0.2  # the most of any cap that is kept for the final measurement
@@ -102,13 +102,14 @@ class Budget:
     def seconds_left(self, sealed: bool) -> float:
         return self._ceiling(SECONDS, sealed) - self.seconds
 
-    def record(self, used: Spend, seconds: float, measured: bool) -> None:
+    def record(self, used: Spend, outcome: Outcome, seconds: float) -> None:
         """Forecasts go by the steps that measure: most of a search, and all that follows it."""
+        slots = self.limits.evaluators if outcome.evaluation else self.limits.max_concurrency
         pace = self.pace
         pace.total = list(Spend(*pace.total).plus(used))
-        if measured:
+        if outcome.evaluation or (outcome.rollouts and used.calls):
             pace.steps += 1
-            now = (*used, seconds / self.limits.max_concurrency)
+            now = (*used, seconds / slots)
             pace.each = [
                 old + (new - old) / min(SPAN, pace.steps)
                 for old, new in zip(pace.each, now, strict=True)

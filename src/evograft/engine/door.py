@@ -74,8 +74,9 @@ class Door:
         accounts, free = self.accounts, Spend()
         call = accounts.begin(tab, request, EVALUATE, free)
         try:
-            async with asyncio.timeout(accounts.budget.seconds_left(tab.sealed)):
-                found = await self.world.executor.call(self.world.effects[EVALUATE], *arguments)
+            async with asyncio.timeout(left := accounts.budget.seconds_left(tab.sealed)):
+                evaluator = self.world.effects[EVALUATE]
+                found = await self.world.executor.call(evaluator, *arguments, left)
         except BaseException as fault:
             accounts.end(tab, call, "waived", free, str(fault), ReplyUsage())
             if isinstance(fault, TimeoutError):

@@ -84,10 +84,8 @@ class Scheduler:
 
     def _tell(self, ended: Ended) -> list[Decision]:
         seconds = time.monotonic() - ended.began
-        used, outcome = ended.tab.used, ended.outcome
-        self._budget.record(
-            used, seconds, bool(outcome.evaluation or (outcome.rollouts and used.calls))
-        )
+        outcome = ended.outcome
+        self._budget.record(ended.tab.used, outcome, seconds)
         if not ended.tab.sealed:
             self.rewards.extend(r.reward for r in outcome.rollouts if r.status != "lost")
         calls = self._door.accounts.totals.calls

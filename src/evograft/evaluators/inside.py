@@ -69,7 +69,8 @@ def _result(function: Callable[[str], Any], path: str) -> Any:
     if isinstance(value, Score):
         return {**value.metrics, "score": value.reward, "feedback": value.feedback}
     if isinstance(getattr(value, "metrics", None), Mapping):
-        return {"metrics": value.metrics, "artifacts": getattr(value, "artifacts", None) or {}}
+        artifacts = getattr(value, "artifacts", None)
+        return {**value.metrics, "artifacts": artifacts} if artifacts else value.metrics
     return value
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -76,23 +78,27 @@ class ProgramEvaluator:
         except Rejected as fault:
             raise InputError(f"The evaluator cannot be loaded.\n{fault.detail}\n{WALLS}") from None
 
-    def __call__(self, texts: Mapping[str, str]) -> Evaluation:
+    def __call__(self, texts: Mapping[str, str], seconds: float = math.inf) -> Evaluation:
+        """After `seconds`, the job is killed and `TimeoutError` is raised: the run's time is up."""
+        deadline = time.monotonic() + seconds
         walled = self.cells.level == "bubblewrap"
         before = {} if walled else self.watch.intact()
         try:
-            evaluation = self._cascade(texts)
+            evaluation = self._cascade(texts, deadline)
         except OSError as error:
             raise RunStopped(f"A candidate could not be staged: {error}.") from error
+        if time.monotonic() >= deadline:
+            raise TimeoutError
         if touched := next((file for file, old in before.items() if stamp(file) != old), None):
             return Evaluation(failure="tampered", error=f"{touched} was changed meanwhile.")
         return evaluation
 
-    def _cascade(self, texts: Mapping[str, str]) -> Evaluation:
+    def _cascade(self, texts: Mapping[str, str], deadline: float) -> Evaluation:
         findings = Findings(self._contract, cascading=len(self.stages) > 1)
         evaluation = None
         for number, stage in enumerate(self.stages, 1):
             try:
-                findings.add(self._attempts(stage, texts))
+                findings.add(self._attempts(stage, texts, deadline))
                 evaluation = findings.scored(last=number == len(self.stages))
             except Rejected as fault:
                 return _after(evaluation, findings.failed(fault), number)
@@ -103,22 +109,22 @@ class ProgramEvaluator:
         assert evaluation is not None
         return evaluation
 
-    def _attempts(self, stage: Stage, texts: Mapping[str, str]) -> Any:
+    def _attempts(self, stage: Stage, texts: Mapping[str, str], deadline: float) -> Any:
         for _ in range(self._contract.retries):
             try:
-                return self._attempt(stage, texts)
+                return self._attempt(stage, texts, deadline)
             except Rejected as fault:
                 if fault.reason != "failed":
                     raise
-        return self._attempt(stage, texts)
+        return self._attempt(stage, texts, deadline)
 
-    def _attempt(self, stage: Stage, texts: Mapping[str, str]) -> Any:
+    def _attempt(self, stage: Stage, texts: Mapping[str, str], deadline: float) -> Any:
         source = self._source
         with self.cells.borrow() as cell:
             source.stage(texts, cell.scratch / source.name)
             self._link(cell)
             stamps = {name: stamp(cell.scratch / name, follow=False) for name in self._fixed}
-            ended = cell.run(work := stage(str(cell.inside / source.name)))
+            ended = cell.run(work := stage(str(cell.inside / source.name)), deadline)
             touched = [n for n, old in stamps.items() if stamp(cell.scratch / n, False) != old]
         if touched:
             raise Rejected("tampered", f"{touched[0]} was changed, and has to stay as it is.")

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from evograft.core.errors import Rejected
-from evograft.core.evaluation import CONVENTIONAL, MEAN, Direction, Evaluation
+from evograft.core.evaluation import CONVENTIONAL, MEAN, THRESHOLDS, Direction, Evaluation
 from evograft.core.secrets import redact_bytes
 from evograft.core.text import one_line, trimmed
 from evograft.evaluators.inside import BYTES
@@ -22,7 +22,6 @@ KEPT_CHARS = 20_000  # of feedback and of an error
 MAX_FALSE_STARTS = 1_000  # each costs a pass over the output
 _OBJECT = re.compile(r'\{\s*"')
 _SPECIAL = {
-    "metrics": dict,
     "private": dict,
     "artifacts": dict,
     "objectives": dict,
@@ -41,7 +40,7 @@ class Contract:
 
     objectives: Mapping[str, Direction] = field(default_factory=dict)
     private: Sequence[str] = ()
-    thresholds: Sequence[float] = (0.5, 0.75, 0.9)
+    thresholds: Sequence[float] = THRESHOLDS
     cascade: bool = True
     retries: int = 0
     conventional: Sequence[str] = CONVENTIONAL
@@ -69,11 +68,13 @@ class Findings:
             raise Rejected(
                 "no_score", f"The evaluator gave {answer!r:.60}, not a number or a dict of metrics."
             )
+        if isinstance(answer.get("metrics"), dict):
+            answer = answer.pop("metrics") | answer
         special = {k: answer.pop(k) for k, t in _SPECIAL.items() if isinstance(answer.get(k), t)}
-        values = answer | special.get("metrics", {}) | special.get("private", {})
+        values = answer | special.get("private", {})
         self.artifacts |= special.get("artifacts", {})
         self.feedback.append(special.get("feedback", ""))
-        self.private += special.get("private", ())
+        self.private += special.get("private", ["private"] * ("private" in values))
         # OpenEvolve's evaluators pair `error` with the `combined_score` that they want it to get.
         if (error := values.get("error")) and isinstance(error, str):
             if CONVENTIONAL[0] not in values:
@@ -105,7 +106,9 @@ class Findings:
         for name in objectives:
             if name not in metrics:
                 raise Rejected("no_score", self._lacking(name))
-        return self._evaluation(metrics, objectives=objectives, stages=self.stages)
+        return self._evaluation(
+            metrics, objectives=objectives, stages=self.stages, partial=not last
+        )
 
     def failed(self, fault: Rejected) -> Evaluation:
         return self._evaluation({}, failure=fault.reason, error=trimmed(fault.detail, KEPT_CHARS))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Pipe
@@ -78,13 +80,13 @@ class Cell:
             said = log.read_text(errors="replace").strip() if log.exists() else ""
             raise RunStopped(f"The sandbox could not start. {said}") from None
 
-    def run(self, work: Sequence[str] | bytes) -> Ended:
+    def run(self, work: Sequence[str] | bytes, deadline: float = math.inf) -> Ended:
         """Runs a command, or a pickled function of no arguments, whose text is the `reply`."""
         box = self._sandbox
         order = {
             "work": work if isinstance(work, bytes) else [*work],
             "folder": str(self.inside),
-            "timeout": box.timeout,
+            "timeout": min(box.timeout, deadline - time.monotonic()),
             "memory": box.memory_mb * MB,
             "output": box.output_mb * MB,
         }

@@ -94,7 +94,7 @@ class Elites:
         state, found = self._state, member.evaluation
         if found.failure:
             if found.failure in _REPAIRABLE and member.author in (EDIT, REWRITE):
-                state.broken = [member.number]
+                state.broken.append(member.number)
             return ()
         leader = next(iter(self._holders(population).values()), None)
         self._place(population, member)

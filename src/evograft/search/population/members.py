@@ -42,6 +42,7 @@ class Member:
     home: int = 0
     evaluation: Evaluation = field(default_factory=lambda: Evaluation(failure=WAITING))
     rechecks: list[Evaluation] = field(default_factory=list)
+    displaced: list[int] = field(default_factory=list)  # from the front, lest its score not hold
     attempts: list[Attempt] = field(default_factory=list)
 
 
@@ -66,11 +67,19 @@ class Population:
         return sorted(numbers, key=lambda n: (self[n].evaluation.rank, n), reverse=True)
 
     def update_front(self, number: int) -> None:
+        displaced, self[number].displaced = self[number].displaced, []
+        for each in (number, *displaced, self.best):
+            if each in self.members:
+                self._offer(each)
+
+    def _offer(self, number: int) -> None:
         found = self[number].evaluation
         others = {n: self[n].evaluation for n in self.front if n != number}
         matched = (each.dominates(found) or each.repeats(found) for each in others.values())
         if len(found.objectives) > 1 and not any(matched):
-            others = {n: each for n, each in others.items() if not found.dominates(each)}
+            for beaten in [n for n, each in others.items() if found.dominates(each)]:
+                self[number].displaced.append(beaten)
+                del others[beaten]
             others[number] = found
         self.front = [*others]
 

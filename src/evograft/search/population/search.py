@@ -9,7 +9,7 @@ from statistics import median
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected, RunStopped
-from evograft.core.evaluation import Evaluation
+from evograft.core.evaluation import MEAN, Evaluation
 from evograft.core.merge import unified
 from evograft.core.protocols import Check
 from evograft.core.records import dumps, loads
@@ -114,7 +114,7 @@ class PopulationSearch:
         if limits != state.limits:
             state.limits, state.starved, state.tally.unusable = limits, False, 0
         reason = self._reason(progress)
-        if len(state.evaluating) < limits.max_concurrency - limits.n_workers and not state.starved:
+        if len(state.evaluating) < limits.evaluators and not state.starved:
             for number in self._to_evaluate(ending=bool(reason) and not state.writing):
                 if number not in state.evaluating:
                     return self._evaluation(number)
@@ -241,6 +241,7 @@ class PopulationSearch:
             return
         whole = outcome.evaluation or Evaluation(failure=outcome.rejection, error=outcome.detail)
         evaluation = condensed(whole, self._tuning.feedback_chars)
+        evaluation = _in_the_terms_of(self.population[START].evaluation, evaluation)
         if first:
             member.evaluation = evaluation
             yield from self._admit(member)
@@ -249,8 +250,8 @@ class PopulationSearch:
             if member.evaluation.failure:
                 self._archive.remove(member.number)
                 yield about(member, "rejected", "flaky", member.evaluation.error)
-        self.population.update_front(member.number)
         yield from self._crown()
+        self.population.update_front(member.number)
         watched = self.population[self.population.best]
         if self._tuning.patience.metric:
             watched = member
@@ -297,6 +298,14 @@ class PopulationSearch:
         busy = [*state.queue, *state.evaluating]
         needed = {START, population.best, *population.front, *self._archive.held(), *busy}
         needed.update(state.writing, (population[n].parent or START for n in busy))
+        needed.update(*(population[n].displaced for n in population.front))
         if spare := population.members.keys() - needed:
             for number in spare.difference(state.belief.challengers(population)):
                 del population.members[number]
+
+
+def _in_the_terms_of(start: Evaluation, found: Evaluation) -> Evaluation:
+    """The mean of whatever an evaluator says of a bad program must not outbid a real score."""
+    if MEAN in found.objectives and MEAN not in start.objectives and found.stages == start.stages:
+        return Evaluation(failure="no_score", error=f"The evaluator gave no {start.objective}.")
+    return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from evograft.core.evaluation import Evaluation
+from evograft.core.evaluation import CONVENTIONAL, Evaluation
 from evograft.core.steps import Limits
 from evograft.search.stopping import STALL
 
@@ -42,6 +42,8 @@ class Tally:
 
     def reason(self, limits: Limits, best: Evaluation, writing: int) -> str | None:
         target, sound = limits.target_score, not (best.failure or best.error)
+        # An early stage's score may be on another scale. OpenEvolve's is taken to be on the same.
+        sound = sound and (not best.partial or best.objective == CONVENTIONAL[0])
         if self.arrived or (target is not None and sound and best.fitness >= best.sign * target):
             return "target_score"
         begun = self.iterations + writing

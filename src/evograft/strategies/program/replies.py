@@ -13,6 +13,8 @@ from evograft.strategies.program.blocks import is_marked
 
 SEARCH, DIVIDER, REPLACE = "<<<<<<< SEARCH", "=======", ">>>>>>> REPLACE"
 MAX_BLOCKS = 200
+_OPENS, _CLOSES = re.compile(r"\s*<{5,9} *SEARCH\s*$"), re.compile(r"\s*>{5,9} *REPLACE\s*$")
+_ASIDES = ("diff", "patch", "console", "output")  # languages of blocks that are never a file
 _FENCE = re.compile(r"(`{3,})\s*([^`]*)$")
 _LABEL = re.compile(r"[\s#*`]*(?:file(?:name)?:)?[\s*`]*([^\s*`:]+)[\s*`:]*", re.IGNORECASE)
 
@@ -27,12 +29,15 @@ class Edit(NamedTuple):
 
 def edited(texts: Mapping[str, str], reply: str, *, folder: bool) -> dict[str, str]:
     lines = reply.replace("\r\n", "\n").split("\n")
-    in_blocks = any(line.strip() == SEARCH for line in lines)
-    edits = [*(_blocks(lines) if in_blocks else _fenced(lines))]
-    if len(edits) > MAX_BLOCKS:
+    edits = [*_blocks(lines)]
+    fenced = [
+        e for e in _fenced(lines) if "".join(e.new).strip() and not any(map(_OPENS.match, e.new))
+    ]
+    if len(edits) + len(fenced) > MAX_BLOCKS:
         raise Rejected("too_long", f"the reply has more than {MAX_BLOCKS} blocks")
-    if not in_blocks:
-        edits = _whole_files(edits, texts, folder)
+    if edits and folder and any(_named(block.label, texts) for block in fenced):
+        raise Rejected("unreadable", "give either SEARCH/REPLACE blocks or whole files, not both")
+    edits = edits or _whole_files(fenced, texts, folder)
     if not edits:
         raise Rejected("unreadable", f"no edit or fenced program in {one_line(reply)!r}")
     result = dict(texts)
@@ -59,13 +64,13 @@ def _blocks(lines: list[str]) -> Iterator[Edit]:
     label, start = "", None
     for at, line in enumerate(map(str.strip, lines)):
         if start is None:
-            if line == SEARCH:
+            if _OPENS.match(line):
                 start = at + 1
-            elif line == REPLACE:
+            elif _CLOSES.match(line):
                 raise Rejected("unreadable", f"a block has no line {SEARCH}")
             elif line and not _FENCE.match(line):
                 label = line
-        elif line == REPLACE:
+        elif _CLOSES.match(line):
             body, start = lines[start:at], None
             dividers = [i for i, each in enumerate(body) if each.strip() == DIVIDER]
             if len(dividers) != 1:
@@ -88,18 +93,29 @@ def _fenced(lines: list[str]) -> Iterator[Edit]:
         elif fence and len(fence[1]) >= width:
             depth += 1 if fence[2].strip() else -1
             if not depth:
-                yield Edit(label, None, lines[start:at])
+                if lines[start - 1].strip("` ").lower() not in _ASIDES:
+                    yield Edit(label, None, lines[start:at])
                 label = ""
 
 
 def _whole_files(blocks: list[Edit], texts: Mapping[str, str], folder: bool) -> list[Edit]:
     """Other blocks are the model's own illustrations."""
-    blocks = [block for block in blocks if "".join(block.new).strip()]
-    if folder and (named := [block for block in blocks if _named(block.label, texts)]):
-        return named
-    if blocks and len(texts) > 1:
-        raise Rejected("unreadable", "put the file's name on the line before its fenced block")
-    return sorted(blocks, key=lambda block: not is_marked("\n".join(block.new)))[:1]
+    names = [_named(block.label, texts) if folder else None for block in blocks]
+    if any(names) or (blocks and len(texts) > 1):
+        leads = (block.label for block, name in zip(blocks, names, strict=True) if not name)
+        if not any(names) or any(name in lead for lead in leads for name in texts):
+            raise Rejected("unreadable", "put each file's name alone on the line before its block")
+        if len({*filter(None, names)}) < len([*filter(None, names)]):
+            raise Rejected("unreadable", "give each file once")
+        return [block for block, name in zip(blocks, names, strict=True) if name]
+    codes = ["\n".join(block.new).strip() for block in blocks]
+    wholes = [*codes, *map(str.strip, texts.values())]
+
+    def doubt(at: int) -> tuple[bool, bool]:
+        quoted = any(codes[at] in whole and codes[at] != whole for whole in wholes)
+        return not is_marked(codes[at]), quoted
+
+    return [blocks[min(range(len(blocks)), key=doubt)]] if blocks else []
 
 
 def _named(label: str, texts: Mapping[str, str]) -> str | None:
@@ -137,7 +153,8 @@ def _replace(texts: dict[str, str], names: list[str], old: list[str], new: list[
     if len(shifts) > 1:
         raise Rejected("text_not_found", f"{quoted!r} is indented differently in the program")
     ((cut, add),) = shifts
-    if shifts != {("", "")} and new and _indent(new[0]) != _indent(lines[at]):
+    first, replaced = (next(filter(str.strip, side), "") for side in (new, lines[at:]))
+    if _indent(first) != _indent(replaced):  # or else only the quotation was off
         new = [add + line.removeprefix(cut) if line.strip() else line for line in new]
     texts[name] = "\n".join([*lines[:at], *new, *lines[at + len(old) :]])
 
