@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from evograft.core.errors import InputError
 from evograft.methods.parts import ProgramParts, ProgramProblem
-from evograft.operators.write import Write
+from evograft.operators.write import writing
 from evograft.search.population.elites import Elites
-from evograft.search.population.members import EDIT, REPAIR, REWRITE
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:
@@ -14,10 +13,5 @@ def assemble(problem: ProgramProblem) -> ProgramParts:
         raise InputError(
             f"The default method takes no settings. Remove {', '.join(problem.settings)}."
         )
-    shared = problem.program, problem.writers, problem.goal
-    operators = {
-        EDIT: Write("edit", *shared),
-        REWRITE: Write("rewrite", *shared, whole=True),
-        REPAIR: Write("repair", *shared),
-    }
+    operators = writing(problem.program, problem.writers, problem.goal)
     return ProgramParts(Elites(), operators)

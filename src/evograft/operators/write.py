@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from random import Random
-from typing import Any, Literal
+from typing import Any
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message
 from evograft.core.errors import Rejected
 from evograft.core.merge import unified
-from evograft.core.protocols import Context
+from evograft.core.protocols import Context, Operator
 from evograft.core.steps import Outcome, Step
 from evograft.core.text import trimmed
 from evograft.operators.reflect import whole_text
@@ -47,11 +47,10 @@ _LANGUAGES = {".py": "python", ".js": "javascript", ".ts": "typescript", ".rs": 
 class Write:
     """`writers` gives the role of each model, with its weight in the draw."""
 
-    task: Literal["edit", "rewrite", "repair"]
+    task: str
     program: Program
     writers: Mapping[str, float]
     goal: str = ""
-    whole: bool = False
 
     async def __call__(self, step: Step, context: Context) -> Outcome:
         (role,) = Random(context.seed).choices([*self.writers], [*self.writers.values()])
@@ -99,7 +98,7 @@ class Write:
             what="each file that you change, whole," if folder else "all of it"
         )
         orders = [_TASKS[self.task], self.program.enforced and _BLOCKS]
-        orders += [whole if self.whole else _AS_EDITS, folder and _NAME_FILES]
+        orders += [whole if told["whole"] else _AS_EDITS, folder and _NAME_FILES]
         sections.append("\n".join(order for order in orders if order))
         return "\n\n".join(section for section in sections if section)
 
@@ -125,3 +124,8 @@ def language_of(name: str) -> str:
 def fenced(text: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", text))])
     return f"{fence}{language}\n" + text.strip("\n") + f"\n{fence}"
+
+
+def writing(program: Program, writers: Mapping[str, float], goal: str) -> dict[str, Operator]:
+    """The operators `edit`, `rewrite` and `repair`."""
+    return {task: Write(task, program, writers, goal) for task in _TASKS}

@@ -7,7 +7,7 @@ from typing import Any
 
 from evograft.core.evaluation import Evaluation
 from evograft.core.text import trimmed
-from evograft.search.population.members import Attempt, Choice, Member, Population
+from evograft.search.population.members import REWRITE, Attempt, Choice, Member, Population
 
 REMEMBERED = 6  # attempts on one parent
 SHOWN_ERROR = 4_000
@@ -37,6 +37,7 @@ def briefing(population: Population, choice: Choice) -> dict[str, Any]:
     parent, best = population[choice.parent], population[population.best].evaluation
     return {
         "objectives": {k: way for k, way in best.objectives.items() if k not in best.private},
+        "whole": choice.whole or choice.operator == REWRITE,
         "metrics": parent.evaluation.public(),
         "feedback": parent.evaluation.feedback,
         "error": parent.evaluation.error,

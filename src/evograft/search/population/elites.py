@@ -16,6 +16,7 @@ from statistics import median
 from evograft.core.artifact import Artifact, digest
 from evograft.core.merge import merge
 from evograft.core.records import dumps, loads
+from evograft.search.population.forms import form_for
 from evograft.search.population.members import (
     EDIT,
     REPAIR,
@@ -32,8 +33,6 @@ GREED = 5.0  # a shape's weight falls with this power of its place,
 WEAR = 4.0  # and by a factor of e with so many children that gained little
 LITTLE = 0.25  # of the usual difference between a child and its parent
 FRONT_SHARE = 0.5  # of parents, if there are several objectives
-REWRITE_CHARS = 8_000  # a rewrite this long is taken to cost twice as much as an edit
-LONGEST_REWRITE = 12_000
 _REPAIRABLE = ("failed", "crashed")
 _NUMBER = re.compile(r"-?\b\d[\d.]*(e-?\d+)?")
 SPAN = 30  # children over which that difference is followed
@@ -73,7 +72,8 @@ class Elites:
     def choose(self, population: Population, random: Random) -> Choice:
         state = self._state
         if state.broken:
-            return Choice(REPAIR, state.broken.pop())
+            parent = state.broken.pop()
+            return Choice(REPAIR, parent, whole=form_for(population, parent, random) == REWRITE)
         holders = self._holders(population)
         if len(population.front) > 1 and random.random() < FRONT_SHARE:
             parent = random.choice(population.front)
@@ -88,7 +88,7 @@ class Elites:
             state.idle[shape] += 1
         rest = [number for number in holders.values() if number != parent]
         others = rest[:1] + random.sample(rest[1:], min(1, len(rest[1:])))
-        return Choice(_form(population, parent, random), parent, others, recall=True)
+        return Choice(form_for(population, parent, random), parent, others, recall=True)
 
     def admit(self, population: Population, member: Member, random: Random) -> Sequence[Graft]:
         state, found = self._state, member.evaluation
@@ -124,18 +124,6 @@ class Elites:
         kept = [*holders, *population.ranked(state.elites)[:RUNNERS_UP]]
         state.elites = {number: state.elites[number] for number in kept}
         state.idle = {shape: state.idle[shape] for shape in state.elites.values()}
-
-
-def _form(population: Population, parent: int, random: Random) -> str:
-    """The form of reply that this model gets right, for the tokens that it takes."""
-    size = population[parent].artifact.size
-
-    def worth(operator: str) -> float:
-        usable, unusable = population.usable.get(operator, (0, 0))
-        cost = 1 + size / REWRITE_CHARS if operator == REWRITE else 1
-        return random.betavariate(usable + 4, unusable + 1) / cost
-
-    return EDIT if size > LONGEST_REWRITE else max((EDIT, REWRITE), key=worth)
 
 
 def _merged(base: Artifact, ours: Artifact, theirs: Artifact) -> Artifact | None:

@@ -51,7 +51,7 @@ class Population:
     """`best` is the member that is believed to be best.
 
     `front` lists the members that no other dominates, if there are several objectives. `usable`
-    counts, for each operator, the first replies that could be used and those that could not.
+    counts, for edits and for rewrites, the first replies that could be used and those that could not.
     """
 
     members: dict[int, Member]
@@ -87,7 +87,8 @@ class Population:
 class Choice(NamedTuple):
     """The next child to ask a model for. `others` are shown to it beside the parent.
 
-    With `recall`, it is also told how the parent's earlier children scored.
+    With `recall`, it is also told how the parent's earlier children scored. With `whole`, it is
+    asked for whole files rather than edits.
     """
 
     operator: str
@@ -95,6 +96,7 @@ class Choice(NamedTuple):
     others: Sequence[int] = ()
     home: int = 0
     recall: bool = False
+    whole: bool = False
 
 
 class Graft(NamedTuple):

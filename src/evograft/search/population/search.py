@@ -28,9 +28,11 @@ from evograft.core.text import one_line, trimmed
 from evograft.search.population.belief import Belief
 from evograft.search.population.briefing import briefing, condensed, remember
 from evograft.search.population.decisions import about, in_brief
+from evograft.search.population.forms import form_for
 from evograft.search.population.members import (
     EDIT,
     REPAIR,
+    REWRITE,
     START,
     WAITING,
     Archive,
@@ -169,7 +171,8 @@ class PopulationSearch:
             choice = self._archive.choose(population, self._random())
         else:
             broken = population[population.best].evaluation.failure
-            choice = Choice(REPAIR if broken else EDIT, population.best)
+            whole = form_for(population, population.best, self._random()) == REWRITE
+            choice = Choice(REPAIR if broken else EDIT, population.best, whole=whole)
         parent = population[choice.parent]
         self._state.writing.append(parent.number)
         note = {"parent": parent.number, "home": choice.home}
@@ -209,7 +212,8 @@ class PopulationSearch:
             elif child.artifact.id in state.seen:
                 reason, detail = "duplicate", "that exact program was evaluated before"
         # An operator that had to ask twice says why in `detail`.
-        self.population.usable.setdefault(step.operator, [0, 0])[bool(outcome.detail)] += 1
+        form = REWRITE if step.inputs["whole"] else EDIT
+        self.population.usable.setdefault(form, [0, 0])[bool(outcome.detail)] += 1
         state.tally.unusable = state.tally.unusable + 1 if reason else 0
         if reason:
             remember(parent, child.summary, f"rejected: {detail}")
