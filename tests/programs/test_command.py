@@ -36,6 +36,8 @@ def test_a_run_is_reported_applied_over_an_edit_and_then_extended(cli, server, m
     result = json.loads(cli("resume", "../run", "--iterations", 2, "--json").out)
     assert (result["usage"]["calls"], result["baseline_reward"]) == (2, 0)
     assert result["metrics"] == {"combined_score": result["final_reward"]}
+    cli("apply", "../run")
+    assert Path("start.py").read_text() == "# Still mine.\n\nx = 2\n"
     assert "does not apply" in cli("resume", "../run", "--rounds", 2, status=2).err
 
 

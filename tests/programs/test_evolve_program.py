@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy
 import pytest
 
 from evograft import (
@@ -224,6 +225,42 @@ def test_a_command_evaluates_a_folder_in_any_language():
     assert (best / "main.sh").read_text() == "echo 5\n"
     for name in ("logo.bin", "notes.txt", "tests/secret.txt"):
         assert (best / name).read_bytes() == Path("app", name).read_bytes()
+
+
+def test_what_was_built_before_is_built_again():
+    Path("app").mkdir()
+    Path("app/main.txt").write_text("1\n")
+    Path("app/built").write_text("1\n\0")
+    rules = (
+        'check: built\n\t@echo "{\\"score\\": $$(head -1 built)}"\nbuilt: main.txt\n\tcp $< $@\n'
+    )
+    Path("app/Makefile").write_text(rules)
+    result, _ = go(["5"], "make -C {} check", "app", frozen="Makefile")
+    assert result.final_reward == 5
+
+
+def test_old_outputs_beside_the_evaluator_are_no_obstacle_even_after_a_resume():
+    script = 'cp "$1" out; cp out build/x; echo "{\\"score\\": $(cut -c5- build/x)}"'
+    folder = toy.project(score_sh=script)
+    (folder / "out").write_text("old")
+    (folder / "build").mkdir()
+    for programs in ([], ["x = 4"]):
+        result, _ = go(programs, "sh project/score.sh", run_dir="run", sandbox=Sandbox("process"))
+    assert result.final_reward == 4
+    assert ((folder / "out").read_text(), [*(folder / "build").iterdir()]) == ("old", [])
+
+
+@pytest.mark.parametrize(
+    "make", [random.Random, numpy.random.default_rng, numpy.random.RandomState]
+)
+def test_a_generator_that_the_evaluator_holds_does_not_pass_noise_off_as_exact(make):
+    draws = make(0)
+    assert go([], lambda path: draws.random())[0].fresh_evaluations == 10
+
+
+def test_an_evaluator_that_ignores_the_path_is_pointed_out():
+    result, _ = go(["x = 1", "x = 2", "x = 3"], lambda path: 1)
+    assert "loads the program from the path" in result.notes[0]
 
 
 def test_a_text_can_be_given_a_file_name():

@@ -115,7 +115,7 @@ def test_the_status_is_1_when_every_call_fails(cli, server):
         (
             "database: {feature_dimensions: [size]}",
             "evaluate = lambda _: dict(a=1, score=2, size=90, ok=True, bad=float('nan'))",
-            {"a": 1, "score": 2, "size": 90, "ok": True, "bad": "NaN", "mean of the metrics": 1.5},
+            {"a": 1, "score": 2, "size": 90, "ok": True, "bad": "NaN"},
         ),
         (
             "evaluator: {cascade_thresholds: [0.1]}",
@@ -146,8 +146,16 @@ def test_the_evaluators_contract(cli, server, config, evaluator, metrics):
     configure(config)
     toy.project(evaluator_py=evaluator)
     server.answer = lambda _: 'Well: {"readability": 0.5}'
-    cli(*RUN, "-i", 0)
+    result = json.loads(cli(*RUN, "-i", 0, "--json").out)
     assert info()["metrics"] == metrics
+    assert result["final_reward"] == metrics.get("combined_score", 1.5)
+
+
+def test_an_error_that_the_evaluator_reports_with_a_score_is_shown(cli, server):
+    toy.project(evaluator_py="evaluate = lambda _: dict(combined_score=0, error='No torch here')")
+    printed = cli(*RUN, "-i", 3)
+    assert "No torch here" in printed.err
+    assert "No torch here" in printed.out
 
 
 def test_without_a_cascade_an_exception_is_retried(cli, server):

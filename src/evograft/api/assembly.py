@@ -27,7 +27,7 @@ from evograft.engine.identity import FOLDER
 from evograft.engine.run import Run
 from evograft.engine.split import Split
 from evograft.evaluators.kinds import kind_of
-from evograft.evaluators.program import WALLS, ProgramEvaluator
+from evograft.evaluators.program import ProgramEvaluator
 from evograft.evaluators.reading import LARGEST, Contract
 from evograft.executors import executor_from
 from evograft.executors.sandbox.settings import Sandbox
@@ -45,6 +45,10 @@ MAX_REPEATS = 1_000
 LONGEST_PATH = 1_000
 FIRST_CALLS = 3  # if so many fail before any is answered, the model is not set up right
 _LIKE_A_PATH = re.compile(r"[\w~.:/\\-]*[./][\w/\\-]*")
+_INSIDE = (
+    "\nThe evaluator lies in the program's folder, where its imports find your original files. "
+    "It has to load each candidate from the path that it is given."
+)
 _MEND = "Mend the evaluator or, to have the model mend the start, add --repair-start."
 
 
@@ -109,6 +113,7 @@ def assemble(job: ProgramJob) -> Run:
     source, program = _start(job, path, [*private, *kind.files])
     if source.path in kind.files and kind.identity != "function":
         raise InputError("The start and the evaluator are the same file. Keep them apart.")
+    inside = source.is_folder and source.path is not None and kind.home.is_relative_to(source.path)
     refuse_secrets(start := Artifact(program.initial()))
     models, writers = _roles("writer", job.model)
     problem = ProgramProblem(program, writers, job.goal, job.settings)
@@ -120,7 +125,7 @@ def assemble(job: ProgramJob) -> Run:
     executor = executor_from(job.executor)
     evaluator = ProgramEvaluator(kind, source, job.contract, job.sandbox, private)
     level = evaluator.cells.level
-    advice = f"{_MEND}\n{WALLS}" if level == "bubblewrap" else _MEND
+    advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
     evaluate = Evaluate(None if job.repair_start else advice, review)
     search = PopulationSearch(start, parts.archive, program.check, job.tuning, job.seed)
     carried = [(name, data) for name, (data, _) in source.files.items() if name not in start]
@@ -160,7 +165,7 @@ def assemble(job: ProgramJob) -> Run:
         identity=identity,
         models={},
         run_dir=folder,
-        plan=_plan(job, limits, program, len(evaluator.stages)),
+        plan=_plan(job, limits, program, len(evaluator.stages)) + _INSIDE * inside,
         on_event=job.on_event,
         circumstances={"the sandbox's level": level, **{str(f): held for f, held in watched}},
     )

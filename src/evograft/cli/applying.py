@@ -16,8 +16,9 @@ from evograft.cli.output import (
     run_argument,
     say,
 )
+from evograft.core.artifact import Artifact
 from evograft.core.errors import EvograftError, InputError
-from evograft.core.merge import merge, unified
+from evograft.core.merge import changes, merge, unified
 from evograft.engine.stored import Stored
 
 
@@ -35,9 +36,9 @@ def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: b
     target = to or _start_file(run)
     _mind_the_verdict(run, force or dry_run)
     before, after = {}, {}
-    for file, start, best in _files(run, target):
-        current = read_text(file) if file.exists() else None
-        merged = best if current is None else _merged(start, current, best)
+    for file, key in _files(run, target).items():
+        current, best = read_text(file) if file.exists() else None, run.best[key]
+        merged = best if current is None else _merged(_base(run, key, current), current, best)
         if merged is None:
             raise EvograftError(
                 f"{file} has changed on the lines that the run changed, and was left as it is. "
@@ -61,19 +62,31 @@ def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: b
         put(f"{'Would write' if dry_run else 'Wrote'} {target}.")
 
 
-def _files(run: Stored, target: Path) -> list[tuple[Path, str, str]]:
-    """Each file to merge, with its text at the start and in the result."""
+def _files(run: Stored, target: Path) -> dict[Path, str]:
+    """Each file to merge, with its key in the artifact."""
     if run.is_folder:
         if target.exists() and not target.is_dir():
             raise InputError(f"The result is a folder, and {target} is not.")
-        texts = [(target / name, run.start.get(name, ""), text) for name, text in run.best.items()]
-        return [(file, old, new) for file, old, new in texts if old != new or not target.exists()]
+        changed = (k for k in run.best if any(old.get(k) != run.best[k] for old in _earlier(run)))
+        return {target / key: key for key in (changed if target.exists() else run.best)}
     if len(run.start) != 1 or run.best.keys() != run.start.keys():
         raise InputError(
             f"This result has several parts, not one file. See {command_line('show', run.run_dir)}"
         )
-    (start,), (best,) = run.start.values(), run.best.values()
-    return [(target, start, best)]
+    return {target: next(iter(run.start))}
+
+
+def _earlier(run: Stored) -> list[Artifact]:
+    """What a file may have come from: the start, or a result from before the run was extended."""
+    promoted = (e.decision.artifact for e in run.history if e.decision.kind == "promoted")
+    return [run.start, *(each for each in promoted if each and each != run.best)]
+
+
+def _base(run: Stored, key: str, current: str) -> str:
+    def distance(text: str) -> int:
+        return sum(len(c.removed + c.added) for c in changes({key: text}, {key: current}))
+
+    return min((each.get(key, "") for each in _earlier(run)), key=distance)
 
 
 def _start_file(run: Stored) -> Path:

@@ -11,7 +11,7 @@ from evograft.cli.wording import dollars
 from evograft.core.errors import InputError
 from evograft.core.steps import EVALUATE
 from evograft.engine.run import Run
-from evograft.evaluators.program import WALLS, ProgramEvaluator
+from evograft.evaluators.program import ProgramEvaluator
 from evograft.operators.write import Write
 from evograft.search.population.briefing import briefing, condensed
 from evograft.search.population.members import EDIT, START, Choice, Member, Population
@@ -25,7 +25,7 @@ def preview(run: Run, as_json: bool) -> None:
     with evaluator.cells:
         found = condensed(evaluator(run.start), Tuning.feedback_chars)
     if found.failure:
-        raise InputError(f"The start fails its evaluation.\n{found.error}\n{WALLS}")
+        raise InputError(f"The start fails its evaluation.\n{found.error}\n{evaluator.walls}")
     population = Population({START: Member(START, run.start, evaluation=found)})
     write = cast(Write, run.operators[EDIT])
     prompt = write.prompt(run.start, briefing(population, Choice(EDIT, START)))

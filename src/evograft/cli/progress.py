@@ -32,12 +32,18 @@ def _state(event: Event) -> str:
     return f"{doing} | {spend(event.usage)} | {event.in_flight} in flight"
 
 
+def _opens(event: Event) -> bool:
+    """Whether it is a program's first evaluation, which shows if the evaluator is sound."""
+    decision = event.decision
+    return bool(decision and decision.edit is None and decision.kind in ("kept", "rejected"))
+
+
 class _Lines:
     def __init__(self) -> None:
         self._due: float | None = None
 
     def __call__(self, event: Event) -> None:
-        if event.decision and event.decision.kind != "proposed":
+        if event.decision and event.decision.kind != "proposed" and not _opens(event):
             say(decision_line(event.decision))
         elif self._due is None or event.usage.seconds >= self._due:
             if self._due is not None:
@@ -91,6 +97,8 @@ def showing(max_calls: int | None, plan: bool) -> Iterator[Callable[[Event], Non
             began = True
             if event.kind == "started" and plan:
                 say(f"{event.message}\nRun folder: {event.run_dir}")
+            if event.decision and _opens(event):
+                say(f"The start: {event.decision.evidence}")
             display(event)
 
         yield on_event

@@ -74,10 +74,15 @@ def summary(result: Result) -> list[tuple[str, str]]:
 
 def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
     if final := result.final:
-        before = "none" if result.baseline_reward is None else f"{result.baseline_reward:.6g}"
+        start = result.baseline_reward
+        apart = (
+            n for n in range(6, 18) if start is None or f"{start:.{n}g}" != f"{final.score:.{n}g}"
+        )
+        digits = next(apart, 6)
+        before = "none" if start is None else f"{start:.{digits}g}"
         way = "higher" if final.sign > 0 else "lower"
         times = "" if result.fresh_evaluations == 1 else f", mean of {result.fresh_evaluations}"
-        scores = f"{final.objective} {before} -> {final.score:.6g}"
+        scores = f"{final.objective} {before} -> {final.score:.{digits}g}"
         yield "Score", f"{scores} ({way} is better; evaluated afresh{times})"
         low, high = result.gain_interval or (0, 0)
         if low < high:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from evograft.core.errors import InputError
 from evograft.core.paths import matches
 from evograft.dataloader.files import read_text
 
+HOUR = 3600
 MAX_FILES = 2_000
 MAX_BYTES = 200_000_000
 _LITTER = ("__pycache__", "node_modules", "openevolve_output")
@@ -40,15 +42,25 @@ class Source:
         return Files(self, texts) if self.is_folder else texts[self.name]
 
     def stage(self, texts: Mapping[str, str], target: Path) -> None:
-        """Write a candidate as the file or folder `target`. What it left alone is byte for byte."""
+        """Write a candidate as the file or folder `target`. What it left alone is byte for byte.
+
+        Changed files are the newest and binaries the oldest, so that `make` builds them again.
+        """
         for name in dict.fromkeys([*self.files, *texts]):
             data, mode = self.files.get(name, (None, 0o644))
             if data is None or texts.get(name) != self.texts.get(name):
-                data = texts[name].encode(errors="replace")
+                data, age = texts[name].encode(errors="replace"), 0
+            else:
+                age = 2 * HOUR if b"\0" in data[:1024] else HOUR
             file = target / name if self.is_folder else target
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(data)
-            file.chmod(mode | 0o600)
+            write_file(file, data, mode, age=age if self.is_folder else 0)
+
+
+def write_file(file: Path, data: bytes, mode: int, *, age: float) -> None:
+    file.write_bytes(data)
+    file.chmod(mode & 0o777 | 0o600)
+    os.utime(file, (then := time.time() - age, then))
 
 
 class Files(dict[str, str]):
@@ -116,6 +128,6 @@ def _is_generated(folder: Path) -> bool:
 
 def _held(file: Path) -> tuple[bytes, int]:
     try:
-        return file.read_bytes(), file.stat().st_mode & 0o777
+        return file.read_bytes(), file.stat().st_mode
     except OSError as error:
         raise InputError(f"Cannot read {file}. {error.strerror}.") from None

@@ -12,7 +12,7 @@ from evograft.core.evaluation import MEAN, Evaluation, averaged
 from evograft.core.records import dumps, loads
 from evograft.core.stats import Gain, Verdict, unpaired_gain
 from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
-from evograft.core.text import counted
+from evograft.core.text import counted, one_line
 from evograft.engine.finale import SEALED
 from evograft.engine.result import Candidate
 from evograft.ledger.calls import Usage
@@ -186,6 +186,8 @@ class ThenAfresh:
         if done < self._wanted():
             yield f"The budget left room for {done} of {self._wanted()} fresh evaluations a side."
         if worked := self._usual(sides[-1]):
+            if error := worked[-1].error or worked[-1].remarks.get("error"):
+                yield f"The evaluator's error for the result: {one_line(str(error), 300)}"
             if worked[-1].partial:
                 yield f"The result did not get past stage {worked[-1].stages} of the cascade."
             if worked[-1].objective == MEAN and len(worked[-1].metrics) > 2:
@@ -193,5 +195,10 @@ class ThenAfresh:
                     "No objective was named, so the mean of the metrics was maximised. "
                     "Name one with --objective, or objectives= in Python."
                 )
+        if self._search.is_flat:
+            yield (
+                "Every child that worked scored exactly as the start. Check that the evaluator "
+                "loads the program from the path that it is given."
+            )
         if self._state.noisy and self._search.population.front:
             yield "The Pareto front has the search's own noisy scores, which are optimistic."

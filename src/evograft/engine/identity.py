@@ -31,8 +31,9 @@ def establish(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, An
     recorded = journal.fact("identity")
     for name, value in json.loads(redact(dumps(identity))).items():
         if (old := recorded.get(name)) != value:
+            applied = " After `evograft apply`, use `evograft resume`." * (name == "start")
             raise InputError(
-                f"{where} had {name} {_shown(old)}, but now has {_shown(value)}. {_FIX}"
+                f"{where} had {name} {_shown(old)}, but now has {_shown(value)}. {_FIX}{applied}"
             )
     old_digests = journal.task_digests()
     if len(old_digests) != len(digests):

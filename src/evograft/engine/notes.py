@@ -32,7 +32,8 @@ def _on_spend(accounts: Accounts, usage: Usage, reason: str) -> Iterator[str]:
         yield f"{counted(usage.lost, 'attempt')} got no answer. None was scored."
     charged = accounts.calls.charged()
     if usage.tokens is not None and (tokens := round(charged.tokens) - usage.tokens) > 0:
-        cost = "" if usage.cost is None else f" and ${charged.cost - usage.cost:,.4f}"
+        held = 0 if usage.cost is None else charged.cost - usage.cost
+        cost = f" and ${held:,.4f}" if held > 0 else ""
         yield f"If the unanswered attempts were billed, they add up to {tokens:,} tokens{cost}."
     if usage.unmetered and usage.tokens is not None:
         unmetered = counted(usage.unmetered, "call")

@@ -47,7 +47,13 @@ def call_file(file: str, source: str, name: str, path: str) -> Any:
 
 
 def call_function(function: bytes, path: str) -> Any:
-    return _result(pickle.loads(function), path)
+    evaluate = pickle.loads(function)
+    # `multiprocessing` finds a function by its name in its module, which was not imported here.
+    names = getattr(evaluate, "__globals__", {})
+    if (name := names.get("__name__")) == "__main__":
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name]).update(names)
+    return _result(evaluate, path)
 
 
 def _module(file: str, source: str) -> ModuleType:

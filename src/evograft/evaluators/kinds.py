@@ -20,12 +20,12 @@ from evograft.core.errors import InputError
 from evograft.core.secrets import redact, redact_bytes
 from evograft.dataloader import read_text
 from evograft.evaluators import inside
+from evograft.evaluators.shipping import shipped
 from evograft.evaluators.watch import content_digest
 from evograft.executors.sandbox.settings import search_path
 
 PLACEHOLDER = "{}"
 MAX_SOURCE_CHARS = 10_000_000
-MAX_PICKLE_BYTES = 200_000_000
 Work = Sequence[str] | bytes
 Stage = Callable[[str], Work]
 """The job that evaluates the program at a path."""
@@ -103,42 +103,16 @@ def _file(path: Path) -> Kind:
 
 
 def _functions(functions: list[Callable[..., Any]]) -> Kind:
-    shipped = [*map(_shipped, functions)]
+    copies = [*map(shipped, functions)]
+    _refuse_secret(any(redact_bytes(each) != each for each in copies), "The evaluator")
     module = sys.modules.get(getattr(functions[0], "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "notebook").resolve()
     used = getattr(functions[0], "__globals__", {}).values()
     imports = ["cloudpickle", *(each.__name__ for each in used if isinstance(each, type(sys)))]
-    stages: list[Stage] = [partial(_job, inside.call_function, each) for each in shipped]
-    trial = _job(inside.unpickles, shipped[0])
+    stages: list[Stage] = [partial(_job, inside.call_function, each) for each in copies]
+    trial = _job(inside.unpickles, copies[0])
     files = [file] if file.exists() else []
     return Kind("function", file.parent, files, imports, trial, lambda *_: stages)
-
-
-def _shipped(function: Callable[..., Any]) -> bytes:
-    """By value: to import the function's module in the sandbox would run the user's script."""
-    import cloudpickle
-
-    name = getattr(getattr(function, "func", function), "__module__", "")
-    module = None if name in cloudpickle.list_registry_pickle_by_value() else sys.modules.get(name)
-    if module:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        data: bytes = cloudpickle.dumps(function)
-    except Exception as error:
-        raise InputError(
-            f"The evaluator has to be copied into the sandbox, but cannot be: {error}. Have it "
-            "make such objects itself, or put it in a file with evaluate(path)."
-        ) from None
-    finally:
-        if module:
-            cloudpickle.unregister_pickle_by_value(module)
-    if len(data) > MAX_PICKLE_BYTES:
-        raise InputError(
-            f"The evaluator holds more than the limit of {MAX_PICKLE_BYTES:,} bytes. "
-            "Have it read its data from a file."
-        )
-    _refuse_secret(redact_bytes(data) != data, "The evaluator")
-    return data
 
 
 def _words(command: str) -> list[str]:
@@ -160,11 +134,16 @@ def _command(words: list[str], start: Path | None, base: Path) -> Kind:
         raise InputError(f"The evaluator {words[0]!r} is neither a file nor a command on the PATH.")
     if 0 in named and not os.access(named[0], os.X_OK):
         raise InputError(
-            f"{words[0]} is not executable. Run `chmod +x` on it, or name its interpreter, "
-            f'as in "sh {words[0]}".'
+            f"The evaluator {words[0]} is not executable. Run `chmod +x` on it, or give it in "
+            "quotes after its interpreter."
         )
     words = [str(named.get(at, word)) for at, word in enumerate(words)]
     if not any(PLACEHOLDER in word for word in words):
+        if not named and start == base.resolve():
+            raise InputError(
+                f"The command {line!r} would run on your original files. Put {{}} where each "
+                'candidate\'s folder goes, as in "make -C {} bench".'
+            )
         words.append(PLACEHOLDER)
     scripts = [file for at, file in named.items() if at] or [*named.values()]
     files = [file.resolve() for file in scripts if file.resolve() != start]

@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +18,17 @@ from evograft.dataloader.source import Source, files_under
 from evograft.evaluators import inside
 from evograft.evaluators.kinds import Kind, Stage, imports_of
 from evograft.evaluators.reading import Contract, Findings, printed_result
+from evograft.evaluators.surroundings import Surroundings
 from evograft.evaluators.watch import Watch, stamp
-from evograft.executors.sandbox.cells import Cell, Cells, Ended
+from evograft.executors.sandbox.cells import Cells, Ended
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.executors.sandbox.walls import is_broad
 
-MAX_LINKS = 200
 ERROR_CHARS = 4_000
-WALLS = (
-    "In the sandbox, the evaluator can read only its own folder and write only to scratch, with no "
-    "network and few environment variables. --allow-read, --allow-write, --allow-network and "
-    "--pass-env open more, as does Sandbox(...) in Python."
+_WALLS = (
+    "In the sandbox, the evaluator can read {visible} and write only to scratch, with no network "
+    "and few environment variables. --allow-read, --allow-write, --allow-network and --pass-env "
+    "open more, as does Sandbox(...) in Python."
 )
 
 
@@ -48,7 +47,12 @@ class ProgramEvaluator:
         private: Sequence[Path],
     ) -> None:
         self._source, self._contract = source, contract
-        home = [] if is_broad(kind.home) else [kind.home]
+        opened = [Path(path).resolve() for path in (*sandbox.read, *sandbox.write)]
+        visible = not is_broad(kind.home) or any(map(kind.home.is_relative_to, opened))
+        home = [kind.home] * visible
+        self.walls = _WALLS.format(
+            visible="its own folder" if visible else f"no more of {kind.home}"
+        )
         python = (text for name, text in source.texts.items() if name.endswith(".py"))
         imports = [*kind.imports, *(name for text in python for name in imports_of(text))]
         own = {Path(name).stem for name in (*source.texts, *map(str, kind.home.iterdir()))}
@@ -56,14 +60,13 @@ class ProgramEvaluator:
         self.cells = Cells(sandbox, read=[*home, *kind.files], hidden=private, preload=preload)
         apart = [*private, *map(Path, sandbox.write), *filter(None, [source.path])]
         self.watch = Watch(_watched(kind, [*home, *map(Path, sandbox.read)], apart))
-        beside = sorted(kind.home.iterdir()) if home else []
-        linked = (f for f in beside if f.name != source.name and not f.name.startswith("."))
-        self._links = [*islice(linked, MAX_LINKS)]
+        taken = [*(path.resolve() for path in private), kind.home / source.name]
+        shared = [Path(path).resolve() for path in sandbox.write]
+        self._surroundings = Surroundings(kind.home if visible else None, taken, shared)
         frozen = (name for name in source.files if matches(name, source.frozen))
-        self._fixed = [  # in scratch, where a candidate could replace them
-            *(f"{source.name}/{name}" for name in frozen),
-            *(file.name for file in self._links if file not in sandbox.write),
-        ]
+        # These lie in scratch, where a candidate could replace them.
+        self._fixed = [*(f"{source.name}/{name}" for name in frozen), *self._surroundings.names]
+        self._outputs: set[str] | None = None
         stages = kind.stages(self._load(kind), contract.cascade)
         self.stages = stages[: len(contract.thresholds) + 1]
 
@@ -72,11 +75,13 @@ class ProgramEvaluator:
             return None
         try:
             with self.cells, self.cells.borrow() as cell:
-                self._link(cell)
+                self._surroundings.put(cell.scratch)
                 ended = cell.run(kind.trial)
             return _answer(ended, command=False)
         except Rejected as fault:
-            raise InputError(f"The evaluator cannot be loaded.\n{fault.detail}\n{WALLS}") from None
+            raise InputError(
+                f"The evaluator cannot be loaded.\n{fault.detail}\n{self.walls}"
+            ) from None
 
     def __call__(self, texts: Mapping[str, str], seconds: float = math.inf) -> Evaluation:
         """After `seconds`, the job is killed and `TimeoutError` is raised: the run's time is up."""
@@ -85,6 +90,9 @@ class ProgramEvaluator:
         before = {} if walled else self.watch.intact()
         try:
             evaluation = self._cascade(texts, deadline)
+            if evaluation.failure == "tampered" and self._outputs is None:  # just after a resume
+                self._cascade(self._source.texts, deadline)
+                evaluation = self._cascade(texts, deadline)
         except OSError as error:
             raise RunStopped(f"A candidate could not be staged: {error}.") from error
         if time.monotonic() >= deadline:
@@ -122,21 +130,22 @@ class ProgramEvaluator:
         source = self._source
         with self.cells.borrow() as cell:
             source.stage(texts, cell.scratch / source.name)
-            self._link(cell)
+            self._surroundings.put(cell.scratch)
             stamps = {name: stamp(cell.scratch / name, follow=False) for name in self._fixed}
             ended = cell.run(work := stage(str(cell.inside / source.name)), deadline)
             touched = [n for n, old in stamps.items() if stamp(cell.scratch / n, False) != old]
-        if touched:
-            raise Rejected("tampered", f"{touched[0]} was changed, and has to stay as it is.")
+        if texts == source.texts:  # the user's own program is trusted, so these are outputs
+            self._outputs = {*touched, *(self._outputs or ())}
+        if touched := [name for name in touched if name not in (self._outputs or ())]:
+            raise Rejected(
+                "tampered",
+                f"{touched[0]} was changed, which the start does not do. If it is only an output "
+                "of an earlier run, delete it.",
+            )
         try:
             return _answer(ended, command=not isinstance(work, bytes))
         except Rejected as fault:
             raise Rejected(fault.reason, fault.detail.replace(f"{cell.inside}/", "")) from None
-
-    def _link(self, cell: Cell) -> None:
-        """Relative paths then read the evaluator's folder, while new files go to scratch."""
-        for file in self._links:
-            (cell.scratch / file.name).symlink_to(file)
 
 
 def _watched(kind: Kind, paths: Sequence[Path], apart: Sequence[Path]) -> Iterator[Path]:

@@ -76,16 +76,15 @@ class Findings:
         self.feedback.append(special.get("feedback", ""))
         self.private += special.get("private", ["private"] * ("private" in values))
         # OpenEvolve's evaluators pair `error` with the `combined_score` that they want it to get.
-        if (error := values.get("error")) and isinstance(error, str):
-            if CONVENTIONAL[0] not in values:
-                raise Rejected("failed", error)
-            self.feedback.append(values.pop("error"))
+        error = values.get("error")
+        if error and isinstance(error, str) and CONVENTIONAL[0] not in values:
+            raise Rejected("failed", error)
         if len(self.values) + len(values) > MAX_METRICS:
             raise Rejected("no_score", f"The evaluator gave more than {MAX_METRICS:,} metrics.")
         self.declared = special.get("objectives") or self.declared
         if self.cascading:
             values = {k: float(v) if isinstance(v, bool) else v for k, v in values.items()}
-            if "error" not in self._named():
+            if "error" not in self._named() and not isinstance(error, str):
                 values.pop("error", None)
         self.values |= values
         self.stages += 1

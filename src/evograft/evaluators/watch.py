@@ -30,7 +30,8 @@ def stamp(file: Path, follow: bool = True) -> Stamp:
 
 class Watch:
     def __init__(self, files: Iterable[Path]) -> None:
-        wanted = (f for f in files if f.suffix not in _INCIDENTAL and not _is_our_output(f))
+        logs = _logs()
+        wanted = (f for f in files if f.suffix not in _INCIDENTAL and f not in logs)
         self.digests = {file: content_digest(file) for file in islice(wanted, MAX_FILES)}
         self._stamps = self.stamps()
         self._lock = threading.Lock()
@@ -62,7 +63,14 @@ def content_digest(file: Path) -> str:
         return "unreadable"
 
 
-def _is_our_output(file: Path) -> bool:
-    with suppress(OSError):
-        return any(os.path.samestat(file.stat(), os.fstat(stream)) for stream in (1, 2))
-    return False
+def _logs() -> set[Path]:
+    """The files that our pipeline is writing, as with `> out.txt` or `| tee out.txt`."""
+    import psutil
+
+    found: set[Path] = set()
+    for number in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            if os.getpgid(number) == os.getpgrp():
+                files = psutil.Process(number).open_files()
+                found.update(Path(file.path) for file in files if getattr(file, "mode", "") != "r")
+    return found

@@ -78,7 +78,7 @@ class Totals:
         def count(*statuses: Status) -> int:
             return sum(self.rows.get(status, 0) for status in statuses)
 
-        known = count("answered") or not count("unmetered")
+        known = count("answered") or not count("unmetered", "lost")
         tokens, cost = (self.tokens, self.cost) if known else (None, None)
         return Usage(
             self.calls, tokens, cost, round(seconds, 3),

@@ -44,7 +44,8 @@ class Evaluate:
     async def __call__(self, step: Step, context: Context) -> Outcome:
         found = rebuild(Evaluation, await context.effect(EVALUATE, step.artifact))
         if found.error and step.inputs.get("start") and self.advice:
-            raise BadStart(f"The start fails its evaluation.\n{found.error}\n{self.advice}")
+            advice = "" if found.failure == "no_score" else f"\n{self.advice}"
+            raise BadStart(f"The start fails its evaluation.\n{found.error}{advice}")
         if self.review and not found.failure:
             found = _reviewed(
                 found, await _ratings(self.review, step.artifact, context), self.review

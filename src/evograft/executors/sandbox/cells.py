@@ -64,7 +64,7 @@ class Cell:
                 stdout=log,
                 stderr=log,
                 cwd=home,
-                env=sandbox.environment() | {"HOME": str(tmp), "TMPDIR": str(tmp)},
+                env={"HOME": str(tmp), "TMPDIR": str(tmp)} | sandbox.environment(),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the run, which then closes its cells
             )

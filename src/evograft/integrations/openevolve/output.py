@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from evograft.core.errors import EvograftError
+from evograft.core.evaluation import MEAN
 from evograft.engine.result import Result
 from evograft.engine.stored import Stored, read_run
 from evograft.integrations.openevolve.config import Config
@@ -47,13 +48,14 @@ def write_best(output: Path, config: Config | None, result: Result) -> None:
     while line[-1] != START:
         line.append(born[line[-1]].decision.parent or START)
     name = next(iter(result.start))
+    said = {**result.final.remarks, **result.metrics} if result.final else {}
     info = {
         "id": str(line[0]),
         "generation": len(line) - 1,
         "iteration": line[0],
         "timestamp": born.get(line[0], history[0]).time if history else time.time(),
         "parent_id": str(line[1]) if line[1:] else None,
-        "metrics": {**result.final.remarks, **result.metrics} if result.final else {},
+        "metrics": {name: value for name, value in said.items() if name != MEAN},
         "language": (config and config.get("language", kind=str)) or language_of(name),
         "saved_at": time.time(),
     }

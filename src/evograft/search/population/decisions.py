@@ -5,8 +5,10 @@ from __future__ import annotations
 from evograft.core.artifact import Artifact
 from evograft.core.merge import changes
 from evograft.core.steps import Decision, Kind
-from evograft.core.text import one_line
+from evograft.core.text import one_line, trimmed
 from evograft.search.population.members import START, Member
+
+FEEDBACK_CHARS = 400
 
 
 def about(member: Member, kind: Kind, reason: str, evidence: str = "") -> Decision:
@@ -18,7 +20,8 @@ def about(member: Member, kind: Kind, reason: str, evidence: str = "") -> Decisi
         kind,
         reason,
         member.summary,
-        evidence or "\n".join(filter(None, [metrics, found.error])),
+        evidence
+        or "\n".join(filter(None, [metrics, found.error, trimmed(found.feedback, FEEDBACK_CHARS)])),
         None if member.number == START else member.number,
         member.author,
         parent=member.parent,

@@ -51,7 +51,7 @@ class Population:
     """`best` is the member that is believed to be best.
 
     `front` lists the members that no other dominates, if there are several objectives. `usable`
-    counts, for edits and for rewrites, the first replies that could be used and those that could not.
+    counts, for each form of reply, the first replies that could be used and those that could not.
     """
 
     members: dict[int, Member]

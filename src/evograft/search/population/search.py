@@ -44,6 +44,7 @@ from evograft.search.population.stopping import Patience, Tally
 
 GRAFT = "graft"
 WORTH_WAITING = 0.25  # a writer awaits an evaluation that takes this share of a call or less
+FLAT = 3
 TIMED = 8  # steps whose times are remembered
 PATCH_CHARS = 20_000
 _UNANSWERED = ("lost", "failed")  # the model's call did, so there was no attempt
@@ -71,6 +72,8 @@ class _State:
     tally: Tally = field(default_factory=Tally)
     numbered: int = 0
     turns: int = 0
+    alike: int = 0  # children that scored exactly as the start did, on every metric
+    unlike: int = 0
     unanswered: str = ""  # why the last call of the model failed
     limits: Limits | None = None
     starved: bool = False  # under those limits, an evaluation was refused
@@ -96,6 +99,10 @@ class PopulationSearch:
     @property
     def iterations(self) -> int:
         return self._state.tally.iterations
+
+    @property
+    def is_flat(self) -> bool:
+        return self._state.alike >= FLAT and not self._state.unlike
 
     def best(self) -> Artifact:
         return self.population[self.population.best].artifact
@@ -263,6 +270,9 @@ class PopulationSearch:
 
     def _admit(self, member: Member) -> Iterator[Decision]:
         population, found = self.population, member.evaluation
+        start = population[START].evaluation
+        self._state.alike += member.number != START and found.metrics == start.metrics
+        self._state.unlike += not found.failure and found.metrics != start.metrics
         grafts = self._archive.admit(population, member, self._random())
         if member.parent is not None:
             fate = (
@@ -292,6 +302,7 @@ class PopulationSearch:
         comparable = old.standing == new.evaluation.standing
         yield replace(
             about(new, "committed", "committed"),
+            summary="Go back to the start" if winner == START else new.summary,
             effect=new.evaluation.score - old.score if comparable else None,
             artifact=new.artifact,
         )
