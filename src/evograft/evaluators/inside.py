@@ -23,10 +23,15 @@ BYTES = "\0bytes"  # the one key of an object that stands for bytes
 
 
 def answering(work: Callable[..., Any], *arguments: Any) -> str:
-    scratch = str(Path.cwd())
+    scratch, modules, environment = str(Path.cwd()), {*sys.modules}, dict(os.environ)
     shim.install()
     try:
-        return json.dumps({"value": work(*arguments)}, default=_plain, skipkeys=True)
+        value = work(*arguments)
+        # A library that was imported ahead of time would miss a change to the environment.
+        imported = (
+            [m for m in [*sys.modules] if m not in modules] if os.environ == environment else []
+        )
+        return json.dumps({"value": value, "imported": imported}, default=_plain, skipkeys=True)
     except BaseException as error:
         return json.dumps({"raised": _told(error, scratch)})
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import pickle
 import shlex
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,7 +40,6 @@ class Kind:
     identity: str
     home: Path
     files: Sequence[Path]
-    imports: Sequence[str]
     trial: bytes | None
     stages: Callable[[Any, bool], list[Stage]]
 
@@ -67,18 +64,6 @@ def kind_of(evaluator: Any, start: Path | None, base: Path) -> Kind:
     return _command(words, start, base)
 
 
-def imports_of(source: str) -> list[str]:
-    """Every module that Python source may import."""
-    found: list[str] = []
-    with suppress(SyntaxError, ValueError, RecursionError):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                found += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                found += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return found
-
-
 def _job(work: Callable[..., Any], *arguments: Any) -> bytes:
     return pickle.dumps(partial(inside.answering, work, *arguments))
 
@@ -99,7 +84,7 @@ def _file(path: Path) -> Kind:
         return [partial(_job, inside.call_file, str(file), source, n) for n in staged or names[:1]]
 
     trial = _job(inside.functions_of, str(file), source)
-    return Kind(f"file {digest(source)}", file.parent, [file], imports_of(source), trial, stages)
+    return Kind(f"file {digest(source)}", file.parent, [file], trial, stages)
 
 
 def _functions(functions: list[Callable[..., Any]]) -> Kind:
@@ -107,12 +92,10 @@ def _functions(functions: list[Callable[..., Any]]) -> Kind:
     _refuse_secret(any(redact_bytes(each) != each for each in copies), "The evaluator")
     module = sys.modules.get(getattr(functions[0], "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "notebook").resolve()
-    used = getattr(functions[0], "__globals__", {}).values()
-    imports = ["cloudpickle", *(each.__name__ for each in used if isinstance(each, type(sys)))]
     stages: list[Stage] = [partial(_job, inside.call_function, each) for each in copies]
     trial = _job(inside.unpickles, copies[0])
     files = [file] if file.exists() else []
-    return Kind("function", file.parent, files, imports, trial, lambda *_: stages)
+    return Kind("function", file.parent, files, trial, lambda *_: stages)
 
 
 def _words(command: str) -> list[str]:
@@ -153,7 +136,7 @@ def _command(words: list[str], start: Path | None, base: Path) -> Kind:
 
     home = files[0].parent if files else base.resolve()
     contents = digest([content_digest(file) for file in files])
-    return Kind(f"command {line} ({contents})", home, files, (), None, lambda *_: [stage])
+    return Kind(f"command {line} ({contents})", home, files, None, lambda *_: [stage])
 
 
 def _refuse_secret(found: bool, what: str) -> None:

@@ -16,7 +16,7 @@ from evograft.core.paths import matches
 from evograft.core.text import trimmed
 from evograft.dataloader.source import Source, files_under
 from evograft.evaluators import inside
-from evograft.evaluators.kinds import Kind, Stage, imports_of
+from evograft.evaluators.kinds import Kind, Stage
 from evograft.evaluators.reading import Contract, Findings, printed_result
 from evograft.evaluators.surroundings import Surroundings
 from evograft.evaluators.watch import Watch, stamp
@@ -53,11 +53,9 @@ class ProgramEvaluator:
         self.walls = _WALLS.format(
             visible="its own folder" if visible else f"no more of {kind.home}"
         )
-        python = (text for name, text in source.texts.items() if name.endswith(".py"))
-        imports = [*kind.imports, *(name for text in python for name in imports_of(text))]
-        own = {Path(name).stem for name in (*source.texts, *map(str, kind.home.iterdir()))}
-        preload = [inside.__name__, *(n for n in imports if n.partition(".")[0] not in own)]
-        self.cells = Cells(sandbox, read=[*home, *kind.files], hidden=private, preload=preload)
+        self._own = {Path(name).stem for name in (*source.texts, *map(str, kind.home.iterdir()))}
+        self.cells = Cells(sandbox, read=[*home, *kind.files], hidden=private)
+        self.cells.preload([inside.__name__])
         apart = [*private, *map(Path, sandbox.write), *filter(None, [source.path])]
         self.watch = Watch(_watched(kind, [*home, *map(Path, sandbox.read)], apart))
         taken = [*(path.resolve() for path in private), kind.home / source.name]
@@ -77,7 +75,7 @@ class ProgramEvaluator:
             with self.cells, self.cells.borrow() as cell:
                 self._surroundings.put(cell.scratch)
                 ended = cell.run(kind.trial)
-            return _answer(ended, command=False)
+            return self._answer(ended, trusted=True)
         except Rejected as fault:
             raise InputError(
                 f"The evaluator cannot be loaded.\n{fault.detail}\n{self.walls}"
@@ -143,9 +141,25 @@ class ProgramEvaluator:
                 "of an earlier run, delete it.",
             )
         try:
-            return _answer(ended, command=not isinstance(work, bytes))
+            if isinstance(work, bytes):
+                return self._answer(ended, trusted=texts == source.texts)
+            return printed_result(_finished(ended).stdout)
         except Rejected as fault:
             raise Rejected(fault.reason, fault.detail.replace(f"{cell.inside}/", "")) from None
+
+    def _answer(self, ended: Ended, trusted: bool) -> Any:
+        """What the user's own code had to import is imported ahead of later jobs."""
+        try:
+            answer = json.loads(_finished(ended).reply)
+            if "raised" in answer:
+                raise Rejected("failed", trimmed(answer["raised"], ERROR_CHARS))
+            if trusted:
+                self.cells.preload(
+                    n for n in answer["imported"] if n.split(".")[0] not in self._own
+                )
+            return answer["value"]
+        except (ValueError, TypeError, LookupError, RecursionError):
+            raise Rejected("crashed", "It exited before the evaluator had answered.") from None
 
 
 def _watched(kind: Kind, paths: Sequence[Path], apart: Sequence[Path]) -> Iterator[Path]:
@@ -154,20 +168,12 @@ def _watched(kind: Kind, paths: Sequence[Path], apart: Sequence[Path]) -> Iterat
         yield from files_under(path.resolve(), apart) if path.is_dir() else [path]
 
 
-def _answer(ended: Ended, command: bool) -> Any:
+def _finished(ended: Ended) -> Ended:
     if ended.failure == "crashed":
         raise Rejected("crashed", f"{trimmed(ended.stderr, ERROR_CHARS)}\n{ended.why}".strip())
     if ended.failure:
         raise Rejected(ended.failure, ended.why)
-    if command:
-        return printed_result(ended.stdout)
-    try:
-        answer = json.loads(ended.reply)
-        if "raised" in answer:
-            raise Rejected("failed", trimmed(answer["raised"], ERROR_CHARS))
-        return answer["value"]
-    except (ValueError, TypeError, LookupError, RecursionError):
-        raise Rejected("crashed", "It exited before the evaluator had answered.") from None
+    return ended
 
 
 def _after(passed: Evaluation | None, failed: Evaluation, stage: int) -> Evaluation:

@@ -57,6 +57,7 @@ class Cell:
         self._folders = [str(self.inside)] if enclose else [str(home)]
         self._line, theirs = Pipe()
         self.alive = True
+        self._imported: int | None = None
         with theirs, (home / "log").open("wb") as log:
             self._process = subprocess.Popen(
                 [*self._walls.command, sys.executable, "-P", WARDEN, str(theirs.fileno())],
@@ -69,11 +70,16 @@ class Cell:
                 start_new_session=True,  # Ctrl-C is for the run, which then closes its cells
             )
 
-    def warm_up(self, preload: Iterable[str]) -> None:
-        path = [str(Path(entry).absolute()) for entry in sys.path]
-        safe = [name for name in preload if name.partition(".")[0] in FORK_SAFE]
+    def warm_up(self, modules: Sequence[str]) -> None:
+        """Has the cell start, and import what has been added to `modules` since last time."""
+        if self._imported == len(modules):
+            return
         try:
-            self._line.send({"path": path, "preload": safe, "folders": self._folders})
+            if self._imported is None:
+                path = [str(Path(entry).absolute()) for entry in sys.path]
+                self._line.send({"path": path, "folders": self._folders})
+            self._line.send({"preload": modules[self._imported :]})
+            self._imported = len(modules)
             self._receive(START_SECONDS)
         except (EOFError, OSError):
             log = self.scratch.with_name("log")
@@ -158,14 +164,19 @@ class Cells:
         *,
         read: Sequence[Path] = (),
         hidden: Sequence[Path] = (),
-        preload: Sequence[str] = (),
     ) -> None:
         self.sandbox, self.level = sandbox, sandbox.chosen_level()
-        self._read, self._hidden, self._preload = read, hidden, preload
+        self._read, self._hidden = read, hidden
+        self._modules: list[str] = []
         self._lock = threading.Lock()
         self._idle: list[Cell] = []
         self._all: set[Cell] = set()
         self._open = False
+
+    def preload(self, modules: Iterable[str]) -> None:
+        safe = [name for name in modules if name.partition(".")[0] in FORK_SAFE]
+        with self._lock:
+            self._modules = [*dict.fromkeys([*self._modules, *safe])]
 
     def __enter__(self) -> Cells:
         self._open = True
@@ -182,12 +193,11 @@ class Cells:
         with self._lock:
             if not self._open:
                 raise RunStopped("The sandbox has been closed.")
-            if new := not self._idle:
+            if not self._idle:
                 enclose = self._enclose if self.level == "bubblewrap" else None
                 self._idle.append(Cell(self.sandbox, enclose))
             self._all.add(cell := self._idle.pop())
-        if new:
-            cell.warm_up(self._preload)
+        cell.warm_up(self._modules)
         yield cell
         cell.wipe()
         with self._lock:

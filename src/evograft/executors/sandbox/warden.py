@@ -44,7 +44,7 @@ def main() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
     if os.fork() == 0:
         with suppress(EOFError, ConnectionError):
-            _serve(line, setup["preload"])
+            _serve(line)
         os._exit(0)
     line.close()
     os.read(0, 1)
@@ -58,20 +58,18 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _serve(line: Connection, preload: list[str]) -> None:
+def _serve(line: Connection) -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for name in preload:
-        with suppress(Exception):  # the job will meet the same error, and report it
-            import_module(name)
-    gc.freeze()
     wake, alarm = os.pipe()
     os.set_blocking(alarm, False)
     signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    line.send_bytes(b"ready")
     while True:
-        order = line.recv()
+        if "preload" in (order := line.recv()):
+            _preload(order["preload"])
+            line.send_bytes(b"ready")
+            continue
         # Unlike a pipe, a socket cannot be opened again through /proc to slip in a result.
         (out, out_end), (reply, reply_end) = (
             [end.detach() for end in socket.socketpair()] for _ in range(2)
@@ -90,6 +88,13 @@ def _serve(line: Connection, preload: list[str]) -> None:
         for descriptor, data in streams.items():
             os.close(descriptor)
             line.send_bytes(data)
+
+
+def _preload(modules: list[str]) -> None:
+    for name in modules:
+        with suppress(Exception):  # the job will meet the same error, and report it
+            import_module(name)
+    gc.freeze()  # or each fork would copy the pages that the collector walks
 
 
 def _work(order: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
