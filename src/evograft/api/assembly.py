@@ -35,6 +35,7 @@ from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
 from evograft.methods import PROGRAM_METHODS, method_named
 from evograft.methods.parts import ProgramProblem
+from evograft.models.base import Model
 from evograft.operators.evaluate import Evaluate, Review
 from evograft.search.population.search import PopulationSearch, Tuning
 from evograft.strategies.program import Program
@@ -123,6 +124,9 @@ def assemble(job: ProgramJob) -> Run:
         judging, weights = _roles("judge", job.judges)
         models, review = models | judging, replace(job.review, judges=weights)
     executor = executor_from(job.executor)
+    for model in models.values():
+        if isinstance(model, Model) and limits.iterations != 0:
+            model.get_ready()
     evaluator = ProgramEvaluator(kind, source, job.contract, job.sandbox, private)
     level = evaluator.cells.level
     advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND

@@ -100,6 +100,9 @@ class Model(ABC):
     def send(self, request: Request) -> Reply:
         """Make exactly one attempt, or raise `ProviderError`."""
 
+    def get_ready(self) -> None:  # noqa: B027 (most models have nothing to do)
+        """Begin, in the background and with no request, what would delay the first one."""
+
     def worst_case(self, request: Request) -> ReplyUsage:
         """The most that one attempt at this request can use."""
         return ReplyUsage()

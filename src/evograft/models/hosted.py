@@ -119,6 +119,9 @@ class HostedModel(Model):
         except (AttributeError, LookupError, TypeError, ValueError):
             raise self._unreadable(json.dumps(answer)) from None
 
+    def get_ready(self) -> None:
+        in_thread(lambda: self._resource(self._connect()))  # importing the SDK takes a second
+
     def worst_case(self, request: Request) -> ReplyUsage:
         # No token is shorter than a byte, and the JSON around a message outweighs its markers.
         sent = [request.messages, request.tools, self._extra_body]
