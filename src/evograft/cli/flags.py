@@ -55,3 +55,7 @@ def for_programs(command: Command) -> Command:
     ):
         command = flag(name, shape, f"{about} Repeatable.", multiple=True)(command)
     return command
+
+
+def for_folders(command: Command) -> Command:
+    return command

@@ -8,7 +8,7 @@ import click
 from evograft.api.prepare import prepare
 from evograft.cli.config import CONFIG_FLAG
 from evograft.cli.finishing import finish
-from evograft.cli.flags import SPEC, changeable, flag, for_programs, for_tasks
+from evograft.cli.flags import SPEC, changeable, flag, for_folders, for_programs, for_tasks
 from evograft.cli.output import (
     PATH,
     json_flag,
@@ -29,8 +29,9 @@ from evograft.engine.stored import read_run
 @flag("held-out", "FILE", "Your own sealed tasks.")
 @flag("held-out-frac", "SHARE", "The share to seal.", default=0.3)
 @flag("score", "NAME", "exact, contains, number, f1, choice, regex, json or judge.")
-@flag("start", "TEXT|FILE", "The first prompt.", default="You are a helpful assistant.")
+@flag("start", "TEXT|FILE|FOLDER", "What to improve.", default="You are a helpful assistant.")
 @flag("protect", "TEXT", "Text that no edit may touch. Repeatable.", multiple=True)
+@for_folders
 @flag("goal", "TEXT", "What the prompt is for.")
 @flag("model", "SPEC", f"{SPEC} A small local one by default.")
 @changeable
