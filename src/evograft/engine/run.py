@@ -87,6 +87,13 @@ def _extends(limits: Limits, journal: Journal) -> bool:
     return moved or any(size(getattr(limits, name)) > size(old.get(name)) for name in _EXTENDING)
 
 
+def _numbered(run: Run) -> dict[str, list[int]]:
+    """Steps name a task by its place in one side of the split, and readers by its row."""
+    rows = {id(task): number for number, task in enumerate(run.tasks, 1)}
+    sides = {"unsealed": run.split.unsealed, "sealed": run.split.sealed}
+    return {name: [rows[id(task)] for task in side] for name, side in sides.items()}
+
+
 class _Session:
     def __init__(self, run: Run, folder: Folder) -> None:
         self._run, self._journal = run, folder.journal
@@ -111,6 +118,7 @@ class _Session:
         run, journal = self._run, self._journal
         opening = self._opening()
         self._record.open(run.start, run.limits)
+        journal.note(split=_numbered(run))
         if run.command:
             journal.note(command=run.command)
         try:
