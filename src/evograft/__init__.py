@@ -19,7 +19,14 @@ if TYPE_CHECKING:
     from evograft.operators.fuse import ModelFusion
     from evograft.operators.reflector import reflector
     from evograft.scoring import scorer
-    from evograft.strategies import AppendRules, Components, KeyedRules, Program, SingleSlot
+    from evograft.strategies import (
+        AppendRules,
+        Components,
+        FileTree,
+        KeyedRules,
+        Program,
+        SingleSlot,
+    )
 else:
     __getattr__ = exports(
         __name__,
@@ -29,6 +36,7 @@ else:
         Diff="core.artifact",
         Event="engine.events",
         EvograftError="core.errors",
+        FileTree="strategies",
         InputError="core.errors",
         KeyedRules="strategies",
         LLMAgent="agents",
@@ -63,6 +71,7 @@ __all__ = [
     "Diff",
     "Event",
     "EvograftError",
+    "FileTree",
     "InputError",
     "KeyedRules",
     "LLMAgent",

@@ -82,7 +82,7 @@ def test_apply_merges_with_the_users_changes(cli, finished):
 def test_apply_never_overwrites(cli):
     toy.go(run_dir="run", strategy=SingleSlot("Old."), tasks=toy.tasks(20, ["red"]))
     Path("prompt.md").write_text("Mine.")
-    assert "left as it is" in cli("apply", "run", "--to", "prompt.md", status=1).err
+    assert "nothing was written" in cli("apply", "run", "--to", "prompt.md", status=1).err
     assert Path("prompt.md").read_text() == "Mine."
 
 

@@ -12,7 +12,9 @@ from evograft.core.examples import apart
 from evograft.core.task import Task
 from evograft.core.text import PLACEHOLDER
 from evograft.models import Model
+from evograft.models.coding_agents import CodingAgent
 from evograft.operators.reflector import reflector
+from evograft.strategies.tree import Tree
 
 
 class LLMAgent:
@@ -28,6 +30,9 @@ class LLMAgent:
         self.propose = propose or reflector(model)
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> str:
+        if isinstance(rendered, Tree) and isinstance(self.model, CodingAgent):
+            with rendered.staged(task, self.model.command[0]) as folder:
+                return self.model.working_in(folder)(task.prompt).strip()
         return self.model.answer(self.messages(rendered, task)).strip()
 
     @staticmethod
@@ -39,6 +44,8 @@ class LLMAgent:
         instructions open the first. Small models follow that far better than examples inside one
         message, or instructions in a system prompt.
         """
+        if isinstance(rendered, Tree):
+            rendered = {name: f"# {name}\n{text}" for name, text in rendered.items()}
         text = rendered if isinstance(rendered, str) else "\n\n".join(rendered.values())
         values = {name: str(value) for name, value in {**task.fields, "input": task.prompt}.items()}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evograft.api.checks import MAX_WORKERS, check_function, check_limits, refuse_secrets
-from evograft.core.artifact import Artifact, digest
+from evograft.core.artifact import Artifact
 from evograft.core.errors import HUGE, InputError, check_number
 from evograft.core.protocols import Executor
 from evograft.core.secrets import remember_secrets_in
@@ -132,16 +131,13 @@ def assemble(job: ProgramJob) -> Run:
     advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
     evaluate = Evaluate(None if job.repair_start else advice, review)
     search = PopulationSearch(start, parts.archive, program.check, job.tuning, job.seed)
-    carried = [(name, data) for name, (data, _) in source.files.items() if name not in start]
     watched = evaluator.watch.digests.items()
     identity = {
         "method": job.method,
         "method's settings": job.settings,
         "strategy": program.identity,
         FOLDER: source.is_folder,
-        "frozen files": digest(
-            [(name, hashlib.sha256(data).hexdigest()) for name, data in carried]
-        ),
+        "frozen files": source.carried_digest,
         "evaluator": kind.identity,
         "objectives": [*job.contract.objectives.items()],
         "cascade": job.contract.thresholds[: len(evaluator.stages) - 1],
@@ -202,7 +198,7 @@ def path_of(start: Any) -> Path | None:
     if isinstance(start, str) and len(start) > LONGEST_PATH:
         return None
     like_one = not isinstance(start, str) or _LIKE_A_PATH.fullmatch(start)
-    exists = os.path.isfile(start) or os.path.isdir(start)  # noqa: PTH112
+    exists = os.path.isfile(start) or os.path.isdir(start)
     return Path(start).expanduser() if like_one or exists else None
 
 

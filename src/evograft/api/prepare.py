@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from evograft.api.checks import check_function, checked_limits, checked_tasks, refuse_secrets
 from evograft.core.artifact import Artifact
@@ -17,6 +19,7 @@ from evograft.engine.door import World
 from evograft.engine.events import Event
 from evograft.engine.faults import Failed
 from evograft.engine.finale import SEALED
+from evograft.engine.identity import FOLDER
 from evograft.engine.plan import plan_of
 from evograft.engine.run import Run
 from evograft.engine.sealed import ThenSealed
@@ -28,10 +31,14 @@ from evograft.methods import METHODS, method_named
 from evograft.methods.parts import Problem
 from evograft.operators.basic import measure
 from evograft.scoring.base import Scorer
-from evograft.strategies import SingleSlot
+from evograft.strategies import FileTree, SingleSlot
+from evograft.strategies.tree import Tree
 
-if TYPE_CHECKING:
-    from evograft.agents import LLMAgent
+
+class Agent(Protocol):
+    """Such as `LLMAgent`."""
+
+    def run(self, rendered: Any, task: Task) -> Any: ...
 
 
 def prepare(
@@ -40,7 +47,7 @@ def prepare(
     *,
     run: Callable[[Any, Task], Any] | None = None,
     propose: Callable[[Any, Task, str, float], Any] | None = None,
-    agent: LLMAgent | None = None,
+    agent: Agent | None = None,
     strategy: Strategy | None = None,
     held_out: Iterable[Task] | None = None,
     held_out_frac: float = 0.3,
@@ -90,9 +97,11 @@ def prepare(
         Problem(strategy, split.unsealed, propose, policies or {}, seed)
     )
     require_git()
+    if isinstance(strategy, FileTree) and agent is None:
+        run = _in_a_copy(run)
     effects = {"run": run, "propose": propose, **parts.models}
     world = World(effects, parts.models, executor_from(executor), _solver(strategy), reward)
-    identity = {
+    identity: dict[str, Any] = {
         "method": method,
         "strategy": getattr(strategy, "identity", type(strategy).__name__),
         "scorer": reward.identity if isinstance(reward, Scorer) else "function",
@@ -100,6 +109,8 @@ def prepare(
         "seed": seed,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
     }
+    if isinstance(strategy, FileTree):
+        identity |= {FOLDER: True, "tasks' files": strategy.check_tasks(every)}
     operators = {**parts.operators, MEASURE: measure, SEALED: measure}
     users = {"run": agent, "reward": reward}
     found: dict[str, Any] = {
@@ -144,6 +155,21 @@ def _start(strategy: Strategy) -> Artifact:
     ):
         raise InputError(f"A strategy's initial() must map names to texts, not be {texts!r:.60}.")
     return Artifact(texts)
+
+
+def _in_a_copy(run: Callable[[Path, Task], Any]) -> Callable[[Tree, Task], Any]:
+    """The copy is made inside the call, so a replayed call makes none."""
+
+    async def finishing(output: Awaitable[Any], copy: ExitStack) -> Any:
+        with copy:
+            return await output
+
+    def staged(tree: Tree, task: Task) -> Any:
+        with ExitStack() as copy:
+            output = run(copy.enter_context(tree.staged(task)), task)
+            return finishing(output, copy.pop_all()) if inspect.isawaitable(output) else output
+
+    return staged
 
 
 def _solver(strategy: Strategy) -> Solver:

@@ -1,6 +1,7 @@
 """`evograft apply`: carries a run's result into the user's file, keeping their own changes."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -35,23 +36,19 @@ def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: b
     run = read_best(run_dir)
     target = to or _start_file(run)
     _mind_the_verdict(run, force or dry_run)
+    if run.is_folder and not target.exists() and not dry_run:
+        _copy_start(run, target)
     before, after = {}, {}
     for file, key in _files(run, target).items():
-        current, best = read_text(file) if file.exists() else None, run.best[key]
-        merged = best if current is None else _merged(_base(run, key, current), current, best)
-        if merged is None:
-            raise EvograftError(
-                f"{file} has changed on the lines that the run changed, and was left as it is. "
-                "Write the result to a new place with --to, and merge the two."
-            )
-        if merged != current:
-            before[file], after[file] = current or "", merged
+        current = read_text(file) if file.exists() else None
+        if (merged := _outcome(run, key, file, current, target.exists())) != current:
+            before[file], after[file] = current, merged
     if not dry_run:
         for file, text in after.items():
             _write(file, text)
     root = target if run.is_folder else target.parent
     patch = unified(
-        *({str(f.relative_to(root)): t for f, t in side.items()} for side in (before, after))
+        *({str(f.relative_to(root)): t or "" for f, t in side.items()} for side in (before, after))
     )
     if as_json:
         put_json({"path": str(target), "diff": patch, "written": bool(after) and not dry_run})
@@ -67,8 +64,12 @@ def _files(run: Stored, target: Path) -> dict[Path, str]:
     if run.is_folder:
         if target.exists() and not target.is_dir():
             raise InputError(f"The result is a folder, and {target} is not.")
-        changed = (k for k in run.best if any(old.get(k) != run.best[k] for old in _earlier(run)))
-        return {target / key: key for key in (changed if target.exists() else run.best)}
+        names = sorted({name for each in (run.best, *_earlier(run)) for name in each})
+        changed = [n for n in names if any(old.get(n) != run.best.get(n) for old in _earlier(run))]
+        for name in changed:
+            if not (target / name).resolve().is_relative_to(target.resolve()):
+                raise EvograftError(f"{target / name} leads out of {target}. Nothing was written.")
+        return {target / name: name for name in changed}
     if len(run.start) != 1 or run.best.keys() != run.start.keys():
         raise InputError(
             f"This result has several parts, not one file. See {command_line('show', run.run_dir)}"
@@ -82,11 +83,43 @@ def _earlier(run: Stored) -> list[Artifact]:
     return [run.start, *(each for each in promoted if each and each != run.best)]
 
 
-def _base(run: Stored, key: str, current: str) -> str:
-    def distance(text: str) -> int:
-        return sum(len(c.removed + c.added) for c in changes({key: text}, {key: current}))
+def _outcome(run: Stored, key: str, file: Path, current: str | None, exists: bool) -> str | None:
+    """What the file should hold, where None is no file."""
 
-    return min((each.get(key, "") for each in _earlier(run)), key=distance)
+    def distance(text: str | None) -> int:
+        found = changes(
+            {} if text is None else {key: text}, {} if current is None else {key: current}
+        )
+        return (text != current) + sum(len(each.removed + each.added) for each in found)
+
+    base, best = min((each.get(key) for each in _earlier(run)), key=distance), run.best.get(key)
+    if current in (base, best) or not exists:
+        return best
+    if base == best:
+        return current
+    if base is not None and current is not None and best is not None:
+        # Editors add and drop a file's last line break, which is no change to its last line.
+        merged = merge(*(text.removesuffix("\n") for text in (base, current, best)))
+        if merged is not None:
+            return merged + "\n" * current.endswith("\n")
+    raise EvograftError(
+        f"{file} has changed where the run changed it, so nothing was written. "
+        "Write the result to a new place with --to, and merge the two."
+    )
+
+
+def _copy_start(run: Stored, target: Path) -> None:
+    """The journal has only the editable files, so the others come from where the start lies."""
+    from evograft.dataloader.source import Source, read_source
+
+    source = Source(target.name, True, run.start)
+    if (origin := (run.command or {}).get("start_file")) and Path(origin).is_dir():
+        source = read_source(Path(origin), (), [run.run_dir])
+        later = {name for each in (run.best, *_earlier(run)) for name in each}
+        source = replace(source, texts={n: t for n, t in source.texts.items() if n in later})
+    else:
+        say("The start's folder is not known, so its frozen and binary files are left out.")
+    source.as_it_was(run.start).stage(run.start, target)
 
 
 def _start_file(run: Stored) -> Path:
@@ -108,22 +141,23 @@ def _mind_the_verdict(run: Stored, force: bool) -> None:
         say("Warning: the verdict is unclear. Nothing shows that this is better.")
 
 
-def _merged(start: str, current: str, best: str) -> str | None:
-    """Editors add and drop a file's last line break, which is no change to its last line."""
-    merged = merge(*(text.removesuffix("\n") for text in (start, current, best)))
-    return merged + "\n" if merged is not None and current.endswith("\n") else merged
-
-
-def _write(target: Path, text: str) -> None:
+def _write(target: Path, text: str | None) -> None:
     """Replaces the file in one move, so that a crash cannot leave half of it."""
-    target = target.resolve()
-    draft = target.with_name(f".{target.name}.evograft")
+    from evograft.dataloader.source import mode_for
+
     try:
+        if text is None:
+            target.unlink()
+            return
+        target = target.resolve()
+        draft = target.with_name(f".{target.name}.evograft")
         target.parent.mkdir(parents=True, exist_ok=True)
         windows = target.exists() and b"\r\n" in target.read_bytes()
         draft.write_text(text, "utf-8", "replace", newline="\r\n" if windows else "\n")
         if target.exists():
             shutil.copymode(target, draft)
+        else:
+            draft.chmod(mode_for(text))
         draft.replace(target)
     except OSError as error:
         raise EvograftError(f"{target} could not be written: {error.strerror}.") from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from evograft.cli.output import PATH, say
 from evograft.core.errors import InputError, unknown_name
@@ -24,10 +25,17 @@ _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str:
 def names_a_file(start: str, folder: Path) -> bool:
     """A start that only looks like a path is one too, lest a typo be paid for as the prompt."""
     return (
-        os.path.isfile(folder / start)  # unlike Path's, it takes text too long for a file name
+        (bool(start.strip()) and os.path.exists(folder / start))
         or ("/" in start and len(start.split()) == 1)
         or ("\n" not in start and start.lower().endswith(TEXT_SUFFIXES))
     )
+
+
+def base_of(*flags: str) -> Path:
+    """The folder that paths inside these flags' values are relative to."""
+    context = click.get_current_context()
+    from_file = ParameterSource.DEFAULT_MAP in map(context.get_parameter_source, flags)
+    return Path(context.meta[FOLDER]) if from_file else Path()
 
 
 def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""Flags that several commands share: those that may change when a run is resumed."""
+"""Flags that several commands share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -39,23 +39,37 @@ def for_tasks(command: Command) -> Command:
 
 
 def for_programs(command: Command) -> Command:
-    command = _with(
-        command,
+    return _with(
+        _for_sandbox(command),
         ("iterations -i", "N", int, "Programs to ask the model for."),
         ("target-score -t", "X", float, "Stop once the best program reaches it."),
         ("patience", "N", int, "Stop after N iterations with no gain."),
         ("evaluators", "N", int, "Evaluations at once. Use 1 when timing."),
-        ("timeout", "S", float, "The time for one stage of an evaluation: 300."),
-        ("memory", "MB", float, "The memory for one evaluation: 4096."),
     )
+
+
+def _for_sandbox(command: Command) -> Command:
     for name, shape, about in (
         ("pass-env", "NAME", "Pass an environment variable to the sandbox."),
         ("allow-write", "PATH", "Let the sandbox write there."),
         ("allow-read", "PATH", "Let the sandbox read there."),
     ):
         command = flag(name, shape, f"{about} Repeatable.", multiple=True)(command)
-    return command
+    return _with(
+        command,
+        ("timeout", "S", float, "The time for one job in the sandbox: 300."),
+        ("memory", "MB", float, "The memory for one job in the sandbox: 4096."),
+    )
 
 
 def for_folders(command: Command) -> Command:
+    for option in (
+        click.option("--allow-network", is_flag=True, help="Let the sandbox use the network."),
+        _for_sandbox,
+        flag("sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."),
+        flag("frozen", "GLOB", "Files that are not shown or edited. Repeatable.", multiple=True),
+        flag("score-cmd", "CMD", "Reads a task and its answer as JSON, and prints a reward."),
+        flag("run-cmd", "CMD", "Reads a task in a copy of the start, and prints the answer."),
+    ):
+        command = option(command)
     return command

@@ -11,18 +11,24 @@ from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.api.prepare import prepare
-from evograft.cli.config import names_a_file
+from evograft.cli import folders
+from evograft.cli.config import base_of, names_a_file
 from evograft.cli.output import say
 from evograft.core.errors import InputError
+from evograft.core.protocols import Strategy
 from evograft.core.task import Task
 from evograft.core.text import counted
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
+from evograft.dataloader.attachments import attachments
 from evograft.engine.run import Run
 from evograft.engine.stored import read_run
+from evograft.ledger.folder import new_run_dir
 from evograft.models import Model, Price, model_from_spec
+from evograft.models.coding_agents import CodingAgent
 from evograft.models.local import LocalModel
 from evograft.operators.reflector import reflector
 from evograft.scoring import infer_scorer, scorer
+from evograft.scoring.base import Scorer
 from evograft.strategies import SingleSlot
 
 DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -62,9 +68,28 @@ class Job:
     executor: str = "threads"
     seed: int = 0
     lockstep: bool = False
+    is_folder: bool = False  # `start` is then its path
+    frozen: Sequence[str] = ()
+    run_cmd: str | None = None
+    score_cmd: str | None = None
+    base: str = "."  # what the paths in those commands are relative to
+    sandbox: str | None = None
+    timeout: float | None = None
+    memory: float | None = None
+    allow_read: Sequence[str] = ()
+    allow_write: Sequence[str] = ()
+    allow_network: bool = False
+    pass_env: Sequence[str] = ()
+    resumed: bool = False
 
 
 def with_start_read(job: Job) -> Job:
+    job = replace(job, base=str(base_of("run_cmd", "score_cmd").resolve()))
+    if job.start.strip() and os.path.isdir(folder := os.path.expanduser(job.start)):  # noqa: PTH111
+        folder = str(Path(folder).resolve())
+        return replace(job, start=folder, start_file=folder, is_folder=True)
+    if job.frozen:
+        raise InputError("--frozen is for the files of a folder. In a text, use --protect.")
     if not names_a_file(job.start, Path()):
         return job
     try:
@@ -75,24 +100,26 @@ def with_start_read(job: Job) -> Job:
         raise InputError(f"{error} If that is the prompt itself, put it in a file.") from None
 
 
-def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAgent]:
+def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
     """Cheap checks come first, so that a typo is not reported after a model has been downloaded."""
     job, tasks = _tasks(job, job.data)
     held_out = _tasks(job, job.held_out)[1] if job.held_out else None
-    job = replace(job, score=job.score or infer_scorer(tasks))
+    if job.score and job.score_cmd:
+        raise InputError("Give either --score or --score-cmd.")
+    job = replace(job, score=None if job.score_cmd else job.score or infer_scorer(tasks))
     if not any(cap is not None for cap in _caps(job).values()):
         job = replace(job, **_default_caps(run_dir))
     spec, price = job.model or DEFAULT_MODEL, price_of(job.price)
     model = model_from_spec(spec, max_tokens=job.reply_tokens, price=price)
     author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
-    agent = LLMAgent(model, propose=reflector(author, goal=job.goal, examples=job.examples))
-    options = {"model": author, "rubric": job.goal} if job.score == "judge" else {}
-    workers = LOCAL_WORKERS if isinstance(model, LocalModel) else WORKERS
+    run_dir = run_dir or new_run_dir()
+    strategy, agent, reward = _parts(job, [*tasks, *(held_out or ())], model, author, run_dir)
+    workers = LOCAL_WORKERS if isinstance(model, LocalModel) and not job.run_cmd else WORKERS
     run = prepare(
         tasks,
-        scorer(str(job.score), **options),
+        reward,
         agent=agent,
-        strategy=SingleSlot(job.start, protect=job.protect),
+        strategy=strategy,
         held_out=held_out,
         held_out_frac=job.held_out_frac,
         method=job.method,
@@ -103,8 +130,16 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
         seed=job.seed,
         **_caps(job),
     )
+    if cells := [part.cells for part in (agent, reward) if hasattr(part, "cells")]:
+        run = replace(
+            run,
+            world=replace(run.world, resources=cells),
+            identity={**run.identity, "--run-cmd": getattr(agent, "identity", None)},
+            plan=f"{run.plan}\n{cells[0].sandbox.describe()}",
+        )
     gold = f"gold {job.gold!r}" if job.gold else "no gold"
-    say(f"{counted(len(tasks), 'row')}: prompt {job.prompt!r}, {gold}, scorer {job.score!r}.")
+    scoring = job.score or job.score_cmd
+    say(f"{counted(len(tasks), 'row')}: prompt {job.prompt!r}, {gold}, scorer {scoring!r}.")
     if job.model is None:
         say(f"No --model was given, so this uses the small local model {spec}.")
     if load:
@@ -114,7 +149,32 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, LLMAge
         for name in ("data", "held_out")
         if (path := getattr(job, name))
     }
-    return replace(run, command=asdict(job) | paths), agent
+    opened = {
+        k: [str(Path(p).expanduser().resolve()) for p in getattr(job, k)]
+        for k in ("allow_read", "allow_write")
+    }
+    return replace(run, command=asdict(job) | paths | opened | {"resumed": True}), agent
+
+
+def _parts(
+    job: Job, tasks: list[Task], model: Model, author: Model, run_dir: Path
+) -> tuple[Strategy, Any, Scorer]:
+    """The strategy, the agent and the reward."""
+    propose = reflector(author, goal=job.goal, examples=job.examples)
+    options = {"model": author, "rubric": job.goal} if job.score == "judge" else {}
+    if job.is_folder and not (job.run_cmd or isinstance(model, CodingAgent)):
+        if any(attachments(task, Path(job.data).parent) for task in tasks):
+            raise InputError("A plain model cannot open the files that tasks name. Add --run-cmd.")
+        say("With no --run-cmd, the folder's texts are sent as one prompt, and no script runs.")
+    return (
+        folders.tree_of(job, tasks, run_dir)
+        if job.is_folder
+        else SingleSlot(job.start, protect=job.protect),
+        folders.runner_of(job, run_dir, propose)
+        if job.run_cmd
+        else LLMAgent(model, propose=propose),
+        folders.scorer_of(job, run_dir) if job.score_cmd else scorer(str(job.score), **options),
+    )
 
 
 def _caps(job: Job) -> dict[str, Any]:
@@ -157,7 +217,8 @@ def _load(job: Job, model: Model, author: Model, run: Run) -> None:
     for each in (model, author):
         if isinstance(each, LocalModel):
             each.load()
-    if isinstance(model, LocalModel) and job.score == "exact" and job.reply_tokens is None:
+    labels = job.score == "exact" and job.reply_tokens is None and not job.run_cmd
+    if isinstance(model, LocalModel) and labels:
         # A longer reply cannot match, and on a CPU rambling would take most of the run's time.
         answers = {task.gold_text for task in run.split.unsealed}
         model.max_tokens = max(map(model.count_tokens, answers)) + SPARE_TOKENS

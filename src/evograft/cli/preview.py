@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from statistics import fmean
+from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.cli.output import put, put_json
@@ -27,10 +28,12 @@ ASSUMED = (
 )
 
 
-def preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
+def preview(run: Run, agent: Any, as_json: bool) -> None:
     author, tasks = run.world.models[ROLE], run.split.unsealed[:SAMPLE]
     answer = fmean(len(task.gold_text) or REMARK_CHARS for task in tasks)
-    rollout = request_of(agent.model, fmean(len(_prompt(run, agent, t)) for t in tasks), answer)
+    model = getattr(agent, "model", None)  # what a command spends inside is not ours to see
+    sent = fmean(len(_prompt(run, agent, task)) for task in tasks)
+    rollout = request_of(model, sent, answer) if model else Spend(calls=1)
     if isinstance(run.world.reward, Judge):
         graded = len(PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
         rollout = rollout.plus(request_of(author, graded, REMARK_CHARS))
@@ -41,13 +44,13 @@ def preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
     if not priced:
         rollout, proposal = rollout._replace(cost=0), proposal._replace(cost=0)
     prompt = _prompt(run, agent, tasks[0])
-    hold = Spend(*map(max, _worst(author, reflection), _worst(agent.model, prompt)))
+    hold = Spend(*map(max, _worst(author, reflection), _worst(model or author, prompt)))
     bought = purchase(run.split, run.limits, rollout, proposal, hold)
     items = {
         name: {"calls": round(calls), "tokens": round(tokens), "cost": cost if priced else None}
         for name, (calls, tokens, cost) in _items(bought, rollout, proposal).items()
     }
-    plan = plan_of(run.split, run.limits, bought)
+    plan = run.plan.replace(plan_of(run.split, run.limits), plan_of(run.split, run.limits, bought))
     if as_json:
         put_json({"plan": plan, "limits": run.limits, "estimate": items, "prompt": prompt})
         return
@@ -59,7 +62,9 @@ def preview(run: Run, agent: LLMAgent, as_json: bool) -> None:
     put(f"No call was made. A first prompt:\n\n{prompt}")
 
 
-def _prompt(run: Run, agent: LLMAgent, task: Task) -> str:
+def _prompt(run: Run, agent: Any, task: Task) -> str:
+    if not isinstance(agent, LLMAgent):
+        return task.prompt
     return "\n\n".join(each["content"] for each in agent.messages(run.render(run.start), task))
 
 

@@ -1,9 +1,14 @@
-"""Patterns for the files of a folder."""
+"""The names of the files of a folder."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+
+from evograft.core.errors import Rejected
+
+_NEW_NAME = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,9}", re.ASCII)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -13,3 +18,10 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
         if fnmatchcase(f"/{name}/", f"*/{bare}/*"):
             return True
     return False
+
+
+def check_new_file(name: str, existing: Iterable[str]) -> None:
+    """It must lie inside, be no hidden file, and clash with nothing even if case is ignored."""
+    own, others = f"{name.lower()}/", (f"{each.lower()}/" for each in existing if each != name)
+    if not _NEW_NAME.fullmatch(name) or any(o.startswith(own) or own.startswith(o) for o in others):
+        raise Rejected("bad_path", f"{name!r} cannot be the name of a new file")

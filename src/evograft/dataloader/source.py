@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.paths import matches
 from evograft.dataloader.files import read_text
@@ -16,7 +18,8 @@ from evograft.dataloader.files import read_text
 HOUR = 3600
 MAX_FILES = 2_000
 MAX_BYTES = 200_000_000
-_LITTER = ("__pycache__", "node_modules", "openevolve_output")
+_LITTER = ("__pycache__", "node_modules", "openevolve_output", ".DS_Store", ".*_cache", ".*.swp")
+_PRIVATE = (".env*", ".git", ".hg", ".evograft", ".ssh", ".aws", ".netrc", ".npmrc", ".pypirc")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Source:
     files: Mapping[str, tuple[bytes, int]] = field(default_factory=dict)
     path: Path | None = None
     frozen: Sequence[str] = ()
+
+    @property
+    def carried(self) -> list[str]:
+        return [name for name in self.files if name not in self.texts]
+
+    @property
+    def carried_digest(self) -> str:
+        return digest([(n, hashlib.sha256(self.files[n][0]).hexdigest()) for n in self.carried])
 
     def as_it_was(self, texts: Mapping[str, str]) -> Source:
         files = {
@@ -46,8 +57,8 @@ class Source:
 
         Changed files are the newest and binaries the oldest, so that `make` builds them again.
         """
-        for name in dict.fromkeys([*self.files, *texts]):
-            data, mode = self.files.get(name, (None, 0o644))
+        for name in dict.fromkeys([*self.carried, *texts]):
+            data, mode = self.files.get(name) or (None, mode_for(texts[name]))
             if data is None or texts.get(name) != self.texts.get(name):
                 data, age = texts[name].encode(errors="replace"), 0
             else:
@@ -55,6 +66,10 @@ class Source:
             file = target / name if self.is_folder else target
             file.parent.mkdir(parents=True, exist_ok=True)
             write_file(file, data, mode, age=age if self.is_folder else 0)
+
+
+def mode_for(text: str) -> int:
+    return 0o755 if text.startswith("#!") else 0o644
 
 
 def write_file(file: Path, data: bytes, mode: int, *, age: float) -> None:
@@ -88,14 +103,14 @@ def read_source(path: Path, frozen: Sequence[str], apart: Sequence[Path]) -> Sou
     root, size = path.resolve(), 0
     texts: dict[str, str] = {}
     files: dict[str, tuple[bytes, int]] = {}
-    for file in files_under(root, apart):
+    for file in files_under(root, apart, hidden=True):
         if len(files) == MAX_FILES or (size := size + file.stat().st_size) > MAX_BYTES:
             raise InputError(
                 f"{path} is past the limit of {MAX_FILES:,} files or {MAX_BYTES:,} bytes. "
                 "Keep data beside the evaluator, and name only the program's folder."
             )
         files[name := file.relative_to(root).as_posix()] = _held(file)
-        if not matches(name, frozen) and not file.is_symlink():
+        if not matches(name, [*frozen, ".*"]) and not file.is_symlink():
             with suppress(InputError):  # it is not text
                 texts[name] = read_text(file)
     for pattern in frozen:
@@ -106,14 +121,15 @@ def read_source(path: Path, frozen: Sequence[str], apart: Sequence[Path]) -> Sou
     return Source(root.name, True, texts, files, root, frozen)
 
 
-def files_under(root: Path, apart: Sequence[Path]) -> Iterator[Path]:
-    """Nearest first, less hidden files, environments, caches and run folders."""
+def files_under(root: Path, apart: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
+    """Nearest first, less environments, caches, run folders and the files that hold keys."""
+    skipped = [*_LITTER, *(_PRIVATE if hidden else [".*"])]
     left_out = {path.resolve() for path in apart}
     folders = [root]
     for folder in folders:
         with suppress(PermissionError):
             for entry in sorted(folder.iterdir()):
-                if entry.name.startswith(".") or entry.name in _LITTER or entry in left_out:
+                if matches(entry.name, skipped) or entry in left_out:
                     continue
                 if entry.is_file():
                     yield entry

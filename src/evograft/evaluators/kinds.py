@@ -49,7 +49,7 @@ def kind_of(evaluator: Any, start: Path | None, base: Path) -> Kind:
     if isinstance(evaluator, os.PathLike):
         evaluator = [os.fspath(evaluator)]
     elif isinstance(evaluator, str):
-        evaluator = [evaluator] if os.path.isfile(base / evaluator) else _words(evaluator)
+        evaluator = [evaluator] if os.path.isfile(base / evaluator) else command_words(evaluator)
     parts = [*evaluator] if isinstance(evaluator, list | tuple) else [evaluator]
     if parts and all(map(callable, parts)):
         return _functions(parts)
@@ -98,14 +98,15 @@ def _functions(functions: list[Callable[..., Any]]) -> Kind:
     return Kind("function", file.parent, files, trial, lambda *_: stages)
 
 
-def _words(command: str) -> list[str]:
+def command_words(command: str) -> list[str]:
+    _refuse_secret(redact(command) != command, "The command")
     try:
         words = shlex.split(command)
     except ValueError as error:
-        raise InputError(f"The evaluator's command cannot be read: {error}.") from None
+        raise InputError(f"The command cannot be read: {error}.") from None
     if operator := next((word for word in words if word in ("|", "&&", "||", ">", "<", ";")), ""):
         raise InputError(
-            f"The evaluator's command has a {operator}, but runs with no shell. Put it in a script."
+            f"The command has a {operator}, but runs with no shell. Put it in a script."
         )
     return words
 

@@ -81,8 +81,11 @@ def _record(entry: Entry) -> bytes:
 def _commit(texts: Mapping[str, str], message: str, time: float) -> bytes:
     parts = [b"commit %s\ncommitter evograft <> %d +0000\n" % (_DEV, time), _data(message + "\n")]
     parts.append(b"deleteall\n")
+    folders = {key[:at] for key in texts for at, sign in enumerate(key) if sign == "/"}
+    nested = folders.isdisjoint(texts)
     for key, text in texts.items():
-        parts += [b"M 100644 inline %s\n" % _file_name(key), _data(text)]
+        names = key.split("/") if nested and all(key.split("/")) else [key]
+        parts += [b"M 100644 inline %s\n" % b"/".join(map(_file_name, names)), _data(text)]
     return b"".join(parts) + b"\n"
 
 

@@ -16,6 +16,7 @@ from evograft.operators.reflect import ROLE
 from evograft.operators.reflector import Reflector
 from evograft.search.edit_search import EditSearch
 from evograft.search.policies import OnOverlap, Policies
+from evograft.strategies import FileTree
 
 
 def assemble(problem: Problem) -> Parts:
@@ -27,7 +28,8 @@ def assemble(problem: Problem) -> Parts:
     models: dict[str, Any] = {}
     authors: dict[str, Operator] = {"propose": Propose(strategy)}
     if isinstance(propose, Reflector):
-        authors = propose.operators([*start][-1] if start else "notes", problem.tasks)
+        home = [*start][-1] if start else "notes"
+        authors = propose.operators(home, problem.tasks, isinstance(strategy, FileTree))
         models[ROLE] = propose.model
         chosen.setdefault("fusion", ModelFusion(propose.model))
     policies = Policies.of(chosen)

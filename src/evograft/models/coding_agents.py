@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import time
 from abc import abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, Self
 
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
@@ -50,6 +51,12 @@ class CodingAgent(Model):
         self._command += [f"--model={model}"] if model else []
         self._timeout = check_timeout(timeout)
         self._price = check_price(price)
+        self._folder: Path | None = None
+
+    def working_in(self, folder: Path) -> Self:
+        """The same agent, started in this folder rather than in an empty one."""
+        (moved := copy.copy(self))._folder = folder
+        return moved
 
     def send(self, request: Request) -> Reply:
         if request.tools:
@@ -83,7 +90,7 @@ class CodingAgent(Model):
             streams: dict[str, Any] = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
             try:
                 child = subprocess.Popen(
-                    self._command, cwd=scratch, start_new_session=True, **streams
+                    self._command, cwd=self._folder or scratch, start_new_session=True, **streams
                 )
             except OSError as error:
                 raise ProviderError(f"{self.name} could not start: {error}", "fatal") from None

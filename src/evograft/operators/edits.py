@@ -13,7 +13,9 @@ from evograft.operators.placing import with_line
 
 LONGEST_REPLY = 50_000  # characters
 LONGEST_BARE = 400  # past this, untagged text is an essay rather than a rule
-_EDIT = re.compile(r"""<(add|remove|replace)(?:\s+part=["']?([^"'<>\n]{1,200})["']?)?\s*>""")
+_EDIT = re.compile(
+    r"""<(add|remove|replace|delete)(?:\s+part=["']?([^"'<>\n]{1,200})["']?)?\s*/?>"""
+)
 _FENCE = re.compile(r"^(`{3,})[^`\n]*\n", re.MULTILINE)
 _CHATTER = re.compile(
     r"(sure|certainly|of course|okay|ok|yes|hello|hi|thanks|thank you|sorry|happy to|glad to"
@@ -22,25 +24,30 @@ _CHATTER = re.compile(
 )
 
 
-def read_edits(artifact: Artifact, reply: str, home: str) -> Diff:
-    """`home` is the key that an addition goes to if it names none."""
+def read_edits(artifact: Artifact, reply: str, home: str, files: bool = False) -> Diff:
+    """`home` is the key that an addition goes to if it names none. `files` can come and go."""
     reply = split_reasoning(reply)[0].replace("\r\n", "\n").strip()
     if len(reply) > LONGEST_REPLY:
         raise Rejected("too_long", f"the reply is over {LONGEST_REPLY:,} characters")
     texts, position = dict(artifact), 0
     while found := _EDIT.search(reply, position):
         kind, part = found[1], (found[2] or "").strip()
-        end = reply.find(f"</{kind}>", found.end())
+        end = found.end() if kind == "delete" else reply.find(f"</{kind}>", found.end())
         if end < 0:
             raise Rejected("unreadable", f"<{kind}> is never closed")
-        _apply(texts, kind, part, reply[found.end() : end], home)
+        if kind == "delete":
+            if not files or texts.pop(part, None) is None:
+                raise Rejected("unreadable", f"there is no file {part!r} to delete")
+        elif files and kind == "add" and part and part not in texts:
+            texts[part] = reply[found.end() : end].strip("\n") + "\n"
+        else:
+            _apply(texts, kind, part, reply[found.end() : end], home)
         position = end
     why = tagged(reply, "why") or ""
     if not position:
         texts[home] = _untagged(texts.get(home, ""), re.sub(r"(?s)^<why>.*?</why>\s*", "", reply))
-    return Diff(
-        {k: text for k, text in texts.items() if text != artifact.get(k)}, one_line(why, 400)
-    )
+    changed = {k: texts.get(k) for k in {**artifact, **texts} if texts.get(k) != artifact.get(k)}
+    return Diff(changed, one_line(why, 400))
 
 
 def tagged(text: str, tag: str) -> str | None:

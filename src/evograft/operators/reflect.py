@@ -34,22 +34,38 @@ that you quote exactly, in one of these forms:
 <replace><old>...</old><new>...</new></replace>
 <remove>...</remove>"""
 _PARTS = 'To add to a particular part, write <add part="its name">.'
+_FILES = (
+    "The parts are the files of a folder. Adding to a name that is new makes that file, and "
+    '<delete part="its name"/> deletes one. Keep front matter valid.'
+)
+FOLDER_CHARS = 60_000  # shown in all, beside the file that is read first
 _REPAIR = "That could not be used: {detail}. Reply again, with one <add>, <replace> or <remove>."
 
 
 def reflection_prompt(
-    artifact: Artifact, cases: Sequence[tuple[Task, Rollout]], rejected: Sequence[str], goal: str
+    artifact: Artifact,
+    cases: Sequence[tuple[Task, Rollout]],
+    rejected: Sequence[str],
+    goal: str,
+    home: str | None = None,
 ) -> str:
-    """What changes least comes first, so that servers can reuse their cache."""
-    several = len(artifact) > 1
+    """What changes least comes first, so that servers can reuse their cache.
+
+    `home` is given for a folder, whose other files are cut if they are long.
+    """
+    several = len(artifact) > 1 or home is not None
+    share = max(SHOWN_CHARS // 4, FOLDER_CHARS // max(1, len(artifact)))
     sections = [_OPENING, goal and f"What the assistant is for: {goal}"]
     for key, text in artifact.items():
         name = f' part="{key}"' if several else ""
+        if home not in (None, key) and artifact.size > FOLDER_CHARS:
+            text = trimmed(text, share)
         sections.append(f"<instructions{name}>\n{text}\n</instructions>")
     sections += [_case(task, rollout) for task, rollout in cases]
     if rejected:
         sections.append("\n- ".join(["These were tried and turned down:", *rejected]))
     sections.append(f"{_CLOSING}\n{_PARTS}" if several else _CLOSING)
+    sections.append(_FILES if home is not None else "")
     return "\n\n".join(filter(None, sections))
 
 
@@ -83,19 +99,23 @@ def whole_text(reply: Reply) -> str:
 class Reflect:
     home: str  # the key that takes an addition when nothing names another
     goal: str = ""
+    files: bool = False
 
     async def __call__(self, step: Step, context: Context) -> Outcome:
         cases = [(context.tasks[rollout.task], rollout) for rollout in step.evidence]
-        prompt = reflection_prompt(step.artifact, cases, step.inputs.get("rejected", ()), self.goal)
+        rejected, first = step.inputs.get("rejected", ()), self.home if self.files else None
+        prompt = reflection_prompt(step.artifact, cases, rejected, self.goal, first)
         home = part_blamed(step.evidence[0], step.artifact, self.home)
         messages: list[Message] = [{"role": "user", "content": prompt}]
         text = whole_text(await context.model(ROLE, messages))
         try:
-            diff = read_edits(step.artifact, text, home)
+            diff = read_edits(step.artifact, text, home, self.files)
         except Rejected as fault:
             messages.append({"role": "assistant", "content": trimmed(text, SHOWN_CHARS) or "..."})
             messages.append({"role": "user", "content": _REPAIR.format(detail=fault.detail)})
-            diff = read_edits(step.artifact, whole_text(await context.model(ROLE, messages)), home)
+            diff = read_edits(
+                step.artifact, whole_text(await context.model(ROLE, messages)), home, self.files
+            )
         refuse_copied_answers(step.artifact, diff, [task for task, _ in cases])
         shown = tuple(rollout.task for rollout in step.evidence)
         return Outcome(diff=replace(diff, base=step.artifact.id, tasks=shown))

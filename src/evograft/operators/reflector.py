@@ -21,8 +21,8 @@ class Reflector:
     goal: str = ""
     examples: bool = True
 
-    def operators(self, home: str, tasks: Sequence[Task]) -> dict[str, Operator]:
-        operators: dict[str, Operator] = {"reflect": Reflect(home, self.goal)}
+    def operators(self, home: str, tasks: Sequence[Task], files: bool) -> dict[str, Operator]:
+        operators: dict[str, Operator] = {"reflect": Reflect(home, self.goal, files)}
         if self.examples and any(map(worked_answer, tasks)):
             operators["example"] = Example(home)
         return operators

@@ -152,6 +152,9 @@ def _example(found: list[Change]) -> tuple[str, str] | None:
 
 
 def _summary(found: list[Change]) -> str:
+    if len(keys := dict.fromkeys(change.key for change in found)) > 1:
+        each = (f"{key}: {_summary([c for c in found if c.key == key])}" for key in keys)
+        return one_line("; ".join(each), 300)
     if example := _example(found):
         return 'Add the example "{}" -> "{}"'.format(*(one_line(side, 60) for side in example))
     added = one_line(" ".join(line for change in found for line in change.added), 100)

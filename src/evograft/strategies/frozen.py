@@ -15,7 +15,11 @@ MAX_CHARS = 1_000_000
 
 class Frozen:
     def __init__(
-        self, start: Mapping[str, str], protect: str | Iterable[str], max_chars: int | None
+        self,
+        start: Mapping[str, str],
+        protect: str | Iterable[str],
+        max_chars: int | None,
+        placeholders: bool = True,
     ) -> None:
         for key, text in start.items():
             if not isinstance(key, str) or not key or not isinstance(text, str):
@@ -35,6 +39,7 @@ class Frozen:
             (key, found.group()): "placeholder_lost"
             for key, text in start.items()
             for found in PLACEHOLDER.finditer(text)
+            if placeholders
         }
         pieces = [protect] if isinstance(protect, str) else [*protect]
         self.settings = f"max_chars={max_chars}, protect={sorted(pieces)}"

@@ -86,12 +86,20 @@ class Cell:
             said = log.read_text(errors="replace").strip() if log.exists() else ""
             raise RunStopped(f"The sandbox could not start. {said}") from None
 
-    def run(self, work: Sequence[str] | bytes, deadline: float = math.inf) -> Ended:
+    def run(
+        self,
+        work: Sequence[str] | bytes,
+        deadline: float = math.inf,
+        *,
+        folder: Path | None = None,
+        stdin: str = "",
+    ) -> Ended:
         """Runs a command, or a pickled function of no arguments, whose text is the `reply`."""
         box = self._sandbox
         order = {
             "work": work if isinstance(work, bytes) else [*work],
-            "folder": str(self.inside),
+            "folder": str(folder or self.inside),
+            "stdin": stdin.encode(errors="replace"),
             "timeout": min(box.timeout, deadline - time.monotonic()),
             "memory": box.memory_mb * MB,
             "output": box.output_mb * MB,

@@ -18,6 +18,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from contextlib import suppress
@@ -104,6 +105,11 @@ def _work(order: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
         os.dup2(out, 1)
         os.dup2(err, 2)
         os.chdir(order["folder"])
+        if order["stdin"]:  # from a file, since a pipe would fill up if the job did not read it
+            with tempfile.TemporaryFile() as given:
+                given.write(order["stdin"])
+                given.seek(0)
+                os.dup2(given.fileno(), 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, MAX_FILE_BYTES)):
             with suppress(ValueError):  # it is lower already

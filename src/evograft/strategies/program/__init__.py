@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected, check_number
-from evograft.core.paths import matches
+from evograft.core.paths import check_new_file, matches
 from evograft.core.reasoning import split_reasoning
 from evograft.core.text import listed
 from evograft.strategies.frozen import DEFAULT_GROWTH, MAX_CHARS
 from evograft.strategies.program.blocks import frozen_lines, is_marked, keep_frozen
 from evograft.strategies.program.replies import edited, remark
-
-_NEW_NAME = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,9}", re.ASCII)
 
 
 class Program:
@@ -98,9 +95,4 @@ class Program:
     def _check_new(self, file: str, artifact: Artifact) -> None:
         if self.enforced or not self.is_folder:
             raise Rejected("frozen_text", f"no file may be added, and there is no {file!r}")
-        # Some file systems ignore letter case.
-        own, others = f"{file.lower()}/", (f"{n.lower()}/" for n in artifact if n != file)
-        if not _NEW_NAME.fullmatch(file) or any(
-            other.startswith(own) or own.startswith(other) for other in others
-        ):
-            raise Rejected("bad_path", f"{file!r} cannot be the name of a new file")
+        check_new_file(file, artifact)

@@ -1,0 +1,62 @@
+"""The parts of `evograft evolve` that --start FOLDER, --run-cmd and --score-cmd ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from evograft.cli.config import NAME
+from evograft.core.task import Task
+from evograft.dataloader.attachments import attachments
+from evograft.engine.stored import read_run
+from evograft.evaluators.commands import Command, RunCommand, ScoreCommand
+from evograft.executors.sandbox.settings import Sandbox
+from evograft.strategies.tree import FileTree
+
+if TYPE_CHECKING:
+    from evograft.cli.job import Job
+
+
+def tree_of(job: Job, tasks: Sequence[Task], run_dir: Path) -> FileTree:
+    """What holds answers or does the scoring is no part of it, even if it lies in the folder."""
+    folder, base = Path(job.start), Path(job.data).resolve().parent
+    attached = [path for task in tasks for path in attachments(task, base).values()]
+    scoring = Command(job.score_cmd, Path(job.base)).files if job.score_cmd else []
+    return FileTree(
+        folder,
+        frozen=job.frozen,
+        exclude=[*_answers(job, run_dir), *attached, *scoring, folder / NAME],
+        task_files=base,
+        protect=job.protect,
+        _recorded=read_run(run_dir).start if job.resumed else None,
+    )
+
+
+def runner_of(job: Job, run_dir: Path, propose: Any) -> RunCommand:
+    folder = Path(job.start) if job.is_folder else None
+    command = Command(str(job.run_cmd), Path(job.base), folder)
+    # With the original out of sight, nothing can read it in place of the copy by mistake.
+    hidden = [*_answers(job, run_dir), *filter(None, [folder])]
+    cells = command.cells(_sandbox(job), (), hidden)
+    return RunCommand(command, cells, Path(job.start_file or "prompt.txt").name, propose)
+
+
+def scorer_of(job: Job, run_dir: Path) -> ScoreCommand:
+    command = Command(str(job.score_cmd), base := Path(job.base))
+    return ScoreCommand(command, command.cells(_sandbox(job), [base], [run_dir]), base)
+
+
+def _answers(job: Job, run_dir: Path) -> list[Path]:
+    return [Path(path).resolve() for path in (job.data, job.held_out, run_dir) if path]
+
+
+def _sandbox(job: Job) -> Sandbox:
+    given: dict[str, Any] = {"level": job.sandbox, "timeout": job.timeout, "memory_mb": job.memory}
+    return Sandbox(
+        **{name: value for name, value in given.items() if value is not None},
+        read=job.allow_read,
+        write=job.allow_write,
+        network=job.allow_network,
+        env=job.pass_env,
+    )

@@ -1,0 +1,79 @@
+"""The files that a row names in its `files` column."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from evograft.core.artifact import digest
+from evograft.core.errors import InputError
+from evograft.core.task import Task
+from evograft.core.text import one_line
+from evograft.dataloader.source import MAX_BYTES, files_under
+
+COLUMN = "files"
+MAX_NAMED = 1_000
+
+
+def attachments(task: Task, base: Path) -> dict[str, Path]:
+    """Each file or folder, under the relative name that it has in the task's copy."""
+    cell = next((v for k, v in task.fields.items() if str(k).strip().lower() == COLUMN), None)
+    found = {}
+    for written in _names(cell, base):
+        name = PurePosixPath(written.replace("\\", "/"))
+        if not _exists(path := base / name):
+            raise InputError(
+                f"The task {one_line(task.prompt)!r} names the file {one_line(written)!r}, "
+                f"which is not in {base}."
+            )
+        plain = not name.is_absolute() and ".." not in name.parts
+        found[str(name) if plain else name.name] = path.resolve()
+    return found
+
+
+def _names(cell: object, base: Path) -> list[str]:
+    if isinstance(cell, str):
+        text = cell.strip()
+        cell = [text] if text and _exists(base / text) else re.split(r"[;,\n]", text)
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(text) if text.startswith("[") else cell
+    if not isinstance(cell, list | tuple | None) or len(cell or ()) > MAX_NAMED:
+        raise InputError(f"The column {COLUMN!r} must list up to {MAX_NAMED:,} names of files.")
+    return [name for each in cell or () if (name := str(each).strip())]
+
+
+def _exists(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return path.is_file() or path.is_dir()
+    return False
+
+
+def _files(path: Path) -> Iterable[Path]:
+    return files_under(path, ()) if path.is_dir() else [path]
+
+
+def attach(named: Mapping[str, Path], folder: Path) -> None:
+    for name, path in named.items():
+        for file in _files(path):
+            (target := folder / name / file.relative_to(path)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            target.unlink(missing_ok=True)  # an edit may have added a file of this name
+            shutil.copy(file, target)
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    hashes = []
+    for path in paths:
+        size = 0
+        for file in _files(path):
+            if (size := size + file.stat().st_size) > MAX_BYTES:
+                raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes for a task.")
+            with file.open("rb") as stream:
+                hashes.append(hashlib.file_digest(stream, "sha256").hexdigest())
+    return digest(hashes)

@@ -1,0 +1,69 @@
+"""The rules of the Agent Skills format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+from unicodedata import normalize
+
+SKILL = "SKILL.md"
+_LONGEST = {
+    "name": 64,
+    "description": 1024,
+    "license": None,
+    "compatibility": 500,
+    "allowed-tools": None,
+}
+_FRONT = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*(\n|\Z)", re.DOTALL)
+_NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
+
+
+def front_matter(text: str) -> dict[str, Any] | None:
+    """None unless it is the plain YAML that the format's reference validator reads."""
+    found = _FRONT.match(text)
+    return _parsed(found[1]) if found and "---" not in found[1] else None
+
+
+@lru_cache(maxsize=256)
+def _parsed(block: str) -> dict[str, Any] | None:
+    import yaml
+
+    class Plain(yaml.BaseLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            if len(mapping := super().construct_mapping(node, deep)) < len(node.value):
+                raise yaml.YAMLError("a key is repeated")
+            return mapping
+
+    fancy = yaml.FlowMappingStartToken, yaml.FlowSequenceStartToken, yaml.AnchorToken, yaml.TagToken
+    try:
+        if any(isinstance(token, fancy) for token in yaml.scan(block, Plain)):
+            return None
+        fields = yaml.load(block, Plain)
+    except (yaml.YAMLError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
+
+
+def faults(text: str, folder: str) -> Iterator[str]:
+    """How a SKILL.md in a folder of this name breaks the rules."""
+    if (fields := front_matter(text)) is None:
+        yield "it must open with plain YAML between two lines of ---"
+        return
+    for key, value in fields.items():
+        if key == "metadata":
+            if not isinstance(value, dict) or not all(isinstance(v, str) for v in value.values()):
+                yield "metadata must map names to texts"
+        elif key not in _LONGEST:
+            yield f"{key} is not a field of a skill"
+        elif not isinstance(value, str) or not value.strip():
+            yield f"{key} must be text"
+        elif (most := _LONGEST[key]) and len(value) > most:
+            yield f"{key} is limited to {most} characters"
+    yield from (f"{key} is missing" for key in ("name", "description") if key not in fields)
+    name = normalize("NFKC", str(fields.get("name", "")).strip())
+    if not _NAME.fullmatch(name) or name != name.lower():
+        yield "name takes lower-case letters, digits and single hyphens"
+    if name != normalize("NFKC", folder):
+        yield f"name must be that of its folder, {folder}"

@@ -1,0 +1,147 @@
+"""The strategy for a folder, such as a skill."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.errors import InputError, Rejected
+from evograft.core.paths import check_new_file, matches
+from evograft.core.task import Task
+from evograft.core.text import listed
+from evograft.dataloader.attachments import attach, attachments, fingerprint
+from evograft.dataloader.source import Files, Source, read_source
+from evograft.strategies.frozen import Frozen
+from evograft.strategies.program.replies import edited
+from evograft.strategies.skills import SKILL, faults, front_matter
+
+_HOMES = (SKILL, "AGENTS.md", "CLAUDE.md")
+SKILL_FOLDERS = {"claude": ".claude/skills", "codex": ".agents/skills"}
+"""Where each coding agent looks for skills, by its command's name."""
+Location = str | os.PathLike[str]
+
+
+class Tree(Files):
+    """One version of the folder: its editable texts, by file name."""
+
+    def __init__(self, source: Source, texts: Mapping[str, str], task_files: Path) -> None:
+        super().__init__(source, texts)
+        self._task_files = task_files
+
+    def stage(self, scratch: Path, task: Task, agent: str = "") -> Path:
+        """Writes a copy under `scratch`, with the task's files. Returns the folder to work in."""
+        work = home = scratch / self._source.name
+        if agent in SKILL_FOLDERS and SKILL in self._source.files:
+            work = scratch / "work"
+            home = work / SKILL_FOLDERS[agent] / self._source.name
+        home.mkdir(parents=True)
+        self._source.stage(self, home)
+        attach(attachments(task, self._task_files), work)
+        return work
+
+    @contextmanager
+    def staged(self, task: Task, agent: str = "") -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True) as scratch:
+            yield self.stage(Path(scratch), task, agent)
+
+
+class FileTree:
+    """A folder. `run` receives the path of a fresh copy, with any files that the task names.
+
+    `propose` receives a mapping of file name to text, and returns a mapping of the files that it
+    changes, with None for one to delete. Files that match `frozen` go with every copy but are
+    neither shown nor edited, and the paths in `exclude` are left out. The names in a task's `files`
+    column are relative to `task_files`.
+    """
+
+    def __init__(
+        self,
+        folder: Location,
+        *,
+        frozen: Iterable[str] = (),
+        exclude: Iterable[Location] = (),
+        task_files: Location = ".",
+        protect: str | Iterable[str] = (),
+        max_chars: int | None = None,
+        _recorded: Artifact | None = None,
+    ) -> None:
+        if not (path := Path(folder).expanduser()).is_dir():
+            raise InputError(f"FileTree takes a folder, and {folder} is not one.")
+        source = read_source(path, listed(frozen), [*map(Path, listed(exclude))])
+        self._source = source if _recorded is None else source.as_it_was(_recorded)
+        self._task_files = Path(task_files).resolve()
+        self._frozen = Frozen(self._source.texts, protect, max_chars, placeholders=False)
+        self.identity = f"FileTree({self._frozen.settings}, others={self._source.carried_digest})"
+
+    def initial(self) -> Mapping[str, str]:
+        """The file that an agent reads first comes last, where text that names no file goes."""
+
+        def claim(name: str) -> tuple[bool, bool, int]:
+            return PurePosixPath(name).name in _HOMES, name.endswith(".md"), -name.count("/")
+
+        return {name: self._source.texts[name] for name in sorted(self._source.texts, key=claim)}
+
+    def render(self, artifact: Artifact) -> Tree:
+        return Tree(self._source, artifact, self._task_files)
+
+    def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
+        if isinstance(reply, str):
+            return Diff(edited(artifact, reply, folder=True))
+        if not isinstance(reply, Mapping) or not all(
+            isinstance(name, str) and isinstance(text, str | None) for name, text in reply.items()
+        ):
+            raise Rejected("unreadable", "a mapping of file names to texts was due")
+        return Diff(dict(reply))
+
+    def check(self, artifact: Artifact) -> None:
+        source = self._source
+        self._frozen.check(artifact)
+        for name in sorted({*artifact, *source.texts}):
+            if (text := artifact.get(name)) == (old := source.texts.get(name)):
+                continue
+            if matches(name, source.frozen) or (old is None and name in source.files):
+                raise Rejected("frozen_file", f"{name} is frozen")
+            if old is None:
+                check_new_file(name, [*artifact, *source.carried])
+            if PurePosixPath(name).name == SKILL:
+                _check_skill(name, PurePosixPath(source.name, name).parent.name, old, text)
+
+    def check_tasks(self, tasks: Iterable[Task]) -> str:
+        """Refuses files that are missing or misplaced. Returns what a resume may not change."""
+        named = {
+            n: path for task in tasks for n, path in attachments(task, self._task_files).items()
+        }
+        root = self._source.path or Path()
+        for name, path in named.items():
+            inside = (str(path.relative_to(root)),) if path.is_relative_to(root) else ()
+            if any(
+                f"{f}/".startswith(f"{n}/") for n in (name, *inside) for f in self._source.files
+            ):
+                raise InputError(
+                    f"A task's file, {name}, is also part of the folder that evolves. "
+                    "Rename or move it, or leave it out with exclude=."
+                )
+        return fingerprint(named.values())
+
+
+def _check_skill(name: str, folder: str, old: str | None, text: str | None) -> None:
+    """Faults that the start has are let be, since agents accept fields of their own."""
+    if text is None:
+        raise Rejected("invalid_skill", f"{name} cannot be deleted")
+    known = [] if old is None else [*faults(old, folder)]
+    for fault in faults(text, folder):
+        if fault not in known:
+            raise Rejected("invalid_skill", f"in {name}, {fault}")
+    before, after = (front_matter(each or "") for each in (old, text))
+    if before is None and old is not None:  # it cannot be compared, so it has to stay
+        if text.split("\n---", 1)[0] != old.split("\n---", 1)[0] and old.startswith("---"):
+            raise Rejected("invalid_skill", f"the front matter of {name} has to stay")
+        return
+    for key in {*(before or {}), *(after or {})} - {"name", "description", "metadata"}:
+        if (before or {}).get(key) != (after or {}).get(key):  # some grant permissions
+            raise Rejected("invalid_skill", f"in {name}, {key} has to stay as it is")
