@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import json
 import os
 from collections import Counter
@@ -12,9 +13,14 @@ from typing import Any
 
 from evograft.core.artifact import Artifact
 from evograft.core.evaluation import Evaluation
+from evograft.core.merge import unified
 from evograft.core.stats import Verdict
 from evograft.core.steps import Decision
+from evograft.core.text import trimmed
+from evograft.engine.wording import harmless, summary
 from evograft.ledger.calls import Usage
+
+NOTEBOOK_CHARS = 10_000  # of any one text
 
 
 def count_outcomes(history: Iterable[Decision]) -> dict[str, int]:
@@ -88,3 +94,19 @@ class Result:
             text = json.dumps(text, indent=2, ensure_ascii=False) + "\n"
         target.write_text(text, encoding="utf-8", newline="")
         return target
+
+    def _repr_html_(self) -> str:
+        """The summary and the diff, as a notebook shows them."""
+
+        def shown(text: str) -> str:
+            return html.escape(trimmed(harmless(text), NOTEBOOK_CHARS))
+
+        # The classes keep a notebook from typesetting what lies between two dollar signs.
+        opening, left = '<div class="tex2jax_ignore mathjax_ignore">', 'style="text-align:left"'
+        rows = "".join(
+            f"<tr><th {left}>{name}</th><td {left}>{shown(value)}</td></tr>"
+            for name, value in [*summary(self), ("Run", str(self.run_dir))]
+        )
+        patch = shown(unified(self.start, self.artifact))
+        diff = f'<pre style="white-space:pre-wrap">{patch}</pre>' if patch else ""
+        return f"{opening}<table>{rows}</table>{diff}</div>"

@@ -1,0 +1,111 @@
+"""A run's figures in words, for the terminal, the report and a notebook alike."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from evograft.core.secrets import redact
+from evograft.core.text import counted, one_line
+from evograft.ledger.calls import Usage
+
+if TYPE_CHECKING:
+    from evograft.engine.result import Result
+
+SHOWN_FRONT = 10
+_VERDICTS = {
+    "improved": "improved",
+    "unclear": "unclear: the interval includes no gain",
+    "worse": "worse than the start",
+    "unchanged": "unchanged: no edit proved itself, so the start is the result",
+}
+_STOPS = {
+    "solved": "every task that was tried passes, so there is no failure to learn from",
+    "stalled": "the proposals were unusable or repeated themselves",
+    "patience": "nothing improved for as long as `patience` allows",
+    "target_reward": "the target was reached",
+    "rounds": "the rounds are done",
+    "iterations": "the iterations are done",
+    "target_score": "the target was reached",
+}
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """Text from a model or a file must not drive a terminal, or reorder what is around it."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], redact(text).replace("\r\n", "\n"))
+
+
+def spend(usage: Usage) -> str:
+    tokens = "tokens unknown" if usage.tokens is None else counted(usage.tokens, "token")
+    cost = "cost unknown" if usage.cost is None else dollars(usage.cost)
+    evaluations = f"{counted(usage.evaluations, 'evaluation')}, " if usage.evaluations else ""
+    time = duration(usage.seconds)
+    return f"{counted(usage.calls, 'call')}, {tokens}, {cost}, {evaluations}{time}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 0.1 or not cost else f"${cost:.4f}"
+
+
+def fates(outcomes: dict[str, int]) -> str:
+    return ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in outcomes.items()) or "none"
+
+
+def why_stopped(reason: str) -> str:
+    return _STOPS.get(reason, f"{reason} is spent")
+
+
+def told_apart(before: float | None, after: float) -> tuple[str, str]:
+    """Two scores, with as many digits as it takes to show that they differ."""
+    if before is None:
+        return "none", f"{after:.6g}"
+    digits = next((n for n in range(6, 18) if f"{before:.{n}g}" != f"{after:.{n}g}"), 6)
+    return f"{before:.{digits}g}", f"{after:.{digits}g}"
+
+
+def summary(result: Result) -> list[tuple[str, str]]:
+    measured = result.gain_interval or result.verdict != "unclear"
+    rows = [("Verdict", _VERDICTS[result.verdict] if measured else "unclear")]
+    before, after, interval = result.baseline_reward, result.final_reward, result.gain_interval
+    if result.sandbox:
+        rows += _program_rows(result)
+    elif before is not None and after is not None and interval is not None:
+        sealed = counted(result.sealed_tasks, "sealed task")
+        rows.append(("Score", f"{before:.3f} -> {after:.3f} on {sealed}"))
+        if result.verdict != "unchanged":
+            span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
+            rows.append(("Gain", f"{after - before:+.3f} ({span})"))
+    stop = why_stopped(result.stop_reason)
+    rows += [("Spend", spend(result.usage)), ("Proposals", fates(result.outcomes()))]
+    return [*rows, ("Stopped", stop), *(("Note", note) for note in result.notes)]
+
+
+def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if final := result.final:
+        before, after = told_apart(result.baseline_reward, final.score)
+        way = "higher" if final.sign > 0 else "lower"
+        times = "" if result.fresh_evaluations == 1 else f", mean of {result.fresh_evaluations}"
+        scores = f"{final.objective} {before} -> {after}"
+        yield "Score", f"{scores} ({way} is better; evaluated afresh{times})"
+        low, high = result.gain_interval or (0, 0)
+        if low < high:
+            yield "Change", f"95% interval {low:+.4g} to {high:+.4g}"
+        if others := {k: v for k, v in final.metrics.items() if k != final.objective}:
+            yield "Metrics", one_line(_metrics(others), 300)
+        for candidate in result.pareto_front[:SHOWN_FRONT]:
+            objectives = {k: v for k, v in candidate.metrics.items() if k in final.objectives}
+            yield "Front", f"#{candidate.number}: {_metrics(objectives)}"
+        if len(result.pareto_front) > SHOWN_FRONT:
+            yield "Front", f"and {len(result.pareto_front) - SHOWN_FRONT} more, in --json"
+    yield "Sandbox", str(result.sandbox)
+
+
+def _metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())
