@@ -1,5 +1,6 @@
 """Takes a run to its end, and says what came of it."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,14 +9,24 @@ from typing import Any
 import click
 
 from evograft.api.blocking import block_on
+from evograft.cli.background import Detached, detached
+from evograft.cli.inspecting import after_result
 from evograft.cli.output import command_line, put, put_diff, put_json, say
 from evograft.cli.progress import showing
 from evograft.cli.wording import result_fields, summary, table
 from evograft.core.errors import EvograftError
 from evograft.core.examples import apart
 from evograft.core.merge import unified
+from evograft.engine.events import Event
 from evograft.engine.result import Result
 from evograft.engine.run import Run, execute
+from evograft.ledger.folder import take_stop_request
+
+GLANCE_EVERY = 0.05  # seconds between looks for a request to stop
+
+
+class _Cancelled(Exception):
+    pass
 
 
 def finish(
@@ -27,11 +38,12 @@ def finish(
     **more: Any,
 ) -> None:
     saved = f"The work so far is saved. To go on: {command_line('resume', run.run_dir)}"
+    background = detached()
     try:
         display = showing(run.limits.max_calls or run.limits.iterations, plan=bool(run.command))
         with nullcontext() if quiet else display as on_event:
-            result = block_on(execute(replace(run, on_event=on_event)))
-    except KeyboardInterrupt:
+            result = block_on(_attended(run, on_event, background))
+    except (KeyboardInterrupt, _Cancelled):
         say(f"Interrupted. {saved}")
         raise click.exceptions.Exit(130) from None
     except EvograftError as error:
@@ -40,22 +52,45 @@ def finish(
         raise
     if export:
         export(result)
+    if background:
+        background.release(run.run_dir)
     if as_json:
         put_json(result_fields(result) | more)
     else:
         _report(result, run.command or {})
 
 
+async def _attended(
+    run: Run, display: Callable[[Event], None] | None, background: Detached | None
+) -> Result:
+    """Executes the run, minding `evograft cancel` and a launcher that waits for it to begin."""
+
+    def on_event(event: Event) -> None:
+        if background:
+            background.notice(event)
+        if display:
+            display(event)
+
+    work = asyncio.ensure_future(execute(replace(run, on_event=on_event)))
+    try:
+        while True:
+            await asyncio.wait([work], timeout=GLANCE_EVERY)
+            if work.done():
+                return work.result()
+            unknown = background and background.is_due() and not background.release(run.run_dir)
+            if unknown or take_stop_request(run.run_dir):
+                raise _Cancelled
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+
+
 def _report(result: Result, command: Any) -> None:
     if patch := unified(result.start, result.artifact):
         put()
         put_diff(patch)
-    target = () if command.get("start_file") else ("--to", "prompt.txt")
-    following = command_line("apply", result.run_dir, *target)
-    if result.verdict in ("unchanged", "worse"):
-        following = command_line("log", result.run_dir, "--all")
     rows = summary(result)
     if not result.sandbox and apart(result.rendered)[1]:
         chat = command_line("show", result.run_dir, "--messages")
         rows.append(("Note", f"The score is for this prompt sent as the chat in: {chat}"))
-    put("\n" + table([*rows, ("Next", following)]))
+    put("\n" + table([*rows, ("Next", after_result(result, command))]))

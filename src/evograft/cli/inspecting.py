@@ -1,7 +1,10 @@
 """The commands that only read a run, finished or not."""
 
 import sys
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -9,9 +12,12 @@ from evograft.cli.output import command_line, json_flag, put, put_diff, put_json
 from evograft.cli.wording import decision_line, fates, result_fields, spend, summary, table
 from evograft.core.merge import unified
 from evograft.core.task import Task
-from evograft.engine.result import count_outcomes
+from evograft.engine.budget import CAPS
+from evograft.engine.result import Result, count_outcomes
 from evograft.engine.stored import Stored, read_run
+from evograft.ledger.folder import LOG
 
+SHOWN_DECISIONS = 3
 SUPERSEDED = "An extension of this run has not finished. This is its last measured result."
 UNCONFIRMED = "This run has not finished. This is its best so far, and it is unconfirmed."
 
@@ -24,19 +30,72 @@ def status(run_dir: Path, as_json: bool) -> None:
     run = read_run(run_dir)
     outcomes = count_outcomes(entry.decision for entry in run.history)
     final = run.result if run.state == "finished" else None
+    log_file = str(run_dir / LOG) if (run_dir / LOG).is_file() else None
+    steps = next_steps(run)
     if as_json:
         known = {"run_dir": str(run_dir), "usage": run.usage, "outcomes": outcomes}
+        known |= {"accepted": accepted(run), "best_score": _best_score(run)}
         last = {"last_result": run.result and result_fields(run.result)}
         facts = result_fields(final) if final else known | last
+        facts |= {"log": log_file, "next": steps}
         put_json({"state": run.state, "fault": run.fault, "limits": run.limits, **facts})
         return
-    rows = [("Spend", spend(run.usage)), ("Proposals", fates(outcomes))]
-    if run.state == "stopped":
-        again = command_line("resume", run_dir) if run.command else "the same Python call again"
-        rows += [("Cause", run.fault or "interrupted"), ("Next", again)]
-    put(table([("State", run.state), *(summary(final) if final else rows)]))
+    rows = summary(final) if final else [*_so_far(run, outcomes)]
+    rows += [("Log", log_file)] if log_file else []
+    put(table([("State", run.state), *rows, *(("Next", step) for step in steps)]))
     if run.result and not final:
         put(f"\n{SUPERSEDED}\n{table(summary(run.result))}")
+
+
+def _so_far(run: Stored, outcomes: dict[str, int]) -> Iterator[tuple[str, str]]:
+    if run.state == "stopped":
+        yield "Cause", run.fault or "interrupted"
+    yield "Spend", spend(run.usage)
+    if used := ", ".join(_shares(run)):
+        yield "Budget", used
+    yield "Proposals", fates(outcomes)
+    if (score := _best_score(run)) is not None:
+        yield "Best", f"{score:.6g}, unconfirmed"
+    decided = [entry for entry in run.history if entry.decision.kind != "proposed"]
+    for entry in decided[-SHOWN_DECISIONS:]:
+        yield time.strftime("%H:%M:%S", time.localtime(entry.time)), decision_line(entry.decision)
+
+
+def _shares(run: Stored) -> Iterator[str]:
+    for name in CAPS:
+        cap, used = getattr(run.limits, name), getattr(run.usage, name.removeprefix("max_"))
+        if cap and used is not None:
+            yield f"{used / cap:.0%} of --{name.replace('_', '-')} {cap:,.12g}"
+    if run.limits.iterations:
+        yield f"--iterations {run.limits.iterations:,}"
+
+
+def _best_score(run: Stored) -> float | None:
+    """A program's. A prompt has no honest score until the sealed tasks are measured."""
+    decisions = (entry.decision for entry in reversed(run.history))
+    leaders = (d for d in decisions if d.kind in ("committed", "reverted") or d.edit is None)
+    return next((each.score for each in leaders if each.score is not None), None)
+
+
+def accepted(run: Stored) -> int:
+    return count_outcomes(entry.decision for entry in run.history).get("committed", 0)
+
+
+def next_steps(run: Stored) -> list[str]:
+    if run.state == "finished" and run.result:
+        return [after_result(run.result, run.command or {})]
+    look = [command_line("diff", run.run_dir)] if run.best != run.start else []
+    if not run.command:
+        return look if run.state == "running" else [*look, "the same Python call again"]
+    verbs = ("status", "cancel") if run.state == "running" else ("resume",)
+    return [*look, *(command_line(verb, run.run_dir) for verb in verbs)]
+
+
+def after_result(result: Result, command: Mapping[str, Any]) -> str:
+    if result.verdict in ("unchanged", "worse"):
+        return command_line("log", result.run_dir, "--all")
+    target = () if command.get("start_file") else ("--to", "prompt.txt")
+    return command_line("apply", result.run_dir, *target)
 
 
 @click.command()

@@ -6,6 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from evograft.cli.background import detachable
 from evograft.cli.config import CONFIG_FLAG, FOLDER, OPENEVOLVE
 from evograft.cli.flags import SPEC, changeable, flag, for_programs
 from evograft.cli.output import PATH, json_flag
@@ -44,6 +45,7 @@ _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], ca
 @flag("secondary-model", "NAME", "Drawn a fifth as often as the first.")
 @flag("log-level -l", "LEVEL", "WARNING or above hides progress.", type=_LOG_LEVELS)
 @json_flag
+@detachable
 def program(
     run_dir: Path | None,
     checkpoint: Path | None,

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from evograft.api.prepare import prepare
+from evograft.cli.background import detachable
 from evograft.cli.config import CONFIG_FLAG
 from evograft.cli.finishing import finish
 from evograft.cli.flags import SPEC, changeable, flag, for_folders, for_programs, for_tasks
@@ -45,6 +46,7 @@ from evograft.engine.stored import read_run
 @click.option("--dry-run", is_flag=True, help="Show the plan, and make no call.")
 @flag("config", "FILE", "Settings, in place of evograft.toml.", **CONFIG_FLAG)
 @json_flag
+@detachable
 def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Improve a prompt on a file of tasks.
 
@@ -66,6 +68,7 @@ def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> 
 @for_tasks
 @for_programs
 @json_flag
+@detachable
 def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     """Go on with a stopped run, or extend a finished one.
 

@@ -17,6 +17,7 @@ from evograft.ledger.repository import Repository
 
 HOME = Path(".evograft")
 JOURNAL, LEDGER, LOCK = "journal.sqlite", "ledger", "lock"
+LOG, STOP = "log.txt", "stop"  # a background run's output, and a request that the run stop
 LOCK_PATIENCE = 1.0  # seconds: a reader's glance or a killed run's last git process is shorter
 
 
@@ -29,8 +30,11 @@ class Folder(NamedTuple):
         """Leaves the folder as if no run had begun in it."""
         self.journal.close()
         shutil.rmtree(self.path / LEDGER, ignore_errors=True)
-        for file in (*self.path.glob(f"{JOURNAL}*"), self.path / LOCK):
-            file.unlink()
+        for file in (*self.path.glob(f"{JOURNAL}*"), self.path / STOP):
+            file.unlink(missing_ok=True)
+        if (self.path / LOG).exists():  # it will hold the cause, and the lock marks it as ours
+            return
+        (self.path / LOCK).unlink()
         with suppress(OSError):
             self.path.rmdir()
 
@@ -54,6 +58,7 @@ def writing(path: Path) -> Iterator[Folder]:
             if time.monotonic() > deadline:
                 raise InputError(f"{path} is being run already. Wait for that run, or stop it.")
             time.sleep(0.02)
+        (path / STOP).unlink(missing_ok=True)  # it was meant for an earlier holder of the lock
         with closing(Journal(path / JOURNAL, write=True)) as journal:
             yield Folder(path, journal, Repository(path / LEDGER, lock))
     finally:
@@ -72,10 +77,26 @@ def reading(path: Path) -> closing[Journal]:
 
 
 def is_running(path: Path) -> bool:
-    if not (path / LOCK).exists():
+    if not os.path.isfile(path / LOCK):
         return False
     with (path / LOCK).open() as lock:
         return not _locks(lock.fileno(), fcntl.LOCK_SH)
+
+
+def ask_to_stop(path: Path) -> None:
+    """A file and not a signal: only the lock's holder acts on it, whatever its process id."""
+    try:
+        (path / STOP).touch()
+    except OSError as error:
+        raise InputError(f"{path} cannot be asked to stop: {error.strerror}.") from error
+
+
+def take_stop_request(path: Path) -> bool:
+    try:
+        (path / STOP).unlink()
+    except OSError:
+        return False
+    return True
 
 
 def _locks(descriptor: int, mode: int) -> bool:
