@@ -1,0 +1,27 @@
+"""`evograft mcp`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from evograft.cli.output import put
+from evograft.cli.program import program
+from evograft.cli.running import evolve, resume
+from evograft.core.errors import missing_extra
+
+SKILL = Path(__file__).parents[1] / "integrations" / "skills" / "evograft"
+
+
+@click.command()
+@click.option("--skill", is_flag=True, help="Print the folder of the agent skill, and do no more.")
+def mcp(skill: bool) -> None:
+    """Serve runs to a coding agent, by MCP on standard input and output."""
+    if skill:
+        put(str(SKILL))
+        return
+    if find_spec("mcp") is None:
+        raise missing_extra("evograft mcp", "mcp")
+    from evograft.integrations.mcp.server import server
+
+    server(evolve, program, resume).run("stdio")
