@@ -48,7 +48,7 @@ class Metering:
         return ask
 
     def _send(
-        self, meter: Meter, call: Callable[..., Any], lm: Any, prompt: Any, options: dict[str, Any]
+        self, meter: Meter | None, call: Callable[..., Any], lm: Any, prompt: Any, options: Any
     ) -> Any:
         def unmetered(copy: Any, **chosen: Any) -> Any:
             """The cache is passed by: a reply from it would pass one sample off as two."""
