@@ -64,7 +64,7 @@ def test_free_text_is_left_to_a_judge(cli):
     assert settings()["score"] == "judge"
 
 
-def test_a_folder_gets_its_cases_and_commands_that_only_need_uncommenting(cli, server, skill):
+def test_a_folder_gets_its_cases_and_commented_commands(cli, server, skill):
     write(f"{skill}/evals/cases.csv", SUMS)
     cli("init", skill, *MODEL)
     assert (settings()["start"], settings()["data"]) == (skill, f"{skill}/evals/cases.csv")
