@@ -216,6 +216,19 @@ def test_a_quiet_openevolve_project_detaches_into_its_own_folder(cli, server):
     assert Path("out/best/best_program.py").read_text() != "x = 0\n"
 
 
+@pytest.mark.slow
+def test_a_folder_run_detaches_and_its_log_ends_with_the_next_command(cli, server):
+    Path("skill").mkdir()
+    Path("skill/rules.md").write_text("Be safe.\n")
+    Path("skill/run.sh").write_text("grep -q Handle rules.md && echo yes || echo no\n")
+    server.answer = lambda _: "<add>Handle it.</add>"
+    folder = ("--start", "skill", "--run-cmd", "sh run.sh", "--frozen", "run.sh")
+    cli(*RUN, *folder, "--max-calls", 80, "--workers", 2, "--detach")
+    assert ended().result.verdict == "improved"
+    assert Path("run/log.txt").read_text().endswith("evograft apply run\n")
+    assert "one prompt" in cli("show", "run", "--messages", status=2).err
+
+
 def test_a_dry_run_stays_in_the_foreground(cli, server):
     assert "estimate" in json.loads(cli(*RUN, "--detach", "--dry-run", "--json").out)
     assert not Path("run").exists()

@@ -121,7 +121,9 @@ def test_a_program_is_started_cancelled_resumed_and_applied(server):
             started = await call("start", kind="program", settings=settings, folder=folder)
             run = {"run_dir": started["run_dir"]}
             assert (await call("cancel", **run))["cancelled"]
-            assert (await call("show", **run, what="result"))["confirmed"] is False
+            best = (await call("watch", **run))["best_score"]
+            shown = await call("show", **run, what="result")
+            assert (shown["rendered"].strip(), shown["confirmed"]) == (f"x = {best:g}", False)
             free.set()
             await call("resume", **run, settings={"max_calls": 5})
             status = await call("watch", **run, wait=60)

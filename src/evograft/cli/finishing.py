@@ -90,7 +90,8 @@ def _report(result: Result, command: Any) -> None:
         put()
         put_diff(patch)
     rows = summary(result)
-    if not result.sandbox and apart(result.rendered)[1]:
+    as_chat = not (result.sandbox or command.get("is_folder") or command.get("run_cmd"))
+    if as_chat and apart(result.rendered)[1]:
         chat = command_line("show", result.run_dir, "--messages")
         rows.append(("Note", f"The score is for this prompt sent as the chat in: {chat}"))
     put("\n" + table([*rows, ("Next", after_result(result, command))]))

@@ -10,6 +10,7 @@ import click
 
 from evograft.cli.output import command_line, json_flag, put, put_diff, put_json, run_argument, say
 from evograft.cli.wording import decision_line, fates, result_fields, spend, summary, table
+from evograft.core.errors import InputError
 from evograft.core.merge import unified
 from evograft.core.task import Task
 from evograft.engine.budget import CAPS
@@ -72,9 +73,10 @@ def _shares(run: Stored) -> Iterator[str]:
 
 def _best_score(run: Stored) -> float | None:
     """A program's. A prompt has no honest score until the sealed tasks are measured."""
-    decisions = (entry.decision for entry in reversed(run.history))
-    leaders = (d for d in decisions if d.kind in ("committed", "reverted") or d.edit is None)
-    return next((each.score for each in leaders if each.score is not None), None)
+    decisions = [entry.decision for entry in run.history]
+    moves = [each for each in decisions if each.kind in ("committed", "reverted")]
+    leaders = moves or [each for each in decisions if each.edit is None]  # or else the start
+    return leaders[-1].score if leaders else None
 
 
 def accepted(run: Stored) -> int:
@@ -143,6 +145,8 @@ def show(run_dir: Path, messages: bool, as_json: bool) -> None:
     rendered = run.result.rendered if run.result else dict(texts)
     if not isinstance(rendered, str) and len(texts) == 1:
         (rendered,) = texts.values()
+    if messages and (run.is_folder or not isinstance(rendered, str)):
+        raise InputError("--messages is for a run of one prompt. Leave it out to see this result.")
     if messages:
         from evograft.agents import LLMAgent
 
