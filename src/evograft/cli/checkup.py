@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import click
 
-from evograft.cli.config import CONFIG_FLAG, NAME, names_a_file
+from evograft.cli.config import NAME, load_settings, names_a_file
 from evograft.cli.job import price_of
 from evograft.cli.output import say
 from evograft.cli.program import program
@@ -117,11 +117,10 @@ def _settings(config: Path | None) -> tuple[Settings, Check]:
     """Read as the command that they are for would read them."""
     if config is None and not os.path.isfile(NAME):
         return {}, Check("settings", "note", f"There is no {NAME} here.", "Run `evograft init`.")
-    path, load = config or Path(NAME), CONFIG_FLAG["callback"]
-    assert callable(load)
+    path = config or Path(NAME)
     try:
         for_program = re.search(r"^\s*(initial|evaluator)\s*=", read_text(path), re.MULTILINE)
-        load(context := click.Context(program if for_program else evolve), None, path)
+        load_settings(context := click.Context(program if for_program else evolve), None, path)
     except InputError as error:
         return {}, Check("settings", "problem", str(error), f"Correct {path}.")
     settings = context.default_map or {}

@@ -38,7 +38,7 @@ def base_of(*flags: str) -> Path:
     return Path(context.meta[FOLDER]) if from_file else Path()
 
 
-def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+def load_settings(context: click.Context, _: click.Parameter | None, path: Path | None) -> None:
     """Makes the file's values the defaults, so that a flag still wins."""
     if path and path.suffix.lower() in YAML and context.command.name == "program":
         context.meta[OPENEVOLVE] = path
@@ -70,7 +70,7 @@ def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None
     say(f"Using the settings in {path}.")
 
 
-CONFIG_FLAG = {"type": PATH, "is_eager": True, "expose_value": False, "callback": _load}
+CONFIG_FLAG = {"type": PATH, "is_eager": True, "expose_value": False, "callback": load_settings}
 
 
 def _parsed(path: Path) -> dict[str, Any]:
