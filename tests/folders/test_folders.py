@@ -69,8 +69,8 @@ def server(skill, monkeypatch):
 
 def test_a_skill_improves_through_a_command_and_is_applied_over_the_users_edit(cli, server, skill):
     before = contents(skill)
-    printed = cli(*RUN, "--frozen", "tests", "--max-calls", 150, "--lockstep", "--json")
-    assert json.loads(printed.out)["final_reward"] == 1
+    printed = cli(*RUN, "--frozen", "tests", "--max-calls", 150, "--lockstep")
+    assert "0.000 -> 1.000" in printed.out
     assert "Sandbox: bubblewrap" in printed.err
     shown = "".join(request.prompt for request in server.requests)
     assert not any(text in shown for text in ("our eyes", "question,answer", "KEY=1"))

@@ -8,8 +8,13 @@ import click
 
 from evograft.cli import inspecting, running
 from evograft.cli.applying import apply
+from evograft.cli.background import cancel
+from evograft.cli.doctor import doctor
+from evograft.cli.init import init
 from evograft.cli.output import say
 from evograft.cli.program import program
+from evograft.cli.report import report
+from evograft.cli.serving import mcp
 from evograft.core.errors import EvograftError, InputError
 
 app = click.Group(
@@ -24,6 +29,11 @@ app = click.Group(
         inspecting.diff,
         inspecting.show,
         apply,
+        report,
+        cancel,
+        init,
+        doctor,
+        mcp,
     ],
     help="Improve a prompt or a program by measuring every edit, and report a score that is true.",
 )
