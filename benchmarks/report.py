@@ -11,8 +11,6 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from playwright.sync_api import sync_playwright
-
 from benchmarks.quality import header, row
 from benchmarks.worlds import WORLDS, World
 from evograft import AppendRules, Task, evolve
@@ -62,6 +60,8 @@ def opening(playwright, path):
 
 
 if __name__ == "__main__":
+    from playwright.sync_api import sync_playwright
+
     if not shutil.which("chromium"):
         raise SystemExit("This needs chromium on the PATH.")
     with TemporaryDirectory() as folder, sync_playwright() as playwright:

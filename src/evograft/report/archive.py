@@ -70,10 +70,11 @@ def _map(ring: Ring, population: Population, ranked: list[int]) -> Map:
     for island in ring.islands[:MOST_ISLANDS]:
         cells: dict[tuple[int, int], Cell] = {}
         for number in population.ranked(island.grid.values()):
-            x, y, *_ = *(island.members[number] or ()), 0, 0
+            x, y = [*(island.members[number] or []), 0, 0][:2]
             shade = SHADES - SHADES * places[number] // len(ranked)
             cells.setdefault((x, y), Cell(x, y, shade, number, population[number].evaluation.score))
         grids.append(Grid(len(island.members), len(cells), [*cells.values()][:MOST_CELLS]))
     every = [cell for grid in grids for cell in grid.cells]
-    width, height = (1 + max((cell[axis] for cell in every), default=0) for axis in (0, 1))
+    width = 1 + max((cell.x for cell in every), default=0)
+    height = 1 + max((cell.y for cell in every), default=0)
     return Map([*ring.scales.extremes], width, height, len(ring.islands), grids)

@@ -1,0 +1,204 @@
+import json
+import re
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from evograft import AppendRules, Price, Score, SingleSlot, Task, evolve_program, scripted
+from evograft.report import write_report
+from tests import toy
+from tests.programs import toy as programs
+from tests.report.runs import FILE_NAME, MARKUP, folder_with_markup, stopped, words
+
+
+def test_it_opens_with_the_measured_figures_and_the_diff():
+    result = toy.go()
+    low, high = result.gain_interval
+    assert words(result.run_dir, "score").startswith("Score 0.000 → 1.000 mean reward on 18 sealed")
+    assert f"+1.000 95% interval {low:+.3f} to {high:+.3f}" in words(result.run_dir, "gain")
+    assert f"Unknown {result.usage.calls} calls, tokens unknown" in words(result.run_dir, "cost")
+    assert "+ Handle red." in words(result.run_dir, "change")
+    assert "The result beat the start" in (page := words(result.run_dir))
+    assert "unconfirmed" not in page
+    duplicates = result.outcomes()["duplicate"]
+    assert f"Duplicate Had been tried already. {duplicates} " in words(result.run_dir, "rejected")
+    assert re.search(r"v0 The start v1 Add .* v3 Confirmed", words(result.run_dir, "ancestry"))
+
+
+def test_a_known_cost_is_shown_with_what_it_leaves_out():
+    model = scripted(toy.answer, price=Price(1_000, 1_000))
+    result = toy.go(run=lambda rendered, task: model(f"{rendered}\n{task.prompt}"))
+    cost = words(result.run_dir, "cost")
+    assert f"${result.usage.cost:.2f} " in cost
+    assert f"Leaves out {result.usage.unmetered} calls" in cost
+    assert result.notes[0] in words(result.run_dir, "notes")
+
+
+def test_sealed_outputs_stand_beside_their_own_task():
+    def run(rendered, task):
+        spoilt = task.prompt == "red item 0" and rendered != toy.START
+        passes = task.prompt == "red item 0" or toy.run(rendered, task) == "yes"
+        return f"{'yes' if passes and not spoilt else 'no'} to {task.prompt};"
+
+    every = toy.tasks()
+    result = toy.go(
+        tasks=every[10:], held_out=every[:10], run=run, reward=lambda _, out: out.startswith("yes")
+    )
+    shown = words(result.run_dir, "tasks")
+    assert "10 sealed tasks: 9 better , 1 worse and 0 the same" in shown
+    found = re.findall(
+        r"(Fixed|Broke) (\w+ item \d+) .*? (\w+) to (.*?);.*? (\w+) to (.*?);", shown
+    )
+    expected = [("Fixed", t.prompt, "no", t.prompt, "yes", t.prompt) for t in every[1:10]]
+    expected.append(("Broke", "red item 0", "yes", "red item 0", "no", "red item 0"))
+    assert sorted(found) == sorted(expected)
+
+
+def test_an_edit_is_credited_only_with_the_tasks_that_it_fixed():
+    shown = words(toy.go().run_dir, "edits")
+    edits = re.split(r'#\d+ Add "Handle (\w+)', shown)[1:]
+    assert sorted(edits[::2]) == sorted(toy.COLOURS)
+    for colour, story in zip(edits[::2], edits[1::2], strict=True):
+        assert set(re.findall(r"Fixed (\w+) item", story)) == {colour}
+        assert "Estimated effect" in story and "Broke" not in story
+
+
+def test_a_run_that_gains_nothing_says_so():
+    result = toy.go(propose=lambda *_: "Be brief.")
+    assert "No edit proved itself" in words(result.run_dir)
+    assert "same as the start" in words(result.run_dir, "change")
+    assert "Did not fix the task that it was written for" in words(result.run_dir, "rejected")
+
+
+def test_a_stopped_run_has_no_score_and_its_best_is_unconfirmed():
+    run_dir = stopped(110)
+    assert "Stopped early" in words(run_dir)
+    assert words(run_dir, "score") == "Score Not measured"
+    assert re.match(r"The best so far, unconfirmed .*\+ Handle", words(run_dir, "change"))
+    assert "stay sealed" in words(run_dir, "tasks")
+
+
+def test_a_running_run_can_be_reported_from_its_first_moment():
+    pages = []
+
+    def on_event(event):
+        if event.kind == "started" or (event.decision and event.decision.kind == "committed"):
+            pages.append(words(event.run_dir))
+
+    assert toy.go(on_event=on_event).verdict == "improved"
+    assert "Nothing has been proposed" in pages[0] and "+ Handle" in pages[-1]
+    assert all("Still running" in page and "Score Not measured" in page for page in pages)
+
+
+def test_an_unfinished_extension_keeps_the_measured_result_apart():
+    tasks = toy.tasks(120, colours=[f"c{n}" for n in range(12)])
+    first = toy.go(tasks=tasks, run_dir="stopped", max_calls=100)
+    run_dir = stopped(250, tasks=tasks, max_calls=2_000)
+    assert "An extension of this run has not finished" in words(run_dir)
+    assert f"→ {first.final_reward:.3f}" in words(run_dir, "score")
+    assert words(run_dir, "change").count("+ Handle") == first.rendered.count("Handle")
+    assert "not in the result" in words(run_dir, "edits")
+
+
+def test_markup_and_file_names_stay_text():
+    result = folder_with_markup()
+    assert FILE_NAME in words(result.run_dir, "change")
+    for source in (write_report(result.run_dir).read_text(), result._repr_html_()):
+        assert "&lt;script&gt;" in source and not re.search("<(script|img)", source)
+
+
+def test_a_notebook_shows_the_summary_and_the_diff():
+    shown = toy.go()._repr_html_()
+    assert "0.000 -&gt; 1.000 on 18 sealed tasks" in shown and "cost unknown" in shown
+    assert "+Handle red." in shown
+
+
+@pytest.mark.slow
+def test_long_and_unprintable_texts_are_cut_and_marked():
+    long = "\x1b\u202e\ud800" + "<" * 300_000
+    result = toy.go(
+        tasks=[Task(f"{each.prompt} {long}", long) for each in toy.tasks(30)],
+        run=lambda rendered, task: toy.run(rendered, task) + long,
+        reward=lambda task, output: Score(output.startswith("yes"), long),
+    )
+    page = write_report(result.run_dir).read_text()
+    assert len(page) < 1_000_000
+    assert "characters cut ..." in page and r"\x1b\u202e\ud800" in page
+
+
+def test_long_diffs_and_lists_are_cut_and_marked():
+    filler = "".join(f"\n{n}" for n in range(4_000))
+    result = toy.go(
+        tasks=toy.tasks(120, colours=["red"]),
+        strategy=SingleSlot(toy.START),
+        propose=lambda text, task, *_: f"{text}\n{toy.rule(task)}{filler}",
+        max_calls=400,
+    )
+    assert "1,003 more lines cut" in words(result.run_dir, "change")
+    assert f"Not shown: {result.sealed_tasks - 20} more" in words(result.run_dir, "tasks")
+
+
+def test_a_program_shows_its_line_its_archive_and_its_failures():
+    written = ["x = 3", "x = 9", "x = 2", f"raise ValueError({MARKUP!r})"]
+    result, _ = programs.go(written, objectives={"score": "max"})
+    assert words(result.run_dir, "score").startswith("Score 0 → 9 score, higher is better")
+    assert "- x = 0 + x = 9" in words(result.run_dir, "change")
+    assert re.search(r"#2 Write `x = 9` in \S+ 9 \+6", words(result.run_dir, "edits"))
+    assert "x = 2" not in words(result.run_dir, "edits")
+    assert re.search(r"holds .* #2 Write `x = 9`.* #1 Write", words(result.run_dir, "archive"))
+    assert f"ValueError: {MARKUP}" in words(result.run_dir, "rejected")
+
+
+@pytest.mark.slow
+def test_islands_are_drawn_and_a_running_program_is_unconfirmed():
+    pages = []
+
+    def on_event(event):
+        if event.kind == "started" or (event.decision and event.decision.kind == "committed"):
+            pages.append(words(event.run_dir))
+
+    result = evolve_program(
+        programs.START,
+        programs.score,
+        model=scripted(programs.counting()),
+        method="openevolve",
+        settings={"num_islands": 2, "diff_based_evolution": False},
+        iterations=4,
+        on_event=on_event,
+    )
+    assert all("Score Not measured" in page for page in pages)
+    assert "may since have dropped some" in pages[-1]
+    assert re.search("Island 2: .* Across: complexity", words(result.run_dir, "archive"))
+
+
+def test_the_command_prints_the_path(cli):
+    run_dir = toy.go().run_dir
+    assert cli("report", run_dir).out == f"{run_dir}/report.html\n"
+    printed = json.loads(cli("report", run_dir, "--output", "out/a.html", "--json").out)
+    assert "Handle red." in Path(printed["report"]).read_text()
+
+
+def test_the_command_refuses_what_would_lose_work(cli):
+    run_dir = toy.go().run_dir
+    journal = run_dir / "journal.sqlite"
+    assert "only an .html file" in cli("report", run_dir, "--output", journal, status=2).err
+    assert "cannot be written" in cli("report", run_dir, "--output", ".", status=2).err
+    assert "no run in nowhere" in cli("report", "nowhere", status=2).err
+    assert not Path("nowhere").exists() and "Improved" in words(run_dir)
+
+
+@pytest.mark.slow
+def test_the_report_of_20_000_calls_is_under_10_megabytes():
+    numbers, padding = count(), ' "<&>' * 600
+    result = toy.go(
+        tasks=[Task(f"c{n % 400} item {n}{padding}", "yes") for n in range(4_000)],
+        run=lambda rendered, task: toy.run(rendered, task) + padding,
+        propose=lambda _, task, *__: toy.rule(task) if next(numbers) % 2 else f"{next(numbers)}.",
+        reward=lambda task, output: Score(output.startswith("yes"), padding),
+        strategy=AppendRules(toy.START),
+        max_calls=20_000,
+        n_workers=8,
+    )
+    assert result.usage.calls > 19_000
+    assert write_report(result.run_dir).stat().st_size < 10_000_000
