@@ -113,6 +113,12 @@ def test_a_command_scores_and_its_feedback_reaches_the_reflector(cli, server):
     assert "Feedback: Look it up." in server.requests[0].prompt
 
 
+@pytest.mark.parametrize("command", ["sh scripts/convrt.sh", "no-such-agent", "cat | wc", " "])
+def test_a_command_that_cannot_run_is_refused_before_any_call(cli, server, command):
+    cli(*EVOLVE, "--run-cmd", command, status=2)
+    assert not server.requests
+
+
 def test_a_scorer_that_prints_no_reward_stops_the_run(cli, server):
     assert "has to print one" in cli(*RUN, "--score-cmd", "echo fine", status=1).err
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from evograft.scoring.base import Scorer
 from evograft.strategies.tree import Tree
 
 ERROR_CHARS = 1_500
+_SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|js|mjs|ts|rb|pl)")
 
 
 class Command:
@@ -38,6 +40,8 @@ class Command:
             if (file := next(filter(os.path.isfile, places), None)) is None:
                 if not at and not shutil.which(word, path=search_path()):
                     raise InputError(f"The command {word!r} is neither a file nor on the PATH.")
+                if at == 1 and _SCRIPT.fullmatch(word):
+                    raise InputError(f"There is no file {word}, which {line!r} names.")
             elif folder and (plain := file.parent.resolve() / file.name).is_relative_to(folder):
                 word = f"./{plain.relative_to(folder)}"
             else:
