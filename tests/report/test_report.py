@@ -1,11 +1,11 @@
 import json
 import re
-from itertools import count
 from pathlib import Path
 
 import pytest
 
-from evograft import AppendRules, Price, Score, SingleSlot, Task, evolve_program, scripted
+from benchmarks.report import simulate
+from evograft import Price, Score, SingleSlot, Task, evolve_program, scripted
 from evograft.report import write_report
 from tests import toy
 from tests.programs import toy as programs
@@ -172,6 +172,20 @@ def test_islands_are_drawn_and_a_running_program_is_unconfirmed():
     assert re.search("Island 2: .* Across: complexity", words(result.run_dir, "archive"))
 
 
+@pytest.mark.slow
+def test_a_repaired_start_and_a_front_of_two_objectives():
+    def evaluate(path):
+        x = programs.score(path)
+        return {"error": 10 - x, "size": x}
+
+    options = {"objectives": {"error": "min", "size": "min"}, "repair_start": True}
+    result, _ = programs.go(["x = 2", "x = 7"], evaluate, start="x = oops\n", **options)
+    assert words(result.run_dir, "score").startswith("Score none → 3 error, lower is better")
+    assert words(result.run_dir, "gain") == "Change No figure"
+    assert "The start failed" in words(result.run_dir, "notes")
+    assert words(result.run_dir, "front").endswith("#2 3 7 #1 8 2")
+
+
 def test_the_command_prints_the_path(cli):
     run_dir = toy.go().run_dir
     assert cli("report", run_dir).out == f"{run_dir}/report.html\n"
@@ -190,15 +204,6 @@ def test_the_command_refuses_what_would_lose_work(cli):
 
 @pytest.mark.slow
 def test_the_report_of_20_000_calls_is_under_10_megabytes():
-    numbers, padding = count(), ' "<&>' * 600
-    result = toy.go(
-        tasks=[Task(f"c{n % 400} item {n}{padding}", "yes") for n in range(4_000)],
-        run=lambda rendered, task: toy.run(rendered, task) + padding,
-        propose=lambda _, task, *__: toy.rule(task) if next(numbers) % 2 else f"{next(numbers)}.",
-        reward=lambda task, output: Score(output.startswith("yes"), padding),
-        strategy=AppendRules(toy.START),
-        max_calls=20_000,
-        n_workers=8,
-    )
-    assert result.usage.calls > 19_000
+    result = simulate(Path("run"))
+    assert result.usage.calls > 19_000 and result.verdict == "improved"
     assert write_report(result.run_dir).stat().st_size < 10_000_000
