@@ -23,12 +23,13 @@ import click
 
 from evograft.cli.inspecting import accepted, next_steps
 from evograft.cli.output import json_flag, put, put_json, run_argument
-from evograft.cli.wording import spend, table
+from evograft.cli.wording import table
 from evograft.core.errors import EvograftError
 from evograft.core.secrets import redact_bytes
 from evograft.core.text import counted
 from evograft.engine.events import Event
 from evograft.engine.stored import read_run
+from evograft.engine.wording import spend
 from evograft.ledger.folder import LOG, ask_to_stop, is_running
 
 PIPE = "EVOGRAFT_LAUNCHER"  # the variable that gives a detached process its way back

@@ -19,12 +19,12 @@ from evograft.cli.job import price_of
 from evograft.cli.output import say
 from evograft.cli.program import program
 from evograft.cli.running import evolve
-from evograft.cli.wording import dollars
 from evograft.core.chat import Request
 from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.secrets import remember_secrets_in
 from evograft.core.text import one_line
 from evograft.dataloader import read_text
+from evograft.engine.wording import dollars
 from evograft.executors.sandbox.cells import Cells
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.executors.sandbox.walls import why_no_bubblewrap

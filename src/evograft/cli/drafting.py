@@ -14,11 +14,11 @@ from typing import TextIO
 from evograft.cli.material import material_of
 from evograft.cli.output import put, say
 from evograft.cli.template import CASES, Project, create
-from evograft.cli.wording import dollars
 from evograft.core.chat import ReplyUsage, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError, check_number
 from evograft.core.secrets import redact
 from evograft.core.text import counted, one_line, words
+from evograft.engine.wording import dollars
 from evograft.models import Model, model_from_spec
 from evograft.models.messages import encodable
 

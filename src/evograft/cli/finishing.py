@@ -13,13 +13,14 @@ from evograft.cli.background import Detached, detached
 from evograft.cli.inspecting import after_result
 from evograft.cli.output import command_line, put, put_diff, put_json, say
 from evograft.cli.progress import showing
-from evograft.cli.wording import result_fields, summary, table
+from evograft.cli.wording import result_fields, table
 from evograft.core.errors import EvograftError
 from evograft.core.examples import apart
 from evograft.core.merge import unified
 from evograft.engine.events import Event
 from evograft.engine.result import Result
 from evograft.engine.run import Run, execute
+from evograft.engine.wording import summary
 from evograft.ledger.folder import take_stop_request
 
 GLANCE_EVERY = 0.05  # seconds between looks for a request to stop

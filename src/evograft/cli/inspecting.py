@@ -9,13 +9,14 @@ from typing import Any
 import click
 
 from evograft.cli.output import command_line, json_flag, put, put_diff, put_json, run_argument, say
-from evograft.cli.wording import decision_line, fates, result_fields, spend, summary, table
+from evograft.cli.wording import decision_line, result_fields, table
 from evograft.core.errors import InputError
 from evograft.core.merge import unified
 from evograft.core.task import Task
 from evograft.engine.budget import CAPS
 from evograft.engine.result import Result, count_outcomes
 from evograft.engine.stored import Stored, read_run
+from evograft.engine.wording import fates, spend, summary
 from evograft.ledger.folder import LOG
 
 SHOWN_DECISIONS = 3

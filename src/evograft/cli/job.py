@@ -57,7 +57,7 @@ class Job:
     reflector: str | None = None
     reply_tokens: int | None = None
     price: str | None = None
-    examples: bool = True
+    examples: bool | None = None
     method: str = "default"
     workers: int | None = None
     rounds: int | None = None
@@ -160,7 +160,9 @@ def _parts(
     job: Job, tasks: list[Task], model: Model, author: Model, run_dir: Path
 ) -> tuple[Strategy, Any, Scorer]:
     """The strategy, the agent and the reward."""
-    propose = reflector(author, goal=job.goal, examples=job.examples)
+    # A script ignores examples, and trying them would use up the budget before a model replies.
+    examples = not job.run_cmd if job.examples is None else job.examples
+    propose = reflector(author, goal=job.goal, examples=examples)
     options = {"model": author, "rubric": job.goal} if job.score == "judge" else {}
     if job.is_folder and not (job.run_cmd or isinstance(model, CodingAgent)):
         if any(attachments(task, Path(job.data).parent) for task in tasks):

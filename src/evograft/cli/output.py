@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -12,18 +11,13 @@ import click
 
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
+from evograft.engine.wording import harmless
 
 PATH = click.Path(path_type=Path)
 run_argument = click.argument("run_dir", metavar="RUN", type=PATH)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
-
-
-def harmless(text: str) -> str:
-    """Text from a model or a file must not be able to drive the terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], redact(text).replace("\r\n", "\n"))
 
 
 def say(text: str) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.cli.output import put, put_json
-from evograft.cli.wording import dollars
 from evograft.core.chat import Request
 from evograft.core.task import Rollout, Task
 from evograft.engine.plan import Purchase, plan_of, purchase
 from evograft.engine.run import Run
+from evograft.engine.wording import dollars
 from evograft.ledger.calls import Spend
 from evograft.models import Model
 from evograft.models.prices import CHARACTERS_PER_TOKEN

@@ -7,10 +7,10 @@ from typing import cast
 
 from evograft.cli.output import put, put_json
 from evograft.cli.preview import request_of
-from evograft.cli.wording import dollars
 from evograft.core.errors import InputError
 from evograft.core.steps import EVALUATE
 from evograft.engine.run import Run
+from evograft.engine.wording import dollars
 from evograft.evaluators.program import ProgramEvaluator
 from evograft.operators.write import Write
 from evograft.search.population.briefing import briefing, condensed

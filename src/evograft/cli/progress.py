@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from evograft.cli.output import harmless, say
-from evograft.cli.wording import decision_line, spend
+from evograft.cli.output import say
+from evograft.cli.wording import decision_line
 from evograft.engine.events import Event
+from evograft.engine.wording import harmless, spend
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -37,7 +37,11 @@ from evograft.engine.stored import read_run
 @flag("model", "SPEC", f"{SPEC} A small local one by default.")
 @changeable
 @for_tasks
-@click.option("--examples/--no-examples", default=True, help="Propose failed tasks as examples.")
+@click.option(
+    "--examples/--no-examples",
+    default=None,
+    help="Propose failed tasks as examples.",
+)
 @flag("method", "NAME", "The search method.", default="default")
 @flag("executor", "NAME", "Where calls run.", default="threads")
 @flag("seed", "N", "For the split and the search.", default=0)

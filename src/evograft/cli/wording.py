@@ -7,9 +7,6 @@ from typing import Any
 from evograft.core.steps import Decision
 from evograft.core.text import one_line
 from evograft.engine.result import Result
-from evograft.engine.wording import dollars, fates, spend, summary
-
-__all__ = ["decision_line", "dollars", "fates", "result_fields", "spend", "summary", "table"]
 
 
 def decision_line(decision: Decision) -> str:
