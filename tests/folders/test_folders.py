@@ -119,8 +119,11 @@ def test_a_command_that_cannot_run_is_refused_before_any_call(cli, server, comma
     assert not server.requests
 
 
-def test_a_scorer_that_prints_no_reward_stops_the_run(cli, server):
-    assert "has to print one" in cli(*RUN, "--score-cmd", "echo fine", status=1).err
+def test_a_scorer_that_prints_no_reward_stops_the_run_until_it_is_mended(cli, server):
+    Path("score.sh").write_text("echo fine")
+    assert "has to print one" in cli(*RUN, "--score-cmd", "sh score.sh", status=1).err
+    Path("score.sh").write_text("echo 1")
+    assert "score.sh" in cli("resume", "run", "--max-calls", 30).out
 
 
 def test_a_command_gets_a_fresh_copy_with_its_tasks_files_and_cannot_read_the_answers(cli, server):
@@ -132,7 +135,9 @@ def test_a_command_gets_a_fresh_copy_with_its_tasks_files_and_cannot_read_the_an
             json.dumps({"question": f"q{n}", "answer": f"word{n}", "files": [f"in/{n}/data.txt"]})
         )
     Path("cases.jsonl").write_text("\n".join(rows))
-    Path("agent.sh").write_text(f"cat in/*/data.txt left {Path.cwd()}/cases.jsonl; echo x > left")
+    Path("agent.sh").write_text(
+        f"cat in/*/* left {Path.cwd()}/cases.jsonl {Path.cwd()}/in/*/*; echo x > left"
+    )
     flags = "--start", "units", "--run-cmd", "sh agent.sh", "--model", "openai:toy", "--json"
     result = json.loads(cli("evolve", "cases.jsonl", *flags, "--run-dir", "run").out)
     assert (result["baseline_reward"], result["stop_reason"]) == (1, "solved")
@@ -235,6 +240,45 @@ def test_an_edit_cannot_go_everywhere(skill, change, reason):
     with pytest.raises(Rejected) as rejection:
         tree.check(start.apply(tree.to_diff(start, change)))
     assert rejection.value.reason == reason
+
+
+def finished(skill, changes):
+    return evolve(
+        [Task(f"q{n}", "yes") for n in range(30)],
+        scorer("exact"),
+        run=lambda folder, _: "yes" if contents(folder) != contents(skill) else "no",
+        propose=lambda *_: changes,
+        strategy=FileTree(skill),
+        max_calls=60,
+        run_dir="run",
+    )
+
+
+def test_an_edited_file_keeps_its_encoding_and_line_ends_when_tried_and_when_applied(cli, skill):
+    (skill / ".env").unlink()
+    (skill / "latin.txt").write_bytes(b"caf\xe9\n")
+    result = finished(skill, {"references/dos.txt": "café\nthé\n", "latin.txt": "thé\n"})
+    tried = contents(result.write_to("best"))
+    assert tried["references/dos.txt"] == "\ufeffcafé\r\nthé\r\n".encode()
+    assert tried["latin.txt"] == b"th\xe9\n"
+    cli("apply", "run", "--to", skill)
+    assert contents(skill) == tried
+
+
+@pytest.mark.parametrize("mine", ["lib", "lib/x.txt"])
+def test_a_file_of_the_users_in_the_way_of_a_new_one_stops_the_whole_apply(cli, skill, mine):
+    (skill / ".env").unlink()
+    finished(skill, {"a.txt": "new\n", "lib/x.txt": "new\n", "references/old.md": None})
+    (skill / mine).parent.mkdir(exist_ok=True)
+    (skill / mine).write_text("mine\n")
+    before = contents(skill)
+    assert "nothing was written" in cli("apply", "run", "--to", skill, status=1).err
+    assert contents(skill) == before
+
+
+def test_a_copy_of_the_data_in_the_folder_is_refused(cli, server, skill):
+    (skill / "cases.csv.bak").write_bytes((skill / "cases.csv").read_bytes())
+    assert "cases.csv.bak holds at least" in cli(*RUN, status=2).err
 
 
 def test_bad_folders_are_named(skill):

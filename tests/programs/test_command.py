@@ -102,7 +102,7 @@ def test_a_run_that_is_stopped_in_a_hanging_evaluation_leaves_no_child(cli, serv
         assert time.monotonic() < deadline
     if how == signal.SIGINT:
         assert (process.returncode, "evograft resume run" in said) == (130, True)
-        result = json.loads(cli("resume", "run", "--timeout", 0.3, "--json").out)
+        result = json.loads(cli("resume", "run", "--timeout", 1, "--json").out)
         assert (result["outcomes"], len(server.requests)) == ({"timeout": 1}, 1)
 
 

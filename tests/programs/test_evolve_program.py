@@ -309,7 +309,7 @@ def test_caps_hold_and_every_paid_program_is_evaluated():
 
 
 def test_max_seconds_ends_an_evaluation_that_is_allowed_longer():
-    result, _ = go(["while True: pass"], max_seconds=1.5, asynchronous=True)
+    result, _ = go(["while True: pass"], max_seconds=4, asynchronous=True)
     assert (result.stop_reason, result.outcomes()) == ("max_seconds", {"pending": 1})
 
 

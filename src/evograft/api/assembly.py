@@ -131,13 +131,12 @@ def assemble(job: ProgramJob) -> Run:
     advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
     evaluate = Evaluate(None if job.repair_start else advice, review)
     search = PopulationSearch(start, parts.archive, program.check, job.tuning, job.seed)
-    watched = evaluator.watch.digests.items()
+    watched = {str(file): held for file, held in evaluator.watch.digests.items()}
     identity = {
         "method": job.method,
         "method's settings": job.settings,
         "strategy": program.identity,
         FOLDER: source.is_folder,
-        "frozen files": source.carried_digest,
         "evaluator": kind.identity,
         "objectives": [*job.contract.objectives.items()],
         "cascade": job.contract.thresholds[: len(evaluator.stages) - 1],
@@ -167,7 +166,7 @@ def assemble(job: ProgramJob) -> Run:
         run_dir=folder,
         plan=_plan(job, limits, program, len(evaluator.stages)) + _INSIDE * inside,
         on_event=job.on_event,
-        circumstances={"the sandbox's level": level, **{str(f): held for f, held in watched}},
+        circumstances={"the sandbox's level": level, **watched, **source.carried_digests},
     )
 
 

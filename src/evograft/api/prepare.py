@@ -109,7 +109,10 @@ def prepare(
         "seed": seed,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
     }
+    carried: dict[str, str] = {}
     if isinstance(strategy, FileTree):
+        strategy.check_seal(split.sealed)
+        carried = strategy.carried
         identity |= {FOLDER: True, "tasks' files": strategy.check_tasks(every)}
     operators = {**parts.operators, MEASURE: measure, SEALED: measure}
     users = {"run": agent, "reward": reward}
@@ -122,6 +125,7 @@ def prepare(
     return Run(
         every, split, start, strategy.render, search, operators, world, limits, seed,
         not asynchronous, identity, known, folder, plan_of(split, limits), on_event,
+        circumstances=carried,
     )  # fmt: skip
 
 

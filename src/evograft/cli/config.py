@@ -31,11 +31,11 @@ def names_a_file(start: str, folder: Path) -> bool:
     )
 
 
-def base_of(*flags: str) -> Path:
-    """The folder that paths inside these flags' values are relative to."""
+def base_of(flag: str) -> Path:
+    """The folder that paths inside this flag's value are relative to."""
     context = click.get_current_context()
-    from_file = ParameterSource.DEFAULT_MAP in map(context.get_parameter_source, flags)
-    return Path(context.meta[FOLDER]) if from_file else Path()
+    from_file = context.get_parameter_source(flag) is ParameterSource.DEFAULT_MAP
+    return Path(context.meta[FOLDER] if from_file else ".").resolve()
 
 
 def load_settings(context: click.Context, _: click.Parameter | None, path: Path | None) -> None:

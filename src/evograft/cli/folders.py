@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evograft.cli.config import NAME
+from evograft.core.protocols import Strategy
 from evograft.core.task import Task
 from evograft.dataloader.attachments import attachments
 from evograft.engine.stored import read_run
@@ -17,34 +19,52 @@ from evograft.strategies.tree import FileTree
 if TYPE_CHECKING:
     from evograft.cli.job import Job
 
+MAX_HIDDEN = 500  # each is a mount
+
 
 def tree_of(job: Job, tasks: Sequence[Task], run_dir: Path) -> FileTree:
     """What holds answers or does the scoring is no part of it, even if it lies in the folder."""
     folder, base = Path(job.start), Path(job.data).resolve().parent
-    attached = [path for task in tasks for path in attachments(task, base).values()]
-    scoring = Command(job.score_cmd, Path(job.base)).files if job.score_cmd else []
+    scoring = Command(job.score_cmd, Path(job.score_base)).files if job.score_cmd else []
     return FileTree(
         folder,
         frozen=job.frozen,
-        exclude=[*_answers(job, run_dir), *attached, *scoring, folder / NAME],
+        exclude=[*_answers(job, run_dir), *_attached(job, tasks), *scoring, folder / NAME],
         task_files=base,
         protect=job.protect,
         _recorded=read_run(run_dir).start if job.resumed else None,
     )
 
 
-def runner_of(job: Job, run_dir: Path, propose: Any) -> RunCommand:
-    folder = Path(job.start) if job.is_folder else None
-    command = Command(str(job.run_cmd), Path(job.base), folder)
+def runner_of(
+    job: Job, strategy: Strategy, tasks: Sequence[Task], run_dir: Path, propose: Any
+) -> RunCommand:
+    folder, staged = (
+        (Path(job.start), strategy.names) if isinstance(strategy, FileTree) else (None, set())
+    )
+    command = Command(str(job.run_cmd), Path(job.run_base), folder, staged)
+    base = Path(job.data).resolve().parent
+    others = dict.fromkeys(
+        path if path.parent == base else path.parent for path in _attached(job, tasks)
+    )
     # With the original out of sight, nothing can read it in place of the copy by mistake.
-    hidden = [*_answers(job, run_dir), *filter(None, [folder])]
+    hidden = [*_answers(job, run_dir), *filter(None, [folder]), *islice(others, MAX_HIDDEN)]
     cells = command.cells(_sandbox(job), (), hidden)
     return RunCommand(command, cells, Path(job.start_file or "prompt.txt").name, propose)
 
 
 def scorer_of(job: Job, run_dir: Path) -> ScoreCommand:
-    command = Command(str(job.score_cmd), base := Path(job.base))
+    command = Command(str(job.score_cmd), base := Path(job.score_base))
     return ScoreCommand(command, command.cells(_sandbox(job), [base], [run_dir]), base)
+
+
+def _attached(job: Job, tasks: Sequence[Task]) -> list[Path]:
+    base = Path(job.data).resolve().parent
+    return (
+        [path for task in tasks for path in attachments(task, base).values()]
+        if job.is_folder
+        else []
+    )
 
 
 def _answers(job: Job, run_dir: Path) -> list[Path]:

@@ -22,6 +22,7 @@ from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
 from evograft.dataloader.attachments import attachments
 from evograft.engine.run import Run
 from evograft.engine.stored import read_run
+from evograft.evaluators.commands import RunCommand, ScoreCommand
 from evograft.ledger.folder import new_run_dir
 from evograft.models import Model, Price, model_from_spec
 from evograft.models.coding_agents import CodingAgent
@@ -72,7 +73,8 @@ class Job:
     frozen: Sequence[str] = ()
     run_cmd: str | None = None
     score_cmd: str | None = None
-    base: str = "."  # what the paths in those commands are relative to
+    run_base: str = "."  # what the paths in each of those commands are relative to
+    score_base: str = "."
     sandbox: str | None = None
     timeout: float | None = None
     memory: float | None = None
@@ -84,7 +86,7 @@ class Job:
 
 
 def with_start_read(job: Job) -> Job:
-    job = replace(job, base=str(base_of("run_cmd", "score_cmd").resolve()))
+    job = replace(job, run_base=str(base_of("run_cmd")), score_base=str(base_of("score_cmd")))
     if job.start.strip() and os.path.isdir(folder := os.path.expanduser(job.start)):  # noqa: PTH111
         folder = str(Path(folder).resolve())
         return replace(job, start=folder, start_file=folder, is_folder=True)
@@ -130,12 +132,16 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         seed=job.seed,
         **_caps(job),
     )
-    if cells := [part.cells for part in (agent, reward) if hasattr(part, "cells")]:
+    if commands := [
+        part for part in (agent, reward) if isinstance(part, RunCommand | ScoreCommand)
+    ]:
+        scripts = {name: held for each in commands for name, held in each.command.digests().items()}
         run = replace(
             run,
-            world=replace(run.world, resources=cells),
-            identity={**run.identity, "--run-cmd": getattr(agent, "identity", None)},
-            plan=f"{run.plan}\n{cells[0].sandbox.describe()}",
+            world=replace(run.world, resources=[each.cells for each in commands]),
+            identity={**run.identity, "--run-cmd": job.run_cmd},
+            circumstances={**run.circumstances, **scripts},
+            plan=f"{run.plan}\n{commands[0].cells.sandbox.describe()}",
         )
     gold = f"gold {job.gold!r}" if job.gold else "no gold"
     scoring = job.score or job.score_cmd
@@ -168,11 +174,14 @@ def _parts(
         if any(attachments(task, Path(job.data).parent) for task in tasks):
             raise InputError("A plain model cannot open the files that tasks name. Add --run-cmd.")
         say("With no --run-cmd, the folder's texts are sent as one prompt, and no script runs.")
-    return (
+    strategy: Strategy = (
         folders.tree_of(job, tasks, run_dir)
         if job.is_folder
-        else SingleSlot(job.start, protect=job.protect),
-        folders.runner_of(job, run_dir, propose)
+        else SingleSlot(job.start, protect=job.protect)
+    )
+    return (
+        strategy,
+        folders.runner_of(job, strategy, tasks, run_dir, propose)
         if job.run_cmd
         else LLMAgent(model, propose=propose),
         folders.scorer_of(job, run_dir) if job.score_cmd else scorer(str(job.score), **options),

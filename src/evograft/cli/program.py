@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from evograft.cli.background import detachable
-from evograft.cli.config import CONFIG_FLAG, FOLDER, OPENEVOLVE
+from evograft.cli.config import CONFIG_FLAG, OPENEVOLVE, base_of
 from evograft.cli.flags import SPEC, changeable, flag, for_programs
 from evograft.cli.output import PATH, json_flag
 
@@ -61,8 +60,6 @@ def program(
     from evograft.cli.program_job import Flags, begin
 
     context = click.get_current_context()
-    from_file = context.get_parameter_source("evaluator") is ParameterSource.DEFAULT_MAP
-    base = context.meta[FOLDER] if from_file else Path()
     yaml = context.meta.get(OPENEVOLVE)
-    flags = Flags(**given, base=str(base), yaml=yaml and str(yaml))
+    flags = Flags(**given, base=str(base_of("evaluator")), yaml=yaml and str(yaml))
     begin(flags, run_dir, checkpoint, dry_run, as_json)

@@ -5,13 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from evograft.core.errors import InputError
 from evograft.dataloader.delimited import delimited_rows
 from evograft.dataloader.json_rows import json_rows
 from evograft.dataloader.limits import MAX_BYTES, Row, check_limit
 from evograft.dataloader.workbook import workbook_rows
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 EXTENSIONS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx")
 
@@ -73,7 +78,7 @@ def _bytes(file: Path) -> bytes:
 
 
 def _text(file: Path) -> str:
-    text = _decoded(_bytes(file)).replace("\r\n", "\n").replace("\r", "\n")
+    text = str(_decoded(_bytes(file))).replace("\r\n", "\n").replace("\r", "\n")
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1
         raise InputError(
@@ -82,7 +87,25 @@ def _text(file: Path) -> str:
     return text
 
 
-def _decoded(data: bytes) -> str:
+def encoded_like(original: bytes, text: str) -> bytes:
+    """An edited text, with the encoding, byte-order mark and line ends that its file had."""
+    encoding, newline = _style(original)
+    try:
+        return text.replace("\n", newline).encode(encoding)
+    except UnicodeEncodeError:  # the edit has a character that the old encoding lacks
+        return text.replace("\n", newline).encode(errors="replace")
+
+
+@lru_cache(maxsize=64)
+def _style(original: bytes) -> tuple[str, str]:
+    if not original:
+        return "utf_8", "\n"
+    match = _decoded(original)
+    encoding = "utf_8_sig" if match.bom and match.encoding == "utf_8" else match.encoding
+    return encoding, "\r\n" if "\r\n" in str(match) else "\n"
+
+
+def _decoded(data: bytes) -> CharsetMatch:
     from charset_normalizer import from_bytes
 
     # With nothing sampled, the first encoding that fits wins: a byte-order mark's, then UTF-8,
@@ -96,4 +119,4 @@ def _decoded(data: bytes) -> str:
     ).best()
     if match is None:
         raise InputError("It is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
-    return str(match)
+    return match

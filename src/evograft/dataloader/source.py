@@ -10,10 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.paths import matches
-from evograft.dataloader.files import read_text
+from evograft.dataloader.files import encoded_like, read_text
 
 HOUR = 3600
 MAX_FILES = 2_000
@@ -38,12 +37,17 @@ class Source:
         return [name for name in self.files if name not in self.texts]
 
     @property
-    def carried_digest(self) -> str:
-        return digest([(n, hashlib.sha256(self.files[n][0]).hexdigest()) for n in self.carried])
+    def carried_digests(self) -> dict[str, str]:
+        return {name: hashlib.sha256(self.files[name][0]).hexdigest()[:16] for name in self.carried}
 
     def as_it_was(self, texts: Mapping[str, str]) -> Source:
         files = {
-            name: (data if texts.get(name) == self.texts.get(name) else texts[name].encode(), mode)
+            name: (
+                data
+                if texts.get(name) == self.texts.get(name)
+                else encoded_like(data or b"", texts[name]),
+                mode,
+            )
             for name, (data, mode) in self.files.items()
             if name in texts or name not in self.texts
         }
@@ -60,7 +64,7 @@ class Source:
         for name in dict.fromkeys([*self.carried, *texts]):
             data, mode = self.files.get(name) or (None, mode_for(texts[name]))
             if data is None or texts.get(name) != self.texts.get(name):
-                data, age = texts[name].encode(errors="replace"), 0
+                data, age = encoded_like(data or b"", texts[name]), 0
             else:
                 age = 2 * HOUR if b"\0" in data[:1024] else HOUR
             file = target / name if self.is_folder else target

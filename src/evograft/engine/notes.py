@@ -22,8 +22,10 @@ def notes_on(accounts: Accounts, journal: Journal, usage: Usage, reason: str) ->
     if changed := journal.fact("changed"):
         yield (
             f"These changed between resumes: {one_line(', '.join(changed), 300)}. "
-            "The search may have compared scores from before and after."
+            "Scores from before and after may not compare."
         )
+    if usage.failed:
+        yield f"The last call that failed: {one_line(accounts.calls.last_failure(), 300)}"
     yield from _on_spend(accounts, usage, reason)
 
 

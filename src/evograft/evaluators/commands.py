@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,32 +29,50 @@ _SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|js|mjs|ts|rb|pl)")
 
 
 class Command:
-    """A word that names a file in `folder` means its staged copy. Others are relative to `base`."""
+    """A word that names one of the `staged` files of `folder` means its copy.
 
-    def __init__(self, line: str, base: Path, folder: Path | None = None) -> None:
+    Other paths are relative to `base`. `files` are those that it names outside the copy.
+    """
+
+    def __init__(
+        self, line: str, base: Path, folder: Path | None = None, staged: Collection[str] = ()
+    ) -> None:
+        self.line = line
         self.words: list[str] = []
         self.files: list[Path] = []
-        for at, word in enumerate(command_words(line)):
-            bare_program = not at and "/" not in word
-            places = [] if bare_program else [root / word for root in (folder, base) if root]
-            if (file := next(filter(os.path.isfile, places), None)) is None:
-                if not at and not shutil.which(word, path=search_path()):
-                    raise InputError(f"The command {word!r} is neither a file nor on the PATH.")
-                if at == 1 and _SCRIPT.fullmatch(word):
-                    raise InputError(f"There is no file {word}, which {line!r} names.")
-            elif folder and (plain := file.parent.resolve() / file.name).is_relative_to(folder):
-                word = f"./{plain.relative_to(folder)}"
-            else:
-                word = str(file.absolute())
-                self.files.append(file.resolve())
-            self.words.append(word)
+        for word in command_words(line):
+            self.words.append(self._placed(word, base, folder, staged))
         if not self.words:
             raise InputError('A command is empty. Give one such as "python answer.py".')
-        self.identity = f"{line} ({', '.join(map(content_digest, self.files))})"
+
+    def _placed(self, word: str, base: Path, folder: Path | None, staged: Collection[str]) -> str:
+        if not self.words and "/" not in word:
+            if not shutil.which(word, path=search_path()):
+                raise InputError(f"The command {word!r} is not on the PATH.")
+            return word
+        places = (
+            Path(os.path.normpath((root / word).absolute())) for root in (folder, base) if root
+        )
+        if (file := next(filter(os.path.isfile, places), None)) is None:
+            only_options = all(each.startswith("-") for each in self.words[1:])
+            if not self.words or (only_options and _SCRIPT.fullmatch(word)):
+                raise InputError(f"There is no file {word}, which {self.line!r} names.")
+            if self.words[-1] == "-m" and os.path.isfile(module := base / f"{word}.py"):
+                self.files.append(module.absolute())
+            return word
+        if folder and file.is_relative_to(folder) and str(file.relative_to(folder)) in staged:
+            return f"./{file.relative_to(folder)}"
+        self.files.append(file)
+        return str(file)
+
+    def digests(self) -> dict[str, str]:
+        return {str(file): content_digest(file) for file in self.files}
 
     def cells(self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]) -> Cells:
-        homes = [home for home in (*(f.parent for f in self.files), *also) if not is_broad(home)]
-        return Cells(sandbox, read=[*homes, *self.files], hidden=hidden)
+        """A program in a `bin` needs the folder above it, such as its virtual environment."""
+        homes = [file.parents[file.parent.name == "bin"] for file in self.files]
+        read = [home for home in (*homes, *also) if not is_broad(home)]
+        return Cells(sandbox, read=[*read, *self.files], hidden=hidden)
 
 
 class RunCommand:
@@ -65,7 +83,7 @@ class RunCommand:
 
     def __init__(self, command: Command, cells: Cells, name: str, propose: Any) -> None:
         self._words, self._name = command.words, name
-        self.cells, self.propose, self.identity = cells, propose, command.identity
+        self.command, self.cells, self.propose = command, cells, propose
 
     def run(self, rendered: Tree | str, task: Task) -> str:
         with self.cells.borrow() as cell:
@@ -87,12 +105,12 @@ class ScoreCommand(Scorer):
     """Gets the task and the answer as JSON on standard input, and prints the reward."""
 
     def __init__(self, command: Command, cells: Cells, folder: Path) -> None:
-        self._command, self.cells = command, cells
+        self.command, self.cells = command, cells
         self._folder = None if is_broad(folder) else folder
 
     @property
     def identity(self) -> str:
-        return self._command.identity
+        return self.command.line
 
     def _expected(self, task: Task) -> Task:
         return task
@@ -101,9 +119,9 @@ class ScoreCommand(Scorer):
         case = {"prompt": expected.prompt, "gold": expected.gold, "fields": dict(expected.fields)}
         given = json.dumps(case | {"output": answer}, default=str)
         with self.cells.borrow() as cell:
-            ended = cell.run(self._command.words, folder=self._folder, stdin=given)
+            ended = cell.run(self.command.words, folder=self._folder, stdin=given)
         if ended.failure == "crashed":
-            raise RuntimeError(f"{shlex.join(self._command.words)}: {_complaint(ended)}")
+            raise RuntimeError(f"{shlex.join(self.command.words)}: {_complaint(ended)}")
         if ended.failure:  # a scorer may run the answer, which is then the one at fault
             return Score(0.0, f"Scoring this answer failed. {ended.why}")
         with suppress(ValueError):

@@ -20,7 +20,7 @@ from evograft.evaluators.kinds import Kind, Stage
 from evograft.evaluators.reading import Contract, Findings, printed_result
 from evograft.evaluators.surroundings import Surroundings
 from evograft.evaluators.watch import Watch, stamp
-from evograft.executors.sandbox.cells import Cells, Ended
+from evograft.executors.sandbox.cells import START_SECONDS, Cells, Ended
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.executors.sandbox.walls import is_broad
 
@@ -54,7 +54,7 @@ class ProgramEvaluator:
             visible="its own folder" if visible else f"no more of {kind.home}"
         )
         self._own = {Path(name).stem for name in (*source.texts, *map(str, kind.home.iterdir()))}
-        self.cells = Cells(sandbox, read=[*home, *kind.files], hidden=private)
+        self.cells = Cells(sandbox, read=(read := [*home, *kind.files]), hidden=private)
         self.cells.preload([inside.__name__])
         apart = [*private, *map(Path, sandbox.write), *filter(None, [source.path])]
         self.watch = Watch(_watched(kind, [*home, *map(Path, sandbox.read)], apart))
@@ -65,14 +65,17 @@ class ProgramEvaluator:
         # These lie in scratch, where a candidate could replace them.
         self._fixed = [*(f"{source.name}/{name}" for name in frozen), *self._surroundings.names]
         self._outputs: set[str] | None = None
-        stages = kind.stages(self._load(kind), contract.cascade)
+        patient = replace(sandbox, timeout=max(sandbox.timeout, START_SECONDS))  # for its imports
+        stages = kind.stages(
+            self._load(kind, Cells(patient, read=read, hidden=private)), contract.cascade
+        )
         self.stages = stages[: len(contract.thresholds) + 1]
 
-    def _load(self, kind: Kind) -> Any:
+    def _load(self, kind: Kind, cells: Cells) -> Any:
         if kind.trial is None:
             return None
         try:
-            with self.cells, self.cells.borrow() as cell:
+            with cells, cells.borrow() as cell:
                 self._surroundings.put(cell.scratch)
                 ended = cell.run(kind.trial)
             return self._answer(ended, trusted=True)

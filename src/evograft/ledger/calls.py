@@ -13,6 +13,7 @@ A row is written as `open`, at its worst-case tokens and cost, before the call i
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -120,6 +121,10 @@ class Calls:
         ):
             found.setdefault(request, []).append(Recorded(status, reply, Spend(*spend)))
         return found
+
+    def last_failure(self) -> str:
+        sql = "SELECT reply FROM calls WHERE status = 'failed' ORDER BY id DESC LIMIT 1"
+        return str(json.loads(self._journal.rows(sql)[0][0])[1])
 
     def charged(self, only_open_steps: bool = False) -> Spend:
         """All that counts against the caps, or only what a resume gets back by replaying it."""
