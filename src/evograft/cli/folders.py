@@ -49,13 +49,13 @@ def runner_of(
     )
     # With the original out of sight, nothing can read it in place of the copy by mistake.
     hidden = [*_answers(job, run_dir), *filter(None, [folder]), *islice(others, MAX_HIDDEN)]
-    cells = command.cells(_sandbox(job), (), hidden)
+    cells = command.cells(job.applied_to(Sandbox()), (), hidden)
     return RunCommand(command, cells, Path(job.start_file or "prompt.txt").name, propose)
 
 
 def scorer_of(job: Job, run_dir: Path) -> ScoreCommand:
     command = Command(str(job.score_cmd), base := Path(job.score_base))
-    return ScoreCommand(command, command.cells(_sandbox(job), [base], [run_dir]), base)
+    return ScoreCommand(command, command.cells(job.applied_to(Sandbox()), [base], [run_dir]), base)
 
 
 def _attached(job: Job, tasks: Sequence[Task]) -> list[Path]:
@@ -69,14 +69,3 @@ def _attached(job: Job, tasks: Sequence[Task]) -> list[Path]:
 
 def _answers(job: Job, run_dir: Path) -> list[Path]:
     return [Path(path).resolve() for path in (job.data, job.held_out, run_dir) if path]
-
-
-def _sandbox(job: Job) -> Sandbox:
-    given: dict[str, Any] = {"level": job.sandbox, "timeout": job.timeout, "memory_mb": job.memory}
-    return Sandbox(
-        **{name: value for name, value in given.items() if value is not None},
-        read=job.allow_read,
-        write=job.allow_write,
-        network=job.allow_network,
-        env=job.pass_env,
-    )

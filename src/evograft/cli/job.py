@@ -14,6 +14,7 @@ from evograft.api.prepare import prepare
 from evograft.cli import folders
 from evograft.cli.config import base_of, names_a_file
 from evograft.cli.output import say
+from evograft.cli.sandboxing import SandboxFlags
 from evograft.core.errors import InputError
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
@@ -39,7 +40,7 @@ SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and t
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(SandboxFlags):
     """The flags by name. A run's folder keeps them, so that `resume` needs none."""
 
     data: str
@@ -75,13 +76,6 @@ class Job:
     score_cmd: str | None = None
     run_base: str = "."  # what the paths in each of those commands are relative to
     score_base: str = "."
-    sandbox: str | None = None
-    timeout: float | None = None
-    memory: float | None = None
-    allow_read: Sequence[str] = ()
-    allow_write: Sequence[str] = ()
-    allow_network: bool = False
-    pass_env: Sequence[str] = ()
     resumed: bool = False
 
 
@@ -155,11 +149,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         for name in ("data", "held_out")
         if (path := getattr(job, name))
     }
-    opened = {
-        k: [str(Path(p).expanduser().resolve()) for p in getattr(job, k)]
-        for k in ("allow_read", "allow_write")
-    }
-    return replace(run, command=asdict(job) | paths | opened | {"resumed": True}), agent
+    return replace(run, command=asdict(job) | paths | job.opened_paths() | {"resumed": True}), agent
 
 
 def _parts(

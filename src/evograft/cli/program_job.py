@@ -14,25 +14,25 @@ from evograft.api.assembly import ProgramJob
 from evograft.cli.finishing import finish
 from evograft.cli.job import DEFAULT_MODEL, price_of
 from evograft.cli.output import say
+from evograft.cli.sandboxing import SandboxFlags
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
 from evograft.core.steps import Limits
 from evograft.engine.budget import CAPS
 from evograft.engine.stored import read_run
 from evograft.evaluators.reading import Contract
-from evograft.executors.sandbox.settings import Sandbox
 from evograft.integrations.openevolve import output
 from evograft.integrations.openevolve.config import Config
 from evograft.integrations.openevolve.project import job_of, models_of
 from evograft.models import Model, model_from_spec
 from evograft.models.local import LocalModel
 
-T = TypeVar("T", ProgramJob, Limits, Contract, Sandbox)
+T = TypeVar("T", ProgramJob, Limits, Contract)
 LOCAL_TOKENS, LOCAL_TEMPERATURE = 1024, 0.7  # its defaults suit short answers that do not vary
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(SandboxFlags):
     """A run's folder keeps them, so that `resume` needs none. None leaves a default in force."""
 
     initial: str
@@ -63,13 +63,6 @@ class Flags:
     max_seconds: float | None = None
     workers: int | None = None
     evaluators: int | None = None
-    timeout: float | None = None
-    memory: float | None = None
-    allow_read: Sequence[str] = ()
-    allow_write: Sequence[str] = ()
-    allow_network: bool = False
-    pass_env: Sequence[str] = ()
-    sandbox: str | None = None
     method: str | None = None
     executor: str = "threads"
     seed: int | None = None
@@ -158,16 +151,7 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
             thresholds=contract.thresholds or None,
         ),
         tuning=replace(job.tuning, repeats=flags.repeats),
-        sandbox=_overridden(
-            job.sandbox,
-            level=flags.sandbox,
-            timeout=flags.timeout,
-            memory_mb=flags.memory,
-            read=flags.allow_read,
-            write=flags.allow_write,
-            network=flags.allow_network,
-            env=flags.pass_env,
-        ),
+        sandbox=flags.applied_to(job.sandbox),
         goal=flags.goal,
         frozen=flags.frozen,
         repair_start=flags.repair_start or None,
@@ -229,5 +213,5 @@ def _anchored(flags: Flags) -> Flags:
 
     single = ("initial", "base", "yaml", "output")
     paths: dict[str, Any] = {k: whole(path) for k in single if (path := getattr(flags, k))}
-    paths |= {k: [*map(whole, getattr(flags, k))] for k in ("allow_read", "allow_write")}
+    paths |= flags.opened_paths()
     return replace(flags, start_file=paths["initial"], **paths)

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,35 +48,35 @@ class ProgramEvaluator:
         private: Sequence[Path],
     ) -> None:
         self._source, self._contract = source, contract
-        opened = [Path(path).resolve() for path in (*sandbox.read, *sandbox.write)]
-        visible = not is_broad(kind.home) or any(map(kind.home.is_relative_to, opened))
-        home = [kind.home] * visible
-        self.walls = _WALLS.format(
-            visible="its own folder" if visible else f"no more of {kind.home}"
+        readable, writable = (
+            [Path(p).resolve() for p in each] for each in (sandbox.read, sandbox.write)
         )
-        self._own = {Path(name).stem for name in (*source.texts, *map(str, kind.home.iterdir()))}
-        self.cells = Cells(sandbox, read=(read := [*home, *kind.files]), hidden=private)
+        is_open = not is_broad(kind.home) or any(map(kind.home.is_relative_to, readable + writable))
+        home = [kind.home] * is_open
+        self.walls = _WALLS.format(visible="its own folder" if home else f"no more of {kind.home}")
+        self._cells_of = partial(Cells, read=[*home, *kind.files], hidden=private)
+        self.cells = self._cells_of(sandbox)
         self.cells.preload([inside.__name__])
-        apart = [*private, *map(Path, sandbox.write), *filter(None, [source.path])]
-        self.watch = Watch(_watched(kind, [*home, *map(Path, sandbox.read)], apart))
+        self._own = {Path(name).stem for name in (*source.texts, *map(str, kind.home.iterdir()))}
+
+        unwatched = [*private, *writable, *filter(None, [source.path])]
+        self.watch = Watch(_watched(kind, home + readable, unwatched))
         taken = [*(path.resolve() for path in private), kind.home / source.name]
-        shared = [Path(path).resolve() for path in sandbox.write]
-        self._surroundings = Surroundings(kind.home if visible else None, taken, shared)
-        frozen = (name for name in source.files if matches(name, source.frozen))
-        # These lie in scratch, where a candidate could replace them.
-        self._fixed = [*(f"{source.name}/{name}" for name in frozen), *self._surroundings.names]
+        self._surroundings = Surroundings(kind.home if home else None, taken, writable)
+        frozen = (f"{source.name}/{name}" for name in source.files if matches(name, source.frozen))
+        self._fixed = [*frozen, *self._surroundings.names]  # in scratch, so they could be replaced
         self._outputs: set[str] | None = None
-        patient = replace(sandbox, timeout=max(sandbox.timeout, START_SECONDS))  # for its imports
-        stages = kind.stages(
-            self._load(kind, Cells(patient, read=read, hidden=private)), contract.cascade
-        )
+
+        stages = kind.stages(self._load(kind, sandbox), contract.cascade)
         self.stages = stages[: len(contract.thresholds) + 1]
 
-    def _load(self, kind: Kind, cells: Cells) -> Any:
+    def _load(self, kind: Kind, sandbox: Sandbox) -> Any:
+        """Its first imports may take longer than a candidate is allowed."""
         if kind.trial is None:
             return None
+        patient = replace(sandbox, timeout=max(sandbox.timeout, START_SECONDS))
         try:
-            with cells, cells.borrow() as cell:
+            with self._cells_of(patient) as cells, cells.borrow() as cell:
                 self._surroundings.put(cell.scratch)
                 ended = cell.run(kind.trial)
             return self._answer(ended, trusted=True)
