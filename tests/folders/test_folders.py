@@ -276,6 +276,12 @@ def test_a_file_of_the_users_in_the_way_of_a_new_one_stops_the_whole_apply(cli, 
     assert contents(skill) == before
 
 
+def test_a_script_may_gain_a_line_that_it_has_already(skill):
+    (skill / ".env").unlink()
+    twice = {"scripts/convert.sh": (skill / "scripts/convert.sh").read_text() * 2}
+    assert finished(skill, twice).verdict == "improved"
+
+
 def test_a_copy_of_the_data_in_the_folder_is_refused(cli, server, skill):
     (skill / "cases.csv.bak").write_bytes((skill / "cases.csv").read_bytes())
     assert "cases.csv.bak holds at least" in cli(*RUN, status=2).err

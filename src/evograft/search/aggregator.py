@@ -16,6 +16,8 @@ from evograft.search.board import Board, Edit, Record, Ruling
 REMEMBERED_REJECTIONS = 8  # shown to a reflector; more would crowd out the failures
 PATCH_CHARS = 4_000
 
+_CODE = (".py", ".sh", ".js", ".ts", ".rb", ".go", ".rs", ".c", ".cpp", ".java", ".sql")
+
 
 @dataclass
 class Aggregator:
@@ -136,9 +138,10 @@ def _fingerprint(found: list[Change]) -> str:
 
 
 def _repeats(base: Artifact, found: list[Change]) -> bool:
-    """Whether it only adds lines that are already there."""
+    """Whether it only adds lines that are already there. In code, that can be a real change."""
     return all(
         not change.removed
+        and not change.key.endswith(_CODE)
         and set(_plain(change.added)) <= set(_plain(base.get(change.key, "").split("\n")))
         for change in found
     )
