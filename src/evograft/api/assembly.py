@@ -25,7 +25,7 @@ from evograft.engine.finale import SEALED
 from evograft.engine.identity import FOLDER
 from evograft.engine.run import Run
 from evograft.engine.split import Split
-from evograft.evaluators.kinds import kind_of
+from evograft.evaluators.kinds import Kind, kind_of
 from evograft.evaluators.program import ProgramEvaluator
 from evograft.evaluators.reading import LARGEST, Contract
 from evograft.executors import executor_from
@@ -132,18 +132,7 @@ def assemble(job: ProgramJob) -> Run:
     evaluate = Evaluate(None if job.repair_start else advice, review)
     search = PopulationSearch(start, parts.archive, program.check, job.tuning, job.seed)
     watched = {str(file): held for file, held in evaluator.watch.digests.items()}
-    identity = {
-        "method": job.method,
-        "method's settings": job.settings,
-        "strategy": program.identity,
-        FOLDER: source.is_folder,
-        "evaluator": kind.identity,
-        "objectives": [*job.contract.objectives.items()],
-        "cascade": job.contract.thresholds[: len(evaluator.stages) - 1],
-        "private metrics": job.contract.private,
-        "repeats": job.tuning.repeats,
-        "seed": job.seed,
-    }
+    stages = len(evaluator.stages)
     return Run(
         tasks=(),
         split=Split([], [], []),
@@ -161,13 +150,29 @@ def assemble(job: ProgramJob) -> Run:
         limits=limits,
         seed=job.seed,
         lockstep=job.lockstep,
-        identity=identity,
+        identity=_identity(job, program, kind, stages),
         models={},
         run_dir=folder,
-        plan=_plan(job, limits, program, len(evaluator.stages)) + _INSIDE * inside,
+        plan=_plan(job, limits, program, stages) + _INSIDE * inside,
         on_event=job.on_event,
         circumstances={"the sandbox's level": level, **watched, **source.carried_digests},
     )
+
+
+def _identity(job: ProgramJob, program: Program, kind: Kind, stages: int) -> dict[str, Any]:
+    """What a resume may not change."""
+    return {
+        "method": job.method,
+        "method's settings": job.settings,
+        "strategy": program.identity,
+        FOLDER: program.is_folder,
+        "evaluator": kind.identity,
+        "objectives": [*job.contract.objectives.items()],
+        "cascade": job.contract.thresholds[: stages - 1],
+        "private metrics": job.contract.private,
+        "repeats": job.tuning.repeats,
+        "seed": job.seed,
+    }
 
 
 def _checked(job: ProgramJob) -> Limits:
@@ -208,9 +213,7 @@ def _start(job: ProgramJob, path: Path | None, apart: Sequence[Path]) -> tuple[S
         if job.recorded_start is not None:
             source = source.as_it_was(job.recorded_start)
         texts = source.texts if source.is_folder else source.texts[source.name]
-        options = {"name": source.name, "frozen": frozen, **job.program_options}
-        program = Program(texts, **options)
-        return source, program
+        return source, Program(texts, name=source.name, frozen=frozen, **job.program_options)
     if frozen:
         raise InputError("frozen= is for the files of a folder. In a text, use evolve blocks.")
     program = (

@@ -182,8 +182,9 @@ def _models(flags: Flags, config: Config | None) -> Mapping[Model, float]:
             raise InputError("--api-base needs the name of a model there: add --model openai:NAME.")
         say(f"No --model was given, so this uses the small local model {(spec := DEFAULT_MODEL)}.")
     if spec.startswith("local:"):
-        settings |= {"max_tokens": flags.reply_tokens or LOCAL_TOKENS}
-        settings |= {"temperature": LOCAL_TEMPERATURE}
+        settings.update(
+            max_tokens=flags.reply_tokens or LOCAL_TOKENS, temperature=LOCAL_TEMPERATURE
+        )
     return {model_from_spec(spec, base_url=flags.api_base, **settings): 1.0}
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 from evograft.core.errors import InputError, Rejected, RunStopped
 from evograft.core.task import Score, Task
-from evograft.core.text import one_line, trimmed
+from evograft.core.text import one_line
 from evograft.evaluators.kinds import command_words
 from evograft.evaluators.reading import printed_result
 from evograft.evaluators.watch import content_digest
-from evograft.executors.sandbox.cells import Cells, Ended
+from evograft.executors.sandbox.cells import Cells
 from evograft.executors.sandbox.settings import Sandbox, search_path
 from evograft.executors.sandbox.walls import is_broad
 from evograft.scoring.base import Scorer
@@ -82,22 +82,22 @@ class RunCommand:
     """
 
     def __init__(self, command: Command, cells: Cells, name: str, propose: Any) -> None:
-        self._words, self._name = command.words, name
+        self._name = name
         self.command, self.cells, self.propose = command, cells, propose
 
     def run(self, rendered: Tree | str, task: Task) -> str:
         with self.cells.borrow() as cell:
             try:
                 if isinstance(rendered, Tree):
-                    work = rendered.stage(cell.scratch, task, Path(self._words[0]).name)
+                    work = rendered.stage(cell.scratch, task, Path(self.command.words[0]).name)
                 else:
                     ((work := cell.scratch) / self._name).write_text(rendered, "utf-8", "replace")
             except OSError as error:
                 raise RunStopped(f"A copy could not be staged: {error}.") from error
             folder = cell.inside / work.relative_to(cell.scratch)
-            ended = cell.run(self._words, folder=folder, stdin=task.prompt)
+            ended = cell.run(self.command.words, folder=folder, stdin=task.prompt)
         if ended.failure:
-            raise RuntimeError(_complaint(ended).replace(f"{folder}/", ""))
+            raise RuntimeError(ended.complaint(ERROR_CHARS).replace(f"{folder}/", ""))
         return ended.stdout.strip()
 
 
@@ -121,7 +121,7 @@ class ScoreCommand(Scorer):
         with self.cells.borrow() as cell:
             ended = cell.run(self.command.words, folder=self._folder, stdin=given)
         if ended.failure == "crashed":
-            raise RuntimeError(f"{shlex.join(self.command.words)}: {_complaint(ended)}")
+            raise RuntimeError(f"{shlex.join(self.command.words)}: {ended.complaint(ERROR_CHARS)}")
         if ended.failure:  # a scorer may run the answer, which is then the one at fault
             return Score(0.0, f"Scoring this answer failed. {ended.why}")
         with suppress(ValueError):
@@ -133,7 +133,3 @@ class ScoreCommand(Scorer):
             )
         wanted = '{"reward": 1, "feedback": "..."}'
         raise RuntimeError(f"it has to print one {wanted}, not {one_line(ended.stdout)!r}")
-
-
-def _complaint(ended: Ended) -> str:
-    return f"{trimmed(ended.stderr.strip(), ERROR_CHARS)}\n{ended.why}".strip()

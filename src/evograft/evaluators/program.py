@@ -174,7 +174,7 @@ def _watched(kind: Kind, paths: Sequence[Path], apart: Sequence[Path]) -> Iterat
 
 def _finished(ended: Ended) -> Ended:
     if ended.failure == "crashed":
-        raise Rejected("crashed", f"{trimmed(ended.stderr, ERROR_CHARS)}\n{ended.why}".strip())
+        raise Rejected("crashed", ended.complaint(ERROR_CHARS))
     if ended.failure:
         raise Rejected(ended.failure, ended.why)
     return ended

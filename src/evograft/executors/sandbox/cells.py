@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from evograft.core.errors import RunStopped
 from evograft.core.secrets import redact
+from evograft.core.text import trimmed
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.executors.sandbox.walls import SCRATCH, TMP, Walls, walls
 
@@ -40,6 +41,10 @@ class Ended(NamedTuple):
     stdout: str = ""
     stderr: str = ""
     reply: str = ""
+
+    def complaint(self, limit: int) -> str:
+        """Up to `limit` characters of its standard error, and then why it failed."""
+        return f"{trimmed(self.stderr.strip(), limit)}\n{self.why}".strip()
 
 
 class Cell:
