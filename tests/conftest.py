@@ -19,6 +19,13 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def without_the_memory_extra(request, monkeypatch):
+    """A quick test downloads no model, whatever is installed."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+
+
 @pytest.fixture
 def cli(monkeypatch, capsys):
     def call(*arguments, status=0):

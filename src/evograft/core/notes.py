@@ -1,0 +1,14 @@
+"""What a memory holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Note:
+    """`tags` scope a note: a search sees only the notes that have all the tags it names."""
+
+    text: str
+    tags: Mapping[str, str] = field(default_factory=dict)
