@@ -1,33 +1,28 @@
-"""Assembles the run of a program, from whichever interface it was asked for."""
+"""Assembles the run of a program."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evograft.api.checks import MAX_WORKERS, check_function, check_limits, refuse_secrets
+from evograft.api.checks import check_function, check_limits, refuse_secrets
+from evograft.api.program_job import DEFAULT_ITERATIONS, ProgramJob
+from evograft.api.trial import Trial, trial_of
 from evograft.core.artifact import Artifact
 from evograft.core.errors import HUGE, InputError, check_number
-from evograft.core.protocols import Executor
 from evograft.core.secrets import remember_secrets_in
 from evograft.core.steps import EVALUATE, Limits
-from evograft.core.text import counted, listed
-from evograft.dataloader.source import Source, read_source
-from evograft.engine.afresh import ThenAfresh
+from evograft.core.text import counted
 from evograft.engine.budget import CAPS
 from evograft.engine.door import World
-from evograft.engine.events import Event
 from evograft.engine.finale import SEALED
 from evograft.engine.identity import FOLDER
 from evograft.engine.run import Run
 from evograft.engine.split import Split
-from evograft.evaluators.kinds import Kind, kind_of
-from evograft.evaluators.program import ProgramEvaluator
-from evograft.evaluators.reading import LARGEST, Contract
+from evograft.evaluators.reading import LARGEST
 from evograft.executors import executor_from
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.ledger.folder import new_run_dir
@@ -35,89 +30,24 @@ from evograft.ledger.repository import require_git
 from evograft.methods import PROGRAM_METHODS, method_named
 from evograft.methods.parts import ProgramProblem
 from evograft.models.base import Model
-from evograft.operators.evaluate import Evaluate, Review
-from evograft.search.population.search import PopulationSearch, Tuning
-from evograft.strategies.program import Program
+from evograft.operators.evaluate import Evaluate
+from evograft.search.population.search import PopulationSearch
 
-WORKERS = 4
-DEFAULT_ITERATIONS = 100
 MAX_REPEATS = 1_000
-LONGEST_PATH = 1_000
 FIRST_CALLS = 3  # if so many fail before any is answered, the model is not set up right
-_LIKE_A_PATH = re.compile(r"[\w~.:/\\-]*[./][\w/\\-]*")
-_INSIDE = (
-    "\nThe evaluator lies in the program's folder, where its imports find your original files. "
-    "It has to load each candidate from the path that it is given."
-)
 _MEND = "Mend the evaluator or, to have the model mend the start, add --repair-start."
 
 
-@dataclass(frozen=True)
-class ProgramJob:
-    """Paths in `evaluate` are relative to `base`. `private` are files that may hold keys."""
-
-    start: Any
-    evaluate: Any
-    model: Any
-    limits: Limits = field(default_factory=lambda: Limits(WORKERS, slots(WORKERS, None)))
-    contract: Contract = field(default_factory=Contract)
-    tuning: Tuning = field(default_factory=Tuning)
-    sandbox: Sandbox = field(default_factory=Sandbox)
-    goal: str = ""
-    frozen: Iterable[str] = ()
-    repair_start: bool = False
-    method: str = "default"
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    lockstep: bool = False
-    run_dir: str | os.PathLike[str] | None = None
-    executor: str | Executor = "threads"
-    seed: int = 0
-    on_event: Callable[[Event], None] | None = None
-    base: Path = Path()
-    private: Sequence[Path] = ()
-    program_options: Mapping[str, Any] = field(default_factory=dict)
-    recorded_start: Artifact | None = None  # on a resume, the result may have been applied since
-    judges: Any = None
-    review: Review = field(default_factory=Review)
-
-
-def slots(n_workers: int, evaluators: int | None) -> int:
-    check_number("n_workers", n_workers, 1, MAX_WORKERS // 2, whole=True)
-    if evaluators is None:
-        evaluators = min(n_workers, os.cpu_count() or 1)
-    check_number("evaluators", evaluators, 1, MAX_WORKERS // 2, whole=True)
-    return n_workers + evaluators
-
-
-def contract(objectives: Any, private: Iterable[str], thresholds: Sequence[float]) -> Contract:
-    objectives = objectives or {}
-    if not isinstance(objectives, Mapping) or not {*map(str, objectives.values())} <= {
-        "max",
-        "min",
-    }:
-        raise InputError(
-            f'objectives must be like {{"accuracy": "max", "seconds": "min"}}, not {objectives!r}.'
-        )
-    for each in (gates := listed(thresholds)):
-        check_number("A threshold", each, -LARGEST, LARGEST)
-    return Contract(dict(objectives), listed(private), gates)
-
-
 def assemble(job: ProgramJob) -> Run:
-    """Loads the evaluator once, in the sandbox, so that its faults are found before any spend."""
     limits = _checked(job)
     folder = new_run_dir() if job.run_dir is None else Path(job.run_dir)
-    private = [folder.absolute(), *job.private]
-    path = path_of(job.start)
-    kind = kind_of(job.evaluate, path and path.resolve(), job.base)
-    source, program = _start(job, path, [*private, *kind.files])
-    if source.path in kind.files and kind.identity != "function":
-        raise InputError("The start and the evaluator are the same file. Keep them apart.")
-    inside = source.is_folder and source.path is not None and kind.home.is_relative_to(source.path)
-    refuse_secrets(start := Artifact(program.initial()))
+    method = method_named(job.method, PROGRAM_METHODS)
     models, writers = _roles("writer", job.model)
-    problem = ProgramProblem(program, writers, job.goal, job.settings)
-    parts = method_named(job.method, PROGRAM_METHODS)(problem)
+    trial = trial_of(job, [folder.absolute(), *job.private])
+    program, evaluator = trial.program, trial.evaluator
+    refuse_secrets(start := Artifact(program.initial()))
+    goal = f"{trial.brief}\n\n{job.goal}".strip()
+    parts = method(ProgramProblem(program, writers, goal, job.settings))
     review = None
     if job.judges:
         judging, weights = _roles("judge", job.judges)
@@ -126,19 +56,16 @@ def assemble(job: ProgramJob) -> Run:
     for model in models.values():
         if isinstance(model, Model) and limits.iterations != 0:
             model.get_ready()
-    evaluator = ProgramEvaluator(kind, source, job.contract, job.sandbox, private)
     level = evaluator.cells.level
     advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
     evaluate = Evaluate(None if job.repair_start else advice, review)
     search = PopulationSearch(start, parts.archive, program.check, job.tuning, job.seed)
-    watched = {str(file): held for file, held in evaluator.watch.digests.items()}
-    stages = len(evaluator.stages)
     return Run(
         tasks=(),
         split=Split([], [], []),
         start=start,
-        render=source.render,
-        search=ThenAfresh(search, source.render, job.tuning.repeats, level),
+        render=trial.source.render,
+        search=trial.finale(search),
         operators={**parts.operators, EVALUATE: evaluate, SEALED: evaluate},
         world=World(
             {**models, EVALUATE: evaluator},
@@ -150,26 +77,27 @@ def assemble(job: ProgramJob) -> Run:
         limits=limits,
         seed=job.seed,
         lockstep=job.lockstep,
-        identity=_identity(job, program, kind, stages),
+        identity=_identity(job, trial),
         models={},
         run_dir=folder,
-        plan=_plan(job, limits, program, stages) + _INSIDE * inside,
+        plan=_plan(job, limits, trial),
         on_event=job.on_event,
-        circumstances={"the sandbox's level": level, **watched, **source.carried_digests},
+        circumstances={
+            "the sandbox's level": level,
+            **trial.watched,
+            **trial.source.carried_digests,
+        },
     )
 
 
-def _identity(job: ProgramJob, program: Program, kind: Kind, stages: int) -> dict[str, Any]:
+def _identity(job: ProgramJob, trial: Trial) -> dict[str, Any]:
     """What a resume may not change."""
     return {
         "method": job.method,
         "method's settings": job.settings,
-        "strategy": program.identity,
-        FOLDER: program.is_folder,
-        "evaluator": kind.identity,
-        "objectives": [*job.contract.objectives.items()],
-        "cascade": job.contract.thresholds[: stages - 1],
-        "private metrics": job.contract.private,
+        "strategy": trial.program.identity,
+        FOLDER: trial.program.is_folder,
+        **trial.identity,
         "repeats": job.tuning.repeats,
         "seed": job.seed,
     }
@@ -193,36 +121,6 @@ def _checked(job: ProgramJob) -> Limits:
     return replace(limits, iterations=DEFAULT_ITERATIONS) if unbounded else limits
 
 
-def path_of(start: Any) -> Path | None:
-    """A text that only looks like a path is one too, lest a typo be evolved as the program."""
-    if isinstance(start, Program):
-        return None
-    if not isinstance(start, str | os.PathLike):
-        raise InputError(f"start must be a text, a path or a Program, not {start!r:.60}.")
-    if isinstance(start, str) and len(start) > LONGEST_PATH:
-        return None
-    like_one = not isinstance(start, str) or _LIKE_A_PATH.fullmatch(start)
-    exists = os.path.isfile(start) or os.path.isdir(start)
-    return Path(start).expanduser() if like_one or exists else None
-
-
-def _start(job: ProgramJob, path: Path | None, apart: Sequence[Path]) -> tuple[Source, Program]:
-    frozen = listed(job.frozen)
-    if path is not None:
-        source = read_source(path, frozen, apart)
-        if job.recorded_start is not None:
-            source = source.as_it_was(job.recorded_start)
-        texts = source.texts if source.is_folder else source.texts[source.name]
-        return source, Program(texts, name=source.name, frozen=frozen, **job.program_options)
-    if frozen:
-        raise InputError("frozen= is for the files of a folder. In a text, use evolve blocks.")
-    program = (
-        job.start if isinstance(job.start, Program) else Program(job.start, **job.program_options)
-    )
-    name = "program" if program.is_folder else next(iter(program.initial()))
-    return Source(name, program.is_folder, program.initial()), program
-
-
 def _roles(kind: str, given: Any) -> tuple[dict[str, Any], dict[str, float]]:
     """The model and the weight of each role."""
     pairs = [*given.items()] if isinstance(given, Mapping) else [(given, 1.0)]
@@ -239,15 +137,11 @@ def _roles(kind: str, given: Any) -> tuple[dict[str, Any], dict[str, float]]:
     return {r: model for r, (model, _) in roles.items()}, {r: w for r, (_, w) in roles.items()}
 
 
-def _plan(job: ProgramJob, limits: Limits, program: Program, stages: int) -> str:
-    files = counted(len(program.initial()), "file")
-    scope = f"The evolve blocks of {files}" if program.enforced else f"All of {files}"
-    lines = [f"{scope} may change."]
-    if stages > 1:
-        gates = ", ".join(f"{gate:g}" for gate in job.contract.thresholds[: stages - 1])
-        lines.append(f"The evaluator is a cascade of {stages} stages, with thresholds {gates}.")
+def _plan(job: ProgramJob, limits: Limits, trial: Trial) -> str:
+    files = counted(len(trial.program.initial()), "file")
+    scope = f"The evolve blocks of {files}" if trial.program.enforced else f"All of {files}"
     bounds = [bound for bound in (limits.iterations, limits.max_calls) if bound is not None]
-    most = f"Up to {counted(min(bounds), 'iteration')}, with " if bounds else "It has "
-    evaluators = counted(limits.evaluators, "evaluator")
-    lines.append(f"{most}{counted(limits.n_workers, 'writer')} and {evaluators}.")
-    return "\n".join([" ".join(lines), job.sandbox.describe()])
+    most = f"Up to {counted(min(bounds), 'iteration')}, with" if bounds else "It has"
+    pools = f"{counted(limits.n_workers, 'writer')} and {counted(limits.evaluators, 'evaluator')}"
+    opening = f"{scope} may change. {most} {pools}."
+    return "\n".join([opening, *trial.plan, job.sandbox.describe()])

@@ -56,13 +56,14 @@ def prepare_program(
     describes every argument.
     """
     # Late, since a run on tasks needs none of it.
-    from evograft.api import assembly
+    from evograft.api.assembly import assemble
+    from evograft.api.program_job import ProgramJob, contract_of, slots
     from evograft.executors.sandbox.settings import Sandbox
     from evograft.search.population.search import Tuning
 
     limits = Limits(
         n_workers,
-        assembly.slots(n_workers, evaluators),
+        slots(n_workers, evaluators),
         iterations=iterations,
         patience=patience,
         target_score=target_score,
@@ -72,12 +73,12 @@ def prepare_program(
         max_seconds=max_seconds,
         call_timeout=call_timeout,
     )
-    job = assembly.ProgramJob(
+    job = ProgramJob(
         start,
         evaluate,
         model,
         limits,
-        assembly.contract(objectives, private, thresholds),
+        contract_of(objectives, private, thresholds),
         Tuning(repeats),
         sandbox or Sandbox(),
         goal=goal,
@@ -91,4 +92,4 @@ def prepare_program(
         seed=seed,
         on_event=on_event,
     )
-    return assembly.assemble(job)
+    return assemble(job)

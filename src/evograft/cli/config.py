@@ -17,7 +17,10 @@ YAML = (".yaml", ".yml")
 OPENEVOLVE, FOLDER = "evograft.openevolve", "evograft.folder"  # keys of the context's `meta`
 MAX_CHARS = 2_000_000
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
-_PATHS = ("data", "held_out", "start", "run_dir", "initial", "output", "allow_read", "allow_write")
+_PATHS = (
+    "data", "held_out", "start", "run_dir", "initial", "output", "allow_read", "allow_write",
+    "table", "predict", "prices", "notes",
+)  # fmt: skip
 _KINDS: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 

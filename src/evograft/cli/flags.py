@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
+from evograft.cli.output import PATH
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 SPEC = "openai:NAME, anthropic:NAME, local:HUB_ID_OR_FOLDER, claude-code or codex."
 
@@ -46,6 +48,35 @@ def for_programs(command: Command) -> Command:
         ("patience", "N", int, "Stop after N iterations with no gain."),
         ("evaluators", "N", int, "Evaluations at once. Use 1 when timing."),
     )
+
+
+def for_any_evaluator(command: Command) -> Command:
+    """What every command that evolves a program takes."""
+    for option in reversed(
+        (
+            flag("goal", "TEXT", "What the program is for."),
+            flag("repeats", "N", "Rechecks of a noisy winner.", default=3),
+            click.option(
+                "--repair-start", is_flag=True, help="If the start fails, have it repaired."
+            ),
+            flag("model", "SPEC", f"{SPEC} A small local one by default."),
+            flag("api-base", "URL", "The server of every OpenAI-compatible model."),
+            changeable,
+            for_programs,
+            click.option("--allow-network", is_flag=True, help="Let the sandbox use the network."),
+            flag(
+                "sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."
+            ),
+            flag("method", "NAME", "One that `evograft methods` lists."),
+            flag("executor", "NAME", "Where calls run.", default="threads"),
+            flag("seed", "N", "For the search.", type=int),
+            click.option("--lockstep", is_flag=True, help="Slower, but repeatable."),
+            flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH),
+            click.option("--dry-run", is_flag=True, help="Evaluate the start, and make no call."),
+        )
+    ):
+        command = option(command)
+    return command
 
 
 def _for_sandbox(command: Command) -> Command:

@@ -97,7 +97,8 @@ def next_steps(run: Stored) -> list[str]:
 def after_result(result: Result, command: Mapping[str, Any]) -> str:
     if result.verdict in ("unchanged", "worse"):
         return command_line("log", result.run_dir, "--all")
-    target = () if command.get("start_file") else ("--to", "prompt.txt")
+    name = "program.py" if result.sandbox else "prompt.txt"
+    target = () if command.get("start_file") else ("--to", name)
     return command_line("apply", result.run_dir, *target)
 
 

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from evograft.api import assembly
-from evograft.api.assembly import ProgramJob
+from evograft import evaluators
+from evograft.api.assembly import assemble
+from evograft.api.program_job import DEFAULT_ITERATIONS, ProgramJob, contract_of, slots
 from evograft.cli.finishing import finish
 from evograft.cli.job import DEFAULT_MODEL, price_of
 from evograft.cli.output import say
@@ -37,6 +38,7 @@ class Flags(SandboxFlags):
 
     initial: str
     evaluator: str
+    exam: Mapping[str, Any] | None = None  # the arguments of an `evaluator` that is one of ours
     base: str = "."
     yaml: str | None = None
     start_file: str | None = None
@@ -72,7 +74,7 @@ class Flags(SandboxFlags):
 
 
 def begin(
-    flags: Flags, run_dir: Path | None, checkpoint: Path | None, dry_run: bool, as_json: bool
+    flags: Flags, run_dir: Path | None, dry_run: bool, as_json: bool, checkpoint: Path | None = None
 ) -> None:
     if checkpoint and run_dir:
         raise InputError("--checkpoint and --run-dir both name the run's folder. Give one.")
@@ -102,11 +104,9 @@ def carry_out(
     config = Config.read(Path(flags.yaml)) if flags.yaml else None
     job = replace(_job(flags, config), run_dir=run_dir, recorded_start=recorded_start)
     if done:
-        more = (
-            assembly.DEFAULT_ITERATIONS if job.limits.iterations is None else job.limits.iterations
-        )
+        more = DEFAULT_ITERATIONS if job.limits.iterations is None else job.limits.iterations
         job = replace(job, limits=replace(job.limits, iterations=done + more))
-    run = assembly.assemble(job)
+    run = assemble(job)
     configured = config.get("log_level", "INFO") if config else "INFO"
     quiet = (flags.log_level or configured).upper() not in ("DEBUG", "INFO")
     if config and (warning := config.warning()):
@@ -127,28 +127,29 @@ def carry_out(
 def _job(flags: Flags, config: Config | None) -> ProgramJob:
     """A flag that is given overrides the config."""
     start, models = Path(flags.initial), _models(flags, config)
-    if config:
+    if flags.exam is not None:
+        examiner = getattr(evaluators, flags.evaluator)(**flags.exam)
+        job = ProgramJob(start if flags.initial else examiner.start, examiner, models)
+    elif config:
         job = job_of(config, start, flags.evaluator, models, flags.api_base)
     else:
         job = ProgramJob(start, flags.evaluator, models)
     workers = job.limits.n_workers if flags.workers is None else flags.workers
-    evaluators = flags.evaluators
-    if evaluators is None and config:
-        evaluators = job.limits.evaluators
+    pool = job.limits.evaluators if flags.evaluators is None and config else flags.evaluators
     bounds = {
         name: getattr(flags, name) for name in (*CAPS, "iterations", "patience", "target_score")
     }
-    slots = assembly.slots(workers, evaluators)
-    contract = assembly.contract(_objectives(flags.objective), flags.private, flags.threshold)
+    at_once = slots(workers, pool)
+    asked = contract_of(_objectives(flags.objective), flags.private, flags.threshold)
     method = flags.method or job.method
     return _overridden(
         job,
-        limits=_overridden(job.limits, n_workers=workers, max_concurrency=slots, **bounds),
+        limits=_overridden(job.limits, n_workers=workers, max_concurrency=at_once, **bounds),
         contract=_overridden(
             job.contract,
-            objectives=contract.objectives,
-            private=contract.private,
-            thresholds=contract.thresholds or None,
+            objectives=asked.objectives,
+            private=asked.private,
+            thresholds=asked.thresholds or None,
         ),
         tuning=replace(job.tuning, repeats=flags.repeats),
         sandbox=flags.applied_to(job.sandbox),
@@ -215,4 +216,4 @@ def _anchored(flags: Flags) -> Flags:
     single = ("initial", "base", "yaml", "output")
     paths: dict[str, Any] = {k: whole(path) for k in single if (path := getattr(flags, k))}
     paths |= flags.opened_paths()
-    return replace(flags, start_file=paths["initial"], **paths)
+    return replace(flags, start_file=paths.get("initial"), **paths)

@@ -11,6 +11,7 @@ from evograft.core.errors import InputError
 from evograft.core.steps import EVALUATE
 from evograft.engine.run import Run
 from evograft.engine.wording import dollars
+from evograft.evaluators.examiner import Examination
 from evograft.evaluators.program import ProgramEvaluator
 from evograft.operators.write import Write
 from evograft.search.population.briefing import briefing, condensed
@@ -21,7 +22,7 @@ PROGRAMS_SHOWN = 3  # in a usual prompt: the parent and two others
 
 
 def preview(run: Run, as_json: bool) -> None:
-    evaluator = cast(ProgramEvaluator, run.world.effects[EVALUATE])
+    evaluator = cast(ProgramEvaluator | Examination, run.world.effects[EVALUATE])
     with evaluator.cells:
         found = condensed(evaluator(run.start), Tuning.feedback_chars)
     if found.failure:

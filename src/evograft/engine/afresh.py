@@ -31,6 +31,8 @@ class _State:
     open: int = 0
     noisy: bool = False
     fresh: dict[int, list[Evaluation]] = field(default_factory=dict)
+    measurements: int = 0
+    trials: dict[int, Evaluation] = field(default_factory=dict)  # kept only for an examiner
 
 
 class ThenAfresh:
@@ -86,7 +88,7 @@ class ThenAfresh:
             if not isinstance(answer := self._search.ask(progress), Done):
                 return answer
             state.reason, state.asked, state.fresh = answer.reason, 0, {}
-            state.noisy = self._search.noisy
+            state.noisy, state.measurements = self._search.noisy, state.measurements + 1
         sides = self._sides()
         if state.asked < len(sides) * self._wanted() and progress.reserve != 0:
             if state.open >= limits.evaluators:
@@ -166,6 +168,9 @@ class ThenAfresh:
             return None, "unclear"
         gain = unpaired_gain(*([each.score for each in side] for side in (before, after)))
         return gain, (gain if winner.sign > 0 else Gain(-gain.mean, -gain.high, -gain.low)).verdict
+
+    def files(self) -> dict[str, str]:
+        return {}
 
     def notes(self, usage: Usage) -> list[str]:
         return [*self._notes()]

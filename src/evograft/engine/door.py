@@ -76,7 +76,7 @@ class Door:
         try:
             async with asyncio.timeout(left := accounts.budget.seconds_left(tab.sealed)):
                 evaluator = self.world.effects[EVALUATE]
-                found = await self.world.executor.call(evaluator, *arguments, left)
+                found = await self.world.executor.call(evaluator, *arguments, left, tab.sealed)
         except BaseException as fault:
             accounts.end(tab, call, "waived", free, str(fault), ReplyUsage())
             if isinstance(fault, TimeoutError):

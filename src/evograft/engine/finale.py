@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from evograft.core.protocols import Search
@@ -25,6 +26,9 @@ class Finale(Search, Protocol):
 
     def findings(self) -> dict[str, Any]:
         """The fields of the result that the measurement decides."""
+
+    def files(self) -> Mapping[str, str]:
+        """Texts to put in the run's folder beside the result, by name."""
 
     def notes(self, usage: Usage) -> list[str]:
         """What a reader of those fields should know."""

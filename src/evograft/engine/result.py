@@ -45,7 +45,8 @@ class Result:
     could be measured. `notes` holds what a reader of these figures should know.
 
     For a program, the rewards are the first objective in its own units, and the fields from
-    `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations`.
+    `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations` or, if
+    the evaluator has a `sealed_part`, the scores on that. `files` are in `run_dir`.
     """
 
     rendered: Any
@@ -67,6 +68,9 @@ class Result:
     pareto_front: tuple[Candidate, ...] = field(default=(), repr=False)
     iterations: int | None = field(default=None, repr=False)
     sandbox: str | None = field(default=None, repr=False)
+    sealed_part: str | None = field(default=None, repr=False)
+    highlights: Mapping[str, str] = field(default_factory=dict, repr=False)
+    files: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -31,7 +31,7 @@ from evograft.engine.scheduler import Scheduler
 from evograft.engine.split import Split
 from evograft.engine.stored import read_result
 from evograft.ledger.calls import Calls, Usage
-from evograft.ledger.folder import Folder, writing
+from evograft.ledger.folder import Folder, put_file, writing
 from evograft.ledger.journal import Journal
 
 _EXTENDING = (*CAPS, "rounds", "iterations", "patience", "target_reward")
@@ -157,7 +157,11 @@ class _Session:
     def _save_result(self, reason: str) -> None:
         best, usage = self._search.best(), self._usage()
         rendered = self._run.render(best)
+        files = self._search.files()
+        for name, text in files.items():
+            put_file(self._run.run_dir / name, text)
         result = {
+            "files": [*files],
             "rendered": rendered if isinstance(rendered, str) else dict(best),
             **self._search.findings(),
             "usage": usage,

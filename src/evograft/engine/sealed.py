@@ -120,6 +120,9 @@ class ThenSealed:
             "sealed_tasks": measured.tasks,
         }
 
+    def files(self) -> dict[str, str]:
+        return {}
+
     def notes(self, usage: Usage) -> list[str]:
         measured, notes = self._measurement(), []
         if self._state.reused:

@@ -93,10 +93,12 @@ def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
         way = "higher" if final.sign > 0 else "lower"
         times = "" if result.fresh_evaluations == 1 else f", mean of {result.fresh_evaluations}"
         scores = f"{final.objective} {before} -> {after}"
-        yield "Score", f"{scores} ({way} is better; evaluated afresh{times})"
+        basis = f"on {result.sealed_part}" if result.sealed_part else f"evaluated afresh{times}"
+        yield "Score", f"{scores} ({way} is better; {basis})"
         low, high = result.gain_interval or (0, 0)
         if low < high:
             yield "Change", f"95% interval {low:+.4g} to {high:+.4g}"
+        yield from result.highlights.items()
         if others := {k: v for k, v in final.metrics.items() if k != final.objective}:
             yield "Metrics", one_line(_metrics(others), 300)
         for candidate in result.pareto_front[:SHOWN_FRONT]:
@@ -104,6 +106,7 @@ def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
             yield "Front", f"#{candidate.number}: {_metrics(objectives)}"
         if len(result.pareto_front) > SHOWN_FRONT:
             yield "Front", f"and {len(result.pareto_front) - SHOWN_FRONT} more, in --json"
+    yield from (("File", str(result.run_dir / name)) for name in result.files)
     yield "Sandbox", str(result.sandbox)
 
 

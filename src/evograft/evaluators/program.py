@@ -85,8 +85,13 @@ class ProgramEvaluator:
                 f"The evaluator cannot be loaded.\n{fault.detail}\n{self.walls}"
             ) from None
 
-    def __call__(self, texts: Mapping[str, str], seconds: float = math.inf) -> Evaluation:
-        """After `seconds`, the job is killed and `TimeoutError` is raised: the run's time is up."""
+    def __call__(
+        self, texts: Mapping[str, str], seconds: float = math.inf, sealed: bool = False
+    ) -> Evaluation:
+        """After `seconds`, the job is killed and `TimeoutError` is raised: the run's time is up.
+
+        A user's evaluator has no sealed part, so `sealed` changes nothing.
+        """
         deadline = time.monotonic() + seconds
         walled = self.cells.level == "bubblewrap"
         before = {} if walled else self.watch.intact()
@@ -147,14 +152,14 @@ class ProgramEvaluator:
         try:
             if isinstance(work, bytes):
                 return self._answer(ended, trusted=texts == source.texts)
-            return printed_result(_finished(ended).stdout)
+            return printed_result(finished(ended).stdout)
         except Rejected as fault:
             raise Rejected(fault.reason, fault.detail.replace(f"{cell.inside}/", "")) from None
 
     def _answer(self, ended: Ended, trusted: bool) -> Any:
         """What the user's own code had to import is imported ahead of later jobs."""
         try:
-            answer = json.loads(_finished(ended).reply)
+            answer = json.loads(finished(ended).reply)
             if "raised" in answer:
                 raise Rejected("failed", trimmed(answer["raised"], ERROR_CHARS))
             if trusted:
@@ -172,7 +177,7 @@ def _watched(kind: Kind, paths: Sequence[Path], apart: Sequence[Path]) -> Iterat
         yield from files_under(path.resolve(), apart) if path.is_dir() else [path]
 
 
-def _finished(ended: Ended) -> Ended:
+def finished(ended: Ended) -> Ended:
     if ended.failure == "crashed":
         raise Rejected("crashed", ended.complaint(ERROR_CHARS))
     if ended.failure:

@@ -11,7 +11,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, RunStopped
+from evograft.core.secrets import redact
 from evograft.ledger.journal import Journal
 from evograft.ledger.repository import Repository
 
@@ -74,6 +75,16 @@ def reading(path: Path) -> closing[Journal]:
     runs = sorted(found.parent for found in HOME.glob(f"*/{JOURNAL}"))
     hint = f"The latest here is {runs[-1]}." if runs else "Name the folder that a run printed."
     raise InputError(f"There is no run in {path}. {hint}")
+
+
+def put_file(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(redact(text), encoding="utf-8", errors="replace", newline="")
+        draft.replace(path)
+    except OSError as error:
+        raise RunStopped(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def is_running(path: Path) -> bool:

@@ -39,7 +39,9 @@ def headline(run: Stored) -> Headline:
         return Headline("unconfirmed", title, _UNMEASURED)
     title, sentence = _VERDICTS[result.verdict]
     where = "on tasks that the search never saw"
-    if result.sandbox:
+    if result.sealed_part:
+        where = "on data that the search never saw"
+    elif result.sandbox:
         where = "when both were evaluated afresh"
     found = Headline(result.verdict, title, sentence.format(where))
     return _with_figures(found, result)
@@ -52,7 +54,7 @@ def _with_figures(found: Headline, result: Result) -> Headline:
     if final := result.final:
         way, form = "higher" if final.sign > 0 else "lower", "+.4g"
         times = counted(result.fresh_evaluations, "fresh evaluation")
-        basis = f"{final.objective}, {way} is better; {times}"
+        basis = f"{final.objective}, {way} is better; {result.sealed_part or times}"
         found = replace(found, scores=told_apart(before, after), basis=basis)
     else:
         basis, form = f"mean reward on {counted(result.sealed_tasks, 'sealed task')}", "+.3f"

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evograft.api import assembly
-from evograft.api.assembly import ProgramJob
+from evograft.api.program_job import ProgramJob, contract_of, slots
 from evograft.core.errors import InputError
 from evograft.core.steps import Limits
 from evograft.dataloader import read_text
@@ -35,7 +34,7 @@ def job_of(
     cascade = evaluator.get("cascade_evaluation", True)
     gates = evaluator.get("cascade_thresholds", [*Contract.thresholds])[:2]  # it has three stages
     contract = Contract(
-        thresholds=assembly.contract(None, (), gates).thresholds,
+        thresholds=contract_of(None, (), gates).thresholds,
         cascade=cascade,
         retries=0 if cascade else max(0, evaluator.get("max_retries", 3)),
         conventional=("combined_score",),
@@ -47,7 +46,7 @@ def job_of(
     workers = evaluator.get("parallel_evaluations", 1)
     limits = Limits(
         workers,
-        assembly.slots(workers, workers),
+        slots(workers, workers),
         patience=patience,
         iterations=config.get("max_iterations", 10_000),
     )

@@ -1,0 +1,124 @@
+"""Evaluators that keep the answers out of the sandbox, and seal some of them from the search."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import pickle
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from evograft.core.errors import Rejected, RunStopped
+from evograft.core.evaluation import Evaluation
+from evograft.core.exams import Conclusion
+from evograft.core.text import trimmed
+from evograft.dataloader.source import Source
+from evograft.evaluators import inside
+from evograft.evaluators.program import ERROR_CHARS, finished
+from evograft.executors.sandbox.cells import Cells
+from evograft.executors.sandbox.settings import Sandbox
+
+_BUNDLED_DATA = {"sklearn": "datasets/data", "skfolio": "datasets/data"}  # with their answers
+
+
+class Ask(Protocol):
+    def __call__(self, job: Callable[..., bytes], /, *arguments: Any) -> bytes:
+        """Run `job(path of the candidate, *arguments)` in a sandboxed process of its own.
+
+        The candidate can read the arguments and forge the answer. Raises `Rejected` if it fails.
+        """
+
+
+class Examiner(ABC):
+    """Runs in our process, on any thread. It never imports a candidate: it can only `ask` it."""
+
+    start: str
+    """A plain program, for a user who brings none."""
+    brief: str
+    """The task, the data and the interface, for the model."""
+    plan: str
+    """How the data was read and split, for the user."""
+    identity: str
+    """Differs if the data or a setting does, so that a resume is refused."""
+    sealed: tuple[int, str]
+    """The size of the sealed part, and its unit, such as `row`."""
+    hidden: Sequence[Path] = ()
+    preload: Sequence[str] = ()
+    """Modules that every job needs."""
+    answer_mb: float = 0
+    outputs: Sequence[str] = ()
+    """The texts of the result's sealed evaluation that become files in the run's folder."""
+
+    @abstractmethod
+    def examine(self, ask: Ask, sealed: bool) -> Evaluation:
+        """Unless `sealed`, nothing of the sealed part is used. `Rejected` fails the candidate."""
+
+    @abstractmethod
+    def conclude(
+        self, start: Evaluation | None, result: Evaluation, trials: Sequence[Evaluation]
+    ) -> Conclusion:
+        """From the sealed evaluations: `start` is None if it failed, and may be `result` itself.
+
+        `trials` are the search's first evaluation of every program, with only metrics or a failure.
+        """
+
+    def ensemble(self, programs: Sequence[str]) -> str | None:
+        """One program that pools the answers of these, the best first, if answers can be pooled."""
+        return None
+
+
+class Examination:
+    """An examiner with its sandbox. Callable from any thread, inside `with examination.cells`."""
+
+    walls = "In the sandbox, a candidate has the installed libraries, and no network or data file."
+
+    def __init__(
+        self, examiner: Examiner, source: Source, sandbox: Sandbox, private: Sequence[Path]
+    ) -> None:
+        self._examiner, self._source = examiner, source
+        roomy = replace(sandbox, output_mb=max(sandbox.output_mb, examiner.answer_mb))
+        self.cells = Cells(roomy, hidden=[*private, *examiner.hidden, *_bundled_data()])
+        self.cells.preload([inside.__name__, *examiner.preload])
+
+    def __call__(
+        self, texts: Mapping[str, str], seconds: float = math.inf, sealed: bool = False
+    ) -> Evaluation:
+        deadline = time.monotonic() + seconds
+        try:
+            return self._examiner.examine(partial(self._ask, texts, deadline), sealed)
+        except Rejected as fault:
+            if time.monotonic() >= deadline:
+                raise TimeoutError from None
+            return Evaluation(failure=fault.reason, error=fault.detail)
+
+    def _ask(
+        self, texts: Mapping[str, str], deadline: float, job: Callable[..., bytes], *arguments: Any
+    ) -> bytes:
+        name = self._source.name
+        with self.cells.borrow() as cell:
+            try:
+                self._source.stage(texts, cell.scratch / name)
+            except OSError as error:
+                raise RunStopped(f"A candidate could not be staged: {error}.") from error
+            work = partial(inside.answering, job, str(cell.inside / name), *arguments)
+            ended = cell.run(pickle.dumps(work), deadline)
+        try:
+            answer = json.loads(finished(ended).reply)
+            if "raised" in answer:
+                told = answer["raised"].replace(f"{cell.inside}/", "")
+                raise Rejected("failed", trimmed(told, ERROR_CHARS))
+            return base64.b64decode(answer["value"][inside.BYTES])
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            raise Rejected("crashed", "It exited before it had answered.") from None
+
+
+def _bundled_data() -> list[Path]:
+    found = [(find_spec(package), folder) for package, folder in _BUNDLED_DATA.items()]
+    return [Path(spec.origin).parent / at for spec, at in found if spec and spec.origin]
