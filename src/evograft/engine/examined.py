@@ -36,6 +36,7 @@ class ThenExamined(ThenAfresh):
     ) -> None:
         super().__init__(search, render, 1, sandbox)
         self._exam = exam
+        self._concluded: tuple[object, Conclusion] = (None, Conclusion())
 
     def _wanted(self) -> int:
         return 1
@@ -51,10 +52,14 @@ class ThenExamined(ThenAfresh):
         return sides[0], sides[-1]
 
     def _conclusion(self) -> Conclusion:
-        start, result = self._sealed()
+        (start, result), trials = self._sealed(), self._state.trials
         if result is None:
             return Conclusion()
-        return self._exam.conclude(start, result, [*self._state.trials.values()])
+        numbers = sorted(trials, key=lambda number: number == self._search.population.best)
+        evidence = start, result, [trials[number] for number in numbers]
+        if evidence != self._concluded[0]:  # resampling takes a while
+            self._concluded = evidence, self._exam.conclude(*evidence)
+        return self._concluded[1]
 
     def findings(self) -> dict[str, Any]:
         (start, result), conclusion = self._sealed(), self._conclusion()

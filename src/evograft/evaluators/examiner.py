@@ -25,7 +25,14 @@ from evograft.evaluators.program import ERROR_CHARS, finished
 from evograft.executors.sandbox.cells import Cells
 from evograft.executors.sandbox.settings import Sandbox
 
-_BUNDLED_DATA = {"sklearn": "datasets/data", "skfolio": "datasets/data"}  # with their answers
+_JOB = ".evograft-job"
+_BUNDLED_DATA = (  # well-known data sets, with their answers
+    "sklearn/datasets/data",
+    "sklearn/datasets/tests",
+    "scipy/io/arff/tests",
+    "skfolio/datasets/data",
+    "plotly/package_data/datasets",
+)
 
 
 class Ask(Protocol):
@@ -67,6 +74,7 @@ class Examiner(ABC):
         """From the sealed evaluations: `start` is None if it failed, and may be `result` itself.
 
         `trials` are the search's first evaluation of every program, with only metrics or a failure.
+        The result's comes last.
         """
 
     def ensemble(self, programs: Sequence[str]) -> str | None:
@@ -85,7 +93,7 @@ class Examination:
         self._examiner, self._source = examiner, source
         roomy = replace(sandbox, output_mb=max(sandbox.output_mb, examiner.answer_mb))
         self.cells = Cells(roomy, hidden=[*private, *examiner.hidden, *_bundled_data()])
-        self.cells.preload([inside.__name__, *examiner.preload])
+        self.cells.preload([__name__, *examiner.preload])
 
     def __call__(
         self, texts: Mapping[str, str], seconds: float = math.inf, sealed: bool = False
@@ -103,12 +111,14 @@ class Examination:
     ) -> bytes:
         name = self._source.name
         with self.cells.borrow() as cell:
+            work = partial(job, str(cell.inside / name), *arguments)
             try:
                 self._source.stage(texts, cell.scratch / name)
+                # By file, since what passes through a cell stays in the memory of its later jobs.
+                (cell.scratch / _JOB).write_bytes(pickle.dumps(work))
             except OSError as error:
                 raise RunStopped(f"A candidate could not be staged: {error}.") from error
-            work = partial(inside.answering, job, str(cell.inside / name), *arguments)
-            ended = cell.run(pickle.dumps(work), deadline)
+            ended = cell.run(pickle.dumps(partial(inside.answering, _do_job)), deadline)
         try:
             answer = json.loads(finished(ended).reply)
             if "raised" in answer:
@@ -119,6 +129,13 @@ class Examination:
             raise Rejected("crashed", "It exited before it had answered.") from None
 
 
+def _do_job() -> Any:
+    """Runs in the sandbox, before any code of the candidate."""
+    work = pickle.loads(Path(_JOB).read_bytes())
+    Path(_JOB).unlink()
+    return work()
+
+
 def _bundled_data() -> list[Path]:
-    found = [(find_spec(package), folder) for package, folder in _BUNDLED_DATA.items()]
-    return [Path(spec.origin).parent / at for spec, at in found if spec and spec.origin]
+    found = [(find_spec(folder.partition("/")[0]), folder) for folder in _BUNDLED_DATA]
+    return [Path(spec.origin).parents[1] / at for spec, at in found if spec and spec.origin]
