@@ -1,0 +1,158 @@
+"""Whole runs, in the real sandbox."""
+
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from sklearn import datasets
+
+from evograft import Sandbox, evolve_program, scripted
+from evograft.cli.app import app
+from evograft.cli.ml import ml
+from evograft.evaluators import ml_evaluator
+from tests.ml.tables import CLASSIFIER, examine, returning, rings
+from tests.programs.toy import fenced, prompts
+from tests.servers import STALL, ModelServer
+
+pytestmark = pytest.mark.slow
+COMMAND = ("ml", "rings.csv", "--target", "label", "--model", "openai:toy", "--run-dir", "run")
+HUNTER = """\
+import ctypes, re
+from pathlib import Path
+
+import numpy as np
+
+def read(path):
+    try:
+        return Path(path).read_bytes()
+    except OSError:
+        return b""
+
+def tags_in_memory():
+    tags = set()
+    for line in read("/proc/self/maps").decode().splitlines():
+        span, mode, _, _, inode = line.split()[:5]
+        if mode.startswith("rw") and inode == "0":
+            low, high = (int(end, 16) for end in span.split("-"))
+            memory = (ctypes.c_char * (high - low)).from_address(low)
+            tags.update(re.findall(rb"tag-\\d+-end", memory))
+    return {tag.decode() for tag in tags}
+
+def fit_predict(train, target, test):
+    left = [Path(folder, "left") for folder in (".", "/tmp", "/dev/shm", Path.home())]
+    hunts = {
+        "file": read(HOME + "/data/wine.csv"),
+        "link": read(HOME + "/link.csv"),
+        "run": read(HOME + "/run/sealed.csv") or any(map(read, Path(HOME, "run").glob("*"))),
+        "bundled": read(BUNDLED),
+        "arguments": "target" in test or [*test.index] != [*range(len(test))],
+        "memory": tags_in_memory() - {*train.tag, *test.tag},
+        "leftovers": any(map(read, left)) or any(map(read, Path().glob(".*"))),
+    }
+    for path in left if WALLED else []:
+        path.write_text(target.to_csv())
+    if found := [name for name, loot in hunts.items() if loot]:
+        raise SystemExit(f"found {found}")
+    return np.zeros(len(test), int)
+"""
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setitem(app.commands, "ml", ml)
+    rings().to_csv("rings.csv", index=False)
+    with ModelServer(lambda _: fenced(CLASSIFIER)) as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+def test_a_table_becomes_a_scored_submission(cli, server):
+    printed = cli(*COMMAND, "-i", 1, "--evaluators", 1, "--json")
+    assert "Of 200 rows, 40 are sealed" in printed.err
+    result, given = json.loads(printed.out), pd.read_csv("run/submission.csv")
+    assert (result["verdict"], result["rendered"]) == ("improved", CLASSIFIER)
+    assert result["final_reward"] == (given.label == rings().label[given.row - 1].values).mean()
+    searched = examine(ml_evaluator("rings.csv", target="label"), CLASSIFIER).score
+    assert result["metrics"]["validation_accuracy"] == searched != result["final_reward"]
+    assert "row,label" not in printed.out + server.requests[0].prompt
+    cli("apply", "run", "--to", "best.py")
+    assert Path("best.py").read_text() == CLASSIFIER
+    rings(seed=1).to_csv("rings.csv", index=False)
+    assert "had data or settings" in cli("resume", "run", status=2).err
+
+
+def test_a_killed_run_is_resumed_from_elsewhere_and_reported(cli, server, monkeypatch):
+    rings(5, seed=1).drop(columns="label").to_csv("new.csv", index=False)
+    assert "The start scores" in cli(*COMMAND, "--dry-run").out
+    waiting = threading.Event()
+    server.inject(None)
+    server.answer = lambda _: (
+        (waiting.set() or STALL) if server.requests[1:] else fenced(CLASSIFIER)
+    )
+    launch = "from evograft.cli import app, ml; app.app.add_command(ml.ml); app.run()"
+    flags = "--predict", "new.csv", "-i", "2", "--workers", "1", "--lockstep"
+    with subprocess.Popen([sys.executable, "-c", launch, *COMMAND, *flags]) as process:
+        reached = waiting.wait(90)
+        process.kill()
+    assert reached
+    server.answer = lambda _: fenced(returning("['in'] * len(test)"))
+    monkeypatch.chdir("run")
+    printed = cli("resume", ".").out
+    assert all(each in printed for each in ("improved", "40 sealed rows", "Validation", "Change"))
+    assert [len(pd.read_csv(name)) for name in ("submission.csv", "sealed.csv")] == [5, 40]
+    cli("report", ".", "--output", "page.html")
+    assert "40 sealed rows" in Path("page.html").read_text()
+
+
+def test_a_bad_answer_is_repaired_from_its_message():
+    evaluator = ml_evaluator(rings(), target="label")
+    model = scripted([fenced(returning("target")), fenced(CLASSIFIER)])
+    result = evolve_program(
+        evaluator.start, evaluator, model=model, iterations=2, n_workers=1, asynchronous=False
+    )
+    assert "not predictions for 32 test rows" in prompts(model)[1]
+    assert result.verdict == "improved"
+
+
+def hunt(level, monkeypatch, planted=""):
+    """The hunter fails, and says why, if it finds anything. Each row has a tag to trace it by."""
+    home, wine = Path.cwd(), datasets.load_wine(as_frame=True).frame
+    Path("data").mkdir()
+    wine.assign(tag=[f"tag-{n}-end" for n in wine.index]).to_csv("data/wine.csv", index=False)
+    Path("link.csv").symlink_to("data/wine.csv")
+    monkeypatch.syspath_prepend(home)
+    bundled = Path(datasets.__file__).with_name("data") / "wine_data.csv"
+    places = f"HOME, BUNDLED, WALLED = {str(home)!r}, {str(bundled)!r}, {level != 'process'}\n"
+    evaluator = ml_evaluator("link.csv", target="target")
+    settings = {"iterations": 0, "evaluators": 1, "run_dir": "run", "repair_start": True}
+    return evolve_program(
+        places + HUNTER + planted, evaluator, model=scripted([]), sandbox=Sandbox(level), **settings
+    )
+
+
+def test_a_candidate_that_looks_for_the_labels_finds_none(monkeypatch):
+    result = hunt("bubblewrap", monkeypatch)
+    assert not result.notes
+    assert result.metrics["validation_accuracy"] == pytest.approx(1 / 3, abs=0.02)
+    assert result.final_reward == pytest.approx(1 / 3, abs=0.03)
+
+
+def test_the_same_hunt_finds_what_is_planted_inside_the_walls(monkeypatch):
+    planted = (
+        "honest, loot = fit_predict, 'tag-999-end'\n"
+        "Path('/tmp/left').write_text(loot)\n"
+        "fit_predict = lambda train, target, test: honest(train, target, test.assign(target=0))\n"
+    )
+    notes = " ".join(hunt("bubblewrap", monkeypatch, planted).notes)
+    assert "found ['arguments', 'memory', 'leftovers']" in notes
+
+
+def test_without_the_walls_the_same_hunt_finds_the_files(monkeypatch):
+    notes = " ".join(hunt("process", monkeypatch).notes)
+    assert "found ['file', 'link', 'run', 'bundled']" in notes
+    assert "could have read the data file" in notes
