@@ -1,0 +1,6 @@
+"""Notes that outlast a run, searched by keyword and by meaning."""
+
+from evograft.agents.memory.memory import Found, Memory
+from evograft.agents.memory.store import FILE
+
+__all__ = ["FILE", "Found", "Memory"]
