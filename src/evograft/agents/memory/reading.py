@@ -1,0 +1,149 @@
+"""Reads notes from the user's documents, or from another memory."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sqlite3
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from evograft.agents.memory.database import Database
+from evograft.agents.memory.passages import passages
+from evograft.agents.memory.store import FILE, MAX_NOTES, Store
+from evograft.core.errors import EvograftError, InputError
+from evograft.core.notes import Note
+from evograft.core.paths import matches
+from evograft.core.secrets import redact
+from evograft.core.text import one_line
+from evograft.dataloader.files import read_text
+from evograft.dataloader.source import _PRIVATE, files_under
+from evograft.ledger.folder import JOURNAL
+
+MAX_FILES = 20_000
+MAX_BYTES = 2_000_000_000
+MAX_PAGES = 5_000
+_KEYS = (*_PRIVATE, "*.env", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519")
+_LITTER = ("*-wal", "*-shm", "~$*", "*~", "Thumbs.db", "desktop.ini", "__MACOSX")
+_TO_EXPORT = ".doc .docx .epub .ipynb .odt .pages .ppt .pptx .rtf .xls .xlsx"
+_PICTURES = ".eps .gif .jpeg .jpg .png .svg .webp"
+Tell = Callable[[str], object]
+
+
+def read_notes(path: str | os.PathLike[str], *, on_skip: Tell = warnings.warn) -> list[Note]:
+    """The passages of a document or of a folder of them, or the notes of a run or a memory file.
+
+    `on_skip` is given a sentence or two on each file of a folder, or page, that is left out.
+    """
+    root = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on `~$notes.docx`)
+    if not os.fspath(path) or not os.path.exists(root):
+        raise InputError(f"There is no file or folder {os.fspath(path)!r}. Check the path.")
+    if os.path.exists(root / JOURNAL):
+        root /= FILE
+        if not root.exists():
+            raise InputError(f"The run {path} kept no memory. Name a run that has a {FILE}.")
+    skipped: list[str] = []
+    read = _of_folder(root, skipped.append) if root.is_dir() else _of_file(root, skipped.append)
+    notes = list(islice(read, MAX_NOTES + 1))
+    if len(notes) > MAX_NOTES:
+        raise InputError(f"{path} is past the limit of {MAX_NOTES:,} notes. Use a part of it.")
+    if not notes:
+        fix = " ".join(skipped[:3]) or "Name a folder of documents, or a run with a memory."
+        raise InputError(f"{path} holds no notes. {fix}")
+    for message in skipped:
+        on_skip(message)
+    return notes
+
+
+def _of_folder(root: Path, skip: Tell) -> Iterator[Note]:
+    found = (f for f in files_under(root, ()) if not matches(_name(f, root), _LITTER))
+    files = list(islice(found, MAX_FILES + 1))
+    if len(files) > MAX_FILES or sum(file.stat().st_size for file in files) > MAX_BYTES:
+        raise InputError(
+            f"{root} is past the limit of {MAX_FILES:,} files or {MAX_BYTES:,} bytes. "
+            "Name a folder that holds only your notes."
+        )
+    for entry in _out_of_reach(root):
+        skip(f"{entry} is left out. It links to a folder or to nothing, or may not be opened.")
+    for file in files:
+        try:
+            yield from _of_file(file, skip, root)
+        except EvograftError as error:
+            skip(str(error))
+
+
+def _out_of_reach(root: Path) -> list[str]:
+    """What `files_under` passes over, though the user would expect it to be read."""
+    entries: list[str] = []
+    for folder, folders, files in os.walk(root, onerror=lambda e: entries.append(e.filename)):
+        folders[:] = [name for name in folders if not matches(name, [".*", "node_modules"])]
+        paths = (Path(folder, name) for name in [*folders, *files] if name[0] != ".")
+        entries += [str(p) for p in paths if os.path.islink(p) and not os.path.isfile(p)]  # noqa: PTH114
+    return sorted(entries)
+
+
+def _name(file: Path, root: Path) -> str:
+    return file.relative_to(root).as_posix()
+
+
+def _of_file(file: Path, skip: Tell, root: Path | None = None) -> Iterator[Note]:
+    suffix = file.suffix.lower()
+    if _holds_keys(file) or _holds_keys(file.resolve()):
+        raise InputError(f"{file} is not read, since such files hold keys. Rename it if not.")
+    if suffix in _TO_EXPORT.split():
+        raise InputError(f"Cannot read {file}. Save it as PDF, Markdown or plain text.")
+    if suffix in _PICTURES.split():
+        raise InputError(f"Cannot read {file}. It is a picture, and only text is read.")
+    if file.is_file() and _is_database(file):
+        with closing(Database(file, write=False)) as database:
+            yield from (Note(note.text, note.tags) for note in Store(database).notes({}))
+        return
+    text = _pdf_text(file, skip) if suffix == ".pdf" else read_text(file)
+    if not text.strip():
+        raise InputError(f"{file} is empty.")
+    source = _name(file, root or file.parent)
+    for passage in passages(redact(text), suffix):  # before a cut can halve a secret
+        yield Note(passage, {"kind": "knowledge", "source": source})
+
+
+def _holds_keys(file: Path) -> bool:
+    return matches(file.name, _KEYS) or file.parent.name in (".ssh", ".aws")
+
+
+def _is_database(file: Path) -> bool:
+    """Only SQLite may look: closing a file in any other way drops this process's locks on it."""
+    uri = f"{file.resolve().as_uri()}?mode=ro&immutable=1"
+    try:
+        with closing(sqlite3.connect(uri, uri=True)) as db:
+            return bool(db.execute("PRAGMA schema_version").fetchone()[0])
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT
+
+
+def _pdf_text(file: Path, skip: Tell) -> str:
+    import pypdf
+
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it remarks on each flaw that it mends
+    try:
+        with pypdf.PdfReader(file) as reader:
+            if len(reader.pages) > MAX_PAGES:
+                raise InputError(f"{file} is past the limit of {MAX_PAGES:,} pages. Split it.")
+            pages = [page.extract_text() for page in reader.pages]
+    except InputError:
+        raise
+    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
+        raise InputError(
+            f"Cannot read {file}. It is encrypted. Save a copy that has no password."
+        ) from None
+    except Exception as error:  # a damaged file can raise anything
+        cause = one_line(str(error), 100).rstrip(".")
+        raise InputError(f"Cannot read {file} as a PDF: {cause}. Save it again.") from None
+    blank = [str(number) for number, page in enumerate(pages, 1) if not page.strip()]
+    if len(blank) == len(pages):
+        raise InputError(f"Cannot read {file}. It has no text, like a scan. Run OCR on it first.")
+    if blank:
+        skip(f"{file} has no text on page {one_line(', '.join(blank))}. Run OCR on any scans.")
+    return "\n".join(pages)
