@@ -38,3 +38,14 @@ class Axis:
         style = ".4g" if places > 8 or step > 1e6 else f",.{places}f"
         steps = range(math.ceil(self.low / step), math.floor(self.high / step + 1e-9) + 1)
         return [(self.at(n * step), self.form.format(f"{n * step:{style}}")) for n in steps]
+
+
+@dataclass(frozen=True)
+class Labelled(Axis):
+    """With ticks of its own choosing, by their values."""
+
+    labels: tuple[tuple[float, str], ...] = ()
+
+    def ticks(self) -> list[tuple[float, str]]:
+        inside = [(self.at(value), text) for value, text in self.labels if self.holds(value)]
+        return inside[:: math.ceil(len(inside) / (MOST_TICKS + 2)) or 1]

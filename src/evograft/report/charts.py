@@ -82,8 +82,8 @@ def rewards(run: Stored, attempts: list[Attempt], spend: Spending) -> Chart | No
     return chart
 
 
-def scores(run: Stored, proposals: Proposals, spend: Spending) -> Chart | None:
-    """Each program's score as the search saw it, beside what was measured."""
+def scores(run: Stored, proposals: Proposals, spend: Spending, measured: bool) -> Chart | None:
+    """Each program's score as the search saw it, beside the final ones if those were `measured`."""
     scored = [(each, each.score) for each in proposals.all() if each.score is not None]
     leaders = [
         (spend.at_call(entry.calls), entry.decision.score)
@@ -96,7 +96,8 @@ def scores(run: Stored, proposals: Proposals, spend: Spending) -> Chart | None:
     ranked = sorted(score for _, score in scored)
     tail = len(ranked) // 20  # a few wild programs would flatten all the others
     usual = [ranked[tail], ranked[-1 - tail], *(score for _, score in leaders)]
-    chart = Chart(_spent(spend), Axis.around([*usual, *_measured(run).values()]))
+    usual += _measured(run).values() if measured else ()
+    chart = Chart(_spent(spend), Axis.around(usual))
     inside = [(each, score) for each, score in scored if chart.y.holds(score)]
     if outside := len(scored) - len(inside):
         chart.remarks.append(f"Off the scale: {counted(outside, 'program')}.")
@@ -108,7 +109,8 @@ def scores(run: Stored, proposals: Proposals, spend: Spending) -> Chart | None:
         ends = [*(x for x, _ in leaders[1:]), spend.total]
         stairs = [p for (x, y), end in zip(leaders, ends, strict=True) for p in ((x, y), (end, y))]
         chart.draw("search", "The search's best", stairs)
-    _add_measured(chart, run, ".6g")
+    if measured:
+        _add_measured(chart, run, ".6g")
     return chart
 
 

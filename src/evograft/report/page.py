@@ -18,7 +18,7 @@ from evograft.engine import wording
 from evograft.engine.stored import Stored, read_run
 from evograft.ledger.folder import reading
 from evograft.ledger.journal import Journal
-from evograft.report import charts, diffs, trace
+from evograft.report import backtest, charts, diffs, trace
 from evograft.report.archive import archive_of
 from evograft.report.comparisons import Comparer
 from evograft.report.headline import headline
@@ -47,6 +47,7 @@ def page(run_dir: Path) -> str:
         is_program=is_program,
         has_keys=run.is_folder or len({*run.start, *run.best}) > 1,
         headline=headline(run),
+        backtest=backtest.of(run.result),
         changes=diffs.between(run.start, run.best),
         slots=slots,
         identity=identity,
@@ -74,14 +75,16 @@ def _tasks(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, An
 def _program(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, Any]:
     proposals, first = Proposals(run), trace.first_score(journal)
     final = run.result and run.result.final
-    objective = final or first
+    # An evaluator with a sealed part may measure another thing there than the search maximised.
+    objective = (first if run.result and run.result.sealed_part else None) or final or first
+    measured = bool(final and objective and final.objective == objective.objective)
     sign = objective.sign if objective else 1
     return {
         "proposals": proposals,
         "edits": (lineage := proposals.lineage()),
         "sign": sign,
         "objective": objective.objective if objective else "score",
-        "progress": charts.scores(run, proposals, spend),
+        "progress": charts.scores(run, proposals, spend, measured),
         "tree": charts.tree(proposals, lineage),
         "archive": archive_of(journal, proposals, sign),
     }
