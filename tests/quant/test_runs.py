@@ -19,6 +19,7 @@ from tests.quant.market import MOMENTUM, strategy
 from tests.report.test_browser import visit
 from tests.servers import ModelServer
 
+pytestmark = pytest.mark.slow
 TABLE = noise.prices(0, 0.2).iloc[:600].add_prefix("TICKER")
 LEAKY = strategy("(r.shift(-2) > 0) * 1.0")
 
@@ -44,7 +45,6 @@ def test_a_run_from_the_prices_to_the_report():
     assert "Measured result" not in page  # a sealed Sharpe ratio is not on the scale of fitness
 
 
-@pytest.mark.slow
 def test_a_resumed_run_counts_every_trial_and_refuses_other_prices():
     run([LEAKY], run_dir="run")
     result, _ = run([MOMENTUM], run_dir="run", iterations=2)
@@ -53,7 +53,6 @@ def test_a_resumed_run_counts_every_trial_and_refuses_other_prices():
         run([], TABLE[:-1], run_dir="run", iterations=3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "told"),
     [("x = 1", "has to define weights(prices)"), (strategy("p.iloc[-1]"), "the shape of prices")],
@@ -63,7 +62,6 @@ def test_a_wrong_interface_is_explained_to_the_model(program, told):
     assert told in prompts(model)[1]
 
 
-@pytest.mark.slow
 def test_the_example_from_the_command_line(cli, monkeypatch):
     monkeypatch.setitem(app.commands, "quant", quant)
     shutil.copytree(Path(__file__).parents[2] / "examples/quant", "example")
@@ -78,7 +76,6 @@ def test_the_example_from_the_command_line(cli, monkeypatch):
     assert json.loads(resumed)["final"]["metrics"]["trials"] == 3 and len(resumed) < 50_000
 
 
-@pytest.mark.slow
 def test_the_report_is_offline_and_fits_in_every_mode():
     modes = [*product(["light", "dark"], [1200, 360])]
     script = """[
