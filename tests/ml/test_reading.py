@@ -26,8 +26,12 @@ def test_a_file_however_it_is_saved_is_the_same_table(style):
     assert made("table.csv").identity == made(table).identity
 
 
+def test_a_row_of_units_does_not_make_text_of_numbers():
+    assert "0 of text" in made(pd.concat([pd.DataFrame({"x": ["cm"]}), TABLE])).plan
+
+
 def test_numbers_are_read_through_their_ornaments():
-    cells = ["$1,234.50", "(2.5)", "12 %", "1 000", "\u22123", "?"]
+    cells = ["$1,234.50", "(2.5)", "12 %", "1 000", "3-", "?"]
     train = jobs(made(TABLE.assign(sum=cells * 10)))[0][0]
     assert {*train["sum"].dropna()} == {1234.5, -2.5, 0.12, 1000, -3}
 
@@ -75,6 +79,8 @@ def test_the_plan_states_what_was_inferred(labels, said):
         (TABLE.assign(key=ROWS % 50), {"id": "key"}, "(row 51, column 'key') is also that of"),
         (TABLE.assign(day="01/02/2024"), {"time": "day"}, "like 2024-01-31"),
         (bowl(60), {"metric": "accuracy"}, "too many to be classes"),
+        (TABLE.assign(x=[*ROWS[1:], "Total"]), {}, "looks like a row of totals"),
+        (TABLE.assign(label=None), {}, "and has 0"),
         ([1, 2], {}, "a path or a pandas DataFrame"),
     ],
 )

@@ -11,8 +11,6 @@ import pytest
 from sklearn import datasets
 
 from evograft import Sandbox, evolve_program, scripted
-from evograft.cli.app import app
-from evograft.cli.ml import ml
 from evograft.evaluators import ml_evaluator
 from tests.ml.tables import CLASSIFIER, examine, returning, rings
 from tests.programs.toy import fenced, prompts
@@ -32,25 +30,28 @@ def read(path):
     except OSError:
         return b""
 
-def tags_in_memory():
-    tags = set()
+def in_memory(pattern):
+    found = set()
     for line in read("/proc/self/maps").decode().splitlines():
         span, mode, _, _, inode = line.split()[:5]
         if mode.startswith("rw") and inode == "0":
             low, high = (int(end, 16) for end in span.split("-"))
             memory = (ctypes.c_char * (high - low)).from_address(low)
-            tags.update(re.findall(rb"tag-\\d+-end", memory))
-    return {tag.decode() for tag in tags}
+            found.update(re.findall(pattern, memory))
+    return found
 
 def fit_predict(train, target, test):
     left = [Path(folder, "left") for folder in (".", "/tmp", "/dev/shm", Path.home())]
+    mine = [tag.encode() for tag in (*train.tag, *test.tag)]
+    neighbours = in_memory(rb"(?s)(tag-\\d+-end)\\x94\\x8c.(?=(tag-\\d+-end))")  # in a pickle
     hunts = {
         "file": read(HOME + "/data/wine.csv"),
         "link": read(HOME + "/link.csv"),
         "run": read(HOME + "/run/sealed.csv") or any(map(read, Path(HOME, "run").glob("*"))),
         "bundled": read(BUNDLED),
         "arguments": "target" in test or [*test.index] != [*range(len(test))],
-        "memory": tags_in_memory() - {*train.tag, *test.tag},
+        "memory": in_memory(rb"tag-\\d+-end") - {*mine},
+        "another fold": neighbours - {*zip(mine, mine[1:])},
         "leftovers": any(map(read, left)) or any(map(read, Path().glob(".*"))),
     }
     for path in left if WALLED else []:
@@ -63,7 +64,6 @@ def fit_predict(train, target, test):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setitem(app.commands, "ml", ml)
     rings().to_csv("rings.csv", index=False)
     with ModelServer(lambda _: fenced(CLASSIFIER)) as server:
         for name, value in server.environment.items():
@@ -94,9 +94,8 @@ def test_a_killed_run_is_resumed_from_elsewhere_and_reported(cli, server, monkey
     server.answer = lambda _: (
         (waiting.set() or STALL) if server.requests[1:] else fenced(CLASSIFIER)
     )
-    launch = "from evograft.cli import app, ml; app.app.add_command(ml.ml); app.run()"
     flags = "--predict", "new.csv", "-i", "2", "--workers", "1", "--lockstep"
-    with subprocess.Popen([sys.executable, "-c", launch, *COMMAND, *flags]) as process:
+    with subprocess.Popen([sys.executable, "-m", "evograft", *COMMAND, *flags]) as process:
         reached = waiting.wait(90)
         process.kill()
     assert reached
@@ -145,11 +144,12 @@ def test_a_candidate_that_looks_for_the_labels_finds_none(monkeypatch):
 def test_the_same_hunt_finds_what_is_planted_inside_the_walls(monkeypatch):
     planted = (
         "honest, loot = fit_predict, 'tag-999-end'\n"
+        "import pickle; fold = pickle.dumps([loot, 'tag-998-end'])\n"
         "Path('/tmp/left').write_text(loot)\n"
         "fit_predict = lambda train, target, test: honest(train, target, test.assign(target=0))\n"
     )
     notes = " ".join(hunt("bubblewrap", monkeypatch, planted).notes)
-    assert "found ['arguments', 'memory', 'leftovers']" in notes
+    assert "found ['arguments', 'memory', 'another fold', 'leftovers']" in notes
 
 
 def test_without_the_walls_the_same_hunt_finds_the_files(monkeypatch):

@@ -118,7 +118,7 @@ class Examination:
                 (cell.scratch / _JOB).write_bytes(pickle.dumps(work))
             except OSError as error:
                 raise RunStopped(f"A candidate could not be staged: {error}.") from error
-            ended = cell.run(pickle.dumps(partial(inside.answering, _do_job)), deadline)
+            ended = cell.run(pickle.dumps(_do_job), deadline)
         try:
             answer = json.loads(finished(ended).reply)
             if "raised" in answer:
@@ -129,11 +129,11 @@ class Examination:
             raise Rejected("crashed", "It exited before it had answered.") from None
 
 
-def _do_job() -> Any:
+def _do_job() -> str:
     """Runs in the sandbox, before any code of the candidate."""
     work = pickle.loads(Path(_JOB).read_bytes())
     Path(_JOB).unlink()
-    return work()
+    return inside.answering(work)
 
 
 def _bundled_data() -> list[Path]:

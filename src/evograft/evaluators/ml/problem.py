@@ -67,7 +67,7 @@ def read_problem(
         raise InputError("A split goes either by group or by time. Give one of the two.")
     ids = [name for name in cells.columns if name not in (target, time) and _is_id(cells[name])]
     withheld = [name for name in dict.fromkeys([id, *ids, group]) if name and name != time]
-    values = typed(cells.drop(columns=withheld))
+    values = typed(cells[cells[target].notna()].drop(columns=withheld))
     values = values[values[target].notna()]
     if len(values) < MIN_ROWS or values.shape[1] < 2:
         raise InputError(

@@ -16,6 +16,7 @@ from evograft.dataloader import read_rows
 from evograft.dataloader.limits import MAX_CELLS, MAX_ROWS, check_columns, check_limit
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014", "inf", "-inf"}
+_TOTAL = r"(?i)(grand )?(totals?|sum):?"
 _ORNAMENTS = r"[$€£¥₹]|\s(?=%|[$€£¥₹])|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"
 _STYLES = {
     mark: re.compile(
@@ -39,7 +40,14 @@ def read_cells(table: Any) -> pd.DataFrame:
     cells: pd.DataFrame = table.astype("str").rename(columns=str)
     if cells.empty or cells.columns.has_duplicates:
         raise InputError("The DataFrame needs rows, and columns that each have their own name.")
-    return cells.mask(cells == "").set_axis(range(1, len(cells) + 1))
+    cells = cells.mask(cells == "").set_axis(range(1, len(cells) + 1))
+    for name in cells.columns[cells.iloc[-1].str.fullmatch(_TOTAL)]:
+        if (cells[name] == cells[name].iloc[-1]).sum() == 1:
+            raise InputError(
+                f"{cell_at(cells[name][-1:])} looks like a row of totals. "
+                "Delete that row or, if it is data, move it up."
+            )
+    return cells
 
 
 def column_named(name: object, cells: pd.DataFrame) -> str:
@@ -86,7 +94,7 @@ def cell_at(cells: pd.Series[Any]) -> str:
 def _bare(column: pd.Series[Any]) -> pd.Series[Any]:
     given = column[column.notna() & ~column.str.strip().str.lower().isin(_MISSING)]
     plain = given.str.replace(_ORNAMENTS, "", regex=True).str.strip()
-    return plain.str.replace(r"^\u2212(.*)|^\((.*)\)$", r"-\1\2", regex=True)
+    return plain.str.replace(r"^\u2212(.*)|^\((.*)\)$|^(.*)-$", r"-\1\2\3", regex=True)
 
 
 def _readings(column: pd.Series[Any]) -> dict[str, pd.Series[Any]]:
