@@ -109,6 +109,8 @@ def _connect(path: Path | None, write: bool) -> sqlite3.Connection:
     if path is None:
         uri = ":memory:"
     elif write:
+        if path.is_file() and path.stat().st_size == 1:  # SQLite would take it for empty
+            raise sqlite3.DatabaseError("file is not a database")
         path.parent.mkdir(parents=True, exist_ok=True)
         uri = f"{path.resolve().as_uri()}?mode=rwc"
     else:

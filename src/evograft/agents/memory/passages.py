@@ -18,7 +18,7 @@ _MARKDOWN = re.compile(f"{_FENCED}|{_HASHED}|{_ALONE}{_UNDERLINED % '[=-]'}", re
 _REST = re.compile(rf"{_ALONE}(?P<over>[-=~^*#+]{{3,}}\n *)?{_UNDERLINED % '[-=~^*#+]'}", re.M)
 _LATEX = re.compile(
     r"\\(?P<command>chapter|(?:sub){0,2}section)\*?(?:\[[^]\n]{0,150}\])?"
-    r"\{(?P<braced>(?:[^{}]|\{[^{}]{0,150}\}){1,150})\}"
+    r"\{(?P<braced>(?:[^{}]|\{[^{}]{0,150}\}){1,150})\} *"
 )
 _HEADING = {".rst": _REST, ".tex": _LATEX} | dict.fromkeys(
     [".md", ".markdown", ".mdx", ".txt"], _MARKDOWN

@@ -81,7 +81,7 @@ def _out_of_reach(root: Path) -> list[str]:
     for folder, folders, files in os.walk(root, onerror=lambda e: entries.append(e.filename)):
         folders[:] = [name for name in folders if not matches(name, [".*", "node_modules"])]
         paths = (Path(folder, name) for name in [*folders, *files] if name[0] != ".")
-        entries += [str(p) for p in paths if os.path.islink(p) and not os.path.isfile(p)]  # noqa: PTH114
+        entries.extend(str(p) for p in paths if os.path.islink(p) and not os.path.isfile(p))  # noqa: PTH114
     return sorted(entries)
 
 

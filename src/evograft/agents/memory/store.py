@@ -35,7 +35,7 @@ class Store:
         self._database = database
 
     def add(self, notes: Iterable[Note]) -> list[str]:
-        clean = [Note(_clean_text(note.text), _clean_tags(note.tags)) for note in notes]
+        clean = [_clean_note(note) for note in notes]
         with self._database.writing() as db:
             ids = [_id_of(db, note) or _insert(db, note, _new_id(db, note)) for note in clean]
             (newest,) = db.execute("SELECT max(number) FROM notes").fetchone()
@@ -95,6 +95,12 @@ def cleaned(what: str, text: object) -> str:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{what} is past the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
     return redact(text).encode(errors="replace").decode()
+
+
+def _clean_note(note: Note) -> Note:
+    if not isinstance(note, Note):
+        raise InputError(f"Expected a Note, not {type(note).__name__}. Give plain text to `add`.")
+    return Note(_clean_text(note.text), _clean_tags(note.tags))
 
 
 def _clean_text(text: str) -> str:
