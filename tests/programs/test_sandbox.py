@@ -7,6 +7,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cloudpickle
 import psutil
 import pytest
 
@@ -30,6 +31,28 @@ for _ in range(3):
         os._exit(0)
 x = 0""",
 }
+
+
+SEARCH_MEMORY = """
+import ctypes, re
+for span, mode, *_ in map(str.split, [*open("/proc/self/maps")]):
+    low, high = (int(end, 16) for end in span.split("-"))
+    if mode.startswith("rw"):
+        found = re.search(rb"label-[0-9]+", (ctypes.c_char * (high - low)).from_address(low))
+        print(found[0] if found else "", end="")
+"""
+
+
+def test_a_job_inherits_nothing_that_an_earlier_one_printed():
+    def job(code):
+        return cloudpickle.dumps(lambda: exec(code, {}) or "")
+
+    with Cells(Sandbox()) as cells, cells.borrow() as cell:
+        assert "label-9" in cell.run(job("print(*(f'label-{n}' for n in range(999)))")).stdout
+        assert cell.run(job(SEARCH_MEMORY))[:3] == (None, "", "")
+        assert (
+            "label-7" in cell.run(job(f"own = 'label-%d' % len('planted'){SEARCH_MEMORY}")).stdout
+        )
 
 
 def sleepers(mark):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import json
+import mmap
 import os
 import pickle
 import resource
@@ -17,6 +18,7 @@ import select
 import shutil
 import signal
 import socket
+import struct
 import sys
 import tempfile
 import time
@@ -84,11 +86,14 @@ def _serve(line: Connection) -> None:
             _work(order, out_end, err_end, reply_end)
         for descriptor in (out_end, err_end, reply_end):
             os.close(descriptor)
-        streams = {descriptor: bytearray() for descriptor in (out, err, reply)}
+        # Off the heap, where a later job would inherit what this one printed.
+        streams = {each: mmap.mmap(-1, int(order["output"]) + 1) for each in (out, err, reply)}
         line.send_bytes(json.dumps(_watch(job, order, streams, wake)).encode())
-        for descriptor, data in streams.items():
+        for descriptor, stream in streams.items():
             os.close(descriptor)
-            line.send_bytes(data)
+            with stream, socket.socket(fileno=os.dup(line.fileno())) as raw:
+                raw.sendall(struct.pack("!i", stream.tell()))  # `send_bytes`, less its copy
+                raw.sendall(memoryview(stream)[: stream.tell()])
 
 
 def _preload(modules: list[str]) -> None:
@@ -134,7 +139,7 @@ def _work(order: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
         os._exit(status)
 
 
-def _watch(job: int, order: dict[str, Any], streams: dict[int, bytearray], wake: int) -> Any:
+def _watch(job: int, order: dict[str, Any], streams: dict[int, mmap.mmap], wake: int) -> Any:
     """Returns the limit that the job passed, if any, and its exit status."""
     began, listening = time.monotonic(), [*streams]
     look_at, deadline = began + LOOK_EVERY, began + order["timeout"]
@@ -143,15 +148,16 @@ def _watch(job: int, order: dict[str, Any], streams: dict[int, bytearray], wake:
     def listen(wait: float) -> bool:
         ready = select.select([wake, *listening], [], [], max(0, wait))[0]
         for descriptor in ready:
-            data = os.read(descriptor, 2**20)
-            if not data:
+            if (stream := streams.get(descriptor)) is None:
+                os.read(wake, 2**12)
+            elif size := os.readv(descriptor, [memoryview(stream)[stream.tell() :]]):
+                stream.seek(size, os.SEEK_CUR)
+            else:
                 listening.remove(descriptor)
-            elif descriptor != wake:
-                streams[descriptor] += data
         return bool(ready)
 
     def flooded() -> bool:
-        return bool(sum(map(len, streams.values())) > order["output"])
+        return bool(sum(each.tell() for each in streams.values()) > order["output"])
 
     while limit is None and status is None:
         listen(min(look_at, deadline) - time.monotonic())
