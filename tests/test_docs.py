@@ -31,7 +31,11 @@ def server(monkeypatch):
         yield server
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.name == "ml.md")) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_the_examples_run(page, server):
     names = {"__name__": "__main__"}
     for block in BLOCK.findall(page.read_text()):

@@ -1,7 +1,8 @@
 """A simulated coder. It sees only the messages, reads no score, and has one rule for every caller.
 
 It edits the last program that the user showed, and may borrow from the others. It answers with
-SEARCH/REPLACE blocks if the prompt shows that format, and otherwise with the whole file.
+SEARCH/REPLACE blocks if the prompt shows that format, and otherwise with the whole file. Asked for
+a plan, an analysis, a rating or a review, it says something that is of no use.
 """
 
 import re
@@ -40,6 +41,8 @@ def programs_in(messages):
 
 
 def reply_to(messages, random, habits=Habits()):
+    if any(words in messages[-1]["content"] for words in ("Write no code", "reply APPROVED")):
+        return Reply("APPROVED. Try other values.\nRating: 50")
     programs = programs_in(messages)
     if not programs or random.random() < habits.chatter:
         return Reply("There are several promising directions here. Shall I go through them?")

@@ -19,12 +19,26 @@ def calls_to_reach(target, runs, budget):
 
 def report_quality(results, budget):
     marks = budget // 4, budget // 2
-    header("Problem", "System", "Start", *(f"{n} calls" for n in marks), "Final", "Calls made")
+    header(
+        "Problem",
+        "System",
+        "Start",
+        *(f"{n} calls" for n in marks),
+        "Final",
+        "Calls made",
+        "Programs",
+    )
     for problem, runs in results.items():
         for system, each in runs.items():
             early = [f"{fmean(score_at(run, n) for run in each):.3f}" for n in (0, *marks)]
             final = _with_error([run["final"] for run in each], 3)
-            row(problem, system, *early, final, f"{mean(each, 'calls'):.0f}")
+            row(
+                problem,
+                system,
+                *early,
+                final,
+                *(f"{mean(each, k):.0f}" for k in ("calls", "candidates")),
+            )
     pairs = [
         (problem, ours, peer, runs)
         for problem, runs in results.items()

@@ -25,6 +25,7 @@ class Evograft:
             "workers": WORKERS,
             "evaluators": WORKERS,  # each of the peer's workers evaluates too
             "seed": seed,
+            "embedder": "none",  # the coder reads no notes
             "run-dir": folder / "run",
         }
         flags = [f"--{name}={value}" for name, value in options.items()]
@@ -62,6 +63,7 @@ class OpenEvolve:
 
 
 GREEDY = {"num_islands": 1, "archive_size": 3, "exploration_ratio": 0, "exploitation_ratio": 1}
-OURS = {"evograft": Evograft("default"), "evograft-openevolve": Evograft("openevolve")}
+METHODS = "openevolve", "asi-evolve", "mlevolve", "loongflow", "fm-agent", "era"
+OURS = {"evograft": Evograft("default")} | {f"evograft-{each}": Evograft(each) for each in METHODS}
 PEERS = {"openevolve": OpenEvolve(), "openevolve-greedy": OpenEvolve(GREEDY)}
 SYSTEMS = OURS | PEERS

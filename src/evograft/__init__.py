@@ -6,6 +6,7 @@ from evograft.core.lazy import exports
 
 if TYPE_CHECKING:
     from evograft.agents import LLMAgent
+    from evograft.agents.memory import Memory
     from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
     from evograft.core.artifact import Artifact, Diff
     from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
     from evograft.dataloader import tasks_from
     from evograft.engine.events import Event
     from evograft.engine.result import Result
+    from evograft.evaluators import ml_evaluator, quant_evaluator
     from evograft.executors.sandbox.settings import Sandbox
+    from evograft.ledger.advice import advise
     from evograft.models import Price, claude, local_model, openai_compatible, scripted
     from evograft.operators.fuse import ModelFusion
     from evograft.operators.reflector import reflector
@@ -40,6 +43,7 @@ else:
         InputError="core.errors",
         KeyedRules="strategies",
         LLMAgent="agents",
+        Memory="agents.memory",
         ModelFusion="operators.fuse",
         Price="models",
         Program="strategies",
@@ -51,13 +55,16 @@ else:
         SingleSlot="strategies",
         Strategy="core.protocols",
         Task="core.task",
+        advise="ledger.advice",
         claude="models",
         evolve="api",
         evolve_async="api",
         evolve_program="api",
         evolve_program_async="api",
         local_model="models",
+        ml_evaluator="evaluators",
         openai_compatible="models",
+        quant_evaluator="evaluators",
         reflector="operators.reflector",
         scorer="scoring",
         scripted="models",
@@ -75,6 +82,7 @@ __all__ = [
     "InputError",
     "KeyedRules",
     "LLMAgent",
+    "Memory",
     "ModelFusion",
     "Price",
     "Program",
@@ -86,13 +94,16 @@ __all__ = [
     "SingleSlot",
     "Strategy",
     "Task",
+    "advise",
     "claude",
     "evolve",
     "evolve_async",
     "evolve_program",
     "evolve_program_async",
     "local_model",
+    "ml_evaluator",
     "openai_compatible",
+    "quant_evaluator",
     "reflector",
     "scorer",
     "scripted",

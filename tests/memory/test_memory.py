@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evograft.agents.memory import FILE, Memory
+from evograft.agents.memory import Memory
 from evograft.core import secrets
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.notes import Note
+from evograft.ledger.folder import MEMORY
 
 TOPICS = [("cat", "kitten"), ("car", "truck"), ("tea", "coffee")]
 
@@ -74,8 +75,8 @@ def test_without_the_extra_every_search_is_by_keywords():
     assert (memory.embedder, found.text, found.similarity) == (None, "a cat", None)
     assert found.score == found.bm25 > 0
     with pytest.raises(InputError, match="`memory` extra"):
-        Memory(FILE, embedder="some/model")
-    assert not Path(FILE).exists()
+        Memory(MEMORY, embedder="some/model")
+    assert not Path(MEMORY).exists()
 
 
 @pytest.mark.parametrize("numpy", [True, False])
@@ -129,32 +130,32 @@ def test_notes_are_added_once_updated_and_deleted():
 
 def test_vectors_are_saved_and_made_again_for_another_model_of_the_same_name():
     notes = [f"cat {n}" for n in range(10)] + ["truck"]
-    with holding(*notes, path=FILE, embedder=(first := Topics())) as memory:
+    with holding(*notes, path=MEMORY, embedder=(first := Topics())) as memory:
         assert first.seen == []
         memory.search("car")
         memory.search("car")
     assert first.seen == [*notes, "car", "car"]
-    with Memory(FILE, embedder=(same := Topics())) as memory:
+    with Memory(MEMORY, embedder=(same := Topics())) as memory:
         assert texts(memory.search("car", 1)) == ["truck"]
     assert "truck" not in same.seen
     for topics in TOPICS[::-1], TOPICS[:2]:
-        with Memory(FILE, embedder=Topics(topics)) as memory:
+        with Memory(MEMORY, embedder=Topics(topics)) as memory:
             assert len(memory.search("kitten", 20, min_similarity=0.9)) == 10
 
 
 def test_a_search_sees_what_another_process_did_with_the_standard_library_alone():
-    with holding("a cat", path=FILE, embedder=Topics()) as memory:
+    with holding("a cat", path=MEMORY, embedder=Topics()) as memory:
         (found,) = memory.search("kitten")
         script = (
             f"import sys; sys.path[:0] = {[str(Path(secrets.__file__).parents[2])]}\n"
-            f"from evograft.agents.memory import Memory; m = Memory({FILE!r})\n"
+            f"from evograft.agents.memory import Memory; m = Memory({MEMORY!r})\n"
             f"m.update({found.id!r}, 'a truck'); m.add('cat food')"
         )
         subprocess.run([sys.executable, "-S", "-c", script], check=True)
         assert texts(memory.search("kitten", min_similarity=0.5)) == ["cat food"]
 
 
-@pytest.mark.parametrize("path", [None, FILE])
+@pytest.mark.parametrize("path", [None, MEMORY])
 def test_notes_can_change_while_another_thread_embeds(path):
     began, go_on = threading.Event(), threading.Event()
 
@@ -174,7 +175,7 @@ def test_notes_can_change_while_another_thread_embeds(path):
 
 def test_many_can_open_a_new_file_and_write_at_once():
     def work(user):
-        with Memory(FILE, embedder=Topics()) as memory:
+        with Memory(MEMORY, embedder=Topics()) as memory:
             memory.extend(Note(f"cat {n}", {"user": user}) for n in range(10))
             return {f.tags["user"] for f in memory.search("cat", where={"user": user})}
 
@@ -184,10 +185,10 @@ def test_many_can_open_a_new_file_and_write_at_once():
 
 def test_secrets_reach_neither_the_file_nor_the_embedder(monkeypatch):
     monkeypatch.setattr(secrets, "_known", [key := "sk0123456789abcdef"])
-    with Memory(FILE, embedder=(embedder := Topics())) as memory:
+    with Memory(MEMORY, embedder=(embedder := Topics())) as memory:
         memory.update(memory.add(f"cat {key}", origin=key), f"tea {key}")
         assert texts(memory.search(key)) == ["tea [redacted]"]
-    assert key.encode() not in Path(FILE).read_bytes() + str(embedder.seen).encode()
+    assert key.encode() not in Path(MEMORY).read_bytes() + str(embedder.seen).encode()
 
 
 @pytest.mark.parametrize(
@@ -195,13 +196,13 @@ def test_secrets_reach_neither_the_file_nor_the_embedder(monkeypatch):
     [("PRAGMA user_version = 2", "Upgrade"), ("PRAGMA application_id = 0", "not a memory")],
 )
 def test_a_newer_or_foreign_database_is_refused_untouched(sql, message):
-    Memory(FILE).close()
-    with closing(sqlite3.connect(FILE)) as db:
+    Memory(MEMORY).close()
+    with closing(sqlite3.connect(MEMORY)) as db:
         db.execute(sql)
-    before = Path(FILE).read_bytes()
+    before = Path(MEMORY).read_bytes()
     with pytest.raises(InputError, match=message):
-        Memory(FILE)
-    assert Path(FILE).read_bytes() == before
+        Memory(MEMORY)
+    assert Path(MEMORY).read_bytes() == before
 
 
 @pytest.mark.parametrize("content", ["x", "my notes\n" * 100], ids=["a byte", "text"])

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
-from evograft.agents.memory import FILE, Memory, read_notes, reading
+from evograft.agents.memory import Memory, read_notes, reading
 from evograft.core.errors import InputError
 from evograft.core.notes import Note
+from evograft.ledger.folder import MEMORY
 
 
 def write(name, text):
@@ -123,12 +124,12 @@ def test_by_default_a_skipped_file_is_a_warning():
 def test_a_memory_is_carried_from_a_run_that_is_going():
     write("run/journal.sqlite", "")
     write("run/best.py", "x = 1")
-    with Memory(f"run/{FILE}") as memory:
+    with Memory(f"run/{MEMORY}") as memory:
         memory.add("Use a grid.", kind="lesson")
         wanted = [Note("Use a grid.", {"kind": "lesson"})]
-        assert read_notes("run") == read_notes(f"run/{FILE}") == wanted
+        assert read_notes("run") == read_notes(f"run/{MEMORY}") == wanted
         memory.add("Polish.")
-    assert len(read_notes(Path(f"run/{FILE}").rename("kept"))) == 2
+    assert len(read_notes(Path(f"run/{MEMORY}").rename("kept"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@ from itertools import product
 
 import pytest
 
-from evograft.agents.memory import FILE, Memory
+from evograft.agents.memory import Memory
 from evograft.core.errors import InputError
 from evograft.core.notes import Note
+from evograft.ledger.folder import MEMORY
 
 pytestmark = pytest.mark.slow
 FACT, QUESTION = "Peanuts give her a severe allergic reaction", "Which foods are unsafe to eat?"
@@ -15,7 +16,7 @@ def test_a_paraphrase_is_found_among_ten_thousand_and_is_not_embedded_twice(monk
 
     verbs = ["Bought", "Sold", "Painted", "Lost", "Repaired"]
     things = ["bicycle", "piano", "lamp", "laptop", "sofa", "camera", "kayak", "clock"]
-    with Memory(FILE) as memory:
+    with Memory(MEMORY) as memory:
         memory.get_ready()
         for verb, thing, year in product(verbs, things, range(1775, 2025)):
             memory.add(f"{verb} a {thing} in {year}", user="a")
@@ -34,7 +35,7 @@ def test_a_paraphrase_is_found_among_ten_thousand_and_is_not_embedded_twice(monk
         return encode(model, texts, **options)
 
     monkeypatch.setattr(SentenceTransformer, "encode", counting)
-    with Memory(FILE) as memory:
+    with Memory(MEMORY) as memory:
         assert memory.search(QUESTION, where={"user": "a"}) == found
     assert len(seen) == 4  # the query, and three notes that show the model to be the same
 

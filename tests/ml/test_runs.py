@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from sklearn import datasets
+from sklearn import datasets, metrics
 
 from evograft import Sandbox, evolve_program, scripted
 from evograft.evaluators import ml_evaluator
+from tests.methods.lab import Talker
 from tests.ml.tables import CLASSIFIER, examine, returning, rings
 from tests.programs.toy import fenced, prompts
 from tests.servers import STALL, ModelServer
@@ -106,6 +107,36 @@ def test_a_killed_run_is_resumed_from_elsewhere_and_reported(cli, server, monkey
     assert [len(pd.read_csv(name)) for name in ("submission.csv", "sealed.csv")] == [5, 40]
     cli("report", ".", "--output", "page.html")
     assert "40 sealed rows" in Path("page.html").read_text()
+
+
+PIPELINE = """\
+from sklearn import discriminant_analysis, ensemble, naive_bayes, neighbors, tree
+
+def fit_predict(train, target, test):
+    return {}.fit(train, target).predict_proba(test)"""
+
+
+def test_mlevolve_takes_a_scikit_learn_table_to_a_scored_submission(cli, server):
+    (table := datasets.load_breast_cancer(as_frame=True).frame).to_csv("cancer.csv", index=False)
+    estimators = [
+        "tree.DecisionTreeClassifier(max_depth=2)",
+        "tree.Forest()",
+        "ensemble.ExtraTreesClassifier(20)",
+        "naive_bayes.GaussianNB()",
+    ]
+    model = Talker([fenced(PIPELINE.format(each)) for each in estimators])
+    server.answer = model
+    Path("start.py").write_text(PIPELINE.format("neighbors.KNeighborsClassifier(1)"))
+    flags = "--target target --metric roc_auc --method mlevolve --embedder none --start start.py"
+    how = "--model openai:toy -i 4 --workers 1 --lockstep --repeats 0 --run-dir run --json"
+    result = json.loads(cli("ml", "cancer.csv", *flags.split(), *how.split()).out)
+    authors = [each["author"] for each in result["history"] if each["kind"] == "proposed"]
+    assert authors == ["draft", "improve", "debug", "improve", "graft", "graft", "graft"]
+    assert any(each["summary"].startswith("Pool") and each["score"] for each in result["history"])
+    given = pd.read_csv("run/submission.csv")
+    truth = table.target[given.row - 1]
+    assert result["final_reward"] == pytest.approx(metrics.roc_auc_score(truth, given["P(1)"]))
+    assert result["final_reward"] > max(0.97, result["baseline_reward"])
 
 
 def test_a_bad_answer_is_repaired_from_its_message():

@@ -14,10 +14,12 @@ from evograft.core.evaluation import Evaluation
 from evograft.core.steps import DECIDE, EVALUATE, Done, Limits, Outcome, Progress, Step
 from evograft.engine.afresh import ThenAfresh
 from evograft.engine.finale import SEALED
-from evograft.search.population.elites import Elites
-from evograft.search.population.grid import bins_of, distance
-from evograft.search.population.islands import Islands
-from evograft.search.population.layout import Layout
+from evograft.search.archives import clusters, cycles, experiments, graph
+from evograft.search.archives.elites import Elites
+from evograft.search.archives.grid import bins_of, distance
+from evograft.search.archives.islands import Islands
+from evograft.search.archives.layout import Layout
+from evograft.search.archives.ranks import Ranks
 from evograft.search.population.members import Member, Population
 from evograft.search.population.search import PopulationSearch, Tuning
 
@@ -163,8 +165,8 @@ def drive(archive, seed, restoring):
         else:
             values[dice.randrange(2)] += dice.randint(-3, 3)
             outcome = Outcome(diff=Diff({"p": "\n".join(map(str, values))}))
-            if step.operator != DECIDE and dice.random() < 0.1:
-                outcome = Outcome(rejection="lost")
+            if step.operator != DECIDE and dice.random() < 0.2:
+                outcome = Outcome(rejection=dice.choice(["lost", "failed", "malformed"]))
         told += search.tell(step, outcome)
         if restoring:
             state, search = search.state(), new()
@@ -173,11 +175,22 @@ def drive(archive, seed, restoring):
     return told, search
 
 
-@settings(max_examples=12)
-@given(st.integers(0, 10**6), st.booleans())
-def test_any_order_of_events_ends_well_and_a_restored_search_is_the_same(seed, default):
-    layout = Layout(population_size=6, num_islands=3, migration_interval=3)
-    archive = Elites if default else lambda: Islands(layout)
+@pytest.mark.parametrize(
+    "archive",
+    [
+        Elites,
+        Ranks,
+        lambda: Islands(Layout(population_size=6, num_islands=3, migration_interval=3)),
+        lambda: experiments.Experiments(experiments.Settings(max_size=4, manager=True)),
+        lambda: experiments.Experiments(experiments.Settings("islands", max_size=4)),
+        lambda: graph.Graph(graph.Settings(drafts=2, children=1), " ".join),
+        lambda: cycles.Cycles(cycles.Settings(rounds=2, refine_from=0.5)),
+        lambda: clusters.Clusters(clusters.Settings(1, island_size=2, migration_interval=3)),
+    ],
+)
+@settings(max_examples=4)
+@given(st.integers(0, 10**6))
+def test_any_order_of_events_ends_well_and_a_restored_search_is_the_same(archive, seed):
     told, search = drive(archive, seed, restoring=False)
     again, restored = drive(archive, seed, restoring=True)
     assert (told, search.state()) == (again, restored.state())

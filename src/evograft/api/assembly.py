@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from evograft.api.trial import Trial, trial_of
 from evograft.core.artifact import Artifact
 from evograft.core.errors import HUGE, InputError, check_number
 from evograft.core.secrets import remember_secrets_in
-from evograft.core.steps import EVALUATE, Limits
+from evograft.core.settings import settings_of
+from evograft.core.steps import ADVICE, EVALUATE, Limits
 from evograft.core.text import counted
 from evograft.engine.budget import CAPS
 from evograft.engine.door import World
@@ -25,29 +27,37 @@ from evograft.engine.split import Split
 from evograft.evaluators.reading import LARGEST
 from evograft.executors import executor_from
 from evograft.executors.sandbox.settings import Sandbox
+from evograft.ledger.advice import read_advice
 from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
-from evograft.methods import PROGRAM_METHODS, method_named
+from evograft.methods import METHODS, method_named
 from evograft.methods.parts import ProgramProblem
 from evograft.models.base import Model
 from evograft.operators.evaluate import Evaluate
+from evograft.operators.write import Coder
 from evograft.search.population.search import PopulationSearch
 
 MAX_REPEATS = 1_000
 FIRST_CALLS = 3  # if so many fail before any is answered, the model is not set up right
-_MEND = "Mend the evaluator or, to have the model mend the start, add --repair-start."
+_MEND = "Mend the start or its evaluator. To have the model mend the start, add --repair-start."
 
 
 def assemble(job: ProgramJob) -> Run:
     limits = _checked(job)
     folder = new_run_dir() if job.run_dir is None else Path(job.run_dir)
-    method = method_named(job.method, PROGRAM_METHODS)
+    method = method_named(job.method)
+    if method.on_programs is None:
+        raise InputError(f"{job.method} learns from tasks. Use `evograft evolve`, or evolve.")
+    if job.notes and not method.takes_notes:
+        those = ", ".join(name for name in METHODS if method_named(name).takes_notes)
+        raise InputError(f"The {job.method} method reads no notes. These do: {those}.")
+    settings = settings_of(method.settings, job.settings)
     models, writers = _roles("writer", job.model)
     trial = trial_of(job, [folder.absolute(), *job.private])
     program, evaluator = trial.program, trial.evaluator
     refuse_secrets(start := Artifact(program.initial()))
-    goal = f"{trial.brief}\n\n{job.goal}".strip()
-    parts = method(ProgramProblem(program, writers, goal, job.settings))
+    coder = Coder(program, writers, f"{trial.brief}\n\n{job.goal}".strip())
+    parts = method.on_programs(ProgramProblem(coder, settings, bool(job.notes), trial.ensemble))
     review = None
     if job.judges:
         judging, weights = _roles("judge", job.judges)
@@ -60,34 +70,43 @@ def assemble(job: ProgramJob) -> Run:
     advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
     evaluate = Evaluate(None if job.repair_start else advice, review)
     search = PopulationSearch(start, parts.archive, program.check, job.tuning, job.seed)
+    watched = {**trial.watched, **trial.source.carried_digests}
+    world = World(
+        {**models, EVALUATE: evaluator},
+        models,
+        executor,
+        resources=[evaluator.cells],
+        trial_calls=FIRST_CALLS,
+        lookups={ADVICE: partial(_advice, folder)},
+    )
+    plan = _plan(job, limits, trial)
+    if method.takes_notes:
+        from evograft.api.remembering import RunMemory
+
+        memory = RunMemory(folder, job.notes, job.embedder, parts.recalls)
+        world, plan = memory.added_to(world), [*plan, *memory.plan]
     return Run(
         tasks=(),
         split=Split([], [], []),
         start=start,
         render=trial.source.render,
         search=trial.finale(search),
-        operators={**parts.operators, EVALUATE: evaluate, SEALED: evaluate},
-        world=World(
-            {**models, EVALUATE: evaluator},
-            models,
-            executor,
-            resources=[evaluator.cells],
-            trial_calls=FIRST_CALLS,
-        ),
+        operators={**coder.operators(), **parts.operators, EVALUATE: evaluate, SEALED: evaluate},
+        world=world,
         limits=limits,
         seed=job.seed,
         lockstep=job.lockstep,
         identity=_identity(job, trial),
         models={},
         run_dir=folder,
-        plan=_plan(job, limits, trial),
+        plan="\n".join(plan),
         on_event=job.on_event,
-        circumstances={
-            "the sandbox's level": level,
-            **trial.watched,
-            **trial.source.carried_digests,
-        },
+        circumstances={"the sandbox's level": level, **watched},
     )
+
+
+async def _advice(run_dir: Path) -> str:
+    return read_advice(run_dir)
 
 
 def _identity(job: ProgramJob, trial: Trial) -> dict[str, Any]:
@@ -137,11 +156,11 @@ def _roles(kind: str, given: Any) -> tuple[dict[str, Any], dict[str, float]]:
     return {r: model for r, (model, _) in roles.items()}, {r: w for r, (_, w) in roles.items()}
 
 
-def _plan(job: ProgramJob, limits: Limits, trial: Trial) -> str:
+def _plan(job: ProgramJob, limits: Limits, trial: Trial) -> list[str]:
     files = counted(len(trial.program.initial()), "file")
     scope = f"The evolve blocks of {files}" if trial.program.enforced else f"All of {files}"
     bounds = [bound for bound in (limits.iterations, limits.max_calls) if bound is not None]
     most = f"Up to {counted(min(bounds), 'iteration')}, with" if bounds else "It has"
     pools = f"{counted(limits.n_workers, 'writer')} and {counted(limits.evaluators, 'evaluator')}"
     opening = f"{scope} may change. {most} {pools}."
-    return "\n".join([opening, *trial.plan, job.sandbox.describe()])
+    return [opening, *trial.plan, job.sandbox.describe()]

@@ -27,7 +27,7 @@ from evograft.engine.split import split_tasks
 from evograft.executors import executor_from
 from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
-from evograft.methods import METHODS, method_named
+from evograft.methods import method_named
 from evograft.methods.parts import Problem
 from evograft.operators.basic import measure
 from evograft.scoring.base import Scorer
@@ -93,9 +93,9 @@ def prepare(
     strategy = SingleSlot() if strategy is None else strategy
     start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
     refuse_secrets(start, every)
-    parts = method_named(method, METHODS)(
-        Problem(strategy, split.unsealed, propose, policies or {}, seed)
-    )
+    if (assemble := method_named(method).on_tasks) is None:
+        raise InputError(f"{method} evolves programs. Use `evograft program`, or evolve_program.")
+    parts = assemble(Problem(strategy, split.unsealed, propose, policies or {}, seed))
     require_git()
     if isinstance(strategy, FileTree) and agent is None:
         run = _in_a_copy(run)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from evograft.core.evaluation import THRESHOLDS, Direction
 from evograft.core.protocols import Executor
 from evograft.core.steps import Limits
+from evograft.core.text import listed
 from evograft.engine.events import Event
 from evograft.engine.run import Run
 from evograft.strategies.program import Program
@@ -32,6 +33,8 @@ def prepare_program(
     sandbox: Sandbox | None = None,
     method: str = "default",
     settings: Mapping[str, Any] | None = None,
+    notes: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    embedder: str | Callable[[list[str]], Any] | None = "auto",
     asynchronous: bool = True,
     iterations: int | None = None,
     n_workers: int = 4,
@@ -86,6 +89,8 @@ def prepare_program(
         repair_start=repair_start,
         method=method,
         settings=settings or {},
+        notes=listed(notes),
+        embedder=embedder,
         lockstep=not asynchronous,
         run_dir=run_dir,
         executor=executor,

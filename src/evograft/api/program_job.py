@@ -40,6 +40,8 @@ class ProgramJob:
     repair_start: bool = False
     method: str = "default"
     settings: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str | os.PathLike[str]] = ()
+    embedder: Any = "auto"
     lockstep: bool = False
     run_dir: str | os.PathLike[str] | None = None
     executor: str | Executor = "threads"

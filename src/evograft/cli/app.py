@@ -7,12 +7,16 @@ import sys
 import click
 
 from evograft.cli import inspecting, running
+from evograft.cli.advising import advise
 from evograft.cli.applying import apply
 from evograft.cli.background import cancel
+from evograft.cli.catalogue import methods
 from evograft.cli.doctor import doctor
 from evograft.cli.init import init
+from evograft.cli.ml import ml
 from evograft.cli.output import say
 from evograft.cli.program import program
+from evograft.cli.quant import quant
 from evograft.cli.report import report
 from evograft.cli.serving import mcp
 from evograft.core.errors import EvograftError, InputError
@@ -22,6 +26,8 @@ app = click.Group(
     [
         running.evolve,
         program,
+        ml,
+        quant,
         running.resume,
         running.demo,
         inspecting.status,
@@ -31,6 +37,8 @@ app = click.Group(
         apply,
         report,
         cancel,
+        advise,
+        methods,
         init,
         doctor,
         mcp,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,23 @@ def load_settings(context: click.Context, _: click.Parameter | None, path: Path 
 
 
 CONFIG_FLAG = {"type": PATH, "is_eager": True, "expose_value": False, "callback": load_settings}
+
+
+def settings_in(given: Iterable[str]) -> dict[str, Any]:
+    """From `--setting NAME=VALUE`. A value is read as in TOML, or else as the text that it is."""
+    import tomllib
+
+    settings: dict[str, Any] = {}
+    for each in given:
+        name, equals, value = map(str.strip, each.partition("="))
+        if not equals:
+            raise InputError(f"--setting is like rounds=3, not {each!r:.60}.")
+        try:
+            found = tomllib.loads(f"value = {value}")["value"]
+        except (ValueError, RecursionError):
+            found = value
+        settings[name.replace("-", "_")] = found
+    return settings
 
 
 def _parsed(path: Path) -> dict[str, Any]:

@@ -52,28 +52,34 @@ def for_programs(command: Command) -> Command:
 
 def for_any_evaluator(command: Command) -> Command:
     """What every command that evolves a program takes."""
-    for option in reversed(
-        (
-            flag("goal", "TEXT", "What the program is for."),
-            flag("repeats", "N", "Rechecks of a noisy winner.", default=3),
-            click.option(
-                "--repair-start", is_flag=True, help="If the start fails, have it repaired."
-            ),
-            flag("model", "SPEC", f"{SPEC} A small local one by default."),
-            flag("api-base", "URL", "The server of every OpenAI-compatible model."),
-            changeable,
-            for_programs,
-            click.option("--allow-network", is_flag=True, help="Let the sandbox use the network."),
-            flag(
-                "sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."
-            ),
-            flag("method", "NAME", "One that `evograft methods` lists."),
-            flag("executor", "NAME", "Where calls run.", default="threads"),
-            flag("seed", "N", "For the search.", type=int),
-            click.option("--lockstep", is_flag=True, help="Slower, but repeatable."),
-            flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH),
-            click.option("--dry-run", is_flag=True, help="Evaluate the start, and make no call."),
-        )
+    options = (
+        flag("goal", "TEXT", "What the program is for."),
+        flag("repeats", "N", "Rechecks of a noisy winner.", default=3),
+        click.option("--repair-start", is_flag=True, help="If the start fails, have it repaired."),
+        flag("model", "SPEC", f"{SPEC} A small local one by default."),
+        flag("api-base", "URL", "The server of every OpenAI-compatible model."),
+        changeable,
+        for_programs,
+        click.option("--allow-network", is_flag=True, help="Let the sandbox use the network."),
+        flag("sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."),
+        for_methods,
+        flag("executor", "NAME", "Where calls run.", default="threads"),
+        flag("seed", "N", "For the search.", type=int),
+        click.option("--lockstep", is_flag=True, help="Slower, but repeatable."),
+        flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH),
+        click.option("--dry-run", is_flag=True, help="Evaluate the start, and make no call."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def for_methods(command: Command) -> Command:
+    for option in (
+        flag("embedder", "MODEL", "Searches the notes: a hub id, a folder, or none for keywords."),
+        flag("notes", "PATH", "Notes, papers or an earlier run. Repeatable.", multiple=True),
+        flag("setting", "NAME=VALUE", "One of the method's own. Repeatable.", multiple=True),
+        flag("method", "NAME", "One that `evograft methods` lists."),
     ):
         command = option(command)
     return command

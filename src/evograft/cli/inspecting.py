@@ -76,7 +76,7 @@ def _best_score(run: Stored) -> float | None:
     """A program's. A prompt has no honest score until the sealed tasks are measured."""
     decisions = [entry.decision for entry in run.history]
     moves = [each for each in decisions if each.kind in ("committed", "reverted")]
-    leaders = moves or [each for each in decisions if each.edit is None]  # or else the start
+    leaders = moves or [each for each in decisions if each.edit is None and each.kind != "noted"]
     return leaders[-1].score if leaders else None
 
 
@@ -108,7 +108,7 @@ def after_result(result: Result, command: Mapping[str, Any]) -> str:
 @json_flag
 def log(run_dir: Path, everything: bool, as_json: bool) -> None:
     """List a run's decisions, with their evidence."""
-    hidden = ("proposed",) if everything else ("proposed", "rejected", "kept")
+    hidden = ("proposed",) if everything else ("proposed", "rejected", "kept", "noted")
     entries = [entry for entry in read_run(run_dir).history if entry.decision.kind not in hidden]
     if as_json:
         put_json({"history": [vars(e.decision) | {"calls": e.calls} for e in entries]})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -9,9 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from evograft import evaluators
+import evograft.evaluators
 from evograft.api.assembly import assemble
 from evograft.api.program_job import DEFAULT_ITERATIONS, ProgramJob, contract_of, slots
+from evograft.cli.config import settings_in
 from evograft.cli.finishing import finish
 from evograft.cli.job import DEFAULT_MODEL, price_of
 from evograft.cli.output import say
@@ -66,6 +68,9 @@ class Flags(SandboxFlags):
     workers: int | None = None
     evaluators: int | None = None
     method: str | None = None
+    setting: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    embedder: str | None = None
     executor: str = "threads"
     seed: int | None = None
     lockstep: bool = False
@@ -128,7 +133,7 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
     """A flag that is given overrides the config."""
     start, models = Path(flags.initial), _models(flags, config)
     if flags.exam is not None:
-        examiner = getattr(evaluators, flags.evaluator)(**flags.exam)
+        examiner = getattr(evograft.evaluators, flags.evaluator)(**flags.exam)
         job = ProgramJob(start if flags.initial else examiner.start, examiner, models)
     elif config:
         job = job_of(config, start, flags.evaluator, models, flags.api_base)
@@ -142,6 +147,8 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
     at_once = slots(workers, pool)
     asked = contract_of(_objectives(flags.objective), flags.private, flags.threshold)
     method = flags.method or job.method
+    if flags.embedder:
+        job = replace(job, embedder=None if flags.embedder.lower() == "none" else flags.embedder)
     return _overridden(
         job,
         limits=_overridden(job.limits, n_workers=workers, max_concurrency=at_once, **bounds),
@@ -157,7 +164,8 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
         frozen=flags.frozen,
         repair_start=flags.repair_start or None,
         method=method,
-        settings=job.settings if method == job.method else {},
+        settings={**(job.settings if method == job.method else {}), **settings_in(flags.setting)},
+        notes=flags.notes,
         lockstep=flags.lockstep,
         executor=flags.executor,
         seed=flags.seed,
@@ -215,5 +223,7 @@ def _anchored(flags: Flags) -> Flags:
 
     single = ("initial", "base", "yaml", "output")
     paths: dict[str, Any] = {k: whole(path) for k in single if (path := getattr(flags, k))}
-    paths |= flags.opened_paths()
+    paths |= {**flags.opened_paths(), "notes": [*map(whole, flags.notes)]}
+    if flags.embedder and os.path.isdir(flags.embedder):
+        paths["embedder"] = whole(flags.embedder)
     return replace(flags, start_file=paths.get("initial"), **paths)

@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import math
-from typing import cast
+from collections.abc import Sequence
+from typing import Any, NoReturn, cast
 
+from evograft.api.blocking import block_on
 from evograft.cli.output import put, put_json
 from evograft.cli.preview import request_of
+from evograft.core.chat import Message
 from evograft.core.errors import InputError
-from evograft.core.steps import EVALUATE
+from evograft.core.protocols import Context
+from evograft.core.steps import EVALUATE, Limits, Outcome, Progress, Step
 from evograft.engine.run import Run
 from evograft.engine.wording import dollars
 from evograft.evaluators.examiner import Examination
 from evograft.evaluators.program import ProgramEvaluator
-from evograft.operators.write import Write
-from evograft.search.population.briefing import briefing, condensed
-from evograft.search.population.members import EDIT, START, Choice, Member, Population
-from evograft.search.population.search import Tuning
 
 PROGRAMS_SHOWN = 3  # in a usual prompt: the parent and two others
+
+
+class _Asked(Exception):
+    pass
+
+
+class _ShutDoor:
+    """Stops an operator at its first request. It has no advice or memory to offer."""
+
+    seed = 0
+
+    async def model(self, role: str, messages: Sequence[Message]) -> NoReturn:
+        raise _Asked(role, messages)
+
+    async def effect(self, name: str, *arguments: Any) -> str:
+        return ""
 
 
 def preview(run: Run, as_json: bool) -> None:
     evaluator = cast(ProgramEvaluator | Examination, run.world.effects[EVALUATE])
     with evaluator.cells:
-        found = condensed(evaluator(run.start), Tuning.feedback_chars)
+        found = evaluator(run.start)
     if found.failure:
         raise InputError(f"The start fails its evaluation.\n{found.error}\n{evaluator.walls}")
-    population = Population({START: Member(START, run.start, evaluation=found)})
-    write = cast(Write, run.operators[EDIT])
-    prompt = write.prompt(run.start, briefing(population, Choice(EDIT, START)))
-    sent = len(write.goal) + len(prompt) + (PROGRAMS_SHOWN - 1) * run.start.size
-    each = request_of(run.world.models[next(iter(write.writers))], sent, run.start.size)
+    role, messages = block_on(_first_request(run, Outcome(evaluation=found)))
+    prompt = "\n\n".join(message["content"] for message in messages)
+    sent = len(prompt) + (PROGRAMS_SHOWN - 1) * run.start.size
+    each = request_of(run.world.models[role], sent, run.start.size)
     cost = None if math.isnan(each.cost) else each.cost
     if as_json:
         estimate = {"a call": {"calls": 1, "tokens": each.tokens, "cost": cost}}
@@ -42,3 +57,14 @@ def preview(run: Run, as_json: bool) -> None:
     put(f"{run.plan}\nThe start scores {found.score:.6g} on {found.objective}.")
     put(f"A call takes about {each.tokens:,} tokens and {price}, unless the model reasons first.")
     put(f"No call was made. A first prompt:\n\n{prompt}")
+
+
+async def _first_request(run: Run, evaluated: Outcome) -> tuple[Any, ...]:
+    try:
+        while True:
+            step = cast(Step, run.search.ask(Progress(Limits(1, 2))))
+            if step.operator != EVALUATE:
+                await run.operators[step.operator](step, cast(Context, _ShutDoor()))
+            run.search.tell(step, evaluated)
+    except _Asked as request:
+        return request.args

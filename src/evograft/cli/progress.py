@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 LINE_EVERY = 10.0  # seconds between plain progress lines
 PANEL_AFTER = 0.5  # seconds: a run that is over sooner has no use for a panel
 SHOWN_DECISIONS = 6
+_UNSAID = ("proposed", "noted")
 
 
 def _state(event: Event) -> str:
@@ -44,7 +45,7 @@ class _Lines:
         self._due: float | None = None
 
     def __call__(self, event: Event) -> None:
-        if event.decision and event.decision.kind != "proposed" and not _opens(event):
+        if event.decision and event.decision.kind not in _UNSAID and not _opens(event):
             say(decision_line(event.decision))
         elif self._due is None or event.usage.seconds >= self._due:
             if self._due is not None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from evograft.api.prepare import prepare
 from evograft.cli.background import detachable
 from evograft.cli.config import CONFIG_FLAG
 from evograft.cli.finishing import finish
@@ -17,7 +16,7 @@ from evograft.cli.output import (
     say,
 )
 from evograft.core.errors import InputError
-from evograft.demos import tickets
+from evograft.demos import SIMULATED, demo_of
 from evograft.engine.stored import read_run
 
 
@@ -96,11 +95,11 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
 
 
 @click.command()
-@flag("method", "NAME", "The search method.", default="default")
+@flag("method", "NAME", "One that `evograft methods` lists.", default="default")
 @flag("run-dir", "DIR", "The run's folder.", type=PATH)
 @json_flag
 def demo(method: str, run_dir: Path | None, as_json: bool) -> None:
     """Run the real engine offline, with a simulated model."""
-    run = prepare(**tickets.arguments(), method=method, run_dir=run_dir)
-    say("The model in this demo is simulated. The engine, the ledger and the figures are real.")
+    run = demo_of(method, run_dir)
+    say(SIMULATED)
     finish(run, as_json, simulated=True)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+IDEA, PLAN, RATING = "idea", "plan", "rating"
+"""Notes on a program: what a model said before its code, planned for it, and rated it, 0 to 1."""
+
 
 @dataclass(frozen=True)
 class Note:

@@ -14,12 +14,16 @@ MEASURE = "measure"
 """The operator that runs a step's artifact on its tasks."""
 EVALUATE = "evaluate"
 """The operator that gives a step's artifact to the evaluator."""
+RECALL, ADVICE = "recall", "advice"
+"""The effects that search the run's memory, and read what a person has advised. Both are free."""
 FUSE = "fuse"
 """The operator that makes one diff of two that overlap."""
 DECIDE = "decide"
 """The operator that does nothing and costs nothing. It gives a search a turn to decide."""
 
-Kind = Literal["proposed", "rejected", "kept", "committed", "reverted", "promoted", "declined"]
+Kind = Literal[
+    "proposed", "rejected", "kept", "committed", "reverted", "promoted", "declined", "noted"
+]
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,15 @@ class Limits:
 class Progress:
     """`left` is how many more steps the tightest budget is likely to buy: None with no budget.
 
-    `reserve` is how many the final measurement may take after that.
+    `reserve` is how many the final measurement may take after that. `spent` is the largest share of
+    any budget that is gone.
     """
 
     limits: Limits
     in_flight: int = 0
     left: int | None = None
     reserve: int | None = None
+    spent: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,8 @@ class Done:
 class Outcome:
     """What a step produced. `rejection` names the reason if a proposal came to nothing.
 
-    The engine fills in `seconds`, except in lockstep, where nothing may depend on the clock.
+    `notes` holds what a model said beside a diff or in place of one, such as a plan. The engine
+    fills in `seconds`, except in lockstep, where nothing may depend on the clock.
     """
 
     rollouts: tuple[Rollout, ...] = ()
@@ -98,6 +105,7 @@ class Outcome:
     rejection: str | None = None
     detail: str = ""
     evaluation: Evaluation | None = None
+    notes: Mapping[str, str] = field(default_factory=dict)
     seconds: float = 0.0
 
 
@@ -107,7 +115,8 @@ class Decision:
 
     `reason` is the name under which `outcomes()` counts the proposal numbered `edit`. `artifact`
     is the new `dev` after a commit or a revert, and the new `stable` after a promotion. In a
-    population, `parent` is the proposal that this one was made from, where the start is 0.
+    population, `parent` is the proposal that this one was made from, where the start is 0. What is
+    `noted` goes into the run's memory: its `evidence`, under its `tags`.
     """
 
     kind: Kind
@@ -121,3 +130,4 @@ class Decision:
     patch: str = ""
     parent: int | None = None
     score: float | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)

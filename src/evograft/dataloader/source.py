@@ -18,7 +18,7 @@ HOUR = 3600
 MAX_FILES = 2_000
 MAX_BYTES = 200_000_000
 _LITTER = ("__pycache__", "node_modules", "openevolve_output", ".DS_Store", ".*_cache", ".*.swp")
-_PRIVATE = (".env*", ".git", ".hg", ".evograft", ".ssh", ".aws", ".netrc", ".npmrc", ".pypirc")
+PRIVATE = (".env*", ".git", ".hg", ".evograft", ".ssh", ".aws", ".netrc", ".npmrc", ".pypirc")
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def read_source(path: Path, frozen: Sequence[str], apart: Sequence[Path]) -> Sou
 
 def files_under(root: Path, apart: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
     """Nearest first, less environments, caches, run folders and the files that hold keys."""
-    skipped = [*_LITTER, *(_PRIVATE if hidden else [".*"])]
+    skipped = [*_LITTER, *(PRIVATE if hidden else [".*"])]
     left_out = {path.resolve() for path in apart}
     folders = [root]
     for folder in folders:

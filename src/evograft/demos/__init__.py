@@ -1,1 +1,22 @@
 """Small offline problems with simulated models. The methods know nothing of them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from evograft.api.prepare import prepare
+from evograft.api.program import prepare_program
+from evograft.demos import sine, tickets
+from evograft.engine.run import Run
+from evograft.methods import method_named
+
+SIMULATED = "The model in this demo is simulated. The engine, the ledger and the figures are real."
+
+
+def demo_of(method: str, run_dir: Path | None) -> Run:
+    if method_named(method).on_tasks:
+        run = prepare(**tickets.arguments(), method=method, run_dir=run_dir)
+    else:
+        run = prepare_program(**sine.arguments(), method=method, run_dir=run_dir)
+    return replace(run, caveats=[SIMULATED])

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from dataclasses import dataclass, field
+from operator import truediv
 
 from evograft.core.errors import Rejected
 from evograft.core.steps import Limits, Outcome, Progress
@@ -119,8 +120,10 @@ class Budget:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
         calls = self._caps[CALLS]
         reserve = SEALED_SHARE * calls / each if (each := self.pace.each[CALLS]) else math.inf
+        used = (*self.pace.total, self.seconds)
+        spent = round(min(1.0, max(map(truediv, used, self._caps))), 3)
         return Progress(
-            self.limits, in_flight, _whole(left), 0 if self._spent_out else _whole(reserve)
+            self.limits, in_flight, _whole(left), 0 if self._spent_out else _whole(reserve), spent
         )
 
     def tightest(self) -> str:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from evograft.core.artifact import Artifact, digest
 from evograft.core.chat import Message, Reply, ReplyUsage, current_meter
 from evograft.core.errors import InputError, Rejected, RunStopped
+from evograft.core.notes import Note
 from evograft.core.protocols import Executor, Solver
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
@@ -35,7 +36,10 @@ def _no_tasks(*_: Any) -> NoReturn:
 
 @dataclass(frozen=True)
 class World:
-    """Everything outside that a run may call. `resources` are held for as long as it runs."""
+    """Everything outside that a run may call. `resources` are held for as long as it runs.
+
+    `lookups` are free effects that read the run's own folder. `learn` is given what was noted.
+    """
 
     effects: Mapping[str, Callable[..., Any]]
     models: Mapping[str, Any]
@@ -44,6 +48,8 @@ class World:
     reward: Callable[[Task, str], Any] = _no_tasks
     resources: Sequence[AbstractContextManager[Any]] = ()
     trial_calls: int = NEVER_WORKED  # the run stops if so many fail before one has worked
+    lookups: Mapping[str, Callable[..., Awaitable[Any]]] = field(default_factory=dict)
+    learn: Callable[[Sequence[Note]], None] | None = None
 
 
 class Door:
@@ -60,6 +66,8 @@ class Door:
             return json.loads(recorded.reply)
         if name == EVALUATE:
             return await self._evaluated(tab, request, arguments)
+        if name in self.world.lookups:
+            return await self._looked_up(tab, name, request, arguments)
         for wait in RETRY_WAITS:
             try:
                 return await self._paid(tab, name, request, arguments)
@@ -83,6 +91,15 @@ class Door:
                 raise accounts.budget.refuse("max_seconds", tab.sealed) from None
             raise
         accounts.end(tab, call, "evaluated", free, reply := redact(dumps(found)), ReplyUsage())
+        return json.loads(reply)
+
+    async def _looked_up(
+        self, tab: Tab, name: str, request: str, arguments: tuple[Any, ...]
+    ) -> Any:
+        """It is recorded because it shapes a prompt, which a resume has to repeat exactly."""
+        reply = redact(dumps(await self.world.lookups[name](*arguments)))
+        call = self.accounts.begin(tab, request, name, Spend())
+        self.accounts.end(tab, call, "looked_up", Spend(), reply, ReplyUsage())
         return json.loads(reply)
 
     async def _paid(self, tab: Tab, name: str, request: str, arguments: tuple[Any, ...]) -> Any:

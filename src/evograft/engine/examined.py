@@ -29,7 +29,7 @@ class Exam(Protocol):
 
 
 class ThenExamined(ThenAfresh):
-    reserved = 6  # two evaluations, which do more work than the search's
+    reserved = 12  # two evaluations, each with up to six times the work of the search's
 
     def __init__(
         self, search: PopulationSearch, render: Callable[[Artifact], Any], exam: Exam, sandbox: str

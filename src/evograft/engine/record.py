@@ -47,12 +47,12 @@ class Record:
         self._repository.rewrite(start, journal.fact("created"), journal.history())
 
     def _replay(self, limits: Limits) -> None:
-        for number, in_flight, left, reserve in self._journal.turns():
+        for number, in_flight, left, reserve, spent in self._journal.turns():
             step, outcome = (None, None) if number is None else self._journal.step(number)
             if in_flight is None and step and outcome:
                 self._search.tell(step, outcome)
                 continue
-            answer = self._search.ask(Progress(limits, in_flight or 0, left, reserve))
+            answer = self._search.ask(Progress(limits, in_flight or 0, left, reserve, spent))
             if redact(dumps(answer if isinstance(answer, Step) else None)) != dumps(step):
                 raise InputError(
                     "The search does not repeat the choices that this run recorded. Resume it with "
@@ -80,7 +80,8 @@ class Record:
     def ask(self, progress: Progress) -> tuple[int, Step | Wait | Done]:
         answer = self._search.ask(progress)
         number = self._journal.begin_step(answer) if isinstance(answer, Step) else None
-        self._journal.add_turn(Turn(number, progress.in_flight, progress.left, progress.reserve))
+        asked = progress.in_flight, progress.left, progress.reserve, progress.spent
+        self._journal.add_turn(Turn(number, *asked))
         self._turns += 1
         return number or 0, answer
 

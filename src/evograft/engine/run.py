@@ -12,6 +12,7 @@ from typing import Any
 from evograft.core.artifact import Artifact
 from evograft.core.chat import Endpoint
 from evograft.core.errors import BadStart, EvograftError, InputError
+from evograft.core.notes import Note
 from evograft.core.protocols import Operator
 from evograft.core.records import rebuild
 from evograft.core.steps import Decision, Limits
@@ -58,6 +59,7 @@ class Run:
     on_event: Callable[[Event], None] | None = None
     command: Mapping[str, Any] | None = None  # how the command line made it, for `resume`
     circumstances: Mapping[str, str] = field(default_factory=dict)  # a change of one is noted
+    caveats: Sequence[str] = ()  # they open the result's notes
 
 
 async def execute(run: Run) -> Result:
@@ -122,6 +124,8 @@ class _Session:
         if run.command:
             journal.note(command=run.command)
         try:
+            if run.world.learn:
+                self._learn([entry.decision for entry in journal.history()])
             self._emit("started", message=opening)
             reason = await self._scheduler.run(self._report)
         except BaseException as fault:
@@ -167,6 +171,7 @@ class _Session:
             "usage": usage,
             "stop_reason": reason,
             "notes": [
+                *self._run.caveats,
                 *self._search.notes(usage),
                 *notes_on(self._door.accounts, self._journal, usage, reason),
             ],
@@ -178,7 +183,14 @@ class _Session:
     def _usage(self) -> Usage:
         return self._door.accounts.totals.usage(self._budget.seconds)
 
+    def _learn(self, decisions: list[Decision]) -> None:
+        """The memory mirrors the journal, as git does, and catches up with it on a resume."""
+        notes = [Note(each.evidence, each.tags) for each in decisions if each.kind == "noted"]
+        if notes and self._run.world.learn:
+            self._run.world.learn(notes)
+
     def _report(self, decisions: list[Decision]) -> None:
+        self._learn(decisions)
         for decision in decisions:
             self._emit("decision", decision=decision)
         self._emit("progress")

@@ -99,7 +99,8 @@ def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
         if low < high:
             yield "Change", f"95% interval {low:+.4g} to {high:+.4g}"
         yield from result.highlights.items()
-        if others := {k: v for k, v in final.metrics.items() if k != final.objective}:
+        others = {k: v for k, v in final.metrics.items() if k != final.objective}
+        if others and not result.highlights:
             yield "Metrics", one_line(_metrics(others), 300)
         for candidate in result.pareto_front[:SHOWN_FRONT]:
             objectives = {k: v for k, v in candidate.metrics.items() if k in final.objectives}

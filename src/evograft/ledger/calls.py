@@ -6,6 +6,7 @@ A row is written as `open`, at its worst-case tokens and cost, before the call i
 - `returned` or `failed`: what a user's function returned or raised;
 - `unmetered`: as `returned`, from a function that used none of our models;
 - `evaluated`: an evaluation of a program, which is free;
+- `looked_up`: a search of the run's memory or a reading of its advice, which are free too;
 - `refused`: a request that the provider turned down, at no cost;
 - `lost`: no answer came, so the worst case stays charged against the caps;
 - `waived`: lost, with no charge of its own: an evaluation, or a function whose request has it.
@@ -20,9 +21,10 @@ from typing import Literal, NamedTuple
 from evograft.ledger.journal import Journal
 
 Status = Literal[
-    "open", "answered", "returned", "unmetered", "evaluated", "failed", "refused", "lost", "waived"
-]
-_REPLAYABLE = "status IN ('answered', 'returned', 'unmetered', 'evaluated', 'failed')"
+    "open", "answered", "returned", "unmetered", "evaluated", "looked_up", "failed", "refused",
+    "lost", "waived",
+]  # fmt: skip
+_REPLAYABLE = "status IN ('answered', 'returned', 'unmetered', 'evaluated', 'looked_up', 'failed')"
 
 
 class Spend(NamedTuple):

@@ -19,6 +19,7 @@ from evograft.ledger.repository import Repository
 HOME = Path(".evograft")
 JOURNAL, LEDGER, LOCK = "journal.sqlite", "ledger", "lock"
 LOG, STOP = "log.txt", "stop"  # a background run's output, and a request that the run stop
+MEMORY, ADVICE = "memory.sqlite", "advice.txt"
 LOCK_PATIENCE = 1.0  # seconds: a reader's glance or a killed run's last git process is shorter
 
 
@@ -31,7 +32,7 @@ class Folder(NamedTuple):
         """Leaves the folder as if no run had begun in it."""
         self.journal.close()
         shutil.rmtree(self.path / LEDGER, ignore_errors=True)
-        for file in (*self.path.glob(f"{JOURNAL}*"), self.path / STOP):
+        for file in (*self.path.glob("*.sqlite*"), self.path / STOP, self.path / ADVICE):
             file.unlink(missing_ok=True)
         if (self.path / LOG).exists():  # it will hold the cause, and the lock marks it as ours
             return

@@ -28,7 +28,7 @@ SCHEMA = (
     "CREATE INDEX open_steps ON steps (id) WHERE outcome IS NULL",
     """CREATE TABLE turns (
         id INTEGER PRIMARY KEY, step INTEGER, in_flight INTEGER, steps_left INTEGER,
-        reserve INTEGER)""",
+        reserve INTEGER, spent REAL NOT NULL)""",
     """CREATE TABLE calls (
         id INTEGER PRIMARY KEY, step INTEGER NOT NULL, request TEXT NOT NULL, name TEXT NOT NULL,
         status TEXT NOT NULL, calls INTEGER NOT NULL, tokens INTEGER, cost REAL,
@@ -57,6 +57,7 @@ class Turn(NamedTuple):
     in_flight: int | None = None
     left: int | None = None
     reserve: int | None = None
+    spent: float = 0.0
 
 
 class Journal:
@@ -165,7 +166,7 @@ class Journal:
         return [n for (n,) in self.rows("SELECT id FROM steps WHERE outcome IS NULL ORDER BY id")]
 
     def add_turn(self, turn: Turn) -> None:
-        self.run("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?)", *turn)
+        self.run("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?)", *turn)
 
     def turns(self) -> list[Turn]:
         """What the search has been asked and told since its state was last saved."""

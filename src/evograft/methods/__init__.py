@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from importlib import import_module
 
-from evograft.core.errors import InputError, unknown_name
-from evograft.methods import default, default_program, openevolve
-from evograft.methods.parts import Parts, Problem, ProgramParts, ProgramProblem
+from evograft.core.errors import unknown_name
+from evograft.methods.parts import Method
 
-T = TypeVar("T")
-METHODS: dict[str, Callable[[Problem], Parts]] = {"default": default.assemble}
-PROGRAM_METHODS: dict[str, Callable[[ProgramProblem], ProgramParts]] = {
-    "default": default_program.assemble,
-    "openevolve": openevolve.assemble,
+METHODS = {
+    "default": "default",
+    "openevolve": "programs.openevolve",
+    "asi-evolve": "programs.asi_evolve",
+    "mlevolve": "programs.mlevolve",
+    "loongflow": "programs.loongflow",
+    "fm-agent": "programs.fm_agent",
+    "era": "programs.era",
 }
+"""The module that holds each one's `METHOD`. It is imported when it is asked for."""
 
 
-def method_named(name: str, among: Mapping[str, T]) -> T:
-    if name in among:
-        return among[name]
-    if name in PROGRAM_METHODS:
-        raise InputError(f"{name} evolves programs. Use `evograft program`, or evolve_program.")
-    raise unknown_name("method", name, among)
+def method_named(name: str) -> Method:
+    if not isinstance(name, str) or name not in METHODS:
+        raise unknown_name("method", name, METHODS)
+    method: Method = import_module(f"{__name__}.{METHODS[name]}").METHOD
+    return method

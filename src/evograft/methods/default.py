@@ -1,4 +1,8 @@
-"""The default method: `EditSearch`, fed by a reflector or by the user's own `propose`."""
+"""The default method.
+
+On tasks it is `EditSearch`, fed by a reflector or by the user's own `propose`. On a program it is a
+greedy archive, with repairs and with grafts that cost no call.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +12,19 @@ from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
 from evograft.core.protocols import Operator
 from evograft.core.steps import FUSE
-from evograft.methods.parts import Parts, Problem
+from evograft.methods.parts import Method, Parts, Problem, ProgramParts, ProgramProblem
 from evograft.operators.basic import Propose
 from evograft.operators.examples import Example
 from evograft.operators.fuse import Fuse, ModelFusion
 from evograft.operators.reflect import ROLE
 from evograft.operators.reflector import Reflector
+from evograft.search.archives.elites import Elites
 from evograft.search.edit_search import EditSearch
 from evograft.search.policies import OnOverlap, Policies
 from evograft.strategies import FileTree
 
 
-def assemble(problem: Problem) -> Parts:
+def on_tasks(problem: Problem) -> Parts:
     strategy, propose = problem.strategy, problem.propose
     start = strategy.initial()
     chosen = dict(problem.policies)
@@ -48,3 +53,17 @@ def assemble(problem: Problem) -> Parts:
     tasks = len(problem.tasks)
     search = EditSearch(Artifact(start), tasks, [*authors], free, policies, check, problem.seed)
     return Parts(search, operators, models)
+
+
+def on_programs(_: ProgramProblem) -> ProgramParts:
+    return ProgramParts(Elites())
+
+
+METHOD = Method(
+    evolves="a prompt, a list of rules, a folder or a program",
+    feedback="a reward on each task, or an evaluator's metrics and errors",
+    pick_when="you want the most for each call, and have no reason to pick another",
+    departures=(),
+    on_tasks=on_tasks,
+    on_programs=on_programs,
+)

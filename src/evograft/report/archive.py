@@ -8,8 +8,8 @@ from typing import NamedTuple
 from evograft.core.records import rebuild
 from evograft.ledger.journal import Journal
 from evograft.report.proposals import Proposal, Proposals
-from evograft.search.population.islands import Ring
-from evograft.search.population.members import WAITING, Population
+from evograft.search.archives.islands import Ring
+from evograft.search.population.members import Population
 
 MOST_ISLANDS, MOST_CELLS = 12, 400
 SHADES = 5
@@ -54,12 +54,9 @@ def archive_of(journal: Journal, proposals: Proposals, sign: int) -> Archive:
         return Archive(False, sorted(kept, key=lambda each: -sign * (each.score or 0)))
     search = json.loads(json.loads(saved)["search"])
     population, state = rebuild(Population, search["population"]), json.loads(search["archive"])
-    ring = rebuild(Ring, state) if "islands" in state else None
-    if ring:
-        held = {number for island in ring.islands for number in island.members}
-    else:
-        held = {int(number) for number in state.get("elites", population.members)}
-    ranked = population.ranked(n for n in held if population[n].evaluation.failure != WAITING)
+    state = state.get("ring", state)
+    ring = rebuild(Ring, state) if "scales" in state else None
+    ranked = population.ranked(n for n in search["held"] if not population[n].evaluation.failure)
     members = [member for number in ranked if (member := proposals.get(number))]
     return Archive(True, members, _map(ring, population, ranked) if ring else None)
 

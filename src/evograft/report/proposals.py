@@ -85,7 +85,7 @@ class Proposals:
     def __init__(self, run: Stored) -> None:
         self._run, self._found = run, dict[int, Proposal]()
         for entry in run.history:
-            if (decision := entry.decision).kind not in ("promoted", "declined"):
+            if (decision := entry.decision).kind not in ("promoted", "declined", "noted"):
                 number = decision.edit or START
                 self._found.setdefault(number, Proposal(number)).update(decision, entry.calls)
 
@@ -112,7 +112,7 @@ class Proposals:
         """Each move of `dev` and each ruling on it, with how many times it had then moved."""
         found, version = [], 0
         for entry in self._run.history:
-            if (kind := entry.decision.kind) not in ("proposed", "rejected", "kept"):
+            if (kind := entry.decision.kind) not in ("proposed", "rejected", "kept", "noted"):
                 version += kind in ("committed", "reverted")
                 found.append((version, entry))
         return found

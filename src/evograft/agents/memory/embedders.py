@@ -71,10 +71,10 @@ def _load(name: str) -> Any:
     try:
         from sentence_transformers import SentenceTransformer
 
-        from evograft.models.local.loading import _quiet
+        from evograft.models.local.loading import quietly
 
         load = partial(SentenceTransformer, name, device="cpu", trust_remote_code=False)
-        with _quiet():
+        with quietly():
             with suppress(Exception):  # what is already on disk needs no look-up on the Hub
                 return load(local_files_only=True)
             return load()

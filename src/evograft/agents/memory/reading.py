@@ -13,20 +13,20 @@ from pathlib import Path
 
 from evograft.agents.memory.database import Database
 from evograft.agents.memory.passages import passages
-from evograft.agents.memory.store import FILE, MAX_NOTES, Store
+from evograft.agents.memory.store import MAX_NOTES, Store
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.notes import Note
 from evograft.core.paths import matches
 from evograft.core.secrets import redact
 from evograft.core.text import one_line
 from evograft.dataloader.files import read_text
-from evograft.dataloader.source import _PRIVATE, files_under
-from evograft.ledger.folder import JOURNAL
+from evograft.dataloader.source import PRIVATE, files_under
+from evograft.ledger.folder import JOURNAL, MEMORY
 
 MAX_FILES = 20_000
 MAX_BYTES = 2_000_000_000
 MAX_PAGES = 5_000
-_KEYS = (*_PRIVATE, "*.env", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519")
+_KEYS = (*PRIVATE, "*.env", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519")
 _LITTER = ("*-wal", "*-shm", "~$*", "*~", "Thumbs.db", "desktop.ini", "__MACOSX")
 _TO_EXPORT = ".doc .docx .epub .ipynb .odt .pages .ppt .pptx .rtf .xls .xlsx"
 _PICTURES = ".eps .gif .jpeg .jpg .png .svg .webp"
@@ -42,9 +42,9 @@ def read_notes(path: str | os.PathLike[str], *, on_skip: Tell = warnings.warn) -
     if not os.fspath(path) or not os.path.exists(root):
         raise InputError(f"There is no file or folder {os.fspath(path)!r}. Check the path.")
     if os.path.exists(root / JOURNAL):
-        root /= FILE
+        root /= MEMORY
         if not root.exists():
-            raise InputError(f"The run {path} kept no memory. Name a run that has a {FILE}.")
+            raise InputError(f"The run {path} kept no memory. Name a run that has a {MEMORY}.")
     skipped: list[str] = []
     read = _of_folder(root, skipped.append) if root.is_dir() else _of_file(root, skipped.append)
     notes = list(islice(read, MAX_NOTES + 1))

@@ -15,7 +15,6 @@ from evograft.core.errors import InputError
 from evograft.core.notes import Note
 from evograft.core.secrets import redact
 
-FILE = "memory.sqlite"
 MAX_NOTES = 1_000_000
 MAX_CHARACTERS = 1_000_000
 MAX_TAGS = 100

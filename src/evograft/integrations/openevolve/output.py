@@ -14,8 +14,7 @@ from evograft.engine.stored import Stored, read_run
 from evograft.integrations.openevolve.config import Config
 from evograft.ledger.folder import JOURNAL, new_run_dir
 from evograft.operators.write import language_of
-from evograft.search.population.members import START
-from evograft.search.population.search import GRAFT
+from evograft.search.population.members import GRAFT, START
 
 DEFAULT = "openevolve_output"
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from evograft.api.program_job import ProgramJob, contract_of, slots
 from evograft.core.errors import InputError
+from evograft.core.settings import settings_of
 from evograft.core.steps import Limits
 from evograft.dataloader import read_text
 from evograft.evaluators.reading import Contract
@@ -17,7 +18,7 @@ from evograft.executors.sandbox.settings import Sandbox
 from evograft.integrations.openevolve.config import Config
 from evograft.models import Model, Retries, model_from_spec
 from evograft.operators.evaluate import Review
-from evograft.search.population.layout import Layout
+from evograft.search.archives.layout import Layout
 from evograft.search.population.search import Tuning
 from evograft.search.population.stopping import Patience
 from evograft.strategies.frozen import MAX_CHARS
@@ -38,7 +39,7 @@ def job_of(
         cascade=cascade,
         retries=0 if cascade else max(0, evaluator.get("max_retries", 3)),
         conventional=("combined_score",),
-        features=Layout.of(settings).feature_dimensions,
+        features=settings_of(Layout, settings).feature_dimensions,
         artifacts=os.environ.get("ENABLE_ARTIFACTS", "true").lower() != "false",
     )
     patience, watched = _patience(config)

@@ -38,7 +38,7 @@ def load(source: str, device: str | None) -> Loaded:
         key = source, device or ("cuda" if torch.cuda.is_available() else "cpu")
         if key not in _loaded:
             try:
-                with _quiet():
+                with quietly():
                     _loaded[key] = _load(*key)
             except Exception as error:  # the loaders share no error class
                 cause = one_line(redact(str(error)), 400)
@@ -93,7 +93,7 @@ def _multiply_with_onednn(network: Any) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silence `transformers`. The Hub client still shows a download's progress."""
     import transformers
 

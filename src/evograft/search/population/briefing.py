@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from evograft.core.evaluation import Evaluation
-from evograft.core.text import trimmed
-from evograft.search.population.members import REWRITE, Attempt, Choice, Member, Population
+from evograft.core.text import one_line, trimmed
+from evograft.search.population.archive import Choice
+from evograft.search.population.members import REWRITE, Attempt, Member, Population
 
 REMEMBERED = 6  # attempts on one parent
 SHOWN_ERROR = 4_000
@@ -28,9 +29,16 @@ def condensed(evaluation: Evaluation, limit: int) -> Evaluation:
     return replace(evaluation, feedback=feedback, error=error, remarks={}, texts={}, blobs={})
 
 
-def remember(parent: Member, summary: str, fate: str, scored: bool = False) -> None:
-    attempt = Attempt(f"{summary} -> {fate}" if summary else fate, scored)
+def remember(parent: Member, summary: str, end: str, scored: bool = False) -> None:
+    attempt = Attempt(f"{summary} -> {end}" if summary else end, scored)
     parent.attempts = [*(old for old in parent.attempts if old != attempt), attempt][-REMEMBERED:]
+
+
+def fate(evaluation: Evaluation) -> str:
+    """Its metrics, or the last line of its error."""
+    if evaluation.failure:
+        return one_line(evaluation.error.rpartition("\n")[2], 200)
+    return evaluation.public()
 
 
 def briefing(population: Population, choice: Choice) -> dict[str, Any]:
@@ -41,13 +49,16 @@ def briefing(population: Population, choice: Choice) -> dict[str, Any]:
         "metrics": parent.evaluation.public(),
         "feedback": parent.evaluation.feedback,
         "error": parent.evaluation.error,
+        "notes": {**parent.notes},
         "attempts": [each.text for each in parent.attempts if choice.recall or not each.scored],
         "others": [
             {
-                "metrics": other.evaluation.public(),
+                "metrics": fate(other.evaluation),
+                "notes": {**other.notes},
                 "texts": {k: v for k, v in other.artifact.items() if v != parent.artifact.get(k)},
             }
             for other in map(population.__getitem__, choice.others)
             if other.artifact != parent.artifact
         ],
+        **choice.told,
     }

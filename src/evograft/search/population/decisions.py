@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from evograft.core.artifact import Artifact
 from evograft.core.merge import changes
+from evograft.core.notes import Note
 from evograft.core.steps import Decision, Kind
 from evograft.core.text import one_line, trimmed
 from evograft.search.population.members import START, Member
@@ -27,6 +28,10 @@ def about(member: Member, kind: Kind, reason: str, evidence: str = "") -> Decisi
         parent=member.parent,
         score=None if found.failure else found.score,
     )
+
+
+def noted(note: Note) -> Decision:
+    return Decision("noted", "noted", one_line(note.text, 200), note.text, tags=note.tags)
 
 
 def in_brief(before: Artifact, after: Artifact) -> str:

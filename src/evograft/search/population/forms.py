@@ -11,6 +11,11 @@ LONGEST_REWRITE = 12_000
 _ASSUMED = {EDIT: 4, REWRITE: 12}  # usable replies for each unusable one: quoting is harder
 
 
+def is_rewritable(population: Population, parent: int) -> bool:
+    """A longer program may not fit in a reply, so it is edited even by a method that rewrites."""
+    return population[parent].artifact.size <= LONGEST_REWRITE
+
+
 def form_for(population: Population, parent: int, random: Random) -> str:
     size = population[parent].artifact.size
 
@@ -19,4 +24,4 @@ def form_for(population: Population, parent: int, random: Random) -> str:
         cost = 1 + size / REWRITE_CHARS if form == REWRITE else 1
         return random.betavariate(usable + _ASSUMED[form], unusable + 1) / cost
 
-    return EDIT if size > LONGEST_REWRITE else max(_ASSUMED, key=worth)
+    return max(_ASSUMED, key=worth) if is_rewritable(population, parent) else EDIT

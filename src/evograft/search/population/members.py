@@ -1,11 +1,10 @@
-"""The programs of a population, and what an archive is."""
+"""The programs of a population."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import NamedTuple, Protocol
 
 from evograft.core.artifact import Artifact
 from evograft.core.evaluation import Evaluation
@@ -16,6 +15,8 @@ WAITING = "waiting"
 """The `failure` of a member that has not been evaluated yet."""
 EDIT, REWRITE, REPAIR = "edit", "rewrite", "repair"
 """The operators that have a model write a program."""
+GRAFT = "graft"
+"""The author of a program that took no call."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Member:
     """`evaluation` is the mean of the `rechecks` once there are any.
 
     The first evaluation is left out of that mean, since its luck is why the program was rechecked.
-    `home` is where the archive wanted it, such as an island.
+    `home` is where the archive wanted it, such as an island. `notes` is what models said of it.
     """
 
     number: int
@@ -44,6 +45,7 @@ class Member:
     rechecks: list[Evaluation] = field(default_factory=list)
     displaced: list[int] = field(default_factory=list)  # from the front, lest its score not hold
     attempts: list[Attempt] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -52,12 +54,15 @@ class Population:
 
     `front` lists the members that no other dominates, if there are several objectives. `usable`
     counts, for each form of reply, the first replies that could be used and those that could not.
+    `spent` is the share of the run that is over, and `room` how many children may yet be asked for.
     """
 
     members: dict[int, Member]
     best: int = START
     front: list[int] = field(default_factory=list)
     usable: dict[str, list[int]] = field(default_factory=dict)
+    spent: float = 0.0
+    room: int | None = None
 
     def __getitem__(self, number: int) -> Member:
         return self.members[number]
@@ -65,6 +70,21 @@ class Population:
     def ranked(self, numbers: Iterable[int]) -> list[int]:
         """The best first and, among equals, the newest, so that a search can cross a plateau."""
         return sorted(numbers, key=lambda n: (self[n].evaluation.rank, n), reverse=True)
+
+    def working(self, numbers: Iterable[int]) -> list[int]:
+        return [number for number in numbers if not self[number].evaluation.failure]
+
+    def beats(self, number: int, other: int, margin: float = 0.0) -> bool:
+        found, rank = self[number].evaluation, self[other].evaluation.rank
+        return not found.failure and (*found.standing, found.fitness - margin) > rank
+
+    def scaled(self, numbers: Iterable[int]) -> dict[int, float]:
+        """From 0 for the worst to 1 for the best. A failure, or a lower standing, is 0 too."""
+        found = {number: self[number].evaluation for number in numbers}
+        top = max((each.standing for each in found.values() if not each.failure), default=None)
+        return dict.fromkeys(found, 0.0) | to_unit(
+            {number: each.fitness for number, each in found.items() if each.standing == top}
+        )
 
     def update_front(self, number: int) -> None:
         displaced, self[number].displaced = self[number].displaced, []
@@ -84,43 +104,11 @@ class Population:
         self.front = [*others]
 
 
-class Choice(NamedTuple):
-    """The next child to ask a model for. `others` are shown to it beside the parent.
-
-    With `recall`, it is also told how the parent's earlier children scored. With `whole`, it is
-    asked for whole files rather than edits.
-    """
-
-    operator: str
-    parent: int
-    others: Sequence[int] = ()
-    home: int = 0
-    recall: bool = False
-    whole: bool = False
+def by_rank(numbers: Sequence[int], random: Random) -> int:
+    """One of them, with the weight 1 / its place."""
+    return random.choices(numbers, [1 / place for place in range(1, len(numbers) + 1)])[0]
 
 
-class Graft(NamedTuple):
-    """A child that takes no model call."""
-
-    artifact: Artifact
-    parent: int
-    summary: str
-
-
-class Archive(Protocol):
-    """Selects parents and admits children. It holds members by number, and its state is JSON."""
-
-    def choose(self, population: Population, random: Random) -> Choice:
-        """Asked only while it holds a member that works."""
-
-    def admit(self, population: Population, member: Member, random: Random) -> Sequence[Graft]:
-        """Told of every evaluated program, failures included."""
-
-    def remove(self, number: int) -> None:
-        """The member has failed a recheck."""
-
-    def held(self) -> Collection[int]: ...
-
-    def state(self) -> str: ...
-
-    def restore(self, state: str) -> None: ...
+def to_unit(values: Mapping[int, float]) -> dict[int, float]:
+    low, high = min(values.values(), default=0), max(values.values(), default=0)
+    return {n: (value - low) / (high - low) if high > low else 1.0 for n, value in values.items()}

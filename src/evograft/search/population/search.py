@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from statistics import median
+from typing import Any
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected, RunStopped
@@ -24,25 +25,24 @@ from evograft.core.steps import (
     Step,
     Wait,
 )
-from evograft.core.text import one_line, trimmed
+from evograft.core.text import trimmed
+from evograft.search.population.archive import Archive, Choice, Graft, Yield
 from evograft.search.population.belief import Belief
-from evograft.search.population.briefing import briefing, condensed, remember
-from evograft.search.population.decisions import about, in_brief
+from evograft.search.population.briefing import briefing, condensed, fate, remember
+from evograft.search.population.decisions import about, in_brief, noted
 from evograft.search.population.forms import form_for
 from evograft.search.population.members import (
     EDIT,
+    GRAFT,
     REPAIR,
     REWRITE,
     START,
     WAITING,
-    Archive,
-    Choice,
     Member,
     Population,
 )
 from evograft.search.population.stopping import Patience, Tally
 
-GRAFT = "graft"
 WORTH_WAITING = 0.25  # a writer awaits an evaluation that takes this share of a call or less
 FLAT = 3
 TIMED = 8  # steps whose times are remembered
@@ -65,7 +65,8 @@ class _State:
     queue: list[int]  # written, and waiting for the evaluator
     seen: set[str]  # the id of every program
     evaluating: list[int] = field(default_factory=list)
-    writing: list[int] = field(default_factory=list)  # the parents
+    writing: dict[int, Choice] = field(default_factory=dict)  # by the turn that asked
+    unsent: list[Choice] = field(default_factory=list)  # refused by a budget that may yet grow
     writing_times: list[float] = field(default_factory=lambda: [0.0])
     evaluation_times: list[float] = field(default_factory=lambda: [0.0])
     belief: Belief = field(default_factory=Belief)
@@ -77,13 +78,15 @@ class _State:
     unanswered: str = ""  # why the last call of the model failed
     limits: Limits | None = None
     starved: bool = False  # under those limits, an evaluation was refused
-    promoted: int | None = START
+    promoted: int = START
+    deciding: bool = False
     archive: str = ""
+    held: list[int] = field(default_factory=list)  # for the report
 
 
 class PopulationSearch:
     def __init__(
-        self, start: Artifact, archive: Archive, check: Check, tuning: Tuning, seed: int
+        self, start: Artifact, archive: Archive[Any], check: Check, tuning: Tuning, seed: int
     ) -> None:
         self._archive, self._check, self._tuning, self._seed = archive, check, tuning, seed
         self._state = _State(Population({START: Member(START, start)}), [START], {start.id})
@@ -108,7 +111,8 @@ class PopulationSearch:
         return self.population[self.population.best].artifact
 
     def state(self) -> str:
-        return dumps(replace(self._state, archive=self._archive.state()))
+        archive = self._archive
+        return dumps(replace(self._state, archive=archive.state(), held=sorted(archive.held())))
 
     def restore(self, state: str) -> None:
         self._state = loads(_State, state)
@@ -128,18 +132,26 @@ class PopulationSearch:
                 if number not in state.evaluating:
                     return self._evaluation(number)
         room = self._occupied() < limits.n_workers
-        if not reason and room and self.population[START].evaluation.failure != WAITING:
-            return self._writing()
+        begun = self.population[START].evaluation.failure != WAITING
+        if not reason and room and begun and (step := self._writing(progress)):
+            return step
         if state.evaluating or state.writing or not reason:
             return Wait()
         if state.unanswered and not state.tally.iterations:
             raise RunStopped(f"Every call of the model failed. The last: {state.unanswered}")
-        if state.promoted is None:
+        if state.deciding:
             return Wait()
-        if state.promoted != self.population.best:
-            state.promoted = None
+        if state.promoted != self.population.best or self._last_children():
+            state.deciding = True
             return Step(DECIDE, self.best())
         return Done(reason)
+
+    def _last_children(self) -> list[Graft]:
+        grafts = [] if self._state.starved else self._archive.conclude(self.population)
+        return [graft for graft in grafts if self._is_new(graft)]
+
+    def _children_in_flight(self) -> int:
+        return sum(not choice.errand for choice in self._state.writing.values())
 
     def _occupied(self) -> int:
         """Writers that are busy, or should wait: a child written early has an outdated parent."""
@@ -153,7 +165,7 @@ class PopulationSearch:
         state, best = self._state, self.population[self.population.best].evaluation
         if state.starved:
             return "budget"
-        reason = state.tally.reason(progress.limits, best, len(state.writing))
+        reason = state.tally.reason(progress.limits, best, self._children_in_flight())
         return reason or ("budget" if progress.left == 0 else None)
 
     def _to_evaluate(self, ending: bool) -> Iterator[int]:
@@ -172,26 +184,29 @@ class PopulationSearch:
         inputs = {"start": first and number == START}
         return Step(EVALUATE, self.population[number].artifact, inputs=inputs, note={"n": number})
 
-    def _writing(self) -> Step:
-        population = self.population
-        if any(not population[n].evaluation.failure for n in self._archive.held()):
-            choice = self._archive.choose(population, self._random())
+    def _writing(self, progress: Progress) -> Step | None:
+        state, population, most = self._state, self.population, progress.limits.iterations
+        begun = state.tally.iterations + self._children_in_flight()
+        population.spent = max(progress.spent, begun / most if most else 0)
+        population.room = None if most is None else most - begun
+        random, choice = self._random(), None
+        if state.unsent:
+            choice = state.unsent.pop(0)
+        elif any(not population[n].evaluation.failure for n in self._archive.held()):
+            choice = self._archive.choose(population, random)
         else:
             broken = population[population.best].evaluation.failure
-            whole = form_for(population, population.best, self._random()) == REWRITE
+            whole = form_for(population, population.best, random) == REWRITE
             choice = Choice(REPAIR if broken else EDIT, population.best, whole=whole)
-        parent = population[choice.parent]
-        self._state.writing.append(parent.number)
-        note = {"parent": parent.number, "home": choice.home}
-        return Step(
-            choice.operator, parent.artifact, inputs=briefing(population, choice), note=note
-        )
+        if choice is None:
+            return None
+        state.writing[state.turns] = choice
+        inputs, note = briefing(population, choice), {"turn": state.turns}
+        return Step(choice.operator, population[choice.parent].artifact, inputs=inputs, note=note)
 
     def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
         if step.operator == DECIDE:
-            best = self.population[self.population.best]
-            self._state.promoted = best.number
-            return [Decision("promoted", "promoted", best.summary, artifact=best.artifact)]
+            return self._decided()
         state, evaluated = self._state, step.operator == EVALUATE
         times = state.evaluation_times if evaluated else state.writing_times
         times[:] = [*times[-TIMED:], outcome.seconds]
@@ -199,18 +214,35 @@ class PopulationSearch:
         self._forget()
         return decisions
 
+    def _decided(self) -> list[Decision]:
+        """The last children have to be evaluated before the best is promoted."""
+        self._state.deciding = False
+        if grafts := self._last_children():
+            return [*self._take(grafts)]
+        best = self.population[self.population.best]
+        self._state.promoted = best.number
+        return [Decision("promoted", "promoted", best.summary, artifact=best.artifact)]
+
     def _written(self, step: Step, outcome: Outcome) -> Iterator[Decision]:
-        state, parent = self._state, self.population[step.note["parent"]]
-        state.writing.remove(parent.number)
+        state, choice = self._state, self._state.writing.pop(step.note["turn"])
+        if outcome.rejection == "budget":
+            state.unsent.append(choice)
+            return
         if outcome.rejection in _UNANSWERED:
             state.unanswered = outcome.detail
-        if outcome.rejection in ("budget", "lost"):
-            return
-        if outcome.rejection == "failed" and not state.tally.iterations:
-            return
+        unborn = outcome.rejection == "failed" and not state.tally.iterations
+        if not (choice.errand or unborn or outcome.rejection == "lost"):
+            yield (decision := self._child_of(choice, step, outcome))
+            if decision.kind == "proposed":
+                return
+        notes = outcome.notes if choice.errand else {}
+        yield from self._take(self._archive.hear(self.population, choice, notes))
+
+    def _child_of(self, choice: Choice, step: Step, outcome: Outcome) -> Decision:
+        state, parent = self._state, self.population[choice.parent]
         state.tally.iterations += 1
-        child = self._child(parent.artifact, parent.number, step.operator, "", step.note["home"])
-        reason, detail = outcome.rejection, outcome.detail
+        child = self._child(parent.artifact, parent.number, step.operator, "", choice.home)
+        child.notes, reason, detail = {**outcome.notes}, outcome.rejection, outcome.detail
         if outcome.diff is not None:
             child.artifact = parent.artifact.apply(outcome.diff)
             child.summary = outcome.diff.reason or in_brief(parent.artifact, child.artifact)
@@ -222,11 +254,10 @@ class PopulationSearch:
         form = REWRITE if step.inputs["whole"] else EDIT
         self.population.usable.setdefault(form, [0, 0])[bool(outcome.detail)] += 1
         state.tally.unusable = state.tally.unusable + 1 if reason else 0
-        if reason:
-            remember(parent, child.summary, f"rejected: {detail}")
-            yield replace(about(child, "rejected", reason, detail), summary=child.summary or detail)
-        else:
-            yield self._enqueue(child)
+        if not reason:
+            return self._enqueue(child)
+        remember(parent, child.summary, f"rejected: {detail}")
+        return replace(about(child, "rejected", reason, detail), summary=child.summary or detail)
 
     def _child(
         self, artifact: Artifact, parent: int, author: str, summary: str, home: int
@@ -273,25 +304,33 @@ class PopulationSearch:
         start = population[START].evaluation
         self._state.alike += member.number != START and found.metrics == start.metrics
         self._state.unlike += not found.failure and found.metrics != start.metrics
-        grafts = self._archive.admit(population, member, self._random())
+        yielded = self._archive.admit(population, member, self._random())
         if member.parent is not None:
-            fate = (
-                one_line(found.error.rpartition("\n")[2], 200) if found.failure else found.public()
-            )
-            remember(population[member.parent], member.summary, fate, scored=not found.failure)
+            remember(population[member.parent], member.summary, fate(found), not found.failure)
         if found.failure:
             yield about(member, "rejected", found.failure, found.error)
         elif member.number in self._archive.held():
             yield about(member, "kept", "kept")
         else:
             yield about(member, "rejected", "no_gain")
-        for artifact, parent, summary in grafts:
-            try:
-                self._check(artifact)
-            except Rejected:
-                continue
-            if artifact.id not in self._state.seen:
-                yield self._enqueue(self._child(artifact, parent, GRAFT, summary, 0), urgent=True)
+        yield from self._take(yielded)
+
+    def _take(self, yielded: Yield) -> Iterator[Decision]:
+        for each in yielded:
+            if not isinstance(each, Graft):
+                yield noted(each)
+            elif self._is_new(each):
+                child = self._child(each.artifact, each.parent, GRAFT, each.summary, 0)
+                yield self._enqueue(child, urgent=True)
+
+    def _is_new(self, graft: Graft) -> bool:
+        """And sound. The programs in a pool have each been checked."""
+        try:
+            if not graft.pooled:
+                self._check(graft.artifact)
+        except Rejected:
+            return False
+        return graft.artifact.id not in self._state.seen
 
     def _crown(self) -> Iterator[Decision]:
         population = self.population
@@ -312,7 +351,9 @@ class PopulationSearch:
         state, population = self._state, self.population
         busy = [*state.queue, *state.evaluating]
         needed = {START, population.best, *population.front, *self._archive.held(), *busy}
-        needed.update(state.writing, (population[n].parent or START for n in busy))
+        needed.update(population[n].parent or START for n in busy)
+        needed.update(choice.parent for choice in state.writing.values())
+        needed.update(*((choice.parent, *choice.others) for choice in state.unsent))
         needed.update(*(population[n].displaced for n in population.front))
         if spare := population.members.keys() - needed:
             for number in spare.difference(state.belief.challengers(population)):

@@ -10,10 +10,10 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected, check_number
 from evograft.core.paths import check_new_file, matches
 from evograft.core.reasoning import split_reasoning
-from evograft.core.text import listed
+from evograft.core.text import listed, one_line
 from evograft.strategies.frozen import DEFAULT_GROWTH, MAX_CHARS
 from evograft.strategies.program.blocks import frozen_lines, is_marked, keep_frozen
-from evograft.strategies.program.replies import edited, remark
+from evograft.strategies.program.replies import edited, preamble
 
 
 class Program:
@@ -75,7 +75,8 @@ class Program:
         if len(text) > 2 * MAX_CHARS:
             raise Rejected("too_long", f"the reply is over {2 * MAX_CHARS:,} characters")
         texts = edited(artifact, text, folder=self.is_folder)
-        return Diff({k: new for k, new in texts.items() if new != artifact.get(k)}, remark(text))
+        changes = {name: new for name, new in texts.items() if new != artifact.get(name)}
+        return Diff(changes, one_line(preamble(text), 200))
 
     def check(self, artifact: Artifact) -> None:
         if artifact.size > self.max_chars:

@@ -55,9 +55,9 @@ def edited(texts: Mapping[str, str], reply: str, *, folder: bool) -> dict[str, s
     return result
 
 
-def remark(reply: str) -> str:
+def preamble(reply: str) -> str:
     """What the model said before its code."""
-    return one_line(re.split(f"```|{SEARCH}", reply, maxsplit=1)[0], 200)
+    return re.split(f"```|{SEARCH}", reply, maxsplit=1)[0].strip()
 
 
 def _blocks(lines: list[str]) -> Iterator[Edit]:

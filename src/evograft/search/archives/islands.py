@@ -7,18 +7,10 @@ from dataclasses import dataclass, field
 from random import Random
 
 from evograft.core.errors import BadStart
-from evograft.core.records import dumps, loads
-from evograft.search.population.grid import BUILT_IN, Scales, bins_of
-from evograft.search.population.layout import Layout
-from evograft.search.population.members import (
-    EDIT,
-    REWRITE,
-    START,
-    Choice,
-    Graft,
-    Member,
-    Population,
-)
+from evograft.search.archives.grid import BUILT_IN, Scales, bins_of
+from evograft.search.archives.layout import Layout
+from evograft.search.population.archive import Archive, Choice, Graft
+from evograft.search.population.members import EDIT, REWRITE, START, Member, Population
 
 LEAST_WEIGHT = 0.001
 NEARBY = 2  # bins
@@ -44,20 +36,20 @@ class Ring:
     turn: int = 0
 
 
-class Islands:
-    def __init__(self, layout: Layout) -> None:
+class Islands(Archive[Ring]):
+    """Another archive can keep its members here, by passing a `ring` from its own state."""
+
+    def __init__(self, layout: Layout, ring: Ring | None = None) -> None:
         self._layout = layout
         self._bins = bins_of(layout.feature_dimensions, layout.feature_bins, layout.archive_size)
-        self.ring = Ring([Island() for _ in range(layout.num_islands)])
+        self._state = ring or Ring([Island() for _ in range(layout.num_islands)])
+
+    @property
+    def ring(self) -> Ring:
+        return self._state
 
     def held(self) -> Collection[int]:
         return {number for island in self.ring.islands for number in island.members}
-
-    def state(self) -> str:
-        return dumps(self.ring)
-
-    def restore(self, state: str) -> None:
-        self.ring = loads(Ring, state)
 
     def choose(self, population: Population, random: Random) -> Choice:
         ring, layout = self.ring, self._layout
@@ -96,8 +88,12 @@ class Islands:
         return [number for number in offered if number != parent][:wanted]
 
     def admit(self, population: Population, member: Member, random: Random) -> Sequence[Graft]:
+        self.place(population, member, member.home)
+        return ()
+
+    def place(self, population: Population, member: Member, home: int) -> None:
         ring, layout = self.ring, self._layout
-        island = ring.islands[member.home]
+        island = ring.islands[home]
         island.children += member.number != START
         if not member.evaluation.failure:
             cell = ring.scales.cell(member, [population[n] for n in ring.references], self._bins)
@@ -111,7 +107,6 @@ class Islands:
             ring.migrated_at = island.children
             self._migrate(population)
         self._evict(population)
-        return ()
 
     def _no_feature(self, start: Member) -> BadStart:
         known = [*BUILT_IN, *start.evaluation.metrics]

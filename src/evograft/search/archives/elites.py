@@ -15,18 +15,9 @@ from statistics import median
 
 from evograft.core.artifact import Artifact, digest
 from evograft.core.merge import merge
-from evograft.core.records import dumps, loads
+from evograft.search.population.archive import Archive, Choice, Graft
 from evograft.search.population.forms import form_for
-from evograft.search.population.members import (
-    EDIT,
-    REPAIR,
-    REWRITE,
-    START,
-    Choice,
-    Graft,
-    Member,
-    Population,
-)
+from evograft.search.population.members import EDIT, REPAIR, REWRITE, START, Member, Population
 
 SHAPES, RUNNERS_UP = 24, 8
 GREED = 5.0  # a shape's weight falls with this power of its place,
@@ -46,7 +37,7 @@ class _State:
     broken: list[int] = field(default_factory=list)  # each gets one repair
 
 
-class Elites:
+class Elites(Archive[_State]):
     def __init__(self) -> None:
         self._state = _State()
 
@@ -55,12 +46,6 @@ class Elites:
 
     def remove(self, number: int) -> None:
         self._state.elites.pop(number, None)
-
-    def state(self) -> str:
-        return dumps(self._state)
-
-    def restore(self, state: str) -> None:
-        self._state = loads(_State, state)
 
     def _holders(self, population: Population) -> dict[str, int]:
         """The best program of each shape, the best first."""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from evograft.core.errors import InputError, check_number, unknown_name
+from evograft.core.errors import InputError, check_number
 
 MAX_ISLANDS, MAX_PROGRAMS, MAX_SHOWN = 1_000, 10_000_000, 100
 
@@ -29,13 +28,6 @@ class Layout:
     num_top_programs: int = 3
     num_diverse_programs: int = 2
     diff_based_evolution: bool = True
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Layout:
-        for name in settings:
-            if name not in cls.__dataclass_fields__:
-                raise unknown_name("setting", name, cls.__dataclass_fields__)
-        return cls(**settings)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -1,0 +1,55 @@
+"""`evograft methods`."""
+
+import textwrap
+from typing import Any
+
+import click
+
+from evograft.cli.output import json_flag, put, put_json
+from evograft.core.records import dumps
+from evograft.methods import METHODS, method_named
+
+WIDTH, INDENT = 100, " " * 11
+_BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when"}
+
+
+def _entry(name: str) -> dict[str, Any]:
+    method = method_named(name)
+    commands = {"evolve": method.on_tasks, "program": method.on_programs}
+    return {
+        "name": name,
+        "kind": method.kind,
+        "evolves": method.evolves,
+        "feedback": method.feedback,
+        "pick_when": method.pick_when,
+        "commands": [command for command, assemble in commands.items() if assemble],
+        "fidelity": method.fidelity,
+        "departures": method.departures,
+        "settings": vars(method.settings()),
+    }
+
+
+@click.command()
+@click.argument("name", required=False)
+@json_flag
+def methods(name: str | None, as_json: bool) -> None:
+    """List the methods, and when to pick each.
+
+    With a NAME, show its settings, and where it departs from the published method.
+    """
+    entries = [_entry(each) for each in ([name] if name else METHODS)]
+    if as_json:
+        put_json(entries)
+        return
+    for entry in entries:
+        commands = " or ".join(f"evograft {command}" for command in entry["commands"])
+        put(f"{entry['name']}: a {entry['kind']}, for {commands}")
+        rows = [(title, entry[key]) for title, key in _BRIEFLY.items()]
+        if name:
+            settings = " ".join(f"{key}={dumps(value)}" for key, value in entry["settings"].items())
+            rows += [("Fidelity", entry["fidelity"]), ("Settings", settings or "none")]
+            rows += [("Departs", departure) for departure in entry["departures"]]
+        for title, text in rows:
+            put(textwrap.fill(f"  {title:<9}{text}", WIDTH, subsequent_indent=INDENT))
+        put()
+    put(f"Try {'it' if name else 'one'} offline: evograft demo --method {name or 'NAME'}")

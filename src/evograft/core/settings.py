@@ -1,0 +1,42 @@
+"""A method's settings: a dataclass whose fields say what they accept."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import field, fields
+from typing import Any, TypeVar
+
+from evograft.core.errors import InputError, check_number, unknown_name
+
+T = TypeVar("T")
+
+
+def whole(default: int | None, low: int = 1, high: int = 1_000_000) -> Any:
+    return field(default=default, metadata={"span": (low, high, True)})
+
+
+def real(default: float | None, low: float = 0, high: float = 1) -> Any:
+    return field(default=default, metadata={"span": (low, high, False)})
+
+
+def one_of(default: str, *others: str) -> Any:
+    return field(default=default, metadata={"names": (default, *others)})
+
+
+def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
+    if not isinstance(given, Mapping):
+        raise InputError(f'settings must be like {{"name": 3}}, not {given!r:.60}.')
+    known = {each.name: each for each in fields(kind)}  # type: ignore[arg-type]
+    for name, value in given.items():
+        if not known:
+            raise InputError(f"This method takes no settings. Remove {', '.join(given)}.")
+        if name not in known:
+            raise unknown_name("setting", name, known)
+        rule, default = known[name].metadata, known[name].default
+        if "span" in rule and not (value is None and default is None):
+            check_number(name, value, *rule["span"])
+        if "names" in rule and value not in rule["names"]:
+            raise unknown_name(name, value, rule["names"])
+        if isinstance(default, bool) and not isinstance(value, bool):
+            raise InputError(f"{name} must be true or false, not {value!r:.60}.")
+    return kind(**given)

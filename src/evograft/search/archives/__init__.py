@@ -1,0 +1,1 @@
+"""Ways for a population to choose parents and keep children."""
