@@ -5,8 +5,10 @@ from pathlib import Path
 
 import click
 
+from evograft.cli.ml import ml
 from evograft.cli.output import put
 from evograft.cli.program import program
+from evograft.cli.quant import quant
 from evograft.cli.running import evolve, resume
 from evograft.core.errors import missing_extra
 
@@ -24,4 +26,4 @@ def mcp(skill: bool) -> None:
         raise missing_extra("evograft mcp", "mcp")
     from evograft.integrations.mcp.server import server
 
-    server(evolve, program, resume).run("stdio")
+    server([evolve, program, ml, quant], resume).run("stdio")

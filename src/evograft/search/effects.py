@@ -4,7 +4,7 @@
 
 A task has at most one fixer: nobody, the start, or one edit. An edit may *generalise*, and so be
 the fixer of tasks that it was not written for. It also has a *broad* effect on every task.
-`docs/method.md` gives the reasoning.
+`docs/measurement.md` gives the reasoning.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from inspect import cleandoc
 from pathlib import Path
@@ -35,8 +35,11 @@ _BULKY = ("history", "start", "artifact", "rendered")  # `show` gives these
 
 Reply = dict[str, Any]
 Kind = Annotated[
-    Literal["evolve", "program"],
-    Field(description="evolve: a prompt or folder, on tasks. program: code, with an evaluator."),
+    Literal["evolve", "program", "ml", "quant"],
+    Field(
+        description="evolve: a prompt or folder, on tasks. program: code, with an evaluator. "
+        "ml: a pipeline, on a table. quant: a trading strategy, on prices."
+    ),
 ]
 Settings = Annotated[
     dict[str, Any], Field(description="The keys of evograft.toml. The start tool lists them.")
@@ -152,16 +155,16 @@ async def _evograft(verb: str, *given: str, folder: str = ".") -> Reply:
     return reply | {"messages": said} if said else reply
 
 
-def server(evolve: click.Command, program: click.Command, resume: click.Command) -> MCPServer:
+def server(starters: Sequence[click.Command], resume: click.Command) -> MCPServer:
     """The commands' own flags are the settings, so a new flag needs no change here."""
-    tools = _Tools({"evolve": evolve, "program": program, "resume": resume})
+    tools = _Tools({str(command.name): command for command in (*starters, resume)})
     served = MCPServer(
         "evograft", instructions=INSTRUCTIONS, version=version("evograft"), log_level="WARNING"
     )
     reads, keeps = ToolAnnotations(read_only_hint=True), ToolAnnotations(destructive_hint=False)
     for tool, hints, commands in (
         (tools.plan, keeps, ()),
-        (tools.start, None, (evolve, program)),
+        (tools.start, None, starters),
         (tools.watch, reads, ()),
         (tools.show, reads, ()),
         (tools.cancel, keeps, ()),
