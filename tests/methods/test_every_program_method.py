@@ -126,3 +126,13 @@ def test_advice_is_added_and_withdrawn_from_the_command_line(cli):
     cli("advise", "run", "--replace")
     run("default", model, 3, run_dir="run")
     assert "Think big." not in model.prompts[-1]
+
+
+def test_settings_may_be_a_table_in_the_settings_file(cli):
+    table = '[setting]\njudge = true\nsampling = "worst"\n'
+    Path("evograft.toml").write_text(f'initial = "a.py"\nevaluator = "b.py"\n{table}')
+    Path("a.py").write_text("x = 1\n")
+    Path("b.py").write_text("def evaluate(path):\n    return 1\n")
+    refusal = cli("program", "--method", "asi-evolve", "--dry-run", status=2).err
+    assert "'worst'" in refusal
+    assert "ucb1" in refusal

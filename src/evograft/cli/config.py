@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -63,6 +64,8 @@ def load_settings(context: click.Context, _: click.Parameter | None, path: Path 
         flag = flags[name]
         if flag.name in defaults:
             raise InputError(f"{path} sets {name} twice. Keep one.")
+        if name == "setting" and isinstance(value, dict):
+            value = [f"{each}={json.dumps(given, default=str)}" for each, given in value.items()]
         values = value if flag.multiple and isinstance(value, list) else [value]
         kind = _KINDS.get(flag.type.name, str)
         if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):

@@ -42,7 +42,7 @@ def read_rows(path: str | os.PathLike[str], *, sheet: str | None = None) -> list
         else:
             rows = json_rows(_text(file), lines=extension != ".json")
         if not rows:
-            raise InputError("It holds no rows of data. Add one row for each task.")
+            raise InputError("It holds no rows of data. Add some, or name another file.")
         return rows
 
 
