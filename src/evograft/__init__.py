@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from evograft.core.lazy import exports
 
 if TYPE_CHECKING:
-    from evograft.agents import LLMAgent
-    from evograft.agents.memory import Memory
+    from evograft.agents import LLMAgent, Reflexion, SelfRefine
+    from evograft.agents.memory import Mem0, Memory
     from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
+    from evograft.api.loading import load_agent
     from evograft.core.artifact import Artifact, Diff
     from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
     from evograft.core.protocols import Strategy
@@ -43,15 +44,18 @@ else:
         InputError="core.errors",
         KeyedRules="strategies",
         LLMAgent="agents",
+        Mem0="agents.memory",
         Memory="agents.memory",
         ModelFusion="operators.fuse",
         Price="models",
         Program="strategies",
+        Reflexion="agents",
         Rejected="core.errors",
         Result="engine.result",
         RunStopped="core.errors",
         Sandbox="executors.sandbox.settings",
         Score="core.task",
+        SelfRefine="agents",
         SingleSlot="strategies",
         Strategy="core.protocols",
         Task="core.task",
@@ -61,6 +65,7 @@ else:
         evolve_async="api",
         evolve_program="api",
         evolve_program_async="api",
+        load_agent="api.loading",
         local_model="models",
         ml_evaluator="evaluators",
         openai_compatible="models",
@@ -82,15 +87,18 @@ __all__ = [
     "InputError",
     "KeyedRules",
     "LLMAgent",
+    "Mem0",
     "Memory",
     "ModelFusion",
     "Price",
     "Program",
+    "Reflexion",
     "Rejected",
     "Result",
     "RunStopped",
     "Sandbox",
     "Score",
+    "SelfRefine",
     "SingleSlot",
     "Strategy",
     "Task",
@@ -100,6 +108,7 @@ __all__ = [
     "evolve_async",
     "evolve_program",
     "evolve_program_async",
+    "load_agent",
     "local_model",
     "ml_evaluator",
     "openai_compatible",

@@ -1,5 +1,6 @@
 """Ways to put an artifact to use."""
 
 from evograft.agents.llm import LLMAgent
+from evograft.agents.solvers import Reflexion, SelfRefine
 
-__all__ = ["LLMAgent"]
+__all__ = ["LLMAgent", "Reflexion", "SelfRefine"]

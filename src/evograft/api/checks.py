@@ -18,6 +18,7 @@ from evograft.engine.budget import CAPS
 from evograft.engine.plan import FEWEST_CALLS
 
 DEFAULT_ROUNDS = 8  # with no other bound: about a thousand calls at the default workers
+DEFAULT_CALLS = 1_000  # the same for the other methods, whose rounds may take any number
 MAX_TASKS = 1_000_000
 MAX_WORKERS = 1_024
 
@@ -60,7 +61,7 @@ def check_limits(limits: Limits) -> None:
             check_number(name, value, 1 if whole else 1e-9, HUGE, whole)
 
 
-def checked_limits(limits: Limits) -> Limits:
+def checked_limits(limits: Limits, by_rounds: bool) -> Limits:
     """For a run on tasks."""
     check_limits(limits)
     if limits.target_reward is not None:
@@ -70,8 +71,11 @@ def checked_limits(limits: Limits) -> Limits:
             f"A budget of {limits.max_calls} calls is too small to buy a result. Trying one edit "
             f"and measuring it takes {FEWEST_CALLS}; a useful run takes a few hundred."
         )
-    unbounded = all(getattr(limits, name) is None for name in ("rounds", *CAPS))
-    return replace(limits, rounds=DEFAULT_ROUNDS) if unbounded else limits
+    if any(getattr(limits, name) is not None for name in ("rounds", *CAPS)):
+        return limits
+    if by_rounds:
+        return replace(limits, rounds=DEFAULT_ROUNDS)
+    return replace(limits, max_calls=DEFAULT_CALLS)
 
 
 def refuse_secrets(start: Artifact, tasks: Iterable[Task] = ()) -> None:

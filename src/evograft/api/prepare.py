@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from evograft.agents.wrappers import Wrapper
+from evograft.api.answering import (
+    in_a_copy,
+    off_the_loop,
+    rendered,
+    require_one_text,
+    solver_given,
+    solver_of,
+)
 from evograft.api.checks import check_function, checked_limits, checked_tasks, refuse_secrets
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, check_number
-from evograft.core.protocols import Context, Executor, Solver, Strategy
+from evograft.core.protocols import Executor, Strategy
+from evograft.core.settings import settings_of
 from evograft.core.steps import MEASURE, Limits
 from evograft.core.task import Task
 from evograft.engine.door import World
 from evograft.engine.events import Event
-from evograft.engine.faults import Failed
 from evograft.engine.finale import SEALED
 from evograft.engine.identity import FOLDER
-from evograft.engine.plan import plan_of
+from evograft.engine.plan import Shape, plan_of
 from evograft.engine.run import Run
 from evograft.engine.sealed import ThenSealed
 from evograft.engine.split import split_tasks
@@ -28,11 +36,10 @@ from evograft.executors import executor_from
 from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
 from evograft.methods import method_named
-from evograft.methods.parts import Problem
+from evograft.methods.parts import Parts, Problem
 from evograft.operators.basic import measure
 from evograft.scoring.base import Scorer
 from evograft.strategies import FileTree, SingleSlot
-from evograft.strategies.tree import Tree
 
 
 class Agent(Protocol):
@@ -52,6 +59,8 @@ def prepare(
     held_out: Iterable[Task] | None = None,
     held_out_frac: float = 0.3,
     method: str = "default",
+    settings: Mapping[str, Any] | None = None,
+    solver: str | Wrapper | None = None,
     policies: Mapping[str, Any] | None = None,
     asynchronous: bool = True,
     rounds: int | None = None,
@@ -88,21 +97,35 @@ def prepare(
     slots = n_workers if max_concurrency is None else max_concurrency
     caps = max_calls, max_tokens, max_cost, max_seconds
     limits = checked_limits(
-        Limits(n_workers, slots, rounds, patience, target_reward, *caps, call_timeout)
+        Limits(n_workers, slots, rounds, patience, target_reward, *caps, call_timeout),
+        by_rounds=method == "default",
     )
     strategy = SingleSlot() if strategy is None else strategy
     start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
     refuse_secrets(start, every)
-    if (assemble := method_named(method).on_tasks) is None:
-        raise InputError(f"{method} evolves programs. Use `evograft program`, or evolve_program.")
-    parts = assemble(Problem(strategy, split.unsealed, propose, policies or {}, seed))
+    answerer = getattr(agent, "model", None)
+    chosen = settings_of(method_named(method).settings, settings or {})
+    problem = Problem(
+        strategy, split.unsealed, propose, policies or {}, seed, method, chosen, answerer
+    )
+    parts, given = _parts(problem, solver is not None), solver_given(solver, problem)
+    wrappers = [each for each in (given, parts.wrapper) if each]
     require_git()
     if isinstance(strategy, FileTree) and agent is None:
-        run = _in_a_copy(run)
-    effects = {"run": run, "propose": propose, **parts.models}
-    world = World(effects, parts.models, executor_from(executor), _solver(strategy), reward)
+        run = in_a_copy(run)
+    models = {**parts.models, **{each.role: each.model for each in wrappers}}
+    world = World(
+        {"run": run, "propose": propose, **models},
+        models,
+        executor_from(executor),
+        solver_of(problem, given, parts.wrapper),
+        reward,
+        lookups=off_the_loop({**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})}),
+    )
     identity: dict[str, Any] = {
         "method": method,
+        "method's settings": settings or None,
+        "solver": given and repr(given),
         "strategy": getattr(strategy, "identity", type(strategy).__name__),
         "scorer": reward.identity if isinstance(reward, Scorer) else "function",
         "policies": {slot: type(policy).__name__ for slot, policy in (policies or {}).items()},
@@ -121,12 +144,28 @@ def prepare(
     }
     known = {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
     folder = new_run_dir() if run_dir is None else Path(run_dir)
-    search = ThenSealed(parts.search, start, split.families)
+    shape = Shape(method == "default", parts.wrapper.calls if parts.wrapper else 1, parts.searches)
+    caveats = [f"Both scores are with the solver {given!r}."] if given else []
     return Run(
-        every, split, start, strategy.render, search, operators, world, limits, seed,
-        not asynchronous, identity, known, folder, plan_of(split, limits), on_event,
-        circumstances=carried,
+        every, split, start, partial(rendered, strategy),
+        ThenSealed(parts.search, start, split.families, shape), operators, world, limits, seed,
+        not asynchronous, identity, known, folder, plan_of(split, limits, shape), on_event,
+        circumstances=carried, shape=shape,
+        caveats=[*caveats, *(caveat for each in wrappers for caveat in each.caveats)],
     )  # fmt: skip
+
+
+def _parts(problem: Problem, has_solver: bool) -> Parts:
+    name, method = problem.method, method_named(problem.method)
+    if method.on_tasks is None:
+        raise InputError(f"{name} evolves programs. Use `evograft program`, or evolve_program.")
+    if problem.policies and name != "default":
+        raise InputError(f"Policies are for the default method. {name} has rules of its own.")
+    if has_solver and method.kind == "solver":
+        raise InputError(f"{name} is itself a solver. Give it as the method or as the solver.")
+    if method.wrapper:
+        require_one_text(problem)
+    return method.on_tasks(problem)
 
 
 def _functions(run: Any, propose: Any, agent: Any, reward: Any, on_event: Any) -> tuple[Any, Any]:
@@ -159,28 +198,3 @@ def _start(strategy: Strategy) -> Artifact:
     ):
         raise InputError(f"A strategy's initial() must map names to texts, not be {texts!r:.60}.")
     return Artifact(texts)
-
-
-def _in_a_copy(run: Callable[[Path, Task], Any]) -> Callable[[Tree, Task], Any]:
-    """The copy is made inside the call, so a replayed call makes none."""
-
-    async def finishing(output: Awaitable[Any], copy: ExitStack) -> Any:
-        with copy:
-            return await output
-
-    def staged(tree: Tree, task: Task) -> Any:
-        with ExitStack() as copy:
-            output = run(copy.enter_context(tree.staged(task)), task)
-            return finishing(output, copy.pop_all()) if inspect.isawaitable(output) else output
-
-    return staged
-
-
-def _solver(strategy: Strategy) -> Solver:
-    async def solve(artifact: Artifact, task: Task, context: Context) -> str:
-        output = await context.effect("run", strategy.render(artifact), task)
-        if output is None:
-            raise Failed("`run` returned None")
-        return str(output)
-
-    return solve

@@ -14,6 +14,7 @@ from evograft.cli.output import (
     run_argument,
     say,
 )
+from evograft.core.artifact import RECIPE
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.merge import unified
 from evograft.engine.stored import Stored
@@ -30,6 +31,8 @@ def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: b
     from evograft.cli import merging
 
     run = read_best(run_dir)
+    if RECIPE in run.best and to is None:
+        raise InputError("This result is more than a prompt. Give it a file: --to agent.json.")
     target = to or _start_file(run)
     _mind_the_verdict(run, force or dry_run)
     before, after = merging.plan(run, target)

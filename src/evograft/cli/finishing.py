@@ -92,7 +92,7 @@ def _report(result: Result, command: Any) -> None:
         put_diff(patch)
     rows = summary(result)
     as_chat = not (result.sandbox or command.get("is_folder") or command.get("run_cmd"))
-    if as_chat and apart(result.rendered)[1]:
+    if as_chat and isinstance(result.rendered, str) and apart(result.rendered)[1]:
         chat = command_line("show", result.run_dir, "--messages")
         rows.append(("Note", f"The score is for this prompt sent as the chat in: {chat}"))
     put("\n" + table([*rows, ("Next", after_result(result, command))]))

@@ -12,7 +12,7 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.api.prepare import prepare
 from evograft.cli import folders
-from evograft.cli.config import base_of, names_a_file
+from evograft.cli.config import base_of, names_a_file, settings_in
 from evograft.cli.output import say
 from evograft.cli.sandboxing import SandboxFlags
 from evograft.core.errors import InputError
@@ -61,6 +61,8 @@ class Job(SandboxFlags):
     price: str | None = None
     examples: bool | None = None
     method: str = "default"
+    setting: Sequence[str] = ()
+    solver: str | None = None
     workers: int | None = None
     rounds: int | None = None
     max_calls: int | None = None
@@ -119,6 +121,8 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         held_out=held_out,
         held_out_frac=job.held_out_frac,
         method=job.method,
+        settings=settings_in(job.setting),
+        solver=job.solver,
         asynchronous=not job.lockstep,
         n_workers=workers if job.workers is None else job.workers,
         run_dir=run_dir,

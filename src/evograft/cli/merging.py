@@ -10,11 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from evograft.cli.output import command_line, say
-from evograft.core.artifact import Artifact
+from evograft.core.artifact import RECIPE, Artifact
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.merge import changes, merge
 from evograft.dataloader.files import encoded_like, read_text
 from evograft.dataloader.source import Source, mode_for, read_source
+from evograft.engine.result import as_json
 from evograft.engine.stored import Stored
 
 APPLIED = "applied.json"  # in the run's folder: the id of what each path was last given
@@ -24,6 +25,8 @@ Texts = dict[Path, str | None]
 
 def plan(run: Stored, target: Path) -> tuple[Texts, Texts]:
     """What each file that has to change holds now, and what it is to hold."""
+    if RECIPE in run.best:
+        return _plan_recipe(run, target)
     bases, fresh = _bases(run, target), _is_fresh(target)
     before: Texts = {}
     after: Texts = {}
@@ -36,6 +39,18 @@ def plan(run: Stored, target: Path) -> tuple[Texts, Texts]:
         if merged != current:
             before[file], after[file] = current, merged
     return before, after
+
+
+def _plan_recipe(run: Stored, target: Path) -> tuple[Texts, Texts]:
+    """It is written whole, and only over a version of itself."""
+    current = read_text(target) if target.exists() else None
+    versions = (entry.decision.artifact for entry in run.history)
+    if current is not None and not any(
+        each and as_json(dict(each)) == current for each in versions
+    ):
+        raise InputError(f"{target} holds something else, which would be lost. Name a new file.")
+    new = as_json(dict(run.best))
+    return ({}, {}) if new == current else ({target: current}, {target: new})
 
 
 def carry_out(run: Stored, target: Path, texts: Texts) -> None:

@@ -45,12 +45,13 @@ def preview(run: Run, agent: Any, as_json: bool) -> None:
         rollout, proposal = rollout._replace(cost=0), proposal._replace(cost=0)
     prompt = _prompt(run, agent, tasks[0])
     hold = Spend(*map(max, _worst(author, reflection), _worst(model or author, prompt)))
-    bought = purchase(run.split, run.limits, rollout, proposal, hold)
+    bought = purchase(run.split, run.limits, run.shape, rollout, proposal, hold)
     items = {
         name: {"calls": round(calls), "tokens": round(tokens), "cost": cost if priced else None}
         for name, (calls, tokens, cost) in _items(bought, rollout, proposal).items()
     }
-    plan = run.plan.replace(plan_of(run.split, run.limits), plan_of(run.split, run.limits, bought))
+    planned = run.split, run.limits, run.shape
+    plan = run.plan.replace(plan_of(*planned), plan_of(*planned, bought))
     if as_json:
         put_json({"plan": plan, "limits": run.limits, "estimate": items, "prompt": prompt})
         return
@@ -85,4 +86,5 @@ def _items(bought: Purchase | None, rollout: Spend, proposal: Spend) -> dict[str
         return {"a proposal": proposal, "a rollout": rollout}
     proposals, trials, sealed = map(Spend().plus, (proposal, rollout, rollout), bought)
     total = proposals.plus(trials).plus(sealed)
-    return {"proposals": proposals, "trials": trials, "sealed": sealed, "total": total}
+    search = {"proposals": proposals, "trials": trials} if bought.proposals else {"search": trials}
+    return {**search, "sealed": sealed, "total": total}

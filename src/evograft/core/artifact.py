@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+RECIPE = "evograft.method"
+"""The key, in a result that is more than a prompt, of the method that uses it and its settings."""
+
 
 def digest(value: Any) -> str:
     """A short name for a JSON value."""

@@ -8,7 +8,9 @@ from typing import Any, Protocol, runtime_checkable
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message, Reply
 from evograft.core.steps import Decision, Done, Outcome, Progress, Step, Wait
-from evograft.core.task import Rollout, Task
+from evograft.core.task import Rollout, Score, Task
+
+Reward = Callable[[Task, str], Any]
 
 
 @runtime_checkable
@@ -48,7 +50,19 @@ class Search(Protocol):
     def restore(self, state: str) -> None: ...
 
 
-class Context(Protocol):
+class Reach(Protocol):
+    """What a solver may call, within a run or outside one."""
+
+    async def model(self, role: str, messages: Sequence[Message]) -> Reply: ...
+
+    async def effect(self, name: str, *arguments: Any) -> Any:
+        """Call the user's function of this name, such as `run`."""
+
+    async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
+        """By the run's reward, unless another is given."""
+
+
+class Context(Reach, Protocol):
     """The door: an operator's only way to the world. All that passes is budgeted and recorded."""
 
     @property
@@ -58,18 +72,16 @@ class Context(Protocol):
     @property
     def seed(self) -> int: ...
 
-    async def model(self, role: str, messages: Sequence[Message]) -> Reply: ...
-
-    async def evaluate(self, artifact: Artifact, cases: Sequence[int]) -> tuple[Rollout, ...]: ...
-
-    async def effect(self, name: str, *arguments: Any) -> Any:
-        """Call the user's function of this name, such as `run`."""
+    async def evaluate(
+        self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
+    ) -> tuple[Rollout, ...]:
+        """`tidy` is given each output before it is scored."""
 
 
 Operator = Callable[[Step, Context], Awaitable[Outcome]]
 """Does one step's work: proposes, repairs, measures or trains. Many run at once."""
 
-Solver = Callable[[Artifact, Task, Context], Awaitable[str]]
+Solver = Callable[[Artifact, Task, Reach], Awaitable[str]]
 """Puts an artifact to use on a task."""
 
 Check = Callable[[Artifact], None]

@@ -39,4 +39,6 @@ def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
             raise unknown_name(name, value, rule["names"])
         if isinstance(default, bool) and not isinstance(value, bool):
             raise InputError(f"{name} must be true or false, not {value!r:.60}.")
+        if isinstance(default, str) and not isinstance(value, str):
+            raise InputError(f"{name} must be text, not {value!r:.60}.")
     return kind(**given)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from evograft.api.prepare import prepare
 from evograft.api.program import prepare_program
-from evograft.demos import sine, tickets
+from evograft.demos import desks, sine, tickets
 from evograft.engine.run import Run
 from evograft.methods import method_named
 
@@ -16,7 +16,8 @@ SIMULATED = "The model in this demo is simulated. The engine, the ledger and the
 
 def demo_of(method: str, run_dir: Path | None) -> Run:
     if method_named(method).on_tasks:
-        run = prepare(**tickets.arguments(), method=method, run_dir=run_dir)
+        problem = desks.arguments() if method == "eevee" else tickets.arguments(method)
+        run = prepare(**problem, method=method, run_dir=run_dir)
     else:
         run = prepare_program(**sine.arguments(), method=method, run_dir=run_dir)
-    return replace(run, caveats=[SIMULATED])
+    return replace(run, caveats=[SIMULATED, *run.caveats])

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from itertools import product
+from random import Random
 from typing import Any
 
 from evograft.core.task import Task
+from evograft.demos.author import Author
 from evograft.operators.reflector import reflector
 from evograft.strategies import SingleSlot
 
@@ -25,17 +27,27 @@ async def _reward(task: Task, output: str) -> float:
     return float(output == task.gold)
 
 
-async def _reflect(prompt: str) -> str:
-    """Finds the right rule for three complaints in four, and writes filler for the other."""
-    case = prompt[prompt.index("<case>") : prompt.index("</case>")]
-    topic = next(topic for topic in TEAMS if topic in case)
-    if "Where is" in case:
-        return f"<add>Be patient about the {topic}.</add>"
-    rule = f"Tickets that mention the {topic} go to {TEAMS[topic]}."
-    return f"<why>Nothing says who handles the {topic}.</why><add>{rule}</add>"
+def _rule(text: str) -> str:
+    topic = next(topic for topic in TEAMS if topic in text)
+    return f"Tickets that mention the {topic} go to {TEAMS[topic]}."
 
 
-def arguments() -> dict[str, Any]:
+def _lesson(ticket: str) -> str:
+    """The right rule for three complaints in four, and filler for the other."""
+    topic = next(topic for topic in TEAMS if topic in ticket)
+    return f"Be patient about the {topic}." if "Where is" in ticket else _rule(topic)
+
+
+def _guess(prompt: str) -> str:
+    random = Random(prompt)
+    return _lesson(random.choice(COMPLAINTS).format(random.choice([*TEAMS])))
+
+
+def _review(ticket: str, draft: str) -> str:
+    return _lesson(ticket) if draft == "general" else ""
+
+
+def arguments(method: str) -> dict[str, Any]:
     """For `evolve`."""
     tasks = [
         Task(f"{opening} {complaint.format(topic)}", TEAMS[topic])
@@ -45,9 +57,10 @@ def arguments() -> dict[str, Any]:
         "tasks": tasks,
         "reward": _reward,
         "run": _run,
-        "propose": reflector(_reflect, examples=False),
+        "propose": reflector(Author(_lesson, _guess, _review), examples=False),
         "strategy": SingleSlot("Name the team that should get this ticket."),
-        "max_calls": 60,
+        "max_calls": 60 if method == "default" else 300,
+        "settings": {"embedder": "none"} if method == "mem0" else {},  # which needs no download
         "n_workers": 6,
         "asynchronous": False,
     }

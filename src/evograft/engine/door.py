@@ -14,7 +14,7 @@ from evograft.core.artifact import Artifact, digest
 from evograft.core.chat import Message, Reply, ReplyUsage, current_meter
 from evograft.core.errors import InputError, Rejected, RunStopped
 from evograft.core.notes import Note
-from evograft.core.protocols import Executor, Solver
+from evograft.core.protocols import Executor, Reward, Solver
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
 from evograft.core.steps import EVALUATE
@@ -45,7 +45,7 @@ class World:
     models: Mapping[str, Any]
     executor: Executor
     solver: Solver = _no_tasks
-    reward: Callable[[Task, str], Any] = _no_tasks
+    reward: Reward = _no_tasks
     resources: Sequence[AbstractContextManager[Any]] = ()
     trial_calls: int = NEVER_WORKED  # the run stops if so many fail before one has worked
     lookups: Mapping[str, Callable[..., Awaitable[Any]]] = field(default_factory=dict)
@@ -192,26 +192,30 @@ class StepContext:
         meter = CallMeter(self._door.accounts, self._tab, name, None)
         return await self._door.call(self._tab, name, meter, function, *arguments)
 
-    async def evaluate(self, artifact: Artifact, cases: Sequence[int]) -> tuple[Rollout, ...]:
+    async def evaluate(
+        self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
+    ) -> tuple[Rollout, ...]:
         if len(cases) == 1:
-            return (await self._rollout(artifact, cases[0]),)
-        return tuple(await asyncio.gather(*(self._rollout(artifact, case) for case in cases)))
+            return (await self._rollout(artifact, cases[0], tidy),)
+        return tuple(await asyncio.gather(*(self._rollout(artifact, n, tidy) for n in cases)))
 
-    async def _rollout(self, artifact: Artifact, case: int) -> Rollout:
+    async def _rollout(
+        self, artifact: Artifact, case: int, tidy: Callable[[str], str] | None
+    ) -> Rollout:
         task = self.tasks[case]
         try:
             output = await self._door.world.solver(artifact, task, self)
-            score = await self._score(task, output)
+            score = await self.score(task, output := tidy(output) if tidy else output)
         except Rejected as fault:
             return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
         return Rollout(case, "ok", trimmed(output, KEPT_CHARS), score)
 
-    async def _score(self, task: Task, output: str) -> Score:
+    async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
         def where() -> str:
             return f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
 
         try:
-            given = await self._unpaid("reward", self._door.world.reward, task, output)
+            given = await self._unpaid("reward", reward or self._door.world.reward, task, output)
         except Failed as fault:
             raise RunStopped(f"`reward` raised {fault}, {where()}. Mend it.") from fault.__cause__
         score = given if isinstance(given, Score) else Score(given)

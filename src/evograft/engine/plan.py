@@ -16,6 +16,14 @@ TRIALS_PER_PROPOSAL = 19  # a rough guide, since the search sets its own pace
 FEW_PROPOSALS = 5
 
 
+class Shape(NamedTuple):
+    """How a method spends. `result` is the calls that its result may take for one task."""
+
+    by_proposals: bool = True  # whether the usual trials for each proposal are known
+    result: int = 1
+    searches: bool = True
+
+
 class Purchase(NamedTuple):
     """How many steps of each kind."""
 
@@ -25,7 +33,7 @@ class Purchase(NamedTuple):
 
 
 def purchase(
-    split: Split, limits: Limits, rollout: Spend, proposal: Spend, hold: Spend
+    split: Split, limits: Limits, shape: Shape, rollout: Spend, proposal: Spend, hold: Spend
 ) -> Purchase | None:
     """What the tightest limit buys, if one step uses this much. None if no limit says.
 
@@ -33,33 +41,47 @@ def purchase(
     """
     limited = limits.max_calls, limits.max_tokens, limits.max_cost
     caps = [(cap, i) for i, cap in enumerate(limited) if cap is not None and rollout[i]]
-    pairs = min([len(split.sealed), *(int(SEALED_SHARE * cap / rollout[i] / 2) for cap, i in caps)])
-    tested = proposal.plus(rollout, TRIALS_PER_PROPOSAL)
+    share, pair = SEALED_SHARE if shape.searches else 1, 1 + shape.result
+    pairs = min([len(split.sealed), *(int(share * cap / rollout[i] / pair) for cap, i in caps)])
+    tested = proposal.plus(rollout, TRIALS_PER_PROPOSAL) if shape.by_proposals else rollout
     for cap, i in caps:
         if hold[i] >= cap:
             raise InputError(OverBudget(CAPS[i], hold[i]).advice(limits))
-    affordable = [max(0, cap - hold[i] - 2 * pairs * rollout[i]) / tested[i] for cap, i in caps]
-    if limits.rounds is not None:
+    affordable = [max(0, cap - hold[i] - pair * pairs * rollout[i]) / tested[i] for cap, i in caps]
+    if limits.rounds is not None and shape.by_proposals:
         affordable.append(limits.rounds * limits.n_workers)
     if not affordable:
         return None
-    proposals = min(affordable)
-    return Purchase(round(proposals), int(proposals * TRIALS_PER_PROPOSAL), 2 * pairs)
+    most = min(affordable)
+    if shape.by_proposals:
+        return Purchase(round(most), int(most * TRIALS_PER_PROPOSAL), pair * pairs)
+    return Purchase(0, int(most) * shape.searches, pair * pairs)
 
 
-def plan_of(split: Split, limits: Limits, bought: Purchase | None = None) -> str:
+def plan_of(split: Split, limits: Limits, shape: Shape, bought: Purchase | None = None) -> str:
     sealed = len(split.sealed)
     lines = [f"{counted(len(split.unsealed), 'task')} to learn from, and {sealed:,} sealed."]
     if split.left_out:
         lines.append(
             f"Left out: {counted(split.left_out, 'task')} that also appear among the held-out ones."
         )
-    if bought := bought or purchase(split, limits, Spend(calls=1), Spend(calls=1), Spend()):
+    bought = bought or purchase(split, limits, shape, Spend(calls=1), Spend(calls=1), Spend())
+    if not bought:
+        return "\n".join(lines)
+    measured = counted(bought.sealed // (1 + shape.result), "sealed task")
+    measure = f"{bought.sealed:,} to measure the start and the result on {measured}"
+    if shape.by_proposals:
         lines.append(
             f"The limits allow about {counted(bought.proposals, 'proposal')}, "
-            f"{counted(bought.trials, 'rollout')} to test them, and {bought.sealed:,} to measure "
-            f"the start and the result on {counted(bought.sealed // 2, 'sealed task')}."
+            f"{counted(bought.trials, 'rollout')} to test them, and {measure}."
         )
         if bought.proposals < FEW_PROPOSALS:
             lines.append("That is very few: expect little gain and a wide interval.")
+    elif shape.searches:
+        lines.append(f"The limits allow about {counted(bought.trials, 'call')}, and {measure}.")
+    else:
+        lines.append(
+            f"Nothing is learned. An answer takes up to {counted(shape.result, 'call')}, so the "
+            f"limits allow at least {measured} with the solver and without."
+        )
     return "\n".join(lines)

@@ -23,6 +23,10 @@ from evograft.ledger.calls import Usage
 NOTEBOOK_CHARS = 10_000  # of any one text
 
 
+def as_json(rendered: Any) -> str:
+    return json.dumps(rendered, indent=2, ensure_ascii=False) + "\n"
+
+
 def count_outcomes(history: Iterable[Decision]) -> dict[str, int]:
     fates = {decision.edit: decision.reason for decision in history if decision.edit is not None}
     return dict(Counter(fates.values()).most_common())
@@ -93,9 +97,7 @@ class Result:
             self.rendered.write_to(target)
             return target
         target.parent.mkdir(parents=True, exist_ok=True)
-        text = self.rendered
-        if not isinstance(text, str):
-            text = json.dumps(text, indent=2, ensure_ascii=False) + "\n"
+        text = self.rendered if isinstance(self.rendered, str) else as_json(self.rendered)
         target.write_text(text, encoding="utf-8", newline="")
         return target
 

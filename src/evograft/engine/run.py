@@ -26,6 +26,7 @@ from evograft.engine.finale import Finale
 from evograft.engine.identity import establish, note_changes, refuse_another_model
 from evograft.engine.meter import Accounts
 from evograft.engine.notes import notes_on
+from evograft.engine.plan import Shape
 from evograft.engine.record import Record
 from evograft.engine.result import Result
 from evograft.engine.scheduler import Scheduler
@@ -60,6 +61,7 @@ class Run:
     command: Mapping[str, Any] | None = None  # how the command line made it, for `resume`
     circumstances: Mapping[str, str] = field(default_factory=dict)  # a change of one is noted
     caveats: Sequence[str] = ()  # they open the result's notes
+    shape: Shape = field(default_factory=Shape)
 
 
 async def execute(run: Run) -> Result:

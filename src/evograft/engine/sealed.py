@@ -13,6 +13,7 @@ from evograft.core.stats import Gain, Verdict, paired_gain
 from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
 from evograft.core.text import counted
 from evograft.engine.finale import SEALED
+from evograft.engine.plan import Shape
 from evograft.ledger.calls import Usage
 
 
@@ -44,13 +45,15 @@ class _State:
 class ThenSealed:
     """A search, followed by the measurement. Nothing sealed is ever told to the search."""
 
-    def __init__(self, search: Search, start: Artifact, families: Sequence[int]) -> None:
+    def __init__(
+        self, search: Search, start: Artifact, families: Sequence[int], shape: Shape
+    ) -> None:
         self._search, self._start, self._families = search, start, families
-        self._state = _State()
+        self._shape, self._state = shape, _State()
 
     @property
     def reserved(self) -> int:
-        return 2 * len(self._families)
+        return (1 + self._shape.result) * len(self._families)
 
     @property
     def sealing(self) -> bool:
@@ -79,17 +82,26 @@ class ThenSealed:
             state.reason, state.asked, state.lost = answer.reason, 0, []
             state.reused = bool(state.rewards)
             state.planned = len(self._families)
-            if progress.reserve is not None:
-                state.planned = min(state.planned, progress.reserve // len(self._sides()))
+            if progress.reserve is not None and self._shape.searches:
+                pair = 1 + self._shape.result * (len(self._sides()) - 1)
+                state.planned = min(state.planned, progress.reserve // pair)
         sides = self._sides()
         places = state.planned * len(sides)
         while state.asked < places + len(state.lost) and progress.reserve != 0:
             place = state.asked if state.asked < places else state.lost[state.asked - places]
+            task, side = divmod(place, len(sides))
+            if side == 0 and self._lacks(place) and not self._has_room(progress):
+                break
             state.asked += 1
             if self._lacks(place):
-                task, side = divmod(place, len(sides))
                 return Step(SEALED, sides[side], (task,), note={"place": place})
         return Done(state.reason)
+
+    def _has_room(self, progress: Progress) -> bool:
+        """With no search, this has the whole budget. Tasks cut short would be the hard ones."""
+        if self._shape.searches or (cap := progress.limits.max_calls) is None:
+            return True
+        return (1 - progress.spent) * cap > (progress.in_flight + 1) * self._shape.result
 
     def _sides(self) -> list[Artifact]:
         return list(dict.fromkeys([self._start, self.best()]))

@@ -25,6 +25,7 @@ _STOPS = {
     "stalled": "the proposals were unusable or repeated themselves",
     "patience": "nothing improved for as long as `patience` allows",
     "target_reward": "the target was reached",
+    "finished": "the method has run its course",
     "rounds": "the rounds are done",
     "iterations": "the iterations are done",
     "target_score": "the target was reached",

@@ -9,6 +9,14 @@ from evograft.methods.parts import Method
 
 METHODS = {
     "default": "default",
+    "gepa": "prompts.gepa",
+    "ace": "prompts.ace",
+    "skillopt": "prompts.skillopt",
+    "promptbreeder": "prompts.promptbreeder",
+    "eevee": "prompts.eevee",
+    "mem0": "prompts.mem0",
+    "self-refine": "prompts.solving:SELF_REFINE",
+    "reflexion": "prompts.solving:REFLEXION",
     "openevolve": "programs.openevolve",
     "asi-evolve": "programs.asi_evolve",
     "mlevolve": "programs.mlevolve",
@@ -16,11 +24,12 @@ METHODS = {
     "fm-agent": "programs.fm_agent",
     "era": "programs.era",
 }
-"""The module that holds each one's `METHOD`. It is imported when it is asked for."""
+"""The module that holds each, as `METHOD` unless it is named. It is imported when asked for."""
 
 
 def method_named(name: str) -> Method:
     if not isinstance(name, str) or name not in METHODS:
         raise unknown_name("method", name, METHODS)
-    method: Method = import_module(f"{__name__}.{METHODS[name]}").METHOD
+    module, _, attribute = METHODS[name].partition(":")
+    method: Method = getattr(import_module(f"{__name__}.{module}"), attribute or "METHOD")
     return method

@@ -33,8 +33,7 @@ def on_tasks(problem: Problem) -> Parts:
     models: dict[str, Any] = {}
     authors: dict[str, Operator] = {"propose": Propose(strategy)}
     if isinstance(propose, Reflector):
-        home = [*start][-1] if start else "notes"
-        authors = propose.operators(home, problem.tasks, isinstance(strategy, FileTree))
+        authors = propose.operators(problem.home, problem.tasks, isinstance(strategy, FileTree))
         models[ROLE] = propose.model
         chosen.setdefault("fusion", ModelFusion(propose.model))
     policies = Policies.of(chosen)

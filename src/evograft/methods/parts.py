@@ -6,8 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from evograft.agents.wrappers import Wrapper
+from evograft.core.artifact import RECIPE, Artifact
+from evograft.core.errors import InputError
 from evograft.core.protocols import Operator, Search, Strategy
+from evograft.core.records import dumps
 from evograft.core.task import Task
+from evograft.operators.reflector import Reflector
 
 if TYPE_CHECKING:
     from evograft.operators.write import Coder
@@ -21,6 +26,32 @@ class Problem:
     propose: Callable[..., Any]
     policies: Mapping[str, Any]
     seed: int
+    method: str
+    settings: Any  # an instance of the method's own
+    answerer: Any = None  # the agent's model, if it is known
+
+    @property
+    def home(self) -> str:
+        """The key that takes new text when nothing names another."""
+        return ["notes", *self.strategy.initial()][-1]
+
+    @property
+    def goal(self) -> str:
+        return self.propose.goal if isinstance(self.propose, Reflector) else ""
+
+    @property
+    def model(self) -> Any:
+        """For a method that writes its own prompts to the reflector."""
+        if not isinstance(self.propose, Reflector):
+            raise InputError(
+                f"{self.method} has its own questions for a model, so it cannot use a plain "
+                "propose function. Give propose=reflector(model), or agent=LLMAgent(model)."
+            )
+        return self.propose.model
+
+    def as_recipe(self, texts: Mapping[str, str]) -> Artifact:
+        """A result that is more than a prompt. It says how it is to be used."""
+        return Artifact({**texts, RECIPE: dumps({"name": self.method, **vars(self.settings)})})
 
 
 @dataclass(frozen=True)
@@ -44,9 +75,14 @@ class ProgramParts:
 
 @dataclass(frozen=True)
 class Parts:
+    """`wrapper` puts a recipe to use. With `searches` false, the run is only its measurement."""
+
     search: Search
     operators: Mapping[str, Operator]
     models: Mapping[str, Any]  # by role
+    lookups: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    wrapper: Wrapper | None = None
+    searches: bool = True
 
 
 @dataclass(frozen=True)
@@ -66,5 +102,6 @@ class Method:
     kind: Literal["search", "solver", "memory", "learner"] = "search"
     settings: type[Any] = NoSettings
     takes_notes: bool = False
+    wrapper: Callable[[Any, Any], Wrapper] | None = None  # from a model and the settings
     on_tasks: Callable[[Problem], Parts] | None = None
     on_programs: Callable[[ProgramProblem], ProgramParts] | None = None

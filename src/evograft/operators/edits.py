@@ -14,7 +14,7 @@ from evograft.operators.placing import with_line
 LONGEST_REPLY = 50_000  # characters
 LONGEST_BARE = 400  # past this, untagged text is an essay rather than a rule
 _EDIT = re.compile(
-    r"""<(add|remove|replace|delete)(?:\s+part=["']?([^"'<>\n]{1,200})["']?)?\s*/?>"""
+    r"""<(add|remove|replace|insert|delete)(?:\s+part=["']?([^"'<>\n]{1,200})["']?)?\s*/?>"""
 )
 _FENCE = re.compile(r"^(`{3,})[^`\n]*\n", re.MULTILINE)
 _CHATTER = re.compile(
@@ -63,6 +63,8 @@ def _apply(texts: dict[str, str], kind: str, part: str, body: str, home: str) ->
         texts[key] = with_line(texts.get(key, ""), body.strip())
         return
     old, new = (body, "") if kind == "remove" else (tagged(body, "old"), tagged(body, "new"))
+    if kind == "insert" and new is not None and (old := tagged(body, "after")):
+        new = f"{old.strip()}\n{new.strip()}"
     if old is None or new is None or not (old := old.strip()):
         raise Rejected("unreadable", f"<{kind}> does not quote the text that it changes")
     keys = [part] if part in texts else list(texts)

@@ -24,7 +24,10 @@ def with_line(text: str, line: str) -> str:
 
 
 def with_example(text: str, prompt: str, answer: str) -> str:
-    example = marked(prompt, answer)
+    return with_marked(text, marked(prompt, answer))
+
+
+def with_marked(text: str, example: str) -> str:
     spot = _input_paragraph(text, fallback=0)
     if spot is None:
         return appended(text, f"\n{example}") if text else example

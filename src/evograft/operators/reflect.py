@@ -61,7 +61,7 @@ def reflection_prompt(
         if home not in (None, key) and artifact.size > FOLDER_CHARS:
             text = trimmed(text, share)
         sections.append(f"<instructions{name}>\n{text}\n</instructions>")
-    sections += [_case(task, rollout) for task, rollout in cases]
+    sections += [case_text(task, rollout) for task, rollout in cases]
     if rejected:
         sections.append("\n- ".join(["These were tried and turned down:", *rejected]))
     sections.append(f"{_CLOSING}\n{_PARTS}" if several else _CLOSING)
@@ -69,7 +69,7 @@ def reflection_prompt(
     return "\n\n".join(filter(None, sections))
 
 
-def _case(task: Task, rollout: Rollout) -> str:
+def case_text(task: Task, rollout: Rollout) -> str:
     score = rollout.score
     facts = {
         "Input": task.prompt,

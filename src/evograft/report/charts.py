@@ -63,7 +63,8 @@ class Chart:
 
 def rewards(run: Stored, attempts: list[Attempt], spend: Spending) -> Chart | None:
     """The running mean of the search's own rollouts, beside what was measured."""
-    trials = (each for each in attempts if each.on is not None)  # not those of a duel with `stable`
+    trials = [each for each in attempts if each.on is not None]  # not those of a duel with `stable`
+    trials = trials or [each for each in attempts if not each.sealed]
     seen = sorted(((spend.at_step(t.step), t.reward) for t in trials), key=lambda point: point[0])
     if len(seen) < 2:
         return None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from evograft.core.artifact import Artifact
 from evograft.core.task import Rollout, Task
+from evograft.engine.stored import Stored
 from evograft.ledger.journal import Journal
 from evograft.report import trace
 from evograft.report.trace import Attempt
@@ -82,13 +83,25 @@ class Comparer:
         self.origins = trace.origins(journal)
 
     def sealed(self, start: Artifact, result: Artifact) -> Comparison:
+        return self._compare(self._matches(start, result, True), 0, SHOWN_SEALED, [])
+
+    def versions(self, run: Stored, shown: list[int]) -> dict[int, Comparison]:
+        """For a method that measures whole versions: each commit against the one before it."""
+        found, before = {}, run.start
+        for move in (entry.decision for entry in run.history if entry.decision.kind == "committed"):
+            after = move.artifact or before
+            if move.edit in shown:
+                matches = self._matches(before, after, False)
+                found[move.edit] = self._compare(matches, NOTABLE, SHOWN_FOR_AN_EDIT, [])
+            before = after
+        return found
+
+    def _matches(self, old: Artifact, new: Artifact, sealed: bool) -> list[_Match]:
         before, after = (
-            {each.task: each for each in self._attempts if each.sealed and each.artifact == side.id}
-            for side in (start, result)
+            {a.task: a for a in self._attempts if a.sealed == sealed and a.artifact == side.id}
+            for side in (old, new)
         )
-        both = sorted(before.keys() & after.keys())
-        matches = [_Match([([before[task]], [after[task]])]) for task in both]
-        return self._compare(matches, 0, SHOWN_SEALED, [])
+        return [_Match([([before[n]], [after[n]])]) for n in sorted(before.keys() & after.keys())]
 
     def edits(self, accepted: list[int], most: int) -> dict[int, Comparison]:
         """For the first few: rollouts in which no other accepted edit differed."""

@@ -62,12 +62,19 @@ def page(run_dir: Path) -> str:
 def _tasks(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, Any]:
     proposals, attempts = Proposals(run), trace.attempts(journal)
     comparer, edits = Comparer(journal, attempts), proposals.accepted()
+    numbers = [edit.number for edit in edits]
+    pooled = journal.fact("identity")["method"] == "default"  # the others try whole versions
     return {
         "proposals": proposals,
         "edits": edits,
         "progress": charts.rewards(run, attempts, spend),
         "sealed": run.result and comparer.sealed(run.start, run.result.artifact),
-        "compared": comparer.edits([edit.number for edit in edits], COMPARED_EDITS),
+        "pooled": pooled,
+        "compared": (
+            comparer.edits(numbers, COMPARED_EDITS)
+            if pooled
+            else comparer.versions(run, numbers[:COMPARED_EDITS])
+        ),
         "bases": {number: origin.version for number, origin in comparer.origins.items()},
     }
 

@@ -18,7 +18,7 @@ TARGET_SHARE = 0.2  # of all steps, so that a target just out of reach does not 
 @dataclass
 class Streaks:
     unusable: int = 0  # proposals in a row that were not worth a trial
-    fruitless: int = 0  # proposals rejected since the last commit
+    fruitless: int = 0  # proposals judged since the last commit
 
     def note(self, decisions: Iterable[Decision]) -> None:
         for decision in decisions:
@@ -26,6 +26,8 @@ class Streaks:
                 self.unusable = 0
             elif decision.kind == "committed":
                 self.fruitless = self.unusable = 0
+            elif decision.kind == "kept":
+                self.fruitless += 1
             elif decision.kind == "rejected":
                 self.fruitless += 1
                 self.unusable += not decision.patch

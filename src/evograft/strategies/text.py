@@ -24,7 +24,7 @@ class _Text:
     def __init__(
         self, start: Mapping[str, str], protect: str | Iterable[str], max_chars: int | None
     ) -> None:
-        self._start = dict(start)
+        self._start, self.max_chars = dict(start), max_chars
         self._frozen = Frozen(start, protect, max_chars)
 
     @property

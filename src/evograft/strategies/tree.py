@@ -78,6 +78,7 @@ class FileTree:
         self._task_files = Path(task_files).resolve()
         self._frozen = Frozen(self._source.texts, protect, max_chars, placeholders=False)
         self.identity = f"FileTree({self._frozen.settings})"
+        self.max_chars = max_chars
         self.carried = self._source.carried_digests
         self.names = {*self._source.files, *self._source.texts}
 

@@ -21,7 +21,9 @@ from evograft.strategies import Components
 
 __all__ = ["Evograft"]
 
-_OURS_TO_SET = {"tasks", "reward", "run", "propose", "agent", "strategy", "held_out", "executor"}
+_OURS_TO_SET = {
+    "tasks", "reward", "run", "propose", "agent", "strategy", "held_out", "executor", "solver",
+}  # fmt: skip
 
 
 class Evograft:
@@ -49,6 +51,8 @@ class Evograft:
         for name in settings:
             if name not in known:
                 raise unknown_name("setting", name, known)
+        if settings.get("method") == "ace":
+            raise InputError("ace needs answers as plain text, to read their citations. Try gepa.")
         self.result: Result | None = None
         self._metric, self._reflector, self._goal, self._prices = metric, reflector, goal, prices
         self._protect, self._max_chars, self._settings = protect, max_chars, settings

@@ -12,7 +12,7 @@ from typing import Any
 from evograft.api.checks import MAX_TASKS, check_function
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, RunStopped
-from evograft.core.protocols import Context, Solver
+from evograft.core.protocols import Reach, Solver
 from evograft.core.records import dumps, rebuild
 from evograft.core.task import Score, Task
 from evograft.core.text import one_line, trimmed
@@ -100,7 +100,7 @@ class _Answer(str):
 def answering(solver: Solver) -> Solver:
     """Takes apart what `run` returned, so that reflectors and reports show the answer alone."""
 
-    async def solve(artifact: Artifact, task: Task, context: Context) -> str:
+    async def solve(artifact: Artifact, task: Task, context: Reach) -> str:
         found = json.loads(await solver(artifact, task, context))
         answer = _Answer(found["answer"])
         answer.score = rebuild(Score, found["score"])

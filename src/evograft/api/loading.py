@@ -1,0 +1,63 @@
+"""Puts a run's result to use, with no run."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from evograft.agents import LLMAgent
+from evograft.agents.wrappers import as_task, chat_with
+from evograft.core.artifact import RECIPE
+from evograft.core.errors import InputError
+from evograft.core.settings import settings_of
+from evograft.core.task import Task
+from evograft.dataloader import read_text
+from evograft.engine.result import Result
+from evograft.engine.stored import read_run
+from evograft.methods import method_named
+
+
+def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[[str | Task], str]:
+    """A function from an input to its answer, which uses `model` as `LLMAgent` does in a run.
+
+    `source` is a result, a run's folder, or the file that either was written to.
+    """
+    if not callable(model):
+        raise InputError(
+            f"load_agent takes a model, such as openai_compatible(...), not {model!r:.60}."
+        )
+    found = source.rendered if isinstance(source, Result) else _read(source)
+    if isinstance(found, str) or RECIPE not in found:
+        return lambda task: chat_with(model, LLMAgent.messages(found, as_task(task))).strip()
+    try:
+        settings = dict(json.loads(found[RECIPE]))
+        method = method_named(settings.pop("name"))
+    except (KeyError, TypeError, ValueError):
+        method = None
+    if not method or not method.wrapper or not all(isinstance(t, str) for t in found.values()):
+        raise InputError(f"{source} is not a result as evograft wrote it. Write it again.")
+    return partial(
+        method.wrapper(model, settings_of(method.settings, settings)), instructions=found
+    )
+
+
+def _read(source: Any) -> str | Mapping[str, str]:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Give a result, a run's folder or a file, not {source!r:.60}.")
+    if (path := Path(source).expanduser()).is_dir():
+        if (result := read_run(path).result) is None or result.sandbox:
+            raise InputError(f"{path} holds no finished run of a prompt. See `evograft status`.")
+        return result.rendered  # type: ignore[no-any-return]
+    text = read_text(path)
+    if path.suffix.lower() != ".json" and f'"{RECIPE}"' not in text:
+        return text
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Write the result again.") from None
+    parts = isinstance(found, dict) and all(isinstance(each, str) for each in found.values())
+    return found if parts else text

@@ -1,0 +1,1 @@
+"""The published methods for prompts, playbooks and memories."""

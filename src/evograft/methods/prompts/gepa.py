@@ -1,0 +1,168 @@
+"""GEPA: reflective mutation of candidates that are each best on some example, and their merging."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import chain, combinations, zip_longest
+
+from evograft.core.artifact import Artifact
+from evograft.core.settings import whole
+from evograft.core.steps import Step
+from evograft.core.task import Rollout
+from evograft.methods.parts import Method, Parts, Problem
+from evograft.methods.routine import Deck, Proposal, Routine, scores_of
+from evograft.operators.basic import Propose
+from evograft.operators.reflector import Reflector
+from evograft.search.frontier import drawn, lead, mean, wins
+
+PROPOSE = "propose"
+MERGE_TASKS = 5
+_REFLECT = (
+    "An assistant worked from the instructions above, on the cases above. Write better "
+    "instructions. Work out what the task is and the form that answers take. Put in the facts and "
+    "strategies that the cases and their feedback reveal, since the assistant will not see them."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    minibatch: int = whole(3)
+    validation: int | None = whole(None)
+    merges: int = whole(0, low=0)
+    in_flight: int = whole(4)
+
+
+@dataclass
+class Candidate:
+    proposal: Proposal
+    scores: dict[int, float]
+    ancestors: set[int] = field(default_factory=set)  # places in the pool
+    rewrites: int = 0  # which says whose turn it is among the components
+
+
+@dataclass
+class _State:
+    pool: list[Candidate] = field(default_factory=list)
+    deck: Deck = field(default_factory=Deck)
+    perfect: int = 0  # examples in a row
+    merge_due: bool = False
+    merges: int = 0
+    merged: set[str] = field(default_factory=set)
+
+
+class Gepa(Routine[_State]):
+    async def begin(self) -> None:
+        self.set_aside(self.settings.validation)
+        await self._pool(self.start, [])
+
+    async def turn(self) -> None:
+        state = self.state
+        due, state.merge_due = state.merge_due and state.merges < self.settings.merges, False
+        if due and (found := self._mergeable()):
+            await self._merge(*found)
+        else:
+            await self._mutate(drawn([each.scores for each in state.pool], self.random))
+
+    async def _mutate(self, place: int) -> None:
+        state, parent = self.state, self.state.pool[place].proposal
+        batch = state.deck.deal(self.settings.minibatch, self.training, self.random)
+        rollouts = await self.run(parent.artifact, batch)
+        if all(each.reward == 1 for each in rollouts):
+            state.perfect += len(rollouts)
+            if state.perfect >= 2 * len(self.training):
+                self.end("solved")
+            return
+        state.perfect = 0
+        child = self.propose(parent, await self._reflect(state.pool[place], rollouts), "reflect")
+        gain = lead(scores_of(await self.run(child.artifact, batch)), scores_of(rollouts))
+        if gain <= 0:
+            self.reject(child, f"{gain:+.3g} on its parent's minibatch of {len(batch)}")
+            return
+        await self._pool(child, [place])
+        state.merge_due = True
+
+    async def _reflect(self, candidate: Candidate, rollouts: list[Rollout]) -> Artifact:
+        parent = candidate.proposal.artifact
+        if not isinstance(self.problem.propose, Reflector):
+            worst = min(rollouts, key=lambda each: each.reward)
+            diff = (await self.do(Step(PROPOSE, parent, evidence=(worst,)))).diff
+            self.check(child := parent.apply(diff) if diff else parent)
+            return child
+        keys = [*self.problem.strategy.initial()] or [self.problem.home]
+        key = keys[candidate.rewrites % len(keys)]
+        candidate.rewrites += 1
+        part = f' part="{key}"' if len(keys) > 1 else ""
+        shown = f"<instructions{part}>\n{parent.get(key, '')}\n</instructions>"
+        child = await self.rewrite(parent, key, shown, self.cases(rollouts), _REFLECT)
+        self.refuse_copying(parent, child, rollouts)
+        return child
+
+    async def _pool(self, proposal: Proposal, parents: list[int]) -> None:
+        scores, pool = await self.validate(proposal.artifact), self.state.pool
+        ancestors = set(parents).union(*(pool[n].ancestors for n in parents))
+        rewrites = max((pool[n].rewrites for n in parents), default=0)
+        pool.append(Candidate(proposal, scores, ancestors, rewrites))
+        self.admit(proposal, scores)
+
+    def _mergeable(self) -> tuple[int, int, Artifact] | None:
+        """Two of the frontier, the better first, and what they merge to."""
+        pool = self.state.pool
+        means = [mean(each.scores) for each in pool]
+        known = self.state.merged | {each.proposal.artifact.id for each in pool}
+        pairs = [*combinations(sorted(wins([c.scores for c in pool]), key=lambda n: -means[n]), 2)]
+        for a, b in self.random.sample(pairs, len(pairs)):
+            if a in pool[b].ancestors or b in pool[a].ancestors:
+                continue
+            for base in sorted(pool[a].ancestors & pool[b].ancestors, reverse=True):
+                child = merged(*(pool[n].proposal.artifact for n in (base, a, b)))
+                if means[base] <= means[b] and child.id not in known:
+                    return a, b, child
+        return None
+
+    async def _merge(self, a: int, b: int, artifact: Artifact) -> None:
+        state, parents = self.state, [self.state.pool[n].scores for n in (a, b)]
+        state.merged.add(artifact.id)
+        self.check(artifact)
+        child = self.propose(state.pool[a].proposal, artifact, "merge")
+        shared = sorted(parents[0].keys() & parents[1].keys())
+        gaps = {n: parents[0][n] - parents[1][n] for n in self.random.sample(shared, len(shared))}
+        sides = [[n for n, gap in gaps.items() if (gap > 0) - (gap < 0) == s] for s in (1, -1, 0)]
+        tasks = [n for n in chain(*zip_longest(*sides)) if n is not None][:MERGE_TASKS]
+        scores = scores_of(await self.run(artifact, tasks))
+        if (gain := min(lead(scores, each) for each in parents)) < 0:
+            self.reject(child, f"{gain:+.3g} against its better parent on {len(tasks)} tasks")
+            return
+        state.merges += 1
+        await self._pool(child, [a, b])
+
+
+def merged(base: Artifact, better: Artifact, other: Artifact) -> Artifact:
+    """Each component from whichever changed it, and from the better one if both did."""
+    texts = {
+        key: other.get(key) if better.get(key) == base.get(key) else better.get(key)
+        for key in {*better, *other}
+    }
+    return Artifact({key: text for key, text in texts.items() if text is not None})
+
+
+def assemble(problem: Problem) -> Parts:
+    routine = Gepa(problem, _State())
+    routine.in_flight = problem.settings.in_flight
+    if isinstance(problem.propose, Reflector):
+        return routine.parts()
+    return routine.parts({PROPOSE: Propose(problem.strategy)}, models={})
+
+
+METHOD = Method(
+    evolves="one prompt or several, each rewritten whole",
+    feedback="rewards, feedback and traces on a few tasks at a time",
+    pick_when="your scorer explains itself, and the prompt needs rewriting more than additions",
+    departures=(
+        "Up to four proposals are in flight, so a parent may be drawn before a rival is pooled.",
+        "Every call counts against the budget, reflections too.",
+        "A rewrite that changes nothing or only copies an answer is not measured.",
+        "It stops once two passes over the training tasks were perfect.",
+    ),
+    settings=Settings,
+    on_tasks=assemble,
+)

@@ -1,0 +1,97 @@
+"""Mem0 as a method: facts drawn from each task and its feedback, and recalled for each input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from evograft.agents.memory.facts import NEIGHBOURS, Mode, extract, reconcile
+from evograft.agents.memory.shelf import FACTS, Recalling, nearest
+from evograft.agents.wrappers import PROMPT
+from evograft.core.artifact import Artifact
+from evograft.core.settings import one_of, whole
+from evograft.core.steps import NEAREST, Step
+from evograft.core.task import Rollout
+from evograft.methods.parts import Method, Parts, Problem
+from evograft.methods.routine import Proposal, Routine
+from evograft.search.turns import together
+
+_WANTED = "An assistant answered this case. Remember what would help it with similar inputs."
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode = one_of("paper", "add-only")  # noqa: RUF009 (it makes a field)
+    recall: int = whole(5, high=1_000)
+    batch: int = whole(8)
+    max_facts: int = whole(1_000, high=10_000)
+    embedder: str = "auto"
+
+
+@dataclass
+class _State:
+    latest: Proposal
+    facts: list[str] = field(default_factory=list)
+    seen: int = 0
+
+
+class Remembering(Routine[_State]):
+    async def turn(self) -> None:
+        state = self.state
+        batch = self.training[state.seen : state.seen + self.settings.batch]
+        rollouts = await self.run(state.latest.artifact, batch)
+        for facts in await together(self.trying(self._extract(each)) for each in rollouts):
+            for fact in facts or ():
+                if len(state.facts) < self.settings.max_facts:
+                    await self.trying(self._reconcile(fact))
+        state.seen += len(batch)
+        if state.seen == len(self.training) or len(state.facts) == self.settings.max_facts:
+            self.end()
+
+    async def _extract(self, rollout: Rollout) -> list[str]:
+        return await extract(self.ask, self.cases([rollout]), _WANTED)
+
+    async def _reconcile(self, fact: str) -> None:
+        state, near = self.state, []
+        if state.facts:
+            asked = {"asked": [fact, NEIGHBOURS, "paper"]}
+            step = Step(NEAREST, state.latest.artifact, inputs=asked)
+            near = (await self.do(step)).notes[FACTS].splitlines()
+        change = await reconcile(self.ask, fact, near, self.settings.mode)
+        kept = (each for each in state.facts if each != change.old)
+        facts = [*dict.fromkeys([*kept, change.text])]
+        if change.action != "none" and facts != state.facts:
+            state.facts = facts
+            state.latest = self.propose(state.latest, self._artifact(), change.action)
+            self.commit(state.latest, "A fact enters with no gate.")
+
+    def _artifact(self) -> Artifact:
+        prompt = self.start.artifact[self.problem.home]
+        return self.problem.as_recipe({PROMPT: prompt, FACTS: "\n".join(self.state.facts)})
+
+
+def wrapper(model: Any, settings: Settings) -> Recalling:
+    recalling = Recalling(model, settings.recall, settings.mode, settings.embedder)
+    recalling.shelf.memory.get_ready()
+    return recalling
+
+
+def assemble(problem: Problem) -> Parts:
+    routine = Remembering(problem, _State(Proposal(Artifact(problem.strategy.initial()))))
+    return routine.parts({NEAREST: nearest}, wrapper=wrapper(problem.model, problem.settings))
+
+
+METHOD = Method(
+    kind="memory",
+    evolves="short facts, of which each input is shown the nearest",
+    feedback="each task with its answer and feedback, and no score gate",
+    pick_when="inputs need facts that are too many for one prompt",
+    departures=(
+        "There is no graph of entities. An entity is a name with a capital, or a quoted phrase.",
+        "A fact that contradicts another takes its place, in the one call that deletes it.",
+        "In a run, each task is a conversation of its own.",
+    ),
+    settings=Settings,
+    wrapper=wrapper,
+    on_tasks=assemble,
+)

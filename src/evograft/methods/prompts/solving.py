@@ -1,0 +1,67 @@
+"""Self-Refine and Reflexion as methods: a run measures the start without the solver and with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from evograft.agents.solvers import MOST_ROUNDS, Reflexion, SelfRefine
+from evograft.agents.wrappers import PROMPT, Wrapper
+from evograft.core.settings import real, whole
+from evograft.methods.parts import Method, NoSettings, Parts, Problem
+from evograft.methods.routine import Proposal, Routine
+
+
+class _Adopt(Routine[NoSettings]):
+    async def turn(self) -> None:
+        problem = self.problem
+        recipe = problem.as_recipe({PROMPT: self.start.artifact[problem.home]})
+        proposal = Proposal(recipe, 1, problem.method, f"Answer with {problem.method}")
+        self.commit(proposal, "There is nothing to search for.")
+        self.end()
+
+
+@dataclass(frozen=True)
+class _Solver:
+    kind: type[Wrapper]
+
+    def wrapper(self, model: Any, settings: Any) -> Wrapper:
+        return self.kind(model, **vars(settings))
+
+    def assemble(self, problem: Problem) -> Parts:
+        wrapper = self.wrapper(problem.model, problem.settings)
+        return _Adopt(problem, NoSettings()).parts(wrapper=wrapper, searches=False)
+
+
+@dataclass(frozen=True)
+class RefineSettings:
+    rounds: int = whole(4, high=MOST_ROUNDS)
+
+
+@dataclass(frozen=True)
+class ReflexionSettings:
+    trials: int = whole(5, high=MOST_ROUNDS)
+    lessons: int = whole(3, high=MOST_ROUNDS)
+    success: float = real(1.0)
+
+
+SELF_REFINE = Method(
+    kind="solver",
+    evolves="one answer, by critique and revision",
+    feedback="the model's own review, with no score",
+    pick_when="the model can spot faults that it does not avoid, and an answer may take 9 calls",
+    departures=("The critic is the reflector, which is the answering model unless you name one.",),
+    settings=RefineSettings,
+    wrapper=_Solver(SelfRefine).wrapper,
+    on_tasks=_Solver(SelfRefine).assemble,
+)
+REFLEXION = Method(
+    kind="solver",
+    evolves="lessons about one task, for its next attempts",
+    feedback="whether each attempt passed",
+    pick_when="you can check an answer when you use it, as with tests for code",
+    departures=("A scorer's feedback is withheld from it, since that may hold the answer.",),
+    settings=ReflexionSettings,
+    wrapper=_Solver(Reflexion).wrapper,
+    on_tasks=_Solver(Reflexion).assemble,
+)

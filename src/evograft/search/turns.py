@@ -1,0 +1,228 @@
+"""Makes a search of an algorithm that is written as plain `async` code, one turn at a time.
+
+A turn awaits steps, and may read and change the algorithm's state in between. No event loop runs
+it: it moves only when the search is asked or told something. So the state at a moment when no turn
+was open, with all that has happened since, is enough to rebuild every open turn.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Coroutine, Generator, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Protocol, TypeVar
+
+from evograft.core.artifact import Artifact, digest
+from evograft.core.errors import InputError
+from evograft.core.records import dumps, loads
+from evograft.core.steps import DECIDE, Decision, Done, Limits, Outcome, Progress, Step, Wait
+from evograft.search.stopping import Streaks
+
+T = TypeVar("T")
+Work = Coroutine[Any, Any, T]
+LONGEST_LOG = 4_000  # events, after which open turns are let finish, so that it can be cleared
+MOST_IDLE = 10_000  # turns in a row that needed no step
+
+
+@types.coroutine
+def performed(steps: Iterable[Step]) -> Generator[list[Step], list[Outcome], list[Outcome]]:
+    """Has the engine do all of these at once."""
+    wanted = list(steps)
+    return (yield wanted) if wanted else []
+
+
+async def together(works: Iterable[Work[T]]) -> list[T]:
+    """Like `asyncio.gather`, within a turn."""
+    every = list(works)
+    results: dict[int, T] = {}
+    given: dict[int, list[Outcome] | None] = dict.fromkeys(range(len(every)))
+    while given:
+        wanted: dict[int, list[Step]] = {}
+        for number, outcomes in given.items():
+            try:
+                wanted[number] = every[number].send(outcomes)
+            except StopIteration as end:
+                results[number] = end.value
+        found = iter(await performed(step for steps in wanted.values() for step in steps))
+        given = {number: [*islice(found, len(steps))] for number, steps in wanted.items()}
+    return [results[number] for number in range(len(every))]
+
+
+class Player(Protocol):
+    """The algorithm. `left` is set for it, and what it puts in `decisions` is taken from there."""
+
+    left: int | None
+    decisions: list[Decision]
+
+    def width(self, limits: Limits) -> int:
+        """The most turns that may be open."""
+
+    def why_stop(self, limits: Limits) -> str | None: ...
+
+    async def play(self) -> None: ...
+
+    def best(self) -> Artifact: ...
+
+    def checkpoint(self) -> str:
+        """Its state as JSON. It is asked only while no turn is open."""
+
+    def restore(self, state: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Event:
+    """A turn began or, with an outcome, heard of one of its steps."""
+
+    turn: int
+    left: int | None
+    place: int = 0
+    step: str = ""
+    outcome: Outcome | None = None
+
+
+@dataclass
+class _State:
+    checkpoint: str
+    promoted: str
+    log: list[_Event] = field(default_factory=list)
+    turns: int = 0
+    out: set[str] = field(default_factory=set)  # the steps in flight
+    retried: set[str] = field(default_factory=set)
+    unsaid: list[Decision] = field(default_factory=list)
+    streaks: Streaks = field(default_factory=Streaks)
+    limits: Limits | None = None
+
+
+@dataclass
+class _Turn:
+    work: Work[None]
+    steps: Sequence[Step] = ()
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    waiting: list[int] = field(default_factory=list)  # the places not yet asked for, last first
+
+
+class Turns:
+    """The oldest turn's steps go first. Turns that a budget cuts short wait for a resume."""
+
+    def __init__(self, player: Player) -> None:
+        self._player = player
+        self._state = _State(player.checkpoint(), player.best().id)
+        self._open: dict[int, _Turn] = {}
+
+    def best(self) -> Artifact:
+        return self._player.best()
+
+    def state(self) -> str:
+        return dumps(self._state)
+
+    def restore(self, state: str) -> None:
+        self._state, self._open = loads(_State, state), {}
+        self._player.restore(self._state.checkpoint)
+        for event in self._state.log:
+            self._apply(event)
+        self._player.decisions.clear()
+        for number, turn in self._open.items():
+            busy = {n for n in turn.waiting if f"{number} {n}" in self._state.out}
+            turn.waiting = [n for n in turn.waiting if n not in busy and n not in turn.outcomes]
+
+    def ask(self, progress: Progress) -> Step | Wait | Done:
+        state, limits = self._state, progress.limits
+        if limits != state.limits:
+            state.limits, state.streaks, state.retried = limits, Streaks(), set()
+        for _ in range(MOST_IDLE):
+            if progress.left == 0:
+                return self._close("budget", progress)
+            if step := self._next_step(progress.left):
+                return step
+            if reason := self._why_stop(limits):
+                return self._close(reason, progress)
+            if len(state.log) > LONGEST_LOG or len(self._open) >= self._player.width(limits):
+                return Wait()
+            state.turns += 1
+            self._happen(_Event(state.turns, progress.left))
+        return self._close("stalled", progress)
+
+    def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
+        state = self._state
+        if step.operator != DECIDE:
+            number, place = step.note["turn"], step.note["place"]
+            state.out.remove(name := f"{number} {place}")
+            if _is_lost(outcome) and name not in state.retried:
+                state.retried.add(name)
+                self._open[number].waiting = sorted([*self._open[number].waiting, place])[::-1]
+            else:
+                state.retried.discard(name)
+                self._happen(_Event(number, step.note["left"], place, _name_of(step), outcome))
+        decisions, state.unsaid = state.unsaid, []
+        return decisions
+
+    def _next_step(self, left: int | None) -> Step | None:
+        for number, turn in self._open.items():
+            if turn.waiting:
+                self._state.out.add(f"{number} {(place := turn.waiting.pop())}")
+                note = {"turn": number, "place": place, "left": left}
+                return replace(turn.steps[place], note=note)
+        return None
+
+    def _why_stop(self, limits: Limits) -> str | None:
+        if limits.rounds is not None and self._state.turns >= limits.rounds * limits.n_workers:
+            return "rounds"
+        return self._player.why_stop(limits) or self._state.streaks.reason(limits, False)
+
+    def _close(self, reason: str, progress: Progress) -> Step | Wait | Done:
+        state, best = self._state, self.best()
+        if state.out:
+            return Wait()
+        if best.id != state.promoted:
+            state.promoted = best.id
+            why = "It stands by the method's own rule."
+            state.unsaid.append(Decision("promoted", "promoted", "The result", why, artifact=best))
+        if state.unsaid:
+            return Wait() if progress.in_flight else Step(DECIDE, best)
+        return Done(reason)
+
+    def _happen(self, event: _Event) -> None:
+        state, player = self._state, self._player
+        state.log.append(event)
+        self._apply(event)
+        state.streaks.note(player.decisions)
+        state.unsaid += player.decisions
+        player.decisions.clear()
+        if not self._open:
+            state.checkpoint, state.log = player.checkpoint(), []
+
+    def _apply(self, event: _Event) -> None:
+        self._player.left = event.left
+        if event.outcome is None:
+            self._open[event.turn] = _Turn(self._player.play())
+            return self._advance(event.turn, None)
+        turn = self._open.get(event.turn)
+        if not turn or [*map(_name_of, turn.steps[event.place : event.place + 1])] != [event.step]:
+            raise InputError(
+                "The method does not repeat the choices that this run recorded. "
+                "Resume it with the evograft version that started it."
+            )
+        turn.outcomes[event.place] = event.outcome
+        if len(turn.outcomes) == len(turn.steps):
+            self._advance(event.turn, [turn.outcomes[n] for n in range(len(turn.steps))])
+        return None
+
+    def _advance(self, number: int, outcomes: list[Outcome] | None) -> None:
+        turn = self._open[number]
+        try:
+            turn.steps = turn.work.send(outcomes)
+        except StopIteration:
+            del self._open[number]
+        else:
+            turn.outcomes, turn.waiting = {}, [*range(len(turn.steps))][::-1]
+
+
+def _name_of(step: Step) -> str:
+    """A prompt's wording is left out, so that a release may change it."""
+    return digest([step.operator, step.artifact.id, step.tasks])
+
+
+def _is_lost(outcome: Outcome) -> bool:
+    lost = any(rollout.status == "lost" for rollout in outcome.rollouts)
+    return lost or outcome.rejection in ("lost", "budget")
