@@ -38,18 +38,12 @@ def simulated(name, calls, method, seed):
 
     author = Author(lesson, lambda _: lesson(random.choice(tasks).prompt))
 
-    def model(prompt):
-        """An input says nothing of what it needs, so there is nothing to route by."""
-        if "<input>" in prompt:
-            return "1"
-        return prompt if "Right expert" in prompt else author(prompt)
-
     with TemporaryDirectory() as folder:
         result = evolve(
             tasks,
             world.reward,
             run=world.run,
-            propose=reflector(model, examples=False),
+            propose=reflector(author, examples=False),
             strategy=SingleSlot(world.start),
             method=method,
             settings=ON_WORLDS.get(method),

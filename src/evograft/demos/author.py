@@ -37,6 +37,8 @@ class Author:
             return found or "APPROVED"
         if "That attempt failed" in prompt:
             return self.lesson(_last("task", prompt) or "")
+        if "<input>" in prompt or "Right expert" in prompt:
+            return "1"  # it has no way to tell inputs apart
         if "<memories>" in prompt:
             return "<add/>"
         if "<edits>" in prompt:

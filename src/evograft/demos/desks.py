@@ -21,11 +21,11 @@ FORMS = {"archive": "%Y%m%d", "London": "%d/%m/%Y", "Boston": "%m-%d-%Y"}
 _DESK = "|".join(FORMS)
 
 
-def _rule(text: str) -> str:
+def rule_for(text: str) -> str:
     return f"Write dates as {next(form for desk, form in FORMS.items() if desk in text)}."
 
 
-_author = Author(_rule, lambda prompt: Random(prompt).choice(["Be brief.", "Be exact."]))
+_author = Author(rule_for, lambda prompt: Random(prompt).choice(["Be brief.", "Be exact."]))
 
 
 def reply(prompt: str) -> str:

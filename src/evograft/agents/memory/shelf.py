@@ -41,6 +41,8 @@ async def nearest(step: Step, context: Context) -> Outcome:
 
 
 class Recalling(Wrapper):
+    role = "memory"
+
     def __init__(self, model: Any, k: int, mode: Mode, embedder: str) -> None:
         super().__init__(model)
         self._k, self._mode, self.shelf = k, mode, Shelf(embedder)

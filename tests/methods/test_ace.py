@@ -1,0 +1,116 @@
+import re
+from itertools import count
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evograft import InputError, SingleSlot
+from evograft.methods.prompts.playbook import SECTIONS, Bullet, Playbook
+from tests import toy
+from tests.methods.study import decided, go
+
+ONLINE = {"mode": "online", "retries": 0}
+
+
+def curator(bullets, reflection="<lesson>Hm.</lesson>"):
+    return lambda prompt: next(bullets, "NONE") if "<add section" in prompt else reflection
+
+
+def numbered(length=0):
+    return (f'<add section="strategies">Tip {n}. {"x" * length}</add>' for n in count())
+
+
+def test_old_bullets_survive_a_hundred_updates_that_gain_nothing():
+    model, tasks = curator(numbered(300)), toy.tasks(101)
+    result, _, _ = go("ace", model, 1_000, tasks=tasks, settings=ONLINE)
+    bullets = Playbook.of(result.rendered).bullets
+    assert [each.text for each in bullets.values()] == [f"Tip {n}. {'x' * 300}" for n in range(101)]
+    assert [*bullets] == [f"b{n}" for n in range(1, 102)]
+    assert result.rendered.startswith(toy.START)
+    assert result.final_reward == 0
+
+
+def test_the_users_own_cap_on_size_holds():
+    strategy = SingleSlot(toy.START, max_chars=500)
+    result, _, _ = go("ace", curator(numbered()), strategy=strategy, settings=ONLINE)
+    assert 400 < len(result.rendered) <= 500
+    assert result.outcomes()["too_long"]
+
+
+def test_tags_move_only_the_named_counters_of_cited_bullets():
+    book = Playbook(toy.START, {f"b{n}": Bullet("other", f"Old {n}.") for n in range(1, 5)})
+    model = curator(numbered(), "<helpful>b1, b4, b99</helpful><harmful>[b2]</harmful>")
+
+    def run(text, task):
+        return "yes\nUsed: b1, b2, b3" if "Used:" in text else "yes"
+
+    result, prompts, _ = go(
+        "ace",
+        model,
+        run=run,
+        tasks=toy.tasks(2),
+        strategy=SingleSlot(book.prompt()),
+        settings=ONLINE,
+    )
+    counters = [(b.helpful, b.harmful) for b in Playbook.of(result.rendered).bullets.values()]
+    assert counters[:4] == [(2, 0), (0, 2), (0, 0), (0, 0)]
+    assert "Answer given: yes\nRight answer: yes\nReward: 1" in prompts[0]
+    assert "Old 4." not in prompts[0]
+    assert "Used:" not in result.rendered
+
+
+@pytest.mark.parametrize(("lesson", "rounds"), [("Hm.", 3), ("Handle red.", 1)])
+def test_a_wrong_answer_is_reflected_on_and_retried_up_to_three_times(lesson, rounds):
+    model = curator(iter([]), f"<lesson>{lesson}</lesson>")
+    _, prompts, runs = go("ace", model, tasks=toy.tasks(1))
+    assert len([text for text, _ in runs if lesson in text]) == rounds
+    assert len(prompts) == rounds + 1
+
+
+def test_offline_it_remembers_the_playbook_that_validated_best():
+    bullets = iter(["<add>Handle red.</add>", *["NONE"] * 9, "<add>Give up.</add>"])
+
+    def run(text, task):
+        return "no" if "Give up." in text else toy.run(text, task)
+
+    result, _, runs = go("ace", curator(bullets), run=run, settings={"window": 10, "retries": 0})
+    assert "Give up." in runs[-10][0]
+    assert "Handle red." in result.rendered
+    assert "Give up." not in result.rendered
+
+
+def test_online_each_window_is_scored_before_it_is_learned_from():
+    result, _, _ = go("ace", tasks=toy.tasks(20), settings=ONLINE | {"window": 10, "batch": 3})
+    said = [each.summary for each in decided(result, "noted")]
+    assert [re.search(r"\d\.\d+ on the next \d+", each)[0] for each in said] == [
+        "0.000 on the next 10",
+        "1.000 on the next 10",
+    ]
+
+
+def test_merging_needs_an_embedder():
+    with pytest.raises(InputError, match="memory"):
+        go("ace", settings={"merge_at": 0.9})
+
+
+@pytest.mark.slow
+def test_with_merging_on_a_near_twin_joins_the_old_bullet():
+    tips = ["Always round prices to two decimals.", "Always round the prices to two decimals!"]
+    bullets = (f"<add>{tip}</add>" for tip in [*tips, "Cats sleep a lot."])
+    model = curator(bullets, "<new>Round prices to cents.</new>")
+    result, _, _ = go("ace", model, tasks=toy.tasks(3), settings=ONLINE | {"merge_at": 0.9})
+    texts = {id: each.text for id, each in Playbook.of(result.rendered).bullets.items()}
+    assert texts == {"b1": "Round prices to cents.", "b2": "Cats sleep a lot."}
+
+
+@given(
+    st.sampled_from(["", "Be safe.", "Be safe.\n", "Be safe.\n\nAnswer {input}"]),
+    st.lists(st.tuples(st.sampled_from(SECTIONS), st.text("ab[]#:</playbook>", min_size=1))),
+)
+def test_a_playbook_is_read_back_from_its_prompt(base, bullets):
+    book = Playbook(base)
+    for section, text in bullets:
+        book.add(Bullet(section, text, len(text), 1))
+    again = Playbook.of(book.prompt())
+    assert (again.bullets, again.base.strip()) == (book.bullets, base.strip())

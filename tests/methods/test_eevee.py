@@ -1,0 +1,89 @@
+import re
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+
+from evograft import LLMAgent, evolve, load_agent, scripted
+from evograft.agents.routing import Routing
+from evograft.demos import desks
+from evograft.search.routers import balance, consistency, covering, router_score
+from tests import toy
+
+A, B = {0: 1, 1: 1, 2: 0, 3: 0}, {0: 0, 1: 0, 2: 1, 3: 1}
+SPLIT, MIXED = {0: 0, 1: 0, 2: 1, 3: 1}, {0: 0, 1: 1, 2: 0, 3: 1}
+
+
+def test_the_parts_of_a_routers_score():
+    assert balance(dict.fromkeys(range(8), 0), 4) == 0.125
+    assert balance({n: n % 4 for n in range(8)}, 4) == 1
+    assert (consistency(SPLIT, [A, B]), consistency(MIXED, [A, B])) == (1, 0.25)
+    assert router_score(MIXED, [A, B], [A, B], 0) == pytest.approx(0.6 * 0.5 + 0.2 * 0.25 + 0.2)
+    assert router_score(MIXED, [A, B], [A, B], 1) == 0.5
+
+
+def test_experts_are_picked_by_what_they_newly_cover():
+    strong, also, rare = {0: 1, 1: 1, 2: 1, 3: 0}, A, {0: 0, 1: 0, 2: 0, 3: 1}
+    assert covering([also, strong, rare], 2) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("reply", "calls", "experts"),
+    [("2", 2, {"B"}), ("Of the 2, Expert 1.", 2, {"A"}), ("7", 5, {"A", "B"}), ("", 5, {"A", "B"})],
+)
+def test_an_unreadable_route_is_retried_three_times_and_then_drawn(reply, calls, experts):
+    model = toy.Counted(lambda prompt: reply if "<input>" in prompt else prompt[0])
+    texts = {"router": "Choose.", "expert 1": "A", "expert 2": "B"}
+    assert {Routing(model)(f"task {n}", texts) for n in range(20)} == experts
+    assert len(model.calls) == 20 * calls
+
+
+def watched_run(change=lambda task: task):
+    model = scripted(desks.reply)
+    arguments = desks.arguments() | {"agent": LLMAgent(model), "max_calls": 900}
+    tasks = [change(task) for task in arguments.pop("tasks")]
+    result = evolve(tasks, **arguments, method="eevee", seed=1)
+    return result, [request.messages[0]["content"] for request in model.requests]
+
+
+def test_labels_of_the_data_are_not_routing_targets():
+    plain, prompts = watched_run()
+    labelled, others = watched_run(lambda task: replace(task, fields={"domain": "zebra"}))
+    assert (plain.rendered, sorted(prompts)) == (labelled.rendered, sorted(others))
+    assert any("Right expert" in prompt for prompt in prompts)
+
+
+def test_experts_learn_only_from_what_is_routed_to_them():
+    def reply(prompt):
+        """The router is fixed: each desk has its own expert."""
+        if desk := re.search(r"<input>\nFor the (\w+)", prompt):
+            return str([*desks.FORMS].index(desk[1]) + 1)
+        return desks.reply(prompt)
+
+    model = scripted(reply)
+    arguments = desks.arguments() | {"agent": LLMAgent(model)}
+    settings = {"pool_steps": 1, "steps": 0, "final_steps": 3}
+    result = evolve(**arguments, method="eevee", settings=settings)
+    prompts = [request.messages[0]["content"] for request in model.requests]
+    later = prompts[next(n for n, prompt in enumerate(prompts) if "<input>" in prompt) :]
+    shown = [set(re.findall(r"Input: For the (\w+)", each)) for each in later if "</case>" in each]
+    assert len(shown) >= 2
+    assert {len(each) for each in shown} == {1}
+    assert result.final_reward == 1
+
+
+@pytest.mark.slow
+def test_on_three_conflicting_domains_it_beats_any_single_prompt():
+    tasks, model = desks.arguments()["tasks"], scripted(desks.reply)
+
+    def accuracy(answer):
+        return fmean(answer(task) == task.gold for task in tasks)
+
+    singles = [f"Write dates as {form}." for form in desks.FORMS.values()]
+    ceiling = max(
+        accuracy(lambda task, text=text: LLMAgent(model).run(text, task))
+        for text in [*singles, "\n".join(singles)]
+    )
+    results = [evolve(**desks.arguments(), method="eevee", seed=seed) for seed in range(5)]
+    assert ceiling == pytest.approx(1 / 3)
+    assert min(accuracy(load_agent(result, model)) for result in results) > 0.6
