@@ -25,6 +25,7 @@ from evograft.methods import METHODS, method_named
 NAMES = [name for name in METHODS if method_named(name).on_tasks]
 ROWS = [("rules", 3000), ("diffuse", 3000), ("judged", 2000), ("easy", 800)]
 INSTRUCTION = f"Label the input with one of these intents: {', '.join(intents.INTENTS['clinc'])}."
+REFLECTION_TOKENS = 128
 ON_WORLDS = {"mem0": {"embedder": "none"}}
 ON_A_CPU = {"ace": {"batch": 16}, "mem0": {"batch": 16}}  # one call at a time would take hours
 
@@ -67,7 +68,8 @@ def on_worlds(options):
 def on_clinc(options):
     """Finished runs in `--out` are read back, and stopped ones are resumed."""
     tasks = tasks_from(intents.rows_of("clinc", options.real))
-    agent = LLMAgent(intents.answering_model(tasks), propose=reflector(local_model(intents.MODEL)))
+    author = reflector(local_model(intents.MODEL, max_tokens=REFLECTION_TOKENS))
+    agent = LLMAgent(intents.answering_model(tasks), propose=author)
     header("Method", "Start", "Result", "Sealed tasks", "Verdict", "Calls", "Proposals", "Minutes")
     for method in options.methods:
         result = evolve(
@@ -91,7 +93,7 @@ def main():
     parser = parser_for(__doc__, seeds=10, jobs=2)
     parser.add_argument("--methods", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--real", type=Path, metavar="DATA")
-    parser.add_argument("--calls", type=count, default=300, help="with the real model")
+    parser.add_argument("--calls", type=count, default=200, help="with the real model")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out/methods"))
     options = parser.parse_args()
     (on_clinc if options.real else on_worlds)(options)

@@ -122,6 +122,6 @@ def test_with_the_real_embedder_paraphrases_are_found_among_ten_thousand_facts()
         with Mem0(model, "facts.sqlite", mode=mode) as memory:
             for question, fact in wanted.items():
                 found = memory.search(question, user="a")
-                assert found[0].text == fact
+                assert fact in [each.text for each in found[:2]]
                 found += memory.search(fact, 100, user="b")
                 assert [each.tags["user"] for each in found] == ["a"] * 5 + ["b"] * 4

@@ -25,7 +25,8 @@ def rule_for(text: str) -> str:
     return f"Write dates as {next(form for desk, form in FORMS.items() if desk in text)}."
 
 
-_author = Author(rule_for, lambda prompt: Random(prompt).choice(["Be brief.", "Be exact."]))
+def _guess(prompt: str) -> str:
+    return Random(prompt).choice(["Be brief.", "Be exact.", *map(rule_for, FORMS)])
 
 
 def reply(prompt: str) -> str:
@@ -38,7 +39,7 @@ def reply(prompt: str) -> str:
     if wrong := re.search(rf"For the ({_DESK}).*\nSent to: \d+\nRight expert: (\d+)", prompt):
         router = prompt.partition("<instructions>\n")[2].partition("\n</instructions>")[0]
         return f"<new>{router}\nWork for the {wrong[1]} desk goes to expert {wrong[2]}.</new>"
-    return _author(prompt)
+    return Author(rule_for, _guess)(prompt)
 
 
 def arguments() -> dict[str, Any]:
