@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import iscoroutinefunction
 from typing import Any, ClassVar, TypeVar
 
 from evograft.agents.llm import LLMAgent
@@ -103,6 +104,8 @@ def chat_with(model: Any, messages: Sequence[Message]) -> str:
     """`model` may be a plain function from text to text."""
     if hasattr(model, "answer"):
         return str(model.answer(messages))
+    if iscoroutinefunction(model):
+        raise InputError("Outside a run, a model cannot be an async function. Give a plain one.")
     return str(model("\n\n".join(message["content"] for message in messages)) or "")
 
 

@@ -31,8 +31,10 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
             f"load_agent takes a model, such as openai_compatible(...), not {model!r:.60}."
         )
     found = source.rendered if isinstance(source, Result) else _read(source)
-    if isinstance(found, str) or RECIPE not in found:
+    if isinstance(found, str):
         return lambda task: chat_with(model, LLMAgent.messages(found, as_task(task))).strip()
+    if RECIPE not in found:
+        raise InputError("This result has several parts. Give them to your own `run` function.")
     try:
         settings = dict(json.loads(found[RECIPE]))
         method = method_named(settings.pop("name"))
@@ -53,11 +55,10 @@ def _read(source: Any) -> str | Mapping[str, str]:
             raise InputError(f"{path} holds no finished run of a prompt. See `evograft status`.")
         return result.rendered  # type: ignore[no-any-return]
     text = read_text(path)
-    if path.suffix.lower() != ".json" and f'"{RECIPE}"' not in text:
+    if f'"{RECIPE}"' not in text:
         return text
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Write the result again.") from None
-    parts = isinstance(found, dict) and all(isinstance(each, str) for each in found.values())
-    return found if parts else text
+    return found if isinstance(found, dict) else text

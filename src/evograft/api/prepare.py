@@ -146,10 +146,13 @@ def prepare(
     folder = new_run_dir() if run_dir is None else Path(run_dir)
     shape = Shape(method == "default", parts.wrapper.calls if parts.wrapper else 1, parts.searches)
     caveats = [f"Both scores are with the solver {given!r}."] if given else []
+    plan = plan_of(split, limits, shape)
+    if given:
+        plan += f"\nWith the solver, an answer takes up to {given.calls} calls, so expect fewer."
     return Run(
         every, split, start, partial(rendered, strategy),
         ThenSealed(parts.search, start, split.families, shape), operators, world, limits, seed,
-        not asynchronous, identity, known, folder, plan_of(split, limits, shape), on_event,
+        not asynchronous, identity, known, folder, plan, on_event,
         circumstances=carried, shape=shape,
         caveats=[*caveats, *(caveat for each in wrappers for caveat in each.caveats)],
     )  # fmt: skip

@@ -47,7 +47,7 @@ def _review(ticket: str, draft: str) -> str:
     return _lesson(ticket) if draft == "general" else ""
 
 
-def arguments(method: str) -> dict[str, Any]:
+def arguments(method: str = "default") -> dict[str, Any]:
     """For `evolve`."""
     tasks = [
         Task(f"{opening} {complaint.format(topic)}", TEAMS[topic])

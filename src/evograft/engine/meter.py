@@ -15,6 +15,7 @@ from evograft.engine.identity import model_label, refuse_another_model
 from evograft.ledger.calls import Calls, Recorded, Spend, Status
 from evograft.ledger.journal import Journal
 
+_SCORED_BY = ("run", "reward", "solver", "router")  # whose models a score depends on
 ONE_CALL = Spend(calls=1)
 
 
@@ -49,7 +50,7 @@ class Accounts:
         self.fault: BaseException | None = None
         self._journal = journal
         self._models: dict[str, list[str]] = journal.fact("models") or {}
-        self._resumed = {purpose for purpose in ("run", "reward") if self._models.get(purpose)}
+        self._resumed = {purpose for purpose in _SCORED_BY if self._models.get(purpose)}
         self._seen: set[str] = set()
         self._lock = threading.Lock()
 
