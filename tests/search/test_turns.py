@@ -1,0 +1,101 @@
+"""A search that is saved and restored at any moment acts as one that never was."""
+
+from random import Random
+
+import pytest
+
+from evograft import InputError, Score, SingleSlot, reflector
+from evograft.agents.wrappers import at_once
+from evograft.core.chat import Reply
+from evograft.core.errors import Rejected
+from evograft.core.settings import settings_of
+from evograft.core.steps import DECIDE, MEASURE, Done, Limits, Outcome, Progress, Step
+from evograft.core.task import Rollout
+from evograft.methods import method_named
+from evograft.methods.parts import Problem
+from evograft.operators.basic import measure
+from evograft.search import turns
+from tests import toy
+from tests.methods.study import TEACHER
+
+SETTINGS = {
+    "gepa": {"merges": 5},
+    "ace": {"batch": 3, "window": 6},
+    "skillopt": {"batch": 10, "review": 4},
+    "promptbreeder": {},
+    "eevee": {"pool_steps": 2},
+}
+TASKS = toy.tasks(30)
+
+
+def parts_of(name, seed):
+    method = method_named(name)
+    settings = settings_of(method.settings, SETTINGS[name])
+    problem = Problem(SingleSlot(toy.START), TASKS, reflector(TEACHER), {}, seed, name, settings)
+    return method.on_tasks(problem)
+
+
+class Flaky:
+    """A context in which one call in ten is lost, and one answer in five is wrong by chance."""
+
+    tasks = TASKS
+
+    def __init__(self, random):
+        self.random = random
+
+    async def model(self, role, messages):
+        if self.random.random() < 0.1:
+            raise Rejected("lost")
+        return Reply(TEACHER(messages[0]["content"]))
+
+    async def evaluate(self, artifact, cases, tidy=None):
+        (case,), roll = cases, self.random.random()
+        output = toy.run(artifact["prompt"], TASKS[case]) if roll > 0.3 else "no"
+        found = Rollout(case, "ok", output, Score(toy.reward(TASKS[case], output)))
+        return (Rollout(case, "lost") if roll < 0.1 else found,)
+
+
+def outcome_of(step, operators, context):
+    try:
+        return (
+            Outcome()
+            if step.operator == DECIDE
+            else at_once(operators[step.operator](step, context))
+        )
+    except Rejected as fault:
+        return Outcome(rejection=fault.reason)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", SETTINGS)
+def test_restoring_at_any_moment_changes_nothing(name, seed, monkeypatch):
+    monkeypatch.setattr(turns, "LONGEST_LOG", 40)
+    random, parts = Random(seed), parts_of(name, seed)
+    search, twin, operators = parts.search, parts_of(name, seed).search, {**parts.operators}
+    operators[MEASURE], flying, left = measure, [], 400
+    while True:
+        if random.random() < 0.1:
+            state, twin = twin.state(), parts_of(name, seed).search
+            twin.restore(state)
+        progress = Progress(Limits(), len(flying), left)
+        answer = search.ask(progress)
+        assert twin.ask(progress) == answer
+        if isinstance(answer, Done):
+            break
+        if isinstance(answer, Step):
+            flying.append(answer)
+            left = max(0, left - 1)
+        if not isinstance(answer, Step) or len(flying) == 8:
+            step = flying.pop(random.randrange(len(flying)))
+            outcome = outcome_of(step, operators, Flaky(random))
+            assert search.tell(step, outcome) == twin.tell(step, outcome)
+    assert not flying
+    assert search.best() == twin.best()
+    assert left < 320
+
+
+def test_a_state_that_the_method_does_not_repeat_is_refused():
+    search, progress = parts_of("gepa", 0).search, Progress(Limits(), 0, 100)
+    search.tell(search.ask(progress), Outcome((Rollout(0, "ok"),)))
+    with pytest.raises(InputError, match="version that started it"):
+        parts_of("gepa", 0).search.restore(search.state().replace('"step":"', '"step":"x'))
