@@ -29,7 +29,7 @@ class Settings:
     minibatch: int = whole(3)
     validation: int | None = whole(None)
     merges: int = whole(0, low=0)
-    in_flight: int = whole(4)
+    in_flight: int = whole(3)
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Candidate:
     scores: dict[int, float]
     ancestors: set[int] = field(default_factory=set)  # places in the pool
     rewrites: int = 0  # which says whose turn it is among the components
+    heir: int | None = None  # a child that is being validated
 
 
 @dataclass
@@ -61,7 +62,8 @@ class Gepa(Routine[_State]):
         if due and (found := self._mergeable()):
             await self._merge(*found)
         else:
-            await self._mutate(drawn([each.scores for each in state.pool], self.random))
+            place = drawn([each.scores for each in state.pool], self.random)
+            await self._mutate(state.pool[place].heir or place)
 
     async def _mutate(self, place: int) -> None:
         state, parent = self.state, self.state.pool[place].proposal
@@ -98,11 +100,16 @@ class Gepa(Routine[_State]):
         return child
 
     async def _pool(self, proposal: Proposal, parents: list[int]) -> None:
-        scores, pool = await self.validate(proposal.artifact), self.state.pool
+        """Meanwhile it stands in for its parent, or proposals in flight would all be siblings."""
+        pool = self.state.pool
         ancestors = set(parents).union(*(pool[n].ancestors for n in parents))
         rewrites = max((pool[n].rewrites for n in parents), default=0)
-        pool.append(Candidate(proposal, scores, ancestors, rewrites))
-        self.admit(proposal, scores)
+        pool.append(candidate := Candidate(proposal, {}, ancestors, rewrites))
+        place, parent = len(pool) - 1, pool[parents[0] if parents else 0]
+        parent.heir = place
+        candidate.scores = await self.validate(proposal.artifact)
+        parent.heir = None if parent.heir == place else parent.heir
+        self.admit(proposal, candidate.scores)
 
     def _mergeable(self) -> tuple[int, int, Artifact] | None:
         """Two of the frontier, the better first, and what they merge to."""
@@ -115,7 +122,7 @@ class Gepa(Routine[_State]):
                 continue
             for base in sorted(pool[a].ancestors & pool[b].ancestors, reverse=True):
                 child = merged(*(pool[n].proposal.artifact for n in (base, a, b)))
-                if means[base] <= means[b] and child.id not in known:
+                if pool[base].scores and means[base] <= means[b] and child.id not in known:
                     return a, b, child
         return None
 
@@ -158,7 +165,7 @@ METHOD = Method(
     feedback="rewards, feedback and traces on a few tasks at a time",
     pick_when="your scorer explains itself, and the prompt needs rewriting more than additions",
     departures=(
-        "Up to four proposals are in flight, so a parent may be drawn before a rival is pooled.",
+        "Three proposals are in flight. A child that is being validated is drawn for its parent.",
         "Every call counts against the budget, reflections too.",
         "A rewrite that changes nothing or only copies an answer is not measured.",
         "It stops once two passes over the training tasks were perfect.",
