@@ -11,6 +11,8 @@ from typing import Any
 
 RECIPE = "evograft.method"
 """The key, in a result that is more than a prompt, of the method that uses it and its settings."""
+INSTRUCTIONS = "AGENTS.md"
+"""The file of an agent's instructions, in the folder that equips it."""
 
 
 def digest(value: Any) -> str:

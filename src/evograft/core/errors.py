@@ -52,6 +52,10 @@ class CutOff(EvograftError):
     """A reply ran into its token limit."""
 
 
+class Crashed(EvograftError):
+    """Sandboxed code raised an error or passed a limit."""
+
+
 class Rejected(EvograftError):
     """A proposal that cannot be tried. `reason` is the name that `outcomes()` counts it under."""
 

@@ -77,6 +77,9 @@ class Context(Reach, Protocol):
     ) -> tuple[Rollout, ...]:
         """`tidy` is given each output before it is scored."""
 
+    async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A call that costs only the model requests inside it, which a resume replays."""
+
 
 Operator = Callable[[Step, Context], Awaitable[Outcome]]
 """Does one step's work: proposes, repairs, measures or trains. Many run at once."""

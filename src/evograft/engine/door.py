@@ -20,6 +20,7 @@ from evograft.core.secrets import redact
 from evograft.core.steps import EVALUATE
 from evograft.core.task import Rollout, Score, Task
 from evograft.core.text import one_line, trimmed
+from evograft.core.trajectory import Answer, Trajectory, trace_of
 from evograft.engine.budget import OverBudget
 from evograft.engine.faults import NEVER_WORKED, Failed, Health, Lost, blame, unless_secret
 from evograft.engine.meter import ONE_CALL, Accounts, CallMeter, Shut, Tab
@@ -184,13 +185,12 @@ class StepContext:
         if not hasattr(model, "chat"):  # a plain function from text to text
             prompt = "\n\n".join(message["content"] for message in messages)
             return Reply(str(await self.effect(role, prompt) or ""))
-        reply: Reply = await self._unpaid(role, model.chat, messages)
+        reply: Reply = await self.work(role, model.chat, messages)
         return replace(reply, text=redact(reply.text))
 
-    async def _unpaid(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A call that costs only the model requests made inside it."""
-        meter = CallMeter(self._door.accounts, self._tab, name, None)
-        return await self._door.call(self._tab, name, meter, function, *arguments)
+    async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        meter = CallMeter(self._door.accounts, self._tab, role, None)
+        return await self._door.call(self._tab, role, meter, function, *arguments)
 
     async def evaluate(
         self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
@@ -205,17 +205,20 @@ class StepContext:
         task = self.tasks[case]
         try:
             output = await self._door.world.solver(artifact, task, self)
-            score = await self.score(task, output := tidy(output) if tidy else output)
+            if tidy:
+                text = tidy(output)
+                output = Answer.of(output.trajectory, text) if isinstance(output, Answer) else text
+            score = await self.score(task, output)
         except Rejected as fault:
             return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
-        return Rollout(case, "ok", trimmed(output, KEPT_CHARS), score)
+        return Rollout(case, "ok", trimmed(str(output), KEPT_CHARS), score)
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
         def where() -> str:
             return f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
 
         try:
-            given = await self._unpaid("reward", reward or self._door.world.reward, task, output)
+            given = await self.work("reward", reward or self._door.world.reward, task, output)
         except Failed as fault:
             raise RunStopped(f"`reward` raised {fault}, {where()}. Mend it.") from fault.__cause__
         score = given if isinstance(given, Score) else Score(given)
@@ -225,8 +228,9 @@ class StepContext:
                 "It must return a number from 0 to 1, or a Score that holds one."
             )
         metrics = {k: float(v) for k, v in score.metrics.items() if math.isfinite(v)}
+        done = trace_of(output.trajectory.actions) if isinstance(output, Answer) else ""
         feedback, trace = (
-            trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace)
+            trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace or done)
         )
         return Score(float(score.reward), feedback, metrics, trace, score.component)
 
@@ -237,7 +241,7 @@ def _identify(argument: Any) -> Any:
 
 def _storable(name: str, value: Any) -> str:
     """What is stored is replayed, so a reply that stops the run must not be."""
-    if name == "run" and not isinstance(value, str | None):
+    if name == "run" and not isinstance(value, str | Trajectory | None):
         raise InputError(f"`run` must return text, not {value!r:.60}. Wrap it in str().")
     if isinstance(value, str) and len(value) > MAX_REPLY_CHARS:
         raise Failed(f"`{name}` returned more than the limit of {MAX_REPLY_CHARS:,} characters")

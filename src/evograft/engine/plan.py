@@ -17,11 +17,15 @@ FEW_PROPOSALS = 5
 
 
 class Shape(NamedTuple):
-    """How a method spends. `result` is the calls that its result may take for one task."""
+    """How a method spends. `result` is the calls that its result may take for one task.
+
+    `episode` is the most that an agent may take for one, where most take far fewer.
+    """
 
     by_proposals: bool = True  # whether the usual trials for each proposal are known
     result: int = 1
     searches: bool = True
+    episode: int = 1
 
 
 class Purchase(NamedTuple):

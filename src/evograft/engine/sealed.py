@@ -53,7 +53,8 @@ class ThenSealed:
 
     @property
     def reserved(self) -> int:
-        return (1 + self._shape.result) * len(self._families)
+        """What an agent learns may make its episodes longer than those seen so far."""
+        return (1 + self._shape.result) * len(self._families) * min(2, self._shape.episode)
 
     @property
     def sealing(self) -> bool:
@@ -98,10 +99,14 @@ class ThenSealed:
         return Done(state.reason)
 
     def _has_room(self, progress: Progress) -> bool:
-        """With no search, this has the whole budget. Tasks cut short would be the hard ones."""
-        if self._shape.searches or (cap := progress.limits.max_calls) is None:
+        """Tasks that the budget cut short would be the hard ones, so few may be at risk."""
+        shape, busy = self._shape, progress.in_flight
+        if (cap := progress.limits.max_calls) is None:
             return True
-        return (1 - progress.spent) * cap > (progress.in_flight + 1) * self._shape.result
+        room = (1 - progress.spent) * cap
+        if shape.episode > 1:
+            return not busy or room > (busy + 2) * shape.episode * shape.result
+        return shape.searches or room > (busy + 1) * shape.result
 
     def _sides(self) -> list[Artifact]:
         return list(dict.fromkeys([self._start, self.best()]))

@@ -23,6 +23,7 @@ class Model(ABC):
     A new kind of model implements `send`, and `worst_case` if it can tell.
     """
 
+    calls_tools = True
     _price: Price | ListPrice | None = None
 
     def __init__(

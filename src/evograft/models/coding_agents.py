@@ -33,6 +33,7 @@ _SIGNED_OUT = ("not logged in", "/login", "401 unauthorized", "invalid api key",
 class CodingAgent(Model):
     spec: ClassVar[str]
     command: ClassVar[tuple[str, ...]]
+    calls_tools = False
 
     def __init__(
         self,

@@ -177,9 +177,10 @@ class Cells:
         *,
         read: Sequence[Path] = (),
         hidden: Sequence[Path] = (),
+        project: bool = True,
     ) -> None:
         self.sandbox, self.level = sandbox, sandbox.chosen_level()
-        self._read, self._hidden = read, hidden
+        self._read, self._hidden, self._project = read, hidden, project
         self._modules: list[str] = []
         self._lock = threading.Lock()
         self._idle: list[Cell] = []
@@ -225,4 +226,4 @@ class Cells:
     def _enclose(self, home: Path) -> Walls:
         box = self.sandbox
         read, write = [*self._read, *map(Path, box.read)], [*map(Path, box.write)]
-        return walls(home, read, write, self._hidden, box.network)
+        return walls(home, read, write, self._hidden, box.network, self._project)

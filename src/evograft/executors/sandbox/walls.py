@@ -43,16 +43,23 @@ def is_broad(folder: Path) -> bool:
 
 
 def walls(
-    cell: Path, read: Sequence[Path], write: Sequence[Path], hidden: Iterable[Path], network: bool
+    cell: Path,
+    read: Sequence[Path],
+    write: Sequence[Path],
+    hidden: Iterable[Path],
+    network: bool,
+    project: bool = True,
 ) -> Walls:
-    visible = _outermost([*_system(network), *_python(), *read])
+    """Without `project`, Python sees its installed packages, but not the user's own modules."""
+    python = _python(project)
+    visible = _outermost([*_system(network), *python, *read])
     opened = _outermost(write)
     mounts: list[tuple[str | Path, ...]] = [("--ro-bind", path, path) for path in visible]
     mounts += [("--dev-bind", path, path) for path in opened]
     # A folder on the way to a mount could be renamed and replaced, unless it is a mount itself.
     tops = {TMP / path.parts[2] for path in (*visible, *opened) if TMP in path.parents}
     empty = {top for top in tops if not any(map(top.is_relative_to, (*visible, *opened)))}
-    private = [found for path in (*read, *_python()) for n in _PRIVATE for found in path.glob(n)]
+    private = [found for path in (*read, *python) for n in _PRIVATE for found in path.glob(n)]
     needed = [*map(_plain, (*visible, *read, *write, Path(sys.prefix)))]
     private = [p for p in map(_plain, (*private, *hidden)) if not any(map(_within(p), needed))]
     masked = {
@@ -86,12 +93,13 @@ def _system(network: bool) -> Iterator[Path]:
         yield from Path("/").glob(pattern)
 
 
-def _python() -> list[Path]:
+def _python(project: bool) -> list[Path]:
+    imported = [entry for entry in sys.path if project or entry.endswith("-packages")]
     original = Path(getattr(sys, "_base_executable", sys.executable)).parents[1]
     homes = [
         original,
         Path(__file__).parents[3],
-        *map(Path, (sys.prefix, sys.base_prefix, *sys.path)),
+        *map(Path, (sys.prefix, sys.base_prefix, *imported)),
     ]
     return [home.absolute() for home in homes if not is_broad(home)]
 

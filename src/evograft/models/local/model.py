@@ -19,6 +19,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 class LocalModel(Model):
+    calls_tools = False
+
     def __init__(self, name: str, max_tokens: int, temperature: float, device: str | None) -> None:
         super().__init__(name, max_tokens=max_tokens, temperature=temperature)
         self._source = _source_of(name)

@@ -1,0 +1,102 @@
+"""A world of things to gather and craft, where each tool unlocks the next."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from evograft.core.errors import InputError, check_number
+from evograft.core.task import Score, Task
+from evograft.environments.base import Environment, tool
+
+MOST_AT_ONCE = 64
+
+
+class Recipe(NamedTuple):
+    """What uses nothing up is gathered. `needs` is held, and not used up."""
+
+    uses: Mapping[str, int]
+    needs: str | None = None
+
+
+RECIPES = {
+    "wood": Recipe({}),
+    "plank": Recipe({"wood": 1}),
+    "stick": Recipe({"plank": 1}),
+    "table": Recipe({"plank": 4}),
+    "wooden_pickaxe": Recipe({"plank": 3, "stick": 2}, "table"),
+    "stone": Recipe({}, "wooden_pickaxe"),
+    "coal": Recipe({}, "wooden_pickaxe"),
+    "torch": Recipe({"coal": 1, "stick": 1}),
+    "stone_pickaxe": Recipe({"stone": 3, "stick": 2}, "table"),
+    "furnace": Recipe({"stone": 8}, "table"),
+    "iron_ore": Recipe({}, "stone_pickaxe"),
+    "iron": Recipe({"iron_ore": 1, "coal": 1}, "furnace"),
+    "iron_pickaxe": Recipe({"iron": 3, "stick": 2}, "table"),
+}
+
+
+class Crafting(Environment):
+    """A task's gold is what has to be held at the end, like `{"torch": 2}`."""
+
+    def tasks(self) -> list[Task]:
+        return [Task(f"Get {n} {item}.", {item: n}) for item in RECIPES for n in range(1, 7)]
+
+    def create(self, task: Task) -> None:
+        self._held: Counter[str] = Counter()
+
+    def observe(self) -> str:
+        held = ", ".join(f"{count} {item}" for item, count in self._held.items() if count)
+        return f"You hold: {held or 'nothing'}. The items are {', '.join(RECIPES)}."
+
+    @tool
+    def recipe(self, item: str) -> str:
+        """Look up how an item is made."""
+        uses, needs = _recipe(item)
+        parts = " and ".join(f"{count} {part}" for part, count in uses.items())
+        way = f"Craft it from {parts}" if uses else "Gather it"
+        return f"{way}, while you hold a {needs}." if needs else f"{way}."
+
+    @tool
+    def count(self, item: str) -> str:
+        """Say how many of an item you hold."""
+        return str(self._held[item])
+
+    @tool
+    def gather(self, item: str, count: int = 1) -> str:
+        """Gather a raw material."""
+        return self._make(item, count, crafted=False)
+
+    @tool
+    def craft(self, item: str, count: int = 1) -> str:
+        """Craft an item from what you hold."""
+        return self._make(item, count, crafted=True)
+
+    def evaluate(self, task: Task, answer: str) -> Score | None:
+        if task.gold is None:
+            return None
+        if not isinstance(task.gold, Mapping) or not task.gold.keys() <= RECIPES.keys():
+            raise InputError(
+                f'A crafting task has gold like {{"torch": 2}}, not {task.gold!r:.60}.'
+            )
+        for item, count in task.gold.items():
+            check_number(f"The count of {item}", count, 1, 10_000, whole=True)
+        return Score(float(self._held >= Counter(task.gold)), self.observe())
+
+    def _make(self, item: str, count: int, crafted: bool) -> str:
+        uses, needs = _recipe(item)
+        if not 1 <= count <= MOST_AT_ONCE:
+            raise ValueError(f"count is from 1 to {MOST_AT_ONCE}.")
+        cost = Counter({part: each * count for part, each in uses.items()})
+        if crafted != bool(uses) or (needs and not self._held[needs]) or cost - self._held:
+            raise ValueError(f"You cannot. For each {item}: {self.recipe(item)}")
+        self._held -= cost
+        self._held[item] += count
+        return f"You hold {self._held[item]} {item}."
+
+
+def _recipe(item: str) -> Recipe:
+    if item not in RECIPES:
+        raise ValueError(f"The items are {', '.join(RECIPES)}.")
+    return RECIPES[item]

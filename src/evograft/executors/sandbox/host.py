@@ -1,0 +1,183 @@
+"""Calls a model-written function in the sandbox, and serves what it asks for while it runs."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from evograft.core.errors import Crashed
+from evograft.core.text import trimmed
+from evograft.core.threads import in_thread
+from evograft.executors.sandbox import guest
+from evograft.executors.sandbox.cells import Cell, Cells, Ended
+from evograft.executors.sandbox.settings import Sandbox
+
+LONGEST_REQUEST = 2_000_000  # bytes
+LONGEST_VISIT = 86_400  # seconds, waiting included
+SHOWN_CHARS = 4_000
+Service = Callable[..., tuple[bool, str]]
+"""Answers one kind of request: whether it failed, and a text. What it raises ends the guest."""
+_SHAPES: dict[str, tuple[Any, ...]] = {
+    "ask": (str, int | float | None),
+    "act": (str,),
+    "call": (str, list, dict),
+}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a guest's `world` has."""
+
+    services: Mapping[str, Service] = field(default_factory=dict)
+    instructions: str = ""
+    tools: Sequence[Mapping[str, Any]] = ()
+
+
+class Returned(NamedTuple):
+    value: Any
+    printed: str
+    files: dict[str, str]  # every Python file, if it was let edit them
+
+
+class Host:
+    """The sandbox's `timeout` is for the code's own time. Waiting for a model does not count."""
+
+    def __init__(self, sandbox: Sandbox, hidden: Sequence[Path]) -> None:
+        self._patience = sandbox.timeout
+        self._cells = Cells(replace(sandbox, timeout=LONGEST_VISIT), hidden=hidden, project=False)
+        self._cells.preload([guest.__name__])
+
+    def __enter__(self) -> Host:
+        self._cells.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cells.__exit__()
+
+    def script(self, files: Mapping[str, str], command: Sequence[str]) -> str:
+        with self._cells.borrow() as cell:
+            _stage(cell, files)
+            ended = cell.run(command, time.monotonic() + self._patience)
+        if ended.failure == "timeout":
+            raise self._too_slow()
+        return _unless_failed(ended).stdout
+
+    def call(
+        self,
+        files: Mapping[str, str],
+        place: tuple[str, str],
+        values: Sequence[Any] = (),
+        named: Mapping[str, Any] | None = None,
+        offer: Offer | None = None,
+        edits: bool = False,
+    ) -> Returned:
+        """`place` is a file and a function in it. Raises `Crashed` if the code is at fault."""
+        offer, fault = offer or Offer(), None
+        facts = offer.instructions, offer.tools
+        work = pickle.dumps(partial(guest.main, *place, values, dict(named or {}), facts, edits))
+        with self._cells.borrow() as cell, socket.socket(socket.AF_UNIX) as door:
+            _stage(cell, files)
+            door.bind(str(cell.scratch / guest.DOOR))
+            door.listen(1)
+            job = in_thread(lambda: cell.run(work))
+            try:
+                self._attend(door, job, offer.services)
+            except BaseException as error:
+                fault = error
+                cell.dismiss()
+            ended = job.result()
+        if fault:
+            raise fault
+        return _returned(_unless_failed(ended))
+
+    def _attend(
+        self, door: socket.socket, job: Future[Ended], services: Mapping[str, Service]
+    ) -> None:
+        """Services run on the caller's thread, so the run's meter sees their requests."""
+        if (line := _accepted(door, job)) is None:
+            return
+        deadline = time.monotonic() + self._patience
+
+        def left() -> float:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                raise self._too_slow()
+            return seconds
+
+        with line, line.makefile("rb") as requests:
+            reply = b""
+            while True:
+                try:
+                    line.settimeout(left())
+                    line.sendall(reply)
+                    request = requests.readline(LONGEST_REQUEST)
+                except OSError:
+                    break
+                if not request:
+                    break
+                began = time.monotonic()
+                reply = json.dumps(_served(request, services)).encode() + b"\n"
+                deadline += time.monotonic() - began
+        while not job.done():
+            with suppress(TimeoutError):
+                job.result(left())
+
+    def _too_slow(self) -> Crashed:
+        return Crashed(f"It ran past the time limit of {self._patience:g} s.")
+
+
+def _stage(cell: Cell, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        (file := cell.scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, "utf-8", "replace")
+
+
+def _accepted(door: socket.socket, job: Future[Ended]) -> socket.socket | None:
+    door.settimeout(0.1)
+    while not job.done():
+        with suppress(TimeoutError):
+            return door.accept()[0]
+    return None
+
+
+def _served(request: bytes, services: Mapping[str, Service]) -> tuple[bool, str]:
+    try:
+        kind, *given = json.loads(request, parse_constant=_not_json)
+        if not all(isinstance(*pair) for pair in zip(given, _SHAPES[kind], strict=True)):
+            raise TypeError
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise Crashed(
+            f"It sent a request that is malformed, or past {LONGEST_REQUEST:,} bytes."
+        ) from None
+    if kind not in services:
+        return True, f"`{kind}` is not offered to this code."
+    return services[kind](*given)
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def _unless_failed(ended: Ended) -> Ended:
+    if ended.failure:
+        raise Crashed(ended.complaint(SHOWN_CHARS))
+    return ended
+
+
+def _returned(ended: Ended) -> Returned:
+    try:
+        reply = json.loads(ended.reply, parse_constant=str)
+        if "raised" in reply:
+            raise Crashed(trimmed(str(reply["raised"]), SHOWN_CHARS))
+        files = {name: str(text) for name, text in reply["files"].items()}
+        return Returned(reply["value"], trimmed(ended.stdout, SHOWN_CHARS), files)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise Crashed("It ended without returning.") from None
