@@ -7,6 +7,8 @@ from evograft.core.lazy import exports
 if TYPE_CHECKING:
     from evograft.agents import LLMAgent, Reflexion, SelfRefine
     from evograft.agents.memory import Mem0, Memory
+    from evograft.agents.tools.agent import ToolAgent
+    from evograft.agents.tools.keeper import SkillKeeper
     from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
     from evograft.api.loading import load_agent
     from evograft.core.artifact import Artifact, Diff
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from evograft.dataloader import tasks_from
     from evograft.engine.events import Event
     from evograft.engine.result import Result
+    from evograft.environments import Environment, tool
     from evograft.evaluators import ml_evaluator, quant_evaluator
     from evograft.executors.sandbox.settings import Sandbox
     from evograft.ledger.advice import advise
@@ -38,6 +41,7 @@ else:
         Artifact="core.artifact",
         Components="strategies",
         Diff="core.artifact",
+        Environment="environments",
         Event="engine.events",
         EvograftError="core.errors",
         FileTree="strategies",
@@ -57,8 +61,10 @@ else:
         Score="core.task",
         SelfRefine="agents",
         SingleSlot="strategies",
+        SkillKeeper="agents.tools.keeper",
         Strategy="core.protocols",
         Task="core.task",
+        ToolAgent="agents.tools.agent",
         advise="ledger.advice",
         claude="models",
         evolve="api",
@@ -74,6 +80,7 @@ else:
         scorer="scoring",
         scripted="models",
         tasks_from="dataloader",
+        tool="environments",
     )
 
 __all__ = [
@@ -81,6 +88,7 @@ __all__ = [
     "Artifact",
     "Components",
     "Diff",
+    "Environment",
     "Event",
     "EvograftError",
     "FileTree",
@@ -100,8 +108,10 @@ __all__ = [
     "Score",
     "SelfRefine",
     "SingleSlot",
+    "SkillKeeper",
     "Strategy",
     "Task",
+    "ToolAgent",
     "advise",
     "claude",
     "evolve",
@@ -117,4 +127,5 @@ __all__ = [
     "scorer",
     "scripted",
     "tasks_from",
+    "tool",
 ]

@@ -14,8 +14,10 @@ from evograft.agents.wrappers import PROMPT, Wrapper
 from evograft.core.artifact import RECIPE, Artifact
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.protocols import Reach, Solver, Strategy
+from evograft.core.records import rebuild
 from evograft.core.task import Task
 from evograft.core.threads import in_thread
+from evograft.core.trajectory import Answer, Trajectory
 from evograft.engine.faults import Failed
 from evograft.methods import METHODS, method_named
 from evograft.methods.parts import Problem
@@ -55,7 +57,7 @@ def solver_of(problem: Problem, given: Wrapper | None, recipe: Wrapper | None) -
         output = await reach.effect("run", strategy.render(artifact), task)
         if output is None:
             raise Failed("`run` returned None")
-        return str(output)
+        return output if isinstance(output, str) else Answer.of(rebuild(Trajectory, output))
 
     usual = given.around(plain, home) if given else plain
     if recipe is None:

@@ -10,27 +10,38 @@ from pathlib import Path
 from typing import Any
 
 from evograft.agents import LLMAgent
+from evograft.agents.tools.agent import ToolAgent
+from evograft.agents.tools.harness import Harness
 from evograft.agents.wrappers import as_task, chat_with
 from evograft.core.artifact import RECIPE
 from evograft.core.errors import InputError
 from evograft.core.settings import settings_of
 from evograft.core.task import Task
 from evograft.dataloader import read_text
+from evograft.dataloader.source import Files, Source, read_source
 from evograft.engine.result import Result
 from evograft.engine.stored import read_run
+from evograft.ledger.folder import JOURNAL
 from evograft.methods import method_named
 
 
 def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[[str | Task], str]:
     """A function from an input to its answer, which uses `model` as `LLMAgent` does in a run.
 
-    `source` is a result, a run's folder, or the file that either was written to.
+    `source` is a result, a run's folder, or the file or folder that either was written to. For an
+    agent that had tools, `model` is a `ToolAgent` that has them too.
     """
     if not callable(model):
         raise InputError(
             f"load_agent takes a model, such as openai_compatible(...), not {model!r:.60}."
         )
     found = source.rendered if isinstance(source, Result) else _read(source)
+    if isinstance(model, ToolAgent) or isinstance(found, Files):
+        agent = model if isinstance(model, ToolAgent) else ToolAgent(model)
+        if not isinstance(found, str | Files):
+            raise InputError("This result is not a text or a folder. Load it with a plain model.")
+        Harness(found).check()
+        return partial(agent, harness=found)
     if isinstance(found, str):
         return lambda task: chat_with(model, LLMAgent.messages(found, as_task(task))).strip()
     if RECIPE not in found:
@@ -51,8 +62,12 @@ def _read(source: Any) -> str | Mapping[str, str]:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Give a result, a run's folder or a file, not {source!r:.60}.")
     if (path := Path(source).expanduser()).is_dir():
-        if (result := read_run(path).result) is None or result.sandbox:
+        if not (path / JOURNAL).exists():
+            return (folder := read_source(path, (), ())).render(folder.texts)
+        if (result := (run := read_run(path)).result) is None or result.sandbox:
             raise InputError(f"{path} holds no finished run of a prompt. See `evograft status`.")
+        if run.is_folder:
+            return Source("", True, result.artifact).render(result.artifact)
         return result.rendered  # type: ignore[no-any-return]
     text = read_text(path)
     if f'"{RECIPE}"' not in text:

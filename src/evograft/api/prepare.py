@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from evograft.agents.tools.agent import ToolAgent, by_the_environment
 from evograft.agents.wrappers import Wrapper
 from evograft.api.answering import (
     in_a_copy,
@@ -18,6 +19,7 @@ from evograft.api.answering import (
     solver_of,
 )
 from evograft.api.checks import check_function, checked_limits, checked_tasks, refuse_secrets
+from evograft.api.equipping import harness_of, plan_for, tool_agent
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, check_number
 from evograft.core.protocols import Executor, Strategy
@@ -50,7 +52,7 @@ class Agent(Protocol):
 
 def prepare(
     tasks: Iterable[Task],
-    reward: Callable[[Task, str], Any],
+    reward: Callable[[Task, str], Any] | None = None,
     *,
     run: Callable[[Any, Task], Any] | None = None,
     propose: Callable[[Any, Task, str, float], Any] | None = None,
@@ -82,9 +84,17 @@ def prepare(
 
     `run(rendered, task)` gives an output, `reward(task, output)` scores it from 0 to 1, and
     `propose(rendered, task, output, reward)` answers a failure with a change. Each may be `async`.
-    `agent` stands in for `run` and `propose`. Naming an existing `run_dir` resumes it.
-    `docs/python.md` describes every argument.
+    `agent` stands in for `run` and `propose`, and its environment for `reward`. Naming an existing
+    `run_dir` resumes it. `docs/python.md` describes every argument.
     """
+    strategy = SingleSlot() if strategy is None else strategy
+    if method_named(method).on_agents:
+        agent, strategy = tool_agent(method, agent), harness_of(method, strategy)
+    actor = agent if isinstance(agent, ToolAgent) else None
+    if reward is None:
+        if not actor:
+            raise InputError('evolve needs a reward, such as scorer("exact").')
+        reward = by_the_environment
     run, propose = _functions(run, propose, agent, reward, on_event)
     learning = checked_tasks("tasks", tasks)
     sealed = None if held_out is None else checked_tasks("held_out", held_out)
@@ -100,13 +110,12 @@ def prepare(
         Limits(n_workers, slots, rounds, patience, target_reward, *caps, call_timeout),
         by_rounds=method == "default",
     )
-    strategy = SingleSlot() if strategy is None else strategy
     start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
     refuse_secrets(start, every)
     answerer = getattr(agent, "model", None)
     chosen = settings_of(method_named(method).settings, settings or {})
     problem = Problem(
-        strategy, split.unsealed, propose, policies or {}, seed, method, chosen, answerer
+        strategy, split.unsealed, propose, policies or {}, seed, method, chosen, answerer, actor
     )
     parts, given = _parts(problem, solver is not None), solver_given(solver, problem)
     wrappers = [each for each in (given, parts.wrapper) if each]
@@ -120,6 +129,7 @@ def prepare(
         executor_from(executor),
         solver_of(problem, given, parts.wrapper),
         reward,
+        resources=[actor] if actor else [],
         lookups=off_the_loop({**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})}),
     )
     identity: dict[str, Any] = {
@@ -129,6 +139,7 @@ def prepare(
         "strategy": getattr(strategy, "identity", type(strategy).__name__),
         "scorer": reward.identity if isinstance(reward, Scorer) else "function",
         "policies": {slot: type(policy).__name__ for slot, policy in (policies or {}).items()},
+        "agent": actor and actor.check(split.unsealed[0], scores=reward is by_the_environment),
         "seed": seed,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
     }
@@ -144,11 +155,14 @@ def prepare(
     }
     known = {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
     folder = new_run_dir() if run_dir is None else Path(run_dir)
-    shape = Shape(method == "default", parts.wrapper.calls if parts.wrapper else 1, parts.searches)
+    calls = parts.wrapper.calls if parts.wrapper else 1
+    shape = Shape(method == "default", calls, parts.searches, actor.max_steps if actor else 1)
     caveats = [f"Both scores are with the solver {given!r}."] if given else []
     plan = plan_of(split, limits, shape)
     if given:
         plan += f"\nWith the solver, an answer takes up to {given.calls} calls, so expect fewer."
+    if actor:
+        plan += f"\n{plan_for(actor, strategy, start)}"
     return Run(
         every, split, start, partial(rendered, strategy),
         ThenSealed(parts.search, start, split.families, shape), operators, world, limits, seed,
@@ -160,15 +174,17 @@ def prepare(
 
 def _parts(problem: Problem, has_solver: bool) -> Parts:
     name, method = problem.method, method_named(problem.method)
-    if method.on_tasks is None:
+    if (assemble := method.on_tasks or method.on_agents) is None:
         raise InputError(f"{name} evolves programs. Use `evograft program`, or evolve_program.")
     if problem.policies and name != "default":
         raise InputError(f"Policies are for the default method. {name} has rules of its own.")
     if has_solver and method.kind == "solver":
         raise InputError(f"{name} is itself a solver. Give it as the method or as the solver.")
+    if has_solver and method.on_agents:
+        raise InputError(f"{name} decides how its agent answers, so it takes no solver.")
     if method.wrapper:
         require_one_text(problem)
-    return method.on_tasks(problem)
+    return assemble(problem)
 
 
 def _functions(run: Any, propose: Any, agent: Any, reward: Any, on_event: Any) -> tuple[Any, Any]:

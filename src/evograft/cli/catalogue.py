@@ -15,7 +15,7 @@ _BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when"}
 
 def _entry(name: str) -> dict[str, Any]:
     method = method_named(name)
-    commands = {"evolve": method.on_tasks, "program": method.on_programs}
+    commands = {"evolve": method.on_tasks or method.on_agents, "program": method.on_programs}
     return {
         "name": name,
         "kind": method.kind,

@@ -91,7 +91,7 @@ def _report(result: Result, command: Any) -> None:
         put()
         put_diff(patch)
     rows = summary(result)
-    as_chat = not (result.sandbox or command.get("is_folder") or command.get("run_cmd"))
+    as_chat = not (result.sandbox or any(map(command.get, ("is_folder", "run_cmd", "env", "mcp"))))
     if as_chat and isinstance(result.rendered, str) and apart(result.rendered)[1]:
         chat = command_line("show", result.run_dir, "--messages")
         rows.append(("Note", f"The score is for this prompt sent as the chat in: {chat}"))

@@ -94,7 +94,12 @@ def _for_sandbox(command: Command) -> Command:
         command = flag(name, shape, f"{about} Repeatable.", multiple=True)(command)
     return _with(
         command,
-        ("timeout", "S", float, "The time for one job in the sandbox: 300."),
+        (
+            "timeout",
+            "S",
+            float,
+            "The time for one job in the sandbox: 300, or 30 for an agent's code.",
+        ),
         ("memory", "MB", float, "The memory for one job in the sandbox: 4096."),
     )
 

@@ -10,7 +10,7 @@ import click
 
 from evograft.cli.output import command_line, json_flag, put, put_diff, put_json, run_argument, say
 from evograft.cli.wording import decision_line, result_fields, table
-from evograft.core.artifact import RECIPE
+from evograft.core.artifact import INSTRUCTIONS, RECIPE
 from evograft.core.errors import InputError
 from evograft.core.merge import unified
 from evograft.core.task import Task
@@ -100,6 +100,8 @@ def after_result(result: Result, command: Mapping[str, Any]) -> str:
         return command_line("log", result.run_dir, "--all")
     if RECIPE in result.artifact:
         return command_line("apply", result.run_dir, "--to", "agent.json")
+    if INSTRUCTIONS in result.start and not (result.sandbox or command.get("is_folder")):
+        return command_line("apply", result.run_dir, "--to", "agent")
     name = "program.py" if result.sandbox else "prompt.txt"
     target = () if command.get("start_file") else ("--to", name)
     return command_line("apply", result.run_dir, *target)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from evograft.agents import LLMAgent
+from evograft.agents.tools.agent import ToolAgent
 from evograft.api.prepare import prepare
-from evograft.cli import folders
+from evograft.cli import acting, folders
 from evograft.cli.config import base_of, names_a_file, settings_in
 from evograft.cli.output import say
 from evograft.cli.sandboxing import SandboxFlags
@@ -43,7 +44,7 @@ SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and t
 class Job(SandboxFlags):
     """The flags by name. A run's folder keeps them, so that `resume` needs none."""
 
-    data: str
+    data: str  # empty if the tasks are the environment's own
     start: str
     prompt: str | None = None
     gold: str | None = None
@@ -78,11 +79,17 @@ class Job(SandboxFlags):
     score_cmd: str | None = None
     run_base: str = "."  # what the paths in each of those commands are relative to
     score_base: str = "."
+    env: str | None = None
+    mcp: Sequence[str] = ()
+    max_steps: int | None = None
+    tool_calls: str | None = None
     resumed: bool = False
 
 
 def with_start_read(job: Job) -> Job:
-    job = replace(job, run_base=str(base_of("run_cmd")), score_base=str(base_of("score_cmd")))
+    job = replace(
+        acting.located(job), run_base=str(base_of("run_cmd")), score_base=str(base_of("score_cmd"))
+    )
     if job.start.strip() and os.path.isdir(folder := os.path.expanduser(job.start)):  # noqa: PTH111
         folder = str(Path(folder).resolve())
         return replace(job, start=folder, start_file=folder, is_folder=True)
@@ -100,18 +107,27 @@ def with_start_read(job: Job) -> Job:
 
 def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
     """Cheap checks come first, so that a typo is not reported after a model has been downloaded."""
-    job, tasks = _tasks(job, job.data)
+    if not (job.data or job.env):
+        raise InputError("Name a file of tasks, as in `evograft evolve cases.csv`, or give --env.")
+    job, tasks = _tasks(job, job.data) if job.data else (job, [])
     held_out = _tasks(job, job.held_out)[1] if job.held_out else None
     if job.score and job.score_cmd:
         raise InputError("Give either --score or --score-cmd.")
-    job = replace(job, score=None if job.score_cmd else job.score or infer_scorer(tasks))
+    if not (job.score or job.score_cmd or job.env):
+        job = replace(job, score=infer_scorer(tasks))
     if not any(cap is not None for cap in _caps(job).values()):
         job = replace(job, **_default_caps(run_dir))
     spec, price = job.model or DEFAULT_MODEL, price_of(job.price)
     model = model_from_spec(spec, max_tokens=job.reply_tokens, price=price)
     author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
     run_dir = run_dir or new_run_dir()
-    strategy, agent, reward = _parts(job, [*tasks, *(held_out or ())], model, author, run_dir)
+    if actor := acting.agent_of(job, model, author, run_dir):
+        if not (tasks := tasks or actor.tasks()):
+            raise InputError(f"{job.env} has no tasks of its own. Name a file of them too.")
+        if not (job.score or job.score_cmd or actor.scores):
+            job = replace(job, score=infer_scorer(tasks))
+    every = [*tasks, *(held_out or ())]
+    strategy, agent, reward = _parts(job, every, model, author, run_dir, actor)
     workers = LOCAL_WORKERS if isinstance(model, LocalModel) and not job.run_cmd else WORKERS
     run = prepare(
         tasks,
@@ -136,35 +152,42 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         scripts = {name: held for each in commands for name, held in each.command.digests().items()}
         run = replace(
             run,
-            world=replace(run.world, resources=[each.cells for each in commands]),
+            world=replace(
+                run.world, resources=[*run.world.resources, *(c.cells for c in commands)]
+            ),
             identity={**run.identity, "--run-cmd": job.run_cmd},
             circumstances={**run.circumstances, **scripts},
             plan=f"{run.plan}\n{commands[0].cells.sandbox.describe()}",
         )
     gold = f"gold {job.gold!r}" if job.gold else "no gold"
-    scoring = job.score or job.score_cmd
-    say(f"{counted(len(tasks), 'row')}: prompt {job.prompt!r}, {gold}, scorer {scoring!r}.")
+    named = job.score or job.score_cmd
+    scoring = f"scorer {named!r}" if named else "scored by the environment"
+    origin = f"prompt {job.prompt!r}, {gold}" if job.data else "the environment's own"
+    say(f"{counted(len(tasks), 'row' if job.data else 'task')}: {origin}, {scoring}.")
     if job.model is None:
         say(f"No --model was given, so this uses the small local model {spec}.")
     if load:
-        _load(job, model, author, run)
+        _load(job, model, author, run, plain=not (actor or job.run_cmd))
     paths = {
         name: str(Path(path).resolve())
         for name in ("data", "held_out")
         if (path := getattr(job, name))
     }
-    return replace(run, command=asdict(job) | paths | job.opened_paths() | {"resumed": True}), agent
+    command = asdict(job) | paths | job.opened_paths() | {"resumed": True}
+    circumstances = {**run.circumstances, **acting.watched(job)}
+    return replace(run, command=command, circumstances=circumstances), agent
 
 
 def _parts(
-    job: Job, tasks: list[Task], model: Model, author: Model, run_dir: Path
-) -> tuple[Strategy, Any, Scorer]:
+    job: Job, tasks: list[Task], model: Model, author: Model, run_dir: Path, actor: ToolAgent | None
+) -> tuple[Strategy, Any, Scorer | None]:
     """The strategy, the agent and the reward."""
     # A script ignores examples, and trying them would use up the budget before a model replies.
     examples = not job.run_cmd if job.examples is None else job.examples
     propose = reflector(author, goal=job.goal, examples=examples)
     options = {"model": author, "rubric": job.goal} if job.score == "judge" else {}
-    if job.is_folder and not (job.run_cmd or isinstance(model, CodingAgent)):
+    built_in = scorer(job.score, **options) if job.score else None
+    if job.is_folder and not (actor or job.run_cmd or isinstance(model, CodingAgent)):
         if any(attachments(task, Path(job.data).parent) for task in tasks):
             raise InputError("A plain model cannot open the files that tasks name. Add --run-cmd.")
         say("With no --run-cmd, the folder's texts are sent as one prompt, and no script runs.")
@@ -177,8 +200,8 @@ def _parts(
         strategy,
         folders.runner_of(job, strategy, tasks, run_dir, propose)
         if job.run_cmd
-        else LLMAgent(model, propose=propose),
-        folders.scorer_of(job, run_dir) if job.score_cmd else scorer(str(job.score), **options),
+        else actor or LLMAgent(model, propose=propose),
+        folders.scorer_of(job, run_dir) if job.score_cmd else built_in,
     )
 
 
@@ -218,11 +241,11 @@ def price_of(text: str | None) -> Price | None:
     return Price(per_input, per_output)
 
 
-def _load(job: Job, model: Model, author: Model, run: Run) -> None:
+def _load(job: Job, model: Model, author: Model, run: Run, plain: bool) -> None:
     for each in (model, author):
         if isinstance(each, LocalModel):
             each.load()
-    labels = job.score == "exact" and job.reply_tokens is None and not job.run_cmd
+    labels = job.score == "exact" and job.reply_tokens is None and plain
     if isinstance(model, LocalModel) and labels:
         # A longer reply cannot match, and on a CPU rambling would take most of the run's time.
         answers = {task.gold_text for task in run.split.unsealed}

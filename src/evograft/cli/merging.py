@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from evograft.cli.output import command_line, say
-from evograft.core.artifact import RECIPE, Artifact
+from evograft.core.artifact import INSTRUCTIONS, RECIPE, Artifact
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.merge import changes, merge
 from evograft.dataloader.files import encoded_like, read_text
@@ -105,7 +105,7 @@ def _files(run: Stored, target: Path, bases: Sequence[Artifact]) -> Mapping[Path
             raise InputError(f"This result has several parts, not one file. See {shown}")
         return {target: next(iter(run.start))}
     if target.exists() and not target.is_dir():
-        raise InputError(f"The result is a folder, and {target} is not.")
+        raise InputError(f"The result is a folder, and {target} is not. Name one with --to.")
     names = sorted({name for each in (run.best, *bases) for name in each})
     if not _is_fresh(target):
         names = [name for name in names if any(b.get(name) != run.best.get(name) for b in bases)]
@@ -146,7 +146,8 @@ def _start_of(run: Stored) -> Source:
     """The journal has only the editable files, so the others come from where the start lies."""
     command = run.command or {}
     if not ((origin := command.get("start_file")) and Path(origin).is_dir()):
-        say("The start's folder is not known, so its frozen and binary files are left out.")
+        if [*run.start] != [INSTRUCTIONS]:  # as when it was made from a text
+            say("The start's folder is not known, so its frozen and binary files are left out.")
         return Source("", True, run.start)
     data = [Path(path) for name in ("data", "held_out") if (path := command.get(name))]
     source = read_source(Path(origin), (), [run.run_dir, *data])

@@ -21,17 +21,21 @@ from evograft.engine.stored import read_run
 
 
 @click.command()
-@click.argument("data")
+@click.argument("data", default="")
 @flag("prompt", "COL", "The column of inputs.")
 @flag("gold", "COL", "The column of right answers.")
 @flag("group", "COL", "Rows that share its value stay on one side of the split.")
 @flag("sheet", "NAME", "The sheet of a workbook.")
 @flag("held-out", "FILE", "Your own sealed tasks.")
 @flag("held-out-frac", "SHARE", "The share to seal.", default=0.3)
-@flag("score", "NAME", "exact, contains, number, f1, choice, regex, json or judge.")
+@flag("score", "NAME", "exact, contains, number, near, f1, choice, regex, json or judge.")
 @flag("start", "TEXT|FILE|FOLDER", "What to improve.", default="You are a helpful assistant.")
 @flag("protect", "TEXT", "Text that no edit may touch. Repeatable.", multiple=True)
 @for_folders
+@flag("env", "NAME|FILE", "An agent's environment: shop, crafting, website, gym:ID or FILE.py.")
+@flag("mcp", "CMD|URL", "An MCP server whose tools the agent may use. Repeatable.", multiple=True)
+@flag("max-steps", "N", "The agent's model calls for one task: 20.", type=int)
+@flag("tool-calls", "HOW", "native or text. By default, native where the model has them.")
 @flag("goal", "TEXT", "What the prompt is for.")
 @flag("model", "SPEC", f"{SPEC} A small local one by default.")
 @changeable
@@ -53,9 +57,9 @@ from evograft.engine.stored import read_run
 @json_flag
 @detachable
 def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """Improve a prompt on a file of tasks.
+    """Improve a prompt, a folder or an agent on tasks.
 
-    DATA is a CSV, TSV, JSON, JSON Lines or xlsx file.
+    DATA is a CSV, TSV, JSON, JSON Lines or xlsx file. Without it, the tasks are those of --env.
     """
     from evograft.cli.job import Job, assemble, with_start_read
     from evograft.cli.preview import preview

@@ -89,6 +89,11 @@ class Files(dict[str, str]):
         super().__init__(texts)
         self._source = source
 
+    def with_frozen(self) -> dict[str, str]:
+        source = self._source
+        held = (name for name in source.carried if matches(name, source.frozen))
+        return {n: source.files[n][0].decode("utf-8-sig", "replace") for n in held} | self
+
     def write_to(self, target: Path) -> None:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InputError(

@@ -7,17 +7,20 @@ from pathlib import Path
 
 from evograft.api.prepare import prepare
 from evograft.api.program import prepare_program
-from evograft.demos import desks, sine, tickets
+from evograft.demos import clerk, desks, miner, sine, sums, tickets
 from evograft.engine.run import Run
 from evograft.methods import method_named
 
 SIMULATED = "The model in this demo is simulated. The engine, the ledger and the figures are real."
+AGENTS = {"evoskill": clerk, "hermes-skills": clerk, "skillweaver": clerk, "voyager": miner}
 
 
 def demo_of(method: str, run_dir: Path | None) -> Run:
     if method_named(method).on_tasks:
         problem = desks.arguments() if method == "eevee" else tickets.arguments(method)
         run = prepare(**problem, method=method, run_dir=run_dir)
+    elif method_named(method).on_agents:
+        run = prepare(**AGENTS.get(method, sums).arguments(method), method=method, run_dir=run_dir)
     else:
         run = prepare_program(**sine.arguments(), method=method, run_dir=run_dir)
     return replace(run, caveats=[SIMULATED, *run.caveats])

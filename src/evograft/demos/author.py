@@ -9,7 +9,7 @@ from dataclasses import dataclass
 _CASE = re.compile(r"<case>\nInput: (.*?)\n.*?</case>", re.DOTALL)
 
 
-def _last(tag: str, prompt: str) -> str | None:
+def last(tag: str, prompt: str) -> str | None:
     found = re.findall(rf"(?s)<{tag}(?: [^>]*)?>\n(.*?)\n</{tag}>", prompt)
     return str(found[-1]) if found else None
 
@@ -33,23 +33,23 @@ class Author:
 
     def __call__(self, prompt: str) -> str:
         if "APPROVED" in prompt:
-            found = self.review(_last("task", prompt) or "", _last("draft", prompt) or "")
+            found = self.review(last("task", prompt) or "", last("draft", prompt) or "")
             return found or "APPROVED"
         if "That attempt failed" in prompt:
-            return self.lesson(_last("task", prompt) or "")
+            return self.lesson(last("task", prompt) or "")
         if "<input>" in prompt or "Right expert" in prompt:
             return "1"  # it has no way to tell inputs apart
         if "<memories>" in prompt:
             return "<add/>"
         if "<edits>" in prompt:
-            return _last("edits", prompt) or ""
+            return last("edits", prompt) or ""
         if "<add section" in prompt:
             drawn = re.search(r"<lesson>(.+)</lesson>", prompt)
             return f"<add>{drawn[1]}</add>" if drawn else "NONE"
-        failure = first_failure(_last("now", prompt) or prompt)
+        failure = first_failure(last("now", prompt) or prompt)
         lesson = self.lesson(failure) if failure else ""
         if "whole new text" in prompt:
-            text = _last("instructions", prompt) or _last("problem", prompt) or ""
+            text = last("instructions", prompt) or last("problem", prompt) or ""
             return f"<new>{text}\n{lesson or self.guess(prompt)}</new>"
         if "that one sentence" in prompt:
             return "<new>Add what the instruction lacks.</new>"

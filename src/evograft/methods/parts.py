@@ -15,6 +15,7 @@ from evograft.core.task import Task
 from evograft.operators.reflector import Reflector
 
 if TYPE_CHECKING:
+    from evograft.agents.tools.agent import ToolAgent
     from evograft.operators.write import Coder
     from evograft.search.population.archive import Archive
 
@@ -29,6 +30,7 @@ class Problem:
     method: str
     settings: Any  # an instance of the method's own
     answerer: Any = None  # the agent's model, if it is known
+    agent: ToolAgent | None = None
 
     @property
     def home(self) -> str:
@@ -104,4 +106,5 @@ class Method:
     takes_notes: bool = False
     wrapper: Callable[[Any, Any], Wrapper] | None = None  # from a model and the settings
     on_tasks: Callable[[Problem], Parts] | None = None
+    on_agents: Callable[[Problem], Parts] | None = None  # its start is a harness folder
     on_programs: Callable[[ProgramProblem], ProgramParts] | None = None

@@ -1,4 +1,4 @@
-"""What a method for prompts is written on: its state, and the few things that a turn can do."""
+"""What a method on tasks is written on: its state, and the few things that a turn can do."""
 
 from __future__ import annotations
 
@@ -205,8 +205,8 @@ class Routine(ABC, Generic[State]):
         self._decide("proposed", "pending", proposal, "", patch=unified(parent.artifact, child))
         return proposal
 
-    def reject(self, proposal: Proposal, evidence: str) -> None:
-        self._decide("rejected", "no_gain", proposal, evidence)
+    def reject(self, proposal: Proposal, evidence: str, reason: str = "no_gain") -> None:
+        self._decide("rejected", reason, proposal, evidence)
 
     def keep(self, proposal: Proposal, evidence: str) -> None:
         self._decide("kept", "kept", proposal, evidence)

@@ -13,7 +13,7 @@ from evograft.scoring.base import Scorer
 from evograft.scoring.choice import Choice
 from evograft.scoring.judge import Judge
 from evograft.scoring.matching import tokens
-from evograft.scoring.number import Number
+from evograft.scoring.number import Near, Number
 from evograft.scoring.structured import Json
 from evograft.scoring.text import F1, Contains, Exact, Regex
 
@@ -21,6 +21,7 @@ _SCORERS: dict[str, type[Scorer]] = {
     "exact": Exact,
     "contains": Contains,
     "number": Number,
+    "near": Near,
     "f1": F1,
     "choice": Choice,
     "regex": Regex,
@@ -35,8 +36,8 @@ LONGEST_LABEL = 100  # characters
 def scorer(name: str, **options: Any) -> Scorer:
     """A built-in reward, by name.
 
-    The names, with their options: `exact`, `contains`, `number` (`tolerance`), `f1`, `choice`
-    (`choices`), `regex` (`pattern`), `json` and `judge` (`model`, `rubric`).
+    The names, with their options: `exact`, `contains`, `number` (`tolerance`), `near`, `f1`,
+    `choice` (`choices`), `regex` (`pattern`), `json` and `judge` (`model`, `rubric`).
     """
     if name not in SCORER_NAMES:
         raise unknown_name("scorer", name, SCORER_NAMES)

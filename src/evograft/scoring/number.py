@@ -36,6 +36,9 @@ _AFTER_HASHES = re.compile(r"####(?!#) *+(?!\d++[.)] )(.*)")  # not a numbered M
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){0,200}+)\}")
 
 
+_WEIGHTS = {t: 1 / (1 + 20 * t) for t in map(Fraction, ("0", "0.01", "0.025", "0.05", "0.1"))}
+
+
 class Quantity(NamedTuple):
     text: str
     value: Fraction
@@ -79,6 +82,24 @@ class Number(Scorer):
         noise = 0 if gold.value.denominator == 1 else abs(gold.value) * ROUNDING
         difference = min(abs(found.value - gold.value), abs(rescaled - gold.value))
         return difference <= Fraction(str(float(self.tolerance))) + noise
+
+
+class Near(Number):
+    """Part marks: the share of five relative tolerances that hold, the tight ones weighing more."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _compare(self, expected: list[Quantity], answer: str) -> Score:
+        exact, match = super()._compare(expected, answer), _final_number(_plain(answer))[0]
+        if exact.reward or not (found := match and _quantity(match)):
+            return exact
+        held = (
+            weight
+            for share, weight in _WEIGHTS.items()
+            if any(abs(found.value - gold.value) <= share * abs(gold.value) for gold in expected)
+        )
+        return Score(float(sum(held) / sum(_WEIGHTS.values())), exact.feedback)
 
 
 def gold_number(gold: str) -> Quantity | None:

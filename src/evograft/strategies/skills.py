@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 from unicodedata import normalize
+
+from evograft.core.text import one_line
 
 SKILL = "SKILL.md"
 _LONGEST = {
@@ -44,6 +46,20 @@ def _parsed(block: str) -> dict[str, Any] | None:
     except (yaml.YAMLError, RecursionError):
         return None
     return fields if isinstance(fields, dict) else None
+
+
+def skill_name(text: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", normalize("NFKD", text).lower()))[:64].strip("-")
+
+
+def skill_text(fields: Mapping[str, Any], body: str) -> str:
+    import yaml
+
+    brief = re.sub("-{3,}", "-", one_line(fields["description"], 1024))
+    front = yaml.safe_dump(
+        {**fields, "description": brief}, sort_keys=False, allow_unicode=True, width=2000
+    )
+    return f"---\n{front}---\n\n{body.strip()}\n"
 
 
 def faults(text: str, folder: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,7 +17,7 @@ from evograft.core.task import Task
 from evograft.core.text import listed
 from evograft.dataloader.attachments import attach, attachments, fingerprint
 from evograft.dataloader.source import Files, Source, read_source
-from evograft.strategies.frozen import Frozen
+from evograft.strategies.frozen import MAX_CHARS, Frozen
 from evograft.strategies.program.replies import edited
 from evograft.strategies.skills import SKILL, faults, front_matter
 
@@ -62,7 +63,7 @@ class FileTree:
 
     def __init__(
         self,
-        folder: Location,
+        folder: Location | Source,
         *,
         frozen: Iterable[str] = (),
         exclude: Iterable[Location] = (),
@@ -71,9 +72,12 @@ class FileTree:
         max_chars: int | None = None,
         _recorded: Artifact | None = None,
     ) -> None:
-        if not (path := Path(folder).expanduser()).is_dir():
+        if isinstance(folder, Source):
+            source = folder
+        elif (path := Path(folder).expanduser()).is_dir():
+            source = read_source(path, listed(frozen), [*map(Path, listed(exclude))])
+        else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
-        source = read_source(path, listed(frozen), [*map(Path, listed(exclude))])
         self._source = source if _recorded is None else source.as_it_was(_recorded)
         self._task_files = Path(task_files).resolve()
         self._frozen = Frozen(self._source.texts, protect, max_chars, placeholders=False)
@@ -89,6 +93,13 @@ class FileTree:
             return PurePosixPath(name).name in _HOMES, name.endswith(".md"), -name.count("/")
 
         return {name: self._source.texts[name] for name in sorted(self._source.texts, key=claim)}
+
+    def roomy(self) -> FileTree:
+        """For methods that fill a library. Only a cap that the user set still holds."""
+        other = copy(self)
+        other._frozen = copy(self._frozen)
+        other._frozen.max_chars = self.max_chars or MAX_CHARS
+        return other
 
     def render(self, artifact: Artifact) -> Tree:
         return Tree(self._source, artifact, self._task_files)

@@ -1,0 +1,91 @@
+"""Calls of tools in plain text, for models that have no native ones."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from evograft.core.tools import Tool
+
+LONGEST_CALL = 200_000
+MOST_BRACKETS = 200
+ANSWER = re.compile(r"^\W{0,4}(?:final )?answer\W{0,2}:\**[ \t]*", re.IGNORECASE | re.MULTILINE)
+_CALL = re.compile(
+    r"^[ \t`*>-]{0,8}(call\W{0,2}:[ `*]{0,4})?([\w.-]{1,128})\(", re.I | re.MULTILINE
+)
+_JSON = re.compile(r'\{\s{0,20}"(?:name|arguments)"')
+_WORDS = {"true": True, "false": False, "null": None}
+_HOW = """\
+To use one, reply with a single line like this, and wait for its result:
+Call: name(first="text", second=3)
+When the task is done, reply:
+Answer: your answer"""
+
+
+class Call(NamedTuple):
+    """With a `fault`, it could not be read. `end` is where it stops in a reply's text."""
+
+    name: str
+    arguments: dict[str, Any]
+    fault: str = ""
+    end: int | None = None
+
+
+def manual(tools: Mapping[str, Tool]) -> str:
+    return "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), _HOW])
+
+
+def from_json(name: str, arguments: Any, end: int | None = None) -> Call:
+    with suppress(ValueError, RecursionError):
+        found = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        json.dumps(found, allow_nan=False)
+        if isinstance(found, dict):
+            return Call(name, found, end=end)
+    return Call(name, {}, "The arguments must be one JSON object.", end)
+
+
+def call_in(reply: str, tools: Mapping[str, Tool]) -> Call | None:
+    """The first one, unless an answer comes before it. Small models go on to invent its result."""
+    text = reply[:LONGEST_CALL]
+    limit = answer.start() if (answer := ANSWER.search(text)) else len(text)
+    for found in _CALL.finditer(text, 0, limit):
+        if found[2] in tools:
+            return _as_in_python(text, found.end(), tools[found[2]])
+        if found[1]:
+            return Call(found[2], {}, end=found.end())
+    if opening := _JSON.search(text, 0, limit):
+        with suppress(ValueError, KeyError, RecursionError):
+            given, end = json.JSONDecoder().raw_decode(text, opening.start())
+            if str(given["name"]) in tools:
+                return from_json(given["name"], given.get("arguments", {}), end)
+    return None
+
+
+def answer_in(reply: str) -> str:
+    return ANSWER.split(reply, maxsplit=1)[-1].strip()
+
+
+def _as_in_python(text: str, start: int, tool: Tool) -> Call:
+    ends = (start + each.end() for each in re.finditer(r"\)", text[start:]))
+    for end in islice(ends, MOST_BRACKETS):
+        try:
+            call = ast.parse(f"f({text[start:end]}", mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            continue
+        with suppress(ValueError, TypeError, RecursionError):
+            if isinstance(call, ast.Call):
+                named = {str(each.arg): _value(each.value) for each in call.keywords}
+                given = tool.named([*map(_value, call.args)], named)
+                return from_json(tool.name, json.dumps(given), end)
+        break
+    return Call(tool.name, {}, f"Give plain values, with text in quotes, to {tool}")
+
+
+def _value(node: ast.expr) -> Any:
+    """A bare word is taken as text."""
+    return _WORDS.get(node.id, node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)

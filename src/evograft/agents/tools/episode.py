@@ -1,0 +1,149 @@
+"""One task, with an environment of its own and the tools that a harness adds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from evograft.agents.llm import LLMAgent
+from evograft.agents.tools.calls import Call
+from evograft.agents.tools.harness import CODE, LIBRARY, Harness, tool_file
+from evograft.agents.tools.loop import Conversation, Spent
+from evograft.agents.tools.workshop import Workshop
+from evograft.core.errors import Crashed, RunStopped
+from evograft.core.task import Score, Task
+from evograft.core.tools import Tool, as_text
+from evograft.core.trajectory import Trajectory
+from evograft.environments.base import Environment, minding, tool_from
+from evograft.executors.sandbox.guest import WORLD
+from evograft.executors.sandbox.host import Offer, Returned, Service
+
+_SKILLS = "You have these skills. When one fits the task, read it first with read_skill."
+_INTERPRETERS = {"py": "python", "sh": "sh"}
+
+
+class Episode:
+    def __init__(
+        self,
+        task: Task,
+        harness: Harness,
+        environment: Environment,
+        conversation: Conversation,
+        workshop: Workshop,
+    ) -> None:
+        self.task, self.harness, self.environment = task, harness, environment
+        self.conversation, self._workshop = conversation, workshop
+        self.basics = by_name([*map(self._stepping, environment.tools()), *workshop.tools])
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        """What a model wrote never replaces what the user gave."""
+        return by_name([*self._written(), *self._for_skills()]) | self.basics
+
+    def solve(self) -> str:
+        if CODE not in self.harness.files:
+            with suppress(Spent):  # what it has done so far is scored
+                return self.act(self.task.prompt)
+            return ""
+        values = self.task.prompt, WORLD
+        answer = self._call((CODE, "solve"), values, {}, self.offer(self.tools)).value
+        return "" if answer is None else as_text(answer)
+
+    def act(self, prompt: str) -> str:
+        harness = self.harness
+        if not self.tools:
+            chat = LLMAgent.messages(harness.instructions, Task(prompt, fields=self.task.fields))
+            return self.conversation.chat(chat).text.strip()
+        skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
+        instructions = f"{harness.instructions.strip()}\n\n{skills}".strip()
+        return self.conversation.work(
+            instructions, f"{prompt}\n\n{self.seen()}".strip(), self.tools
+        )
+
+    def seen(self) -> str:
+        with minding("observe"):
+            return str(self.environment.observe())
+
+    def trajectory(self, answer: str, scored: bool = True) -> Trajectory:
+        with minding("evaluate"):
+            given = self.environment.evaluate(self.task, answer) if scored else None
+            score = given if given is None or isinstance(given, Score) else Score(float(given))
+        if score and not 0 <= score.reward <= 1:
+            raise RunStopped(f"The environment's `evaluate` gave {score.reward}, not 0 to 1.")
+        talk = self.conversation
+        return Trajectory(answer, tuple(talk.actions), score, talk.rounds)
+
+    def run_function(self, name: str, arguments: Mapping[str, Any]) -> Returned:
+        """One of the library's. It has the environment's tools, and no model."""
+        offer = Offer({"call": partial(self._use, self.basics)})
+        return self._call((LIBRARY, name), [WORLD], arguments, offer)
+
+    def offer(self, tools: Mapping[str, Tool]) -> Offer:
+        services: dict[str, Service] = {
+            "ask": self._ask,
+            "act": self._act,
+            "call": partial(self._use, tools),
+        }
+        return Offer(services, self.harness.instructions, [each.spec for each in tools.values()])
+
+    def run_skill_script(self, name: str, file: str, arguments: Sequence[str] = ()) -> str:
+        """Run a Python or shell script of a skill, and see what it prints."""
+        files, interpreter = self.harness.skill_files(name), _INTERPRETERS.get(file[-2:])
+        if file not in files or not interpreter:
+            raise ValueError(f"Name a .py or .sh file among: {', '.join(files)}.")
+        return self._workshop.host.script(files, [interpreter, f"./{file}", *arguments])
+
+    def _stepping(self, tool: Tool) -> Tool:
+        use = partial(self.environment.step, tool.name)
+        return Tool(tool.name, tool.description, tool.parameters, use)
+
+    def _for_skills(self) -> Iterable[Tool]:
+        harness = self.harness
+        if harness.skills:
+            yield tool_from(harness.read_skill)
+        if any(f.endswith((".py", ".sh")) for s in harness.skills for f in harness.skill_files(s)):
+            yield tool_from(self.run_skill_script)
+
+    def _written(self) -> Iterable[Tool]:
+        harness = self.harness
+        for each in self._workshop.recall(harness, self.task.prompt):
+            skip = each.name not in harness.tools
+            use = partial(self._function if skip else self._tool, each.name)
+            yield Tool(each.name, each.about, each.schema(skip), use)
+
+    def _function(self, name: str, arguments: Mapping[str, Any]) -> str:
+        value = self.run_function(name, arguments).value
+        return f"{as_text(value)}\n{self.seen()}".strip()
+
+    def _tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        return self._call((tool_file(name), name), (), arguments, Offer()).value
+
+    def _call(
+        self, place: tuple[str, str], values: Sequence[Any], named: Mapping[str, Any], offer: Offer
+    ) -> Returned:
+        return self._workshop.host.call(self.harness.files, place, values, named, offer)
+
+    def _ask(self, prompt: str, temperature: float | None) -> tuple[bool, str]:
+        if temperature is not None and not 0 <= temperature <= 2:
+            raise Crashed("It asked for a temperature outside 0 to 2.")
+        messages = [{"role": "user", "content": prompt}]
+        return False, self.conversation.chat(messages, temperature=temperature).text
+
+    def _act(self, prompt: str) -> tuple[bool, str]:
+        return False, self.act(prompt)
+
+    def _use(
+        self, tools: Mapping[str, Tool], name: str, values: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[bool, str]:
+        try:
+            call = Call(name, tools[name].named(values, named) if name in tools else {})
+        except ValueError as error:
+            call = Call(name, {}, str(error))
+        action = self.conversation.use(tools, call)
+        return action.failed, action.result
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    return {each.name: each for each in tools}

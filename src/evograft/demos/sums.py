@@ -1,0 +1,90 @@
+"""Arithmetic, with a simulated model that slips on large numbers but can write code for them."""
+
+from __future__ import annotations
+
+import operator
+import re
+from random import Random
+from typing import Any
+
+from evograft.core.task import Task
+from evograft.demos.acting import Plan, demo, next_move, python
+from evograft.scoring import scorer
+
+KINDS = {"product": ("{} * {}", operator.mul), "remainder": ("{} % {}", operator.mod)}
+_ASKED = re.compile(r"What is the (product|remainder) of (\d+) and (\d+)\?")
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "alita-g": {"embedder": "none"},
+    "adas": {"generations": 2},
+    "aflow": {"rounds": 3, "validation": 16},
+    "sica": {"iterations": 2, "validation": 16},
+    "godel-agent": {"iterations": 2},
+}
+
+
+def _tool(kind: str) -> str:
+    head = f'def {kind}(a: int, b: int) -> int:\n    """The {kind} of two whole numbers."""'
+    return python(f"{head}\n    return {KINDS[kind][0].format('a', 'b')}")
+
+
+def _agent(prompt: str) -> str:
+    """It learns to compute products first, and everything once it has seen that done."""
+    lines = ['expression = world.ask(f"Write this as a Python expression. {task}")']
+    if "eval(expression)" not in prompt:
+        lines[:0] = ['if "product" not in task:', "    return world.act(task)"]
+    return "\n    ".join(["def solve(task, world):", *lines, "return eval(expression)"])
+
+
+def _in_its_head(kind: str, a: str, b: str) -> str:
+    return str(KINDS[kind][1](int(a), int(b)) + (int(a) > 99))
+
+
+def _with_tools(prompt: str, kind: str, a: str, b: str) -> Plan:
+    return (yield f"{kind}({a}, {b})") if f"- {kind}(" in prompt else _in_its_head(kind, a, b)
+
+
+def reply(prompt: str) -> str:
+    if "Add a comment" in prompt:
+        return '<file name="notes.py">\n# It answers questions.\n</file>'
+    if "<evaluate/>" in prompt:
+        if "read agent.py" not in prompt:
+            return '<read name="agent.py"/>'
+        return f'<patch name="agent.py">\n{_agent("eval(expression)")}\n</patch>\n<evaluate/>'
+    if '<file name="NAME">' in prompt:
+        return f'<file name="agent.py">\n{_agent(prompt)}\n</file>'
+    if "all of agent.py" in prompt:
+        seen = prompt.partition("<your_design>")[0]
+        idea = f"Compute {'everything' if 'eval(expression)' in seen else 'products'} in Python."
+        return f"<idea>{idea}</idea><change>{idea}</change>\n{python(_agent(seen))}"
+    if "request to the programmer" in prompt:
+        return "Have Python do the arithmetic."
+    if need := re.search(r"<need>\nThe (\w+)", prompt):
+        return _tool(need[1])
+    kind, a, b = _ASKED.findall(prompt)[-1]
+    if "<reuse>" in prompt:
+        case = f'<arguments>{{"a": 7, "b": 3}}</arguments><result>{KINDS[kind][1](7, 3)}</result>'
+        held = f"\n{kind}: " in prompt
+        return f"<reuse>{kind}</reuse>" if held else f"<need>The {kind} of a and b</need>{case}"
+    if "Make it general" in prompt:
+        general = f'<arguments>{{"a": {a}, "b": {b}}}</arguments>\n{_tool(kind)}'
+        return "NONE" if f"\n{kind}: " in prompt else general
+    if "Python expression" in prompt:
+        return KINDS[kind][0].format(a, b)
+    if "You have these tools" in prompt:
+        return next_move(_with_tools(prompt, kind, a, b), prompt)
+    return _in_its_head(kind, a, b)
+
+
+def tasks() -> list[Task]:
+    random, made = Random(0), []
+    for number in range(60):
+        kind = [*KINDS][number % 2]
+        pair = random.randint(20, 99) * (1 if number % 5 == 0 else 1_009), random.randint(11, 99)
+        made.append(Task(f"What is the {kind} of {pair[0]} and {pair[1]}?", KINDS[kind][1](*pair)))
+    return made
+
+
+def arguments(method: str) -> dict[str, Any]:
+    calls = 300 if method == "alita-g" else 800
+    more = {"reward": scorer("number"), "settings": _SETTINGS.get(method), "max_calls": calls}
+    return demo(reply, None, tasks(), **more)

@@ -1,0 +1,1 @@
+"""Methods that improve the harness of an agent."""

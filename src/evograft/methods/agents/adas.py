@@ -1,0 +1,109 @@
+"""ADAS: a meta-agent that sees every design so far programs the next one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from statistics import fmean, quantiles
+
+from evograft.agents.tools.harness import CODE
+from evograft.agents.tools.modules import functions_in
+from evograft.core.artifact import Artifact
+from evograft.core.errors import Rejected
+from evograft.core.settings import whole
+from evograft.core.task import Rollout
+from evograft.core.text import one_line
+from evograft.methods.agents.codebase import Coding, Lineage
+from evograft.methods.agents.training import block, code_in, seed
+from evograft.methods.parts import Method
+from evograft.methods.routine import Proposal, scores_of
+from evograft.operators.edits import tagged
+from evograft.search.frontier import mean
+from evograft.search.turns import together
+
+MOST_VALIDATION, AFFORDED_TRIALS, RESAMPLES, LEAST_ACCURACY = 128, 80, 1_000, 0.01
+DESIGN_CHARS = 6_000
+_FORM = "Reply with <idea>...</idea>, and all of agent.py in one ```python block."
+_DESIGN = "Design an agent that will score higher, and is interestingly unlike those archived."
+_REVIEWS = (
+    "Review your design. Is it new beside the archive? Has the code mistakes? Improve it.",
+    "Review it once more, for misuse of `world` and for the form of the answer. Improve it.",
+)
+_DEBUG = "The design failed as shown. Mend the code, and keep the idea."
+
+
+@dataclass(frozen=True)
+class Settings:
+    generations: int = whole(30, high=1_000)
+    repairs: int = whole(3, low=0)
+    validation: int | None = whole(None)
+
+
+class Adas(Coding[Lineage]):
+    async def begin(self) -> None:
+        self.choose_validation(MOST_VALIDATION, AFFORDED_TRIALS)
+        root = await self.measured_root()
+        self.state.versions += [root] if CODE in self.start.artifact else []
+        seeds = []
+        for design in functions_in(seed("designs.py")).values():
+            code = f"from typing import Any\n\n\n{design.source.replace(design.name, 'solve', 1)}\n"
+            child = self.with_code(self.root.artifact, {CODE: code})
+            seeds.append(self.archived(self.propose(self.root, child, "seed"), design.about))
+        self.state.versions += await together(seeds)
+        for version in self.state.versions:
+            version.note += f"\n{self._fitness([*version.scores.values()])}"
+
+    async def turn(self) -> None:
+        state = self.state
+        state.turns += 1
+        if state.turns == self.settings.generations:
+            self.end()
+        archive = [
+            block("design", f"{each.note}\n{each.artifact[CODE]}", DESIGN_CHARS)
+            for each in state.versions
+        ]
+        examples = "\n".join(one_line(task.prompt, 500) for task in self.problem.tasks[:3])
+        shown = self.world, block("example_tasks", examples), *archive
+        reply = await self.ask(*shown, _DESIGN, _FORM)
+        for review in _REVIEWS:
+            reply = await self.ask(*shown, block("your_design", reply), review, _FORM)
+        for repairs_left in range(self.settings.repairs, -1, -1):
+            try:
+                child, rollouts = await self._working(reply)
+                break
+            except Rejected as fault:
+                if not repairs_left:
+                    raise Rejected(fault.reason, one_line(fault.detail, 300)) from None
+                failure = block("your_design", reply), block("failure", fault.detail)
+                reply = await self.ask(*shown, *failure, _DEBUG, _FORM)
+        proposal = self.propose(Proposal(self.root.artifact), child, "adas")
+        self.admit(proposal, scores := scores_of(rollouts))
+        note = f"{one_line(tagged(reply, 'idea') or '', 600)}\n{self._fitness([*scores.values()])}"
+        state.versions.append(self.version(proposal, rollouts, note))
+
+    async def _working(self, reply: str) -> tuple[Artifact, list[Rollout]]:
+        child = self.with_code(self.root.artifact, {CODE: code_in(reply)})
+        rollouts = await self.trial(child, self.validation)
+        if mean(scores_of(rollouts)) < LEAST_ACCURACY:
+            raise Rejected("no_gain", f"It got next to nothing right.\n{self.cases(rollouts[:2])}")
+        self.refuse_copying(self.root.artifact, child, rollouts)
+        return child, rollouts
+
+    def _fitness(self, rewards: list[float]) -> str:
+        rewards = rewards or [0.0]
+        means = [fmean(self.random.choices(rewards, k=len(rewards))) for _ in range(RESAMPLES)]
+        low, *_, high = quantiles(means, n=40)
+        return f"Fitness: {fmean(rewards):.2f} (95% interval {low:.2f} to {high:.2f})"
+
+
+METHOD = Method(
+    evolves="an agent's control flow, as code",
+    feedback="the score of every design so far",
+    pick_when="you want to explore ways of combining model calls, and have thousands of them",
+    departures=(
+        "The start is measured too, and stays the result unless a design beats it.",
+        "Each of the seven seeds ends with an answer by your instructions, with any tools.",
+        "With a small budget it validates on fewer than 128 tasks.",
+    ),
+    settings=Settings,
+    on_agents=Adas.assembler(Lineage),
+)

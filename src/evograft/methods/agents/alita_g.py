@@ -1,0 +1,109 @@
+"""Alita-G: tools from successful runs are generalised into a box, and retrieved by the task."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from evograft.agents.tools.harness import RETRIEVAL, Harness, Retrieval, tool_file
+from evograft.core.artifact import Diff
+from evograft.core.errors import Rejected
+from evograft.core.records import dumps
+from evograft.core.settings import real, whole
+from evograft.core.text import one_line
+from evograft.core.trajectory import Action
+from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking
+from evograft.methods.agents.training import Bench, Job, Report, arguments_in, block
+from evograft.methods.parts import Method, Problem
+from evograft.search.turns import together
+
+_GENERALISE = (
+    "This tool helped to solve this task. Make it general: turn its constants into parameters, "
+    "take out what belongs to this one task, and end its docstring with the kind of task that it "
+    "is for. Give the <arguments>{...}</arguments> with which the new tool repeats that call. "
+    "If a tool in the box does the same already, reply NONE."
+)
+
+
+def attempt(bench: Bench) -> Report:
+    with bench.agent.episode(bench.task, bench.harness) as episode:
+        return Report(episode.trajectory(episode.solve()))
+
+
+ATTEMPT = Job(attempt, scored=True)
+
+
+@dataclass(frozen=True)
+class Settings:
+    runs: int = whole(3)
+    repairs: int = whole(3, low=0)
+    success: float = real(1.0)
+    top: int = whole(5)
+    threshold: float | None = real(None)
+    embedder: str = "auto"
+
+
+@dataclass
+class _State:
+    tasks: int = 0
+
+
+class AlitaG(Toolmaking[_State]):
+    jobs = TRY_TOOL, ATTEMPT
+
+    def __init__(self, problem: Problem, state: _State) -> None:
+        super().__init__(problem, state)
+        settings = self.settings
+        self._rule = Retrieval(settings.top, settings.threshold, settings.embedder)
+        self.agent.workshop.shelf(self._rule)  # which refuses one that cannot work
+
+    async def turn(self) -> None:
+        task = self.state.tasks
+        self.state.tasks += 1
+        if self.state.tasks == len(self.training):
+            self.end()
+        runs = await together(self.trying(self._run(task)) for _ in range(self.settings.runs))
+        for made, action in {run[0].name: run for run in runs if run}.values():
+            await self.trying(self._generalise(task, made, action))
+
+    async def _run(self, task: int) -> tuple[Made, Action] | None:
+        """The tool that a run made and used, if the run was right."""
+        if not (made := await self.equip(self.start.artifact, task)):
+            return None
+        equipped = self.start.artifact.apply(Diff({tool_file(made.name): made.code}))
+        report = await self.work(ATTEMPT, equipped, task)
+        assert report.trajectory and report.score
+        used = [a for a in report.trajectory.actions if a.tool == made.name and not a.failed]
+        if not used or report.score.reward < self.settings.success:
+            raise Rejected("run_failed", f"{made.name} was not part of a right answer")
+        return made, used[-1]
+
+    async def _generalise(self, task: int, made: Made, action: Action) -> None:
+        tools = Harness(self.latest).tools.values()
+        reply = await self.ask(
+            block("box", "\n".join(f"{each.name}: {one_line(each.about, 200)}" for each in tools)),
+            block("task", self.problem.tasks[task].prompt),
+            block("tool", made.code),
+            block("call", f"{action} -> {action.result}"),
+            _GENERALISE,
+            HOW_TO_CODE,
+        )
+        if reply.strip(" .\n") == "NONE":
+            raise Rejected("duplicate", f"the box has a tool like {made.name}")
+        general = await self.proven(reply, arguments_in(reply), action.result)
+        evidence = f"{general.name} comes from a right answer, and repeats the call made there."
+        self.register(general, evidence, **{RETRIEVAL: f"{dumps(self._rule)}\n"})
+
+
+METHOD = Method(
+    fidelity="reconstruction",
+    evolves="a box of general tools, of which each task is offered the nearest",
+    feedback="which runs were right",
+    pick_when="you have answers to check tools against, and expect too many tools for one prompt",
+    departures=(
+        "Each run is Alita's, with its departures, and makes at most one tool.",
+        "It offers the five nearest tools, unless you set a threshold such as 0.7.",
+        "A generalised tool has to repeat its original call, and be unlike those in the box.",
+    ),
+    settings=Settings,
+    on_agents=AlitaG.assembler(_State),
+)

@@ -1,0 +1,145 @@
+"""What the methods for an agent's own code share: its versions, trials and self-editing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from evograft.agents.tools.harness import CODE
+from evograft.agents.tools.modules import functions_in, parsed
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.errors import Crashed, InputError, Rejected
+from evograft.core.task import Rollout
+from evograft.core.text import one_line, trimmed
+from evograft.core.tools import Tool, as_text
+from evograft.executors.sandbox.guest import WORLD
+from evograft.methods.agents.training import Bench, Job, Report, Training, difference, seed
+from evograft.methods.parts import Problem
+from evograft.methods.routine import FEWEST_VALIDATION, Proposal, State, scores_of
+from evograft.operators.reflect import ROLE
+from evograft.search.frontier import mean
+
+IMPROVER = "improve.py"
+FIRST_TRIALS, SHOWN_FAILURES, FAILURE_CHARS = 2, 3, 8_000
+_WORLD = """\
+The agent is `solve(task, world)` in agent.py, which returns the answer to a task as text. It runs \
+in a sandbox, and may make {steps} model calls for one task.
+- world.ask(prompt, temperature=None): the model's reply.
+- world.act(prompt): the model's answer, by world.instructions, after it has used any tools.
+- world.tools lists the tools, and world.call(name, **arguments) calls one."""
+
+
+def improve(bench: Bench, request: str, evaluates: bool = False) -> Report:
+    """The version's own `improve` edits a copy of its files. `text` is what it returned."""
+    tool = Tool("evaluate", "", {}, lambda _: "Its result comes at the end of this step.")
+    files, host = bench.harness.files, bench.agent.workshop.host
+    with bench.agent.episode(bench.task, bench.harness, model=bench.reflector) as episode:
+        offer = episode.offer({tool.name: tool} if evaluates else {})
+        try:
+            value, _, code = host.call(
+                files, (IMPROVER, "improve"), (request, WORLD), {}, offer, True
+            )
+        except Crashed as fault:
+            return Report(error=str(fault))
+        rest = {name: text for name, text in files.items() if not name.endswith(".py")}
+        return Report(episode.trajectory("", False), text=as_text(value), files=rest | code)
+
+
+IMPROVE = Job(improve, ROLE)
+
+
+@dataclass
+class Version:
+    """`failures` shows a few of them. One that `is_broken` has no more children."""
+
+    proposal: Proposal
+    scores: dict[int, float]
+    failures: str = ""
+    note: str = ""
+    children: int = 0
+    is_broken: bool = False
+
+    @property
+    def score(self) -> float:
+        return mean(self.scores)
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.proposal.artifact
+
+
+@dataclass
+class Lineage:
+    versions: list[Version] = field(default_factory=list)
+    turns: int = 0
+
+
+class Coding(Training[State]):
+    """`seeds` gives, for each file that the start may lack, the seed that stands in for it."""
+
+    seeds: ClassVar[Mapping[str, str]] = {CODE: CODE}
+
+    def __init__(self, problem: Problem, state: State) -> None:
+        super().__init__(problem, state)
+        given = self.files_of(self.start.artifact)
+        if CODE in given and CODE not in self.start.artifact:
+            raise InputError(f"{problem.method} edits {CODE}, so it cannot be frozen.")
+        added = {file: seed(name) for file, name in self.seeds.items() if file not in given}
+        self.root = Proposal(self.start.artifact.apply(Diff(added)))
+        self.world = _WORLD.format(steps=self.agent.max_steps)
+
+    def choose_validation(self, most: int, trials: int) -> None:
+        """No more tasks than the budget can run so many times."""
+        afforded = most if self.left is None else max(FEWEST_VALIDATION, self.left // trials)
+        count = self.settings.validation or min(most, afforded)
+        self.standing.validation = min(count, len(self.problem.tasks))
+
+    async def measured_root(self) -> Version:
+        """The seeds change nothing in what the start does, so the start stays the result."""
+        version = self.version(self.root, await self.run(self.root.artifact, self.validation))
+        self.standing.score = version.score
+        return version
+
+    async def trial(self, artifact: Artifact, tasks: Sequence[int]) -> list[Rollout]:
+        """Code that crashes or hangs on its first tasks is not paid for on the rest."""
+        first = await self.run(artifact, tasks[:FIRST_TRIALS])
+        if first and all(each.status == "failed" for each in first):
+            raise Rejected("crashed", first[0].error)
+        return [*first, *await self.run(artifact, tasks[FIRST_TRIALS:])]
+
+    async def archived(self, proposal: Proposal, note: str) -> Version:
+        """For a method that records every result. A crash scores 0."""
+        try:
+            rollouts = await self.trial(proposal.artifact, self.validation)
+        except Rejected as fault:
+            self.reject(proposal, one_line(fault.detail, 300), fault.reason)
+            return Version(proposal, dict.fromkeys(self.validation, 0.0), fault.detail, note)
+        self.admit(proposal, scores_of(rollouts))
+        return self.version(proposal, rollouts, note)
+
+    def version(self, proposal: Proposal, rollouts: Sequence[Rollout], note: str = "") -> Version:
+        failed = [each for each in rollouts if each.reward < 1]
+        shown = self.cases(self.random.sample(failed, min(SHOWN_FAILURES, len(failed))))
+        return Version(proposal, scores_of(rollouts), trimmed(shown, FAILURE_CHARS), note)
+
+    def with_code(self, parent: Artifact, changes: Mapping[str, str | None]) -> Artifact:
+        for text in filter(None, changes.values()):
+            parsed(text)
+        self.check(child := parent.apply(Diff(changes)))
+        if "solve" not in functions_in(child.get(CODE, "")):
+            raise Rejected("unreadable", f"{CODE} has to define solve(task, world)")
+        return child
+
+    async def self_edited(self, parent: Version, request: str) -> Artifact:
+        """The parent's own code makes the change."""
+        report = await self.work(IMPROVE, parent.artifact, request=f"{self.world}\n\n{request}")
+        if report.error:
+            parent.is_broken = parent.proposal.number > 0
+            raise Rejected("crashed", f"{IMPROVER}: {one_line(report.error, 300)}")
+        if not (changes := self.edits_in(report, parent.artifact)):
+            raise Rejected("no_change", "it changed no file")
+        return self.with_code(parent.artifact, changes)
+
+    def edits_in(self, report: Report, parent: Artifact) -> dict[str, str | None]:
+        return difference(self.files_of(parent), report.files) if report.files else {}

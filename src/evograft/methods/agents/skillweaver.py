@@ -1,0 +1,143 @@
+"""SkillWeaver: practise on a site, distil what worked into functions, and test those."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from evograft.agents.tools.harness import LIBRARY, Harness
+from evograft.agents.tools.loop import Spent
+from evograft.agents.tools.modules import functions_in, offering
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.errors import Rejected
+from evograft.core.settings import real, whole
+from evograft.core.text import counted, one_line
+from evograft.methods.agents.library import (
+    CALL,
+    HOW_TO_CODE,
+    LOOK,
+    Practising,
+    happened,
+    with_function,
+)
+from evograft.methods.agents.training import Bench, Job, Report, arguments_in, block
+from evograft.methods.parts import Method
+
+_DISTIL = (
+    "Those calls reached the goal. Turn them into one function that does this kind of thing from "
+    "any state, with parameters for what would vary."
+)
+_ARGUMENTS = (
+    "Choose realistic arguments, after `env`, to test this function from this state. "
+    'Reply with <arguments>{"name": "value"}</arguments>.'
+)
+_PATCH = "The function failed its test. Mend it, and keep its name."
+
+
+def practise(bench: Bench, goal: str) -> Report:
+    with bench.agent.episode(bench.task, bench.harness) as episode:
+        answer = ""
+        with suppress(Spent):
+            answer = episode.act(goal)
+        return Report(episode.trajectory(answer, scored=False), text=answer, seen=episode.seen())
+
+
+PRACTISE = Job(practise)
+
+
+@dataclass(frozen=True)
+class Settings:
+    iterations: int = whole(10)
+    testing: float = real(0.5)
+    offer_untested: bool = False
+
+
+@dataclass
+class Standing:
+    version: int = 1
+    tests: int = 0
+
+
+@dataclass
+class _State:
+    iterations: int = 0
+    done: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
+    functions: dict[str, Standing] = field(default_factory=dict)
+
+
+class SkillWeaver(Practising[_State]):
+    jobs = LOOK, CALL, PRACTISE
+
+    async def begin(self) -> None:
+        self.state.functions = {name: Standing(tests=1) for name in Harness(self.latest).functions}
+        await super().begin()
+
+    async def turn(self) -> None:
+        state = self.state
+        state.iterations += 1
+        if state.iterations == self.settings.iterations:
+            self.end()
+        origin = self.random.choice(self.training)
+        view = await self.work(LOOK, self.latest, origin)
+        if state.functions and self.random.random() < self.settings.testing:
+            least = min(state.functions, key=lambda name: state.functions[name].tests)
+            await self._test(least, origin, view)
+        else:
+            await self._practise(origin, view)
+
+    async def _practise(self, origin: int, view: Report) -> None:
+        state = self.state
+        goal = await self.next_goal(view, state.done, state.failed)
+        everything = {LIBRARY: offering(self.latest.get(LIBRARY, ""), [*state.functions])}
+        report = await self.work(PRACTISE, self.latest.apply(Diff(everything)), origin, goal=goal)
+        if objection := await self.objection(goal, report):
+            state.failed.append(goal)
+            raise Rejected("not_reached", f"{one_line(goal)}: {one_line(objection, 200)}")
+        state.done.append(goal)
+        shown = block("tools", view.text), block("library", self.latest.get(LIBRARY, ""))
+        await self._write("distil", *shown, block("goal", goal), happened(report), _DISTIL)
+
+    async def _test(self, name: str, origin: int, view: Report) -> None:
+        source = block("function", functions_in(self.latest[LIBRARY])[name].source)
+        goals = block("practised", "\n".join(self.state.done))
+        given = arguments_in(await self.ask(source, goals, block("state", view.seen), _ARGUMENTS))
+        report = await self.work(CALL, self.latest, origin, name=name, arguments=given)
+        standing = self.state.functions[name]
+        if not report.error:
+            standing.tests += 1
+            self._store(self.latest, "test", f"{name} has passed {counted(standing.tests, 'test')}")
+            return
+        tested = block("arguments", str(given)), happened(report)
+        await self._write("patch", block("tools", view.text), source, *tested, _PATCH)
+
+    async def _write(self, author: str, *paragraphs: str) -> None:
+        library, function = with_function(self.latest, await self.ask(*paragraphs, HOW_TO_CODE))
+        self.check(library)
+        functions = self.state.functions
+        before, after = (functions_in(each.get(LIBRARY, "")) for each in (self.latest, library))
+        for name in after:
+            if name in functions and after[name] != before[name]:
+                functions[name] = Standing(functions[name].version + 1)
+        version = functions.setdefault(function.name, Standing()).version
+        self._store(library, author, f"{function.name}, version {version}")
+
+    def _store(self, library: Artifact, author: str, evidence: str) -> None:
+        every = self.state.functions.items()
+        shown = [name for name, each in every if each.tests or self.settings.offer_untested]
+        if (text := offering(library[LIBRARY], shown)) != self.latest.get(LIBRARY):
+            self.adopt({LIBRARY: text}, author, evidence)
+
+
+METHOD = Method(
+    evolves="a library of functions that operate a website, or any environment",
+    feedback="a judge of its own practice, and tests, with no score",
+    pick_when="the same few routines of many clicks come up again and again",
+    departures=(
+        "Functions call the environment's tools, not Playwright, so that they can be sandboxed.",
+        "It sees the accessibility tree and no screenshot, and five of your tasks.",
+        "The least tested function is tested next. A test passes if nothing is raised.",
+    ),
+    settings=Settings,
+    on_agents=SkillWeaver.assembler(_State),
+)
