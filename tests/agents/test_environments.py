@@ -1,0 +1,71 @@
+from functools import partial
+
+import pytest
+
+from evograft import InputError, Task
+from evograft.environments import Crafting, Gym, Shop, Website, replayed
+from tests.agents.stage import agent, sent
+
+
+def played(calls, environment, task):
+    return agent([*(f"Call: {call}" for call in calls), "Answer: ok"], environment).solve(task)
+
+
+def test_every_shop_task_is_done_by_its_gold_and_not_by_doing_nothing():
+    for task in Shop().tasks():
+        with replayed(Shop, task) as shop:
+            assert shop.evaluate(task, "").reward == 0
+            for name, arguments in task.gold:
+                shop.step(name, arguments)
+            assert shop.evaluate(task, "").reward == 1
+
+
+def test_the_shop_takes_any_way_to_the_state_and_no_other_change():
+    task = next(each for each in Shop().tasks() if "kettle stock up to 10" in each.prompt)
+    short = task.gold[0][1]["units"]
+    calls = ["add_stock('kettle', 1)", "refund_order(102)", f"add_stock('kettle', {short - 1})"]
+    assert played(calls, Shop, task).score.reward == 1
+    assert "should be" in played([*calls, "cancel_order(101)"], Shop, task).score.feedback
+    assert played(['find_orders("\' OR 1=1 --")'], Shop, task).actions[0].result == "[]"
+
+
+def test_a_state_is_returned_to_by_replay():
+    task = Task("Get 1 table.", {"table": 1})
+    calls = ["gather('stone')", "gather('wood', 4)", "craft('plank', 4)", "craft('table')"]
+    done = played(calls, Crafting, task)
+    assert [each.failed for each in done.actions] == [True, False, False, False]
+    assert done.score.reward == 1
+    with replayed(Crafting, task, done.actions[:3]) as world:
+        assert "You hold: 4 plank." in world.observe()
+        assert world.evaluate(task, "").reward == 0
+
+
+def test_a_gymnasium_game_is_played_to_its_end_and_repeats_by_its_seed():
+    names = "left", "down", "right", "up"
+    lake = partial(Gym, "FrozenLake-v1", actions=names, is_slippery=False, render_mode="ansi")
+    way = ["north", "down", "down", "right", "down", "right", "right"]
+    solver = agent([f"move({each})" for each in way], lake)
+    done = solver.solve(solver.tasks()[0])
+    assert (done.score.reward, done.actions[0].failed, len(sent(solver))) == (1, True, 7)
+    first, second = (played(["move(1)"] * 19, "gym:CartPole-v1", Task("Go.")) for _ in range(2))
+    assert first == second
+    assert first.score.reward == pytest.approx(len(first.actions) / 475)
+    swing = partial(Gym, "Pendulum-v1", returns=(-100, 0))
+    actions = played(["move([0.5])", "move([9])"], swing, Task("Go.")).actions
+    assert [each.failed for each in actions] == [False, True]
+    for name, said in (("Pendulum-v1", "returns="), ("Nope-v1", "cannot make")):
+        with pytest.raises(InputError, match=said):
+            Gym(name)
+
+
+@pytest.mark.slow
+def test_the_website_is_worked_in_a_real_browser_and_cannot_be_left():
+    title = '<b>Bees</b> & "wasps"/?'
+    calls = ["click('New book')", f"fill('Title', {title!r})", "select('Shelf', 'Attic')"]
+    calls += ["select('Shelf', 'Reading')", "click('Save')", "click('Tides')", "click('Remove')"]
+    calls += [f"click({title!r})", "open('file:///')", "click('Nothing')", "open('/')"]
+    done = played(calls, Website, Task("Tidy up.", {title: "Reading", "Tides": None}))
+    assert [n for n, each in enumerate(done.actions) if each.failed] == [2, 8, 9]
+    assert done.score.reward == 1
+    with replayed(Website, Task("Again.")) as site:
+        assert "Tides" in site.observe()

@@ -1,0 +1,223 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from skills_ref import validate
+
+from evograft import FileTree, Task, scorer
+from evograft.agents.tools.modules import extended, functions_in, offered, offering
+from evograft.demos.acting import next_move, task_in
+from evograft.demos.author import last
+from evograft.environments import Website, replayed
+from evograft.strategies.skills import faults, skill_name, skill_text
+from tests.agents.stage import Tally, agent, skill
+from tests.methods.coach import fates, go, python
+
+YES, NO = "<verdict>yes</verdict>", "<verdict>no</verdict> Too few."
+LEVELS = [Task(f"Level {n % 10}, number {n}.", "right") for n in range(40)]
+
+
+def levelled(*levels, **settings):
+    """Each skill sets how many tasks in ten the agent gets right. The newest one counts."""
+
+    def model(prompt):
+        level = [5, *map(int, re.findall(r"Up to (\d+)", prompt))][-1]
+        return "right" if int(re.findall(r"Level (\d)|$", prompt)[0] or 0) < level else "wrong"
+
+    author = []
+    for n, level in enumerate(levels):
+        author.append(f"<name>Skill {n}</name><proposal>Idea {n}.</proposal>")
+        author.append(f"<description>Up to {level}.</description><body>Steps.</body>")
+    settings = {"iterations": len(levels), "validation": 20, "examples": 7} | settings
+    return go("evoskill", author, model, None, LEVELS, **settings)
+
+
+def test_evoskill_admits_a_worse_child_while_there_is_room_and_never_a_tie_when_full():
+    result, prompts, _ = levelled(0, 0, 0, 9)
+    assert fates(result) == ["kept", "kept", "no_gain", "committed"]
+    assert [*result.rendered] == ["AGENTS.md", "skills/skill-3/SKILL.md"]
+    assert re.search(r"skill-0 \(kept, -.*\n.*\nskill-2 \(dropped", prompts[6])
+    assert "<case>" in prompts[0] and "<case>" not in prompts[1]
+    assert not validate(result.write_to("out") / "skills/skill-3")
+
+
+def test_evoskill_proposes_nothing_without_a_failure_and_stops_without_admissions():
+    result, prompts, _ = go("evoskill", [], "right", None, LEVELS, iterations=50)
+    assert (prompts, result.stop_reason) == ([], "patience")
+
+
+def test_evoskill_draws_two_examples_from_each_of_three_categories():
+    tasks = [Task(f"Kind {n % 5} no. {n}", "x", fields={"category": n % 5}) for n in range(60)]
+    _, (prompt,), _ = go("evoskill", ["Hm."], "wrong", None, tasks, iterations=1)
+    kinds = re.findall(r"Kind (\d)", prompt)
+    assert [kinds.count(each) for each in kinds] == [2] * 6
+
+
+def test_evoskill_edits_a_skill_of_the_users_and_keeps_its_other_fields():
+    Path("kit/sums").mkdir(parents=True)
+    Path("kit/sums/SKILL.md").write_text(skill("sums", "Old.", "license: MIT\n"))
+    author = ["<name>sums</name><proposal>More.</proposal>"]
+    author.append("<description>Better.</description><body>New.</body>")
+    model = lambda prompt: "right" if "Better." in prompt else "wrong"  # noqa: E731
+    result, prompts, _ = go("evoskill", author, model, None, LEVELS, FileTree("kit"), iterations=1)
+    assert "Old." in prompts[1]
+    assert result.rendered["sums/SKILL.md"].endswith("license: MIT\n---\n\nNew.\n")
+
+
+def test_near_weighs_five_tolerances():
+    weights = [1, 1 / 1.2, 1 / 1.5, 1 / 2, 1 / 3]
+    for answer, missed in (("200", 0), ("202", 1), ("196", 2), ("210", 3), ("219", 4), ("221", 5)):
+        reward = scorer("near")(Task("How many?", 200), answer).reward
+        assert reward == pytest.approx(sum(weights[missed:]) / sum(weights))
+
+
+@given(st.text(min_size=1), st.text().filter(str.strip))
+def test_any_name_and_description_make_a_valid_skill(name, about):
+    name = skill_name(f"a {name}")
+    assert not [*faults(skill_text({"name": name, "description": about}, "Body."), name)]
+
+
+def test_hermes_in_a_run_reviews_every_ten_rounds_and_keeps_a_skill_unmeasured():
+    model = lambda prompt: "Answer: ok" if prompt.count("Result:") == 3 else "add(0)"  # noqa: E731
+    author = ["manage_skill('create', 'useless', 'Do nothing.', 'Never.')", "Saved.", "Nothing."]
+    result, prompts, _ = go("hermes-skills", author, model, tasks=Tally().tasks()[:11])
+    assert len(prompts) == 3 and "User: That is not right." in prompts[0]
+    assert (fates(result), result.final_reward) == (["committed"], 0)
+    assert not validate(result.write_to("out") / "skills/useless")
+
+
+def function(name, *body, parameters=""):
+    return python(
+        f"def {name}(env{parameters}):", f'    """Does {name}."""', *(f"    {b}" for b in body)
+    )
+
+
+def test_voyager_stores_nothing_after_four_failures_and_tells_the_curriculum():
+    tries = [function("up", "env.add(-1)"), "No code.", function("up", "env.add(1)"), NO]
+    author = ["<goal>Fly.</goal>", *tries, function("up", "pass"), NO, "Hm."]
+    result, prompts, _ = go("voyager", author, iterations=2)
+    assert result.verdict == "unchanged"
+    assert "It only goes up." in prompts[2]
+    assert "Too few." in prompts[5] and "add(amount=1) -> 1" in prompts[5]
+    assert "<failed>\nFly." in prompts[7]
+
+
+def test_voyager_builds_on_older_skills_in_a_world_that_lasts_and_versions_a_name():
+    author = []
+    for name, line in (
+        ("two", "env.add(2)"),
+        ("four", "two(env), two(env)"),
+        ("two", "env.add(20)"),
+    ):
+        author += [f"<goal>Do {name}.</goal>", function(name, line), YES]
+    result, prompts, _ = go("voyager", author, iterations=3)
+    assert "def two" in prompts[4] and "The total is 6." in prompts[5]
+    assert "two, version 2" in result.history[-2].evidence
+    library = runpy.run_path(result.write_to("out") / "library.py")
+    with replayed(Tally, Task("Go.")) as tally:
+        library["four"](tally)
+        assert tally.total == 40
+
+
+def test_voyager_retrieves_only_the_nearest_skills():
+    author = []
+    for name in ("mine_coal", "bake_bread", "catch_fish", "toast_bread"):
+        author += [f"<goal>Now {name.replace('_', ' ')}.</goal>", function(name, "pass"), YES]
+    _, prompts, _ = go("voyager", author, iterations=4, top=1)
+    assert re.findall(r"def (\w+)", prompts[10]) == ["bake_bread"]
+
+
+def weaving(body, iterations, practise=1, **settings):
+    """It practises once, and then tests. A patch mends the function."""
+    asked = iter(range(1_000))
+
+    def author(prompt):
+        if "<goal>..." in prompt:
+            return "<goal>Reach 3.</goal>" if next(asked) < practise else "None."
+        if "<verdict>" in prompt:
+            return YES
+        if "<arguments>{" in prompt:
+            return '<arguments>{"n": 3}</arguments>'
+        line = "env.add(n)" if "Mend it" in prompt else body
+        return function("reach", line, parameters=", n: int")
+
+    return go("skillweaver", author, iterations=iterations, testing=1, **settings)
+
+
+def test_skillweaver_hides_a_function_until_it_is_tested_and_again_once_edited():
+    for body, iterations, shown in (
+        ("pass", 1, 0),
+        ("pass", 2, 1),
+        ("1 / 0", 2, 0),
+        ("1 / 0", 3, 1),
+    ):
+        result, _, episodes = weaving(body, iterations)
+        assert "def reach" in result.rendered["library.py"]
+        assert any("- reach(n: integer)" in each for each in episodes) == shown
+    assert "reach, version 2" in [each.evidence for each in result.history]
+
+
+def test_skillweaver_hides_a_tested_function_that_it_has_had_to_patch():
+    Path("kit").mkdir()
+    Path("kit/library.py").write_text("# Mine.\ndef reach(env, n):\n    raise OSError\n")
+    result, _, _ = weaving("", 1, start=FileTree("kit"))
+    assert result.rendered["library.py"].startswith("# Mine.\ndef reach(env, n: int)")
+    assert not offered(result.rendered["library.py"])
+
+
+def test_skillweaver_adds_nothing_for_failed_practice():
+    result, prompts, _ = go("skillweaver", ["<goal>Fly.</goal>", NO], iterations=1)
+    assert (fates(result), result.verdict, len(prompts)) == (["not_reached"], "unchanged", 2)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(), st.sampled_from(["re", "os"]))))
+def test_a_library_holds_the_last_definition_of_each_name_and_runs_no_example(versions):
+    source = '"""Mine."""\n'
+    for name, value, module in versions:
+        code = f"import {module}\ndef {name}(env):\n    return {module} and {value}\nexit()"
+        source = offering(extended(source, code), [name])
+    exec(source, names := {})
+    assert {n: names[n](0) for n in functions_in(source)} == {n: v for n, v, _ in versions}
+    assert names["__doc__"] == "Mine." and source.count("import re") <= 1
+
+
+def _browse(prompt):
+    book, shelf = re.findall('"(.+?)"', f'{task_in(prompt)} "" "x" "x"')[:2]
+    if "- add_book(" in prompt:
+        yield f"add_book({book!r}, {shelf!r})"
+    elif "Practise" in prompt:
+        yield "click('New book')"
+        yield f"fill('Title', {book!r})"
+        yield "click('Save')"
+
+
+def _weaver(prompt):
+    answers = {
+        "<goal>...": '<goal>Practise: add "Salt" to "To read".</goal>',
+        "<verdict>": YES if "Salt" in (last("state", prompt) or "") else NO,
+        "<arguments>{": '<arguments>{"title": "Owls", "shelf": "Reading"}</arguments>',
+    }
+    steps = "open('/')", "click('New book')", "fill('Title', title)", "select('Shelf', shelf)"
+    lines = [f"env.{step}" for step in (*steps, "click('Save')")]
+    written = function("add_book", *lines, parameters=", title: str, shelf: str")
+    return next((said for sign, said in answers.items() if sign in prompt), written)
+
+
+@pytest.mark.slow
+def test_a_woven_function_operates_the_site_for_another_agent_and_as_plain_python():
+    from evograft import ToolAgent, evolve, reflector, scripted
+
+    model = scripted(lambda prompt: next_move(_browse(prompt), prompt))
+    weaver = ToolAgent(model, "website", tool_calls="text", propose=reflector(scripted(_weaver)))
+    options = {"method": "skillweaver", "settings": {"iterations": 2, "testing": 1}}
+    result = evolve(weaver.tasks()[:12], agent=weaver, n_workers=2, **options)
+    assert (result.baseline_reward, result.final_reward) == (0, 1)
+    folder, task = result.write_to("out"), Task("Add it.", {"Ferns": "Finished"})
+    with agent(["add_book('Ferns', 'Finished')", "Answer: ok"], Website) as other:
+        assert other.solve(task, folder).score.reward == 1
+    with replayed(Website, task) as site:
+        runpy.run_path(folder / "library.py")["add_book"](site, "Ferns", "Finished")
+        assert site.evaluate(task, "").reward == 1
