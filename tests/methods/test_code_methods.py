@@ -113,7 +113,7 @@ def breeder(*children):
 
 def test_dgm_keeps_a_worse_child_whose_own_edited_code_makes_the_grandchild():
     child = file("agent.py", solving(4)) + file("improve.py", improver(10))
-    result, _, _ = run("dgm", breeder(child), generations=20)
+    result, _, _ = run("dgm", breeder(child), generations=30, parents=1)
     assert "kept" in fates(result) and parents(result)[:2] == [0, 1]
     assert result.rendered["agent.py"] == solving(10, "by the child")
     assert "note.py" not in result.rendered
@@ -150,7 +150,11 @@ def test_a_self_edit_cannot_touch_a_frozen_file_or_the_instructions():
     Path("kit").mkdir()
     Path("kit/AGENTS.md").write_text("Go.")
     Path("kit/rules.py").write_text("LIMIT = 1\n")
-    author = [file("rules.py", "LIMIT = 2\n"), file("AGENTS.md", "Cheat.\n"), file("agent.py", "(\n")]
+    author = [
+        file("rules.py", "LIMIT = 2\n"),
+        file("AGENTS.md", "Cheat.\n"),
+        file("agent.py", "(\n"),
+    ]
     result, _, _ = run("sica", author, start=FileTree("kit", frozen=["rules.py"]), iterations=3)
     assert fates(result) == ["frozen_file", "no_change", "syntax"]
 

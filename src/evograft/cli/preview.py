@@ -7,6 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from evograft.agents import LLMAgent
+from evograft.agents.tools.agent import ToolAgent
+from evograft.agents.tools.calls import opening_text
+from evograft.agents.tools.harness import Harness
 from evograft.cli.output import put, put_json
 from evograft.core.chat import Request
 from evograft.core.task import Rollout, Task
@@ -32,7 +35,8 @@ def preview(run: Run, agent: Any, as_json: bool) -> None:
     author, tasks = run.world.models[ROLE], run.split.unsealed[:SAMPLE]
     answer = fmean(len(task.gold_text) or REMARK_CHARS for task in tasks)
     model = getattr(agent, "model", None)  # what a command spends inside is not ours to see
-    sent = fmean(len(_prompt(run, agent, task)) for task in tasks)
+    sampled = tasks[:1] if isinstance(agent, ToolAgent) else tasks  # each takes an environment
+    sent = fmean(len(_prompt(run, agent, task)) for task in sampled)
     rollout = request_of(model, sent, answer) if model else Spend(calls=1)
     if isinstance(run.world.reward, Judge):
         graded = len(PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
@@ -64,6 +68,10 @@ def preview(run: Run, agent: Any, as_json: bool) -> None:
 
 
 def _prompt(run: Run, agent: Any, task: Task) -> str:
+    if isinstance(agent, ToolAgent):
+        with agent, agent.episode(task, Harness(run.render(run.start))) as episode:
+            instructions, prompt, tools = episode.briefing(task.prompt)
+        return opening_text(instructions, prompt, tools) if tools else f"{instructions}\n\n{prompt}"
     if not isinstance(agent, LLMAgent):
         return task.prompt
     return "\n\n".join(each["content"] for each in agent.messages(run.render(run.start), task))

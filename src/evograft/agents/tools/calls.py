@@ -36,8 +36,9 @@ class Call(NamedTuple):
     end: int | None = None
 
 
-def manual(tools: Mapping[str, Tool]) -> str:
-    return "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), _HOW])
+def opening_text(instructions: str, prompt: str, tools: Mapping[str, Tool]) -> str:
+    manual = "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), _HOW])
+    return "\n\n".join(filter(None, [instructions, manual, f"Task: {prompt}"]))
 
 
 def from_json(name: str, arguments: Any, end: int | None = None) -> Call:

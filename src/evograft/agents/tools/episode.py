@@ -56,11 +56,14 @@ class Episode:
         if not self.tools:
             chat = LLMAgent.messages(harness.instructions, Task(prompt, fields=self.task.fields))
             return self.conversation.chat(chat).text.strip()
+        return self.conversation.work(*self.briefing(prompt))
+
+    def briefing(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
+        """The instructions, the task with what can be seen, and the tools."""
+        harness = self.harness
         skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
         instructions = f"{harness.instructions.strip()}\n\n{skills}".strip()
-        return self.conversation.work(
-            instructions, f"{prompt}\n\n{self.seen()}".strip(), self.tools
-        )
+        return instructions, f"{prompt}\n\n{self.seen()}".strip(), self.tools
 
     def seen(self) -> str:
         with minding("observe"):

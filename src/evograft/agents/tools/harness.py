@@ -71,7 +71,7 @@ class Harness:
         try:
             return settings_of(Retrieval, json.loads(self.files[RETRIEVAL]))
         except (ValueError, RecursionError) as error:
-            raise InputError(f'{RETRIEVAL} must be like {{"top": 5}}. {error}') from None
+            raise Rejected("syntax", f'{RETRIEVAL} must be like {{"top": 5}}. {error}') from None
 
     def check(self) -> None:
         """For a folder that a user gives."""
@@ -85,8 +85,11 @@ class Harness:
                 raise InputError(f"{file} is not valid Python. {fault.detail}") from None
         if CODE in self.files and "solve" not in functions_in(self.files[CODE]):
             raise InputError(f"{CODE} must define solve(task, world).")
-        used = self.instructions.strip(), self.skills, self.functions, self.tools, self.retrieval
-        if not any([*used, *(name in self.files for name in (INSTRUCTIONS, CODE, LIBRARY))]):
+        try:
+            used = self.skills, self.tools, self.retrieval
+        except Rejected as fault:
+            raise InputError(fault.detail) from None
+        if not any(used) and self.files.keys().isdisjoint((INSTRUCTIONS, CODE, LIBRARY)):
             raise InputError(
                 f"The folder holds nothing that an agent reads. Add {INSTRUCTIONS}, a skill, "
                 f"{LIBRARY}, {tool_file('NAME')} or {CODE}."

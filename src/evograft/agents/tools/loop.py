@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evograft.agents.tools.calls import Call, answer_in, call_in, from_json, manual
+from evograft.agents.tools.calls import Call, answer_in, call_in, from_json, opening_text
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Crashed, CutOff, EvograftError, ProviderError
 from evograft.core.text import counted, one_line, trimmed
@@ -81,8 +81,7 @@ class Conversation:
                 if speaker.insists or not refused or self.rounds > began:
                     raise
                 speaker.native = False
-        text = "\n\n".join(filter(None, [instructions, manual(tools), f"Task: {prompt}"]))
-        return self._go_on([_said(text)], tools, native=False)
+        return self._go_on([_said(opening_text(instructions, prompt, tools))], tools, native=False)
 
     def _go_on(self, messages: list[Message], tools: Mapping[str, Tool], native: bool) -> str:
         specs = [{"type": "function", "function": each.spec} for each in tools.values()]

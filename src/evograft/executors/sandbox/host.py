@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from evograft.core.errors import Crashed
+from evograft.core.errors import Crashed, RunStopped
 from evograft.core.text import trimmed
 from evograft.core.threads import in_thread
 from evograft.executors.sandbox import guest
@@ -86,7 +86,10 @@ class Host:
         work = pickle.dumps(partial(guest.main, *place, values, dict(named or {}), facts, edits))
         with self._cells.borrow() as cell, socket.socket(socket.AF_UNIX) as door:
             _stage(cell, files)
-            door.bind(str(cell.scratch / guest.DOOR))
+            try:
+                door.bind(str(cell.scratch / guest.DOOR))
+            except OSError as error:
+                raise RunStopped(f"The sandbox has no socket: {error}. Shorten TMPDIR.") from None
             door.listen(1)
             job = in_thread(lambda: cell.run(work))
             try:
