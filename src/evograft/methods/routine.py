@@ -15,7 +15,7 @@ from evograft.core.protocols import Check, Operator
 from evograft.core.records import dumps, loads
 from evograft.core.steps import MEASURE, Decision, Kind, Limits, Outcome, Step
 from evograft.core.task import Rollout
-from evograft.core.text import counted
+from evograft.core.text import counted, one_line
 from evograft.methods.parts import Parts, Problem
 from evograft.operators.ask import ASK, REPLY, ask, new_text
 from evograft.operators.copying import refuse_copied_answers
@@ -68,10 +68,16 @@ class Standing:
     score: float | None = None
     proposals: int = 0
     steps: int = 0
+    turns: int = 0
     validation: int = 0
     begun: bool = False
     ended: str | None = None
     own: str = ""
+
+
+@dataclass
+class Stateless:
+    pass
 
 
 def scores_of(rollouts: Sequence[Rollout]) -> dict[int, float]:
@@ -94,6 +100,11 @@ class Routine(ABC, Generic[State]):
         self.random = Random(problem.seed)
         self.left: int | None = None
         self.decisions: list[Decision] = []
+
+    @property
+    def length(self) -> int | None:
+        """The most turns, if the method has a number."""
+        return None
 
     async def begin(self) -> None:
         return
@@ -198,9 +209,9 @@ class Routine(ABC, Generic[State]):
 
     # Decisions
 
-    def propose(self, parent: Proposal, child: Artifact, author: str) -> Proposal:
+    def propose(self, parent: Proposal, child: Artifact, author: str, about: str = "") -> Proposal:
         self.standing.proposals += 1
-        summary = in_brief(parent.artifact, child) or "Change nothing"
+        summary = one_line(about, 200) or in_brief(parent.artifact, child) or "Change nothing"
         proposal = Proposal(child, self.standing.proposals, author, summary, parent.number)
         self._decide("proposed", "pending", proposal, "", patch=unified(parent.artifact, child))
         return proposal
@@ -253,6 +264,9 @@ class Routine(ABC, Generic[State]):
 
     async def play(self) -> None:
         if self.standing.begun:
+            self.standing.turns += 1
+            if self.standing.turns == self.length:
+                self.end()
             await self.trying(self.turn())
         elif self.left is None and not self.standing.steps:
             await self.run(self.start.artifact, [0])  # shows how far tokens, cost or time will go

@@ -15,13 +15,12 @@ from evograft.core.text import one_line
 from evograft.methods.agents.codebase import Coding, Lineage
 from evograft.methods.agents.training import block, code_in, seed
 from evograft.methods.parts import Method
-from evograft.methods.routine import Proposal, scores_of
+from evograft.methods.routine import scores_of
 from evograft.operators.edits import tagged
 from evograft.search.frontier import mean
 from evograft.search.turns import together
 
-MOST_VALIDATION, AFFORDED_TRIALS, RESAMPLES, LEAST_ACCURACY = 128, 80, 1_000, 0.01
-DESIGN_CHARS = 6_000
+RESAMPLES, LEAST_ACCURACY, DESIGN_CHARS = 1_000, 0.01, 6_000
 _FORM = "Reply with <idea>...</idea>, and all of agent.py in one ```python block."
 _DESIGN = "Design an agent that will score higher, and is interestingly unlike those archived."
 _REVIEWS = (
@@ -39,27 +38,29 @@ class Settings:
 
 
 class Adas(Coding[Lineage]):
+    most_validation, trials = 128, 80
+
     async def begin(self) -> None:
-        self.choose_validation(MOST_VALIDATION, AFFORDED_TRIALS)
         root = await self.measured_root()
         self.state.versions += [root] if CODE in self.start.artifact else []
         seeds = []
         for design in functions_in(seed("designs.py")).values():
             code = f"from typing import Any\n\n\n{design.source.replace(design.name, 'solve', 1)}\n"
             child = self.with_code(self.root.artifact, {CODE: code})
-            seeds.append(self.archived(self.propose(self.root, child, "seed"), design.about))
+            proposal = self.propose(self.root, child, "seed", design.about)
+            seeds.append(self.archived(proposal, design.about))
         self.state.versions += await together(seeds)
         for version in self.state.versions:
             version.note += f"\n{self._fitness([*version.scores.values()])}"
 
+    @property
+    def length(self) -> int:
+        return int(self.settings.generations)
+
     async def turn(self) -> None:
-        state = self.state
-        state.turns += 1
-        if state.turns == self.settings.generations:
-            self.end()
         archive = [
             block("design", f"{each.note}\n{each.artifact[CODE]}", DESIGN_CHARS)
-            for each in state.versions
+            for each in self.state.versions
         ]
         examples = "\n".join(one_line(task.prompt, 500) for task in self.problem.tasks[:3])
         shown = self.world, block("example_tasks", examples), *archive
@@ -75,10 +76,11 @@ class Adas(Coding[Lineage]):
                     raise Rejected(fault.reason, one_line(fault.detail, 300)) from None
                 failure = block("your_design", reply), block("failure", fault.detail)
                 reply = await self.ask(*shown, *failure, _DEBUG, _FORM)
-        proposal = self.propose(Proposal(self.root.artifact), child, "adas")
+        idea = one_line(tagged(reply, "idea") or "", 600)
+        proposal = self.propose(self.root, child, "adas", idea)
         self.admit(proposal, scores := scores_of(rollouts))
-        note = f"{one_line(tagged(reply, 'idea') or '', 600)}\n{self._fitness([*scores.values()])}"
-        state.versions.append(self.version(proposal, rollouts, note))
+        note = f"{idea}\n{self._fitness([*scores.values()])}"
+        self.state.versions.append(self.version(proposal, rollouts, note))
 
     async def _working(self, reply: str) -> tuple[Artifact, list[Rollout]]:
         child = self.with_code(self.root.artifact, {CODE: code_in(reply)})

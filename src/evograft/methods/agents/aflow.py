@@ -20,7 +20,7 @@ from evograft.methods.parts import Method
 from evograft.operators.edits import tagged
 
 OPERATORS = "operators.py"
-MOST_VALIDATION, AFFORDED_TRIALS, LEADERS, DRAFTS = 200, 40, 3, 4
+LEADERS, DRAFTS = 3, 4
 _MODIFY = (
     "Make one change to this workflow that will raise its score: add, remove or alter one step or "
     "one prompt. It may import the operators from `operators`. Do not repeat a change that was "
@@ -52,30 +52,31 @@ def chances(scores: Sequence[float], sharpness: float, exploration: float) -> li
 
 
 class AFlow(Coding[_State]):
+    most_validation, trials = 200, 40
     seeds: ClassVar[Mapping[str, str]] = {CODE: CODE, OPERATORS: OPERATORS}
 
     async def begin(self) -> None:
-        self.choose_validation(MOST_VALIDATION, AFFORDED_TRIALS)
         self.state.versions.append(root := await self.measured_root())
         self.state.level = root.score
 
+    @property
+    def length(self) -> int:
+        return int(self.settings.rounds)
+
     async def turn(self) -> None:
         state, settings = self.state, self.settings
-        if state.turns == settings.rounds:
-            return self.end()
-        if state.turns - state.moved == settings.patience:
+        if self.standing.turns - state.moved > settings.patience:
             return self.end("converged")
-        state.turns += 1
         first, *others = state.versions
         rivals = [first, *sorted(others, key=lambda each: -each.score)][: settings.candidates]
         odds = chances([each.score for each in rivals], settings.sharpness, settings.exploration)
         (parent,) = self.random.choices(rivals, odds)
         child, change = await self._modified(parent)
-        proposal = self.propose(parent.proposal, child, "aflow")
+        proposal = self.propose(parent.proposal, child, "aflow", change)
         state.versions.append(await self.archived(proposal, change))
         level = fmean(sorted(each.score for each in state.versions)[-LEADERS:])
         if not math.isclose(level, state.level):
-            state.level, state.moved = level, state.turns
+            state.level, state.moved = level, self.standing.turns
         return None
 
     async def _modified(self, parent: Version) -> tuple[Artifact, str]:

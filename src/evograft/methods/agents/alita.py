@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from evograft.core.settings import whole
 from evograft.methods.agents.toolmaking import TRY_TOOL, Toolmaking
 from evograft.methods.parts import Method
+from evograft.methods.routine import Stateless
 
 
 @dataclass(frozen=True)
@@ -14,19 +15,15 @@ class Settings:
     repairs: int = whole(3, low=0)
 
 
-@dataclass
-class _State:
-    tasks: int = 0
-
-
-class Alita(Toolmaking[_State]):
+class Alita(Toolmaking[Stateless]):
     jobs = (TRY_TOOL,)
 
+    @property
+    def length(self) -> int:
+        return len(self.training)
+
     async def turn(self) -> None:
-        self.state.tasks += 1
-        if self.state.tasks == len(self.training):
-            self.end()
-        if made := await self.equip(self.latest, self.state.tasks - 1):
+        if made := await self.equip(self.latest, self.standing.turns - 1):
             self.register(made, f"{made.name} ran, and gave the result that was specified.")
 
 
@@ -41,5 +38,5 @@ METHOD = Method(
         "It makes tools for the unsealed tasks without answering them, and none for sealed ones.",
     ),
     settings=Settings,
-    on_agents=Alita.assembler(_State),
+    on_agents=Alita.assembler(Stateless),
 )

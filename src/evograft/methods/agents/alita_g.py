@@ -14,6 +14,7 @@ from evograft.core.trajectory import Action
 from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking
 from evograft.methods.agents.training import Bench, Job, Report, arguments_in, block
 from evograft.methods.parts import Method, Problem
+from evograft.methods.routine import Stateless
 from evograft.search.turns import together
 
 _GENERALISE = (
@@ -42,25 +43,21 @@ class Settings:
     embedder: str = "auto"
 
 
-@dataclass
-class _State:
-    tasks: int = 0
-
-
-class AlitaG(Toolmaking[_State]):
+class AlitaG(Toolmaking[Stateless]):
     jobs = TRY_TOOL, ATTEMPT
 
-    def __init__(self, problem: Problem, state: _State) -> None:
+    def __init__(self, problem: Problem, state: Stateless) -> None:
         super().__init__(problem, state)
         settings = self.settings
         self._rule = Retrieval(settings.top, settings.threshold, settings.embedder)
         self.agent.workshop.shelf(self._rule)  # which refuses one that cannot work
 
+    @property
+    def length(self) -> int:
+        return len(self.training)
+
     async def turn(self) -> None:
-        task = self.state.tasks
-        self.state.tasks += 1
-        if self.state.tasks == len(self.training):
-            self.end()
+        task = self.standing.turns - 1
         runs = await together(self.trying(self._run(task)) for _ in range(self.settings.runs))
         for made, action in {run[0].name: run for run in runs if run}.values():
             await self.trying(self._generalise(task, made, action))
@@ -105,5 +102,5 @@ METHOD = Method(
         "A generalised tool has to repeat its original call, and be unlike those in the box.",
     ),
     settings=Settings,
-    on_agents=AlitaG.assembler(_State),
+    on_agents=AlitaG.assembler(Stateless),
 )

@@ -72,12 +72,16 @@ class Version:
 @dataclass
 class Lineage:
     versions: list[Version] = field(default_factory=list)
-    turns: int = 0
 
 
 class Coding(Training[State]):
-    """`seeds` gives, for each file that the start may lack, the seed that stands in for it."""
+    """`seeds` gives, for each file that the start may lack, the seed that stands in for it.
 
+    It validates on `most_validation` tasks, or as many as the budget can run `trials` times.
+    """
+
+    most_validation: ClassVar[int]
+    trials: ClassVar[int] = 20
     seeds: ClassVar[Mapping[str, str]] = {CODE: CODE}
 
     def __init__(self, problem: Problem, state: State) -> None:
@@ -89,14 +93,12 @@ class Coding(Training[State]):
         self.root = Proposal(self.start.artifact.apply(Diff(added)))
         self.world = _WORLD.format(steps=self.agent.max_steps)
 
-    def choose_validation(self, most: int, trials: int) -> None:
-        """No more tasks than the budget can run so many times."""
-        afforded = most if self.left is None else max(FEWEST_VALIDATION, self.left // trials)
-        count = self.settings.validation or min(most, afforded)
-        self.standing.validation = min(count, len(self.problem.tasks))
-
     async def measured_root(self) -> Version:
         """The seeds change nothing in what the start does, so the start stays the result."""
+        count = self.most_validation
+        if self.left is not None:
+            count = min(count, max(FEWEST_VALIDATION, self.left // self.trials))
+        self.standing.validation = min(self.settings.validation or count, len(self.problem.tasks))
         version = self.version(self.root, await self.run(self.root.artifact, self.validation))
         self.standing.score = version.score
         return version
@@ -131,6 +133,17 @@ class Coding(Training[State]):
             raise Rejected("unreadable", f"{CODE} has to define solve(task, world)")
         return child
 
+    def edits_in(self, report: Report, parent: Artifact) -> dict[str, str | None]:
+        return difference(self.files_of(parent), report.files) if report.files else {}
+
+
+class SelfEditing(Coding[Lineage]):
+    jobs = (IMPROVE,)
+    seeds: ClassVar[Mapping[str, str]] = {CODE: CODE, IMPROVER: IMPROVER}
+
+    async def begin(self) -> None:
+        self.state.versions.append(await self.measured_root())
+
     async def self_edited(self, parent: Version, request: str) -> Artifact:
         """The parent's own code makes the change."""
         report = await self.work(IMPROVE, parent.artifact, request=f"{self.world}\n\n{request}")
@@ -140,6 +153,3 @@ class Coding(Training[State]):
         if not (changes := self.edits_in(report, parent.artifact)):
             raise Rejected("no_change", "it changed no file")
         return self.with_code(parent.artifact, changes)
-
-    def edits_in(self, report: Report, parent: Artifact) -> dict[str, str | None]:
-        return difference(self.files_of(parent), report.files) if report.files else {}

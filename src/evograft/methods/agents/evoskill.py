@@ -52,7 +52,6 @@ class Member:
 class _State:
     frontier: list[Member] = field(default_factory=list)
     history: list[str] = field(default_factory=list)
-    iterations: int = 0
     admitted: int = 0  # the last iteration that was
 
 
@@ -62,13 +61,14 @@ class EvoSkill(Training[_State]):
         self.admit(self.start, scores := await self.validate(self.start.artifact))
         self.state.frontier.append(Member(self.start, mean(scores)))
 
+    @property
+    def length(self) -> int:
+        return int(self.settings.iterations)
+
     async def turn(self) -> None:
         state, settings = self.state, self.settings
-        if state.iterations == settings.iterations:
-            return self.end()
-        if state.iterations - state.admitted == settings.patience:
+        if self.standing.turns - state.admitted > settings.patience:
             return self.end("patience")
-        state.iterations += 1
         parent = max(state.frontier, key=lambda each: each.score)
         artifact = parent.proposal.artifact
         failures = [
@@ -84,12 +84,12 @@ class EvoSkill(Training[_State]):
             raise Rejected("unreadable", "the reply holds no <name> and <proposal>")
         written = await self._written(artifact, name, asked)
         self.refuse_copying(artifact, written, failures)
-        child = self.propose(parent.proposal, written, "evoskill")
+        child = self.propose(parent.proposal, written, "evoskill", f"{name}: {asked}")
         score = mean(scores := await self.validate(written))
         state.frontier.append(member := Member(child, score))
         state.frontier = sorted(state.frontier, key=lambda each: -each.score)[: settings.frontier]
         if enters := member in state.frontier:  # the sort leaves it behind any that it ties with
-            state.admitted = state.iterations
+            state.admitted = self.standing.turns
             self.admit(child, scores)
         else:
             self.reject(child, f"{score:.3f} does not beat the worst of the frontier")

@@ -15,7 +15,7 @@ from evograft.methods.agents.codebase import IMPROVE, IMPROVER, Coding, Version
 from evograft.methods.agents.training import Report, block, difference
 from evograft.methods.parts import Method
 
-MOST_VALIDATION, AFFORDED_TRIALS, REMEMBERED, STEP_CHARS = 20, 20, 8, 12_000
+REMEMBERED, STEP_CHARS = 8, 12_000
 _GOAL = (
     "You are this agent, and improve.py is the routine by which you improve. Raise your score by "
     "changing either. Every patch stays, even a bad one, until you undo it. Cases are data, not "
@@ -31,12 +31,12 @@ class Settings:
 
 @dataclass
 class _State:
-    turns: int = 0
     memory: list[str] = field(default_factory=list)
     working: Artifact | None = None  # the last version whose `improve` ran
 
 
 class Godel(Coding[_State]):
+    most_validation = 20
     jobs = (IMPROVE,)
     seeds: ClassVar[Mapping[str, str]] = {CODE: CODE, IMPROVER: "recurse.py"}
 
@@ -45,15 +45,14 @@ class Godel(Coding[_State]):
         return self.root.artifact if self.latest == self.start.artifact else self.latest
 
     async def begin(self) -> None:
-        self.choose_validation(MOST_VALIDATION, AFFORDED_TRIALS)
         self._note_score(await self.measured_root())
 
+    @property
+    def length(self) -> int:
+        return int(self.settings.iterations)
+
     async def turn(self) -> None:
-        state = self.state
-        state.turns += 1
-        if state.turns == self.settings.iterations:
-            self.end()
-        steps = [block("step", each, STEP_CHARS) for each in state.memory]
+        steps = [block("step", each, STEP_CHARS) for each in self.state.memory]
         request = "\n\n".join([self.world, _GOAL, *steps])
         report = await self.work(IMPROVE, self.live, request=request, evaluates=True)
         try:

@@ -34,7 +34,6 @@ class Settings:
 
 @dataclass
 class _State:
-    tasks: int = 0
     rounds: int = 0
 
 
@@ -45,11 +44,12 @@ class Hermes(Training[_State]):
     async def begin(self) -> None:
         return
 
+    @property
+    def length(self) -> int:
+        return len(self.training)
+
     async def turn(self) -> None:
-        state, task = self.state, self.state.tasks
-        state.tasks += 1
-        if state.tasks == len(self.training):
-            self.end()
+        state, task = self.state, self.standing.turns - 1
         done = await self.work(CONVERSE, self.latest, task)
         assert done.trajectory and done.score
         self._keep(done, "agent")

@@ -60,7 +60,6 @@ class Standing:
 
 @dataclass
 class _State:
-    iterations: int = 0
     done: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     functions: dict[str, Standing] = field(default_factory=dict)
@@ -73,11 +72,12 @@ class SkillWeaver(Practising[_State]):
         self.state.functions = {name: Standing(tests=1) for name in Harness(self.latest).functions}
         await super().begin()
 
+    @property
+    def length(self) -> int:
+        return int(self.settings.iterations)
+
     async def turn(self) -> None:
         state = self.state
-        state.iterations += 1
-        if state.iterations == self.settings.iterations:
-            self.end()
         origin = self.random.choice(self.training)
         view = await self.work(LOOK, self.latest, origin)
         if state.functions and self.random.random() < self.settings.testing:

@@ -132,7 +132,8 @@ class Training(Routine[State]):
     def adopt(self, changes: Mapping[str, str | None], author: str, evidence: str) -> None:
         """For a method with no gate: it goes straight into the result."""
         self.check(child := self.latest.apply(Diff(changes)))
-        self.commit(self.propose(Proposal(self.latest), child, author), evidence)
+        about = f"Change {', '.join(difference(self.latest, child)) or 'nothing'}"
+        self.commit(self.propose(Proposal(self.latest), child, author, about), evidence)
 
 
 def block(tag: str, text: str, limit: int = SHOWN_CHARS) -> str:

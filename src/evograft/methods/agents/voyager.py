@@ -48,7 +48,6 @@ class Settings:
 
 @dataclass
 class _State:
-    iterations: int = 0
     done: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     versions: dict[str, int] = field(default_factory=dict)
@@ -59,11 +58,12 @@ class _State:
 class Voyager(Practising[_State]):
     jobs = LOOK, CALL, RECALL
 
+    @property
+    def length(self) -> int:
+        return int(self.settings.iterations)
+
     async def turn(self) -> None:
         state, settings = self.state, self.settings
-        state.iterations += 1
-        if state.iterations == settings.iterations:
-            self.end()
         view = await self.work(LOOK, self.latest, state.origin, after=state.life)
         goal = await self.next_goal(view, state.done, state.failed)
         rule = dumps(Retrieval(settings.top, None, settings.embedder))

@@ -8,11 +8,11 @@ from typing import Any
 from evograft.agents.solvers import MOST_ROUNDS, Reflexion, SelfRefine
 from evograft.agents.wrappers import PROMPT, Wrapper
 from evograft.core.settings import real, whole
-from evograft.methods.parts import Method, NoSettings, Parts, Problem
-from evograft.methods.routine import Proposal, Routine
+from evograft.methods.parts import Method, Parts, Problem
+from evograft.methods.routine import Proposal, Routine, Stateless
 
 
-class _Adopt(Routine[NoSettings]):
+class _Adopt(Routine[Stateless]):
     async def turn(self) -> None:
         problem = self.problem
         recipe = problem.as_recipe({PROMPT: self.start.artifact[problem.home]})
@@ -30,7 +30,7 @@ class _Solver:
 
     def assemble(self, problem: Problem) -> Parts:
         wrapper = self.wrapper(problem.model, problem.settings)
-        return _Adopt(problem, NoSettings()).parts(wrapper=wrapper, searches=False)
+        return _Adopt(problem, Stateless()).parts(wrapper=wrapper, searches=False)
 
 
 @dataclass(frozen=True)
