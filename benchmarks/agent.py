@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from statistics import fmean
 
-from benchmarks import intents
 from benchmarks.quality import count, header, row
 from evograft import ToolAgent, local_model
 
@@ -15,8 +14,8 @@ INSTRUCTIONS = "You work in the back office of a shop."
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=intents.MODEL)
-    parser.add_argument("--each", type=count, default=10, help="tasks of each kind")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--each", type=count, default=5, help="tasks of each kind")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--show", action="store_true", help="print every episode")
     options = parser.parse_args()

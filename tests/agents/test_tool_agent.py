@@ -61,6 +61,7 @@ def test_a_server_that_refuses_tools_is_sent_text_from_then_on():
     "reply",
     [
         "Call: add(amount=5)",
+        "Call: add(amount: 5)",
         "I will add.\n```python\nadd(5)\n```",
         "**Call:** `add(amount='5')` (that is all)",
         "Call: add(\n  amount=5,\n)\nResult: 9\nAnswer: 9",

@@ -7,13 +7,13 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from evograft.core.tools import Tool
 
 LONGEST_CALL = 200_000
-MOST_BRACKETS = 200
+MOST_BRACKETS = 100
 ANSWER = re.compile(r"^\W{0,4}(?:final )?answer\W{0,2}:\**[ \t]*", re.IGNORECASE | re.MULTILINE)
 _CALL = re.compile(
     r"^[ \t`*>-]{0,8}(call\W{0,2}:[ `*]{0,4})?([\w.-]{1,128})\(", re.I | re.MULTILINE
@@ -22,9 +22,10 @@ _JSON = re.compile(r'\{\s{0,20}"(?:name|arguments)"')
 _WORDS = {"true": True, "false": False, "null": None}
 _HOW = """\
 To use one, reply with a single line like this, and wait for its result:
-Call: name(first="text", second=3)
+Call: tool_name(first="text", second=3)
 When the task is done, reply:
 Answer: your answer"""
+_CUE = "Reply with one Call, or with your Answer."
 
 
 class Call(NamedTuple):
@@ -38,7 +39,7 @@ class Call(NamedTuple):
 
 def opening_text(instructions: str, prompt: str, tools: Mapping[str, Tool]) -> str:
     manual = "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), _HOW])
-    return "\n\n".join(filter(None, [instructions, manual, f"Task: {prompt}"]))
+    return "\n\n".join(filter(None, [instructions, manual, f"Task: {prompt}", _CUE]))
 
 
 def from_json(name: str, arguments: Any, end: int | None = None) -> Call:
@@ -73,18 +74,22 @@ def answer_in(reply: str) -> str:
 
 def _as_in_python(text: str, start: int, tool: Tool) -> Call:
     ends = (start + each.end() for each in re.finditer(r"\)", text[start:]))
-    for end in islice(ends, MOST_BRACKETS):
-        try:
-            call = ast.parse(f"f({text[start:end]}", mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            continue
-        with suppress(ValueError, TypeError, RecursionError):
-            if isinstance(call, ast.Call):
-                named = {str(each.arg): _value(each.value) for each in call.keywords}
-                given = tool.named([*map(_value, call.args)], named)
-                return from_json(tool.name, json.dumps(given), end)
-        break
+    for end, form in product(islice(ends, MOST_BRACKETS), ("f({})", "{{{}}}")):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            node = ast.parse(form.format(text[start : end - 1]), mode="eval").body
+            return from_json(tool.name, json.dumps(_arguments(node, tool)), end)
     return Call(tool.name, {}, f"Give plain values, with text in quotes, to {tool}")
+
+
+def _arguments(node: ast.expr, tool: Tool) -> dict[str, Any]:
+    """Small models also write `name: value`, as in the list of tools."""
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {_value(key): _value(value) for key, value in pairs if key}
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+        raise ValueError
+    named = {str(each.arg): _value(each.value) for each in node.keywords}
+    return tool.named([*map(_value, node.args)], named)
 
 
 def _value(node: ast.expr) -> Any:
