@@ -106,3 +106,10 @@ def test_unused_skills_go_stale_and_are_archived_but_pinned_ones_stay():
     assert not idle.exists()
     assert "Step one." in Path("kit/.archive/idle/SKILL.md").read_text()
     assert "- idle" not in sent(solver)[-1]
+
+
+def test_a_new_skill_never_takes_the_folder_of_one_with_another_name():
+    (file := given("refunds")).write_text(mine := skill("policy", "Mine."))
+    calls = ["read_skill('policy')", "manage_skill('create', 'refunds', 'New.', 'About.')"]
+    SkillKeeper(agent([*calls, "Answer: ok"]), "kit")("Go.")
+    assert file.read_text() == mine

@@ -62,6 +62,7 @@ def test_a_server_that_refuses_tools_is_sent_text_from_then_on():
     [
         "Call: add(amount=5)",
         "Call: add(amount: 5)",
+        "1. I will add. Action: add(5)",
         "I will add.\n```python\nadd(5)\n```",
         "**Call:** `add(amount='5')` (that is all)",
         "Call: add(\n  amount=5,\n)\nResult: 9\nAnswer: 9",
@@ -70,7 +71,7 @@ def test_a_server_that_refuses_tools_is_sent_text_from_then_on():
     ],
 )
 def test_a_call_in_text_is_read_as_small_models_write_it(reply):
-    solver = agent([reply, "Final answer: five"])
+    solver = agent([reply, "**Final answer: five**"])
     done = solver.solve(FIVE)
     assert (done.answer, done.score.reward) == ("five", 1)
     assert "Result: 9" not in sent(solver)[1]
@@ -103,9 +104,20 @@ def test_any_text_survives_a_call_and_no_reply_breaks_the_loop(text, junk):
 
 
 def test_an_episode_ends_at_its_limit_and_is_scored_as_it_stands():
-    solver = agent("Call: add(1)", max_steps=5)
-    assert solver.solve(FIVE).score.reward == 1
-    assert len(sent(solver)) == 5
+    with agent("Call: add(1)", max_steps=5) as solver:
+        for harness in ("", {"agent.py": "def solve(task, world): return world.act(task)"}):
+            assert solver.solve(FIVE, harness).score.reward == 1
+    assert len(sent(solver)) == 10
+
+
+def test_an_answer_that_recounts_a_native_call_does_not_make_it_again():
+    model = scripted([calling('{"amount": 5}'), "I ran this:\nadd(amount=5)"])
+    assert ToolAgent(model, Tally).solve(FIVE).score.reward == 1
+
+
+def test_placeholders_are_filled_with_tools_as_without():
+    (solver := agent("Answer: ok"))(Task("Go.", fields={"context": "A lamp."}), "Use: {context}")
+    assert "Use: A lamp." in sent(solver)[0]
 
 
 def test_a_skill_is_loaded_in_stages_and_its_script_runs():

@@ -40,7 +40,7 @@ def parents(result):
 
 def test_adas_reviews_twice_debugs_and_shows_even_a_weak_design_from_then_on():
     draft, broken = python("def solve(task, world): return 'draft'"), python("def solve(t, w): 1/0")
-    author = [draft, draft, python(solving(1, "weak"))]
+    author = [draft, python(solving(1, "weak")), "No changes."]
     author += [draft, draft, broken, python(solving(0)), python(solving(9))]
     result, prompts, asked = run("adas", author, generations=2)
     assert prompts[0].count("<design>") == 7 and prompts[3].count("<design>") == 8
@@ -127,6 +127,32 @@ def test_dgm_drops_a_child_that_cannot_edit_and_tries_a_weak_one_on_ten_tasks_on
     assert fates(result) == ["cannot_edit", "kept", "committed"]
     sizes = re.findall(r"on (\d+) validation", str([each.evidence for each in result.history]))
     assert sizes == ["10", "20"]
+
+
+def test_dgm_never_takes_a_first_stage_for_a_full_score():
+    tasks = [Task(f"Number {n} of set {4 if n < 6 else 5}", "right") for n in range(30)]
+    lucky = "def solve(task, world):\n    return 'right' if world.ask('Lucky?') else 'wrong'\n"
+    seen = count()
+
+    def at_first(prompt):
+        return "yes" * (next(seen) < 3) if prompt == "Lucky?" else model(prompt)
+
+    result, _, _ = go(
+        "dgm", breeder(file("agent.py", lucky)), at_first, None, tasks, generations=1, parents=1
+    )
+    assert (fates(result), result.history[-1].evidence) == (
+        ["kept"],
+        "0.100 on 30 validation tasks",
+    )
+
+
+def test_code_that_memorises_an_answer_is_refused():
+    table = "KNOWN = {'Number 7': 'right'}\n" + solving(5)
+    assert fates(run("sica", [file("agent.py", table)], iterations=1)[0]) == ["copied_answer"]
+
+
+def test_aflow_does_not_call_unreadable_rounds_convergence():
+    assert run("aflow", "Hm.", rounds=7)[0].stop_reason == "finished"
 
 
 def test_sica_chooses_the_newest_version_within_the_bound():

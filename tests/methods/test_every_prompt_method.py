@@ -150,9 +150,15 @@ def test_a_result_that_is_more_than_a_prompt_is_never_written_over_one(cli):
     cli("apply", "run", "--to", "agent.json")
     assert "already holds" in cli("apply", "run", "--to", "agent.json").out
     assert json.loads(Path("agent.json").read_text()) == result.rendered
-    Path("agent.json").write_text(json.dumps({**result.rendered, "evograft.method": "[]"}))
-    with pytest.raises(InputError, match="Write it again"):
-        load_agent("agent.json", scripted(reply))
+    partial = {key: text for key, text in result.rendered.items() if key != "memories"}
+    for damaged in (
+        json.dumps({**result.rendered, "evograft.method": "[]"}),
+        json.dumps(partial),
+        "",
+    ):
+        Path("agent.json").write_text(damaged)
+        with pytest.raises(InputError, match="again"):
+            load_agent("agent.json", scripted(reply))
 
 
 @pytest.mark.parametrize(

@@ -164,8 +164,19 @@ def test_skillweaver_hides_a_tested_function_that_it_has_had_to_patch():
     Path("kit").mkdir()
     Path("kit/library.py").write_text("# Mine.\ndef reach(env, n):\n    raise OSError\n")
     result, _, _ = weaving("", 1, start=FileTree("kit"))
-    assert result.rendered["library.py"].startswith("# Mine.\ndef reach(env, n: int)")
+    assert "# Mine.\ndef reach(env, n: int)" in result.rendered["library.py"]
     assert not offered(result.rendered["library.py"])
+
+
+@pytest.mark.parametrize(
+    ("opening", "fate"), [("", "committed"), ("import nothing_here", "crashed")]
+)
+def test_a_sloppy_reply_leaves_the_library_importable(opening, fate):
+    code = python(opening, "def up(env: Env):", '    """Adds."""', "result = up(env)")
+    reply = f"```json\n{{}}\n```\n{code.replace('python', 'Python')}\nOutput:\n```\n42\n```"
+    result, _, _ = go("skillweaver", ["<goal>Go up.</goal>", YES, reply], iterations=1)
+    assert fates(result) == [fate]
+    exec(result.rendered.get("library.py", ""), {})
 
 
 def test_skillweaver_adds_nothing_for_failed_practice():

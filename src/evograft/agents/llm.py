@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 from unicodedata import normalize
@@ -47,21 +46,25 @@ class LLMAgent:
         if isinstance(rendered, Tree):
             rendered = {name: f"# {name}\n{text}" for name, text in rendered.items()}
         text = rendered if isinstance(rendered, str) else "\n\n".join(rendered.values())
-        values = {name: str(value) for name, value in {**task.fields, "input": task.prompt}.items()}
-
-        def filled(found: re.Match[str]) -> str:
-            return values.get(found[1] or found[2], found[0])
-
-        instructions, examples = apart(text)
+        values, (instructions, examples) = _values(task), apart(text)
         if any(_places(values.get(f[1] or f[2]), task) for f in PLACEHOLDER.finditer(instructions)):
-            return [{"role": "user", "content": PLACEHOLDER.sub(filled, text)}]
+            return [{"role": "user", "content": filled(text, task)}]
         chat = []
         for prompt, answer in [*examples, (task.prompt, "")]:
             chat.append({"role": "user", "content": f"Input: {prompt}\nOutput:"})
             chat.append({"role": "assistant", "content": answer})
         if instructions:
-            chat[0]["content"] = f"{PLACEHOLDER.sub(filled, instructions)}\n\n{chat[0]['content']}"
+            chat[0]["content"] = f"{filled(instructions, task)}\n\n{chat[0]['content']}"
         return chat[:-1]
+
+
+def filled(text: str, task: Task) -> str:
+    values = _values(task)
+    return PLACEHOLDER.sub(lambda found: values.get(found[1] or found[2], found[0]), text)
+
+
+def _values(task: Task) -> dict[str, str]:
+    return {name: str(value) for name, value in {**task.fields, "input": task.prompt}.items()}
 
 
 def _places(value: str | None, task: Task) -> bool:

@@ -33,6 +33,7 @@ async def route(router: str, experts: int, text: str, reach: Reach) -> int:
 
 class Routing(Wrapper):
     role = ROUTER
+    needs = frozenset({ROUTER, expert_key(0)})
 
     @property
     def calls(self) -> int:

@@ -42,6 +42,7 @@ class Case:
 
 class Wrapper(ABC):
     role: ClassVar[str] = "solver"
+    needs: ClassVar[frozenset[str]] = frozenset({PROMPT})  # the keys of its result
 
     def __init__(self, model: Any) -> None:
         if not callable(model):

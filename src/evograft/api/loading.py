@@ -51,11 +51,12 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
         method = method_named(settings.pop("name"))
     except (KeyError, TypeError, ValueError):
         method = None
-    if not method or not method.wrapper or not all(isinstance(t, str) for t in found.values()):
-        raise InputError(f"{source} is not a result as evograft wrote it. Write it again.")
-    return partial(
-        method.wrapper(model, settings_of(method.settings, settings)), instructions=found
+    wrapper = (
+        method and method.wrapper and method.wrapper(model, settings_of(method.settings, settings))
     )
+    if not wrapper or wrapper.needs - found.keys() or {*map(type, found.values())} != {str}:
+        raise InputError("That is not a result as evograft wrote it. Write it again.")
+    return partial(wrapper, instructions=found)
 
 
 def _read(source: Any) -> str | Mapping[str, str]:
@@ -69,7 +70,8 @@ def _read(source: Any) -> str | Mapping[str, str]:
         if run.is_folder:
             return Source("", True, result.artifact).render(result.artifact)
         return result.rendered  # type: ignore[no-any-return]
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path} is empty. Write the result again.")
     if f'"{RECIPE}"' not in text:
         return text
     try:

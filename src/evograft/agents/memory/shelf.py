@@ -8,7 +8,7 @@ from typing import Any
 
 from evograft.agents.memory.facts import Mode, ranked
 from evograft.agents.memory.memory import Memory
-from evograft.agents.wrappers import Case, Wrapper
+from evograft.agents.wrappers import PROMPT, Case, Wrapper
 from evograft.core.notes import Note
 from evograft.core.protocols import Context
 from evograft.core.steps import NEAREST, Outcome, Step
@@ -42,6 +42,7 @@ async def nearest(step: Step, context: Context) -> Outcome:
 
 class Recalling(Wrapper):
     role = "memory"
+    needs = frozenset({PROMPT, FACTS})
 
     def __init__(self, model: Any, k: int, mode: Mode, embedder: str) -> None:
         super().__init__(model)

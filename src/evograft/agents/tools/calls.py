@@ -16,7 +16,7 @@ LONGEST_CALL = 200_000
 MOST_BRACKETS = 100
 ANSWER = re.compile(r"^\W{0,4}(?:final )?answer\W{0,2}:\**[ \t]*", re.IGNORECASE | re.MULTILINE)
 _CALL = re.compile(
-    r"^[ \t`*>-]{0,8}(call\W{0,2}:[ `*]{0,4})?([\w.-]{1,128})\(", re.I | re.MULTILINE
+    r"(?:^[ \t`]{0,8}|(\b(?:call|action)\W{0,2}:[ `*]{0,4}))([\w.-]{1,128})\(", re.I | re.MULTILINE
 )
 _JSON = re.compile(r'\{\s{0,20}"(?:name|arguments)"')
 _WORDS = {"true": True, "false": False, "null": None}
@@ -51,9 +51,14 @@ def from_json(name: str, arguments: Any, end: int | None = None) -> Call:
     return Call(name, {}, "The arguments must be one JSON object.", end)
 
 
-def call_in(reply: str, tools: Mapping[str, Tool]) -> Call | None:
-    """The first one, unless an answer comes before it. Small models go on to invent its result."""
+def call_in(reply: str, tools: Mapping[str, Tool], strict: bool = False) -> Call | None:
+    """The first one, unless an answer comes before it. Small models go on to invent its result.
+
+    `strict` is for a model with native calls, whose answer may well recount those that it made.
+    """
     text = reply[:LONGEST_CALL]
+    if strict and not (_CALL.match(text) or "<tool_call>" in text):
+        return None
     limit = answer.start() if (answer := ANSWER.search(text)) else len(text)
     for found in _CALL.finditer(text, 0, limit):
         if found[2] in tools:
@@ -69,7 +74,8 @@ def call_in(reply: str, tools: Mapping[str, Tool]) -> Call | None:
 
 
 def answer_in(reply: str) -> str:
-    return ANSWER.split(reply, maxsplit=1)[-1].strip()
+    answer = ANSWER.split(reply, maxsplit=1)[-1].strip()
+    return answer.removesuffix("**") if answer.count("**") % 2 else answer
 
 
 def _as_in_python(text: str, start: int, tool: Tool) -> Call:

@@ -66,6 +66,8 @@ class Curator:
         if (action == "create") != (skill is None):
             raise ValueError("That skill exists already." if skill else "There is no such skill.")
         folder = skill.folder if skill else f"{SKILLS}/{name}/"
+        if not skill and any(each.startswith(folder) for each in self.files):
+            raise ValueError("That name is taken. Choose another.")
         if skill and not is_own(self.files[folder + SKILL]):
             raise ValueError("That skill is pinned, or the user's own. It cannot be changed.")
         if (path := folder + file) in self.files and path not in self._read:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
-from evograft.agents.llm import LLMAgent
+from evograft.agents.llm import LLMAgent, filled
 from evograft.agents.tools.calls import Call
 from evograft.agents.tools.harness import CODE, LIBRARY, Harness, tool_file
-from evograft.agents.tools.loop import Conversation, Spent
+from evograft.agents.tools.loop import Conversation, Unfinished
 from evograft.agents.tools.workshop import Workshop
 from evograft.core.errors import Crashed, RunStopped
 from evograft.core.task import Score, Task
@@ -43,13 +43,13 @@ class Episode:
         return by_name([*self._written(), *self._for_skills()]) | self.basics
 
     def solve(self) -> str:
-        if CODE not in self.harness.files:
-            with suppress(Spent):  # what it has done so far is scored
+        with suppress(Unfinished):
+            if CODE not in self.harness.files:
                 return self.act(self.task.prompt)
-            return ""
-        values = self.task.prompt, WORLD
-        answer = self._call((CODE, "solve"), values, {}, self.offer(self.tools)).value
-        return "" if answer is None else as_text(answer)
+            values = self.task.prompt, WORLD
+            answer = self._call((CODE, "solve"), values, {}, self.offer(self.tools)).value
+            return "" if answer is None else as_text(answer)
+        return ""
 
     def act(self, prompt: str) -> str:
         harness = self.harness
@@ -62,7 +62,8 @@ class Episode:
         """The instructions, the task with what can be seen, and the tools."""
         harness = self.harness
         skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
-        instructions = f"{harness.instructions.strip()}\n\n{skills}".strip()
+        own = filled(harness.instructions, Task(prompt, fields=self.task.fields))
+        instructions = f"{own.strip()}\n\n{skills}".strip()
         return instructions, f"{prompt}\n\n{self.seen()}".strip(), self.tools
 
     def seen(self) -> str:

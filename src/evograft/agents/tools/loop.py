@@ -22,6 +22,10 @@ class Spent(Crashed):
     """An episode has made all the calls that it may."""
 
 
+class Unfinished(Spent):
+    """The same, in the middle of work with tools. What has been done so far still counts."""
+
+
 @dataclass
 class Speaker:
     """A model, and whether it takes tools natively. A server that refuses them gets text."""
@@ -85,18 +89,26 @@ class Conversation:
 
     def _go_on(self, messages: list[Message], tools: Mapping[str, Tool], native: bool) -> str:
         specs = [{"type": "function", "function": each.spec} for each in tools.values()]
+        try:
+            return self._converse(messages, tools, specs if native else [])
+        except Spent as spent:
+            raise Unfinished(str(spent)) from None
+
+    def _converse(
+        self, messages: list[Message], tools: Mapping[str, Tool], specs: list[Any]
+    ) -> str:
         while not self.is_over():
-            reply = self.chat(messages, tools=specs if native else ())
+            reply = self.chat(messages, tools=specs)
             if reply.tool_calls:
                 messages.append(_with_calls(reply))
                 for each in reply.tool_calls:
                     result = self.use(tools, from_json(each.name, each.arguments)).result
                     messages.append({"role": "tool", "tool_call_id": each.id, "content": result})
-            elif call := call_in(reply.text, tools):
+            elif call := call_in(reply.text, tools, strict=bool(specs)):
                 messages.append({"role": "assistant", "content": reply.text[: call.end]})
                 messages.append(_said(f"Result: {self.use(tools, call).result}"))
             else:
-                return reply.text.strip() if native else answer_in(reply.text)
+                return reply.text.strip() if specs else answer_in(reply.text)
             self.rounds += 1
         return ""
 

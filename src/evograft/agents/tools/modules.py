@@ -100,6 +100,16 @@ def extended(source: str, code: str) -> str:
     return source
 
 
+def without_uses(source: str, name: str) -> str:
+    """Less the statements at the top level that use this function."""
+    lines = _lines(source)
+    for node in reversed(parsed(source)):
+        mentions = any(getattr(each, "id", None) == name for each in ast.walk(node))
+        if mentions and not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            del lines[_span(node)]
+    return "".join(lines).rstrip() + "\n"
+
+
 def _lines(source: str) -> list[str]:
     return [f"{line}\n" for line in re.split(r"\r\n?|\n", source.rstrip())] if source else []
 

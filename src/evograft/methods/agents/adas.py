@@ -12,7 +12,7 @@ from evograft.core.errors import Rejected
 from evograft.core.settings import whole
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
-from evograft.methods.agents.codebase import Coding, Lineage
+from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage
 from evograft.methods.agents.training import block, code_in, seed
 from evograft.methods.parts import Method
 from evograft.methods.routine import scores_of
@@ -66,7 +66,8 @@ class Adas(Coding[Lineage]):
         shown = self.world, block("example_tasks", examples), *archive
         reply = await self.ask(*shown, _DESIGN, _FORM)
         for review in _REVIEWS:
-            reply = await self.ask(*shown, block("your_design", reply), review, _FORM)
+            revised = await self.ask(*shown, block("your_design", reply), review, _FORM)
+            reply = revised if "def solve" in revised else reply  # it may only say that all is well
         for repairs_left in range(self.settings.repairs, -1, -1):
             try:
                 child, rollouts = await self._working(reply)
@@ -87,7 +88,6 @@ class Adas(Coding[Lineage]):
         rollouts = await self.trial(child, self.validation)
         if mean(scores_of(rollouts)) < LEAST_ACCURACY:
             raise Rejected("no_gain", f"It got next to nothing right.\n{self.cases(rollouts[:2])}")
-        self.refuse_copying(self.root.artifact, child, rollouts)
         return child, rollouts
 
     def _fitness(self, rewards: list[float]) -> str:
@@ -104,7 +104,7 @@ METHOD = Method(
     departures=(
         "The start is measured too, and stays the result unless a design beats it.",
         "Each of the seven seeds ends with an answer by your instructions, with any tools.",
-        "With a small budget it validates on fewer than 128 tasks.",
+        *DEPARTURES,
     ),
     settings=Settings,
     on_agents=Adas.assembler(Lineage),

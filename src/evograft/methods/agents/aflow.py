@@ -14,7 +14,7 @@ from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
 from evograft.core.text import one_line, words
-from evograft.methods.agents.codebase import Coding, Lineage, Version
+from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage, Version
 from evograft.methods.agents.training import block, code_in
 from evograft.methods.parts import Method
 from evograft.operators.edits import tagged
@@ -42,7 +42,7 @@ class Settings:
 @dataclass
 class _State(Lineage):
     level: float = 0.0  # the mean of the leaders
-    moved: int = 0  # the round in which that last changed
+    moved: int = 1  # how many versions there were when that last changed
 
 
 def chances(scores: Sequence[float], sharpness: float, exploration: float) -> list[float]:
@@ -65,7 +65,7 @@ class AFlow(Coding[_State]):
 
     async def turn(self) -> None:
         state, settings = self.state, self.settings
-        if self.standing.turns - state.moved > settings.patience:
+        if len(state.versions) - state.moved >= settings.patience:
             return self.end("converged")
         first, *others = state.versions
         rivals = [first, *sorted(others, key=lambda each: -each.score)][: settings.candidates]
@@ -76,7 +76,7 @@ class AFlow(Coding[_State]):
         state.versions.append(await self.archived(proposal, change))
         level = fmean(sorted(each.score for each in state.versions)[-LEADERS:])
         if not math.isclose(level, state.level):
-            state.level, state.moved = level, self.standing.turns
+            state.level, state.moved = level, len(state.versions)
         return None
 
     async def _modified(self, parent: Version) -> tuple[Artifact, str]:
@@ -114,6 +114,7 @@ METHOD = Method(
     departures=(
         "A workflow is validated once, not five times, and its prompts are in its own file.",
         "A repeated change is written again up to three times, and then the round ends.",
+        *DEPARTURES,
     ),
     settings=Settings,
     on_agents=AFlow.assembler(_State),

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from evograft.agents.tools.harness import RETRIEVAL, Harness, Retrieval, tool_file
+from evograft.agents.tools.harness import RETRIEVAL, Retrieval, tool_file
 from evograft.core.artifact import Diff
 from evograft.core.errors import Rejected
 from evograft.core.records import dumps
 from evograft.core.settings import real, whole
-from evograft.core.text import one_line
 from evograft.core.trajectory import Action
-from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking
+from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking, listing
 from evograft.methods.agents.training import Bench, Job, Report, arguments_in, block
 from evograft.methods.parts import Method, Problem
 from evograft.methods.routine import Stateless
@@ -75,9 +74,8 @@ class AlitaG(Toolmaking[Stateless]):
         return made, used[-1]
 
     async def _generalise(self, task: int, made: Made, action: Action) -> None:
-        tools = Harness(self.latest).tools.values()
         reply = await self.ask(
-            block("box", "\n".join(f"{each.name}: {one_line(each.about, 200)}" for each in tools)),
+            block("box", listing(self.latest)),
             block("task", self.problem.tasks[task].prompt),
             block("tool", made.code),
             block("call", f"{action} -> {action.result}"),

@@ -17,11 +17,16 @@ from evograft.executors.sandbox.guest import WORLD
 from evograft.methods.agents.training import Bench, Job, Report, Training, difference, seed
 from evograft.methods.parts import Problem
 from evograft.methods.routine import FEWEST_VALIDATION, Proposal, State, scores_of
+from evograft.operators.copying import refuse_copied_answers
 from evograft.operators.reflect import ROLE
 from evograft.search.frontier import mean
 
 IMPROVER = "improve.py"
 FIRST_TRIALS, SHOWN_FAILURES, FAILURE_CHARS = 2, 3, 8_000
+DEPARTURES = (
+    "With a small budget it validates on fewer tasks.",
+    "Code that writes down a validation task with its answer is refused.",
+)
 _WORLD = """\
 The agent is `solve(task, world)` in agent.py, which returns the answer to a task as text. It runs \
 in a sandbox, and may make {steps} model calls for one task.
@@ -131,6 +136,7 @@ class Coding(Training[State]):
         self.check(child := parent.apply(Diff(changes)))
         if "solve" not in functions_in(child.get(CODE, "")):
             raise Rejected("unreadable", f"{CODE} has to define solve(task, world)")
+        refuse_copied_answers(parent, Diff(child), self.problem.tasks[: len(self.validation)])
         return child
 
     def edits_in(self, report: Report, parent: Artifact) -> dict[str, str | None]:
@@ -151,5 +157,5 @@ class SelfEditing(Coding[Lineage]):
             parent.is_broken = parent.proposal.number > 0
             raise Rejected("crashed", f"{IMPROVER}: {one_line(report.error, 300)}")
         if not (changes := self.edits_in(report, parent.artifact)):
-            raise Rejected("no_change", "it changed no file")
+            raise Rejected("no_change", "it changed no Python file")
         return self.with_code(parent.artifact, changes)

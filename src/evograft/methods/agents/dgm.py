@@ -9,7 +9,7 @@ from evograft.agents.tools.harness import CODE
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
 from evograft.core.text import one_line
-from evograft.methods.agents.codebase import IMPROVE, Lineage, SelfEditing, Version
+from evograft.methods.agents.codebase import DEPARTURES, IMPROVE, Lineage, SelfEditing, Version
 from evograft.methods.agents.training import block
 from evograft.methods.parts import Method
 from evograft.methods.routine import scores_of
@@ -65,7 +65,8 @@ class Dgm(SelfEditing):
                 raise Rejected("cannot_edit", probe.error or "asked for an edit, it made none")
         except Rejected as fault:
             return self.reject(child, one_line(fault.detail, 300), fault.reason)
-        if mean(scores_of(rollouts)) >= self.settings.threshold:
+        score = mean(scores_of(rollouts))
+        if score >= self.settings.threshold or score > (self.standing.score or 0):
             rollouts += await self.run(child.artifact, self.validation[first:])
         parent.children += 1
         self.state.versions.append(self.version(child, rollouts))
@@ -79,7 +80,9 @@ METHOD = Method(
     departures=(
         "Your tasks need not be coding, so the agent has two entry points: solve and improve.",
         "That a child can still edit is tried with one small request, whose result is dropped.",
-        "It stops once a version fails no validation task.",
+        "A child that looks best after the first stage gets the second too, whatever its score.",
+        "One whose improve crashes is retired. It stops once a version fails no validation task.",
+        *DEPARTURES,
     ),
     settings=Settings,
     on_agents=Dgm.assembler(Lineage),

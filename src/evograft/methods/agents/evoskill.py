@@ -126,6 +126,7 @@ METHOD = Method(
     pick_when="an agent lacks know-how, and each skill should be measured before it is kept",
     departures=(
         "The proposer and the generator are single calls, not coding agents, and write no scripts.",
+        "A skill that writes down a failed task with its answer is refused.",
         "With fewer than three categories, each gives more examples.",
         "Its part marks for numbers are the scorer `near`, which you have to choose.",
     ),

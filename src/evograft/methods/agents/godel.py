@@ -11,7 +11,7 @@ from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.settings import whole
 from evograft.core.text import trimmed
-from evograft.methods.agents.codebase import IMPROVE, IMPROVER, Coding, Version
+from evograft.methods.agents.codebase import DEPARTURES, IMPROVE, IMPROVER, Coding, Version
 from evograft.methods.agents.training import Report, block, difference
 from evograft.methods.parts import Method
 
@@ -94,6 +94,7 @@ METHOD = Method(
         "Within a step, patches are live. Each step starts from their source, for resuming.",
         "A patch that makes improve crash is undone, since the agent could not undo it.",
         "It remembers its last eight observations.",
+        *DEPARTURES,
     ),
     settings=Settings,
     on_agents=Godel.assembler(_State),

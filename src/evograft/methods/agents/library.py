@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from evograft.agents.tools.harness import LIBRARY
-from evograft.agents.tools.modules import Function, extended, functions_in
+from evograft.agents.tools.modules import Function, extended
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.records import rebuild
 from evograft.core.text import one_line
 from evograft.core.trajectory import Action, trace_of
-from evograft.methods.agents.training import Bench, Job, Report, Training, block, code_in
+from evograft.methods.agents.training import Bench, Job, Report, Training, block, function_in
 from evograft.methods.routine import State
 from evograft.operators.edits import tagged
 
@@ -95,7 +95,8 @@ def happened(report: Report) -> str:
 
 def with_function(artifact: Artifact, reply: str) -> tuple[Artifact, Function]:
     """The library with the code in a reply added, and the last function of that."""
-    *_, function = None, *functions_in(code := code_in(reply)).values()
-    if not function or not function.parameters or not function.about:
-        raise Rejected("unreadable", "the last function needs `env` and a docstring")
+    function, code = function_in(reply)
+    if not function.parameters:
+        raise Rejected("unreadable", "the last function has to take `env`")
+    code = f"from __future__ import annotations\n{code}"  # a model may hint with any name
     return artifact.apply(Diff({LIBRARY: extended(artifact.get(LIBRARY, ""), code)})), function

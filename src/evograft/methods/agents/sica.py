@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import stdev
 
 from evograft.core.settings import whole
-from evograft.methods.agents.codebase import Lineage, SelfEditing, Version
+from evograft.methods.agents.codebase import DEPARTURES, Lineage, SelfEditing, Version
 from evograft.methods.agents.training import block
 from evograft.methods.parts import Method
 
@@ -59,6 +59,7 @@ METHOD = Method(
         "Your tasks need not be coding, so the agent has two entry points: solve and improve.",
         "There is no overseer: the sandbox's limits stop it. One whose improve crashes is retired.",
         "The result is the version with the best mean.",
+        *DEPARTURES,
     ),
     settings=Settings,
     on_agents=Sica.assembler(Lineage),

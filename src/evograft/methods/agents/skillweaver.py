@@ -9,7 +9,7 @@ from evograft.agents.tools.harness import LIBRARY, Harness
 from evograft.agents.tools.loop import Spent
 from evograft.agents.tools.modules import functions_in, offering
 from evograft.core.artifact import Artifact, Diff
-from evograft.core.errors import Rejected
+from evograft.core.errors import Crashed, Rejected
 from evograft.core.settings import real, whole
 from evograft.core.text import counted, one_line
 from evograft.methods.agents.library import (
@@ -42,7 +42,16 @@ def practise(bench: Bench, goal: str) -> Report:
         return Report(episode.trajectory(answer, scored=False), text=answer, seen=episode.seen())
 
 
-PRACTISE = Job(practise)
+def load(bench: Bench) -> Report:
+    """A library that cannot be imported would take the tested functions down too."""
+    try:
+        bench.agent.workshop.host.call(bench.harness.files, (LIBRARY, "__dir__"))
+    except Crashed as fault:
+        return Report(error=str(fault))
+    return Report()
+
+
+PRACTISE, LOAD = Job(practise), Job(load, "library")
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,7 @@ class _State:
 
 
 class SkillWeaver(Practising[_State]):
-    jobs = LOOK, CALL, PRACTISE
+    jobs = LOOK, CALL, PRACTISE, LOAD
 
     async def begin(self) -> None:
         self.state.functions = {name: Standing(tests=1) for name in Harness(self.latest).functions}
@@ -114,6 +123,8 @@ class SkillWeaver(Practising[_State]):
     async def _write(self, author: str, *paragraphs: str) -> None:
         library, function = with_function(self.latest, await self.ask(*paragraphs, HOW_TO_CODE))
         self.check(library)
+        if error := (await self.work(LOAD, library)).error:
+            raise Rejected("crashed", one_line(error, 300))
         functions = self.state.functions
         before, after = (functions_in(each.get(LIBRARY, "")) for each in (self.latest, library))
         for name in after:

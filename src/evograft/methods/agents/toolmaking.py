@@ -7,7 +7,6 @@ import math
 from typing import Any, NamedTuple
 
 from evograft.agents.tools.harness import Harness, tool_file
-from evograft.agents.tools.modules import functions_in
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.text import one_line
@@ -19,7 +18,7 @@ from evograft.methods.agents.training import (
     Training,
     arguments_in,
     block,
-    code_in,
+    function_in,
     seed,
 )
 from evograft.methods.routine import State
@@ -60,9 +59,7 @@ class Made(NamedTuple):
 class Toolmaking(Training[State]):
     async def equip(self, artifact: Artifact, task: int) -> Made | None:
         """A tool that the task needs and the harness lacks, once it works."""
-        tools = Harness(artifact).tools.values()
-        listing = "\n".join(f"{each.name}: {one_line(each.about, 200)}" for each in tools)
-        shown = block("tools", listing or "none"), block("task", self.problem.tasks[task].prompt)
+        shown = block("tools", listing(artifact)), block("task", self.problem.tasks[task].prompt)
         reply = await self.ask(*shown, _MANAGE)
         if not (need := tagged(reply, "need")):
             return None
@@ -81,9 +78,7 @@ class Toolmaking(Training[State]):
         raise Rejected("tool_failed", one_line(why.splitlines()[-1] if why else "", 200))
 
     async def proven(self, reply: str, arguments: dict[str, Any], expected: str) -> Made:
-        *_, function = None, *functions_in(code := code_in(reply)).values()
-        if not function or not function.about:
-            raise Rejected("unreadable", "the last function needs a docstring")
+        function, code = function_in(reply)
         self.check(alone := self.start.artifact.apply(Diff({tool_file(function.name): code})))
         report = await self.work(TRY_TOOL, alone, name=function.name, arguments=arguments)
         if report.error or not _same(report.text, expected):
@@ -96,6 +91,11 @@ class Toolmaking(Training[State]):
             raise Rejected("duplicate", f"there is a tool named {made.name} already")
         files = {tool_file(made.name): made.code, SERVER: self.latest.get(SERVER) or seed(SERVER)}
         self.adopt(files | more, self.problem.method, evidence)
+
+
+def listing(artifact: Artifact) -> str:
+    tools = Harness(artifact).tools.values()
+    return "\n".join(f"{each.name}: {one_line(each.about, 200)}" for each in tools) or "none"
 
 
 def _same(*texts: str) -> bool:

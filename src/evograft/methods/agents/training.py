@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 from evograft.agents.tools.agent import ToolAgent
 from evograft.agents.tools.calls import from_json
 from evograft.agents.tools.harness import Harness
-from evograft.agents.tools.modules import parsed
+from evograft.agents.tools.modules import Function, functions_in, parsed, without_uses
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected
 from evograft.core.protocols import Context
@@ -30,7 +30,7 @@ from evograft.operators.reflect import ROLE
 SHOWN_CHARS = 12_000
 PACING_TASKS = 3
 _REPORT = "report"
-_FENCED = re.compile(r"^(`{3,})(?:py\w*)?[ \t]*\n(.*?)^\1[ \t]*$", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(r"^(`{3,})([^`\n]*)\n(.*?)^\1[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -141,11 +141,20 @@ def block(tag: str, text: str, limit: int = SHOWN_CHARS) -> str:
 
 
 def code_in(reply: str) -> str:
-    """The last block of Python in a reply. Raises `Rejected` if it does not parse."""
-    if not (blocks := _FENCED.findall(reply[:LONGEST_REPLY])):
-        raise Rejected("unreadable", "the reply holds no ```python block")
-    parsed(code := str(blocks[-1][1]))
-    return code
+    """The last fenced block that defines a function. Raises `Rejected` if it does not parse."""
+    blocks = (str(each[3]) for each in _FENCED.finditer(reply[:LONGEST_REPLY]))
+    if not (found := [code for code in blocks if re.search(r"(?m)^def ", code)]):
+        raise Rejected("unreadable", "the reply holds no ```python block with a function")
+    parsed(found[-1])
+    return found[-1]
+
+
+def function_in(reply: str) -> tuple[Function, str]:
+    """The last function of a reply, and its code without any example of its use."""
+    *_, function = None, *functions_in(code := code_in(reply)).values()
+    if not function or not function.about:
+        raise Rejected("unreadable", "the last function needs a docstring")
+    return function, without_uses(code, function.name)
 
 
 def arguments_in(reply: str) -> dict[str, Any]:
