@@ -149,6 +149,7 @@ def test_resume_extends_even_after_apply_but_not_on_changed_data(cli, finished):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_the_run(cli, server, how):
     server.inject(*[None] * 30, servers.STALL)
     server.answer = lambda prompt: time.sleep(0.02) or toy.answer(prompt)

@@ -36,6 +36,7 @@ def through(model):
     return {"agent": agent, "run": None, "propose": None}
 
 
+@pytest.mark.slow
 def test_a_fifth_of_requests_failing_changes_no_decision():
     with ModelServer(toy.answer) as server:
         clean = toy.go(**through(served(server)))

@@ -155,6 +155,7 @@ def test_saved_state_is_the_whole_state(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_a_killed_run_resumes(seed, tmp_path):
     killing.check_kill(seed, tmp_path)
 

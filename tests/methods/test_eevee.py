@@ -46,6 +46,7 @@ def watched_run(change=lambda task: task):
     return result, [request.messages[0]["content"] for request in model.requests]
 
 
+@pytest.mark.slow
 def test_labels_of_the_data_are_not_routing_targets():
     plain, prompts = watched_run()
     labelled, others = watched_run(lambda task: replace(task, fields={"domain": "zebra"}))

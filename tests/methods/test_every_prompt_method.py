@@ -75,6 +75,7 @@ def test_it_runs_on_a_file_through_a_kill_and_its_result_works_outside(name, cli
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_an_interrupted_run_repeats_no_call_and_ends_as_a_whole_one_does(name):
     whole = on_desks(name, scripted(reply), max_calls=200)
     model = scripted(reply)

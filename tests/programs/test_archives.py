@@ -124,6 +124,7 @@ def near_a_gate(_, dice):
         near_a_gate,
     ],
 )
+@pytest.mark.slow
 def test_pure_noise_is_seldom_called_an_improvement(evaluate):
     verdicts = Counter(judged(evaluate, seed)["verdict"] for seed in range(150))
     assert verdicts["improved"] <= 7  # 2.5% are expected

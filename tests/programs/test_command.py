@@ -87,6 +87,7 @@ def begin(*flags):
     ("how", "level"),
     [(signal.SIGINT, "bubblewrap"), (signal.SIGKILL, "bubblewrap"), (signal.SIGKILL, "process")],
 )
+@pytest.mark.slow
 def test_a_run_that_is_stopped_in_a_hanging_evaluation_leaves_no_child(cli, server, how, level):
     server.answer = lambda _: toy.fenced("import os; os.system('setsid sleep 299')")
     process = begin("-i", 1, "--sandbox", level)
@@ -117,6 +118,7 @@ def is_alive(process):
 @pytest.mark.parametrize(
     "calls", [9, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 24, 3))]
 )
+@pytest.mark.slow
 def test_kill_and_resume_keep_the_archive_the_numbering_and_the_spend(cli, server, method, calls):
     server.answer = lambda prompt: toy.fenced(f"x = {zlib.crc32(prompt.encode()) % 1000}")
     flags = "-i", 24, "--lockstep", "--workers", 2, "--method", method
