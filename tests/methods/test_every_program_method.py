@@ -134,6 +134,8 @@ def test_settings_may_be_a_table_in_the_settings_file(cli):
     Path("evograft.toml").write_text(f'initial = "a.py"\nevaluator = "b.py"\n{table}')
     Path("a.py").write_text("x = 1\n")
     Path("b.py").write_text("def evaluate(path):\n    return 1\n")
-    refusal = cli("program", "--method", "asi-evolve", "--dry-run", status=2).err
+    with ModelServer(str) as server:
+        model = "--model", "openai:toy", "--api-base", server.environment["OPENAI_BASE_URL"]
+        refusal = cli("program", "--method", "asi-evolve", *model, "--dry-run", status=2).err
     assert "'worst'" in refusal
     assert "ucb1" in refusal
