@@ -80,10 +80,11 @@ def test_a_merge_takes_each_part_from_whoever_changed_it():
 
 @pytest.mark.parametrize("merges", [0, 5])
 def test_two_branches_are_merged_only_if_asked(merges):
-    first = iter(["Handle red.", "Handle green."])
+    first = {"x": "Handle red.", "y": "Handle green."}
 
     def model(prompt):
-        return f"<new>{next(first, 'Hm.')}</new>"
+        part = "x" if 'part="x"' in prompt else "y"
+        return f"<new>{first.pop(part, 'Hm.')}</new>"
 
     result, _, _ = go(
         "gepa",
