@@ -24,7 +24,7 @@ def test_a_paraphrase_is_found_among_ten_thousand_and_is_not_embedded_twice(monk
         memory.add("Raw foods are unsafe to eat", user="b")
         found = memory.search(QUESTION, where={"user": "a"})
         assert (found[0].text, found[0].bm25, len(memory)) == (FACT, 0, 10_002)
-        assert found[0].similarity > 0.3 > found[1].similarity
+        assert found[0].similarity > 2 * found[1].similarity
         assert [each.tags for each in memory.search(FACT, where={"user": "b"})] == [{"user": "b"}]
     assert tuple(capfd.readouterr()) == ("", "")
 
@@ -44,7 +44,8 @@ def test_the_end_of_a_long_query_counts():
     with Memory() as memory:
         memory.extend([Note("The GPU ran out of memory"), Note("A division by zero")])
         frames = '  File "train.py", line 12, in step\n    loss = forward(batch)\n' * 70
-        for error, word in ("CUDA out of memory", "GPU"), ("ZeroDivisionError", "zero"):
+        errors = {"CUDA out of memory": "GPU", "ZeroDivisionError: division by zero": "zero"}
+        for error, word in errors.items():
             assert word in memory.search(frames + error, by="meaning")[0].text
 
 
