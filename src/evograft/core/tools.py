@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evograft.core.text import one_line
+from evograft.core.text import as_text, one_line
 
 BRIEF_CHARS = 600
 
@@ -49,7 +49,5 @@ def _kind(schema: Any) -> str:
     return " | ".join(map(_kind, schema.get("anyOf", ()))) or str(schema.get("type", "any"))
 
 
-def as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return "Done." if value is None else value
-    return json.dumps(value, ensure_ascii=False, default=str)
+def result_text(value: Any) -> str:
+    return "Done." if value is None else as_text(value)

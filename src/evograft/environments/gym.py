@@ -8,7 +8,7 @@ from typing import Any
 
 from evograft.core.errors import InputError, missing_extra
 from evograft.core.task import Score, Task
-from evograft.core.tools import Tool, as_text
+from evograft.core.tools import Tool, result_text
 from evograft.environments.base import Environment
 
 SEEDS = 100
@@ -63,7 +63,9 @@ class Gym(Environment):
             return self._describe(self._seen)
         if self._world.render_mode == "ansi":
             return str(self._world.render())
-        return f"Observation: {as_text(self._world.observation_space.to_jsonable([self._seen]))}"
+        return (
+            f"Observation: {result_text(self._world.observation_space.to_jsonable([self._seen]))}"
+        )
 
     def tools(self) -> list[Tool]:
         shape: dict[str, Any] = {"enum": self._actions} if self._actions else {}

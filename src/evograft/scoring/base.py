@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from evograft.core.errors import InputError
 from evograft.core.reasoning import split_reasoning
 from evograft.core.task import Score, Task
-from evograft.core.text import one_line
+from evograft.core.text import as_text, one_line
 
 CORRECT = Score(1.0, "Correct.")
 
@@ -65,10 +64,6 @@ def no_gold() -> InputError:
         "It has no gold answer. Name the gold column with --gold (gold= in Python), "
         "or use the 'judge' scorer, which needs none."
     )
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def shown(text: str, limit: int = 120) -> str:

@@ -10,8 +10,8 @@ from functools import cached_property
 
 from evograft.core.errors import InputError
 from evograft.core.task import Score, Task
-from evograft.core.text import one_line
-from evograft.scoring.base import CORRECT, Scorer, as_text, golds, shown, wrong
+from evograft.core.text import as_text, one_line
+from evograft.scoring.base import CORRECT, Scorer, golds, shown, wrong
 from evograft.scoring.matching import LETTER, bare, folded, layers, whole
 
 LETTERS = tuple("ABCDEFGHIJ")

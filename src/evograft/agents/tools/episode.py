@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from evograft.agents.tools.loop import Conversation, Unfinished
 from evograft.agents.tools.workshop import Workshop
 from evograft.core.errors import Crashed, RunStopped
 from evograft.core.task import Score, Task
-from evograft.core.tools import Tool, as_text
+from evograft.core.tools import Tool, result_text
 from evograft.core.trajectory import Trajectory
 from evograft.environments.base import Environment, minding, tool_from
 from evograft.executors.sandbox.guest import WORLD
@@ -48,7 +49,7 @@ class Episode:
                 return self.act(self.task.prompt)
             values = self.task.prompt, WORLD
             answer = self._call((CODE, "solve"), values, {}, self.offer(self.tools)).value
-            return "" if answer is None else as_text(answer)
+            return "" if answer is None else result_text(answer)
         return ""
 
     def act(self, prompt: str) -> str:
@@ -100,8 +101,7 @@ class Episode:
         return self._workshop.host.script(files, [interpreter, f"./{file}", *arguments])
 
     def _stepping(self, tool: Tool) -> Tool:
-        use = partial(self.environment.step, tool.name)
-        return Tool(tool.name, tool.description, tool.parameters, use)
+        return replace(tool, use=partial(self.environment.step, tool.name))
 
     def _for_skills(self) -> Iterable[Tool]:
         harness = self.harness
@@ -119,7 +119,7 @@ class Episode:
 
     def _function(self, name: str, arguments: Mapping[str, Any]) -> str:
         value = self.run_function(name, arguments).value
-        return f"{as_text(value)}\n{self.seen()}".strip()
+        return f"{result_text(value)}\n{self.seen()}".strip()
 
     def _tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
         return self._call((tool_file(name), name), (), arguments, Offer()).value

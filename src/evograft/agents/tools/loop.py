@@ -10,7 +10,7 @@ from evograft.agents.tools.calls import Call, answer_in, call_in, from_json, ope
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Crashed, CutOff, EvograftError, ProviderError
 from evograft.core.text import counted, one_line, trimmed
-from evograft.core.tools import Tool, as_text
+from evograft.core.tools import Tool, result_text
 from evograft.core.trajectory import Action
 from evograft.models import Model
 
@@ -64,7 +64,7 @@ class Conversation:
         if call.fault or self.is_over():
             return self._note(call, call.fault or "The episode has ended.", True)
         try:
-            return self._note(call, as_text(tools[call.name].use(call.arguments)), False)
+            return self._note(call, result_text(tools[call.name].use(call.arguments)), False)
         except Exception as error:
             ours = isinstance(error, EvograftError) and type(error) is not Crashed
             if ours or isinstance(error, ConnectionError):

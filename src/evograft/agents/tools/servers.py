@@ -11,7 +11,7 @@ from typing import Any
 from evograft.core.errors import InputError, missing_extra
 from evograft.core.secrets import redact
 from evograft.core.text import one_line
-from evograft.core.tools import Tool, as_text
+from evograft.core.tools import Tool, result_text
 
 PATIENCE = 120.0  # seconds for one request
 MOST_PAGES = 100
@@ -73,7 +73,7 @@ async def _called(client: Any, name: str, arguments: Mapping[str, Any]) -> str:
             raise ValueError(error.message) from None
         raise ConnectionError(f"The MCP server of {name} gave no answer: {error}") from None
     parts = (getattr(part, "text", f"[{part.type}]") for part in result.content)
-    text = "\n".join(parts) or as_text(result.structured_content)
+    text = "\n".join(parts) or result_text(result.structured_content)
     if result.is_error:
         raise ValueError(text)
     return text

@@ -12,7 +12,7 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, InputError, Rejected
 from evograft.core.task import Rollout
 from evograft.core.text import one_line, trimmed
-from evograft.core.tools import Tool, as_text
+from evograft.core.tools import Tool, result_text
 from evograft.executors.sandbox.guest import WORLD
 from evograft.methods.agents.training import Bench, Job, Report, Training, difference, seed
 from evograft.methods.parts import Problem
@@ -48,7 +48,7 @@ def improve(bench: Bench, request: str, evaluates: bool = False) -> Report:
         except Crashed as fault:
             return Report(error=str(fault))
         rest = {name: text for name, text in files.items() if not name.endswith(".py")}
-        return Report(episode.trajectory("", False), text=as_text(value), files=rest | code)
+        return Report(episode.trajectory("", False), text=result_text(value), files=rest | code)
 
 
 IMPROVE = Job(improve, ROLE)

@@ -10,7 +10,7 @@ from evograft.agents.tools.harness import Harness, tool_file
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.text import one_line
-from evograft.core.tools import as_text
+from evograft.core.tools import result_text
 from evograft.methods.agents.training import (
     Bench,
     Job,
@@ -43,7 +43,7 @@ _MANAGE = (
 def try_tool(bench: Bench, name: str, arguments: dict[str, Any]) -> Report:
     host, place = bench.agent.workshop.host, (tool_file(name), name)
     try:
-        return Report(text=as_text(host.call(bench.harness.files, place, (), arguments).value))
+        return Report(text=result_text(host.call(bench.harness.files, place, (), arguments).value))
     except Crashed as fault:
         return Report(error=str(fault))
 
