@@ -7,6 +7,8 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -53,10 +55,7 @@ class ToolAgent:
         sandbox: Sandbox | None = None,
         propose: Callable[..., Any] | None = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise InputError(
-                f"ToolAgent takes a model, such as openai_compatible(...), not {model!r:.60}."
-            )
+        _check_model(model)
         check_number("max_steps", max_steps, 1, MOST_STEPS, whole=True)
         if tool_calls not in TOOL_CALLS:
             raise unknown_name("kind of tool_calls", tool_calls, TOOL_CALLS)
@@ -84,6 +83,13 @@ class ToolAgent:
 
     def __call__(self, task: str | Task, harness: Equipment = "") -> str:
         return self.solve(task, harness).answer
+
+    def using(self, model: Model) -> Self:
+        """The same agent, with the same workshop and `propose`, but `model` speaks for it."""
+        _check_model(model)
+        twin = copy(self)
+        twin.model, twin._speaker = model, replace(self._speaker, model=model)
+        return twin
 
     def solve(self, task: str | Task, harness: Equipment = "") -> Trajectory:
         """`harness` is instructions as text, a folder as a `Path`, or a result's `rendered`."""
@@ -161,6 +167,13 @@ def by_the_environment(task: Task, output: str) -> Score:
         f"The environment gave no score on the task {one_line(task.prompt)!r}. "
         "Give the task its gold, or the run a reward."
     )
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise InputError(
+            f"ToolAgent takes a model, such as openai_compatible(...), not {model!r:.60}."
+        )
 
 
 def _read(harness: Any) -> str | Mapping[str, str]:

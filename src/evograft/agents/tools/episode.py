@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from evograft.agents.llm import LLMAgent, filled
+from evograft.agents.llm import filled
 from evograft.agents.tools.calls import Call
+from evograft.agents.tools.experience import experience_block, guided_chat
 from evograft.agents.tools.harness import CODE, LIBRARY, Harness, tool_file
 from evograft.agents.tools.loop import Conversation, Unfinished
 from evograft.agents.tools.workshop import Workshop
@@ -43,6 +44,10 @@ class Episode:
         """What a model wrote never replaces what the user gave."""
         return by_name([*self._written(), *self._for_skills()]) | self.basics
 
+    @cached_property
+    def lessons(self) -> list[str]:
+        return self._workshop.lessons(self.harness, self.task.prompt)
+
     def solve(self) -> str:
         with suppress(Unfinished):
             if CODE not in self.harness.files:
@@ -53,9 +58,9 @@ class Episode:
         return ""
 
     def act(self, prompt: str) -> str:
-        harness = self.harness
         if not self.tools:
-            chat = LLMAgent.messages(harness.instructions, Task(prompt, fields=self.task.fields))
+            task = Task(prompt, fields=self.task.fields)
+            chat = guided_chat(self.harness.instructions, task, experience_block(self.lessons))
             return self.conversation.chat(chat).text.strip()
         return self.conversation.work(*self.briefing(prompt))
 
@@ -65,7 +70,8 @@ class Episode:
         skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
         own = filled(harness.instructions, Task(prompt, fields=self.task.fields))
         instructions = f"{own.strip()}\n\n{skills}".strip()
-        return instructions, f"{prompt}\n\n{self.seen()}".strip(), self.tools
+        task = f"{prompt}\n\n{self.seen()}".strip()
+        return instructions, experience_block(self.lessons) + task, self.tools
 
     def seen(self) -> str:
         with minding("observe"):

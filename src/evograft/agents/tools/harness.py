@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from evograft.agents.tools.experience import lessons_in
 from evograft.agents.tools.modules import Function, functions_in, offered, parsed
 from evograft.core.artifact import INSTRUCTIONS
 from evograft.core.errors import InputError, Rejected
@@ -18,6 +19,7 @@ from evograft.dataloader.source import Files
 from evograft.strategies.skills import SKILL, front_matter
 
 SKILLS, TOOLS, LIBRARY, CODE, RETRIEVAL = "skills", "tools", "library.py", "agent.py", "recall.json"
+EXPERIENCE = "experience.md"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class Harness:
         return found
 
     @cached_property
+    def lessons(self) -> list[str]:
+        return lessons_in(self.files.get(EXPERIENCE, ""))
+
+    @cached_property
     def retrieval(self) -> Retrieval | None:
         if RETRIEVAL not in self.files:
             return None
@@ -89,10 +95,12 @@ class Harness:
             used = self.skills, self.tools, self.retrieval
         except Rejected as fault:
             raise InputError(fault.detail) from None
-        if not any(used) and self.files.keys().isdisjoint((INSTRUCTIONS, CODE, LIBRARY)):
+        if not any(used) and self.files.keys().isdisjoint(
+            (INSTRUCTIONS, CODE, LIBRARY, EXPERIENCE)
+        ):
             raise InputError(
                 f"The folder holds nothing that an agent reads. Add {INSTRUCTIONS}, a skill, "
-                f"{LIBRARY}, {tool_file('NAME')} or {CODE}."
+                f"{LIBRARY}, {tool_file('NAME')}, {EXPERIENCE} or {CODE}."
             )
 
     def skill_files(self, name: str) -> dict[str, str]:

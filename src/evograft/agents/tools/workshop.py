@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evograft.agents.tools.experience import LESSONS_SHOWN
 from evograft.agents.tools.harness import Harness, Retrieval
 from evograft.agents.tools.modules import Function
 from evograft.agents.tools.servers import connected
 from evograft.core.errors import InputError
-from evograft.core.text import one_line
+from evograft.core.text import one_line, trimmed
 from evograft.core.tools import Tool
 from evograft.executors.sandbox.host import Host
 from evograft.executors.sandbox.settings import Sandbox
@@ -20,7 +21,7 @@ from evograft.executors.sandbox.settings import Sandbox
 if TYPE_CHECKING:
     from evograft.agents.memory.shelf import Shelf
 
-INDEXED_CHARS = 1_000
+INDEXED_CHARS, QUERY_CHARS = 1_000, 20_000
 
 
 class Workshop:
@@ -63,6 +64,14 @@ class Workshop:
         return [
             lines[line] for line in shelf.nearest("\n".join(lines), query, most, "paper", floor)
         ]
+
+    def lessons(self, harness: Harness, query: str) -> list[str]:
+        """Those of a harness's experience that are nearest to this task, nearest first."""
+        if not harness.lessons:
+            return []
+        rule = harness.retrieval or Retrieval(top=LESSONS_SHOWN)
+        lines = "\n".join(harness.lessons)
+        return self.shelf(rule).nearest(lines, trimmed(query, QUERY_CHARS), rule.top, "paper")
 
     def shelf(self, rule: Retrieval) -> Shelf:
         from evograft.agents.memory.shelf import Shelf
