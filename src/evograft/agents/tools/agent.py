@@ -15,6 +15,8 @@ from typing import Any, Literal, Self
 from evograft.agents.tools.episode import Episode
 from evograft.agents.tools.harness import Harness
 from evograft.agents.tools.loop import Conversation, Speaker
+from evograft.agents.tools.ruler import TooLarge
+from evograft.agents.tools.window import ContextWindow, window_of
 from evograft.agents.tools.workshop import Workshop
 from evograft.agents.wrappers import as_task
 from evograft.core.errors import InputError, RunStopped, check_number, unknown_name
@@ -41,6 +43,7 @@ class ToolAgent:
     `environment` is a subclass of `Environment`, a function that makes one, or a name. `tools` are
     plain functions, and `mcp` commands or URLs of servers. `max_steps` caps the model calls for one
     task. `tool_calls="auto"` uses native calls where the model has them, and otherwise text.
+    `context` is a `ContextWindow`, or the name of its template.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class ToolAgent:
         mcp: Any = (),
         max_steps: int = MAX_STEPS,
         tool_calls: Literal["auto", "native", "text"] = "auto",
+        context: str | ContextWindow = "linear",
         sandbox: Sandbox | None = None,
         propose: Callable[..., Any] | None = None,
     ) -> None:
@@ -61,7 +65,7 @@ class ToolAgent:
             raise unknown_name("kind of tool_calls", tool_calls, TOOL_CALLS)
         if not isinstance(sandbox, Sandbox | None):
             raise InputError(f"sandbox must be like Sandbox(timeout=60), not {sandbox!r:.60}.")
-        self.model, self.max_steps = model, max_steps
+        self.model, self.max_steps, self.context = model, max_steps, window_of(context)
         self.environment = Environment if environment is None else maker_of(environment)
         native = model.calls_tools if tool_calls == "auto" else tool_calls == "native"
         self._speaker = Speaker(model, native, insists=tool_calls == "native")
@@ -94,7 +98,10 @@ class ToolAgent:
     def solve(self, task: str | Task, harness: Equipment = "") -> Trajectory:
         """`harness` is instructions as text, a folder as a `Path`, or a result's `rendered`."""
         (given := Harness(_read(harness))).check()
-        return self._solved(as_task(task), given)
+        try:
+            return self._solved(as_task(task), given)
+        except TooLarge as error:
+            raise InputError(str(error)) from None
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> Trajectory:
         if not isinstance(rendered, str | Files):
@@ -119,10 +126,14 @@ class ToolAgent:
         after: Iterable[Action] = (),
         model: Model | None = None,
     ) -> Iterator[Episode]:
-        """It starts in the state that `after` leads to. `model` speaks in place of the agent's."""
+        """It starts in the state that `after` leads to.
+
+        `model` speaks in place of the agent's, and is not held to its window.
+        """
         with replayed(self.environment, task, after) as environment:
             speaker = Speaker(model, model.calls_tools) if model else self._speaker
-            talk = Conversation(speaker, self.max_steps, lambda: environment.done)
+            window = ContextWindow() if model else self.context
+            talk = Conversation(speaker, self.max_steps, lambda: environment.done, window)
             yield Episode(task, harness, environment, talk, self.workshop)
 
     def check(self, task: Task, scores: bool) -> str:
@@ -135,13 +146,19 @@ class ToolAgent:
         try:
             with self, replayed(self.environment, task) as environment:
                 names = Counter(each.name for each in (*environment.tools(), *self.workshop.tools))
-        except (RunStopped, OSError) as error:
+                if self.context.tokens:
+                    talk = Conversation(self._speaker, self.max_steps, window=self.context)
+                    Episode(task, Harness(""), environment, talk, self.workshop).check_room()
+        except (RunStopped, OSError, TooLarge) as error:
             raise InputError(f"On the task {one_line(task.prompt)!r}: {error}") from error
         if self.has_tools and not names:
             raise InputError("The agent was given no tools. Mark an environment's with @tool.")
         if twice := [name for name, count in names.items() if count > 1]:
             raise InputError(f"Two of the agent's tools are named {twice[0]}. Rename one.")
-        return f"{kind.__name__}, {self.max_steps} steps, tools: {', '.join(sorted(names))}"
+        context = "" if str(self.context) == str(ContextWindow()) else f"{self.context}, "
+        return (
+            f"{kind.__name__}, {self.max_steps} steps, {context}tools: {', '.join(sorted(names))}"
+        )
 
     def _fresh(self) -> Environment:
         try:

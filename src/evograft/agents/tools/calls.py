@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from evograft.core.tools import Tool
 
 LONGEST_CALL = 200_000
-MOST_BRACKETS = 100
+MOST_BRACKETS = MOST_ASIDES = 100
 ANSWER = re.compile(r"^\W{0,4}(?:final )?answer\W{0,2}:\**[ \t]*", re.IGNORECASE | re.MULTILINE)
 _CALL = re.compile(
     r"(?:^[ \t`]{0,8}|(\b(?:call|action)\W{0,2}:[ `*]{0,4}))([\w.-]{1,128})\(", re.I | re.MULTILINE
@@ -71,6 +71,20 @@ def call_in(reply: str, tools: Mapping[str, Tool], strict: bool = False) -> Call
             if str(given["name"]) in tools:
                 return from_json(given["name"], given.get("arguments", {}), end)
     return None
+
+
+def asides_in(
+    reply: str, aside: re.Pattern[str], tools: Mapping[str, Tool]
+) -> tuple[list[re.Match[str]], str]:
+    """Those ahead of a call or an answer, and the reply without them. A later one is its text."""
+    asides, ahead, position = [], "", 0
+    for found in islice(aside.finditer(reply, 0, LONGEST_CALL), MOST_ASIDES):
+        text = ahead + reply[position : found.start()]
+        if call_in(text, tools) or ANSWER.search(text) or _JSON.search(text):
+            break
+        asides.append(found)
+        ahead, position = text, found.end()
+    return asides, ahead + reply[position:]
 
 
 def answer_in(reply: str) -> str:

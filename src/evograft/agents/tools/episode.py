@@ -12,7 +12,9 @@ from evograft.agents.llm import filled
 from evograft.agents.tools.calls import Call
 from evograft.agents.tools.experience import experience_block, guided_chat
 from evograft.agents.tools.harness import CODE, LIBRARY, Harness, tool_file
-from evograft.agents.tools.loop import Conversation, Unfinished
+from evograft.agents.tools.loop import HISTORIES, Conversation, Unfinished
+from evograft.agents.tools.ruler import LONGEST_PIECE
+from evograft.agents.tools.turns import Opening, from_user
 from evograft.agents.tools.workshop import Workshop
 from evograft.core.errors import Crashed, RunStopped
 from evograft.core.task import Score, Task
@@ -59,19 +61,21 @@ class Episode:
 
     def act(self, prompt: str) -> str:
         if not self.tools:
-            task = Task(prompt, fields=self.task.fields)
-            chat = guided_chat(self.harness.instructions, task, experience_block(self.lessons))
-            return self.conversation.chat(chat).text.strip()
-        return self.conversation.work(*self.briefing(prompt))
+            return self.conversation.chat(self._lone_chat(prompt)).text.strip()
+        return self.conversation.work(*self._opening(prompt), self.tools, self.lessons)
 
     def briefing(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
-        """The instructions, the task with what can be seen, and the tools."""
-        harness = self.harness
-        skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
-        own = filled(harness.instructions, Task(prompt, fields=self.task.fields))
-        instructions = f"{own.strip()}\n\n{skills}".strip()
-        task = f"{prompt}\n\n{self.seen()}".strip()
+        """The instructions, the task with its lessons and what can be seen, and the tools."""
+        instructions, task = self._opening(prompt)
         return instructions, experience_block(self.lessons) + task, self.tools
+
+    def check_room(self) -> None:
+        """Raises `TooLarge` if the first request would."""
+        talk, prompt = self.conversation, self.task.prompt
+        if self.tools:
+            talk.history(Opening(*self._opening(prompt), self.tools, talk.speaker.native)).close()
+        else:
+            self._lone_chat(prompt)
 
     def seen(self) -> str:
         with minding("observe"):
@@ -106,6 +110,27 @@ class Episode:
             raise ValueError(f"Name a .py or .sh file among: {', '.join(files)}.")
         return self._workshop.host.script(files, [interpreter, f"./{file}", *arguments])
 
+    def _opening(self, prompt: str) -> tuple[str, str]:
+        harness, window = self.harness, self.conversation.window
+        skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
+        own = filled(harness.instructions, Task(prompt, fields=self.task.fields)).strip()
+        guidance = HISTORIES[window.template].guidance if self.tools else ""
+        instructions = "\n\n".join(filter(None, [own, skills, guidance])).strip()
+        seen = self.seen()
+        if window.tokens:
+            seen = self.conversation.ruler.cut(seen, min(window.tokens // 4, LONGEST_PIECE))
+        return instructions, f"{prompt}\n\n{seen}".strip()
+
+    def _lone_chat(self, prompt: str) -> list[dict[str, str]]:
+        """The one request of an agent with no tools, with as many lessons as fit."""
+        task, ruler = Task(prompt, fields=self.task.fields), self.conversation.ruler
+        for number in range(len(self.lessons), -1, -1):
+            block = experience_block(self.lessons[:number])
+            if ruler.fits(chat := guided_chat(self.harness.instructions, task, block)):
+                break
+        ruler.require(chat)
+        return chat
+
     def _stepping(self, tool: Tool) -> Tool:
         return replace(tool, use=partial(self.environment.step, tool.name))
 
@@ -138,7 +163,7 @@ class Episode:
     def _ask(self, prompt: str, temperature: float | None) -> tuple[bool, str]:
         if temperature is not None and not 0 <= temperature <= 2:
             raise Crashed("It asked for a temperature outside 0 to 2.")
-        messages = [{"role": "user", "content": prompt}]
+        self.conversation.ruler.require(messages := [from_user(prompt)])
         return False, self.conversation.chat(messages, temperature=temperature).text
 
     def _act(self, prompt: str) -> tuple[bool, str]:

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from evograft.agents.tools.calls import Call, answer_in, call_in, from_json, opening_text
+from evograft.agents.tools.calls import Call, answer_in, call_in, from_json
+from evograft.agents.tools.clipping import Clipping
+from evograft.agents.tools.history import History, Thinking
+from evograft.agents.tools.notebook import Notebook
+from evograft.agents.tools.ruler import Ruler
+from evograft.agents.tools.turns import Opening, Turn
+from evograft.agents.tools.window import ContextWindow
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Crashed, CutOff, EvograftError, ProviderError
 from evograft.core.text import counted, one_line, trimmed
@@ -16,6 +23,7 @@ from evograft.models import Model
 
 RESULT_CHARS = 30_000
 MOST_ACTIONS = 1_000
+HISTORIES = {"linear": History, "thinking": Thinking, "clipping": Clipping, "memory": Notebook}
 
 
 class Spent(Crashed):
@@ -42,13 +50,17 @@ class Conversation:
     speaker: Speaker
     max_steps: int
     is_over: Callable[[], bool] = bool
+    window: ContextWindow = field(default_factory=ContextWindow)
     actions: list[Action] = field(default_factory=list)
     steps: int = 0
     rounds: int = 0
 
+    @property
+    def ruler(self) -> Ruler:
+        return Ruler(self.speaker.model, self.window.tokens)
+
     def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
-        if self.steps == self.max_steps:
-            raise Spent(f"It passed the limit of {counted(self.steps, 'model call')} for one task.")
+        self._check_steps()
         self.steps += 1
         reply = self.speaker.model.chat(messages, **options)
         if reply.finish_reason == "length" and not (reply.text.strip() or reply.tool_calls):
@@ -72,59 +84,59 @@ class Conversation:
             plain = type(error) in (ValueError, Crashed)
             return self._note(call, str(error) if plain else repr(error), True)
 
-    def work(self, instructions: str, prompt: str, tools: Mapping[str, Tool]) -> str:
+    def work(
+        self, instructions: str, prompt: str, tools: Mapping[str, Tool], lessons: Sequence[str] = ()
+    ) -> str:
         """The model's answer, once it calls no more tools."""
         speaker = self.speaker
         if speaker.native:
-            opening = [{"role": "system", "content": instructions}] if instructions else []
             began = self.rounds
             try:
-                return self._go_on([*opening, _said(prompt)], tools, native=True)
+                return self._go_on(Opening(instructions, prompt, tools, native=True), lessons)
             except ProviderError as error:
                 refused = error.kind == "request" and "tool" in str(error).lower()
                 if speaker.insists or not refused or self.rounds > began:
                     raise
                 speaker.native = False
-        return self._go_on([_said(opening_text(instructions, prompt, tools))], tools, native=False)
+        return self._go_on(Opening(instructions, prompt, tools, native=False), lessons)
 
-    def _go_on(self, messages: list[Message], tools: Mapping[str, Tool], native: bool) -> str:
-        specs = [{"type": "function", "function": each.spec} for each in tools.values()]
+    def history(self, opening: Opening) -> History:
+        return HISTORIES[self.window.template](opening, self.window, self.speaker.model)
+
+    def _go_on(self, opening: Opening, lessons: Sequence[str]) -> str:
         try:
-            return self._converse(messages, tools, specs if native else [])
+            with closing(self.history(opening)) as history:
+                return self._converse(history, lessons)
         except Spent as spent:
             raise Unfinished(str(spent)) from None
 
-    def _converse(
-        self, messages: list[Message], tools: Mapping[str, Tool], specs: list[Any]
-    ) -> str:
+    def _converse(self, history: History, lessons: Sequence[str]) -> str:
+        tools, specs = history.opening.tools, history.opening.specs
         while not self.is_over():
+            self._check_steps()  # first, since building a request can cost a call
+            if not (messages := history.request(lessons)):
+                raise Spent(f"It filled its window of {self.window.tokens:,} tokens.")
             reply = self.chat(messages, tools=specs)
+            said = history.heed(reply.text)
             if reply.tool_calls:
-                messages.append(_with_calls(reply))
-                for each in reply.tool_calls:
-                    result = self.use(tools, from_json(each.name, each.arguments)).result
-                    messages.append({"role": "tool", "tool_call_id": each.id, "content": result})
-            elif call := call_in(reply.text, tools, strict=bool(specs)):
-                messages.append({"role": "assistant", "content": reply.text[: call.end]})
-                messages.append(_said(f"Result: {self.use(tools, call).result}"))
+                calls = [from_json(each.name, each.arguments) for each in reply.tool_calls]
+            elif call := call_in(said, tools, strict=bool(specs)):
+                said, calls = said[: call.end], [call]
+            elif said.strip() or said == reply.text:
+                return said.strip() if specs else answer_in(said)
             else:
-                return reply.text.strip() if specs else answer_in(reply.text)
+                continue  # notes alone are no answer
+            actions = tuple(self.use(tools, call) for call in calls)
             self.rounds += 1
+            results = tuple(each.result for each in actions)
+            history.add(Turn(self.rounds, said, reply.tool_calls, actions, results))
         return ""
+
+    def _check_steps(self) -> None:
+        if self.steps == self.max_steps:
+            raise Spent(f"It passed the limit of {counted(self.steps, 'model call')} for one task.")
 
     def _note(self, call: Call, result: str, failed: bool) -> Action:
         text = trimmed(f"Error: {result}" if failed else result, RESULT_CHARS)
         self.actions.append(action := Action(call.name, call.arguments, text, failed))
         return action
-
-
-def _said(text: str) -> Message:
-    return {"role": "user", "content": text}
-
-
-def _with_calls(reply: Reply) -> Message:
-    calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in reply.tool_calls
-    ]
-    return {"role": "assistant", "content": reply.text or None, "tool_calls": calls}
