@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from evograft.agents.memory import Mem0, Memory
     from evograft.agents.tools.agent import ToolAgent
     from evograft.agents.tools.keeper import SkillKeeper
+    from evograft.agents.tools.window import ContextWindow
     from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
     from evograft.api.loading import load_agent
     from evograft.core.artifact import Artifact, Diff
@@ -40,6 +41,7 @@ else:
         AppendRules="strategies",
         Artifact="core.artifact",
         Components="strategies",
+        ContextWindow="agents.tools.window",
         Diff="core.artifact",
         Environment="environments",
         Event="engine.events",
@@ -87,6 +89,7 @@ __all__ = [
     "AppendRules",
     "Artifact",
     "Components",
+    "ContextWindow",
     "Diff",
     "Environment",
     "Event",

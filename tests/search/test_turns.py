@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from evograft import InputError, Score, SingleSlot, reflector
+from evograft import Artifact, InputError, Score, SingleSlot, reflector
 from evograft.agents.wrappers import at_once
 from evograft.core.chat import Reply
 from evograft.core.errors import Rejected
@@ -31,7 +31,8 @@ TASKS = toy.tasks(30)
 def parts_of(name, seed):
     method = method_named(name)
     settings = settings_of(method.settings, SETTINGS[name])
-    problem = Problem(SingleSlot(toy.START), TASKS, reflector(TEACHER), {}, seed, name, settings)
+    start = Artifact((strategy := SingleSlot(toy.START)).initial())
+    problem = Problem(strategy, start, TASKS, reflector(TEACHER), {}, seed, name, settings)
     return method.on_tasks(problem)
 
 

@@ -75,11 +75,11 @@ def solver_of(problem: Problem, given: Wrapper | None, recipe: Wrapper | None) -
 
 
 def rendered(strategy: Strategy, artifact: Artifact) -> Any:
-    return dict(artifact) if RECIPE in artifact else strategy.render(artifact)
+    return dict(artifact.harness) if RECIPE in artifact else strategy.render(artifact.harness)
 
 
 def require_one_text(problem: Problem) -> None:
-    start = Artifact(problem.strategy.initial())
+    start = problem.start
     if len(start) != 1 or problem.strategy.render(start) != start[problem.home]:
         instead = f" Or pick another method, and give {problem.method} as its solver."
         raise InputError(

@@ -23,11 +23,11 @@ MAX_TASKS = 1_000_000
 MAX_WORKERS = 1_024
 
 
-def checked_tasks(name: str, tasks: Iterable[Task]) -> list[Task]:
+def checked_tasks(name: str, tasks: Iterable[Task], needed: bool = True) -> list[Task]:
     if isinstance(tasks, str) or not isinstance(tasks, Iterable):
         raise InputError(f"{name} must be a list of Task. Make one with tasks_from(rows).")
     listed = list(islice(tasks, MAX_TASKS + 1))
-    if not listed:
+    if needed and not listed:
         raise InputError(f"{name} is empty. Give it at least one task.")
     if len(listed) > MAX_TASKS:
         raise InputError(f"{name} is past the limit of {MAX_TASKS:,} tasks. Take a sample.")

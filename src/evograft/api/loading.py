@@ -13,16 +13,18 @@ from evograft.agents import LLMAgent
 from evograft.agents.tools.agent import ToolAgent
 from evograft.agents.tools.harness import Harness
 from evograft.agents.wrappers import as_task, chat_with
-from evograft.core.artifact import RECIPE
+from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE
 from evograft.core.errors import InputError
 from evograft.core.settings import settings_of
 from evograft.core.task import Task
 from evograft.dataloader import read_text
 from evograft.dataloader.source import Files, Source, read_source
-from evograft.engine.result import Result
+from evograft.engine.result import PARTS, Result
 from evograft.engine.stored import read_run
 from evograft.ledger.folder import JOURNAL
 from evograft.methods import method_named
+from evograft.models.local import LocalModel
+from evograft.models.local.adapters import adapter_at
 
 
 def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[[str | Task], str]:
@@ -35,7 +37,11 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
         raise InputError(
             f"load_agent takes a model, such as openai_compatible(...), not {model!r:.60}."
         )
-    found = source.rendered if isinstance(source, Result) else _read(source)
+    found, adapter = (
+        (source.rendered, source.adapter) if isinstance(source, Result) else _read(source)
+    )
+    if adapter:
+        model = _with_adapter(model, adapter)
     if isinstance(model, ToolAgent) or isinstance(found, Files):
         agent = model if isinstance(model, ToolAgent) else ToolAgent(model)
         if not isinstance(found, str | Files):
@@ -59,17 +65,35 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
     return partial(wrapper, instructions=found)
 
 
-def _read(source: Any) -> str | Mapping[str, str]:
+def _with_adapter(model: Any, adapter: Path) -> Any:
+    if isinstance(model, ToolAgent):
+        return model.using(_with_adapter(model.model, adapter))
+    if not isinstance(model, LocalModel):
+        raise InputError("This result holds an adapter. Load it with the local_model it was for.")
+    return model.steered(adapter_at(adapter))
+
+
+def _read(source: Any) -> tuple[str | Mapping[str, str], Path | None]:
+    """The instructions, and the adapter if there is one."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Give a result, a run's folder or a file, not {source!r:.60}.")
-    if (path := Path(source).expanduser()).is_dir():
-        if not (path / JOURNAL).exists():
-            return (folder := read_source(path, (), ())).render(folder.texts)
-        if (result := (run := read_run(path)).result) is None or result.sandbox:
-            raise InputError(f"{path} holds no finished run of a prompt. See `evograft status`.")
-        if run.is_folder:
-            return Source("", True, result.artifact).render(result.artifact)
-        return result.rendered  # type: ignore[no-any-return]
+    if not (path := Path(source).expanduser()).is_dir():
+        return _in_file(path), None
+    if not (path / JOURNAL).exists():
+        adapter = path if (path / ADAPTER_CONFIG).exists() else None
+        if adapter and (path / PARTS).exists():
+            return _in_file(path / PARTS), adapter
+        folder = read_source(path, (), [path / ADAPTER_CONFIG, path / ADAPTER_WEIGHTS])
+        return folder.render(folder.texts), adapter
+    if (result := (run := read_run(path)).result) is None or result.sandbox:
+        raise InputError(f"{path} holds no finished run of a prompt. See `evograft status`.")
+    texts = result.artifact.harness
+    return Source("", True, texts).render(
+        texts
+    ) if run.is_folder else result.rendered, result.adapter
+
+
+def _in_file(path: Path) -> str | Mapping[str, str]:
     if not (text := read_text(path)).strip():
         raise InputError(f"{path} is empty. Write the result again.")
     if f'"{RECIPE}"' not in text:

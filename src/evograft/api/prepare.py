@@ -88,7 +88,8 @@ def prepare(
     `run_dir` resumes it. `docs/python.md` describes every argument.
     """
     strategy = SingleSlot() if strategy is None else strategy
-    if method_named(method).on_agents:
+    preset = method_named(method)
+    if preset.on_agents:
         agent, strategy = tool_agent(method, agent), harness_of(method, strategy)
     actor = agent if isinstance(agent, ToolAgent) else None
     if reward is None:
@@ -96,7 +97,7 @@ def prepare(
             raise InputError('evolve needs a reward, such as scorer("exact").')
         reward = by_the_environment
     run, propose = _functions(run, propose, agent, reward, on_event)
-    learning = checked_tasks("tasks", tasks)
+    learning = checked_tasks("tasks", tasks, preset.needs_tasks)
     sealed = None if held_out is None else checked_tasks("held_out", held_out)
     every = [*learning, *(sealed or ())]
     if isinstance(reward, Scorer):
@@ -112,17 +113,35 @@ def prepare(
     )
     start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
     refuse_secrets(start, every)
-    answerer = getattr(agent, "model", None)
-    chosen = settings_of(method_named(method).settings, settings or {})
+    chosen = settings_of(preset.settings, settings or {})
+    folder = new_run_dir() if run_dir is None else Path(run_dir)
+    probe = [*split.unsealed, *split.sealed, Task("")][0]
+    setting = actor and actor.check(probe, scores=reward is by_the_environment and bool(every))
+    pupil = None
+    if preset.trains != "never":
+        from evograft.api.enrolling import identity_of, pupil_of
+
+        if rounds is not None:
+            raise InputError(f"{method} has no rounds. Give a budget, or the setting `updates`.")
+        pupil = pupil_of(method, agent, chosen, folder, setting or "", reward)
+        agent = pupil.agent
+        run, _ = _functions(None, propose, agent, reward, on_event)
+        actor = agent if isinstance(agent, ToolAgent) else None
     problem = Problem(
-        strategy, split.unsealed, propose, policies or {}, seed, method, chosen, answerer, actor
-    )
+        strategy, start, split.unsealed, propose, policies or {}, seed, method, chosen,
+        getattr(agent, "model", None), actor, pupil,
+    )  # fmt: skip
     parts, given = _parts(problem, solver is not None), solver_given(solver, problem)
     wrappers = [each for each in (given, parts.wrapper) if each]
     require_git()
     if isinstance(strategy, FileTree) and agent is None:
         run = in_a_copy(run)
     models = {**parts.models, **{each.role: each.model for each in wrappers}}
+    operators = {**parts.operators, MEASURE: measure, SEALED: measure}
+    lookups = off_the_loop({**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})})
+    if pupil:
+        operators = {name: pupil.under_its_weights(each) for name, each in operators.items()}
+        lookups["train"] = pupil.train
     world = World(
         {"run": run, "propose": propose, **models},
         models,
@@ -130,31 +149,31 @@ def prepare(
         solver_of(problem, given, parts.wrapper),
         reward,
         resources=[actor] if actor else [],
-        lookups=off_the_loop({**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})}),
+        lookups=lookups,
     )
     identity: dict[str, Any] = {
         "method": method,
-        "method's settings": settings or None,
+        "method's settings": {k: getattr(v, "name", v) for k, v in (settings or {}).items()}
+        or None,
         "solver": given and repr(given),
         "strategy": getattr(strategy, "identity", type(strategy).__name__),
         "scorer": reward.identity if isinstance(reward, Scorer) else "function",
         "policies": {slot: type(policy).__name__ for slot, policy in (policies or {}).items()},
-        "agent": actor and actor.check(split.unsealed[0], scores=reward is by_the_environment),
+        "agent": setting,
         "seed": seed,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
+        **(identity_of(pupil) if pupil else {}),
     }
     carried: dict[str, str] = {}
     if isinstance(strategy, FileTree):
         strategy.check_seal(split.sealed)
         carried = strategy.carried
         identity |= {FOLDER: True, "tasks' files": strategy.check_tasks(every)}
-    operators = {**parts.operators, MEASURE: measure, SEALED: measure}
     users = {"run": agent, "reward": reward}
     found: dict[str, Any] = {
         purpose: getattr(user, "model", None) for purpose, user in users.items()
     }
     known = {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
-    folder = new_run_dir() if run_dir is None else Path(run_dir)
     calls = parts.wrapper.calls if parts.wrapper else 1
     shape = Shape(method == "default", calls, parts.searches, actor.max_steps if actor else 1)
     caveats = [f"Both scores are with the solver {given!r}."] if given else []
@@ -165,8 +184,8 @@ def prepare(
         plan += f"\n{plan_for(actor, strategy, start)}"
     return Run(
         every, split, start, partial(rendered, strategy),
-        ThenSealed(parts.search, start, split.families, shape), operators, world, limits, seed,
-        not asynchronous, identity, known, folder, plan, on_event,
+        ThenSealed(parts.search, start, split, shape, parts.epilogue), operators, world, limits,
+        seed, not asynchronous, identity, known, folder, plan, on_event,
         circumstances=carried, shape=shape,
         caveats=[*caveats, *(caveat for each in wrappers for caveat in each.caveats)],
     )  # fmt: skip

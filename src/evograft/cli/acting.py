@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evograft.agents.tools.agent import CODE_SECONDS, MAX_STEPS, ToolAgent
+from evograft.agents.tools.window import ContextWindow
 from evograft.cli.config import base_of
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
@@ -43,14 +44,16 @@ def _anchored(server: str, base: Path) -> str:
 
 def agent_of(job: Job, model: Model, author: Model, run_dir: Path) -> ToolAgent | None:
     if not (job.env or job.mcp or method_named(job.method).on_agents):
-        if job.max_steps is not None or job.tool_calls:
-            raise InputError("--max-steps and --tool-calls are for an agent. Add --env or --mcp.")
+        for name in ("max_steps", "tool_calls", "context", "window"):
+            if getattr(job, name) is not None:
+                raise InputError(f"--{name.replace('_', '-')} is for an agent. Add --env or --mcp.")
         return None
     if job.run_cmd:
         raise InputError(
             "--env, --mcp and the methods for agents use evograft's own agent. Drop --run-cmd."
         )
     calls: Any = job.tool_calls or "auto"
+    template: Any = job.context or "linear"
     examples = not (job.env or job.mcp) if job.examples is None else job.examples
     agent = ToolAgent(
         model,
@@ -58,6 +61,7 @@ def agent_of(job: Job, model: Model, author: Model, run_dir: Path) -> ToolAgent 
         mcp=[*job.mcp],
         max_steps=MAX_STEPS if job.max_steps is None else job.max_steps,
         tool_calls=calls,
+        context=ContextWindow(template, job.window, author if job.reflector else None),
         sandbox=job.applied_to(Sandbox(timeout=CODE_SECONDS)),
         propose=reflector(author, goal=job.goal, examples=examples),
     )

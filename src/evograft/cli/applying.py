@@ -1,5 +1,6 @@
 """`evograft apply`: carries a run's result into the user's files, keeping their own changes."""
 
+import shlex
 from pathlib import Path
 
 import click
@@ -17,7 +18,9 @@ from evograft.cli.output import (
 from evograft.core.artifact import RECIPE
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.merge import unified
+from evograft.engine.result import write_with_adapter
 from evograft.engine.stored import Stored
+from evograft.ledger.weights import Weights
 
 
 @click.command()
@@ -31,6 +34,9 @@ def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: b
     from evograft.cli import merging
 
     run = read_best(run_dir)
+    if adapter := Weights(run_dir).of(run.best):
+        _mind_the_verdict(run, force or dry_run)
+        return _export(run, adapter, to, dry_run, as_json)
     if RECIPE in run.best and to is None:
         raise InputError("This result is more than a prompt. Give it a file: --to agent.json.")
     target = to or _start_file(run)
@@ -49,6 +55,24 @@ def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: b
     else:
         put_diff(patch)
         put(f"{'Would write' if dry_run else 'Wrote'} {target}.")
+    return None
+
+
+def _export(run: Stored, adapter: Path, to: Path | None, dry_run: bool, as_json: bool) -> None:
+    """Weights cannot be merged, so they go to a new folder."""
+    from evograft.cli.merging import start_of
+
+    if to is None:
+        raise InputError("This result holds an adapter. Give it a new folder: --to adapter.")
+    texts = run.best.harness
+    if not dry_run:
+        one = next(iter(texts.values())) if len(texts) == 1 else dict(texts)
+        write_with_adapter(start_of(run).render(texts) if run.is_folder else one, adapter, to)
+    if as_json:
+        put_json({"path": str(to), "diff": unified(run.start, run.best), "written": not dry_run})
+    else:
+        use = shlex.quote(f"local:{to}")
+        put(f"{'Would write' if dry_run else 'Wrote'} {to}. Load it with peft, or as --model {use}")
 
 
 def _start_file(run: Stored) -> Path:

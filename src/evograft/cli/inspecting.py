@@ -19,6 +19,7 @@ from evograft.engine.result import Result, count_outcomes
 from evograft.engine.stored import Stored, read_run
 from evograft.engine.wording import fates, spend, summary
 from evograft.ledger.folder import LOG
+from evograft.ledger.weights import Weights
 
 SHOWN_DECISIONS = 3
 SUPERSEDED = "An extension of this run has not finished. This is its last measured result."
@@ -98,6 +99,8 @@ def next_steps(run: Stored) -> list[str]:
 def after_result(result: Result, command: Mapping[str, Any]) -> str:
     if result.verdict in ("unchanged", "worse"):
         return command_line("log", result.run_dir, "--all")
+    if result.adapter:
+        return command_line("apply", result.run_dir, "--to", "adapter")
     if RECIPE in result.artifact:
         return command_line("apply", result.run_dir, "--to", "agent.json")
     if INSTRUCTIONS in result.start and not (result.sandbox or command.get("is_folder")):
@@ -148,7 +151,9 @@ def diff(run_dir: Path, as_json: bool) -> None:
 def show(run_dir: Path, messages: bool, as_json: bool) -> None:
     """Print the result."""
     run = read_best(run_dir)
-    texts = run.best
+    texts = run.best.harness
+    if adapter := Weights(run_dir).of(run.best):
+        say(f"This goes with the adapter in {adapter}.")
     rendered = run.result.rendered if run.result else dict(texts)
     if not isinstance(rendered, str) and len(texts) == 1:
         (rendered,) = texts.values()
@@ -159,7 +164,7 @@ def show(run_dir: Path, messages: bool, as_json: bool) -> None:
 
         put_json(LLMAgent.messages(rendered, Task("{input}")))
     elif as_json:
-        put_json({"rendered": rendered, "artifact": texts, "confirmed": run.result is not None})
+        put_json({"rendered": rendered, "artifact": run.best, "confirmed": run.result is not None})
     elif not isinstance(rendered, str):
         put("\n\n".join(f"[{key}]\n{text}" for key, text in texts.items()))
     elif sys.stdout.isatty():

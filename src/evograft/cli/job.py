@@ -26,6 +26,7 @@ from evograft.engine.run import Run
 from evograft.engine.stored import read_run
 from evograft.evaluators.commands import RunCommand, ScoreCommand
 from evograft.ledger.folder import new_run_dir
+from evograft.methods import method_named
 from evograft.models import Model, Price, model_from_spec
 from evograft.models.coding_agents import CodingAgent
 from evograft.models.local import LocalModel
@@ -83,6 +84,8 @@ class Job(SandboxFlags):
     mcp: Sequence[str] = ()
     max_steps: int | None = None
     tool_calls: str | None = None
+    context: str | None = None
+    window: int | None = None
     resumed: bool = False
 
 
@@ -122,10 +125,10 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
     author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
     run_dir = run_dir or new_run_dir()
     if actor := acting.agent_of(job, model, author, run_dir):
-        if not (tasks := tasks or actor.tasks()):
+        if not (tasks := tasks or actor.tasks()) and method_named(job.method).needs_tasks:
             raise InputError(f"{job.env} has no tasks of its own. Name a file of them too.")
-        if not (job.score or job.score_cmd or actor.scores):
-            job = replace(job, score=infer_scorer(tasks))
+        if not (job.score or job.score_cmd or actor.scores) and (tasks or held_out):
+            job = replace(job, score=infer_scorer(tasks or held_out or ()))
     every = [*tasks, *(held_out or ())]
     strategy, agent, reward = _parts(job, every, model, author, run_dir, actor)
     workers = LOCAL_WORKERS if isinstance(model, LocalModel) and not job.run_cmd else WORKERS
@@ -246,6 +249,7 @@ def _load(job: Job, model: Model, author: Model, run: Run, plain: bool) -> None:
         if isinstance(each, LocalModel):
             each.load()
     labels = job.score == "exact" and job.reply_tokens is None and plain
+    labels &= "format" not in settings_in(job.setting)  # which may ask for reasoning first
     if isinstance(model, LocalModel) and labels:
         # A longer reply cannot match, and on a CPU rambling would take most of the run's time.
         answers = {task.gold_text for task in run.split.unsealed}

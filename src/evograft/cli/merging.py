@@ -58,7 +58,7 @@ def carry_out(run: Stored, target: Path, texts: Texts) -> None:
     drafts: dict[Path, Path] = {}
     try:
         if run.is_folder and _is_fresh(target):
-            _start_of(run).stage(run.best, target)
+            start_of(run).stage(run.best, target)
             texts = {}
         for file, text in texts.items():
             if text is not None:
@@ -142,7 +142,7 @@ def _conflict(file: Path) -> EvograftError:
     )
 
 
-def _start_of(run: Stored) -> Source:
+def start_of(run: Stored) -> Source:
     """The journal has only the editable files, so the others come from where the start lies."""
     command = run.command or {}
     if not ((origin := command.get("start_file")) and Path(origin).is_dir()):

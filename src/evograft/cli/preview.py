@@ -32,7 +32,7 @@ ASSUMED = (
 
 
 def preview(run: Run, agent: Any, as_json: bool) -> None:
-    author, tasks = run.world.models[ROLE], run.split.unsealed[:SAMPLE]
+    author, tasks = run.world.models[ROLE], run.split.unsealed[:SAMPLE] or [Task("")]
     answer = fmean(len(task.gold_text) or REMARK_CHARS for task in tasks)
     model = getattr(agent, "model", None)  # what a command spends inside is not ours to see
     sampled = tasks[:1] if isinstance(agent, ToolAgent) else tasks  # each takes an environment

@@ -16,7 +16,7 @@ from evograft.cli.output import (
     say,
 )
 from evograft.core.errors import InputError
-from evograft.demos import SIMULATED, demo_of
+from evograft.demos import demo_of
 from evograft.engine.stored import read_run
 
 
@@ -36,6 +36,8 @@ from evograft.engine.stored import read_run
 @flag("mcp", "CMD|URL", "An MCP server whose tools the agent may use. Repeatable.", multiple=True)
 @flag("max-steps", "N", "The agent's model calls for one task: 20.", type=int)
 @flag("tool-calls", "HOW", "native or text. By default, native where the model has them.")
+@flag("context", "NAME", "What the agent sees of its past: linear, thinking, clipping or memory.")
+@flag("window", "N", "The most tokens in one of the agent's requests.", type=int)
 @flag("goal", "TEXT", "What the prompt is for.")
 @flag("model", "SPEC", f"{SPEC} A small local one by default.")
 @changeable
@@ -105,7 +107,7 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
 @flag("run-dir", "DIR", "The run's folder.", type=PATH)
 @json_flag
 def demo(method: str, run_dir: Path | None, as_json: bool) -> None:
-    """Run the real engine offline, with a simulated model."""
+    """Run the real engine offline, with a simulated model or a tiny one."""
     run = demo_of(method, run_dir)
-    say(SIMULATED)
+    say(run.caveats[0])
     finish(run, as_json, simulated=True)

@@ -24,5 +24,6 @@ def table(rows: list[tuple[str, str]]) -> str:
 
 
 def result_fields(result: Result) -> dict[str, Any]:
-    derived = {"outcomes": result.outcomes(), "metrics": result.metrics}
+    derived: dict[str, Any] = {"outcomes": result.outcomes(), "metrics": result.metrics}
+    derived["adapter"] = result.adapter and str(result.adapter)
     return {**vars(result), "run_dir": str(result.run_dir), **derived}

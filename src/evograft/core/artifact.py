@@ -11,6 +11,10 @@ from typing import Any
 
 RECIPE = "evograft.method"
 """The key, in a result that is more than a prompt, of the method that uses it and its settings."""
+WEIGHTS = "evograft.adapter"
+"""The key of a trained adapter's name, which is the hash of its weights."""
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+"""The files of an adapter, as `peft` names them."""
 INSTRUCTIONS = "AGENTS.md"
 """The file of an agent's instructions, in the folder that equips it."""
 
@@ -33,6 +37,11 @@ class Artifact(Mapping[str, str]):
     @property
     def size(self) -> int:
         return sum(map(len, self._texts.values()))
+
+    @property
+    def harness(self) -> Artifact:
+        """All but the weights."""
+        return self.apply(Diff({WEIGHTS: None})) if WEIGHTS in self else self
 
     def apply(self, diff: Diff) -> Artifact:
         texts = {**self._texts, **diff.changes}

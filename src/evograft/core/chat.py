@@ -50,13 +50,17 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` is the answer alone. Reasoning is kept apart, so that it is never scored."""
+    """`text` is the answer alone. Reasoning is kept apart, so that it is never scored.
+
+    `tokens` are all that a local model wrote, which is what a learner trains on.
+    """
 
     text: str
     finish_reason: Literal["stop", "length", "tool_calls", "refusal"] = "stop"
     usage: ReplyUsage = field(default_factory=ReplyUsage)
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    tokens: tuple[int, ...] = field(default=(), repr=False)
 
 
 class Endpoint(Protocol):

@@ -77,6 +77,9 @@ class Context(Reach, Protocol):
     ) -> tuple[Rollout, ...]:
         """`tidy` is given each output before it is scored."""
 
+    async def solve(self, artifact: Artifact, task: Task) -> str:
+        """An output, unscored. A resume runs the solver again, and replays its model requests."""
+
     async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """A call that costs only the model requests inside it, which a resume replays."""
 

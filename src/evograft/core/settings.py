@@ -23,6 +23,11 @@ def one_of(default: str, *others: str) -> Any:
     return field(default=default, metadata={"names": (default, *others)})
 
 
+def a_model() -> Any:
+    """A model, or its spec. By default it is the reflector."""
+    return field(default=None, metadata={"model": True})
+
+
 def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
     if not isinstance(given, Mapping):
         raise InputError(f'settings must be like {{"name": 3}}, not {given!r:.60}.')
@@ -37,6 +42,8 @@ def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
             check_number(name, value, *rule["span"])
         if "names" in rule and value not in rule["names"]:
             raise unknown_name(name, value, rule["names"])
+        if "model" in rule and not (isinstance(value, str | None) or hasattr(value, "chat")):
+            raise InputError(f"{name} must be a model, or like openai:NAME, not {value!r:.60}.")
         if isinstance(default, bool) and not isinstance(value, bool):
             raise InputError(f"{name} must be true or false, not {value!r:.60}.")
         if isinstance(default, str) and not isinstance(value, str):

@@ -19,6 +19,11 @@ def trimmed(text: str, limit: int) -> str:
     return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
 
 
+def block(tag: str, text: str, limit: int = 12_000) -> str:
+    """Material for a prompt, or nothing if there is none."""
+    return text.strip() and f"<{tag}>\n{trimmed(text.strip(), limit)}\n</{tag}>"
+
+
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from evograft.api.prepare import prepare
 from evograft.api.program import prepare_program
@@ -12,10 +13,23 @@ from evograft.engine.run import Run
 from evograft.methods import method_named
 
 SIMULATED = "The model in this demo is simulated. The engine, the ledger and the figures are real."
+TINY = (
+    "The model in this demo is a tiny network, built on the spot, and any teacher is simulated. "
+    "Its gradients, the engine and the figures are real."
+)
 AGENTS = {"evoskill": clerk, "hermes-skills": clerk, "skillweaver": clerk, "voyager": miner}
 
 
+def for_a_learner(method: str) -> dict[str, Any]:
+    from evograft.demos.tiny import adder, foreman
+
+    return foreman.arguments() if method_named(method).on_agents else adder.arguments(method)
+
+
 def demo_of(method: str, run_dir: Path | None) -> Run:
+    if method_named(method).trains != "never":
+        run = prepare(**for_a_learner(method), method=method, run_dir=run_dir)
+        return replace(run, caveats=[TINY, *run.caveats])
     if method_named(method).on_tasks:
         problem = desks.arguments() if method == "eevee" else tickets.arguments(method)
         run = prepare(**problem, method=method, run_dir=run_dir)

@@ -39,7 +39,7 @@ def _no_tasks(*_: Any) -> NoReturn:
 class World:
     """Everything outside that a run may call. `resources` are held for as long as it runs.
 
-    `lookups` are free effects that read the run's own folder. `learn` is given what was noted.
+    `lookups` are free effects on the run's own folder. `learn` is given what was noted.
     """
 
     effects: Mapping[str, Callable[..., Any]]
@@ -98,7 +98,12 @@ class Door:
         self, tab: Tab, name: str, request: str, arguments: tuple[Any, ...]
     ) -> Any:
         """It is recorded because it shapes a prompt, which a resume has to repeat exactly."""
-        reply = redact(dumps(await self.world.lookups[name](*arguments)))
+        budget = self.accounts.budget
+        try:
+            async with asyncio.timeout(budget.seconds_left(tab.sealed)):  # training can be long
+                reply = redact(dumps(await self.world.lookups[name](*arguments)))
+        except TimeoutError:
+            raise budget.refuse("max_seconds", tab.sealed) from None
         call = self.accounts.begin(tab, request, name, Spend())
         self.accounts.end(tab, call, "looked_up", Spend(), reply, ReplyUsage())
         return json.loads(reply)
@@ -192,6 +197,10 @@ class StepContext:
         meter = CallMeter(self._door.accounts, self._tab, role, None)
         return await self._door.call(self._tab, role, meter, function, *arguments)
 
+    async def solve(self, artifact: Artifact, task: Task) -> str:
+        again = _Unrecorded(self._door, self._tab, self.tasks, self.seed)
+        return await self._door.world.solver(artifact, task, again)
+
     async def evaluate(
         self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
     ) -> tuple[Rollout, ...]:
@@ -233,6 +242,14 @@ class StepContext:
             trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace or done)
         )
         return Score(float(score.reward), feedback, metrics, trace, score.component)
+
+
+class _Unrecorded(StepContext):
+    async def effect(self, name: str, *arguments: Any) -> Any:
+        if name != "run":
+            return await super().effect(name, *arguments)
+        value = await self.work(name, self._door.world.effects[name], *arguments)
+        return json.loads(redact(_storable(name, value)))
 
 
 def _identify(argument: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from evograft.core.protocols import Search
@@ -10,6 +11,16 @@ from evograft.ledger.calls import Usage
 
 SEALED = "sealed"
 """The operator of the final measurement. It alone may spend what the budget reserves."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What a method adds to its result. `invented` are the prompts of tasks that it made up."""
+
+    notes: Sequence[str] = ()
+    files: Mapping[str, str] = field(default_factory=dict)
+    forgetting: Mapping[str, float] = field(default_factory=dict)
+    invented: Sequence[str] = ()
 
 
 class Finale(Search, Protocol):

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evograft.core.artifact import Artifact
+from evograft.core.artifact import INSTRUCTIONS, Artifact
+from evograft.core.errors import EvograftError, InputError
 from evograft.core.evaluation import Evaluation
 from evograft.core.merge import unified
 from evograft.core.stats import Verdict
@@ -19,12 +20,32 @@ from evograft.core.steps import Decision
 from evograft.core.text import trimmed
 from evograft.engine.wording import harmless, summary
 from evograft.ledger.calls import Usage
+from evograft.ledger.weights import Weights, copy_adapter
 
 NOTEBOOK_CHARS = 10_000  # of any one text
+PARTS = "agent.json"  # beside an adapter, a result that is neither one text nor a folder
 
 
 def as_json(rendered: Any) -> str:
     return json.dumps(rendered, indent=2, ensure_ascii=False) + "\n"
+
+
+def write_with_adapter(rendered: Any, adapter: Path, target: Path) -> None:
+    """A PEFT folder, which also holds the instructions that the adapter was trained under."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is not an empty folder. Name a new one for the adapter.")
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        if hasattr(rendered, "write_to"):
+            rendered.write_to(target)
+        elif isinstance(rendered, str):
+            (target / INSTRUCTIONS).write_text(rendered, encoding="utf-8", newline="")
+        else:
+            (target / PARTS).write_text(as_json(rendered), encoding="utf-8")
+        copy_adapter(adapter, target)
+    except OSError as error:
+        where = error.filename or target
+        raise EvograftError(f"The adapter was not written. {where}: {error.strerror}.") from error
 
 
 def count_outcomes(history: Iterable[Decision]) -> dict[str, int]:
@@ -46,7 +67,8 @@ class Result:
     """`baseline_reward` and `final_reward` are means over the same `sealed_tasks` sealed tasks.
 
     `gain_interval` is the 95% interval of their difference. All three are None if no sealed task
-    could be measured. `notes` holds what a reader of these figures should know.
+    could be measured. `notes` holds what a reader of these figures should know. `forgetting`
+    is, for each earlier run that a learner went on from, its best score less its present one.
 
     For a program, the rewards are the first objective in its own units, and the fields from
     `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations` or, if
@@ -75,6 +97,12 @@ class Result:
     sealed_part: str | None = field(default=None, repr=False)
     highlights: Mapping[str, str] = field(default_factory=dict, repr=False)
     files: tuple[str, ...] = field(default=(), repr=False)
+    forgetting: Mapping[str, float] = field(default_factory=dict, repr=False)
+
+    @property
+    def adapter(self) -> Path | None:
+        """The PEFT folder of the weights that were learned, if any were."""
+        return Weights(self.run_dir).of(self.artifact)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -91,8 +119,14 @@ class Result:
         return count_outcomes(self.history)
 
     def write_to(self, path: str | os.PathLike[str]) -> Path:
-        """Write `rendered` to a file: a text as it is, a folder as one, and the rest as JSON."""
+        """Write `rendered` to a file: a text as it is, a folder as one, and the rest as JSON.
+
+        With an adapter, both go into one folder.
+        """
         target = Path(path)
+        if self.adapter:
+            write_with_adapter(self.rendered, self.adapter, target)
+            return target
         if hasattr(self.rendered, "write_to"):
             self.rendered.write_to(target)
             return target

@@ -168,7 +168,7 @@ class _Session:
             put_file(self._run.run_dir / name, text)
         result = {
             "files": [*files],
-            "rendered": rendered if isinstance(rendered, str) else dict(best),
+            "rendered": rendered if isinstance(rendered, str) else dict(best.harness),
             **self._search.findings(),
             "usage": usage,
             "stop_reason": reason,

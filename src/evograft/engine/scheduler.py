@@ -87,7 +87,9 @@ class Scheduler:
         outcome = ended.outcome
         self._budget.record(ended.tab.used, outcome, seconds)
         if not ended.tab.sealed:
-            self.rewards.extend(r.reward for r in outcome.rollouts if r.status != "lost")
+            self.rewards.extend(
+                r.reward for r in outcome.rollouts if r.score or r.status == "failed"
+            )
         calls = self._door.accounts.totals.calls
         if not self._lockstep:
             outcome = replace(outcome, seconds=round(seconds, 4))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,10 @@ from evograft.core.protocols import Search
 from evograft.core.records import dumps, loads
 from evograft.core.stats import Gain, Verdict, paired_gain
 from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
-from evograft.core.text import counted
-from evograft.engine.finale import SEALED
+from evograft.core.text import counted, words
+from evograft.engine.finale import SEALED, Epilogue
 from evograft.engine.plan import Shape
+from evograft.engine.split import Split
 from evograft.ledger.calls import Usage
 
 
@@ -46,9 +47,15 @@ class ThenSealed:
     """A search, followed by the measurement. Nothing sealed is ever told to the search."""
 
     def __init__(
-        self, search: Search, start: Artifact, families: Sequence[int], shape: Shape
+        self,
+        search: Search,
+        start: Artifact,
+        split: Split,
+        shape: Shape,
+        epilogue: Callable[[], Epilogue],
     ) -> None:
-        self._search, self._start, self._families = search, start, families
+        self._search, self._start, self._families = search, start, split.families
+        self._tasks, self._epilogue = split.sealed, epilogue
         self._shape, self._state = shape, _State()
 
     @property
@@ -135,19 +142,28 @@ class ThenSealed:
             "gain_interval": measured.gain and measured.gain[1:],
             "verdict": measured.verdict,
             "sealed_tasks": measured.tasks,
+            "forgetting": self._epilogue().forgetting,
         }
 
     def files(self) -> dict[str, str]:
-        return {}
+        return dict(self._epilogue().files)
 
     def notes(self, usage: Usage) -> list[str]:
-        measured, notes = self._measurement(), []
+        measured, epilogue = self._measurement(), self._epilogue()
+        notes, invented = [*epilogue.notes], {tuple(words(each)) for each in epilogue.invented}
+        if met := sum(tuple(words(task.prompt)) in invented for task in self._tasks):
+            notes.append(
+                f"{met:,} of the {len(self._tasks):,} sealed tasks happen to be among those that "
+                "the run made up and practised. The score says less about new tasks."
+            )
         if self._state.reused:
             notes.append(
                 "The sealed tasks were used before, by an earlier finish of this run. If that "
                 "score is why it was extended, this one is a little optimistic."
             )
-        if not measured.tasks:
+        if not self._tasks:
+            notes.append("No task was given, so there is no score. Give some with --held-out.")
+        elif not measured.tasks:
             notes.append(
                 "No sealed task could be measured, so there is no score. Raise the budget."
             )

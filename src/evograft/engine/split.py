@@ -28,13 +28,13 @@ def split_tasks(
     family = _families(everything)
     random = Random(seed)
     if held_out is None:
-        closed = _draw(family, fraction, random)
+        closed = _draw(family, fraction, random) if tasks else set()
         sealed = [i for i in range(len(tasks)) if family[i] in closed]
     else:
         closed = set(family[len(tasks) :])
         sealed = list(range(len(tasks), len(everything)))
     unsealed = [task for i, task in enumerate(tasks) if family[i] not in closed]
-    if not unsealed:
+    if tasks and not unsealed:
         raise InputError(
             "No task is left to learn from once some are sealed: tasks with the same prompt or "
             "group stay on one side. Add tasks that differ from the held-out ones."

@@ -83,6 +83,8 @@ def summary(result: Result) -> list[tuple[str, str]]:
         if result.verdict != "unchanged":
             span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
             rows.append(("Gain", f"{after - before:+.3f} ({span})"))
+    rows += [("Adapter", str(result.adapter))] if result.adapter else []
+    rows += [("File", str(result.run_dir / name)) for name in result.files]
     stop = why_stopped(result.stop_reason)
     rows += [("Spend", spend(result.usage)), ("Proposals", fates(result.outcomes()))]
     return [*rows, ("Stopped", stop), *(("Note", note) for note in result.notes)]
@@ -108,7 +110,6 @@ def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
             yield "Front", f"#{candidate.number}: {_metrics(objectives)}"
         if len(result.pareto_front) > SHOWN_FRONT:
             yield "Front", f"and {len(result.pareto_front) - SHOWN_FRONT} more, in --json"
-    yield from (("File", str(result.run_dir / name)) for name in result.files)
     yield "Sandbox", str(result.sandbox)
 
 

@@ -82,6 +82,7 @@ def put_file(path: Path, text: str) -> None:
     """A reader sees the old text or the new, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        path.parent.mkdir(exist_ok=True)
         draft.write_text(redact(text), encoding="utf-8", errors="replace", newline="")
         draft.replace(path)
     except OSError as error:

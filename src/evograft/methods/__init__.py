@@ -28,6 +28,8 @@ METHODS = {
     "dgm": "agents.dgm",
     "sica": "agents.sica",
     "godel-agent": "agents.godel",
+    "grpo": "weights.grpo",
+    "agentevolver": "weights.agentevolver",
     "openevolve": "programs.openevolve",
     "asi-evolve": "programs.asi_evolve",
     "mlevolve": "programs.mlevolve",

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
 from evograft.core.protocols import Operator
 from evograft.core.steps import FUSE
@@ -26,7 +25,6 @@ from evograft.strategies import FileTree
 
 def on_tasks(problem: Problem) -> Parts:
     strategy, propose = problem.strategy, problem.propose
-    start = strategy.initial()
     chosen = dict(problem.policies)
     if "fusion" in chosen:
         chosen.setdefault("conflict", OnOverlap("fuse"))
@@ -50,7 +48,7 @@ def on_tasks(problem: Problem) -> Parts:
     check = getattr(strategy, "check", None)
     free = [name for name, author in authors.items() if isinstance(author, Example)]
     tasks = len(problem.tasks)
-    search = EditSearch(Artifact(start), tasks, [*authors], free, policies, check, problem.seed)
+    search = EditSearch(problem.start, tasks, [*authors], free, policies, check, problem.seed)
     return Parts(search, operators, models)
 
 

@@ -12,10 +12,12 @@ from evograft.core.errors import InputError
 from evograft.core.protocols import Operator, Search, Strategy
 from evograft.core.records import dumps
 from evograft.core.task import Task
+from evograft.engine.finale import Epilogue
 from evograft.operators.reflector import Reflector
 
 if TYPE_CHECKING:
     from evograft.agents.tools.agent import ToolAgent
+    from evograft.methods.weights.pupil import Pupil
     from evograft.operators.write import Coder
     from evograft.search.population.archive import Archive
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Problem:
     strategy: Strategy
+    start: Artifact
     tasks: Sequence[Task]  # the unsealed ones
     propose: Callable[..., Any]
     policies: Mapping[str, Any]
@@ -31,6 +34,7 @@ class Problem:
     settings: Any  # an instance of the method's own
     answerer: Any = None  # the agent's model, if it is known
     agent: ToolAgent | None = None
+    pupil: Pupil | None = None  # for a method that trains
 
     @property
     def home(self) -> str:
@@ -85,6 +89,7 @@ class Parts:
     lookups: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     wrapper: Wrapper | None = None
     searches: bool = True
+    epilogue: Callable[[], Epilogue] = Epilogue
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,8 @@ class Method:
     kind: Literal["search", "solver", "memory", "learner"] = "search"
     settings: type[Any] = NoSettings
     takes_notes: bool = False
+    trains: Literal["never", "always", "if it can"] = "never"
+    needs_tasks: bool = True  # or it makes up its own
     wrapper: Callable[[Any, Any], Wrapper] | None = None  # from a model and the settings
     on_tasks: Callable[[Problem], Parts] | None = None
     on_agents: Callable[[Problem], Parts] | None = None  # its start is a harness folder

@@ -95,7 +95,7 @@ class Routine(ABC, Generic[State]):
 
     def __init__(self, problem: Problem, state: State) -> None:
         self.problem, self.settings, self.state = problem, problem.settings, state
-        self.start = Proposal(Artifact(problem.strategy.initial()))
+        self.start = Proposal(problem.start)
         self.standing = Standing(problem.seed, self.start.artifact)
         self.random = Random(problem.seed)
         self.left: int | None = None
@@ -164,10 +164,11 @@ class Routine(ABC, Generic[State]):
     async def validate(self, artifact: Artifact) -> dict[int, float]:
         return scores_of(await self.run(artifact, self.validation))
 
-    async def ask(self, *paragraphs: str) -> str:
+    async def ask(self, *paragraphs: str, role: str = ROLE) -> str:
         goal = self.problem.goal and f"What the assistant is for: {self.problem.goal}"
         prompt = "\n\n".join(filter(None, [goal, *paragraphs]))
-        return (await self.do(Step(ASK, Artifact({}), inputs={"prompt": prompt}))).notes[REPLY]
+        inputs = {"prompt": prompt, "role": role}
+        return (await self.do(Step(ASK, Artifact({}), inputs=inputs))).notes[REPLY]
 
     def cases(self, rollouts: Sequence[Rollout]) -> str:
         return "\n\n".join(case_text(self.problem.tasks[each.task], each) for each in rollouts)
@@ -254,6 +255,10 @@ class Routine(ABC, Generic[State]):
 
     # What `Turns` needs
 
+    @property
+    def needs(self) -> int:
+        return 0
+
     def width(self, limits: Limits) -> int:
         return min(self.in_flight, limits.n_workers) if self.standing.begun else 1
 
@@ -268,7 +273,7 @@ class Routine(ABC, Generic[State]):
             if self.standing.turns == self.length:
                 self.end()
             await self.trying(self.turn())
-        elif self.left is None and not self.standing.steps:
+        elif self.left is None and not self.standing.steps and self.problem.tasks:
             await self.run(self.start.artifact, [0])  # shows how far tokens, cost or time will go
         else:
             await self.begin()

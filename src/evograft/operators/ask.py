@@ -17,7 +17,8 @@ _INTRODUCED = re.compile(r"[^\n]{1,200}:\n+(?=```)")
 
 
 async def ask(step: Step, context: Context) -> Outcome:
-    reply = await context.model(ROLE, [{"role": "user", "content": step.inputs["prompt"]}])
+    chat = [{"role": "user", "content": step.inputs["prompt"]}]
+    reply = await context.model(step.inputs.get("role", ROLE), chat)
     return Outcome(notes={REPLY: split_reasoning(whole_text(reply))[0].replace("\r\n", "\n")})
 
 

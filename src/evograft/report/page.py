@@ -32,7 +32,7 @@ def page(run_dir: Path) -> str:
     run = read_run(run_dir)
     with reading(run_dir) as journal:
         journal.run("BEGIN")  # one view of a journal that may be growing
-        is_program = not journal.rows("SELECT 1 FROM tasks LIMIT 1")
+        is_program = "held-out share" not in journal.fact("identity")
         spend = trace.Spending(journal, in_dollars=bool(run.usage.cost))
         sections = (_program if is_program else _tasks)(run, journal, spend)
         slots = charts.slots(trace.spans(journal, run), run.limits.max_concurrency, is_program)

@@ -50,6 +50,15 @@ def scorer(name: str, **options: Any) -> Scorer:
     return _SCORERS[name](**options)
 
 
+def arguments_of(reward: object) -> dict[str, Any] | None:
+    """What `scorer` would make this reward from, if it is built in and needs no model."""
+    for name, kind in _SCORERS.items():
+        if type(reward) is kind and kind is not Judge:
+            options = inspect.signature(kind).parameters
+            return {"name": name, **{option: getattr(reward, option) for option in options}}
+    return None
+
+
 def infer_scorer(tasks: Iterable[Task]) -> str:
     """The name of the scorer that the gold answers call for. Refuses if they leave doubt."""
     tasks = list(tasks)

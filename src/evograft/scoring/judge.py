@@ -12,6 +12,7 @@ from evograft.core.errors import CutOff, InputError, ProviderError
 from evograft.core.reasoning import split_reasoning
 from evograft.core.task import Score, Task
 from evograft.core.text import one_line, trimmed
+from evograft.core.trajectory import Answer, trace_of
 from evograft.scoring.base import Scorer, golds, shown
 
 JUDGED_CHARACTERS = 40_000
@@ -46,6 +47,12 @@ class Judge(Scorer):
             raise InputError(
                 "The 'judge' scorer needs model=: a model, or a plain function from text to text."
             )
+
+    def __call__(self, task: Task, output: str) -> Score:
+        """An agent is judged by what it did as well as by what it said."""
+        if isinstance(output, Answer) and (actions := output.trajectory.actions):
+            output = f"Its calls:\n{trace_of(actions)}\n\nIts answer:\n{output}"
+        return super().__call__(task, output)
 
     def _expected(self, task: Task) -> Task:
         return task

@@ -55,6 +55,10 @@ class Player(Protocol):
     left: int | None
     decisions: list[Decision]
 
+    @property
+    def needs(self) -> int:
+        """The steps without which a new turn would be wasted."""
+
     def width(self, limits: Limits) -> int:
         """The most turns that may be open."""
 
@@ -137,6 +141,8 @@ class Turns:
                 return step
             if reason := self._why_stop(limits):
                 return self._close(reason, progress)
+            if not self._open and progress.left is not None and progress.left < self._player.needs:
+                return self._close("budget", progress)
             if len(state.log) > LONGEST_LOG or len(self._open) >= self._player.width(limits):
                 return Wait()
             state.turns += 1

@@ -11,9 +11,9 @@ from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.settings import whole
 from evograft.core.task import Rollout
-from evograft.core.text import one_line
+from evograft.core.text import block, one_line
 from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage
-from evograft.methods.agents.training import block, code_in, seed
+from evograft.methods.agents.training import code_in, seed
 from evograft.methods.parts import Method
 from evograft.methods.routine import scores_of
 from evograft.operators.edits import tagged

@@ -9,9 +9,10 @@ from evograft.core.artifact import Diff
 from evograft.core.errors import Rejected
 from evograft.core.records import dumps
 from evograft.core.settings import real, whole
+from evograft.core.text import block
 from evograft.core.trajectory import Action
 from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking, listing
-from evograft.methods.agents.training import Bench, Job, Report, arguments_in, block
+from evograft.methods.agents.training import Bench, Job, Report, arguments_in
 from evograft.methods.parts import Method, Problem
 from evograft.methods.routine import Stateless
 from evograft.search.turns import together

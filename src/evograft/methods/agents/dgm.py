@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from evograft.agents.tools.harness import CODE
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
-from evograft.core.text import one_line
+from evograft.core.text import block, one_line
 from evograft.methods.agents.codebase import DEPARTURES, IMPROVE, Lineage, SelfEditing, Version
-from evograft.methods.agents.training import block
 from evograft.methods.parts import Method
 from evograft.methods.routine import scores_of
 from evograft.search.frontier import mean

@@ -8,8 +8,8 @@ from evograft.agents.tools.harness import SKILLS, Harness
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
-from evograft.core.text import one_line
-from evograft.methods.agents.training import Training, block
+from evograft.core.text import block, one_line
+from evograft.methods.agents.training import Training
 from evograft.methods.parts import Method
 from evograft.methods.routine import Proposal
 from evograft.operators.edits import tagged

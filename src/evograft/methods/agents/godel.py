@@ -10,9 +10,9 @@ from evograft.agents.tools.harness import CODE
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.settings import whole
-from evograft.core.text import trimmed
+from evograft.core.text import block, trimmed
 from evograft.methods.agents.codebase import DEPARTURES, IMPROVE, IMPROVER, Coding, Version
-from evograft.methods.agents.training import Report, block, difference
+from evograft.methods.agents.training import Report, difference
 from evograft.methods.parts import Method
 
 REMEMBERED, STEP_CHARS = 8, 12_000

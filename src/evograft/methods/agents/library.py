@@ -11,9 +11,9 @@ from evograft.agents.tools.modules import Function, extended
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.records import rebuild
-from evograft.core.text import one_line
+from evograft.core.text import block, one_line
 from evograft.core.trajectory import Action, trace_of
-from evograft.methods.agents.training import Bench, Job, Report, Training, block, function_in
+from evograft.methods.agents.training import Bench, Job, Report, Training, function_in
 from evograft.methods.routine import State
 from evograft.operators.edits import tagged
 

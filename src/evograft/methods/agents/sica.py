@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import stdev
 
 from evograft.core.settings import whole
+from evograft.core.text import block
 from evograft.methods.agents.codebase import DEPARTURES, Lineage, SelfEditing, Version
-from evograft.methods.agents.training import block
 from evograft.methods.parts import Method
 
 REMEMBERED = 50

@@ -11,7 +11,7 @@ from evograft.agents.tools.modules import functions_in, offering
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.settings import real, whole
-from evograft.core.text import counted, one_line
+from evograft.core.text import block, counted, one_line
 from evograft.methods.agents.library import (
     CALL,
     HOW_TO_CODE,
@@ -20,7 +20,7 @@ from evograft.methods.agents.library import (
     happened,
     with_function,
 )
-from evograft.methods.agents.training import Bench, Job, Report, arguments_in, block
+from evograft.methods.agents.training import Bench, Job, Report, arguments_in
 from evograft.methods.parts import Method
 
 _DISTIL = (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from evograft.agents.tools.harness import Harness, tool_file
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
-from evograft.core.text import one_line
+from evograft.core.text import block, one_line
 from evograft.core.tools import result_text
 from evograft.methods.agents.training import (
     Bench,
@@ -17,7 +17,6 @@ from evograft.methods.agents.training import (
     Report,
     Training,
     arguments_in,
-    block,
     function_in,
     seed,
 )

@@ -19,7 +19,6 @@ from evograft.core.records import dumps, loads
 from evograft.core.secrets import redact
 from evograft.core.steps import Outcome, Step
 from evograft.core.task import Rollout, Score, Task
-from evograft.core.text import trimmed
 from evograft.core.trajectory import Answer, Trajectory
 from evograft.methods.parts import Parts, Problem
 from evograft.methods.routine import Proposal, Routine, State
@@ -27,7 +26,6 @@ from evograft.models import Model
 from evograft.operators.edits import LONGEST_REPLY, tagged
 from evograft.operators.reflect import ROLE
 
-SHOWN_CHARS = 12_000
 PACING_TASKS = 3
 _REPORT = "report"
 _FENCED = re.compile(r"^(`{3,})([^`\n]*)\n(.*?)^\1[ \t]*$", re.DOTALL | re.MULTILINE)
@@ -134,10 +132,6 @@ class Training(Routine[State]):
         self.check(child := self.latest.apply(Diff(changes)))
         about = f"Change {', '.join(difference(self.latest, child)) or 'nothing'}"
         self.commit(self.propose(Proposal(self.latest), child, author, about), evidence)
-
-
-def block(tag: str, text: str, limit: int = SHOWN_CHARS) -> str:
-    return text.strip() and f"<{tag}>\n{trimmed(text.strip(), limit)}\n</{tag}>"
 
 
 def code_in(reply: str) -> str:

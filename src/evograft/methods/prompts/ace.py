@@ -194,7 +194,7 @@ def _flat(text: str) -> str:
 
 
 def assemble(problem: Problem) -> Parts:
-    start = problem.strategy.initial().get(problem.home, "")
+    start = problem.start.get(problem.home, "")
     routine, lookups = Ace(problem, _State(Playbook.of(start))), {}
     if problem.settings.merge_at is not None:
         if not (shelf := Shelf(problem.settings.embedder)).memory.embedder:

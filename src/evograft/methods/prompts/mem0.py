@@ -77,7 +77,7 @@ def wrapper(model: Any, settings: Settings) -> Recalling:
 
 
 def assemble(problem: Problem) -> Parts:
-    routine = Remembering(problem, _State(Proposal(Artifact(problem.strategy.initial()))))
+    routine = Remembering(problem, _State(Proposal(problem.start)))
     return routine.parts({NEAREST: nearest}, wrapper=wrapper(problem.model, problem.settings))
 
 

@@ -195,7 +195,7 @@ def _edits_in(reply: str) -> list[str]:
 
 
 def assemble(problem: Problem) -> Parts:
-    start = Artifact(problem.strategy.initial())
+    start = problem.start
     return SkillOpt(problem, _State(Proposal(start), start)).parts()
 
 

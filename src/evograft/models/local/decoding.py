@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from evograft.models.local.prefixes import PrefixTree
 
@@ -13,13 +13,22 @@ STEP_TOKENS = 512  # shared between the jobs, so that a long prompt cannot hold 
 CPU_WORKING_TOKENS = 4096  # every row is scored against all of these before it is masked
 
 
+class Version(NamedTuple):
+    """The network, with an adapter or without. `root` is below 0, and no other has it."""
+
+    network: Any
+    root: int = -1
+
+
 @dataclass(eq=False)
 class Job:
     """`tokens` grows from the prompt, up to `longest`. `path` holds their slots in the cache."""
 
+    version: Version
     tokens: list[int]
     longest: int
     temperature: float
+    generator: Any = None
     path: list[int] = field(default_factory=list)
     done: threading.Event = field(default_factory=threading.Event)
     error: str = ""
@@ -66,6 +75,10 @@ class Packed:
 
     def step(self, jobs: list[Job]) -> None:
         running = self._admit(jobs)
+        for version in dict.fromkeys(job.version for job in running):
+            self._advance(version.network, [job for job in running if job.version == version])
+
+    def _advance(self, network: Any, running: list[Job]) -> None:
         share = max(STEP_TOKENS // len(running), 32)
         rows: dict[int, tuple[Job, int]] = {}  # slot to fill -> a job that has it, and where
         for job in running:
@@ -73,9 +86,9 @@ class Packed:
         ready = [job for job in running if len(job.path) == len(job.tokens)]
         row_of = {slot: row for row, slot in enumerate(rows)}
         # The network wants at least one row to score, even when no prompt is complete yet.
-        logits = self._forward(rows, [row_of[job.path[-1]] for job in ready] or [0])
+        logits = self._forward(network, rows, [row_of[job.path[-1]] for job in ready] or [0])
         for job, scores in zip(ready, logits, strict=False):
-            job.tokens.append(_choose(scores, job.temperature))
+            job.tokens.append(_choose(scores, job))
             if job.tokens[-1] in self._stop_tokens or len(job.tokens) == job.longest:
                 self._tree.release(job.path)
                 job.done.set()
@@ -90,7 +103,7 @@ class Packed:
             room = min(room, CPU_WORKING_TOKENS)
         promised = self._tree.held + sum(job.longest - len(job.path) for job in running)
         for job in jobs[len(running) :]:
-            promised += job.longest - self._tree.held_prefix(job.tokens)
+            promised += job.longest - self._tree.held_prefix(job.tokens, job.version.root)
             if running and promised > room:
                 break
             running.append(job)
@@ -100,13 +113,14 @@ class Packed:
         last = len(job.tokens) - 1
         for position in range(len(job.path), last + 1):
             # The last token runs even if it is cached, since its logits are not.
-            if self._tree.extend(job.path, job.tokens[position]) or position == last:
+            new = self._tree.extend(job.path, job.tokens[position], job.version.root)
+            if new or position == last:
                 rows.setdefault(job.path[-1], (job, position))
                 share -= 1
                 if not share:
                     return
 
-    def _forward(self, rows: dict[int, tuple[Job, int]], wanted: list[int]) -> Any:
+    def _forward(self, network: Any, rows: dict[int, tuple[Job, int]], wanted: list[int]) -> Any:
         import torch
 
         paths = {job: self._tensor(job.path) for job in {job for job, _ in rows.values()}}
@@ -119,7 +133,7 @@ class Packed:
         filled = self._tensor(list(rows))
         for layer in self._cache.layers:
             layer.filled, layer.visible = filled, visible
-        return self._network(
+        return network(
             input_ids=self._tensor([[job.tokens[position] for job, position in rows.values()]]),
             position_ids=self._tensor([[position for _, position in rows.values()]]),
             attention_mask=mask[None, None],
@@ -155,7 +169,9 @@ class OneAtATime:
         job = jobs[0]
         prompt = torch.tensor([job.tokens], device=self._network.device)
         sampling = {"do_sample": True, "temperature": float(job.temperature), "top_k": 0}
-        job.tokens = self._network.generate(
+        if job.generator:
+            torch.manual_seed(job.generator.initial_seed())
+        job.tokens = job.version.network.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=job.longest - len(job.tokens),
@@ -164,10 +180,11 @@ class OneAtATime:
         job.done.set()
 
 
-def _choose(scores: Any, temperature: float) -> int:
-    if not temperature:
+def _choose(scores: Any, job: Job) -> int:
+    if not job.temperature:
         return int(scores.argmax())
-    return int((scores.float() / temperature).softmax(-1).multinomial(1))
+    chances = (scores.float() / job.temperature).softmax(-1)
+    return int(chances.multinomial(1, generator=job.generator))
 
 
 def _slotted_cache(depth: int, capacity: int) -> Any:

@@ -20,6 +20,7 @@ from evograft.models.local.worker import Worker
 
 @dataclass(frozen=True)
 class Loaded:
+    network: Any
     tokenizer: Any
     worker: Worker
     window: int
@@ -55,7 +56,7 @@ def _load(source: str, device: str) -> Loaded:
     on_cpu = torch.device(device).type == "cpu"
     # Few CPUs have fast half-precision arithmetic.
     network, tokenizer = _pretrained(source, torch.float32 if on_cpu else "auto")
-    network.to(device)
+    network.to(device).requires_grad_(False)
     if on_cpu:
         _multiply_with_onednn(network)
     declared = network.generation_config.eos_token_id
@@ -63,7 +64,7 @@ def _load(source: str, device: str) -> Loaded:
     stop_tokens = frozenset(token for token in stops if token is not None)
     decoder = (Packed if can_pack(network) else OneAtATime)(network, stop_tokens)
     window = getattr(network.config.get_text_config(), "max_position_embeddings", sys.maxsize)
-    return Loaded(tokenizer, Worker(network, decoder), window, stop_tokens)
+    return Loaded(network, tokenizer, Worker(network, decoder), window, stop_tokens)
 
 
 def _pretrained(source: str, dtype: Any) -> tuple[Any, Any]:

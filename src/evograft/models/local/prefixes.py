@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-_ROOT = -1
-
 
 class PrefixTree:
     """Gives each distinct prefix a slot, so prompts that start alike share their first slots.
 
     A path is the slots of one text, and holds them until it is released. The slot that has been
     idle longest is reused first. It is always a leaf, because paths are released from the tip.
+    Each version of a network has a `root` of its own, below 0, since they can share nothing.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -25,18 +24,18 @@ class PrefixTree:
     def held(self) -> int:
         return len(self._holders)
 
-    def held_prefix(self, tokens: list[int]) -> int:
+    def held_prefix(self, tokens: list[int], root: int = -1) -> int:
         """How many of the leading tokens are in slots that some path holds already."""
-        slot = _ROOT
+        slot = root
         for count, token in enumerate(tokens):
-            slot = self._slots.get((slot, token), _ROOT)
+            slot = self._slots.get((slot, token), root)
             if slot not in self._holders:
                 return count
         return len(tokens)
 
-    def extend(self, path: list[int], token: int) -> bool:
+    def extend(self, path: list[int], token: int, root: int = -1) -> bool:
         """Add the token's slot to the path, and say whether the slot has yet to be filled."""
-        edge = path[-1] if path else _ROOT, token
+        edge = path[-1] if path else root, token
         new = edge not in self._slots
         if new:
             slot = self._free_slot()

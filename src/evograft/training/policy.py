@@ -1,0 +1,82 @@
+"""The model that is being trained, as an agent holds it.
+
+Which adapter answers, and who listens, follow a context variable. So an agent needs to know nothing
+of training, and a judge or a reflector that was given the same model is never changed by it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evograft.core.chat import Message, Reply, ReplyUsage, Request
+from evograft.models.base import Model
+from evograft.models.local import LocalModel
+from evograft.training.updates import Example
+
+
+@dataclass(frozen=True)
+class Steering:
+    """What is None is left as the model has it. `heard` takes each request with its reply."""
+
+    adapter: Path | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    seed: int | None = None
+    heard: list[Example] | None = None
+
+
+_steering: ContextVar[Steering | None] = ContextVar("evograft_steering", default=None)
+
+
+def steering() -> Steering:
+    return _steering.get() or Steering()
+
+
+@contextmanager
+def steered(**changes: Any) -> Iterator[None]:
+    token = _steering.set(replace(steering(), **changes))
+    try:
+        yield
+    finally:
+        _steering.reset(token)
+
+
+class Policy(Model):
+    def __init__(self, base: Model) -> None:  # its name and its settings stay those of `base`
+        self.base, self.calls_tools = base, base.calls_tools
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "base"), name)
+
+    def chat(
+        self,
+        messages: Iterable[Message],
+        *,
+        tools: Iterable[Mapping[str, Any]] = (),
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+    ) -> Reply:
+        now, model, chat = steering(), self.base, tuple(messages)
+        if isinstance(model, LocalModel):
+            seed = None if now.seed is None else (now.seed + len(now.heard or ())) % 2**63
+            model = model.steered(now.adapter, seed)
+        warmth = temperature if now.temperature is None else now.temperature
+        longest = max_tokens or now.max_tokens
+        reply = model.chat(chat, tools=tools, max_tokens=longest, temperature=warmth)
+        if now.heard is not None:
+            now.heard.append(Example(chat, reply.text, reply.tokens, reply.reasoning))
+        return reply
+
+    def send(self, request: Request) -> Reply:
+        return self.base.send(request)
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        return self.base.worst_case(request)
+
+    def cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        return self.base.cost(input_tokens, output_tokens)
