@@ -22,7 +22,8 @@ from evograft.demos.author import Author
 from evograft.engine.wording import fates
 from evograft.methods import METHODS, method_named
 
-NAMES = [name for name in METHODS if method_named(name).on_tasks]
+PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
+NAMES = [name for name in PLAIN if method_named(name).on_tasks]
 ROWS = [("rules", 3000), ("diffuse", 3000), ("judged", 2000), ("easy", 800)]
 INSTRUCTION = f"Label the input with one of these intents: {', '.join(intents.INTENTS['clinc'])}."
 REFLECTION_TOKENS = 128

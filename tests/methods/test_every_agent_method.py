@@ -17,7 +17,8 @@ from tests import toy
 from tests.agents.stage import Tally
 from tests.servers import STALL, ModelServer
 
-NAMES = [name for name in METHODS if method_named(name).on_agents]
+PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
+NAMES = [name for name in PLAIN if method_named(name).on_agents]
 OWN = "from evograft.environments import {0}\nclass Mine({0}): ..."
 
 

@@ -59,7 +59,7 @@ def test_it_packs_circles_through_a_kill_and_repeats_only_the_calls_in_flight(na
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", [n for n in METHODS if method_named(n).trains == "never"])
 def test_its_demo_improves_and_says_that_it_is_simulated(name, cli):
     printed = cli("demo", "--method", name, "--json", "--run-dir", "run")
     assert json.loads(printed.out)["verdict"] == "improved"

@@ -28,6 +28,7 @@ METHODS = {
     "dgm": "agents.dgm",
     "sica": "agents.sica",
     "godel-agent": "agents.godel",
+    "supervised": "weights.supervised",
     "grpo": "weights.grpo",
     "agentevolver": "weights.agentevolver",
     "openevolve": "programs.openevolve",

@@ -44,7 +44,7 @@ def imitate(
             max_length=None,
             max_grad_norm=0,  # the optimiser clips, once earlier examples have had their share
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             dataloader_pin_memory=False,
             disable_tqdm=True,
             logging_strategy="no",

@@ -16,6 +16,7 @@ from evograft.strategies import SingleSlot
 DIGITS = range(10)
 WAYS = {"guessing": 0.34, "adding": 0.22, "counting": 0.22, "checking": 0.22}
 _UNREAD = "Input:|Output:|Answer briefly."
+_SETTINGS: dict[str, dict[str, Any]] = {"supervised": {"epochs": 8}, "grpo": {"updates": 12}}
 
 
 def tasks() -> list[Task]:
@@ -43,7 +44,7 @@ def arguments(method: str) -> dict[str, Any]:
         "reward": scorer("number"),
         "agent": LLMAgent(local_model(folder(), max_tokens=8)),
         "strategy": SingleSlot("Answer briefly."),
-        "settings": {"updates": 8, "learning_rate": 2e-3},
+        "settings": {"learning_rate": 2e-3} | _SETTINGS[method],
         "max_calls": 2_000,
         "n_workers": 32,
     }

@@ -102,7 +102,9 @@ def arguments(seed: int = 0) -> dict[str, Any]:
     return {
         "tasks": [],
         "held_out": unexplored(),
-        "agent": ToolAgent(pupil, "shop", tool_calls="text", max_steps=5, propose=reflector(teacher)),
+        "agent": ToolAgent(
+            pupil, "shop", tool_calls="text", max_steps=5, propose=reflector(teacher)
+        ),
         "strategy": SingleSlot("Do what is asked."),
         "settings": settings | {"explorations": 12, "per_exploration": 5},
         "max_calls": 10_000,

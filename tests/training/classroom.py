@@ -1,0 +1,47 @@
+"""What the tests of the learners share."""
+
+import csv
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from evograft.demos import for_a_learner
+from evograft.training.updates import Update, unpacked
+
+
+def demo(method, **settings):
+    given = for_a_learner(method)
+    return given | {
+        "method": method,
+        "settings": given["settings"] | settings,
+        "asynchronous": False,
+    }
+
+
+def orders(run_dir):
+    """Each update that the run has begun, with its examples."""
+    try:
+        with closing(
+            sqlite3.connect(f"file:{run_dir}/journal.sqlite?mode=ro", uri=True)
+        ) as journal:
+            rows = journal.execute(
+                """SELECT json_extract(step, '$.inputs') FROM steps
+                WHERE json_extract(step, '$.operator') = 'train' ORDER BY id"""
+            ).fetchall()
+    except sqlite3.OperationalError:  # it has not begun
+        return []
+    found = [json.loads(text) for (text,) in rows]
+    return [(Update(**each["update"]), unpacked(each["examples"])) for each in found]
+
+
+def updates_in(history):
+    said = (each.summary for each in history if each.kind == "proposed")
+    return [int(each.split()[1].rstrip(":")) for each in said]
+
+
+def as_file(tasks, gold=True):
+    with Path("tasks.csv").open("w", newline="") as file:
+        rows = [("question", "answer"), *((task.prompt, task.gold) for task in tasks)]
+        csv.writer(file).writerows(row[: 1 + gold] for row in rows)
+    return "tasks.csv"

@@ -1,0 +1,13 @@
+import pytest
+
+from evograft.demos.tiny import network
+
+
+@pytest.fixture(scope="session")
+def demo_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("demos")
+
+
+@pytest.fixture(autouse=True)
+def with_each_tiny_model_built_once(demo_home, monkeypatch):
+    monkeypatch.setattr(network, "HOME", demo_home)
