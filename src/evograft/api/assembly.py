@@ -34,7 +34,9 @@ from evograft.methods import METHODS, method_named
 from evograft.methods.parts import ProgramProblem
 from evograft.models.base import Model
 from evograft.operators.evaluate import Evaluate
+from evograft.operators.guide import guide
 from evograft.operators.write import Coder
+from evograft.search.population.guided import EVERY, GUIDE, GuidedSearch
 from evograft.search.population.search import PopulationSearch
 
 MAX_REPEATS = 1_000
@@ -69,7 +71,10 @@ def assemble(job: ProgramJob) -> Run:
     level = evaluator.cells.level
     advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
     evaluate = Evaluate(None if job.repair_start else advice, review)
-    search = PopulationSearch(start, parts.archive, program.check, job.tuning, job.seed)
+    operators = {**coder.operators(), **parts.operators}
+    operators[GUIDE] = partial(guide, coder)
+    kind = GuidedSearch if job.evolve_prompts else PopulationSearch
+    search = kind(start, parts.archive, program.check, job.tuning, job.seed)
     watched = {**trial.watched, **trial.source.carried_digests}
     world = World(
         {**models, EVALUATE: evaluator},
@@ -91,7 +96,7 @@ def assemble(job: ProgramJob) -> Run:
         start=start,
         render=trial.source.render,
         search=trial.finale(search),
-        operators={**coder.operators(), **parts.operators, EVALUATE: evaluate, SEALED: evaluate},
+        operators={**operators, EVALUATE: evaluate, SEALED: evaluate},
         world=world,
         limits=limits,
         seed=job.seed,
@@ -118,6 +123,7 @@ def _identity(job: ProgramJob, trial: Trial) -> dict[str, Any]:
         FOLDER: trial.program.is_folder,
         **trial.identity,
         "repeats": job.tuning.repeats,
+        "evolve_prompts": job.evolve_prompts or None,  # as in a run that did not record it
         "seed": job.seed,
     }
 
@@ -134,6 +140,8 @@ def _checked(job: ProgramJob) -> Limits:
         check_number("target_score", limits.target_score, -LARGEST, LARGEST)
     if job.on_event is not None:
         check_function("on_event", job.on_event, "event")
+    if not isinstance(job.evolve_prompts, bool):
+        raise InputError(f"evolve_prompts must be True or False, not {job.evolve_prompts!r:.60}.")
     if not isinstance(job.sandbox, Sandbox):
         raise InputError(f"sandbox must be like Sandbox(timeout=60), not {job.sandbox!r:.60}.")
     unbounded = all(getattr(limits, name) is None for name in ("iterations", *CAPS))
@@ -163,4 +171,6 @@ def _plan(job: ProgramJob, limits: Limits, trial: Trial) -> list[str]:
     most = f"Up to {counted(min(bounds), 'iteration')}, with" if bounds else "It has"
     pools = f"{counted(limits.n_workers, 'writer')} and {counted(limits.evaluators, 'evaluator')}"
     opening = f"{scope} may change. {most} {pools}."
+    if job.evolve_prompts:
+        opening += f" Prompts evolve too, for one more call in every {EVERY} iterations."
     return [opening, *trial.plan, job.sandbox.describe()]

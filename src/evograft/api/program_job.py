@@ -42,6 +42,7 @@ class ProgramJob:
     settings: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str | os.PathLike[str]] = ()
     embedder: Any = "auto"
+    evolve_prompts: bool = False
     lockstep: bool = False
     run_dir: str | os.PathLike[str] | None = None
     executor: str | Executor = "threads"

@@ -63,6 +63,7 @@ def for_any_evaluator(command: Command) -> Command:
         click.option("--allow-network", is_flag=True, help="Let the sandbox use the network."),
         flag("sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."),
         for_methods,
+        click.option("--evolve-prompts", is_flag=True, help="Evolve guidance for the model too."),
         flag("executor", "NAME", "Where calls run.", default="threads"),
         flag("seed", "N", "For the search.", type=int),
         click.option("--lockstep", is_flag=True, help="Slower, but repeatable."),

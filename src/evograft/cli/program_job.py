@@ -71,6 +71,7 @@ class Flags(SandboxFlags):
     setting: Sequence[str] = ()
     notes: Sequence[str] = ()
     embedder: str | None = None
+    evolve_prompts: bool = False
     executor: str = "threads"
     seed: int | None = None
     lockstep: bool = False
@@ -166,6 +167,7 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
         method=method,
         settings={**(job.settings if method == job.method else {}), **settings_in(flags.setting)},
         notes=flags.notes,
+        evolve_prompts=flags.evolve_prompts,
         lockstep=flags.lockstep,
         executor=flags.executor,
         seed=flags.seed,

@@ -118,7 +118,8 @@ class Decision:
     `reason` is the name under which `outcomes()` counts the proposal numbered `edit`. `artifact`
     is the new `dev` after a commit or a revert, and the new `stable` after a promotion. In a
     population, `parent` is the proposal that this one was made from, where the start is 0. What is
-    `noted` goes into the run's memory: its `evidence`, under its `tags`.
+    `noted`, with that as its `reason` too, goes into the run's memory: its `evidence`, under its
+    `tags`.
     """
 
     kind: Kind

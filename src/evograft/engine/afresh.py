@@ -173,7 +173,7 @@ class ThenAfresh:
         return {}
 
     def notes(self, usage: Usage) -> list[str]:
-        return [*self._notes()]
+        return [*self._notes(), *self._search.notes()]
 
     def _notes(self) -> Iterator[str]:
         sides = self._sides()

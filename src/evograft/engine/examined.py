@@ -93,4 +93,5 @@ class ThenExamined(ThenAfresh):
             elif not self._worked(side):
                 notes.append(f"{name} has no sealed score, since the time ran out.")
         notes += [_REUSED] * (self._state.measurements > 1)
-        return notes + [_UNWALLED] * (self._sandbox != "bubblewrap")
+        notes += [_UNWALLED] * (self._sandbox != "bubblewrap")
+        return notes + self._search.notes()

@@ -187,7 +187,7 @@ class _Session:
 
     def _learn(self, decisions: list[Decision]) -> None:
         """The memory mirrors the journal, as git does, and catches up with it on a resume."""
-        notes = [Note(each.evidence, each.tags) for each in decisions if each.kind == "noted"]
+        notes = [Note(each.evidence, each.tags) for each in decisions if each.reason == "noted"]
         if notes and self._run.world.learn:
             self._run.world.learn(notes)
 

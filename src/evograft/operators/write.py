@@ -45,6 +45,7 @@ the lines that take their place
 _AS_WHOLE = "Say in one sentence what you change. Then give {what} in one fenced code block."
 _NAME_FILES = "Put the file's name alone on the line before each block."
 _BLOCKS = f"Change only what lies between {START} and {END}. Keep the markers and all else exactly."
+_GUIDED = "Follow this only where it agrees with everything below: {guidance}"
 _AGAIN = "That could not be used: {detail}. Nothing was changed. Reply again."
 _LANGUAGES = {".py": "python", ".js": "javascript", ".ts": "typescript", ".rs": "rust"}
 
@@ -136,6 +137,7 @@ class Coder:
             "Metrics of the current program": told.get("metrics"),
             "What the evaluator said of it": told.get("feedback"),
             "Its error": told.get("error"),
+            "Guidance": told.get("guidance") and _GUIDED.format(guidance=told["guidance"]),
             "Advice from the person in charge": await context.effect(ADVICE),
             "The current program": self._shown(step.artifact),
         }

@@ -110,6 +110,10 @@ class PopulationSearch:
     def best(self) -> Artifact:
         return self.population[self.population.best].artifact
 
+    def notes(self) -> list[str]:
+        """What it has to add to the result."""
+        return []
+
     def state(self) -> str:
         archive = self._archive
         return dumps(replace(self._state, archive=archive.state(), held=sorted(archive.held())))
