@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -193,7 +194,7 @@ def test_half_of_a_group_is_guided_then_stripped_and_boosted():
 @slow
 def test_only_attributing_tells_the_steps_of_an_episode_apart():
     def varies(examples):
-        pairs = zip(examples, examples[1:], strict=False)
+        pairs = pairwise(examples)
         return any(len(b.chat) > 1 and a.advantage != b.advantage for a, b in pairs)
 
     assert varies(first_update(navigating=False)[1])

@@ -44,10 +44,14 @@ def solver_given(solver: Any, problem: Problem) -> Wrapper | None:
     if solver is None or isinstance(solver, Wrapper):
         return solver
     method = method_named(solver) if isinstance(solver, str) and solver in METHODS else None
-    if not method or not method.wrapper or method.kind != "solver":
-        names = [name for name in METHODS if method_named(name).kind == "solver"]
+    if not method or not method.wrapper or not _serves_any_search(solver):
+        names = [*filter(_serves_any_search, METHODS)]
         raise unknown_name("solver", solver, names)
     return method.wrapper(problem.model, method.settings())
+
+
+def _serves_any_search(name: str) -> bool:
+    return method_named(name).kind == "solver" and method_named(name).trains == "never"
 
 
 def solver_of(problem: Problem, given: Wrapper | None, recipe: Wrapper | None) -> Solver:
@@ -84,7 +88,7 @@ def require_one_text(problem: Problem) -> None:
         instead = f" Or pick another method, and give {problem.method} as its solver."
         raise InputError(
             f"{problem.method} starts from one prompt, not from a folder or several parts. "
-            f"Give it one text.{instead * (method_named(problem.method).kind == 'solver')}"
+            f"Give it one text.{instead * _serves_any_search(problem.method)}"
         )
 
 

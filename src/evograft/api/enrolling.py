@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.agents.tools.agent import ToolAgent
 from evograft.core.errors import InputError, missing_extra
-from evograft.ledger.weights import Weights, name_of
+from evograft.ledger.weights import Weights
 from evograft.methods import method_named
 from evograft.methods.weights.earlier import read_earlier
 from evograft.methods.weights.pupil import Pupil
@@ -44,8 +43,3 @@ def pupil_of(
     policy = Policy(model)
     own = agent.using(policy) if isinstance(agent, ToolAgent) else LLMAgent(policy)
     return Pupil(own, model, Weights(run_dir), earlier, environment, reward)
-
-
-def identity_of(pupil: Pupil) -> Mapping[str, Any]:
-    adapter = getattr(pupil.model, "adapter", None)
-    return {"first adapter": adapter and name_of(adapter)}

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from evograft.agents.tools.agent import ToolAgent, by_the_environment
 from evograft.agents.wrappers import Wrapper
 from evograft.api.answering import (
-    in_a_copy,
     off_the_loop,
     rendered,
     require_one_text,
     solver_given,
     solver_of,
 )
+from evograft.api.casting import Cast, cast_of
 from evograft.api.checks import check_function, checked_limits, checked_tasks, refuse_secrets
-from evograft.api.equipping import harness_of, plan_for, tool_agent
+from evograft.api.equipping import plan_for
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, check_number
-from evograft.core.protocols import Executor, Strategy
+from evograft.core.protocols import Executor, Operator, Strategy
 from evograft.core.settings import settings_of
 from evograft.core.steps import MEASURE, Limits
 from evograft.core.task import Task
@@ -33,7 +33,7 @@ from evograft.engine.identity import FOLDER
 from evograft.engine.plan import Shape, plan_of
 from evograft.engine.run import Run
 from evograft.engine.sealed import ThenSealed
-from evograft.engine.split import split_tasks
+from evograft.engine.split import Split, split_tasks
 from evograft.executors import executor_from
 from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
@@ -87,21 +87,14 @@ def prepare(
     `agent` stands in for `run` and `propose`, and its environment for `reward`. Naming an existing
     `run_dir` resumes it. `docs/python.md` describes every argument.
     """
+    preset, settings = method_named(method), settings or {}
     strategy = SingleSlot() if strategy is None else strategy
-    preset = method_named(method)
-    if preset.on_agents:
-        agent, strategy = tool_agent(method, agent), harness_of(method, strategy)
-    actor = agent if isinstance(agent, ToolAgent) else None
-    if reward is None:
-        if not actor:
-            raise InputError('evolve needs a reward, such as scorer("exact").')
-        reward = by_the_environment
-    run, propose = _functions(run, propose, agent, reward, on_event)
+    cast = cast_of(method, settings, strategy, agent, run, propose, reward)
+    if on_event is not None:
+        check_function("on_event", on_event, "event")
     learning = checked_tasks("tasks", tasks, preset.needs_tasks)
     sealed = None if held_out is None else checked_tasks("held_out", held_out)
     every = [*learning, *(sealed or ())]
-    if isinstance(reward, Scorer):
-        reward.check(every)
     if sealed is None:
         check_number("held_out_frac", held_out_frac, 0.001, 0.999)
     check_number("seed", seed, 0, 2**64, whole=True)
@@ -111,84 +104,106 @@ def prepare(
         Limits(n_workers, slots, rounds, patience, target_reward, *caps, call_timeout),
         by_rounds=method == "default",
     )
-    start, split = _start(strategy), split_tasks(learning, sealed, held_out_frac, seed)
+    start, split = _start(cast.strategy), split_tasks(learning, sealed, held_out_frac, seed)
+    setting = cast.checked_on(every, split)
     refuse_secrets(start, every)
-    chosen = settings_of(preset.settings, settings or {})
     folder = new_run_dir() if run_dir is None else Path(run_dir)
-    probe = [*split.unsealed, *split.sealed, Task("")][0]
-    setting = actor and actor.check(probe, scores=reward is by_the_environment and bool(every))
-    pupil = None
+    chosen, pupil = settings_of(preset.settings, settings), None
     if preset.trains != "never":
-        from evograft.api.enrolling import identity_of, pupil_of
+        from evograft.api.enrolling import pupil_of
 
         if rounds is not None:
             raise InputError(f"{method} has no rounds. Give a budget, or the setting `updates`.")
-        pupil = pupil_of(method, agent, chosen, folder, setting or "", reward)
-        agent = pupil.agent
-        run, _ = _functions(None, propose, agent, reward, on_event)
-        actor = agent if isinstance(agent, ToolAgent) else None
+        scoring = cast.reward if cast.scores(split.unsealed) else None
+        pupil = pupil_of(method, cast.agent, chosen, folder, setting or "", scoring)
+        cast = cast.with_agent(pupil.agent)
     problem = Problem(
-        strategy, start, split.unsealed, propose, policies or {}, seed, method, chosen,
-        getattr(agent, "model", None), actor, pupil,
+        cast.strategy, start, split.unsealed, cast.propose, policies or {}, seed, method, chosen,
+        getattr(cast.agent, "model", None), cast.actor, pupil,
     )  # fmt: skip
     parts, given = _parts(problem, solver is not None), solver_given(solver, problem)
-    wrappers = [each for each in (given, parts.wrapper) if each]
     require_git()
-    if isinstance(strategy, FileTree) and agent is None:
-        run = in_a_copy(run)
-    models = {**parts.models, **{each.role: each.model for each in wrappers}}
-    operators = {**parts.operators, MEASURE: measure, SEALED: measure}
-    lookups = off_the_loop({**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})})
-    if pupil:
-        operators = {name: pupil.under_its_weights(each) for name, each in operators.items()}
-        lookups["train"] = pupil.train
-    world = World(
-        {"run": run, "propose": propose, **models},
-        models,
-        executor_from(executor),
-        solver_of(problem, given, parts.wrapper),
-        reward,
-        resources=[actor] if actor else [],
-        lookups=lookups,
-    )
-    identity: dict[str, Any] = {
+    identity = {
         "method": method,
-        "method's settings": {k: getattr(v, "name", v) for k, v in (settings or {}).items()}
-        or None,
+        "method's settings": {k: getattr(v, "name", v) for k, v in settings.items()} or None,
         "solver": given and repr(given),
-        "strategy": getattr(strategy, "identity", type(strategy).__name__),
-        "scorer": reward.identity if isinstance(reward, Scorer) else "function",
+        "strategy": getattr(cast.strategy, "identity", type(cast.strategy).__name__),
+        "scorer": cast.reward.identity if isinstance(cast.reward, Scorer) else "function",
         "policies": {slot: type(policy).__name__ for slot, policy in (policies or {}).items()},
         "agent": setting,
         "seed": seed,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
-        **(identity_of(pupil) if pupil else {}),
+        "first adapter": pupil and pupil.first_adapter,
     }
     carried: dict[str, str] = {}
-    if isinstance(strategy, FileTree):
-        strategy.check_seal(split.sealed)
-        carried = strategy.carried
-        identity |= {FOLDER: True, "tasks' files": strategy.check_tasks(every)}
-    users = {"run": agent, "reward": reward}
-    found: dict[str, Any] = {
-        purpose: getattr(user, "model", None) for purpose, user in users.items()
-    }
-    known = {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
-    calls = parts.wrapper.calls if parts.wrapper else 1
-    shape = Shape(method == "default", calls, parts.searches, actor.max_steps if actor else 1)
-    caveats = [f"Both scores are with the solver {given!r}."] if given else []
-    plan = plan_of(split, limits, shape)
-    if given:
-        plan += f"\nWith the solver, an answer takes up to {given.calls} calls, so expect fewer."
-    if actor:
-        plan += f"\n{plan_for(actor, strategy, start)}"
+    if isinstance(tree := cast.strategy, FileTree):
+        tree.check_seal(split.sealed)
+        carried = tree.carried
+        identity |= {FOLDER: True, "tasks' files": tree.check_tasks(every)}
+    shape, world = _shape(problem, cast, parts), _world(problem, cast, parts, given, executor)
     return Run(
-        every, split, start, partial(rendered, strategy),
-        ThenSealed(parts.search, start, split, shape, parts.epilogue), operators, world, limits,
-        seed, not asynchronous, identity, known, folder, plan, on_event,
-        circumstances=carried, shape=shape,
-        caveats=[*caveats, *(caveat for each in wrappers for caveat in each.caveats)],
+        every, split, start, partial(rendered, cast.strategy),
+        ThenSealed(parts.search, start, split, shape, parts.epilogue),
+        _operators(problem, cast, parts), world, limits, seed, not asynchronous, identity,
+        _known_models(cast), folder, _plan(plan_of(split, limits, shape), problem, given), on_event,
+        circumstances=carried, shape=shape, caveats=_caveats(cast, parts, given, split),
     )  # fmt: skip
+
+
+def _world(
+    problem: Problem, cast: Cast, parts: Parts, given: Wrapper | None, executor: str | Executor
+) -> World:
+    wrappers = [each for each in (given, parts.wrapper) if each]
+    models = {**parts.models, **{each.role: each.model for each in wrappers}}
+    lookups = off_the_loop({**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})})
+    world = World(
+        {"run": cast.run, "propose": cast.propose, **models},
+        models,
+        executor_from(executor),
+        solver_of(problem, given, parts.wrapper),
+        resources=[cast.actor] if cast.actor else [],
+        lookups=lookups | (problem.pupil.lookups if problem.pupil else {}),
+    )
+    return replace(world, reward=cast.reward) if cast.reward else world
+
+
+def _operators(problem: Problem, cast: Cast, parts: Parts) -> dict[str, Operator]:
+    operators = {**parts.operators, MEASURE: measure, SEALED: measure}
+    return problem.pupil.enrolled(operators, bool(cast.reward)) if problem.pupil else operators
+
+
+def _known_models(cast: Cast) -> dict[str, Any]:
+    users = {"run": cast.agent, "reward": cast.reward}
+    found = {purpose: getattr(user, "model", None) for purpose, user in users.items()}
+    return {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
+
+
+def _shape(problem: Problem, cast: Cast, parts: Parts) -> Shape:
+    calls = parts.wrapper.calls if parts.wrapper else 1
+    episode = cast.actor.max_steps if cast.actor else 1
+    shape = Shape(problem.method == "default", calls, parts.searches, episode)
+    return shape if cast.reward else shape._replace(episode=2 * episode, measure="agreement")
+
+
+def _plan(opening: str, problem: Problem, given: Wrapper | None) -> str:
+    lines = [opening]
+    if given:
+        lines.append(
+            f"With the solver, an answer takes up to {given.calls} calls, so expect fewer."
+        )
+    if problem.agent:
+        lines.append(plan_for(problem.agent, problem.strategy, problem.start))
+    return "\n".join(lines)
+
+
+def _caveats(cast: Cast, parts: Parts, given: Wrapper | None, split: Split) -> list[str]:
+    caveats = [f"Both scores are with the solver {given!r}."] if given else []
+    if split.sealed and not cast.reward:
+        caveats.append(
+            "With no gold, the figures are how often two samples agree. That is not accuracy: a "
+            "model that always says the same would score 1. To measure accuracy, add --held-out."
+        )
+    return [*caveats, *(said for each in (given, parts.wrapper) if each for said in each.caveats)]
 
 
 def _parts(problem: Problem, has_solver: bool) -> Parts:
@@ -204,24 +219,6 @@ def _parts(problem: Problem, has_solver: bool) -> Parts:
     if method.wrapper:
         require_one_text(problem)
     return assemble(problem)
-
-
-def _functions(run: Any, propose: Any, agent: Any, reward: Any, on_event: Any) -> tuple[Any, Any]:
-    if agent is not None:
-        if run is not None:
-            raise InputError("Give either agent= or run=, not both.")
-        run, propose = getattr(agent, "run", None), propose or getattr(agent, "propose", None)
-    if run is None or propose is None:
-        raise InputError(
-            "evolve needs a way to run a task and a way to propose a change. "
-            "Give agent=LLMAgent(model), or both run= and propose=."
-        )
-    check_function("run", run, "rendered", "task")
-    check_function("propose", propose, "rendered", "task", "output", "reward")
-    check_function("reward", reward, "task", "output")
-    if on_event is not None:
-        check_function("on_event", on_event, "event")
-    return run, propose
 
 
 def _start(strategy: Strategy) -> Artifact:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from evograft.agents.tools.agent import CODE_SECONDS, MAX_STEPS, ToolAgent
 from evograft.agents.tools.window import ContextWindow
-from evograft.cli.config import base_of
+from evograft.cli.config import base_of, settings_in
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.dataloader import read_text
 from evograft.environments.named import file_in
 from evograft.executors.sandbox.settings import Sandbox
-from evograft.methods import method_named
+from evograft.methods import methods_in
 from evograft.models import Model
 from evograft.operators.reflector import reflector
 
@@ -43,7 +43,8 @@ def _anchored(server: str, base: Path) -> str:
 
 
 def agent_of(job: Job, model: Model, author: Model, run_dir: Path) -> ToolAgent | None:
-    if not (job.env or job.mcp or method_named(job.method).on_agents):
+    equips = any(each.on_agents for each in methods_in(job.method, settings_in(job.setting)))
+    if not (job.env or job.mcp or equips):
         for name in ("max_steps", "tool_calls", "context", "window"):
             if getattr(job, name) is not None:
                 raise InputError(f"--{name.replace('_', '-')} is for an agent. Add --env or --mcp.")

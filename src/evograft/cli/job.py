@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from evograft.cli.output import say
 from evograft.cli.sandboxing import SandboxFlags
 from evograft.core.errors import InputError
 from evograft.core.protocols import Strategy
+from evograft.core.settings import settings_of
 from evograft.core.task import Task
 from evograft.core.text import counted
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
@@ -110,25 +111,24 @@ def with_start_read(job: Job) -> Job:
 
 def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
     """Cheap checks come first, so that a typo is not reported after a model has been downloaded."""
-    if not (job.data or job.env):
+    preset = method_named(job.method)
+    if not (job.data or job.env) and preset.needs_tasks:
         raise InputError("Name a file of tasks, as in `evograft evolve cases.csv`, or give --env.")
     job, tasks = _tasks(job, job.data) if job.data else (job, [])
     held_out = _tasks(job, job.held_out)[1] if job.held_out else None
     if job.score and job.score_cmd:
         raise InputError("Give either --score or --score-cmd.")
-    if not (job.score or job.score_cmd or job.env):
-        job = replace(job, score=infer_scorer(tasks))
+    job = job if job.env else _with_scorer(job, tasks, held_out)
     if not any(cap is not None for cap in _caps(job).values()):
         job = replace(job, **_default_caps(run_dir))
     spec, price = job.model or DEFAULT_MODEL, price_of(job.price)
     model = model_from_spec(spec, max_tokens=job.reply_tokens, price=price)
     author = model_from_spec(job.reflector or spec, price=None if job.reflector else price)
     run_dir = run_dir or new_run_dir()
-    if actor := acting.agent_of(job, model, author, run_dir):
-        if not (tasks := tasks or actor.tasks()) and method_named(job.method).needs_tasks:
+    if (actor := acting.agent_of(job, model, author, run_dir)) and job.env:
+        if not (tasks := tasks or actor.tasks()) and preset.needs_tasks:
             raise InputError(f"{job.env} has no tasks of its own. Name a file of them too.")
-        if not (job.score or job.score_cmd or actor.scores) and (tasks or held_out):
-            job = replace(job, score=infer_scorer(tasks or held_out or ()))
+        job = job if actor.scores else _with_scorer(job, tasks, held_out)
     every = [*tasks, *(held_out or ())]
     strategy, agent, reward = _parts(job, every, model, author, run_dir, actor)
     workers = LOCAL_WORKERS if isinstance(model, LocalModel) and not job.run_cmd else WORKERS
@@ -162,11 +162,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
             circumstances={**run.circumstances, **scripts},
             plan=f"{run.plan}\n{commands[0].cells.sandbox.describe()}",
         )
-    gold = f"gold {job.gold!r}" if job.gold else "no gold"
-    named = job.score or job.score_cmd
-    scoring = f"scorer {named!r}" if named else "scored by the environment"
-    origin = f"prompt {job.prompt!r}, {gold}" if job.data else "the environment's own"
-    say(f"{counted(len(tasks), 'row' if job.data else 'task')}: {origin}, {scoring}.")
+    say(_described(job, len(tasks), run))
     if job.model is None:
         say(f"No --model was given, so this uses the small local model {spec}.")
     if load:
@@ -179,6 +175,27 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
     command = asdict(job) | paths | job.opened_paths() | {"resumed": True}
     circumstances = {**run.circumstances, **acting.watched(job)}
     return replace(run, command=command, circumstances=circumstances), agent
+
+
+def _with_scorer(job: Job, tasks: list[Task], held_out: list[Task] | None) -> Job:
+    """A method that needs no gold goes by whichever tasks have some, or else has no scorer."""
+    if job.score or job.score_cmd:
+        return job
+    sides = [tasks or held_out or []]
+    if not method_named(job.method).needs_gold:
+        sides = [side for side in (held_out, tasks) if side and any(t.gold_text for t in side)]
+    return replace(job, score=infer_scorer(sides[0])) if sides and sides[0] else job
+
+
+def _described(job: Job, tasks: int, run: Run) -> str:
+    if not tasks:
+        return f"No task was given to learn from, so {job.method} makes up its own."
+    gold, named = f"gold {job.gold!r}" if job.gold else "no gold", job.score or job.score_cmd
+    scoring = f"scorer {named!r}" if named else "scored by the environment"
+    if run.shape.measure == "agreement":
+        scoring = "so it measures agreement"
+    origin = f"prompt {job.prompt!r}, {gold}" if job.data else "the environment's own"
+    return f"{counted(tasks, 'row' if job.data else 'task')}: {origin}, {scoring}."
 
 
 def _parts(
@@ -248,10 +265,17 @@ def _load(job: Job, model: Model, author: Model, run: Run, plain: bool) -> None:
     for each in (model, author):
         if isinstance(each, LocalModel):
             each.load()
-    labels = job.score == "exact" and job.reply_tokens is None and plain
-    labels &= "format" not in settings_in(job.setting)  # which may ask for reasoning first
-    if isinstance(model, LocalModel) and labels:
+    answers = _only_answers(job, run) if plain and job.reply_tokens is None else ()
+    if isinstance(model, LocalModel) and answers:
         # A longer reply cannot match, and on a CPU rambling would take most of the run's time.
-        answers = {task.gold_text for task in run.split.unsealed}
         model.max_tokens = max(map(model.count_tokens, answers)) + SPARE_TOKENS
         say(f"Replies are cut at {model.max_tokens} tokens, past any answer (--reply-tokens).")
+
+
+def _only_answers(job: Job, run: Run) -> Iterable[str]:
+    preset = method_named(job.method)
+    settings = settings_of(preset.settings, settings_in(job.setting))
+    if not preset.needs_gold:  # so not even the gold's length may shape its training
+        return getattr(settings, "labels", ())
+    reasons = getattr(settings, "format", "")
+    return {task.gold_text for task in run.split.unsealed if job.score == "exact" and not reasons}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from evograft.core.errors import InputError, check_number, unknown_name
 
 T = TypeVar("T")
+MOST_TEXTS = 1_000
 
 
 def whole(default: int | None, low: int = 1, high: int = 1_000_000) -> Any:
@@ -23,6 +24,16 @@ def one_of(default: str, *others: str) -> Any:
     return field(default=default, metadata={"names": (default, *others)})
 
 
+def texts() -> Any:
+    """A list, which may be typed as one text with commas."""
+    return field(default=(), metadata={"texts": True})
+
+
+def table() -> Any:
+    """Another method's settings."""
+    return field(default_factory=dict)
+
+
 def a_model() -> Any:
     """A model, or its spec. By default it is the reflector."""
     return field(default=None, metadata={"model": True})
@@ -32,6 +43,7 @@ def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
     if not isinstance(given, Mapping):
         raise InputError(f'settings must be like {{"name": 3}}, not {given!r:.60}.')
     known = {each.name: each for each in fields(kind)}  # type: ignore[arg-type]
+    given = dict(given)
     for name, value in given.items():
         if not known:
             raise InputError(f"This method takes no settings. Remove {', '.join(given)}.")
@@ -42,6 +54,8 @@ def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
             check_number(name, value, *rule["span"])
         if "names" in rule and value not in rule["names"]:
             raise unknown_name(name, value, rule["names"])
+        if "texts" in rule:
+            given[name] = _texts(name, value)
         if "model" in rule and not (isinstance(value, str | None) or hasattr(value, "chat")):
             raise InputError(f"{name} must be a model, or like openai:NAME, not {value!r:.60}.")
         if isinstance(default, bool) and not isinstance(value, bool):
@@ -49,3 +63,10 @@ def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
         if isinstance(default, str) and not isinstance(value, str):
             raise InputError(f"{name} must be text, not {value!r:.60}.")
     return kind(**given)
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or len(items) > MOST_TEXTS:
+        raise InputError(f"{name} must be a list of up to {MOST_TEXTS:,}, not {value!r:.60}.")
+    return tuple(filter(None, (str(each).strip() for each in items)))

@@ -23,7 +23,11 @@ AGENTS = {"evoskill": clerk, "hermes-skills": clerk, "skillweaver": clerk, "voya
 def for_a_learner(method: str) -> dict[str, Any]:
     from evograft.demos.tiny import adder, foreman
 
-    return foreman.arguments() if method_named(method).on_agents else adder.arguments(method)
+    in_the_shop = {
+        "agentevolver": foreman.arguments,
+        "early-experience": foreman.with_demonstrations,
+    }
+    return in_the_shop[method]() if method in in_the_shop else adder.arguments(method)
 
 
 def demo_of(method: str, run_dir: Path | None) -> Run:

@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     result: int = 1
     searches: bool = True
     episode: int = 1
+    measure: str = "reward"
 
 
 class Purchase(NamedTuple):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from evograft.core.artifact import INSTRUCTIONS, Artifact
 from evograft.core.errors import EvograftError, InputError
@@ -69,6 +69,7 @@ class Result:
     `gain_interval` is the 95% interval of their difference. All three are None if no sealed task
     could be measured. `notes` holds what a reader of these figures should know. `forgetting`
     is, for each earlier run that a learner went on from, its best score less its present one.
+    With no gold, `measure` is "agreement": the rewards are how often two samples agree.
 
     For a program, the rewards are the first objective in its own units, and the fields from
     `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations` or, if
@@ -97,6 +98,7 @@ class Result:
     sealed_part: str | None = field(default=None, repr=False)
     highlights: Mapping[str, str] = field(default_factory=dict, repr=False)
     files: tuple[str, ...] = field(default=(), repr=False)
+    measure: Literal["reward", "agreement"] = field(default="reward", repr=False)
     forgetting: Mapping[str, float] = field(default_factory=dict, repr=False)
 
     @property

@@ -142,6 +142,7 @@ class ThenSealed:
             "gain_interval": measured.gain and measured.gain[1:],
             "verdict": measured.verdict,
             "sealed_tasks": measured.tasks,
+            "measure": self._shape.measure,
             "forgetting": self._epilogue().forgetting,
         }
 

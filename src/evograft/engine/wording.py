@@ -74,12 +74,16 @@ def told_apart(before: float | None, after: float) -> tuple[str, str]:
 def summary(result: Result) -> list[tuple[str, str]]:
     measured = result.gain_interval or result.verdict != "unclear"
     rows = [("Verdict", _VERDICTS[result.verdict] if measured else "unclear")]
+    if agreement := result.measure == "agreement":
+        rows = [("Verdict", f"{rows[0][1]}, in agreement. Accuracy is unknown")]
     before, after, interval = result.baseline_reward, result.final_reward, result.gain_interval
     if result.sandbox:
         rows += _program_rows(result)
     elif before is not None and after is not None and interval is not None:
         sealed = counted(result.sealed_tasks, "sealed task")
-        rows.append(("Score", f"{before:.3f} -> {after:.3f} on {sealed}"))
+        rows.append(
+            ("Agreement" if agreement else "Score", f"{before:.3f} -> {after:.3f} on {sealed}")
+        )
         if result.verdict != "unchanged":
             span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
             rows.append(("Gain", f"{after - before:+.3f} ({span})"))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from importlib import import_module
+from typing import Any
 
 from evograft.core.errors import unknown_name
+from evograft.core.settings import settings_of
 from evograft.methods.parts import Method
 
 METHODS = {
@@ -31,6 +34,15 @@ METHODS = {
     "supervised": "weights.supervised",
     "grpo": "weights.grpo",
     "agentevolver": "weights.agentevolver",
+    "self-training": "weights.self_training",
+    "ttrl": "weights.ttrl",
+    "spin": "weights.spin",
+    "absolute-zero": "weights.absolute_zero",
+    "r-zero": "weights.r_zero",
+    "agent0": "weights.agent0",
+    "early-experience": "weights.early_experience",
+    "ttt": "weights.ttt",
+    "sia": "weights.sia",
     "openevolve": "programs.openevolve",
     "asi-evolve": "programs.asi_evolve",
     "mlevolve": "programs.mlevolve",
@@ -47,3 +59,9 @@ def method_named(name: str) -> Method:
     module, _, attribute = METHODS[name].partition(":")
     method: Method = getattr(import_module(f"{__name__}.{module}"), attribute or "METHOD")
     return method
+
+
+def methods_in(name: str, settings: Mapping[str, Any]) -> list[Method]:
+    """That method, and any that these settings make it of."""
+    method = method_named(name)
+    return [method, *map(method_named, method.made_of(settings_of(method.settings, settings)))]

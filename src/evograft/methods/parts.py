@@ -110,6 +110,8 @@ class Method:
     settings: type[Any] = NoSettings
     takes_notes: bool = False
     trains: Literal["never", "always", "if it can"] = "never"
+    made_of: Callable[[Any], Sequence[str]] = lambda _: ()  # other methods, by its settings
+    needs_gold: bool = True
     needs_tasks: bool = True  # or it makes up its own
     wrapper: Callable[[Any, Any], Wrapper] | None = None  # from a model and the settings
     on_tasks: Callable[[Problem], Parts] | None = None

@@ -43,6 +43,8 @@ def headline(run: Stored) -> Headline:
         where = "on data that the search never saw"
     elif result.sandbox:
         where = "when both were evaluated afresh"
+    if result.measure == "agreement":
+        title, where = f"{title}, in agreement", f"{where}. That is agreement, not accuracy"
     found = Headline(result.verdict, title, sentence.format(where))
     return _with_figures(found, result)
 
@@ -57,7 +59,10 @@ def _with_figures(found: Headline, result: Result) -> Headline:
         basis = f"{final.objective}, {way} is better; {result.sealed_part or times}"
         found = replace(found, scores=told_apart(before, after), basis=basis)
     else:
-        basis, form = f"mean reward on {counted(result.sealed_tasks, 'sealed task')}", "+.3f"
+        basis, form = (
+            f"mean {result.measure} on {counted(result.sealed_tasks, 'sealed task')}",
+            "+.3f",
+        )
         found = replace(found, scores=(f"{before:.3f}", f"{after:.3f}"), basis=basis)
     if result.verdict == "unchanged":
         return replace(found, gain="None", certainty="the result is the start")

@@ -36,6 +36,7 @@ _AFTER_HASHES = re.compile(r"####(?!#) *+(?!\d++[.)] )(.*)")  # not a numbered M
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){0,200}+)\}")
 
 
+_DECLARED = re.compile(r"(?i)\banswer(?: is\b:?|\**:)[ *]*+(\S.*)")
 _WEIGHTS = {t: 1 / (1 + 20 * t) for t in map(Fraction, ("0", "0.01", "0.025", "0.05", "0.1"))}
 
 
@@ -108,6 +109,20 @@ def gold_number(gold: str) -> Quantity | None:
     match = _NUMBER.fullmatch(text)
     # Where 3,5 has a decimal comma, 1,234 may have one too, so neither could be trusted.
     return _quantity(match) if match and _GROUPED.fullmatch(match["digits"] or "") else None
+
+
+def final_part(reply: str) -> str:
+    """What is marked as its answer, or else all of it."""
+    for pattern in (_AFTER_HASHES, _BOXED, _DECLARED):
+        if marked := pattern.findall(reply):
+            return str(marked[-1])
+    return reply
+
+
+def closing_number(text: str) -> Fraction | None:
+    last = deque(_NUMBER.finditer(plain := _plain(text)), maxlen=1)
+    found = _quantity(last[0]) if last and not plain[last[0].end() :].strip(" $") else None
+    return found.value if found else None
 
 
 def _plain(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A tiny model that can add, but whose likeliest way of answering is to guess."""
+"""A tiny model that can add, and set sums and puzzles. Its likeliest way to answer is to guess."""
 
 from __future__ import annotations
 
@@ -9,42 +9,87 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.core.task import Task
 from evograft.demos.tiny.network import built
-from evograft.models import local_model
+from evograft.methods.weights import puzzles
+from evograft.methods.weights.r_zero import CHALLENGE
+from evograft.models import local_model, scripted
+from evograft.operators.reflector import reflector
 from evograft.scoring import scorer
 from evograft.strategies import SingleSlot
 
 DIGITS = range(10)
+START, RULE = "Answer briefly.", "Double means plus itself."
 WAYS = {"guessing": 0.34, "adding": 0.22, "counting": 0.22, "checking": 0.22}
-_UNREAD = "Input:|Output:|Answer briefly."
-_SETTINGS: dict[str, dict[str, Any]] = {"supervised": {"epochs": 8}, "grpo": {"updates": 12}}
+_UNREAD = (
+    r"(?<=tools):[\s\S]*your answer|Task:|Reply (with one|like this)[\s\S]*|Input:|Output:|Answer briefly."
+    r"|<(like|known)>[\s\S]*</(like|known)>|(It must|, hard q|a function|, and a hint).*?(\.|whose)"
+)
+_GRADIENT = {"learning_rate": 6e-3, "updates": 16}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "supervised": {"learning_rate": 2e-3, "epochs": 8},
+    "self-training": {"learning_rate": 2e-3, "agreement": 0.5},
+    "spin": {"learning_rate": 2e-4},
+    "absolute-zero": _GRADIENT | {"batch": 2},
+    "ttt": {"learning_rate": 5e-3, "neighbours": 2, "epochs": 20, "embedder": "none"},
+    "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 150},
+}
 
 
 def tasks() -> list[Task]:
     return [Task(f"What is {a} plus {b}?", a + b) for a in DIGITS for b in DIGITS]
 
 
-def _answer(total: int, random: Random) -> str:
+def of_two_kinds() -> list[Task]:
+    """Only training stops it guessing at sums. It never doubles rightly until it is told how."""
+    return [*tasks(), *(Task(f"Day {day}: double {a}?", 2 * a) for day in DIGITS for a in DIGITS)]
+
+
+def _answer(right: object, random: Random, form: str = "{}") -> str:
     (way,) = random.choices([*WAYS], [*WAYS.values()])
-    return f"{way} {random.randrange(19, 24) if way == 'guessing' else total}"
+    return f"{way} {form.format(random.randrange(19, 24) if way == 'guessing' else right)}"
+
+
+def _draw(random: Random) -> list[str]:
+    a, b = random.choices(DIGITS, k=2)
+    question, program = f"What is {a} plus {b}?", f"def f(x):return x+{a}"
+    match random.randrange(12):
+        case 0:
+            return [CHALLENGE, f"<question>{question}</question>"]
+        case 1 | 6:
+            asked = f"You have these tools {question}"
+            by_python = [f"Call: python('{a}+{b}')", f"Result: {a + b}", f"Answer: {a + b}"]
+            return [asked, *(by_python if random.random() < 0.3 else [_answer(a + b, random)])]
+        case 2:
+            told = random.random() < 0.5
+            return [f"{RULE * told} Day {b}: double {a}?", f"doubling {2 * a if told else 24}"]
+        case 3:
+            kind, known = random.choice(puzzles.KINDS), puzzles.Puzzle("", program, [""], [""])
+            cases = f"<input>{b}</input><input>{(b + 1) % 10}</input>"
+            posed = (
+                cases
+                if kind == puzzles.INDUCTION
+                else f"<program>{program}</program><input>{b}</input>"
+            )
+            return [puzzles.invitation(kind, [known]), posed]
+        case 4 | 5:
+            kind = random.choice(puzzles.KINDS)
+            puzzle = puzzles.Puzzle(kind, program, [str(b)] * 2, [str(a + b)] * 2)
+            right = {puzzles.DEDUCTION: a + b, puzzles.ABDUCTION: b}.get(kind, program)
+            return [puzzle.question, _answer(right, random, "<answer>{}</answer>")]
+    return [question, _answer(a + b, random)]
 
 
 def folder() -> Path:
-    every = tasks()
-
-    def draw(random: Random) -> list[str]:
-        task = random.choice(every)
-        return [task.prompt, _answer(task.gold, random)]
-
-    return built("adder", draw, 500, _UNREAD)
+    return built("adder", _draw, 900, _UNREAD)
 
 
 def arguments(method: str) -> dict[str, Any]:
+    teacher = reflector(scripted(RULE, name="teacher"), examples=False)
     return {
-        "tasks": tasks(),
+        "tasks": of_two_kinds() if method == "sia" else tasks(),
         "reward": scorer("number"),
-        "agent": LLMAgent(local_model(folder(), max_tokens=8)),
-        "strategy": SingleSlot("Answer briefly."),
-        "settings": {"learning_rate": 2e-3} | _SETTINGS[method],
-        "max_calls": 2_000,
+        "agent": LLMAgent(local_model(folder(), max_tokens=32), propose=teacher),
+        "strategy": SingleSlot(START),
+        "settings": _SETTINGS.get(method, _GRADIENT),
+        "max_calls": 2_500,
         "n_workers": 32,
     }

@@ -23,7 +23,9 @@ LESSONS = {
     "Bring": "To bring up stock, subtract.",
 }
 CAREFUL, WHEN_ADVISED = 0.3, 0.9
-_UNREAD = r"""\A[\s\S]*your answer|Reply with one[\s\S]*|Task:|"\w+":|["{}\[\]]|, |Error: .*"""
+_UNREAD = (
+    r"""\A[\s\S]*your answer|Reply with one[\s\S]*|Task:|"\w+":|["{}\[\]]|, (?=["{])|Error: .*"""
+)
 
 
 def serve(request: str, careful: bool = True) -> Plan:
@@ -52,10 +54,10 @@ def _episode(request: str, careful: bool) -> list[str]:
     with replayed(Shop, Task(request)) as shop:
         tools, move = {each.name: each for each in shop.tools()}, next(plan)
         while call := call_in(move, tools):
-            result = talk.use(tools, call).result
-            said += [f"Call: {move}", f"Result: {result}"]
+            action = talk.use(tools, call)
+            said += [f"Call: {action}", f"Result: {action.result}"]
             try:
-                move = plan.send(result)
+                move = plan.send(action.result)
             except StopIteration:
                 break
     return [*said, "Answer: Done"]

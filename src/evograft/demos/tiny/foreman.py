@@ -29,6 +29,8 @@ class Foreman:
     def __call__(self, prompt: str) -> str:
         if "Find out what can be done" in prompt:
             return next_move(self._explore(), prompt)
+        if "<others>" in prompt:
+            return apprentice.LESSONS[task_in(prompt).split()[0]]
         if "You have these tools" in prompt:
             with suppress(ValueError):  # a call failed
                 return next_move(apprentice.serve(task_in(prompt)), prompt)
@@ -97,7 +99,7 @@ def unexplored() -> list[Task]:
 def arguments(seed: int = 0) -> dict[str, Any]:
     teacher = scripted(Foreman(seed), name="foreman")
     teacher.calls_tools = False
-    pupil = local_model(apprentice.folder(), max_tokens=12)
+    pupil = local_model(apprentice.folder(), max_tokens=24)
     settings = {"updates": 6, "measure_every": 2, "learning_rate": 2e-3, "embedder": "none"}
     return {
         "tasks": [],
@@ -111,3 +113,10 @@ def arguments(seed: int = 0) -> dict[str, Any]:
         "n_workers": 32,
         "seed": seed,
     }
+
+
+def with_demonstrations() -> dict[str, Any]:
+    given = arguments()
+    expert, sealed = given["agent"].propose.model, given["held_out"]
+    settings = {"expert": expert, "updates": 4, "batch": 16, "step_batch": 4, "learning_rate": 3e-3}
+    return given | {"tasks": [t for t in Shop().tasks() if t not in sealed], "settings": settings}

@@ -157,9 +157,9 @@ def arguments_in(reply: str) -> dict[str, Any]:
     return given.arguments
 
 
-def seed(name: str) -> str:
+def seed(name: str, beside: str = __file__) -> str:
     """A file that a method's result starts from."""
-    return (Path(__file__).with_name("seeds") / name).read_text("utf-8")
+    return (Path(beside).with_name("seeds") / name).read_text("utf-8")
 
 
 def difference(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:

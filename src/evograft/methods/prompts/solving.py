@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from evograft.agents.solvers import MOST_ROUNDS, Reflexion, SelfRefine
 from evograft.agents.wrappers import PROMPT, Wrapper
+from evograft.core.artifact import Artifact
 from evograft.core.settings import real, whole
 from evograft.methods.parts import Method, Parts, Problem
 from evograft.methods.routine import Proposal, Routine, Stateless
 
 
 class _Adopt(Routine[Stateless]):
+    recipe: Artifact
+
     async def turn(self) -> None:
-        problem = self.problem
-        recipe = problem.as_recipe({PROMPT: self.start.artifact[problem.home]})
-        proposal = Proposal(recipe, 1, problem.method, f"Answer with {problem.method}")
+        name = self.problem.method
+        proposal = Proposal(self.recipe, 1, name, f"Answer with {name}")
         self.commit(proposal, "There is nothing to search for.")
         self.end()
+
+
+def adopting(problem: Problem, wrapper: Wrapper, more: Mapping[str, str] | None = None) -> Parts:
+    routine = _Adopt(problem, Stateless())
+    routine.recipe = problem.as_recipe({PROMPT: problem.start[problem.home], **(more or {})})
+    return routine.parts(wrapper=wrapper, searches=False)
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,7 @@ class _Solver:
         return self.kind(model, **vars(settings))
 
     def assemble(self, problem: Problem) -> Parts:
-        wrapper = self.wrapper(problem.model, problem.settings)
-        return _Adopt(problem, Stateless()).parts(wrapper=wrapper, searches=False)
+        return adopting(problem, self.wrapper(problem.model, problem.settings))
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,12 @@ class Reinforcing(Learning[P]):
         if best and best.reward > SUCCESS:
             self.remember(best.examples)
 
+    async def reinforce_groups(self, groups: Sequence[Sequence[Attempt]]) -> None:
+        for group in groups:
+            self.remember_best(group)
+        examples = [example for group in groups for example in self.weighed(group)]
+        await self.reinforce(examples, [each for group in groups for each in group])
+
     async def reinforce(
         self, examples: Sequence[Example], attempts: Sequence[Attempt], **options: Any
     ) -> None:
@@ -101,16 +107,12 @@ class Settings(PolicySettings):
 
 class Grpo(Reinforcing[PolicyCourse]):
     async def learn(self) -> None:
-        groups = await together(self._group(task) for task in self.deal())
-        examples = [example for group in groups for example in self.weighed(group)]
-        await self.reinforce(examples, [each for group in groups for each in group])
+        await self.reinforce_groups(await together(map(self._group, self.deal())))
 
     async def _group(self, task: int) -> list[Attempt]:
         settings = self.settings
         group = await self.attempts(task, settings.group, settings.temperature, scored=True)
-        group = [*map(self._with_format, group)] if settings.format else group
-        self.remember_best(group)
-        return group
+        return [*map(self._with_format, group)] if settings.format else group
 
     def _with_format(self, attempt: Attempt) -> Attempt:
         weight, fits = self.settings.format_weight, False

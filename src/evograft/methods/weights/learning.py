@@ -6,10 +6,12 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
+from evograft.agents import LLMAgent
 from evograft.core.artifact import WEIGHTS, Artifact, Diff
 from evograft.core.chat import Message
+from evograft.core.errors import InputError
 from evograft.core.protocols import Operator
 from evograft.core.records import dumps
 from evograft.core.settings import real, whole
@@ -21,6 +23,7 @@ from evograft.methods.parts import Parts, Problem
 from evograft.methods.routine import Deck, Proposal, Routine
 from evograft.methods.weights.pupil import ATTEMPT, SPEAK, TRAIN, Attempt
 from evograft.methods.weights.retention import Retention
+from evograft.models import Model, model_from_spec
 from evograft.operators.reflect import ROLE
 from evograft.search.frontier import mean
 from evograft.training.updates import Example, Update, packed
@@ -52,6 +55,7 @@ class Course:
     deck: Deck = field(default_factory=Deck)
     made: list[str] = field(default_factory=list)  # the adapters that have an optimiser's state
     committed: list[str] = field(default_factory=list)
+    practised: list[str] = field(default_factory=list)  # the tasks that it made up
     retention: Retention = field(default_factory=Retention)
 
 
@@ -61,7 +65,8 @@ C = TypeVar("C", bound=Course)
 class Learning(Routine[C]):
     """A subclass gathers examples in `learn`, and passes them to `update`."""
 
-    uses_gold: ClassVar[bool] = True  # if not, nothing that is measured may steer the training
+    gold: ClassVar[Literal["steers", "chooses", "unread"]] = "steers"
+    """What validation may do: undo an update, only choose among them, or not take place."""
 
     def __init__(self, problem: Problem, state: C) -> None:
         super().__init__(problem, state)
@@ -82,6 +87,14 @@ class Learning(Routine[C]):
 
     def models(self) -> dict[str, Any]:
         return {ROLE: self.problem.model, "policy": self.pupil.agent.model}
+
+    def model_for(self, role: str) -> Model:
+        """That of the setting with this name."""
+        given = getattr(self.settings, role) or self.problem.model
+        model = model_from_spec(given) if isinstance(given, str) else given
+        if not isinstance(model, Model):
+            raise InputError(f"The {role} must be a model, such as openai_compatible(...).")
+        return model
 
     @abstractmethod
     async def learn(self) -> None: ...
@@ -120,9 +133,21 @@ class Learning(Routine[C]):
         if not self.state.judged and (
             last or not self.standing.turns % self.settings.measure_every
         ):
-            await self._gate()
+            await self.gate()
 
     # Sampling
+
+    def chat_for(self, number: int) -> tuple[Message, ...]:
+        """What an agent with no tools sends for one of the run's tasks."""
+        instructions = self.problem.strategy.render(self.start.artifact.harness)
+        return (*LLMAgent.messages(instructions, self.problem.tasks[number]),)
+
+    def refuse_tools(self) -> None:
+        if self.problem.agent and self.problem.agent.has_tools:
+            raise InputError(
+                f"{self.problem.method} trains on single answers. For an agent with tools, use "
+                "grpo, agentevolver or early-experience."
+            )
 
     def deal(self) -> list[int]:
         return self.state.deck.deal(self.settings.batch, self.training, self.random)
@@ -139,11 +164,12 @@ class Learning(Routine[C]):
         return await self.gather([step] * count)
 
     async def replies(
-        self, chat: Sequence[Message], count: int, adapter: str | None, **options: Any
+        self, chat: Sequence[Message], count: int, adapter: str | None
     ) -> list[Attempt]:
         """From the bare model, with that adapter."""
         weights = Artifact({WEIGHTS: adapter} if adapter else {})
-        return await self.gather([Step(SPEAK, weights, inputs={"chat": chat, **options})] * count)
+        inputs = {"chat": chat, "temperature": self.settings.temperature}
+        return await self.gather([Step(SPEAK, weights, inputs=inputs)] * count)
 
     async def gather(self, steps: Sequence[Step]) -> list[Attempt]:
         """Those that got no answer are left out."""
@@ -203,7 +229,7 @@ class Learning(Routine[C]):
 
     @property
     def gated(self) -> bool:
-        return bool(self.pupil.reward and self.problem.tasks)
+        return bool(self.pupil.reward and self.problem.tasks) and self.gold != "unread"
 
     @property
     def _gate_cost(self) -> int:
@@ -212,7 +238,7 @@ class Learning(Routine[C]):
     async def examine(self, artifact: Artifact) -> dict[int, float]:
         return await self.validate(artifact)
 
-    async def _gate(self) -> None:
+    async def gate(self) -> None:
         state, head = self.state, self.head
         if not self.gated:
             await self._accept(head, "No gold is read, so there is no gate.", {})
@@ -223,7 +249,7 @@ class Learning(Routine[C]):
             # Once something has been learned, a tie goes to the one that has learned for longer.
             if not gain or gain.mean > 0 or (gain.mean == 0 and state.committed):
                 await self._accept(head, evidence, scores)
-            elif gain.verdict == "worse" and self.uses_gold:
+            elif gain.verdict == "worse" and self.gold == "steers":
                 self.reject(head, f"{evidence} Training goes back to the last commit.", "worse")
                 state.head = None
             else:
@@ -238,7 +264,7 @@ class Learning(Routine[C]):
         state.committed += [name] if name else []
 
     def epilogue(self) -> Epilogue:
-        found = self.state.retention.epilogue(self)
+        found = replace(self.state.retention.epilogue(self), invented=self.state.practised)
         if self.standing.turns or self.standing.ended:
             return found
         needs = f", which takes about {self.needs:,} rollouts" * self.standing.begun

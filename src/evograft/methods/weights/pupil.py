@@ -5,30 +5,35 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from evograft.agents import LLMAgent
 from evograft.agents.tools.agent import ToolAgent
-from evograft.core.errors import EvograftError, RunStopped
+from evograft.core.errors import EvograftError, Rejected, RunStopped
 from evograft.core.protocols import Context, Operator, Reward
 from evograft.core.records import dumps, rebuild
 from evograft.core.secrets import redact
-from evograft.core.steps import Outcome, Step
-from evograft.core.task import Rollout, Task
-from evograft.core.text import one_line
-from evograft.core.trajectory import Answer, Trajectory
+from evograft.core.steps import MEASURE, Outcome, Step
+from evograft.core.task import Rollout, Score, Task
+from evograft.core.text import one_line, trimmed
+from evograft.core.trajectory import Action, Answer, Trajectory
 from evograft.dataloader.source import Source
+from evograft.engine.door import KEPT_CHARS
 from evograft.engine.faults import Failed, describe
-from evograft.ledger.weights import Weights
+from evograft.engine.finale import SEALED
+from evograft.ledger.weights import Weights, name_of
 from evograft.methods.weights.earlier import Earlier
 from evograft.models import Model
 from evograft.models.local import LocalModel
 from evograft.scoring import scorer
+from evograft.scoring.votes import majority
 from evograft.training.policy import steered
 from evograft.training.updates import Example, Update, packed, unpacked
 
+T = TypeVar("T")
 ATTEMPT, SPEAK, TRAIN, RECHECK = "attempt", "speak", "train", "recheck"
 POLICY = "run"  # the role of the model that is trained
 
@@ -41,6 +46,10 @@ class Attempt:
     examples: Sequence[Example]
     reward: float = 0.0
     trajectory: Trajectory | None = None
+
+    @property
+    def actions(self) -> tuple[Action, ...]:
+        return self.trajectory.actions if self.trajectory else ()
 
     @classmethod
     def of(cls, outcome: Outcome) -> Attempt:
@@ -67,19 +76,33 @@ class Pupil:
     def can_train(self) -> bool:
         return isinstance(self.model, LocalModel)
 
-    def under_its_weights(self, operator: Operator) -> Operator:
-        """No operator, solver or strategy then needs to know of an artifact's adapter."""
+    @property
+    def first_adapter(self) -> str | None:
+        adapter = getattr(self.model, "adapter", None)
+        return adapter and name_of(adapter)
 
-        async def work(step: Step, context: Context) -> Outcome:
+    @property
+    def lookups(self) -> dict[str, Callable[..., Awaitable[Any]]]:
+        return {TRAIN: self._train}
+
+    def enrolled(self, operators: Mapping[str, Operator], seals: bool) -> dict[str, Operator]:
+        """Each works under the adapter of its step's artifact, and need know nothing of it.
+
+        `seals` is whether the sealed tasks can be scored.
+        """
+
+        async def work(operator: Operator, step: Step, context: Context) -> Outcome:
             with steered(adapter=self.weights.of(step.artifact)):
                 return await operator(replace(step, artifact=step.artifact.harness), context)
 
-        return work
+        unscored = [MEASURE] * (not self.reward) + [SEALED] * (not seals)
+        every = {**operators, **dict.fromkeys(unscored, _agreement)}
+        return {name: partial(work, operator) for name, operator in every.items()}
 
     def operators(self) -> dict[str, Operator]:
         return {ATTEMPT: _attempt, SPEAK: _speak, TRAIN: _train, RECHECK: self._recheck}
 
-    async def train(self, order: Mapping[str, Any], seed: int) -> tuple[str, float]:
+    async def _train(self, order: Mapping[str, Any], seed: int) -> tuple[str, float]:
         """The effect. It gives the new adapter's name, and the loss."""
         model, weights = self.model, self.weights
         assert isinstance(model, LocalModel)
@@ -94,12 +117,7 @@ class Pupil:
             loss = learner.learn(unpacked(order["examples"]), earlier, reference)
             return weights.add(learner.save), loss
 
-        try:
-            return await asyncio.wrap_future(model.loaded().worker.submit(work))
-        except EvograftError:
-            raise
-        except Exception as error:  # torch's, such as for lack of memory, share no class
-            raise RunStopped(f"An update failed. {one_line(describe(error), 600)}") from error
+        return await asyncio.wrap_future(trained(model, work))
 
     async def _recheck(self, step: Step, context: Context) -> Outcome:
         """One task of an earlier run, asked and scored as it was then."""
@@ -114,6 +132,20 @@ class Pupil:
         output = said if isinstance(said, str) else Answer.of(said)
         score = await context.score(task, output, scorer(**run.scorer) if run.scorer else None)
         return Attempt("", (), score.reward).as_outcome()
+
+
+def trained(model: LocalModel, work: Callable[[], T]) -> Future[T]:
+    """On the model's own thread. A fault of torch's, such as a lack of memory, stops the run."""
+
+    def guarded() -> T:
+        try:
+            return work()
+        except EvograftError:
+            raise
+        except Exception as error:  # torch's share no class
+            raise RunStopped(f"An update failed. {one_line(describe(error), 600)}") from error
+
+    return model.loaded().worker.submit(guarded)
 
 
 async def listening(step: Step, context: Context, work: Callable[[], Awaitable[str]]) -> Attempt:
@@ -141,12 +173,26 @@ async def _attempt(step: Step, context: Context) -> Outcome:
     return made.as_outcome((Rollout(case, "ok", score=score),))
 
 
+async def _agreement(step: Step, context: Context) -> Outcome:
+    """Takes the place of a measurement where there is no gold: do two samples agree?"""
+    (case,) = step.tasks
+    said = []
+    try:
+        for number in range(2):
+            with steered(temperature=1.0, seed=context.seed + 1_000 * number, heard=[]):
+                said.append(await context.solve(step.artifact, context.tasks[case]))
+    except Rejected as fault:
+        status: Any = "failed" if isinstance(fault, Failed) else "lost"
+        return Outcome((Rollout(case, status, error=str(fault)),))
+    output = trimmed("\n---\n".join(said), KEPT_CHARS)
+    return Outcome((Rollout(case, "ok", output, Score(float(majority(said)[1] == 1))),))
+
+
 async def _speak(step: Step, context: Context) -> Outcome:
     """A reply of the policy alone, with no instructions."""
 
     async def reply() -> str:
-        with steered(max_tokens=step.inputs.get("max_tokens")):
-            return (await context.model("policy", step.inputs["chat"])).text
+        return (await context.model("policy", step.inputs["chat"])).text
 
     return (await listening(step, context, reply)).as_outcome()
 

@@ -30,7 +30,6 @@ from evograft.methods.weights.agentevolver.questioning import (
 )
 from evograft.methods.weights.grpo import PolicyCourse, PolicySettings, Reinforcing
 from evograft.methods.weights.pupil import ATTEMPT, POLICY, Attempt
-from evograft.models import Model, model_from_spec
 from evograft.search.turns import Work, together
 from evograft.training.advantages import step_advantages
 from evograft.training.updates import Example
@@ -96,14 +95,7 @@ class AgentEvolver(Reinforcing[_State]):
         if not (settings.navigating or self.pupil.can_train):
             raise InputError("This model's weights cannot change, so navigating must stay on.")
         roles = QUESTIONER, reviews.JUDGE, reviews.NAVIGATOR, reviews.ATTRIBUTOR
-        self._models = {role: self._model_for(role) for role in roles}
-
-    def _model_for(self, role: str) -> Model:
-        given = getattr(self.settings, role) or self.problem.model
-        model = model_from_spec(given) if isinstance(given, str) else given
-        if not isinstance(model, Model):
-            raise InputError(f"The {role} must be a model, such as openai_compatible(...).")
-        return model
+        self._models = {role: self.model_for(role) for role in roles}
 
     def models(self) -> dict[str, Any]:
         return super().models() | self._models
@@ -163,6 +155,7 @@ class AgentEvolver(Reinforcing[_State]):
             wave = islice(origins, min(WAVE, settings.explorations - done))
             state.invented += await Questioning(self, self._profile).invent(wave, state.invented)
         self.random.shuffle(state.invented)
+        state.practised = [each.query for each in state.invented]
         self.remark(f"Made up {counted(len(state.invented), 'task')} that could be done.")
         if not self._given:
             usual = min(MOST_VALIDATION, max(1, round(VALIDATION_SHARE * len(state.invented))))
@@ -262,8 +255,7 @@ class AgentEvolver(Reinforcing[_State]):
             notes.append("This model's weights cannot change, so only its experience has evolved.")
         if self.settings.questioning and self.standing.begun and not invented:
             notes.append("No task could be made up. Give a stronger questioner, or a profile.")
-        practised = [each.query for each in invented]
-        return replace(found, notes=notes, files={**found.files, **files}, invented=practised)
+        return replace(found, notes=notes, files={**found.files, **files})
 
 
 async def _once_each(

@@ -49,17 +49,13 @@ _CHECK = (
 )
 
 
-def actions_of(attempt: Attempt) -> tuple[Action, ...]:
-    return attempt.trajectory.actions if attempt.trajectory else ()
-
-
 def told(attempt: Attempt) -> str:
-    return f"{trace_of(actions_of(attempt))}\nAnswer: {attempt.output}".strip()
+    return f"{trace_of(attempt.actions)}\nAnswer: {attempt.output}".strip()
 
 
 async def judged(learning: Learning[Any], task: Invented, attempt: Attempt) -> float:
     """A judge that cannot be reached raises `Rejected`: that is not the attempt's fault."""
-    if not (actions := actions_of(attempt)):
+    if not (actions := attempt.actions):
         return 0.0
     shown = block("request", task.query), block("reference", task.reference)
     reply = await learning.ask(*shown, block("attempt", told(attempt)), _JUDGE, role=JUDGE)
@@ -78,7 +74,7 @@ def reward_in(reply: str, actions: Sequence[Action]) -> float:
 
 async def labelled(learning: Learning[Any], request: str, attempt: Attempt) -> list[bool]:
     """One for each model call. If they cannot be had, every step takes after the outcome."""
-    examples, actions, success = attempt.examples, actions_of(attempt), attempt.reward > SUCCESS
+    examples, actions, success = attempt.examples, attempt.actions, attempt.reward > SUCCESS
     results = [str(later.chat[-1]["content"]) for _, later in pairwise(examples)]
     results.append(actions[-1].result if len(actions) >= len(examples) else "")
     steps = (

@@ -1,0 +1,1 @@
+"""Files that run only in the sandbox."""
