@@ -12,10 +12,8 @@ import trl
 from transformers import PrinterCallback
 
 from evograft.models.messages import encodable
-from evograft.training.likelihood import Text
+from evograft.training.likelihood import PASS_TOKENS, Text
 from evograft.training.updates import Example, Update
-
-PASS_TOKENS = 2_048  # in a padded batch, above which it is taken in parts
 
 
 def imitate(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-PASS_TOKENS = 1_024  # of a tree, unless one text is longer. This bounds the memory.
+PASS_TOKENS = 1_024  # unless one text is longer. This bounds the memory.
 
 
 class Text(NamedTuple):

@@ -60,7 +60,8 @@ class Weighing(Model):
         waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
         self._waiting.extend(each for each in waiting if each.network is not own.network)
         group = [own, *(e for e in waiting if e.network is own.network and e is not own)]
-        texts, found = [text for each in group for text in each.texts], {}
+        texts = [text for each in group for text in each.texts]
+        found: dict[Text, float] = {}
         with torch.inference_mode():
             for some in passes(texts, can_pack(own.network)):
                 logs = log_probs(own.network, [texts[number] for number in some])

@@ -20,7 +20,8 @@ DIGITS = range(10)
 START, RULE = "Answer briefly.", "Double means plus itself."
 WAYS = {"guessing": 0.34, "adding": 0.22, "counting": 0.22, "checking": 0.22}
 _UNREAD = (
-    r"(?<=tools):[\s\S]*your answer|Task:|Reply (with one|like this)[\s\S]*|Input:|Output:|Answer briefly."
+    r"(?<=tools):[\s\S]*your answer|Task:|Reply (with one|like this)[\s\S]*"
+    r"|Input:|Output:|Answer briefly."
     r"|<(like|known)>[\s\S]*</(like|known)>|(It must|, hard q|a function|, and a hint).*?(\.|whose)"
 )
 _GRADIENT = {"learning_rate": 6e-3, "updates": 16}
