@@ -196,7 +196,7 @@ def test_sia_beats_each_of_its_sides_and_commits_the_pair():
 
 
 @pytest.mark.parametrize(
-    ("harness", "learner"), [("gepa", "ttrl"), ("mem0", "supervised"), ("hermes-skills", "spin")]
+    ("harness", "learner"), [("gepa", "ttrl"), ("mem0", "supervised"), ("evoskill", "spin")]
 )
 def test_sia_alternates_other_methods(harness, learner):
     sides = {"harness": harness, "learner": learner, "round": 60, "patience": 2}
