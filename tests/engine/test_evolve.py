@@ -21,6 +21,7 @@ from evograft import (
     scoring,
 )
 from evograft.engine.split import split_tasks
+from evograft.executors import Threads
 from tests import toy
 
 
@@ -158,10 +159,10 @@ def test_a_small_budget_says_how_little_it_buys():
 
 
 def test_an_executor_of_the_users_own():
-    class Inline:
+    class Inline(Threads):
         calls = 0
 
-        async def call(self, function, *arguments):
+        async def call(self, pool, function, *arguments):
             self.calls += 1
             return function(*arguments)
 
@@ -185,7 +186,8 @@ def test_an_executor_of_the_users_own():
         ({"max_cost": float("nan")}, "max_cost"),
         ({"held_out_frac": 1}, "held_out_frac"),
         ({"method": "defualt"}, "Did you mean 'default'"),
-        ({"executor": "rays"}, "threads"),
+        ({"executor": "rays"}, "Did you mean 'ray'"),
+        ({"executor": object()}, "open, call and close"),
         ({"policies": {"acceptence": None}}, "Did you mean 'acceptance'"),
         ({"policies": {"staleness": 3}}, "an object with judge"),
     ],

@@ -14,6 +14,7 @@ from evograft.core.chat import Message, Reply
 from evograft.core.errors import InputError
 from evograft.core.protocols import Reach, Reward, Solver
 from evograft.core.task import Score, Task
+from evograft.executors.threads import here
 from evograft.operators.placing import with_line
 
 T = TypeVar("T")
@@ -122,7 +123,7 @@ class _Direct:
         return Reply(chat_with(self.wrapper.model, messages))
 
     async def effect(self, name: str, *arguments: Any) -> Any:
-        return self.wrapper.lookups[name](*arguments)
+        return await here(self.wrapper.lookups[name], *arguments)
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
         if reward is None:

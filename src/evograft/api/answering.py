@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
@@ -16,9 +15,9 @@ from evograft.core.errors import InputError, unknown_name
 from evograft.core.protocols import Reach, Solver, Strategy
 from evograft.core.records import rebuild
 from evograft.core.task import Task
-from evograft.core.threads import in_thread
 from evograft.core.trajectory import Answer, Trajectory
 from evograft.engine.faults import Failed
+from evograft.executors.threads import here
 from evograft.methods import METHODS, method_named
 from evograft.methods.parts import Problem
 from evograft.strategies.tree import Tree
@@ -93,7 +92,4 @@ def require_one_text(problem: Problem) -> None:
 
 
 def off_the_loop(lookups: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
-    async def looked_up(function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.wrap_future(in_thread(lambda: function(*arguments)))
-
-    return {name: partial(looked_up, function) for name, function in lookups.items()}
+    return {name: partial(here, function) for name, function in lookups.items()}

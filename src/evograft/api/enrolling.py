@@ -10,6 +10,7 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.agents.tools.agent import ToolAgent
 from evograft.core.errors import InputError, missing_extra
+from evograft.core.protocols import Executor
 from evograft.ledger.weights import Weights
 from evograft.methods import method_named
 from evograft.methods.weights.earlier import read_earlier
@@ -20,7 +21,13 @@ from evograft.training.policy import Policy
 
 
 def pupil_of(
-    method: str, agent: Any, settings: Any, run_dir: Path, environment: str, reward: Any
+    method: str,
+    agent: Any,
+    settings: Any,
+    run_dir: Path,
+    environment: str,
+    reward: Any,
+    executor: Executor,
 ) -> Pupil:
     if not isinstance(agent, LLMAgent | ToolAgent):
         raise InputError(
@@ -42,4 +49,4 @@ def pupil_of(
         model = model.steered(adapter_at(adapter))
     policy = Policy(model)
     own = agent.using(policy) if isinstance(agent, ToolAgent) else LLMAgent(policy)
-    return Pupil(own, model, Weights(run_dir), earlier, environment, reward)
+    return Pupil(own, model, Weights(run_dir), earlier, environment, reward, executor)

@@ -108,6 +108,7 @@ def prepare(
     setting = cast.checked_on(every, split)
     refuse_secrets(start, every)
     folder = new_run_dir() if run_dir is None else Path(run_dir)
+    executor = executor_from(executor)
     chosen, pupil = settings_of(preset.settings, settings), None
     if preset.trains != "never":
         from evograft.api.enrolling import pupil_of
@@ -115,7 +116,7 @@ def prepare(
         if rounds is not None:
             raise InputError(f"{method} has no rounds. Give a budget, or the setting `updates`.")
         scoring = cast.reward if cast.scores(split.unsealed) else None
-        pupil = pupil_of(method, cast.agent, chosen, folder, setting or "", scoring)
+        pupil = pupil_of(method, cast.agent, chosen, folder, setting or "", scoring, executor)
         cast = cast.with_agent(pupil.agent)
     problem = Problem(
         cast.strategy, start, split.unsealed, cast.propose, policies or {}, seed, method, chosen,
@@ -151,7 +152,7 @@ def prepare(
 
 
 def _world(
-    problem: Problem, cast: Cast, parts: Parts, given: Wrapper | None, executor: str | Executor
+    problem: Problem, cast: Cast, parts: Parts, given: Wrapper | None, executor: Executor
 ) -> World:
     wrappers = [each for each in (given, parts.wrapper) if each]
     models = {**parts.models, **{each.role: each.model for each in wrappers}}
@@ -159,10 +160,11 @@ def _world(
     world = World(
         {"run": cast.run, "propose": cast.propose, **models},
         models,
-        executor_from(executor),
+        executor,
         solver_of(problem, given, parts.wrapper),
         resources=[cast.actor] if cast.actor else [],
         lookups=lookups | (problem.pupil.lookups if problem.pupil else {}),
+        trainer=problem.pupil and problem.pupil.trainer,
     )
     return replace(world, reward=cast.reward) if cast.reward else world
 

@@ -67,7 +67,7 @@ def prepare_program(
 
     limits = Limits(
         n_workers,
-        slots(n_workers, evaluators),
+        slots(n_workers, evaluators, executor),
         iterations=iterations,
         patience=patience,
         target_score=target_score,

@@ -16,6 +16,7 @@ from evograft.core.steps import Limits
 from evograft.core.text import listed
 from evograft.engine.events import Event
 from evograft.evaluators.reading import LARGEST, Contract
+from evograft.executors import Threads
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.operators.evaluate import Review
 from evograft.search.population.search import Tuning
@@ -56,10 +57,11 @@ class ProgramJob:
     review: Review = field(default_factory=Review)
 
 
-def slots(n_workers: int, evaluators: int | None) -> int:
+def slots(n_workers: int, evaluators: int | None, executor: object = "threads") -> int:
     check_number("n_workers", n_workers, 1, MAX_WORKERS // 2, whole=True)
     if evaluators is None:
-        evaluators = min(n_workers, os.cpu_count() or 1)
+        is_here = executor == "threads" or isinstance(executor, Threads)
+        evaluators = min(n_workers, os.cpu_count() or 1) if is_here else n_workers
     check_number("evaluators", evaluators, 1, MAX_WORKERS // 2, whole=True)
     return n_workers + evaluators
 

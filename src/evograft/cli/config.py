@@ -21,7 +21,7 @@ MAX_CHARS = 2_000_000
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
 _PATHS = (
     "data", "held_out", "start", "run_dir", "initial", "output", "allow_read", "allow_write",
-    "table", "predict", "prices", "notes",
+    "table", "predict", "prices", "notes", "ship",
 )  # fmt: skip
 _KINDS: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}

@@ -23,6 +23,12 @@ def _with(command: Command, *flags: tuple[str, str, type, str]) -> Command:
 
 
 def changeable(command: Command) -> Command:
+    for option in (
+        flag("ship", "PATH", "Copy it to a cluster's nodes. Repeatable.", multiple=True),
+        flag("pool", "POOL.NAME=N", "Such as evaluations.cpus=4. Repeatable.", multiple=True),
+        flag("executor", "NAME", "Where calls run: threads, or ray."),
+    ):
+        command = option(command)
     return _with(
         command,
         ("reflector", "SPEC", str, "Another model to write the edits."),
@@ -64,7 +70,6 @@ def for_any_evaluator(command: Command) -> Command:
         flag("sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."),
         for_methods,
         click.option("--evolve-prompts", is_flag=True, help="Evolve guidance for the model too."),
-        flag("executor", "NAME", "Where calls run.", default="threads"),
         flag("seed", "N", "For the search.", type=int),
         click.option("--lockstep", is_flag=True, help="Slower, but repeatable."),
         flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH),

@@ -14,6 +14,7 @@ from evograft.agents.tools.agent import ToolAgent
 from evograft.api.prepare import prepare
 from evograft.cli import acting, folders
 from evograft.cli.config import base_of, names_a_file, settings_in
+from evograft.cli.executing import ExecutorFlags
 from evograft.cli.output import say
 from evograft.cli.sandboxing import SandboxFlags
 from evograft.core.errors import InputError
@@ -43,7 +44,7 @@ SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and t
 
 
 @dataclass(frozen=True)
-class Job(SandboxFlags):
+class Job(SandboxFlags, ExecutorFlags):
     """The flags by name. A run's folder keeps them, so that `resume` needs none."""
 
     data: str  # empty if the tasks are the environment's own
@@ -72,7 +73,6 @@ class Job(SandboxFlags):
     max_tokens: int | None = None
     max_cost: float | None = None
     max_seconds: float | None = None
-    executor: str = "threads"
     seed: int = 0
     lockstep: bool = False
     is_folder: bool = False  # `start` is then its path
@@ -145,7 +145,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         asynchronous=not job.lockstep,
         n_workers=workers if job.workers is None else job.workers,
         run_dir=run_dir,
-        executor=job.executor,
+        executor=job.chosen_executor(),
         seed=job.seed,
         **_caps(job),
     )
@@ -172,7 +172,7 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         for name in ("data", "held_out")
         if (path := getattr(job, name))
     }
-    command = asdict(job) | paths | job.opened_paths() | {"resumed": True}
+    command = asdict(job) | paths | job.opened_paths() | job.shipped_paths() | {"resumed": True}
     circumstances = {**run.circumstances, **acting.watched(job)}
     return replace(run, command=command, circumstances=circumstances), agent
 

@@ -14,6 +14,7 @@ import evograft.evaluators
 from evograft.api.assembly import assemble
 from evograft.api.program_job import DEFAULT_ITERATIONS, ProgramJob, contract_of, slots
 from evograft.cli.config import settings_in
+from evograft.cli.executing import ExecutorFlags
 from evograft.cli.finishing import finish
 from evograft.cli.job import DEFAULT_MODEL, price_of
 from evograft.cli.output import say
@@ -35,7 +36,7 @@ LOCAL_TOKENS, LOCAL_TEMPERATURE = 1024, 0.7  # its defaults suit short answers t
 
 
 @dataclass(frozen=True)
-class Flags(SandboxFlags):
+class Flags(SandboxFlags, ExecutorFlags):
     """A run's folder keeps them, so that `resume` needs none. None leaves a default in force."""
 
     initial: str
@@ -72,7 +73,6 @@ class Flags(SandboxFlags):
     notes: Sequence[str] = ()
     embedder: str | None = None
     evolve_prompts: bool = False
-    executor: str = "threads"
     seed: int | None = None
     lockstep: bool = False
     output: str | None = None
@@ -145,7 +145,7 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
     bounds = {
         name: getattr(flags, name) for name in (*CAPS, "iterations", "patience", "target_score")
     }
-    at_once = slots(workers, pool)
+    at_once = slots(workers, pool, executor := flags.chosen_executor())
     asked = contract_of(_objectives(flags.objective), flags.private, flags.threshold)
     method = flags.method or job.method
     if flags.embedder:
@@ -169,7 +169,7 @@ def _job(flags: Flags, config: Config | None) -> ProgramJob:
         notes=flags.notes,
         evolve_prompts=flags.evolve_prompts,
         lockstep=flags.lockstep,
-        executor=flags.executor,
+        executor=executor,
         seed=flags.seed,
         base=Path(flags.base),
         private=[*job.private, *([Path(flags.output)] if flags.output else ())],
@@ -225,7 +225,7 @@ def _anchored(flags: Flags) -> Flags:
 
     single = ("initial", "base", "yaml", "output")
     paths: dict[str, Any] = {k: whole(path) for k in single if (path := getattr(flags, k))}
-    paths |= {**flags.opened_paths(), "notes": [*map(whole, flags.notes)]}
+    paths |= {**flags.opened_paths(), **flags.shipped_paths(), "notes": [*map(whole, flags.notes)]}
     if flags.embedder and os.path.isdir(flags.embedder):
         paths["embedder"] = whole(flags.embedder)
     return replace(flags, start_file=paths.get("initial"), **paths)

@@ -50,7 +50,6 @@ from evograft.engine.stored import read_run
 @flag("method", "NAME", "One that `evograft methods` lists.", default="default")
 @flag("setting", "NAME=VALUE", "One of the method's own. Repeatable.", multiple=True)
 @flag("solver", "NAME", "Answer every task with self-refine or reflexion.")
-@flag("executor", "NAME", "Where calls run.", default="threads")
 @flag("seed", "N", "For the split and the search.", default=0)
 @click.option("--lockstep", is_flag=True, help="Slower, but repeatable.")
 @flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH)

@@ -48,6 +48,10 @@ class ProviderError(EvograftError):
         self.retry_after = retry_after
 
 
+class WorkerLost(EvograftError):
+    """The process or the machine that ran a call is gone, through no fault of the call."""
+
+
 class CutOff(EvograftError):
     """A reply ran into its token limit."""
 

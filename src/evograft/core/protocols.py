@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message, Reply
@@ -94,6 +95,29 @@ Check = Callable[[Artifact], None]
 """Raises `Rejected` for an artifact that breaks the frozen layer."""
 
 
+PoolName = Literal["rollouts", "evaluations", "training"]
+
+
+@dataclass(frozen=True)
+class Need:
+    """Up to `slots` calls run in a pool at once. Most use some of `cargo`, which is by name."""
+
+    slots: int
+    cargo: Mapping[str, Any]
+
+
+@runtime_checkable
 class Executor(Protocol):
-    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a plain or `async` function, with the caller's context variables."""
+    """Where functions run. `evograft.testing.ExecutorContract` checks one."""
+
+    async def open(self, needs: Mapping[PoolName, Need]) -> None:
+        """Called before anything is spent. Raises `InputError` if the cargo cannot be run."""
+
+    async def call(self, pool: PoolName, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a plain or `async` function, whose model requests reach the caller's meter.
+
+        Raises `WorkerLost` to have the call made again.
+        """
+
+    async def close(self) -> None:
+        """Called last, even if `open` failed. It stops what work it can."""

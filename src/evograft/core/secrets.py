@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 SHORTEST_SECRET = 12  # shorter values are placeholders such as "none", and occur in ordinary text
 _SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)($|_)", re.IGNORECASE)
@@ -12,12 +12,21 @@ _known: list[str] = []  # the longest first, lest a part of one be left
 
 
 def remember_secret(secret: str | None) -> None:
-    global _known
     if secret and len(secret) >= SHORTEST_SECRET:
         forms = {secret, repr(secret)[1:-1]}
         for _ in range(2):  # a reply is saved as JSON, and may itself be JSON
             forms |= {json.dumps(form)[1:-1] for form in forms}
-        _known = sorted({*_known, *forms}, key=len, reverse=True)
+        share_secrets(forms)
+
+
+def known_secrets() -> list[str]:
+    """Each in all its forms, for `share_secrets` in another process."""
+    return [*_known]
+
+
+def share_secrets(forms: Iterable[str]) -> None:
+    global _known
+    _known = sorted({*_known, *forms}, key=len, reverse=True)
 
 
 def names_a_secret(variable: str) -> bool:

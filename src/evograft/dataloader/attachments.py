@@ -8,16 +8,34 @@ import re
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.task import Task
 from evograft.core.text import one_line
+from evograft.core.travel import Luggage
 from evograft.dataloader.source import MAX_BYTES, files_under
 
 COLUMN = "files"
 MAX_NAMED = 1_000
+
+
+@dataclass(frozen=True)
+class TaskFiles:
+    """`base` is what the tasks' names are relative to, and `named` all that they lead to."""
+
+    base: Path
+    named: set[Path] = field(default_factory=set)
+
+    def travels_with(self) -> list[Luggage]:
+        if outside := next((p for p in self.named if not p.is_relative_to(self.base)), None):
+            raise InputError(
+                f"A task's file, {outside}, cannot be copied to another machine, because it is not "
+                f"in {self.base}. Move it there."
+            )
+        return [Luggage(self.base, tuple(sorted(self.named)))] * bool(self.named)
 
 
 def attachments(task: Task, base: Path) -> dict[str, Path]:

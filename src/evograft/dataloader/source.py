@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -144,6 +145,12 @@ def files_under(root: Path, apart: Sequence[Path], hidden: bool = False) -> Iter
                     yield entry
                 elif entry.is_dir() and not entry.is_symlink() and not _is_generated(entry):
                     folders.append(entry)
+
+
+def is_broad(folder: Path) -> bool:
+    """Whether a folder holds too much to be opened without being named."""
+    wide = Path.home(), Path(tempfile.gettempdir())
+    return any(each.resolve().is_relative_to(folder.resolve()) for each in wide)
 
 
 def _is_generated(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from evograft.core.artifact import Artifact, digest
 from evograft.core.chat import Message, Reply, ReplyUsage, current_meter
-from evograft.core.errors import InputError, Rejected, RunStopped
+from evograft.core.errors import InputError, Rejected, RunStopped, WorkerLost
 from evograft.core.notes import Note
 from evograft.core.protocols import Executor, Reward, Solver
 from evograft.core.records import dumps
@@ -28,6 +28,7 @@ from evograft.ledger.calls import Spend, Status
 
 KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
 MAX_REPLY_CHARS = 10_000_000
+WORKER_ATTEMPTS = 4  # at a call whose workers are lost, which may be the call's own doing
 RETRY_WAITS = (0.2, 1.0)  # seconds, after a bare client's connection error; our models retry alone
 
 
@@ -39,7 +40,8 @@ def _no_tasks(*_: Any) -> NoReturn:
 class World:
     """Everything outside that a run may call. `resources` are held for as long as it runs.
 
-    `lookups` are free effects on the run's own folder. `learn` is given what was noted.
+    `lookups` are free effects on the run's own folder. `learn` is given what was noted. `trainer`
+    is what they call in the executor's pool for training.
     """
 
     effects: Mapping[str, Callable[..., Any]]
@@ -51,6 +53,7 @@ class World:
     trial_calls: int = NEVER_WORKED  # the run stops if so many fail before one has worked
     lookups: Mapping[str, Callable[..., Awaitable[Any]]] = field(default_factory=dict)
     learn: Callable[[Sequence[Note]], None] | None = None
+    trainer: Any = None
 
 
 class Door:
@@ -84,8 +87,10 @@ class Door:
         call = accounts.begin(tab, request, EVALUATE, free)
         try:
             async with asyncio.timeout(left := accounts.budget.seconds_left(tab.sealed)):
-                evaluator = self.world.effects[EVALUATE]
-                found = await self.world.executor.call(evaluator, *arguments, left, tab.sealed)
+                executor, evaluator = self.world.executor, self.world.effects[EVALUATE]
+                found = await _persistently(
+                    lambda: executor.call("evaluations", evaluator, *arguments, left, tab.sealed)
+                )
         except BaseException as fault:
             accounts.end(tab, call, "waived", free, str(fault), ReplyUsage())
             if isinstance(fault, TimeoutError):
@@ -98,10 +103,10 @@ class Door:
         self, tab: Tab, name: str, request: str, arguments: tuple[Any, ...]
     ) -> Any:
         """It is recorded because it shapes a prompt, which a resume has to repeat exactly."""
-        budget = self.accounts.budget
+        budget, lookup = self.accounts.budget, self.world.lookups[name]
         try:
             async with asyncio.timeout(budget.seconds_left(tab.sealed)):  # training can be long
-                reply = redact(dumps(await self.world.lookups[name](*arguments)))
+                reply = redact(dumps(await _persistently(lambda: lookup(*arguments))))
         except TimeoutError:
             raise budget.refuse("max_seconds", tab.sealed) from None
         call = self.accounts.begin(tab, request, name, Spend())
@@ -137,22 +142,36 @@ class Door:
         self, tab: Tab, name: str, meter: CallMeter, function: Callable[..., Any], *arguments: Any
     ) -> Any:
         """Hold a slot for one function, and turn what it raises into a verdict on whose fault."""
-        budget = self.accounts.budget
         async with self._slots:
             token = current_meter.set(meter)
-            limit = min(budget.limits.call_timeout, budget.seconds_left(tab.sealed))
-            value, fault = None, None
             try:
-                async with asyncio.timeout(limit) as clock:
-                    value = await self.world.executor.call(function, *arguments)
-            except Exception as error:
-                fault = self._timed_out(tab, limit) if clock.expired() else blame(error)
-                fault.__cause__ = unless_secret(error.__cause__ if fault is error else error)
+                for _ in range(WORKER_ATTEMPTS):
+                    value, fault = await self._attempt(tab, function, arguments)
+                    if not isinstance(fault, WorkerLost):
+                        break
+                    meter.rewind()
+                else:
+                    fault = Lost(f"its worker was lost {WORKER_ATTEMPTS} times. {fault}")
             finally:
                 current_meter.reset(token)
                 meter.open = False
         self._judge(name, meter, fault)
         return value
+
+    async def _attempt(
+        self, tab: Tab, function: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> tuple[Any, Exception | None]:
+        budget = self.accounts.budget
+        limit = min(budget.limits.call_timeout, budget.seconds_left(tab.sealed))
+        try:
+            async with asyncio.timeout(limit) as clock:
+                return await self.world.executor.call("rollouts", function, *arguments), None
+        except WorkerLost as loss:
+            return None, loss
+        except Exception as error:
+            fault = self._timed_out(tab, limit) if clock.expired() else blame(error)
+            fault.__cause__ = unless_secret(error.__cause__ if fault is error else error)
+            return None, fault
 
     def _timed_out(self, tab: Tab, limit: float) -> Exception:
         budget = self.accounts.budget
@@ -250,6 +269,19 @@ class _Unrecorded(StepContext):
             return await super().effect(name, *arguments)
         value = await self.work(name, self._door.world.effects[name], *arguments)
         return json.loads(redact(_storable(name, value)))
+
+
+async def _persistently(work: Callable[[], Awaitable[Any]]) -> Any:
+    """For work that a search cannot go on without."""
+    for _ in range(WORKER_ATTEMPTS):
+        try:
+            return await work()
+        except WorkerLost as loss:
+            why = loss
+    raise RunStopped(
+        f"{WORKER_ATTEMPTS} workers in a row were lost on one job. If it ran them out of memory, "
+        f"give its pool a memory_mb. The last: {why}"
+    )
 
 
 def _identify(argument: Any) -> Any:

@@ -130,6 +130,17 @@ class CallMeter:
         self.cut_off = False
         self.turned_away = False  # a request failed, whatever the function made of that
         self._troubles: dict[tuple[int, str], Exception] = {}  # why each request has had no answer
+        self._replies: list[tuple[str, Reply]] = []
+        self._again: dict[str, list[Reply]] = {}
+
+    def rewind(self) -> None:
+        """The call is to be made again, and is given the replies that it has paid for."""
+        with self._lock:
+            self._again = {}
+            for key, reply in self._replies:
+                self._again.setdefault(key, []).append(reply)
+            self._troubles.clear()
+            self.turned_away = self.cut_off = False
 
     @property
     def trouble(self) -> Exception | None:
@@ -144,7 +155,8 @@ class CallMeter:
         try:
             if not self.open:
                 raise Shut("The run has given up on this call.")
-            reply = self._attempt(endpoint, request, key, retry)
+            if not (reply := self._repeated(key)):
+                self._replies.append((key, reply := self._attempt(endpoint, request, key, retry)))
         except (InputError, RunStopped) as fault:
             self._accounts.shut(fault)
             raise
@@ -160,6 +172,10 @@ class CallMeter:
         self.turned_away = was_turned_away
         self.cut_off = reply.finish_reason == "length"
         return reply
+
+    def _repeated(self, key: str) -> Reply | None:
+        with self._lock:
+            return found.pop(0) if (found := self._again.get(key)) else None
 
     def _attempt(self, endpoint: Endpoint, request: Request, key: str, retry: bool) -> Reply:
         accounts, tab = self._accounts, self._tab

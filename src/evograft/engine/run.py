@@ -13,9 +13,9 @@ from evograft.core.artifact import Artifact
 from evograft.core.chat import Endpoint
 from evograft.core.errors import BadStart, EvograftError, InputError
 from evograft.core.notes import Note
-from evograft.core.protocols import Operator
+from evograft.core.protocols import Need, Operator, PoolName
 from evograft.core.records import rebuild
-from evograft.core.steps import Decision, Limits
+from evograft.core.steps import EVALUATE, Decision, Limits
 from evograft.core.task import Task
 from evograft.core.text import counted, one_line
 from evograft.engine.budget import CAPS, Budget, Pace
@@ -74,12 +74,32 @@ async def execute(run: Run) -> Result:
             for resource in run.world.resources:
                 held.enter_context(resource)
             try:
+                await _open_executor(run, folder)
                 await _Session(run, folder).finish()
             except BadStart:
                 folder.discard()  # or the mended evaluator would be refused as a change
                 raise
+            finally:
+                await run.world.executor.close()
         result = read_result(journal)
         return replace(result, rendered=run.render(result.artifact))
+
+
+async def _open_executor(run: Run, folder: Folder) -> None:
+    world, limits = run.world, run.limits
+    functions = {**world.effects, "reward": world.reward, "the start": run.render(run.start)}
+    evaluator = functions.pop(EVALUATE, None)
+    needs: dict[PoolName, Need] = {"rollouts": Need(limits.max_concurrency, functions)}
+    if evaluator:
+        needs["evaluations"] = Need(limits.evaluators, {"the evaluator": evaluator})
+    if world.trainer:
+        needs["training"] = Need(1, {"the model": world.trainer})
+    try:
+        await world.executor.open(needs)
+    except InputError:
+        if not folder.journal.fact("limits"):  # nothing has run, so let any mend be made
+            folder.discard()
+        raise
 
 
 def _extends(limits: Limits, journal: Journal) -> bool:

@@ -9,7 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from evograft.core.errors import InputError, unknown_name
+from evograft.core.travel import Luggage
 from evograft.dataloader import read_text
+from evograft.dataloader.source import is_broad
 from evograft.environments import Crafting, Environment, Gym, Shop, Website
 from evograft.environments.base import Maker
 
@@ -35,13 +37,30 @@ def maker_of(given: Any) -> Maker:
         return partial(Gym, given.removeprefix("gym:"))
     file, name = file_in(given)
     if file:
-        return _from_file(file, name)
+        return _FromFile(file, name)
     if given not in BUNDLED:
         raise unknown_name("environment", given, [*BUNDLED, *_FORMS])
     return BUNDLED[given]
 
 
-def _from_file(file: Path, name: str) -> Maker:
+class _FromFile:
+    """Its module cannot be imported by name, so a worker reads the file for itself."""
+
+    def __init__(self, file: Path, name: str) -> None:
+        self._file, self._name, self._make = file, name, _maker_in(file, name)
+
+    def __call__(self) -> Environment:
+        return self._make()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FromFile, (self._file, self._name)
+
+    def travels_with(self) -> list[Luggage]:
+        folder = self._file.parent
+        return [Luggage(folder, (self._file,) if is_broad(folder) else None)]
+
+
+def _maker_in(file: Path, name: str) -> Maker:
     source, module = read_text(file), ModuleType(f"{file.stem}_environment")
     module.__file__, sys.modules[module.__name__] = str(file), module
     sys.path.append(str(file.parent))  # for the modules beside it

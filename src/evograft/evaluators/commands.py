@@ -15,12 +15,12 @@ from typing import Any
 from evograft.core.errors import InputError, Rejected, RunStopped
 from evograft.core.task import Score, Task
 from evograft.core.text import one_line
+from evograft.dataloader.source import is_broad
 from evograft.evaluators.kinds import command_words
 from evograft.evaluators.reading import printed_result
 from evograft.evaluators.watch import content_digest
 from evograft.executors.sandbox.cells import Cells
 from evograft.executors.sandbox.settings import Sandbox, search_path
-from evograft.executors.sandbox.walls import is_broad
 from evograft.scoring.base import Scorer
 from evograft.strategies.tree import Tree
 
@@ -38,14 +38,20 @@ class Command:
         self, line: str, base: Path, folder: Path | None = None, staged: Collection[str] = ()
     ) -> None:
         self.line = line
-        self.words: list[str] = []
+        self._parts: list[str | Path] = []  # on a worker, a `Path` leads to its copy
         self.files: list[Path] = []
         for word in command_words(line):
-            self.words.append(self._placed(word, base, folder, staged))
+            self._parts.append(self._placed(word, base, folder, staged))
         if not self.words:
             raise InputError('A command is empty. Give one such as "python answer.py".')
 
-    def _placed(self, word: str, base: Path, folder: Path | None, staged: Collection[str]) -> str:
+    @property
+    def words(self) -> list[str]:
+        return [*map(str, self._parts)]
+
+    def _placed(
+        self, word: str, base: Path, folder: Path | None, staged: Collection[str]
+    ) -> str | Path:
         if not self.words and "/" not in word:
             if not shutil.which(word, path=search_path()):
                 raise InputError(f"The command {word!r} is not on the PATH.")
@@ -63,7 +69,7 @@ class Command:
         if folder and file.is_relative_to(folder) and str(file.relative_to(folder)) in staged:
             return f"./{file.relative_to(folder)}"
         self.files.append(file)
-        return str(file)
+        return file
 
     def digests(self) -> dict[str, str]:
         return {str(file): content_digest(file) for file in self.files}

@@ -68,6 +68,11 @@ def _job(work: Callable[..., Any], *arguments: Any) -> bytes:
     return pickle.dumps(partial(inside.answering, work, *arguments))
 
 
+def _file_job(file: Path, source: str, name: str, path: str) -> bytes:
+    """Until now the file is a `Path`, which on a worker leads to its copy."""
+    return _job(inside.call_file, str(file), source, name, path)
+
+
 def _file(path: Path) -> Kind:
     source, file = read_text(path), path.resolve()
     if len(source) > MAX_SOURCE_CHARS:
@@ -81,7 +86,7 @@ def _file(path: Path) -> Kind:
                 f"{path} has no function evaluate(path). Add one or, if it is a script that "
                 f'prints JSON, give the command: "python {path}".'
             )
-        return [partial(_job, inside.call_file, str(file), source, n) for n in staged or names[:1]]
+        return [partial(_file_job, file, source, name) for name in staged or names[:1]]
 
     trial = _job(inside.functions_of, str(file), source)
     return Kind(f"file {digest(source)}", file.parent, [file], trial, stages)
@@ -121,19 +126,19 @@ def _command(words: list[str], start: Path | None, base: Path) -> Kind:
             f"The evaluator {words[0]} is not executable. Run `chmod +x` on it, or give it in "
             "quotes after its interpreter."
         )
-    words = [str(named.get(at, word)) for at, word in enumerate(words)]
+    parts = [named.get(at, word) for at, word in enumerate(words)]
     if not any(PLACEHOLDER in word for word in words):
         if not named and start == base.resolve():
             raise InputError(
                 f"The command {line!r} would run on your original files. Put {{}} where each "
                 'candidate\'s folder goes, as in "make -C {} bench".'
             )
-        words.append(PLACEHOLDER)
+        parts.append(PLACEHOLDER)
     scripts = [file for at, file in named.items() if at] or [*named.values()]
     files = [file.resolve() for file in scripts if file.resolve() != start]
 
     def stage(path: str) -> Work:
-        return [word.replace(PLACEHOLDER, path) for word in words]
+        return [str(part).replace(PLACEHOLDER, path) for part in parts]
 
     home = files[0].parent if files else base.resolve()
     contents = digest([content_digest(file) for file in files])

@@ -15,7 +15,7 @@ from evograft.core.errors import InputError, Rejected, RunStopped
 from evograft.core.evaluation import Evaluation
 from evograft.core.paths import matches
 from evograft.core.text import trimmed
-from evograft.dataloader.source import Source, files_under
+from evograft.dataloader.source import Source, files_under, is_broad
 from evograft.evaluators import inside
 from evograft.evaluators.kinds import Kind, Stage
 from evograft.evaluators.reading import Contract, Findings, printed_result
@@ -23,7 +23,6 @@ from evograft.evaluators.surroundings import Surroundings
 from evograft.evaluators.watch import Watch, stamp
 from evograft.executors.sandbox.cells import START_SECONDS, Cells, Ended
 from evograft.executors.sandbox.settings import Sandbox
-from evograft.executors.sandbox.walls import is_broad
 
 ERROR_CHARS = 4_000
 _WALLS = (

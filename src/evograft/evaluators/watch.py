@@ -36,6 +36,14 @@ class Watch:
         self._stamps = self.stamps()
         self._lock = threading.Lock()
 
+    def __getstate__(self) -> dict[Path, str]:
+        return self.digests
+
+    def __setstate__(self, digests: dict[Path, str]) -> None:
+        """Stamps mean nothing on another machine, so its first look is at the contents."""
+        self.digests, self._stamps = digests, dict.fromkeys(digests)
+        self._lock = threading.Lock()
+
     def stamps(self) -> dict[Path, Stamp]:
         return {file: stamp(file) for file in self.digests}
 

@@ -1,49 +1,35 @@
-"""Where a user's functions run."""
+"""Where a user's functions run: on threads, or on a Ray cluster."""
 
 from __future__ import annotations
 
-import asyncio
-import inspect
-from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from evograft.core.errors import unknown_name
-from evograft.core.protocols import Executor
-from evograft.core.threads import in_thread
+from evograft.core.errors import InputError, WorkerLost, unknown_name
+from evograft.core.lazy import exports
+from evograft.core.protocols import Executor, Need
+from evograft.executors.threads import Threads
 
-__all__ = ["Executor", "Threads", "executor_from"]
+if TYPE_CHECKING:
+    from evograft.executors.ray import Ray
+    from evograft.executors.remote.pool import Pool
+else:
+    __getattr__ = exports(__name__, Ray="ray", Pool="remote.pool")
 
-
-class Threads:
-    """Plain functions run on a thread each, and `async` ones on the run's event loop."""
-
-    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if inspect.iscoroutinefunction(function):
-            result = function(*arguments)
-        else:
-            result = await asyncio.wrap_future(in_thread(lambda: _guarded(function, arguments)))
-        return await _awaited(result) if inspect.isawaitable(result) else result
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    try:
-        return await result
-    except asyncio.CancelledError as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise RuntimeError("the function awaited something that was cancelled") from error
-
-
-def _guarded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    try:
-        return function(*arguments)
-    except (StopIteration, SystemExit) as error:  # these would hang or end the event loop
-        raise RuntimeError(f"the function raised {error!r}") from error
+__all__ = ["Executor", "Need", "Pool", "Ray", "Threads", "WorkerLost"]
 
 
 def executor_from(choice: str | Executor) -> Executor:
-    if not isinstance(choice, str):
-        return choice
-    if choice != "threads":
-        raise unknown_name("executor", choice, ["threads"])
-    return Threads()
+    if choice == "threads":
+        return Threads()
+    if choice == "ray":
+        from evograft.executors.ray import Ray
+
+        return Ray()
+    if isinstance(choice, str):
+        raise unknown_name("executor", choice, ["threads", "ray"])
+    if isinstance(choice, type) or not isinstance(choice, Executor):
+        raise InputError(
+            "executor must be a name, or an object with open, call and close such as Ray(), "
+            f"not {choice!r:.60}."
+        )
+    return choice

@@ -15,7 +15,7 @@ from evograft.core.errors import InputError, Rejected
 from evograft.core.paths import check_new_file, matches
 from evograft.core.task import Task
 from evograft.core.text import listed
-from evograft.dataloader.attachments import attach, attachments, fingerprint
+from evograft.dataloader.attachments import TaskFiles, attach, attachments, fingerprint
 from evograft.dataloader.source import Files, Source, read_source
 from evograft.strategies.frozen import MAX_CHARS, Frozen
 from evograft.strategies.program.replies import edited
@@ -31,7 +31,7 @@ Location = str | os.PathLike[str]
 class Tree(Files):
     """One version of the folder: its editable texts, by file name."""
 
-    def __init__(self, source: Source, texts: Mapping[str, str], task_files: Path) -> None:
+    def __init__(self, source: Source, texts: Mapping[str, str], task_files: TaskFiles) -> None:
         super().__init__(source, texts)
         self._task_files = task_files
 
@@ -43,7 +43,7 @@ class Tree(Files):
             home = work / SKILL_FOLDERS[agent] / self._source.name
         home.mkdir(parents=True)
         self._source.stage(self, home)
-        attach(attachments(task, self._task_files), work)
+        attach(attachments(task, self._task_files.base), work)
         return work
 
     @contextmanager
@@ -79,7 +79,7 @@ class FileTree:
         else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
         self._source = source if _recorded is None else source.as_it_was(_recorded)
-        self._task_files = Path(task_files).resolve()
+        self._task_files = TaskFiles(Path(task_files).resolve())
         self._frozen = Frozen(self._source.texts, protect, max_chars, placeholders=False)
         self.identity = f"FileTree({self._frozen.settings})"
         self.max_chars = max_chars
@@ -140,9 +140,9 @@ class FileTree:
 
     def check_tasks(self, tasks: Iterable[Task]) -> str:
         """Refuses files that are missing or misplaced. Returns what a resume may not change."""
-        named = {
-            n: path for task in tasks for n, path in attachments(task, self._task_files).items()
-        }
+        base = self._task_files.base
+        named = {name: path for task in tasks for name, path in attachments(task, base).items()}
+        self._task_files.named.update(named.values())
         root = self._source.path or Path()
         for name, path in named.items():
             inside = (str(path.relative_to(root)),) if path.is_relative_to(root) else ()

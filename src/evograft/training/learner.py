@@ -73,6 +73,7 @@ class Learner:
         return loss
 
     def save(self, folder: Path) -> None:
+        self.network.peft_config["default"].base_model_name_or_path = self._model.base_name
         # Without this, peft asks the Hub whether the vocabulary has changed.
         self.network.save_pretrained(
             folder, selected_adapters=["default"], save_embedding_layers=False

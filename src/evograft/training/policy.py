@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from evograft.core.chat import Message, Reply, ReplyUsage, Request
+from evograft.core.travel import Luggage, current_steering
 from evograft.models.base import Model
 from evograft.models.local import LocalModel
 from evograft.training.updates import Example
@@ -29,21 +30,27 @@ class Steering:
     seed: int | None = None
     heard: list[Example] | None = None
 
+    def travels_with(self) -> list[Luggage]:
+        parts = ADAPTER_CONFIG, ADAPTER_WEIGHTS
+        return [Luggage(it, tuple(it / p for p in parts)) for it in filter(None, [self.adapter])]
 
-_steering: ContextVar[Steering | None] = ContextVar("evograft_steering", default=None)
+    def absorb(self, copy: Steering) -> None:
+        """What a copy has heard on a worker."""
+        if self.heard is not None and copy.heard:
+            self.heard.extend(copy.heard[len(self.heard) :])
 
 
 def steering() -> Steering:
-    return _steering.get() or Steering()
+    return current_steering.get() or Steering()
 
 
 @contextmanager
 def steered(**changes: Any) -> Iterator[None]:
-    token = _steering.set(replace(steering(), **changes))
+    token = current_steering.set(replace(steering(), **changes))
     try:
         yield
     finally:
-        _steering.reset(token)
+        current_steering.reset(token)
 
 
 class Policy(Model):

@@ -15,6 +15,7 @@ from evograft.agents.tools.servers import connected
 from evograft.core.errors import InputError
 from evograft.core.text import one_line, trimmed
 from evograft.core.tools import Tool
+from evograft.core.travel import Luggage
 from evograft.executors.sandbox.host import Host
 from evograft.executors.sandbox.settings import Sandbox
 
@@ -35,6 +36,13 @@ class Workshop:
         self._host: Host | None = None
         self._served: list[Tool] | None = None
         self._shelves: dict[str, Shelf] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy on a worker starts servers and a sandbox of its own."""
+        return Workshop, (self._functions, self._servers, self.sandbox), {"hidden": self.hidden}
+
+    def travels_with(self) -> list[Luggage]:
+        return [Luggage(Path(path), None, tuple(self.hidden)) for path in self.sandbox.read]
 
     @property
     def host(self) -> Host:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -14,13 +15,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Pipe
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from evograft.core.errors import RunStopped
+from evograft.core.errors import InputError, RunStopped
 from evograft.core.secrets import redact
 from evograft.core.text import trimmed
+from evograft.core.travel import Luggage
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.executors.sandbox.walls import SCRATCH, TMP, Walls, walls
 
@@ -186,6 +189,21 @@ class Cells:
         self._idle: list[Cell] = []
         self._all: set[Cell] = set()
         self._open = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None, "_idle": [], "_all": set()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy on a worker is open for as long as that lives. It is never the weaker."""
+        vars(self).update(state, _lock=threading.Lock(), _open=True)
+        try:
+            replace(self.sandbox, level=self.level).chosen_level()
+        except InputError as error:
+            raise InputError(f"On the node {platform.node()}: {error}") from None
+
+    def travels_with(self) -> list[Luggage]:
+        apart = (*self._hidden, *map(Path, self.sandbox.write))
+        return [Luggage(Path(p).absolute(), None, apart) for p in (*self._read, *self.sandbox.read)]
 
     def preload(self, modules: Iterable[str]) -> None:
         safe = [name for name in modules if name.partition(".")[0] in FORK_SAFE]

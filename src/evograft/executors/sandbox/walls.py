@@ -6,11 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from evograft.dataloader.source import is_broad
 
 SCRATCH, TMP = Path("/scratch"), Path("/tmp")
 _APART = ("--unshare-all", "--new-session", "--as-pid-1", "--cap-drop", "ALL")
@@ -34,12 +35,6 @@ class Walls(NamedTuple):
 
     command: list[str]
     mounts: frozenset[str]
-
-
-def is_broad(folder: Path) -> bool:
-    """Whether a folder holds too much to be opened without being named."""
-    wide = Path.home(), Path(tempfile.gettempdir())
-    return any(each.resolve().is_relative_to(folder.resolve()) for each in wide)
 
 
 def walls(

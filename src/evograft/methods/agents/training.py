@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -72,7 +73,7 @@ class _Working:
     async def __call__(self, step: Step, context: Context) -> Outcome:
         (case,), harness = step.tasks, Harness(self.problem.strategy.render(step.artifact))
         bench = Bench(self.agent, self.problem.model, harness, context.tasks[case])
-        report = await context.work(self.job.role, lambda: self.job.do(bench, **step.inputs))
+        report = await context.work(self.job.role, partial(self.job.do, bench, **step.inputs))
         rollouts: tuple[Rollout, ...] = ()
         if self.job.scored:
             score = await context.score(bench.task, Answer.of(report.trajectory))

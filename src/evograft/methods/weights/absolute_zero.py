@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import Any
 
+from evograft.agents.tools.workshop import Workshop
 from evograft.core.artifact import WEIGHTS, Artifact
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.protocols import Context, Operator
@@ -94,19 +95,18 @@ class AbsoluteZero(Reinforcing[_State]):
         return found if is_whole else None
 
     async def _in_the_sandbox(self, step: Step, context: Context) -> Outcome:
-        return Outcome(notes={EXECUTE: await context.work(EXECUTE, partial(self._run, step))})
-
-    def _run(self, step: Step) -> str:
         assert self.problem.agent
-        files, host = (
-            {"executor.py": seed("executor.py", __file__)},
-            self.problem.agent.workshop.host,
-        )
-        try:
-            text = json.dumps(host.call(files, ("executor.py", "outputs"), (), step.inputs).value)
-        except Crashed:
-            return "null"
-        return text if len(text) <= 2 * puzzles.MOST_INPUTS * puzzles.LONGEST else "null"
+        workshop = self.problem.agent.workshop
+        return Outcome(notes={EXECUTE: await context.work(EXECUTE, _run, workshop, step.inputs)})
+
+
+def _run(workshop: Workshop, inputs: Mapping[str, Any]) -> str:
+    files = {"executor.py": seed("executor.py", __file__)}
+    try:
+        text = json.dumps(workshop.host.call(files, ("executor.py", "outputs"), (), inputs).value)
+    except Crashed:
+        return "null"
+    return text if len(text) <= 2 * puzzles.MOST_INPUTS * puzzles.LONGEST else "null"
 
 
 METHOD = Method(

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.agents.tools.agent import ToolAgent
-from evograft.core.errors import EvograftError, Rejected, RunStopped
-from evograft.core.protocols import Context, Operator, Reward
+from evograft.core.errors import Rejected
+from evograft.core.protocols import Context, Executor, Operator, Reward
 from evograft.core.records import dumps, rebuild
 from evograft.core.secrets import redact
 from evograft.core.steps import MEASURE, Outcome, Step
 from evograft.core.task import Rollout, Score, Task
-from evograft.core.text import one_line, trimmed
+from evograft.core.text import trimmed
 from evograft.core.trajectory import Action, Answer, Trajectory
 from evograft.dataloader.source import Source
 from evograft.engine.door import KEPT_CHARS
-from evograft.engine.faults import Failed, describe
+from evograft.engine.faults import Failed
 from evograft.engine.finale import SEALED
+from evograft.executors.threads import here
 from evograft.ledger.weights import Weights, name_of
 from evograft.methods.weights.earlier import Earlier
 from evograft.models import Model
@@ -31,9 +30,9 @@ from evograft.models.local import LocalModel
 from evograft.scoring import scorer
 from evograft.scoring.votes import majority
 from evograft.training.policy import steered
+from evograft.training.trainer import Lesson, Trained, Trainer
 from evograft.training.updates import Example, Update, packed, unpacked
 
-T = TypeVar("T")
 ATTEMPT, SPEAK, TRAIN, RECHECK = "attempt", "speak", "train", "recheck"
 POLICY = "run"  # the role of the model that is trained
 
@@ -71,10 +70,21 @@ class Pupil:
     earlier: Sequence[Earlier]
     environment: str
     reward: Reward | None
+    executor: Executor
 
     @property
     def can_train(self) -> bool:
         return isinstance(self.model, LocalModel)
+
+    @cached_property
+    def trainer(self) -> Trainer | None:
+        earlier = [example for each in self.earlier for example in each.examples]
+        return Trainer(self.model, earlier) if isinstance(self.model, LocalModel) else None
+
+    async def train(self, lesson: Lesson) -> Trained:
+        assert self.trainer
+        made: Trained = await self.executor.call("training", self.trainer, lesson)
+        return made
 
     @property
     def first_adapter(self) -> str | None:
@@ -104,20 +114,12 @@ class Pupil:
 
     async def _train(self, order: Mapping[str, Any], seed: int) -> tuple[str, float]:
         """The effect. It gives the new adapter's name, and the loss."""
-        model, weights = self.model, self.weights
-        assert isinstance(model, LocalModel)
-
-        def work() -> tuple[str, float]:
-            from evograft.training.learner import Learner
-
-            weights.forget(order["discard"], order["retire"])
-            parent, reference = map(weights.named, (order["parent"], order["reference"]))
-            learner = Learner(model, parent, rebuild(Update, order["update"]), seed)
-            earlier = (example for each in self.earlier for example in each.examples)
-            loss = learner.learn(unpacked(order["examples"]), earlier, reference)
-            return weights.add(learner.save), loss
-
-        return await asyncio.wrap_future(trained(model, work))
+        weights = self.weights
+        weights.forget(order["discard"], order["retire"])
+        parent, reference = map(weights.named, (order["parent"], order["reference"]))
+        update, examples = rebuild(Update, order["update"]), unpacked(order["examples"])
+        made = await self.train(Lesson(update, examples, seed, parent, reference))
+        return await here(weights.add, made.save), made.loss
 
     async def _recheck(self, step: Step, context: Context) -> Outcome:
         """One task of an earlier run, asked and scored as it was then."""
@@ -132,20 +134,6 @@ class Pupil:
         output = said if isinstance(said, str) else Answer.of(said)
         score = await context.score(task, output, scorer(**run.scorer) if run.scorer else None)
         return Attempt("", (), score.reward).as_outcome()
-
-
-def trained(model: LocalModel, work: Callable[[], T]) -> Future[T]:
-    """On the model's own thread. A fault of torch's, such as a lack of memory, stops the run."""
-
-    def guarded() -> T:
-        try:
-            return work()
-        except EvograftError:
-            raise
-        except Exception as error:  # torch's share no class
-            raise RunStopped(f"An update failed. {one_line(describe(error), 600)}") from error
-
-    return model.loaded().worker.submit(guarded)
 
 
 async def listening(step: Step, context: Context, work: Callable[[], Awaitable[str]]) -> Attempt:

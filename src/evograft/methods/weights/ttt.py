@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -21,17 +21,19 @@ from evograft.core.records import dumps
 from evograft.core.settings import real, whole
 from evograft.core.task import Task
 from evograft.core.text import as_text, one_line
+from evograft.executors.threads import here
 from evograft.methods.parts import Method, Parts, Problem
 from evograft.methods.prompts.solving import adopting
-from evograft.methods.weights.pupil import trained
 from evograft.methods.weights.supervised import shown_answer
 from evograft.models.local import LocalModel
 from evograft.operators.placing import with_example
 from evograft.scoring.votes import answer_of, majority
 from evograft.training.policy import Policy, steered
+from evograft.training.trainer import Lesson, Trained, Trainer
 from evograft.training.updates import Example, Update
 
 Pair = tuple[str, str]
+Train = Callable[[Lesson], Awaitable[Trained]]
 DEMONSTRATIONS, ADAPT, CHOOSE = "demonstrations", "adapt", "choose"
 MOST_ITEMS, MOST_POOLED, INDEXED_CHARS = 250, 2_000, 1_000
 
@@ -84,11 +86,11 @@ def items(instructions: str, pairs: Sequence[Pair], orders: int, random: Random)
 class TestTimeTraining(Wrapper):
     needs = frozenset({PROMPT, DEMONSTRATIONS})
 
-    def __init__(self, model: Any, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings, train: Train | None = None) -> None:
         if not isinstance(model, LocalModel):
             raise InputError("ttt trains an adapter for each task, so it needs a local_model.")
         super().__init__(Policy(model))
-        self._base, self._settings = model, settings
+        self._settings, self._train = settings, train or partial(here, Trainer(model))
         self._shelf = cache(lambda: Shelf(settings.embedder))
 
     @property
@@ -128,21 +130,15 @@ class TestTimeTraining(Wrapper):
         lines.pop(one_line(query, INDEXED_CHARS), None)
         return [by_line[line] for line in lines][:count][::-1]
 
-    def _adapt(self, instructions: str, pairs: Sequence[Pair], seed: int, folder: str) -> None:
+    async def _adapt(
+        self, instructions: str, pairs: Sequence[Pair], seed: int, folder: str
+    ) -> None:
         given = self._settings
         update = Update(
             "supervised", given.learning_rate, given.rank, given.epochs, given.step_batch
         )
         examples = items(instructions, pairs, given.orders, Random(seed))
-
-        def work() -> None:
-            from evograft.training.learner import Learner
-
-            learner = Learner(self._base, None, update, seed)
-            learner.learn(examples)
-            learner.save(Path(folder))
-
-        trained(self._base, work).result()
+        (await self._train(Lesson(update, examples, seed))).save(Path(folder))
 
 
 @lru_cache(maxsize=4)
@@ -158,7 +154,7 @@ def assemble(problem: Problem) -> Parts:
     if bare and not answered:
         raise InputError(f"ttt needs gold answers, or a column named {DEMONSTRATIONS}.")
     pool = "".join(dumps([t.prompt, shown_answer(t, problem.pupil)]) + "\n" for t in answered)
-    wrapper = TestTimeTraining(problem.pupil.model, problem.settings)
+    wrapper = TestTimeTraining(problem.pupil.model, problem.settings, problem.pupil.train)
     return adopting(problem, wrapper, {DEMONSTRATIONS: pool})
 
 

@@ -13,6 +13,7 @@ from evograft.core.artifact import ADAPTER_CONFIG
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, missing_extra
 from evograft.core.reasoning import OPEN
+from evograft.core.travel import Luggage
 from evograft.models.base import Model
 from evograft.models.local.adapters import adapter_at, base_of, version_of
 from evograft.models.local.decoding import Job, Version
@@ -30,16 +31,17 @@ class LocalModel(Model):
     def __init__(self, name: str, max_tokens: int, temperature: float, device: str | None) -> None:
         super().__init__(name, max_tokens=max_tokens, temperature=temperature)
         self._source = _source_of(name)
-        if not os.path.isfile(Path(self._source, "config.json")) and os.path.isdir(self._source):
+        if isinstance(self._source, Path) and not (self._source / "config.json").is_file():
             self.adapter = adapter_at(self._source)
             self._source = _source_of(base_of(self.adapter))
+        self.base_name = str(self._source)  # as an adapter names it, even one trained elsewhere
         if not (find_spec("torch") and find_spec("transformers")):
             raise missing_extra("A local model", "local")
         self.device = device
 
     def load(self) -> Self:
         """Load the weights now, rather than at the first request."""
-        version_of(load(self._source, self.device).network, self.adapter)
+        version_of(load(str(self._source), self.device).network, self.adapter)
         return self
 
     def steered(self, adapter: Path | None, seed: int | None = None) -> Self:
@@ -47,6 +49,9 @@ class LocalModel(Model):
         other = copy.copy(self)
         other.adapter, other.seed = adapter or self.adapter, seed
         return other
+
+    def travels_with(self) -> list[Luggage]:
+        return [Luggage(each) for each in (self._source, self.adapter) if isinstance(each, Path)]
 
     def count_tokens(self, text: str) -> int:
         return len(self.loaded().tokenizer.encode(encodable(text), add_special_tokens=False))
@@ -83,7 +88,7 @@ class LocalModel(Model):
 
     def loaded(self) -> Loaded:
         try:
-            return load(self._source, self.device)
+            return load(str(self._source), self.device)
         except InputError as error:  # in mid-run, this must stop the run and not fail one task
             raise ProviderError(str(error), "fatal") from error
 
@@ -132,10 +137,10 @@ def local_model(
     return LocalModel(os.fspath(name), max_tokens, temperature, device)
 
 
-def _source_of(name: str) -> str:
+def _source_of(name: str) -> str | Path:
     folder = Path(name).expanduser()
     if any(os.path.isfile(folder / each) for each in ("config.json", ADAPTER_CONFIG)):
-        return str(folder.resolve())
+        return folder.resolve()
     if folder.is_dir() or not _HUB_ID.fullmatch(name):
         raise InputError(
             f"There is no model at {name!r}. Give a folder that holds config.json and the "

@@ -30,10 +30,11 @@ class Practise:
         origin = context.tasks[step.tasks[0]] if step.tasks else Task("")
         harness, role = Harness(self.strategy.render(step.artifact)), step.inputs["role"]
         model = None if role == POLICY else Policy(self.models[role])
+        agent, asked = self.agent, Task(step.inputs["prompt"])
 
         def play() -> Answer:
-            with self.agent.episode(origin, harness, model=model) as episode:
-                episode.task = Task(step.inputs["prompt"])
+            with agent.episode(origin, harness, model=model) as episode:
+                episode.task = asked
                 return Answer.of(episode.trajectory(episode.solve(), scored=False))
 
         if model is None:

@@ -1,0 +1,59 @@
+"""A worker as a Ray actor. Ray only places it, carries its messages and tells when it is gone."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+import ray
+
+from evograft.core.errors import WorkerLost
+from evograft.core.text import one_line
+from evograft.executors.remote.line import Message
+from evograft.executors.remote.worker import Worker
+
+POLL_SECONDS = 10.0
+# Ray retries nothing: it would pay for a call twice, and the driver would not know.
+_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 2}
+_OPTIONS |= {"enable_task_events": False}
+
+
+@ray.remote
+class EvograftWorker:
+    def __init__(self) -> None:
+        self._line = Worker().line
+
+    def post(self, messages: list[Message]) -> None:
+        self._line.deliver(messages)
+
+    def fetch(self) -> list[Message]:
+        return self._line.outgoing(POLL_SECONDS)
+
+
+class ActorLink:
+    def __init__(self, **resources: Any) -> None:
+        actors: Any = EvograftWorker
+        self._actor = actors.options(scheduling_strategy="SPREAD", **_OPTIONS, **resources).remote()
+        self._lock, self._killed = threading.Lock(), False
+
+    def post(self, messages: list[Message]) -> None:
+        self._call("post", messages)
+
+    def fetch(self) -> list[Message]:
+        return self._call("fetch")  # type: ignore[no-any-return]
+
+    def kill(self) -> None:
+        with self._lock, suppress(ray.exceptions.RayError):
+            self._killed = True
+            ray.kill(self._actor)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            with self._lock:  # after a shutdown, a call would have Ray start a cluster by itself
+                if self._killed:
+                    raise WorkerLost("It was dismissed.")
+                answer = getattr(self._actor, method).remote(*arguments).future()
+            return answer.result()
+        except ray.exceptions.RayError as error:
+            raise WorkerLost(one_line(str(error), 600)) from None

@@ -1,0 +1,1 @@
+"""Running calls in other processes, whatever carries the messages between them."""

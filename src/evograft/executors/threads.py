@@ -1,0 +1,48 @@
+"""The default executor: everything runs in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from evograft.core.protocols import Need, PoolName
+from evograft.core.threads import in_thread
+
+
+class Threads:
+    """Plain functions run on a thread each, and `async` ones on the run's event loop."""
+
+    async def open(self, needs: Mapping[PoolName, Need]) -> None:
+        pass
+
+    async def call(self, pool: PoolName, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await here(function, *arguments)
+
+    async def close(self) -> None:
+        pass
+
+
+async def here(function: Callable[..., Any], *arguments: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        result = function(*arguments)
+    else:
+        result = await asyncio.wrap_future(in_thread(lambda: _guarded(function, arguments)))
+    return await _awaited(result) if inspect.isawaitable(result) else result
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("the function awaited something that was cancelled") from error
+
+
+def _guarded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return function(*arguments)
+    except (StopIteration, SystemExit) as error:  # these would hang or end the event loop
+        raise RuntimeError(f"the function raised {error!r}") from error
