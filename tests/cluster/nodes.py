@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 # `ray start` joins no head while Ray is held to loopback, so nodes start as in Ray's own tests.
@@ -38,6 +39,15 @@ def wait_for(condition, seconds=120):
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
+    return found
+
+
+def processes(word):
+    """The ids of those whose command holds it."""
+    found = []
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += [int(command.parent.name)] * (word.encode() in command.read_bytes())
     return found
 
 

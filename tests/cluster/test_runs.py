@@ -1,0 +1,184 @@
+"""Every kind of run, on nodes that share no disk with the driver."""
+
+import json
+import os
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from evograft import InputError, evolve, evolve_program, openai_compatible, scripted
+from evograft.demos import clerk, miner, sums
+from evograft.executors import Pool, Ray
+from tests import toy
+from tests.programs import toy as programs
+from tests.training.classroom import as_file, demo
+
+pytestmark = pytest.mark.slow
+SCORE = (
+    "import json, sys; given = json.load(sys.stdin); print(float('right note' in given['output']))"
+)
+BUTTON = """
+from evograft import Environment, Task, tool
+
+class Button(Environment):
+    pressed = False
+
+    @tool
+    def press(self):
+        "Press it."
+        self.pressed = True
+        return "Clicked"
+
+    def evaluate(self, task, answer):
+        return self.pressed
+
+    def tasks(self):
+        return [Task(f"Press, {n}.") for n in range(12)]
+"""
+
+
+def test_a_prompt_run_is_the_same_as_on_threads(nodes, server, cli):
+    usual = f"evolve {as_file(toy.tasks())} --model openai:toy --max-calls 300 --lockstep --json"
+    here = json.loads(cli(*usual.split(), "--run-dir", "here").out)
+    server.requests.clear()
+    there = json.loads(cli(*usual.split(), "--run-dir", "there", "--executor", "ray").out)
+    assert (there["verdict"], there["rendered"]) == ("improved", here["rendered"])
+    assert there["usage"]["calls"] == len(server.requests) == here["usage"]["calls"]
+    assert there["usage"]["tokens"] == here["usage"]["tokens"]
+
+
+def test_a_closure_that_holds_a_model_is_metered_on_both_nodes(nodes, server):
+    model = openai_compatible("toy")
+    result = toy.go(
+        run=lambda prompt, task: model(f"{os.environ['NODE']} {prompt} {task.prompt} Output:"),
+        executor="ray",
+        n_workers=8,
+        max_calls=None,
+        max_tokens=400_000,
+        propose=None,
+        model=model,
+    )
+    assert result.verdict == "improved"
+    assert (result.usage.calls, result.usage.tokens) == (server.answered, server.tokens)
+    assert {"one", "two"} <= {each.prompt.split()[0] for each in server.requests}
+
+
+def test_fm_agent_improves_a_program_against_an_evaluator_file(nodes, server, cli):
+    server.answer = programs.counting()
+    evaluator = (
+        "import os, pathlib, runpy, helper\n"
+        "def evaluate(path):\n"
+        "    bonus = int((pathlib.Path(__file__).parent / 'bonus.txt').read_text())\n"
+        "    x = runpy.run_path(path)['x']\n"
+        "    return {'combined_score': helper.SCALE * x + bonus}\n"
+    )
+    programs.project(
+        start_py=programs.START, evaluator_py=evaluator, helper_py="SCALE = 10", bonus_txt="3"
+    )
+    command = "program project/start.py project/evaluator.py --method fm-agent --model openai:toy"
+    command += " -i 12 --executor ray --pool evaluations.workers=2 --embedder none --json"
+    result = json.loads(cli(*command.split()).out)
+    best = int(result["rendered"].split("=")[1])
+    assert (result["verdict"], result["final_reward"]) == ("improved", 10 * best + 3)
+    assert result["usage"]["calls"] == len(server.requests)
+
+
+@pytest.mark.parametrize("kind", ["function", "closure", "command"])
+def test_other_evaluators_travel(nodes, kind):
+    bonus = 0
+    script = (
+        "import json, runpy, sys; print(json.dumps({'score': runpy.run_path(sys.argv[1])['x']}))"
+    )
+    evaluate = {
+        "function": programs.score,
+        "closure": lambda path: programs.score(path) + bonus,
+        "command": f"python {programs.project(judge_py=script)}/judge.py",
+    }[kind]
+    model = scripted(programs.add_one)
+    result = evolve_program(
+        programs.START, evaluate, model=model, iterations=3, n_workers=1, executor="ray"
+    )
+    assert result.final_reward >= 2
+
+
+def test_a_folder_is_run_by_a_command_with_the_files_of_its_tasks(nodes, server, cli):
+    for number in range(12):
+        Path(f"note{number}.txt").write_text(f"note {number}")
+    rows = [f"note{n}.txt,right note {n},note{n}.txt" for n in range(12)]
+    Path("tasks.csv").write_text("\n".join(["question,answer,files", *rows]))
+    say = "print(open('word.txt').read(), open(input()).read())"
+    programs.project(say_py=say, word_txt="wrong")
+    Path("score.py").write_text(SCORE)
+    server.answer = lambda _: "word.txt\n<<<<<<< SEARCH\nwrong\n=======\nright\n>>>>>>> REPLACE"
+    command = "evolve tasks.csv --start project --model openai:toy --max-calls 80 --executor ray"
+    commands = "--run-cmd", "python say.py", "--score-cmd", "python score.py"
+    result = json.loads(cli(*command.split(), *commands, "--json").out)
+    assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
+
+
+def test_an_environment_in_a_file_travels(nodes, server, cli):
+    server.answer = lambda prompt: "Done." if "Clicked" in prompt else "Call: press()"
+    Path("button.py").write_text(BUTTON)
+    command = "evolve --env button.py --model openai:toy --tool-calls text --max-calls 60 --json"
+    assert json.loads(cli(*command.split(), "--executor", "ray").out)["baseline_reward"] == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "world"), [("voyager", miner), ("dgm", sums), ("evoskill", clerk)]
+)
+def test_the_code_that_an_agent_writes_runs_on_the_nodes(nodes, method, world):
+    result = evolve(**world.arguments(method), method=method, executor="ray")
+    assert result.verdict == "improved"
+
+
+def test_a_learner_trains_in_its_own_pool(nodes):
+    given = demo("grpo", updates=3, measure_every=1)
+    here = evolve(**given, run_dir="here")
+    there = evolve(**given, run_dir="there", executor=Ray(training=Pool(cpus=2, memory_mb=500)))
+    assert there.final_reward == here.final_reward > here.baseline_reward
+    assert (there.adapter / "adapter_model.safetensors").exists()
+
+
+def test_what_cannot_be_shipped_fails_before_any_spend(nodes, server):
+    lock, model = threading.Lock(), openai_compatible("toy")
+    with pytest.raises(InputError, match=r"`run` cannot be copied.*lock.*inside the function"):
+        toy.go(run=lambda prompt, _: lock and model(prompt), executor="ray")
+    assert not server.requests
+
+
+def test_a_file_that_was_not_shipped_stops_the_run_and_is_never_a_failure(nodes):
+    Path("word.txt").write_text("yes")
+
+    def run(*_):
+        return Path("word.txt").read_text()
+
+    with pytest.raises(InputError, match=r"A worker has no .*word\.txt. Name it with --ship"):
+        toy.go(run=run, executor="ray")
+    assert toy.go(run=run, executor=Ray(ship=["word.txt"])).baseline_reward == 1
+
+
+def test_a_pool_that_no_node_can_hold_is_refused_with_what_there_is(nodes):
+    with pytest.raises(InputError, match=r"rollouts asks for cpus=0, gpus=1.* has 2, 0 and"):
+        toy.go(executor=Ray(rollouts=Pool(gpus=1), patience=2))
+
+
+def test_keys_reach_the_workers_and_never_rays_logs(nodes, server, capfd):
+    key, model = server.environment["OPENAI_API_KEY"], openai_compatible("toy")
+
+    def careless(prompt, task):
+        print("my key is", os.environ["OPENAI_API_KEY"], flush=True)
+        if task.prompt.endswith("3"):
+            raise ValueError(os.environ["OPENAI_API_KEY"])
+        return model(f"{prompt} {task.prompt} Output:")
+
+    toy.go(run=careless, executor="ray", max_calls=80, run_dir="run")
+    assert Counter(each.headers["authorization"] for each in server.requests).keys() == {
+        f"Bearer {key}"
+    }
+    printed = capfd.readouterr().err
+    assert "my key is" in printed
+    assert key not in printed
+    assert len(kept := [*nodes.logs(), *filter(Path.is_file, Path("run").rglob("*"))]) > 20
+    assert not [file for file in kept if key.encode() in file.read_bytes()]
