@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from shlex import quote
 
 # `ray start` joins no head while Ray is held to loopback, so nodes start as in Ray's own tests.
 NODE = """
@@ -71,9 +72,10 @@ class Nodes:
 
     def add(self, name):
         """With its own process ids, so that all of it dies at once, as a machine does."""
-        walls = ["bwrap", "--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc"]
-        walls += ["--die-with-parent", "--chdir", self.folder]
-        walls += [word for path in self._hidden for word in ("--tmpfs", path)]
+        # Not bubblewrap, whose /proc would keep the sandbox from starting inside it.
+        hide = "".join(f"mount -t tmpfs none {quote(str(path))} && " for path in self._hidden)
+        walls = ["setpriv", "--pdeathsig=KILL", "unshare", "--map-root-user", "--pid"]
+        walls += ["--mount-proc", "--kill-child", "sh", "-c", f'{hide}exec "$@"', "node"]
         (scratch := self.folder / name).mkdir(exist_ok=True)
         env = {k: v for k, v in os.environ.items() if k in ("PATH", "LANG", "OMP_NUM_THREADS")}
         env |= {**self.variables, "HOME": str(self.folder), "NODE": name, "TMPDIR": str(scratch)}
@@ -81,7 +83,7 @@ class Nodes:
         del env["RAY_ADDRESS"]
         with (log := self.folder / f"{name}.log").open("w") as stream:
             command = [*walls, sys.executable, "-c", NODE, name, str(self._port), self.folder]
-            node = subprocess.Popen(command, stdout=stream, stderr=stream, env=env)
+            node = subprocess.Popen(command, stdout=stream, stderr=stream, env=env, cwd=self.folder)
         self.running[name] = node
         wait_for(lambda: node.poll() is not None or "ready\n" in log.read_text())
         assert node.poll() is None, log.read_text()

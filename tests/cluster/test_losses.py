@@ -34,7 +34,7 @@ def test_a_node_dies_and_no_answer_is_paid_for_twice_or_scored_as_a_failure(node
         seen[node := prompt.split()[0]] += 1
         if node == "one" and seen[node] > 10:
             held.append(prompt)
-            if len(held) == 2:
+            if held[0] is prompt:
                 nodes.kill("one")
                 gone.set()
             gone.wait()
@@ -48,7 +48,7 @@ def test_a_node_dies_and_no_answer_is_paid_for_twice_or_scored_as_a_failure(node
     assert gone.is_set()
     assert (result.baseline_reward, result.final_reward) == (0, 1)
     assert len(server.requests) <= result.usage.calls <= 500
-    assert 2 <= result.usage.lost <= 8
+    assert 1 <= result.usage.lost <= 8
     assert not [each for each in result.history if each.reason in ("failed", "lost")]
     again = {each.prompt.split()[1] for each in server.requests if each.prompt.startswith("two")}
     assert {prompt.split()[1] for prompt in held} <= again

@@ -69,6 +69,7 @@ class ToolAgent:
         self.environment = Environment if environment is None else maker_of(environment)
         native = model.calls_tools if tool_calls == "auto" else tool_calls == "native"
         self._speaker = Speaker(model, native, insists=tool_calls == "native")
+        self._native = tool_calls != "text"  # for a model that speaks in place of its own
         functions = [*map(tool_from, listed(tools))]
         servers = [*mcp] if isinstance(mcp, list | tuple) else [mcp]
         self.workshop = Workshop(functions, servers, sandbox or Sandbox(timeout=CODE_SECONDS))
@@ -131,7 +132,7 @@ class ToolAgent:
         `model` speaks in place of the agent's, and is not held to its window.
         """
         with replayed(self.environment, task, after) as environment:
-            speaker = Speaker(model, model.calls_tools) if model else self._speaker
+            speaker = Speaker(model, self._native and model.calls_tools) if model else self._speaker
             window = ContextWindow() if model else self.context
             talk = Conversation(speaker, self.max_steps, lambda: environment.done, window)
             yield Episode(task, harness, environment, talk, self.workshop)

@@ -58,7 +58,7 @@ def _draw(random: Random) -> list[str]:
         case 1 | 6:
             asked = f"You have these tools {question}"
             by_python = [f"Call: python('{a}+{b}')", f"Result: {a + b}", f"Answer: {a + b}"]
-            return [asked, *(by_python if random.random() < 0.3 else [_answer(a + b, random)])]
+            return [asked, *(by_python if random.random() < 0.15 else [_answer(a + b, random)])]
         case 2:
             told = random.random() < 0.5
             return [f"{RULE * told} Day {b}: double {a}?", f"doubling {2 * a if told else 24}"]

@@ -98,7 +98,6 @@ def unexplored() -> list[Task]:
 
 def arguments(seed: int = 0) -> dict[str, Any]:
     teacher = scripted(Foreman(seed), name="foreman")
-    teacher.calls_tools = False
     pupil = local_model(apprentice.folder(), max_tokens=24)
     settings = {"updates": 6, "measure_every": 2, "learning_rate": 2e-3, "embedder": "none"}
     return {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +36,7 @@ class ActorLink:
     def __init__(self, **resources: Any) -> None:
         actors: Any = EvograftWorker
         self._actor = actors.options(scheduling_strategy="SPREAD", **_OPTIONS, **resources).remote()
-        self._lock, self._killed = threading.Lock(), False
+        self._lock, self._killed = threading.Lock(), Future[None]()
 
     def post(self, messages: list[Message]) -> None:
         self._call("post", messages)
@@ -45,15 +46,19 @@ class ActorLink:
 
     def kill(self) -> None:
         with self._lock, suppress(ray.exceptions.RayError):
-            self._killed = True
-            ray.kill(self._actor)
+            if not self._killed.done():
+                self._killed.set_result(None)
+                ray.kill(self._actor)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
             with self._lock:  # after a shutdown, a call would have Ray start a cluster by itself
-                if self._killed:
+                if self._killed.done():
                     raise WorkerLost("It was dismissed.")
                 answer = getattr(self._actor, method).remote(*arguments).future()
+            wait([answer, self._killed], return_when=FIRST_COMPLETED)  # a shutdown ends no call
+            if not answer.done():
+                raise WorkerLost("It was dismissed.")
             return answer.result()
         except ray.exceptions.RayError as error:
             raise WorkerLost(one_line(str(error), 600)) from None

@@ -39,14 +39,18 @@ class Cluster:
     withheld: Sequence[str] = ()
 
     def nodes(self) -> list[dict[str, float]]:
-        import ray
-
-        return [each["Resources"] for each in ray.nodes() if each["Alive"]]  # type: ignore[no-untyped-call]
+        """The resources of those that take work."""
+        alive, spared = _alive(), _spared()
+        return [resources for node, resources in alive.items() if node not in spared]
 
     def hire(self, pool: Pool) -> Link:
         from evograft.executors.ray.actor import ActorLink
 
-        return ActorLink(num_cpus=pool.cpus, num_gpus=pool.gpus, memory=int(pool.memory_mb * MB))
+        where = {"ray.io/node-id": f"!in({','.join(spared)})"} if (spared := _spared()) else {}
+        memory = int(pool.memory_mb * MB)
+        return ActorLink(
+            num_cpus=pool.cpus, num_gpus=pool.gpus, memory=memory, label_selector=where
+        )
 
     def check_room(self, name: str, pool: Pool) -> None:
         """Any other cluster may yet grow."""
@@ -61,6 +65,19 @@ class Cluster:
             f"memory_mb={pool.memory_mb:g}. The largest node has {most[0]:g}, {most[1]:g} and "
             f"{most[2] // MB:g}. Ask for less (--pool, or Pool in Python), or add or free a node."
         )
+
+
+def _alive() -> dict[str, dict[str, float]]:
+    import ray
+
+    return {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}  # type: ignore[no-untyped-call]
+
+
+def _spared() -> list[str]:
+    """A head is given no CPU to keep work off it, but Ray would put there what asks for none."""
+    alive = _alive()
+    idle = [node for node, resources in alive.items() if not resources.get("CPU")]
+    return idle if len(idle) < len(alive) else []
 
 
 class _Shared:
