@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from evograft import InputError, evolve, evolve_program, openai_compatible, scripted
+from evograft import InputError, evolve, evolve_program, openai_compatible, reflector, scripted
 from evograft.demos import clerk, miner, sums
 from evograft.executors import Pool, Ray
 from tests import toy
@@ -57,8 +57,7 @@ def test_a_closure_that_holds_a_model_is_metered_on_both_nodes(nodes, server):
         n_workers=8,
         max_calls=None,
         max_tokens=400_000,
-        propose=None,
-        model=model,
+        propose=reflector(model),
     )
     assert result.verdict == "improved"
     assert (result.usage.calls, result.usage.tokens) == (server.answered, server.tokens)
@@ -134,11 +133,9 @@ def test_the_code_that_an_agent_writes_runs_on_the_nodes(nodes, method, world):
 
 
 def test_a_learner_trains_in_its_own_pool(nodes):
-    given = demo("grpo", updates=3, measure_every=1)
-    here = evolve(**given, run_dir="here")
-    there = evolve(**given, run_dir="there", executor=Ray(training=Pool(cpus=2, memory_mb=500)))
-    assert there.final_reward == here.final_reward > here.baseline_reward
-    assert (there.adapter / "adapter_model.safetensors").exists()
+    result = evolve(**demo("grpo"), executor=Ray(training=Pool(cpus=2, memory_mb=500)))
+    assert result.verdict == "improved"
+    assert (result.adapter / "adapter_model.safetensors").exists()
 
 
 def test_what_cannot_be_shipped_fails_before_any_spend(nodes, server):

@@ -147,7 +147,7 @@ def test_spin_prefers_the_gold_to_the_models_own_and_starts_each_round_at_ln_2()
     assert losses == ["0.6931", "0.6931"]
     update, pairs = orders("run")[1]
     assert (update.loss, update.optimiser, update.beta) == ("preference", "RMSprop", 0.1)
-    assert all(each.reply.isdigit() and each.worse != each.reply for each in pairs)
+    assert all(each.reply.startswith("adding") and each.worse != each.reply for each in pairs)
 
 
 def test_early_experience_learns_what_other_calls_lead_to_from_the_same_state():

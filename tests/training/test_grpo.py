@@ -114,7 +114,7 @@ def test_replay_reduces_forgetting_which_is_reported_for_each_earlier_run():
             Task(f"What is {a} {verb} {b}?", answer(a, b)) for a in range(10) for b in range(10)
         ]
         given = demo("supervised", epochs=10, validation=20, measure_every=10, **settings)
-        return evolve(**given | {"tasks": tasks}, run_dir=name)
+        return evolve(**given | {"tasks": tasks, "reward": scorer("number")}, run_dir=name)
 
     assert learn("left", "plus", lambda a, _: a).final_reward > 0.6
     without = learn("without", "What", lambda _, b: b, earlier="left", replay=0)

@@ -26,9 +26,9 @@ _UNREAD = (
 )
 _GRADIENT = {"learning_rate": 6e-3, "updates": 16}
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "supervised": {"learning_rate": 2e-3, "epochs": 8},
+    "supervised": {"learning_rate": 2e-3, "epochs": 2},
     "self-training": {"learning_rate": 2e-3, "agreement": 0.5},
-    "spin": {"learning_rate": 2e-4},
+    "spin": {"learning_rate": 5e-4},
     "absolute-zero": _GRADIENT | {"batch": 2},
     "ttt": {"learning_rate": 5e-3, "neighbours": 2, "epochs": 20, "embedder": "none"},
     "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 150},
@@ -37,6 +37,11 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 def tasks() -> list[Task]:
     return [Task(f"What is {a} plus {b}?", a + b) for a in DIGITS for b in DIGITS]
+
+
+def demonstrations() -> list[Task]:
+    """The gold is a whole reply, as the methods that imitate need."""
+    return [Task(each.prompt, f"adding {each.gold}") for each in tasks()]
 
 
 def of_two_kinds() -> list[Task]:
@@ -79,15 +84,19 @@ def _draw(random: Random) -> list[str]:
     return [question, _answer(a + b, random)]
 
 
+_TASKS = {"sia": of_two_kinds, "spin": demonstrations, "supervised": demonstrations}
+
+
 def folder() -> Path:
     return built("adder", _draw, 900, _UNREAD)
 
 
 def arguments(method: str) -> dict[str, Any]:
     teacher = reflector(scripted(RULE, name="teacher"), examples=False)
+    given = _TASKS.get(method, tasks)
     return {
-        "tasks": of_two_kinds() if method == "sia" else tasks(),
-        "reward": scorer("number"),
+        "tasks": given(),
+        "reward": scorer("exact" if given is demonstrations else "number"),
         "agent": LLMAgent(local_model(folder(), max_tokens=32), propose=teacher),
         "strategy": SingleSlot(START),
         "settings": _SETTINGS.get(method, _GRADIENT),
