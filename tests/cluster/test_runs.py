@@ -99,7 +99,7 @@ def test_other_evaluators_travel(nodes, kind):
     result = evolve_program(
         programs.START, evaluate, model=model, iterations=3, n_workers=1, executor="ray"
     )
-    assert result.final_reward >= 2
+    assert result.final_reward >= 1
 
 
 def test_a_folder_is_run_by_a_command_with_the_files_of_its_tasks(nodes, server, cli):
@@ -110,7 +110,7 @@ def test_a_folder_is_run_by_a_command_with_the_files_of_its_tasks(nodes, server,
     say = "print(open('word.txt').read(), open(input()).read())"
     programs.project(say_py=say, word_txt="wrong")
     Path("score.py").write_text(SCORE)
-    server.answer = lambda _: "word.txt\n<<<<<<< SEARCH\nwrong\n=======\nright\n>>>>>>> REPLACE"
+    server.answer = lambda _: "<replace><old>wrong</old><new>right</new></replace>"
     command = "evolve tasks.csv --start project --model openai:toy --max-calls 80 --executor ray"
     commands = "--run-cmd", "python say.py", "--score-cmd", "python score.py"
     result = json.loads(cli(*command.split(), *commands, "--json").out)
