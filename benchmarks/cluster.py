@@ -1,23 +1,23 @@
 """Hundreds of slots on Ray, and the most decisions a second that the driver can make.
 
-The world is `rules`, made larger so that a wide run's budget does not exhaust it. The narrow runs
-have the same budget and the same calls, sped up so that they end in the same time. The ceiling is
-measured with calls that take no time. Without `RAY_ADDRESS`, a local Ray is started.
+The world is `rules`. The narrow runs have the same budget, with calls sped up so that they ask as
+much of the driver. `--seconds 0` gives its ceiling. Without `RAY_ADDRESS`, a
+local Ray is started.
 """
 
 import os
 import re
 import time
+from functools import partial
 from pathlib import Path
 from random import SystemRandom
 from tempfile import TemporaryDirectory
 
 from benchmarks.quality import count, header, mean, parser_for, quality_of, row, seeds_of
 from benchmarks.worlds import KINDS, WORLDS, Lesson, World
-from evograft import AppendRules, evolve, tasks_from
+from evograft import AppendRules, evolve, scorer, tasks_from
 
-SIZE = {"tasks": 1_500, "conventions": 48, "clutter": 0.001}
-NARROW, TAIL = 32, 0.5
+WIDE, NARROW, TAIL = 512, 32, 0.5
 _TOKEN = re.compile(r"lesson-(\d)-(\d+)-\w+")
 
 
@@ -28,7 +28,7 @@ class Scattered(World):
     """
 
     def __init__(self, seed, seconds, log):
-        super().__init__(WORLDS["rules"], seed, **SIZE)
+        super().__init__(WORLDS["rules"], seed)
         self._seconds, self._log = seconds, str(log)
         self._lock = self._slots = self._random = None
 
@@ -58,11 +58,12 @@ def measure(slots, seconds, calls, seed, executor):
     """Time runs from the first call's start to the last one's end, so Ray's start is left out."""
     with TemporaryDirectory() as folder:
         world = Scattered(seed, seconds, log := Path(folder, "calls"))
+        tasks = tasks_from(world.rows, prompt="question", gold="answer")
         cpu = time.process_time()
         result = evolve(
-            tasks_from(world.rows, prompt="question", gold="answer"), world.reward, run=world.run,
-            propose=world.propose, strategy=AppendRules(), n_workers=slots, max_calls=calls,
-            seed=seed, run_dir=Path(folder, "run"), executor=executor,
+            tasks, scorer("exact"), run=world.run, propose=world.propose, strategy=AppendRules(),
+            n_workers=slots, max_calls=calls, seed=seed, run_dir=Path(folder, "run"),
+            executor=executor,
         )  # fmt: skip
         cpu = time.process_time() - cpu
         spans = [[*map(float, line.split())] for line in log.read_text().splitlines()]
@@ -78,19 +79,16 @@ def measure(slots, seconds, calls, seed, executor):
 
 
 def main():
-    parser = parser_for(__doc__, seeds=5, jobs=1)
-    parser.add_argument("--calls", type=count, default=30_000)
-    parser.add_argument("--slots", type=count, default=512)
+    parser = parser_for(__doc__, seeds=3, jobs=1)
+    parser.add_argument("--calls", type=count, default=15_000)
+    parser.add_argument("--seconds", type=float, default=1, help="of a call, on average")
+    parser.add_argument("--slots", type=count, nargs="+", default=[WIDE, NARROW])
     parser.add_argument("--executor", default="ray")
     options = parser.parse_args()
     header("Slots", "Seconds a call", "Busy", "Steps a second", "Driver's CPU ms", "True quality")
-    for slots, seconds in [
-        (options.slots, 1),
-        (NARROW, NARROW / options.slots),
-        (options.slots, 0),
-    ]:
-        seeds = seeds_of(options)[: None if seconds else 1]
-        runs = [measure(slots, seconds, options.calls, seed, options.executor) for seed in seeds]
+    for slots in options.slots:
+        play = partial(measure, slots, seconds := options.seconds * slots / WIDE, options.calls)
+        runs = [play(seed, options.executor) for seed in seeds_of(options)]
         figures = f"{mean(runs, 'busy'):.0%}", f"{mean(runs, 'rate'):.0f}"
         row(slots, f"{seconds:.2g}", *figures, f"{mean(runs, 'cpu_ms'):.2f}", quality_of(runs))
 

@@ -24,7 +24,9 @@ from evograft.core.trajectory import Answer, Trajectory, trace_of
 from evograft.engine.budget import OverBudget
 from evograft.engine.faults import NEVER_WORKED, Failed, Health, Lost, blame, unless_secret
 from evograft.engine.meter import ONE_CALL, Accounts, CallMeter, Shut, Tab
+from evograft.executors.threads import here
 from evograft.ledger.calls import Spend, Status
+from evograft.scoring.catalogue import arguments_of
 
 KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
 MAX_REPLY_CHARS = 10_000_000
@@ -61,6 +63,8 @@ class Door:
         self.world, self.accounts = world, accounts
         self._slots = asyncio.Semaphore(accounts.budget.limits.max_concurrency)
         self._health = Health(world.trial_calls)
+        # A built-in scorer takes less time than its trip to a worker would.
+        self._stays = world.reward if arguments_of(world.reward) else None
 
     async def effect(self, tab: Tab, name: str, arguments: tuple[Any, ...]) -> Any:
         request = digest([name, json.dumps(arguments, default=_identify)])
@@ -165,6 +169,8 @@ class Door:
         limit = min(budget.limits.call_timeout, budget.seconds_left(tab.sealed))
         try:
             async with asyncio.timeout(limit) as clock:
+                if function is self._stays:
+                    return await here(function, *arguments), None
                 return await self.world.executor.call("rollouts", function, *arguments), None
         except WorkerLost as loss:
             return None, loss

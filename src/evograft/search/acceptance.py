@@ -11,6 +11,7 @@ from evograft.core.errors import check_number
 from evograft.core.steps import Wait
 from evograft.core.task import Rollout
 from evograft.search.board import Board, Edit, Ruling, Trial
+from evograft.search.effects import Case
 
 SURE = 0.9  # an edit this likely to pay is committed
 HOPE = 1.5  # rents that an edit must still have a fair chance of earning, to keep its place
@@ -87,16 +88,16 @@ class Pooled:
         return board.random.random() < headroom / (1 + board.misses / PATIENCE)
 
     def _task(self, board: Board, on: frozenset[int], chances: dict[int, float]) -> int:
-        effects = board.effects
-        weights = {
-            task: case.interest / (1 + WEAR * case.visits) for task, case in effects.panel.items()
-        }
-        board.make_way(weights)
-        tasks = board.random.choices([*weights], [*weights.values()], k=self.shortlist)
-        return max(
-            tasks,
-            key=lambda t: effects.insight(t, on, chances) * weights[t] / effects.panel[t].interest,
-        )
+        effects, memory = board.effects, _memory(board)
+        drawn: list[int] = [task for task in memory["drawn"] if task in effects.panel]
+        if len(drawn) < self.shortlist:
+            weights = {t: case.interest / _wear(case) for t, case in effects.panel.items()}
+            board.make_way(weights)
+            many = self.shortlist * board.stride
+            drawn = board.random.choices([*weights], [*weights.values()], k=many)
+        tasks, memory["drawn"] = drawn[: self.shortlist], drawn[self.shortlist :]
+        board.make_way(fresh := {task: 1 / _wear(effects.panel[task]) for task in tasks})
+        return max(fresh, key=lambda task: effects.insight(task, on, chances) * fresh[task])
 
     def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
         """An edit has to pass the task that it was written for. That earns it no credit."""
@@ -111,7 +112,7 @@ class Pooled:
         memory, effects = _memory(board), board.effects
         if not final and effects.levels.count < memory["due"]:
             return []
-        memory["due"] = effects.levels.count + REVIEW_EVERY
+        memory["due"] = effects.levels.count + REVIEW_EVERY * board.stride
         for stage in ("screening", "passed"):
             memory[stage] = [number for number in memory[stage] if number in board.edits]
         effects.refresh()
@@ -126,9 +127,13 @@ class Pooled:
 
 def _memory(board: Board) -> dict[str, Any]:
     if "pooled" not in board.memory:
-        board.memory["pooled"] = {"screening": [], "passed": [], "uses": 0, "due": 0}
+        board.memory["pooled"] = {"screening": [], "passed": [], "drawn": [], "uses": 0, "due": 0}
     memory: dict[str, Any] = board.memory["pooled"]
     return memory
+
+
+def _wear(case: Case) -> float:
+    return 1 + WEAR * case.visits
 
 
 def _late(board: Board) -> bool:

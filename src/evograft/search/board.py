@@ -16,6 +16,7 @@ from evograft.core.weave import Weave
 from evograft.search.effects import Effects
 
 CROWDING = 6  # a task's weight is divided by this for each rollout that it already has out
+OUT_PER_STRIDE = 64
 
 
 @dataclass
@@ -115,6 +116,11 @@ class Board:
     @property
     def proposed(self) -> int:
         return sum(record.proposed for record in self.records.values())
+
+    @property
+    def stride(self) -> int:
+        """Rollouts that share one piece of upkeep. With hundreds out, one changes little."""
+        return 1 + sum(self.busy.values()) // OUT_PER_STRIDE
 
     def count(self, step: Step, change: int) -> None:
         """Note that a rollout has started, with 1, or ended, with -1."""

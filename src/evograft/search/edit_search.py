@@ -222,7 +222,7 @@ class EditSearch:
             return self._promote(final=False)
         on, chances = frozenset(note["on"]), dict(note.get("chances", ()))
         if rollout.status != "lost":
-            board.effects.observe(rollout.task, on, chances, rollout.reward)
+            board.effects.observe(rollout.task, on, chances, rollout.reward, board.stride)
         if role == "verify":
             return self._drafting.verified(step, rollout)
         if role == "probe":

@@ -66,7 +66,9 @@ class Effects:
         for case in self.panel.values():
             case.edits.pop(edit, None)
 
-    def observe(self, task: int, on: Set[int], chances: Mapping[int, float], reward: float) -> None:
+    def observe(
+        self, task: int, on: Set[int], chances: Mapping[int, float], reward: float, stride: int = 1
+    ) -> None:
         """`chances` holds the edits that a coin switched. Only they learn of broad effects."""
         case, levels = self._case(task), self.levels
         weights, present, total = self._fixers(task, on)
@@ -89,9 +91,10 @@ class Effects:
         self._learn_broad(task, on, chances, reward, expected)
         levels.observe(reward, expected, low, high, (total - present) / after)
         self._enrol()
-        order = list(self.panel)
-        for i in range(REVISITS):
-            self._appraise(order[(REVISITS * levels.count + i) % len(order)])
+        if levels.count % stride == 0:
+            order = list(self.panel)
+            for i in range(REVISITS):
+                self._appraise(order[(REVISITS * (levels.count // stride) + i) % len(order)])
         if task in self.panel:
             self._appraise(task)
 

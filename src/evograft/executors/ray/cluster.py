@@ -162,5 +162,5 @@ def _authentication() -> dict[str, str]:
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & {*os.environ}:
         if (saved := Path.home() / ".ray" / "auth_token").exists():
             return {"RAY_AUTH_TOKEN_PATH": str(saved)}
-        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        return {"RAY_AUTH_TOKEN": os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))}
     return {}
