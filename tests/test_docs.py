@@ -15,7 +15,7 @@ SLOW = "ml.md", "training.md"
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if BLOCK.search(page.read_text())
+    if BLOCK.search(page.read_text()) and page.name != "scaling.md"  # see tests/cluster
 ]
 
 
