@@ -20,6 +20,7 @@ RIVAL_LOAD = 5  # rival edits take turns, so each one fills more of the pool
 RIVAL_CHANCE = 0.6  # ... and an even coin tells most about the one whose turn it is
 RIVAL_CROWDING = 0.2  # of its value, given up for each trial of its own that is still out
 RIVAL_ROLLOUTS = 4  # in flight for each rival: more would land after the race is decided
+FIRST_WAVE = 64  # edits written before any can be tried: more would swamp the trials
 REVIEW_EVERY = 8  # rollouts
 LONGEST_TRIAL = 2_000  # rollouts, after which an edit is ruled on as it stands
 LAST_CALL = 0.03  # of the steps so far: with less left, a new edit could not be tested
@@ -60,6 +61,8 @@ class Pooled:
             elif edit.id not in memory["screening"]:
                 memory["screening"].append(edit.id)
                 return Trial(edit.tasks[0], edit.base | edit.needs | {edit.id}, screens=edit.id)
+        if not ready and len(board.edits) + board.drafts >= max(FIRST_WAVE, self.pool):
+            return Wait()
         if not ready or self._gives_way(board):
             return None
         needed = _needed(board, ready)
