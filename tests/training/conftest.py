@@ -4,8 +4,9 @@ from evograft.demos.tiny import network
 
 
 @pytest.fixture(scope="session")
-def demo_home(tmp_path_factory):
-    return tmp_path_factory.mktemp("demos")
+def demo_home(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    return (own if worker_id == "master" else own.parent) / "demos"
 
 
 @pytest.fixture(autouse=True)

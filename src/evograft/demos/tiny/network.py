@@ -38,7 +38,8 @@ def built(name: str, draw: Callable[[Random], Conversation], steps: int, unread:
             tokenizer = _tokenizer([text for _ in range(4_000) for text in draw(random)], unread)
             for part in (tokenizer, _taught(tokenizer, lambda: draw(random), steps)):
                 part.save_pretrained(Path(scratch, name))
-            Path(scratch, name).rename(folder)
+            if not folder.exists():  # another demo may have built it meanwhile
+                Path(scratch, name).rename(folder)
     return folder
 
 
