@@ -1,6 +1,6 @@
 """SIA against each of its two sides, at equal calls, on the demo's task that needs both.
 
-python -m benchmarks.weights.together [--seeds 0 1 2 3 4]
+python -m benchmarks.weights.together [--seeds 5 6 7 8 9]
 """
 
 import argparse
@@ -18,7 +18,7 @@ def scores(seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5, 10))  # lower ones tuned it
     runs = [*map(scores, parser.parse_args().seeds)]
     print("| Method | Sealed score | By seed | Calls used |")
     for name in runs[0]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -31,7 +32,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "spin": {"learning_rate": 5e-4},
     "absolute-zero": _GRADIENT | {"batch": 2},
     "ttt": {"learning_rate": 5e-3, "neighbours": 2, "epochs": 20, "embedder": "none"},
-    "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 150},
+    "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 250},
 }
 
 
@@ -91,8 +92,14 @@ def folder() -> Path:
     return built("adder", _draw, 900, _UNREAD)
 
 
+def _teach(prompt: str) -> str:
+    """It has a lesson for doubling alone, and looks only at the first failure."""
+    first = re.search(r"(double|plus) \d", prompt)
+    return RULE if first and first[1] == "double" else "No changes."
+
+
 def arguments(method: str) -> dict[str, Any]:
-    teacher = reflector(scripted(RULE, name="teacher"), examples=False)
+    teacher = reflector(scripted(_teach, name="teacher"), examples=False)
     given = _TASKS.get(method, tasks)
     return {
         "tasks": given(),
