@@ -40,5 +40,6 @@ def cli(monkeypatch, capsys):
 
 
 def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and the commands under test would inherit that."""
+    """A background job may ignore these, and the commands under test would inherit that."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import iscoroutinefunction
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any, ClassVar, TypeVar
 
 from evograft.agents.llm import LLMAgent
@@ -14,7 +14,6 @@ from evograft.core.chat import Message, Reply
 from evograft.core.errors import InputError
 from evograft.core.protocols import Reach, Reward, Solver
 from evograft.core.task import Score, Task
-from evograft.executors.threads import here
 from evograft.operators.placing import with_line
 
 T = TypeVar("T")
@@ -123,7 +122,8 @@ class _Direct:
         return Reply(chat_with(self.wrapper.model, messages))
 
     async def effect(self, name: str, *arguments: Any) -> Any:
-        return await here(self.wrapper.lookups[name], *arguments)
+        found = self.wrapper.lookups[name](*arguments)
+        return await found if isawaitable(found) else found
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
         if reward is None:

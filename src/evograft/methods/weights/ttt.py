@@ -21,7 +21,6 @@ from evograft.core.records import dumps
 from evograft.core.settings import real, whole
 from evograft.core.task import Task
 from evograft.core.text import as_text, one_line
-from evograft.executors.threads import here
 from evograft.methods.parts import Method, Parts, Problem
 from evograft.methods.prompts.solving import adopting
 from evograft.methods.weights.supervised import shown_answer
@@ -90,7 +89,7 @@ class TestTimeTraining(Wrapper):
         if not isinstance(model, LocalModel):
             raise InputError("ttt trains an adapter for each task, so it needs a local_model.")
         super().__init__(Policy(model))
-        self._settings, self._train = settings, train or partial(here, Trainer(model))
+        self._settings, self._train = settings, train or partial(_in_place, Trainer(model))
         self._shelf = cache(lambda: Shelf(settings.embedder))
 
     @property
@@ -139,6 +138,11 @@ class TestTimeTraining(Wrapper):
         )
         examples = items(instructions, pairs, given.orders, Random(seed))
         (await self._train(Lesson(update, examples, seed))).save(Path(folder))
+
+
+async def _in_place(trainer: Trainer, lesson: Lesson) -> Trained:
+    """Outside a run there is no executor, and no event loop to wait on."""
+    return trainer(lesson)
 
 
 @lru_cache(maxsize=4)
