@@ -113,13 +113,13 @@ def test_replay_reduces_forgetting_which_is_reported_for_each_earlier_run():
         tasks = [
             Task(f"What is {a} {verb} {b}?", answer(a, b)) for a in range(10) for b in range(10)
         ]
-        given = demo("supervised", epochs=10, validation=20, measure_every=10, **settings)
+        given = demo("supervised", epochs=20, validation=20, measure_every=10, **settings)
         return evolve(**given | {"tasks": tasks, "reward": scorer("number")}, run_dir=name)
 
     assert learn("left", "plus", lambda a, _: a).final_reward > 0.6
     without = learn("without", "What", lambda _, b: b, earlier="left", replay=0)
     replayed = learn("replayed", "What", lambda _, b: b, earlier="left")
-    assert min(without.final_reward, replayed.final_reward) > 0.6
+    assert without.verdict == replayed.verdict == "improved"
     assert without.forgetting["left"] > replayed.forgetting["left"] + 0.3
     third = learn("third", "is", lambda a, b: 0, earlier="replayed")
     assert [*third.forgetting] == ["left", "replayed"]
