@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import quote
 
+from evograft.executors import Pool, Ray
+
 # `ray start` joins no head while Ray is held to loopback, so nodes start as in Ray's own tests.
 NODE = """
 import sys, threading
@@ -50,6 +52,17 @@ def processes(word):
         with suppress(OSError):
             found += [int(command.parent.name)] * (word.encode() in command.read_bytes())
     return found
+
+
+def one_on_each():
+    """Ray spreads workers only as a preference, unless each needs a whole node."""
+    return Ray(rollouts=Pool(workers=2, cpus=2))
+
+
+def dawdle_until_both_work(server):
+    """A run starts with its first worker, and a quick one could end before the second came."""
+    if not {"one", "two"} <= {each.prompt.split()[0] for each in [*server.requests]}:
+        time.sleep(1)
 
 
 class Nodes:

@@ -15,7 +15,7 @@ import pytest
 from evograft import RunStopped, evolve_program, openai_compatible, scripted
 from evograft.executors import Pool, Ray
 from tests import toy
-from tests.cluster.nodes import processes, wait_for
+from tests.cluster.nodes import dawdle_until_both_work, one_on_each, processes, wait_for
 from tests.programs import toy as programs
 from tests.training.classroom import as_file
 
@@ -31,6 +31,7 @@ def test_a_node_dies_and_no_answer_is_paid_for_twice_or_scored_as_a_failure(node
 
     def answer(prompt):
         """The node dies while it holds rollouts that have had the first of their two answers."""
+        dawdle_until_both_work(server)
         seen[node := prompt.split()[0]] += 1
         if node == "one" and seen[node] > 10:
             held.append(prompt)
@@ -44,7 +45,7 @@ def test_a_node_dies_and_no_answer_is_paid_for_twice_or_scored_as_a_failure(node
         return model(f"{os.environ['NODE']} {model('first')} {prompt} {task.prompt} Output:")
 
     server.answer = answer
-    result = toy.go(run=run, executor="ray", n_workers=8, max_calls=500, run_dir="run")
+    result = toy.go(run=run, executor=one_on_each(), n_workers=8, max_calls=500, run_dir="run")
     assert gone.is_set()
     assert (result.baseline_reward, result.final_reward) == (0, 1)
     assert len(server.requests) <= result.usage.calls <= 500

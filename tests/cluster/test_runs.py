@@ -12,6 +12,7 @@ from evograft import InputError, evolve, evolve_program, openai_compatible, refl
 from evograft.demos import clerk, miner, sums
 from evograft.executors import Pool, Ray
 from tests import toy
+from tests.cluster.nodes import dawdle_until_both_work, one_on_each
 from tests.programs import toy as programs
 from tests.training.classroom import as_file, demo
 
@@ -51,9 +52,10 @@ def test_a_prompt_run_is_the_same_as_on_threads(nodes, server, cli):
 
 def test_a_closure_that_holds_a_model_is_metered_on_both_nodes(nodes, server):
     model = openai_compatible("toy")
+    server.answer = lambda prompt: dawdle_until_both_work(server) or toy.answer(prompt)
     result = toy.go(
         run=lambda prompt, task: model(f"{os.environ['NODE']} {prompt} {task.prompt} Output:"),
-        executor="ray",
+        executor=one_on_each(),
         n_workers=8,
         max_calls=None,
         max_tokens=400_000,
