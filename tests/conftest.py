@@ -6,6 +6,8 @@ import pytest
 from hypothesis import settings
 
 from evograft.cli.app import run
+from tests import toy
+from tests.servers import ModelServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,6 +26,15 @@ def without_the_memory_extra(request, monkeypatch):
     """A quick test downloads no model, whatever is installed."""
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A provider on loopback, which the environment names. Set its `answer` for another model."""
+    with ModelServer(toy.answer) as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
 
 
 @pytest.fixture

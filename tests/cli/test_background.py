@@ -13,7 +13,6 @@ from evograft.engine.stored import read_run
 from evograft.ledger.folder import is_running
 from tests import servers, toy
 from tests.programs import toy as programs
-from tests.servers import ModelServer
 
 EVOGRAFT = (sys.executable, "-m", "evograft")
 EVOLVE = ("evolve", "rows.csv", "--model", "openai:toy", "--start", "start.md", "--no-examples")
@@ -49,15 +48,12 @@ class Held:
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server):
     rows = "".join(f"{task.prompt},{task.gold}\n" for task in toy.tasks())
     Path("rows.csv").write_text(f"question,answer\n{rows}")
     Path("start.md").write_text("Be safe.\n")
     programs.project(start_py="x = 0\n", evaluator_py=programs.EVALUATOR)
-    with ModelServer(toy.answer) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    return server
 
 
 def ended(run_dir="run"):

@@ -10,21 +10,17 @@ import pytest
 
 from evograft import SingleSlot, Task
 from tests import servers, toy
-from tests.servers import ModelServer
 
 UNSTEPPED = ("evolve", "rows.csv", "--model", "openai:toy", "--max-calls", "200", "--no-examples")
 EVOLVE = (*UNSTEPPED, "--lockstep")
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server):
     rows = "".join(f"{task.prompt},{task.gold}\n" for task in toy.tasks())
     Path("rows.csv").write_text(f"question,answer\n{rows}")
     Path("start.md").write_text("Be safe.\nBe kind.\n")
-    with ModelServer(toy.answer) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    return server
 
 
 @pytest.fixture

@@ -2,17 +2,7 @@ import tempfile
 
 import pytest
 
-from tests import toy
 from tests.cluster.nodes import Nodes
-from tests.servers import ModelServer
-
-
-@pytest.fixture
-def server(monkeypatch):
-    with ModelServer(toy.answer) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
 
 
 @pytest.fixture(scope="session")

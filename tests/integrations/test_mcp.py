@@ -16,20 +16,16 @@ from evograft.core.errors import InputError
 from evograft.integrations.mcp.arguments import arguments
 from tests import toy
 from tests.programs import toy as programs
-from tests.servers import ModelServer
 
 TASKS = {"data": "rows.csv", "model": "openai:toy", "start": "start.md", "examples": False}
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server):
     rows = "".join(f"{task.prompt},{task.gold}\n" for task in toy.tasks())
     Path("rows.csv").write_text(f"question,answer\n{rows}")
     Path("start.md").write_text("Be safe.\n\nBe kind.\n")
-    with ModelServer(toy.answer) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    return server
 
 
 def hold(server, after):

@@ -22,11 +22,9 @@ QUICK = Retries(first_wait=0.001, longest_wait=0.01)
 
 
 @pytest.fixture
-def server(monkeypatch):
-    with ModelServer(str.upper) as running:
-        for name, value in running.environment.items():
-            monkeypatch.setenv(name, value)
-        yield running
+def server(server):
+    server.answer = str.upper
+    return server
 
 
 @pytest.fixture(params=["openai", "anthropic"])

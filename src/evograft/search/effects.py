@@ -67,7 +67,7 @@ class Effects:
             case.edits.pop(edit, None)
 
     def observe(
-        self, task: int, on: Set[int], chances: Mapping[int, float], reward: float, stride: int = 1
+        self, task: int, on: Set[int], chances: Mapping[int, float], reward: float, stride: int
     ) -> None:
         """`chances` holds the edits that a coin switched. Only they learn of broad effects."""
         case, levels = self._case(task), self.levels
