@@ -20,7 +20,7 @@ from benchmarks.worlds import WORLDS, World
 from evograft import LLMAgent, SingleSlot, Task, evolve, local_model, reflector, scorer, tasks_from
 from evograft.demos.author import Author
 from evograft.engine.wording import fates
-from evograft.methods import METHODS, method_named
+from evograft.methods.registry import METHODS, method_named
 
 PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
 NAMES = [name for name in PLAIN if method_named(name).on_tasks]

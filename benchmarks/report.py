@@ -30,7 +30,7 @@ DRAWN = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(d
 UNFOLD = "document.querySelectorAll('details').forEach(each => each.open = true)"
 
 
-def simulate(run_dir):
+def simulate(run_dir, calls=CALLS):
     world = World(WORLDS["rules"], tasks=TASKS, conventions=30)
 
     def bare(task):
@@ -42,7 +42,7 @@ def simulate(run_dir):
         run=lambda rendered, task: world.run(rendered, bare(task)) + PADDING,
         propose=lambda rendered, task, output, reward: world.propose(rendered, bare(task)),
         strategy=AppendRules(),
-        max_calls=CALLS,
+        max_calls=calls,
         run_dir=run_dir,
     )
 

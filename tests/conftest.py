@@ -1,3 +1,6 @@
+import fcntl
+import gc
+import inspect
 import os
 import signal
 import sys
@@ -6,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from evograft.cli.app import run
+from evograft.core.artifact import digest
 from tests import toy
 from tests.servers import ModelServer
 
@@ -28,6 +32,26 @@ def without_the_memory_extra(request, monkeypatch):
         monkeypatch.setitem(sys.modules, "sentence_transformers", None)
 
 
+@pytest.fixture(autouse=True)
+def with_each_tiny_model_built_once(request, monkeypatch):
+    """That takes minutes, so pytest's cache keeps them until their code changes."""
+    if not request.node.get_closest_marker("slow"):
+        return
+    from evograft.demos.tiny import adder, apprentice, network
+
+    code = "".join(inspect.getsource(each) for each in (adder, apprentice, network))
+    home = request.config.cache.mkdir(f"tiny-{digest(code)}")
+
+    def built(name, *recipe):
+        with (home / name).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return network.built(name, *recipe)
+
+    monkeypatch.setattr(network, "HOME", home)
+    for module in (adder, apprentice):
+        monkeypatch.setattr(module, "built", built)
+
+
 @pytest.fixture
 def server(monkeypatch):
     """A provider on loopback, which the environment names. Set its `answer` for another model."""
@@ -48,6 +72,12 @@ def cli(monkeypatch, capsys):
         return printed
 
     return call
+
+
+def pytest_runtest_setup():
+    """Each TRL update collects garbage, which is slow if every library has to be searched."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_configure():

@@ -1,4 +1,7 @@
-"""Improve prompts and programs by measuring every edit, and report a score that is true."""
+"""Improve prompts and programs by measuring every edit, and report a score that is true.
+
+`docs/api.md` names the modules that are public. All the others are private.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -8,8 +11,8 @@ if TYPE_CHECKING:
     from evograft.agents import LLMAgent, Reflexion, SelfRefine
     from evograft.agents.memory import Mem0, Memory
     from evograft.agents.tools.agent import ToolAgent
+    from evograft.agents.tools.context.window import ContextWindow
     from evograft.agents.tools.keeper import SkillKeeper
-    from evograft.agents.tools.window import ContextWindow
     from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
     from evograft.api.loading import load_agent
     from evograft.core.artifact import Artifact, Diff
@@ -41,7 +44,7 @@ else:
         AppendRules="strategies",
         Artifact="core.artifact",
         Components="strategies",
-        ContextWindow="agents.tools.window",
+        ContextWindow="agents.tools.context.window",
         Diff="core.artifact",
         Environment="environments",
         Event="engine.events",

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from evograft import Environment, InputError, SingleSlot, Task, ToolAgent, evolve, scripted, tool
+from evograft.agents.tools.context.window import TEMPLATES, ContextWindow
 from evograft.agents.tools.experience import without_experience
-from evograft.agents.tools.window import TEMPLATES, ContextWindow
 from evograft.core.chat import Reply, ToolCall
 from tests.agents.stage import Tally, agent, sent
 

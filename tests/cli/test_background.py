@@ -184,11 +184,15 @@ def test_a_model_that_never_answers_holds_up_neither_detach_nor_cancel(cli, serv
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_that_nobody_was_told_of_stops(server, ending):
+    """The launcher stays for as long as the start is being evaluated, which waits for a file."""
+    waiting = "import os, time\nwhile not os.path.exists({!r}):\n    time.sleep(0.02)\n"
+    Path("project/start.py").write_text(waiting.format(f"{Path.cwd()}/project/go") + "x = 0\n")
     held = Held(server, lambda _: True)
-    launcher = subprocess.Popen([*EVOGRAFT, *RUN, "--detach"])
-    assert held.reached.wait(60)
+    launcher = subprocess.Popen([*EVOGRAFT, *PROGRAM, "--run-dir", "run", "--detach"])
+    until(lambda: Path("run/ledger").exists())
     launcher.send_signal(ending)
     assert launcher.wait(60) == (130 if ending == signal.SIGINT else -ending)
+    Path("project/go").touch()
     until(lambda: not is_running(Path("run")))
     assert read_run(Path("run")).state == "stopped"
     held.free()

@@ -5,15 +5,13 @@ from pathlib import Path
 import pytest
 
 from evograft import Sandbox
-from tests.servers import BAD_KEY, DROP, ModelServer, error, rate_limit
+from tests.servers import BAD_KEY, DROP, error, rate_limit
 
 
 @pytest.fixture
-def server(monkeypatch):
-    with ModelServer() as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+def server(server):
+    server.answer = lambda _: "ok"
+    return server
 
 
 @pytest.fixture

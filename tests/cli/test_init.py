@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from evograft.dataloader import read_rows
-from tests.servers import BAD_KEY, ModelServer, rate_limit
+from tests.servers import BAD_KEY, rate_limit
 
 MODEL = ("--model", "openai:gpt-4o-mini")
 SUMS = "question,answer\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(40))
@@ -22,17 +22,15 @@ def settings():
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server):
     numbers = count()
 
     def draft(prompt):
         cases = [{"input": f"Double {n}.", "answer": 2 * n} for n in map(next, [numbers] * 20)]
         return "\n".join(map(json.dumps, cases)) if "test cases" in prompt else "2"
 
-    with ModelServer(draft) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    server.answer = draft
+    return server
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from tests.cluster.nodes import Nodes
 
 
 @pytest.fixture(scope="session")
-def _nodes(tmp_path_factory):
-    nodes = Nodes(tmp_path_factory.getbasetemp())
+def _nodes(tmp_path_factory, pytestconfig):
+    nodes = Nodes(tmp_path_factory.getbasetemp(), pytestconfig.cache.mkdir("any").parent)
     yield nodes
     nodes.close()
 

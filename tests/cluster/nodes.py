@@ -68,9 +68,9 @@ def dawdle_until_both_work(server):
 class Nodes:
     """A head with no CPU for work, and worker nodes. `variables` are what a driver needs."""
 
-    def __init__(self, hidden):
+    def __init__(self, *hidden):
         self._held = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
-        self.folder, self._hidden = Path(self._held.name), [hidden, TESTS]
+        self.folder, self._hidden = Path(self._held.name), [*hidden, TESTS]
         self._port = free_port()
         # These two keep Ray from the clouds' metadata addresses, and from any outside address.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")

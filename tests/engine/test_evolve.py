@@ -1,5 +1,4 @@
 import asyncio
-import inspect
 import subprocess
 import sys
 import time
@@ -13,12 +12,8 @@ from evograft import (
     InputError,
     SingleSlot,
     Task,
-    dataloader,
-    evolve,
     evolve_async,
-    models,
     scorer,
-    scoring,
 )
 from evograft.engine.split import split_tasks
 from evograft.executors import Threads
@@ -173,6 +168,7 @@ def test_an_executor_of_the_users_own():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"tasks": [Task("1", "Why?", {"gold": "So."})]}, "group is a dict"),
         ({"tasks": []}, "empty"),
         ({"tasks": [{"q": 1}]}, "tasks_from"),
         ({"tasks": [Task("same")] * 5}, "No task is left"),
@@ -202,14 +198,6 @@ def test_a_folder_with_other_files_is_left_alone():
     Path("notes.txt").write_text("mine")
     with pytest.raises(InputError, match="other files"):
         toy.go(run_dir=".")
-
-
-def test_the_public_surface():
-    assert len(evograft.__all__) <= 60
-    for package in (evograft, dataloader, models, scoring):
-        assert all(getattr(package, name) for name in package.__all__)
-    assert inspect.signature(evolve) == inspect.signature(evolve_async)
-    assert "held_out_frac" in inspect.signature(evolve).parameters
 
 
 def test_plain_callables_need_only_the_standard_library():

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from evograft import Artifact, FileTree, InputError, Rejected, Task, evolve, scorer
 from evograft.strategies.skills import faults
 from tests import toy
-from tests.servers import ModelServer
 
 FRONT = "---\nname: units\ndescription: Converts units.\n---\n"
 SCRIPT = """\
@@ -58,13 +57,11 @@ RUN = *EVOLVE, "--run-cmd", "sh scripts/convert.sh", "--workers", 2, "--run-dir"
 
 
 @pytest.fixture
-def server(skill, monkeypatch):
+def server(skill, server):
     rows = [f"{u} $(touch pwned) {n},{gold}\n" for u, gold in FACTORS.items() for n in range(12)]
     (skill / "cases.csv").write_text("".join(["question,answer\n", *rows]))
-    with ModelServer(reflect) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    server.answer = reflect
+    return server
 
 
 def test_a_skill_improves_through_a_command_and_is_applied_over_the_users_edit(cli, server, skill):

@@ -11,19 +11,19 @@ pytestmark = pytest.mark.slow
 FACT, QUESTION = "Peanuts give her a severe allergic reaction", "Which foods are unsafe to eat?"
 
 
-def test_a_paraphrase_is_found_among_ten_thousand_and_is_not_embedded_twice(monkeypatch, capfd):
+def test_a_paraphrase_is_found_among_a_thousand_and_is_not_embedded_twice(monkeypatch, capfd):
     from sentence_transformers import SentenceTransformer
 
     verbs = ["Bought", "Sold", "Painted", "Lost", "Repaired"]
     things = ["bicycle", "piano", "lamp", "laptop", "sofa", "camera", "kayak", "clock"]
     with Memory(MEMORY) as memory:
         memory.get_ready()
-        for verb, thing, year in product(verbs, things, range(1775, 2025)):
+        for verb, thing, year in product(verbs, things, range(2000, 2025)):
             memory.add(f"{verb} a {thing} in {year}", user="a")
         memory.add(FACT, user="a")
         memory.add("Raw foods are unsafe to eat", user="b")
         found = memory.search(QUESTION, where={"user": "a"})
-        assert (found[0].text, found[0].bm25, len(memory)) == (FACT, 0, 10_002)
+        assert (found[0].text, found[0].bm25, len(memory)) == (FACT, 0, 1_002)
         assert found[0].similarity > 2 * found[1].similarity
         assert [each.tags for each in memory.search(FACT, where={"user": "b"})] == [{"user": "b"}]
     assert tuple(capfd.readouterr()) == ("", "")

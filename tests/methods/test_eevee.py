@@ -7,7 +7,7 @@ import pytest
 from evograft import LLMAgent, evolve, load_agent, scripted
 from evograft.agents.routing import Routing
 from evograft.demos import desks
-from evograft.search.routers import balance, consistency, covering, router_score
+from evograft.methods.prompts.routers import balance, consistency, covering, router_score
 from tests import toy
 
 A, B = {0: 1, 1: 1, 2: 0, 3: 0}, {0: 0, 1: 0, 2: 1, 3: 1}

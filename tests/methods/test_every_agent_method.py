@@ -12,10 +12,10 @@ import pytest
 
 from evograft import Components, InputError, LLMAgent, ToolAgent, evolve, load_agent, scripted
 from evograft.demos import AGENTS, sums
-from evograft.methods import METHODS, method_named
+from evograft.methods.registry import METHODS, method_named
 from tests import toy
 from tests.agents.stage import Tally
-from tests.servers import STALL, ModelServer
+from tests.servers import STALL
 
 PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
 NAMES = [name for name in PLAIN if method_named(name).on_agents]
@@ -38,19 +38,16 @@ def flags(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_it_runs_from_the_command_line_through_a_kill_and_exports(name, cli, monkeypatch):
+def test_it_runs_from_the_command_line_through_a_kill_and_exports(name, cli, server):
     reply, waiting = AGENTS.get(name, sums).reply, threading.Event()
-    with ModelServer(reply) as server:
-        for variable, value in server.environment.items():
-            monkeypatch.setenv(variable, value)
-        server.answer = lambda p: (waiting.set() or STALL) if server.requests[30:] else reply(p)
-        with subprocess.Popen([sys.executable, "-m", "evograft", *flags(name)]) as process:
-            reached = waiting.wait(120)
-            process.kill()
-        assert reached
-        before = json.loads(cli("log", "run", "--all", "--json").out)["history"]
-        server.answer = reply
-        result = json.loads(cli("resume", "run", "--json").out)
+    server.answer = lambda p: (waiting.set() or STALL) if server.requests[30:] else reply(p)
+    with subprocess.Popen([sys.executable, "-m", "evograft", *flags(name)]) as process:
+        reached = waiting.wait(120)
+        process.kill()
+    assert reached
+    before = json.loads(cli("log", "run", "--all", "--json").out)["history"]
+    server.answer = reply
+    result = json.loads(cli("resume", "run", "--json").out)
     assert json.loads(cli("log", "run", "--all", "--json").out)["history"][: len(before)] == before
     assert result["verdict"] == "improved"
     assert len(server.requests) <= result["usage"]["calls"] <= server.answered + 16

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, Memory
-from evograft.methods import METHODS, method_named
+from evograft.methods.registry import METHODS, method_named
 from tests.methods.lab import Talker, run
 from tests.programs import toy
 from tests.servers import STALL, ModelServer

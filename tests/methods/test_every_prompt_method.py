@@ -13,10 +13,10 @@ import pytest
 from evograft import Components, InputError, LLMAgent, Task, evolve, load_agent, scripted
 from evograft.demos import desks
 from evograft.demos.author import Author
-from evograft.methods import METHODS, method_named
+from evograft.methods.registry import METHODS, method_named
 from tests import toy
 from tests.methods.study import go
-from tests.servers import STALL, ModelServer
+from tests.servers import STALL
 
 PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
 NAMES = [name for name in PLAIN if method_named(name).on_tasks and name != "default"]
@@ -36,14 +36,12 @@ def on_desks(method, model, **options):
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server):
     with Path("dates.csv").open("w", newline="") as file:
         rows = [(task.prompt, task.gold) for task in desks.arguments()["tasks"]]
         csv.writer(file).writerows([("input", "answer"), *rows])
-    with ModelServer(reply) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    server.answer = reply
+    return server
 
 
 def flags(name):

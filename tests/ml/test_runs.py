@@ -15,7 +15,7 @@ from evograft.evaluators import ml_evaluator
 from tests.methods.lab import Talker
 from tests.ml.tables import CLASSIFIER, examine, returning, rings
 from tests.programs.toy import fenced, prompts
-from tests.servers import STALL, ModelServer
+from tests.servers import STALL
 
 pytestmark = pytest.mark.slow
 COMMAND = ("ml", "rings.csv", "--target", "label", "--model", "openai:toy", "--run-dir", "run")
@@ -64,12 +64,10 @@ def fit_predict(train, target, test):
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server):
     rings().to_csv("rings.csv", index=False)
-    with ModelServer(lambda _: fenced(CLASSIFIER)) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    server.answer = lambda _: fenced(CLASSIFIER)
+    return server
 
 
 def test_a_table_becomes_a_scored_submission(cli, server):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from evograft import Artifact, Diff
 from evograft.core.evaluation import Evaluation
 from evograft.core.steps import DECIDE, EVALUATE, Done, Limits, Outcome, Progress, Step
-from evograft.engine.afresh import ThenAfresh
 from evograft.engine.finale import SEALED
+from evograft.engine.finale.afresh import ThenAfresh
 from evograft.search.archives import clusters, cycles, experiments, graph
 from evograft.search.archives.elites import Elites
 from evograft.search.archives.grid import bins_of, distance

@@ -10,18 +10,15 @@ import psutil
 import pytest
 
 from tests.programs import toy
-from tests.servers import ModelServer
 
 PROGRAM = ("program", "project/start.py", "project/evaluator.py", "--model", "openai:toy")
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server):
     toy.project(start_py="# Mine.\n\nx = 0\n", evaluator_py=toy.EVALUATOR)
-    with ModelServer(toy.add_one) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    server.answer = toy.add_one
+    return server
 
 
 def test_a_run_is_reported_applied_over_an_edit_and_then_extended(cli, server, monkeypatch):

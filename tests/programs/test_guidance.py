@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, Memory
-from evograft.methods import METHODS, method_named
+from evograft.methods.registry import METHODS, method_named
 from tests.methods.lab import Talker, run
 from tests.programs import toy
-from tests.servers import ModelServer
 
 USEFUL = "Raise x."
 IDEAS = "Add comments.", USEFUL, "Be brief.", "Be bold.", "Use short names."
@@ -166,16 +165,14 @@ def test_a_resume_may_not_change_the_switch():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("from_file", [False, True])
-def test_the_flag_survives_a_resume(cli, monkeypatch, from_file):
+def test_the_flag_survives_a_resume(cli, server, from_file):
     toy.project(start_py=toy.START, evaluator_py=toy.EVALUATOR)
     Path("evograft.toml").write_text("evolve-prompts = true\n" * from_file)
     flags = "--model openai:toy -i 5 --workers 1 --lockstep --run-dir run"
     flags += " --evolve-prompts" * (not from_file)
-    with ModelServer(stubborn) as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        cli("program", "project/start.py", "project/evaluator.py", *flags.split())
-        result = json.loads(cli("resume", "run", "--iterations", 26, "--json").out)
+    server.answer = stubborn
+    cli("program", "project/start.py", "project/evaluator.py", *flags.split())
+    result = json.loads(cli("resume", "run", "--iterations", 26, "--json").out)
     assert (result["verdict"], result["usage"]["calls"]) == ("improved", 28)
     assert USEFUL in result["notes"][0]
     assert f"New guidance 2: {USEFUL}" in cli("log", "run", "--all").out

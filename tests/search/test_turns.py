@@ -11,8 +11,8 @@ from evograft.core.errors import Rejected
 from evograft.core.settings import settings_of
 from evograft.core.steps import DECIDE, MEASURE, Done, Limits, Outcome, Progress, Step
 from evograft.core.task import Rollout
-from evograft.methods import method_named
 from evograft.methods.parts import Problem
+from evograft.methods.registry import method_named
 from evograft.operators.basic import measure
 from evograft.search import turns
 from tests import toy

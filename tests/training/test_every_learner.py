@@ -13,9 +13,8 @@ from benchmarks.weights import together
 from evograft import InputError, Task, evolve, load_agent, local_model, scorer
 from evograft.demos.tiny import adder, apprentice, foreman
 from evograft.environments import Shop
-from evograft.methods import METHODS, method_named
+from evograft.methods.registry import METHODS, method_named
 from evograft.methods.weights.early_experience import FORESEE
-from tests.servers import ModelServer
 from tests.training.classroom import as_file, demo, orders
 
 pytestmark = pytest.mark.slow
@@ -50,7 +49,7 @@ def flags(name):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "grpo"])
-def test_it_runs_from_the_command_line_through_a_kill(name, cli, monkeypatch):
+def test_it_runs_from_the_command_line_through_a_kill(name, cli, server):
     def is_midway():
         if name != "ttt":
             return bool(orders("run"))
@@ -60,16 +59,14 @@ def test_it_runs_from_the_command_line_through_a_kill(name, cli, monkeypatch):
         return cli("status", "run", "--json")
 
     teacher = foreman.Foreman(0) if name in IN_THE_SHOP else lambda _: adder.RULE
-    with ModelServer(teacher) as server:
-        for variable, value in server.environment.items():
-            monkeypatch.setenv(variable, value)
-        with subprocess.Popen([sys.executable, "-m", "evograft", *flags(name)]) as process:
-            while process.poll() is None and not is_midway():
-                time.sleep(0.02)
-            process.kill()
-        assert json.loads(status().out)["state"] == "stopped"
-        before = json.loads(cli("log", "run", "--all", "--json").out)["history"]
-        result = json.loads(cli("resume", "run", "--json").out)
+    server.answer = teacher
+    with subprocess.Popen([sys.executable, "-m", "evograft", *flags(name)]) as process:
+        while process.poll() is None and not is_midway():
+            time.sleep(0.02)
+        process.kill()
+    assert json.loads(status().out)["state"] == "stopped"
+    before = json.loads(cli("log", "run", "--all", "--json").out)["history"]
+    result = json.loads(cli("resume", "run", "--json").out)
     assert json.loads(cli("log", "run", "--all", "--json").out)["history"][: len(before)] == before
     assert result["sealed_tasks"] >= 30
     assert result["stop_reason"] in ("finished", "patience")

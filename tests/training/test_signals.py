@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from evograft.core.trajectory import Action, Trajectory
+from evograft.methods.seeds.executor import outputs
 from evograft.methods.weights import puzzles
 from evograft.methods.weights.agent0 import Agent0
 from evograft.methods.weights.pupil import Attempt
 from evograft.methods.weights.puzzles import ABDUCTION, DEDUCTION, INDUCTION, Puzzle
 from evograft.methods.weights.r_zero import Poll, RZero, crowding
-from evograft.methods.weights.seeds.executor import outputs
 from evograft.methods.weights.self_training import surest
 from evograft.methods.weights.ttrl import by_majority
 from evograft.methods.weights.ttt import items

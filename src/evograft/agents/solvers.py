@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 from evograft.agents.wrappers import Case, Wrapper
 from evograft.core.errors import InputError, check_number
 from evograft.core.protocols import Reward
-from evograft.core.text import trimmed
+from evograft.core.text import block
 
-SHOWN_CHARS = 20_000
 MOST_ROUNDS = 100
+_block = partial(block, limit=20_000)
 _APPROVAL = re.compile(r"\A\W*(?i:approved)\W*\Z|(?<!NOT )(?<!not )\bAPPROVED\W*\Z")
 _CRITIQUE = (
     "Review the draft as an answer to the task. Name each fault, and how to mend it. "
@@ -27,10 +28,6 @@ ORACLE = (
     "Reflexion was told whether each attempt passed, on the sealed tasks too, and had up to "
     "{trials} attempts. Its score holds only where you have such a check when you use it."
 )
-
-
-def _block(tag: str, text: str) -> str:
-    return text and f"<{tag}>\n{trimmed(text, SHOWN_CHARS)}\n</{tag}>"
 
 
 def _told(case: Case) -> list[str]:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 from evograft.api.blocking import block_on
-from evograft.api.prepare import prepare
-from evograft.api.program import prepare_program
+from evograft.api.programs.prepare import prepare_program
+from evograft.api.tasks.prepare import prepare
 from evograft.engine.result import Result
 from evograft.engine.run import Run, execute
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -36,6 +36,11 @@ def checked_tasks(name: str, tasks: Iterable[Task], needed: bool = True) -> list
             raise InputError(
                 f"{name} holds {task!r:.60}, which is not a Task with a text prompt. "
                 "Make tasks with tasks_from(rows)."
+            )
+        if isinstance(task.group, Mapping):  # other tools take an id, the prompt and a dict
+            raise InputError(
+                f"{name} holds {task!r:.60}, whose group is a dict. Write Task(prompt, gold), "
+                "with other columns in fields=."
             )
     return listed
 

@@ -22,7 +22,7 @@ from evograft.dataloader.source import Files, Source, read_source
 from evograft.engine.result import PARTS, Result
 from evograft.engine.stored import read_run
 from evograft.ledger.folder import JOURNAL
-from evograft.methods import method_named
+from evograft.methods.registry import method_named
 from evograft.models.local import LocalModel
 from evograft.models.local.adapters import adapter_at
 

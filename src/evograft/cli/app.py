@@ -6,31 +6,35 @@ import sys
 
 import click
 
-from evograft.cli import inspecting, running
-from evograft.cli.advising import advise
-from evograft.cli.applying import apply
-from evograft.cli.background import cancel
 from evograft.cli.catalogue import methods
-from evograft.cli.doctor import doctor
-from evograft.cli.init import init
-from evograft.cli.ml import ml
+from evograft.cli.demo import demo
+from evograft.cli.evolve.command import evolve
 from evograft.cli.output import say
-from evograft.cli.program import program
-from evograft.cli.quant import quant
-from evograft.cli.report import report
+from evograft.cli.program.command import program
+from evograft.cli.program.ml import ml
+from evograft.cli.program.quant import quant
+from evograft.cli.results import inspecting
+from evograft.cli.results.applying import apply
+from evograft.cli.results.report import report
+from evograft.cli.results.status import status
+from evograft.cli.running.advising import advise
+from evograft.cli.running.cancelling import cancel
+from evograft.cli.running.resuming import resume
 from evograft.cli.serving import mcp
+from evograft.cli.setup.doctor import doctor
+from evograft.cli.setup.init import init
 from evograft.core.errors import EvograftError, InputError
 
 app = click.Group(
     "evograft",
     [
-        running.evolve,
+        evolve,
         program,
         ml,
         quant,
-        running.resume,
-        running.demo,
-        inspecting.status,
+        resume,
+        demo,
+        status,
         inspecting.log,
         inspecting.diff,
         inspecting.show,

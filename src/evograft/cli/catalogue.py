@@ -1,13 +1,15 @@
 """`evograft methods`."""
 
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from evograft.cli.output import json_flag, put, put_json
+from evograft.cli.output import json_flag, put, put_json, say
+from evograft.core.errors import InputError
 from evograft.core.records import dumps
-from evograft.methods import METHODS, method_named
+from evograft.methods.registry import method_named, method_names
 
 WIDTH, INDENT = 100, " " * 11
 _BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when"}
@@ -29,6 +31,14 @@ def _entry(name: str) -> dict[str, Any]:
     }
 
 
+def _entries() -> Iterator[dict[str, Any]]:
+    for name in method_names():
+        try:
+            yield _entry(name)
+        except InputError as error:  # one broken package should not hide the rest
+            say(f"Warning: {error}")
+
+
 @click.command()
 @click.argument("name", required=False)
 @json_flag
@@ -37,7 +47,7 @@ def methods(name: str | None, as_json: bool) -> None:
 
     With a NAME, show its settings, and where it departs from the published method.
     """
-    entries = [_entry(each) for each in ([name] if name else METHODS)]
+    entries = [_entry(name)] if name else [*_entries()]
     if as_json:
         put_json(entries)
         return
@@ -49,7 +59,7 @@ def methods(name: str | None, as_json: bool) -> None:
             settings = " ".join(f"{key}={dumps(value)}" for key, value in entry["settings"].items())
             rows += [("Fidelity", entry["fidelity"]), ("Settings", settings or "none")]
             rows += [("Departs", departure) for departure in entry["departures"]]
-        for title, text in rows:
+        for title, text in (row for row in rows if row[1]):
             put(textwrap.fill(f"  {title:<9}{text}", WIDTH, subsequent_indent=INDENT))
         put()
     put(f"Try {'it' if name else 'one'} offline: evograft demo --method {name or 'NAME'}")

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import click
 
-from evograft.cli.ml import ml
+from evograft.cli.evolve.command import evolve
 from evograft.cli.output import put
-from evograft.cli.program import program
-from evograft.cli.quant import quant
-from evograft.cli.running import evolve, resume
+from evograft.cli.program.command import program
+from evograft.cli.program.ml import ml
+from evograft.cli.program.quant import quant
+from evograft.cli.running.resuming import resume
 from evograft.core.errors import missing_extra
 
 SKILL = Path(__file__).parents[1] / "integrations" / "skills" / "evograft"

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evograft.api.prepare import prepare
-from evograft.api.program import prepare_program
+from evograft.api.programs.prepare import prepare_program
+from evograft.api.tasks.prepare import prepare
 from evograft.demos import clerk, desks, miner, sine, sums, tickets
 from evograft.engine.run import Run
-from evograft.methods import method_named
+from evograft.methods.registry import method_named
 
 SIMULATED = "The model in this demo is simulated. The engine, the ledger and the figures are real."
 TINY = (

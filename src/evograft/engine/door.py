@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import json
-import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from evograft.core.artifact import Artifact, digest
-from evograft.core.chat import Message, Reply, ReplyUsage, current_meter
+from evograft.core.artifact import digest
+from evograft.core.chat import ReplyUsage, current_meter
 from evograft.core.errors import InputError, Rejected, RunStopped, WorkerLost
 from evograft.core.notes import Note
 from evograft.core.protocols import Executor, Reward, Solver
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
 from evograft.core.steps import EVALUATE
-from evograft.core.task import Rollout, Score, Task
-from evograft.core.text import one_line, trimmed
-from evograft.core.trajectory import Answer, Trajectory, trace_of
+from evograft.core.task import Task
+from evograft.core.trajectory import Trajectory
 from evograft.engine.budget import OverBudget
 from evograft.engine.faults import NEVER_WORKED, Failed, Health, Lost, blame, unless_secret
 from evograft.engine.meter import ONE_CALL, Accounts, CallMeter, Shut, Tab
@@ -28,7 +26,6 @@ from evograft.executors.threads import here
 from evograft.ledger.calls import Spend, Status
 from evograft.scoring.catalogue import arguments_of
 
-KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
 MAX_REPLY_CHARS = 10_000_000
 WORKER_ATTEMPTS = 4  # at a call whose workers are lost, which may be the call's own doing
 RETRY_WAITS = (0.2, 1.0)  # seconds, after a bare client's connection error; our models retry alone
@@ -130,7 +127,7 @@ class Door:
             value = await self.call(tab, name, meter, self.world.effects[name], *arguments)
             if meter.cut_off and name != "run":
                 raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
-            reply = redact(_storable(name, value))
+            reply = redact(storable(name, value))
         except BaseException as fault:
             if isinstance(fault, Rejected) and not isinstance(fault, Lost | OverBudget):
                 end("failed", dumps([fault.reason, fault.detail]))
@@ -200,83 +197,6 @@ class Door:
         raise fault
 
 
-class StepContext:
-    """The door as one step sees it."""
-
-    def __init__(self, door: Door, tab: Tab, tasks: Sequence[Task], seed: int) -> None:
-        self._door, self._tab = door, tab
-        self.tasks, self.seed = tasks, seed
-
-    async def effect(self, name: str, *arguments: Any) -> Any:
-        return await self._door.effect(self._tab, name, arguments)
-
-    async def model(self, role: str, messages: Sequence[Message]) -> Reply:
-        model = self._door.world.models[role]
-        if not hasattr(model, "chat"):  # a plain function from text to text
-            prompt = "\n\n".join(message["content"] for message in messages)
-            return Reply(str(await self.effect(role, prompt) or ""))
-        reply: Reply = await self.work(role, model.chat, messages)
-        return replace(reply, text=redact(reply.text))
-
-    async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        meter = CallMeter(self._door.accounts, self._tab, role, None)
-        return await self._door.call(self._tab, role, meter, function, *arguments)
-
-    async def solve(self, artifact: Artifact, task: Task) -> str:
-        again = _Unrecorded(self._door, self._tab, self.tasks, self.seed)
-        return await self._door.world.solver(artifact, task, again)
-
-    async def evaluate(
-        self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
-    ) -> tuple[Rollout, ...]:
-        if len(cases) == 1:
-            return (await self._rollout(artifact, cases[0], tidy),)
-        return tuple(await asyncio.gather(*(self._rollout(artifact, n, tidy) for n in cases)))
-
-    async def _rollout(
-        self, artifact: Artifact, case: int, tidy: Callable[[str], str] | None
-    ) -> Rollout:
-        task = self.tasks[case]
-        try:
-            output = await self._door.world.solver(artifact, task, self)
-            if tidy:
-                text = tidy(output)
-                output = Answer.of(output.trajectory, text) if isinstance(output, Answer) else text
-            score = await self.score(task, output)
-        except Rejected as fault:
-            return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
-        return Rollout(case, "ok", trimmed(str(output), KEPT_CHARS), score)
-
-    async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
-        def where() -> str:
-            return f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
-
-        try:
-            given = await self.work("reward", reward or self._door.world.reward, task, output)
-        except Failed as fault:
-            raise RunStopped(f"`reward` raised {fault}, {where()}. Mend it.") from fault.__cause__
-        score = given if isinstance(given, Score) else Score(given)
-        if not hasattr(score.reward, "__float__") or not 0 <= float(score.reward) <= 1:
-            raise RunStopped(
-                f"`reward` returned {score.reward!r:.60} {where()}. "
-                "It must return a number from 0 to 1, or a Score that holds one."
-            )
-        metrics = {k: float(v) for k, v in score.metrics.items() if math.isfinite(v)}
-        done = trace_of(output.trajectory.actions) if isinstance(output, Answer) else ""
-        feedback, trace = (
-            trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace or done)
-        )
-        return Score(float(score.reward), feedback, metrics, trace, score.component)
-
-
-class _Unrecorded(StepContext):
-    async def effect(self, name: str, *arguments: Any) -> Any:
-        if name != "run":
-            return await super().effect(name, *arguments)
-        value = await self.work(name, self._door.world.effects[name], *arguments)
-        return json.loads(redact(_storable(name, value)))
-
-
 async def _persistently(work: Callable[[], Awaitable[Any]]) -> Any:
     """For work that a search cannot go on without."""
     for _ in range(WORKER_ATTEMPTS):
@@ -294,7 +214,7 @@ def _identify(argument: Any) -> Any:
     return argument.prompt if isinstance(argument, Task) else type(argument).__name__
 
 
-def _storable(name: str, value: Any) -> str:
+def storable(name: str, value: Any) -> str:
     """What is stored is replayed, so a reply that stops the run must not be."""
     if name == "run" and not isinstance(value, str | Trajectory | None):
         raise InputError(f"`run` must return text, not {value!r:.60}. Wrap it in str().")

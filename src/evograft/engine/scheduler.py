@@ -12,7 +12,8 @@ from typing import NamedTuple
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Operator
 from evograft.core.steps import DECIDE, Decision, Done, Outcome, Step
-from evograft.engine.door import Door, StepContext
+from evograft.engine.context import StepContext
+from evograft.engine.door import Door
 from evograft.engine.finale import SEALED
 from evograft.engine.meter import Tab
 from evograft.engine.record import Record

@@ -16,9 +16,9 @@ from evograft.core.errors import InputError, Rejected, RunStopped
 from evograft.core.task import Score, Task
 from evograft.core.text import one_line
 from evograft.dataloader.source import is_broad
-from evograft.evaluators.kinds import command_words
-from evograft.evaluators.reading import printed_result
-from evograft.evaluators.watch import content_digest
+from evograft.evaluators.program.kinds import command_words
+from evograft.evaluators.program.reading import printed_result
+from evograft.evaluators.program.watch import content_digest
 from evograft.executors.sandbox.cells import Cells
 from evograft.executors.sandbox.settings import Sandbox, search_path
 from evograft.scoring.base import Scorer

@@ -20,8 +20,8 @@ from evograft.core.evaluation import Evaluation
 from evograft.core.exams import Conclusion
 from evograft.core.text import trimmed
 from evograft.dataloader.source import Source
-from evograft.evaluators import inside
-from evograft.evaluators.program import ERROR_CHARS, finished
+from evograft.evaluators.program import inside
+from evograft.evaluators.program.evaluator import ERROR_CHARS, finished
 from evograft.executors.sandbox.cells import Cells
 from evograft.executors.sandbox.settings import Sandbox
 

@@ -18,8 +18,8 @@ from evograft.operators.fuse import Fuse, ModelFusion
 from evograft.operators.reflect import ROLE
 from evograft.operators.reflector import Reflector
 from evograft.search.archives.elites import Elites
-from evograft.search.edit_search import EditSearch
-from evograft.search.policies import OnOverlap, Policies
+from evograft.search.edits.policies import OnOverlap, Policies
+from evograft.search.edits.search import EditSearch
 from evograft.strategies import FileTree
 
 
@@ -60,7 +60,6 @@ METHOD = Method(
     evolves="a prompt, a list of rules, a folder or a program",
     feedback="a reward on each task, or an evaluator's metrics and errors",
     pick_when="you want the most for each call, and have no reason to pick another",
-    departures=(),
     on_tasks=on_tasks,
     on_programs=on_programs,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from evograft.agents.wrappers import Wrapper
@@ -97,14 +97,15 @@ class NoSettings:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Method:
     """An entry of `evograft methods`, with the functions that assemble it."""
 
-    evolves: str
-    feedback: str
-    pick_when: str
-    departures: Sequence[str]
+    name: str = "unnamed"  # one that is found by a name takes that
+    evolves: str = ""
+    feedback: str = ""
+    pick_when: str = ""
+    departures: Sequence[str] = ()
     fidelity: Literal["mechanism", "reconstruction", "analogue"] = "mechanism"
     kind: Literal["search", "solver", "memory", "learner"] = "search"
     settings: type[Any] = NoSettings
@@ -117,3 +118,10 @@ class Method:
     on_tasks: Callable[[Problem], Parts] | None = None
     on_agents: Callable[[Problem], Parts] | None = None  # its start is a harness folder
     on_programs: Callable[[ProgramProblem], ProgramParts] | None = None
+
+    def __post_init__(self) -> None:
+        assemble = self.on_tasks or self.on_agents or self.on_programs
+        if not callable(assemble) or isinstance(assemble, type):
+            raise InputError("A Method needs on_tasks=YourRoutine.assembler(), or on_programs.")
+        if not (isinstance(self.settings, type) and is_dataclass(self.settings)):
+            raise InputError(f"A Method's settings are a dataclass, not {self.settings!r:.60}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Generic, TypeVar
@@ -16,6 +16,7 @@ from evograft.core.records import dumps, loads
 from evograft.core.steps import MEASURE, Decision, Kind, Limits, Outcome, Step
 from evograft.core.task import Rollout
 from evograft.core.text import counted, one_line
+from evograft.engine.finale import Epilogue
 from evograft.methods.parts import Parts, Problem
 from evograft.operators.ask import ASK, REPLY, ask, new_text
 from evograft.operators.copying import refuse_copied_answers
@@ -112,10 +113,26 @@ class Routine(ABC, Generic[State]):
     @abstractmethod
     async def turn(self) -> None: ...
 
+    # What it hands to the engine
+
+    @classmethod
+    def assembler(cls, state: Callable[[], Any] = Stateless) -> Callable[[Problem], Parts]:
+        """For a `Method`. `state` makes the state that a run begins with."""
+        return lambda problem: cls(problem, state()).parts()
+
     def parts(self, operators: Mapping[str, Operator] | None = None, **more: Any) -> Parts:
-        if "models" not in more:
-            more["models"] = {ROLE: self.problem.model}
-        return Parts(Turns(self), {ASK: ask, **(operators or {})}, **more)
+        every = {ASK: ask, **self.operators(), **(operators or {})}
+        models = more.pop("models") if "models" in more else self.models()
+        return Parts(Turns(self), every, models, epilogue=self.epilogue, **more)
+
+    def operators(self) -> dict[str, Operator]:
+        return {}
+
+    def models(self) -> dict[str, Any]:
+        return {ROLE: self.problem.model}
+
+    def epilogue(self) -> Epilogue:
+        return Epilogue()
 
     # The tasks and the budget
 

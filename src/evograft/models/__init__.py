@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from evograft.core.errors import CutOff, ProviderError
 from evograft.core.lazy import exports
 
 if TYPE_CHECKING:
@@ -27,8 +28,10 @@ else:
     )
 
 __all__ = [
+    "CutOff",
     "Model",
     "Price",
+    "ProviderError",
     "Retries",
     "claude",
     "local_model",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from evograft.core.steps import MEASURE, Decision, Limits, Step
 from evograft.core.task import Rollout
-from evograft.search.board import Board
+from evograft.search.edits.board import Board
 
 STALL = 24  # unusable proposals in a row: at even odds of a usable one, 1 run in 16 million
 TARGET_TASKS = 50  # enough to place a score within about 0.1

@@ -221,6 +221,11 @@ class Turns:
         except StopIteration:
             del self._open[number]
         else:
+            if not isinstance(turn.steps, list):
+                raise InputError(
+                    "A method's turn awaited something of asyncio's. It may await only the "
+                    "methods of its Routine, and together(...)."
+                )
             turn.outcomes, turn.waiting = {}, [*range(len(turn.steps))][::-1]
 
 

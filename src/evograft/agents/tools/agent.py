@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from evograft.agents.tools.context.ruler import TooLarge
+from evograft.agents.tools.context.window import ContextWindow, window_of
 from evograft.agents.tools.episode import Episode
 from evograft.agents.tools.harness import Harness
 from evograft.agents.tools.loop import Conversation, Speaker
-from evograft.agents.tools.ruler import TooLarge
-from evograft.agents.tools.window import ContextWindow, window_of
 from evograft.agents.tools.workshop import Workshop
 from evograft.agents.wrappers import as_task
 from evograft.core.errors import InputError, RunStopped, check_number, unknown_name
@@ -100,14 +100,14 @@ class ToolAgent:
         """`harness` is instructions as text, a folder as a `Path`, or a result's `rendered`."""
         (given := Harness(_read(harness))).check()
         try:
-            return self._solved(as_task(task), given)
+            return self.solved(as_task(task), given)
         except TooLarge as error:
             raise InputError(str(error)) from None
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> Trajectory:
         if not isinstance(rendered, str | Files):
             rendered = "\n\n".join(rendered.values())
-        return self._solved(task, Harness(rendered))
+        return self.solved(task, Harness(rendered))
 
     @property
     def scores(self) -> bool:
@@ -172,7 +172,7 @@ class ToolAgent:
             raise InputError(f"An environment is a subclass of Environment, not {made!r:.60}.")
         return made
 
-    def _solved(self, task: Task, harness: Harness) -> Trajectory:
+    def solved(self, task: Task, harness: Harness) -> Trajectory:
         with self.episode(task, harness) as episode:
             return episode.trajectory(episode.solve())
 

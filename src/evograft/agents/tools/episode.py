@@ -10,11 +10,11 @@ from typing import Any
 
 from evograft.agents.llm import filled
 from evograft.agents.tools.calls import Call
+from evograft.agents.tools.context.ruler import LONGEST_PIECE
+from evograft.agents.tools.context.turns import Opening, from_user
 from evograft.agents.tools.experience import experience_block, guided_chat
 from evograft.agents.tools.harness import CODE, LIBRARY, Harness, tool_file
 from evograft.agents.tools.loop import HISTORIES, Conversation, Unfinished
-from evograft.agents.tools.ruler import LONGEST_PIECE
-from evograft.agents.tools.turns import Opening, from_user
 from evograft.agents.tools.workshop import Workshop
 from evograft.core.errors import Crashed, RunStopped
 from evograft.core.task import Score, Task

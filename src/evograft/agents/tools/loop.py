@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evograft.agents.tools.calls import Call, answer_in, call_in, from_json
-from evograft.agents.tools.clipping import Clipping
-from evograft.agents.tools.history import History, Thinking
-from evograft.agents.tools.notebook import Notebook
-from evograft.agents.tools.ruler import Ruler
-from evograft.agents.tools.turns import Opening, Turn
-from evograft.agents.tools.window import ContextWindow
+from evograft.agents.tools.context.clipping import Clipping
+from evograft.agents.tools.context.history import History, Thinking
+from evograft.agents.tools.context.notebook import Notebook
+from evograft.agents.tools.context.ruler import Ruler
+from evograft.agents.tools.context.turns import Opening, Turn
+from evograft.agents.tools.context.window import ContextWindow
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Crashed, CutOff, EvograftError, ProviderError
 from evograft.core.text import counted, one_line, trimmed

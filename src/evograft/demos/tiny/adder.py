@@ -31,7 +31,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "self-training": {"learning_rate": 2e-3, "agreement": 0.5},
     "spin": {"learning_rate": 5e-4},
     "absolute-zero": _GRADIENT | {"batch": 2},
-    "ttt": {"learning_rate": 5e-3, "neighbours": 2, "epochs": 20, "embedder": "none"},
+    "ttt": {"learning_rate": 5e-3, "epochs": 20, "embedder": "none"},
     "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 250},
 }
 
@@ -43,6 +43,16 @@ def tasks() -> list[Task]:
 def demonstrations() -> list[Task]:
     """The gold is a whole reply, as the methods that imitate need."""
     return [Task(each.prompt, f"adding {each.gold}") for each in tasks()]
+
+
+def with_hints() -> list[Task]:
+    """Each comes with two other sums of its total, which the network cannot copy from a prompt."""
+
+    def hinted(a: int, b: int) -> Task:
+        shown = [{"input": f"What is {a + n} plus {b - n}?", "output": a + b} for n in (-1, 1)]
+        return Task(f"What is {a} plus {b}?", a + b, fields={"demonstrations": shown})
+
+    return [hinted(a, b) for a in range(1, 9) for b in range(1, 6)]
 
 
 def of_two_kinds() -> list[Task]:
@@ -85,7 +95,12 @@ def _draw(random: Random) -> list[str]:
     return [question, _answer(a + b, random)]
 
 
-_TASKS = {"sia": of_two_kinds, "spin": demonstrations, "supervised": demonstrations}
+_TASKS = {
+    "ttt": with_hints,
+    "sia": of_two_kinds,
+    "spin": demonstrations,
+    "supervised": demonstrations,
+}
 
 
 def folder() -> Path:

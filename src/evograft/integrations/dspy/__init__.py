@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from evograft.api.blocking import block_on
-from evograft.api.prepare import prepare
+from evograft.api.tasks.prepare import prepare
 from evograft.core.errors import InputError, unknown_name
 from evograft.engine.result import Result
 from evograft.engine.run import execute

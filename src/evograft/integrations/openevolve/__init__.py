@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evograft.api.assembly import assemble
 from evograft.api.blocking import block_on
-from evograft.api.trial import path_of
+from evograft.api.programs.assembly import assemble
+from evograft.api.programs.trial import path_of
 from evograft.core.errors import InputError
 from evograft.engine.result import Result
 from evograft.engine.run import execute

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evograft.api.program_job import ProgramJob, contract_of, slots
+from evograft.api.programs.job import ProgramJob, contract_of, slots
 from evograft.core.errors import InputError
 from evograft.core.settings import settings_of
 from evograft.core.steps import Limits
 from evograft.dataloader import read_text
-from evograft.evaluators.reading import Contract
+from evograft.evaluators.program.reading import Contract
 from evograft.executors.sandbox.settings import Sandbox
 from evograft.integrations.openevolve.config import Config
 from evograft.models import Model, Retries, model_from_spec

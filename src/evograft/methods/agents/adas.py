@@ -13,9 +13,10 @@ from evograft.core.settings import whole
 from evograft.core.task import Rollout
 from evograft.core.text import block, one_line
 from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage
-from evograft.methods.agents.training import code_in, seed
+from evograft.methods.agents.replies import code_in
 from evograft.methods.parts import Method
 from evograft.methods.routine import scores_of
+from evograft.methods.seeds import seed
 from evograft.operators.edits import tagged
 from evograft.search.frontier import mean
 from evograft.search.turns import together

@@ -15,7 +15,7 @@ from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
 from evograft.core.text import block, one_line, words
 from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage, Version
-from evograft.methods.agents.training import code_in
+from evograft.methods.agents.replies import code_in
 from evograft.methods.parts import Method
 from evograft.operators.edits import tagged
 

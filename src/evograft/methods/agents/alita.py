@@ -38,5 +38,5 @@ METHOD = Method(
         "It makes tools for the unsealed tasks without answering them, and none for sealed ones.",
     ),
     settings=Settings,
-    on_agents=Alita.assembler(Stateless),
+    on_agents=Alita.assembler(),
 )

@@ -11,8 +11,9 @@ from evograft.core.records import dumps
 from evograft.core.settings import real, whole
 from evograft.core.text import block
 from evograft.core.trajectory import Action
+from evograft.methods.agents.equipping import Bench, Job, Report
+from evograft.methods.agents.replies import arguments_in
 from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking, listing
-from evograft.methods.agents.training import Bench, Job, Report, arguments_in
 from evograft.methods.parts import Method, Problem
 from evograft.methods.routine import Stateless
 from evograft.search.turns import together
@@ -26,8 +27,7 @@ _GENERALISE = (
 
 
 def attempt(bench: Bench) -> Report:
-    with bench.agent.episode(bench.task, bench.harness) as episode:
-        return Report(episode.trajectory(episode.solve()))
+    return Report(bench.agent.solved(bench.task, bench.harness))
 
 
 ATTEMPT = Job(attempt, scored=True)
@@ -101,5 +101,5 @@ METHOD = Method(
         "A generalised tool has to repeat its original call, and be unlike those in the box.",
     ),
     settings=Settings,
-    on_agents=AlitaG.assembler(Stateless),
+    on_agents=AlitaG.assembler(),
 )

@@ -14,9 +14,10 @@ from evograft.core.task import Rollout
 from evograft.core.text import one_line, trimmed
 from evograft.core.tools import Tool, result_text
 from evograft.executors.sandbox.guest import WORLD
-from evograft.methods.agents.training import Bench, Job, Report, Training, difference, seed
+from evograft.methods.agents.equipping import Bench, Equipping, Job, Report, difference
 from evograft.methods.parts import Problem
 from evograft.methods.routine import FEWEST_VALIDATION, Proposal, State, scores_of
+from evograft.methods.seeds import seed
 from evograft.operators.copying import refuse_copied_answers
 from evograft.operators.reflect import ROLE
 from evograft.search.frontier import mean
@@ -79,7 +80,7 @@ class Lineage:
     versions: list[Version] = field(default_factory=list)
 
 
-class Coding(Training[State]):
+class Coding(Equipping[State]):
     """`seeds` gives, for each file that the start may lack, the seed that stands in for it.
 
     It validates on `most_validation` tasks, or as many as the budget can run `trials` times.

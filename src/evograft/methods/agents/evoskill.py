@@ -9,7 +9,7 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
 from evograft.core.text import block, one_line
-from evograft.methods.agents.training import Training
+from evograft.methods.agents.equipping import Equipping
 from evograft.methods.parts import Method
 from evograft.methods.routine import Proposal
 from evograft.operators.edits import tagged
@@ -55,7 +55,7 @@ class _State:
     admitted: int = 0  # the last iteration that was
 
 
-class EvoSkill(Training[_State]):
+class EvoSkill(Equipping[_State]):
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
         self.admit(self.start, scores := await self.validate(self.start.artifact))

@@ -12,7 +12,7 @@ from evograft.core.errors import Rejected
 from evograft.core.settings import whole
 from evograft.core.text import block, trimmed
 from evograft.methods.agents.codebase import DEPARTURES, IMPROVE, IMPROVER, Coding, Version
-from evograft.methods.agents.training import Report, difference
+from evograft.methods.agents.equipping import Report, difference
 from evograft.methods.parts import Method
 
 REMEMBERED, STEP_CHARS = 8, 12_000

@@ -8,7 +8,7 @@ from evograft.agents.tools.curator import Curator, counted_on
 from evograft.core.records import dumps, loads
 from evograft.core.settings import whole
 from evograft.core.trajectory import Trajectory
-from evograft.methods.agents.training import Bench, Job, Report, Training, difference
+from evograft.methods.agents.equipping import Bench, Equipping, Job, Report, difference
 from evograft.methods.parts import Method
 from evograft.operators.reflect import ROLE
 
@@ -37,7 +37,7 @@ class _State:
     rounds: int = 0
 
 
-class Hermes(Training[_State]):
+class Hermes(Equipping[_State]):
     jobs = CONVERSE, REVIEW
     needs_tools = True
 

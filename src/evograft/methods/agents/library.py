@@ -13,7 +13,8 @@ from evograft.core.errors import Crashed, Rejected
 from evograft.core.records import rebuild
 from evograft.core.text import block, one_line
 from evograft.core.trajectory import Action, trace_of
-from evograft.methods.agents.training import Bench, Job, Report, Training, function_in
+from evograft.methods.agents.equipping import Bench, Equipping, Job, Report
+from evograft.methods.agents.replies import function_in
 from evograft.methods.routine import State
 from evograft.operators.edits import tagged
 
@@ -63,7 +64,7 @@ def _actions(saved: Sequence[Any]) -> list[Action]:
 LOOK, CALL = Job(look, "library"), Job(call, "library")
 
 
-class Practising(Training[State]):
+class Practising(Equipping[State]):
     needs_tools = True
 
     async def next_goal(self, view: Report, done: Sequence[str], failed: Sequence[str]) -> str:

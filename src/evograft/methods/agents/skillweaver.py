@@ -12,6 +12,7 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.settings import real, whole
 from evograft.core.text import block, counted, one_line
+from evograft.methods.agents.equipping import Bench, Job, Report
 from evograft.methods.agents.library import (
     CALL,
     HOW_TO_CODE,
@@ -20,7 +21,7 @@ from evograft.methods.agents.library import (
     happened,
     with_function,
 )
-from evograft.methods.agents.training import Bench, Job, Report, arguments_in
+from evograft.methods.agents.replies import arguments_in
 from evograft.methods.parts import Method
 
 _DISTIL = (

@@ -11,16 +11,10 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.text import block, one_line
 from evograft.core.tools import result_text
-from evograft.methods.agents.training import (
-    Bench,
-    Job,
-    Report,
-    Training,
-    arguments_in,
-    function_in,
-    seed,
-)
+from evograft.methods.agents.equipping import Bench, Equipping, Job, Report
+from evograft.methods.agents.replies import arguments_in, function_in
 from evograft.methods.routine import State
+from evograft.methods.seeds import seed
 from evograft.operators.edits import tagged
 
 SERVER = "server.py"
@@ -55,7 +49,7 @@ class Made(NamedTuple):
     code: str
 
 
-class Toolmaking(Training[State]):
+class Toolmaking(Equipping[State]):
     async def equip(self, artifact: Artifact, task: int) -> Made | None:
         """A tool that the task needs and the harness lacks, once it works."""
         shown = block("tools", listing(artifact)), block("task", self.problem.tasks[task].prompt)

@@ -12,6 +12,7 @@ from evograft.core.errors import Rejected
 from evograft.core.records import dumps
 from evograft.core.settings import whole
 from evograft.core.text import block, one_line
+from evograft.methods.agents.equipping import Bench, Job, Report
 from evograft.methods.agents.library import (
     CALL,
     HOW_TO_CODE,
@@ -20,7 +21,6 @@ from evograft.methods.agents.library import (
     happened,
     with_function,
 )
-from evograft.methods.agents.training import Bench, Job, Report
 from evograft.methods.parts import Method
 
 LONGEST_LIFE = 500  # calls, after which the world starts again, since every job replays them

@@ -17,10 +17,10 @@ from evograft.core.steps import Outcome, Step
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
 from evograft.methods.parts import Method, Parts, Problem
+from evograft.methods.prompts.routers import covering, routed_scores, router_score
 from evograft.methods.routine import Proposal, Routine, scores_of
 from evograft.operators.reflect import SHOWN_CHARS
 from evograft.search.frontier import drawn, lead, mean, wins, within
-from evograft.search.routers import covering, routed_scores, router_score
 from evograft.search.turns import together
 
 ROUTE = "route"

@@ -10,7 +10,7 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.examples import marked
 from evograft.core.settings import whole
 from evograft.core.steps import Limits
-from evograft.methods.parts import Method, Parts, Problem
+from evograft.methods.parts import Method
 from evograft.methods.prompts.mutations import (
     MOST_LISTED,
     MUTATION_PROMPTS,
@@ -123,10 +123,6 @@ class PromptBreeder(Routine[_State]):
         return genes.prompts.apply(Diff({home: text}))
 
 
-def assemble(problem: Problem) -> Parts:
-    return PromptBreeder(problem, _State()).parts()
-
-
 METHOD = Method(
     evolves="prompts, and the prompts that mutate them",
     feedback="only the mean reward on a random sample of tasks",
@@ -139,5 +135,5 @@ METHOD = Method(
         "A mutation that cannot be used leaves the loser in its place.",
     ),
     settings=Settings,
-    on_tasks=assemble,
+    on_tasks=PromptBreeder.assembler(_State),
 )

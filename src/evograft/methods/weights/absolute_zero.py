@@ -14,8 +14,8 @@ from evograft.core.protocols import Context, Operator
 from evograft.core.settings import real
 from evograft.core.steps import Outcome, Step
 from evograft.core.text import counted
-from evograft.methods.agents.training import seed
 from evograft.methods.parts import Method
+from evograft.methods.seeds import seed
 from evograft.methods.weights import puzzles
 from evograft.methods.weights.grpo import PolicyCourse, PolicySettings, Reinforcing
 from evograft.methods.weights.pupil import Attempt
@@ -43,7 +43,7 @@ class AbsoluteZero(Reinforcing[_State]):
     gold = "chooses"
 
     def operators(self) -> dict[str, Operator]:
-        return {EXECUTE: self._in_the_sandbox}
+        return super().operators() | {EXECUTE: self._in_the_sandbox}
 
     @property
     def appetite(self) -> int:
@@ -101,7 +101,7 @@ class AbsoluteZero(Reinforcing[_State]):
 
 
 def _run(workshop: Workshop, inputs: Mapping[str, Any]) -> str:
-    files = {"executor.py": seed("executor.py", __file__)}
+    files = {"executor.py": seed("executor.py")}
     try:
         text = json.dumps(workshop.host.call(files, ("executor.py", "outputs"), (), inputs).value)
     except Crashed:

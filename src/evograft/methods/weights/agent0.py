@@ -6,8 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from evograft.agents.tools.harness import tool_file
-from evograft.methods.agents.training import seed
 from evograft.methods.parts import Method
+from evograft.methods.seeds import seed
 from evograft.methods.weights.r_zero import Duel, Poll, RZero, Settings
 from evograft.training.updates import Example
 
@@ -22,7 +22,7 @@ def trust(agreement: float) -> float:
 class Agent0(RZero):
     async def begin(self) -> None:
         await super().begin()
-        tool = {tool_file(TOOL): seed("interpreter.py", __file__)}
+        tool = {tool_file(TOOL): seed("interpreter.py")}
         if not tool.items() <= self.head.artifact.items():
             self.advance(tool, "Give the solver Python")
             await self.gate()  # so that what the tool gives is not put down to training

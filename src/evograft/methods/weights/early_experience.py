@@ -97,7 +97,7 @@ class EarlyExperience(Imitating[Course]):
         self._expert = self.model_for(EXPERT) if self.settings.expert else None
 
     def operators(self) -> dict[str, Operator]:
-        return {ENACT: self._enact}
+        return super().operators() | {ENACT: self._enact}
 
     @property
     def appetite(self) -> int:

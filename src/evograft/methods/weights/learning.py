@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from evograft.agents import LLMAgent
 from evograft.core.artifact import WEIGHTS, Artifact, Diff
@@ -19,12 +19,11 @@ from evograft.core.stats import paired_gain
 from evograft.core.steps import Step
 from evograft.core.text import counted
 from evograft.engine.finale import Epilogue
-from evograft.methods.parts import Parts, Problem
+from evograft.methods.parts import Problem
 from evograft.methods.routine import Deck, Proposal, Routine
 from evograft.methods.weights.pupil import ATTEMPT, SPEAK, TRAIN, Attempt
 from evograft.methods.weights.retention import Retention
 from evograft.models import Model, model_from_spec
-from evograft.operators.reflect import ROLE
 from evograft.search.frontier import mean
 from evograft.training.updates import Example, Update, packed
 
@@ -73,20 +72,11 @@ class Learning(Routine[C]):
         assert problem.pupil
         self.pupil = problem.pupil
 
-    @classmethod
-    def assembler(cls: type[Self], state: Callable[[], C]) -> Callable[[Problem], Parts]:
-        def assemble(problem: Problem) -> Parts:
-            routine = cls(problem, state())
-            operators = routine.pupil.operators() | routine.operators()
-            return routine.parts(operators, models=routine.models(), epilogue=routine.epilogue)
-
-        return assemble
-
     def operators(self) -> dict[str, Operator]:
-        return {}
+        return self.pupil.operators()
 
     def models(self) -> dict[str, Any]:
-        return {ROLE: self.problem.model, "policy": self.pupil.agent.model}
+        return super().models() | {"policy": self.pupil.agent.model}
 
     def model_for(self, role: str) -> Model:
         """That of the setting with this name."""

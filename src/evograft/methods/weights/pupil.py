@@ -19,7 +19,7 @@ from evograft.core.task import Rollout, Score, Task
 from evograft.core.text import trimmed
 from evograft.core.trajectory import Action, Answer, Trajectory
 from evograft.dataloader.source import Source
-from evograft.engine.door import KEPT_CHARS
+from evograft.engine.context import KEPT_CHARS
 from evograft.engine.faults import Failed
 from evograft.engine.finale import SEALED
 from evograft.executors.threads import here

@@ -70,7 +70,7 @@ class SelfTraining(Imitating[Course]):
                 raise InputError(f"labels must be two or more that differ, not {labels!r:.60}.")
 
     def operators(self) -> dict[str, Operator]:
-        return {WEIGH: _weigh}
+        return super().operators() | {WEIGH: _weigh}
 
     def models(self) -> dict[str, Any]:
         assert isinstance(self.pupil.model, LocalModel)

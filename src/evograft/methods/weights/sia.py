@@ -18,8 +18,8 @@ from evograft.core.settings import settings_of, table, whole
 from evograft.core.steps import DECIDE, Done, Limits, Outcome, Progress, Step
 from evograft.core.text import counted
 from evograft.engine.finale import Epilogue
-from evograft.methods import METHODS, method_named
 from evograft.methods.parts import Method, Parts, Problem
+from evograft.methods.registry import METHODS, method_named, method_names
 from evograft.methods.routine import Proposal, Routine
 from evograft.search.frontier import mean
 
@@ -41,12 +41,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         for side in SIDES:
-            names = [name for name in METHODS if name != "sia" and _side_of(name) == side]
-            if getattr(self, side) not in names:
-                raise unknown_name(side, getattr(self, side), names)
+            if _side_of(name := getattr(self, side)) != side:
+                raise unknown_name(side, name, (n for n in METHODS if _side_of(n) == side))
 
 
 def _side_of(name: str) -> str | None:
+    if name == "sia" or (name not in METHODS and name not in method_names()):
+        return None
     method = method_named(name)
     if method.kind == "solver" or not (method.on_tasks or method.on_agents):
         return None
@@ -201,7 +202,6 @@ def assemble(problem: Problem) -> Parts:
         models={**harness.models, **learner.models},
         lookups={**harness.lookups, **learner.lookups},
         wrapper=harness.wrapper,
-        epilogue=routine.epilogue,
     )
 
 

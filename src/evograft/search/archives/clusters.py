@@ -47,22 +47,22 @@ class _State:
 
 class Clusters(Archive[_State]):
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._state = settings, _State()
+        self._settings, self.state = settings, _State()
 
     @property
     def islands(self) -> Sequence[Sequence[int]]:
-        return self._state.islands
+        return self.state.islands
 
     def held(self) -> Collection[int]:
-        return {*self._state.founders, *(number for each in self.islands for number in each)}
+        return {*self.state.founders, *(number for each in self.islands for number in each)}
 
     def remove(self, number: int) -> None:
-        for group in (self._state.founders, *self._state.islands):
+        for group in (self.state.founders, *self.state.islands):
             if number in group:
                 group.remove(number)
 
     def choose(self, population: Population, random: Random) -> Choice | None:
-        state, held = self._state, self.held()
+        state, held = self.state, self.held()
         if unjudged := [number for number in state.unjudged if number in held]:
             state.unjudged = unjudged[1:]
             return Choice(JUDGE, unjudged[0], errand=True)
@@ -82,7 +82,7 @@ class Clusters(Archive[_State]):
         return self._offspring(population, random)
 
     def _offspring(self, population: Population, random: Random) -> Choice:
-        state = self._state
+        state = self.state
         peopled = [home for home, island in enumerate(state.islands) if island]
         home, state.turn = peopled[state.turn % len(peopled)], state.turn + 1
         order = self.mixed_order(population)
@@ -114,12 +114,12 @@ class Clusters(Archive[_State]):
         return sorted(held, key=mixed, reverse=True)
 
     def hear(self, population: Population, choice: Choice, notes: Mapping[str, str]) -> Yield:
-        self._state.awaited -= choice.home == COLD
+        self.state.awaited -= choice.home == COLD
         population[choice.parent].notes.update(notes)
         return ()
 
     def admit(self, population: Population, member: Member, random: Random) -> Yield:
-        state, settings = self._state, self._settings
+        state, settings = self.state, self._settings
         state.awaited -= member.home == COLD
         if member.evaluation.failure:
             return ()

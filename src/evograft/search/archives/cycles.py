@@ -64,25 +64,25 @@ class _State:
 
 class Cycles(Archive[_State]):
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._state = settings, _State(Islands(_LAYOUT).ring)
+        self._settings, self.state = settings, _State(Islands(_LAYOUT).ring)
 
     @property
     def solutions(self) -> Mapping[int, Solution]:
-        return self._state.solutions
+        return self.state.solutions
 
     @property
     def _islands(self) -> Islands:
-        return Islands(_LAYOUT, self._state.ring)
+        return Islands(_LAYOUT, self.state.ring)
 
     def held(self) -> Collection[int]:
-        busy = (n for each in self._state.cycles.values() for n in (each.parent, *each.candidates))
+        busy = (n for each in self.state.cycles.values() for n in (each.parent, *each.candidates))
         return {*self._islands.held(), *busy}
 
     def remove(self, number: int) -> None:
         self._islands.remove(number)
 
     def choose(self, population: Population, random: Random) -> Choice | None:
-        state = self._state
+        state = self.state
         if state.due:
             return state.due.pop(0)
         planning = sum(not cycle.round for cycle in state.cycles.values())
@@ -94,7 +94,7 @@ class Cycles(Archive[_State]):
         return self._planning(state.begun)
 
     def _parent(self, population: Population, island: int, random: Random) -> int:
-        ring, everyone = self._state.ring, sorted(self._islands.held())
+        ring, everyone = self.state.ring, sorted(self._islands.held())
         natives = [*ring.islands[island].members] or everyone
 
         def some(numbers: list[int], most: int) -> list[int]:
@@ -109,7 +109,7 @@ class Cycles(Archive[_State]):
         return random.choices(pool, weights)[0]
 
     def _planning(self, home: int) -> Choice:
-        cycle = self._state.cycles[home]
+        cycle = self.state.cycles[home]
         known = [lineages.described(self.solutions, cycle.parent), *cycle.answers]
         told = {
             "lineage": "\n\n".join(known),
@@ -119,16 +119,16 @@ class Cycles(Archive[_State]):
         return Choice(PLAN, cycle.parent, home=home, errand=True, told=told)
 
     def hear(self, population: Population, choice: Choice, notes: Mapping[str, str]) -> Yield:
-        if (cycle := self._state.cycles.get(choice.home)) is None:
+        if (cycle := self.state.cycles.get(choice.home)) is None:
             return ()
         if choice.operator == SUMMARISE:
-            del self._state.cycles[choice.home]
+            del self.state.cycles[choice.home]
             return self._record(population, choice.parent, cycle, notes.get(REFLECTION, ""))
         if choice.operator != PLAN:
             cycle.awaited -= 1
         elif choice.told["may_ask"] and (asked := lineages.queries_in(notes.get(PLAN, ""))):
             cycle.answers.append("\n\n".join(lineages.answer(self.solutions, *q) for q in asked))
-            self._state.due.append(self._planning(choice.home))
+            self.state.due.append(self._planning(choice.home))
             return ()
         else:
             cycle.plan = notes.get(PLAN, "")
@@ -136,20 +136,20 @@ class Cycles(Archive[_State]):
         return ()
 
     def admit(self, population: Population, member: Member, random: Random) -> Yield:
-        if (cycle := self._state.cycles.get(member.home)) is None:
+        if (cycle := self.state.cycles.get(member.home)) is None:
             return self._record(population, member.number, _Cycle(member.number, 0), "")
         refined = cycle.candidates[member.number] = cycle.candidates.get(member.parent or 0, -1) + 1
         careful = (self.solutions[cycle.parent].score or 0) >= self._settings.refine_from
         if careful and refined < self._settings.refinements and not _won(population, cycle):
             told = _orders(population, cycle)
-            self._state.due.append(Choice(REFINE, member.number, home=member.home, told=told))
+            self.state.due.append(Choice(REFINE, member.number, home=member.home, told=told))
         else:
             cycle.awaited -= 1
             self._advance(population, member.home)
         return ()
 
     def _advance(self, population: Population, home: int) -> None:
-        state, cycle = self._state, self._state.cycles[home]
+        state, cycle = self.state, self.state.cycles[home]
         if cycle.awaited:
             return
         if cycle.round < self._settings.rounds and not _won(population, cycle):
@@ -167,7 +167,7 @@ class Cycles(Archive[_State]):
     def _record(self, population: Population, number: int, cycle: _Cycle, said: str) -> Yield:
         member, parent = population[number], self.solutions.get(cycle.parent)
         score, result = self._score(member), fate(member.evaluation)
-        solution = self._state.solutions[number] = Solution(None, result, score, plan=cycle.plan)
+        solution = self.state.solutions[number] = Solution(None, result, score, plan=cycle.plan)
         if parent:
             solution.parent = cycle.parent
             solution.reflection = f"{_label(population, number, cycle.parent)}. {said}".strip()
@@ -180,13 +180,13 @@ class Cycles(Archive[_State]):
         """The published formulas take scores that reach 1 at the target."""
         if (found := member.evaluation).failure:
             return None
-        if not self._state.scale:
+        if not self.state.scale:
             start = found.fitness
             target = 1.0 if found.sign > 0 and 0 <= start <= 1 else start + abs(start)
             if self._settings.target is not None:
                 target = found.sign * self._settings.target
-            self._state.scale = [target, max(abs(target), abs(start)) or 1.0]
-        target, unit = self._state.scale
+            self.state.scale = [target, max(abs(target), abs(start)) or 1.0]
+        target, unit = self.state.scale
         return max(-1e6, min(1e6, 1 - (target - found.fitness) / unit))
 
 

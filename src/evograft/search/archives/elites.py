@@ -39,23 +39,23 @@ class _State:
 
 class Elites(Archive[_State]):
     def __init__(self) -> None:
-        self._state = _State()
+        self.state = _State()
 
     def held(self) -> Collection[int]:
-        return [*self._state.elites, *self._state.broken]
+        return [*self.state.elites, *self.state.broken]
 
     def remove(self, number: int) -> None:
-        self._state.elites.pop(number, None)
+        self.state.elites.pop(number, None)
 
     def _holders(self, population: Population) -> dict[str, int]:
         """The best program of each shape, the best first."""
         holders: dict[str, int] = {}
-        for number in population.ranked(self._state.elites):
-            holders.setdefault(self._state.elites[number], number)
+        for number in population.ranked(self.state.elites):
+            holders.setdefault(self.state.elites[number], number)
         return holders
 
     def choose(self, population: Population, random: Random) -> Choice:
-        state = self._state
+        state = self.state
         if state.broken:
             parent = state.broken.pop()
             return Choice(REPAIR, parent, whole=form_for(population, parent, random) == REWRITE)
@@ -76,7 +76,7 @@ class Elites(Archive[_State]):
         return Choice(form_for(population, parent, random), parent, others, recall=True)
 
     def admit(self, population: Population, member: Member, random: Random) -> Sequence[Graft]:
-        state, found = self._state, member.evaluation
+        state, found = self.state, member.evaluation
         if found.failure:
             if found.failure in _REPAIRABLE and member.author in (EDIT, REWRITE):
                 state.broken.append(member.number)
@@ -93,7 +93,7 @@ class Elites(Archive[_State]):
         return [Graft(grafted, leader, summary)] if grafted else ()
 
     def _place(self, population: Population, member: Member) -> None:
-        state, found = self._state, member.evaluation
+        state, found = self.state, member.evaluation
         shape = digest([_NUMBER.sub("0", text) for text in member.artifact.values()])
         parent = population[member.parent or START].evaluation
         if parent.standing == found.standing and (difference := found.fitness - parent.fitness):

@@ -55,25 +55,25 @@ class _State:
 class Experiments(Archive[_State]):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._state = _State(Islands(_ISLANDS).ring, brief=None if settings.manager else "")
+        self.state = _State(Islands(_ISLANDS).ring, brief=None if settings.manager else "")
 
     @property
     def visits(self) -> Mapping[int, int]:
-        return self._state.visits
+        return self.state.visits
 
     @property
     def _islands(self) -> Islands:
-        return Islands(_ISLANDS, self._state.ring)
+        return Islands(_ISLANDS, self.state.ring)
 
     def held(self) -> Collection[int]:
-        open_ones = (n for each in self._state.open.values() for n in (*each.sampled, each.member))
-        return {*self._state.visits, *(number for number in open_ones if number is not None)}
+        open_ones = (n for each in self.state.open.values() for n in (*each.sampled, each.member))
+        return {*self.state.visits, *(number for number in open_ones if number is not None)}
 
     def remove(self, number: int) -> None:
         self._islands.remove(number)
 
     def choose(self, population: Population, random: Random) -> Choice | None:
-        state = self._state
+        state = self.state
         if state.due:
             return state.due.pop(0)
         if not state.visits or state.brief is None:
@@ -91,9 +91,9 @@ class Experiments(Archive[_State]):
         return Choice(DESIGN, parent, others, self._begin(experiment), told=told)
 
     def _begin(self, experiment: _Experiment) -> int:
-        self._state.begun += 1
-        self._state.open[self._state.begun] = experiment
-        return self._state.begun
+        self.state.begun += 1
+        self.state.open[self.state.begun] = experiment
+        return self.state.begun
 
     def _sample(self, population: Population, random: Random) -> _Experiment:
         how, size, known = self._settings.sampling, self._settings.sample_size, [*self.visits]
@@ -123,7 +123,7 @@ class Experiments(Archive[_State]):
         }
 
     def admit(self, population: Population, member: Member, random: Random) -> Yield:
-        state = self._state
+        state = self.state
         if state.brief is None and not state.begun:
             state.due.append(Choice(MANAGE, member.number, errand=True))
         home = member.home or self._begin(_Experiment([]))
@@ -134,7 +134,7 @@ class Experiments(Archive[_State]):
         return ()
 
     def hear(self, population: Population, choice: Choice, notes: Mapping[str, str]) -> Yield:
-        state = self._state
+        state = self.state
         if choice.operator == MANAGE:
             state.brief = notes.get(BRIEF, "")
         experiment = state.open.pop(choice.home, None)

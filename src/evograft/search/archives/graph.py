@@ -51,21 +51,21 @@ class Graph(Archive[_State]):
     def __init__(
         self, settings: Settings, ensemble: Callable[[Sequence[str]], str | None] | None = None
     ) -> None:
-        self._settings, self._ensemble, self._state = settings, ensemble, _State()
+        self._settings, self._ensemble, self.state = settings, ensemble, _State()
 
     @property
     def tree(self) -> Tree:
-        return self._state.tree
+        return self.state.tree
 
     def held(self) -> Collection[int]:
-        return {*self.tree.nodes, *self._state.ensembles}
+        return {*self.tree.nodes, *self.state.ensembles}
 
     def exploration(self) -> float:
-        steps = len(self.tree.nodes) - (self._state.cooled_from or len(self.tree.nodes))
+        steps = len(self.tree.nodes) - (self.state.cooled_from or len(self.tree.nodes))
         return max(LAST_C, FIRST_C - C_STEP * steps)
 
     def choose(self, population: Population, random: Random) -> Choice | None:
-        state, size = self._state, len(self.tree.nodes)
+        state, size = self.state, len(self.tree.nodes)
         if state.cooled_from is None and (size >= C_HELD or population.spent >= 0.3):
             state.cooled_from = size
         if choice := self._next(population, random):
@@ -73,7 +73,7 @@ class Graph(Archive[_State]):
         return choice and replace(choice, home=OURS)
 
     def _next(self, population: Population, random: Random) -> Choice | None:
-        state, tree = self._state, self.tree
+        state, tree = self.state, self.tree
         if state.continuing:
             return expansions.expand(tree, population, state.continuing.pop(0), random)
         if choice := expansions.aggregate(tree, population, state.aggregations):
@@ -91,7 +91,7 @@ class Graph(Archive[_State]):
         return expansions.expand(tree, population, by_rank(top, random), random, from_top=True)
 
     def _children(self, number: int) -> int:
-        return len(self.tree[number].children) + self._state.expanding.count(number)
+        return len(self.tree[number].children) + self.state.expanding.count(number)
 
     def _has_room(self, population: Population, number: int) -> bool:
         limit = 1 if population[number].evaluation.failure else self._settings.children
@@ -111,11 +111,11 @@ class Graph(Archive[_State]):
 
     def hear(self, population: Population, choice: Choice, notes: Mapping[str, str]) -> Yield:
         if choice.home == OURS:
-            self._state.expanding.remove(choice.parent)
+            self.state.expanding.remove(choice.parent)
         return ()
 
     def admit(self, population: Population, member: Member, random: Random) -> Yield:
-        state, number = self._state, member.number
+        state, number = self.state, member.number
         if member.author == GRAFT:
             state.ensembles.append(number)
             return ()

@@ -42,11 +42,11 @@ class Islands(Archive[Ring]):
     def __init__(self, layout: Layout, ring: Ring | None = None) -> None:
         self._layout = layout
         self._bins = bins_of(layout.feature_dimensions, layout.feature_bins, layout.archive_size)
-        self._state = ring or Ring([Island() for _ in range(layout.num_islands)])
+        self.state = ring or Ring([Island() for _ in range(layout.num_islands)])
 
     @property
     def ring(self) -> Ring:
-        return self._state
+        return self.state
 
     def held(self) -> Collection[int]:
         return {number for island in self.ring.islands for number in island.members}

@@ -21,13 +21,13 @@ class Ranks(Archive[_State]):
     """It keeps every program. One that failed ranks below all that work."""
 
     def __init__(self, exploration: float = 1.0) -> None:
-        self._exploration, self._state = exploration, _State()
+        self._exploration, self.state = exploration, _State()
 
     def held(self) -> Collection[int]:
-        return self._state.visits.keys()
+        return self.state.visits.keys()
 
     def worths(self, population: Population) -> dict[int, float]:
-        visits = self._state.visits
+        visits = self.state.visits
         size = len(visits)
         prior = self._exploration / size * math.sqrt(sum(visits.values()))
         return {
@@ -41,10 +41,10 @@ class Ranks(Archive[_State]):
         # Counted now and not when the child arrives, so that workers spread over the tree.
         ancestor: int | None = parent
         while ancestor is not None:
-            self._state.visits[ancestor] += 1
+            self.state.visits[ancestor] += 1
             ancestor = population[ancestor].parent
         return Choice(REWRITE if is_rewritable(population, parent) else EDIT, parent)
 
     def admit(self, population: Population, member: Member, random: Random) -> Yield:
-        self._state.visits[member.number] = 1
+        self.state.visits[member.number] = 1
         return ()

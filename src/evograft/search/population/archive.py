@@ -49,9 +49,9 @@ Yield = Sequence[Graft | Note]
 
 
 class Archive(ABC, Generic[State]):
-    """Holds members by number. All that it learns is in `_state`, a dataclass of JSON values."""
+    """Holds members by number. All that it learns is in `state`, a dataclass of JSON values."""
 
-    _state: State
+    state: State
 
     @abstractmethod
     def choose(self, population: Population, random: Random) -> Choice | None:
@@ -77,8 +77,8 @@ class Archive(ABC, Generic[State]):
         """Last children, once no more are asked for. It must not change the state."""
         return ()
 
-    def state(self) -> str:
-        return dumps(self._state)
+    def checkpoint(self) -> str:
+        return dumps(self.state)
 
     def restore(self, state: str) -> None:
-        self._state = loads(type(self._state), state)
+        self.state = loads(type(self.state), state)

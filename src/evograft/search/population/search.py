@@ -116,7 +116,9 @@ class PopulationSearch:
 
     def state(self) -> str:
         archive = self._archive
-        return dumps(replace(self._state, archive=archive.state(), held=sorted(archive.held())))
+        return dumps(
+            replace(self._state, archive=archive.checkpoint(), held=sorted(archive.held()))
+        )
 
     def restore(self, state: str) -> None:
         self._state = loads(_State, state)

@@ -102,7 +102,9 @@ class AgentEvolver(Reinforcing[_State]):
 
     def operators(self) -> dict[str, Operator]:
         assert self.problem.agent
-        return {PRACTISE: Practise(self.problem.agent, self.problem.strategy, self._models)}
+        return super().operators() | {
+            PRACTISE: Practise(self.problem.agent, self.problem.strategy, self._models)
+        }
 
     @property
     def appetite(self) -> int:

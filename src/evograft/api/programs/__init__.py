@@ -1,0 +1,1 @@
+"""From the arguments of `evolve_program` to a run."""

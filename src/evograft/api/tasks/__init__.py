@@ -1,0 +1,1 @@
+"""From the arguments of `evolve` to a run."""

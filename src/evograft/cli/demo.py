@@ -1,0 +1,25 @@
+"""`evograft demo`."""
+
+from pathlib import Path
+
+import click
+
+from evograft.cli.flags import flag
+from evograft.cli.output import (
+    PATH,
+    json_flag,
+    say,
+)
+from evograft.cli.running.finishing import finish
+from evograft.demos import demo_of
+
+
+@click.command()
+@flag("method", "NAME", "One that `evograft methods` lists.", default="default")
+@flag("run-dir", "DIR", "The run's folder.", type=PATH)
+@json_flag
+def demo(method: str, run_dir: Path | None, as_json: bool) -> None:
+    """Run the real engine offline, with a simulated model or a tiny one."""
+    run = demo_of(method, run_dir)
+    say(run.caveats[0])
+    finish(run, as_json, simulated=True)

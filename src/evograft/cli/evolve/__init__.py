@@ -1,0 +1,1 @@
+"""`evograft evolve`."""

@@ -1,0 +1,69 @@
+"""The parts of `evograft evolve` that --start FOLDER, --run-cmd and --score-cmd ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from evograft.cli.evolve.job import Job
+from evograft.cli.flags.config import NAME
+from evograft.core.protocols import Strategy
+from evograft.core.task import Task
+from evograft.dataloader.attachments import attachments
+from evograft.engine.stored import read_run
+from evograft.evaluators.commands import Command, RunCommand, ScoreCommand
+from evograft.executors.sandbox.settings import Sandbox
+from evograft.strategies.tree import FileTree
+
+MAX_HIDDEN = 500  # each is a mount
+
+
+def tree_of(job: Job, tasks: Sequence[Task], run_dir: Path) -> FileTree:
+    """What holds answers or does the scoring is no part of it, even if it lies in the folder."""
+    folder, base = Path(job.start), Path(job.data).resolve().parent
+    scoring = Command(job.score_cmd, Path(job.score_base)).files if job.score_cmd else []
+    return FileTree(
+        folder,
+        frozen=job.frozen,
+        exclude=[*_answers(job, run_dir), *_attached(job, tasks), *scoring, folder / NAME],
+        task_files=base,
+        protect=job.protect,
+        _recorded=read_run(run_dir).start if job.resumed else None,
+    )
+
+
+def runner_of(
+    job: Job, strategy: Strategy, tasks: Sequence[Task], run_dir: Path, propose: Any
+) -> RunCommand:
+    folder, staged = (
+        (Path(job.start), strategy.names) if isinstance(strategy, FileTree) else (None, set())
+    )
+    command = Command(str(job.run_cmd), Path(job.run_base), folder, staged)
+    base = Path(job.data).resolve().parent
+    others = dict.fromkeys(
+        path if path.parent == base else path.parent for path in _attached(job, tasks)
+    )
+    # With the original out of sight, nothing can read it in place of the copy by mistake.
+    hidden = [*_answers(job, run_dir), *filter(None, [folder]), *islice(others, MAX_HIDDEN)]
+    cells = command.cells(job.applied_to(Sandbox()), (), hidden)
+    return RunCommand(command, cells, Path(job.start_file or "prompt.txt").name, propose)
+
+
+def scorer_of(job: Job, run_dir: Path) -> ScoreCommand:
+    command = Command(str(job.score_cmd), base := Path(job.score_base))
+    return ScoreCommand(command, command.cells(job.applied_to(Sandbox()), [base], [run_dir]), base)
+
+
+def _attached(job: Job, tasks: Sequence[Task]) -> list[Path]:
+    base = Path(job.data).resolve().parent
+    return (
+        [path for task in tasks for path in attachments(task, base).values()]
+        if job.is_folder
+        else []
+    )
+
+
+def _answers(job: Job, run_dir: Path) -> list[Path]:
+    return [Path(path).resolve() for path in (job.data, job.held_out, run_dir) if path]

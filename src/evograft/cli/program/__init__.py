@@ -1,0 +1,1 @@
+"""`evograft program`, and `ml` and `quant`, which bring its evaluator."""

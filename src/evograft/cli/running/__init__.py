@@ -1,0 +1,1 @@
+"""A run under way: its progress, and detaching, advising, cancelling and resuming it."""

@@ -1,0 +1,98 @@
+"""Takes a run to its end, and says what came of it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from evograft.api.blocking import block_on
+from evograft.cli.output import command_line, put, put_diff, put_json, say
+from evograft.cli.results.onward import after_result
+from evograft.cli.running.background import Detached, detached
+from evograft.cli.running.progress import showing
+from evograft.cli.wording import result_fields, table
+from evograft.core.errors import EvograftError
+from evograft.core.examples import apart
+from evograft.core.merge import unified
+from evograft.engine.events import Event
+from evograft.engine.result import Result
+from evograft.engine.run import Run, execute
+from evograft.engine.wording import summary
+from evograft.ledger.folder import take_stop_request
+
+GLANCE_EVERY = 0.05  # seconds between looks for a request to stop
+
+
+class _Cancelled(Exception):
+    pass
+
+
+def finish(
+    run: Run,
+    as_json: bool,
+    *,
+    quiet: bool = False,
+    export: Callable[[Result], None] | None = None,
+    **more: Any,
+) -> None:
+    saved = f"The work so far is saved. To go on: {command_line('resume', run.run_dir)}"
+    background = detached()
+    try:
+        display = showing(run.limits.max_calls or run.limits.iterations, plan=bool(run.command))
+        with nullcontext() if quiet else display as on_event:
+            result = block_on(_attended(run, on_event, background))
+    except (KeyboardInterrupt, _Cancelled):
+        say(f"Interrupted. {saved}")
+        raise click.exceptions.Exit(130) from None
+    except EvograftError as error:
+        if hasattr(error, "__notes__"):  # it came once the run had begun
+            error.__notes__ = [saved]
+        raise
+    if export:
+        export(result)
+    if background:
+        background.release(run.run_dir)
+    if as_json:
+        put_json(result_fields(result) | more)
+    else:
+        _report(result, run.command or {})
+
+
+async def _attended(
+    run: Run, display: Callable[[Event], None] | None, background: Detached | None
+) -> Result:
+    """Executes the run, minding `evograft cancel` and a launcher that waits for it to begin."""
+
+    def on_event(event: Event) -> None:
+        if background:
+            background.notice(event)
+        if display:
+            display(event)
+
+    work = asyncio.ensure_future(execute(replace(run, on_event=on_event)))
+    try:
+        while True:
+            await asyncio.wait([work], timeout=GLANCE_EVERY)
+            if work.done():
+                return work.result()
+            unknown = background and background.is_due() and not background.release(run.run_dir)
+            if unknown or take_stop_request(run.run_dir):
+                raise _Cancelled
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+
+
+def _report(result: Result, command: Any) -> None:
+    if patch := unified(result.start, result.artifact):
+        put()
+        put_diff(patch)
+    rows = summary(result)
+    as_chat = not (result.sandbox or any(map(command.get, ("is_folder", "run_cmd", "env", "mcp"))))
+    if as_chat and isinstance(result.rendered, str) and apart(result.rendered)[1]:
+        chat = command_line("show", result.run_dir, "--messages")
+        rows.append(("Note", f"The score is for this prompt sent as the chat in: {chat}"))
+    put("\n" + table([*rows, ("Next", after_result(result, command))]))

@@ -1,0 +1,47 @@
+"""`evograft resume`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from evograft.cli.flags import changeable, for_programs, for_tasks
+from evograft.cli.output import (
+    json_flag,
+    run_argument,
+)
+from evograft.cli.running.background import detachable
+from evograft.cli.running.finishing import finish
+from evograft.core.errors import InputError
+from evograft.engine.stored import read_run
+
+
+@click.command()
+@run_argument
+@changeable
+@for_tasks
+@for_programs
+@json_flag
+@detachable
+def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
+    """Go on with a stopped run, or extend a finished one.
+
+    Caps are totals over all resumes.
+    """
+    from evograft.cli.evolve.assembly import assemble
+    from evograft.cli.evolve.job import Job
+    from evograft.cli.program.job import Flags, carry_out
+
+    if (command := (run := read_run(run_dir)).command) is None:
+        raise InputError(
+            f"{run_dir} was not started from the command line, so its functions are not here. "
+            "To resume it, make the same Python call again with that run_dir."
+        )
+    changed = {name: value for name, value in flags.items() if value not in (None, ())}
+    if foreign := sorted(changed.keys() - command.keys()):
+        raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to this kind of run.")
+    if "initial" in command:
+        again = Flags(**command | changed)
+        carry_out(again, run_dir, as_json, recorded_start=run.start)
+    else:
+        finish(assemble(Job(**command | changed), run_dir, load=True)[0], as_json)

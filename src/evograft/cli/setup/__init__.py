@@ -1,0 +1,1 @@
+"""`evograft init` and `evograft doctor`."""

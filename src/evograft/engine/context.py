@@ -1,0 +1,99 @@
+"""The door as one step sees it: models, solving and scoring."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from evograft.core.artifact import Artifact
+from evograft.core.chat import Message, Reply
+from evograft.core.errors import Rejected, RunStopped
+from evograft.core.protocols import Reward
+from evograft.core.secrets import redact
+from evograft.core.task import Rollout, Score, Task
+from evograft.core.text import one_line, trimmed
+from evograft.core.trajectory import Answer, trace_of
+from evograft.engine.door import Door, storable
+from evograft.engine.faults import Failed
+from evograft.engine.meter import CallMeter, Tab
+
+KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
+
+
+class StepContext:
+    def __init__(self, door: Door, tab: Tab, tasks: Sequence[Task], seed: int) -> None:
+        self._door, self._tab = door, tab
+        self.tasks, self.seed = tasks, seed
+
+    async def effect(self, name: str, *arguments: Any) -> Any:
+        return await self._door.effect(self._tab, name, arguments)
+
+    async def model(self, role: str, messages: Sequence[Message]) -> Reply:
+        model = self._door.world.models[role]
+        if not hasattr(model, "chat"):  # a plain function from text to text
+            prompt = "\n\n".join(message["content"] for message in messages)
+            return Reply(str(await self.effect(role, prompt) or ""))
+        reply: Reply = await self.work(role, model.chat, messages)
+        return replace(reply, text=redact(reply.text))
+
+    async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        meter = CallMeter(self._door.accounts, self._tab, role, None)
+        return await self._door.call(self._tab, role, meter, function, *arguments)
+
+    async def solve(self, artifact: Artifact, task: Task) -> str:
+        again = _Unrecorded(self._door, self._tab, self.tasks, self.seed)
+        return await self._door.world.solver(artifact, task, again)
+
+    async def evaluate(
+        self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
+    ) -> tuple[Rollout, ...]:
+        if len(cases) == 1:
+            return (await self._rollout(artifact, cases[0], tidy),)
+        return tuple(await asyncio.gather(*(self._rollout(artifact, n, tidy) for n in cases)))
+
+    async def _rollout(
+        self, artifact: Artifact, case: int, tidy: Callable[[str], str] | None
+    ) -> Rollout:
+        task = self.tasks[case]
+        try:
+            output = await self._door.world.solver(artifact, task, self)
+            if tidy:
+                text = tidy(output)
+                output = Answer.of(output.trajectory, text) if isinstance(output, Answer) else text
+            score = await self.score(task, output)
+        except Rejected as fault:
+            return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
+        return Rollout(case, "ok", trimmed(str(output), KEPT_CHARS), score)
+
+    async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
+        def where() -> str:
+            return f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
+
+        try:
+            given = await self.work("reward", reward or self._door.world.reward, task, output)
+        except Failed as fault:
+            raise RunStopped(f"`reward` raised {fault}, {where()}. Mend it.") from fault.__cause__
+        score = given if isinstance(given, Score) else Score(given)
+        if not hasattr(score.reward, "__float__") or not 0 <= float(score.reward) <= 1:
+            raise RunStopped(
+                f"`reward` returned {score.reward!r:.60} {where()}. "
+                "It must return a number from 0 to 1, or a Score that holds one."
+            )
+        metrics = {k: float(v) for k, v in score.metrics.items() if math.isfinite(v)}
+        done = trace_of(output.trajectory.actions) if isinstance(output, Answer) else ""
+        feedback, trace = (
+            trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace or done)
+        )
+        return Score(float(score.reward), feedback, metrics, trace, score.component)
+
+
+class _Unrecorded(StepContext):
+    async def effect(self, name: str, *arguments: Any) -> Any:
+        if name != "run":
+            return await super().effect(name, *arguments)
+        value = await self.work(name, self._door.world.effects[name], *arguments)
+        return json.loads(redact(storable(name, value)))

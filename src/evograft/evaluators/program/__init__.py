@@ -1,0 +1,1 @@
+"""A user's own evaluator of programs, run in the sandbox."""

@@ -1,1 +1,0 @@
-"""Files that run only in the sandbox."""

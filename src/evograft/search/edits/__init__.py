@@ -1,0 +1,1 @@
+"""The default search on tasks, and its eight policy slots."""

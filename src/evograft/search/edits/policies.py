@@ -1,0 +1,197 @@
+"""The eight policy slots of `EditSearch`, and the small policies that fill them.
+
+A policy is settings, not state: what it must remember goes in `board.memory`, and its random
+numbers come from `board.random`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, get_type_hints, runtime_checkable
+
+from evograft.core.errors import HUGE, InputError, check_number, unknown_name
+from evograft.core.protocols import Context
+from evograft.core.steps import Wait
+from evograft.core.task import Rollout
+from evograft.search.edits.acceptance import Pooled
+from evograft.search.edits.board import Board, Edit, Ruling, Trial
+from evograft.search.edits.promotion import Duel
+
+FOCUS = 5  # a task half as likely to be unsolved is probed a 32nd as often: most probes must fail
+SUSPECT = 0.25  # twice the prior chance of harm
+
+
+@runtime_checkable
+class TaskSampler(Protocol):
+    def sample(self, board: Board, candidates: Sequence[int]) -> int:
+        """The task to try next. If it fails, a proposal is written for it."""
+
+
+@runtime_checkable
+class Selection(Protocol):
+    def select(self, board: Board) -> Iterable[int]:
+        """The edits that are on in the version that the next proposal is written against."""
+
+
+@runtime_checkable
+class Proposal(Protocol):
+    def choose(self, board: Board, operators: Sequence[str]) -> str:
+        """The operator that writes the next proposal."""
+
+
+@runtime_checkable
+class Staleness(Protocol):
+    def judge(self, lag: int) -> Literal["use", "verify", "drop"]:
+        """The fate of a diff while whose writing `dev` moved `lag` times, at least once.
+
+        To verify it is to run its task again, and drop it if that now passes without it.
+        """
+
+
+@runtime_checkable
+class Conflict(Protocol):
+    def resolve(self, board: Board, edit: Edit, rival: Edit) -> Literal["race", "fuse", "drop"]:
+        """The fate of a new edit that changes the same lines as a live one."""
+
+
+@runtime_checkable
+class Fusion(Protocol):
+    async def fuse(self, base: str, ours: str, theirs: str, context: Context) -> str | None:
+        """One text that carries two overlapping changes to `base`. It is then measured."""
+
+
+@runtime_checkable
+class Acceptance(Protocol):
+    def trial(self, board: Board) -> Trial | Wait | None:
+        """The next rollout. None leaves the slot to a new proposal, and `Wait` leaves it idle."""
+
+    def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
+        """Take in the result of one of its trials."""
+
+    def review(self, board: Board, final: bool) -> Sequence[Ruling]:
+        """Called after every step, and with `final` once before promotion."""
+
+
+@runtime_checkable
+class Promotion(Protocol):
+    def pairs(self, board: Board) -> int:
+        """On how many tasks, at most, to run both `dev` and `stable`."""
+
+    def confirms(self, board: Board, gains: Sequence[float], final: bool) -> bool | None:
+        """Whether `dev` becomes `stable`, given its gain on each task so far; None for more."""
+
+
+class Unsolved:
+    """Favours tasks that no live edit is likely to fix, and tires of those tried in vain."""
+
+    def sample(self, board: Board, candidates: Sequence[int]) -> int:
+        panel = board.effects.panel
+        weights = {
+            task: (panel[task].unsolved / (1 + board.attempts.get(task, 0))) ** FOCUS + 1e-12
+            for task in candidates
+        }
+        board.make_way(weights)
+        return board.random.choices(candidates, [*weights.values()])[0]
+
+
+class Optimistic:
+    """`dev`, with the pending additions that show no sign of harm.
+
+    A task that a pending edit already fixes then earns no second proposal. Pending replacements
+    stay off, since an edit written on top of one would fall with it.
+    """
+
+    def select(self, board: Board) -> Iterable[int]:
+        effects = board.effects.edits
+        return [
+            edit.id
+            for edit in board.edits.values()
+            if (edit.accepted and not edit.adds_only)
+            or (edit.adds_only and effects[edit.id].harm < SUSPECT)
+        ]
+
+
+class Head:
+    """`dev` as it stands."""
+
+    def select(self, board: Board) -> Iterable[int]:
+        return sorted(board.head)
+
+
+class Bandit:
+    """Thompson sampling on the share of each operator's proposals that pay.
+
+    One that makes calls is passed over while several of its proposals are out. Were it slow and
+    useless, it would otherwise take half the slots before its first result showed it up.
+    """
+
+    def choose(self, board: Board, operators: Sequence[str]) -> str:
+        def promise(operator: str) -> float:
+            record = board.records[operator]
+            own = [board.effects.edits[e.id] for e in board.pending if e.author == operator]
+            good = record.accepted + sum(effect.pays for effect in own)
+            bad = max(0.0, record.proposed - record.writing - good)
+            doubt = 0.0 if record.free else max(0.0, record.writing - good)
+            return float(board.random.betavariate(1 + good, 1 + bad) / 2**doubt)
+
+        return operators[0] if len(operators) == 1 else max(operators, key=promise)
+
+
+@dataclass(frozen=True)
+class MaxLag:
+    """Use a diff up to `lag` commits old; verify or drop an older one.
+
+    The default uses every diff that still merges, because it is measured on today's `dev` anyway.
+    """
+
+    lag: int | None = None
+    then: Literal["verify", "drop"] = "drop"
+
+    def __post_init__(self) -> None:
+        if self.lag is not None:
+            check_number("lag", self.lag, 0, HUGE, whole=True)
+        if self.then not in (fates := ("verify", "drop")):
+            raise unknown_name("fate for a stale diff called", self.then, fates)
+
+    def judge(self, lag: int) -> Literal["use", "verify", "drop"]:
+        return "use" if self.lag is None or lag <= self.lag else self.then
+
+
+@dataclass(frozen=True)
+class OnOverlap:
+    """Treat every overlap alike. In a race, the first edit to prove itself wins."""
+
+    then: Literal["race", "fuse", "drop"] = "race"
+
+    def __post_init__(self) -> None:
+        if self.then not in (fates := ("race", "fuse", "drop")):
+            raise unknown_name("fate for an overlap called", self.then, fates)
+
+    def resolve(self, board: Board, edit: Edit, rival: Edit) -> Literal["race", "fuse", "drop"]:
+        return self.then
+
+
+@dataclass(frozen=True)
+class Policies:
+    task_sampler: TaskSampler = field(default_factory=Unsolved)
+    selection: Selection = field(default_factory=Optimistic)
+    proposal: Proposal = field(default_factory=Bandit)
+    staleness: Staleness = field(default_factory=MaxLag)
+    conflict: Conflict = field(default_factory=OnOverlap)
+    fusion: Fusion | None = None
+    acceptance: Acceptance = field(default_factory=Pooled)
+    promotion: Promotion = field(default_factory=Duel)
+
+    @classmethod
+    def of(cls, chosen: Mapping[str, Any]) -> Policies:
+        slots = {**get_type_hints(cls), "fusion": Fusion}
+        for slot, policy in chosen.items():
+            if slot not in slots:
+                raise unknown_name("policy slot", slot, slots)
+            if isinstance(policy, type) or not isinstance(policy, slots[slot]):
+                methods = ", ".join(name for name in vars(slots[slot]) if name[0] != "_")
+                raise InputError(
+                    f"The {slot} policy must be an object with {methods}, but it is {policy!r}."
+                )
+        return cls(**chosen)

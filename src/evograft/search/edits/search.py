@@ -1,0 +1,260 @@
+"""The default search: one head, advanced by edits that are each measured.
+
+It goes through three stages. While *searching*, proposals and trials share the slots; once there
+is a reason to stop proposing, the live edits get a last share of trials. While *confirming*,
+`dev` is frozen and runs against `stable`. Then it is *done*, until its limits change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Literal
+
+from evograft.core.artifact import Artifact
+from evograft.core.protocols import Check
+from evograft.core.records import dumps, loads
+from evograft.core.steps import (
+    DECIDE,
+    MEASURE,
+    Decision,
+    Done,
+    Limits,
+    Outcome,
+    Progress,
+    Step,
+    Wait,
+)
+from evograft.core.task import Rollout
+from evograft.core.weave import Weave
+from evograft.search.edits.aggregator import Aggregator
+from evograft.search.edits.board import Board, Record, Trial
+from evograft.search.edits.confirming import Confirmation
+from evograft.search.edits.drafting import Drafting, Drafts
+from evograft.search.edits.effects import Effects
+from evograft.search.edits.policies import Policies
+from evograft.search.stopping import Streaks, TargetCheck
+
+SETTLING_STEPS = 40  # after the last proposal, and as many again as the next constant gives
+SETTLING_STEPS_PER_EDIT = 12
+STEPS_PER_DRAFT = 20  # that must be left for each proposal under way, or it would go untested
+FEWEST_WAVES = 25  # of steps in a budget: with fewer, most would start before any result is in
+NARROWEST_WAVE = 8  # steps in flight, which even a tiny budget may have
+OVERLAP = 0.02  # of all steps: results that may still be out when the last rulings are made
+
+
+@dataclass
+class State:
+    aggregator: Aggregator
+    stable: Artifact
+    seed: int
+    limits: Limits | None = None
+    stage: Literal["searching", "closing", "confirming", "promoting", "done"] = "searching"
+    reason: str | None = None
+    last_step: int | None = None
+    drafts: Drafts = field(default_factory=Drafts)
+    streaks: Streaks = field(default_factory=Streaks)
+    target: TargetCheck = field(default_factory=TargetCheck)
+    confirmation: Confirmation | None = None
+
+
+class EditSearch:
+    def __init__(
+        self,
+        start: Artifact,
+        tasks: int,
+        operators: Sequence[str],
+        free: Container[str] = (),
+        policies: Policies | None = None,
+        check: Check | None = None,
+        seed: int = 0,
+    ) -> None:
+        """`operators` write the proposals. Those in `free` do so without a call."""
+        self._operators, self._policies = operators, policies or Policies()
+        self._free = free
+        self._check: Check = check or (lambda artifact: None)
+        board = Board(tasks, Weave.of(start), Effects(tasks))
+        self._adopt(State(Aggregator(board), start, seed))
+
+    def _adopt(self, state: State) -> None:
+        self._state, self._board = state, state.aggregator.board
+        self._board.check, self._board.random = self._check, Random()
+        for name in self._operators:
+            self._board.records.setdefault(name, Record(free=name in self._free))
+        self._drafting = Drafting(state.drafts, state.aggregator, self._policies, self._operators)
+
+    def state(self) -> str:
+        return dumps(self._state)
+
+    def restore(self, state: str) -> None:
+        self._adopt(loads(State, state))
+
+    def best(self) -> Artifact:
+        return self._state.stable
+
+    def _reseed(self) -> None:
+        """One number then stands for the generator's whole state."""
+        self._board.random.seed(self._state.seed)
+        self._state.seed = self._board.random.getrandbits(53)
+
+    def ask(self, progress: Progress) -> Step | Wait | Done:
+        state, board = self._state, self._board
+        self._reseed()
+        if progress.limits != state.limits:
+            self._reopen(progress.limits)
+        step: Step | None = None
+        if state.stage == "done":
+            return Done(state.reason or "budget")
+        if state.stage == "searching":
+            step = self._search(progress)
+        elif state.stage == "confirming" and state.confirmation:
+            step = None if progress.left == 0 else state.confirmation.step()
+            if step is None and state.confirmation.finished == state.confirmation.started:
+                state.stage = "promoting"
+                step = Step(DECIDE, state.stable, note={"role": "promote"})
+        if step is None:
+            return Wait()
+        board.steps += 1
+        if step.operator == MEASURE:
+            board.count(step, 1)
+        return step
+
+    def _reopen(self, limits: Limits) -> None:
+        state = self._state
+        state.limits, state.stage, state.reason, state.last_step = limits, "searching", None, None
+        state.streaks, state.confirmation = Streaks(), None
+        state.target = TargetCheck(serial=state.target.serial + 1)
+        self._board.passed.clear()
+        self._board.counts_rounds = limits.rounds is not None
+
+    def _search(self, progress: Progress) -> Step | None:
+        self._take_stock(progress)
+        state, board = self._state, self._board
+        if self._too_wide(progress):
+            return None
+        # Accepted edits get their last trials too, unless nothing fails with them on.
+        unsettled = board.pending if state.reason == "solved" else board.edits
+        settled = state.reason is not None and not unsettled and not board.drafts
+        step = None if settled or board.left == 0 else self._work(progress.limits)
+        if step is not None:
+            return step
+        over = settled or board.left == 0
+        if progress.in_flight > (OVERLAP * board.steps if over else 0):
+            return None
+        if not over and state.reason is None:
+            state.reason = "stalled"
+        state.stage = "closing"
+        return Step(DECIDE, state.stable, note={"role": "close"})
+
+    def _too_wide(self, progress: Progress) -> bool:
+        """Going narrow saves calls and costs time, so it is not done when time is budgeted."""
+        if progress.left is None or progress.limits.max_seconds is not None:
+            return False
+        steps = self._board.steps + progress.left
+        return progress.in_flight >= max(NARROWEST_WAVE, steps / FEWEST_WAVES)
+
+    def _take_stock(self, progress: Progress) -> None:
+        state, board, limits = self._state, self._board, progress.limits
+        wanted = None if limits.rounds is None else limits.rounds * limits.n_workers
+        if state.reason is None:
+            state.reason = self._why_stop(limits, wanted)
+        if state.reason is not None and state.last_step is None:
+            unsettled = len(board.edits) + board.drafts
+            state.last_step = board.steps + SETTLING_STEPS + SETTLING_STEPS_PER_EDIT * unsettled
+        if state.target.reached:
+            state.reason, state.last_step = "target_reward", board.steps
+        horizons = [] if state.last_step is None else [state.last_step - board.steps]
+        board.budgeted = progress.left is not None
+        if progress.left is not None:
+            board.left = progress.left  # the promotion policy sizes its duel by this
+            pairs = min(board.tasks, self._policies.promotion.pairs(board))
+            horizons.append(progress.left - 2 * pairs)
+        board.left = max(0, min(horizons)) if horizons else None
+        affordable = limits.n_workers if board.left is None else 1 + board.left // STEPS_PER_DRAFT
+        board.may_propose = (
+            state.reason is None
+            and board.drafts < min(limits.n_workers, affordable)
+            and (wanted is None or board.proposed + state.drafts.probing < wanted)
+        )
+
+    def _why_stop(self, limits: Limits, wanted: int | None) -> str | None:
+        if wanted is not None and self._board.proposed >= wanted:
+            return "rounds"
+        if self._board.passed.issuperset(self._board.effects.panel):
+            return "solved"
+        return self._state.streaks.reason(limits, bool(self._board.pending))
+
+    def _work(self, limits: Limits) -> Step | None:
+        state, board = self._state, self._board
+        if state.drafts.queue:
+            return state.drafts.queue.pop(0)
+        if limits.target_reward and (step := state.target.step(board, limits.target_reward)):
+            return step
+        if trial := self._policies.acceptance.trial(board):
+            return None if isinstance(trial, Wait) else board.step_for(trial)
+        return self._drafting.probe() if board.may_propose else None
+
+    def tell(self, step: Step, outcome: Outcome) -> list[Decision]:
+        state, role = self._state, step.note["role"]
+        self._reseed()
+        if role == "close":
+            return self._close()
+        if role == "promote":
+            return self._promote(final=True)
+        if role == "propose":
+            decisions = self._drafting.proposed(step, outcome)
+        else:
+            decisions = self._measured(role, step, outcome.rollouts[0])
+        if state.stage == "searching":
+            rulings = self._policies.acceptance.review(self._board, final=False)
+            decisions += state.aggregator.carry_out(rulings)
+        state.streaks.note(decisions)
+        return decisions
+
+    def _measured(self, role: str, step: Step, rollout: Rollout) -> list[Decision]:
+        state, board, note = self._state, self._board, step.note
+        board.ended(step, rollout)
+        if role == "confirm":
+            if state.confirmation is None or state.confirmation.serial != note["serial"]:
+                return []
+            state.confirmation.observe(step, rollout)
+            return self._promote(final=False)
+        on, chances = frozenset(note["on"]), dict(note.get("chances", ()))
+        if rollout.status != "lost":
+            board.effects.observe(rollout.task, on, chances, rollout.reward, board.stride)
+        if role == "verify":
+            return self._drafting.verified(step, rollout)
+        if role == "probe":
+            self._drafting.probed(step, rollout)
+        elif role == "target" and state.limits:
+            state.target.observe(board, step, rollout, state.limits.target_reward)
+        elif role == "trial":
+            trial = Trial(rollout.task, on, chances, note["screens"])
+            rulings = self._policies.acceptance.observe(board, trial, rollout)
+            if state.stage != "searching":  # dev is frozen
+                rulings = [each for each in rulings if not (each.accept or each.edit in board.head)]
+            return state.aggregator.carry_out(rulings)
+        return []
+
+    def _close(self) -> list[Decision]:
+        state, board = self._state, self._board
+        if state.stage != "closing":
+            return []
+        decisions = state.aggregator.carry_out(self._policies.acceptance.review(board, final=True))
+        pairs = self._policies.promotion.pairs(board)
+        state.confirmation = Confirmation.of(board, state.stable, pairs)
+        state.stage = "confirming" if state.confirmation.dev != state.stable else "done"
+        return decisions
+
+    def _promote(self, final: bool) -> list[Decision]:
+        state, duel = self._state, self._state.confirmation
+        if state.stage != ("promoting" if final else "confirming") or duel is None:
+            return []
+        confirmed = self._policies.promotion.confirms(self._board, duel.gains, final)
+        if confirmed is None and not final:
+            return []
+        state.stage = "done"
+        if confirmed:
+            state.stable = duel.dev
+        return [duel.decision(bool(confirmed))]
