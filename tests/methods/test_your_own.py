@@ -1,0 +1,92 @@
+"""The manual's method, as a package of somebody else's."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from evograft import InputError, evolve, reflector, scripted
+from evograft.demos import desks, tickets
+from evograft.methods import Method, Routine
+from tests import toy
+from tests.servers import BAD_KEY
+from tests.test_docs import BLOCK, ROOT
+from tests.training.classroom import as_file
+
+SOURCE = BLOCK.findall((ROOT / "docs/writing-a-method.md").read_text())[0]
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def as_pip_would(source, name="climb"):
+        (info := Path("site/climb-1.0.dist-info")).mkdir(parents=True)
+        (info / "METADATA").write_text("Name: climb\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[evograft.methods]\n{name} = climb:METHOD\n")
+        Path("site/climb.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path / "site")
+
+    yield as_pip_would
+    sys.modules.pop("climb", None)
+
+
+def test_the_command_line_finds_it_and_gives_it_budgets_resuming_and_a_report(install, cli, server):
+    assert len(SOURCE.splitlines()) < 60
+    install(SOURCE)
+    assert json.loads(cli("methods", "--json").out)[-1]["settings"] == {"sample": 4}
+    server.answer = desks.reply
+    line = f"evolve {as_file(desks.arguments()['tasks'])} --score exact --model openai:toy"
+    usual = *line.split(), "--method", "climb", "--max-calls", 240, "--lockstep", "--json"
+    assert "from 1 to 50" in cli(*usual, "--setting", "sample=0", status=2).err
+    whole = json.loads(cli(*usual).out)
+    assert whole["verdict"] == "improved"
+    assert whole["usage"]["calls"] == len(server.requests) <= 240
+    server.inject(*[None] * 55, BAD_KEY)
+    cli(*usual, "--run-dir", "run", status=1)
+    assert json.loads(cli("resume", "run", "--json").out)["rendered"] == whole["rendered"]
+    cli("report", "run", "--output", "page.html")
+    assert "Write dates as" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("source", "said"), [("import absent", "No module named"), ("METHOD = 3", "name a Method")]
+)
+def test_a_broken_package_is_named_and_hides_no_other_method(install, cli, source, said):
+    install(source)
+    listed = cli("methods")
+    assert said in listed.err
+    assert "gepa" in listed.out
+    assert "the package climb" in cli("demo", "--method", "climb", status=2).err
+
+
+def test_a_package_cannot_take_the_name_of_one_of_ours(install, cli):
+    install("1 / 0", name="gepa")
+    assert "minibatch" in cli("methods", "gepa").out
+
+
+def test_a_resume_refuses_another_method():
+    class Idle(Routine):
+        async def turn(self):
+            self.end()
+
+    given = tickets.arguments() | {"run_dir": "run"}
+    result = evolve(**given, method=Method(name="idle", on_tasks=Idle.assembler()))
+    assert (result.verdict, result.stop_reason) == ("unchanged", "finished")
+    with pytest.raises(InputError, match="had method 'idle'"):
+        evolve(**given)
+
+
+def test_common_mistakes_are_named():
+    class Sleepy(Routine):
+        async def turn(self):
+            await asyncio.sleep(0)
+
+    with pytest.raises(InputError, match="may await only"):
+        toy.go(method=Method(on_tasks=Sleepy.assembler()), propose=reflector(scripted("")))
+    with pytest.raises(InputError, match="needs on_tasks"):
+        Method(evolves="nothing")
+    with pytest.raises(InputError, match="assembler"):
+        Method(on_tasks=Sleepy)
+    with pytest.raises(InputError, match="dataclass"):
+        Method(on_tasks=Sleepy.assembler(), settings={"a": 1})
