@@ -1,0 +1,191 @@
+"""Everything that a user's program may rely on, one item to a line.
+
+After adding to it, write `surface.txt` again with `python -m tests.promises.surface`. A line that
+has been released may gain an optional argument at its end. It may not otherwise change, or go.
+"""
+
+import inspect
+import json
+import re
+import sys
+from contextlib import chdir, redirect_stdout, suppress
+from dataclasses import fields, is_dataclass
+from importlib import import_module
+from io import StringIO
+from pathlib import Path
+from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+from evograft.cli import app
+from evograft.integrations.mcp.server import _Tools
+from evograft.methods.registry import METHODS, method_named
+from evograft.scoring.catalogue import _SCORERS
+from tests import toy
+from tests.programs import toy as programs
+from tests.servers import ModelServer
+from tests.training.classroom import as_file
+
+PINNED = Path(__file__).with_suffix(".txt")
+MANUAL = Path(__file__).parents[2] / "docs/api.md"
+MODULES = re.findall(r"(?m)^\| `(evograft[\w.]*)` \|", MANUAL.read_text())
+# Users get these from us, and never make one.
+HANDED_OUT = {
+    "Usage": "ledger.calls",
+    "Decision": "core.steps",
+    "Candidate": "engine.result",
+    "Reply": "core.chat",
+    "ReplyUsage": "core.chat",
+    "ToolCall": "core.chat",
+    "Rollout": "core.task",
+    "Trajectory": "core.trajectory",
+    "Action": "core.trajectory",
+    "Evaluation": "core.evaluation",
+    "Population": "search.population.members",
+    "Member": "search.population.members",
+}
+MEMBERS = {
+    "Action": "tool arguments result failed",
+    "Archive": "choose admit held",
+    "Artifact": "id apply",
+    "Board": "edits pending head effects memory random",
+    "Browser": "url hosts open click fill select",
+    "Candidate": "number rendered metrics",
+    "Decision": "kind reason summary evidence edit author effect artifact patch parent score",
+    "Edit": "id author summary patch tasks accepted",
+    "Environment": "done tasks create observe step evaluate release",
+    "Evaluation": "metrics objectives failure error feedback score fitness",
+    "Evograft": "compile",
+    "Executor": "open call close",
+    "Found": "id text tags score similarity bm25",
+    "LLMAgent": "run messages",
+    "Mem0": "add search facts update delete forget close",
+    "Member": "number parent artifact evaluation",
+    "Memory": "add extend update delete notes search get_ready close",
+    "Model": "__call__ acall chat cost",
+    "Population": "best ranked working",
+    "Reflexion": "__call__",
+    "Reply": "text finish_reason usage reasoning tool_calls",
+    "ReplyUsage": "input_tokens output_tokens tokens cost",
+    "Result": "adapter metrics artifacts outcomes write_to",
+    "Rollout": "task status output score reward",
+    "Routine": "assembler begin turn in_flight set_aside validation training run validate ask "
+    "cases rewrite check refuse_copying propose reject keep commit admit remark end best",
+    "Scorer": "__call__ check",
+    "SelfRefine": "__call__",
+    "SkillKeeper": "__call__ stale wait",
+    "Strategy": "initial render to_diff",
+    "Task": "gold_text",
+    "ToolAgent": "__call__ solve using",
+    "ToolCall": "id name arguments",
+    "Trajectory": "answer actions score",
+    "Usage": "calls tokens cost seconds unmetered failed lost evaluations",
+}
+NEVER_MADE = {*HANDED_OUT, "Archive", "Board", "Edit", "Found", "Model", "Routine", "Scorer"}
+# The rest of their arguments are for our own methods.
+ARGUMENTS = {
+    "Choice": "operator parent others recall",
+    "Method": "name evolves feedback pick_when departures fidelity settings on_tasks on_programs",
+    "ProgramParts": "archive",
+}
+COMMANDS = (
+    "evolve tasks.csv --model openai:toy --dry-run",
+    "evolve tasks.csv --model openai:toy --max-calls 40 --run-dir run --lockstep",
+    *(f"{verb} run" for verb in ("status", "log --all", "diff", "show", "report", "cancel")),
+    "apply run --to prompt.txt",
+    "program project/start.py project/evaluator.py --model openai:toy --dry-run",
+    "program project/start.py project/evaluator.py --model openai:toy -i 1 --run-dir program",
+    "advise program Hurry.",
+    "methods gepa",
+    "demo",
+    "doctor",
+)
+NESTED = "usage", "limits", "history", "checks", "final"  # the others are keyed by a user's names
+
+
+def signature(thing, only=None):
+    with suppress(TypeError, ValueError):
+        found = inspect.signature(thing)
+        kept = [
+            each.replace(annotation=each.empty)
+            for name, each in found.parameters.items()
+            if name != "self" and name[0] != "_" and (not only or name in only.split())
+        ]
+        return re.sub(r"<(?:\w+ |built-in \w+ )[^>]*>", "...", str(inspect.Signature(kept)))
+    return ""
+
+
+def python():
+    things = {
+        f"{module}.{name}": getattr(import_module(module), name)
+        for module in MODULES
+        for name in import_module(module).__all__
+    }
+    things |= {name: resolve_name(f"evograft.{home}:{name}") for name, home in HANDED_OUT.items()}
+    for path, thing in things.items():
+        name = path.rpartition(".")[2]
+        yield path + ("" if name in NEVER_MADE else signature(thing, ARGUMENTS.get(name)))
+        for member in MEMBERS.get(name, "").split():
+            is_field = is_dataclass(thing) and member in (each.name for each in fields(thing))
+            yield f"{path}.{member}{'' if is_field else signature(getattr(thing, member))}"
+
+
+def names():
+    for name in METHODS:
+        settings = vars(method_named(name).settings())
+        yield f"method {name}: " + " ".join(f"{key}={value!r}" for key, value in settings.items())
+    for name, kind in _SCORERS.items():
+        yield f"scorer {name}{signature(kind)}"
+    for name, tool in vars(_Tools).items():
+        if not name.startswith("_"):
+            yield f"mcp {name}{signature(tool)}"
+
+
+def flags():
+    for name, command in app.app.commands.items():
+        for each in command.params:
+            spelling = " ".join(each.opts + each.secondary_opts)
+            yield f"evograft {name} {spelling}: {each.type.name}{', repeatable' * each.multiple}"
+
+
+def keys_of(found, path=""):
+    if isinstance(found, list):
+        yield from keys_of(found[0], path)
+    elif found:
+        for key, value in found.items():
+            yield path + key
+            if key in NESTED:
+                yield from keys_of(value, f"{path}{key}.")
+
+
+def json_fields():
+    def answer(prompt):
+        return (
+            programs.add_one(prompt) if "current program" in prompt else toy.answer(f"a {prompt}")
+        )
+
+    with (
+        TemporaryDirectory() as folder,
+        chdir(folder),
+        ModelServer(answer) as server,
+        patch.dict("os.environ", server.environment),
+    ):
+        as_file(toy.tasks())
+        programs.project(start_py=programs.START, evaluator_py=programs.EVALUATOR)
+        for line in COMMANDS:
+            with (
+                patch.object(sys, "argv", ["evograft", *line.split(), "--json"]),
+                redirect_stdout(StringIO()) as printed,
+                suppress(SystemExit),
+            ):
+                app.run()
+            command = line.split()[0] + " --dry-run" * line.endswith("--dry-run")
+            yield f"{command} --json: {' '.join(keys_of(json.loads(printed.getvalue())))}"
+
+
+def surface():
+    return [line.strip() for part in (python, names, flags, json_fields) for line in part()]
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")
