@@ -25,7 +25,7 @@ class AlwaysConfirm:
         return True
 
 
-# A key is a policy slot, or with a dot, a name in `evograft.search` to replace.
+# A key is a policy slot, or with a dot, a name in `evograft.search.edits` to replace.
 ABLATIONS = {
     "pooling": {"acceptance": Pooled(pool=1)},
     "screen": {"board.Edit.needs_screen": False},
@@ -38,7 +38,7 @@ ABLATIONS = {
     "optimism": {"selection": Head()},
     "stale-diffs": {"staleness": MaxLag(0)},
     "races": {"conflict": OnOverlap("drop")},
-    "idle-slots": {"acceptance.RIVAL_ROLLOUTS": 1e6, "edit_search.FEWEST_WAVES": 1},
+    "idle-slots": {"acceptance.RIVAL_ROLLOUTS": 1e6, "search.FEWEST_WAVES": 1},
     "duel": {"promotion": AlwaysConfirm()},
 }
 
@@ -48,7 +48,7 @@ def without(part, world, calls, seed, workers=8):
     with ExitStack() as patches:
         for name, value in ABLATIONS.get(part, {}).items():
             if "." in name:
-                patches.enter_context(patch(f"evograft.search.{name}", value))
+                patches.enter_context(patch(f"evograft.search.edits.{name}", value))
             else:
                 policies[name] = value
         return measure(world, calls, seed, n_workers=workers, policies=policies)

@@ -40,7 +40,7 @@ def test_an_example_runs_in_the_sandbox_from_its_config(name, cli):
     model = "--model", "openai:unused", "--api-base", "http://127.0.0.1:9"
     printed = cli("program", "-c", config, *model, "--sandbox", "bubblewrap", "--dry-run", "--json")
     preview = json.loads(printed.out)
-    assert preview["plan"].startswith("The evolve blocks of 1 file may change.")
+    assert preview["plan"].startswith("The evolve blocks of program.")
     assert preview["metrics"]
     assert "test_accuracy" not in preview["prompt"]
 

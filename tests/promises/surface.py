@@ -142,7 +142,7 @@ def names():
 
 
 def flags():
-    for name, command in app.app.commands.items():
+    for name, command in {"itself": app.app, **app.app.commands}.items():
         for each in command.params:
             spelling = " ".join(each.opts + each.secondary_opts)
             yield f"evograft {name} {spelling}: {each.type.name}{', repeatable' * each.multiple}"

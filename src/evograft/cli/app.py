@@ -24,6 +24,7 @@ from evograft.cli.serving import mcp
 from evograft.cli.setup.doctor import doctor
 from evograft.cli.setup.init import init
 from evograft.core.errors import EvograftError, InputError
+from evograft.core.version import VERSION
 
 app = click.Group(
     "evograft",
@@ -48,7 +49,9 @@ app = click.Group(
         mcp,
     ],
     help="Improve a prompt or a program by measuring every edit, and report a score that is true.",
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+click.version_option(VERSION, prog_name="evograft")(app)
 
 
 def run() -> None:

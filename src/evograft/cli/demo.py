@@ -19,7 +19,7 @@ from evograft.demos import demo_of
 @flag("run-dir", "DIR", "The run's folder.", type=PATH)
 @json_flag
 def demo(method: str, run_dir: Path | None, as_json: bool) -> None:
-    """Run the real engine offline, with a simulated model or a tiny one."""
+    """Try a method offline, with a simulated or tiny model."""
     run = demo_of(method, run_dir)
     say(run.caveats[0])
     finish(run, as_json, simulated=True)

@@ -19,7 +19,7 @@ SKILL = Path(__file__).parents[1] / "integrations" / "skills" / "evograft"
 @click.command()
 @click.option("--skill", is_flag=True, help="Print the folder of the agent skill, and do no more.")
 def mcp(skill: bool) -> None:
-    """Serve runs to a coding agent, by MCP on standard input and output."""
+    """Serve runs to a coding agent, by MCP over stdio."""
     if skill:
         put(str(SKILL))
         return

@@ -18,6 +18,7 @@ from evograft.core.records import dumps, rebuild
 from evograft.core.secrets import redact
 from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
 from evograft.core.threads import in_thread
+from evograft.core.version import VERSION
 from evograft.engine.budget import Budget
 from evograft.ledger.folder import Folder
 from evograft.ledger.journal import Entry, Turn
@@ -39,10 +40,14 @@ class Record:
         """Bring the search and the mirror up to the journal, which from now on holds `limits`."""
         journal = self._journal
         if (state := journal.fact("state")) is not None:
-            self._search.restore(state)
-            self._replay(rebuild(Limits, journal.fact("limits")))
+            try:
+                self._search.restore(state)
+                self._replay(rebuild(Limits, journal.fact("limits")))
+            except InputError as error:
+                written = f"evograft {journal.fact('version')} wrote it, and this is {VERSION}."
+                raise InputError(f"{error} {written}") from None
         with journal.together():
-            journal.note(limits=limits, fault=None, finished=False)
+            journal.note(limits=limits, fault=None, finished=False, version=VERSION)
             self._save()
         self._repository.rewrite(start, journal.fact("created"), journal.history())
 

@@ -42,7 +42,7 @@ EXTRAS = {
     "local": ("local models", ("torch", "transformers")),
     "mcp": ("`evograft mcp`", ("mcp",)),
     "dspy": ("the DSPy optimiser", ("dspy",)),
-    "train": ("the methods that train an adapter", ("peft", "trl")),
+    "train": ("training", ("peft", "trl")),
     "memory": ("search by meaning", ("sentence_transformers",)),
     "ml": ("`evograft ml`", ("pandas", "sklearn")),
     "quant": ("`evograft quant`", ("pandas",)),
@@ -116,8 +116,7 @@ def _extra(name: str) -> Check:
     purpose, modules = EXTRAS[name]
     if all(map(find_spec, modules)):
         return Check(name, "ok", f"The extra is installed, for {purpose}.")
-    fix = f'In your clone of evograft, run: pip install ".[{name}]"'
-    return Check(name, "note", f"The extra is not installed. It is only for {purpose}.", fix)
+    return Check(name, "note", f'Only for {purpose}. In your clone: pip install ".[{name}]"')
 
 
 def _settings(config: Path | None) -> tuple[Settings, Check]:
