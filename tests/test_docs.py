@@ -9,6 +9,8 @@ from tests import toy
 from tests.rows_server import RowsServer
 from tests.servers import ModelServer
 
+pytestmark = pytest.mark.thorough
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 SLOW = "ml.md", "quant.md", "training.md"

@@ -12,6 +12,8 @@ from evograft.core.errors import Crashed
 from evograft.demos import sums
 from tests.agents.stage import agent
 
+pytestmark = pytest.mark.thorough
+
 BRIEF = Sandbox(timeout=1)
 
 

@@ -11,6 +11,8 @@ from evograft import Artifact, FileTree, InputError, Rejected, Task, evolve, sco
 from evograft.strategies.skills import faults
 from tests import toy
 
+pytestmark = pytest.mark.thorough
+
 FRONT = "---\nname: units\ndescription: Converts units.\n---\n"
 SCRIPT = """\
 factor=$(grep "^$(cat) " references/factors.txt | cut -d' ' -f3)

@@ -12,6 +12,8 @@ from evograft.methods.agents.sica import chosen
 from evograft.methods.routine import Proposal
 from tests.methods.coach import fates, go, python
 
+pytestmark = pytest.mark.thorough
+
 TASKS = [Task(f"Number {n}", "right") for n in range(10)]
 
 

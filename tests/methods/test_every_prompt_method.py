@@ -18,6 +18,8 @@ from tests import toy
 from tests.methods.study import go
 from tests.servers import STALL
 
+pytestmark = pytest.mark.thorough
+
 PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
 NAMES = [name for name in PLAIN if method_named(name).on_tasks and name != "default"]
 SEARCHES = [name for name in NAMES if method_named(name).kind != "solver"]

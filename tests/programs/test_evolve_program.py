@@ -28,6 +28,8 @@ from tests.programs import toy
 from tests.programs.toy import go, prompts
 from tests.toy import git
 
+pytestmark = pytest.mark.thorough
+
 
 def answer(path):
     """The candidate's `x` is the evaluator's whole answer."""

@@ -8,6 +8,8 @@ from tests import servers
 from tests.programs import toy
 from tests.servers import ModelServer
 
+pytestmark = pytest.mark.thorough
+
 START = "y = 0\n# EVOLVE-BLOCK-START\nx = 0\n# EVOLVE-BLOCK-END\n"
 EVALUATOR = """\
 import runpy

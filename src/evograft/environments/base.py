@@ -70,7 +70,8 @@ def _marked(kind: type[Environment]) -> list[str]:
 
 def tool_from(function: Callable[..., Any]) -> Tool:
     """Arguments are checked against the type hints, and converted to them."""
-    if not inspect.isroutine(function) or inspect.iscoroutinefunction(function):
+    is_plain = inspect.isroutine(function) and hasattr(function, "__name__")  # a partial has none
+    if not is_plain or inspect.iscoroutinefunction(function):
         raise InputError(f"A tool must be a plain function or method, not {function!r:.60}.")
     if (key := getattr(function, "__func__", function)) not in _SHAPES:
         try:

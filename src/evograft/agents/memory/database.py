@@ -118,7 +118,7 @@ def _connect(path: Path | None, write: bool) -> sqlite3.Connection:
         frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
         uri = f"{path.resolve().as_uri()}?mode=ro&immutable={frozen:d}"
     return sqlite3.connect(
-        uri, WAIT_SECONDS, uri=True, isolation_level=None, check_same_thread=False
+        uri, timeout=WAIT_SECONDS, uri=True, isolation_level=None, check_same_thread=False
     )
 
 

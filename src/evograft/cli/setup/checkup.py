@@ -116,7 +116,8 @@ def _extra(name: str) -> Check:
     purpose, modules = EXTRAS[name]
     if all(map(find_spec, modules)):
         return Check(name, "ok", f"The extra is installed, for {purpose}.")
-    return Check(name, "note", f'Only for {purpose}. In your clone: pip install ".[{name}]"')
+    fix = f'In your clone: pip install ".[{name}]"'
+    return Check(name, "note", f"Missing, and only for {purpose}.", fix)
 
 
 def _settings(config: Path | None) -> tuple[Settings, Check]:

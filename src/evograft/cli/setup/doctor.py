@@ -23,9 +23,8 @@ def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
     for check in checkup(model, config):
         checks.append(check)
         if not as_json:
-            put(f"{check.status:<9}{check.name:<11}{check.detail}")
-            if check.fix:
-                put(f"{'':<20}Fix: {check.fix}")
+            lead = f"\n{'':<20}Fix: " if check.status == "problem" else " "
+            put(f"{check.status:<9}{check.name:<11}{check.detail}{lead}{check.fix}".rstrip())
     ready = all(check.status != "problem" for check in checks)
     if as_json:
         put_json({"ok": ready, "checks": checks})
