@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from evograft.engine.plan import Shape
 from evograft.engine.split import Split
 from evograft.methods.parts import Method, Parts, Problem
 from evograft.operators.basic import measure
+from evograft.scoring.base import Scorer
 
 
 def world_of(
@@ -45,6 +47,22 @@ def world_of(
 def operators_of(problem: Problem, cast: Cast, parts: Parts) -> dict[str, Operator]:
     operators = {**parts.operators, MEASURE: measure, SEALED: measure}
     return problem.pupil.enrolled(operators, bool(cast.reward)) if problem.pupil else operators
+
+
+def identity_of(
+    problem: Problem, cast: Cast, settings: Mapping[str, Any], given: Wrapper | None
+) -> dict[str, Any]:
+    """What a resume may not change."""
+    return {
+        "method": problem.method,
+        "method's settings": {k: getattr(v, "name", v) for k, v in settings.items()} or None,
+        "solver": given and repr(given),
+        "strategy": getattr(cast.strategy, "identity", type(cast.strategy).__name__),
+        "scorer": cast.reward.identity if isinstance(cast.reward, Scorer) else "function",
+        "policies": {slot: type(policy).__name__ for slot, policy in problem.policies.items()},
+        "seed": problem.seed,
+        "first adapter": problem.pupil and problem.pupil.first_adapter,
+    }
 
 
 def known_models(cast: Cast) -> dict[str, Any]:

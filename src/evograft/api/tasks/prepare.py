@@ -16,6 +16,7 @@ from evograft.api.tasks.answering import (
 )
 from evograft.api.tasks.assembly import (
     caveats_of,
+    identity_of,
     known_models,
     operators_of,
     parts_of,
@@ -41,7 +42,6 @@ from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
 from evograft.methods.parts import Method, Problem
 from evograft.methods.registry import method_named
-from evograft.scoring.base import Scorer
 from evograft.strategies import FileTree, SingleSlot
 
 
@@ -126,31 +126,36 @@ def prepare(
     )  # fmt: skip
     parts, given = parts_of(preset, problem, solver is not None), solver_given(solver, problem)
     require_git()
-    identity = {
-        "method": method,
-        "method's settings": {k: getattr(v, "name", v) for k, v in settings.items()} or None,
-        "solver": given and repr(given),
-        "strategy": getattr(cast.strategy, "identity", type(cast.strategy).__name__),
-        "scorer": cast.reward.identity if isinstance(cast.reward, Scorer) else "function",
-        "policies": {slot: type(policy).__name__ for slot, policy in (policies or {}).items()},
+    shape = shape_of(problem, cast, parts)
+    identity = identity_of(problem, cast, settings, given) | {
         "agent": setting,
-        "seed": seed,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
-        "first adapter": pupil and pupil.first_adapter,
     }
     carried: dict[str, str] = {}
     if isinstance(tree := cast.strategy, FileTree):
         tree.check_seal(split.sealed)
         carried = tree.carried
         identity |= {FOLDER: True, "tasks' files": tree.check_tasks(every)}
-    shape, world = shape_of(problem, cast, parts), world_of(problem, cast, parts, given, executor)
     return Run(
-        every, split, start, partial(rendered, cast.strategy),
-        ThenSealed(parts.search, start, split, shape, parts.epilogue),
-        operators_of(problem, cast, parts), world, limits, seed, not asynchronous, identity,
-        known_models(cast), folder, plan_with(plan_of(split, limits, shape), problem, given),
-        on_event, circumstances=carried, shape=shape, caveats=caveats_of(cast, parts, given, split),
-    )  # fmt: skip
+        tasks=every,
+        split=split,
+        start=start,
+        render=partial(rendered, cast.strategy),
+        search=ThenSealed(parts.search, start, split, shape, parts.epilogue),
+        operators=operators_of(problem, cast, parts),
+        world=world_of(problem, cast, parts, given, executor),
+        limits=limits,
+        seed=seed,
+        lockstep=not asynchronous,
+        identity=identity,
+        models=known_models(cast),
+        run_dir=folder,
+        plan=plan_with(plan_of(split, limits, shape), problem, given),
+        on_event=on_event,
+        circumstances=carried,
+        caveats=caveats_of(cast, parts, given, split),
+        shape=shape,
+    )
 
 
 def _start(strategy: Strategy) -> Artifact:

@@ -100,32 +100,35 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         seed=job.seed,
         **_caps(job),
     )
-    if commands := [
-        part for part in (agent, reward) if isinstance(part, RunCommand | ScoreCommand)
-    ]:
-        scripts = {name: held for each in commands for name, held in each.command.digests().items()}
-        run = replace(
-            run,
-            world=replace(
-                run.world, resources=[*run.world.resources, *(c.cells for c in commands)]
-            ),
-            identity={**run.identity, "--run-cmd": job.run_cmd},
-            circumstances={**run.circumstances, **scripts},
-            plan=f"{run.plan}\n{commands[0].cells.sandbox.describe()}",
-        )
+    run = _with_commands(job, run, agent, reward)
     say(_described(job, len(tasks), run))
     if job.model is None:
         say(f"No --model was given, so this uses the small local model {spec}.")
     if load:
         _load(job, model, author, run, plain=not (actor or job.run_cmd))
-    paths = {
-        name: str(Path(path).resolve())
-        for name in ("data", "held_out")
-        if (path := getattr(job, name))
-    }
-    command = asdict(job) | paths | job.opened_paths() | job.shipped_paths() | {"resumed": True}
     circumstances = {**run.circumstances, **acting.watched(job)}
-    return replace(run, command=command, circumstances=circumstances), agent
+    return replace(run, command=_to_resume(job), circumstances=circumstances), agent
+
+
+def _with_commands(job: Job, run: Run, *parts: Any) -> Run:
+    """The run holds their sandboxes, and watches their scripts."""
+    if not (commands := [each for each in parts if isinstance(each, RunCommand | ScoreCommand)]):
+        return run
+    scripts = {name: held for each in commands for name, held in each.command.digests().items()}
+    resources = [*run.world.resources, *(each.cells for each in commands)]
+    return replace(
+        run,
+        world=replace(run.world, resources=resources),
+        identity={**run.identity, "--run-cmd": job.run_cmd},
+        circumstances={**run.circumstances, **scripts},
+        plan=f"{run.plan}\n{commands[0].cells.sandbox.describe()}",
+    )
+
+
+def _to_resume(job: Job) -> dict[str, Any]:
+    files = {name: path for name in ("data", "held_out") if (path := getattr(job, name))}
+    paths = {name: str(Path(path).resolve()) for name, path in files.items()}
+    return asdict(job) | paths | job.opened_paths() | job.shipped_paths() | {"resumed": True}
 
 
 def _with_scorer(job: Job, tasks: list[Task], held_out: list[Task] | None) -> Job:
