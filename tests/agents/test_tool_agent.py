@@ -1,6 +1,9 @@
+import gc
 import json
 import re
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -258,3 +261,18 @@ def test_a_set_up_that_cannot_work_is_refused_before_a_call(environment, options
 def test_a_faulty_harness_is_named(files, said):
     with pytest.raises(InputError, match=said):
         agent([]).solve(FIVE, files)
+
+
+def test_episodes_in_many_threads_can_read_a_library_at_once():
+    library = "def reach(env):\n" + "    env.add([[[[1]]]][0][0][0][0])\n" * 50
+    solver = ToolAgent(scripted(lambda _: "Done."), Tally)
+
+    def solve(depth):
+        return solve(depth - 1) if depth else solver(FIVE, {"library.py": library})
+
+    gc.callbacks.append(lambda *_: time.sleep(0.001))  # lets another thread in, in mid-parse
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(solve, range(8))) == {"Done."}
+    finally:
+        gc.callbacks.pop()

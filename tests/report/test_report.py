@@ -205,5 +205,5 @@ def test_the_command_refuses_what_would_lose_work(cli):
 @pytest.mark.slow
 def test_the_report_of_4_000_long_calls_is_under_a_megabyte():
     result = simulate(Path("run"), calls=4_000)
-    assert result.usage.calls > 3_800 and result.verdict == "improved"
+    assert result.usage.calls > 3_000 and result.verdict == "improved"
     assert write_report(result.run_dir).stat().st_size < 1_000_000

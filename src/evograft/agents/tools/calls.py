@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import islice, product
 from typing import Any, NamedTuple
 
+from evograft.core.syntax import expression_in
 from evograft.core.tools import Tool
 
 LONGEST_CALL = 200_000
@@ -96,7 +97,7 @@ def _as_in_python(text: str, start: int, tool: Tool) -> Call:
     ends = (start + each.end() for each in re.finditer(r"\)", text[start:]))
     for end, form in product(islice(ends, MOST_BRACKETS), ("f({})", "{{{}}}")):
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            node = ast.parse(form.format(text[start : end - 1]), mode="eval").body
+            node = expression_in(form.format(text[start : end - 1]))
             return from_json(tool.name, json.dumps(_arguments(node, tool)), end)
     return Call(tool.name, {}, f"Give plain values, with text in quotes, to {tool}")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 import json
 import re
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from evograft.core.errors import Rejected
+from evograft.core.syntax import module_in
 
 _TYPES = {
     "str": "string",
@@ -39,8 +39,7 @@ class Function(NamedTuple):
 
 def parsed(source: str) -> list[ast.stmt]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source.encode(errors="replace")).body
+        return module_in(source.encode(errors="replace")).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise Rejected("syntax", f"{type(error).__name__}: {error}") from None
 

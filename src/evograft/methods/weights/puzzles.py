@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from evograft.core.syntax import literal_in, module_in
 from evograft.core.text import block
 from evograft.operators.ask import each_tagged
 from evograft.operators.edits import tagged
@@ -119,7 +120,7 @@ def _code(text: str | None) -> str:
 def _value(literal: str) -> Any:
     """`Ellipsis` if it is none."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(literal) if len(literal) <= LONGEST else ...
+        return literal_in(literal) if len(literal) <= LONGEST else ...
     return ...
 
 
@@ -130,7 +131,7 @@ def _is_literal(text: str) -> bool:
 def _is_harmless(program: str) -> bool:
     """It is the sandbox that keeps it harmless. This keeps out clocks and chance too."""
     try:
-        nodes = [*ast.walk(ast.parse(program))] if len(program) <= LONGEST else []
+        nodes = [*ast.walk(module_in(program))] if len(program) <= LONGEST else []
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
     modules = {name.name for n in nodes if isinstance(n, ast.Import) for name in n.names}
