@@ -98,12 +98,10 @@ class Elites(Archive[_State]):
         parent = population[member.parent or START].evaluation
         if parent.standing == found.standing and (difference := found.fitness - parent.fitness):
             state.differences = [*state.differences[-SPAN:], abs(difference)]
-        if (holder := self._holders(population).get(shape)) is None:
+        holder = self._holders(population).get(shape)
+        margin = LITTLE * median(state.differences or [0])
+        if holder is None or population.beats(member.number, holder, margin):
             state.idle[shape] = 0
-        else:
-            margin = LITTLE * median(state.differences or [0])
-            if (*found.standing, found.fitness - margin) > population[holder].evaluation.rank:
-                state.idle[shape] = 0
         state.elites[member.number] = shape
         holders = [*self._holders(population).values()][:SHAPES]
         kept = [*holders, *population.ranked(state.elites)[:RUNNERS_UP]]
