@@ -167,7 +167,7 @@ def test_ttt_leaves_the_base_as_it_was_and_never_reads_the_querys_answer():
     model = local_model(adder.folder())
     prompts = [task.prompt for task in adder.tasks()[::9]]
     before = [model.chat([{"role": "user", "content": each}]) for each in prompts]
-    shown = {"demonstrations": json.dumps([{"input": p, "output": "24"} for p in prompts[:2]])}
+    shown = {"Demonstrations": json.dumps([{"input": p, "output": "24"} for p in prompts[:2]])}
 
     def outputs(gold, **settings):
         said = []

@@ -29,6 +29,12 @@ class Task:
         return json.dumps(self.gold, ensure_ascii=False)
 
 
+def cell(task: Task, column: str, default: Any = None) -> Any:
+    """Of a column that has a meaning to us, however its header is capitalised."""
+    wanted = column.strip().casefold()
+    return next((v for k, v in task.fields.items() if str(k).strip().casefold() == wanted), default)
+
+
 @dataclass(frozen=True)
 class Score:
     """A reward in [0, 1], with what a reflector needs to learn from it.

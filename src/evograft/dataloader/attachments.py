@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
-from evograft.core.task import Task
+from evograft.core.task import Task, cell
 from evograft.core.text import one_line
 from evograft.core.travel import Luggage
 from evograft.dataloader.source import MAX_BYTES, files_under
@@ -40,9 +40,8 @@ class TaskFiles:
 
 def attachments(task: Task, base: Path) -> dict[str, Path]:
     """Each file or folder, under the relative name that it has in the task's copy."""
-    cell = next((v for k, v in task.fields.items() if str(k).strip().lower() == COLUMN), None)
     found = {}
-    for written in _names(cell, base):
+    for written in _names(cell(task, COLUMN), base):
         name = PurePosixPath(written.replace("\\", "/"))
         if not _exists(path := base / name):
             raise InputError(
@@ -54,15 +53,15 @@ def attachments(task: Task, base: Path) -> dict[str, Path]:
     return found
 
 
-def _names(cell: object, base: Path) -> list[str]:
-    if isinstance(cell, str):
-        text = cell.strip()
-        cell = [text] if text and _exists(base / text) else re.split(r"[;,\n]", text)
+def _names(value: object, base: Path) -> list[str]:
+    if isinstance(value, str):
+        text = value.strip()
+        value = [text] if text and _exists(base / text) else re.split(r"[;,\n]", text)
         with suppress(ValueError, RecursionError):
-            cell = json.loads(text) if text.startswith("[") else cell
-    if not isinstance(cell, list | tuple | None) or len(cell or ()) > MAX_NAMED:
+            value = json.loads(text) if text.startswith("[") else value
+    if not isinstance(value, list | tuple | None) or len(value or ()) > MAX_NAMED:
         raise InputError(f"The column {COLUMN!r} must list up to {MAX_NAMED:,} names of files.")
-    return [name for each in cell or () if (name := str(each).strip())]
+    return [name for each in value or () if (name := str(each).strip())]
 
 
 def _exists(path: Path) -> bool:

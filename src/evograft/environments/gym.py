@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from evograft.core.errors import InputError, missing_extra
-from evograft.core.task import Score, Task
+from evograft.core.task import Score, Task, cell
 from evograft.core.tools import Tool, result_text
 from evograft.environments.base import Environment
 
@@ -55,7 +55,7 @@ class Gym(Environment):
         return [Task(f"{goal} This is game {n}.", fields={"seed": n}) for n in range(SEEDS)]
 
     def create(self, task: Task) -> None:
-        seed = int(task.fields.get("seed", zlib.crc32(task.prompt.encode())))
+        seed = int(cell(task, "seed", zlib.crc32(task.prompt.encode())))
         self._seen, self._total = self._world.reset(seed=seed)[0], 0.0
 
     def observe(self) -> str:

@@ -8,6 +8,7 @@ from evograft.agents.tools.harness import SKILLS, Harness
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
+from evograft.core.task import cell
 from evograft.core.text import block, one_line
 from evograft.methods.agents.equipping import Equipping
 from evograft.methods.parts import Method
@@ -100,7 +101,7 @@ class EvoSkill(Equipping[_State]):
         settings = self.settings
         groups: dict[str, list[int]] = {}
         for number in self.training:
-            category = self.problem.tasks[number].fields.get(settings.category)
+            category = cell(self.problem.tasks[number], settings.category)
             groups.setdefault(str(category), []).append(number)
         chosen = self.random.sample([*groups.values()], min(settings.categories, len(groups)))
         each = settings.examples * settings.categories // len(chosen)

@@ -19,7 +19,7 @@ from evograft.agents.wrappers import PROMPT, Case, Wrapper
 from evograft.core.errors import InputError
 from evograft.core.records import dumps
 from evograft.core.settings import real, whole
-from evograft.core.task import Task
+from evograft.core.task import Task, cell
 from evograft.core.text import as_text, one_line
 from evograft.methods.parts import Method, Parts, Problem
 from evograft.methods.prompts.solving import adopting
@@ -51,7 +51,7 @@ class Settings:
 
 def own_pairs(task: Task) -> list[Pair]:
     """From its column `demonstrations`, if it has one."""
-    given = task.fields.get(DEMONSTRATIONS) or []
+    given = cell(task, DEMONSTRATIONS) or []
     try:
         rows = json.loads(given) if isinstance(given, str) else given
         pairs = [(as_text(row["input"]), as_text(row["output"])) for row in rows]
