@@ -16,6 +16,7 @@ from benchmarks.quality import (
     ROWS,
     bias_of,
     count,
+    errors_apart,
     header,
     mean,
     measure,
@@ -85,16 +86,18 @@ def report_calls(world, budget, runs):
     ]
     sizes = f"{mean(ours, 'chars'):.0f} / {mean(best, 'chars'):.0f}"
     biases = f"{bias_of(ours)} / {bias_of(best)}"
-    row(
-        world, f"{budget:,}", quality_of(ours), *each, sizes, biases, f"{mean(ours, 'covered'):.0%}"
-    )
+    lead = errors_apart(ours, best) if len(ours) > 1 else ""
+    covered = f"{mean(ours, 'covered'):.0%}"
+    row(world, f"{budget:,}", quality_of(ours), *each, lead, sizes, biases, covered)
 
 
 def report_time(runs):
-    header(f"On `{CHARTED}`, with latency", "True quality", "Seconds", "Slots busy")
+    header(f"On `{CHARTED}`, with latency", "True quality", "Wall time, ratio", "Slots busy")
+    unit = mean(runs[OURS][CURVE[-1]], "seconds")
     for system in SYSTEMS:
         last = runs[system][CURVE[-1]]
-        row(system, quality_of(last), f"{mean(last, 'seconds'):.1f}", f"{mean(last, 'busy'):.0%}")
+        ratio = mean(last, "seconds") / unit
+        row(system, quality_of(last), f"{ratio:.1f}", f"{mean(last, 'busy'):.0%}")
     best = runs[best_peer(runs, CURVE[-1])][CURVE[-1]]
     for budget, ours in runs[OURS].items():
         if mean(ours, "quality") >= mean(best, "quality"):
@@ -118,7 +121,7 @@ def main():
     (out / "ours.jsonl").write_text("")
     (out / "peers.jsonl").touch()
     both = "Prompt characters, ours / best", "Reported less true, ours / best"
-    header("World", "Calls", OURS, *peers.VERSIONS, *both, "Covered")
+    header("World", "Calls", OURS, *peers.VERSIONS, "Lead", *both, "Covered")
     runs = {}
     with Pool(options.jobs) as pool:
         for world in options.worlds:

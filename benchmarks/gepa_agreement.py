@@ -7,12 +7,21 @@ the world's slots. Latency is on. Ours seals only one task, so that its budget i
 import time
 from functools import partial
 from multiprocessing import Pool
-from statistics import variance
 from tempfile import TemporaryDirectory
 
 from benchmarks import peers
 from benchmarks.drivers import MeteredWorld
-from benchmarks.quality import LATENCY, count, header, mean, parser_for, quality_of, row, seeds_of
+from benchmarks.quality import (
+    LATENCY,
+    count,
+    errors_apart,
+    header,
+    mean,
+    parser_for,
+    quality_of,
+    row,
+    seeds_of,
+)
 from benchmarks.worlds import WORLDS
 from evograft import AppendRules, SingleSlot, evolve, tasks_from
 
@@ -46,11 +55,6 @@ def theirs(name, changes, seed):
     return peers.run_peer("gepa, default search", **job)[0]
 
 
-def errors_apart(*sides):
-    spread = sum(variance(run["quality"] for run in side) / len(side) for side in sides) ** 0.5
-    return (mean(sides[0], "quality") - mean(sides[1], "quality")) / spread
-
-
 def main():
     parser = parser_for(__doc__, seeds=30, jobs=4)
     parser.add_argument("--in-flight", type=count)
@@ -63,7 +67,7 @@ def main():
             plays = partial(ours, name, LATENCY, settings), partial(theirs, name, LATENCY)
             sides = [pool.map(play, seeds_of(options), 1) for play in plays]
             ratio = mean(sides[0], "seconds") / mean(sides[1], "seconds")
-            row(name, *map(quality_of, sides), f"{errors_apart(*sides):+.1f}", f"{ratio:.2f}")
+            row(name, *map(quality_of, sides), errors_apart(*sides), f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ import os
 import time
 from functools import partial
 from multiprocessing import Pool
-from statistics import fmean, stdev
+from statistics import fmean, stdev, variance
 from tempfile import TemporaryDirectory
 
 from benchmarks.drivers import MeteredWorld
 from benchmarks.worlds import WORLDS
 from evograft import AppendRules, SingleSlot, evolve, tasks_from
 
-FIRST_SEED = 1000  # lower seeds are for tuning
+FIRST_SEED = 3000  # lower seeds were seen while tuning
 LATENCY = {"run_s": 0.05, "propose_s": 0.2}
 ROWS = [
     ("rules", 3000),
@@ -70,6 +70,11 @@ def quality_of(runs):
     values = [run["quality"] for run in runs]
     error = f" ± {stdev(values) / len(values) ** 0.5:.3f}" if len(values) > 1 else ""
     return f"{fmean(values):.3f}{error}"
+
+
+def errors_apart(ours, theirs):
+    spread = sum(variance(run["quality"] for run in side) / len(side) for side in (ours, theirs))
+    return f"{(mean(ours, 'quality') - mean(theirs, 'quality')) / spread**0.5:+.1f}"
 
 
 def bias_of(runs):
