@@ -63,6 +63,23 @@ def test_parents_other_than_the_best_are_used():
     assert result.rendered in parents
 
 
+def test_of_siblings_in_flight_only_the_first_to_pass_is_validated():
+    numbers = count()
+    tasks = toy.tasks(60, ("red",))
+    result, prompts, runs = go(
+        "gepa",
+        lambda _: f"<new>Handle red. Take {next(numbers)}.</new>",
+        tasks=tasks,
+        asynchronous=False,
+        n_workers=64,
+        max_concurrency=64,
+    )
+    tried = Counter(text for text, _ in runs if text != toy.START)
+    assert len(prompts) > 1
+    assert [text for text, times in tried.items() if times > 3] == [result.rendered]
+    assert {each.reason for each in decided(result, "rejected")} == {"stale"}
+
+
 def test_components_are_rewritten_in_rotation():
     strategy = Components({"plan": "Plan.", "act": "Act."})
     _, prompts, _ = go("gepa", lambda _: "<new>Hm.</new>", 80, strategy=strategy, n_workers=1)

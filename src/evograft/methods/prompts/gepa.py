@@ -39,6 +39,7 @@ class Candidate:
     ancestors: set[int] = field(default_factory=set)  # places in the pool
     rewrites: int = 0  # which says whose turn it is among the components
     heir: int | None = None  # a child that is being validated
+    children: int = 0  # that have passed their minibatch
 
 
 @dataclass
@@ -66,7 +67,13 @@ class Gepa(Routine[_State]):
             await self._mutate(state.pool[place].heir or place)
 
     async def _mutate(self, place: int) -> None:
-        state, parent = self.state, self.state.pool[place].proposal
+        state, candidate = self.state, self.state.pool[place]
+        parent, children = candidate.proposal, candidate.children
+
+        def overtaken() -> bool:
+            """Calls are better spent below a sibling than beside it, unless the two can merge."""
+            return candidate.children > children and not self.settings.merges
+
         batch = state.deck.deal(self.settings.minibatch, self.training, self.random)
         rollouts = await self.run(parent.artifact, batch)
         if all(each.reward == 1 for each in rollouts):
@@ -75,13 +82,18 @@ class Gepa(Routine[_State]):
                 self.end("solved")
             return
         state.perfect = 0
-        child = self.propose(parent, await self._reflect(state.pool[place], rollouts), "reflect")
-        gain = lead(scores_of(await self.run(child.artifact, batch)), scores_of(rollouts))
-        if gain <= 0:
-            self.reject(child, f"{gain:+.3g} on its parent's minibatch of {len(batch)}")
+        if overtaken():
             return
-        await self._pool(child, [place])
-        state.merge_due = True
+        child = self.propose(parent, await self._reflect(candidate, rollouts), "reflect")
+        again = [] if overtaken() else await self.run(child.artifact, batch)
+        if overtaken():
+            self.reject(child, "another child of its parent passed first", "stale")
+        elif (gain := lead(scores_of(again), scores_of(rollouts))) <= 0:
+            self.reject(child, f"{gain:+.3g} on its parent's minibatch of {len(batch)}")
+        else:
+            candidate.children += 1
+            await self._pool(child, [place])
+            state.merge_due = True
 
     async def _reflect(self, candidate: Candidate, rollouts: list[Rollout]) -> Artifact:
         parent = candidate.proposal.artifact
@@ -166,6 +178,7 @@ METHOD = Method(
     pick_when="your scorer explains itself, and the prompt needs rewriting more than additions",
     departures=(
         "Three proposals are in flight. A child that is being validated is drawn for its parent.",
+        "Unless merges are on, a proposal is dropped if a sibling passes its minibatch first.",
         "Every call counts against the budget, reflections too.",
         "A rewrite that changes nothing or only copies an answer is not measured.",
         "It stops once two passes over the training tasks were perfect.",
