@@ -86,8 +86,7 @@ def report_calls(world, budget, runs):
     ]
     sizes = f"{mean(ours, 'chars'):.0f} / {mean(best, 'chars'):.0f}"
     biases = f"{bias_of(ours)} / {bias_of(best)}"
-    lead = errors_apart(ours, best) if len(ours) > 1 else ""
-    covered = f"{mean(ours, 'covered'):.0%}"
+    lead, covered = errors_apart(ours, best), f"{mean(ours, 'covered'):.0%}"
     row(world, f"{budget:,}", quality_of(ours), *each, lead, sizes, biases, covered)
 
 

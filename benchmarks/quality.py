@@ -73,6 +73,9 @@ def quality_of(runs):
 
 
 def errors_apart(ours, theirs):
+    """Blank with one seed, which has no standard error."""
+    if len(ours) < 2:
+        return ""
     spread = sum(variance(run["quality"] for run in side) / len(side) for side in (ours, theirs))
     return f"{(mean(ours, 'quality') - mean(theirs, 'quality')) / spread**0.5:+.1f}"
 
