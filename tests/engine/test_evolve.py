@@ -17,6 +17,7 @@ from evograft import (
 )
 from evograft.engine.split import split_tasks
 from evograft.executors import Threads
+from evograft.ledger.folder import new_run_dir
 from tests import toy
 
 
@@ -29,6 +30,10 @@ def test_a_run_learns_and_reports_sealed_figures(asynchronous):
     assert result.outcomes()["committed"] == 3
     assert result.run_dir.parent == Path(".evograft")
     assert result.write_to("prompt.md").read_text() == result.rendered
+
+
+def test_runs_that_start_in_the_same_second_get_folders_of_their_own():
+    assert len({new_run_dir() for _ in range(3000)}) == 3000
 
 
 def test_the_ledger_is_a_git_repository_that_ignores_the_users_config(monkeypatch, tmp_path):

@@ -42,7 +42,8 @@ class Folder(NamedTuple):
 
 
 def new_run_dir() -> Path:
-    return HOME / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    """A run that met another's name would resume it, and a job array starts many in a second."""
+    return HOME / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}"
 
 
 @contextmanager
