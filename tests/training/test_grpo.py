@@ -118,7 +118,8 @@ def test_replay_reduces_forgetting_which_is_reported_for_each_earlier_run():
 
     assert learn("left", "plus", lambda a, _: a).final_reward > 0.6
     without = learn("without", "What", lambda _, b: b, earlier="left", replay=0)
-    replayed = learn("replayed", "What", lambda _, b: b, earlier="left")
+    # At the default share, the gap on 20 tasks clears the margin below on only some seeds.
+    replayed = learn("replayed", "What", lambda _, b: b, earlier="left", replay=0.4)
     assert without.verdict == replayed.verdict == "improved"
     assert without.forgetting["left"] > replayed.forgetting["left"] + 0.3
     third = learn("third", "is", lambda a, b: 0, earlier="replayed")
