@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 Verdict = Literal["improved", "unclear", "worse", "unchanged"]
 
 _Z = 1.959964  # the normal quantile of a two-sided 95% interval
+_TIE = 1e-9  # a smaller difference is rounding
+_FEW_GROUPS = 10  # so few say nothing about how large a difference can be
 
 
 class Gain(NamedTuple):
@@ -35,10 +37,21 @@ def paired_gain(groups: Sequence[Sequence[float]]) -> Gain:
     padded = pairs + 2 * size
     centre = total / padded
     squares = sum((sum(group) - centre * len(group)) ** 2 for group in groups)
-    squares += size**2 * (1 + 2 * centre**2)
+    squares += size**2 * (_imaginary_difference(groups) ** 2 + 2 * centre**2)
     margin = t_quantile(len(groups) + 1) * math.sqrt(squares) / padded
     mean = total / pairs
     return Gain(mean, max(-1.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin)))
+
+
+def _imaginary_difference(groups: Sequence[Sequence[float]]) -> float:
+    """The largest difference seen, moved towards 1 as far as ties or few groups leave it in doubt.
+
+    It is exactly 1 for rewards of pass or fail.
+    """
+    sizes = [abs(difference) for group in groups for difference in group]
+    untied = sum(size > _TIE for size in sizes) / len(sizes)
+    trust = untied * max(0.0, 1 - _FEW_GROUPS / len(groups))
+    return 1 - trust * (1 - max(sizes))
 
 
 def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
