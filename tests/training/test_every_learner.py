@@ -184,6 +184,17 @@ def test_ttt_leaves_the_base_as_it_was_and_never_reads_the_querys_answer():
     assert not [*Path().rglob("*.safetensors")]
 
 
+def test_ttt_pools_no_row_with_private_data():
+    plain, sealed = adder.tasks()[:4], adder.tasks()[4:6]
+    private = [Task(f"Add 1 and {n} for ana@example.org", str(n + 1)) for n in range(3)]
+    given = demo("ttt", epochs=0, embedder="none") | {"held_out": sealed}
+    result = evolve(**given | {"tasks": [*plain, *private]})
+    assert "@" not in result.rendered["demonstrations"]
+    assert result.quoted_rows == len(plain)
+    with pytest.raises(InputError, match="private data"):
+        evolve(**given | {"tasks": private})
+
+
 def test_sia_beats_each_of_its_sides_and_commits_the_pair():
     found = together.scores(0)
     both = found.pop("sia")

@@ -19,7 +19,7 @@ from evograft.core.text import counted, one_line
 from evograft.engine.finale import Epilogue
 from evograft.methods.parts import Parts, Problem
 from evograft.operators.ask import ASK, REPLY, ask, new_text
-from evograft.operators.copying import refuse_copied_answers
+from evograft.operators.copying import refuse_copied_answers, refuse_private_data
 from evograft.operators.reflect import ROLE, case_text
 from evograft.search.frontier import Scores, mean
 from evograft.search.population.decisions import in_brief
@@ -209,11 +209,13 @@ class Routine(ABC, Generic[State]):
         return child
 
     def check(self, artifact: Artifact) -> None:
+        refuse_private_data(self.start.artifact, artifact, self.problem.tasks)
         if check := getattr(self.problem.strategy, "check", None):
             check(artifact)
 
     def refuse_copying(self, parent: Artifact, child: Artifact, shown: Sequence[Rollout]) -> None:
-        refuse_copied_answers(parent, Diff(child), (self.problem.tasks[r.task] for r in shown))
+        tasks = self.problem.tasks
+        refuse_copied_answers(parent, Diff(child), (tasks[r.task] for r in shown), tasks)
 
     async def trying(self, work: Work[T]) -> T | None:
         """None, and a line in the history, if the work is rejected."""

@@ -28,5 +28,5 @@ class Propose:
         if reply is None or (isinstance(reply, str) and not reply.strip()):
             raise Rejected("no_proposal")
         diff = self.strategy.to_diff(step.artifact, reply)
-        refuse_copied_answers(step.artifact, diff, [task])
+        refuse_copied_answers(step.artifact, diff, [task], context.tasks)
         return Outcome(diff=replace(diff, base=step.artifact.id, tasks=(failure.task,)))

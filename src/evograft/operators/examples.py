@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from evograft.core.artifact import Diff
 from evograft.core.errors import Rejected
+from evograft.core.privacy import private_values
 from evograft.core.protocols import Context
 from evograft.core.steps import Outcome, Step
 from evograft.core.task import Task
@@ -15,10 +16,11 @@ LONGEST = 2_000  # characters: past this, one example costs more than a page of 
 
 
 def worked_answer(task: Task) -> str:
-    """The answer to show for a task, or nothing if it would not make an example."""
+    """The answer to show for a task, or nothing if it is too long or holds private data."""
     alternatives = isinstance(task.gold, list) and all(isinstance(g, str) for g in task.gold)
     answer: str = task.gold[0] if alternatives and task.gold else task.gold_text
-    return answer if len(task.prompt) + len(answer) <= LONGEST else ""
+    fits = len(task.prompt) + len(answer) <= LONGEST
+    return answer if fits and not private_values(task) else ""
 
 
 @dataclass(frozen=True)

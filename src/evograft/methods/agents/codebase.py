@@ -137,7 +137,8 @@ class Coding(Equipping[State]):
         self.check(child := parent.apply(Diff(changes)))
         if "solve" not in functions_in(child.get(CODE, "")):
             raise Rejected("unreadable", f"{CODE} has to define solve(task, world)")
-        refuse_copied_answers(parent, Diff(child), self.problem.tasks[: len(self.validation)])
+        tasks = self.problem.tasks
+        refuse_copied_answers(parent, Diff(child), tasks[: len(self.validation)], tasks)
         return child
 
     def edits_in(self, report: Report, parent: Artifact) -> dict[str, str | None]:

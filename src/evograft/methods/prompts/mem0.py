@@ -14,6 +14,7 @@ from evograft.core.steps import NEAREST, Step
 from evograft.core.task import Rollout
 from evograft.methods.parts import Method, Parts, Problem
 from evograft.methods.routine import Proposal, Routine
+from evograft.operators.copying import refuse_private_data
 from evograft.search.turns import together
 
 _WANTED = "An assistant answered this case. Remember what would help it with similar inputs."
@@ -58,6 +59,7 @@ class Remembering(Routine[_State]):
             step = Step(NEAREST, state.latest.artifact, inputs=asked)
             near = (await self.do(step)).notes[FACTS].splitlines()
         change = await reconcile(self.ask, fact, near, self.settings.mode)
+        refuse_private_data(self.start.artifact, Artifact({FACTS: change.text}), self.problem.tasks)
         kept = (each for each in state.facts if each != change.old)
         facts = [*dict.fromkeys([*kept, change.text])]
         if change.action != "none" and facts != state.facts:

@@ -8,6 +8,7 @@ from functools import reduce
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.examples import marked
+from evograft.core.privacy import private_values
 from evograft.core.settings import whole
 from evograft.core.steps import Limits
 from evograft.methods.parts import Method
@@ -105,7 +106,8 @@ class PromptBreeder(Routine[_State]):
         rollouts = await self.run(
             proposal.artifact, self.random.sample(self.training, state.sample)
         )
-        right = (marked(tasks[r.task].prompt, r.output) for r in rollouts if r.reward == 1)
+        quotable = (r for r in rollouts if not private_values(tasks[r.task]))
+        right = (marked(tasks[r.task].prompt, r.output) for r in quotable if r.reward == 1)
         workings = [each for each in right if len(each) <= LONGEST][:KEPT_WORKINGS]
         unit = Unit(genes, mean(scores := scores_of(rollouts)), proposal.number, workings)
         if not state.elites or unit.fitness > state.elites[-1].fitness:

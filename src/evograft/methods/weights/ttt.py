@@ -17,6 +17,7 @@ from evograft.agents import LLMAgent
 from evograft.agents.memory.shelf import Shelf
 from evograft.agents.wrappers import PROMPT, Case, Wrapper
 from evograft.core.errors import InputError
+from evograft.core.privacy import private_values
 from evograft.core.records import dumps
 from evograft.core.settings import real, whole
 from evograft.core.task import Task, cell
@@ -154,9 +155,12 @@ def _indexed(pool: str) -> dict[str, Pair]:
 def assemble(problem: Problem) -> Parts:
     assert problem.pupil
     bare = [task for task in problem.tasks if not own_pairs(task)]
-    answered = [task for task in bare if task.gold_text.strip()][:MOST_POOLED]
+    answered = [t for t in bare if t.gold_text.strip() and not private_values(t)][:MOST_POOLED]
     if bare and not answered:
-        raise InputError(f"ttt needs gold answers, or a column named {DEMONSTRATIONS}.")
+        raise InputError(
+            f"ttt needs gold answers, or a column named {DEMONSTRATIONS}. Its result quotes the "
+            "rows, so those with private data, such as an e-mail address, are left out."
+        )
     pool = "".join(dumps([t.prompt, shown_answer(t, problem.pupil)]) + "\n" for t in answered)
     wrapper = TestTimeTraining(problem.pupil.model, problem.settings, problem.pupil.train)
     return adopting(problem, wrapper, {DEMONSTRATIONS: pool})
