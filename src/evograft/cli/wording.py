@@ -6,10 +6,14 @@ from typing import Any
 
 from evograft.core.steps import Decision
 from evograft.core.text import one_line
+from evograft.engine.labels import SUSPECT_LABEL
 from evograft.engine.result import Result
 
 
 def decision_line(decision: Decision) -> str:
+    if decision.reason == SUSPECT_LABEL:
+        row = f" in row {decision.tags['row']}" if "row" in decision.tags else ""
+        return f"{decision.kind:<9} Suspect label{row}: {one_line(decision.summary, 110)}"
     number = "" if decision.edit is None else f"#{decision.edit} "
     why = f" ({decision.reason.replace('_', ' ')})" if decision.kind == "rejected" else ""
     measured = decision.effect is not None and decision.kind != "rejected"

@@ -18,6 +18,7 @@ from evograft.core.merge import unified
 from evograft.core.stats import Verdict
 from evograft.core.steps import Decision
 from evograft.core.text import trimmed
+from evograft.engine.labels import SuspectLabel
 from evograft.engine.wording import harmless, summary
 from evograft.ledger.calls import Usage
 from evograft.ledger.weights import Weights, copy_adapter
@@ -71,6 +72,11 @@ class Result:
     is, for each earlier run that a learner went on from, its best score less its present one.
     With no gold, `measure` is "agreement": the rewards are how often two samples agree.
 
+    `request_tokens` is the mean input tokens of a request with the start and with the result, on
+    the sealed tasks, or None if the calls are unmetered. `quoted_rows` counts the rows whose whole
+    input the result holds and the start did not. `suspect_labels` are the rows whose gold the
+    reflector believes to be wrong.
+
     For a program, the rewards are the first objective in its own units, and the fields from
     `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations` or, if
     the evaluator has a `sealed_part`, the scores on that. `files` are in `run_dir`.
@@ -100,6 +106,9 @@ class Result:
     files: tuple[str, ...] = field(default=(), repr=False)
     measure: Literal["reward", "agreement"] = field(default="reward", repr=False)
     forgetting: Mapping[str, float] = field(default_factory=dict, repr=False)
+    request_tokens: tuple[int, int] | None = field(default=None, repr=False)
+    quoted_rows: int = field(default=0, repr=False)
+    suspect_labels: tuple[SuspectLabel, ...] = field(default=(), repr=False)
 
     @property
     def adapter(self) -> Path | None:

@@ -22,11 +22,13 @@ from evograft.engine.budget import CAPS, Budget, Pace
 from evograft.engine.door import Door, World
 from evograft.engine.events import Event
 from evograft.engine.faults import describe
-from evograft.engine.finale import Finale
+from evograft.engine.finale import SEALED, Finale
 from evograft.engine.identity import establish, note_changes, refuse_another_model
+from evograft.engine.labels import with_row
 from evograft.engine.meter import Accounts
 from evograft.engine.notes import notes_on
 from evograft.engine.plan import Shape
+from evograft.engine.quoting import count_quoted_rows
 from evograft.engine.record import Record
 from evograft.engine.result import Result
 from evograft.engine.scheduler import Scheduler
@@ -118,10 +120,20 @@ def _numbered(run: Run) -> dict[str, list[int]]:
     return {name: [rows[id(task)] for task in side] for name, side in sides.items()}
 
 
+def _request_tokens(calls: Calls, start: Artifact, best: Artifact) -> tuple[int, int] | None:
+    """The mean input tokens of a request, over the sealed tasks that both sides have run."""
+    sides = [calls.input_tokens(SEALED, side.id) for side in (start, best)]
+    both = sides[0].keys() & sides[1].keys()
+    before, after = ([n for task in both for n in side[task] if n is not None] for side in sides)
+    if not before or not after:
+        return None
+    return round(sum(before) / len(before)), round(sum(after) / len(after))
+
+
 class _Session:
     def __init__(self, run: Run, folder: Folder) -> None:
         self._run, self._journal = run, folder.journal
-        self._search = run.search
+        self._search, self._rows = run.search, _numbered(run)
         self._record = Record(folder, self._search)
         calls, limits = Calls(folder.journal), run.limits
         calls.abandon_open()
@@ -142,7 +154,7 @@ class _Session:
         run, journal = self._run, self._journal
         opening = self._opening()
         self._record.open(run.start, run.limits)
-        journal.note(split=_numbered(run))
+        journal.note(split=self._rows)
         if run.command:
             journal.note(command=run.command)
         try:
@@ -190,6 +202,8 @@ class _Session:
             "files": [*files],
             "rendered": rendered if isinstance(rendered, str) else dict(best.harness),
             **self._search.findings(),
+            "request_tokens": _request_tokens(self._door.accounts.calls, self._run.start, best),
+            "quoted_rows": count_quoted_rows(self._run.start, best, self._run.tasks),
             "usage": usage,
             "stop_reason": reason,
             "notes": [
@@ -214,7 +228,7 @@ class _Session:
     def _report(self, decisions: list[Decision]) -> None:
         self._learn(decisions)
         for decision in decisions:
-            self._emit("decision", decision=decision)
+            self._emit("decision", decision=with_row(decision, self._rows["unsealed"]))
         self._emit("progress")
 
     def _emit(self, kind: Any, **details: Any) -> None:

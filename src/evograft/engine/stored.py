@@ -10,6 +10,7 @@ from evograft.core.artifact import Artifact
 from evograft.core.records import rebuild
 from evograft.core.steps import Limits
 from evograft.engine.identity import FOLDER
+from evograft.engine.labels import SuspectLabel, suspect_labels, with_row
 from evograft.engine.result import Result
 from evograft.ledger.calls import Calls, Usage
 from evograft.ledger.folder import is_running, reading
@@ -29,6 +30,7 @@ class Stored:
     fault: str | None
     command: dict[str, Any] | None
     is_folder: bool  # the artifact's keys are the names of files
+    suspect_labels: tuple[SuspectLabel, ...]
 
     @property
     def best(self) -> Artifact:
@@ -41,7 +43,7 @@ def read_run(run_dir: Path) -> Stored:
     with reading(run_dir) as journal:
         journal.run("BEGIN")  # one view of a journal that may be growing
         result = None if journal.fact("result") is None else read_result(journal)
-        start, history, finished = _start(journal), journal.history(), journal.fact("finished")
+        start, history, finished = _start(journal), _history(journal), journal.fact("finished")
         seconds = (journal.fact("pace") or {}).get("seconds", 0.0)
         return Stored(
             run_dir,
@@ -55,12 +57,13 @@ def read_run(run_dir: Path) -> Stored:
             journal.fact("fault"),
             journal.fact("command"),
             bool(journal.fact("identity").get(FOLDER)),
+            suspect_labels(journal, (entry.decision for entry in history)),
         )
 
 
 def read_result(journal: Journal) -> Result:
     saved, start = journal.fact("result"), _start(journal)
-    history = journal.history()[: saved.pop("decisions")]
+    history = _history(journal)[: saved.pop("decisions")]
     found = {
         "start": start,
         "artifact": _latest(history, ("promoted",), start),
@@ -68,7 +71,13 @@ def read_result(journal: Journal) -> Result:
         "history": (),
     }
     decisions = tuple(entry.decision for entry in history)
-    return replace(rebuild(Result, saved | found), history=decisions)
+    suspects = suspect_labels(journal, decisions)
+    return replace(rebuild(Result, saved | found), history=decisions, suspect_labels=suspects)
+
+
+def _history(journal: Journal) -> list[Entry]:
+    rows = (journal.fact("split") or {}).get("unsealed", ())
+    return [replace(entry, decision=with_row(entry.decision, rows)) for entry in journal.history()]
 
 
 def _start(journal: Journal) -> Artifact:

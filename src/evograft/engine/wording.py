@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from evograft.core.artifact import RECIPE, WEIGHTS
 from evograft.core.secrets import redact
 from evograft.core.text import counted, one_line
 from evograft.ledger.calls import Usage
@@ -13,7 +14,7 @@ from evograft.ledger.calls import Usage
 if TYPE_CHECKING:
     from evograft.engine.result import Result
 
-SHOWN_FRONT = 10
+SHOWN_FRONT, SHOWN_LABELS = 10, 3
 _VERDICTS = {
     "improved": "improved",
     "unclear": "unclear: the interval includes no gain",
@@ -21,7 +22,8 @@ _VERDICTS = {
     "unchanged": "unchanged: no edit proved itself, so the start is the result",
 }
 _STOPS = {
-    "solved": "every task that was tried passes, so there is no failure to learn from",
+    "solved": "every task that was tried has full reward, so there is no failure to learn from",
+    "exhausted": "the failures that remain got no edit that helps",
     "stalled": "the proposals were unusable or repeated themselves",
     "patience": "nothing improved for as long as `patience` allows",
     "target_reward": "the target was reached",
@@ -87,11 +89,39 @@ def summary(result: Result) -> list[tuple[str, str]]:
         if result.verdict != "unchanged":
             span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
             rows.append(("Gain", f"{after - before:+.3f} ({span})"))
+    rows += [] if result.sandbox else [*size_rows(result), *_label_rows(result)]
     rows += [("Adapter", str(result.adapter))] if result.adapter else []
     rows += [("File", str(result.run_dir / name)) for name in result.files]
     stop = why_stopped(result.stop_reason)
     rows += [("Spend", spend(result.usage)), ("Proposals", fates(result.outcomes()))]
     return [*rows, ("Stopped", stop), *(("Note", note) for note in result.notes)]
+
+
+def size_rows(result: Result) -> Iterator[tuple[str, str]]:
+    """What a result on tasks adds to each request, and how much of the user's data it holds."""
+    if result.request_tokens:
+        before, after = result.request_tokens
+        yield "Size", f"{before:,} -> {after:,} input tokens per request"
+    else:
+        before, after = (
+            sum(len(text) for key, text in side.items() if key not in (RECIPE, WEIGHTS))
+            for side in (result.start, result.artifact)
+        )
+        yield "Size", f"{before:,} -> {after:,} characters"
+    if result.quoted_rows:
+        yield "Quotes", f"{counted(result.quoted_rows, 'row')} of your data, word for word"
+
+
+def _label_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if not (suspects := result.suspect_labels):
+        return
+    doubted = f"The reflector doubts the gold of {counted(len(suspects), 'row')}."
+    yield "Labels", f"{doubted} The sealed score still uses the labels as given."
+    for each in suspects[:SHOWN_LABELS]:
+        row = f"{one_line(each.prompt, 60)!r} has the gold {one_line(each.gold, 40)!r}"
+        yield f"Row {each.row}", f"{row}: {one_line(each.reason, 160)}"
+    if len(suspects) > SHOWN_LABELS:
+        yield "Labels", f"and {len(suspects) - SHOWN_LABELS:,} more, in the report and in --json"
 
 
 def _program_rows(result: Result) -> Iterator[tuple[str, str]]:

@@ -128,6 +128,26 @@ class Calls:
         sql = "SELECT reply FROM calls WHERE status = 'failed' ORDER BY id DESC LIMIT 1"
         return str(json.loads(self._journal.rows(sql)[0][0])[1])
 
+    def input_tokens(self, operator: str, artifact: str) -> dict[int, list[int | None]]:
+        """By task, the input tokens of each request that `run` made in this operator's steps.
+
+        A judge's requests are in the same steps, but begin after `run` has returned.
+        """
+        found: dict[int, list[int | None]] = {}
+        for task, tokens in self._journal.rows(
+            """SELECT json_extract(steps.step, '$.tasks[0]'),
+                json_extract(request.reply, '$.usage.input_tokens')
+            FROM steps JOIN calls request ON request.step = steps.id
+            WHERE artifact = ? AND json_extract(steps.step, '$.operator') = ?
+                AND request.status = 'answered' AND EXISTS (
+                    SELECT 1 FROM calls run WHERE run.step = steps.id AND run.name = 'run'
+                        AND run.id < request.id AND request.ended <= run.ended)""",
+            artifact,
+            operator,
+        ):
+            found.setdefault(task, []).append(tokens)
+        return found
+
     def charged(self, only_open_steps: bool = False) -> Spend:
         """All that counts against the caps, or only what a resume gets back by replaying it."""
         sql = "SELECT total(calls), total(tokens), total(cost) FROM calls"

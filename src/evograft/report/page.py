@@ -67,6 +67,7 @@ def _tasks(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, An
     return {
         "proposals": proposals,
         "edits": edits,
+        "size": [*wording.size_rows(run.result)] if run.result else [],
         "progress": charts.rewards(run, attempts, spend),
         "sealed": run.result and comparer.sealed(run.start, run.result.artifact),
         "pooled": pooled,

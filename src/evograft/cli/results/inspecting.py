@@ -10,6 +10,7 @@ from evograft.cli.wording import decision_line
 from evograft.core.errors import InputError
 from evograft.core.merge import unified
 from evograft.core.task import Task
+from evograft.engine.labels import SUSPECT_LABEL
 from evograft.engine.stored import Stored, read_run
 from evograft.ledger.weights import Weights
 
@@ -24,7 +25,11 @@ UNCONFIRMED = "This run has not finished. This is its best so far, and it is unc
 def log(run_dir: Path, everything: bool, as_json: bool) -> None:
     """List a run's decisions, with their evidence."""
     hidden = ("proposed",) if everything else ("proposed", "rejected", "kept", "noted")
-    entries = [entry for entry in read_run(run_dir).history if entry.decision.kind not in hidden]
+    entries = [
+        entry
+        for entry in read_run(run_dir).history
+        if entry.decision.kind not in hidden or entry.decision.reason == SUSPECT_LABEL
+    ]
     if as_json:
         put_json({"history": [vars(e.decision) | {"calls": e.calls} for e in entries]})
         return
@@ -32,8 +37,10 @@ def log(run_dir: Path, everything: bool, as_json: bool) -> None:
         put(f"call {entry.calls:<6} {decision_line(entry.decision)}")
         for line in entry.decision.evidence.splitlines():
             put(f"{'':<22}{line}")
-    if not entries:
-        put("No decision yet." if everything else "No edit was committed. --all shows the rest.")
+    if everything and not entries:
+        put("No decision yet.")
+    elif not everything and all(entry.decision.reason == SUSPECT_LABEL for entry in entries):
+        put("No edit was committed. --all shows the rest.")
 
 
 @click.command()

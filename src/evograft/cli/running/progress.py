@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from evograft.cli.output import say
 from evograft.cli.wording import decision_line
 from evograft.engine.events import Event
+from evograft.engine.labels import SUSPECT_LABEL
 from evograft.engine.wording import harmless, spend
 
 if TYPE_CHECKING:
@@ -45,8 +46,10 @@ class _Lines:
         self._due: float | None = None
 
     def __call__(self, event: Event) -> None:
-        if event.decision and event.decision.kind not in _UNSAID and not _opens(event):
-            say(decision_line(event.decision))
+        decision = event.decision
+        is_news = decision and (decision.kind not in _UNSAID or decision.reason == SUSPECT_LABEL)
+        if decision and is_news and not _opens(event):
+            say(decision_line(decision))
         elif self._due is None or event.usage.seconds >= self._due:
             if self._due is not None:
                 say(_state(event))
