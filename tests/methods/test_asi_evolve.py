@@ -52,6 +52,12 @@ def test_greedy_sampling_and_the_cap_keep_to_the_best():
     assert (last.parent, last.others) == (1, [4])
 
 
+def test_an_unreadable_rating_is_asked_for_once_more_and_then_shown_in_the_history():
+    result = run("asi-evolve", model := Talker(), 2, settings={"judge": True})
+    unrated = [each for each in result.history if "no usable rating" in each.summary]
+    assert len(model.asked("Rating: 60")) == 2 * len(unrated) > 0
+
+
 def test_the_judge_steers_but_is_no_part_of_the_score():
     def words(prompt):
         if "Write them a brief" in prompt:

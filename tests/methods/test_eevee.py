@@ -28,14 +28,24 @@ def test_experts_are_picked_by_what_they_newly_cover():
 
 
 @pytest.mark.parametrize(
-    ("reply", "calls", "experts"),
-    [("2", 2, {"B"}), ("Of the 2, Expert 1.", 2, {"A"}), ("7", 5, {"A", "B"}), ("", 5, {"A", "B"})],
+    ("reply", "expert"),
+    [("2", "B"), ("Of the 2, Expert 1.", "A"), ("Expert 1 fits; Expert 2 is for others.", "A")],
 )
-def test_an_unreadable_route_is_retried_three_times_and_then_drawn(reply, calls, experts):
+def test_a_route_is_read(reply, expert):
+    assert routed(reply) == ({expert}, 2)
+
+
+@pytest.mark.parametrize("reply", ["7", ""])
+def test_an_unreadable_route_gets_one_repair_and_is_then_drawn_with_a_warning(reply):
+    with pytest.warns(UserWarning, match="drawn by chance"):
+        assert routed(reply) == ({"A", "B"}, 3)
+
+
+def routed(reply):
+    """The experts that answer twenty tasks, and the calls for each."""
     model = toy.Counted(lambda prompt: reply if "<input>" in prompt else prompt[0])
     texts = {"router": "Choose.", "expert 1": "A", "expert 2": "B"}
-    assert {Routing(model)(f"task {n}", texts) for n in range(20)} == experts
-    assert len(model.calls) == 20 * calls
+    return {Routing(model)(f"task {n}", texts) for n in range(20)}, len(model.calls) / 20
 
 
 def watched_run(change=lambda task: task):

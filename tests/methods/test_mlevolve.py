@@ -89,3 +89,9 @@ def test_a_review_mends_a_child_before_it_runs():
 
     result = run("mlevolve", Talker(["x = one"], review), 1)
     assert (result.outcomes(), result.final_reward) == ({"committed": 1}, 1)
+
+
+def test_an_unreadable_review_is_asked_for_once_more_and_then_shown_in_the_history():
+    result = run("mlevolve", model := Talker(), 1)
+    assert len(model.asked("APPROVED")) == 2
+    assert any("review could not be used" in each.summary for each in result.history)

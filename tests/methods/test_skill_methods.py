@@ -51,7 +51,7 @@ def test_evoskill_proposes_nothing_without_a_failure_and_stops_without_admission
 
 def test_evoskill_draws_two_examples_from_each_of_three_categories():
     tasks = [Task(f"Kind {n % 5} no. {n}", "x", fields={"category": n % 5}) for n in range(60)]
-    _, (prompt,), _ = go("evoskill", ["Hm."], "wrong", None, tasks, iterations=1)
+    _, (prompt, _), _ = go("evoskill", "Hm.", "wrong", None, tasks, iterations=1)
     kinds = re.findall(r"Kind (\d)", prompt)
     assert [kinds.count(each) for each in kinds] == [2] * 6
 
@@ -97,7 +97,7 @@ def function(name, *body, parameters=""):
 
 def test_voyager_stores_nothing_after_four_failures_and_tells_the_curriculum():
     tries = [function("up", "env.add(-1)"), "No code.", function("up", "env.add(1)"), NO]
-    author = ["<goal>Fly.</goal>", *tries, function("up", "pass"), NO, "Hm."]
+    author = ["<goal>Fly.</goal>", *tries, function("up", "pass"), NO, "Hm.", "Hm."]
     result, prompts, _ = go("voyager", author, iterations=2)
     assert result.verdict == "unchanged"
     assert "It only goes up." in prompts[2]

@@ -20,7 +20,7 @@ FENCED = 'Reply as JSON:\n```json\n{"a": 1}\n```\nNothing else.'
         ("<think>Shout?</think><why>x</why><add>Use numbers.</add>", f"{TEXT}\nUse numbers."),
         ("<remove>Be safe.</remove>", "Be brief.\nBe brief or else."),
         ("<replace><old>safe</old><new>kind</new></replace>", TEXT.replace("safe", "kind")),
-        (f"Here:\n```\n{FENCED}\n```", f"{TEXT}\n{FENCED}"),
+        (f"Here:\n```\n{FENCED}\n```", FENCED),
         ("```python\r\nx = 1\r\n```", f"{TEXT}\nx = 1"),
         (f"{TEXT}\nMore.", f"{TEXT}\nMore."),
         ("Happy to help!", None),

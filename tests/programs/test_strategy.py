@@ -76,6 +76,49 @@ def test_a_reply_is_rejected_whole(source, reply, reason, said):
     assert said in rejection.value.detail
 
 
+OLD = "import math\n\ndef helper(x):\n    return x\n\ndef area(r):\n    return 3 * r * r\n"
+NEW = OLD.replace("3", "math.pi")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "The area is\n```\nA = π r²\n```\nFull program:\n```python\n{}```",
+        "```python\ndef area(radius):\n    return math.pi * radius**2\n```\n\n```python\n{}```",
+        "```python\nreturn math.tau / 2 * r * r\n```\nSo:\n```\n{}```",
+        "```python\n{}```\n```python\ndef test_area():\n    assert area(1) > 3\n```",
+        "```python\n{0}```\nWith a test:\n```python\n{0}assert area(1) > 3\n```",
+        f"Now:\n```python\n{OLD}```\nBetter:\n```python\n{{}}```\n```bash\npython a.py\n```",
+    ],
+)
+def test_the_block_that_is_the_program_is_taken(reply):
+    assert after(OLD, reply.format(NEW)) == NEW
+
+
+def evolve_block(code, indent=""):
+    lines = ["# EVOLVE-BLOCK-START", code, "# EVOLVE-BLOCK-END"]
+    return "".join(f"{indent}{line}\n" for line in lines)
+
+
+def test_an_evolve_block_alone_takes_its_place():
+    def source(x, y):
+        return f"{evolve_block(x)}def f():\n{evolve_block(y, '    ')}f()\n"
+
+    start = source("x = 1", "y = 1")
+    x, y = (f"```python\n{evolve_block(code)}```\n" for code in ("x = 2", "y = 2"))
+    assert after(MARKED, x) == MARKED.replace("1", "2")
+    assert after(start, y) == source("x = 1", "y = 2")
+    assert after(start, f"{x}and\n{y}") == source("x = 2", "y = 2")
+    assert after({"a.py": MARKED, "b.py": ""}, x)["a.py"] == MARKED.replace("1", "2")
+
+
+@pytest.mark.parametrize("label", ["c.py", "**New file: `c.py`**", "Then create `c.py`:"])
+def test_a_new_file_may_come_beside_an_edit(label):
+    new, edit = f"{label}\n\n```python\nz\n```\n", block("x", "w", "a.py")
+    for reply in (new + edit, edit + new):
+        assert after({"a.py": "x\n"}, reply) == {"a.py": "w\n", "c.py": "z\n"}
+
+
 @pytest.mark.parametrize("comment", ["//", "--", "  /*", "<!--", "%", ";;"])
 def test_markers_follow_any_comment_sign(comment):
     source = MARKED.replace("#", comment)
@@ -101,7 +144,7 @@ def test_a_folder_is_edited_by_file_name_and_may_gain_files():
 @pytest.mark.parametrize(
     "reply",
     [
-        block("x", "z", "a.py") + "c.py\n```\nz\n```",
+        block("x", "z", "a.py") + "a.py\n```\nz\n```",
         "a.py\n```\nz\n```\nAnd the updated b.py:\n```\nz\n```",
         "a.py\n```\nz\n```\n`a.py`\n```sh\npython a.py\n```",
     ],

@@ -162,8 +162,6 @@ def test_incomplete_drafts_are_dropped_and_of_two_alike_the_surer_stays():
         ("no", 0, 1, 0),
         ("yes", 140, 2, 1),
         ("yes", 90, 3, 0.2),
-        ("perhaps", 90, 1, 0),
-        ("yes", "good", 1, 0),
     ],
 )
 def test_the_judges_bands_are_kept(done, score, repeats, reward):

@@ -2,33 +2,48 @@
 
 from __future__ import annotations
 
-import re
+import warnings
 from random import Random
 
 from evograft.agents.wrappers import Case, Wrapper
+from evograft.core.errors import Rejected
+from evograft.core.parsing import choice
 from evograft.core.protocols import Reach
+from evograft.core.reasoning import split_reasoning
 from evograft.core.text import trimmed
+from evograft.operators.ask import ask_for, unreadable
 
 ROUTER = "router"
-RETRIES = 3
 SHOWN_CHARS = 8_000
 _QUESTION = "<input>\n{}\n</input>\n\nReply with the number of one expert, from 1 to {}."
-_NAMED, _NUMBER = re.compile(r"(?i)expert\W{0,3}(\d{1,3})\b"), re.compile(r"\b\d{1,3}\b")
 
 
 def expert_key(index: int) -> str:
     return f"expert {index + 1}"
 
 
-async def route(router: str, experts: int, text: str, reach: Reach) -> int:
-    """An index. If no reply names an expert, it is drawn by chance, the same for the same input."""
-    question = f"{router}\n\n{_QUESTION.format(trimmed(text, SHOWN_CHARS), experts)}"
-    for _ in range(1 + RETRIES):
-        reply = (await reach.model(ROUTER, [{"role": "user", "content": question}])).text
-        named = _NAMED.findall(reply)[::-1] or _NUMBER.findall(reply)
-        if named and 1 <= int(named[0]) <= experts:
-            return int(named[0]) - 1
-    return Random(text).randrange(experts)
+async def route(router: str, experts: int, text: str, reach: Reach) -> tuple[int, str]:
+    """An expert's index and, if the router's reply stayed unreadable after one repair, why.
+
+    The input must still be answered then, so its expert is drawn by chance, the same each time.
+    """
+
+    async def ask(*paragraphs: str) -> str:
+        chat = [{"role": "user", "content": "\n\n".join(paragraphs)}]
+        return split_reasoning((await reach.model(ROUTER, chat)).text)[0]
+
+    def read(reply: str) -> int:
+        if (number := choice(reply, "expert", experts)) is None:
+            raise unreadable(f"single number from 1 to {experts}", reply)
+        return number - 1
+
+    question = _QUESTION.format(trimmed(text, SHOWN_CHARS), experts)
+    try:
+        return await ask_for(read, ask, router, question), ""
+    except Rejected as fault:
+        if fault.reason != "unreadable":
+            raise
+        return Random(text).randrange(experts), f"{fault.detail}, so an expert was drawn by chance"
 
 
 class Routing(Wrapper):
@@ -42,5 +57,7 @@ class Routing(Wrapper):
     async def solve(self, case: Case) -> str:
         texts = case.artifact
         experts = sum(expert_key(n) in texts for n in range(len(texts)))
-        chosen = await route(texts[ROUTER], experts, case.task.prompt, case.reach)
+        chosen, fault = await route(texts[ROUTER], experts, case.task.prompt, case.reach)
+        if fault:
+            warnings.warn("The router named no expert, so one was drawn by chance.", stacklevel=2)
         return await case.attempt(instructions=texts[expert_key(chosen)])

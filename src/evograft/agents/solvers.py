@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from functools import partial
 from typing import Any
 
 from evograft.agents.wrappers import Case, Wrapper
 from evograft.core.errors import InputError, check_number
+from evograft.core.parsing import says
 from evograft.core.protocols import Reward
 from evograft.core.text import block
 
 MOST_ROUNDS = 100
 _block = partial(block, limit=20_000)
-_APPROVAL = re.compile(r"\A\W*(?i:approved)\W*\Z|(?<!NOT )(?<!not )\bAPPROVED\W*\Z")
 _CRITIQUE = (
     "Review the draft as an answer to the task. Name each fault, and how to mend it. "
     "If there is none, reply with the one word APPROVED."
@@ -56,7 +55,7 @@ class SelfRefine(Wrapper):
         draft = await case.attempt()
         for _ in range(self.rounds):
             critique = await self.ask(case, *_told(case), _block("draft", draft), _CRITIQUE)
-            if not critique or _APPROVAL.search(critique):
+            if not critique or says(critique, "APPROVED"):
                 break
             shown = _REVISE, _block("draft", draft), _block("review", critique)
             draft = await case.attempt("\n".join(shown))

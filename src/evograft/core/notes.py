@@ -15,3 +15,8 @@ class Note:
 
     text: str
     tags: Mapping[str, str] = field(default_factory=dict)
+
+
+def unrated(number: int) -> Note:
+    """The history's line for a program whose judge gave no rating, even when asked again."""
+    return Note(f"The judge gave no usable rating of program {number}.", {"kind": RATING})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +19,7 @@ from evograft.core.task import Rollout
 from evograft.core.text import counted, one_line
 from evograft.engine.finale import Epilogue
 from evograft.methods.parts import Parts, Problem
-from evograft.operators.ask import ASK, REPLY, ask, new_text
+from evograft.operators.ask import ASK, REPLY, ask, ask_for, new_text
 from evograft.operators.copying import refuse_copied_answers, refuse_private_data
 from evograft.operators.reflect import ROLE, case_text
 from evograft.search.frontier import Scores, mean
@@ -187,6 +188,10 @@ class Routine(ABC, Generic[State]):
         inputs = {"prompt": prompt, "role": role}
         return (await self.do(Step(ASK, Artifact({}), inputs=inputs))).notes[REPLY]
 
+    async def ask_for(self, read: Callable[[str], T], *paragraphs: str, role: str = ROLE) -> T:
+        """`read(reply)`. If `read` raises `Rejected`, the model gets one request to repair it."""
+        return await ask_for(read, partial(self.ask, role=role), *paragraphs)
+
     def cases(self, rollouts: Sequence[Rollout]) -> str:
         return "\n\n".join(case_text(self.problem.tasks[each.task], each) for each in rollouts)
 
@@ -196,7 +201,8 @@ class Routine(ABC, Generic[State]):
         """Has the model write one part anew. If that breaks a rule, it is told so, once."""
 
         async def written(*more: str) -> Artifact:
-            text = new_text(await self.ask(*paragraphs, _REWRITE, *more))
+            read = partial(new_text, old=parent.get(key, ""))
+            text = await self.ask_for(read, *paragraphs, _REWRITE, *more)
             if text.strip() == parent.get(key, "").strip():
                 raise Rejected("no_change", "the text came back as it was")
             return parent.apply(Diff({key: text}))

@@ -1,19 +1,36 @@
-"""Puts one question to the reflector, and reads a whole new text from a reply."""
+"""Asks a model one question, and asks once more if the reply cannot be read."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from evograft.core.errors import Rejected
+from evograft.core.parsing import (
+    declines,
+    fences,
+    is_chatter,
+    is_fence,
+    last_tag,
+    says,
+    tagged,
+    tags,
+    unclosed,
+    yes_or_no,
+)
 from evograft.core.protocols import Context
 from evograft.core.reasoning import split_reasoning
 from evograft.core.steps import Outcome, Step
-from evograft.operators.edits import LONGEST_REPLY, tagged
+from evograft.core.text import block, one_line
+from evograft.operators.edits import REASON_CHARS, fenced_prompt, whole_prompt
 from evograft.operators.reflect import ROLE, whole_text
 
 ASK, REPLY = "ask", "reply"
-_FENCED = re.compile(r"(`{3,})[^`\n]*\n(.*)\n\1", re.DOTALL)
-_INTRODUCED = re.compile(r"[^\n]{1,200}:\n+(?=```)")
+ECHOED_CHARS = 4_000
+T = TypeVar("T")
+Ask = Callable[..., Awaitable[str]]
+"""Takes the paragraphs of a request, and gives the reply."""
+_REPAIR = "Your earlier reply could not be used: {detail}. Reply again, in the form asked for."
 
 
 async def ask(step: Step, context: Context) -> Outcome:
@@ -22,20 +39,73 @@ async def ask(step: Step, context: Context) -> Outcome:
     return Outcome(notes={REPLY: split_reasoning(whole_text(reply))[0].replace("\r\n", "\n")})
 
 
-def new_text(reply: str) -> str:
-    """What is inside <new>, or else inside a fence that opens the reply, or else the reply."""
-    text = tagged(reply, "new")
-    if text is None:
-        text = reply.rpartition("<new>")[2].strip()
-        opening = _INTRODUCED.match(text)
-        if fenced := _FENCED.match(text, opening.end() if opening else 0):
-            text = fenced[2]
-    if not text.strip(". \n"):
-        raise Rejected("unreadable", "the reply holds no new text")
+async def ask_for(read: Callable[[str], T], ask: Ask, *paragraphs: str) -> T:
+    """Returns `read(reply)`. If that raises `Rejected`, the model is told why and asked once more.
+
+    A second failure is raised. So is a first "no_edit", which is an answer and needs no repair.
+    """
+    reply = await ask(*paragraphs)
+    try:
+        return read(reply)
+    except Rejected as fault:
+        if fault.reason == "no_edit":
+            raise
+        repair = repair_request(reply, fault)
+    return read(await ask(*paragraphs, repair))
+
+
+def repair_request(reply: str, fault: Rejected) -> str:
+    earlier = block("earlier_reply", reply, ECHOED_CHARS)
+    return f"{earlier}\n{_REPAIR.format(detail=fault.detail)}".strip()
+
+
+def unreadable(wanted: str, reply: str) -> Rejected:
+    return Rejected("unreadable", f"no {wanted} in {one_line(reply)!r}")
+
+
+def required(reply: str, name: str, source: str = "") -> str:
+    """The text of the last tag of this name, which must be there and not be empty."""
+    if not (text := tagged(reply, name, source)) or not text.strip():
+        raise unreadable(f"<{name}>...</{name}>", reply)
     return text
 
 
-def each_tagged(reply: str, *tags: str) -> list[re.Match[str]]:
-    """The groups are the tag, the value of its one attribute if it has one, and its text."""
-    pattern = "<(" + "|".join(tags) + r""")(?:\s+\w+=["']?([^"'<>\n]{0,200})["']?)?\s*>(.*?)</\1>"""
-    return list(re.finditer(pattern, reply[:LONGEST_REPLY], re.DOTALL))
+def verdict_in(reply: str, name: str = "verdict") -> bool:
+    if (agrees := yes_or_no(reply, name)) is None:
+        raise unreadable(f"<{name}>yes</{name}> or <{name}>no</{name}>", reply)
+    return agrees
+
+
+def is_none(reply: str) -> bool:
+    """Whether a reply without the tags that were asked for says that it has nothing to give."""
+    return says(reply, "NONE") or declines(reply) or bool(tags(reply, "none", "no_edit"))
+
+
+def new_text(reply: str, old: str = "") -> str:
+    """The whole text that is to replace `old`: inside <new>, or in a fence, or the bare reply."""
+    if tag := last_tag(reply, "new"):
+        text = whole_prompt(tag.body, old)
+    elif unclosed(reply, "new"):  # a small model may stop before the closing tag
+        text = whole_prompt(reply.rpartition("<new>")[2].strip(), old)
+    else:
+        text = _untagged(reply.strip(), old)
+    if not text.strip(". \n"):
+        raise unreadable("new text", reply)
+    return text
+
+
+def _untagged(reply: str, old: str) -> str:
+    """A bare prompt may hold fences of its own, so a fence counts only if it is the new text."""
+    first, blocks = reply.partition("\n")[0], fences(reply, prose=True)
+    if old.strip() and first == old.strip().partition("\n")[0]:
+        return reply
+    if blocks and (is_fence(first) or is_chatter(first) or blocks[0].label == first or old):
+        if (text := fenced_prompt(blocks, old)) is not None:
+            return text
+        if not declines(reply):
+            raise unreadable("whole new text", reply)
+    if is_none(first) or (blocks and declines(reply)):
+        raise Rejected("no_edit", one_line(reply, REASON_CHARS))
+    if is_chatter(reply) or tags(reply, "add", "replace", "remove"):
+        raise unreadable("<new>...</new>", reply)
+    return whole_prompt(reply, old)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 
 from evograft.core.artifact import Artifact
-from evograft.core.errors import BadStart
+from evograft.core.errors import BadStart, Rejected
 from evograft.core.evaluation import CONVENTIONAL, Evaluation
+from evograft.core.parsing import json_object, rating
 from evograft.core.protocols import Context
+from evograft.core.reasoning import split_reasoning
 from evograft.core.records import rebuild
 from evograft.core.steps import EVALUATE, Outcome, Step
+from evograft.operators.ask import ask_for, unreadable
 from evograft.operators.write import fenced, language_of
 
 JUDGE_SHARE = 0.3  # of `combined_score`
@@ -47,33 +48,57 @@ class Evaluate:
             advice = "" if found.failure == "no_score" else f"\n{self.advice}"
             raise BadStart(f"The start fails its evaluation.\n{found.error}{advice}")
         if self.review and not found.failure:
-            found = _reviewed(
-                found, await _ratings(self.review, step.artifact, context), self.review
-            )
+            try:
+                ratings = await _ratings(self.review, step.artifact, context)
+            except Rejected as fault:
+                if fault.reason == "unreadable" and step.inputs.get("start"):
+                    raise BadStart(
+                        f"No judge could rate the start: {fault.detail}. "
+                        "Use a stronger model as the judge, or turn use_llm_feedback off."
+                    ) from None
+                raise
+            found = _reviewed(found, ratings, self.review)
         return Outcome(evaluation=found)
 
 
 async def _ratings(review: Review, artifact: Artifact, context: Context) -> dict[str, float]:
+    """Raises `Rejected` if no judge can be read, so that no program gains by confusing them."""
     code = [fenced(text, language_of(name)) for name, text in artifact.items()]
-    messages = [{"role": "system", "content": review.system}] if review.system else []
-    messages.append({"role": "user", "content": "\n\n".join([_RUBRIC, *code])})
+    system = [{"role": "system", "content": review.system}] if review.system else []
+
+    async def ask(role: str, *paragraphs: str) -> str:
+        chat = [*system, {"role": "user", "content": "\n\n".join(paragraphs)}]
+        return split_reasoning((await context.model(role, chat)).text)[0]
+
     given: dict[str, dict[str, float]] = {}
-    for role in review.judges:
-        text = (await context.model(role, messages)).text
-        with suppress(ValueError, LookupError):
-            for name, value in json.loads(re.findall(r"\{[^{}]*\}", text)[-1]).items():
-                if type(value) in (int, float) and 0 <= value <= 1:
-                    given.setdefault(name, {})[role] = value
+    for number, role in enumerate(review.judges, 1):
+        try:
+            ratings = await ask_for(_ratings_in, partial(ask, role), _RUBRIC, *code)
+        except Rejected as fault:
+            if fault.reason != "unreadable" or (number == len(review.judges) and not given):
+                raise
+        else:
+            for name, value in ratings.items():
+                given.setdefault(name, {})[role] = value
     return {
         name: fmean(votes.values(), [review.judges[role] for role in votes])
         for name, votes in given.items()
     }
 
 
+def _ratings_in(reply: str) -> dict[str, float]:
+    said = json_object(reply) or {}
+    said = next((each for each in said.values() if isinstance(each, dict)), said)
+    numbers = {name: str(value) for name, value in said.items() if str(value)[:1].isdigit()}
+    ratings = {name: found for name in numbers if (found := rating(numbers[name], 1)) is not None}
+    if not ratings:
+        raise unreadable("JSON object of ratings from 0 to 1", reply)
+    return ratings
+
+
 def _reviewed(found: Evaluation, ratings: Mapping[str, float], review: Review) -> Evaluation:
-    """A program that no judge rated gets 0 from them, so that it cannot gain by confusing them."""
     metrics = {**found.metrics, **{f"llm_{k}": v * review.weight for k, v in ratings.items()}}
     if (combined := CONVENTIONAL[0]) in metrics:
-        rated = fmean(ratings.values() or [0])
+        rated = fmean(ratings.values())
         metrics[combined] = (1 - JUDGE_SHARE) * metrics[combined] + JUDGE_SHARE * rated
     return replace(found, metrics=metrics)

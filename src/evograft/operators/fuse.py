@@ -9,9 +9,11 @@ from typing import Any
 from evograft.core.artifact import Diff
 from evograft.core.errors import Rejected
 from evograft.core.merge import merge
+from evograft.core.parsing import last_tag
 from evograft.core.protocols import Context
 from evograft.core.steps import Outcome, Step
-from evograft.operators.edits import tagged
+from evograft.operators.ask import ask_for, unreadable
+from evograft.operators.edits import whole_prompt
 from evograft.operators.reflect import whole_text
 
 _PROMPT = """\
@@ -41,8 +43,17 @@ class ModelFusion:
 
     async def fuse(self, base: str, ours: str, theirs: str, context: Context) -> str | None:
         prompt = _PROMPT.format(base=base, ours=ours, theirs=theirs)
-        reply = await context.model("fusion", [{"role": "user", "content": prompt}])
-        return tagged(whole_text(reply), "merged")
+
+        async def ask(*paragraphs: str) -> str:
+            chat = [{"role": "user", "content": "\n\n".join(paragraphs)}]
+            return whole_text(await context.model("fusion", chat))
+
+        def read(reply: str) -> str:
+            if not (tag := last_tag(reply, "merged")) or not tag.body.strip():
+                raise unreadable("<merged>...</merged>", reply)
+            return whole_prompt(tag.body, base + ours + theirs)
+
+        return await ask_for(read, ask, prompt)
 
 
 @dataclass(frozen=True)

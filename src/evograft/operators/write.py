@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePosixPath
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message
@@ -19,16 +19,17 @@ from evograft.core.protocols import Context, Operator
 from evograft.core.reasoning import split_reasoning
 from evograft.core.steps import ADVICE, Outcome, Step
 from evograft.core.text import trimmed
+from evograft.operators.ask import ECHOED_CHARS, ask_for
 from evograft.operators.reflect import whole_text
 from evograft.strategies.program import Program
 from evograft.strategies.program.blocks import END, START
 from evograft.strategies.program.replies import DIVIDER, REPLACE, SEARCH, preamble
 
+T = TypeVar("T")
 Sections = Mapping[str, str]
 """Parts of a prompt, by title. Empty ones are left out."""
 IDEA_CHARS, SAID_CHARS = 1_500, 6_000
 OTHER_CHARS = 6_000  # a longer program is shown by how it differs from the parent
-ECHOED_CHARS = 4_000
 _SYSTEM = "You improve programs. An evaluator runs each one and scores it."
 _TASKS = {
     "edit": "Improve the current program with one focused change.",
@@ -69,6 +70,21 @@ class Coder:
         messages = await self._opening(step, context, order, sections)
         reply = await context.model(self._role(context), messages)
         return trimmed(split_reasoning(reply.text)[0].strip(), SAID_CHARS)
+
+    async def ask_for(
+        self,
+        read: Callable[[str], T],
+        step: Step,
+        context: Context,
+        order: str,
+        sections: Sections | None = None,
+    ) -> T:
+        """`read(reply)`. If `read` raises `Rejected`, the model gets one request to repair it."""
+
+        async def ask(*paragraphs: str) -> str:
+            return await self.say(step, context, "\n\n".join(paragraphs), sections)
+
+        return await ask_for(read, ask, order)
 
     async def write(
         self,

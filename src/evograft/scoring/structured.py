@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from evograft.core.errors import InputError
+from evograft.core.parsing import json_values
 from evograft.core.task import Score, Task
 from evograft.scoring.base import CORRECT, Scorer, no_gold, shown, wrong
 
-FALSE_STARTS = 100  # each one can cost a pass over the text
 LISTED_FIELDS = 8
-_OPENING = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"{\[\]]|true|false|null)')
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Json(Scorer):
             ) from None
 
     def _compare(self, expected: Any, answer: str) -> Score:
-        values = _values(answer)
+        values = json_values(answer)
         if not values:
             return wrong([_written(expected)], answer, "The reply holds no valid JSON.")
         found = next((v for v in reversed(values) if type(v) is type(expected)), values[-1])
@@ -44,37 +41,6 @@ class Json(Scorer):
         right = len(keys) - len(faults)
         summary = f"{right} of {len(keys)} fields are right."
         return Score(right / len(keys), " ".join([summary, *faults[:LISTED_FIELDS]]))
-
-
-def _values(answer: str) -> list[Any]:
-    """The whole reply if it is JSON, or else its fenced blocks, or else what its prose holds."""
-    blocks = (re.sub(r"\A[A-Za-z]\w*\n", "", block) for block in answer.split("```")[1::2])
-    return (
-        list(_parsed(answer))
-        or [value for block in blocks for value in _parsed(block)]
-        or list(_embedded(answer))
-    )
-
-
-def _parsed(text: str) -> Iterator[Any]:
-    try:
-        yield json.loads(text)
-    except (ValueError, RecursionError):
-        return
-
-
-def _embedded(text: str) -> Iterator[Any]:
-    decoder = json.JSONDecoder()
-    position = failures = 0
-    while failures < FALSE_STARTS and (opening := _OPENING.search(text, position)):
-        try:
-            value, position = decoder.raw_decode(text, opening.start())
-        except json.JSONDecodeError as error:
-            position, failures = max(error.pos, opening.start() + 1), failures + 1
-        except (ValueError, RecursionError):
-            return
-        else:
-            yield value
 
 
 def _same(expected: Any, found: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, get_args
 
@@ -12,7 +13,7 @@ from evograft.agents.memory.facts import NEIGHBOURS, Change, Mode, extract, rank
 from evograft.agents.memory.memory import Found, Memory
 from evograft.agents.memory.store import MAX_NOTES, Kept, cleaned
 from evograft.agents.wrappers import at_once, chat_with
-from evograft.core.errors import InputError, check_number, unknown_name
+from evograft.core.errors import InputError, Rejected, check_number, unknown_name
 from evograft.core.text import trimmed
 
 RECENT = 10  # messages that are shown beside a new exchange
@@ -101,7 +102,12 @@ class Mem0:
         talk = {**dict.fromkeys(_SCOPES, ""), **where}
         said, summaries = (memory.notes(**talk | {"kind": kind}) for kind in ("message", "summary"))
         summary = "".join(f"<summary>\n{each.text}\n</summary>" for each in summaries[-1:])
-        for fact in await extract(self._ask, "\n".join(lines), summary, _earlier(said[-RECENT:])):
+        try:
+            facts = await extract(self._ask, "\n".join(lines), summary, _earlier(said[-RECENT:]))
+        except Rejected as fault:  # the messages are still stored
+            warnings.warn(f"No facts were drawn from these messages: {fault}", stacklevel=2)
+            facts = []
+        for fact in facts:
             found = memory.search(fact, NEIGHBOURS, where=where, by="meaning")
             nearest = {each.text: each.id for each in found}
             changes.append(change := await reconcile(self._ask, fact, [*nearest], self._mode))

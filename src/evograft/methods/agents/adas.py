@@ -9,15 +9,15 @@ from evograft.agents.tools.harness import CODE
 from evograft.agents.tools.modules import functions_in
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
+from evograft.core.parsing import fences, tagged
 from evograft.core.settings import whole
 from evograft.core.task import Rollout
 from evograft.core.text import block, one_line
+from evograft.methods.agents.code import code_in
 from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage
-from evograft.methods.agents.replies import code_in
 from evograft.methods.parts import Method
 from evograft.methods.routine import scores_of
 from evograft.methods.seeds import seed
-from evograft.operators.edits import tagged
 from evograft.search.frontier import mean
 from evograft.search.turns import together
 
@@ -68,7 +68,8 @@ class Adas(Coding[Lineage]):
         reply = await self.ask(*shown, _DESIGN, _FORM)
         for review in _REVIEWS:
             revised = await self.ask(*shown, block("your_design", reply), review, _FORM)
-            reply = revised if "def solve" in revised else reply  # it may only say that all is well
+            if any("def solve" in each.body for each in fences(revised)):
+                reply = revised  # otherwise it only says that all is well
         for repairs_left in range(self.settings.repairs, -1, -1):
             try:
                 child, rollouts = await self._working(reply)
@@ -85,7 +86,7 @@ class Adas(Coding[Lineage]):
         self.state.versions.append(self.version(proposal, rollouts, note))
 
     async def _working(self, reply: str) -> tuple[Artifact, list[Rollout]]:
-        child = self.with_code(self.root.artifact, {CODE: code_in(reply)})
+        child = self.with_code(self.root.artifact, {CODE: code_in(reply, "solve")})
         rollouts = await self.trial(child, self.validation)
         if mean(scores_of(rollouts)) < LEAST_ACCURACY:
             raise Rejected("no_gain", f"It got next to nothing right.\n{self.cases(rollouts[:2])}")

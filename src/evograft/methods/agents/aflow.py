@@ -12,12 +12,12 @@ from evograft.agents.tools.harness import CODE
 from evograft.agents.tools.modules import functions_in
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
+from evograft.core.parsing import tagged
 from evograft.core.settings import real, whole
 from evograft.core.text import block, one_line, words
+from evograft.methods.agents.code import code_in
 from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage, Version
-from evograft.methods.agents.replies import code_in
 from evograft.methods.parts import Method
-from evograft.operators.edits import tagged
 
 OPERATORS = "operators.py"
 LEADERS, DRAFTS = 3, 4
@@ -49,6 +49,10 @@ def chances(scores: Sequence[float], sharpness: float, exploration: float) -> li
     """The formula takes scores from 0 to 100."""
     weights = [math.exp(sharpness * 100 * (score - max(scores))) for score in scores]
     return [exploration / len(scores) + (1 - exploration) * w / sum(weights) for w in weights]
+
+
+def _change_in(reply: str) -> tuple[str, str]:
+    return one_line(tagged(reply, "change") or "", 300), code_in(reply, "solve")
 
 
 class AFlow(Coding[_State]):
@@ -97,9 +101,8 @@ class AFlow(Coding[_State]):
             block("tried", "\n".join(record)),
         ]
         for _ in range(DRAFTS):
-            reply = await self.ask(*shown, _MODIFY)
-            change = one_line(tagged(reply, "change") or "", 300)
-            child = self.with_code(parent.artifact, {CODE: code_in(reply)})
+            change, code = await self.ask_for(_change_in, *shown, _MODIFY)
+            child = self.with_code(parent.artifact, {CODE: code})
             repeats = any(change and words(change) == words(v.note) for v in tried)
             if not repeats and all(child != each.artifact for each in (parent, *tried)):
                 return child, change

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from evograft.agents.tools.harness import RETRIEVAL, Retrieval, tool_file
 from evograft.core.artifact import Diff
 from evograft.core.errors import Rejected
+from evograft.core.parsing import tags
 from evograft.core.records import dumps
 from evograft.core.settings import real, whole
 from evograft.core.text import block
 from evograft.core.trajectory import Action
+from evograft.methods.agents.code import arguments_in, function_in
 from evograft.methods.agents.equipping import Bench, Job, Report
-from evograft.methods.agents.replies import arguments_in
 from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking, listing
 from evograft.methods.parts import Method, Problem
 from evograft.methods.routine import Stateless
+from evograft.operators.ask import is_none
 from evograft.search.turns import together
 
 _GENERALISE = (
@@ -41,6 +44,14 @@ class Settings:
     top: int = whole(5)
     threshold: float | None = real(None)
     embedder: str = "auto"
+
+
+def _general_in(reply: str) -> tuple[str, dict[str, Any]] | None:
+    """The reply, once it is known to hold a tool, and its arguments. None if it gives NONE."""
+    if not tags(reply, "arguments") and is_none(reply):
+        return None
+    function_in(reply)
+    return reply, arguments_in(reply)
 
 
 class AlitaG(Toolmaking[Stateless]):
@@ -75,7 +86,8 @@ class AlitaG(Toolmaking[Stateless]):
         return made, used[-1]
 
     async def _generalise(self, task: int, made: Made, action: Action) -> None:
-        reply = await self.ask(
+        written = await self.ask_for(
+            _general_in,
             block("box", listing(self.latest)),
             block("task", self.problem.tasks[task].prompt),
             block("tool", made.code),
@@ -83,9 +95,9 @@ class AlitaG(Toolmaking[Stateless]):
             _GENERALISE,
             HOW_TO_CODE,
         )
-        if reply.strip(" .\n") == "NONE":
+        if not written:
             raise Rejected("duplicate", f"the box has a tool like {made.name}")
-        general = await self.proven(reply, arguments_in(reply), action.result)
+        general = await self.proven(*written, action.result)
         evidence = f"{general.name} comes from a right answer, and repeats the call made there."
         self.register(general, evidence, **{RETRIEVAL: f"{dumps(self._rule)}\n"})
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from evograft.agents.tools.harness import CODE
@@ -14,6 +14,7 @@ from evograft.core.task import Rollout
 from evograft.core.text import one_line, trimmed
 from evograft.core.tools import Tool, result_text
 from evograft.executors.sandbox.guest import WORLD
+from evograft.methods.agents.actions import Restating
 from evograft.methods.agents.equipping import Bench, Equipping, Job, Report, difference
 from evograft.methods.parts import Problem
 from evograft.methods.routine import FEWEST_VALIDATION, Proposal, State, scores_of
@@ -42,12 +43,16 @@ def improve(bench: Bench, request: str, evaluates: bool = False) -> Report:
     files, host = bench.harness.files, bench.agent.workshop.host
     with bench.agent.episode(bench.task, bench.harness, model=bench.reflector) as episode:
         offer = episode.offer({tool.name: tool} if evaluates else {})
+        ask = Restating(offer.services["ask"], files)
+        offer = replace(offer, services={**offer.services, "ask": ask})
         try:
             value, _, code = host.call(
                 files, (IMPROVER, "improve"), (request, WORLD), {}, offer, True
             )
         except Crashed as fault:
             return Report(error=str(fault))
+        if ask.fault:
+            return Report(text=result_text(value), unreadable=ask.fault.detail)
         rest = {name: text for name, text in files.items() if not name.endswith(".py")}
         return Report(episode.trajectory("", False), text=result_text(value), files=rest | code)
 
@@ -158,6 +163,8 @@ class SelfEditing(Coding[Lineage]):
         if report.error:
             parent.is_broken = parent.proposal.number > 0
             raise Rejected("crashed", f"{IMPROVER}: {one_line(report.error, 300)}")
+        if report.unreadable:
+            raise Rejected("unreadable", report.unreadable)
         if not (changes := self.edits_in(report, parent.artifact)):
             raise Rejected("no_change", "it changed no Python file")
         return self.with_code(parent.artifact, changes)

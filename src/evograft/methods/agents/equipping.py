@@ -37,6 +37,7 @@ class Report:
     over: bool = False
     error: str = ""
     files: Mapping[str, str] | None = None
+    unreadable: str = ""  # why the model's reply could not be read
 
 
 @dataclass(frozen=True)

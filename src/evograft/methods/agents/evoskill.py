@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from evograft.agents.tools.harness import SKILLS, Harness
 from evograft.core.artifact import Artifact, Diff
@@ -13,7 +14,7 @@ from evograft.core.text import block, one_line
 from evograft.methods.agents.equipping import Equipping
 from evograft.methods.parts import Method
 from evograft.methods.routine import Proposal
-from evograft.operators.edits import tagged
+from evograft.operators.ask import required, unreadable
 from evograft.search.frontier import mean
 from evograft.strategies.skills import SKILL, front_matter, skill_name, skill_text
 
@@ -56,6 +57,16 @@ class _State:
     admitted: int = 0  # the last iteration that was
 
 
+def _idea_in(reply: str) -> tuple[str, str]:
+    if not (name := skill_name(required(reply, "name"))):
+        raise unreadable("<name> of letters, digits and hyphens", reply)
+    return name, required(reply, "proposal")
+
+
+def _skill_in(old: str, reply: str) -> tuple[str, str]:
+    return required(reply, "description", old), required(reply, "body", old)
+
+
 class EvoSkill(Equipping[_State]):
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
@@ -79,10 +90,7 @@ class EvoSkill(Equipping[_State]):
             return None
         skills = block("skills", Harness(artifact).skill_index() or "none")
         earlier = block("earlier", "\n".join(state.history[-REMEMBERED:]))
-        idea = await self.ask(skills, earlier, self.cases(failures), _PROPOSE)
-        name, asked = skill_name(tagged(idea, "name") or ""), tagged(idea, "proposal")
-        if not name or not asked:
-            raise Rejected("unreadable", "the reply holds no <name> and <proposal>")
+        name, asked = await self.ask_for(_idea_in, skills, earlier, self.cases(failures), _PROPOSE)
         written = await self._written(artifact, name, asked)
         self.refuse_copying(artifact, written, failures)
         child = self.propose(parent.proposal, written, "evoskill", f"{name}: {asked}")
@@ -111,9 +119,8 @@ class EvoSkill(Equipping[_State]):
         known = Harness(parent).skills.get(name)
         old = parent.get(file := (known.folder if known else f"{SKILLS}/{name}/") + SKILL, "")
         shown = block("skill", old or f"{name}, which is new", len(old) + 100)
-        reply = await self.ask(shown, block("proposal", asked), _WRITE)
-        if not (about := tagged(reply, "description")) or not (body := tagged(reply, "body")):
-            raise Rejected("unreadable", "the reply holds no <description> and <body>")
+        read = partial(_skill_in, old)
+        about, body = await self.ask_for(read, shown, block("proposal", asked), _WRITE)
         fields = {"name": name, **(front_matter(old) or {}), "description": about}
         self.check(child := parent.apply(Diff({file: skill_text(fields, body)})))
         if child == parent:

@@ -68,8 +68,10 @@ class Godel(Coding[_State]):
                 self._become(state.working, "Its last patch left it unable to improve.")
                 self._note("Your last patch broke improve.py, and was undone.")
             raise Rejected("crashed", report.error)
-        self._note(report.text)
         state.working = self.live
+        if report.unreadable:
+            raise Rejected("unreadable", report.unreadable)
+        self._note(report.text)
         if changes := self.edits_in(report, self.live):
             self._become(self.with_code(self.live, changes), "It chose to. Nothing gates a patch.")
         if report.trajectory and any(a.tool == "evaluate" for a in report.trajectory.actions):

@@ -13,10 +13,10 @@ from evograft.core.errors import Crashed, Rejected
 from evograft.core.records import rebuild
 from evograft.core.text import block, one_line
 from evograft.core.trajectory import Action, trace_of
+from evograft.methods.agents.code import function_in
 from evograft.methods.agents.equipping import Bench, Equipping, Job, Report
-from evograft.methods.agents.replies import function_in
 from evograft.methods.routine import State
-from evograft.operators.edits import tagged
+from evograft.operators.ask import required, verdict_in
 
 SAMPLES, REMEMBERED = 5, 60
 HOW_TO_CODE = (
@@ -69,7 +69,8 @@ class Practising(Equipping[State]):
 
     async def next_goal(self, view: Report, done: Sequence[str], failed: Sequence[str]) -> str:
         tasks = self.random.sample(self.problem.tasks, min(SAMPLES, len(self.problem.tasks)))
-        reply = await self.ask(
+        return await self.ask_for(
+            lambda reply: one_line(required(reply, "goal"), 500),
             block("tools", view.text),
             block("examples", "\n".join(one_line(task.prompt, 300) for task in tasks)),
             block("done", "\n".join(done[-REMEMBERED:])),
@@ -77,15 +78,13 @@ class Practising(Equipping[State]):
             block("state", view.seen),
             _NEXT,
         )
-        if not (goal := one_line(tagged(reply, "goal") or "", 500)):
-            raise Rejected("unreadable", "the reply holds no <goal>")
-        return goal
 
     async def objection(self, goal: str, report: Report) -> str | None:
         """A critic's, or None if it holds that the goal was reached."""
-        reply = await self.ask(block("goal", goal), happened(report), _JUDGE)
-        agrees = (tagged(reply, "verdict") or "").strip(" .\n").lower() == "yes"
-        return None if agrees else reply.strip() or "The goal was not reached."
+        asked = block("goal", goal), happened(report), _JUDGE
+        return await self.ask_for(
+            lambda reply: None if verdict_in(reply) else reply.strip(), *asked
+        )
 
 
 def happened(report: Report) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from evograft.agents.tools.harness import LIBRARY, Harness
 from evograft.agents.tools.loop import Spent
@@ -12,6 +13,7 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
 from evograft.core.settings import real, whole
 from evograft.core.text import block, counted, one_line
+from evograft.methods.agents.code import arguments_in
 from evograft.methods.agents.equipping import Bench, Job, Report
 from evograft.methods.agents.library import (
     CALL,
@@ -21,7 +23,6 @@ from evograft.methods.agents.library import (
     happened,
     with_function,
 )
-from evograft.methods.agents.replies import arguments_in
 from evograft.methods.parts import Method
 
 _DISTIL = (
@@ -111,7 +112,9 @@ class SkillWeaver(Practising[_State]):
     async def _test(self, name: str, origin: int, view: Report) -> None:
         source = block("function", functions_in(self.latest[LIBRARY])[name].source)
         goals = block("practised", "\n".join(self.state.done))
-        given = arguments_in(await self.ask(source, goals, block("state", view.seen), _ARGUMENTS))
+        given = await self.ask_for(
+            arguments_in, source, goals, block("state", view.seen), _ARGUMENTS
+        )
         report = await self.work(CALL, self.latest, origin, name=name, arguments=given)
         standing = self.state.functions[name]
         if not report.error:
@@ -122,7 +125,9 @@ class SkillWeaver(Practising[_State]):
         await self._write("patch", block("tools", view.text), source, *tested, _PATCH)
 
     async def _write(self, author: str, *paragraphs: str) -> None:
-        library, function = with_function(self.latest, await self.ask(*paragraphs, HOW_TO_CODE))
+        library, function = await self.ask_for(
+            partial(with_function, self.latest), *paragraphs, HOW_TO_CODE
+        )
         self.check(library)
         if error := (await self.work(LOAD, library)).error:
             raise Rejected("crashed", one_line(error, 300))

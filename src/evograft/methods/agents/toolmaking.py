@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from evograft.agents.tools.harness import Harness, tool_file
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
+from evograft.core.parsing import tagged, unfenced
 from evograft.core.text import block, one_line
 from evograft.core.tools import result_text
+from evograft.methods.agents.code import arguments_in, function_in
 from evograft.methods.agents.equipping import Bench, Equipping, Job, Report
-from evograft.methods.agents.replies import arguments_in, function_in
 from evograft.methods.routine import State
 from evograft.methods.seeds import seed
-from evograft.operators.edits import tagged
+from evograft.operators.ask import is_none, unreadable
 
 SERVER = "server.py"
 HOW_TO_CODE = (
@@ -53,12 +54,9 @@ class Toolmaking(Equipping[State]):
     async def equip(self, artifact: Artifact, task: int) -> Made | None:
         """A tool that the task needs and the harness lacks, once it works."""
         shown = block("tools", listing(artifact)), block("task", self.problem.tasks[task].prompt)
-        reply = await self.ask(*shown, _MANAGE)
-        if not (need := tagged(reply, "need")):
+        if not (specified := await self.ask_for(_need_in, *shown, _MANAGE)):
             return None
-        arguments, result = arguments_in(reply), tagged(reply, "result")
-        if result is None:
-            raise Rejected("unreadable", "the reply holds no <result>")
+        need, arguments, result = specified
         case = f"For {json.dumps(arguments)} it returns {result}"
         last = why = ""
         for _ in range(1 + self.settings.repairs):
@@ -84,6 +82,17 @@ class Toolmaking(Equipping[State]):
             raise Rejected("duplicate", f"there is a tool named {made.name} already")
         files = {tool_file(made.name): made.code, SERVER: self.latest.get(SERVER) or seed(SERVER)}
         self.adopt(files | more, self.problem.method, evidence)
+
+
+def _need_in(reply: str) -> tuple[str, dict[str, Any], str] | None:
+    """What the missing tool does, with the arguments and result of one case. None if none is."""
+    if not (need := tagged(reply, "need")) or need.strip(" .").upper() == "NONE":
+        if not (need or tagged(reply, "reuse") or is_none(reply)):
+            raise unreadable("<need>, <reuse> or NONE", reply)
+        return None
+    if (result := tagged(reply, "result")) is None:
+        raise unreadable("<result>", reply)
+    return need, arguments_in(reply), unfenced(result).strip("`")
 
 
 def listing(artifact: Artifact) -> str:

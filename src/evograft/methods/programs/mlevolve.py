@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.notes import PLAN
+from evograft.core.parsing import declines, says
 from evograft.core.protocols import Context, Operator
 from evograft.core.steps import Outcome, Step
 from evograft.methods.parts import Method, ProgramParts, ProgramProblem
+from evograft.operators.ask import unreadable
 from evograft.operators.recall import GIVEN, recall
 from evograft.operators.write import Coder
 from evograft.search.archives import expansions
 from evograft.search.archives.graph import Graph, Settings
 from evograft.search.archives.lessons import FIX, REGRESSION, SUCCESS
-from evograft.strategies.program.replies import SEARCH
+from evograft.strategies.program.replies import has_edits
 
 RECALLED = 2
 _STAGES = "its stages, such as the preparation of data, the model and its training"
@@ -78,12 +81,24 @@ async def reviewed(generate: Operator, coder: Coder, step: Step, context: Contex
     outcome = await generate(step, context)
     if (diff := outcome.diff) and diff.changes:
         child = Step(step.operator, step.artifact.apply(diff))
-        with suppress(Rejected):
-            reply = await coder.say(child, context, f"{_REVIEW}\n{coder.form(whole=False)}")
-            if SEARCH in reply:
-                mended = coder.read(child.artifact, reply).changes
-                return replace(outcome, diff=replace(diff, changes={**diff.changes, **mended}))
+        read, order = partial(_mended, coder, child.artifact), coder.form(whole=False)
+        try:
+            mended = await coder.ask_for(read, child, context, f"{_REVIEW}\n{order}")
+            diff = replace(diff, changes={**diff.changes, **mended})
+        except Rejected as fault:
+            if fault.reason not in ("budget", "lost", "failed"):
+                reason = f"{diff.reason} (Its review could not be used: {fault.reason}.)"
+                diff = replace(diff, reason=reason.strip())
+        return replace(outcome, diff=diff)
     return outcome
+
+
+def _mended(coder: Coder, child: Artifact, reply: str) -> Mapping[str, str | None]:
+    if has_edits(reply):
+        return coder.read(child, reply).changes
+    if not says(reply, "APPROVED") and not declines(reply):
+        raise unreadable("APPROVED or SEARCH/REPLACE block", reply)
+    return {}
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:

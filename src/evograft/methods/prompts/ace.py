@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from evograft.agents.memory.shelf import FACTS, Shelf, nearest
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected, missing_extra
+from evograft.core.parsing import Tag, tagged, tags
 from evograft.core.protocols import Context
 from evograft.core.settings import one_of, real, whole
 from evograft.core.steps import NEAREST, Outcome, Step
@@ -17,14 +18,13 @@ from evograft.methods.parts import Method, Parts, Problem
 from evograft.methods.prompts.playbook import ID, SECTIONS, Bullet, Playbook
 from evograft.methods.routine import Proposal, Routine, scores_of
 from evograft.models.prices import CHARACTERS_PER_TOKEN
-from evograft.operators.ask import each_tagged, new_text
-from evograft.operators.edits import tagged
+from evograft.operators.ask import is_none, new_text, unreadable
 from evograft.search.frontier import mean
 from evograft.search.turns import together
 
 GENERATE = "generate"
 LONGEST_BULLET = 2_000
-_CITATION = re.compile(r"(?:\A|\n)[ \t*]*Used:([^\n]*)\s*\Z")
+_CITATION = re.compile(r"(?:\A|\n)[ \t*_`(]*+(?:Bullets u|U)sed[*_]*+:([^\n]*+)\s*\Z")
 _CITE = "After your answer, name the bullets that you used on a last line, like this: Used: b1, b4"
 _REFLECT = (
     "An assistant answered this case with those bullets of its playbook. Say what led to the "
@@ -119,10 +119,12 @@ class Ace(Routine[_State]):
             if rollout.reward == 1:
                 break
         shown = self.state.playbook.block() or "The playbook is empty."
-        reply = await self.ask(shown, self.cases([first]), f"<lesson>{lesson}</lesson>", _CURATE)
-        for found in each_tagged(reply, "add"):
-            section = (found[2] or "").strip().lower().replace("_", " ")
-            bullet = Bullet(section if section in SECTIONS else SECTIONS[-1], _flat(found[3]))
+        asked = shown, self.cases([first]), f"<lesson>{lesson}</lesson>", _CURATE
+        for found in await self.ask_for(_additions, *asked):
+            section = next(iter(found.attributes.values()), "")
+            section = found.attributes.get("section", section).lower().replace("_", " ")
+            text = _flat(found.text(shown))
+            bullet = Bullet(section if section in SECTIONS else SECTIONS[-1], text)
             await self.trying(self._add(bullet, first))
 
     async def _generate(self, task: int, lesson: str = "") -> tuple[Rollout, list[str]]:
@@ -153,7 +155,7 @@ class Ace(Routine[_State]):
         if twin:
             old = state.playbook.bullets[twin]
             both = f"<bullets>\n{old.text}\n{bullet.text}\n</bullets>"
-            bullet = replace(old, text=_flat(new_text(await self.ask(both, _MERGE))))
+            bullet = replace(old, text=_flat(await self.ask_for(new_text, both, _MERGE)))
         book, before = state.playbook, self._artifact()
         grown = Playbook(book.base, dict(book.bullets))
         grown.bullets[id := twin or grown.add(bullet)] = bullet
@@ -187,6 +189,12 @@ class Ace(Routine[_State]):
         except Rejected as fault:
             if fault.reason != "too_long" or getattr(self.problem.strategy, "max_chars", True):
                 raise
+
+
+def _additions(reply: str) -> list[Tag]:
+    if not (found := tags(reply, "add")) and not is_none(reply):
+        raise unreadable("<add>...</add> or NONE", reply)
+    return [each for each in found if words(each.body) != ["none"]]
 
 
 def _flat(text: str) -> str:

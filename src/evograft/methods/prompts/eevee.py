@@ -67,8 +67,8 @@ class _State:
 
 async def routing(step: Step, context: Context) -> Outcome:
     text = context.tasks[step.tasks[0]].prompt
-    expert = await route(step.artifact[ROUTER], step.inputs["experts"], text, context)
-    return Outcome(notes={ROUTE: str(expert)})
+    expert, fault = await route(step.artifact[ROUTER], step.inputs["experts"], text, context)
+    return Outcome(detail=fault, notes={ROUTE: str(expert)})
 
 
 class Eevee(Routine[_State]):
@@ -270,6 +270,8 @@ class Eevee(Routine[_State]):
         wanted = [task for task in tasks if task not in known]
         found = await self.perform([Step(ROUTE, router, (task,), inputs=told) for task in wanted])
         known |= {n: int(o.notes[ROUTE]) for n, o in zip(wanted, found, strict=True) if o.notes}
+        if faults := [each.detail for each in found if each.notes and each.detail]:
+            self.remark(f"The router was unreadable on {len(faults)} of {len(found)}: {faults[0]}")
         return {task: known[task] for task in tasks if task in known}
 
 
@@ -297,6 +299,7 @@ METHOD = Method(
     pick_when="your inputs are of several kinds, and what helps one kind hurts another",
     departures=(
         "Under a budget, the first stage ends by 30% of it and the second by 80%.",
+        "A router's unreadable reply gets one request to repair it, not three retries.",
         "Your start takes the place of the empty prompt.",
         "The first router quotes what each expert adds to the start.",
         "The result is the router and experts that did best together on the validation tasks.",

@@ -9,6 +9,7 @@ from evograft.agents.memory.facts import NEIGHBOURS, Mode, extract, reconcile
 from evograft.agents.memory.shelf import FACTS, Recalling, nearest
 from evograft.agents.wrappers import PROMPT
 from evograft.core.artifact import Artifact
+from evograft.core.errors import Rejected
 from evograft.core.settings import one_of, whole
 from evograft.core.steps import NEAREST, Step
 from evograft.core.task import Rollout
@@ -66,6 +67,8 @@ class Remembering(Routine[_State]):
             state.facts = facts
             state.latest = self.propose(state.latest, self._artifact(), change.action)
             self.commit(state.latest, "A fact enters with no gate.")
+        if change.fault:
+            raise Rejected("unreadable", f"{change.fault}, so the fact was added as new")
 
     def _artifact(self) -> Artifact:
         prompt = self.start.artifact[self.problem.home]

@@ -81,7 +81,7 @@ class Breeding:
 
     async def new_mutation(self, *paragraphs: str) -> str:
         order = "Reply with that one sentence inside <new>...</new>."
-        return trimmed(new_text(await self.routine.ask(*paragraphs, order)), LISTED_CHARS)
+        return trimmed(await self.routine.ask_for(new_text, *paragraphs, order), LISTED_CHARS)
 
     def listed(self, units: Sequence[Unit]) -> str:
         """Of prompts that are nearly the same, the last is shown."""

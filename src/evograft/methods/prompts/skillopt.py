@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
+from evograft.core.parsing import tags
 from evograft.core.settings import whole
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
 from evograft.methods.parts import Method, Parts, Problem
 from evograft.methods.routine import Deck, Proposal, Routine
-from evograft.operators.ask import each_tagged, new_text
+from evograft.operators.ask import is_none, new_text, unreadable
 from evograft.operators.edits import read_edits
 from evograft.operators.placing import with_line
 from evograft.search.frontier import lead, mean
@@ -118,8 +119,8 @@ class SkillOpt(Routine[_State]):
         edits = [*dict.fromkeys(edit for some in found for edit in some or ())]
         if len(edits) > limit:
             proposed = "\n".join(["<edits>", *edits, "</edits>"])
-            ranked = await self.ask(document, proposed, _RANK.format(limit=limit), _FORMS)
-            edits = _edits_in(ranked) or edits
+            asked = document, proposed, _RANK.format(limit=limit), _FORMS
+            edits = await self.trying(self.ask_for(_edits_in, *asked)) or edits
         body, applied = self._applied(body, protected, edits, limit, rollouts)
         if not await self._gate(self._with(body, protected), "edit", True):
             state.rejected += [one_line(edit, 400) for edit in applied]
@@ -128,7 +129,7 @@ class SkillOpt(Routine[_State]):
         tried = self.state.rejected[-SHOWN_REJECTED:]
         told = "\n- ".join(["These were tried and turned down:", *tried]) if tried else ""
         order = _ANALYSE.format(verdict=verdict, limit=limit, aim=_AIMS[verdict])
-        return _edits_in(await self.ask(doc, self.cases(cases), told, order, _FORMS))
+        return await self.ask_for(_edits_in, doc, self.cases(cases), told, order, _FORMS)
 
     def _applied(
         self, body: str, protected: str, edits: list[str], limit: int, shown: list[Rollout]
@@ -161,14 +162,15 @@ class SkillOpt(Routine[_State]):
         versions = dict.fromkeys([self.state.opening, now])
         runs = await together(self.run(each, sample) for each in versions)
         body, protected = apart(now.get(self.problem.home, ""))
-        reply = await self.ask(
+        guidance = await self.ask_for(
+            new_text,
             f"<document>\n{body}\n</document>",
             protected and f"<guidance>\n{protected}\n</guidance>",
             f"<before>\n{self.cases(runs[0])}\n</before>" if len(runs) > 1 else "",
             f"<now>\n{self.cases(runs[-1])}\n</now>",
             _REVIEW,
         )
-        child = self._with(body, new_text(reply).replace(OPEN, "").replace(CLOSE, "").strip())
+        child = self._with(body, guidance.replace(OPEN, "").replace(CLOSE, "").strip())
         if child != now:
             self.check(child)
             self.refuse_copying(now, child, runs[-1])
@@ -191,7 +193,10 @@ class SkillOpt(Routine[_State]):
 
 
 def _edits_in(reply: str) -> list[str]:
-    return [found[0] for found in each_tagged(reply, "add", "insert", "replace", "remove")]
+    found = tags(reply, "add", "insert", "replace", "remove")
+    if not found and not is_none(reply):
+        raise unreadable("edit", reply)
+    return [reply[each.start : each.end] for each in found]
 
 
 def assemble(problem: Problem) -> Parts:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from evograft.core.parsing import last_tag, tags, unfenced
 from evograft.core.syntax import literal_in, module_in
 from evograft.core.text import block
-from evograft.operators.ask import each_tagged
-from evograft.operators.edits import tagged
 
 DEDUCTION, ABDUCTION, INDUCTION = KINDS = "deduction", "abduction", "induction"
 RIGHT, WRONG, MALFORMED = 1.0, -0.5, -1.0
@@ -22,7 +20,6 @@ Execute = Callable[[str, Sequence[str]], Awaitable[list[str] | None]]
 """The outputs of a program for some inputs, or None if it fails."""
 
 _HARMLESS = {"bisect", "collections", "functools", "heapq", "itertools", "math", "re", "string"}
-_FENCE = re.compile(r"(?m)^\s*```\w*\s*$")
 _PROGRAM = "Reply like this: <program>def f(x): ...</program><input>literal arguments</input>"
 _WANTED = {
     DEDUCTION: f"Invent a function whose output is hard to predict. {_PROGRAM}",
@@ -78,9 +75,9 @@ def invitation(kind: str, known: Sequence[Puzzle]) -> str:
 
 async def posed(kind: str, reply: str, known: Sequence[Puzzle], execute: Execute) -> Puzzle | None:
     """None unless it is well formed, is harmless, runs, and gives the same outputs twice."""
-    found = (each[3].strip() for each in each_tagged(reply, "input"))
+    found = (unfenced(each.body).strip() for each in tags(reply, "input"))
     inputs = [*dict.fromkeys(found)][: MOST_INPUTS if kind == INDUCTION else 1]
-    program = known[0].program if kind == INDUCTION else _code(tagged(reply, "program"))
+    program = known[0].program if kind == INDUCTION else _code(reply, "program")
     if len(inputs) < 1 + (kind == INDUCTION) or not _is_harmless(program):
         return None
     if not all(_is_literal(f"[{each}]") for each in inputs):
@@ -88,13 +85,13 @@ async def posed(kind: str, reply: str, known: Sequence[Puzzle], execute: Execute
     outputs = await execute(program, inputs)
     if not (outputs and all(each != "None" and _is_literal(each) for each in outputs)):
         return None
-    hint = (tagged(reply, "hint") or "")[:LONGEST].strip() if kind == INDUCTION else ""
+    hint = _code(reply, "hint")[:LONGEST] if kind == INDUCTION else ""
     steady = await execute(program, inputs) == outputs
     return Puzzle(kind, program, inputs, outputs, hint) if steady else None
 
 
 async def solver_reward(puzzle: Puzzle, reply: str, execute: Execute) -> float:
-    if not (answer := _code(tagged(reply, "answer"))):
+    if not (answer := _code(reply, "answer")):
         return MALFORMED
     wanted, found = puzzle.outputs, None
     if puzzle.kind == DEDUCTION:
@@ -113,8 +110,9 @@ def proposer_reward(rewards: Sequence[float]) -> float:
     return 1 - solved / len(rewards) if solved else 0.0
 
 
-def _code(text: str | None) -> str:
-    return _FENCE.sub("", text or "").strip()
+def _code(reply: str, name: str) -> str:
+    """Entities stay as they are, since a puzzle's strings may hold them."""
+    return unfenced(tag.body).strip() if (tag := last_tag(reply, name)) else ""
 
 
 def _value(literal: str) -> Any:

@@ -11,13 +11,13 @@ from statistics import fmean
 from typing import NamedTuple
 
 from evograft.core.errors import Rejected, missing_extra
+from evograft.core.parsing import tagged
 from evograft.core.settings import real, whole
 from evograft.core.text import block, counted
 from evograft.methods.parts import Method, Problem
 from evograft.methods.weights.grpo import PolicyCourse, PolicySettings, Reinforcing
 from evograft.methods.weights.pupil import Attempt
 from evograft.methods.weights.ttrl import by_majority
-from evograft.operators.edits import tagged
 from evograft.search.turns import together
 from evograft.training.updates import Example, asking
 

@@ -9,7 +9,7 @@ from itertools import combinations
 from random import Random
 from statistics import fmean
 
-from evograft.core.notes import RATING
+from evograft.core.notes import RATING, unrated
 from evograft.core.settings import real, whole
 from evograft.search.archives.likeness import clusters, distance
 from evograft.search.population.archive import Archive, Choice, Yield
@@ -116,7 +116,7 @@ class Clusters(Archive[_State]):
     def hear(self, population: Population, choice: Choice, notes: Mapping[str, str]) -> Yield:
         self.state.awaited -= choice.home == COLD
         population[choice.parent].notes.update(notes)
-        return ()
+        return [unrated(choice.parent)] if choice.operator == JUDGE and RATING not in notes else ()
 
     def admit(self, population: Population, member: Member, random: Random) -> Yield:
         state, settings = self.state, self._settings

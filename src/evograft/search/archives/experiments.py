@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from random import Random
 
-from evograft.core.notes import IDEA, RATING, Note
+from evograft.core.notes import IDEA, RATING, Note, unrated
 from evograft.core.settings import one_of, real, whole
 from evograft.search.archives.islands import Islands, Ring
 from evograft.search.archives.layout import Layout
@@ -108,7 +108,7 @@ class Experiments(Archive[_State]):
     def _values(self, population: Population) -> dict[int, float]:
         values = population.scaled(self.visits)
         for number in population.working(values) if self._settings.judge else ():
-            rating = float(population[number].notes.get(RATING, 0))
+            rating = float(population[number].notes.get(RATING, values[number]))
             values[number] += JUDGE_SHARE * (rating - values[number])
         return values
 
@@ -148,7 +148,9 @@ class Experiments(Archive[_State]):
         if len(state.visits) > (self._settings.max_size or math.inf):
             del state.visits[worst := population.ranked(state.visits)[-1]]
             self._islands.remove(worst)
+        is_unrated = self._settings.judge and not member.evaluation.failure and RATING not in notes
+        remarks = [unrated(member.number)] if is_unrated else []
         if not notes.get(ANALYSIS):
-            return ()
+            return remarks
         text = f"Tried: {member.summary}\nResult: {fate(member.evaluation)}\n{notes[ANALYSIS]}"
-        return [Note(text, {"kind": ANALYSIS})]
+        return [Note(text, {"kind": ANALYSIS}), *remarks]

@@ -14,7 +14,9 @@ from evograft.core.text import trimmed
 QUERIES = "`solution N`, `ancestors N`, `descendants N`, `leaders` or `status`"
 MOST_QUERIES, MOST_LISTED, SHOWN_CHARS = 5, 5, 1_000
 EXPLORATION, LEAST_WEIGHT = 0.2, 0.05
-_QUERY = re.compile(r"^[-*` ]*look up[:*` ]+([a-z]+)[ #`]*(\d{0,9})", re.IGNORECASE | re.MULTILINE)
+_QUERY = re.compile(
+    r"(?im)^[-*`>\d.) ]*+look ?up[:*` ]+([a-z]+)(?: of)?(?: solution)?[ #`*]*(\d{0,9})"
+)
 
 
 @dataclass

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from evograft.core.parsing import rating, tagged, tags, unfenced
 from evograft.core.steps import Step
 from evograft.core.task import Task
 from evograft.core.text import block, one_line, words
 from evograft.core.trajectory import Trajectory, trace_of
 from evograft.methods.weights.agentevolver.practice import PRACTISE
 from evograft.methods.weights.agentevolver.profile import Profile
-from evograft.operators.ask import each_tagged
-from evograft.operators.edits import tagged
+from evograft.operators.ask import is_none, unreadable, verdict_in
 from evograft.search.turns import together
 
 if TYPE_CHECKING:
@@ -75,18 +74,16 @@ class Questioning:
         count, preference = self.learning.settings.per_exploration, self.profile.task_preference
         asked = _INVENT.format(count=count, preference=preference)
         shown = user, block("exploration", trace_of(seen.actions)), met
-        reply = await self.learning.ask(*shown, asked, role=QUESTIONER)
-        return [replace(each, origin=origin) for each in drafts_in(reply)[:count]]
+        drafts = await self.learning.ask_for(drafts_in, *shown, asked, role=QUESTIONER)
+        return [replace(each, origin=origin) for each in drafts[:count]]
 
     async def _proved(self, draft: Invented) -> Invented | None:
         run = await self._episode(draft.origin, f"{draft.query}\n{_HINT}\n{draft.reference}")
         if not (done := [action for action in run.actions if not action.failed]):
             return None
         shown = block("request", draft.query), block("calls", trace_of(run.actions))
-        reply = await self.learning.ask(
-            *shown, block("said", run.answer), _VERDICT, role=QUESTIONER
-        )
-        if words(tagged(reply, "verdict") or "") != ["yes"]:
+        said = block("said", run.answer)
+        if not await self.learning.ask_for(verdict_in, *shown, said, _VERDICT, role=QUESTIONER):
             return None
         calls = [[action.tool, dict(action.arguments)] for action in done]
         return replace(draft, reference=trace_of(done), calls=calls)
@@ -100,13 +97,15 @@ class Questioning:
 
 
 def drafts_in(reply: str) -> list[Invented]:
-    """Those that are incomplete are dropped."""
+    """Those that are incomplete are dropped. Raises `Rejected` if that leaves none."""
     drafts = []
-    for found in each_tagged(reply, "task"):
-        query, calls, sure = (tagged(found[3], t) or "" for t in ("query", "calls", "confidence"))
-        with suppress(ValueError):
-            if query.strip() and calls.strip() and 0 <= float(sure) <= 1:
-                drafts.append(Invented(one_line(query, LONGEST_QUERY), calls.strip(), float(sure)))
+    for task in tags(reply, "task"):
+        query, calls, sure = (tagged(task.body, t) or "" for t in ("query", "calls", "confidence"))
+        confidence, calls = rating(sure, 1), unfenced(calls).strip()
+        if query.strip() and calls and confidence is not None:
+            drafts.append(Invented(one_line(query, LONGEST_QUERY), calls, confidence))
+    if not drafts and not is_none(reply):
+        raise unreadable("<task> with <query>, <calls> and a <confidence> from 0 to 1", reply)
     return drafts
 
 

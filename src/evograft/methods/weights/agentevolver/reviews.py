@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from evograft.core.errors import Rejected
+from evograft.core.parsing import stated_rating, tagged, tags
 from evograft.core.text import block, one_line, trimmed, words
 from evograft.core.trajectory import Action, trace_of
 from evograft.methods.weights.agentevolver.questioning import Invented
 from evograft.methods.weights.grpo import SUCCESS
 from evograft.methods.weights.pupil import Attempt
-from evograft.operators.ask import each_tagged
-from evograft.operators.edits import tagged
+from evograft.operators.ask import is_none, unreadable, verdict_in
 
 if TYPE_CHECKING:
     from evograft.methods.weights.learning import Learning
@@ -54,21 +52,23 @@ def told(attempt: Attempt) -> str:
 
 
 async def judged(learning: Learning[Any], task: Invented, attempt: Attempt) -> float:
-    """A judge that cannot be reached raises `Rejected`: that is not the attempt's fault."""
+    """A judge that cannot be reached or read raises `Rejected`: that is not the attempt's fault."""
     if not (actions := attempt.actions):
         return 0.0
     shown = block("request", task.query), block("reference", task.reference)
-    reply = await learning.ask(*shown, block("attempt", told(attempt)), _JUDGE, role=JUDGE)
-    return reward_in(reply, actions)
+    read, attempted = partial(reward_in, actions=actions), block("attempt", told(attempt))
+    return await learning.ask_for(read, *shown, attempted, _JUDGE, role=JUDGE)
 
 
 def reward_in(reply: str, actions: Sequence[Action]) -> float:
     """The bands are kept here, whatever the judge made of them."""
-    done, given = words(tagged(reply, "done") or ""), (tagged(reply, "score") or "").strip()
-    if done not in (["yes"], ["no"]) or not re.fullmatch(r"\d{1,3}(\.\d+)?", given):
-        return 0.0
-    score = min(max(float(given), REACHED), 100) if done == ["yes"] else min(float(given), MISSED)
-    same = Counter((str(each), each.result) for each in actions if each.failed or done == ["no"])
+    done, given = verdict_in(reply, "done"), stated_rating(reply, "score", 100)
+    if given is None and (written := (tagged(reply, "score") or "").strip()).isdecimal():
+        given = min(float(written), 100)
+    if given is None:
+        raise unreadable("<score>N</score>, with N from 0 to 100,", reply)
+    score = max(given, REACHED) if done else min(given, MISSED)
+    same = Counter((str(each), each.result) for each in actions if each.failed or not done)
     return (min(score, STUCK) if max(same.values(), default=0) >= REPEATS else score) / 100
 
 
@@ -82,14 +82,19 @@ async def labelled(learning: Learning[Any], request: str, attempt: Attempt) -> l
         for n, (each, result) in enumerate(zip(examples, results, strict=True), 1)
     )
     outcome = f"The attempt {'succeeded' if success else 'failed'}."
-    with suppress(Rejected):
-        asked = block("request", request), "\n".join(steps), outcome, _LABEL
-        reply = await learning.ask(*asked, role=ATTRIBUTOR)
-        given = {found[2]: found[3].strip().upper() for found in each_tagged(reply, "label")}
-        labels = [given.get(str(n)) for n in range(1, len(examples) + 1)]
-        if all(label in ("GOOD", "BAD") for label in labels):
-            return [label == "GOOD" for label in labels]
-    return [success] * len(examples)
+    asked = block("request", request), "\n".join(steps), outcome, _LABEL
+    asking = learning.ask_for(partial(_labels_in, len(examples)), *asked, role=ATTRIBUTOR)
+    return await learning.trying(asking) or [success] * len(examples)
+
+
+def _labels_in(count: int, reply: str) -> list[bool]:
+    given = {}
+    for label in tags(reply, "label"):
+        if (said := words(label.body)[:1]) in (["good"], ["bad"]):
+            given[next(iter(label.attributes.values()), "")] = said == ["good"]
+    if missing := [n for n in range(1, count + 1) if str(n) not in given]:
+        raise unreadable(f'<label n="{missing[0]}"> with GOOD or BAD', reply)
+    return [given[str(n)] for n in range(1, count + 1)]
 
 
 async def lessons_from(
@@ -99,10 +104,21 @@ async def lessons_from(
     ranked = sorted(attempts, key=lambda each: -each.reward)
     texts = dict.fromkeys(f"Reward {each.reward:.2f}\n{told(each)}" for each in ranked)
     shown = block("request", request), *(block("attempt", text, 4_000) for text in texts)
-    found = each_tagged(await learning.ask(*shown, _LEARN, role=NAVIGATOR), "lesson")
-    if not (lessons := [one_line(each[3], LESSON_CHARS) for each in found if words(each[3])]):
+    if not (lessons := await learning.ask_for(_lessons_in, *shown, _LEARN, role=NAVIGATOR)):
         return []
     numbered = {str(n): lesson for n, lesson in enumerate(lessons[:MOST_LESSONS], 1)}
     listed = block("lessons", "\n".join(f"{n}. {lesson}" for n, lesson in numbered.items()))
-    reply = await learning.ask(*shown, listed, _CHECK, role=NAVIGATOR)
-    return [lesson for n, lesson in numbered.items() if n in words(tagged(reply, "sound") or "")]
+    sound = await learning.ask_for(_sound_in, *shown, listed, _CHECK, role=NAVIGATOR)
+    return [lesson for n, lesson in numbered.items() if n in sound]
+
+
+def _lessons_in(reply: str) -> list[str]:
+    if not (found := tags(reply, "lesson")) and not is_none(reply):
+        raise unreadable("<lesson>...</lesson>", reply)
+    return [one_line(each.text(), LESSON_CHARS) for each in found if words(each.body)]
+
+
+def _sound_in(reply: str) -> list[str]:
+    if (given := tagged(reply, "sound")) is None and not is_none(reply):
+        raise unreadable("<sound>...</sound>", reply)
+    return words(given or "")
