@@ -191,7 +191,7 @@ def test_a_godel_patch_is_live_at_once_and_stays_though_it_is_worse():
     trial = "<run>\nimport os; print(os.getpid(), agent.solve('Number 3', world))\n</run>\n"
     step = "".join(file("agent.py", solving(n), "patch") + trial for n in (9, 1)) + "<evaluate/>"
     result, prompts, _ = run(
-        "godel-agent", [step, file("agent.py", "(\n", "patch"), ""], iterations=3
+        "godel-agent", [step, file("agent.py", "(\n", "patch"), "NONE"], iterations=3
     )
     assert re.search(r"run : (\d+) right.*done\nrun : \1 wrong", prompts[1], re.DOTALL)
     assert "Your score is 0.50" in prompts[1] and "Your score is 0.10" in prompts[1]
@@ -205,5 +205,5 @@ def test_patching_the_improver_changes_the_next_step_unless_that_would_end_it():
     )
     assert (len(prompts), result.rendered["agent.py"]) == (1, solving(8, "by the child"))
     fatal = file("improve.py", "def improve(request, world): 1 / 0\n", "patch")
-    _, prompts, _ = run("godel-agent", [fatal, ""], iterations=3)
+    _, prompts, _ = run("godel-agent", [fatal, "NONE"], iterations=3)
     assert "was undone" in prompts[1] and "ZeroDivisionError" in prompts[1]

@@ -74,7 +74,7 @@ def tags(reply: str, *names: str, empty: Collection[str] = ()) -> list[Tag]:
 def last_tag(reply: str, *names: str, empty: Collection[str] = ()) -> Tag | None:
     """The last complete tag, since earlier ones are drafts."""
     found = tags(reply, *names, empty=empty)
-    return ([tag for tag in found if not tag.inline] or found or [None])[-1]
+    return next(reversed([tag for tag in found if not tag.inline] or found), None)
 
 
 def tagged(reply: str, name: str, source: str = "") -> str | None:
@@ -118,6 +118,9 @@ def _blanked(text: str, spans: Sequence[re.Match[str]]) -> str:
 def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> Iterator[Tag]:
     """Matches each closing tag with the nearest opening tag that is more than a mention."""
     closings = Counter(each["name"].lower() for each in tokens if each["close"])
+    openings = Counter(e["name"].lower() for e in tokens if not e["close"] and e[0][-2] != "/")
+    ends = (each for each in tokens if each["close"] and _starts_line(reply, each))
+    last = Counter({each["name"].lower(): each.start() for each in ends})
     stacks: dict[str, list[re.Match[str]]] = {}
     latest: dict[str, int] = {}
     for token in tokens:
@@ -126,12 +129,22 @@ def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> I
         if not token["close"]:
             if rest.endswith("/"):
                 yield _tag(reply, token, token)
-            elif not rest or "=" in rest:
+                continue
+            openings[name] -= 1
+            if not rest or "=" in rest:
                 stack.append(token)
             continue
-        while len(stack) > closings[name] and _is_inline(reply, stack[-1]):
-            stack.pop()
+        # If the tags do not balance, those within a line are text, such as a string in code.
+        spare = closings[name] - openings[name]
         closings[name] -= 1
+        is_block = bool(stack) and _starts_line(reply, stack[0]) and reply[stack[0].end()] == "\n"
+        if is_block and spare > len(stack) and last[name] > token.start():
+            continue
+        while len(stack) > max(1, spare) and (
+            _is_inline(reply, stack[-1])
+            or (is_block and _starts_line(reply, token) and not _starts_line(reply, stack[-1]))
+        ):
+            stack.pop()
         if stack:
             opening = stack.pop()
             if _is_inline(reply, opening) and latest.get(name, -1) > opening.start():
@@ -142,6 +155,10 @@ def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> I
                 yield tag
     for name in empty:
         yield from (_tag(reply, token, token) for token in stacks.get(name, ()))
+
+
+def _starts_line(reply: str, token: re.Match[str]) -> bool:
+    return token.start() == 0 or reply[token.start() - 1] == "\n"
 
 
 def _is_inline(reply: str, token: re.Match[str]) -> bool:
@@ -252,7 +269,9 @@ def file_named(label: str, known: Collection[str] = (), info: str = "") -> str |
 _MARKUP = str.maketrans("\u2019", "'", '*`#>"“”')
 _SENTENCE = re.compile(r"(?<=[.!?])\s|\n")
 _CLAUSE = re.compile(r"[,;:(\u2013\u2014]| - |\b(?=(?:so|and|but|thus|therefore|while|whereas)\b)")
-_NEGATION = re.compile(r"(?i)n't\b|\b(?:not|never|cannot|than|instead of|before|until|would be)\b")
+_NEGATION = re.compile(
+    r"(?i)n't\b|\b(?:not|never|cannot|than|instead of|before|until|(?:would|will) be)\b"
+)
 _CONDITION = re.compile(r"(?i)^\W*(?:\?|no\b\W*$|(?:only )?(?:if|once|after|when|provided)\b)|^\?")
 _SUPPOSING = re.compile(r"(?i)\W*+(?:if|once|when|unless)\b")
 _YES_NO = re.compile(r"(?i)\W*+(?:(yes|true)|no|false)\b(?! or | ?/)")
@@ -279,14 +298,18 @@ _NO_EDIT = re.compile(
     r"(?:as(?: is|-is| it is| they are)|unchanged|alone)"
     rf"|\b(?:the|these|this) (?:\w+ )?{_PROMPT} (?:already (?:cover|handle|address|say|state)"
     r"|(?:is|are|looks?|seems?) (?:already )?(?:fine|correct|good|adequate|sufficient)"
-    rf"|needs? no |(?:does|do)(?: not|n't) (?:need|require)|should (?:stay|remain))"
-    r"|^(?:none|n/a|nothing)[.!]?$",
+    rf"|needs? no |(?:does|do)(?: not|n't) (?:need|require)|should (?:stay|remain|be left))"
+    rf"|^(?:an?|any) (?:\w+ )?{_EDITS} (?:is|would)(?: not|n't| be unn| unn)"
+    rf"|\b(?:no (?:need|reason) to|nothing to \w+ in) (?:\w+ ){{0,2}}{_PROMPT}\b"
+    rf"|\b(?:changing|editing) (?:the|these) {_PROMPT} (?:(?:would|will)(?: not|n't)|won't)"
+    r"|^(?:none|n/a|nothing|looks (?:good|fine)(?: to me)?)[.!]?$",
     re.IGNORECASE,
 )
 
 
 def _sentences(reply: str) -> list[str]:
-    return [*filter(None, map(str.strip, _SENTENCE.split(reply.translate(_MARKUP))))]
+    plain = re.sub(r"\b_++|(?<=[^\W_])_++\b", "", reply.translate(_MARKUP))
+    return [*filter(None, map(str.strip, _SENTENCE.split(plain)))]
 
 
 def says(reply: str, word: str) -> bool:
@@ -294,7 +317,7 @@ def says(reply: str, word: str) -> bool:
 
     The word counts in capitals, or as a sentence of its own, unless it is negated or conditional.
     """
-    alone = rf"(?i)\W*+(?:[\w ]{{1,20}}:\W*+)?({word})(?=\W*$| ?[,:;(\u2013\u2014]| - )"
+    alone = rf"(?i)\W*+(?:[\w ]{{1,20}}:\W*+)?({word})(?=\W*$| with| ?[,:;(\u2013\u2014]| - )"
     for sentence in _sentences(reply):
         found = re.match(alone, sentence) or re.search(rf"\b({word})\b", sentence)
         if found and not _SUPPOSING.match(sentence):
@@ -317,7 +340,7 @@ def yes_or_no(reply: str, name: str) -> bool | None:
 
 
 def declines(reply: str) -> bool:
-    """Whether the reply says that nothing should change, as in "No edit is warranted."."""
+    """Whether the reply says that nothing should change, as "No edit is warranted" does."""
     stated = (each for each in _sentences(reply) if not _SUPPOSING.match(each))
     return any(map(_NO_EDIT.search, stated))
 
@@ -337,11 +360,11 @@ _CHOSEN_BEFORE = re.compile(
 )
 _CHOSEN_AFTER = re.compile(
     r"(?i)\b(?:fits?|best|better|right|correct|match\w*|suit\w*|appropriate|applies|because|since"
-    r"|should|this|here|the one)\b"
+    r"|should|this|here|the one|handles\W*$)\b"
 )
 _REFUSED = re.compile(
-    r"(?i)n't\b|\b(?:not|no|never|neither|nor|than|over|instead of|unlike|others?|else|less|only(?! one| expert)"
-    r"|wrong|poor\w*|unrelated|irrelevant)\b"
+    r"(?i)n't\b|\b(?:not|no|never|neither|nor|than|over|instead of|unlike|others?|else|less"
+    r"|only(?! one| expert)|wrong|poor\w*|unrelated|irrelevant)\b"
 )
 
 

@@ -43,9 +43,9 @@ _ELISION = re.compile(
     r"(?im)^\W{0,8}(?:the )?(?:rest|remainder|everything else|other \w+|existing \w+)"
     r"[\w ]{0,40}(?:unchanged|the same|as before)\W{0,8}$"
 )
-_COMMENT = re.compile(
-    r"(?i)(?:the|this|these|that) (?:\w+ )?(?:prompt|instructions|failures?|gold|label)"
-    r" (?:is|are|was|were|looks?|seems?|appears?)\b"
+_COMMENT = re.compile(  # a sentence about the reflector's work, and not a rule for the assistant
+    r"(?i)\b(?:(?:the|this|these) (?:current )?(?:prompt|instructions|failures?|gold)"
+    r"|(?:an|any|no) edit|mislabell?ed|labell?ing error|label noise)\b"
 )
 
 
@@ -178,7 +178,7 @@ def _apply_untagged(drafts: dict[str, Draft], prose: str, home: str, found: list
         return True
     sentence = "\n" not in prose and len(prose) <= LONGEST_BARE and not prose.startswith("<")
     one_word = prose.isascii() and " " not in prose
-    is_remark = is_chatter(prose) or _COMMENT.match(prose) or prose.endswith(("?", ":"))
+    is_remark = is_chatter(prose) or _COMMENT.search(prose) or prose.endswith(("?", ":"))
     if not sentence or one_word or is_remark:
         raise Rejected("unreadable", f"no edit in {one_line(prose)!r}")
     draft.add(prose)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
+from textwrap import dedent
 
 from evograft.core.errors import Rejected
 from evograft.core.parsing import unescaped
@@ -148,5 +149,9 @@ def _shared(one: Sequence[str], other: Sequence[str]) -> int:
 
 
 def _tidy(lines: str) -> str:
-    """Drops blank lines at both ends, and the single space that may follow a tag."""
+    """Drops blank lines at both ends, and the single space that may follow a tag.
+
+    If the closing tag is indented, the indentation is the XML's and not the text's.
+    """
+    lines = dedent(lines) if lines.rpartition("\n")[2].isspace() else lines
     return re.sub(r"\A(?:[ \t]*\n)+|\A (?=\S)", "", lines.rstrip())
