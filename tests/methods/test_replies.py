@@ -7,6 +7,7 @@ from evograft.methods.agents.actions import restated
 from evograft.methods.agents.code import arguments_in, code_in, function_in
 from evograft.methods.weights.agentevolver.questioning import drafts_in
 from evograft.methods.weights.agentevolver.reviews import reward_in
+from evograft.operators.ask import is_none
 from tests.methods import coach, study
 
 SOLVE = "def solve(task, world):\n    return 'right'\n"
@@ -99,3 +100,10 @@ def test_agentevolver_reads_scores_and_confidences_with_remarks():
 def test_an_unreadable_grade_is_not_zero(done, score):
     with pytest.raises(Rejected):
         reward_in(f"<done>{done}</done><score>{score}</score>", [])
+
+
+@pytest.mark.parametrize(
+    "reply", ["I see no lesson.", "Nothing here is worth remembering.", "No tool is needed."]
+)
+def test_having_nothing_to_give_is_an_answer(reply):
+    assert is_none(reply)

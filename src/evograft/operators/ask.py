@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -30,6 +31,10 @@ ECHOED_CHARS = 4_000
 T = TypeVar("T")
 Ask = Callable[..., Awaitable[str]]
 """Takes the paragraphs of a request, and gives the reply."""
+_NOTHING = re.compile(
+    r"(?i)\b(?:i (?:see|find|found|have)|there (?:is|are)) no (?:\w+ )?(?:lesson|fact|bullet)s?\b"
+    r"|\bnothing (?:here )?(?:is )?worth \w+ing\b|\bno (?:new )?tool is needed\b"
+)
 _REPAIR = "Your earlier reply could not be used: {detail}. Reply again, in the form asked for."
 
 
@@ -78,7 +83,8 @@ def verdict_in(reply: str, name: str = "verdict") -> bool:
 
 def is_none(reply: str) -> bool:
     """Whether a reply without the tags that were asked for says that it has nothing to give."""
-    return says(reply, "NONE") or declines(reply) or bool(tags(reply, "none", "no_edit"))
+    is_stated = says(reply, "NONE") or declines(reply) or _NOTHING.search(reply)
+    return bool(is_stated or tags(reply, "none", "no_edit"))
 
 
 def new_text(reply: str, old: str = "") -> str:
@@ -104,7 +110,7 @@ def _untagged(reply: str, old: str) -> str:
             return text
         if not declines(reply):
             raise unreadable("whole new text", reply)
-    if is_none(first) or (blocks and declines(reply)):
+    if declines(first) or (blocks and declines(reply)):
         raise Rejected("no_edit", one_line(reply, REASON_CHARS))
     if is_chatter(reply) or tags(reply, "add", "replace", "remove"):
         raise unreadable("<new>...</new>", reply)
