@@ -21,6 +21,7 @@ from evograft.ledger.journal import FORMAT
 from tests import toy
 from tests.ml.tables import CLASSIFIER, rings
 from tests.programs import toy as programs
+from tests.promises.killing import COLOURS, KILLED, Trap
 from tests.quant.market import MOMENTUM, prices
 from tests.servers import BAD_KEY, ModelServer
 from tests.training.classroom import as_file
@@ -64,6 +65,7 @@ KINDS = {
 def _write_inputs():
     for name, tasks in (("dates", desks.arguments()["tasks"]), ("sums", adder.demonstrations())):
         Path(as_file(tasks)).rename(f"{name}.csv")
+    Path(as_file(toy.tasks(120, COLOURS))).rename("colours.csv")
     as_file(toy.tasks())
     programs.project(word_txt="no").rename("skill")
     programs.project(start_py=programs.START, evaluator_py=programs.EVALUATOR)
@@ -72,24 +74,29 @@ def _write_inputs():
 
 
 def make(kind, archive):
-    line, answer = KINDS[kind]
+    line, answer, *_ = (KINDS | KILLED)[kind]
+    trap = Trap(KILLED[kind]) if kind in KILLED else None
 
     def evograft(words):
         command = [sys.executable, "-m", "evograft", *shlex.split(words), "--json"]
-        return subprocess.run(
+        with subprocess.Popen(
             command, env=os.environ | server.environment, stdout=subprocess.PIPE
-        ).stdout
+        ) as process:
+            if trap and words.startswith(line):
+                trap.kill(process)
+            return process.stdout.read()
 
     model_folder = adder.folder().absolute() if kind == "learner" else None
     ORIGIN.mkdir()
-    with chdir(ORIGIN), ModelServer(answer) as server:
+    with chdir(ORIGIN), ModelServer(trap or answer) as server:
         _write_inputs()
         if kind == "learner":
             shutil.copytree(model_folder, "model")
         if kind == "stopped":
             server.inject(*[None] * 25, *[BAD_KEY] * 10)
         model = "" if kind == "learner" else "--model openai:toy"
-        evograft(f"{line} {model} --workers 2 --lockstep --run-dir run")
+        workers = "" if trap else "--workers 2"
+        evograft(f"{line} {model} {workers} --lockstep --run-dir run")
         said = {verb: json.loads(evograft(f"{verb} run")) for verb in READINGS}
         Path("said.json").write_text(json.dumps(said))
         named = {word.split("/")[0] for word in line.split()} - {"model"}
@@ -101,6 +108,6 @@ def make(kind, archive):
 
 if __name__ == "__main__":
     (folder := HERE.absolute() / f"format-{FORMAT}").mkdir(exist_ok=True)
-    for kind in KINDS:
+    for kind in KINDS | KILLED:
         if not (archive := folder / f"{kind}.tar.xz").exists():
             make(kind, archive)

@@ -1,6 +1,8 @@
 """A run folder that one release wrote opens, whole, in every later one."""
 
 import json
+import math
+import re
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -11,9 +13,12 @@ import pytest
 from evograft.ledger.journal import FORMAT
 from tests import toy
 from tests.promises.folders import HERE, KINDS, ORIGIN
+from tests.promises.killing import KILLED, Snapshot
 
 ARCHIVES = sorted(HERE.glob("format-*/*.tar.xz"))
-RESUMABLE = [each for each in ARCHIVES if each.name != "learner.tar.xz"]  # its model is not kept
+MIDWAY = [each for each in ARCHIVES if each.name.startswith("killed-")]
+# The learner's model is not kept.
+AT_REST = [each for each in ARCHIVES if each not in MIDWAY and each.name != "learner.tar.xz"]
 
 
 def name_of(archive):
@@ -40,12 +45,12 @@ def as_far_as(old, new):
 
 
 def test_the_present_format_has_a_folder_of_each_kind():
-    assert {f"format-{FORMAT}/{kind}" for kind in KINDS} <= {*map(name_of, ARCHIVES)}
+    assert {f"format-{FORMAT}/{kind}" for kind in KINDS | KILLED} <= {*map(name_of, ARCHIVES)}
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
 def test_it_reads_as_it_did_and_is_reported_and_applied(archive, cli):
-    said = unpack(archive)
+    said, before = unpack(archive), Snapshot()
     for verb, old in said.items():
         assert as_far_as(old, json.loads(cli(*verb.split(), "run", "--json").out)) == old
     assert said["log --all"]["history"]
@@ -54,17 +59,94 @@ def test_it_reads_as_it_did_and_is_reported_and_applied(archive, cli):
     assert "</html>" in Path("page.html").read_text()
     cli("apply", "run", "--to", "result", "--force")
     assert Path("result").exists()
+    assert vars(Snapshot()) == vars(before)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("archive", RESUMABLE, ids=name_of)
+@pytest.mark.parametrize("archive", AT_REST, ids=name_of)
 def test_it_goes_on_from_where_it_was(archive, cli, server):
-    said = unpack(archive)
-    old, limits = said["log --all"]["history"], said["status"]["limits"]
-    server.answer = KINDS[archive.name.partition(".")[0]][1]
-    more = ("-i", 5) if limits["iterations"] else ("--max-calls", limits["max_calls"] + 40)
-    result = json.loads(cli("resume", "run", *more, "--json").out)
-    assert result["usage"]["calls"] >= said["status"]["usage"]["calls"] + len(server.requests)
+    said, before = unpack(archive), Snapshot()
+    limits = said["status"]["limits"]
+    server.answer = KINDS[name := archive.name.partition(".")[0]][1]
+    more = ("-i", 5) if limits["iterations"] else ("--max-calls", limits["max_calls"] + 100)
+    after = resumed(cli, server, before, *more)
+    if name not in ("prompt", "folder"):  # these two had solved every task
+        assert server.requests
+        assert name == "recipe" or len(after.history) > len(before.history)  # it knew every fact
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", MIDWAY, ids=name_of)
+def test_a_killed_run_goes_on_and_loses_nothing_that_it_paid_for(archive, cli, server):
+    check_killed(archive, cli, server)
+
+
+def check_killed(archive, cli, server):
+    unpack(archive)
+    before, kind = Snapshot(), KILLED[name := archive.name.partition(".")[0]]
+    assert before.turns and before.open and before.committed
+    assert before.paid or not kind.has_paid_reply
+    server.answer = kind.answer
+    after = resumed(cli, server, before)
+    assert server.requests
+    assert name == "killed-sealed" or len(after.history) > len(before.history)
+    assert after.facts["result"]["final_reward"] > after.facts["result"]["baseline_reward"]
+    assert not before.paid & {step for _, step, *_ in after.calls[len(before.calls) :]}
+    assert all('"rejection":null' in after.steps[number]["outcome"] for number in before.paid)
+    if name not in ("killed-promoting", "killed-sealed"):
+        assert before.undecided
+        for proposal in before.undecided:
+            assert is_taken_up(proposal, before, after)
+    return before, after
+
+
+def is_taken_up(proposal, before, after):
+    """It is ruled on under its number, or its lines are run again."""
+    if any(each["edit"] == proposal["edit"] for each in after.history[len(before.history) :]):
+        return True
+    added = [line[1:] for line in proposal["patch"].splitlines() if re.match(r"\+[^+]", line)]
+    later = (step["artifact"] for number, step in after.steps.items() if number not in before.steps)
+    return added and any(all(line in "".join(each.values()) for line in added) for each in later)
+
+
+def resumed(cli, server, before, *flags):
+    """Resumes `run`, and checks what every resume owes."""
+    result = json.loads(cli("resume", "run", *flags, "--json").out)
+    after = Snapshot()
+    assert after.format == FORMAT and not after.open
+    assert after.facts["split"] == before.facts["split"]
+    assert after.history[: len(before.history)] == before.history
+    assert [call[3] for call in after.calls[: len(before.calls)]] == [c[3] for c in before.calls]
+    calls = sum(call[3] for call in before.calls) + len(server.requests)
+    assert calls <= result["usage"]["calls"] <= (after.facts["limits"]["max_calls"] or math.inf)
     assert result["final_reward"] is not None
-    new = json.loads(cli("log", "run", "--all", "--json").out)["history"]
-    assert as_far_as(old, new[: len(old)]) == old
+    new = after.history[len(before.history) :]
+    known = {each["edit"] for each in before.history if each["kind"] != "proposed"}
+    assert all(e["edit"] not in known for e in new if e["kind"] == "proposed")
+    assert_keeps_what_was_committed(before, after)
+    sealed = [
+        (json.dumps(step["artifact"]), *step["tasks"])
+        for step in after.steps.values()
+        if step["operator"] == "sealed" and step["tasks"] and '"lost"' not in step["outcome"]
+    ]
+    assert len(sealed) == len({*sealed})
+    return after
+
+
+def assert_keeps_what_was_committed(before, after):
+    """It is the result, or what the next change was made to, or a higher score displaced it."""
+    if not (moves := [e for e in before.history if e["kind"] in ("committed", "reverted")]):
+        return
+    last, new = moves[-1], after.history[len(before.history) :]
+    if not (change := next((e for e in new if e["kind"] in ("committed", "reverted")), None)):
+        verdict = [e for e in after.history if e["kind"] in ("promoted", "declined")][-1]
+        assert verdict["kind"] == "declined" or verdict["artifact"] == last["artifact"]
+    elif last["score"] is not None and change["score"] is not None:
+        assert change["score"] > last["score"]
+    else:
+        dropped = lines(last["artifact"]) - lines(change["artifact"])
+        assert all(line in change["patch"] for line in dropped)
+
+
+def lines(artifact):
+    return {line for text in artifact.values() for line in text.splitlines()}
