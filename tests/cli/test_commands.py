@@ -116,7 +116,8 @@ def test_an_extension_that_fails_leaves_the_result_standing(cli, server, finishe
     assert json.loads(cli("status", "run", "--json").out)["last_result"]["verdict"] == "improved"
     cli("apply", "run")
     assert Path("start.md").read_text() == shown
-    assert "used before" in cli("resume", "run").out
+    assert "0.000 -> 1.000" in (again := cli("resume", "run").out)
+    assert "used before" not in again
 
 
 def test_leaving_out_the_caps_of_an_existing_run_does_not_lift_them(cli, server):
@@ -139,7 +140,7 @@ def test_unanswered_attempts_are_not_called_free(cli, server):
 
 def test_resume_extends_even_after_apply_but_not_on_changed_data(cli, finished):
     cli("apply", "run")
-    assert "used before" in cli("resume", "run", "--max-calls", "300").out
+    assert "was 200, and is now 300" in cli("resume", "run", "--max-calls", "300").err
     Path("rows.csv").write_text(Path("rows.csv").read_text().replace("red item 3,", "red item 3b,"))
     assert "task 4" in cli("resume", "run", status=2).err
 

@@ -12,6 +12,7 @@ from evograft.engine.stored import read_run
 from evograft.search import Head
 from tests import toy
 from tests.engine import killing
+from tests.promises.killing import Snapshot
 
 
 def interrupted(calls, **changes):
@@ -63,6 +64,15 @@ def test_a_raised_budget_extends_a_finished_run_and_says_that_the_seal_is_used()
     assert first.usage.calls < second.usage.calls <= 900
     assert ["used before" in " ".join(each.notes) for each in (first, second)] == [False, True]
     assert toy.git("run", "show", "stable:rules") == second.rendered
+
+
+def test_an_extension_that_changes_nothing_leaves_the_sealed_tasks_alone():
+    first = toy.go(run_dir="run", max_calls=400)
+    sealed = Snapshot().told("sealed")
+    second = toy.go(run_dir="run", max_calls=800)
+    assert second.artifact == first.artifact != first.start
+    assert Snapshot().told("sealed") == sealed
+    assert (second.final_reward, second.notes) == (first.final_reward, first.notes)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,10 @@ def _amid_proposals(now, prompt):
     return now.committed and now.undecided and now.writing and "<case>" not in prompt
 
 
+def _past_the_aside(now):
+    return any(str(each["artifact"]).count("Handle") > 1 for each in now.committed)
+
+
 def _in_the_duel(now, _):
     confirming = [step for step in now.steps.values() if step["note"].get("role") == "confirm"]
     return sum(bool(step["outcome"]) for step in confirming) >= 2
@@ -110,7 +114,7 @@ KILLED = {
     "killed-misread": Killed(
         _GEPA,
         rewriting_with_an_aside,
-        lambda now, prompt: "as you ask" in str(now.committed) and _amid_proposals(now, prompt),
+        lambda now, prompt: _past_the_aside(now) and _amid_proposals(now, prompt),
     ),
     "killed-agent": Killed(
         "evolve --env shop --method evoskill --setting validation=12 --tool-calls text "

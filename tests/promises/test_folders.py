@@ -70,7 +70,7 @@ def test_it_goes_on_from_where_it_was(archive, cli, server):
     server.answer = KINDS[name := archive.name.partition(".")[0]][1]
     more = ("-i", 5) if limits["iterations"] else ("--max-calls", limits["max_calls"] + 100)
     after = resumed(cli, server, before, *more)
-    if name not in ("prompt", "folder"):  # these two had solved every task
+    if name not in ("prompt", "folder", "agent"):  # these had solved every task
         assert server.requests
         assert name == "recipe" or len(after.history) > len(before.history)  # it knew every fact
 

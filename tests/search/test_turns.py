@@ -98,5 +98,5 @@ def test_restoring_at_any_moment_changes_nothing(name, seed, monkeypatch):
 def test_a_state_that_the_method_does_not_repeat_is_refused():
     search, progress = parts_of("gepa", 0).search, Progress(Limits(), 0, 100)
     search.tell(search.ask(progress), Outcome((Rollout(0, "ok"),)))
-    with pytest.raises(InputError, match="version that started it"):
+    with pytest.raises(InputError, match="does not repeat the choices"):
         parts_of("gepa", 0).search.restore(search.state().replace('"step":"', '"step":"x'))

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message, Reply
-from evograft.core.steps import Decision, Done, Outcome, Progress, Step, Wait
+from evograft.core.steps import Decision, Done, Outcome, PastStep, Progress, Step, Wait
 from evograft.core.task import Rollout, Score, Task
 
 Reward = Callable[[Task, str], Any]
@@ -49,6 +49,24 @@ class Search(Protocol):
         """Everything that it has learned, as JSON."""
 
     def restore(self, state: str) -> None: ...
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        """Take over from an earlier release, whose state or choices it cannot repeat.
+
+        The search is as it was built. `past` is in the order of telling, with the open steps last.
+        Those are run and told next, with the notes that the earlier release gave them.
+        """
+
+
+@runtime_checkable
+class Salvaging(Protocol):
+    """A search that rebuilds work in progress from its state, and needs that to recover."""
+
+    def awaits(self, step: Step) -> bool:
+        """Whether this open step is one that it is waiting for."""
+
+    def salvage(self, state: str) -> None:
+        """Called before `recover`, with the latest state that was reached, which may not load."""
 
 
 class Reach(Protocol):

@@ -134,3 +134,12 @@ class Decision:
     parent: int | None = None
     score: float | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PastStep:
+    """A step of an earlier release, with what telling it decided. An open one has no `outcome`."""
+
+    step: Step
+    outcome: Outcome | None
+    decisions: tuple[Decision, ...] = ()

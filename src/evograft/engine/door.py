@@ -65,7 +65,7 @@ class Door:
 
     async def effect(self, tab: Tab, name: str, arguments: tuple[Any, ...]) -> Any:
         request = digest([name, json.dumps(arguments, default=_identify)])
-        if recorded := tab.replay(request):
+        if recorded := tab.replay(request, name, function=name):
             if recorded.status == "failed":
                 raise Rejected(*json.loads(recorded.reply))
             return json.loads(recorded.reply)

@@ -12,7 +12,7 @@ from evograft.core.errors import EvograftError, InputError, ProviderError, RunSt
 from evograft.core.records import dumps, loads
 from evograft.engine.budget import Budget, OverBudget
 from evograft.engine.identity import model_label, refuse_another_model
-from evograft.ledger.calls import Calls, Recorded, Spend, Status
+from evograft.ledger.calls import Calls, Inherited, Recorded, Spend, Status
 from evograft.ledger.journal import Journal
 
 _SCORED_BY = ("run", "reward", "solver", "router")  # whose models a score depends on
@@ -25,18 +25,30 @@ class Shut(EvograftError):
 
 @dataclass
 class Tab:
-    """One step's account. `recorded` holds the calls that it finished before a resume."""
+    """One step's account. `recorded` holds the calls that it finished before a resume.
+
+    `inherited` lists those of them that an earlier release made, perhaps in other words.
+    """
 
     step: int
     sealed: bool
     recorded: dict[str, list[Recorded]] = field(default_factory=dict)
+    inherited: list[Inherited] = field(default_factory=list)
     used: Spend = field(init=False, default=Spend())
 
     def __post_init__(self) -> None:
         for recorded in chain.from_iterable(self.recorded.values()):
             self.used = self.used.plus(recorded.spend)
 
-    def replay(self, request: str) -> Recorded | None:
+    def replay(self, request: str, purpose: str, function: str = "") -> Recorded | None:
+        """The reply to this request or else, unless it measures, the next that was inherited."""
+        if not self.recorded.get(request) and self.inherited:
+            if purpose in _SCORED_BY:
+                self.inherited.clear()  # the next may be the answer to this, in its old words
+            elif self.inherited[0].function == function:
+                request = self.inherited[0].request
+        if (call := Inherited(request, function)) in self.inherited:
+            self.inherited.remove(call)
         found = self.recorded.get(request)
         return found.pop(0) if found else None
 
@@ -182,7 +194,7 @@ class CallMeter:
         with self._lock:
             self.requests += 1
             prepaid, self.prepaid = self.prepaid, None
-            recorded = tab.replay(key)
+            recorded = tab.replay(key, self._purpose)
         if prepaid is not None:
             accounts.waive(prepaid)
         if recorded:

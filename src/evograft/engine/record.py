@@ -1,7 +1,8 @@
 """Keeps a search, its journal and the git mirror in step.
 
 The search's state is saved now and then. Between saves the journal lists each ask and tell, and
-a resume repeats those on the saved state.
+a resume repeats those on the saved state. After an upgrade it may not be able to, and the search
+then recovers from the steps themselves.
 """
 
 from __future__ import annotations
@@ -9,17 +10,20 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
-from evograft.core.protocols import Search
+from evograft.core.protocols import Salvaging, Search
 from evograft.core.records import dumps, rebuild
 from evograft.core.secrets import redact
 from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
 from evograft.core.threads import in_thread
 from evograft.core.version import VERSION
 from evograft.engine.budget import Budget
+from evograft.ledger.calls import Calls
 from evograft.ledger.folder import Folder
 from evograft.ledger.journal import Entry, Turn
 
@@ -39,31 +43,66 @@ class Record:
     def open(self, start: Artifact, limits: Limits) -> None:
         """Bring the search and the mirror up to the journal, which from now on holds `limits`."""
         journal = self._journal
+        earlier = bool(journal.fact("state_format")) or journal.fact("version") != VERSION
         if (state := journal.fact("state")) is not None:
-            try:
+            if earlier:
+                self._take_over(state)
+            else:
                 self._search.restore(state)
-                self._replay(rebuild(Limits, journal.fact("limits")))
-            except InputError as error:
-                written = f"evograft {journal.fact('version')} wrote it, and this is {VERSION}."
-                raise InputError(f"{error} {written}") from None
+                if not all(self._repeats(journal.turns(), wording=True)):
+                    raise InputError(
+                        "The search does not repeat the choices that this run recorded. Resume it "
+                        "with the policies that started it. A policy has to keep its state in "
+                        "board.memory and draw from board.random."
+                    )
         with journal.together():
+            if earlier:
+                journal.note(state_format=None, inherited_calls=Calls(journal).latest())
             journal.note(limits=limits, fault=None, finished=False, version=VERSION)
             self._save()
         self._repository.rewrite(start, journal.fact("created"), journal.history())
 
-    def _replay(self, limits: Limits) -> None:
-        for number, in_flight, left, reserve, spent in self._journal.turns():
+    def _take_over(self, state: str) -> None:
+        """From another release: by a replay if that works, and otherwise by `recover`."""
+        search, turns = self._search, self._journal.turns()
+        blank, faithful = search.state(), 0
+        with suppress(Exception):  # a state of another shape can fail in any way
+            search.restore(state)
+            for _ in takewhile(bool, self._repeats(turns, wording=False)):
+                faithful += 1
+            if faithful == len(turns) and self._awaits_its_steps():
+                return
+        if faithful:  # again, and this time short of the turn that went astray
+            search.restore(state)
+            all(self._repeats(turns[:faithful], wording=False))
+            state = search.state()
+        search.restore(blank)
+        if isinstance(search, Salvaging):
+            search.salvage(state)
+        search.recover(self._journal.past())
+
+    def _awaits_its_steps(self) -> bool:
+        search = self._search
+        steps = (step for _, step in self.open_steps())
+        return not isinstance(search, Salvaging) or all(map(search.awaits, steps))
+
+    def _repeats(self, turns: list[Turn], wording: bool) -> Iterator[bool]:
+        """Whether each turn goes as recorded. Without `wording`, a step's inputs may differ."""
+
+        def shown(step: object) -> str:
+            if not isinstance(step, Step):
+                return ""
+            return redact(dumps(step if wording else replace(step, inputs={})))
+
+        limits = rebuild(Limits, self._journal.fact("limits"))
+        for number, in_flight, left, reserve, spent in turns:
             step, outcome = (None, None) if number is None else self._journal.step(number)
             if in_flight is None and step and outcome:
                 self._search.tell(step, outcome)
-                continue
-            answer = self._search.ask(Progress(limits, in_flight or 0, left, reserve, spent))
-            if redact(dumps(answer if isinstance(answer, Step) else None)) != dumps(step):
-                raise InputError(
-                    "The search does not repeat the choices that this run recorded. Resume it with "
-                    "the evograft version and the policies that started it. A policy has to keep "
-                    "its state in board.memory and draw from board.random."
-                )
+                yield True
+            else:
+                answer = self._search.ask(Progress(limits, in_flight or 0, left, reserve, spent))
+                yield shown(answer) == shown(step)
 
     def open_steps(self) -> list[tuple[int, Step]]:
         return [(number, self._journal.step(number)[0]) for number in self._journal.open_steps()]

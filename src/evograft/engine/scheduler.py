@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Operator
-from evograft.core.steps import DECIDE, Decision, Done, Outcome, Step
+from evograft.core.steps import DECIDE, MEASURE, Decision, Done, Outcome, Step
 from evograft.engine.context import StepContext
 from evograft.engine.door import Door
 from evograft.engine.finale import SEALED
@@ -97,8 +97,11 @@ class Scheduler:
         return self._record.tell(ended.number, ended.step, outcome, calls)
 
     def _start(self, number: int, step: Step, resumed: bool = False) -> None:
-        recorded = self._door.accounts.calls.finished(number) if resumed else {}
-        task = asyncio.create_task(self._work(step, Tab(number, step.operator == SEALED, recorded)))
+        calls, measures = self._door.accounts.calls, step.operator in (MEASURE, SEALED)
+        recorded = calls.finished(number) if resumed else {}
+        inherited = calls.inherited(number) if resumed and not measures else []
+        tab = Tab(number, step.operator == SEALED, recorded, inherited)
+        task = asyncio.create_task(self._work(step, tab))
         task.add_done_callback(self._ended.put_nowait)
         self._running.add(task)
 

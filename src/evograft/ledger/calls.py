@@ -45,6 +45,13 @@ class Recorded(NamedTuple):
     spend: Spend
 
 
+class Inherited(NamedTuple):
+    """A call that an earlier release finished. `function` is empty for a model's request."""
+
+    request: str
+    function: str
+
+
 @dataclass(frozen=True)
 class Usage:
     """What a run has spent, over all its resumes. None means unknown, never zero.
@@ -123,6 +130,36 @@ class Calls:
         ):
             found.setdefault(request, []).append(Recorded(status, reply, Spend(*spend)))
         return found
+
+    def inherited(self, step: int) -> list[Inherited]:
+        """A step's paid calls from before an upgrade, for as long as each followed the last.
+
+        Past a request that got no reply, or two at once, their order no longer says which is which.
+        """
+        rows = self._journal.rows(
+            """SELECT request, name, status, started, ended FROM calls WHERE step = ? AND id <= ?
+            AND status NOT IN ('evaluated', 'looked_up', 'waived') ORDER BY id""",
+            step,
+            self._journal.fact("inherited_calls") or 0,
+        )
+        functions = [row for row in rows if row[2] in ("returned", "unmetered", "failed")]
+        finished = functions or [row for row in rows if row[2] == "answered"]
+        replied = {row[0] for row in finished}
+        found: list[Inherited] = []
+        free_at = 0.0
+        for row in functions or rows:
+            request, name, status, started, ended = row
+            if started < free_at:
+                return found[:-1]
+            if request not in replied:
+                break
+            if status not in ("lost", "refused"):
+                found.append(Inherited(request, name if functions else ""))
+                free_at = ended
+        return found
+
+    def latest(self) -> int:
+        return int(self._journal.rows("SELECT ifnull(max(id), 0) FROM calls")[0][0])
 
     def last_failure(self) -> str:
         sql = "SELECT reply FROM calls WHERE status = 'failed' ORDER BY id DESC LIMIT 1"

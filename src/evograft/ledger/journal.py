@@ -15,9 +15,9 @@ from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, RunStopped
 from evograft.core.records import dumps, loads
 from evograft.core.secrets import redact
-from evograft.core.steps import Decision, Outcome, Step
+from evograft.core.steps import Decision, Outcome, PastStep, Step
 
-FORMAT = 1
+FORMAT = 2
 PAGE_BYTES = 4096
 SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -84,6 +84,15 @@ class Journal:
             self.run(f"PRAGMA page_size = {PAGE_BYTES}")
             self.run("PRAGMA journal_mode = WAL")
             self.run("PRAGMA synchronous = NORMAL")  # safe against a kill, with no wait at a commit
+            if 0 < self.format < FORMAT:
+                self._migrate()
+
+    def _migrate(self) -> None:
+        """The tables are the same. The search's state is not, until a resume has saved it anew."""
+        with self.together():
+            self.note(state_format=self.fact("state_format") or self.format)
+            self.run(f"PRAGMA user_version = {FORMAT}")
+        self.format = FORMAT
 
     def close(self) -> None:
         with self._lock:
@@ -175,6 +184,31 @@ class Journal:
     def save_state(self, state: str) -> None:
         self.note(state=state)
         self.run("DELETE FROM turns")
+
+    def past(self) -> list[PastStep]:
+        """Every step in the order of telling, and then the open ones.
+
+        Before the last save, only the order of decisions is recorded. A step that caused none is
+        put before the first that did and that was asked for after it.
+        """
+        decided: dict[int, list[Decision]] = {}
+        for number, decision in self.rows("SELECT step, decision FROM decisions ORDER BY id"):
+            decided.setdefault(number, []).append(loads(Decision, decision))
+        late = [turn.step for turn in self.turns() if turn.in_flight is None and turn.step]
+        late += self.open_steps()
+        early = {number for (number,) in self.rows("SELECT id FROM steps")}.difference(late)
+        quiet, order = sorted(early - decided.keys(), reverse=True), []
+        for number in filter(early.__contains__, decided):
+            while quiet and quiet[-1] < number:
+                order.append(quiet.pop())
+            order.append(number)
+        shared: dict[str, Artifact] = {}  # most steps have the artifact of an earlier one
+        past = []
+        for number in (*order, *reversed(quiet), *late):
+            step, outcome = self.step(number)
+            step = replace(step, artifact=shared.setdefault(step.artifact.id, step.artifact))
+            past.append(PastStep(step, outcome, tuple(decided.get(number, ()))))
+        return past
 
     def history(self) -> list[Entry]:
         rows = self.rows("SELECT decision, time, calls FROM decisions ORDER BY id")

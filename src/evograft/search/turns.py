@@ -8,7 +8,9 @@ was open, with all that has happened since, is enough to rebuild every open turn
 from __future__ import annotations
 
 import types
-from collections.abc import Coroutine, Generator, Iterable, Sequence
+from collections import Counter
+from collections.abc import Coroutine, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Protocol, TypeVar
@@ -16,7 +18,18 @@ from typing import Any, Protocol, TypeVar
 from evograft.core.artifact import Artifact, digest
 from evograft.core.errors import InputError
 from evograft.core.records import dumps, loads
-from evograft.core.steps import DECIDE, Decision, Done, Limits, Outcome, Progress, Step, Wait
+from evograft.core.steps import (
+    DECIDE,
+    Decision,
+    Done,
+    Limits,
+    Outcome,
+    PastStep,
+    Progress,
+    Step,
+    Wait,
+)
+from evograft.search.handover import Handover, Heir, Orphan, handover_of, orphans_of
 from evograft.search.stopping import Streaks
 
 T = TypeVar("T")
@@ -49,7 +62,7 @@ async def together(works: Iterable[Work[T]]) -> list[T]:
     return [results[number] for number in range(len(every))]
 
 
-class Player(Protocol):
+class Player(Heir, Protocol):
     """The algorithm. `left` is set for it, and what it puts in `decisions` is taken from there."""
 
     left: int | None
@@ -76,13 +89,18 @@ class Player(Protocol):
 
 @dataclass(frozen=True)
 class _Event:
-    """A turn began or, with an outcome, heard of one of its steps."""
+    """A turn began or, with an outcome, heard of one of its steps.
+
+    After an upgrade, it may instead be the `handover`, or begin a turn that judges an `orphan`.
+    """
 
     turn: int
     left: int | None
     place: int = 0
     step: str = ""
     outcome: Outcome | None = None
+    handover: Handover | None = None
+    orphan: Orphan | None = None
 
 
 @dataclass
@@ -96,6 +114,7 @@ class _State:
     unsaid: list[Decision] = field(default_factory=list)
     streaks: Streaks = field(default_factory=Streaks)
     limits: Limits | None = None
+    strays: list[str] = field(default_factory=list)  # in flight at an upgrade, and awaited by none
 
 
 @dataclass
@@ -121,11 +140,120 @@ class Turns:
         return dumps(self._state)
 
     def restore(self, state: str) -> None:
-        self._state, self._open = loads(_State, state), {}
-        self._player.restore(self._state.checkpoint)
+        self._state = loads(_State, state)
+        self._go_back(self._state.checkpoint)
         for event in self._state.log:
             self._apply(event)
         self._player.decisions.clear()
+        self._list_waiting()
+
+    def awaits(self, step: Step) -> bool:
+        return step.operator == DECIDE or self._fits(_heard(step, Outcome()))
+
+    def salvage(self, state: str) -> None:
+        """Takes the checkpoint, if that loads. `recover` replays what it can of the log."""
+        with suppress(Exception):  # a state of another shape can fail in any way
+            self._go_back((saved := loads(_State, state)).checkpoint)
+            self._state = saved
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        """Each turn is replayed for as long as it asks for the steps that were recorded.
+
+        One that asks for others goes on from there, with the replies that it has paid for. The
+        result and the numbering are the history's, and what that left undecided is judged.
+        """
+        state = self._state
+        steps = [each for each in past if each.step.operator != DECIDE]
+        checkpoint, events = state.checkpoint, [*state.log, *self._unheard(steps)]
+        history = [decision for each in past for decision in each.decisions]
+        unsaid = [decision for decision in state.unsaid if decision not in history]
+        awaited = [_heard(each.step, Outcome()) for each in steps if each.outcome is None]
+        faithful, again = self._divide(checkpoint, events, awaited)
+        self._rewind(checkpoint)
+        self._replay(faithful)
+        state.unsaid, state.streaks, state.out, state.retried = unsaid, Streaks(), set(), set()
+        state.turns = max([state.turns, *(each.step.note["turn"] for each in steps)])
+        promoted = [d.artifact.id for d in history if d.kind == "promoted" and d.artifact]
+        state.promoted = [state.promoted, *promoted][-1]
+        astray = {event.turn for event in again}
+        orphans = orphans_of(steps, self._open.keys() - astray, astray)
+        self._happen(_Event(0, None, handover=handover_of([*history, *unsaid])))
+        self._replay(again)
+        for orphan in orphans:
+            state.turns += 1
+            self._happen(_Event(state.turns, self._player.left, orphan=orphan))
+        for step in (each.step for each in steps if each.outcome is None):
+            if self.awaits(step):
+                state.out.add(f"{step.note['turn']} {step.note['place']}")
+            else:
+                state.strays.append(digest(dumps(step)))
+        self._list_waiting()
+
+    def _unheard(self, past: Sequence[PastStep]) -> Iterator[_Event]:
+        """What happened after the state was saved. A turn is taken to begin at its first step."""
+        state = self._state
+        begun = {event.turn for event in state.log}
+        heard = Counter(e.turn for e in state.log if e.outcome and not _is_lost(e.outcome))
+        for step, outcome in ((each.step, each.outcome) for each in past):
+            if (turn := step.note["turn"]) not in begun:
+                if turn <= state.turns:
+                    continue
+                begun.add(turn)
+                yield _Event(turn, step.note["left"])
+            if outcome is not None and not _is_lost(outcome):
+                heard[turn] -= 1
+                if heard[turn] < 0:
+                    yield _heard(step, outcome)
+
+    def _divide(
+        self, checkpoint: str, events: Sequence[_Event], awaited: Sequence[_Event]
+    ) -> tuple[list[_Event], list[_Event]]:
+        """The events that replay as they went, and those from which a turn goes another way."""
+        self._rewind(checkpoint)
+        fitted: list[_Event] = []
+        moved: dict[int, int] = {}  # by turn, the place in `fitted` of the last that moved it
+        astray: dict[int, int] = {}
+        for event in (each for each in events if each.turn not in astray):
+            if self._fits(event):
+                self._happen(event)
+                if event.turn not in self._open or not self._open[event.turn].outcomes:
+                    moved[event.turn] = len(fitted)
+                fitted.append(event)
+            elif event.turn in moved:
+                astray[event.turn] = moved[event.turn]
+        astray |= {e.turn: moved[e.turn] for e in awaited if e.turn in moved and not self._fits(e)}
+        faithful: list[_Event] = []
+        again: list[_Event] = []
+        for place, event in enumerate(fitted):
+            (faithful if place < astray.get(event.turn, len(fitted)) else again).append(event)
+        return faithful, again
+
+    def _rewind(self, checkpoint: str) -> None:
+        self._go_back(checkpoint)
+        self._state.checkpoint, self._state.log = checkpoint, []
+
+    def _replay(self, events: Sequence[_Event]) -> None:
+        for event in filter(self._fits, events):
+            self._happen(event)
+
+    def _fits(self, event: _Event) -> bool:
+        if event.outcome is None:
+            width = self._player.width(self._state.limits or Limits())
+            return bool(event.handover or event.orphan) or len(self._open) < width
+        turn = self._open.get(event.turn)
+        if not turn or event.place in turn.outcomes:
+            return False
+        return [*map(_name_of, turn.steps[event.place : event.place + 1])] == [event.step]
+
+    def _go_back(self, checkpoint: str) -> None:
+        """Open turns are closed first, lest what they do on closing reach the restored state."""
+        for turn in self._open.values():
+            turn.work.close()
+        self._open = {}
+        self._player.restore(checkpoint)
+        self._player.decisions.clear()
+
+    def _list_waiting(self) -> None:
         for number, turn in self._open.items():
             busy = {n for n in turn.waiting if f"{number} {n}" in self._state.out}
             turn.waiting = [n for n in turn.waiting if n not in busy and n not in turn.outcomes]
@@ -151,7 +279,9 @@ class Turns:
 
     def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
         state = self._state
-        if step.operator != DECIDE:
+        if state.strays and (stray := digest(dumps(step))) in state.strays:
+            state.strays.remove(stray)
+        elif step.operator != DECIDE:
             number, place = step.note["turn"], step.note["place"]
             state.out.remove(name := f"{number} {place}")
             if _is_lost(outcome) and name not in state.retried:
@@ -159,7 +289,7 @@ class Turns:
                 self._open[number].waiting = sorted([*self._open[number].waiting, place])[::-1]
             else:
                 state.retried.discard(name)
-                self._happen(_Event(number, step.note["left"], place, _name_of(step), outcome))
+                self._happen(_heard(step, outcome))
         decisions, state.unsaid = state.unsaid, []
         return decisions
 
@@ -178,7 +308,7 @@ class Turns:
 
     def _close(self, reason: str, progress: Progress) -> Step | Wait | Done:
         state, best = self._state, self.best()
-        if state.out:
+        if state.out or state.strays:
             return Wait()
         if best.id != state.promoted:
             state.promoted = best.id
@@ -199,16 +329,21 @@ class Turns:
             state.checkpoint, state.log = player.checkpoint(), []
 
     def _apply(self, event: _Event) -> None:
-        self._player.left = event.left
+        player = self._player
+        if event.handover:
+            return event.handover.give_to(player)
+        player.left = event.left
         if event.outcome is None:
-            self._open[event.turn] = _Turn(self._player.play())
+            self._open[event.turn] = _Turn(
+                event.orphan.judge(player) if event.orphan else player.play()
+            )
             return self._advance(event.turn, None)
-        turn = self._open.get(event.turn)
-        if not turn or [*map(_name_of, turn.steps[event.place : event.place + 1])] != [event.step]:
+        if not self._fits(event):
             raise InputError(
                 "The method does not repeat the choices that this run recorded. "
-                "Resume it with the evograft version that started it."
+                "A method has to keep its state in `state` and draw from `random`."
             )
+        turn = self._open[event.turn]
         turn.outcomes[event.place] = event.outcome
         if len(turn.outcomes) == len(turn.steps):
             self._advance(event.turn, [turn.outcomes[n] for n in range(len(turn.steps))])
@@ -227,6 +362,11 @@ class Turns:
                     "methods of its Routine, and together(...)."
                 )
             turn.outcomes, turn.waiting = {}, [*range(len(turn.steps))][::-1]
+
+
+def _heard(step: Step, outcome: Outcome) -> _Event:
+    note = step.note
+    return _Event(note["turn"], note["left"], note["place"], _name_of(step), outcome)
 
 
 def _name_of(step: Step) -> str:

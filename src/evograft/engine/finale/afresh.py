@@ -11,7 +11,7 @@ from evograft.core.artifact import Artifact
 from evograft.core.evaluation import MEAN, Evaluation, averaged
 from evograft.core.records import dumps, loads
 from evograft.core.stats import Gain, Verdict, unpaired_gain
-from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
+from evograft.core.steps import Decision, Done, Limits, Outcome, PastStep, Progress, Step, Wait
 from evograft.core.text import counted, one_line
 from evograft.engine.finale import SEALED
 from evograft.engine.result import Candidate
@@ -31,6 +31,7 @@ class _State:
     open: int = 0
     noisy: bool = False
     fresh: dict[int, list[Evaluation]] = field(default_factory=dict)
+    kept: dict[int, int] = field(default_factory=dict)  # how many an earlier finish had made
     measurements: int = 0
     trials: dict[int, Evaluation] = field(default_factory=dict)  # kept only for an examiner
 
@@ -68,6 +69,28 @@ class ThenAfresh:
         self._state = loads(_State, state)
         self._search.restore(self._state.search)
 
+    def recover(self, past: Sequence[PastStep]) -> None:
+        self._search.recover([each for each in past if each.step.operator != SEALED])
+        state, result, promoted = self._state, START, START
+        for each in past:
+            for decision in each.decisions:
+                if decision.kind == "committed":
+                    result = decision.edit or START
+                elif decision.kind == "promoted":
+                    promoted = result
+            if each.step.operator == SEALED:
+                self._measure({START, promoted})
+                state.open += 1
+                if each.outcome is not None:
+                    self.tell(each.step, each.outcome)
+
+    def _measure(self, sides: set[int]) -> None:
+        """The evaluations so far stand if the sides are the same."""
+        state = self._state
+        if sides != state.fresh.keys():
+            state.fresh, state.noisy = {number: [] for number in sorted(sides)}, False
+            state.measurements += 1
+
     def _sides(self) -> list[Member]:
         population = self._search.population
         return [population[number] for number in dict.fromkeys([START, population.best])]
@@ -87,15 +110,18 @@ class ThenAfresh:
         if state.reason is None:
             if not isinstance(answer := self._search.ask(progress), Done):
                 return answer
-            state.reason, state.asked, state.fresh = answer.reason, 0, {}
-            state.noisy, state.measurements = self._search.noisy, state.measurements + 1
+            self._measure({side.number for side in self._sides()})
+            state.reason, state.noisy = answer.reason, state.noisy or self._search.noisy
+            state.asked, state.kept = 0, {n: len(found) for n, found in state.fresh.items()}
         sides = self._sides()
-        if state.asked < len(sides) * self._wanted() and progress.reserve != 0:
+        while state.asked < len(sides) * self._wanted() and progress.reserve != 0:
             if state.open >= limits.evaluators:
                 return Wait()
-            side = sides[state.asked % len(sides)]
-            state.asked, state.open = state.asked + 1, state.open + 1
-            return Step(SEALED, side.artifact, note={"n": side.number})
+            repeat, place = divmod(state.asked, len(sides))
+            state.asked += 1
+            if repeat >= state.kept.get(sides[place].number, 0):
+                state.open += 1
+                return Step(SEALED, sides[place].artifact, note={"n": sides[place].number})
         return Wait() if state.open else Done(state.reason)
 
     def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
@@ -104,7 +130,8 @@ class ThenAfresh:
         state, number = self._state, step.note["n"]
         state.open -= 1
         if (found := outcome.evaluation) is not None:
-            state.noisy |= not found.repeats(self._search.population[number].evaluation)
+            if side := self._search.population.members.get(number):
+                state.noisy |= not found.repeats(side.evaluation)
             earlier = [replace(each, texts={}, blobs={}) for each in state.fresh.get(number, ())]
             state.fresh[number] = [*earlier, found]
         return []

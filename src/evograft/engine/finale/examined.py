@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from evograft.core.artifact import Artifact
 from evograft.core.evaluation import Evaluation
 from evograft.core.exams import Conclusion
-from evograft.core.steps import EVALUATE, Decision, Outcome, Step
+from evograft.core.steps import EVALUATE, Decision, Outcome, PastStep, Step
 from evograft.core.text import counted, one_line
 from evograft.engine.finale.afresh import ThenAfresh
 from evograft.ledger.calls import Usage
@@ -41,11 +41,19 @@ class ThenExamined(ThenAfresh):
     def _wanted(self) -> int:
         return 1
 
+    def recover(self, past: Sequence[PastStep]) -> None:
+        super().recover(past)
+        for each in past:
+            self._count(each.step, each.outcome or Outcome())
+
     def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
+        self._count(step, outcome)
+        return super().tell(step, outcome)
+
+    def _count(self, step: Step, outcome: Outcome) -> None:
         if step.operator == EVALUATE and (found := outcome.evaluation):
             bare = Evaluation(found.metrics, found.objectives, failure=found.failure)
             self._state.trials.setdefault(step.note["n"], bare)
-        return super().tell(step, outcome)
 
     def _sealed(self) -> tuple[Evaluation | None, Evaluation | None]:
         sides = [next(iter(self._worked(side)), None) for side in self._sides()]

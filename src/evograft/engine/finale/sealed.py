@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from evograft.core.artifact import Artifact
-from evograft.core.protocols import Search
+from evograft.core.protocols import Salvaging, Search
 from evograft.core.records import dumps, loads
 from evograft.core.stats import Gain, Verdict, paired_gain
-from evograft.core.steps import Decision, Done, Limits, Outcome, Progress, Step, Wait
+from evograft.core.steps import Decision, Done, Limits, Outcome, PastStep, Progress, Step, Wait
 from evograft.core.text import counted, words
 from evograft.engine.finale import SEALED, Epilogue
 from evograft.engine.plan import Shape
@@ -39,7 +40,8 @@ class _State:
     planned: int = 0
     asked: int = 0
     lost: list[int] = field(default_factory=list)  # places in the plan, each asked once more
-    reused: bool = False  # the seal had been broken before this measurement
+    out: set[int] = field(default_factory=set)  # the places in flight
+    reused: bool = False  # the seal had been broken for another result
     rewards: dict[str, dict[int, float | None]] = field(default_factory=dict)  # None: it failed
 
 
@@ -80,6 +82,28 @@ class ThenSealed:
         self._state = loads(_State, state)
         self._search.restore(self._state.search)
 
+    def awaits(self, step: Step) -> bool:
+        search = self._search
+        return step.operator == SEALED or not isinstance(search, Salvaging) or search.awaits(step)
+
+    def salvage(self, state: str) -> None:
+        if isinstance(self._search, Salvaging):
+            self._search.salvage(json.loads(state)["search"])
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        self._search.recover([each for each in past if each.step.operator != SEALED])
+        state, result = self._state, self._start
+        for each in past:
+            for decision in each.decisions:
+                if decision.kind == "promoted" and decision.artifact is not None:
+                    state.reused |= bool(state.rewards) and decision.artifact != result
+                    result = decision.artifact
+            if each.step.operator == SEALED:
+                state.rewards.setdefault(result.id, {})
+                state.out.add(each.step.note["place"])
+                if each.outcome is not None:
+                    self.tell(each.step, each.outcome)
+
     def ask(self, progress: Progress) -> Step | Wait | Done:
         state = self._state
         if progress.limits != state.limits:
@@ -87,8 +111,11 @@ class ThenSealed:
         if state.reason is None:
             if not isinstance(answer := self._search.ask(progress), Done):
                 return answer
+            if state.out:  # of an earlier measurement, which this one would pay for again
+                return Wait()
             state.reason, state.asked, state.lost = answer.reason, 0, []
-            state.reused = bool(state.rewards)
+            measured = {self._start.id, *state.rewards}
+            state.reused |= bool(state.rewards) and measured != {s.id for s in self._sides()}
             state.planned = len(self._families)
             if progress.reserve is not None and self._shape.searches:
                 pair = 1 + self._shape.result * (len(self._sides()) - 1)
@@ -102,6 +129,7 @@ class ThenSealed:
                 break
             state.asked += 1
             if self._lacks(place):
+                state.out.add(place)
                 return Step(SEALED, sides[side], (task,), note={"place": place})
         return Done(state.reason)
 
@@ -126,6 +154,7 @@ class ThenSealed:
         if step.operator != SEALED:
             return self._search.tell(step, outcome)
         (rollout,) = outcome.rollouts
+        self._state.out.discard(step.note["place"])
         if rollout.status == "lost":
             if step.note["place"] not in self._state.lost:
                 self._state.lost.append(step.note["place"])

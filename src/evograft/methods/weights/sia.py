@@ -65,6 +65,7 @@ class _Phase:
     search: str = ""
     barren: int = 0  # its steps since the pair last gained
     paid: bool = False
+    against: str = ""  # the best pair that it knows of, which only a recovery changes unseen
 
     @property
     def side(self) -> str:
@@ -111,23 +112,36 @@ class Alternating(Routine[_State]):
     async def turn(self) -> None:
         state, phase = self.state, self.state.phase
         assert phase
-        parts = self.assembled(phase.side, phase.start, self.problem.seed + phase.number)
-        if phase.search:
-            parts.search.restore(phase.search)
+        parts = self._resumed(phase)
         over = await self._round(parts.search, phase)
         phase.search = parts.search.state()
         if phase.latest.id != phase.measured and await self._gains(phase):
             state.commits[phase.side] = state.commits.get(phase.side, 0) + 1
             state.epilogue = parts.epilogue() if phase.side == LEARNER else state.epilogue
+        phase.against = self.standing.best.id
         if over:
             state.fruitless = 0 if phase.paid else state.fruitless + 1
             if state.fruitless >= len(SIDES) and not self._is_short:
                 self.end("patience")
             self._open(phase.number + 1)
 
+    def _resumed(self, phase: _Phase) -> Parts:
+        """After an upgrade, a side starts again from the latest that was committed."""
+        best, seed = self.standing.best, self.problem.seed + phase.number
+        if phase.against not in ("", best.id):
+            phase.start, phase.latest, phase.measured, phase.search = best, best, best.id, ""
+        parts = self.assembled(phase.side, phase.start, seed)
+        try:
+            if phase.search:
+                parts.search.restore(phase.search)
+        except Exception:  # a state of another shape can fail in any way
+            phase.start, phase.search = phase.latest, ""
+            return self.assembled(phase.side, phase.start, seed)
+        return parts
+
     def _open(self, number: int) -> None:
         best = self.standing.best
-        self.state.phase = phase = _Phase(number, best, best, best.id)
+        self.state.phase = phase = _Phase(number, best, best, best.id, against=best.id)
         self.remark(f"It is the turn of {getattr(self.settings, phase.side)}, the {phase.side}.")
 
     @property

@@ -13,6 +13,7 @@ from random import Random
 from typing import Literal
 
 from evograft.core.artifact import Artifact
+from evograft.core.errors import InputError
 from evograft.core.protocols import Check
 from evograft.core.records import dumps, loads
 from evograft.core.steps import (
@@ -22,6 +23,7 @@ from evograft.core.steps import (
     Done,
     Limits,
     Outcome,
+    PastStep,
     Progress,
     Step,
     Wait,
@@ -89,6 +91,9 @@ class EditSearch:
 
     def restore(self, state: str) -> None:
         self._adopt(loads(State, state))
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        raise InputError("The default search cannot take over this run from another release.")
 
     def best(self) -> Artifact:
         return self._state.stable

@@ -11,7 +11,7 @@ from typing import Any
 from evograft.core.artifact import Artifact
 from evograft.core.protocols import Check
 from evograft.core.records import dumps, rebuild
-from evograft.core.steps import EVALUATE, Decision, Done, Outcome, Progress, Step, Wait
+from evograft.core.steps import EVALUATE, Decision, Done, Outcome, PastStep, Progress, Step, Wait
 from evograft.core.text import one_line
 from evograft.search.population.archive import Archive
 from evograft.search.population.briefing import fate
@@ -54,6 +54,15 @@ class GuidedSearch(PopulationSearch):
         saved = json.loads(state)
         self._guiding = rebuild(_State, saved.pop("guiding"))
         super().restore(dumps(saved))
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        """The guidance is kept, and its record starts again."""
+        super().recover([each for each in past if each.step.operator != GUIDE])
+        for each in past:
+            if each.step.operator == GUIDE:
+                self._guiding.asking = True
+                if each.outcome is not None:
+                    self._take_guidance(each.outcome)
 
     def ask(self, progress: Progress) -> Step | Wait | Done:
         state = self._guiding

@@ -21,6 +21,7 @@ from evograft.core.steps import (
     Done,
     Limits,
     Outcome,
+    PastStep,
     Progress,
     Step,
     Wait,
@@ -41,6 +42,7 @@ from evograft.search.population.members import (
     Member,
     Population,
 )
+from evograft.search.population.past import is_written, members_of
 from evograft.search.population.stopping import Patience, Tally
 
 WORTH_WAITING = 0.25  # a writer awaits an evaluation that takes this share of a call or less
@@ -82,6 +84,7 @@ class _State:
     deciding: bool = False
     archive: str = ""
     held: list[int] = field(default_factory=list)  # for the report
+    inherited: set[int] = field(default_factory=set)  # of `writing`: the archive did not ask
 
 
 class PopulationSearch:
@@ -123,6 +126,42 @@ class PopulationSearch:
     def restore(self, state: str) -> None:
         self._state = loads(_State, state)
         self._archive.restore(self._state.archive)
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        """Every program is admitted again with its recorded evaluations, under its old number."""
+        state, population = self._state, self.population
+        population.members.update(members_of(past))
+        state.seen.update(member.artifact.id for member in population.members.values())
+        state.queue, state.numbered = [*population.members], max(population.members)
+        best = START
+        for each in past:
+            self._take_over(each)
+            for decision in each.decisions:
+                state.numbered = max(state.numbered, decision.edit or START)
+                if decision.kind == "committed":
+                    best = decision.edit or START
+                elif decision.kind == "promoted":
+                    state.promoted = best
+        population.best = best
+        state.turns = max([state.turns, *(each.step.note.get("turn", 0) for each in past)])
+        self._forget()
+
+    def _take_over(self, past: PastStep) -> None:
+        state, step, outcome = self._state, past.step, past.outcome
+        if step.operator == DECIDE:
+            state.deciding = outcome is None
+        elif step.operator == EVALUATE:
+            if step.note["n"] in self.population.members:
+                self._evaluation(step.note["n"])
+                if outcome is not None:
+                    _ = [*self._evaluated(step, outcome, yields=False)]  # the history has these
+        elif outcome is None:
+            alike = (m for m in self.population.members.values() if m.artifact == step.artifact)
+            parent = next((member.number for member in alike), START)
+            state.writing[step.note["turn"]] = Choice(step.operator, parent)
+            state.inherited.add(step.note["turn"])
+        else:
+            state.tally.iterations += any(is_written(each, step) for each in past.decisions)
 
     def _random(self) -> Random:
         self._state.turns += 1
@@ -231,6 +270,11 @@ class PopulationSearch:
 
     def _written(self, step: Step, outcome: Outcome) -> Iterator[Decision]:
         state, choice = self._state, self._state.writing.pop(step.note["turn"])
+        if step.note["turn"] in state.inherited:
+            state.inherited.remove(step.note["turn"])
+            if outcome.diff is not None:
+                yield self._child_of(choice, step, outcome)
+            return
         if outcome.rejection == "budget":
             state.unsent.append(choice)
             return
@@ -279,7 +323,7 @@ class PopulationSearch:
         patch = unified(self.population[child.parent or START].artifact, child.artifact)
         return replace(about(child, "proposed", "pending"), patch=trimmed(patch, PATCH_CHARS))
 
-    def _evaluated(self, step: Step, outcome: Outcome) -> Iterator[Decision]:
+    def _evaluated(self, step: Step, outcome: Outcome, yields: bool = True) -> Iterator[Decision]:
         state, member = self._state, self.population[step.note["n"]]
         state.evaluating.remove(member.number)
         first = member.evaluation.failure == WAITING
@@ -292,7 +336,7 @@ class PopulationSearch:
         evaluation = _in_the_terms_of(self.population[START].evaluation, evaluation)
         if first:
             member.evaluation = evaluation
-            yield from self._admit(member)
+            yield from self._admit(member, yields)
         else:
             state.belief.observe(member, evaluation)
             if member.evaluation.failure:
@@ -305,7 +349,7 @@ class PopulationSearch:
             watched = member
         state.tally.observe(watched.evaluation, self._tuning.patience)
 
-    def _admit(self, member: Member) -> Iterator[Decision]:
+    def _admit(self, member: Member, yields: bool) -> Iterator[Decision]:
         population, found = self.population, member.evaluation
         start = population[START].evaluation
         self._state.alike += member.number != START and found.metrics == start.metrics
@@ -319,7 +363,7 @@ class PopulationSearch:
             yield about(member, "kept", "kept")
         else:
             yield about(member, "rejected", "no_gain")
-        yield from self._take(yielded)
+        yield from self._take(yielded if yields else ())
 
     def _take(self, yielded: Yield) -> Iterator[Decision]:
         for each in yielded:
