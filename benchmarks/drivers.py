@@ -12,7 +12,6 @@ import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.managers import BaseManager
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -20,8 +19,6 @@ from benchmarks.worlds import WORLDS, World
 
 
 class MeteredWorld(World):
-    reflect = None  # `propose` stands in for a reflecting model
-
     def __init__(self, spec, seed, **changes):
         super().__init__(spec, seed, **changes)
         self.appends, self.slots = self.spec.reply == "rule", self.spec.slots
@@ -35,34 +32,6 @@ class MeteredWorld(World):
         seconds = time.monotonic() - self.began
         busy = self.busy_s / seconds / self.slots
         return {"calls": self.calls, "seconds": seconds, "busy": busy, "chars": fmean(self.sizes)}
-
-
-class Link(BaseManager):
-    """To a model that another process serves."""
-
-
-class ServedModel:
-    """Work for a peer that writes its own proposals, with a model at the end of a `Link`."""
-
-    appends, slots = True, 8
-
-    def __init__(self, port, key, start, rows):
-        Link.register("desk")
-        link = Link(("127.0.0.1", port), key.encode())
-        link.connect()
-        self.desk, self.start, self.rows, self.began = link.desk(), start, rows, time.monotonic()
-
-    def run(self, rendered, task):
-        return self.desk.run(rendered, task.prompt)
-
-    def reward(self, task, output):
-        return self.desk.reward(task.prompt, output)
-
-    def reflect(self, prompt):
-        return self.desk.reflect(prompt)
-
-    def spend(self):
-        return {"calls": self.desk.calls(), "seconds": time.monotonic() - self.began}
 
 
 def drive_agentdescent(work, budget, seed, validation, workers):
@@ -86,7 +55,7 @@ def drive_agentdescent(work, budget, seed, validation, workers):
         tasks,
         work.reward,
         run=run,
-        propose=peer.reflector(work.reflect) if work.reflect else work.propose,
+        propose=work.propose,
         strategy=peer.AppendRules(work.start) if work.appends else peer.SingleSlot(work.start),
         held_out_frac=validation,
         n_workers=workers,
@@ -105,7 +74,6 @@ def drive_agentdescent(work, budget, seed, validation, workers):
 class GepaAdapter:
     def __init__(self, work):
         self.work, self.pool = work, ThreadPoolExecutor(work.slots)
-        self.propose_new_texts = None if work.reflect else self.propose
 
     def evaluate(self, batch, candidate, capture_traces=False):
         from gepa import EvaluationBatch
@@ -121,7 +89,7 @@ class GepaAdapter:
         ]
         return {"prompt": records}
 
-    def propose(self, candidate, reflective_dataset, components_to_update):
+    def propose_new_texts(self, candidate, reflective_dataset, components_to_update):
         worst = min(reflective_dataset["prompt"], key=lambda record: record["score"])
         text, task = candidate["prompt"], SimpleNamespace(prompt=worst["input"])
         reply = self.work.propose(text, task, worst["output"], worst["score"])
@@ -148,7 +116,6 @@ def drive_gepa(work, budget, seed, validation, selection):
         trainset=tasks[:cut],
         valset=tasks[cut:],
         adapter=GepaAdapter(work),
-        reflection_lm=work.reflect,
         candidate_selection_strategy=selection,
         stop_callbacks=spent,
         logger=SimpleNamespace(log=lambda message: None),
@@ -160,13 +127,12 @@ def drive_gepa(work, budget, seed, validation, selection):
     return marks
 
 
-def serve(peer, settings, budgets, seed, world=None, changes=None, link=None):
+def serve(peer, settings, budgets, seed, world, changes):
     """The peer's last mark within each budget, or None where it had nothing to show yet."""
-    work = ServedModel(**link) if link else MeteredWorld(WORLDS[world], seed, **changes)
+    work = MeteredWorld(WORLDS[world], seed, **changes)
     drive = {"agentdescent": drive_agentdescent, "gepa": drive_gepa}[peer]
     marks = drive(work, max(budgets), seed, **settings)
-    if world:
-        marks = [mark | {"quality": work.quality(mark["rendered"])} for mark in marks]
+    marks = [mark | {"quality": work.quality(mark["rendered"])} for mark in marks]
     return [next((m for m in marks[::-1] if m["calls"] <= budget), None) for budget in budgets]
 
 

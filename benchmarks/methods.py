@@ -7,6 +7,7 @@ On the worlds, each call to the reflector yields at most one of the world's less
 is shown no failure gets one for a random task, and the critic, which has no answer, approves.
 """
 
+import json
 from functools import partial
 from multiprocessing import Pool
 from pathlib import Path
@@ -14,7 +15,6 @@ from random import Random
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from benchmarks import intents
 from benchmarks.quality import count, header, parser_for, quality_of, row, seeds_of
 from benchmarks.worlds import WORLDS, World
 from evograft import LLMAgent, SingleSlot, Task, evolve, local_model, reflector, scorer, tasks_from
@@ -25,7 +25,9 @@ from evograft.methods.registry import METHODS, method_named
 PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
 NAMES = [name for name in PLAIN if method_named(name).on_tasks]
 ROWS = [("rules", 3000), ("diffuse", 3000), ("judged", 2000), ("easy", 800)]
-INSTRUCTION = f"Label the input with one of these intents: {', '.join(intents.INTENTS['clinc'])}."
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+INTENTS = "balance", "book_flight", "recipe", "weather"
+INSTRUCTION = f"Label the input with one of these intents: {', '.join(INTENTS)}."
 REFLECTION_TOKENS = 128
 ON_WORLDS = {"mem0": {"embedder": "none"}}
 ON_A_CPU = {"ace": {"batch": 16}, "mem0": {"batch": 16}}  # one call at a time would take hours
@@ -66,11 +68,23 @@ def on_worlds(options):
             row(method, *map(quality_of, runs))
 
 
+def clinc_rows(data):
+    splits = json.loads((data / "clinc150/data_full.json").read_text(encoding="utf-8"))
+    pairs = [pair for split in splits.values() for pair in split]
+    return [{"text": text, "label": label} for text, label in pairs if label in INTENTS]
+
+
+def answering_model(tasks):
+    model = local_model(MODEL)
+    model.max_tokens = max(model.count_tokens(task.gold) for task in tasks) + 3
+    return model
+
+
 def on_clinc(options):
     """Finished runs in `--out` are read back, and stopped ones are resumed."""
-    tasks = tasks_from(intents.rows_of("clinc", options.real))
-    author = reflector(local_model(intents.MODEL, max_tokens=REFLECTION_TOKENS))
-    agent = LLMAgent(intents.answering_model(tasks), propose=author)
+    tasks = tasks_from(clinc_rows(options.real))
+    author = reflector(local_model(MODEL, max_tokens=REFLECTION_TOKENS))
+    agent = LLMAgent(answering_model(tasks), propose=author)
     header("Method", "Start", "Result", "Sealed tasks", "Verdict", "Calls", "Proposals", "Minutes")
     for method in options.methods:
         result = evolve(

@@ -9,6 +9,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 VERSIONS = {"agentdescent": "0.7.0", "gepa": "0.1.4"}
 PROGRAM_VERSIONS = {"openevolve": "0.4.0"}
+REAL_VERSIONS = {"gepa": VERSIONS["gepa"], "dspy": "3.5.1"}
+OFFLINE = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 SETTINGS = {
     "agentdescent, 8 workers": ("agentdescent", {"workers": 8, "validation": 0.3}),
     "agentdescent, 4 workers, 15%": ("agentdescent", {"workers": 4, "validation": 0.15}),
@@ -22,7 +24,7 @@ def settings_of(peer):
 
 
 def python_of(peer):
-    version = (VERSIONS | PROGRAM_VERSIONS)[peer]
+    version = (VERSIONS | PROGRAM_VERSIONS | REAL_VERSIONS)[peer]
     return HERE / ".peers" / f"{peer}-{version}" / "bin" / "python"
 
 
@@ -37,15 +39,20 @@ def install(versions=VERSIONS):
 
 
 def run_peer(system, **job):
-    """Has `drivers.serve` do the job. The peer inherits no key, address or tracking setting."""
+    """Has `drivers.serve` do the job."""
     peer, settings = SETTINGS[system]
+    return run_module(peer, "benchmarks.drivers", {"peer": peer, "settings": settings, **job})
+
+
+def run_module(peer, module, job):
+    """Runs a driver in the peer's environment, with no key, address or tracking setting of ours."""
     done = subprocess.run(
-        [python_of(peer), "-m", "benchmarks.drivers"],
-        input=json.dumps({"peer": peer, "settings": settings, **job}),
+        [python_of(peer), "-m", module],
+        input=json.dumps(job),
         stdout=subprocess.PIPE,
         text=True,
         check=True,
         cwd=HERE.parent,
-        env={"PATH": os.environ["PATH"], "DO_NOT_TRACK": "1"},
+        env={"PATH": os.environ["PATH"], **OFFLINE},
     )
     return json.loads(done.stdout.splitlines()[-1])
