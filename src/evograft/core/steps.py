@@ -20,6 +20,8 @@ NEAREST = "nearest"
 """The free effect that ranks the lines of a text by how near they are to a query."""
 FUSE = "fuse"
 """The operator that makes one diff of two that overlap."""
+REFLECT, EXAMPLE, TIDY = "reflect", "example", "tidy"
+"""The operators that ask a reflector about many failures, quote one, and shorten a prompt."""
 DECIDE = "decide"
 """The operator that does nothing and costs nothing. It gives a search a turn to decide."""
 
@@ -99,7 +101,9 @@ class Outcome:
     """What a step produced. `rejection` names the reason if a proposal came to nothing.
 
     `notes` holds what a model said beside a diff or in place of one, such as a plan. The engine
-    fills in `seconds`, except in lockstep, where nothing may depend on the clock.
+    fills in `seconds`, except in lockstep, where nothing may depend on the clock, and `price`: what
+    the step cost, in usual rollouts. `refused` holds lines of the diff that may not be used, each
+    with a reason and its detail. `suspects` holds tasks whose gold is said to be wrong, with why.
     """
 
     rollouts: tuple[Rollout, ...] = ()
@@ -109,6 +113,9 @@ class Outcome:
     evaluation: Evaluation | None = None
     notes: Mapping[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+    price: float = 1.0
+    refused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    suspects: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,12 @@ class Budget:
                 for old, new in zip(pace.each, now, strict=True)
             ]
 
+    def in_rollouts(self, used: Spend) -> float:
+        """What a step cost against a usual rollout: in money if known, or else in tokens."""
+        each = self.pace.each
+        unit = next((i for i in (COST, TOKENS) if each[i] and used[i]), CALLS)
+        return round(used[unit] / each[unit], 2)
+
     def progress(self, in_flight: int) -> Progress:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
         calls = self._caps[CALLS]

@@ -13,9 +13,8 @@ from evograft.core.protocols import Operator
 from evograft.core.steps import FUSE
 from evograft.methods.parts import Method, Parts, Problem, ProgramParts, ProgramProblem
 from evograft.operators.basic import Propose
-from evograft.operators.examples import Example
 from evograft.operators.fuse import Fuse, ModelFusion
-from evograft.operators.reflect import ROLE
+from evograft.operators.reflect import ROLE, Reflect
 from evograft.operators.reflector import Reflector
 from evograft.search.archives.elites import Elites
 from evograft.search.edits.policies import OnOverlap, Policies
@@ -31,7 +30,9 @@ def on_tasks(problem: Problem) -> Parts:
     models: dict[str, Any] = {}
     authors: dict[str, Operator] = {"propose": Propose(strategy)}
     if isinstance(propose, Reflector):
-        authors = propose.operators(problem.home, problem.tasks, isinstance(strategy, FileTree))
+        files, templated = isinstance(strategy, FileTree), problem.answerer is not None
+        reflect = Reflect(problem.home, propose.goal, files, templated)
+        authors = propose.operators(reflect, problem.start, problem.tasks)
         models[ROLE] = propose.model
         chosen.setdefault("fusion", ModelFusion(propose.model))
     policies = Policies.of(chosen)
@@ -46,9 +47,8 @@ def on_tasks(problem: Problem) -> Parts:
             'Add policies={"fusion": ModelFusion(model)}.'
         )
     check = getattr(strategy, "check", None)
-    free = [name for name, author in authors.items() if isinstance(author, Example)]
     tasks = len(problem.tasks)
-    search = EditSearch(problem.start, tasks, [*authors], free, policies, check, problem.seed)
+    search = EditSearch(problem.start, tasks, [*authors], policies, check, problem.seed)
     return Parts(search, operators, models)
 
 

@@ -11,6 +11,7 @@ from evograft.core.protocols import Context
 from evograft.core.steps import Outcome, Step
 from evograft.core.task import Task
 from evograft.operators.placing import part_blamed, with_example
+from evograft.operators.reflect import columns_given
 
 LONGEST = 2_000  # characters: past this, one example costs more than a page of instructions
 
@@ -33,5 +34,9 @@ class Example:
         if not (answer := worked_answer(task)):
             raise Rejected("no_example")
         key = part_blamed(failure, step.artifact, self.home)
-        text = with_example(step.artifact.get(key, ""), task.prompt, answer)
+        columns = columns_given(step.artifact, task, templated=True)
+        given = "\n".join([task.prompt, *(f"{name}: {text}" for name, text in columns.items())])
+        if len(given) + len(answer) > LONGEST:
+            raise Rejected("no_example")
+        text = with_example(step.artifact.get(key, ""), given, answer)
         return Outcome(diff=Diff({key: text}, base=step.artifact.id, tasks=(failure.task,)))

@@ -9,10 +9,10 @@ from typing import Any
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, Rejected
 from evograft.core.protocols import Operator
+from evograft.core.steps import EXAMPLE, REFLECT, TIDY
 from evograft.core.task import Rollout, Score, Task
-from evograft.operators.edits import read_edits
 from evograft.operators.examples import Example, worked_answer
-from evograft.operators.reflect import Reflect, reflection_prompt
+from evograft.operators.reflect import Reflect, Tidy
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,12 @@ class Reflector:
     goal: str = ""
     examples: bool = True
 
-    def operators(self, home: str, tasks: Sequence[Task], files: bool) -> dict[str, Operator]:
-        operators: dict[str, Operator] = {"reflect": Reflect(home, self.goal, files)}
+    def operators(
+        self, reflect: Reflect, start: Artifact, tasks: Sequence[Task]
+    ) -> dict[str, Operator]:
+        operators: dict[str, Operator] = {REFLECT: reflect, TIDY: Tidy(reflect, start)}
         if self.examples and any(map(worked_answer, tasks)):
-            operators["example"] = Example(home)
+            operators[EXAMPLE] = Example(reflect.home)
         return operators
 
     def __call__(
@@ -33,9 +35,10 @@ class Reflector:
         """As a plain `propose`, for wrapping: one failure in, the whole new text out."""
         texts = {"prompt": rendered} if isinstance(rendered, str) else rendered
         artifact, failure = Artifact(texts), Rollout(0, "ok", output, Score(reward))
-        prompt = reflection_prompt(artifact, [(task, failure)], (), self.goal)
+        reflect = Reflect([*texts][-1], self.goal)
+        reply = self.model(reflect.request(artifact, {"": [(task, failure)]}))
         try:
-            edited = artifact.apply(read_edits(artifact, self.model(prompt), [*texts][-1]))
+            edited = artifact.apply(reflect.read(artifact, reply, reflect.home))
         except Rejected:
             return None
         return edited["prompt"] if isinstance(rendered, str) else dict(edited)
@@ -44,8 +47,8 @@ class Reflector:
 def reflector(model: Any, *, goal: str | None = None, examples: bool = True) -> Reflector:
     """A `propose` that has `model` edit the artifact, given failures and their feedback.
 
-    `goal` says what the artifact is for. With `examples`, failed tasks are also proposed as worked
-    examples, and effort shifts to whichever of the two is paying.
+    `goal` says what the artifact is for. With `examples`, failed tasks are proposed as worked
+    examples when the model's own edits do not pay.
     """
     if not callable(model):
         raise InputError(

@@ -54,7 +54,7 @@ class TargetCheck:
     def step(self, board: Board, target: float) -> Step | None:
         size = min(board.tasks, TARGET_TASKS)
         if self.on is None or self.finished == size or self._lost(size, target):
-            near = board.effects.levels.count >= 8 and board.effects.mean >= target - TARGET_NEAR
+            near = board.effects.count >= 8 and board.effects.mean >= target - TARGET_NEAR
             if self.on == board.head or not near or self.spent > TARGET_SHARE * board.steps:
                 return None
             self.on, self.serial = board.head, self.serial + 1

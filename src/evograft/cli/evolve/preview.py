@@ -19,9 +19,9 @@ from evograft.engine.wording import dollars
 from evograft.ledger.calls import Spend
 from evograft.models import Model
 from evograft.models.prices import CHARACTERS_PER_TOKEN
-from evograft.operators.reflect import ROLE, reflection_prompt
+from evograft.operators.reflect import ROLE, Reflect
 from evograft.scoring.judge import PROMPT, Judge
-from evograft.search.edits.drafting import OTHER_FAILURES
+from evograft.search.edits.drafting import FIRST_FAILURES
 
 REMARK_CHARS = 400  # a reflector's edit, or a judge's reasons
 SAMPLE = 100  # tasks whose lengths are averaged
@@ -41,8 +41,8 @@ def preview(run: Run, agent: Any, as_json: bool) -> None:
     if isinstance(run.world.reward, Judge):
         graded = len(PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
         rollout = rollout.plus(request_of(author, graded, REMARK_CHARS))
-    cases = [(task, Rollout(0, "ok", task.gold_text)) for task in tasks[: OTHER_FAILURES + 1]]
-    reflection = reflection_prompt(run.start, cases, (), "")
+    cases = [(task, Rollout(0, "ok", task.gold_text)) for task in tasks[:FIRST_FAILURES]]
+    reflection = Reflect("").request(run.start, {"": cases})
     proposal = request_of(author, len(reflection), REMARK_CHARS)
     priced = not math.isnan(rollout.cost + proposal.cost)
     if not priced:

@@ -2,55 +2,151 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from evograft.core.artifact import Artifact, Diff, digest
 from evograft.core.errors import Rejected
 from evograft.core.examples import apart
-from evograft.core.merge import Change, changes
-from evograft.core.steps import Decision, Kind
-from evograft.core.text import one_line, trimmed
+from evograft.core.merge import Change
+from evograft.core.splitting import Piece, applied, described, is_code, split, whole
+from evograft.core.steps import EXAMPLE, FUSE, TIDY, Decision, Kind, Outcome, Step
+from evograft.core.text import counted, one_line, trimmed
+from evograft.core.weave import Overlaps
 from evograft.search.edits.board import Board, Edit, Record, Ruling
 
-REMEMBERED_REJECTIONS = 8  # shown to a reflector; more would crowd out the failures
+REMEMBERED_REJECTIONS = 12  # shown to a reflector; more would crowd out the failures
 PATCH_CHARS = 4_000
+_FINDINGS = {
+    "failed_own_task": "the case that it was written for scored no better with it",
+    "crashed": "the program that uses the text crashed with it",
+    "no_room": "there is no room for it",
+}
+_TELLING = ("copied_answer", "private_data", "placeholder_lost", "protected_text", "too_long",
+            "frozen_file", "bad_path", "invalid_skill", "unknown_key", "missing_key")  # fmt: skip
+_UNJUDGED = ("outraced", "orphaned", "duplicate", "fused", "conflict")
 
-_CODE = (".py", ".sh", ".js", ".ts", ".rb", ".go", ".rs", ".c", ".cpp", ".java", ".sql")
+
+@dataclass(frozen=True)
+class Draft:
+    """A diff as it arrives. `on` are the edits that made up `base`."""
+
+    number: int
+    base: Artifact
+    on: frozenset[int]
+    diff: Diff
+    before: float = 0.0  # the reward of the first task that it was written for
+    refused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    divisible: bool = True
+
+    @classmethod
+    def of(cls, step: Step, outcome: Outcome, diff: Diff) -> Draft:
+        diff = replace(diff, author=step.operator, tasks=diff.tasks or step.tasks)
+        before = step.evidence[0].reward if step.evidence else 0.0
+        on, divisible = frozenset(step.note["on"]), step.operator not in (FUSE, TIDY, EXAMPLE)
+        return cls(step.note["edit"], step.artifact, on, diff, before, outcome.refused, divisible)
 
 
 @dataclass
 class Aggregator:
     board: Board
     version: int = 0  # how many times `dev` has moved
+    numbered: int = 0  # proposals, and their parts
     tried: set[str] = field(default_factory=set)  # fingerprints that may not come again
     screened_out: set[str] = field(default_factory=set)
     rejections: list[str] = field(default_factory=list)
 
-    def admit(self, number: int, base: Artifact, on: Set[int], diff: Diff) -> Edit:
-        """Merge a diff in as a pending edit, or raise `Rejected`."""
-        board, after = self.board, base.apply(diff)
-        found = changes(base, after)
+    def next_number(self) -> int:
+        self.numbered += 1
+        return self.numbered
+
+    def admit(self, draft: Draft) -> tuple[list[Edit], list[Decision]]:
+        """Merge each part of a diff in as a pending edit, or else reject that part."""
+        board, base, diff = self.board, draft.base, draft.diff
+        pieces = self._pieces(draft)
+        count = len({part for piece in pieces for part in piece.parts})
+        numbers = [draft.number, *(self.next_number() for _ in range(count - 1))]
+        pieces = [each._replace(parts=frozenset(numbers[n] for n in each.parts)) for each in pieces]
+        usable, decisions = {}, []
+        for number in numbers:
+            own = [piece for piece in pieces if number in piece.parts]
+            try:
+                usable[number] = self._checked(draft, own)
+            except Rejected as rejection:
+                decisions.append(self.refusal(number, diff.author, rejection))
+        pieces = [each._replace(parts=each.parts.intersection(usable)) for each in pieces]
+        overlaps = board.weave.add(base, pieces, draft.on.intersection(board.edits))
+        stale = Rejected("stale", "it changes a line that has since been withdrawn")
+        edits = []
+        for number, found in usable.items():
+            if number not in overlaps:
+                self.tried.discard(_fingerprint(found))
+                decisions.append(self.refusal(number, diff.author, stale))
+                continue
+            edits.append(edit := self._enter(number, draft, found, overlaps[number]))
+            board.effects.add(number, diff.author, diff.tasks, _growth(found))
+            about = edit.summary, edit.why, number, edit.author
+            decisions.append(Decision("proposed", "undecided", *about, patch=edit.patch))
+        for edit in edits:
+            for twin in self._twins(edit.lines):
+                if (
+                    twin.reply != edit.reply
+                    and twin.id in board.edits
+                    and twin.id not in edit.needs
+                ):
+                    shorter = f"Edit {edit.id} adds the same, and leaves a shorter text."
+                    decisions += self.drop(twin, "duplicate", shorter)
+        return edits, decisions
+
+    def _pieces(self, draft: Draft) -> list[Piece]:
+        """The parts, unless they pass the frozen layer only together."""
+        base, after = draft.base, draft.base.apply(draft.diff)
+        pieces = split(base, after) if draft.divisible else whole(base, after)
+        parts = {part for piece in pieces for part in piece.parts}
+        alone = (applied(base, [each for each in pieces if n in each.parts]) for n in parts)
+        if len(parts) > 1 and self.board.permits(after) and not all(map(self.board.permits, alone)):
+            return whole(base, after)
+        return pieces
+
+    def _checked(self, draft: Draft, pieces: Sequence[Piece]) -> list[Change]:
+        found = described(draft.base, pieces)
         if not any(line.strip() for change in found for line in change.removed + change.added):
             raise Rejected("no_change", "the proposal changes nothing")
-        board.check(after)
-        if (fingerprint := _fingerprint(found)) in self.tried or _repeats(base, found):
+        for line in (line for change in found for line in change.added if line in draft.refused):
+            raise Rejected(*draft.refused[line])
+        self.board.check(applied(draft.base, pieces))
+        sizes = (self.board.effects.edits[twin.id].size for twin in self._twins(_lines(found)))
+        longer = any(size <= _growth(found) for size in sizes)
+        if longer or _fingerprint(found) in self.tried or _repeats(draft.base, found):
             raise Rejected("duplicate", f"already tried: {_summary(found)}")
-        alive = frozenset(on).intersection(board.edits)
-        needs, rivals = board.weave.add(number, base, after, alive)
-        self.tried.add(fingerprint)
+        self.tried.add(_fingerprint(found))
+        return found
+
+    def _twins(self, lines: tuple[str, ...]) -> list[Edit]:
+        """Live edits that add just these lines. Of such edits, only the shortest is kept."""
+        return [edit for edit in self.board.edits.values() if lines and edit.lines == lines]
+
+    def _enter(self, number: int, draft: Draft, found: list[Change], overlaps: Overlaps) -> Edit:
+        board, diff, (needs, rivals) = self.board, draft.diff, overlaps
         needs.update(*(board.edits[need].needs for need in needs))
         for rival in rivals:
             board.edits[rival].rivals.add(number)
-        edit = board.edits[number] = Edit(
-            number, diff.author, _summary(found), _patch(found), diff.reason, diff.tasks, alive,
-            needs, rivals, fingerprint,
+        board.records.setdefault(diff.author, Record())
+        board.edits[number] = Edit(
+            number, diff.author, _summary(found), _patch(found), diff.reason, diff.tasks,
+            draft.on.intersection(board.edits), needs, rivals, _fingerprint(found),
             adds_only=not rivals and not any(change.removed for change in found),
             removes_only=not any(change.added for change in found),
             is_example=_example(found) is not None,
+            reply=draft.number, lines=_lines(found), before=draft.before,
         )  # fmt: skip
-        board.effects.add(number, diff.tasks, after.size - base.size)
-        return edit
+        return board.edits[number]
+
+    def refusal(self, number: int, author: str, rejection: Rejected) -> Decision:
+        """For a proposal that gets no trial."""
+        if rejection.reason in _TELLING and rejection.detail:
+            self.remember(rejection.detail)
+        return Decision("rejected", rejection.reason, rejection.detail, "", number, author)
 
     def carry_out(self, rulings: Iterable[Ruling]) -> list[Decision]:
         decisions: list[Decision] = []
@@ -96,7 +192,8 @@ class Aggregator:
         self._bar(edit, reason)
         del board.edits[edit.id]
         board.weave.remove(edit.id)
-        board.effects.remove(edit.id)
+        board.passed -= board.effects.remove(edit.id)
+        self._record(edit).crashed += reason == "crashed"
         for rival in edit.rivals:
             board.edits[rival].rivals.discard(edit.id)
         return decisions
@@ -106,9 +203,18 @@ class Aggregator:
         first_screen = reason == "failed_own_task" and edit.fingerprint not in self.screened_out
         if first_screen:
             self.screened_out.add(edit.fingerprint)
-        if first_screen or reason in ("outraced", "orphaned"):
+        if first_screen or reason in ("outraced", "orphaned", "duplicate"):
             self.tried.discard(edit.fingerprint)
-        self.remember(f"{edit.summary} ({reason.replace('_', ' ')})")
+        if reason not in _UNJUDGED:
+            self.remember(f"{edit.summary}: {_FINDINGS.get(reason) or self.measured(edit)}")
+
+    def measured(self, edit: Edit) -> str:
+        """In words for a reflector."""
+        effect = self.board.effects.edits[edit.id]
+        if not (trials := effect.trials):
+            return "not measured yet"
+        figures = f"{effect.value:+.3f} (sd {effect.spread:.3f})"
+        return f"it changes the mean reward by about {figures}, from {counted(trials, 'trial')}"
 
     def remember(self, rejection: str) -> None:
         if rejection not in self.rejections:
@@ -133,6 +239,15 @@ def _plain(lines: Iterable[str]) -> list[str]:
     return [line for line in bare if line]
 
 
+def _lines(found: list[Change]) -> tuple[str, ...]:
+    prose = (change for change in found if not is_code(change.key))
+    return tuple(f"{change.key}: {line}" for change in prose for line in _plain(change.added))
+
+
+def _growth(found: list[Change]) -> int:
+    return sum(len("".join(change.added)) - len("".join(change.removed)) for change in found)
+
+
 def _fingerprint(found: list[Change]) -> str:
     return digest([[change.key, _plain(change.removed), _plain(change.added)] for change in found])
 
@@ -141,7 +256,7 @@ def _repeats(base: Artifact, found: list[Change]) -> bool:
     """Whether it only adds lines that are already there. In code, that can be a real change."""
     return all(
         not change.removed
-        and not change.key.endswith(_CODE)
+        and not is_code(change.key)
         and set(_plain(change.added)) <= set(_plain(base.get(change.key, "").split("\n")))
         for change in found
     )

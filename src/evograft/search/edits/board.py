@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from random import Random
@@ -10,13 +11,13 @@ from typing import Any
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.protocols import Check
-from evograft.core.steps import MEASURE, Step
+from evograft.core.steps import MEASURE, REFLECT, TIDY, Step
 from evograft.core.task import Rollout
 from evograft.core.weave import Weave
 from evograft.search.edits.effects import Effects
 
 CROWDING = 6  # a task's weight is divided by this for each rollout that it already has out
-OUT_PER_STRIDE = 64
+LAST_SHARE, LAST_STEPS = 0.04, 10  # of the search, kept for trying the last edits
 
 
 @dataclass
@@ -36,21 +37,34 @@ class Edit:
     adds_only: bool
     removes_only: bool
     is_example: bool
+    reply: int  # the first edit that came of the same reply
+    lines: tuple[str, ...] = ()  # those that it adds, as they read
+    before: float = 0.0  # the reward of the failure that it was written for
     accepted: bool = False
+    ran: bool = False  # a rollout with it on has ended without an error
+    crashed: bool = False  # one ended with an error, before any had run
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether it competes for its lines, as a plain `propose` that rewrites always does."""
+        return bool(self.rivals) or not (self.adds_only or self.author in (REFLECT, TIDY))
 
     @property
     def needs_screen(self) -> bool:
-        """A deletion teaches no answer. A strong model copies a worked example, and a weak one
-        misses it on just the hard tasks that most need examples.
+        """A reflector's edit is not screened, since it may be about any of its cases.
+
+        A deletion teaches no answer. A strong model copies a worked example, and a weak one misses
+        it on just the hard tasks that most need examples.
         """
-        return not (self.removes_only or self.is_example)
+        exempt = self.author == REFLECT or self.removes_only or self.is_example or self.accepted
+        return bool(self.tasks) and not exempt
 
 
 @dataclass(frozen=True)
 class Trial:
     """One rollout of `task` with `edits` on.
 
-    `chances` holds, for each edit that a coin switched on or off, its probability of being on.
+    `chances` holds, for each edit that was switched on or off at random, its probability of being on.
     `screens` names the edit that this trial tests on the task that it was written for.
     """
 
@@ -74,10 +88,14 @@ class Ruling:
 class Record:
     """How one operator's proposals have fared."""
 
-    free: bool = False  # it makes no call
-    proposed: int = 0
-    writing: int = 0  # of those, how many are not back yet
+    proposed: int = 0  # edits, and replies that held none
     accepted: int = 0
+    crashed: int = 0
+    ran: bool = False  # one of its edits has
+    parts: float | None = None  # the usual number of edits in a reply
+    retested: int = 0  # failures that were run again with its reply's edits on
+    raised: int = 0  # those of them that then scored higher
+    price: float = 1.0  # of a reply, in rollouts
 
 
 @dataclass
@@ -89,11 +107,14 @@ class Board:
     effects: Effects
     edits: dict[int, Edit] = field(default_factory=dict)
     records: dict[str, Record] = field(default_factory=dict)
-    attempts: dict[int, int] = field(default_factory=dict)  # proposals made for each task
+    attempts: dict[int, float] = field(default_factory=dict)  # edits tried in vain for each task
     busy: dict[int, int] = field(default_factory=dict)  # rollouts in flight on each task
-    on_trial: dict[int, int] = field(default_factory=dict)  # those with a coin for each edit
+    on_trial: dict[int, int] = field(
+        default_factory=dict
+    )  # those in which chance decides each edit
     lost: dict[int, int] = field(default_factory=dict)  # rollouts in a row that got no answer
-    passed: set[int] = field(default_factory=set)  # tasks probed since the last failure was found
+    passed: set[int] = field(default_factory=set)  # with full reward, since the last failure
+    crashing: set[int] = field(default_factory=set)  # tasks that crash with no new edit on
     memory: dict[str, Any] = field(default_factory=dict)
     steps: int = 0  # started so far
     left: int | None = None  # steps that the search is likely to get still
@@ -101,13 +122,22 @@ class Board:
     misses: int = 0  # attempts in a row at a new edit whose task passed, or whose diff was unusable
     counts_rounds: bool = False
     budgeted: bool = False
+    timed: bool = False
+    promoted: bool = False  # `stable` is no longer the start
     may_propose: bool = True
+    collecting: bool = False  # a batch of failures is short of probes
+    reflecting: bool = False  # the next batch has to wait for a reply
+    probes: int = 0  # started so far
     random: Random = field(init=False)
     check: Check = field(init=False)
 
     @property
     def head(self) -> frozenset[int]:
         return frozenset(edit.id for edit in self.edits.values() if edit.accepted)
+
+    @property
+    def dev(self) -> Artifact:
+        return self.weave.compose(self.head)
 
     @property
     def pending(self) -> list[Edit]:
@@ -118,9 +148,16 @@ class Board:
         return sum(record.proposed for record in self.records.values())
 
     @property
-    def stride(self) -> int:
-        """Rollouts that share one piece of upkeep. With hundreds out, one changes little."""
-        return 1 + sum(self.busy.values()) // OUT_PER_STRIDE
+    def total(self) -> int:
+        """The steps of the whole search, as far as is known."""
+        return self.steps + (self.left or 0)
+
+    @property
+    def spare(self) -> float:
+        """Steps left before it is too late to test a new edit."""
+        if self.left is None:
+            return math.inf
+        return self.left - max(LAST_SHARE * self.total, min(LAST_STEPS, self.total / 8))
 
     def count(self, step: Step, change: int) -> None:
         """Note that a rollout has started, with 1, or ended, with -1."""
@@ -143,9 +180,28 @@ class Board:
             for task in counts.keys() & weights.keys():
                 weights[task] /= CROWDING ** min(counts[task], 20)
 
-    def failing(self, rollout: Rollout) -> bool:
-        """Short of full marks, and no better than usual."""
-        return rollout.reward < 1 and rollout.reward <= self.effects.levels.recent + 1e-9
+    def learn(self, step: Step, rollout: Rollout) -> bool:
+        """Take in a rollout. Returns whether it crashed, perhaps for an edit that has never run."""
+        on = frozenset(step.note["on"])
+        crashed = self._note_crash(on, rollout)
+        if rollout.status != "lost" and not crashed:
+            chances = dict(step.note.get("chances", ()))
+            self.effects.observe(rollout.task, on, chances, rollout.reward)
+        return crashed
+
+    def _note_crash(self, on: Set[int], rollout: Rollout) -> bool:
+        new = [edit for edit in self.edits.values() if edit.id in on and not edit.ran]
+        if rollout.status == "ok":
+            self.crashing.discard(rollout.task)
+            for edit in new:
+                edit.ran, edit.crashed, self.records[edit.author].ran = True, False, True
+        if rollout.status != "failed" or rollout.task in self.crashing:
+            return False
+        if not new:
+            self.crashing.add(rollout.task)
+        for edit in new:
+            edit.crashed = True
+        return bool(new)
 
     def dependants(self, edit: int) -> list[Edit]:
         return [other for other in self.edits.values() if edit in other.needs]
@@ -180,8 +236,11 @@ class Board:
     def allowed(self, on: Set[int]) -> Artifact | None:
         """The artifact with these edits on, unless together they break the frozen layer."""
         artifact = self.weave.compose(on)
+        return artifact if self.permits(artifact) else None
+
+    def permits(self, artifact: Artifact) -> bool:
         try:
             self.check(artifact)
         except Rejected:
-            return None
-        return artifact
+            return False
+        return True

@@ -55,6 +55,8 @@ class Confirmation:
             f"On {counted(len(self.gains), 'unsealed task')}, dev beat stable on {wins} "
             f"and lost on {losses}: a mean gain of {gain:+.3f}."
         )
+        if not self.gains:
+            evidence = "No pair was run, so the trials decided."
         if confirmed:
             summary = "dev becomes stable"
             return Decision("promoted", "promoted", summary, evidence, None, "", gain, self.dev)

@@ -1,195 +1,206 @@
-"""What each edit is worth: one Bayesian model, updated once for each rollout.
+"""What each edit is worth: one Bayesian model, fitted again and again to the recent rollouts.
 
-    E[reward] = (low + (high - low) * [the task's fixer is on]) * exp(sum of broad effects on)
+    E[reward] = (low + (high - low) * [the task's fix is on]) * (1 + broad effects) + task's offset
 
-A task has at most one fixer: nobody, the start, or one edit. An edit may *generalise*, and so be
-the fixer of tasks that it was not written for. It also has a *broad* effect on every task.
-`docs/measurement.md` gives the reasoning.
+A task has at most one fix: the start or one edit. An edit may *generalise*, and so fix tasks that
+it was not written for. It also has a *broad* effect on every task. `docs/measurement.md` gives the
+reasoning.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from evograft.search.edits.effect import REACH, Effect
+from evograft.search.edits.broad import LIKELY_FIX, fit_broad
+from evograft.search.edits.cases import Case, Shares, Visit
+from evograft.search.edits.effect import REACHES, Effect, Prior
+from evograft.search.edits.fixes import Fixes
+from evograft.search.edits.information import information, usual_information
 from evograft.search.edits.levels import Levels
 
-OWN_TASK = 3.0  # an edit's odds of fixing a task that it was written for
-PROOF = 1e9  # the cap on a task's evidence, which would overflow in a long run
-CURIOSITY = 40  # the worth of learning who generalises, against learning broad effects
-KNOWN_COINS = 1 / 3  # once the coins are known, a task's swing counts in full, not on average
-PANEL = 300  # tasks with a belief of their own, so that a rollout's cost does not grow with data
-PANEL_PACE = 10  # rollouts after which the panel's oldest task gives way to a new one
-REVISITS = 2  # other tasks that each rollout brings up to date
-
-
-@dataclass
-class Case:
-    """One task. `start` and `edits` hold each fixer's likelihood, against nobody's."""
-
-    start: float = 1.0
-    edits: dict[int, float] = field(default_factory=dict)
-    visits: int = 0
-    easy: float = 0.2  # P(the start is its fixer)
-    fixed: float = 0.2  # P(its fixer is on, in a usual trial)
-    unsolved: float = 0.8  # P(it has no fixer, or only a harmful one)
-    interest: float = 1.0  # how much a rollout on it would teach
+PANEL = 300  # tasks whose rollouts are kept, so that a fit's cost does not grow with the data
+UNSEEN = 64  # more tasks, with no rollout yet, that policies may choose from
+KEPT = 4_000  # rollouts, of which each task has an equal share
+FIRST_SEEN = 40  # rewards kept of tasks' first rollouts, for the start and for the edits
+FIT_EVERY = 8  # rollouts, at least
+FIT_WORK = 4  # ... and the square root of a fit's work over this, so that late fits stay cheap
+PENALTY = 0.003  # what an edit has to earn: a longer prompt costs money and distracts
+PENALTY_DOUBLES_AT = 2_000  # characters, so that the shorter of two equal edits wins
+PENALTY_SHARE = 0.25  # of a usual gain, at most, where there are many causes
+NARROW, CLEAR_GAP = 0.12, 0.55  # a usual edit's odds of fixing a task, and what that adds to it
+# A batch holds all the failures of a rare kind that have been seen, and a small data set has only
+# one. No other task could show that such an edit generalises, so each of its own stands for a few.
+FEW_TASKS, TASKS_PER_OWN = 20, 3.5
 
 
 @dataclass
 class Effects:
     tasks: int
     edits: dict[int, Effect] = field(default_factory=dict)
+    priors: dict[str, Prior] = field(default_factory=dict)  # by operator
     panel: dict[int, Case] = field(default_factory=dict)
     levels: Levels = field(default_factory=Levels)
+    fixes: Fixes = field(default_factory=Fixes)
     enrolled: int = 0
-    easy_odds: float = 0.25
-    mean: float = 0.5  # the reward of a usual trial, over all tasks
-    unsolved: float = 1.0  # the share of tasks
+    count: int = 0  # rollouts so far
+    due: int = 0  # the count at which to fit again
+    opening: list[float] = field(default_factory=list)  # the start's reward on tasks first seen
+    fresh: list[float] = field(default_factory=list)  # the latest rewards of edits on such tasks
+    unsolved: float = 1.0  # the share of tasks that nothing fixes
+    usual: float = 0.0  # the sum of the broad effects that a usual rollout had on
+    mean: float = 0.5  # the reward of a usual trial
 
     def __post_init__(self) -> None:
-        self._enrol()
+        if not self.panel:
+            for _ in range(min(self.tasks, UNSEEN)):
+                self._enrol()
 
-    def add(self, edit: int, origins: tuple[int, ...], size: int) -> None:
-        effect = self.edits[edit] = Effect.of(origins, size)
-        effect.refit()
+    @property
+    def has_many_causes(self) -> bool:
+        """Whether edits fix tasks outright, but each so few that trials can hardly show it."""
+        return self.fixes.odds < NARROW and self.levels.gap > CLEAR_GAP
+
+    def add(self, edit: int, author: str, tasks: Sequence[int], size: int) -> None:
+        prior, effect = self.priors.setdefault(author, Prior.of(author)), Effect(author, size)
+        cases = {task: self.panel.get(task) or Case() for task in tasks}
+        self.fixes.introduce(effect, prior, cases, self.edits)
+        effect.fit_broad(prior, 0.0, 0.0, self.levels.gap)
+        self.edits[edit] = effect
+        self._appraise_edits([edit])
+        for task in cases.keys() & self.panel.keys():
+            self._appraise_task(task)
+
+    def remove(self, edit: int) -> set[int]:
+        """Returns the tasks that it may have fixed. Their rollouts with it on are forgotten."""
+        likely = (task for task, case in self.panel.items() if case.edits.get(edit, 1) > 2)
+        shares = {task: self._shares(task) for task in likely}
+        fixed = {
+            t for t, each in shares.items() if each.edits[edit] > LIKELY_FIX * (1 - each.start)
+        }
+        effect = self.edits.pop(edit)
+        self.priors[effect.author].absorb(effect)
         for task, case in self.panel.items():
-            if task not in origins:
-                odds = REACH * (1 - case.fixed)
-                effect.credit[task] = odds / (1 + odds)
-        effect.appraise(self.mean, self.levels.gap / len(self.panel))
-
-    def remove(self, edit: int) -> None:
-        del self.edits[edit]
-        for case in self.panel.values():
+            if task in fixed:
+                case.visits = [visit for visit in case.visits if edit not in visit.on]
+            for visit in case.visits:
+                if edit in visit.on:
+                    visit.on, visit.dropped = visit.on - {edit}, visit.dropped + effect.shift
+                visit.chances.pop(edit, None)
             case.edits.pop(edit, None)
+        for task in fixed:
+            self.panel[task].weigh(self.levels)
+            self._appraise_task(task)
+        return fixed
 
-    def observe(
-        self, task: int, on: Set[int], chances: Mapping[int, float], reward: float, stride: int
-    ) -> None:
-        """`chances` holds the edits that a coin switched. Only they learn of broad effects."""
-        case, levels = self._case(task), self.levels
-        weights, present, total = self._fixers(task, on)
-        low, high = levels.scaled(
-            sum([effect.shift * ((e in on) - effect.usual) for e, effect in self.edits.items()])
-        )
-        expected = low + (high - low) * present / total
-        ratio = levels.likelihood_ratio(reward, low, high)
-        after = total + (ratio - 1) * present
-        for e, effect in self.edits.items():
-            factor, evidence, weight = ratio if e in on else 1, case.edits.get(e, 1.0), weights[e]
-            case.edits[e] = min(PROOF, evidence * factor)
-            effect.usual += levels.pace * ((e in on) - effect.usual)
-            if task not in effect.origins:
-                was = evidence / _rest(total, weight)
-                now = evidence * factor / _rest(after, weight * factor)
-                effect.generality += math.log((1 + REACH * now) / (1 + REACH * was))
-        case.start = min(PROOF, case.start * ratio)
-        case.visits += 1
-        self._learn_broad(task, on, chances, reward, expected)
-        levels.observe(reward, expected, low, high, (total - present) / after)
-        self._enrol()
-        if levels.count % stride == 0:
-            order = list(self.panel)
-            for i in range(REVISITS):
-                self._appraise(order[(REVISITS * (levels.count // stride) + i) % len(order)])
-        if task in self.panel:
-            self._appraise(task)
-
-    def _learn_broad(
-        self, task: int, on: Set[int], chances: Mapping[int, float], reward: float, expected: float
-    ) -> None:
-        """Regresses what the fixers leave unexplained on the coins."""
-        slopes = []
-        for e, chance in chances.items():
-            if (effect := self.edits.get(e)) and task not in effect.origins:
-                slopes.append((effect, expected * ((e in on) - chance)))
-                arm = effect.on if e in on else effect.off
+    def observe(self, task: int, on: Set[int], chances: Mapping[int, float], reward: float) -> None:
+        """`chances` holds the edits that were drawn. Only they learn of broad effects."""
+        case = self.panel.pop(task, None) or Case()
+        self.panel[task] = case  # the panel stays in order of use
+        drawn = {edit: chance for edit, chance in chances.items() if edit in self.edits}
+        visit = Visit(frozenset(on & self.edits.keys()), drawn, reward, self.mean)
+        visit.shift = math.fsum(self.edits[edit].shift for edit in visit.on) - self.usual
+        case.visits = [*case.visits, visit][-KEPT // min(self.tasks, PANEL) :]
+        if not case.seen:
+            case.seen, side = True, self.fresh if on else self.opening
+            side[:] = [*side, reward][-FIRST_SEEN:]
+            self._enrol()
+        for edit in drawn:
+            if task not in (effect := self.edits[edit]).origins:
+                arm = effect.on if edit in on else effect.off
                 arm.count, arm.total = arm.count + 1, arm.total + reward
-        variance = self.levels.noise * expected * (1 - expected)
-        variance += sum([effect.variance * slope * slope for effect, slope in slopes])
-        for effect, slope in slopes:
-            effect.score += slope * (reward - expected + effect.shift * slope) / variance
-            effect.information += slope * slope / variance
+            effect.trials += 1
+        self.count += 1
+        case.weigh(self.levels)
+        self._appraise_task(task)
 
-    def refresh(self) -> None:
-        """Bring every edit's value up to date with its evidence."""
-        cases, size, levels = self.panel.values(), len(self.panel), self.levels
-        self.unsolved = sum([case.unsolved for case in cases]) / size
-        self.mean = levels.low + levels.gap * sum([case.fixed for case in cases]) / size
-        for effect in self.edits.values():
-            effect.refit()
-            effect.appraise(self.mean, levels.gap / size)
+    def _enrol(self) -> None:
+        """Each task that gets its first rollout makes way for another that has had none."""
+        if len(self.panel) < self.tasks:
+            while (task := self.enrolled % self.tasks) in self.panel:
+                self.enrolled += 1
+            self.enrolled += 1
+            self.panel[task] = Case()
+            self._appraise_task(task)
+        if len(self.panel) > PANEL + UNSEEN:
+            del self.panel[next(task for task, case in self.panel.items() if case.seen)]
+
+    def fit(self) -> None:
+        """One pass of coordinate ascent over every unknown, from where the last pass left them."""
+        seen = {task: case for task, case in self.panel.items() if case.visits}
+        visits = [visit for case in seen.values() for visit in case.visits]
+        self.due = self.count + max(
+            FIT_EVERY, math.isqrt(len(visits) * len(self.edits)) // FIT_WORK
+        )
+        if not seen:
+            return
+        self._centre(visits)
+        sums = {task: case.weigh(self.levels) for task, case in seen.items()}
+        self.fixes.fit(seen, self.edits, self.priors)
+        shares = {task: self._shares(task) for task in seen}
+        fit_broad(seen, shares, self.edits, self.priors, self.levels)
+        self.levels.refit([case.moments(sums[task], shares[task]) for task, case in seen.items()])
         # Without the cap, the start would be credited with what the edits fix.
-        easy = min((sum([case.easy for case in cases]) + 0.2) / (size + 1), levels.opening)
-        self.easy_odds = easy / (1 - easy) * (1 + sum([e.odds for e in self.edits.values()]))
+        opening = (sum(self.opening) + 1) / (len(self.opening) + 2)
+        most = min(0.95, max(0.03, 0.05 + (opening - self.levels.low) / self.levels.gap))
+        easy = (sum([each.start for each in shares.values()]) + 0.2) / (len(seen) + 1)
+        self.fixes.easy = min(most, easy)
+        for author, prior in self.priors.items():
+            prior.refit([effect for effect in self.edits.values() if effect.author == author])
+        self._appraise_edits(self.edits)
+        self._appraise_tasks(shares)
+
+    def _centre(self, visits: Sequence[Visit]) -> None:
+        """Broad effects count from the usual rollout, so that they leave the levels alone."""
+        shift = {number: effect.shift for number, effect in self.edits.items()}.__getitem__
+        sums = [visit.dropped + math.fsum(map(shift, visit.on)) for visit in visits]
+        self.usual = sum(sums) / len(sums)
+        for visit, total in zip(visits, sums, strict=True):
+            visit.shift = total - self.usual
+
+    def _appraise_edits(self, numbers: Iterable[int]) -> None:
+        levels, edits, fixes = self.levels, self.edits.values(), self.fixes
+        total, room = 1 + sum([each.odds for each in edits]), levels.gap * (1 - fixes.easy)
+        present = sum([each.odds * each.chance for each in edits])
+        self.mean = levels.low + levels.gap * fixes.easy + room * present / total
+        usual = room * (1 - 1 / total) / max(1.0, sum([each.general for each in edits]))
+        penalty = min(PENALTY, PENALTY_SHARE * usual) if self.has_many_causes else PENALTY
+        seen = min(self.tasks, max(FEW_TASKS, sum([case.seen for case in self.panel.values()])))
+        for number in numbers:
+            effect, own = self.edits[number], 0.0
+            if len(effect.origins) > 1 or self.tasks < FEW_TASKS:
+                tasks = (task for task in effect.origins if task in self.panel)
+                own = sum(self._shares(task).edits[number] for task in tasks)
+                own *= TASKS_PER_OWN * levels.gap / seen / max(0.05, effect.works)
+            rest = (total - effect.odds) / fixes.odds
+            gains = [0.0, *(max(own, room * reach / (rest + reach)) for reach in REACHES[1:])]
+            length = 1 + max(effect.size, 0) / PENALTY_DOUBLES_AT
+            effect.appraise(max(self.mean, 0.05), gains, penalty * length)
+
+    def _appraise_tasks(self, shares: Mapping[int, Shares]) -> None:
+        """`shares` are those of the tasks with rollouts. The others are all alike."""
+        for task in shares:
+            self._appraise_task(task, shares[task])
+        unsolved = [self.panel[task].unsolved for task in shares]
+        if others := [task for task in self.panel if task not in shares]:
+            first = self._appraise_task(others[0])
+            for case in map(self.panel.__getitem__, others):
+                case.unsolved, case.interest = first.unsolved, first.interest
+            unsolved += [first.unsolved] * min(len(others), 8)
+        self.unsolved = sum(unsolved) / len(unsolved)
+
+    def _appraise_task(self, task: int, known: Shares | None = None) -> Case:
+        case, shares = self.panel[task], known or self._shares(task)
+        sound = [shares.edits[n] * (1 - each.harm**2) for n, each in self.edits.items()]
+        case.unsolved = 1 - shares.start - sum(sound)  # a mere suspicion of harm costs little
+        case.interest = usual_information(task, case, shares, self.edits, self.levels) + 1e-4
+        return case
+
+    def _shares(self, task: int) -> Shares:
+        return self.fixes.shares(task, self.panel[task], self.edits)
 
     def insight(self, task: int, on: Set[int], chances: Mapping[int, float]) -> float:
         """How much a rollout of this task would teach, with just these edits on."""
-        weights, present, total = self._fixers(task, on)
-        local = broad = 0.0
-        for e, chance in chances.items():
-            if (effect := self.edits.get(e)) and task not in effect.origins:
-                weight, general = weights[e], effect.general
-                rest = _rest(total, weight)
-                swing = 1 - (present - weight) / rest if e in on else present / rest
-                swing *= weight / (weight + general * rest)
-                local += general * (1 - general) * swing * swing
-                broad += effect.variance * chance * (1 - chance)
-        return self._worth(present / total, local * KNOWN_COINS, broad)
-
-    def _appraise(self, task: int) -> None:
-        case = self.panel[task]
-        weights, easy, total = self._fixers(task, frozenset())
-        present, sound, local, broad = easy, easy, 0.0, 0.0
-        for e, effect in self.edits.items():
-            weight, general, chance = weights[e], effect.general, effect.chance
-            present += weight * chance
-            sound += weight * (1 - effect.harm**2)  # a mere suspicion costs little
-            if task not in effect.origins:
-                credit = effect.credit[task] = weight / (weight + general * _rest(total, weight))
-                local += general * (1 - general) * credit * credit * (1 - credit)
-                broad += effect.variance * chance * (1 - chance)
-        case.easy, case.fixed, case.unsolved = easy / total, present / total, 1 - sound / total
-        case.interest = self._worth(case.fixed, local, broad) + 1e-4
-
-    def _worth(self, fixed: float, local: float, broad: float) -> float:
-        """The expected fall in the variance of the edits' values, up to a constant."""
-        gap = self.levels.gap
-        p = self.levels.low + gap * fixed
-        return (CURIOSITY * local * gap * gap + broad * p * p) / (p * (1 - p))
-
-    def _fixers(self, task: int, on: Set[int]) -> tuple[dict[int, float], float, float]:
-        """Posterior weights, with nobody's at 1: each edit's, those that are on, and all."""
-        case = self.panel[task]
-        evidence = case.edits
-        weights = {
-            e: evidence.get(e, 1.0) * (OWN_TASK if task in effect.origins else effect.odds)
-            for e, effect in self.edits.items()
-        }
-        easy = case.start * self.easy_odds
-        present = easy + sum([weight for e, weight in weights.items() if e in on])
-        return weights, present, 1 + easy + sum(weights.values())
-
-    def _enrol(self) -> None:
-        while self.enrolled < min(self.tasks, PANEL + self.levels.count // PANEL_PACE):
-            self._case(self.enrolled)
-            self.enrolled += 1
-
-    def _case(self, task: int) -> Case:
-        if task not in self.panel:
-            if len(self.panel) >= PANEL:
-                del self.panel[oldest := next(iter(self.panel))]
-                for effect in self.edits.values():
-                    effect.credit.pop(oldest, None)
-            self.panel[task] = Case()
-            if self.levels.count:
-                self._appraise(task)
-        return self.panel[task]
-
-
-def _rest(total: float, weight: float) -> float:
-    """The other fixers' weight. It includes nobody's, which rounding could lose."""
-    return total - weight if total - weight > 1 else 1.0
+        drawn = {n: (self.edits[n], chance) for n, chance in chances.items() if n in self.edits}
+        return information(task, self.panel[task], self._shares(task), drawn, on, self.levels)

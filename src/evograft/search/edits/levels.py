@@ -1,67 +1,79 @@
-"""The run's reward levels: what a task scores with its fixer on, and without."""
+"""What a task scores with its fix on and without, and how much rewards vary around that."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-MEMORY = 100  # rollouts that the levels average over, since they move as edits come and go
-OPENING = 50  # the first rollouts, which show what the start can do
-FLOOR, CEILING = 0.05, 0.97  # no single rollout may count as proof
-LEAST_GAP = 0.02
-LEAST_NOISE = 0.2  # likewise, for a judge whose grades hardly vary
+LOW, HIGH, PRIOR_ROLLOUTS = 0.25, 0.9, 2.0
+LEAST_GAP = 0.03
+LEAST_NOISE = 1e-4  # a variance
+MOST_EVIDENCE = 4  # the log-likelihood ratio of one rollout, even if rewards have no noise
+
+
+class Moments(NamedTuple):
+    """Sums over one task's rollouts. The last four are expected values, over what may fix it."""
+
+    rollouts: int
+    total: float
+    squares: float
+    fixed: float  # rollouts with the fix on
+    fixed_squared: float
+    fixed_total: float  # the sum of their rewards
 
 
 @dataclass
 class Levels:
-    low: float = 0.25
-    high: float = 0.9
-    low_count: float = 3.0
-    high_count: float = 3.0
-    count: int = 0
-    recent: float = 0.0  # the mean of the latest rewards
-    opening_total: float = 0.0
-    error: float = 1.0
-    coin_error: float = 1.0  # what the error would have been, were rewards pass or fail
+    """A reward is `low` or `high`, plus the task's own offset, plus noise.
+
+    Where rollouts of one task differ only as the edits make them, `noise` falls to nothing. The
+    offset then cancels, and two rollouts of a task give an exact paired difference.
+    """
+
+    low: float = LOW
+    high: float = HIGH
+    noise: float = 0.1  # the variance within a task
+    between: float = 0.0  # the variance of the tasks' offsets
 
     @property
     def gap(self) -> float:
         return self.high - self.low
 
     @property
-    def pace(self) -> float:
-        return 1 / min(MEMORY, self.count + 1)
+    def variance(self) -> float:
+        """The noise, widened since rewards are far from normal and a task may have two fixes."""
+        return self.noise + self.gap**2 / (2 * MOST_EVIDENCE)
 
-    @property
-    def noise(self) -> float:
-        """1 for pass-or-fail rewards, and less for graded ones, which say more."""
-        return min(1.0, max(LEAST_NOISE, self.error / self.coin_error))
+    def shrinkage(self, count: int, variance: float) -> float:
+        """The share of a task's summed residuals that is its offset."""
+        return self.between / (count * self.between + variance)
 
-    @property
-    def opening(self) -> float:
-        return (self.opening_total + 1) / (min(self.count, OPENING) + 2)
-
-    def scaled(self, shift: float) -> tuple[float, float]:
-        scale = math.exp(shift)
-        high = min(CEILING, self.high * scale)
-        return min(high, max(FLOOR, self.low * scale)), high
-
-    def likelihood_ratio(self, reward: float, low: float, high: float) -> float:
-        """Of the fixer being on, against off."""
-        log = reward * math.log(high / low) + (1 - reward) * math.log((1 - high) / (1 - low))
-        return math.exp(log / self.noise)
-
-    def observe(
-        self, reward: float, expected: float, low: float, high: float, unfixed: float
-    ) -> None:
-        self.recent += self.pace * (reward - self.recent)
-        self.count += 1
-        self.opening_total += reward if self.count <= OPENING else 0
-        self.error += (reward - expected) ** 2
-        self.coin_error += expected * (1 - expected)
-        self.low_count = min(self.low_count + unfixed, MEMORY)
-        self.high_count = min(self.high_count + 1 - unfixed, MEMORY)
-        self.low += unfixed * (reward - low) / self.low_count
-        self.high += (1 - unfixed) * (reward - high) / self.high_count
-        self.low = min(CEILING - LEAST_GAP, max(FLOOR, self.low))
-        self.high = min(CEILING, max(self.low + LEAST_GAP, self.high))
+    def refit(self, tasks: Sequence[Moments]) -> None:
+        """One step of expectation-maximisation, by generalised least squares."""
+        nn, nk, kk = 2 * PRIOR_ROLLOUTS, PRIOR_ROLLOUTS, PRIOR_ROLLOUTS
+        first = tasks[0].total / tasks[0].rollouts
+        nr, kr = PRIOR_ROLLOUTS * (min(first, LOW) + HIGH), PRIOR_ROLLOUTS * HIGH
+        for n, total, _, k, k2, fixed_total in tasks:
+            c = self.shrinkage(n, self.variance)
+            nn, nk, kk = nn + n - c * n * n, nk + k - c * n * k, kk + k - c * k2
+            nr, kr = nr + total - c * n * total, kr + fixed_total - c * k * total
+        gap = min(1.0, max(LEAST_GAP, (nn * kr - nk * nr) / (nn * kk - nk * nk)))
+        self.low = low = max(0.0, (nr - nk * gap) / nn)
+        self.high = low + gap
+        within = offsets = squares = 0.0
+        for n, total, raw, k, k2, fixed_total in tasks:
+            excess = total - n * low
+            summed = excess**2 - 2 * gap * k * excess + gap**2 * k2
+            square = raw - 2 * low * total + n * low**2 - 2 * gap * (fixed_total - k * low)
+            square += gap**2 * k
+            within, offsets, squares = (
+                within + square - summed / n,
+                offsets + summed / n,
+                squares + square,
+            )
+        rollouts = sum(task.rollouts for task in tasks)
+        overall = (squares + 0.1 * PRIOR_ROLLOUTS) / (rollouts + PRIOR_ROLLOUTS)
+        repeats = rollouts - len(tasks)
+        self.noise = max(LEAST_NOISE, (within + 4 * overall) / (repeats + 4))
+        self.between = max(0.0, (offsets - len(tasks) * self.noise) / rollouts)

@@ -8,18 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import truediv
 from typing import Any, Literal, Protocol, get_type_hints, runtime_checkable
 
 from evograft.core.errors import HUGE, InputError, check_number, unknown_name
 from evograft.core.protocols import Context
-from evograft.core.steps import Wait
+from evograft.core.steps import REFLECT, Wait
 from evograft.core.task import Rollout
 from evograft.search.edits.acceptance import Pooled
 from evograft.search.edits.board import Board, Edit, Ruling, Trial
 from evograft.search.edits.promotion import Duel
 
 FOCUS = 5  # a task half as likely to be unsolved is probed a 32nd as often: most probes must fail
-SUSPECT = 0.25  # twice the prior chance of harm
+NOVELTY = 0.4  # a task that was never run counts as at least this likely to be unsolved
+SUSPECT = 0.22  # about twice the prior chance of harm
+REFLECTION_PRIOR, OTHER_PRIOR = (1.5, 1.0), (10.0, 8.0)  # imaginary successes and failures
+EDITS_PER_RETEST = 3  # as evidence: whether an edit pays is only an estimate
+LEADING_ODDS = 0.62  # of success, with which a reflector gets every batch
+BATCH_ROLLOUTS = 200  # against which a reply's price counts: at this price, success counts half
 
 
 @runtime_checkable
@@ -86,20 +92,21 @@ class Unsolved:
     """Favours tasks that no live edit is likely to fix, and tires of those tried in vain."""
 
     def sample(self, board: Board, candidates: Sequence[int]) -> int:
-        panel = board.effects.panel
-        weights = {
-            task: (panel[task].unsolved / (1 + board.attempts.get(task, 0))) ** FOCUS + 1e-12
-            for task in candidates
-        }
+        def weight(task: int) -> float:
+            case = board.effects.panel[task]
+            unsolved = max(case.unsolved, 0 if case.seen else NOVELTY)
+            return (unsolved / (1 + board.attempts.get(task, 0.0))) ** FOCUS + 1e-12
+
+        weights = {task: weight(task) for task in candidates}
         board.make_way(weights)
         return board.random.choices(candidates, [*weights.values()])[0]
 
 
 class Optimistic:
-    """`dev`, with the pending additions that show no sign of harm.
+    """`dev`, with the pending edits that show no sign of harm.
 
-    A task that a pending edit already fixes then earns no second proposal. Pending replacements
-    stay off, since an edit written on top of one would fall with it.
+    A task that a pending edit already fixes then earns no second proposal. A deletion stays off,
+    and so does a replacement that takes turns, since an edit written on top of it may fall with it.
     """
 
     def select(self, board: Board) -> Iterable[int]:
@@ -108,7 +115,10 @@ class Optimistic:
             edit.id
             for edit in board.edits.values()
             if (edit.accepted and not edit.adds_only)
-            or (edit.adds_only and effects[edit.id].harm < SUSPECT)
+            or (
+                effects[edit.id].harm < SUSPECT
+                and not (edit.crashed or edit.removes_only or edit.takes_turns)
+            )
         ]
 
 
@@ -120,22 +130,26 @@ class Head:
 
 
 class Bandit:
-    """Thompson sampling on the share of each operator's proposals that pay.
+    """The reflector while it does well for its price, and otherwise Thompson sampling.
 
-    One that makes calls is passed over while several of its proposals are out. Were it slow and
-    useless, it would otherwise take half the slots before its first result showed it up.
+    An operator succeeds when an edit of its own pays. A reflector also does when a failure that it
+    was shown scores higher after its reply, which is known sooner.
     """
 
     def choose(self, board: Board, operators: Sequence[str]) -> str:
-        def promise(operator: str) -> float:
+        def tally(operator: str) -> tuple[float, float]:
             record = board.records[operator]
             own = [board.effects.edits[e.id] for e in board.pending if e.author == operator]
-            good = record.accepted + sum(effect.pays for effect in own)
-            bad = max(0.0, record.proposed - record.writing - good)
-            doubt = 0.0 if record.free else max(0.0, record.writing - good)
-            return float(board.random.betavariate(1 + good, 1 + bad) / 2**doubt)
+            paying = record.accepted + sum(effect.pays for effect in own)
+            good, bad = REFLECTION_PRIOR if operator == REFLECT else OTHER_PRIOR
+            good += record.raised + paying / EDITS_PER_RETEST
+            bad += record.retested - record.raised
+            bad += max(0.0, record.proposed - paying) / EDITS_PER_RETEST
+            return good / (1 + record.price / BATCH_ROLLOUTS), bad
 
-        return operators[0] if len(operators) == 1 else max(operators, key=promise)
+        if REFLECT in operators and truediv(*tally(REFLECT)) > LEADING_ODDS:
+            return REFLECT
+        return max(operators, key=lambda operator: board.random.betavariate(*tally(operator)))
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ is a reason to stop proposing, the live edits get a last share of trials. While 
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Literal
 
 from evograft.core.artifact import Artifact
-from evograft.core.errors import InputError
 from evograft.core.protocols import Check
 from evograft.core.records import dumps, loads
 from evograft.core.steps import (
@@ -36,6 +35,7 @@ from evograft.search.edits.confirming import Confirmation
 from evograft.search.edits.drafting import Drafting, Drafts
 from evograft.search.edits.effects import Effects
 from evograft.search.edits.policies import Policies
+from evograft.search.edits.recovery import latest, rebuild
 from evograft.search.stopping import Streaks, TargetCheck
 
 SETTLING_STEPS = 40  # after the last proposal, and as many again as the next constant gives
@@ -43,6 +43,8 @@ SETTLING_STEPS_PER_EDIT = 12
 STEPS_PER_DRAFT = 20  # that must be left for each proposal under way, or it would go untested
 FEWEST_WAVES = 25  # of steps in a budget: with fewer, most would start before any result is in
 NARROWEST_WAVE = 8  # steps in flight, which even a tiny budget may have
+FINAL = "solved", "exhausted"
+LAST_FITS = 3
 OVERLAP = 0.02  # of all steps: results that may still be out when the last rulings are made
 
 
@@ -67,14 +69,12 @@ class EditSearch:
         start: Artifact,
         tasks: int,
         operators: Sequence[str],
-        free: Container[str] = (),
         policies: Policies | None = None,
         check: Check | None = None,
         seed: int = 0,
     ) -> None:
-        """`operators` write the proposals. Those in `free` do so without a call."""
+        """`operators` write the proposals, and the first of them leads."""
         self._operators, self._policies = operators, policies or Policies()
-        self._free = free
         self._check: Check = check or (lambda artifact: None)
         board = Board(tasks, Weave.of(start), Effects(tasks))
         self._adopt(State(Aggregator(board), start, seed))
@@ -83,7 +83,7 @@ class EditSearch:
         self._state, self._board = state, state.aggregator.board
         self._board.check, self._board.random = self._check, Random()
         for name in self._operators:
-            self._board.records.setdefault(name, Record(free=name in self._free))
+            self._board.records.setdefault(name, Record())
         self._drafting = Drafting(state.drafts, state.aggregator, self._policies, self._operators)
 
     def state(self) -> str:
@@ -93,7 +93,10 @@ class EditSearch:
         self._adopt(loads(State, state))
 
     def recover(self, past: Sequence[PastStep]) -> None:
-        raise InputError("The default search cannot take over this run from another release.")
+        state, start = self._state, self._state.stable
+        rebuild(state.aggregator, past)
+        state.stable = latest(past, ("promoted",), start)
+        self._board.promoted = state.stable != start
 
     def best(self) -> Artifact:
         return self._state.stable
@@ -126,11 +129,15 @@ class EditSearch:
         return step
 
     def _reopen(self, limits: Limits) -> None:
-        state = self._state
+        state, board = self._state, self._board
+        if state.stage == "done" and state.reason in FINAL and board.dev == state.stable:
+            state.limits = limits  # more budget could not change the result
+            return
+        state.drafts.tidied = False
         state.limits, state.stage, state.reason, state.last_step = limits, "searching", None, None
         state.streaks, state.confirmation = Streaks(), None
         state.target = TargetCheck(serial=state.target.serial + 1)
-        self._board.passed.clear()
+        self._board.timed = limits.max_seconds is not None
         self._board.counts_rounds = limits.rounds is not None
 
     def _search(self, progress: Progress) -> Step | None:
@@ -140,12 +147,15 @@ class EditSearch:
             return None
         # Accepted edits get their last trials too, unless nothing fails with them on.
         unsettled = board.pending if state.reason == "solved" else board.edits
+        if state.reason is not None or board.spare <= 0:
+            self._drafting.wind_up(proposing=state.reason is None and bool(board.left))
         settled = state.reason is not None and not unsettled and not board.drafts
         step = None if settled or board.left == 0 else self._work(progress.limits)
         if step is not None:
             return step
         over = settled or board.left == 0
-        if progress.in_flight > (OVERLAP * board.steps if over else 0):
+        writing = board.drafts > len(state.drafts.queue) + len(state.drafts.batches)
+        if progress.in_flight > (OVERLAP * board.steps if over and not writing else 0):
             return None
         if not over and state.reason is None:
             state.reason = "stalled"
@@ -177,17 +187,16 @@ class EditSearch:
             horizons.append(progress.left - 2 * pairs)
         board.left = max(0, min(horizons)) if horizons else None
         affordable = limits.n_workers if board.left is None else 1 + board.left // STEPS_PER_DRAFT
-        board.may_propose = (
-            state.reason is None
-            and board.drafts < min(limits.n_workers, affordable)
-            and (wanted is None or board.proposed + state.drafts.probing < wanted)
-        )
+        room = min(limits.n_workers, affordable)
+        if wanted is not None:
+            room = min(room, wanted - board.proposed)
+        self._drafting.make_room(room if state.reason is None else 0)
 
     def _why_stop(self, limits: Limits, wanted: int | None) -> str | None:
         if wanted is not None and self._board.proposed >= wanted:
             return "rounds"
-        if self._board.passed.issuperset(self._board.effects.panel):
-            return "solved"
+        if reason := self._drafting.nothing_left():
+            return reason
         return self._state.streaks.reason(limits, bool(self._board.pending))
 
     def _work(self, limits: Limits) -> Step | None:
@@ -212,6 +221,8 @@ class EditSearch:
         else:
             decisions = self._measured(role, step, outcome.rollouts[0])
         if state.stage == "searching":
+            if self._board.effects.count >= self._board.effects.due:
+                self._board.effects.fit()
             rulings = self._policies.acceptance.review(self._board, final=False)
             decisions += state.aggregator.carry_out(rulings)
         state.streaks.note(decisions)
@@ -226,12 +237,11 @@ class EditSearch:
             state.confirmation.observe(step, rollout)
             return self._promote(final=False)
         on, chances = frozenset(note["on"]), dict(note.get("chances", ()))
-        if rollout.status != "lost":
-            board.effects.observe(rollout.task, on, chances, rollout.reward, board.stride)
+        crashed = board.learn(step, rollout)
         if role == "verify":
             return self._drafting.verified(step, rollout)
         if role == "probe":
-            self._drafting.probed(step, rollout)
+            self._drafting.probed(step, rollout, crashed)
         elif role == "target" and state.limits:
             state.target.observe(board, step, rollout, state.limits.target_reward)
         elif role == "trial":
@@ -246,6 +256,8 @@ class EditSearch:
         state, board = self._state, self._board
         if state.stage != "closing":
             return []
+        for _ in range(LAST_FITS):
+            board.effects.fit()
         decisions = state.aggregator.carry_out(self._policies.acceptance.review(board, final=True))
         pairs = self._policies.promotion.pairs(board)
         state.confirmation = Confirmation.of(board, state.stable, pairs)
@@ -261,5 +273,5 @@ class EditSearch:
             return []
         state.stage = "done"
         if confirmed:
-            state.stable = duel.dev
+            state.stable, self._board.promoted = duel.dev, True
         return [duel.decision(bool(confirmed))]

@@ -1,0 +1,107 @@
+"""One task's rollouts, and what they say about which edit fixes it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evograft.search.edits.levels import Levels, Moments
+
+LEAST_LEVEL = 0.05  # broad effects scale with a task's level, but can lift one that scores 0
+TWIN = 0.1  # the prior that a second edit fixes the same task
+PROOF = 20.0  # the cap on a log-likelihood ratio, past which sums would lose their small terms
+
+
+class Shares(NamedTuple):
+    """The probability that each edit is what fixes a task, and that the start is."""
+
+    edits: dict[int, float]
+    start: float
+
+
+@dataclass
+class Visit:
+    """A rollout. `chances` holds the inclusion probability of each edit that was drawn for it."""
+
+    on: frozenset[int]
+    chances: dict[int, float]
+    reward: float
+    level: float = 0.0  # the reward that the task's other rollouts predict, without broad effects
+    shift: float = 0.0  # the sum of the broad effects, relative to `level`
+    dropped: float = 0.0  # the part of that from edits that are gone
+
+    @property
+    def net(self) -> float:
+        return self.reward - self.level * self.shift
+
+
+@dataclass
+class Case:
+    """`start` and `edits` hold the likelihood that each fixes the task, over that nothing does."""
+
+    visits: list[Visit] = field(default_factory=list)
+    seen: bool = False
+    start: float = 1.0
+    edits: dict[int, float] = field(default_factory=dict)
+    unsolved: float = 0.8  # P(nothing fixes it, or only a harmful edit)
+    interest: float = 1.0  # how much a rollout of it would teach
+
+    def weigh(self, levels: Levels) -> dict[int, tuple[int, float]]:
+        """Update the likelihoods. Returns the count and sum of the rewards with each edit on."""
+        sums: dict[int, tuple[int, float]] = {}
+        for visit in self.visits:
+            net = visit.net
+            for edit in sorted(visit.on):
+                count, total = sums.get(edit, (0, 0.0))
+                sums[edit] = count + 1, total + net
+        n, everything = len(self.visits), sum([visit.net for visit in self.visits])
+        gap, variance, low = levels.gap, levels.variance, levels.low
+        c, excess = levels.shrinkage(n, variance), everything - n * low
+
+        def log_likelihood(k: int, total: float) -> float:
+            return gap * (total - k * (low + gap / 2) + c * k * (k * gap / 2 - excess)) / variance
+
+        start, logs = log_likelihood(n, everything), {}
+        for edit, (k, total) in sums.items():
+            # Another edit that says the same makes the task pass some of the time without this one.
+            off = gap / 2 * (everything - total - (n - k) * (low + gap / 4)) / variance
+            twin = math.log(1 - TWIN + TWIN * math.exp(min(off, 500)))
+            logs[edit] = log_likelihood(k, total) + twin
+        over = max(0.0, max([start, *logs.values()]) - PROOF)
+        self.start = math.exp(max(-PROOF, start - over))
+        self.edits = {edit: math.exp(max(-PROOF, log - over)) for edit, log in logs.items()}
+        return sums
+
+    def moments(self, sums: Mapping[int, tuple[int, float]], shares: Shares) -> Moments:
+        easy = shares.start
+        nets = [visit.net for visit in self.visits]
+        n, total = len(nets), sum(nets)
+        k, k2, fixed = easy * n, easy * n * n, easy * total
+        for edit, (count, part) in sums.items():
+            share = shares.edits[edit]
+            k, k2, fixed = k + share * count, k2 + share * count * count, fixed + share * part
+        return Moments(n, total, sum([net * net for net in nets]), k, k2, fixed)
+
+    def predict(self, levels: Levels, shares: Shares) -> list[tuple[float, float]]:
+        """Each rollout's residual and its variance, given the task's other rollouts."""
+        gap, low, others = levels.gap, levels.low, len(self.visits) - 1
+        share = shares.edits.__getitem__
+        fixed = [min(1.0, shares.start + math.fsum(map(share, each.on))) for each in self.visits]
+        misses = [each.net - low - gap * p for each, p in zip(self.visits, fixed, strict=True)]
+        missed, c = sum(misses), levels.shrinkage(others, levels.variance)
+        variance = levels.variance * (1 + c)
+        expected, doubts = [], []
+        for visit, p, miss in zip(self.visits, fixed, misses, strict=True):
+            log = gap * (visit.net - c * (missed - miss) - low - gap / 2) / variance
+            without = p / (p + (1 - p) * math.exp(min(PROOF, max(-PROOF, log))))
+            expected.append(low + gap * without)
+            visit.level = max(LEAST_LEVEL, expected[-1])
+            doubts.append(gap * gap * without * (1 - without))
+        misses = [visit.net - each for visit, each in zip(self.visits, expected, strict=True)]
+        missed, c = sum(misses), levels.shrinkage(others, levels.noise + sum(doubts) / len(doubts))
+        return [
+            (miss - c * (missed - miss), (levels.noise + doubt) * (1 + c))
+            for miss, doubt in zip(misses, doubts, strict=True)
+        ]
