@@ -133,7 +133,8 @@ class Bandit:
     """The reflector while it does well for its price, and otherwise Thompson sampling.
 
     An operator succeeds when an edit of its own pays. A reflector also does when a failure that it
-    was shown scores higher after its reply, which is known sooner.
+    was shown scores higher after its reply, which is known sooner. One that has had edits
+    committed gets at least every other batch, however hard the remaining failures are.
     """
 
     def choose(self, board: Board, operators: Sequence[str]) -> str:
@@ -147,9 +148,12 @@ class Bandit:
             bad += max(0.0, record.proposed - paying) / EDITS_PER_RETEST
             return good / (1 + record.price / BATCH_ROLLOUTS), bad
 
-        if REFLECT in operators and truediv(*tally(REFLECT)) > LEADING_ODDS:
-            return REFLECT
-        return max(operators, key=lambda operator: board.random.betavariate(*tally(operator)))
+        chosen = max(operators, key=lambda operator: board.random.betavariate(*tally(operator)))
+        if REFLECT in operators:
+            is_due = board.records[REFLECT].accepted > 1 and board.memory.get("bandit") != REFLECT
+            chosen = REFLECT if is_due or truediv(*tally(REFLECT)) > LEADING_ODDS else chosen
+        board.memory["bandit"] = chosen
+        return chosen
 
 
 @dataclass(frozen=True)
