@@ -15,6 +15,7 @@ from evograft.core.privacy import find_private, normalised, private_values
 from evograft.core.task import Task
 from evograft.core.text import as_text, one_line, words
 
+_EXAMPLES = re.compile(r"(?i)\W{0,8}(?:\w{1,20} ){0,3}examples?(?: [^.:]{0,60})?[:*\s]{0,8}")
 _MARKS = (" example ", " e g ", " input ")
 _SHARED_BY = 3  # rows: a term in so many is no identifier, whatever their answers are
 _CONTEXT = 40  # characters on each side of a number that say what kind it is
@@ -64,11 +65,12 @@ def copied_lines(
     public, instructions = normalised(before), {*_instructions(after).split("\n")}
     terms = _Terms(tasks or [row.task for row in rows], before)
     found: dict[str, Rejected] = {}
+    illustrations = {line for text in after.values() for line in _under_examples(text)}
     for line in _added(artifact, after):
         said, bare = _spaced(line), normalised(line)
         if kind := next(filter(None, (row.leak(said, bare, public) for row in rows)), None):
             found[line] = _private(kind)
-        elif any(row.is_copied(said) for row in rows):
+        elif line not in illustrations and any(row.is_copied(said) for row in rows):
             found[line] = Rejected("copied_answer", f"{one_line(line)!r} only copies one answer")
         elif line in instructions and (name := _tied_identifier(line, rows, terms)):
             detail = f"{one_line(line)!r} only gives the answer of the one row with {name}"
@@ -172,6 +174,19 @@ def _is_identifier(found: re.Match[str]) -> bool:
     if _BOUND.search(before) or _UNIT.match(text, found.end()):
         return False
     return bool(_NAMED.search(before)) or (digits >= 3 and not _ROUND_OR_YEAR.fullmatch(token))
+
+
+def _under_examples(text: str) -> Iterator[str]:
+    """The lines of the paragraph or list that follows a heading such as "Examples:"."""
+    headed = begun = False
+    for line in text.split("\n"):
+        if _EXAMPLES.fullmatch(line):
+            headed, begun = True, False
+        elif line.strip() and headed and not line.startswith("#"):
+            begun = True
+            yield line
+        elif begun or line.strip():
+            headed = begun = False
 
 
 def _added(before: Artifact, after: Artifact) -> Iterable[str]:

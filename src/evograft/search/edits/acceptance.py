@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evograft.core.errors import check_number
-from evograft.core.steps import TIDY, Wait
+from evograft.core.steps import REFLECT, TIDY, Wait
 from evograft.core.task import Rollout
 from evograft.search.edits.board import Board, Edit, Ruling, Trial
 from evograft.search.edits.cases import Case
@@ -22,6 +22,7 @@ RIVAL_ROLLOUTS = 4  # in flight for each rival: more would land after the race i
 FIRST_WAVE = 64  # edits written before any can be tried: more would swamp the trials
 FEWEST_TRIALS = 4  # before an edit can be called useless
 LONGEST_TRIAL = 2_000  # trials, after which an edit is ruled on as it stands
+RARE_GAIN, RARE_HARM = 0.02, 0.4
 TOLERANCE = 0.01  # the loss that noise may show for a tidy-up that is then kept
 SLACK = 0.04  # of all steps: trials that may run ahead of their share while a reply is awaited
 MOST_DEBT = 20  # probes past that slack, which trials make up for before the next batch
@@ -196,9 +197,14 @@ def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
         return False if effect.harm > SURE else None
     # A deletion passed no screen, and the line may serve a purpose that the tasks do not show.
     worthy = profit > 0 and (edit.accepted or not edit.removes_only or effect.pays > SURE)
+    # With partial credit, a rule for a rare case adds too little to the mean to be told from
+    # nothing, while harm is plain to see. So a reflector's rule stays until it is ruled out.
+    is_rule = edit.author == REFLECT and not edit.removes_only and board.effects.levels.is_additive
+    unrefuted = is_rule and effect.ceiling > RARE_GAIN and effect.harm < RARE_HARM
+    worthy |= unrefuted
     if final:  # one that falls short stays pending, in case the run is extended
         return worthy if edit.accepted or (worthy and edit.ran) else None
-    if effect.trials < FEWEST_TRIALS:
+    if effect.trials < FEWEST_TRIALS or (unrefuted and effect.pays <= SURE):
         return None
     if not edit.accepted and effect.trials > LONGEST_TRIAL:
         return worthy

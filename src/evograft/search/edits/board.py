@@ -114,6 +114,7 @@ class Board:
     )  # those in which chance decides each edit
     lost: dict[int, int] = field(default_factory=dict)  # rollouts in a row that got no answer
     passed: set[int] = field(default_factory=set)  # with full reward, since the last failure
+    recent: list[float] = field(default_factory=list)  # the rewards of the latest probes
     crashing: set[int] = field(default_factory=set)  # tasks that crash with no new edit on
     memory: dict[str, Any] = field(default_factory=dict)
     steps: int = 0  # started so far

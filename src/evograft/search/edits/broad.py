@@ -47,6 +47,6 @@ def fit_broad(
         curvature = sum([slope * slope * w for _, slope, w in slopes])
         score = sum([residuals[row] * slope * w for row, slope, w in slopes])
         before = effect.shift
-        effect.fit_broad(priors[effect.author], score + before * curvature, curvature, levels.gap)
+        effect.fit_broad(priors[effect.author], score + before * curvature, curvature, levels)
         for row, slope, _ in slopes:
             residuals[row] -= (effect.shift - before) * slope

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from evograft.search.edits.levels import Levels, Moments
 
 LEAST_LEVEL = 0.05  # broad effects scale with a task's level, but can lift one that scores 0
-TWIN = 0.1  # the prior that a second edit fixes the same task
 PROOF = 20.0  # the cap on a log-likelihood ratio, past which sums would lose their small terms
 
 
@@ -63,12 +62,8 @@ class Case:
         def log_likelihood(k: int, total: float) -> float:
             return gap * (total - k * (low + gap / 2) + c * k * (k * gap / 2 - excess)) / variance
 
-        start, logs = log_likelihood(n, everything), {}
-        for edit, (k, total) in sums.items():
-            # Another edit that says the same makes the task pass some of the time without this one.
-            off = gap / 2 * (everything - total - (n - k) * (low + gap / 4)) / variance
-            twin = math.log(1 - TWIN + TWIN * math.exp(min(off, 500)))
-            logs[edit] = log_likelihood(k, total) + twin
+        start = log_likelihood(n, everything)
+        logs = {edit: log_likelihood(*each) for edit, each in sums.items()}
         over = max(0.0, max([start, *logs.values()]) - PROOF)
         self.start = math.exp(max(-PROOF, start - over))
         self.edits = {edit: math.exp(max(-PROOF, log - over)) for edit, log in logs.items()}

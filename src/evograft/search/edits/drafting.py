@@ -28,6 +28,7 @@ SKIPS = 6  # batches that may be put off in a row
 MISSES_PER_BATCH = 3
 EXAMPLES = 6  # proposed at once
 RECENT = 12  # probes, against whose mean a graded reward counts as a failure
+POOR = 0.6  # a reflector is shown any reward up to this, as well
 ATTEMPTS = 6  # edits that fail to raise a task's reward, after which it gets no more
 UNANSWERABLE = 3  # rollouts lost in a row, after which a task cannot keep a run from ending
 CRASHES = 2  # edits, after which an operator none of whose edits has run is not used again
@@ -59,7 +60,6 @@ class Drafts:
     queue: list[Step] = field(default_factory=list)
     batches: dict[int, Batch] = field(default_factory=dict)
     held: dict[int, Draft] = field(default_factory=dict)  # stale, until their task is run again
-    recent: list[float] = field(default_factory=list)
     best: dict[int, float] = field(default_factory=dict)  # each task's highest failing reward
     tired: dict[int, int] = field(default_factory=dict)  # the version of `dev` at the last attempt
     suspects: set[int] = field(default_factory=set)  # tasks whose gold is said to be wrong
@@ -166,10 +166,11 @@ class Drafting:
             if board.lost[task] >= UNANSWERABLE:
                 drafts.tired[task] = self._aggregator.version
             return False
-        drafts.recent = [*drafts.recent, rollout.reward][-RECENT:]
+        board.recent = [*board.recent, rollout.reward][-RECENT:]
         if rollout.reward >= 1:
             board.passed.add(task)
-        if rollout.reward >= 1 or rollout.reward > fmean(drafts.recent) + 1e-9:
+        usual = max(fmean(board.recent), POOR * self._reflects)
+        if rollout.reward >= 1 or rollout.reward > usual + 1e-9:
             board.misses += not self._reflects
             return False
         board.passed.clear()
@@ -216,7 +217,8 @@ class Drafting:
             fixed = case is not None and case.unsolved < LIKELY_UNSOLVED
             return fixed and (failure.reward < unusual or levels.high > NEARLY_FULL)
 
-        doubtful = self._reflects and levels.noise > NOISY and all(map(is_chance, batch.failures))
+        noisy = levels.noise > NOISY and not levels.is_additive
+        doubtful = self._reflects and noisy and all(map(is_chance, batch.failures))
         drafts.skipped = drafts.skipped + 1 if doubtful and drafts.skipped < SKIPS else 0
         return drafts.skipped > 0
 

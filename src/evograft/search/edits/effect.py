@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
-from evograft.core.steps import EXAMPLE
+from evograft.core.steps import EXAMPLE, REFLECT
+from evograft.search.edits.levels import Levels
 
 # An edit fixes nothing, fixes only the task that it was written for, or generalises. If it does,
 # its odds of fixing another task are one of these multiples of a usual edit's.
@@ -16,9 +17,11 @@ USELESS, MEMORISES, GENERAL = 0, 1, 2  # places in `REACHES`
 KINDS_PRIOR, EXAMPLE_KINDS_PRIOR = (0.2, 0.15, 0.17, 0.4, 0.08), (0.05, 0.2, 0.15, 0.5, 0.1)
 # Its relative effect on every task is a mixture of normals: none, harm, help, or a large one.
 BROAD = ((0.0, 0.003), (-0.09, 0.035), (0.06, 0.04), (0.05, 0.3))  # mean and standard deviation
-HARM, HELP = 1, 2  # places in `BROAD`
+NONE, HARM, HELP = 0, 1, 2  # places in `BROAD`
 BROAD_PRIOR, EXAMPLE_BROAD_PRIOR = (0.68, 0.16, 0.13, 0.03), (0.74, 0.08, 0.16, 0.02)
 HARM_IF_WORKS, HARM_IF_USELESS = 0.6, 2.2  # factors on the prior of harm, for a written edit
+HELP_IF_ADDITIVE = 2  # there, a reflector's edit that works has a broad effect
+CEILING = 2.5  # standard errors
 PRIOR_EDITS = 20  # the weight of those priors against the operator's own edits
 # An edit's inclusion probability stays between these: a doubtful edit may yet help, and a good one
 # may do harm. One half tells most about the edit itself, but a trial tells more about the others
@@ -94,6 +97,8 @@ class Effect:
     shift: float = 0.0  # the mean broad effect, and its variance
     variance: float = 0.0
     harm: float = 0.0  # P(the broad effect is harmful)
+    prior_harm: float = 0.0
+    ceiling: float = 1.0  # the largest broad effect that the rollouts alone leave plausible
 
     value: float = 0.0  # its effect on the mean reward, and the standard deviation of that
     spread: float = 0.0
@@ -106,22 +111,27 @@ class Effect:
         self.works, self.general = 1 - self.kinds[USELESS], sum(self.kinds[GENERAL:])
         self.odds = usual_odds * sum([r * p for r, p in zip(REACHES, self.kinds, strict=True)])
 
-    def fit_broad(self, prior: Prior, score: float, information: float, gap: float) -> None:
+    def fit_broad(self, prior: Prior, score: float, information: float, levels: Levels) -> None:
         """`score` and `information` are the slope and curvature of the log-likelihood at 0.
 
-        `gap` is what fixing a task adds. The more that is, the less is left for broad help, and
+        The more that fixing a task adds, the less is left for broad help, and
         the worse it is to fix nothing.
         """
         self.normals, fits = [], []
+        self.ceiling = (score + CEILING * information**0.5) / information if information > 1 else 1
         for mean, sd in BROAD:
             precision, pull = information + sd**-2, score + mean * sd**-2
             self.normals.append((pull / precision, precision**-0.5))
             fits.append((pull**2 / precision - (mean / sd) ** 2 - math.log(precision * sd**2)) / 2)
-        weights = [*prior.broad]
+        weights, gap = [*prior.broad], levels.gap
         if self.author != EXAMPLE:
             harm = self.works * HARM_IF_WORKS + (1 - self.works) * HARM_IF_USELESS
             weights[HARM] *= harm ** min(1.0, 2 * gap * gap)
             weights[HELP] *= min(1.5, 3 * (1 - gap) ** 2) + 0.02
+        if self.author == REFLECT and levels.is_additive:
+            weights[HELP] *= HELP_IF_ADDITIVE
+            weights[NONE] /= HELP_IF_ADDITIVE
+        self.prior_harm = weights[HARM] / sum(weights)
         self.broad = _posterior(weights, fits)
         parts = [*zip(self.broad, self.normals, strict=True)]
         self.shift = sum([p * mean for p, (mean, _) in parts])

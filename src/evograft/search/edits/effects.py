@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
+from evograft.search.edits.additive import fit_additive
 from evograft.search.edits.broad import LIKELY_FIX, fit_broad
 from evograft.search.edits.cases import Case, Shares, Visit
 from evograft.search.edits.effect import REACHES, Effect, Prior
@@ -66,7 +67,7 @@ class Effects:
         prior, effect = self.priors.setdefault(author, Prior.of(author)), Effect(author, size)
         cases = {task: self.panel.get(task) or Case() for task in tasks}
         self.fixes.introduce(effect, prior, cases, self.edits)
-        effect.fit_broad(prior, 0.0, 0.0, self.levels.gap)
+        effect.fit_broad(prior, 0.0, 0.0, self.levels)
         self.edits[edit] = effect
         self._appraise_edits([edit])
         for task in cases.keys() & self.panel.keys():
@@ -139,7 +140,7 @@ class Effects:
         sums = {task: case.weigh(self.levels) for task, case in seen.items()}
         self.fixes.fit(seen, self.edits, self.priors)
         shares = {task: self._shares(task) for task in seen}
-        fit_broad(seen, shares, self.edits, self.priors, self.levels)
+        self._fit_broad(seen, shares)
         self.levels.refit([case.moments(sums[task], shares[task]) for task, case in seen.items()])
         # Without the cap, the start would be credited with what the edits fix.
         opening = (sum(self.opening) + 1) / (len(self.opening) + 2)
@@ -159,6 +160,18 @@ class Effects:
         for visit, total in zip(visits, sums, strict=True):
             visit.shift = total - self.usual
 
+    def _fit_broad(self, seen: Mapping[int, Case], shares: Mapping[int, Shares]) -> None:
+        graded = any(0 < visit.reward < 1 for case in seen.values() for visit in case.visits)
+        if additive := fit_additive(seen, self.edits, max(self.mean, 0.05)) if graded else None:
+            self.levels.compare(additive.noise)
+        if not (additive and self.levels.is_additive):
+            return fit_broad(seen, shares, self.edits, self.priors, self.levels)
+        for task, case in seen.items():
+            case.predict(self.levels, shares[task])
+        for number, effect in self.edits.items():
+            effect.fit_broad(self.priors[effect.author], *additive.edits[number], self.levels)
+        return None
+
     def _appraise_edits(self, numbers: Iterable[int]) -> None:
         levels, edits, fixes = self.levels, self.edits.values(), self.fixes
         total, room = 1 + sum([each.odds for each in edits]), levels.gap * (1 - fixes.easy)
@@ -175,8 +188,12 @@ class Effects:
                 own *= TASKS_PER_OWN * levels.gap / seen / max(0.05, effect.works)
             rest = (total - effect.odds) / fixes.odds
             gains = [0.0, *(max(own, room * reach / (rest + reach)) for reach in REACHES[1:])]
+            if levels.is_additive and self.tasks >= FEW_TASKS:  # its broad effect holds them
+                gains = [0.0] * len(gains)
             length = 1 + max(effect.size, 0) / PENALTY_DOUBLES_AT
             effect.appraise(max(self.mean, 0.05), gains, penalty * length)
+            if levels.is_additive:  # a trial tells as much whatever it scores
+                effect.chance = 0.5
 
     def _appraise_tasks(self, shares: Mapping[int, Shares]) -> None:
         """`shares` are those of the tasks with rollouts. The others are all alike."""
@@ -195,6 +212,8 @@ class Effects:
         sound = [shares.edits[n] * (1 - each.harm**2) for n, each in self.edits.items()]
         case.unsolved = 1 - shares.start - sum(sound)  # a mere suspicion of harm costs little
         case.interest = usual_information(task, case, shares, self.edits, self.levels) + 1e-4
+        if self.levels.is_additive:  # only a difference from another rollout tells anything
+            case.interest = 1.0 if case.visits else 0.01
         return case
 
     def _shares(self, task: int) -> Shares:
@@ -202,5 +221,7 @@ class Effects:
 
     def insight(self, task: int, on: Set[int], chances: Mapping[int, float]) -> float:
         """How much a rollout of this task would teach, with just these edits on."""
+        if self.levels.is_additive:
+            return self.panel[task].interest * all(v.on != on for v in self.panel[task].visits)
         drawn = {n: (self.edits[n], chance) for n, chance in chances.items() if n in self.edits}
         return information(task, self.panel[task], self._shares(task), drawn, on, self.levels)

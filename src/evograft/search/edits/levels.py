@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 LOW, HIGH, PRIOR_ROLLOUTS = 0.25, 0.9, 2.0
 LEAST_GAP = 0.03
+BETTER, GAP_PER_SD = 0.7, 1.5
 LEAST_NOISE = 1e-4  # a variance
 MOST_EVIDENCE = 4  # the log-likelihood ratio of one rollout, even if rewards have no noise
 
@@ -35,6 +36,8 @@ class Levels:
     high: float = HIGH
     noise: float = 0.1  # the variance within a task
     between: float = 0.0  # the variance of the tasks' offsets
+    widest: float = 1.0  # gap
+    unbounded_noise: float = 0.0  # the noise when the gap was last free to be wide
 
     @property
     def gap(self) -> float:
@@ -44,6 +47,21 @@ class Levels:
     def variance(self) -> float:
         """The noise, widened since rewards are far from normal and a task may have two fixes."""
         return self.noise + self.gap**2 / (2 * MOST_EVIDENCE)
+
+    @property
+    def is_additive(self) -> bool:
+        return self.widest < 1
+
+    def compare(self, additive_noise: float) -> None:
+        """Where a task has several causes, each edit adds its part, and no one edit is the fix.
+
+        Fitting one wide gap to that is a local optimum. So if plain addition explains the rewards
+        better, the gap is held to what that leaves unexplained.
+        """
+        if not self.is_additive:
+            self.unbounded_noise = self.noise
+        better = additive_noise < (1 if self.is_additive else BETTER) * self.unbounded_noise
+        self.widest = min(0.5, LEAST_GAP + GAP_PER_SD * additive_noise**0.5) if better else 1.0
 
     def shrinkage(self, count: int, variance: float) -> float:
         """The share of a task's summed residuals that is its offset."""
@@ -58,7 +76,7 @@ class Levels:
             c = self.shrinkage(n, self.variance)
             nn, nk, kk = nn + n - c * n * n, nk + k - c * n * k, kk + k - c * k2
             nr, kr = nr + total - c * n * total, kr + fixed_total - c * k * total
-        gap = min(1.0, max(LEAST_GAP, (nn * kr - nk * nr) / (nn * kk - nk * nk)))
+        gap = min(self.widest, max(LEAST_GAP, (nn * kr - nk * nr) / (nn * kk - nk * nk)))
         self.low = low = max(0.0, (nr - nk * gap) / nn)
         self.high = low + gap
         within = offsets = squares = 0.0

@@ -10,6 +10,8 @@ from evograft.search.edits.board import Board
 PER_UNSOLVED = 1.3  # the share of steps that probe, for each share of tasks that is unsolved
 POLISH = 0.2  # the worth of seeking broad edits, against that of edits that fix a task
 BROAD_STEPS = 16_000  # that it takes to tell small broad effects apart, for each unit of noise
+MOST_IF_ADDITIVE = 0.25
+SHORTFALL = 3
 PER_PART = 0.5  # a reply of many edits repays more probes
 EXAMPLE_PARTS = 4
 EARLY, EARLY_STEPS = 5, 100  # a reflector gets more at first: an early edit shares all the trials
@@ -34,9 +36,20 @@ def probe_share(board: Board, pool: int) -> float:
     if sum(loads) + board.drafts * fmean(loads or [1]) >= pool:
         return 0.0
     time = 1 if board.left is None else min(1, board.left / levels.noise / BROAD_STEPS)
-    headroom = effects.unsolved + POLISH * time * max(0, 1 - levels.high)
+    headroom = _yield(board) * (effects.unsolved + POLISH * time * max(0, 1 - levels.high))
+    if levels.is_additive:
+        headroom = min(MOST_IF_ADDITIVE, _shortfall(board))
     streak = 0 if loads else (len(board.passed) / CLEAN_STREAK) ** 2
-    return max(streak, PER_UNSOLVED * _yield(board) * headroom / (1 + board.misses / PATIENCE))
+    return max(streak, PER_UNSOLVED * headroom / (1 + board.misses / PATIENCE))
+
+
+def _shortfall(board: Board) -> float:
+    """With partial credit, a task that an edit has raised may lack more. That is worth seeking
+    for as long as edits pay.
+    """
+    accepted = sum(record.accepted for record in board.records.values())
+    paying = accepted + sum(board.effects.edits[edit.id].pays for edit in board.pending)
+    return SHORTFALL * (1 - fmean(board.recent or [0])) * ((1 + paying) / (1 + board.proposed)) ** 2
 
 
 def _yield(board: Board) -> float:

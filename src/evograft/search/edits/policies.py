@@ -21,7 +21,7 @@ from evograft.search.edits.promotion import Duel
 
 FOCUS = 5  # a task half as likely to be unsolved is probed a 32nd as often: most probes must fail
 NOVELTY = 0.4  # a task that was never run counts as at least this likely to be unsolved
-SUSPECT = 0.22  # about twice the prior chance of harm
+SUSPECT, SUSPICION = 0.22, 1.5  # a chance of harm, which must also be this many times its prior
 REFLECTION_PRIOR, OTHER_PRIOR = (1.5, 1.0), (10.0, 8.0)  # imaginary successes and failures
 EDITS_PER_RETEST = 3  # as evidence: whether an edit pays is only an estimate
 LEADING_ODDS = 0.62  # of success, with which a reflector gets every batch
@@ -116,7 +116,7 @@ class Optimistic:
             for edit in board.edits.values()
             if (edit.accepted and not edit.adds_only)
             or (
-                effects[edit.id].harm < SUSPECT
+                effects[edit.id].harm < max(SUSPECT, SUSPICION * effects[edit.id].prior_harm)
                 and not (edit.crashed or edit.removes_only or edit.takes_turns)
             )
         ]
