@@ -119,8 +119,8 @@ class Budget:
     def in_rollouts(self, used: Spend) -> float:
         """What a step cost against a usual rollout: in money if known, or else in tokens."""
         each = self.pace.each
-        unit = next((i for i in (COST, TOKENS) if each[i] and used[i]), CALLS)
-        return round(used[unit] / each[unit], 2)
+        known = (used[i] / each[i] for i in (COST, TOKENS, CALLS) if each[i] and used[i])
+        return round(next(known, 0.0), 2)
 
     def progress(self, in_flight: int) -> Progress:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
