@@ -6,15 +6,23 @@ from multiprocessing import Pool
 from statistics import fmean, variance
 from unittest.mock import patch
 
+from benchmarks.capable import CAPABLE
 from benchmarks.quality import ROWS, count, header, mean, measure, parser_for, row, seeds_of
+from evograft.core.splitting import whole
 from evograft.search import Head, MaxLag, OnOverlap, Pooled
 
-CHEAP = ["rules", "rewrites", "subtle", "easy", "small", "null"]
+CALLS = dict(ROWS) | dict.fromkeys(CAPABLE, 300)
+CHEAP = ["capable", "fields", "few", "imitating", "small"]
 
 
 class UniformTasks:
     def sample(self, board, candidates):
         return board.random.choice(candidates)
+
+
+class UniformOperators:
+    def choose(self, board, operators):
+        return board.random.choice(operators)
 
 
 class AlwaysConfirm:
@@ -27,18 +35,21 @@ class AlwaysConfirm:
 
 # A key is a policy slot, or with a dot, a name in `evograft.search.edits` to replace.
 ABLATIONS = {
+    "batches": {"drafting.MOST_FAILURES": 1},
+    "splitting": {"aggregator.split": whole},
+    "additive-model": {"levels.BETTER": 0},
+    "leading-reflection": {"proposal": UniformOperators()},
+    "putting-off-noise": {"drafting.SKIPS": 0},
+    "own-tasks": {"effects.TASKS_PER_OWN": 0},
     "pooling": {"acceptance": Pooled(pool=1)},
     "screen": {"board.Edit.needs_screen": False},
-    "broad-effects": {"effect.BROAD_PRIOR": (0, 0, 1, 0, 0, 0)},
-    "weighted-coins": {"effect.RAREST": 0.5, "effect.MOST_OFTEN": 0.5},
+    "weighted-chances": {"effect.RAREST": 0.5, "effect.MOST_OFTEN": 0.5},
     "early-drops": {"acceptance.FAIR_CHANCE": 1e6},
     "telling-tasks": {"acceptance": Pooled(shortlist=1)},
-    "reuse": {"acceptance": Pooled(reuse=1)},
     "unsolved-tasks": {"task_sampler": UniformTasks()},
     "optimism": {"selection": Head()},
     "stale-diffs": {"staleness": MaxLag(0)},
     "races": {"conflict": OnOverlap("drop")},
-    "idle-slots": {"acceptance.RIVAL_ROLLOUTS": 1e6, "search.FEWEST_WAVES": 1},
     "duel": {"promotion": AlwaysConfirm()},
 }
 
@@ -56,7 +67,7 @@ def without(part, world, calls, seed, workers=8):
 
 def main():
     parser = parser_for(__doc__, seeds=20, jobs=2)
-    parser.add_argument("--worlds", nargs="+", choices=dict(ROWS), default=CHEAP)
+    parser.add_argument("--worlds", nargs="+", choices=CALLS, default=CHEAP)
     parser.add_argument("--parts", nargs="+", choices=ABLATIONS, default=[*ABLATIONS])
     parser.add_argument("--workers", type=count, default=8)
     options = parser.parse_args()
@@ -65,7 +76,7 @@ def main():
 
         def runs_of(part):
             play = partial(without, part, workers=options.workers)
-            plays = [partial(play, world, dict(ROWS)[world]) for world in options.worlds]
+            plays = [partial(play, world, CALLS[world]) for world in options.worlds]
             return [pool.map(each, seeds_of(options), 1) for each in plays]
 
         whole = runs_of(None)

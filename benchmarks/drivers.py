@@ -15,10 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from types import SimpleNamespace
 
+from benchmarks.capable import CAPABLE
 from benchmarks.worlds import WORLDS, World
 
 
-class MeteredWorld(World):
+class Metered:
+    """A mixin for a world, which keeps track of what a run spends."""
+
     def __init__(self, spec, seed, **changes):
         super().__init__(spec, seed, **changes)
         self.appends, self.slots = self.spec.reply == "rule", self.spec.slots
@@ -32,6 +35,11 @@ class MeteredWorld(World):
         seconds = time.monotonic() - self.began
         busy = self.busy_s / seconds / self.slots
         return {"calls": self.calls, "seconds": seconds, "busy": busy, "chars": fmean(self.sizes)}
+
+
+def world_named(name, seed, **changes):
+    kind, spec = CAPABLE.get(name) or (World, WORLDS[name])
+    return type(kind.__name__, (Metered, kind), {})(spec, seed, **changes)
 
 
 def drive_agentdescent(work, budget, seed, validation, workers):
@@ -74,6 +82,8 @@ def drive_agentdescent(work, budget, seed, validation, workers):
 class GepaAdapter:
     def __init__(self, work):
         self.work, self.pool = work, ThreadPoolExecutor(work.slots)
+        if hasattr(work, "model"):  # then gepa writes to that with its own prompt
+            self.propose_new_texts = None
 
     def evaluate(self, batch, candidate, capture_traces=False):
         from gepa import EvaluationBatch
@@ -96,7 +106,7 @@ class GepaAdapter:
         return {"prompt": f"{text}\n{reply}" if self.work.appends else reply}
 
 
-def drive_gepa(work, budget, seed, validation, selection):
+def drive_gepa(work, budget, seed, validation, selection, minibatch=None):
     import gepa as peer
 
     marks = []
@@ -109,13 +119,15 @@ def drive_gepa(work, budget, seed, validation, selection):
         return marks[-1]["calls"] >= budget
 
     tasks = [SimpleNamespace(prompt=row["question"], gold=row["answer"]) for row in work.rows]
-    cut = len(tasks) - round(validation * len(tasks))
+    cut = len(tasks) - (validation if validation >= 1 else round(validation * len(tasks)))
     work.began = time.monotonic()
     peer.optimize(
         {"prompt": work.start},
         trainset=tasks[:cut],
         valset=tasks[cut:],
         adapter=GepaAdapter(work),
+        reflection_lm=getattr(work, "model", None),
+        reflection_minibatch_size=minibatch,
         candidate_selection_strategy=selection,
         stop_callbacks=spent,
         logger=SimpleNamespace(log=lambda message: None),
@@ -129,7 +141,7 @@ def drive_gepa(work, budget, seed, validation, selection):
 
 def serve(peer, settings, budgets, seed, world, changes):
     """The peer's last mark within each budget, or None where it had nothing to show yet."""
-    work = MeteredWorld(WORLDS[world], seed, **changes)
+    work = world_named(world, seed, **changes)
     drive = {"agentdescent": drive_agentdescent, "gepa": drive_gepa}[peer]
     marks = drive(work, max(budgets), seed, **settings)
     marks = [mark | {"quality": work.quality(mark["rendered"])} for mark in marks]
@@ -137,4 +149,5 @@ def serve(peer, settings, budgets, seed, world, changes):
 
 
 if __name__ == "__main__":
-    print(json.dumps(serve(**json.load(sys.stdin))))
+    job = json.load(sys.stdin)
+    print(json.dumps([serve(**each) for each in job] if isinstance(job, list) else serve(**job)))

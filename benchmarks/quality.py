@@ -12,9 +12,8 @@ from multiprocessing import Pool
 from statistics import fmean, stdev, variance
 from tempfile import TemporaryDirectory
 
-from benchmarks.drivers import MeteredWorld
-from benchmarks.worlds import WORLDS
-from evograft import AppendRules, SingleSlot, evolve, tasks_from
+from benchmarks.drivers import world_named
+from evograft import AppendRules, SingleSlot, evolve, reflector, tasks_from
 
 FIRST_SEED = 3000  # lower seeds were seen while tuning
 LATENCY = {"run_s": 0.05, "propose_s": 0.2}
@@ -39,10 +38,11 @@ ROWS = [
 
 def measure(name, budget, seed, changes=None, **settings):
     """One run. `changes` are to the world's `Spec`, and `settings` go to `evolve`."""
-    world = MeteredWorld(WORLDS[name], seed, **changes or {})
+    world = world_named(name, seed, **changes or {})
     strategy = AppendRules() if world.appends else SingleSlot(world.start)
     tasks = tasks_from(world.rows, prompt="question", gold="answer")
-    settings |= {"run": world.run, "propose": world.propose, "max_calls": budget, "seed": seed}
+    propose = reflector(world.model) if hasattr(world, "model") else world.propose
+    settings |= {"run": world.run, "propose": propose, "max_calls": budget, "seed": seed}
     with TemporaryDirectory() as folder:
         cpu, world.began = sum(os.times()[:4]), time.monotonic()
         result = evolve(tasks, world.reward, strategy=strategy, run_dir=folder, **settings)

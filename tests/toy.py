@@ -35,6 +35,8 @@ def reward(task, output):
 
 def answer(prompt):
     """The same world as a model, which also reflects."""
+    if "already tidy" in prompt:
+        return "<no_edit/>"
     if "<case>" in prompt:
         return f"<add>Handle {prompt.split('<case>')[1].split()[1]}.</add>"
     name = prompt.rstrip().removesuffix("Output:").split()[-3]

@@ -52,7 +52,7 @@ def test_the_anthropic_api(cli, server):
 def test_reading_a_run(cli, finished):
     assert "finished" in cli("status", "run").out
     assert cli("log", "run").out.count("Estimated effect") == 3
-    assert "duplicate" in cli("log", "run", "--all").out
+    assert ["proposed" in cli("log", "run", *flag).out for flag in ((), ["--all"])] == [False, True]
     assert "+Handle blue." in cli("diff", "run").out
     assert cli("show", "run").out == toy.git("run", "show", "stable:prompt")
     assert json.loads(cli("show", "run", "--messages").out)[-1]["content"].endswith(
@@ -101,7 +101,8 @@ def test_a_stopped_run_says_how_to_go_on(cli, server):
     assert (result["final_reward"], result["usage"]["calls"]) == (1, len(server.requests))
 
 
-def test_an_extension_that_fails_leaves_the_result_standing(cli, server, finished):
+def test_an_extension_that_fails_leaves_the_result_standing(cli, server):
+    cli(*EVOLVE, "--start", "start.md", "--run-dir", "run", "--max-calls", "100")
     shown = cli("show", "run").out
     assert (
         "used the model toy"
@@ -111,7 +112,7 @@ def test_an_extension_that_fails_leaves_the_result_standing(cli, server, finishe
     )
     assert "Its result stands" in cli("resume", "run").err
     server.inject(servers.QUOTA)
-    assert "was 200, and is now 300" in cli("resume", "run", "--max-calls", "300", status=1).err
+    assert "was 100, and is now 300" in cli("resume", "run", "--max-calls", "300", status=1).err
     assert re.search(r"(?s)stopped.*last measured.*0.000 -> 1.000", cli("status", "run").out)
     assert json.loads(cli("status", "run", "--json").out)["last_result"]["verdict"] == "improved"
     cli("apply", "run")

@@ -1,19 +1,24 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evograft import Artifact, Rejected
+from evograft import Artifact
 from evograft.core.merge import merge
+from evograft.core.splitting import whole
 from evograft.core.weave import Weave
 
 texts = st.lists(st.sampled_from(["", "a", "b", "c", "d"]), max_size=8).map("\n".join)
 artifacts = st.dictionaries(st.sampled_from("xyz"), texts).map(Artifact)
 
 
+def add(weave, number, before, after, on):
+    pieces = [piece._replace(parts=frozenset({number})) for piece in whole(before, after)]
+    return weave.add(before, pieces, on).get(number)
+
+
 def woven(start, *versions):
     weave = Weave.of(start)
     overlaps = [
-        weave.add(number, Artifact(start), Artifact(version), set())
+        add(weave, number, Artifact(start), Artifact(version), set())
         for number, version in enumerate(versions, 1)
     ]
     return weave, overlaps
@@ -59,7 +64,7 @@ def test_each_concurrent_edit_alone_gives_its_own_version(start, versions):
 def test_edits_stack_and_come_off_again(start, versions):
     weave, chain = Weave.of(start), [start, *versions]
     for number, version in enumerate(versions, 1):
-        weave.add(number, chain[number - 1], version, set(range(1, number)))
+        add(weave, number, chain[number - 1], version, set(range(1, number)))
     for number in range(len(versions), 0, -1):
         assert weave.compose(set(range(1, number + 1))) == chain[number]
         weave.remove(number)
@@ -75,12 +80,11 @@ def test_different_keys_fuse_and_one_new_key_twice_overlaps():
 def test_a_change_to_an_edits_line_needs_it_and_is_stale_without_it():
     weave, _ = woven({"k": "a"}, {"k": "a\nb"})
     base = Artifact({"k": "a\nb"})
-    assert weave.add(2, base, Artifact({"k": "a\nB"}), {1}).needs == {1}
+    assert add(weave, 2, base, Artifact({"k": "a\nB"}), {1}).needs == {1}
     weave.remove(2)
     weave.remove(1)
-    with pytest.raises(Rejected, match="withdrawn"):
-        weave.add(3, base, Artifact({"k": "a\nB"}), set())
-    weave.add(4, base, Artifact({"k": "a\nb\nc"}), set())
+    assert add(weave, 3, base, Artifact({"k": "a\nB"}), set()) is None
+    add(weave, 4, base, Artifact({"k": "a\nb\nc"}), set())
     assert weave.compose({4}) == {"k": "a\nc"}
 
 

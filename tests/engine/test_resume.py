@@ -20,7 +20,7 @@ def interrupted(calls, **changes):
         toy.go(run_dir="run", on_event=toy.interrupt_after(calls), **changes)
 
 
-@pytest.mark.parametrize("stops", [(1,), (30, 70), (150,)])
+@pytest.mark.parametrize("stops", [(1,), (30, 70), (110,)])
 def test_a_resumed_lockstep_run_is_the_uninterrupted_run(stops):
     def through(model):
         return {"agent": LLMAgent(model), "run": None, "propose": None}

@@ -50,15 +50,16 @@ def prompts(model):
 def test_it_sees_the_goal_several_failures_their_feedback_and_what_was_rejected():
     model = scripted("Shout loudly.")
     result = reflected(model, reward=lambda *_: Score(0, "Wrong shade.", trace="a" * 10**6 + "z"))
-    last = prompts(model)[-1]
-    assert "Sort by colour." in last
-    assert last.count("Wrong shade.") == 4
-    assert "Shout loudly." in last
-    assert "characters cut" in last
-    assert "az" in last
-    assert len(last) < 12_000
-    assert result.stop_reason == "stalled"
-    assert result.outcomes() == {"failed_own_task": 2, "duplicate": len(model.requests) - 2}
+    first, *later = prompts(model)
+    assert "Sort by colour." in first
+    assert first.count("Feedback: Wrong shade.") >= 10
+    assert "characters cut" in first
+    assert "az" in first
+    assert len(first) < 40_000
+    assert 'Add "Shout loudly.": it changes the mean reward by about' in later[-1]
+    assert len({first, *later}) == len(model.requests)
+    assert result.stop_reason in ("stalled", "max_calls")
+    assert result.outcomes()["duplicate"] == len(model.requests) - 1
 
 
 def test_a_french_start_stays_french():

@@ -113,11 +113,12 @@ def test_sampler_selection_and_proposal_of_the_users_own():
     model = scripted(toy.answer)
     policies = dict.fromkeys(("task_sampler", "selection", "proposal"), First())
     result = toy.go(policies=policies, propose=reflector(model), rounds=3)
-    assert len(model.requests) == 12
-    assert (
-        len({request.messages[0]["content"].split("</case>")[0] for request in model.requests}) == 1
-    )
-    assert result.rendered.count("Handle") == 1
+    requests = [request.messages[0]["content"] for request in model.requests]
+    reflections = [request for request in requests if "<case>" in request]
+    assert len(reflections) == 12
+    assert all(f"<instructions>\n{toy.START}\n</instructions>" in each for each in reflections)
+    assert {each.author for each in result.history} <= {"reflect", ""}
+    assert result.verdict == "improved"
 
 
 def test_without_promotion_the_start_is_the_result():
@@ -179,11 +180,16 @@ def test_an_accepted_edit_that_stops_paying_is_reverted():
         return "yes" if "Blunt." in text and number % 2 else "no"
 
     def propose(text, *_):
-        due = "Sharp." if len(run.calls) > 40 else "Blunt."
+        due = "Sharp." if "committed" in kinds else "Blunt."
         return f"Filler {len(run.calls)}." if due in text else due
 
-    run = toy.Counted(run)
-    result = toy.go(run=run, propose=propose, n_workers=1, max_calls=900, tasks=toy.tasks(100))
+    def note(event):
+        kinds.add(event.decision and event.decision.kind)
+
+    run, kinds, tasks = toy.Counted(run), set(), toy.tasks(100)
+    result = toy.go(
+        run=run, propose=propose, n_workers=1, max_calls=900, tasks=tasks, on_event=note
+    )
     assert [d.kind for d in result.history if d.summary == 'Add "Blunt."'] == [
         "proposed",
         "committed",

@@ -32,6 +32,8 @@ class Author:
     review: Callable[[str, str], str] = lambda text, draft: ""
 
     def __call__(self, prompt: str) -> str:
+        if "already tidy" in prompt:
+            return "<no_edit/>"
         if "APPROVED" in prompt:
             found = self.review(last("task", prompt) or "", last("draft", prompt) or "")
             return found or "APPROVED"

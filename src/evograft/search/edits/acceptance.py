@@ -15,7 +15,7 @@ from evograft.search.edits.pacing import probe_share
 
 SURE = 0.9  # an edit this likely to pay is committed
 HOPE = 1.5  # penalties that an edit must still have a fair chance of earning, to keep its place
-FAIR_CHANCE = 0.7  # ... which is this many standard deviations above its value
+FAIR_CHANCE = 0.5  # ... which is this many standard deviations above its value
 RIVAL_CHANCE = 0.6  # rivals take turns, and an even chance tells most about each
 RIVAL_CROWDING = 0.2  # of its value, given up for each trial of its own that is still out
 RIVAL_ROLLOUTS = 4  # in flight for each rival: more would land after the race is decided
@@ -25,7 +25,7 @@ LONGEST_TRIAL = 2_000  # trials, after which an edit is ruled on as it stands
 RARE_GAIN, RARE_HARM = 0.02, 0.4
 TOLERANCE = 0.01  # the loss that noise may show for a tidy-up that is then kept
 SLACK = 0.04  # of all steps: trials that may run ahead of their share while a reply is awaited
-MOST_DEBT = 20  # probes past that slack, which trials make up for before the next batch
+MOST_DEBT = 30  # probes past their share, which trials make up for before the next ones
 LARGEST_SETTING = 1_000
 WEAR = 0.2  # a task's worth falls with each visit: at temperature 0, a repeat is little news
 
@@ -69,7 +69,7 @@ class Pooled:
         needed = _needed(board, ready)
         if _saturated(board, [edit for edit in ready if edit.id not in needed]):
             return Wait()
-        memory["owed"] = max(owed, -slack - MOST_DEBT) + min(9, share / max(0.1, 1 - share))
+        memory["owed"] = max(owed, -MOST_DEBT) + min(9, share / max(0.1, 1 - share))
         if not memory["uses"]:
             memory["on"], memory["chances"] = _draw(board, ready, needed)
         memory["uses"] = (memory["uses"] + 1) % self.reuse

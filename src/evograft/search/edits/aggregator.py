@@ -16,6 +16,7 @@ from evograft.core.weave import Overlaps
 from evograft.search.edits.board import Board, Edit, Record, Ruling
 
 REMEMBERED_REJECTIONS = 12  # shown to a reflector; more would crowd out the failures
+MISSES_AFTER_COMMIT = 10  # at most: what was a duplicate of the old version may now be news
 PATCH_CHARS = 4_000
 _FINDINGS = {
     "failed_own_task": "the case that it was written for scored no better with it",
@@ -166,7 +167,7 @@ class Aggregator:
             return self.drop(edit, "no_room", "with the accepted edits, it breaks the frozen layer")
         decisions = []
         for each in [*needed, edit]:
-            each.accepted = True
+            each.accepted, board.misses = True, min(board.misses, MISSES_AFTER_COMMIT)
             self._record(each).accepted += 1
             self.version += 1
             reason = evidence if each is edit else f"Edit {edit.id} builds on it."

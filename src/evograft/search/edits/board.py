@@ -64,7 +64,7 @@ class Edit:
 class Trial:
     """One rollout of `task` with `edits` on.
 
-    `chances` holds, for each edit that was switched on or off at random, its probability of being on.
+    `chances` holds, for each edit that chance switched on or off, its probability of being on.
     `screens` names the edit that this trial tests on the task that it was written for.
     """
 

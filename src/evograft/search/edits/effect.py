@@ -124,7 +124,7 @@ class Effect:
             self.normals.append((pull / precision, precision**-0.5))
             fits.append((pull**2 / precision - (mean / sd) ** 2 - math.log(precision * sd**2)) / 2)
         weights, gap = [*prior.broad], levels.gap
-        if self.author != EXAMPLE:
+        if self.author == REFLECT and self.size > 0:
             harm = self.works * HARM_IF_WORKS + (1 - self.works) * HARM_IF_USELESS
             weights[HARM] *= harm ** min(1.0, 2 * gap * gap)
             weights[HELP] *= min(1.5, 3 * (1 - gap) ** 2) + 0.02

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 LOW, HIGH, PRIOR_ROLLOUTS = 0.25, 0.9, 2.0
 LEAST_GAP = 0.03
-BETTER, GAP_PER_SD = 0.7, 1.5
+BETTER = 0.7  # the share of the noise that plain addition has to get under, to take over
+NOISIEST = 0.018  # past this variance, failures are low by chance, which flatters differences
+GAP_PER_SD = 1.5
 LEAST_NOISE = 1e-4  # a variance
 MOST_EVIDENCE = 4  # the log-likelihood ratio of one rollout, even if rewards have no noise
 
@@ -60,7 +62,8 @@ class Levels:
         """
         if not self.is_additive:
             self.unbounded_noise = self.noise
-        better = additive_noise < (1 if self.is_additive else BETTER) * self.unbounded_noise
+        bar = min(NOISIEST, (1 if self.is_additive else BETTER) * self.unbounded_noise)
+        better = additive_noise < bar
         self.widest = min(0.5, LEAST_GAP + GAP_PER_SD * additive_noise**0.5) if better else 1.0
 
     def shrinkage(self, count: int, variance: float) -> float:

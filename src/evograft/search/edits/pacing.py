@@ -8,6 +8,7 @@ from evograft.core.steps import EXAMPLE, REFLECT
 from evograft.search.edits.board import Board
 
 PER_UNSOLVED = 1.3  # the share of steps that probe, for each share of tasks that is unsolved
+WIDE_GAP = 0.7  # where a fix adds less than this, an unsolved task counts for less
 POLISH = 0.2  # the worth of seeking broad edits, against that of edits that fix a task
 BROAD_STEPS = 16_000  # that it takes to tell small broad effects apart, for each unit of noise
 MOST_IF_ADDITIVE = 0.25
@@ -36,7 +37,8 @@ def probe_share(board: Board, pool: int) -> float:
     if sum(loads) + board.drafts * fmean(loads or [1]) >= pool:
         return 0.0
     time = 1 if board.left is None else min(1, board.left / levels.noise / BROAD_STEPS)
-    headroom = _yield(board) * (effects.unsolved + POLISH * time * max(0, 1 - levels.high))
+    worth = 1 if REFLECT in board.records else min(1, levels.gap / WIDE_GAP)
+    headroom = _yield(board) * (effects.unsolved * worth + POLISH * time * max(0, 1 - levels.high))
     if levels.is_additive:
         headroom = min(MOST_IF_ADDITIVE, _shortfall(board))
     streak = 0 if loads else (len(board.passed) / CLEAN_STREAK) ** 2
