@@ -10,7 +10,7 @@ from multiprocessing import Pool
 from tempfile import TemporaryDirectory
 
 from benchmarks import peers
-from benchmarks.drivers import MeteredWorld
+from benchmarks.drivers import world_named
 from benchmarks.quality import (
     LATENCY,
     count,
@@ -22,14 +22,13 @@ from benchmarks.quality import (
     row,
     seeds_of,
 )
-from benchmarks.worlds import WORLDS
 from evograft import AppendRules, SingleSlot, evolve, tasks_from
 
 CALLS = 3000
 
 
 def ours(name, changes, settings, seed):
-    world = MeteredWorld(WORLDS[name], seed, **changes)
+    world = world_named(name, seed, **changes)
     tasks = tasks_from(world.rows, prompt="question", gold="answer")
     with TemporaryDirectory() as folder:
         world.began = time.monotonic()

@@ -95,9 +95,13 @@ def test_after_two_accepted_edits_a_cancelled_run_is_shown_and_applied_unconfirm
     held = Held(server, lambda _: read_run(Path("run")).dev["prompt"].count("Handle") >= 2)
     cli(*RUN, "--detach", "--workers", 2)
     said = cancel(cli, held)
-    assert all(part in said for part in ("cancelled", "2 accepted edits", "evograft resume run"))
+    accepted = read_run(Path("run")).dev["prompt"].count("Handle")  # one review may commit several
+    assert accepted >= 2
+    assert all(
+        x in said for x in ("cancelled", f"{accepted} accepted edits", "evograft resume run")
+    )
     shown = cli("show", "run")
-    assert (shown.out.count("Handle"), "unconfirmed" in shown.err) == (2, True)
+    assert (shown.out.count("Handle"), "unconfirmed" in shown.err) == (accepted, True)
     assert json.loads(cli("diff", "run", "--json").out)["confirmed"] is False
     assert "unconfirmed" in cli("apply", "run").err
     assert Path("start.md").read_text().strip() == shown.out.strip()

@@ -52,7 +52,6 @@ def test_the_anthropic_api(cli, server):
 def test_reading_a_run(cli, finished):
     assert "finished" in cli("status", "run").out
     assert cli("log", "run").out.count("Estimated effect") == 3
-    assert ["proposed" in cli("log", "run", *flag).out for flag in ((), ["--all"])] == [False, True]
     assert "+Handle blue." in cli("diff", "run").out
     assert cli("show", "run").out == toy.git("run", "show", "stable:prompt")
     assert json.loads(cli("show", "run", "--messages").out)[-1]["content"].endswith(
@@ -61,6 +60,15 @@ def test_reading_a_run(cli, finished):
     for verb in ("status", "log", "diff", "show"):
         assert isinstance(json.loads(cli(verb, "run", "--json").out), dict)
     assert "no run in" in cli("status", "nowhere", status=2).err
+
+
+def test_the_log_shows_rejections_when_asked(cli, server):
+    server.answer = lambda prompt: "<add>Be calm.</add>" if "<case>" in prompt else "no"
+    cli(*EVOLVE, "--run-dir", "run")
+    assert ["duplicate" in cli("log", "run", *flag).out for flag in ((), ["--all"])] == [
+        False,
+        True,
+    ]
 
 
 def test_apply_merges_with_the_users_changes(cli, finished):

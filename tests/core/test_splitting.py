@@ -36,6 +36,12 @@ def test_the_parts_add_up_to_the_change_and_any_two_weave_as_they_apply(before, 
 @pytest.mark.parametrize(
     ("before", "after", "parts"),
     [
+        ("A.\nB.", "```\nA.\nB.\n```", ["```\nA.\nB.\n```"]),
+        (
+            "- Dates are DD/MM.\n- Keep secrets.",
+            "- Dates are MM/DD.",
+            ["- Dates are MM/DD.\n- Keep secrets.", "- Dates are DD/MM."],
+        ),
         ("A.", "A.\nB.\nC.", ["A.\nB.", "A.\nC."]),
         ("A.", "A.\n\n## New\n- b\n- c", ["A.\n\n## New\n- b", "A.\n\n## New\n- c"]),
         ("A.", "A.\nA rule that is\nwrapped.", ["A.\nA rule that is\nwrapped."]),

@@ -128,7 +128,7 @@ def test_long_and_unprintable_texts_are_cut_and_marked():
 
 
 def test_long_diffs_and_lists_are_cut_and_marked():
-    filler = "".join(f"\n {n}" for n in range(4_000))
+    filler = "".join(f"\n {n % 10}" for n in range(4_000))
     result = toy.go(
         tasks=toy.tasks(120, colours=["red"]),
         strategy=SingleSlot(toy.START),

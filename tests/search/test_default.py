@@ -2,10 +2,11 @@
 
 import json
 import re
+from itertools import cycle
 
 import pytest
 
-from evograft import LLMAgent, SingleSlot, Task, reflector, scorer, scripted
+from evograft import FileTree, LLMAgent, SingleSlot, Task, reflector, scorer, scripted
 from tests import toy
 
 RULES = [f"Follow rule {name}." for name in "abcde"]
@@ -83,10 +84,11 @@ def test_more_budget_never_does_worse_where_there_are_many_causes(kinds, least):
 @pytest.mark.parametrize("seed", range(4))
 def test_of_two_edits_with_one_effect_the_shorter_wins(seed):
     forms = ["Be safe.\nSay no.\nSay yes.", "Be safe.\nSay yes."]
+    offers = cycle(forms[seed % 2 :] + forms[: seed % 2])
     result = toy.go(
         strategy=SingleSlot("Be safe.\nSay no."),
         run=lambda text, _: "yes" if "Say yes." in text else "no",
-        propose=lambda _, task, *__: forms[int(task.prompt[-1]) % 2],
+        propose=lambda *_: next(offers),
         n_workers=8,
         seed=seed,
     )
@@ -249,3 +251,28 @@ def test_a_tidy_up_is_kept_only_if_it_loses_nothing(tidied, kept):
     result = toy.go(propose=reflector(reflect, examples=False), max_calls=600)
     assert result.rendered == (tidied if kept else "\n".join([toy.START, *lines]))
     assert "tidy" in {each.author for each in result.history}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_fix_for_a_rare_failure_is_kept_and_the_run_then_stops(seed):
+    tasks = [Task(f"{'grey' if n else 'red'} item {n}", "yes") for n in range(60)]
+    result = toy.go(
+        tasks=tasks,
+        held_out=[Task("red other", "yes")],
+        run=lambda text, task: toy.run(text, task) if toy.colour(task) == "red" else "yes",
+        max_calls=2_000,
+        seed=seed,
+    )
+    assert (result.final_reward, result.stop_reason) == (1, "solved")
+    assert result.usage.calls < 600
+
+
+def test_a_file_that_was_shown_in_part_is_not_rewritten(tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/AGENTS.md").write_text("Be safe.")
+    (tmp_path / "notes/long.md").write_text("".join(f"Fact {n}.\n" for n in range(9_000)))
+    model = scripted('<rewrite part="long.md">Fact 0.\nHandle red.</rewrite>')
+    strategy, propose = FileTree(tmp_path / "notes"), reflector(model, examples=False)
+    result = toy.go(strategy=strategy, run=lambda *_: "no", propose=propose, max_calls=30)
+    assert {*result.outcomes()} == {"unreadable"}
+    assert "shown in part" in model.requests[1].messages[-1]["content"]

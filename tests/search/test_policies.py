@@ -179,8 +179,10 @@ def test_an_accepted_edit_that_stops_paying_is_reverted():
             return "no" if "Blunt." in text and number % 2 else "yes"
         return "yes" if "Blunt." in text and number % 2 else "no"
 
-    def propose(text, *_):
+    def propose(text, task, *_):
         due = "Sharp." if "committed" in kinds else "Blunt."
+        if due == "Blunt." and run(due, task) == "no":
+            return None
         return f"Filler {len(run.calls)}." if due in text else due
 
     def note(event):

@@ -22,6 +22,7 @@ _CODE = (
 _ITEM = re.compile(r"(?:[-*+•]|\d{1,3}[.)])\s")
 _ENDS = re.compile(r"[.!?。！？][\"'”’)\]*`]*\s*$")  # noqa: RUF001
 _OPENS = re.compile(r"\s*(?:(`{3,}|~{3,})|<([\w-]+)(?:\s[^<>]*)?>\s*$)")
+_BRACKET = re.compile(r"(?m)^[ \t]*(?:```|~~~|</?[\w-]+(?: [^<>\n]*)?>[ \t]*$)")
 _HEADING = re.compile(r"#{1,6}\s|\*\*[^*]+\*\*:?\s*$")
 
 
@@ -93,6 +94,7 @@ def split(before: Artifact, after: Artifact) -> list[Piece]:
     if len(passages) > MOST_PASSAGES:
         return undivided
     _join_revisions(passages)
+    _join_brackets(passages)
     _join_files(passages, before)
     bodies = {each.root for each in passages if not each.is_layout}
     roots = [*dict.fromkeys(each.root for each in passages if each.root in bodies)]
@@ -186,18 +188,29 @@ def _nearest(
 def _join_revisions(passages: Sequence[_Passage]) -> None:
     """A removed passage goes with the added one most like it, or else with one in its place."""
     added = [each for each in passages if each.added and each.words]
-    previous = None
+    previous, unmatched, claimed = None, [], set()
     for each in (each for each in passages if not each.added and each.words):
         peers = [other for other in added if other.is_layout == each.is_layout]
-        here = [other for other in peers if other.hunk == each.hunk]
-        nearest = (
-            _nearest(each, here, 2 * ALIKE) or _nearest(each, peers) or _nearest(each, here, 0)
-        )
-        if nearest:
+        here = [other for other in peers if (other.key, other.hunk) == (each.key, each.hunk)]
+        if nearest := _nearest(each, here, 2 * ALIKE) or _nearest(each, peers):
             each.join(nearest)
+            claimed.add(nearest)
             if nearest.words == each.words and previous:  # it is only renumbered or moved
                 each.join(previous)
+        else:
+            unmatched.append((each, here))
         previous = each
+    for each, here in unmatched:
+        if nearest := _nearest(each, [other for other in here if other not in claimed], 0):
+            each.join(nearest)
+            claimed.add(nearest)
+
+
+def _join_brackets(passages: Sequence[_Passage]) -> None:
+    """A fence or a tag that is opened in one place is closed in another."""
+    unpaired = [each for each in passages if len(_BRACKET.findall(each.text)) % 2]
+    for each in unpaired:
+        each.join(unpaired[0])
 
 
 def _join_files(passages: Sequence[_Passage], before: Artifact) -> None:

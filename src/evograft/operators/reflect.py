@@ -13,7 +13,7 @@ from evograft.core.examples import apart
 from evograft.core.merge import changes
 from evograft.core.parsing import tags
 from evograft.core.protocols import Context
-from evograft.core.splitting import ALIKE, likeness
+from evograft.core.splitting import likeness
 from evograft.core.steps import Outcome, Step
 from evograft.core.task import Rollout, Task
 from evograft.core.text import PLACEHOLDER, as_text, counted, one_line, trimmed, words
@@ -26,6 +26,7 @@ SHOWN_CHARS = 2_000  # of each input, answer, feedback and trace, however many c
 CASES_CHARS = 60_000  # shared by the cases of one request, if that gives each fact more
 FOLDER_CHARS = 60_000  # shown in all, beside the file that is read first
 LABEL_CHARS = 40  # answers this short are grouped by what was mistaken for what
+REPEATS, CONTRADICTS = 0.7, 0.5  # the share of their words that two lines have in common
 Case = tuple[Task, Rollout]
 
 _OPENING = (
@@ -144,14 +145,16 @@ class Reflect:
 
     def instructions(self, artifact: Artifact) -> list[str]:
         """A folder's other files are cut if they are long."""
-        share = max(SHOWN_CHARS // 4, FOLDER_CHARS // max(1, len(artifact)))
         sections = [f"What the assistant is for: {self.goal}"] if self.goal else []
-        for key, text in artifact.items():
+        for key in artifact:
             name = f' part="{key}"' if self.naming(artifact) else ""
-            if self.files and key != self.home and artifact.size > FOLDER_CHARS:
-                text = trimmed(text, share)
-            sections.append(f"<instructions{name}>\n{text}\n</instructions>")
+            sections.append(f"<instructions{name}>\n{self._shown(artifact, key)}\n</instructions>")
         return sections
+
+    def _shown(self, artifact: Artifact, key: str) -> str:
+        if not self.files or key == self.home or artifact.size <= FOLDER_CHARS:
+            return artifact[key]
+        return trimmed(artifact[key], max(SHOWN_CHARS // 4, FOLDER_CHARS // len(artifact)))
 
     def naming(self, artifact: Artifact) -> list[str]:
         return [_PARTS, _FILES] if self.files else [_PARTS] * (len(artifact) > 1)
@@ -159,10 +162,15 @@ class Reflect:
     def read(self, artifact: Artifact, reply: str, home: str) -> Diff:
         """A rewrite that leaves out all the worked examples keeps them: each was measured."""
         diff = read_edits(artifact, reply, home, self.files)
-        texts = dict(diff.changes)
+        texts, quotes = dict(diff.changes), tags(reply, "replace", "remove")
         for key, text in diff.changes.items():
-            if text is not None and not apart(text)[1]:
-                for example in apart(artifact.get(key, ""))[1]:
+            if text is None or key not in artifact:
+                continue
+            old, shown = artifact[key], self._shown(artifact, key)
+            if shown != old and old[len(old) // 2 :][:200] not in text:
+                raise Rejected("unreadable", f"{key} was shown in part, so edit it in place")
+            if not (quotes or apart(text)[1]):
+                for example in apart(old)[1]:
                     texts[key] = with_example(texts[key] or "", *example)
         return replace(diff, changes=texts)
 
@@ -185,14 +193,23 @@ class Tidy:
         tidied = artifact.apply(diff)
         if tidied == artifact or tidied.size > artifact.size + 20:  # moving lines may add a few
             raise Rejected("no_edit")
-        kept = [frozenset(words(line)) for text in tidied.values() for line in text.split("\n")]
+        kept = [line for text in tidied.values() for line in text.split("\n")]
         for key, removed, _ in changes(artifact, tidied):
             for line in filter(str.strip, removed):
-                said = frozenset(words(line))
-                echoed = any(likeness(said, each) >= ALIKE or said <= each for each in kept)
-                if line in self.start.get(key, "") and not echoed:
+                if line in self.start.get(key, "") and not _is_echoed(line, kept, added):
                     raise Rejected("protected_text", f"{one_line(line)!r} repeats no other line")
         return Outcome(diff=replace(diff, base=artifact.id, reason="It tidies the edits."))
+
+
+def _is_echoed(line: str, kept: Sequence[str], added: Sequence[str]) -> bool:
+    """Whether a line that stays says much the same, or an added one is on the same subject."""
+
+    def telling(text: str) -> frozenset[str]:
+        return frozenset([word for word in words(text) if len(word) > 3] or words(text))
+
+    said = telling(line)
+    repeated = (said <= each or likeness(said, each) >= REPEATS for each in map(telling, kept))
+    return any(repeated) or any(likeness(said, telling(each)) >= CONTRADICTS for each in added)
 
 
 def columns_given(artifact: Artifact, task: Task, templated: bool) -> dict[str, str]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from evograft.core.errors import check_number
 from evograft.core.steps import REFLECT, TIDY, Wait
 from evograft.core.task import Rollout
+from evograft.core.text import counted
 from evograft.search.edits.board import Board, Edit, Ruling, Trial
 from evograft.search.edits.cases import Case
 from evograft.search.edits.pacing import probe_share
@@ -20,9 +23,10 @@ RIVAL_CHANCE = 0.6  # rivals take turns, and an even chance tells most about eac
 RIVAL_CROWDING = 0.2  # of its value, given up for each trial of its own that is still out
 RIVAL_ROLLOUTS = 4  # in flight for each rival: more would land after the race is decided
 FIRST_WAVE = 64  # edits written before any can be tried: more would swamp the trials
-FEWEST_TRIALS = 4  # before an edit can be called useless
+FEWEST_TRIALS = 4  # with an edit on, and with it off, before it can be called useless
 LONGEST_TRIAL = 2_000  # trials, after which an edit is ruled on as it stands
 RARE_GAIN, RARE_HARM = 0.02, 0.4
+CLEAR_LOSS = 2.5  # standard errors
 TOLERANCE = 0.01  # the loss that noise may show for a tidy-up that is then kept
 SLACK = 0.04  # of all steps: trials that may run ahead of their share while a reply is awaited
 MOST_DEBT = 30  # probes past their share, which trials make up for before the next ones
@@ -49,8 +53,11 @@ class Pooled:
         ready = []
         for edit in board.edits.values():
             if edit.crashed or (edit.needs_screen and edit.reply not in memory["passed"]):
-                if (screen := edit.id if edit.crashed else edit.reply) not in memory["screening"]:
-                    memory["screening"].append(screen)
+                waiting = (board.edits.get(number) for number in memory["screening"])
+                if edit.id not in memory["screening"] and (
+                    edit.crashed or all(not each or each.reply != edit.reply for each in waiting)
+                ):
+                    memory["screening"].append(edit.id)
                     return _screen(board, edit)
             else:
                 ready.append(edit)
@@ -93,10 +100,10 @@ class Pooled:
 
     def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
         """An edit has to raise the task that it was written for. That earns it no credit."""
+        memory = _memory(board)
+        memory["screening"] = [number for number in memory["screening"] if number != trial.screens]
         if (edit := board.edits.get(trial.screens or 0)) is None:
             return []
-        memory = _memory(board)
-        memory["screening"] = [n for n in memory["screening"] if n not in (edit.id, edit.reply)]
         tested = [each for each in board.edits.values() if each.id in trial.edits - edit.base]
         tested = [each for each in tested if each.reply == edit.reply]
         if edit.crashed and rollout.status == "failed":
@@ -114,7 +121,9 @@ class Pooled:
         memory["due"] = effects.due
         replies = {edit.reply for edit in board.edits.values()}
         memory["passed"] = [number for number in memory["passed"] if number in replies]
-        rulings = []
+        if (conflict := _conflict(board)) and not final:
+            return [conflict]
+        rulings = [conflict] if conflict else []
         for edit in sorted(board.edits.values(), key=lambda edit: -effects.edits[edit.id].value):
             if edit.crashed or (edit.needs_screen and edit.reply not in memory["passed"]):
                 continue
@@ -185,6 +194,19 @@ def _draw(
     return sorted(on), list(chances.items())
 
 
+def _conflict(board: Board) -> Ruling | None:
+    """The accepted edit, if any, that `dev` clearly does better without."""
+    found = board.effects.differences(board.head)
+    leads = {n: sum(ds) / math.sqrt(0.01 + sum(d * d for d in ds)) for n, ds in found.items()}
+    worst = min(leads, key=leads.__getitem__, default=None)
+    if worst is None or leads[worst] > -CLEAR_LOSS:
+        return None
+    change, tasks = fmean(found[worst]), counted(len(found[worst]), "task")
+    return Ruling(
+        worst, False, evidence=f"With the other edits on, it adds {change:+.3f} on {tasks}."
+    )
+
+
 def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
     """None while it is too early to say."""
     effects = board.effects.edits
@@ -204,7 +226,8 @@ def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
     worthy |= unrefuted
     if final:  # one that falls short stays pending, in case the run is extended
         return worthy if edit.accepted or (worthy and edit.ran) else None
-    if effect.trials < FEWEST_TRIALS or (unrefuted and effect.pays <= SURE):
+    untried = min(effect.trials_on, effect.trials - effect.trials_on) < FEWEST_TRIALS
+    if effect.trials < FEWEST_TRIALS or ((unrefuted or untried) and effect.pays <= SURE):
         return None
     if not edit.accepted and effect.trials > LONGEST_TRIAL:
         return worthy

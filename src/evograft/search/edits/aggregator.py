@@ -89,13 +89,10 @@ class Aggregator:
             about = edit.summary, edit.why, number, edit.author
             decisions.append(Decision("proposed", "undecided", *about, patch=edit.patch))
         for edit in edits:
+            shorter = f"Edit {edit.id} adds the same, and leaves a shorter text."
             for twin in self._twins(edit.lines):
-                if (
-                    twin.reply != edit.reply
-                    and twin.id in board.edits
-                    and twin.id not in edit.needs
-                ):
-                    shorter = f"Edit {edit.id} adds the same, and leaves a shorter text."
+                is_settled = twin.accepted or board.dependants(twin.id)
+                if twin.reply != edit.reply and not is_settled:
                     decisions += self.drop(twin, "duplicate", shorter)
         return edits, decisions
 
@@ -129,10 +126,12 @@ class Aggregator:
 
     def _enter(self, number: int, draft: Draft, found: list[Change], overlaps: Overlaps) -> Edit:
         board, diff, (needs, rivals) = self.board, draft.diff, overlaps
+        if diff.author == TIDY:  # any of them may be why a line could go
+            needs.update(draft.on & board.edits.keys())
         needs.update(*(board.edits[need].needs for need in needs))
         for rival in rivals:
             board.edits[rival].rivals.add(number)
-        board.records.setdefault(diff.author, Record())
+        board.records.setdefault(diff.author, Record()).tried += 1
         board.edits[number] = Edit(
             number, diff.author, _summary(found), _patch(found), diff.reason, diff.tasks,
             draft.on.intersection(board.edits), needs, rivals, _fingerprint(found),
@@ -169,6 +168,8 @@ class Aggregator:
         for each in [*needed, edit]:
             each.accepted, board.misses = True, min(board.misses, MISSES_AFTER_COMMIT)
             self._record(each).accepted += 1
+            if each.takes_turns:  # it was off in the probes so far
+                board.recent.clear()
             self.version += 1
             reason = evidence if each is edit else f"Edit {edit.id} builds on it."
             decisions.append(self._decision("committed", "committed", each, reason))

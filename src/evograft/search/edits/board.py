@@ -89,6 +89,7 @@ class Record:
     """How one operator's proposals have fared."""
 
     proposed: int = 0  # edits, and replies that held none
+    tried: int = 0  # of those, the edits that were worth a trial
     accepted: int = 0
     crashed: int = 0
     ran: bool = False  # one of its edits has

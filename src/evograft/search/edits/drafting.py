@@ -112,6 +112,13 @@ class Drafting:
             return None
         return "exhausted" if self._given_up() else "solved"
 
+    def stays_solved(self, result: Artifact) -> bool:
+        """Whether the result holds all that the passing probes are likely to have needed."""
+        board = self._board
+        left_out = any(board.effects.edits[e.id].works > 0.5 and e.adds_only for e in board.pending)
+        complete = len(board.passed) >= min(board.tasks, PANEL)
+        return complete and result == board.dev and not left_out
+
     def probe(self) -> Step | None:
         """Run a task that may fail, on the version that a proposal would be written against."""
         board, batches = self._board, self._drafts.batches

@@ -85,6 +85,7 @@ class Effect:
     size: int  # the characters that it adds, less those that it removes
     origins: dict[int, Origin] = field(default_factory=dict)
     trials: int = 0
+    trials_on: int = 0
     on: Arm = field(default_factory=Arm)
     off: Arm = field(default_factory=Arm)
 

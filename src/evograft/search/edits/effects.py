@@ -12,7 +12,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from statistics import fmean
 
+from evograft.core.steps import EXAMPLE
 from evograft.search.edits.additive import fit_additive
 from evograft.search.edits.broad import LIKELY_FIX, fit_broad
 from evograft.search.edits.cases import Case, Shares, Visit
@@ -27,13 +29,15 @@ KEPT = 4_000  # rollouts, of which each task has an equal share
 FIRST_SEEN = 40  # rewards kept of tasks' first rollouts, for the start and for the edits
 FIT_EVERY = 8  # rollouts, at least
 FIT_WORK = 4  # ... and the square root of a fit's work over this, so that late fits stay cheap
+CONFLICT = 0.25  # an edit that fixes tasks and does this much harm may be undoing another
 PENALTY = 0.004  # what an edit has to earn: a longer prompt costs money and distracts
 PENALTY_DOUBLES_AT = 2_000  # characters, so that the shorter of two equal edits wins
 PENALTY_SHARE = 0.25  # of a usual gain, at most, where there are many causes
 NARROW, CLEAR_GAP = 0.12, 0.55  # a usual edit's odds of fixing a task, and what that adds to it
-# A batch holds all the failures of a rare kind that have been seen, and a small data set has only
-# one. No other task could show that such an edit generalises, so each of its own stands for a few.
-FEW_TASKS, TASKS_PER_OWN = 20, 3.5
+# A batch holds all the failures of a rare kind that have been seen, and with few tasks or failures
+# there may be only one. No other task could show that such an edit generalises, so each of its
+# own stands for a few.
+FEW_TASKS, FEW_FAILURES, TASKS_PER_OWN = 20, 8, 3.5
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Effects:
     fresh: list[float] = field(default_factory=list)  # the latest rewards of edits on such tasks
     unsolved: float = 1.0  # the share of tasks that nothing fixes
     usual: float = 0.0  # the sum of the broad effects that a usual rollout had on
+    wants_pairs: bool = False  # rather than the trials that the model expects most from
     mean: float = 0.5  # the reward of a usual trial
 
     def __post_init__(self) -> None:
@@ -111,7 +116,7 @@ class Effects:
             if task not in (effect := self.edits[edit]).origins:
                 arm = effect.on if edit in on else effect.off
                 arm.count, arm.total = arm.count + 1, arm.total + reward
-            effect.trials += 1
+            effect.trials, effect.trials_on = effect.trials + 1, effect.trials_on + (edit in on)
         self.count += 1
         case.weigh(self.levels)
         self._appraise_task(task)
@@ -149,6 +154,8 @@ class Effects:
         self.fixes.easy = min(most, easy)
         for author, prior in self.priors.items():
             prior.refit([effect for effect in self.edits.values() if effect.author == author])
+        conflict = any(e.shift < -CONFLICT and e.general > 0.9 for e in self.edits.values())
+        self.wants_pairs = self.levels.is_additive or conflict
         self._appraise_edits(self.edits)
         self._appraise_tasks(shares)
 
@@ -182,7 +189,8 @@ class Effects:
         seen = min(self.tasks, max(FEW_TASKS, sum([case.seen for case in self.panel.values()])))
         for number in numbers:
             effect, own = self.edits[number], 0.0
-            if len(effect.origins) > 1 or self.tasks < FEW_TASKS:
+            is_rare = self.tasks * (1 - fixes.easy) < FEW_FAILURES and effect.author != EXAMPLE
+            if len(effect.origins) > 1 or self.tasks < FEW_TASKS or is_rare:
                 tasks = (task for task in effect.origins if task in self.panel)
                 own = sum(self._shares(task).edits[number] for task in tasks)
                 own *= TASKS_PER_OWN * levels.gap / seen / max(0.05, effect.works)
@@ -192,7 +200,7 @@ class Effects:
                 gains = [0.0] * len(gains)
             length = 1 + max(effect.size, 0) / PENALTY_DOUBLES_AT
             effect.appraise(max(self.mean, 0.05), gains, penalty * length)
-            if levels.is_additive:  # a trial tells as much whatever it scores
+            if self.wants_pairs:  # a trial then tells as much whatever it scores
                 effect.chance = 0.5
 
     def _appraise_tasks(self, shares: Mapping[int, Shares]) -> None:
@@ -212,16 +220,32 @@ class Effects:
         sound = [shares.edits[n] * (1 - each.harm**2) for n, each in self.edits.items()]
         case.unsolved = 1 - shares.start - sum(sound)  # a mere suspicion of harm costs little
         case.interest = usual_information(task, case, shares, self.edits, self.levels) + 1e-4
-        if self.levels.is_additive:  # only a difference from another rollout tells anything
+        if self.wants_pairs:  # only a difference from another rollout tells anything
             case.interest = 1.0 if case.visits else 0.01
         return case
 
     def _shares(self, task: int) -> Shares:
         return self.fixes.shares(task, self.panel[task], self.edits)
 
+    def differences(self, head: Set[int]) -> dict[int, list[float]]:
+        """For each of these edits, what it adds to each task that was run with all the others on.
+
+        That owes nothing to the model, which has no term for edits that work against each other.
+        """
+        found: dict[int, list[float]] = {}
+        for case in self.panel.values():
+            rewards: dict[int | None, list[float]] = {}
+            for visit in case.visits:
+                if len(off := head - visit.on) <= 1:
+                    rewards.setdefault(min(off, default=None), []).append(visit.reward)
+            for edit, without in rewards.items():
+                if edit is not None and None in rewards:
+                    found.setdefault(edit, []).append(fmean(rewards[None]) - fmean(without))
+        return found
+
     def insight(self, task: int, on: Set[int], chances: Mapping[int, float]) -> float:
         """How much a rollout of this task would teach, with just these edits on."""
-        if self.levels.is_additive:
+        if self.wants_pairs:
             return self.panel[task].interest * all(v.on != on for v in self.panel[task].visits)
         drawn = {n: (self.edits[n], chance) for n, chance in chances.items() if n in self.edits}
         return information(task, self.panel[task], self._shares(task), drawn, on, self.levels)

@@ -21,6 +21,7 @@ STEPS_PER_PROPOSAL = 25  # the slowest pace, in a run that is counted in rounds
 RIVAL_LOAD = 5  # rival edits take turns, so each one fills more of the pool
 YOUNG = 600  # trials, after which an undecided edit no longer counts against the pool
 YOUNG_AMONG_MANY, SURVIVING = 12, 0.6  # ... where there are many causes, and edits mostly stay
+QUIET = 0.02  # a variance
 CLEAN_STREAK = 25  # passing probes, by when all slots go to learning that the run can stop
 
 
@@ -42,6 +43,8 @@ def probe_share(board: Board, pool: int) -> float:
     if levels.is_additive:
         headroom = min(MOST_IF_ADDITIVE, _shortfall(board))
     streak = 0 if loads else (len(board.passed) / CLEAN_STREAK) ** 2
+    if not loads and levels.noise < QUIET:  # more trials could not change a ruling
+        streak = max(streak, 0.5)
     return max(streak, PER_UNSOLVED * headroom / (1 + board.misses / PATIENCE))
 
 
@@ -56,7 +59,8 @@ def _shortfall(board: Board) -> float:
     """
     accepted = sum(record.accepted for record in board.records.values())
     paying = accepted + sum(board.effects.edits[edit.id].pays for edit in board.pending)
-    return SHORTFALL * (1 - fmean(board.recent or [0])) * ((1 + paying) / (1 + board.proposed)) ** 2
+    tried = sum(record.tried for record in board.records.values())
+    return SHORTFALL * (1 - fmean(board.recent or [0])) * ((1 + paying) / (1 + tried)) ** 2
 
 
 def _yield(board: Board) -> float:

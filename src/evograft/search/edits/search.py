@@ -113,6 +113,9 @@ class EditSearch:
             self._reopen(progress.limits)
         step: Step | None = None
         if state.stage == "done":
+            # The probes had pending edits on. What they showed holds only if those were kept.
+            if state.reason == "solved" and not self._drafting.stays_solved(state.stable):
+                state.reason = "exhausted"
             return Done(state.reason or "budget")
         if state.stage == "searching":
             step = self._search(progress)
@@ -129,8 +132,8 @@ class EditSearch:
         return step
 
     def _reopen(self, limits: Limits) -> None:
-        state, board = self._state, self._board
-        if state.stage == "done" and state.reason in FINAL and board.dev == state.stable:
+        state = self._state
+        if state.stage == "done" and state.reason in FINAL and self._is_settled():
             state.limits = limits  # more budget could not change the result
             return
         state.drafts.tidied = False
@@ -139,6 +142,9 @@ class EditSearch:
         state.target = TargetCheck(serial=state.target.serial + 1)
         self._board.timed = limits.max_seconds is not None
         self._board.counts_rounds = limits.rounds is not None
+
+    def _is_settled(self) -> bool:
+        return self._board.dev == self._state.stable and not self._board.pending
 
     def _search(self, progress: Progress) -> Step | None:
         self._take_stock(progress)
