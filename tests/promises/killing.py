@@ -98,6 +98,7 @@ class Killed(NamedTuple):
 
 
 _PROMPT = "evolve colours.csv --workers 4 --max-calls 600"
+_SHORT = "evolve colours.csv --workers 4 --max-calls 120"  # so that the gain needs a duel
 _GEPA = "evolve colours.csv --method gepa --setting minibatch=2 --workers 3 --max-calls 400"
 KILLED = {
     "killed-prompt": Killed(f"{_PROMPT} --no-examples", toy.answer, _amid_proposals),
@@ -106,7 +107,7 @@ KILLED = {
         toy.answer,
         lambda now, prompt: now.told("example") and _amid_proposals(now, prompt),
     ),
-    "killed-promoting": Killed(f"{_PROMPT} --no-examples", toy.answer, _in_the_duel, False),
+    "killed-promoting": Killed(f"{_SHORT} --no-examples", toy.answer, _in_the_duel, False),
     "killed-sealed": Killed(
         f"{_PROMPT} --no-examples", toy.answer, lambda now, _: now.told("sealed") >= 8, False
     ),

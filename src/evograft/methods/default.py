@@ -30,8 +30,7 @@ def on_tasks(problem: Problem) -> Parts:
     models: dict[str, Any] = {}
     authors: dict[str, Operator] = {"propose": Propose(strategy)}
     if isinstance(propose, Reflector):
-        files, templated = isinstance(strategy, FileTree), problem.answerer is not None
-        reflect = Reflect(problem.home, propose.goal, files, templated)
+        reflect = Reflect(problem.home, propose.goal, isinstance(strategy, FileTree))
         authors = propose.operators(reflect, problem.start, problem.tasks)
         models[ROLE] = propose.model
         chosen.setdefault("fusion", ModelFusion(propose.model))

@@ -34,7 +34,7 @@ class Example:
         if not (answer := worked_answer(task)):
             raise Rejected("no_example")
         key = part_blamed(failure, step.artifact, self.home)
-        columns = columns_given(step.artifact, task, templated=True)
+        columns = columns_given(step.artifact, task)
         given = "\n".join([task.prompt, *(f"{name}: {text}" for name, text in columns.items())])
         if len(given) + len(answer) > LONGEST:
             raise Rejected("no_example")

@@ -80,15 +80,11 @@ _REPAIR = "That could not be used: {detail}. Reply again with all your edits, in
 
 @dataclass(frozen=True)
 class Reflect:
-    """`home` takes an addition when nothing names another key.
-
-    With `templated`, the model is known to get only the columns that a placeholder names.
-    """
+    """`home` takes an addition when nothing names another key."""
 
     home: str
     goal: str = ""
     files: bool = False
-    templated: bool = False
 
     async def __call__(self, step: Step, context: Context) -> Outcome:
         cases = [(context.tasks[rollout.task], rollout) for rollout in step.evidence]
@@ -139,7 +135,7 @@ class Reflect:
             sections.append(f"{heading} ({counted(len(group), 'case')}):")
             for task, rollout in group:
                 number += 1
-                given = columns_given(artifact, task, self.templated)
+                given = columns_given(artifact, task)
                 sections.append(f"Case {number}\n{case_text(task, rollout, given, limit)}")
         return "\n\n".join([*sections, "\n".join([_CLOSING, *self.naming(artifact)])])
 
@@ -212,15 +208,12 @@ def _is_echoed(line: str, kept: Sequence[str], added: Sequence[str]) -> bool:
     return any(repeated) or any(likeness(said, telling(each)) >= CONTRADICTS for each in added)
 
 
-def columns_given(artifact: Artifact, task: Task, templated: bool) -> dict[str, str]:
-    """The row's other columns that a placeholder names or, for a `run` of the user's, may read."""
-    named = {
-        each[1] or each[2] for text in artifact.values() for each in PLACEHOLDER.finditer(text)
-    }
-    others = {name: as_text(value) for name, value in task.fields.items() if value is not None}
-    others = {name: text for name, text in others.items() if words(text) != words(task.prompt)}
-    placed = {name: text for name, text in others.items() if name in named}
-    return placed if placed or templated else others
+def columns_given(artifact: Artifact, task: Task) -> dict[str, str]:
+    """The row's columns that a placeholder names, beside its input. The rest stay private."""
+    found = (each for text in artifact.values() for each in PLACEHOLDER.finditer(text))
+    named = {each[1] or each[2] for each in found}
+    placed = {name: as_text(value) for name, value in task.fields.items() if name in named}
+    return {name: text for name, text in placed.items() if words(text) != words(task.prompt)}
 
 
 def case_text(

@@ -26,7 +26,6 @@ _REASONS = {
     "unchanged": "Changes nothing.",
     "no_proposal": "Nothing was proposed.",
     "no_edit": "The reflector saw nothing to change.",
-    "repeated": "Repeats an earlier proposal.",
     "no_example": "There was no worked example to add.",
     "copied_answer": "Copies the answer to a task.",
     "private_data": "Quotes personal data or a secret from a task.",
