@@ -48,7 +48,8 @@ def contents(folder):
 
 def reflect(prompt):
     unit = prompt.partition("Input: ")[2].split()[0]
-    edit = f'<add part="references/factors.txt">{unit} is {FACTORS[unit]}</add>'
+    note = "\n  # new.sh replaces old.md" * (unit == "mile")  # so that the three are one edit
+    edit = f'<add part="references/factors.txt">{unit} is {FACTORS[unit]}{note}</add>'
     if unit == "mile":
         edit += '<delete part="references/old.md"/><add part="scripts/new.sh">#!/bin/sh</add>'
     return edit

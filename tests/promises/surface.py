@@ -69,8 +69,8 @@ MEMBERS = {
     "ReplyUsage": "input_tokens output_tokens tokens cost",
     "Result": "adapter metrics artifacts outcomes write_to",
     "Rollout": "task status output score reward",
-    "Routine": "assembler begin turn in_flight set_aside validation training run validate ask ask_for "
-    "cases rewrite check refuse_copying propose reject keep commit admit remark end best",
+    "Routine": "assembler begin turn in_flight set_aside validation training run validate ask "
+    "ask_for cases rewrite check refuse_copying propose reject keep commit admit remark end best",
     "Scorer": "__call__ check",
     "SelfRefine": "__call__",
     "SkillKeeper": "__call__ stale wait",

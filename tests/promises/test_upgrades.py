@@ -94,7 +94,9 @@ def test_a_paid_reply_is_used_though_its_request_is_worded_anew(
 
 @pytest.mark.slow
 def test_a_reply_that_was_misread_is_read_again(cli, server, monkeypatch):
-    monkeypatch.setattr(routine, "new_text", lambda text: ask.new_text(text.replace(ASIDE, "")))
+    monkeypatch.setattr(
+        routine, "new_text", lambda text, old: ask.new_text(text.replace(ASIDE, ""), old)
+    )
     before, after = check_killed(released("misread"), cli, server)
     first = next(
         each for each in after.history[len(before.history) :] if each["kind"] == "proposed"
@@ -191,8 +193,9 @@ def refuse_first_state(monkeypatch, kind):
     restore, loads = kind.restore, count()
 
     def changed(self, state):
+        is_first = not next(loads)
         restore(self, state)
-        if not next(loads):
+        if is_first:
             raise KeyError("an old field")
 
     monkeypatch.setattr(kind, "restore", changed)

@@ -44,6 +44,8 @@ class Pace:
     each: list[float] = field(default_factory=lambda: [1.0, 0.0, 0.0, 0.0])
     largest_hold: list[float] = field(default_factory=lambda: [0.0] * 4)
     seconds: float = 0.0
+    rollouts: int = 0
+    answered: list[float] = field(default_factory=lambda: [0.0] * 3)  # in all, by those rollouts
 
 
 class Budget:
@@ -116,11 +118,17 @@ class Budget:
                 for old, new in zip(pace.each, now, strict=True)
             ]
 
-    def in_rollouts(self, used: Spend) -> float:
-        """What a step cost against a usual rollout: in money if known, or else in tokens."""
-        each = self.pace.each
-        known = (used[i] / each[i] for i in (COST, TOKENS, CALLS) if each[i] and used[i])
-        return round(next(known, 0.0), 2)
+    def price(self, answered: Spend, outcome: Outcome) -> float:
+        """What a step cost against a usual rollout: in money if known, or else in tokens.
+
+        Lost attempts are left out, so that an outage changes no decision.
+        """
+        pace = self.pace
+        if outcome.rollouts:
+            pace.rollouts += len(outcome.rollouts)
+            pace.answered = list(Spend(*pace.answered).plus(answered))
+        units = (i for i in (COST, TOKENS, CALLS) if pace.answered[i] and answered[i])
+        return next((round(answered[i] * pace.rollouts / pace.answered[i], 2) for i in units), 0.0)
 
     def progress(self, in_flight: int) -> Progress:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight

@@ -35,10 +35,11 @@ class Tab:
     recorded: dict[str, list[Recorded]] = field(default_factory=dict)
     inherited: list[Inherited] = field(default_factory=list)
     used: Spend = field(init=False, default=Spend())
+    answered: Spend = field(init=False, default=Spend())  # less the attempts that were lost
 
     def __post_init__(self) -> None:
         for recorded in chain.from_iterable(self.recorded.values()):
-            self.used = self.used.plus(recorded.spend)
+            self.used = self.answered = self.used.plus(recorded.spend)
 
     def replay(self, request: str, purpose: str, function: str = "") -> Recorded | None:
         """The reply to this request or else, unless it measures, the next that was inherited."""
@@ -98,6 +99,7 @@ class Accounts:
         with self._lock:
             self.totals.add(status, 1, tokens, cost)
             tab.used = tab.used.plus(used)
+            tab.answered = tab.answered.plus(used, status not in ("lost", "refused"))
 
     def vouch_for(self, purpose: str, endpoint: Endpoint) -> None:
         """A resume may add a model, as a router does, once it has used one of the old ones."""

@@ -86,8 +86,7 @@ class Scheduler:
     def _tell(self, ended: Ended) -> list[Decision]:
         seconds = time.monotonic() - ended.began
         outcome = ended.outcome
-        if outcome.diff or outcome.rejection:
-            outcome = replace(outcome, price=self._budget.in_rollouts(ended.tab.used))
+        outcome = replace(outcome, price=self._budget.price(ended.tab.answered, outcome))
         self._budget.record(ended.tab.used, outcome, seconds)
         if not ended.tab.sealed:
             self.rewards.extend(

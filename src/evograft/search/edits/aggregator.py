@@ -201,11 +201,17 @@ class Aggregator:
         return decisions
 
     def _bar(self, edit: Edit, reason: str) -> None:
-        """An edit may come back if it was never judged, or was judged by a single rollout."""
-        first_screen = reason == "failed_own_task" and edit.fingerprint not in self.screened_out
-        if first_screen:
+        """An edit may come back if it was never judged. It may once if a single rollout judged
+        it, or if it fixed its own task: to be written again for another shows that it generalises.
+        """
+        effect = self.board.effects.edits[edit.id]
+        was_narrow = reason in ("no_gain", "reverted") and effect.works > 0.9 and effect.harm < 0.5
+        retry = (
+            reason == "failed_own_task" or was_narrow
+        ) and edit.fingerprint not in self.screened_out
+        if retry:
             self.screened_out.add(edit.fingerprint)
-        if first_screen or reason in ("outraced", "orphaned", "duplicate"):
+        if retry or reason in ("outraced", "orphaned", "duplicate"):
             self.tried.discard(edit.fingerprint)
         if reason not in _UNJUDGED:
             self.remember(f"{edit.summary}: {_FINDINGS.get(reason) or self.measured(edit)}")

@@ -33,6 +33,7 @@ CONFLICT = 0.25  # an edit that fixes tasks and does this much harm may be undoi
 PENALTY = 0.004  # what an edit has to earn: a longer prompt costs money and distracts
 PENALTY_DOUBLES_AT = 2_000  # characters, so that the shorter of two equal edits wins
 PENALTY_SHARE = 0.25  # of a usual gain, at most, where there are many causes
+MANY_EDITS = 40
 NARROW, CLEAR_GAP = 0.12, 0.55  # a usual edit's odds of fixing a task, and what that adds to it
 # A batch holds all the failures of a rare kind that have been seen, and with few tasks or failures
 # there may be only one. No other task could show that such an edit generalises, so each of its
@@ -64,9 +65,10 @@ class Effects:
                 self._enrol()
 
     @property
-    def has_many_causes(self) -> bool:
+    def are_narrow(self) -> bool:
         """Whether edits fix tasks outright, but each so few that trials can hardly show it."""
-        return self.fixes.odds < NARROW and self.levels.gap > CLEAR_GAP
+        is_narrow = self.fixes.odds < NARROW or len(self.edits) > MANY_EDITS
+        return is_narrow and self.levels.gap > CLEAR_GAP
 
     def add(self, edit: int, author: str, tasks: Sequence[int], size: int) -> None:
         prior, effect = self.priors.setdefault(author, Prior.of(author)), Effect(author, size)
@@ -185,7 +187,7 @@ class Effects:
         present = sum([each.odds * each.chance for each in edits])
         self.mean = levels.low + levels.gap * fixes.easy + room * present / total
         usual = room * (1 - 1 / total) / max(1.0, sum([each.general for each in edits]))
-        penalty = min(PENALTY, PENALTY_SHARE * usual) if self.has_many_causes else PENALTY
+        penalty = min(PENALTY, PENALTY_SHARE * usual) if self.are_narrow else PENALTY
         seen = min(self.tasks, max(FEW_TASKS, sum([case.seen for case in self.panel.values()])))
         for number in numbers:
             effect, own = self.edits[number], 0.0

@@ -20,7 +20,7 @@ PATIENCE = 10  # misses in a row that halve the share
 STEPS_PER_PROPOSAL = 25  # the slowest pace, in a run that is counted in rounds
 RIVAL_LOAD = 5  # rival edits take turns, so each one fills more of the pool
 YOUNG = 600  # trials, after which an undecided edit no longer counts against the pool
-YOUNG_AMONG_MANY, SURVIVING = 12, 0.6  # ... where there are many causes, and edits mostly stay
+YOUNG_AMONG_MANY = 12  # ... where there are many causes
 QUIET = 0.02  # a variance
 CLEAN_STREAK = 25  # passing probes, by when all slots go to learning that the run can stop
 
@@ -32,7 +32,7 @@ def probe_share(board: Board, pool: int) -> float:
     if board.counts_rounds and board.steps > STEPS_PER_PROPOSAL * (board.proposed + 1):
         return 1.0
     effects, levels = board.effects, board.effects.levels
-    age = YOUNG_AMONG_MANY if effects.has_many_causes and _most_survive(board) else YOUNG
+    age = YOUNG_AMONG_MANY if board.has_many_causes else YOUNG
     young = [edit for edit in board.pending if effects.edits[edit.id].trials < age]
     loads = [RIVAL_LOAD if edit.takes_turns else 1 for edit in young]
     if sum(loads) + board.drafts * fmean(loads or [1]) >= pool:
@@ -46,11 +46,6 @@ def probe_share(board: Board, pool: int) -> float:
     if not loads and levels.noise < QUIET:  # more trials could not change a ruling
         streak = max(streak, 0.5)
     return max(streak, PER_UNSOLVED * headroom / (1 + board.misses / PATIENCE))
-
-
-def _most_survive(board: Board) -> bool:
-    """Narrow edits also look many where most edits fail, and more of those would only do harm."""
-    return len(board.edits) > SURVIVING * board.proposed
 
 
 def _shortfall(board: Board) -> float:
