@@ -161,7 +161,7 @@ def test_a_signal_saves_the_run(cli, server, how):
     server.answer = lambda prompt: time.sleep(0.02) or toy.answer(prompt)
     command = [sys.executable, "-m", "evograft", *UNSTEPPED, "--run-dir", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while len(server.requests) < 40 and process.poll() is None:
+        while len(server.requests) <= 30 and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(how)
         assert "evograft resume run" in process.communicate()[1]

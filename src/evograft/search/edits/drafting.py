@@ -16,10 +16,12 @@ from evograft.search.edits.board import Board, Edit
 from evograft.search.edits.effects import PANEL
 from evograft.search.edits.policies import Policies
 
-FIRST_FAILURES, FEWEST_FAILURES, MOST_FAILURES = 10, 3, 24  # in one request to a reflector
+FIRST_FAILURES, FEWEST_FAILURES, MOST_FAILURES = 10, 7, 24  # in one request to a reflector
 FAILURES_PER_PART = 1.0  # a reflector that makes more of each request is shown more
-PROBES_PER_FAILURE = 1.5  # at most, so that rare failures do not hold a request up
+PROBES_PER_FAILURE = 1.6  # at most, so that rare failures do not hold a request up
+FEWEST_PROBED = 14  # failures' worth of probes that a batch may take, however few it wants
 TASKS_PER_FAILURE = 3  # a task that was shown is no evidence, so most must stay unseen
+STRAGGLERS = 0.2  # the share of a batch's probes that it does not wait for
 PASSES = 3  # shown beside the failures, so that a reflector sees what it must not break
 FIRST_RETESTS, RETESTS = 6, 3  # of a reply's failures, which show whether reflection works
 LIKELY_UNSOLVED = 0.5  # a batch with no such failure is put off, since noise may explain it all
@@ -144,7 +146,7 @@ class Drafting:
             usual = max(usual, EXAMPLES - 2) if self._drafts.quoted else usual
             usual = min(MOST_FAILURES, max(usual + 2, FEWEST_FAILURES, record.price / 2))
             wanted = int(max(1, min(usual, board.tasks / TASKS_PER_FAILURE, board.spare / 3)))
-            most = int(max(1, min(PROBES_PER_FAILURE * max(wanted, 6), board.spare)))
+            most = int(max(1, min(PROBES_PER_FAILURE * max(wanted, FEWEST_PROBED), board.spare)))
         retests, self._drafts.retests = self._drafts.retests, {}
         return Batch(sorted(on), self._aggregator.version, wanted, most, retests=retests)
 
@@ -162,7 +164,8 @@ class Drafting:
         elif rollout.status == "ok":
             best = sorted([*batch.passes, rollout], key=lambda each: -each.reward)
             batch.passes = best[:PASSES]
-        waits = batch.out or (batch.is_short and self._candidates(batch) and board.may_propose)
+        goes_on = batch.is_short and self._candidates(batch) and board.may_propose
+        waits = goes_on or batch.out > STRAGGLERS * len(batch.tasks)
         if crashed or len(batch.failures) >= batch.wanted or not waits:
             self._close(number, step.artifact, usable=not crashed)
 
