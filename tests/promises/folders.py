@@ -33,7 +33,7 @@ _EDIT = "<replace><old>no</old><new>yes</new></replace>"
 _numbers = count(1)
 KINDS = {
     "prompt": ("evolve tasks.csv --no-examples --max-calls 100", toy.answer),
-    "stopped": ("evolve tasks.csv --no-examples --max-calls 100", toy.answer),
+    "stopped": ("evolve tasks.csv --no-examples --max-calls 200", toy.answer),
     "routine": ("evolve dates.csv --score exact --method gepa --max-calls 60", desks.reply),
     "recipe": (
         "evolve dates.csv --score exact --method mem0 --setting embedder=none --max-calls 60",
@@ -93,7 +93,7 @@ def make(kind, archive):
         if kind == "learner":
             shutil.copytree(model_folder, "model")
         if kind == "stopped":
-            server.inject(*[None] * 25, *[BAD_KEY] * 10)
+            server.inject(*[None] * 110, *[BAD_KEY] * 10)
         model = "" if kind == "learner" else "--model openai:toy"
         workers = "" if trap else "--workers 2"
         evograft(f"{line} {model} {workers} --lockstep --run-dir run")
