@@ -280,7 +280,7 @@ class Drafting:
             ]
             count = min(len(new), RETESTS if record.raised >= 4 else FIRST_RETESTS)
             if any(edit.reply == step.note["edit"] for edit in board.edits.values()):
-                chosen = board.random.sample(new, count)
+                chosen = board.random.sample(new, min(count, parts))
                 self._drafts.retests = {each.task: each.reward for each in chosen}
             else:
                 record.retested += max(1, count)

@@ -24,6 +24,7 @@ NOVELTY = 0.4  # a task that was never run counts as at least this likely to be 
 SUSPECT, SUSPICION = 0.22, 1.5  # a chance of harm, which must also be this many times its prior
 REFLECTION_PRIOR, OTHER_PRIOR = (1.5, 1.0), (10.0, 8.0)  # imaginary successes and failures
 EDITS_PER_RETEST = 3  # as evidence: whether an edit pays is only an estimate
+LIKELY = 0.85
 LEADING_ODDS = 0.62  # of success, with which a reflector gets every batch
 BATCH_ROLLOUTS = 200  # against which a reply's price counts: at this price, success counts half
 
@@ -133,8 +134,8 @@ class Bandit:
     """The reflector while it does well for its price, and otherwise Thompson sampling.
 
     An operator succeeds when an edit of its own pays. A reflector also does when a failure that it
-    was shown scores higher after its reply, which is known sooner. One that has had edits
-    committed gets at least every other batch, however hard the remaining failures are.
+    was shown scores higher after its reply, which is known sooner. One with an edit that is
+    likely to pay gets at least every other batch, however hard the remaining failures are.
     """
 
     def choose(self, board: Board, operators: Sequence[str]) -> str:
@@ -150,7 +151,9 @@ class Bandit:
 
         chosen = max(operators, key=lambda operator: board.random.betavariate(*tally(operator)))
         if REFLECT in operators:
-            is_due = board.records[REFLECT].accepted > 1 and board.memory.get("bandit") != REFLECT
+            own = [e for e in board.edits.values() if e.author == REFLECT]
+            has_paid = any(e.accepted or board.effects.edits[e.id].pays > LIKELY for e in own)
+            is_due = has_paid and board.memory.get("bandit") != REFLECT
             chosen = REFLECT if is_due or truediv(*tally(REFLECT)) > LEADING_ODDS else chosen
         board.memory["bandit"] = chosen
         return chosen
