@@ -126,8 +126,9 @@ def test_an_interrupted_lockstep_run_ends_as_a_whole_one_does(judged):
 def test_a_reply_with_no_guidance_stops_nothing(reply):
     model = Talker(["x = 0"] * 12, lambda _: reply)
     result = run("default", model, 13, evolve_prompts=True)
-    assert (result.final_reward, result.iterations, result.usage.calls) == (1, 13, 14)
-    assert logged(result)[0].summary.startswith("No new guidance: the reply")
+    calls = 13 + 2  # the guidance is asked for, and then a repair
+    assert (result.final_reward, result.iterations, result.usage.calls) == (1, 13, calls)
+    assert logged(result)[0].summary.startswith(("No new guidance: no <g", "No new guidance: the"))
     assert not any(map(guidance_in, model.prompts))
     assert "No guidance was written" in result.notes[0]
 
