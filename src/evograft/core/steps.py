@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,6 +24,9 @@ REFLECT, EXAMPLE, TIDY = "reflect", "example", "tidy"
 """The operators that ask a reflector about many failures, quote one, and shorten a prompt."""
 DECIDE = "decide"
 """The operator that does nothing and costs nothing. It gives a search a turn to decide."""
+SUSPECT_LABEL = "suspect_label"
+"""The reason of a `noted` decision that a gold answer is wrong. Its tag `task` is an index into
+the unsealed tasks."""
 
 Kind = Literal[
     "proposed", "rejected", "kept", "committed", "reverted", "promoted", "declined", "noted"
@@ -150,3 +153,11 @@ class PastStep:
     step: Step
     outcome: Outcome | None
     decisions: tuple[Decision, ...] = ()
+
+
+def latest_artifact(
+    decisions: Sequence[Decision], kinds: tuple[Kind, ...], start: Artifact
+) -> Artifact:
+    """The artifact of the last decision of these kinds, or `start` if there is none."""
+    found = (each.artifact for each in reversed(decisions) if each.kind in kinds)
+    return next((artifact for artifact in found if artifact is not None), start)

@@ -6,12 +6,9 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from evograft.core.steps import Decision
+from evograft.core.steps import SUSPECT_LABEL, Decision
 from evograft.core.task import Task
 from evograft.ledger.journal import Journal
-
-SUSPECT_LABEL = "suspect_label"
-"""The reason of such a `noted` decision. Its tag `task` is an index into the unsealed tasks."""
 
 
 @dataclass(frozen=True)

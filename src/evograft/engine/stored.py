@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from evograft.core.artifact import Artifact
 from evograft.core.records import rebuild
-from evograft.core.steps import Limits
+from evograft.core.steps import Limits, latest_artifact
 from evograft.engine.identity import FOLDER
 from evograft.engine.labels import SuspectLabel, suspect_labels, with_row
 from evograft.engine.result import Result
@@ -49,7 +49,7 @@ def read_run(run_dir: Path) -> Stored:
             run_dir,
             "finished" if finished else "running" if running else "stopped",
             start,
-            _latest(history, ("committed", "reverted"), start),
+            latest_artifact([each.decision for each in history], ("committed", "reverted"), start),
             history,
             result.usage if result and finished else Calls(journal).totals().usage(seconds),
             rebuild(Limits, journal.fact("limits") or {}),
@@ -66,7 +66,7 @@ def read_result(journal: Journal) -> Result:
     history = _history(journal)[: saved.pop("decisions")]
     found = {
         "start": start,
-        "artifact": _latest(history, ("promoted",), start),
+        "artifact": latest_artifact([each.decision for each in history], ("promoted",), start),
         "run_dir": journal.path.parent,
         "history": (),
     }
@@ -82,8 +82,3 @@ def _history(journal: Journal) -> list[Entry]:
 
 def _start(journal: Journal) -> Artifact:
     return Artifact(journal.fact("identity")["start"])
-
-
-def _latest(history: list[Entry], kinds: tuple[str, ...], start: Artifact) -> Artifact:
-    moves = (entry.decision for entry in reversed(history) if entry.decision.kind in kinds)
-    return next((move.artifact for move in moves if move.artifact is not None), start)

@@ -9,8 +9,8 @@ from evograft.cli.output import json_flag, put, put_diff, put_json, run_argument
 from evograft.cli.wording import decision_line
 from evograft.core.errors import InputError
 from evograft.core.merge import unified
+from evograft.core.steps import SUSPECT_LABEL
 from evograft.core.task import Task
-from evograft.engine.labels import SUSPECT_LABEL
 from evograft.engine.stored import Stored, read_run
 from evograft.ledger.weights import Weights
 

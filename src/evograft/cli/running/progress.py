@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from evograft.cli.output import say
 from evograft.cli.wording import decision_line
+from evograft.core.steps import SUSPECT_LABEL
 from evograft.engine.events import Event
-from evograft.engine.labels import SUSPECT_LABEL
 from evograft.engine.wording import harmless, spend
 
 if TYPE_CHECKING:

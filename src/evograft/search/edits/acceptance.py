@@ -223,7 +223,7 @@ def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
     # nothing, while harm is plain to see. So a reflector's rule stays until it is ruled out.
     is_rule = edit.author == REFLECT and not edit.removes_only and board.effects.levels.is_additive
     unrefuted = is_rule and effect.ceiling > RARE_GAIN and effect.harm < RARE_HARM
-    if board.has_many_causes and not (edit.removes_only or edit.is_example):  # likewise
+    if board.effects.has_many_causes and not (edit.removes_only or edit.is_example):  # likewise
         unrefuted |= effect.works > 0.5 and effect.harm < 0.6
     worthy |= unrefuted
     if final:  # one that falls short stays pending, in case the run is extended

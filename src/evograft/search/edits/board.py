@@ -17,7 +17,6 @@ from evograft.core.weave import Weave
 from evograft.search.edits.effects import Effects
 
 CROWDING = 6  # a task's weight is divided by this for each rollout that it already has out
-SURVIVING = 0.6  # of the edits that were tried
 LAST_SHARE, LAST_STEPS = 0.04, 10  # of the search, kept for trying the last edits
 
 
@@ -149,12 +148,6 @@ class Board:
     @property
     def proposed(self) -> int:
         return sum(record.proposed for record in self.records.values())
-
-    @property
-    def has_many_causes(self) -> bool:
-        """Edits also look narrow where most of them fail, and more of those would only do harm."""
-        tried = sum(record.tried for record in self.records.values())
-        return self.effects.are_narrow and len(self.edits) > SURVIVING * tried
 
     @property
     def total(self) -> int:

@@ -8,7 +8,17 @@ from statistics import fmean
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.steps import EXAMPLE, FUSE, MEASURE, REFLECT, TIDY, Decision, Outcome, Step
+from evograft.core.steps import (
+    EXAMPLE,
+    FUSE,
+    MEASURE,
+    REFLECT,
+    SUSPECT_LABEL,
+    TIDY,
+    Decision,
+    Outcome,
+    Step,
+)
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
 from evograft.search.edits.aggregator import Aggregator, Draft
@@ -17,7 +27,6 @@ from evograft.search.edits.effects import PANEL
 from evograft.search.edits.policies import Policies
 
 FIRST_FAILURES, FEWEST_FAILURES, MOST_FAILURES = 10, 7, 24  # in one request to a reflector
-FAILURES_PER_PART = 1.0  # a reflector that makes more of each request is shown more
 PROBES_PER_FAILURE = 1.6  # at most, so that rare failures do not hold a request up
 FEWEST_PROBED = 14  # failures' worth of probes that a batch may take, however few it wants
 TASKS_PER_FAILURE = 3  # a task that was shown is no evidence, so most must stay unseen
@@ -33,6 +42,7 @@ RECENT = 12  # probes, against whose mean a graded reward counts as a failure
 POOR = 0.6  # a reflector is shown any reward up to this, as well
 ATTEMPTS = 6  # edits that fail to raise a task's reward, after which it gets no more
 UNANSWERABLE = 3  # rollouts lost in a row, after which a task cannot keep a run from ending
+TIDY_STEPS = 6  # that must be left for a tidy-up to be written and tried
 CRASHES = 2  # edits, after which an operator none of whose edits has run is not used again
 
 
@@ -142,8 +152,7 @@ class Drafting:
         on, _ = board.together(self._policies.selection.select(board))
         if self._reflects:
             record = board.records[REFLECT]
-            usual = FIRST_FAILURES if record.parts is None else FAILURES_PER_PART * record.parts
-            usual = max(usual, EXAMPLES - 2) if self._drafts.quoted else usual
+            usual = FIRST_FAILURES if record.parts is None else record.parts
             usual = min(MOST_FAILURES, max(usual + 2, FEWEST_FAILURES, record.price / 2))
             wanted = int(max(1, min(usual, board.tasks / TASKS_PER_FAILURE, board.spare / 3)))
             most = int(max(1, min(PROBES_PER_FAILURE * max(wanted, FEWEST_PROBED), board.spare)))
@@ -198,7 +207,9 @@ class Drafting:
             return
         step = Step("", artifact, note={"on": batch.on, "dev": batch.dev})
         failures = sorted(batch.failures, key=lambda each: each.reward)
-        new = [each for each in failures if each.task not in drafts.quoted]
+        # The lowest partial scores are those of odd tasks, which make misleading examples.
+        new = [each for each in (*batch.failures, *batch.passes) if each.reward < 1]
+        new = [each for each in new if each.task not in drafts.quoted]
         records = board.records
         authors = [
             name
@@ -207,7 +218,7 @@ class Drafting:
         ]
         operator = self._policies.proposal.choose(board, authors)
         if operator == EXAMPLE:
-            for each in new[:EXAMPLES]:
+            for each in board.random.sample(new, min(len(new), EXAMPLES)):
                 drafts.quoted.add(each.task)
                 self._enqueue(replace(step, operator=operator, tasks=(each.task,)), [each])
             return
@@ -248,7 +259,8 @@ class Drafting:
         for number, batch in [*drafts.batches.items()]:
             if self._reflects or not batch.out:
                 self._close(number, board.weave.compose({*batch.on}), usable=proposing)
-        if board.drafts or drafts.tidied or not self._tidies or (board.left or 99) < 6:
+        is_late = board.left is not None and board.left < TIDY_STEPS
+        if board.drafts or drafts.tidied or not self._tidies or is_late:
             return
         drafts.tidied, effects = True, board.effects.edits
         likely = (n for n, each in effects.items() if n in board.head or each.value > each.penalty)
@@ -296,7 +308,7 @@ class Drafting:
         }
         self._drafts.suspects.update(new)
         return [
-            Decision("noted", "suspect_label", one_line(why), why, tags={"task": str(task)})
+            Decision("noted", SUSPECT_LABEL, one_line(why), why, tags={"task": str(task)})
             for task, why in new.items()
         ]
 

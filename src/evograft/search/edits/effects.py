@@ -34,6 +34,7 @@ PENALTY = 0.004  # what an edit has to earn: a longer prompt costs money and dis
 PENALTY_DOUBLES_AT = 2_000  # characters, so that the shorter of two equal edits wins
 PENALTY_SHARE = 0.25  # of a usual gain, at most, where there are many causes
 MANY_EDITS = 40
+SURVIVING = 0.6  # of the edits that were ever added
 NARROW, CLEAR_GAP = 0.12, 0.55  # a usual edit's odds of fixing a task, and what that adds to it
 # A batch holds all the failures of a rare kind that have been seen, and with few tasks or failures
 # there may be only one. No other task could show that such an edit generalises, so each of its
@@ -49,6 +50,7 @@ class Effects:
     panel: dict[int, Case] = field(default_factory=dict)
     levels: Levels = field(default_factory=Levels)
     fixes: Fixes = field(default_factory=Fixes)
+    added: int = 0  # edits so far
     enrolled: int = 0
     count: int = 0  # rollouts so far
     due: int = 0  # the count at which to fit again
@@ -65,17 +67,21 @@ class Effects:
                 self._enrol()
 
     @property
-    def are_narrow(self) -> bool:
-        """Whether edits fix tasks outright, but each so few that trials can hardly show it."""
+    def has_many_causes(self) -> bool:
+        """Whether edits fix tasks outright, but each so few that trials can hardly show it.
+
+        Edits also look narrow where most of them fail, and keeping more of those would do harm.
+        """
         is_narrow = self.fixes.odds < NARROW or len(self.edits) > MANY_EDITS
-        return is_narrow and self.levels.gap > CLEAR_GAP
+        survive = len(self.edits) > SURVIVING * self.added
+        return is_narrow and survive and self.levels.gap > CLEAR_GAP
 
     def add(self, edit: int, author: str, tasks: Sequence[int], size: int) -> None:
         prior, effect = self.priors.setdefault(author, Prior.of(author)), Effect(author, size)
         cases = {task: self.panel.get(task) or Case() for task in tasks}
         self.fixes.introduce(effect, prior, cases, self.edits)
         effect.fit_broad(prior, 0.0, 0.0, self.levels)
-        self.edits[edit] = effect
+        self.edits[edit], self.added = effect, self.added + 1
         self._appraise_edits([edit])
         for task in cases.keys() & self.panel.keys():
             self._appraise_task(task)
@@ -187,7 +193,7 @@ class Effects:
         present = sum([each.odds * each.chance for each in edits])
         self.mean = levels.low + levels.gap * fixes.easy + room * present / total
         usual = room * (1 - 1 / total) / max(1.0, sum([each.general for each in edits]))
-        penalty = min(PENALTY, PENALTY_SHARE * usual) if self.are_narrow else PENALTY
+        penalty = min(PENALTY, PENALTY_SHARE * usual) if self.has_many_causes else PENALTY
         seen = min(self.tasks, max(FEW_TASKS, sum([case.seen for case in self.panel.values()])))
         for number in numbers:
             effect, own = self.edits[number], 0.0

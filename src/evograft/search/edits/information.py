@@ -23,11 +23,8 @@ def usual_information(
     for number, effect in edits.items():
         share, chance = shares.edits[number], effect.chance
         fixed += share * chance
-        if task in effect.origins:
-            p, weight = effect.works, min(LARGEST_BATCH, len(effect.origins))
-        else:
-            p, weight = effect.general, 1
-            broad += effect.variance * chance * (1 - chance)
+        p, weight, variance = _at_stake(task, effect)
+        broad += variance * chance * (1 - chance)
         credit = share / (share + p * (1 - share) + 1e-12)
         local += weight * p * (1 - p) * credit * credit * (1 - credit)
     return _over_noise(case, levels, fixed, local, broad)
@@ -45,16 +42,22 @@ def information(
     fixed = shares.start + sum([share for number, share in shares.edits.items() if number in on])
     local = broad = 0.0
     for number, (effect, chance) in drawn.items():
-        if task in effect.origins:
-            p, weight = effect.works, min(LARGEST_BATCH, len(effect.origins))
-        else:
-            p, weight = effect.general, 1
-            broad += effect.variance * chance * (1 - chance)
+        p, weight, variance = _at_stake(task, effect)
+        broad += variance * chance * (1 - chance)
         rest = 1 + 1e-9 - (share := shares.edits[number])
         swing = 1 - (fixed - share) / rest if number in on else fixed / rest
         swing *= share / (share + p * rest + 1e-12)
         local += weight * p * (1 - p) * swing * swing
     return _over_noise(case, levels, fixed, local * KNOWN_SUBSET, broad)
+
+
+def _at_stake(task: int, effect: Effect) -> tuple[float, int, float]:
+    """The doubt that this task can settle: P(the edit can fix it), its weight, and the variance of
+    the broad effect, of which an edit's own task says nothing.
+    """
+    if task in effect.origins:
+        return effect.works, min(LARGEST_BATCH, len(effect.origins)), 0.0
+    return effect.general, 1, effect.variance
 
 
 def _over_noise(case: Case, levels: Levels, fixed: float, local: float, broad: float) -> float:

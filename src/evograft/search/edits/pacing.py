@@ -13,6 +13,7 @@ POLISH = 0.2  # the worth of seeking broad edits, against that of edits that fix
 BROAD_STEPS = 16_000  # that it takes to tell small broad effects apart, for each unit of noise
 MOST_IF_ADDITIVE = 0.25
 SHORTFALL = 3
+SINGLE_YIELD = 0.7  # to a `propose` that reads one failure, and so costs a call for each
 PER_PART = 0.5  # a reply of many edits repays more probes
 EXAMPLE_PARTS = 4
 EARLY, EARLY_STEPS = 5, 100  # a reflector gets more at first: an early edit shares all the trials
@@ -32,7 +33,7 @@ def probe_share(board: Board, pool: int) -> float:
     if board.counts_rounds and board.steps > STEPS_PER_PROPOSAL * (board.proposed + 1):
         return 1.0
     effects, levels = board.effects, board.effects.levels
-    age = YOUNG_AMONG_MANY if board.has_many_causes else YOUNG
+    age = YOUNG_AMONG_MANY if effects.has_many_causes else YOUNG
     young = [edit for edit in board.pending if effects.edits[edit.id].trials < age]
     loads = [RIVAL_LOAD if edit.takes_turns else 1 for edit in young]
     if sum(loads) + board.drafts * fmean(loads or [1]) >= pool:
@@ -59,9 +60,9 @@ def _shortfall(board: Board) -> float:
 
 
 def _yield(board: Board) -> float:
-    """How much more a probe is worth than it is to a `propose` that reads one failure."""
+    """What a probe is worth, which grows with the edits that come of one request."""
     if REFLECT not in board.records:
-        return 1.0
+        return SINGLE_YIELD
     quotes = EXAMPLE in board.records and board.records[EXAMPLE].proposed
     parts = max(board.records[REFLECT].parts or 0, EXAMPLE_PARTS if quotes else 0)
     return max(0.8, PER_PART * parts, EARLY / (1 + (board.steps / EARLY_STEPS) ** 2))

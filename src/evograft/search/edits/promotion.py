@@ -10,7 +10,8 @@ from evograft.search.edits.acceptance import SURE
 from evograft.search.edits.board import Board
 
 CLEAR = 2.0  # a lead of this many standard errors ends the duel early
-GATE = 0.5  # the lead needed at the end: a useless dev passes under a third of the time
+GATE = 0.5  # the lead needed at the end: a useless dev passes about a third of the time
+COMBINED_GATE = 1.0  # ... or the lead needed together with that on new tasks
 POWER = 2  # pairs times the squared gain, for a dev that is as good as it seems to pass
 PLAIN = 3.0  # a lead on tasks that were run for the first time, which needs no duel
 FEWEST = 6  # pairs, under a budget
@@ -37,7 +38,10 @@ class Duel:
         lead = sum(gains) / math.sqrt(0.01 + sum(gain * gain for gain in gains))
         if lead > CLEAR:
             return True
-        return lead + max(0.0, earlier) > GATE if final else None
+        # The leads are combined by Stouffer's method. The earlier one is of versions that had
+        # fewer edits, so it cannot overrule a duel that dev won.
+        combined = (lead + earlier) / math.sqrt(2)
+        return (lead > GATE or combined > COMBINED_GATE) if final else None
 
 
 def _lead_on_new_tasks(board: Board) -> float:

@@ -6,23 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from evograft.core.artifact import Artifact, Diff
-from evograft.core.steps import MEASURE, PastStep
+from evograft.core.steps import MEASURE, PastStep, latest_artifact
 from evograft.search.edits.aggregator import Aggregator, Draft
 from evograft.search.edits.board import Record, Ruling
 
 FITS = 10  # for the model to settle on all the rollouts at once
 
 
-def latest(past: Sequence[PastStep], kinds: tuple[str, ...], start: Artifact) -> Artifact:
-    moves = [move for each in past for move in each.decisions if move.kind in kinds]
-    return next((move.artifact for move in reversed(moves) if move.artifact is not None), start)
-
-
 def rebuild(aggregator: Aggregator, past: Sequence[PastStep]) -> None:
     """Accepted and pending edits keep their numbers, and every rollout counts as evidence again."""
     board = aggregator.board
     start = board.dev
-    fates = {d.edit: d.kind for each in past for d in each.decisions if d.edit is not None}
+    decisions = [decision for each in past for decision in each.decisions]
+    fates = {each.edit: each.kind for each in decisions if each.edit is not None}
     aggregator.numbered = max([0, *fates, *(each.step.note.get("edit", 0) for each in past)])
     drafts = [draft for each in past if (draft := _draft(each))]
     for draft in drafts:
@@ -30,7 +26,7 @@ def rebuild(aggregator: Aggregator, past: Sequence[PastStep]) -> None:
             aggregator.admit(draft)
     committed = (number for number, fate in fates.items() if fate == "committed")
     aggregator.carry_out([Ruling(number, True) for number in committed])
-    if board.dev != (dev := latest(past, ("committed", "reverted"), start)):
+    if board.dev != (dev := latest_artifact(decisions, ("committed", "reverted"), start)):
         _adopt_whole(aggregator, start, dev)
         for draft in drafts:
             if fates.get(draft.number) == "proposed":

@@ -26,6 +26,7 @@ from evograft.core.steps import (
     Progress,
     Step,
     Wait,
+    latest_artifact,
 )
 from evograft.core.task import Rollout
 from evograft.core.weave import Weave
@@ -35,7 +36,7 @@ from evograft.search.edits.confirming import Confirmation
 from evograft.search.edits.drafting import Drafting, Drafts
 from evograft.search.edits.effects import Effects
 from evograft.search.edits.policies import Policies
-from evograft.search.edits.recovery import latest, rebuild
+from evograft.search.edits.recovery import rebuild
 from evograft.search.stopping import Streaks, TargetCheck
 
 SETTLING_STEPS = 40  # after the last proposal, and as many again as the next constant gives
@@ -73,7 +74,7 @@ class EditSearch:
         check: Check | None = None,
         seed: int = 0,
     ) -> None:
-        """`operators` write the proposals, and the first of them leads."""
+        """`operators` write the proposals."""
         self._operators, self._policies = operators, policies or Policies()
         self._check: Check = check or (lambda artifact: None)
         board = Board(tasks, Weave.of(start), Effects(tasks))
@@ -95,7 +96,8 @@ class EditSearch:
     def recover(self, past: Sequence[PastStep]) -> None:
         state, start = self._state, self._state.stable
         rebuild(state.aggregator, past)
-        state.stable = latest(past, ("promoted",), start)
+        decisions = [decision for each in past for decision in each.decisions]
+        state.stable = latest_artifact(decisions, ("promoted",), start)
         self._board.promoted = state.stable != start
 
     def best(self) -> Artifact:
@@ -242,7 +244,6 @@ class EditSearch:
                 return []
             state.confirmation.observe(step, rollout)
             return self._promote(final=False)
-        on, chances = frozenset(note["on"]), dict(note.get("chances", ()))
         crashed = board.learn(step, rollout)
         if role == "verify":
             return self._drafting.verified(step, rollout)
@@ -251,6 +252,7 @@ class EditSearch:
         elif role == "target" and state.limits:
             state.target.observe(board, step, rollout, state.limits.target_reward)
         elif role == "trial":
+            on, chances = frozenset(note["on"]), dict(note["chances"])
             trial = Trial(rollout.task, on, chances, note["screens"])
             rulings = self._policies.acceptance.observe(board, trial, rollout)
             if state.stage != "searching":  # dev is frozen
