@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import quote
 
+import psutil
+
 from evograft.executors import Pool, Ray
 
 # `ray start` joins no head while Ray is held to loopback, so nodes start as in Ray's own tests.
@@ -102,7 +104,14 @@ class Nodes:
         assert node.poll() is None, log.read_text()
 
     def kill(self, name):
-        (node := self.running.pop(name)).kill()
+        """Returns once every process of the node has ended, so that none can report an answer.
+
+        `unshare` waits for the namespace's first process, which ends only after all the others.
+        If `unshare` itself were killed, they would outlive it for a moment.
+        """
+        if (node := self.running.pop(name)).poll() is None:
+            for first in psutil.Process(node.pid).children():
+                first.kill()
         node.wait()
 
     def logs(self):
