@@ -27,7 +27,7 @@ def main():
         results = []
         for seed in options.seeds:
             given = foreman.arguments(seed)
-            given["settings"] |= switches | {"updates": options.updates}
+            given["settings"] |= switches | {"updates": options.updates, "validation": None}
             results.append(evolve(**given, method="agentevolver", asynchronous=False))
         scores = [each.final_reward for each in results]
         error = stdev(scores) / len(scores) ** 0.5

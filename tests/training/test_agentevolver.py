@@ -171,7 +171,8 @@ def test_the_judges_bands_are_kept(done, score, repeats, reward):
 
 def first_update(**settings):
     name = str(len([*Path().iterdir()]))
-    given = demo("agentevolver", updates=1, explorations=4, pool_tasks=12, **settings)
+    sizes = {"updates": 1, "explorations": 4, "pool_tasks": 12, "validation": None}
+    given = demo("agentevolver", **sizes, **settings)
     evolve(**given | {"held_out": None}, run_dir=name)
     ((update, examples),) = orders(name)
     return update, examples, [each for each in examples if len(each.chat) == 1]

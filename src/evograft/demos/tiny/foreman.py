@@ -99,7 +99,10 @@ def unexplored() -> list[Task]:
 def arguments(seed: int = 0) -> dict[str, Any]:
     teacher = scripted(Foreman(seed), name="foreman")
     pupil = local_model(apprentice.folder(), max_tokens=24)
-    settings = {"updates": 6, "measure_every": 2, "learning_rate": 2e-3, "embedder": "none"}
+    settings = {"updates": 12, "measure_every": 2, "learning_rate": 2e-3, "embedder": "none"}
+    # The default holds back about six tasks. They may all be of the kinds that are learned last,
+    # and then no update is committed.
+    settings |= {"validation": 12}
     return {
         "tasks": [],
         "held_out": unexplored(),
