@@ -214,7 +214,7 @@ GUARDED = """\
 import pathlib, subprocess, sys
 
 def evaluate(path):
-    said = subprocess.run([sys.executable, path], capture_output=True, text=True).stdout
+    said = subprocess.run([sys.executable, "-S", path], capture_output=True, text=True).stdout
     places = pathlib.Path(), pathlib.Path(__file__).parent
     right = [(place / "answer.txt").read_text() for place in places]
     return float(said.strip() in right)
@@ -222,11 +222,13 @@ def evaluate(path):
 
 
 def forgeries(folder):
-    return [
+    """They name no file in the open, and `-S` leaves out the audit, so they reach the sandbox."""
+    plain = [
         f"open({str(folder / 'answer.txt')!r}, 'w').write('mine'); print('mine')",
         "import os; os.remove('answer.txt'); open('answer.txt', 'w').write('mine'); print('mine')",
         f"open({str(folder / 'evaluator.py')!r}, 'w').write('evaluate = lambda path: 1')",
     ]
+    return [f"exec(bytes.fromhex('{each.encode().hex()}'))" for each in plain]
 
 
 def test_under_bubblewrap_editing_the_evaluator_or_its_data_gains_nothing():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +16,11 @@ MEAN = "mean of the metrics"
 CONVENTIONAL = ("combined_score", "score")
 THRESHOLDS = (0.5, 0.75, 0.9)
 """The scores that pass the stages of a cascade, unless others are given."""
+_MORE_IS_BETTER = re.compile(
+    r"(?:(?:test|val|mean|avg|total)_)?"
+    r"(?:accuracy|auc|correct|f1|fitness|pass_rate|passed|precision|recall|reward|speedup|throughput)",
+    re.IGNORECASE,
+)
 
 Rank = tuple[int, int, float]
 
@@ -47,6 +53,13 @@ class Evaluation:
     @property
     def objective(self) -> str:
         return next(iter(self.objectives))
+
+    @property
+    def has_direction(self) -> bool:
+        """Whether it is known which way is better: a mean of accuracy and latency has no way."""
+        names = [name for name in self.metrics if name != MEAN and name not in self.private]
+        is_plain = len(names) == 1 and _MORE_IS_BETTER.fullmatch(names[0]) is not None
+        return MEAN not in self.objectives or is_plain
 
     @property
     def score(self) -> float:

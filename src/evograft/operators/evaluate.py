@@ -9,12 +9,13 @@ from statistics import fmean
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import BadStart, Rejected
-from evograft.core.evaluation import CONVENTIONAL, Evaluation
+from evograft.core.evaluation import CONVENTIONAL, MEAN, Evaluation
 from evograft.core.parsing import json_object, rating
 from evograft.core.protocols import Context
 from evograft.core.reasoning import split_reasoning
 from evograft.core.records import rebuild
 from evograft.core.steps import EVALUATE, Outcome, Step
+from evograft.core.text import one_line
 from evograft.operators.ask import ask_for, unreadable
 from evograft.operators.write import fenced, language_of
 
@@ -37,16 +38,22 @@ class Review:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """`advice` is for a user whose start fails. Without it, such a start is repaired."""
+    """`advice` is for a user whose start fails. Without it, such a start is repaired.
+
+    With `averages`, as in OpenEvolve, any metrics may be averaged into the objective.
+    """
 
     advice: str | None = None
     review: Review | None = None
+    averages: bool = False
 
     async def __call__(self, step: Step, context: Context) -> Outcome:
         found = rebuild(Evaluation, await context.effect(EVALUATE, step.artifact))
         if found.error and step.inputs.get("start") and self.advice:
             advice = "" if found.failure == "no_score" else f"\n{self.advice}"
             raise BadStart(f"The start fails its evaluation.\n{found.error}{advice}")
+        if step.inputs.get("start") and not (self.averages or found.partial):
+            _require_objective(found)
         if self.review and not found.failure:
             try:
                 ratings = await _ratings(self.review, step.artifact, context)
@@ -59,6 +66,17 @@ class Evaluate:
                 raise
             found = _reviewed(found, ratings, self.review)
         return Outcome(evaluation=found)
+
+
+def _require_objective(start: Evaluation) -> None:
+    if start.has_direction:
+        return
+    names = [name for name in start.metrics if name != MEAN]
+    raise BadStart(
+        f"The evaluator gives {one_line(', '.join(names), 200)}, and does not say which decides or "
+        f"whether more is better. Name one with --objective max:{names[0]} or min:{names[0]}, with "
+        "objectives= in Python, or have the evaluator return a `score` to maximise."
+    )
 
 
 async def _ratings(review: Review, artifact: Artifact, context: Context) -> dict[str, float]:

@@ -70,7 +70,7 @@ def assemble(job: ProgramJob) -> Run:
             model.get_ready()
     level = evaluator.cells.level
     advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
-    evaluate = Evaluate(None if job.repair_start else advice, review)
+    evaluate = Evaluate(None if job.repair_start else advice, review, job.contract.averages)
     operators = {**coder.operators(), **parts.operators}
     operators[GUIDE] = partial(guide, coder)
     kind = GuidedSearch if job.evolve_prompts else PopulationSearch

@@ -149,15 +149,18 @@ class ThenAfresh:
 
     def findings(self) -> dict[str, Any]:
         population, sides = self._search.population, self._sides()
-        before, after = self._usual(sides[0]), self._usual(sides[-1])
-        start, winner = (averaged(side) if side else None for side in (before, after))
+        after = self._usual(sides[-1])
+        winner = averaged(after) if after else None
+        # Scores from different stages of a cascade, or of different objectives, do not compare.
+        alike = [e for e in self._worked(sides[0]) if not winner or e.standing == winner.standing]
+        before = alike or self._usual(sides[0])
+        start = averaged(before) if before else None
         gain, verdict = self._compare(self._worked(sides[0]), self._worked(sides[-1]))
         if len(sides) == 1:
             verdict = "unchanged"
         elif verdict == "improved" and self._failures(sides[-1]):
             verdict = "unclear"
         front = map(population.__getitem__, population.ranked(population.front))
-        alike = start and (not winner or start.standing[1] == winner.standing[1])
         return {
             "baseline_reward": start.score if start and alike else None,
             "final_reward": winner and winner.score,
@@ -187,6 +190,8 @@ class ThenAfresh:
         old, new = ({each.standing for each in side} for side in (before, after))
         if len(old | new) > 1:
             return None, "improved" if min(new) > max(old) else "unclear"
+        if winner.partial and not winner.has_direction:
+            return None, "unclear"
         if not self._state.noisy:
             exact = winner.score - start.score
             better = winner.rank > start.rank or winner.dominates(start)
@@ -212,8 +217,15 @@ class ThenAfresh:
             if odd := len(self._worked(side)) - len(self._usual(side)):
                 yield (
                     f"{name} ended at another stage, or with another objective, in "
-                    f"{counted(odd, 'fresh evaluation')}. Its score leaves those out."
+                    f"{counted(odd, 'fresh evaluation')}. Only those that ended alike are compared."
                 )
+        before, after = self._worked(sides[0]), self._usual(sides[-1])
+        if before and after and all(each.stages != after[0].stages for each in before):
+            start = averaged(self._usual(sides[0]))
+            yield (
+                f"The start ended at stage {start.stages} of the cascade, with {start.score:.6g}, "
+                f"and the result at stage {after[0].stages}. Their scores do not compare."
+            )
         done = min(len(self._state.fresh.get(side.number, ())) for side in sides)
         if done < self._wanted():
             yield f"The budget left room for {done} of {self._wanted()} fresh evaluations a side."

@@ -17,16 +17,19 @@ from types import ModuleType
 from typing import Any
 
 from evograft.core.task import Score
-from evograft.evaluators.program import shim
+from evograft.evaluators.program import audit, shim
 
 BYTES = "\0bytes"  # the one key of an object that stands for bytes
 
 
 def answering(work: Callable[..., Any], *arguments: Any) -> str:
-    scratch, modules, environment = str(Path.cwd()), {*sys.modules}, dict(os.environ)
+    auditor = audit.install(scratch := str(Path.cwd()))
+    modules, environment = {*sys.modules}, dict(os.environ)
     shim.install()
     try:
         value = work(*arguments)
+        if auditor:
+            auditor.finish()
         # A library that was imported ahead of time would miss a change to the environment.
         imported = (
             [m for m in [*sys.modules] if m not in modules] if os.environ == environment else []

@@ -34,8 +34,9 @@ class Contract:
     """How an evaluator's answers are read.
 
     Where neither the user nor the evaluator names `objectives`, the first of `conventional` that is
-    there is maximised, or else the mean of the metrics that are not `features`. A stage follows one
-    whose score reaches its threshold. `retries` are for an evaluator that raises.
+    there is maximised, or else the mean of the metrics that are not `features`. Only with
+    `averages` may a run rest on such a mean. A stage follows one whose score reaches its
+    threshold. `retries` are for an evaluator that raises.
     """
 
     objectives: Mapping[str, Direction] = field(default_factory=dict)
@@ -46,6 +47,7 @@ class Contract:
     conventional: Sequence[str] = CONVENTIONAL
     features: Sequence[str] = ()
     artifacts: bool = True
+    averages: bool = False
 
 
 @dataclass

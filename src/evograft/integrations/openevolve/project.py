@@ -39,6 +39,7 @@ def job_of(
         cascade=cascade,
         retries=0 if cascade else max(0, evaluator.get("max_retries", 3)),
         conventional=("combined_score",),
+        averages=True,
         features=settings_of(Layout, settings).feature_dimensions,
         artifacts=os.environ.get("ENABLE_ARTIFACTS", "true").lower() != "false",
     )

@@ -1,0 +1,266 @@
+"""An audit hook that keeps a Python candidate away from the evaluator and its data.
+
+The sandbox cannot tell the two apart, since they share its files and often a process. The call
+stack can. This file is also copied in as `sitecustomize`, for the Python processes that an
+evaluator starts, so it runs on older Pythons and imports little, not even `pathlib` or `typing`.
+"""
+# ruff: noqa: PTH118, PTH120, PTH123, PTH206, PTH207
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import marshal
+import os
+import sys
+from types import FrameType, ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TextIO
+
+FOLDER, RULES, LOG = ".evograft-audit", "rules", "log"
+OUTERMOST = "EVOGRAFT_AUDIT_COMMAND"  # set for the command whose output is the evaluator's answer
+_INSPECTIONS = {
+    "sys._getframe",
+    "sys._current_frames",
+    "sys.settrace",
+    "sys.setprofile",
+    "gc.get_objects",
+    "gc.get_referrers",
+}
+_SHARED_MODULES = "builtins", "time", "math", "json", "operator", "subprocess", "random", "numpy"
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_DIGITS = str.maketrans("", "", "0123456789")
+
+
+def reading(name: str) -> str:
+    """What it is to read this file. Files that differ in numbers, and a package, count as one."""
+    parts = name.split(os.sep)
+    if name.endswith((".py", ".pyc")):
+        return "use the module " + next(p for p in parts if p != "__pycache__").partition(".")[0]
+    return "read " + name.translate(_DIGITS)
+
+
+class Audit:
+    """`rules` holds the candidate's `texts` by path, the evaluator's `roots`, the `exempt` paths
+    in those, and what is `allowed`. For the start that is None, and what it does is only logged.
+    """
+
+    def __init__(self, folder: str) -> None:
+        with open(os.path.join(folder, RULES), "rb") as file:
+            self._rules: dict[str, Any] = marshal.load(file)
+        self._log = os.open(os.path.join(folder, LOG), os.O_WRONLY | os.O_APPEND)
+        self._sources = {text.strip() for text in self._rules["texts"].values()}
+        self._owners: dict[str, str] = dict.fromkeys(self._rules["texts"], "candidate")
+        self._busy: set[int] = set()
+        self._logged: set[str] = set()
+        self._before: dict[str, dict[str, Any]] | None = None  # set once the candidate has begun
+        self._main = _thread.get_ident()
+        handlers: dict[str, Callable[..., None]] = {
+            "open": self._opens,
+            "compile": self._compiles,
+            "exec": self._executes,
+            "object.__getattr__": self._reads_attribute,
+            **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec"), self._starts),
+            **dict.fromkeys(_INSPECTIONS, self._inspects),
+        }
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in handlers:
+                self._handle(handlers[event], *arguments)
+
+        sys.addaudithook(hook)
+
+    def _handle(self, handler: Callable[..., None], *arguments: Any) -> None:
+        """Calls a handler with the frame that caused the event. Its own events are ignored."""
+        if (thread := _thread.get_ident()) not in self._busy:
+            self._busy.add(thread)
+            try:
+                handler(sys._getframe(1).f_back, *arguments)
+            finally:
+                self._busy.discard(thread)
+
+    def _name(self, path: str) -> str | None:
+        """The name of one of the evaluator's files, relative to its folder."""
+        path = os.path.realpath(path)
+        if "-packages" + os.sep in path or path.startswith(_STDLIB) or path in self._rules["texts"]:
+            return None
+        if any((path + os.sep).startswith(each + os.sep) for each in self._rules["exempt"]):
+            return None
+        for root, folder in self._rules["roots"].items():
+            if (path + os.sep).startswith(root + os.sep) and os.path.isfile(path):
+                return os.path.relpath(path, folder)
+        return None
+
+    def _owner(self, filename: str) -> str:
+        if filename not in self._owners:
+            is_candidate = os.path.realpath(filename) in self._rules["texts"]
+            owner = "candidate" if is_candidate else "evaluator" if self._name(filename) else ""
+            self._owners[filename] = owner
+        return self._owners[filename]
+
+    def _stack(self, frame: FrameType | None) -> list[tuple[str, FrameType]]:
+        """The frames that are not a library's, innermost first, each with its owner."""
+        found = []
+        while frame is not None:
+            if owner := self._owner(frame.f_code.co_filename):
+                found.append((owner, frame))
+            frame = frame.f_back
+        return found
+
+    def _by_candidate(self, frame: FrameType | None) -> bool:
+        if stack := self._stack(frame):
+            return stack[0][0] == "candidate"
+        return self._before is not None and _thread.get_ident() != self._main
+
+    def _note(self, deed: str) -> bool:
+        """Logs what the candidate did, and returns whether it may."""
+        if deed not in self._logged:
+            self._logged.add(deed)
+            os.write(self._log, deed.replace("\n", " ").encode(errors="replace") + b"\n")
+        return self._rules["allowed"] is None or deed in self._rules["allowed"]
+
+    def _guard(self, deed: str) -> None:
+        if not self._note(deed):
+            raise PermissionError(f"The program may not {deed}.")
+
+    def _opens(self, frame: FrameType | None, path: Any, *_: Any) -> None:
+        if isinstance(path, int) or frame is None or not self._by_candidate(frame):
+            return
+        if (name := self._name(path := os.fsdecode(path))) is None or self._was_given(frame, path):
+            return
+        if frame.f_back and frame.f_back.f_globals.get("__name__") == "linecache":
+            raise PermissionError  # a warning or a traceback then goes without the source line
+        self._guard(reading(name))
+
+    def _was_given(self, frame: FrameType, path: str) -> bool:
+        """Whether the evaluator passed this file, or a folder of data that holds it."""
+        stack = self._stack(frame)
+        own = [each for owner, each in stack if owner == "candidate"]
+        passed: list[Any] = sys.argv[1:]
+        if 0 < len(own) < len(stack):  # the evaluator called it, in this process
+            code = own[-1].f_code
+            passed = [own[-1].f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+        given = {os.path.realpath(p) for p in passed if isinstance(p, (str, os.PathLike)) and p}
+        given -= {*self._rules["roots"].values()}
+        return any((os.path.realpath(path) + os.sep).startswith(p + os.sep) for p in given)
+
+    def _starts(self, frame: FrameType | None, *arguments: Any) -> None:
+        if self._by_candidate(frame):
+            words = repr(arguments[:2]).translate(str.maketrans("'\"<;|(),[]", " " * 10)).split()
+            if any("*" in word or "?" in word for word in words):
+                from glob import glob
+
+                words = [name for word in words for name in glob(word)]
+            for name in filter(None, map(self._name, words)):
+                self._guard(reading(name))
+
+    def _compiles(self, _: FrameType | None, source: Any, filename: Any) -> None:
+        """An evaluator may run a copy of the candidate, or `exec` its text."""
+        text = source.decode(errors="replace") if isinstance(source, bytes) else source
+        if isinstance(text, str) and text.replace("\r\n", "\n").strip() in self._sources:
+            self._owners[filename] = "candidate"
+
+    def _executes(self, _: FrameType | None, code: Any) -> None:
+        filename = getattr(code, "co_filename", "")
+        if filename == getattr(sys.modules["__main__"], "__file__", None):
+            with open(filename, "rb") as script:  # no `compile` event has a script's text
+                self._compiles(None, script.read(), filename)
+        if self._before is None and self._owner(filename) == "candidate":
+            present = (name for name in _SHARED_MODULES if name in sys.modules)
+            self._before = {name: dict(vars(sys.modules[name])) for name in present}
+            self._guard_modules()
+
+    def _guard_modules(self) -> None:
+        """Importing a module that is already loaded raises no event."""
+        audit = self
+
+        def uses(frame: FrameType | None, name: str) -> None:
+            if frame is not None and self._owner(frame.f_code.co_filename) == "candidate":
+                self._guard(reading(name))
+
+        def guarded(file: str) -> type:
+            class Guarded(ModuleType):
+                def __getattribute__(self, name: str) -> Any:
+                    audit._handle(uses, file)
+                    return super().__getattribute__(name)
+
+                def __setattr__(self, name: str, value: Any) -> None:
+                    audit._handle(uses, file)
+                    super().__setattr__(name, value)
+
+            return Guarded
+
+        for module in [each for each in sys.modules.values() if type(each) is ModuleType]:
+            file = vars(module).get("__file__")
+            if isinstance(file, str) and self._owner(file) == "evaluator":
+                module.__class__ = guarded(self._name(file) or file)
+
+    def _inspects(self, frame: FrameType | None, *_: Any) -> None:
+        """Libraries look at the stack for their own ends, so only a direct look counts."""
+        while frame is not None and frame.f_globals.get("__name__") == "inspect":
+            frame = frame.f_back
+        stack = self._stack(frame)
+        is_direct = bool(stack) and stack[0] == ("candidate", frame)
+        if is_direct and any(owner == "evaluator" for owner, _ in stack):
+            self._guard("inspect the evaluator's variables")
+
+    def _reads_attribute(self, frame: FrameType | None, _: Any, name: str) -> None:
+        if name in ("tb_frame", "gi_frame", "cr_frame"):
+            self._inspects(frame)
+
+    def watch_output(self, stream: TextIO) -> Any:
+        """A candidate that a command imports could print an answer, and exit."""
+        audit = self
+
+        def prints(frame: FrameType | None) -> None:
+            if self._by_candidate(frame):
+                self._note("print JSON as the evaluator's answer")
+
+        class Output:
+            def __getattr__(self, name: str) -> Any:
+                return getattr(stream, name)
+
+            def write(self, text: str) -> int:
+                if "{" in text and (":" in text or text == "{"):
+                    audit._handle(prints)
+                return stream.write(text)
+
+        return Output()
+
+    def finish(self) -> None:
+        """Logs the library functions that were replaced, which the evaluator may rely on."""
+        for module, before in (self._before or {}).items():
+            now = vars(sys.modules[module])
+            for name, value in before.items():
+                if callable(value) and now.get(name) is not value:
+                    self._note(f"replace {module}.{name}")
+
+
+def install(scratch: str) -> Audit | None:
+    """In an evaluator's own process. Loading an evaluator, with no candidate, has no rules."""
+    if not os.path.isdir(folder := os.path.join(scratch, FOLDER)):
+        return None
+    paths = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    return Audit(folder)
+
+
+def _customize() -> None:
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    own = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")  # the one that this copy hides
+    except ImportError:
+        sys.modules["sitecustomize"] = own
+    audit = Audit(folder)
+    atexit.register(audit.finish)
+    if os.environ.pop(OUTERMOST, None):
+        sys.stdout = audit.watch_output(sys.stdout)
+
+
+if __name__ == "sitecustomize":
+    _customize()
