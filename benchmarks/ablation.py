@@ -35,11 +35,10 @@ class AlwaysConfirm:
 
 # A key is a policy slot, or with a dot, a name in `evograft.search.edits` to replace.
 ABLATIONS = {
-    "batches": {"drafting.MOST_FAILURES": 1},
+    "batches": {"probing.MOST_FAILURES": 1},
     "splitting": {"aggregator.split": whole},
     "additive-model": {"levels.BETTER": 0},
     "leading-reflection": {"proposal": UniformOperators()},
-    "putting-off-noise": {"drafting.SKIPS": 0},
     "own-tasks": {"effects.TASKS_PER_OWN": 0},
     "pooling": {"acceptance": Pooled(pool=1)},
     "screen": {"board.Edit.needs_screen": False},

@@ -31,7 +31,7 @@ TOLERANCE = 0.01  # the loss that noise may show for a tidy-up that is then kept
 SLACK = 0.04  # of all steps: trials that may run ahead of their share while a reply is awaited
 MOST_DEBT = 30  # probes past their share, which trials make up for before the next ones
 LARGEST_SETTING = 1_000
-WEAR = 0.2  # a task's worth falls with each visit: at temperature 0, a repeat is little news
+WEAR = 0.2  # a task's worth falls with each observation: at temperature 0, a repeat is little news
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _memory(board: Board) -> dict[str, Any]:
 
 
 def _wear(case: Case) -> float:
-    return 1 + WEAR * len(case.visits)
+    return 1 + WEAR * len(case.observations)
 
 
 def _screen(board: Board, edit: Edit) -> Trial:

@@ -43,9 +43,9 @@ def fit_additive(
     for task, case in cases.items():
         # A repeat is no new evidence, and nor is the one task that an edit was written for.
         rows = dict.fromkeys(
-            (visit.on, visit.reward - level * visit.dropped)
-            for visit in case.visits
-            if not any((number, task) in own for number in visit.on)
+            (observation.on, observation.reward - level * observation.dropped)
+            for observation in case.observations
+            if not any((number, task) in own for number in observation.on)
         )
         if len(rows) < 2:
             continue

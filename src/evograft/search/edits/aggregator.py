@@ -90,10 +90,10 @@ class Aggregator:
             decisions.append(Decision("proposed", "undecided", *about, patch=edit.patch))
         for edit in edits:
             shorter = f"Edit {edit.id} adds the same, and leaves a shorter text."
-            for twin in self._twins(edit.lines):
-                is_settled = twin.accepted or board.dependants(twin.id)
-                if twin.reply != edit.reply and not is_settled:
-                    decisions += self.drop(twin, "duplicate", shorter)
+            for duplicate in self._duplicates(edit.lines):
+                is_settled = duplicate.accepted or board.dependants(duplicate.id)
+                if duplicate.reply != edit.reply and not is_settled:
+                    decisions += self.drop(duplicate, "duplicate", shorter)
         return edits, decisions
 
     def _pieces(self, draft: Draft) -> list[Piece]:
@@ -113,14 +113,17 @@ class Aggregator:
         for line in (line for change in found for line in change.added if line in draft.refused):
             raise Rejected(*draft.refused[line])
         self.board.check(applied(draft.base, pieces))
-        sizes = (self.board.effects.edits[twin.id].size for twin in self._twins(_lines(found)))
+        sizes = (
+            self.board.effects.edits[duplicate.id].size
+            for duplicate in self._duplicates(_lines(found))
+        )
         longer = any(size <= _growth(found) for size in sizes)
         if longer or _fingerprint(found) in self.tried or _repeats(draft.base, found):
             raise Rejected("duplicate", f"already tried: {_summary(found)}")
         self.tried.add(_fingerprint(found))
         return found
 
-    def _twins(self, lines: tuple[str, ...]) -> list[Edit]:
+    def _duplicates(self, lines: tuple[str, ...]) -> list[Edit]:
         """Live edits that add just these lines. Of such edits, only the shortest is kept."""
         return [edit for edit in self.board.edits.values() if lines and edit.lines == lines]
 

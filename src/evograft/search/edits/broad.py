@@ -22,22 +22,24 @@ def fit_broad(
 ) -> None:
     """Each edit in turn, on what the fixes and the other edits leave unexplained."""
     rows = [
-        (task, visit, *error)
+        (task, observation, *error)
         for task, case in cases.items()
-        for visit, error in zip(case.visits, case.predict(levels, shares[task]), strict=True)
-        if visit.chances
+        for observation, error in zip(
+            case.observations, case.predict(levels, shares[task]), strict=True
+        )
+        if observation.chances
     ]
     residuals = [residual for _, _, residual, _ in rows]
     squares = sum([residual**2 / variance for _, _, residual, variance in rows])
     dispersion = (PRIOR_ROWS + squares) / (PRIOR_ROWS + len(rows))
     draws: dict[int, list[tuple[int, float, float, float]]] = {number: [] for number in edits}
-    for row, (task, visit, _, variance) in enumerate(rows):
+    for row, (task, observation, _, variance) in enumerate(rows):
         weight, share = 1 / (variance * dispersion + MODEL_ERROR**2), shares[task].edits
-        for number, chance in visit.chances.items():
+        for number, chance in observation.chances.items():
             # A task that the edit fixes cannot tell its broad effect from the fix.
             if task not in edits[number].origins or share[number] < LIKELY_FIX:
-                draw = (number in visit.on) - chance
-                draws[number].append((row, visit.level, draw, weight * (1 - share[number])))
+                draw = (number in observation.on) - chance
+                draws[number].append((row, observation.level, draw, weight * (1 - share[number])))
     for number, effect in edits.items():
         # Tasks are chosen to suit the draw, so draws are centred again. Otherwise an error in the
         # levels would pass for an effect, and the two would feed each other.

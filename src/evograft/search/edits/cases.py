@@ -21,7 +21,7 @@ class Shares(NamedTuple):
 
 
 @dataclass
-class Visit:
+class Observation:
     """A rollout. `chances` holds the inclusion probability of each edit that was drawn for it."""
 
     on: frozenset[int]
@@ -40,7 +40,7 @@ class Visit:
 class Case:
     """`start` and `edits` hold the likelihood that each fixes the task, over that nothing does."""
 
-    visits: list[Visit] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
     seen: bool = False
     start: float = 1.0
     edits: dict[int, float] = field(default_factory=dict)
@@ -50,12 +50,15 @@ class Case:
     def weigh(self, levels: Levels) -> dict[int, tuple[int, float]]:
         """Update the likelihoods. Returns the count and sum of the rewards with each edit on."""
         sums: dict[int, tuple[int, float]] = {}
-        for visit in self.visits:
-            net = visit.net
-            for edit in sorted(visit.on):
+        for observation in self.observations:
+            net = observation.net
+            for edit in sorted(observation.on):
                 count, total = sums.get(edit, (0, 0.0))
                 sums[edit] = count + 1, total + net
-        n, everything = len(self.visits), sum([visit.net for visit in self.visits])
+        n, everything = (
+            len(self.observations),
+            sum([observation.net for observation in self.observations]),
+        )
         gap, variance, low = levels.gap, levels.variance, levels.low
         c, excess = levels.shrinkage(n, variance), everything - n * low
 
@@ -71,7 +74,7 @@ class Case:
 
     def moments(self, sums: Mapping[int, tuple[int, float]], shares: Shares) -> Moments:
         easy = shares.start
-        nets = [visit.net for visit in self.visits]
+        nets = [observation.net for observation in self.observations]
         n, total = len(nets), sum(nets)
         k, k2, fixed = easy * n, easy * n * n, easy * total
         for edit, (count, part) in sums.items():
@@ -81,20 +84,27 @@ class Case:
 
     def predict(self, levels: Levels, shares: Shares) -> list[tuple[float, float]]:
         """Each rollout's residual and its variance, given the task's other rollouts."""
-        gap, low, others = levels.gap, levels.low, len(self.visits) - 1
+        gap, low, others = levels.gap, levels.low, len(self.observations) - 1
         share = shares.edits.__getitem__
-        fixed = [min(1.0, shares.start + math.fsum(map(share, each.on))) for each in self.visits]
-        misses = [each.net - low - gap * p for each, p in zip(self.visits, fixed, strict=True)]
+        fixed = [
+            min(1.0, shares.start + math.fsum(map(share, each.on))) for each in self.observations
+        ]
+        misses = [
+            each.net - low - gap * p for each, p in zip(self.observations, fixed, strict=True)
+        ]
         missed, c = sum(misses), levels.shrinkage(others, levels.variance)
         variance = levels.variance * (1 + c)
         expected, doubts = [], []
-        for visit, p, miss in zip(self.visits, fixed, misses, strict=True):
-            log = gap * (visit.net - c * (missed - miss) - low - gap / 2) / variance
+        for observation, p, miss in zip(self.observations, fixed, misses, strict=True):
+            log = gap * (observation.net - c * (missed - miss) - low - gap / 2) / variance
             without = p / (p + (1 - p) * math.exp(min(PROOF, max(-PROOF, log))))
             expected.append(low + gap * without)
-            visit.level = max(LEAST_LEVEL, expected[-1])
+            observation.level = max(LEAST_LEVEL, expected[-1])
             doubts.append(gap * gap * without * (1 - without))
-        misses = [visit.net - each for visit, each in zip(self.visits, expected, strict=True)]
+        misses = [
+            observation.net - each
+            for observation, each in zip(self.observations, expected, strict=True)
+        ]
         missed, c = sum(misses), levels.shrinkage(others, levels.noise + sum(doubts) / len(doubts))
         return [
             (miss - c * (missed - miss), (levels.noise + doubt) * (1 + c))

@@ -73,7 +73,7 @@ class Arm:
 class Origin:
     """A task that an edit was written for, as it stood then."""
 
-    aim: float  # P(the edit is meant for this task, of all those that its author saw)
+    intended: float  # P(the edit is meant for this task, of all those that its author saw)
     likelihood: float  # of the task's rollouts until then
     scale: float  # the posterior weight of all that might have fixed it, with nothing's at 1
     odds: float = 0.0  # that the edit fixes it, on that scale

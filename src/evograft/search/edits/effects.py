@@ -17,7 +17,7 @@ from statistics import fmean
 from evograft.core.steps import EXAMPLE
 from evograft.search.edits.additive import fit_additive
 from evograft.search.edits.broad import LIKELY_FIX, fit_broad
-from evograft.search.edits.cases import Case, Shares, Visit
+from evograft.search.edits.cases import Case, Observation, Shares
 from evograft.search.edits.effect import REACHES, Effect, Prior
 from evograft.search.edits.fixes import Fixes
 from evograft.search.edits.information import information, usual_information
@@ -97,11 +97,16 @@ class Effects:
         self.priors[effect.author].absorb(effect)
         for task, case in self.panel.items():
             if task in fixed:
-                case.visits = [visit for visit in case.visits if edit not in visit.on]
-            for visit in case.visits:
-                if edit in visit.on:
-                    visit.on, visit.dropped = visit.on - {edit}, visit.dropped + effect.shift
-                visit.chances.pop(edit, None)
+                case.observations = [
+                    observation for observation in case.observations if edit not in observation.on
+                ]
+            for observation in case.observations:
+                if edit in observation.on:
+                    observation.on, observation.dropped = (
+                        observation.on - {edit},
+                        observation.dropped + effect.shift,
+                    )
+                observation.chances.pop(edit, None)
             case.edits.pop(edit, None)
         for task in fixed:
             self.panel[task].weigh(self.levels)
@@ -113,9 +118,11 @@ class Effects:
         case = self.panel.pop(task, None) or Case()
         self.panel[task] = case  # the panel stays in order of use
         drawn = {edit: chance for edit, chance in chances.items() if edit in self.edits}
-        visit = Visit(frozenset(on & self.edits.keys()), drawn, reward, self.mean)
-        visit.shift = math.fsum(self.edits[edit].shift for edit in visit.on) - self.usual
-        case.visits = [*case.visits, visit][-KEPT // min(self.tasks, PANEL) :]
+        observation = Observation(frozenset(on & self.edits.keys()), drawn, reward, self.mean)
+        observation.shift = (
+            math.fsum(self.edits[edit].shift for edit in observation.on) - self.usual
+        )
+        case.observations = [*case.observations, observation][-KEPT // min(self.tasks, PANEL) :]
         if not case.seen:
             case.seen, side = True, self.fresh if on else self.opening
             side[:] = [*side, reward][-FIRST_SEEN:]
@@ -142,14 +149,14 @@ class Effects:
 
     def fit(self) -> None:
         """One pass of coordinate ascent over every unknown, from where the last pass left them."""
-        seen = {task: case for task, case in self.panel.items() if case.visits}
-        visits = [visit for case in seen.values() for visit in case.visits]
+        seen = {task: case for task, case in self.panel.items() if case.observations}
+        observations = [observation for case in seen.values() for observation in case.observations]
         self.due = self.count + max(
-            FIT_EVERY, math.isqrt(len(visits) * len(self.edits)) // FIT_WORK
+            FIT_EVERY, math.isqrt(len(observations) * len(self.edits)) // FIT_WORK
         )
         if not seen:
             return
-        self._centre(visits)
+        self._centre(observations)
         sums = {task: case.weigh(self.levels) for task, case in seen.items()}
         self.fixes.fit(seen, self.edits, self.priors)
         shares = {task: self._shares(task) for task in seen}
@@ -167,16 +174,23 @@ class Effects:
         self._appraise_edits(self.edits)
         self._appraise_tasks(shares)
 
-    def _centre(self, visits: Sequence[Visit]) -> None:
+    def _centre(self, observations: Sequence[Observation]) -> None:
         """Broad effects count from the usual rollout, so that they leave the levels alone."""
         shift = {number: effect.shift for number, effect in self.edits.items()}.__getitem__
-        sums = [visit.dropped + math.fsum(map(shift, visit.on)) for visit in visits]
+        sums = [
+            observation.dropped + math.fsum(map(shift, observation.on))
+            for observation in observations
+        ]
         self.usual = sum(sums) / len(sums)
-        for visit, total in zip(visits, sums, strict=True):
-            visit.shift = total - self.usual
+        for observation, total in zip(observations, sums, strict=True):
+            observation.shift = total - self.usual
 
     def _fit_broad(self, seen: Mapping[int, Case], shares: Mapping[int, Shares]) -> None:
-        graded = any(0 < visit.reward < 1 for case in seen.values() for visit in case.visits)
+        graded = any(
+            0 < observation.reward < 1
+            for case in seen.values()
+            for observation in case.observations
+        )
         if additive := fit_additive(seen, self.edits, max(self.mean, 0.05)) if graded else None:
             self.levels.compare(additive.noise)
         if not (additive and self.levels.is_additive):
@@ -229,7 +243,7 @@ class Effects:
         case.unsolved = 1 - shares.start - sum(sound)  # a mere suspicion of harm costs little
         case.interest = usual_information(task, case, shares, self.edits, self.levels) + 1e-4
         if self.wants_pairs:  # only a difference from another rollout tells anything
-            case.interest = 1.0 if case.visits else 0.01
+            case.interest = 1.0 if case.observations else 0.01
         return case
 
     def _shares(self, task: int) -> Shares:
@@ -243,9 +257,9 @@ class Effects:
         found: dict[int, list[float]] = {}
         for case in self.panel.values():
             rewards: dict[int | None, list[float]] = {}
-            for visit in case.visits:
-                if len(off := head - visit.on) <= 1:
-                    rewards.setdefault(min(off, default=None), []).append(visit.reward)
+            for observation in case.observations:
+                if len(off := head - observation.on) <= 1:
+                    rewards.setdefault(min(off, default=None), []).append(observation.reward)
             for edit, without in rewards.items():
                 if edit is not None and None in rewards:
                     found.setdefault(edit, []).append(fmean(rewards[None]) - fmean(without))
@@ -254,6 +268,8 @@ class Effects:
     def insight(self, task: int, on: Set[int], chances: Mapping[int, float]) -> float:
         """How much a rollout of this task would teach, with just these edits on."""
         if self.wants_pairs:
-            return self.panel[task].interest * all(v.on != on for v in self.panel[task].visits)
+            return self.panel[task].interest * all(
+                v.on != on for v in self.panel[task].observations
+            )
         drawn = {n: (self.edits[n], chance) for n, chance in chances.items() if n in self.edits}
         return information(task, self.panel[task], self._shares(task), drawn, on, self.levels)

@@ -60,8 +60,8 @@ class Fixes:
         scales = {task: each.likelihood * each.prior for task, each in weights.items()}
         total = sum([1 / scale for scale in scales.values()])
         for task, scale in scales.items():
-            likelihood, aim = weights[task].likelihood, 1 / scale / total
-            effect.origins[task] = Origin(aim, likelihood, min(LARGEST_SCALE, scale))
+            likelihood, intended = weights[task].likelihood, 1 / scale / total
+            effect.origins[task] = Origin(intended, likelihood, min(LARGEST_SCALE, scale))
         self._fit_edit(effect, prior, [], dict.fromkeys(cases, 1.0), 2 + len(edits) / 2)
 
     def fit(
@@ -102,17 +102,17 @@ class Fixes:
             terms = [w.start + (w.posterior + odds * x) / (w.prior + odds) for w, x in others]
             apart.append(sum(map(math.log, terms)))
             more = {task: 1 + odds / (total + odds) * (ratio - 1) for task, ratio in own.items()}
-            meant = sum([o.aim * own[task] / more[task] for task, o in effect.origins.items()])
+            meant = sum([o.intended * own[task] / more[task] for task, o in effect.origins.items()])
             works = math.log(meant or 1) + sum(map(math.log, more.values()))
             together.append(apart[-1] + works * (kind >= MEMORISES))
         effect.fit_kinds(prior, self.odds, apart)
         works = effect.works  # leaving out its own tasks, whose rollouts must not count twice
         effect.fit_kinds(prior, self.odds, together)
-        meant = sum([origin.aim * own[task] for task, origin in effect.origins.items()])
+        meant = sum([origin.intended * own[task] for task, origin in effect.origins.items()])
         by_reach = effect.odds / (total + effect.odds) * (len(own) > 1)
         for task, origin in effect.origins.items():
-            rest = works * (meant + origin.aim * (1 - own[task])) + 1 - works
-            chance = min(SUREST, SUCCESS * works * origin.aim / rest + by_reach)
+            rest = works * (meant + origin.intended * (1 - own[task])) + 1 - works
+            chance = min(SUREST, SUCCESS * works * origin.intended / rest + by_reach)
             origin.odds = origin.scale * chance / (1 - chance)
 
     def _fit_odds(

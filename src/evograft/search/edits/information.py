@@ -64,5 +64,5 @@ def _over_noise(case: Case, levels: Levels, fixed: float, local: float, broad: f
     """A task that has been run has a known offset, so another rollout of it says more."""
     gap, level = levels.gap, levels.low + levels.gap * fixed
     variance = levels.noise + gap * gap * fixed * max(0.0, 1 - fixed) + 1e-3
-    variance *= 1 + levels.shrinkage(len(case.visits), variance)
+    variance *= 1 + levels.shrinkage(len(case.observations), variance)
     return (FIX_WEIGHT * local * gap * gap + broad * level * level) / variance

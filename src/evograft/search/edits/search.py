@@ -116,7 +116,7 @@ class EditSearch:
         step: Step | None = None
         if state.stage == "done":
             # The probes had pending edits on. What they showed holds only if those were kept.
-            if state.reason == "solved" and not self._drafting.stays_solved(state.stable):
+            if state.reason == "solved" and not self._drafting.probing.stays_solved(state.stable):
                 state.reason = "exhausted"
             return Done(state.reason or "budget")
         if state.stage == "searching":
@@ -162,7 +162,7 @@ class EditSearch:
         if step is not None:
             return step
         over = settled or board.left == 0
-        writing = board.drafts > len(state.drafts.queue) + len(state.drafts.batches)
+        writing = board.drafts > len(state.drafts.queue) + len(state.drafts.probes.batches)
         if progress.in_flight > (OVERLAP * board.steps if over and not writing else 0):
             return None
         if not over and state.reason is None:
@@ -198,12 +198,12 @@ class EditSearch:
         room = min(limits.n_workers, affordable)
         if wanted is not None:
             room = min(room, wanted - board.proposed)
-        self._drafting.make_room(room if state.reason is None else 0)
+        self._drafting.probing.make_room(room if state.reason is None else 0)
 
     def _why_stop(self, limits: Limits, wanted: int | None) -> str | None:
         if wanted is not None and self._board.proposed >= wanted:
             return "rounds"
-        if reason := self._drafting.nothing_left():
+        if reason := self._drafting.probing.nothing_left():
             return reason
         return self._state.streaks.reason(limits, bool(self._board.pending))
 
@@ -215,7 +215,7 @@ class EditSearch:
             return step
         if trial := self._policies.acceptance.trial(board):
             return None if isinstance(trial, Wait) else board.step_for(trial)
-        return self._drafting.probe() if board.may_propose else None
+        return self._drafting.probing.probe() if board.may_propose else None
 
     def tell(self, step: Step, outcome: Outcome) -> list[Decision]:
         state, role = self._state, step.note["role"]
@@ -248,7 +248,7 @@ class EditSearch:
         if role == "verify":
             return self._drafting.verified(step, rollout)
         if role == "probe":
-            self._drafting.probed(step, rollout, crashed)
+            self._drafting.probing.probed(step, rollout, crashed)
         elif role == "target" and state.limits:
             state.target.observe(board, step, rollout, state.limits.target_reward)
         elif role == "trial":
