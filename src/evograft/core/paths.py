@@ -1,14 +1,21 @@
-"""The names of the files of a folder."""
+"""The paths that users give, and the names of the files of a folder."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from evograft.core.errors import Rejected
 
 _NEW_NAME = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,9}", re.ASCII)
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expand a leading `~`. Unlike `Path.expanduser`, leave a name such as `~$book.xlsx` alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

@@ -9,14 +9,16 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
+from evograft.core.secrets import is_secret_file
 from evograft.core.task import Task, cell
 from evograft.core.text import one_line
 from evograft.core.travel import Luggage
-from evograft.dataloader.source import MAX_BYTES, files_under
+from evograft.dataloader.source import MAX_BYTES, all_files_under
 
 COLUMN = "files"
 MAX_NAMED = 1_000
@@ -71,12 +73,28 @@ def _exists(path: Path) -> bool:
 
 
 def _files(path: Path) -> Iterable[Path]:
-    return files_under(path, ()) if path.is_dir() else [path]
+    return all_files_under(path, ()) if path.is_dir() else [path]
+
+
+def secret_files(named: Mapping[str, Path]) -> list[str]:
+    """List the files with keys in the tasks' folders, and refuse one that a task names."""
+    for name, path in named.items():
+        if path.is_file() and is_secret_file(path):
+            raise InputError(
+                f"A task names the file {name}, which holds a key or is named like one that does. "
+                f"It would reach the model. Rename it, or take it out of the column {COLUMN!r}."
+            )
+    return [
+        f"{name}/{file.relative_to(path)}"
+        for name, path in named.items()
+        if path.is_dir()
+        for file in filter(is_secret_file, _files(path))
+    ]
 
 
 def attach(named: Mapping[str, Path], folder: Path) -> None:
     for name, path in named.items():
-        for file in _files(path):
+        for file in filterfalse(is_secret_file, _files(path)):
             (target := folder / name / file.relative_to(path)).parent.mkdir(
                 parents=True, exist_ok=True
             )

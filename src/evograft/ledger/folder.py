@@ -20,6 +20,7 @@ HOME = Path(".evograft")
 JOURNAL, LEDGER, LOCK = "journal.sqlite", "ledger", "lock"
 LOG, STOP = "log.txt", "stop"  # a background run's output, and a request that the run stop
 MEMORY, ADVICE = "memory.sqlite", "advice.txt"
+IGNORE = ".gitignore"  # the journal holds every row, which `git add -A` must not stage
 LOCK_PATIENCE = 1.0  # seconds: a reader's glance or a killed run's last git process is shorter
 
 
@@ -36,6 +37,7 @@ class Folder(NamedTuple):
             file.unlink(missing_ok=True)
         if (self.path / LOG).exists():  # it will hold the cause, and the lock marks it as ours
             return
+        (self.path / IGNORE).unlink(missing_ok=True)
         (self.path / LOCK).unlink()
         with suppress(OSError):
             self.path.rmdir()
@@ -62,6 +64,8 @@ def writing(path: Path) -> Iterator[Folder]:
                 raise InputError(f"{path} is being run already. Wait for that run, or stop it.")
             time.sleep(0.02)
         (path / STOP).unlink(missing_ok=True)  # it was meant for an earlier holder of the lock
+        if not (path / IGNORE).exists():
+            put_file(path / IGNORE, "*\n")
         with closing(Journal(path / JOURNAL, write=True)) as journal:
             yield Folder(path, journal, Repository(path / LEDGER, lock))
     finally:

@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from evograft.core.errors import ProviderError
-from evograft.core.secrets import redact
+from evograft.core.secrets import redact_error
 from evograft.core.text import one_line
 
 # Never the word "quota" alone: Gemini uses it for limits that pass within a minute.
@@ -64,7 +64,7 @@ class Failure:
         return self.status in (400, 422) and named
 
     def error(self, model: str, key_variable: str) -> ProviderError:
-        said = f"{model} answered {self.status}: {one_line(redact(self.message), 500)}"
+        said = f"{model} answered {self.status}: {one_line(redact_error(self.message), 500)}"
         if remedy := self._remedy(key_variable):
             return ProviderError(f"{said.rstrip('. ')}. {remedy}", "fatal")
         passing = self.status in (402, 408, 409, 429) or self.status >= 500

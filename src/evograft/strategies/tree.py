@@ -12,11 +12,17 @@ from typing import Any
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected
-from evograft.core.paths import check_new_file, matches
+from evograft.core.paths import check_new_file, matches, user_path
 from evograft.core.task import Task
 from evograft.core.text import listed
-from evograft.dataloader.attachments import TaskFiles, attach, attachments, fingerprint
-from evograft.dataloader.source import Files, Source, read_source
+from evograft.dataloader.attachments import (
+    TaskFiles,
+    attach,
+    attachments,
+    fingerprint,
+    secret_files,
+)
+from evograft.dataloader.source import Files, Source, left_out_notes, read_source
 from evograft.strategies.frozen import MAX_CHARS, Frozen
 from evograft.strategies.program.replies import edited
 from evograft.strategies.skills import SKILL, faults, front_matter
@@ -57,8 +63,8 @@ class FileTree:
 
     `propose` receives a mapping of file name to text, and returns a mapping of the files that it
     changes, with None for one to delete. Files that match `frozen` go with every copy but are
-    neither shown nor edited, and the paths in `exclude` are left out. The names in a task's `files`
-    column are relative to `task_files`.
+    neither shown nor edited. The paths in `exclude`, and files that hold keys, are left out. The
+    names in a task's `files` column are relative to `task_files`.
     """
 
     def __init__(
@@ -74,16 +80,17 @@ class FileTree:
     ) -> None:
         if isinstance(folder, Source):
             source = folder
-        elif (path := Path(folder).expanduser()).is_dir():
-            source = read_source(path, listed(frozen), [*map(Path, listed(exclude))])
+        elif (path := user_path(folder)).is_dir():
+            source = read_source(path, listed(frozen), [*map(user_path, listed(exclude))])
         else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
         self._source = source if _recorded is None else source.as_it_was(_recorded)
-        self._task_files = TaskFiles(Path(task_files).resolve())
+        self._task_files = TaskFiles(user_path(task_files).resolve())
         self._frozen = Frozen(self._source.texts, protect, max_chars, placeholders=False)
         self.identity = f"FileTree({self._frozen.settings})"
         self.max_chars = max_chars
         self.carried = self._source.carried_digests
+        self.notes = self._source.notes
         self.names = {*self._source.files, *self._source.texts}
 
     def initial(self) -> Mapping[str, str]:
@@ -143,6 +150,8 @@ class FileTree:
         base = self._task_files.base
         named = {name: path for task in tasks for name, path in attachments(task, base).items()}
         self._task_files.named.update(named.values())
+        hidden = [*self._source.secret_files, *secret_files(named)]
+        self.notes = left_out_notes(hidden)
         root = self._source.path or Path()
         for name, path in named.items():
             inside = (str(path.relative_to(root)),) if path.is_relative_to(root) else ()

@@ -13,6 +13,7 @@ from click.core import ParameterSource
 
 from evograft.cli.output import PATH, say
 from evograft.core.errors import InputError, unknown_name
+from evograft.core.paths import user_path
 
 NAME = "evograft.toml"
 YAML = (".yaml", ".yml")
@@ -30,7 +31,7 @@ _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str:
 def names_a_file(start: str, folder: Path) -> bool:
     """A start that only looks like a path is one too, lest a typo be paid for as the prompt."""
     return (
-        (bool(start.strip()) and os.path.exists(folder / start))
+        (bool(start.strip()) and os.path.exists(folder / user_path(start)))
         or ("/" in start and len(start.split()) == 1)
         or ("\n" not in start and start.lower().endswith(TEXT_SUFFIXES))
     )
@@ -71,7 +72,7 @@ def load_settings(context: click.Context, _: click.Parameter | None, path: Path 
         if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):
             raise InputError(f"{path}: {key} must be {_WANTED[kind]}, not {value!r:.60}.")
         if name in _PATHS and (name != "start" or names_a_file(value, path.parent)):
-            values = [str(path.parent / os.path.expanduser(each)) for each in values]  # noqa: PTH111
+            values = [str(path.parent / user_path(each)) for each in values]
         defaults[str(flag.name)] = values if flag.multiple else values[0]
     context.default_map, context.meta[FOLDER] = defaults, path.parent
     say(f"Using the settings in {path}.")

@@ -1,7 +1,7 @@
 """Takes a run to its end, and says what came of it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,8 @@ from evograft.cli.running.background import Detached, detached
 from evograft.cli.running.progress import showing
 from evograft.cli.wording import result_fields, table
 from evograft.core.errors import EvograftError
-from evograft.core.examples import apart
 from evograft.core.merge import unified
+from evograft.core.secrets import hide_keys_in_url
 from evograft.engine.events import Event
 from evograft.engine.result import Result
 from evograft.engine.run import Run, execute
@@ -39,7 +39,7 @@ def finish(
     **more: Any,
 ) -> None:
     saved = f"The work so far is saved. To go on: {command_line('resume', run.run_dir)}"
-    background = detached()
+    run, background = replace(run, command=run.command and _without_keys(run.command)), detached()
     try:
         display = showing(run.limits.max_calls or run.limits.iterations, plan=bool(run.command))
         with nullcontext() if quiet else display as on_event:
@@ -59,6 +59,16 @@ def finish(
         put_json(result_fields(result) | more)
     else:
         _report(result, run.command or {})
+
+
+def _without_keys(command: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's folder keeps the command, so `resume` asks again for a URL that holds a key."""
+    saved = dict(command)
+    if saved.get("api_base"):
+        saved["api_base"] = hide_keys_in_url(saved["api_base"])
+    if saved.get("mcp"):
+        saved["mcp"] = [*map(hide_keys_in_url, saved["mcp"])]
+    return saved
 
 
 async def _attended(
@@ -90,9 +100,4 @@ def _report(result: Result, command: Any) -> None:
     if patch := unified(result.start, result.artifact):
         put()
         put_diff(patch)
-    rows = summary(result)
-    as_chat = not (result.sandbox or any(map(command.get, ("is_folder", "run_cmd", "env", "mcp"))))
-    if as_chat and isinstance(result.rendered, str) and apart(result.rendered)[1]:
-        chat = command_line("show", result.run_dir, "--messages")
-        rows.append(("Note", f"The score is for this prompt sent as the chat in: {chat}"))
-    put("\n" + table([*rows, ("Next", after_result(result, command))]))
+    put("\n" + table([*summary(result), ("Next", after_result(result, command))]))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from evograft.cli.flags import changeable, for_programs, for_tasks
+from evograft.cli.flags import changeable, flag, for_programs, for_tasks
 from evograft.cli.output import (
     json_flag,
     run_argument,
@@ -13,11 +13,14 @@ from evograft.cli.output import (
 from evograft.cli.running.background import detachable
 from evograft.cli.running.finishing import finish
 from evograft.core.errors import InputError
+from evograft.core.secrets import REDACTED
 from evograft.engine.stored import read_run
 
 
 @click.command()
 @run_argument
+@flag("api-base", "URL", "The server's URL again, if it holds a key.")
+@flag("mcp", "CMD|URL", "Each MCP server again, if one holds a key. Repeatable.", multiple=True)
 @changeable
 @for_tasks
 @for_programs
@@ -40,6 +43,13 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     changed = {name: value for name, value in flags.items() if value not in (None, ())}
     if foreign := sorted(changed.keys() - command.keys()):
         raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to this kind of run.")
+    for name in ("api_base", "mcp"):
+        if REDACTED in str(saved := (command | changed).get(name)):
+            shown = saved if isinstance(saved, str) else ", ".join(saved or ())
+            raise InputError(
+                f"This run used {shown}, and its folder keeps no key. Give that again with its "
+                f"key: add --{name.replace('_', '-')} to this command."
+            )
     if "initial" in command:
         again = Flags(**command | changed)
         carry_out(again, run_dir, as_json, recorded_start=run.start)
