@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,16 @@ def test_both_predictors_improve_and_the_result_saves_and_loads(dspy, lm, server
     sent = len(server.requests)
     loaded(**examples[0].inputs())
     assert len(server.requests) == sent  # outside a run, the cache works as before
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_compile_leaves_dspy_as_it_was(dspy, lm, triage, examples, fails):
+    before = dict(vars(dspy.BaseLM))
+    optimiser = Evograft(lambda *_: "broken" if fails else 1, max_calls=60, max_concurrency=1)
+    with pytest.raises(RunStopped) if fails else nullcontext():
+        optimiser.compile(triage(), trainset=examples)
+    assert dict(vars(dspy.BaseLM)) == before
+    assert "evograft" not in dspy.BaseLM.__call__.__code__.co_filename
 
 
 def test_the_example_in_the_docs_runs(dspy, server, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 
 from evograft.core.chat import Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import InputError, ProviderError
-from evograft.core.secrets import redact, remember_secret
+from evograft.core.secrets import hide_keys_in_url, redact_error, remember_secret
 from evograft.core.text import one_line
 from evograft.integrations.dspy.library import dspy
 from evograft.models.base import Model
@@ -39,6 +39,7 @@ class Exchange(Model):
         settings = {**lm.kwargs, **options}
         remember_secret(key if isinstance(key := settings.get("api_key"), str) else None)
         url = settings.get("api_base") or settings.get("base_url") or ""
+        hide_keys_in_url(url)
         self._price = price or ListPrice(lm.model.split("/", 1)[-1], url)
         self._lm, self._prompt, self._attempt, self._capped = lm, prompt, attempt, capped
         if isinstance(prompt, str):
@@ -123,7 +124,7 @@ def _is_text(part: Any) -> bool:
 
 
 def _classified(error: Any) -> ProviderError:
-    library, said = dspy(), one_line(redact(str(error)), 500)
+    library, said = dspy(), one_line(redact_error(str(error)), 500)
     if library.is_retryable_lm_error(error):
         return ProviderError(
             said,

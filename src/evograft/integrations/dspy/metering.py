@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
-from functools import cache, partial, wraps
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 from evograft.core.chat import Meter, current_meter
@@ -30,14 +31,14 @@ class Metering:
             )
         self._prices, self._capped = prices, capped
         self._callers = dict(dspy().settings.copy())
-        _intercept()
 
-    def context(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def context(self) -> Iterator[None]:
         """For one call of a run: the caller's settings, with a meter and a trace of its own."""
         send = partial(self._send, current_meter.get())
         ours = {_SETTING: send, "trace": [], "max_trace_size": 10_000}
-        inside: AbstractContextManager[None] = dspy().context(**self._callers | ours)
-        return inside
+        with _interception.active(), dspy().context(**self._callers | ours):
+            yield
 
     def as_function(self, lm: Any) -> Callable[[str], str]:
         def ask(prompt: str) -> str:
@@ -73,15 +74,42 @@ class Metering:
         return [output for _ in range(samples) for output in once(n=1)]
 
 
-@cache
-def _intercept() -> None:
-    """Wraps the two methods that every LM is called by. Outside a run, they do as before.
+class _Interception:
+    """Wraps the two methods that every LM is called by, while any call of a run is under way.
 
     No copy of a program would do: `forward` or a metric may use an LM from anywhere, and DSPy's
     callbacks can watch a request but not refuse it.
     """
-    base = dspy().BaseLM
-    plain_call, plain_acall = base.__call__, base.acall
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._methods: list[tuple[str, Any, Any]] = []  # the name, DSPy's method and its wrapper
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        base = dspy().BaseLM
+        with self._lock:
+            if not self._users:
+                plain = base.__call__, base.acall
+                self._methods = [*zip(("__call__", "acall"), plain, _wrapped(*plain), strict=True)]
+                for name, _, wrapper in self._methods:
+                    setattr(base, name, wrapper)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                for name, method, wrapper in () if self._users else self._methods:
+                    if getattr(base, name) is wrapper:  # else another library has wrapped it since
+                        setattr(base, name, method)
+
+
+_interception = _Interception()
+
+
+def _wrapped(plain_call: Any, plain_acall: Any) -> tuple[Any, Any]:
+    """Outside a run's own calls, these do as the plain methods do."""
 
     @wraps(plain_call)
     def call(lm: Any, prompt: Any = None, **options: Any) -> Any:
@@ -95,4 +123,4 @@ def _intercept() -> None:
             return await asyncio.to_thread(call, lm, prompt, **options)
         return await plain_acall(lm, prompt, **options)
 
-    base.__call__, base.acall = call, acall
+    return call, acall

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from inspect import cleandoc
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import anyio
@@ -18,6 +17,7 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.engine.budget import CAPS
 from evograft.integrations.mcp.arguments import arguments, described, normalised
 from evograft.ledger.folder import is_running
@@ -84,7 +84,7 @@ class _Tools:
     ) -> Reply:
         """Say whether a run is running, stopped or finished, with its spend and its verdict."""
         with anyio.move_on_after(wait):
-            while is_running(Path(run_dir)):
+            while is_running(user_path(run_dir)):
                 await anyio.sleep(0.1)
         status = _brief(await _evograft("status", "--", run_dir))
         if status.get("last_result"):
@@ -99,7 +99,7 @@ class _Tools:
         return await _evograft("show" if what == "result" else what, "--", run_dir)
 
     async def cancel(self, run_dir: RunDir) -> Reply:
-        """Stop a run and wait for it to save. It can be shown, applied and resumed."""
+        """Stop a run and wait for it to save. It can be shown and resumed."""
         return await _evograft("cancel", "--", run_dir)
 
     async def resume(self, run_dir: RunDir, settings: Settings | None = None) -> Reply:
@@ -115,10 +115,20 @@ class _Tools:
         run_dir: RunDir,
         to: Annotated[str | None, Field(description="By default, where the start was.")] = None,
         dry_run: Annotated[bool, Field(description="Only give the diff.")] = False,
-        force: Annotated[bool, Field(description="Apply a result that is worse.")] = False,
+        force: Annotated[
+            bool, Field(description="Apply a result that did not measure above the start.")
+        ] = False,
+        as_text: Annotated[
+            bool, Field(description="Merge one text, though a chat was measured.")
+        ] = False,
     ) -> Reply:
         """Merge the result into the user's file or folder, keeping their own changes."""
-        chosen = {f"--to={to}": to is not None, "--dry-run": dry_run, "--force": force}
+        chosen = {
+            f"--to={to}": to is not None,
+            "--dry-run": dry_run,
+            "--force": force,
+            "--as-text": as_text,
+        }
         applying = _evograft("apply", *filter(chosen.get, chosen), "--", run_dir)
         return await asyncio.shield(applying)  # half a folder must not be written
 
@@ -143,7 +153,7 @@ async def _evograft(verb: str, *given: str, folder: str = ".") -> Reply:
         done = await anyio.run_process(
             [sys.executable, "-P", "-m", "evograft", verb, "--json", *given],
             stdin=subprocess.DEVNULL,  # ours is the protocol's
-            cwd=folder,
+            cwd=user_path(folder),
             check=False,
         )
     except (OSError, ValueError) as error:

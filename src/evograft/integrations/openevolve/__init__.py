@@ -13,6 +13,7 @@ from evograft.api.blocking import block_on
 from evograft.api.programs.assembly import assemble
 from evograft.api.programs.trial import path_of
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.engine.result import Result
 from evograft.engine.run import execute
 from evograft.integrations.openevolve import output
@@ -44,11 +45,13 @@ def run_evolution(
     if not isinstance(config, str | os.PathLike | Mapping | None):
         raise InputError(f"config must be the path of a YAML file, or a dict, not {config!r:.60}.")
     settings = (
-        Config.read(Path(config)) if isinstance(config, str | os.PathLike) else Config(config or {})
+        Config.read(user_path(config))
+        if isinstance(config, str | os.PathLike)
+        else Config(config or {})
     )
     given = "\n".join(initial_program) if isinstance(initial_program, list) else initial_program
     path = path_of(given)
-    folder = Path(output_dir or output.beside(path or Path("program")))
+    folder = user_path(output_dir or output.beside(path or Path("program")))
     run_dir, models = output.new_run_in(folder), models_of(settings)
     if isinstance(evaluator, str) and "def evaluate" in evaluator:
         (file := folder / f"evaluator-{run_dir.name}" / "evaluator.py").parent.mkdir(parents=True)
