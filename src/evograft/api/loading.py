@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from evograft.agents import LLMAgent
+from evograft.agents.layout import assumed_layout, with_fields
 from evograft.agents.tools.agent import ToolAgent
 from evograft.agents.tools.harness import Harness
-from evograft.agents.wrappers import as_task, chat_with
-from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE
+from evograft.agents.wrappers import PROMPT, as_task, chat_with
+from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INSTRUCTIONS, RECIPE
 from evograft.core.errors import InputError
+from evograft.core.layout import Layout, prompt_in_chat
+from evograft.core.paths import user_path
 from evograft.core.settings import settings_of
 from evograft.core.task import Task
 from evograft.dataloader import read_text
@@ -27,21 +30,55 @@ from evograft.models.local import LocalModel
 from evograft.models.local.adapters import adapter_at
 
 
-def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[[str | Task], str]:
-    """A function from an input to its answer, which uses `model` as `LLMAgent` does in a run.
+def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[..., str]:
+    """Return a function from an input to its answer, which sends what `LLMAgent` sent in the run.
 
     `source` is a result, a run's folder, or the file or folder that either was written to. For an
-    agent that had tools, `model` is a `ToolAgent` that has them too.
+    agent that had tools, `model` is a `ToolAgent` that has them too. The function takes the values
+    of the prompt's other slots by name, as in `agent(text, today="2026-01-31")`, and raises
+    `InputError` if one is missing.
     """
     if not callable(model):
         raise InputError(
             f"load_agent takes a model, such as openai_compatible(...), not {model!r:.60}."
         )
-    found, adapter = (
-        (source.rendered, source.adapter) if isinstance(source, Result) else _read(source)
+    found, adapter, measured = (
+        (source.rendered, source.adapter, source.layout)
+        if isinstance(source, Result)
+        else _read(source)
     )
     if adapter:
         model = _with_adapter(model, adapter)
+    if measured and measured.messages and not isinstance(model, ToolAgent):
+        found = _measured_text(found, measured)
+    answer = _answerer(found, model)
+    layout = measured or assumed_layout(_prompts(found))
+
+    def agent(task: str | Task, /, **fields: Any) -> str:
+        return answer(with_fields(as_task(task), layout, fields))
+
+    return agent
+
+
+def _measured_text(found: str | Mapping[str, str], layout: Layout) -> str:
+    """A folder or several parts are read back from the chat, in which `LLMAgent` joined them."""
+    if isinstance(found, str):
+        return found
+    if layout.has_turns:
+        return str(prompt_in_chat(json.dumps(layout.messages)))
+    return layout.messages[0]["content"]
+
+
+def _prompts(found: str | Mapping[str, str]) -> list[str]:
+    """The texts whose braces are likely to be slots. In an agent's files, they may be code."""
+    if isinstance(found, str):
+        return [found]
+    if isinstance(found, Files):
+        return [*found.values()] if [*found] == [INSTRUCTIONS] else []
+    return [found[PROMPT]] if PROMPT in found else [v for k, v in found.items() if k != RECIPE]
+
+
+def _answerer(found: str | Mapping[str, str], model: Any) -> Callable[[Task], str]:
     if isinstance(model, ToolAgent) or isinstance(found, Files):
         agent = model if isinstance(model, ToolAgent) else ToolAgent(model)
         if not isinstance(found, str | Files):
@@ -49,7 +86,7 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
         Harness(found).check()
         return partial(agent, harness=found)
     if isinstance(found, str):
-        return lambda task: chat_with(model, LLMAgent.messages(found, as_task(task))).strip()
+        return lambda task: chat_with(model, LLMAgent.messages(found, task)).strip()
     if RECIPE not in found:
         raise InputError("This result has several parts. Give them to your own `run` function.")
     try:
@@ -73,31 +110,30 @@ def _with_adapter(model: Any, adapter: Path) -> Any:
     return model.steered(adapter_at(adapter))
 
 
-def _read(source: Any) -> tuple[str | Mapping[str, str], Path | None]:
-    """The instructions, and the adapter if there is one."""
+def _read(source: Any) -> tuple[str | Mapping[str, str], Path | None, Layout | None]:
+    """The instructions and, where they are known, the adapter and the layout."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Give a result, a run's folder or a file, not {source!r:.60}.")
-    if not (path := Path(source).expanduser()).is_dir():
-        return _in_file(path), None
+    if not (path := user_path(source)).is_dir():
+        return _in_file(path), None, None
     if not (path / JOURNAL).exists():
         adapter = path if (path / ADAPTER_CONFIG).exists() else None
         if adapter and (path / PARTS).exists():
-            return _in_file(path / PARTS), adapter
+            return _in_file(path / PARTS), adapter, None
         folder = read_source(path, (), [path / ADAPTER_CONFIG, path / ADAPTER_WEIGHTS])
-        return folder.render(folder.texts), adapter
+        return folder.render(folder.texts), adapter, None
     if (result := (run := read_run(path)).result) is None or result.sandbox:
         raise InputError(f"{path} holds no finished run of a prompt. See `evograft status`.")
     texts = result.artifact.harness
-    return Source("", True, texts).render(
-        texts
-    ) if run.is_folder else result.rendered, result.adapter
+    found = Source("", True, texts).render(texts) if run.is_folder else result.rendered
+    return found, result.adapter, result.layout
 
 
 def _in_file(path: Path) -> str | Mapping[str, str]:
     if not (text := read_text(path)).strip():
         raise InputError(f"{path} is empty. Write the result again.")
     if f'"{RECIPE}"' not in text:
-        return text
+        return prompt_in_chat(text) or text
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:

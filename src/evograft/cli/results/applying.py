@@ -5,57 +5,91 @@ from pathlib import Path
 
 import click
 
-from evograft.cli.output import (
-    PATH,
-    json_flag,
-    put,
-    put_diff,
-    put_json,
-    run_argument,
-    say,
-)
-from evograft.cli.results.inspecting import read_best
+from evograft.cli.output import PATH, json_flag, put, put_diff, put_json, run_argument, say
+from evograft.cli.results.inspecting import as_text_flag, read_best
+from evograft.cli.results.onward import chat_of_turns, measured_above_start
 from evograft.core.artifact import RECIPE
 from evograft.core.errors import EvograftError, InputError
+from evograft.core.layout import prompt_in_chat
 from evograft.core.merge import unified
+from evograft.engine.result import as_json as json_text
 from evograft.engine.result import write_with_adapter
 from evograft.engine.stored import Stored
 from evograft.ledger.weights import Weights
+
+_IS_A_CHAT = (
+    "This result was measured as a chat, with each worked example as a turn of its own, and may "
+    "score far lower as one text. Write the chat with --to chat.json. To merge the text, which "
+    "was not measured, add --as-text."
+)
 
 
 @click.command()
 @run_argument
 @click.option("--to", type=PATH, metavar="PATH", help="By default, where the start came from.")
 @click.option("--dry-run", is_flag=True, help="Show the change only.")
-@click.option("--force", is_flag=True, help="Apply a result that is worse.")
+@click.option("--force", is_flag=True, help="Apply a result that did not measure above the start.")
+@as_text_flag
 @json_flag
-def apply(run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_json: bool) -> None:
+def apply(
+    run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_text: bool, as_json: bool
+) -> None:
     """Merge the result into a file or folder, keeping your own changes."""
     from evograft.cli.results import merging
 
     run = read_best(run_dir)
     if adapter := Weights(run_dir).of(run.best):
-        _mind_the_verdict(run, force or dry_run)
+        _check_verdict(run, force or dry_run)
         return _export(run, adapter, to, dry_run, as_json)
-    if RECIPE in run.best and to is None:
-        raise InputError("This result is more than a prompt. Give it a file: --to agent.json.")
+    whole = _whole_text(run, to, as_text)
     target = to or _start_file(run)
-    _mind_the_verdict(run, force or dry_run)
-    before, after = merging.plan(run, target)
-    if not dry_run:
-        merging.carry_out(run, target, after)
-    root = target if run.is_folder else target.parent
-    patch = unified(
-        *({str(f.relative_to(root)): t or "" for f, t in side.items()} for side in (before, after))
+    if to is None and merging.is_fresh(target):
+        raise InputError(
+            f"The start, {target}, has been deleted or moved, so nothing was written. "
+            "Name a place for the result with --to."
+        )
+    _check_verdict(run, force or dry_run)
+    plan = (
+        merging.plan_merge(run, target) if whole is None else merging.plan_whole(run, target, whole)
     )
+    if not dry_run:
+        merging.carry_out(run, target, plan)
+    root = target if run.is_folder and whole is None else target.parent
+    sides = plan.before, plan.after
+    patch = unified(*({str(f.relative_to(root)): t or "" for f, t in s.items()} for s in sides))
     if as_json:
-        put_json({"path": str(target), "diff": patch, "written": bool(after) and not dry_run})
-    elif not after:
-        put(f"{target} already holds the result.")
+        put_json({"path": str(target), "diff": patch, "written": bool(plan.after) and not dry_run})
+    elif not plan.after:
+        kept = ", with your own changes, which stay" * plan.differs
+        put(f"{target} already holds the result{kept}.")
     else:
         put_diff(patch)
         put(f"{'Would write' if dry_run else 'Wrote'} {target}.")
     return None
+
+
+def _whole_text(run: Stored, to: Path | None, as_text: bool) -> str | None:
+    """The whole file, for a result that was not measured as the plain text of its parts."""
+    if RECIPE in run.best:
+        if to is None:
+            raise InputError("This result is more than a prompt. Give it a file: --to agent.json.")
+        return json_text(dict(run.best))
+    if run.result is None:
+        return None
+    if not as_text and (chat := chat_of_turns(run.result, run.command)):
+        if not _takes_a_chat(to or Path((run.command or {}).get("start_file") or ".")):
+            raise InputError(_IS_A_CHAT)
+        return json_text(chat)
+    rendered = run.result.rendered
+    return rendered if isinstance(rendered, str) and [rendered] != [*run.best.values()] else None
+
+
+def _takes_a_chat(path: Path) -> bool:
+    from evograft.dataloader import read_text
+
+    if not path.is_file():
+        return path.suffix.lower() == ".json"
+    return path.suffix.lower() == ".json" or prompt_in_chat(read_text(path)) is not None
 
 
 def _export(run: Stored, adapter: Path, to: Path | None, dry_run: bool, as_json: bool) -> None:
@@ -81,14 +115,22 @@ def _start_file(run: Stored) -> Path:
     return Path(name)
 
 
-def _mind_the_verdict(run: Stored, force: bool) -> None:
-    verdict = run.result and run.result.verdict
-    if verdict == "worse" and not force:
+def _check_verdict(run: Stored, force: bool) -> None:
+    result = run.result
+    if run.best == run.start:
+        return
+    if result and measured_above_start(result):
+        if result.verdict != "improved":
+            say("Warning: the verdict is unclear. The gain may be chance.")
+        return
+    if result is None:
+        fact = "has not been measured against the start"
+    elif result.verdict == "worse":
+        fact = "was measured as worse than the start"
+    else:
+        fact = "did not measure above the start"
+    if not force:
         raise EvograftError(
-            "The result was measured as worse than the start, so it was not applied. "
-            "To apply it all the same, add --force."
+            f"The result {fact}, so it was not applied. To apply it all the same, add --force."
         )
-    if verdict == "worse":
-        say("Warning: the result was measured as worse than the start.")
-    if verdict == "unclear":
-        say("Warning: the verdict is unclear. Nothing shows that this is better.")
+    say(f"Warning: the result {fact}.")

@@ -1,21 +1,27 @@
 """`evograft log`, `diff` and `show`, of a run that is finished or not."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
 
 from evograft.cli.output import json_flag, put, put_diff, put_json, run_argument, say
+from evograft.cli.results.onward import chat_of_turns
 from evograft.cli.wording import decision_line
 from evograft.core.errors import InputError
 from evograft.core.merge import unified
 from evograft.core.steps import SUSPECT_LABEL
 from evograft.core.task import Task
+from evograft.engine.result import as_json as json_text
 from evograft.engine.stored import Stored, read_run
 from evograft.ledger.weights import Weights
 
 SUPERSEDED = "An extension of this run has not finished. This is its last measured result."
 UNCONFIRMED = "This run has not finished. This is its best so far, and it is unconfirmed."
+as_text_flag = click.option(
+    "--as-text", is_flag=True, help="As one text, even if it was measured as a chat."
+)
 
 
 @click.command()
@@ -61,8 +67,9 @@ def diff(run_dir: Path, as_json: bool) -> None:
 @click.command()
 @run_argument
 @click.option("--messages", is_flag=True, help="As the JSON chat that was sent for each {input}.")
+@as_text_flag
 @json_flag
-def show(run_dir: Path, messages: bool, as_json: bool) -> None:
+def show(run_dir: Path, messages: bool, as_text: bool, as_json: bool) -> None:
     """Print the result."""
     run = read_best(run_dir)
     texts = run.best.harness
@@ -71,20 +78,39 @@ def show(run_dir: Path, messages: bool, as_json: bool) -> None:
     rendered = run.result.rendered if run.result else dict(texts)
     if not isinstance(rendered, str) and len(texts) == 1:
         (rendered,) = texts.values()
-    if messages and (run.is_folder or not isinstance(rendered, str)):
-        raise InputError("--messages is for a run of one prompt. Leave it out to see this result.")
+    chat = chat_of_turns(run.result, run.command) if run.result and not as_text else ()
     if messages:
-        from evograft.agents import LLMAgent
-
-        put_json(LLMAgent.messages(rendered, Task("{input}")))
+        put_json(_messages(run, rendered))
     elif as_json:
-        put_json({"rendered": rendered, "artifact": run.best, "confirmed": run.result is not None})
+        fields = {"rendered": rendered, "artifact": run.best, "confirmed": run.result is not None}
+        put_json(fields | ({"messages": chat} if chat else {}))
+    elif chat and not adapter:
+        _print_exactly(json_text(chat))
     elif not isinstance(rendered, str):
         put("\n\n".join(f"[{key}]\n{text}" for key, text in texts.items()))
-    elif sys.stdout.isatty():
-        put(rendered)
+    else:
+        _print_exactly(rendered)
+
+
+def _print_exactly(text: str) -> None:
+    if sys.stdout.isatty():
+        put(text)
     else:  # a file or a program gets the text exactly
-        sys.stdout.buffer.write(rendered.encode(errors="replace"))
+        sys.stdout.buffer.write(text.encode(errors="replace"))
+
+
+def _messages(run: Stored, rendered: object) -> Sequence[Mapping[str, str]]:
+    from evograft.agents import LLMAgent
+
+    if run.result and run.result.layout and run.result.layout.messages:
+        return run.result.layout.messages
+    command = run.command or {}
+    if run.is_folder or not isinstance(rendered, str) or "initial" in command:
+        raise InputError("--messages is for a run of one prompt. Leave it out to see this result.")
+    if any(map(command.get, ("run_cmd", "env", "mcp"))):
+        raise InputError("This run sent no plain chat. Leave --messages out to see its result.")
+    fields = {command["prompt"]: "{input}"} if command.get("prompt") else {}
+    return LLMAgent.messages(rendered, Task("{input}", fields=fields))
 
 
 def read_best(run_dir: Path) -> Stored:
