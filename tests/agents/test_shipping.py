@@ -10,6 +10,7 @@ from evograft import (
     FileTree,
     InputError,
     LLMAgent,
+    SelfRefine,
     SingleSlot,
     Task,
     load_agent,
@@ -39,14 +40,14 @@ def sent(source, *arguments, **fields):
     return model.chats[0]
 
 
-def measured(strategy):
+def measured(strategy, **more):
     tasks = [
         Task(f"mail {n}", "yes", fields={"email": f"mail {n}", "today": f"day {n}"})
         for n in range(30)
     ]
     agent = LLMAgent(scripted("yes"))
     return toy.go(
-        tasks=tasks, agent=agent, run=None, strategy=strategy, max_calls=60, run_dir="run"
+        tasks=tasks, agent=agent, run=None, strategy=strategy, max_calls=60, run_dir="run", **more
     )
 
 
@@ -111,6 +112,15 @@ def test_load_agent_sends_the_measured_chat_or_names_the_missing_fields(text):
     if "email" in text:
         with pytest.raises(InputError, match=r"no value for \{email\}"):
             sent(file, "some text", today="Monday")
+
+
+def test_a_result_that_was_measured_with_a_solver_is_loaded_with_it():
+    measured(SingleSlot("Be safe."), solver=SelfRefine(scripted("Fine."), rounds=1))
+    with pytest.raises(InputError, match="SelfRefine"):
+        sent("run", "some text")
+    load_agent("run", SelfRefine(model := Recording(), rounds=1))("some text")
+    assert model.chats[0] == LLMAgent.messages("Be safe.", Task("some text"))
+    assert len(model.chats) > 1
 
 
 def test_a_run_knows_which_braces_are_plain_text():

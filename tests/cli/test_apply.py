@@ -123,9 +123,22 @@ def folder():
     (folder := Path("app")).mkdir()
     for name in ("a.txt", "b.txt", "z.txt"):
         (folder / name).write_text(f"{name}\n")
-    changes = {"a.txt": f"a.txt\n{ADDED}", "b.txt": None, "new.txt": "New.\n", "z.txt": "Z.\n"}
-    whole = {name: text for name, text in changes.items() if text}
-    finished(FileTree(folder), changes, run=lambda copy, _: "yes" * (contents(copy) == whole))
+    changes = {"a.txt": "A.\n", "b.txt": None, "new.txt": "New.\n", "z.txt": "Z.\n"}
+
+    def needed(task):
+        return [*changes.items()][int(task.prompt.split()[-1]) % 4]
+
+    def run(copy, task):
+        name, text = needed(task)
+        return "yes" if contents(copy).get(name) == text else "no"
+
+    result = toy.go(
+        strategy=FileTree(folder),
+        run=run,
+        propose=lambda _, task, *__: dict([needed(task)]),
+        run_dir="run",
+    )
+    assert result.final_reward == 1
     return folder
 
 

@@ -17,6 +17,7 @@ SECRET_FILES = {
         [
             *["prod.env", ".env.local", "credentials.json", "id_rsa", "deploy/id_ed25519_work"],
             *["tls.pem", "Secrets.YAML", "client_secret_12.json", ".aws/config", "db-password.txt"],
+            "secrets/db",
         ],
         b"MARKER",
     ),
@@ -29,6 +30,7 @@ SECRET_FILES = {
 ORDINARY_FILES = {
     "secrets.py": 'HEADER = "-----BEGIN PRIVATE KEY-----\\n" + body\ntoken = read_token(argv1)\n',
     "credentials.md": "Set OPENAI_API_KEY=sk-your-key-goes-right-here-123.\n",
+    "cacert.pem": "-----BEGIN CERTIFICATE-----\nMIIB\n",
     "id_rsa.pub": "ssh-rsa AAAA\n",
     "keys.json": '{"password": "Password", "max_token": 100000000, "api_key": "${API_KEY}"}',
     "tokenizer.json": '{"eos_token": "<|endoftext|>"}',

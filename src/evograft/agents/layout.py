@@ -21,7 +21,7 @@ from evograft.strategies.tree import Tree
 _NOTATION = re.compile(r"(\\[A-Za-z]+|[\^$])\Z")  # as before the braces of \boxed{x} or ${HOME}
 
 
-def measured_layout(agent: Any, tasks: Sequence[Task], rendered: Any) -> Layout | None:
+def measured_layout(agent: Any, solver: Any, tasks: Sequence[Task], rendered: Any) -> Layout | None:
     """Return how `agent` puts `rendered` to its model, or None if the user's own code does that."""
     if not hasattr(agent, "model") or not isinstance(rendered, str | Mapping):
         return None
@@ -30,13 +30,14 @@ def measured_layout(agent: Any, tasks: Sequence[Task], rendered: Any) -> Layout 
     slots = {found[1] or found[2] for text in texts for found in _slots(text)}
     fields = tuple(sorted(slots & columns))
     inputs = tuple(name for name in fields if all(_is_input(task, name) for task in tasks))
+    layout = Layout((), fields, inputs, solver and type(solver).__name__)
     in_a_folder = isinstance(rendered, Tree) and isinstance(agent.model, CodingAgent)
     is_recipe = not isinstance(rendered, str) and RECIPE in rendered
     if getattr(type(agent), "run", None) is not LLMAgent.run or in_a_folder or is_recipe:
-        return Layout((), fields, inputs)
+        return layout
     slot = f"{{{inputs[0] if inputs else 'input'}}}"
     chat = agent.messages(rendered, Task(slot, fields=dict.fromkeys(inputs, slot)))
-    return Layout(tuple(chat), fields, inputs)
+    return replace(layout, messages=tuple(chat))
 
 
 def assumed_layout(texts: Iterable[str]) -> Layout:

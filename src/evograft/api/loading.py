@@ -13,7 +13,7 @@ from evograft.agents import LLMAgent
 from evograft.agents.layout import assumed_layout, with_fields
 from evograft.agents.tools.agent import ToolAgent
 from evograft.agents.tools.harness import Harness
-from evograft.agents.wrappers import PROMPT, as_task, chat_with
+from evograft.agents.wrappers import PROMPT, Wrapper, as_task, chat_with
 from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INSTRUCTIONS, RECIPE
 from evograft.core.errors import InputError
 from evograft.core.layout import Layout, prompt_in_chat
@@ -47,6 +47,11 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
         if isinstance(source, Result)
         else _read(source)
     )
+    if measured and measured.messages and measured.solver not in (None, type(model).__name__):
+        raise InputError(
+            f"This result was measured with the solver {measured.solver}, and a model alone would "
+            f"answer differently. Load it with that: load_agent(source, {measured.solver}(model))."
+        )
     if adapter:
         model = _with_adapter(model, adapter)
     if measured and measured.messages and not isinstance(model, ToolAgent):
@@ -85,6 +90,8 @@ def _answerer(found: str | Mapping[str, str], model: Any) -> Callable[[Task], st
             raise InputError("This result is not a text or a folder. Load it with a plain model.")
         Harness(found).check()
         return partial(agent, harness=found)
+    if isinstance(found, str) and isinstance(model, Wrapper):
+        return partial(model, instructions=found)
     if isinstance(found, str):
         return lambda task: chat_with(model, LLMAgent.messages(found, task)).strip()
     if RECIPE not in found:

@@ -16,12 +16,13 @@ class Layout:
     """`messages` is the chat that `LLMAgent` sent, with its slots unfilled, or else empty.
 
     `fields` are the slots that were filled from a task's columns, and `input_fields` those of
-    them that hold the task's input.
+    them that hold the task's input. `solver` is the class name of the solver, if there was one.
     """
 
     messages: tuple[Mapping[str, str], ...] = ()
     fields: tuple[str, ...] = ()
     input_fields: tuple[str, ...] = ()
+    solver: str | None = None
 
     @property
     def has_turns(self) -> bool:

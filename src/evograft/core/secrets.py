@@ -36,7 +36,8 @@ _KEY_PARAMETER = re.compile(r"key|token|secret|passw|auth|credential|^(sig|signa
 _SECRET_FILE = re.compile(
     r"""\.env.* | .+\.env(\.(?!py$|[cm]?[jt]s$|d\.ts$)\w+)?
     | id_(rsa|dsa|ecdsa|ed25519)([_.-][\w.-]*)?(?<!\.pub)
-    | .+\.(key|pem|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|ovpn|tfvars|tfstate(\.backup)?)
+    | (?!ca-?(cert|bundle|certificates)\.pem$)
+      .+\.(key|pem|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|ovpn|tfvars|tfstate(\.backup)?)
     | [._](netrc|npmrc|pypirc|pgpass|htpasswd|git-credentials|dockercfg|s3cfg|boto|my\.cnf)
     | kubeconfig
     | (.*[._-])?(secrets?|credentials?|creds|passwords?|(api|access|private)[_-]?keys?
@@ -154,6 +155,8 @@ def is_secret_file(path: Path) -> bool:
     The content counts if it has a private key or a provider's key or, in a file of settings, a
     password or token that is not plain words.
     """
+    if os.path.exists(path / "__init__.py"):  # a package, whatever its name
+        return False
     real = Path(os.path.realpath(path))
     if any(
         _SECRET_FILE.fullmatch(each.name) or _is_in_secret_folder(each) for each in (path, real)
@@ -171,6 +174,8 @@ def is_secret_file(path: Path) -> bool:
 
 
 def _is_in_secret_folder(path: Path) -> bool:
+    if path.parent.name.lower() in ("secrets", "credentials"):  # which may be a package's name
+        return bool(_SETTINGS_FILE.fullmatch(path.suffix.replace(".txt", "")))
     named = path.parent.name in (".secrets", ".env", ".envs", ".docker")
     return named or not _SECRET_FOLDERS.isdisjoint(path.parts)
 
