@@ -103,7 +103,7 @@ def test_after_two_accepted_edits_a_cancelled_run_is_shown_and_applied_unconfirm
     shown = cli("show", "run")
     assert (shown.out.count("Handle"), "unconfirmed" in shown.err) == (accepted, True)
     assert json.loads(cli("diff", "run", "--json").out)["confirmed"] is False
-    assert "unconfirmed" in cli("apply", "run").err
+    assert "unconfirmed" in cli("apply", "run", "--force").err
     assert Path("start.md").read_text().strip() == shown.out.strip()
     assert "nothing to cancel" in cli("cancel", "run").out
 

@@ -103,7 +103,7 @@ def test_a_stopped_run_says_how_to_go_on(cli, server):
     server.inject(*[None] * 100, servers.QUOTA)
     assert "evograft resume 'my run'" in cli(*EVOLVE, "--run-dir", "my run", status=1).err
     assert "quota" in cli("status", "my run").out
-    assert "unconfirmed" in cli("apply", "my run", "--to", "so-far.md").err
+    assert "unconfirmed" in cli("apply", "my run", "--to", "so-far.md", "--force").err
     assert "Handle" in Path("so-far.md").read_text()
     result = json.loads(cli("resume", "my run", "--json").out)
     assert (result["final_reward"], result["usage"]["calls"]) == (1, len(server.requests))

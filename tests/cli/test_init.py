@@ -118,9 +118,11 @@ def test_no_key_or_hidden_file_reaches_the_model(cli, server, skill, monkeypatch
     Path(skill, "link.md").symlink_to("../outside.md")
     write(
         f"{skill}/run.py",
-        'shown("LEAK-from-the-environment", "sk-LEAK0123456789abcdef", "db://me:LEAK@host")\n'
-        'password = "LEAK-1234"\n-----BEGIN RSA PRIVATE KEY-----\nLEAK\n',
+        'shown("LEAK-from-the-environment", "sk-LEAK0123456789ab", "db://me:LEAK@host")\n'
+        'password = "LEAK-1234"\n',
     )
+    write(f"{skill}/deploy.py", "-----BEGIN RSA PRIVATE KEY-----\nLEAK\n")
+    write(f"{skill}/client.py", 'connect("sk-LEAK0123456789abcdef")')
     cli("init", skill, "--draft", 5, *MODEL)
     (request,) = server.requests
     assert "shown(" in request.prompt and "LEAK" not in request.prompt

@@ -68,9 +68,9 @@ def test_it_runs_on_a_file_through_a_kill_and_its_result_works_outside(name, cli
     assert result["sealed_tasks"] >= 20
     assert len(server.requests) <= result["usage"]["calls"] <= min(400, server.answered + 16)
     cli("report", "run", "--output", "page.html")
-    cli("apply", "run", "--to", "result")
+    cli("apply", "run", "--to", "result.json")
     if name != "reflexion":
-        answer, tasks = load_agent("result", scripted(reply)), desks.arguments()["tasks"]
+        answer, tasks = load_agent("result.json", scripted(reply)), desks.arguments()["tasks"]
         accuracy = sum(answer(task.prompt) == task.gold for task in tasks) / len(tasks)
         assert accuracy == pytest.approx(result["final_reward"], abs=0.25)
 

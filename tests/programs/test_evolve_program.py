@@ -213,11 +213,11 @@ def test_a_failed_stage_prevents_the_next_and_never_beats_a_whole_cascade():
 def test_a_command_evaluates_a_folder_in_any_language():
     Path("app/tests").mkdir(parents=True)
     Path("app/main.sh").write_text("echo 1\n")
-    Path("app/tests/secret.txt").write_text("the hidden answer\n")
+    Path("app/tests/answer.txt").write_text("the hidden answer\n")
     Path("app/logo.bin").write_bytes(b"\0\xff")
     Path("app/notes.txt").write_bytes(b"caf\xe9\r\n")
     toy.project(score_sh='echo log; echo "{\\"score\\": $(sh "$1/main.sh")}"')
-    replies = ["main.sh\n```\necho 5\n```", "main.sh\n```\necho >app/tests/secret.txt; echo 9\n```"]
+    replies = ["main.sh\n```\necho 5\n```", "main.sh\n```\necho >app/tests/answer.txt; echo 9\n```"]
     model = scripted(replies)
     options = {"model": model, "frozen": "tests", "iterations": 2, "n_workers": 1}
     result = evolve_program("app", "sh project/score.sh", **options)
@@ -225,7 +225,7 @@ def test_a_command_evaluates_a_folder_in_any_language():
     assert "hidden answer" not in "".join(prompts(model))
     best = result.write_to("best")
     assert (best / "main.sh").read_text() == "echo 5\n"
-    for name in ("logo.bin", "notes.txt", "tests/secret.txt"):
+    for name in ("logo.bin", "notes.txt", "tests/answer.txt"):
         assert (best / name).read_bytes() == Path("app", name).read_bytes()
 
 

@@ -51,6 +51,9 @@ def test_the_present_format_has_a_folder_of_each_kind():
 @pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
 def test_it_reads_as_it_did_and_is_reported_and_applied(archive, cli):
     said, before = unpack(archive), Snapshot()
+    if name_of(archive) == "format-1/recipe":  # it did not measure above its start
+        assert said["status"]["final_reward"] <= said["status"]["baseline_reward"]
+        said["status"]["next"] = ["evograft report run"]
     for verb, old in said.items():
         assert as_far_as(old, json.loads(cli(*verb.split(), "run", "--json").out)) == old
     assert said["log --all"]["history"]

@@ -9,11 +9,20 @@ from typing import Any
 
 import click
 
+from evograft.core.paths import user_path
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
 from evograft.engine.wording import harmless
 
-PATH = click.Path(path_type=Path)
+
+class _UserPath(click.Path):
+    """A shell leaves the `~` of `--to=~/a`, and of a quoted path, as it is."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(user_path(value), param, ctx)
+
+
+PATH = _UserPath(path_type=Path)
 run_argument = click.argument("run_dir", metavar="RUN", type=PATH)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 

@@ -6,7 +6,11 @@ OPENING, _MIDDLE, _CLOSING = "<example>\nInput: ", "\nOutput: ", "\n</example>"
 
 
 def marked(prompt: str, answer: str) -> str:
-    return f"{OPENING}{prompt.strip()}{_MIDDLE}{answer.strip()}{_CLOSING}"
+    return marked_exactly(prompt.strip(), answer.strip())
+
+
+def marked_exactly(prompt: str, answer: str) -> str:
+    return f"{OPENING}{prompt}{_MIDDLE}{answer}{_CLOSING}"
 
 
 def apart(text: str) -> tuple[str, list[tuple[str, str]]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -78,7 +77,7 @@ def _bytes(file: Path) -> bytes:
 
 
 def _text(file: Path) -> str:
-    text = str(_decoded(_bytes(file))).replace("\r\n", "\n").replace("\r", "\n")
+    text = str(decoded(_bytes(file))).replace("\r\n", "\n").replace("\r", "\n")
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1
         raise InputError(
@@ -87,25 +86,7 @@ def _text(file: Path) -> str:
     return text
 
 
-def encoded_like(original: bytes, text: str) -> bytes:
-    """An edited text, with the encoding, byte-order mark and line ends that its file had."""
-    encoding, newline = _style(original)
-    try:
-        return text.replace("\n", newline).encode(encoding)
-    except UnicodeEncodeError:  # the edit has a character that the old encoding lacks
-        return text.replace("\n", newline).encode(errors="replace")
-
-
-@lru_cache(maxsize=64)
-def _style(original: bytes) -> tuple[str, str]:
-    if not original:
-        return "utf_8", "\n"
-    match = _decoded(original)
-    encoding = "utf_8_sig" if match.bom and match.encoding == "utf_8" else match.encoding
-    return encoding, "\r\n" if "\r\n" in str(match) else "\n"
-
-
-def _decoded(data: bytes) -> CharsetMatch:
+def decoded(data: bytes) -> CharsetMatch:
     from charset_normalizer import from_bytes
 
     # With nothing sampled, the first encoding that fits wins: a byte-order mark's, then UTF-8,

@@ -14,7 +14,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 
 from evograft.core.errors import InputError
-from evograft.core.secrets import redact, remember_secret
+from evograft.core.secrets import redact_error, remember_secret
 from evograft.core.text import one_line
 from evograft.dataloader.limits import MAX_BYTES, MAX_ROWS, Row, check_limit
 
@@ -128,7 +128,7 @@ def _fetch(url: str) -> Any:
         except HTTPError as error:
             cause, wait = _passing_cause(error), _retry_after(error.headers)
         except (OSError, HTTPException) as error:
-            cause = f"The server did not answer ({one_line(redact(str(error)), 200)})."
+            cause = f"The server did not answer ({one_line(redact_error(str(error)), 200)})."
         if attempt < ATTEMPTS:
             time.sleep(min(2.0 ** (attempt - 1) if wait is None else wait, LONGEST_WAIT))
     raise InputError(f"{cause} That was attempt {ATTEMPTS}. Check the connection, or try later.")
@@ -142,7 +142,7 @@ def _passing_cause(error: HTTPError) -> str:
             said = str(json.loads(error.read(100_000))["error"])
     except (OSError, HTTPException, ValueError, LookupError, TypeError):
         said = ""
-    detail = one_line(redact(f"{code} {said}"), 300)
+    detail = one_line(redact_error(f"{code} {said}"), 300)
     cause = f"The server answered {error.code}" + (f": {detail!r}." if detail else ".")
     if code == "TooBigContentError":
         raise _PageTooBig(f"{cause} {_DOWNLOAD}")

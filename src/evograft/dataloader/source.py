@@ -9,17 +9,20 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from pathlib import Path
 
 from evograft.core.errors import InputError
 from evograft.core.paths import matches
-from evograft.dataloader.files import encoded_like, read_text
+from evograft.core.secrets import is_secret_file
+from evograft.core.text import one_line
+from evograft.dataloader.files import read_text
+from evograft.dataloader.rewriting import rewritten_or_utf8
 
 HOUR = 3600
 MAX_FILES = 2_000
 MAX_BYTES = 200_000_000
 _LITTER = ("__pycache__", "node_modules", "openevolve_output", ".DS_Store", ".*_cache", ".*.swp")
-PRIVATE = (".env*", ".git", ".hg", ".evograft", ".ssh", ".aws", ".netrc", ".npmrc", ".pypirc")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Source:
     files: Mapping[str, tuple[bytes, int]] = field(default_factory=dict)
     path: Path | None = None
     frozen: Sequence[str] = ()
+    secret_files: Sequence[str] = ()  # they were left out
+
+    @property
+    def notes(self) -> list[str]:
+        return left_out_notes(self.secret_files)
 
     @property
     def carried(self) -> list[str]:
@@ -46,7 +54,7 @@ class Source:
             name: (
                 data
                 if texts.get(name) == self.texts.get(name)
-                else encoded_like(data or b"", texts[name]),
+                else rewritten_or_utf8(data or b"", texts[name]),
                 mode,
             )
             for name, (data, mode) in self.files.items()
@@ -65,12 +73,17 @@ class Source:
         for name in dict.fromkeys([*self.carried, *texts]):
             data, mode = self.files.get(name) or (None, mode_for(texts[name]))
             if data is None or texts.get(name) != self.texts.get(name):
-                data, age = encoded_like(data or b"", texts[name]), 0
+                data, age = rewritten_or_utf8(data or b"", texts[name]), 0
             else:
                 age = 2 * HOUR if b"\0" in data[:1024] else HOUR
             file = target / name if self.is_folder else target
             file.parent.mkdir(parents=True, exist_ok=True)
             write_file(file, data, mode, age=age if self.is_folder else 0)
+
+
+def left_out_notes(secret_files: Sequence[str]) -> list[str]:
+    names = one_line(", ".join(secret_files), 2_000)
+    return [f"Left out, since they hold keys or are named like it: {names}."] if names else []
 
 
 def mode_for(text: str) -> int:
@@ -113,7 +126,11 @@ def read_source(path: Path, frozen: Sequence[str], apart: Sequence[Path]) -> Sou
     root, size = path.resolve(), 0
     texts: dict[str, str] = {}
     files: dict[str, tuple[bytes, int]] = {}
-    for file in files_under(root, apart, hidden=True):
+    secret_files = []
+    for file in all_files_under(root, apart, hidden=True):
+        if is_secret_file(file):
+            secret_files.append(file.relative_to(root).as_posix())
+            continue
         if len(files) == MAX_FILES or (size := size + file.stat().st_size) > MAX_BYTES:
             raise InputError(
                 f"{path} is past the limit of {MAX_FILES:,} files or {MAX_BYTES:,} bytes. "
@@ -124,16 +141,22 @@ def read_source(path: Path, frozen: Sequence[str], apart: Sequence[Path]) -> Sou
             with suppress(InputError):  # it is not text
                 texts[name] = read_text(file)
     for pattern in frozen:
-        if not any(matches(name, [pattern]) for name in files):
+        if not any(matches(name, [pattern]) for name in [*files, *secret_files]):
             raise InputError(f"The pattern to freeze, {pattern!r}, matches no file in {path}.")
     if not texts:
-        raise InputError(f"{path} holds no text file that may be edited.")
-    return Source(root.name, True, texts, files, root, frozen)
+        cause = f"{path} holds no text file that may be edited."
+        raise InputError(" ".join([cause, *left_out_notes(secret_files)]))
+    return Source(root.name, True, texts, files, root, frozen, secret_files)
 
 
 def files_under(root: Path, apart: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
     """Nearest first, less environments, caches, run folders and the files that hold keys."""
-    skipped = [*_LITTER, *(PRIVATE if hidden else [".*"])]
+    return filterfalse(is_secret_file, all_files_under(root, apart, hidden))
+
+
+def all_files_under(root: Path, apart: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
+    """With the files that hold keys, for a caller that names those and reads none of them."""
+    skipped = [*_LITTER, *([".git", ".hg", ".evograft"] if hidden else [".*"])]
     left_out = {path.resolve() for path in apart}
     folders = [root]
     for folder in folders:

@@ -6,18 +6,17 @@ import asyncio
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from evograft.core.artifact import Artifact
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Reward
-from evograft.core.secrets import redact
+from evograft.core.secrets import redact, refuse_secret_in
 from evograft.core.task import Rollout, Score, Task
 from evograft.core.text import one_line, trimmed
 from evograft.core.trajectory import Answer, trace_of
-from evograft.engine.door import Door, storable
+from evograft.engine.door import ANSWERING, Door, storable
 from evograft.engine.faults import Failed
 from evograft.engine.meter import CallMeter, Tab
 
@@ -38,7 +37,9 @@ class StepContext:
             prompt = "\n\n".join(message["content"] for message in messages)
             return Reply(str(await self.effect(role, prompt) or ""))
         reply: Reply = await self.work(role, model.chat, messages)
-        return replace(reply, text=redact(reply.text))
+        if role not in ANSWERING:
+            refuse_secret_in(reply.text)
+        return reply
 
     async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
         meter = CallMeter(self._door.accounts, self._tab, role, None)
@@ -67,11 +68,13 @@ class StepContext:
             score = await self.score(task, output)
         except Rejected as fault:
             return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
-        return Rollout(case, "ok", trimmed(str(output), KEPT_CHARS), score)
+        return Rollout(case, "ok", trimmed(redact(str(output)), KEPT_CHARS), score)
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
+        safe = redact(output)
+
         def where() -> str:
-            return f"on the task {one_line(task.prompt)!r} and the output {one_line(output)!r}"
+            return f"on the task {one_line(task.prompt)!r} and the output {one_line(safe)!r}"
 
         try:
             given = await self.work("reward", reward or self._door.world.reward, task, output)
@@ -88,6 +91,8 @@ class StepContext:
         feedback, trace = (
             trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace or done)
         )
+        if safe != output:  # the feedback may quote a part of the secret, which redaction misses
+            feedback = "The output holds a secret."
         return Score(float(score.reward), feedback, metrics, trace, score.component)
 
 

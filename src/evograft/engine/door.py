@@ -15,7 +15,7 @@ from evograft.core.errors import InputError, Rejected, RunStopped, WorkerLost
 from evograft.core.notes import Note
 from evograft.core.protocols import Executor, Reward, Solver
 from evograft.core.records import dumps
-from evograft.core.secrets import redact
+from evograft.core.secrets import redact, refuse_secret_in
 from evograft.core.steps import EVALUATE
 from evograft.core.task import Task
 from evograft.core.trajectory import Trajectory
@@ -33,6 +33,9 @@ RETRY_WAITS = (0.2, 1.0)  # seconds, after a bare client's connection error; our
 
 def _no_tasks(*_: Any) -> NoReturn:
     raise RunStopped("This run has no tasks to solve.")
+
+
+ANSWERING = ("run", "solver")  # their replies are scored as they are, and redacted only when saved
 
 
 @dataclass(frozen=True)
@@ -127,14 +130,16 @@ class Door:
             value = await self.call(tab, name, meter, self.world.effects[name], *arguments)
             if meter.cut_off and name != "run":
                 raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
-            reply = redact(storable(name, value))
+            reply = storable(name, value)
+            if name not in ANSWERING:
+                refuse_secret_in(reply)
         except BaseException as fault:
             if isinstance(fault, Rejected) and not isinstance(fault, Lost | OverBudget):
                 end("failed", dumps([fault.reason, fault.detail]))
             else:
                 end("waived" if meter.requests else "lost", str(fault))
             raise
-        end("returned" if meter.requests else "unmetered", reply)
+        end("returned" if meter.requests else "unmetered", redact(reply))
         if value is not None and not meter.requests and not accounts.meters(name):
             accounts.require_known(None, None, f"`{name}`, which calls no evograft model,")
         return json.loads(reply)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from evograft.core.errors import InputError, ProviderError, Rejected, RunStopped
-from evograft.core.secrets import redact
+from evograft.core.secrets import redact_error
 from evograft.core.text import trimmed
 
 NEVER_WORKED = 32  # calls: time enough for the first proposals to mend a start that always fails
@@ -41,13 +41,13 @@ class Lost(Rejected):
 
 
 def describe(error: BaseException) -> str:
-    return trimmed(redact(f"{type(error).__name__}: {error}"), ERROR_CHARS)
+    return trimmed(redact_error(f"{type(error).__name__}: {error}"), ERROR_CHARS)
 
 
 def unless_secret(error: BaseException | None) -> BaseException | None:
     """An error that is safe to chain, since a traceback prints its causes unredacted."""
     text = "".join(traceback.format_exception(error)) if error else ""
-    return error if redact(text) == text else None
+    return error if redact_error(text) == text else None
 
 
 def blame(error: Exception) -> Exception:

@@ -14,7 +14,9 @@ from typing import Any, Literal
 from evograft.core.artifact import INSTRUCTIONS, Artifact
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.evaluation import Evaluation
+from evograft.core.layout import Layout
 from evograft.core.merge import unified
+from evograft.core.paths import user_path
 from evograft.core.stats import Verdict
 from evograft.core.steps import Decision
 from evograft.core.text import trimmed
@@ -109,6 +111,7 @@ class Result:
     request_tokens: tuple[int, int] | None = field(default=None, repr=False)
     quoted_rows: int = field(default=0, repr=False)
     suspect_labels: tuple[SuspectLabel, ...] = field(default=(), repr=False)
+    layout: Layout | None = field(default=None, repr=False)
 
     @property
     def adapter(self) -> Path | None:
@@ -132,17 +135,19 @@ class Result:
     def write_to(self, path: str | os.PathLike[str]) -> Path:
         """Write `rendered` to a file: a text as it is, a folder as one, and the rest as JSON.
 
-        With an adapter, both go into one folder.
+        With an adapter, both go into one folder. A result that was measured as a chat of several
+        turns is written as that chat, in JSON.
         """
-        target = Path(path)
+        target = user_path(path)
         if self.adapter:
             write_with_adapter(self.rendered, self.adapter, target)
             return target
-        if hasattr(self.rendered, "write_to"):
-            self.rendered.write_to(target)
+        shipped = self.layout.messages if self.layout and self.layout.has_turns else self.rendered
+        if hasattr(shipped, "write_to"):
+            shipped.write_to(target)
             return target
         target.parent.mkdir(parents=True, exist_ok=True)
-        text = self.rendered if isinstance(self.rendered, str) else as_json(self.rendered)
+        text = shipped if isinstance(shipped, str) else as_json(shipped)
         target.write_text(text, encoding="utf-8", newline="")
         return target
 

@@ -12,6 +12,7 @@ from typing import Any
 from evograft.core.artifact import Artifact
 from evograft.core.chat import Endpoint
 from evograft.core.errors import BadStart, EvograftError, InputError
+from evograft.core.layout import Layout
 from evograft.core.notes import Note
 from evograft.core.protocols import Need, Operator, PoolName
 from evograft.core.records import rebuild
@@ -64,6 +65,7 @@ class Run:
     circumstances: Mapping[str, str] = field(default_factory=dict)  # a change of one is noted
     caveats: Sequence[str] = ()  # they open the result's notes
     shape: Shape = field(default_factory=Shape)
+    layout: Callable[[Any], Layout | None] = lambda _: None  # of a rendered artifact
 
 
 async def execute(run: Run) -> Result:
@@ -201,6 +203,7 @@ class _Session:
         result = {
             "files": [*files],
             "rendered": rendered if isinstance(rendered, str) else dict(best.harness),
+            "layout": self._run.layout(rendered),
             **self._search.findings(),
             "request_tokens": _request_tokens(self._door.accounts.calls, self._run.start, best),
             "quoted_rows": count_quoted_rows(self._run.start, best, self._run.tasks),

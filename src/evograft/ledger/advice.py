@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.core.text import trimmed
 from evograft.ledger.folder import ADVICE, put_file, reading
 
@@ -23,7 +24,7 @@ def read_advice(run_dir: Path) -> str:
 
 def advise(run_dir: str | os.PathLike[str], text: str, *, replace: bool = False) -> str:
     """Add advice to the run of a program, for all its later prompts. Returns all that stands."""
-    folder = Path(run_dir)
+    folder = user_path(run_dir)
     with reading(folder) as journal:
         if journal.rows("SELECT 1 FROM tasks LIMIT 1"):
             raise InputError(f"{folder} is a run on tasks. Only a program's run takes advice.")

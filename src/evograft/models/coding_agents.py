@@ -18,7 +18,7 @@ from typing import IO, Any, ClassVar, Self
 
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
-from evograft.core.secrets import redact, remember_secrets_in
+from evograft.core.secrets import redact_error, remember_secrets_in
 from evograft.core.text import one_line
 from evograft.models.anthropic_api import anthropic_tokens
 from evograft.models.base import Model, check_timeout
@@ -73,7 +73,7 @@ class CodingAgent(Model):
     def _reply(self, output: str) -> Reply: ...
 
     def _failed(self, cause: str) -> ProviderError:
-        message = f"{self.name} failed: {one_line(redact(cause), 500)}"
+        message = f"{self.name} failed: {one_line(redact_error(cause), 500)}"
         if any(sign in cause.lower() for sign in _SIGNED_OUT):
             return ProviderError(f"{message} Run `{self.command[0]}` to check its login.", "fatal")
         return ProviderError(message, maybe_billed=True)

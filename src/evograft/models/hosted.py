@@ -16,7 +16,12 @@ from urllib.parse import parse_qsl, urlsplit
 
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
-from evograft.core.secrets import redact, remember_secret, remember_secrets_in
+from evograft.core.secrets import (
+    hide_keys_in_url,
+    redact_error,
+    remember_secret,
+    remember_secrets_in,
+)
 from evograft.core.text import one_line
 from evograft.core.threads import in_thread
 from evograft.models.base import Model, check_timeout
@@ -64,11 +69,10 @@ class Server:
         return server
 
     def remember_secrets(self) -> None:
-        parts = urlsplit(self.url)
         remember_secret(self.key)
-        remember_secret(parts.password)
-        for name, value in [*self.headers.items(), *parse_qsl(parts.query)]:
-            name = name.upper().replace("-", "_").replace("AUTHORIZATION", "KEY")
+        hide_keys_in_url(self.url)
+        for name, value in self.headers.items():
+            name = name.upper().replace("-", "_").replace("AUTHORIZATION", "TOKEN")
             remember_secrets_in({name: value.rpartition(" ")[2]})
 
     def require_key(self) -> None:
@@ -185,7 +189,7 @@ class HostedModel(Model):
                 raise TimeoutError from None
             host = urlsplit(self._server.url).netloc.rpartition("@")[2]
             raise ProviderError(
-                redact(f"The connection to {host} for {self.name} failed: {cause or error}"),
+                redact_error(f"The connection to {host} for {self.name} failed: {cause or error}"),
                 maybe_billed=not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout),
             ) from None
         return self._parse(received.decode(errors="replace"), response.headers)
@@ -201,7 +205,7 @@ class HostedModel(Model):
     def _unreadable(self, text: str) -> ProviderError:
         return ProviderError(
             f"The server for {self.name} sent something that is not a reply. Check the base URL. "
-            f"It sent: {one_line(redact(text), 200)!r}",
+            f"It sent: {one_line(redact_error(text), 200)!r}",
             maybe_billed=True,
         )
 

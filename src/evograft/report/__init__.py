@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.report.page import page
 
 __all__ = ["write_report"]
@@ -15,10 +16,10 @@ def write_report(
     run_dir: str | os.PathLike[str], output: str | os.PathLike[str] | None = None
 ) -> Path:
     """Write the report of a finished, stopped or running run, and return its path."""
-    path = Path(run_dir, "report.html") if output is None else Path(output)
+    path = user_path(run_dir) / "report.html" if output is None else user_path(output)
     if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists, and only an .html file is replaced. Name another file.")
-    text = page(Path(run_dir))
+    text = page(user_path(run_dir))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

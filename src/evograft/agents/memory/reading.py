@@ -17,16 +17,15 @@ from evograft.agents.memory.store import MAX_NOTES, Store
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.notes import Note
 from evograft.core.paths import matches
-from evograft.core.secrets import redact
+from evograft.core.secrets import is_secret_file, redact
 from evograft.core.text import one_line
 from evograft.dataloader.files import read_text
-from evograft.dataloader.source import PRIVATE, files_under
+from evograft.dataloader.source import all_files_under
 from evograft.ledger.folder import JOURNAL, MEMORY
 
 MAX_FILES = 20_000
 MAX_BYTES = 2_000_000_000
 MAX_PAGES = 5_000
-_KEYS = (*PRIVATE, "*.env", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519")
 _LITTER = ("*-wal", "*-shm", "~$*", "*~", "Thumbs.db", "desktop.ini", "__MACOSX")
 _TO_EXPORT = ".doc .docx .epub .ipynb .odt .pages .ppt .pptx .rtf .xls .xlsx"
 _PICTURES = ".eps .gif .jpeg .jpg .png .svg .webp"
@@ -59,7 +58,7 @@ def read_notes(path: str | os.PathLike[str], *, on_skip: Tell = warnings.warn) -
 
 
 def _of_folder(root: Path, skip: Tell) -> Iterator[Note]:
-    found = (f for f in files_under(root, ()) if not matches(_name(f, root), _LITTER))
+    found = (f for f in all_files_under(root, ()) if not matches(_name(f, root), _LITTER))
     files = list(islice(found, MAX_FILES + 1))
     if len(files) > MAX_FILES or sum(file.stat().st_size for file in files) > MAX_BYTES:
         raise InputError(
@@ -76,7 +75,7 @@ def _of_folder(root: Path, skip: Tell) -> Iterator[Note]:
 
 
 def _out_of_reach(root: Path) -> list[str]:
-    """What `files_under` passes over, though the user would expect it to be read."""
+    """What `all_files_under` passes over, though the user would expect it to be read."""
     entries: list[str] = []
     for folder, folders, files in os.walk(root, onerror=lambda e: entries.append(e.filename)):
         folders[:] = [name for name in folders if not matches(name, [".*", "node_modules"])]
@@ -91,7 +90,7 @@ def _name(file: Path, root: Path) -> str:
 
 def _of_file(file: Path, skip: Tell, root: Path | None = None) -> Iterator[Note]:
     suffix = file.suffix.lower()
-    if _holds_keys(file) or _holds_keys(file.resolve()):
+    if is_secret_file(file):
         raise InputError(f"{file} is not read, since such files hold keys. Rename it if not.")
     if suffix in _TO_EXPORT.split():
         raise InputError(f"Cannot read {file}. Save it as PDF, Markdown or plain text.")
@@ -107,10 +106,6 @@ def _of_file(file: Path, skip: Tell, root: Path | None = None) -> Iterator[Note]
     source = _name(file, root or file.parent)
     for passage in passages(redact(text), suffix):  # before a cut can halve a secret
         yield Note(passage, {"kind": "knowledge", "source": source})
-
-
-def _holds_keys(file: Path) -> bool:
-    return matches(file.name, _KEYS) or file.parent.name in (".ssh", ".aws")
 
 
 def _is_database(file: Path) -> bool:

@@ -14,6 +14,7 @@ from evograft.api.programs.job import DEFAULT_ITERATIONS, ProgramJob
 from evograft.api.programs.trial import Trial, trial_of
 from evograft.core.artifact import Artifact
 from evograft.core.errors import HUGE, InputError, check_number
+from evograft.core.paths import user_path
 from evograft.core.secrets import remember_secrets_in
 from evograft.core.settings import settings_of
 from evograft.core.steps import ADVICE, EVALUATE, Limits
@@ -46,7 +47,7 @@ _MEND = "Mend the start or its evaluator. To have the model mend the start, add 
 
 def assemble(job: ProgramJob) -> Run:
     limits = _checked(job)
-    folder = new_run_dir() if job.run_dir is None else Path(job.run_dir)
+    folder = new_run_dir() if job.run_dir is None else user_path(job.run_dir)
     method = method_named(job.method)
     if method.on_programs is None:
         raise InputError(f"{method.name} learns from tasks. Use `evograft evolve`, or evolve.")
@@ -104,7 +105,8 @@ def assemble(job: ProgramJob) -> Run:
         identity=_identity(job, trial),
         models={},
         run_dir=folder,
-        plan="\n".join(plan),
+        plan="\n".join([*plan, *trial.source.notes]),
+        caveats=trial.source.notes,
         on_event=job.on_event,
         circumstances={"the sandbox's level": level, **watched},
     )

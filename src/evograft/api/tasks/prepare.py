@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
+from evograft.agents.layout import measured_layout
 from evograft.agents.wrappers import Wrapper
 from evograft.api.checks import check_function, checked_limits, checked_tasks, refuse_secrets
 from evograft.api.tasks.answering import (
@@ -27,6 +27,7 @@ from evograft.api.tasks.assembly import (
 from evograft.api.tasks.casting import cast_of
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, check_number
+from evograft.core.paths import user_path
 from evograft.core.protocols import Executor, Strategy
 from evograft.core.settings import settings_of
 from evograft.core.steps import Limits
@@ -109,7 +110,7 @@ def prepare(
     start, split = _start(cast.strategy), split_tasks(learning, sealed, held_out_frac, seed)
     setting = cast.checked_on(every, split)
     refuse_secrets(start, every)
-    folder = new_run_dir() if run_dir is None else Path(run_dir)
+    folder = new_run_dir() if run_dir is None else user_path(run_dir)
     executor = executor_from(executor)
     chosen, pupil = settings_of(preset.settings, settings), None
     if preset.trains != "never":
@@ -136,6 +137,7 @@ def prepare(
         tree.check_seal(split.sealed)
         carried = tree.carried
         identity |= {FOLDER: True, "tasks' files": tree.check_tasks(every)}
+    left_out = tree.notes if isinstance(tree, FileTree) else []
     return Run(
         tasks=every,
         split=split,
@@ -150,11 +152,12 @@ def prepare(
         identity=identity,
         models=known_models(cast),
         run_dir=folder,
-        plan=plan_with(plan_of(split, limits, shape), problem, given),
+        plan="\n".join([plan_with(plan_of(split, limits, shape), problem, given), *left_out]),
         on_event=on_event,
         circumstances=carried,
-        caveats=caveats_of(cast, parts, given, split),
+        caveats=[*caveats_of(cast, parts, given, split), *left_out],
         shape=shape,
+        layout=partial(measured_layout, cast.agent, given, every),
     )
 
 

@@ -18,6 +18,8 @@ from evograft.cli.flags.config import base_of, names_a_file, settings_in
 from evograft.cli.flags.models import DEFAULT_MODEL, price_of
 from evograft.cli.output import say
 from evograft.core.errors import InputError
+from evograft.core.layout import prompt_in_chat
+from evograft.core.paths import user_path
 from evograft.core.protocols import Strategy
 from evograft.core.settings import settings_of
 from evograft.core.task import Task
@@ -45,6 +47,8 @@ def with_start_read(job: Job) -> Job:
     job = replace(
         acting.located(job), run_base=str(base_of("run_cmd")), score_base=str(base_of("score_cmd"))
     )
+    data, held_out = (path and str(user_path(path)) for path in (job.data, job.held_out))
+    job = replace(job, data=data or "", held_out=held_out)
     if job.start.strip() and os.path.isdir(folder := os.path.expanduser(job.start)):  # noqa: PTH111
         folder = str(Path(folder).resolve())
         return replace(job, start=folder, start_file=folder, is_folder=True)
@@ -53,7 +57,8 @@ def with_start_read(job: Job) -> Job:
     if not names_a_file(job.start, Path()):
         return job
     try:
-        return replace(job, start=read_text(job.start), start_file=str(Path(job.start).resolve()))
+        text, file = read_text(job.start), user_path(job.start).resolve()
+        return replace(job, start=prompt_in_chat(text) or text, start_file=str(file))
     except InputError as error:
         if os.path.lexists(job.start):
             raise

@@ -21,6 +21,7 @@ from evograft.cli.output import say
 from evograft.cli.running.finishing import finish
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.core.steps import Limits
 from evograft.engine.budget import CAPS
 from evograft.engine.stored import read_run
@@ -82,6 +83,8 @@ class Flags(SandboxFlags, ExecutorFlags):
 def begin(
     flags: Flags, run_dir: Path | None, dry_run: bool, as_json: bool, checkpoint: Path | None = None
 ) -> None:
+    initial, folder = (path and str(user_path(path)) for path in (flags.initial, flags.output))
+    flags = replace(flags, initial=initial or "", output=folder)
     if checkpoint and run_dir:
         raise InputError("--checkpoint and --run-dir both name the run's folder. Give one.")
     if flags.output is None and (flags.yaml or flags.primary_model or checkpoint):
