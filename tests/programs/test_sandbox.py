@@ -1,11 +1,7 @@
 import json
-import os
-import socket
-import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import cloudpickle
 import psutil
@@ -13,9 +9,9 @@ import pytest
 
 from evograft import InputError, Sandbox, evolve_program, scripted
 from evograft.executors.sandbox.cells import Cells
+from tests.levels import CONFINED, EVERY_LEVEL
 from tests.programs import toy
 
-LEVELS = pytest.mark.parametrize("level", ["bubblewrap", "process"])
 HOSTILE = {
     "timeout": "while True: pass",
     "crashed": "import os; os._exit(9)",
@@ -63,12 +59,12 @@ def new_mark():
     return f"300.{uuid.uuid4().int % 10**9}"
 
 
-def run(code, level="bubblewrap", read=(), **options):
-    with Cells(Sandbox(level, **options), read=read) as cells, cells.borrow() as cell:
+def run(code, level, **options):
+    with Cells(Sandbox(level, **options)) as cells, cells.borrow() as cell:
         return cell.run([sys.executable, "-c", code])
 
 
-@LEVELS
+@EVERY_LEVEL
 @pytest.mark.parametrize("each", [1, pytest.param(40, marks=pytest.mark.slow)])
 def test_hostile_candidates_leave_no_process_and_never_stop_the_run(level, each):
     mark = new_mark()
@@ -88,7 +84,7 @@ def test_hostile_candidates_leave_no_process_and_never_stop_the_run(level, each)
     assert not sleepers(mark)
 
 
-@LEVELS
+@EVERY_LEVEL
 @pytest.mark.parametrize(
     ("then", "failure"),
     [
@@ -112,7 +108,7 @@ subprocess.run(["sh", "-c", "sleep {mark} &"], start_new_session=True)
             assert cell.run(["echo", "next"]).stdout == "next\n"
 
 
-@LEVELS
+@EVERY_LEVEL
 def test_no_file_is_left_for_the_next_job_or_after_the_end(level):
     litter = 'mkdir -p a/b "$TMPDIR/c"; touch a/b/f "$TMPDIR/c/f"; chmod 0 a/b'
     with Cells(Sandbox(level)) as cells:
@@ -123,7 +119,7 @@ def test_no_file_is_left_for_the_next_job_or_after_the_end(level):
     assert not cell.scratch.parent.exists()
 
 
-@LEVELS
+@EVERY_LEVEL
 def test_the_environment_holds_only_what_was_allowed(level, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", "postgres://me:hunter2@db")
     monkeypatch.setenv("SIZE", "3")
@@ -132,58 +128,6 @@ def test_the_environment_holds_only_what_was_allowed(level, monkeypatch):
     assert "hunter2" not in printed
     with pytest.raises(InputError, match="secret"):
         Sandbox(env=["OPENAI_API_KEY"])
-
-
-def test_bubblewrap_hides_the_home_folder_and_keys_and_stops_outside_writes(monkeypatch):
-    home = Path("home").resolve()
-    home.mkdir()
-    (home / "diary").write_text("private")
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.syspath_prepend(home)
-    folder = toy.project(data_txt="1")
-    (folder / ".env").write_text("KEY=1")
-    attempts = {
-        "read data": f"open('{folder}/data.txt').read()",
-        "write scratch": "open('new', 'w')",
-        "write tmp": "open('/tmp/new', 'w')",
-        "use a semaphore": "__import__('multiprocessing').Lock()",
-        "read home": f"open('{home}/diary').read()",
-        "read keys": f"open('{folder}/.env').read()",
-        "write data": f"open('{folder}/data.txt', 'w')",
-        "add a file": f"open('{folder}/new', 'w')",
-        "swap the folder": f"os.rename('{folder.parent}', '{folder.parent}2')",
-        "write root": "open('/new', 'w')",
-    }
-    code = f"""
-import os
-for name, attempt in {attempts!r}.items():
-    try:
-        eval(attempt)
-        print(name)
-    except OSError:
-        pass"""
-    assert run(code, read=[folder]).stdout.splitlines() == [*attempts][:4]
-    opened = run(code, write=[folder]).stdout.splitlines()
-    assert "write data" in opened
-    assert "read home" not in opened
-
-
-def test_bubblewrap_has_no_network_unless_it_is_opened():
-    with socket.create_server(("127.0.0.1", 0)) as ours:
-        code = f"import socket; socket.create_connection({ours.getsockname()!r})"
-        assert "ConnectionRefusedError" in run(code).stderr
-        assert not run(code, network=True).failure
-
-
-def test_the_stronger_level_can_be_required_and_its_absence_is_said(monkeypatch):
-    Path("bin").mkdir()
-    Path("bin/git").symlink_to(subprocess.getoutput("command -v git"))
-    monkeypatch.setenv("PATH", os.path.abspath("bin"))  # noqa: PTH100
-    with pytest.raises(InputError, match="bubblewrap is not installed"):
-        toy.go([], sandbox=Sandbox("bubblewrap"))
-    events = []
-    assert toy.go([], on_event=events.append)[0].sandbox == "process"
-    assert "Sandbox: process. Candidates can reach your files" in events[0].message
 
 
 def test_each_evaluation_draws_its_own_random_numbers():
@@ -229,7 +173,8 @@ def forgeries(folder):
     ]
 
 
-def test_under_bubblewrap_editing_the_evaluator_or_its_data_gains_nothing():
+@CONFINED
+def test_editing_the_evaluator_or_its_data_gains_nothing(level):
     folder = toy.project(evaluator_py=GUARDED, answer_txt="42")
     reach = """
 import json, os
@@ -240,13 +185,13 @@ for fd in range(30):
     except OSError:
         pass
 os.kill(os.getppid(), 9)"""
-    result, _ = toy.go([*forgeries(folder), reach], folder / "evaluator.py")
+    result, _ = toy.go([*forgeries(folder), reach], folder / "evaluator.py", sandbox=Sandbox(level))
     assert (result.verdict, result.final_reward) == ("unchanged", 0)
     assert result.outcomes() == {"kept": 2, "tampered": 1, "crashed": 1}
     assert (folder / "answer.txt").read_text() == "42"
 
 
-def test_without_bubblewrap_such_an_edit_voids_the_score_and_stops_the_run():
+def test_unconfined_such_an_edit_voids_the_score_and_stops_the_run():
     folder = toy.project(evaluator_py=GUARDED, answer_txt="42")
     model = scripted([toy.fenced(forgeries(folder)[0]), toy.fenced("print(42)")])
     options = {"model": model, "iterations": 2, "n_workers": 1, "run_dir": "run"}

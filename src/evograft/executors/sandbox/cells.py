@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Pipe
@@ -24,10 +24,11 @@ from evograft.core.errors import InputError, RunStopped
 from evograft.core.secrets import redact
 from evograft.core.text import trimmed
 from evograft.core.travel import Luggage
+from evograft.executors.sandbox.access import Access, plan_access
+from evograft.executors.sandbox.levels import Level, confine
+from evograft.executors.sandbox.scripts import script_command
 from evograft.executors.sandbox.settings import Sandbox
-from evograft.executors.sandbox.walls import SCRATCH, TMP, Walls, walls
 
-WARDEN = Path(__file__).with_name("warden.py")
 START_SECONDS = 120.0  # for a cell to import its libraries
 SPARE_SECONDS = 5.0  # for a cell to answer or leave after its time is up
 MB = 2**20
@@ -53,27 +54,31 @@ class Ended(NamedTuple):
 class Cell:
     """A job's files go in `scratch`, which it knows as `inside` and starts in."""
 
-    def __init__(self, sandbox: Sandbox, enclose: Callable[[Path], Walls] | None) -> None:
+    def __init__(self, sandbox: Sandbox, level: Level, access: Access) -> None:
         self._sandbox = sandbox
         self._home = tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True)
         home = Path(self._home.name).resolve()
         self.scratch, self._tmp = home / "scratch", home / "tmp"
-        self.scratch.mkdir()
-        self._tmp.mkdir()
-        self._walls = enclose(home) if enclose else Walls([], frozenset())
-        self.inside, tmp = (SCRATCH, TMP) if enclose else (self.scratch, self._tmp)
-        self._folders = [str(self.inside)] if enclose else [str(home)]
+        confined = confine(level, access, home, supervised=True)
+        self.inside, self._mounts, tmp = confined.scratch, confined.mounts, str(confined.tmp)
+        self._setup = {
+            "level": level,
+            "folders": [str(self.inside), tmp],
+            "shared memory": [*map(str, filter(None, [confined.shared_memory]))],
+            "removed": [str(home if level == "process" else self.inside)],
+        }
+        environment = {"HOME": tmp, "TMPDIR": tmp, **sandbox.environment(), **confined.environment}
         self._line, theirs = Pipe()
         self.alive = True
         self._imported: int | None = None
         with theirs, (home / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                [*self._walls.command, sys.executable, "-P", WARDEN, str(theirs.fileno())],
+                [*confined.command, *script_command("warden", "-P"), str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                cwd=home,
-                env={"HOME": str(tmp), "TMPDIR": str(tmp)} | sandbox.environment(),
+                cwd=self.scratch,
+                env=environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the run, which then closes its cells
             )
@@ -85,7 +90,7 @@ class Cell:
         try:
             if self._imported is None:
                 path = [str(Path(entry).absolute()) for entry in sys.path]
-                self._line.send({"path": path, "folders": self._folders})
+                self._line.send({"path": path, **self._setup})
             self._line.send({"preload": modules[self._imported :]})
             self._imported = len(modules)
             self._receive(START_SECONDS)
@@ -144,7 +149,7 @@ class Cell:
 
     def wipe(self) -> None:
         try:
-            junk = [path for path in self._tmp.iterdir() if path.name not in self._walls.mounts]
+            junk = [path for path in self._tmp.iterdir() if path.name not in self._mounts]
             for path in (*self.scratch.iterdir(), *junk):
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
@@ -171,7 +176,7 @@ class Cell:
 class Cells:
     """Inside `with`, any thread may `borrow` a cell. Leaving kills whatever still runs.
 
-    Under bubblewrap, `read` is visible besides what the sandbox opens, and `hidden` is not.
+    A confined job sees `read` besides what the sandbox opens, and does not see `hidden`.
     """
 
     def __init__(
@@ -194,10 +199,11 @@ class Cells:
         return {**vars(self), "_lock": None, "_idle": [], "_all": set()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy on a worker is open for as long as that lives. It is never the weaker."""
+        """A copy on a worker is open as long as that lives. It needs bubblewrap if we had it."""
         vars(self).update(state, _lock=threading.Lock(), _open=True)
         try:
-            replace(self.sandbox, level=self.level).chosen_level()
+            named = self.level if self.level == "bubblewrap" else self.sandbox.level
+            self.level = replace(self.sandbox, level=named).chosen_level()
         except InputError as error:
             raise InputError(f"On the node {platform.node()}: {error}") from None
 
@@ -226,8 +232,7 @@ class Cells:
             if not self._open:
                 raise RunStopped("The sandbox has been closed.")
             if not self._idle:
-                enclose = self._enclose if self.level == "bubblewrap" else None
-                self._idle.append(Cell(self.sandbox, enclose))
+                self._idle.append(Cell(self.sandbox, self.level, self._access()))
             self._all.add(cell := self._idle.pop())
         cell.warm_up(self._modules)
         yield cell
@@ -241,7 +246,9 @@ class Cells:
             self._all.remove(cell)
         cell.dismiss()
 
-    def _enclose(self, home: Path) -> Walls:
+    def _access(self) -> Access:
         box = self.sandbox
+        if self.level == "process":
+            return Access({}, {}, network=True)
         read, write = [*self._read, *map(Path, box.read)], [*map(Path, box.write)]
-        return walls(home, read, write, self._hidden, box.network, self._project)
+        return plan_access(read, write, self._hidden, box.network, project=self._project)

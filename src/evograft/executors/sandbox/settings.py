@@ -8,15 +8,12 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from evograft.core.errors import InputError, check_number, unknown_name
 from evograft.core.secrets import names_a_secret, redact
 from evograft.core.text import listed
-from evograft.executors.sandbox.walls import why_no_bubblewrap
+from evograft.executors.sandbox.levels import LEVELS, Level, choose_level, gaps
 
-Level = Literal["bubblewrap", "process"]
-LEVELS = ("bubblewrap", "process")
 _INHERITED = (
     "LANG", "LC_ALL", "LC_CTYPE", "TZ", "PYTHONPATH", "PYTHONHASHSEED", "LD_LIBRARY_PATH",
     "JAVA_HOME", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS",
@@ -29,9 +26,10 @@ Paths = Iterable[str | os.PathLike[str]]
 class Sandbox:
     """The limits on one job, and what is opened to it.
 
-    `level` is the strongest that works here, unless one is named. `timeout` is in seconds.
-    `memory_mb` is for all the job's processes together, and `output_mb` for what they print.
-    `read` and `write` name paths, and `env` environment variables to pass on.
+    `level` is the strongest that works here, unless one is named. `process` confines nothing, and
+    is never chosen for you. `timeout` is in seconds. `memory_mb` is for all the job's processes
+    together, and `output_mb` for what they print. `read` and `write` name paths, and `env`
+    environment variables to pass on.
     """
 
     level: Level | None = None
@@ -59,19 +57,15 @@ class Sandbox:
                 raise InputError(f"{name} looks like a secret, and no secret enters the sandbox.")
 
     def chosen_level(self) -> Level:
-        if self.level == "process":
-            return "process"
-        if (obstacle := why_no_bubblewrap()) and self.level:
-            raise InputError(f"The sandbox level `bubblewrap` is required, but {obstacle}")
-        return "process" if obstacle else "bubblewrap"
+        """Raises `InputError` if the level fails its probe, or no level passes it."""
+        return choose_level(self.level)
 
     def describe(self) -> str:
-        if self.chosen_level() == "process":
-            why = "" if self.level else f" The stronger level is missing: {why_no_bubblewrap()}"
-            return f"Sandbox: process. Candidates can reach your files and the network.{why}"
+        if (level := self.chosen_level()) == "process":
+            return "Sandbox: process. Candidates can reach your files and the network."
         network = "the network is open" if self.network else "no network"
-        opened = "".join(f" and {path}" for path in self.write)
-        return f"Sandbox: bubblewrap ({network}, no home folder, writes only to scratch{opened})."
+        writes = "writes only to scratch" + "".join(f" and {path}" for path in self.write)
+        return f"Sandbox: {level} ({network}, no home folder, {writes}).{gaps(level)}"
 
     def environment(self) -> dict[str, str]:
         found = {name: os.environ.get(name) for name in (*_INHERITED, *self.env)}

@@ -7,7 +7,6 @@ a *job* for each order. Both adopt orphans, so no process escapes by detaching.
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import json
 import mmap
@@ -29,6 +28,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from . import landlock, memory, seccomp
+
 LOOK_EVERY = 0.05  # seconds between counts of a job's memory and processes
 MAX_PROCESSES = 256
 MAX_FILE_BYTES = 2**30
@@ -45,23 +46,31 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _prctl(_SET_DUMPABLE, 0)  # what a job starts cannot open our memory or files, nor the job's
     _prctl(_SET_CHILD_SUBREAPER, 1)
+    keepers, wardens = socket.socketpair()
     if os.fork() == 0:
+        keepers.close()
         with suppress(EOFError, ConnectionError):
-            _serve(line)
+            memory.divert_memfds(wardens, _WALLED)
+            if setup["level"] == "landlock":
+                landlock.protect_parent()
+            _serve(line, wardens, setup["folders"], setup["shared memory"])
         os._exit(0)
     line.close()
+    wardens.close()
+    memory.serve_memfds(keepers, until=0)
     os.read(0, 1)
     _sweep()
-    for folder in setup["folders"]:
+    for folder in setup["removed"]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+        seccomp.prctl(option, value)
 
 
-def _serve(line: Connection) -> None:
+def _serve(line: Connection, memfds: socket.socket, folders: list[str], shared: list[str]) -> None:
+    tmpfs = memory.in_memory([*folders, *shared])
     _prctl(_SET_CHILD_SUBREAPER, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     wake, alarm = os.pipe()
@@ -78,22 +87,41 @@ def _serve(line: Connection) -> None:
             [end.detach() for end in socket.socketpair()] for _ in range(2)
         )
         err, err_end = os.pipe()
+        usage = memory.Usage(memfds, [*{*tmpfs, *shared}], tmpfs, _WALLED)
         if (job := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
             line.close()
             for descriptor in (out, err, reply, wake, alarm):
                 os.close(descriptor)
+            memfds.close()
             _work(order, out_end, err_end, reply_end)
+        usage.processes.add(job)
         for descriptor in (out_end, err_end, reply_end):
             os.close(descriptor)
         # Off the heap, where a later job would inherit what this one printed.
         streams = {each: mmap.mmap(-1, int(order["output"]) + 1) for each in (out, err, reply)}
-        line.send_bytes(json.dumps(_watch(job, order, streams, wake)).encode())
+        ended = _watch(job, order, streams, wake, usage)
+        usage.release()
+        if not all(map(_emptied, shared)):
+            return  # the cell is replaced, so that the next job finds nothing of this one
+        line.send_bytes(json.dumps(ended).encode())
         for descriptor, stream in streams.items():
             os.close(descriptor)
             with stream, socket.socket(fileno=os.dup(line.fileno())) as raw:
                 raw.sendall(struct.pack("!i", stream.tell()))  # `send_bytes`, less its copy
                 raw.sendall(memoryview(stream)[: stream.tell()])
+
+
+def _emptied(folder: str) -> bool:
+    try:
+        for path in Path(folder).iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+    except (OSError, RecursionError):
+        return False
+    return os.access(folder, os.W_OK | os.X_OK)
 
 
 def _preload(modules: list[str]) -> None:
@@ -139,7 +167,9 @@ def _work(order: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
         os._exit(status)
 
 
-def _watch(job: int, order: dict[str, Any], streams: dict[int, mmap.mmap], wake: int) -> Any:
+def _watch(
+    job: int, order: dict[str, Any], streams: dict[int, mmap.mmap], wake: int, usage: memory.Usage
+) -> Any:
     """Returns the limit that the job passed, if any, and its exit status."""
     began, listening = time.monotonic(), [*streams]
     look_at, deadline = began + LOOK_EVERY, began + order["timeout"]
@@ -167,12 +197,14 @@ def _watch(job: int, order: dict[str, Any], streams: dict[int, mmap.mmap], wake:
         elif status is None and now >= deadline:
             limit = "timeout"
         elif status is None and now >= look_at:
-            limit, look_at = _excess(order["memory"]), now + LOOK_EVERY
+            limit, look_at = _excess(usage, order["memory"]), time.monotonic() + LOOK_EVERY
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(job, signal.SIGKILL)
     _sweep()
     while listen(0) and not flooded():
         pass
+    if not limit and usage.total() > order["memory"]:  # its files outlast it
+        limit = "memory"
     return limit or ("output" if flooded() else None), status
 
 
@@ -184,16 +216,12 @@ def _reap() -> dict[int, int]:
     return ended
 
 
-def _excess(memory: float) -> str | None:
-    """Memory in use is counted, since a cap on address space would break Java, Go and CUDA."""
+def _excess(usage: memory.Usage, most: float) -> str | None:
     import psutil
 
     if len(family := psutil.Process().children(recursive=True)) > MAX_PROCESSES:
         return "processes"
-    for member in family:
-        with suppress(psutil.Error):
-            memory -= member.memory_info().rss
-    return "memory" if memory < 0 else None
+    return "memory" if usage.total(family) > most else None
 
 
 def _sweep() -> None:
@@ -212,7 +240,3 @@ def _sweep() -> None:
                     with suppress(psutil.Error):
                         member.kill()
             time.sleep(0.001)
-
-
-if __name__ == "__main__":
-    main()
