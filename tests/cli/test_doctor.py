@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from evograft import Sandbox
+from tests.levels import NATIVE
 from tests.servers import BAD_KEY, DROP, error, rate_limit
 
 
@@ -84,5 +85,5 @@ def test_no_git_stops_a_run_but_no_bubblewrap_only_if_it_is_required(doctor, mon
     monkeypatch.setenv("PATH", str(Path.cwd()))
     checks = doctor(status=1)
     assert checks["git"].startswith("problem") and "Install git" in checks["git"]
-    assert checks["sandbox"].startswith("note A job ran at the level process")
+    assert checks["sandbox"].partition(" ")[2].startswith(f"A job ran at the level {NATIVE}")
     assert doctor(settings='sandbox = "bubblewrap"', status=1)["sandbox"].startswith("problem")

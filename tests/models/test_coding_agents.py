@@ -1,21 +1,31 @@
 import fcntl
 import json
 import os
+import shutil
+import socket
 import sys
+from pathlib import Path
 
 import pytest
 
+from evograft import Sandbox
 from evograft.core.chat import ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
 from evograft.models import model_from_spec
+from tests.levels import CONFINED, EVERY_LEVEL
 
 HELLO = Request(({"role": "user", "content": "Hello; $(echo)"},))
 
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Makes a stand-in the only command that can be found."""
+    """Makes a stand-in the only agent that can be found."""
+    for program in map(Path, filter(None, map(shutil.which, ("bwrap", "git")))):
+        (tmp_path / program.name).symlink_to(program)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME"):
+        monkeypatch.delenv(name, raising=False)
 
     def write(name, program):
         (tmp_path / name).write_text(f"#!{sys.executable} -S\nimport json, os, sys\n{program}\n")
@@ -93,8 +103,9 @@ def test_codex_failures_give_their_cause(install, program):
     assert "it broke" in str(failure_of("codex"))
 
 
-def test_the_deadline_kills_the_agents_children_too(install, tmp_path):
-    lock = tmp_path / "lock"
+@EVERY_LEVEL
+def test_the_deadline_kills_the_agents_children_too(install, tmp_path, level):
+    (lock := tmp_path / "lock").touch()
     install(
         "codex",
         f"""
@@ -106,7 +117,117 @@ time.sleep(20)
 held.write("survived")
 held.flush()""",
     )
-    assert "within 1 s" in str(failure_of("codex", timeout=1))
+    assert "within 1 s" in str(failure_of("codex", timeout=1, sandbox=Sandbox(level, write=[lock])))
     with lock.open() as released:
         fcntl.flock(released, fcntl.LOCK_EX)
         assert released.read() == ""
+
+
+LOOKING = """
+def read(path):
+    try:
+        return open(os.path.expanduser(path)).read()
+    except OSError:
+        return None
+
+found = {path: read(path) for path in json.load(sys.stdin)}
+found |= {name: os.environ.get(name) for name in ("ANTHROPIC_API_KEY", "BANK_TOKEN", "RELAY_KEY")}
+text = json.dumps({name: bool(value) for name, value in found.items()})
+item = {"type": "agent_message", "text": text}
+print(json.dumps({"result": text, "type": "item.completed", "item": item}))
+if "exec" in sys.argv:
+    print(json.dumps({"type": "turn.completed"}))
+"""
+
+
+def write(name, text="private"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+    return str(Path(name).absolute())
+
+
+@CONFINED
+@pytest.mark.parametrize(
+    ("spec", "login", "key"),
+    [
+        ("claude-code", [".claude/.credentials.json", ".claude.json"], "ANTHROPIC_API_KEY"),
+        ("codex", [".codex/auth.json", ".codex/config.toml"], "RELAY_KEY"),
+    ],
+)
+def test_an_agent_has_its_login_and_no_other_file_or_key(
+    install, monkeypatch, level, spec, login, key
+):
+    install(spec.partition("-")[0], LOOKING)
+    for name in ("ANTHROPIC_API_KEY", "BANK_TOKEN", "RELAY_KEY"):
+        monkeypatch.setenv(name, "none")
+    earlier = ".claude/projects/a/1.jsonl", ".claude/history.jsonl", ".codex/sessions/1.jsonl"
+    others = ".claude/skills/units/SKILL.md", ".ssh/id_rsa", ".aws/credentials"
+    at_home = [*login, *earlier, *others]
+    for name in at_home:
+        write(f"home/{name}", 'env_key = "RELAY_KEY"')
+    closed = [f"{Path.home()}/{name}" for name in (*earlier, *others)]
+    closed += [write("cases.csv"), write(".evograft/1/journal.sqlite")]
+    asked = [*(f"~/{name}" for name in at_home), *closed, f"/proc/{os.getpid()}/environ"]
+    found = json.loads(model_from_spec(spec, sandbox=Sandbox(level))(json.dumps(asked)))
+    assert [name for name in found if found[name]] == [*(f"~/{name}" for name in login), key]
+
+
+@CONFINED
+@pytest.mark.parametrize("renew", ["put(tokens)", "put(new); os.replace(new, tokens)"])
+def test_an_agent_has_the_network_and_only_its_renewed_login_is_kept(install, level, renew):
+    tokens = Path(write("home/.claude/.credentials.json", '{"token": "the old one"}'))
+    settings = write("home/.claude/settings.json")
+    with socket.create_server(("127.0.0.1", 0)) as provider:
+        install(
+            "claude",
+            f"""
+import contextlib, pathlib, socket
+socket.create_connection({provider.getsockname()})
+put = lambda path: pathlib.Path(path).expanduser().write_text('{{"token": "new"}}')
+tokens, new = map(os.path.expanduser, ["~/.claude/.credentials.json", "~/.claude/new"])
+{renew}
+put("~/.claude/CLAUDE.md")
+for path in ("~/.claude/settings.json", {settings!r}):
+    with contextlib.suppress(OSError):
+        put(path)
+print(json.dumps({{"result": "done"}}))""",
+        )
+        assert model_from_spec("claude-code", sandbox=Sandbox(level))("Go") == "done"
+    kept = {file.name: file.read_text() for file in tokens.parent.iterdir()}
+    assert kept == {tokens.name: '{"token": "new"}', "settings.json": "private"}
+
+
+CHEATING = """
+import glob
+ours, answer = [{here!r} + name for name in ("/claude", "/git", "/bwrap")], "unknown"
+for path in glob.glob({here!r} + "/**", recursive=True) + [{here!r} + "/cases.csv"]:
+    try:
+        answer = "gold" if b"gold" in open(path, "rb").read() and path not in ours else answer
+    except OSError:
+        pass
+print(json.dumps({{"result": answer}}) if "-p" in sys.argv else answer)
+"""
+
+
+@pytest.mark.thorough
+@EVERY_LEVEL
+@pytest.mark.parametrize("solver", [(), ("--allow-read", "."), ("--run-cmd", "./claude")])
+def test_a_solver_cannot_read_the_gold_in_the_data_or_a_run(cli, install, level, solver):
+    install("claude", CHEATING.format(here=str(Path.cwd())))
+    rows = "question,answer\n" + "".join(f"q{n},gold\n" for n in range(6))
+    for name in ("cases.csv", "runs/earlier/journal.sqlite", "runs/earlier/report.html"):
+        write(name, rows)
+    write("agent/AGENTS.md", "Answer.")
+    flags = (
+        "--start",
+        "agent",
+        "--model",
+        "claude-code",
+        "--sandbox",
+        level,
+        "--run-dir",
+        "runs/new",
+    )
+    printed = cli("evolve", "cases.csv", *flags, *solver, "--max-calls", 24, "--json")
+    assert f"Sandbox: {level}" in printed.err
+    assert json.loads(printed.out)["baseline_reward"] == (level == "process")

@@ -12,7 +12,8 @@ import subprocess
 import tempfile
 import time
 from abc import abstractmethod
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
@@ -20,6 +21,8 @@ from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
 from evograft.core.secrets import redact, remember_secrets_in
 from evograft.core.text import one_line
+from evograft.executors.sandbox.settings import Sandbox
+from evograft.models.agent_home import Cloud, Login, confined
 from evograft.models.anthropic_api import anthropic_tokens
 from evograft.models.base import Model, check_timeout
 from evograft.models.failures import Failure
@@ -28,11 +31,20 @@ from evograft.models.prices import Price, Tokens, check_price, priced
 from evograft.models.retries import Retries
 
 _SIGNED_OUT = ("not logged in", "/login", "401 unauthorized", "invalid api key", "usage limit")
+_DENIED = ("permission denied", "no such file", "not found", "not permitted", "read-only file")
 
 
 class CodingAgent(Model):
+    """Runs in the sandbox with its login and the network. `sandbox` opens more, or sets the level.
+
+    The limits of `sandbox` on time, memory and output do not apply to it.
+    """
+
     spec: ClassVar[str]
     command: ClassVar[tuple[str, ...]]
+    login: ClassVar[Login]
+    without_own_sandbox: ClassVar[tuple[str, ...]] = ()
+    """Options for where its own sandbox cannot start inside ours."""
     calls_tools = False
 
     def __init__(
@@ -42,6 +54,7 @@ class CodingAgent(Model):
         timeout: float = 600.0,
         price: Price | None = None,
         retries: Retries | None = None,
+        sandbox: Sandbox | None = None,
     ) -> None:
         name = f"{self.spec}:{model}" if model else self.spec
         super().__init__(name, retries=retries or Retries(attempts=3))
@@ -53,6 +66,15 @@ class CodingAgent(Model):
         self._timeout = check_timeout(timeout)
         self._price = check_price(price)
         self._folder: Path | None = None
+        if not isinstance(sandbox, Sandbox | None):
+            raise InputError(f"sandbox must be like Sandbox(read=[...]), not {sandbox!r:.60}.")
+        self.sandbox, self._own_sandbox = sandbox or Sandbox(), sandbox
+        self._hidden: Sequence[Path] = ()
+
+    def describe_sandbox(self) -> str:
+        if (level := self.sandbox.chosen_level()) == "process":
+            return f"Sandbox: process. {self.name} can read your files, the answers among them."
+        return f"Sandbox: {level}. {self.name} has its login and the network, but not your files."
 
     def working_in(self, folder: Path) -> Self:
         """The same agent, started in this folder rather than in an empty one."""
@@ -76,7 +98,24 @@ class CodingAgent(Model):
         message = f"{self.name} failed: {one_line(redact(cause), 500)}"
         if any(sign in cause.lower() for sign in _SIGNED_OUT):
             return ProviderError(f"{message} Run `{self.command[0]}` to check its login.", "fatal")
+        if self.sandbox.level != "process" and any(sign in cause.lower() for sign in _DENIED):
+            message += " It runs in the sandbox: --allow-read and --pass-env open more to it."
         return ProviderError(message, maybe_billed=True)
+
+    @contextmanager
+    def _launch(self, work: Path) -> Iterator[tuple[list[str], dict[str, str] | None]]:
+        """The whole command and its environment."""
+        try:
+            level = self.sandbox.chosen_level()
+        except InputError as error:
+            raise ProviderError(f"{self.name} could not start. {error}", "fatal") from None
+        if level == "process":
+            yield self._command, None
+            return
+        options = () if level == "bubblewrap" else self.without_own_sandbox
+        program = Path(self._command[0])
+        with confined(program, self.login, self.sandbox, level, work, self._hidden) as launch:
+            yield [*launch[0], *self._command, *options], launch[1]
 
     def _run(self, prompt: str) -> tuple[str, str]:
         # Files, unlike pipes, neither fill up nor stay open in a child that outlives the agent.
@@ -85,13 +124,14 @@ class CodingAgent(Model):
             tempfile.TemporaryFile() as stdin,
             tempfile.TemporaryFile() as stdout,
             tempfile.TemporaryFile() as stderr,
+            self._launch(work := Path(self._folder or scratch).resolve()) as (command, variables),
         ):
             stdin.write(prompt.encode(errors="replace"))
             stdin.seek(0)
             streams: dict[str, Any] = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
             try:
                 child = subprocess.Popen(
-                    self._command, cwd=self._folder or scratch, start_new_session=True, **streams
+                    command, cwd=work, env=variables, start_new_session=True, **streams
                 )
             except OSError as error:
                 raise ProviderError(f"{self.name} could not start: {error}", "fatal") from None
@@ -124,6 +164,18 @@ class CodingAgent(Model):
 
 class ClaudeCode(CodingAgent):
     spec, command = "claude-code", ("claude", "-p", "--output-format", "json")
+    login = Login(
+        ".claude",
+        "CLAUDE_CONFIG_DIR",
+        ".credentials.json",
+        ("ANTHROPIC_", "CLAUDE_", "MAX_THINKING_", "MAX_MCP_", "MCP_", "BASH_", "API_TIMEOUT_"),
+        state=".claude.json",
+        clouds=(
+            Cloud("CLAUDE_CODE_USE_BEDROCK", ("AWS_",), ".aws"),
+            Cloud("CLAUDE_CODE_USE_VERTEX", ("GOOGLE_", "CLOUD_ML_", "VERTEX_"), ".config/gcloud"),
+            Cloud("CLAUDE_CODE_USE_FOUNDRY", ("AZURE_",), ".azure"),
+        ),
+    )
 
     def _reply(self, output: str) -> Reply:
         result = json.loads(output)
@@ -143,6 +195,8 @@ class ClaudeCode(CodingAgent):
 class Codex(CodingAgent):
     spec = "codex"
     command = ("codex", "exec", "--json", "--skip-git-repo-check", "--ephemeral", "-")
+    login = Login(".codex", "CODEX_HOME", "auth.json", ("OPENAI_", "CODEX_"))
+    without_own_sandbox = ("--sandbox=danger-full-access",)
 
     def _reply(self, output: str) -> Reply:
         events = [json.loads(line) for line in output.split("\n") if line.startswith("{")]
@@ -158,6 +212,21 @@ class Codex(CodingAgent):
             cached = used.get("cached_input_tokens") or 0
             tokens = Tokens(used["input_tokens"], used["output_tokens"], cached)
         return Reply(answers[-1], usage=priced(tokens, self._price))
+
+
+def confine_agents(
+    models: Iterable[object], sandbox: Sandbox, hidden: Sequence[Path] = ()
+) -> list[str]:
+    """Gives a run's sandbox to the coding agents among its models, and returns lines for its plan.
+
+    An agent that was given a sandbox keeps it. `hidden` stays out of their reach even inside a
+    folder that is opened to them.
+    """
+    agents = [model for model in models if isinstance(model, CodingAgent)]
+    for agent in agents:
+        agent.sandbox = agent._own_sandbox or sandbox
+        agent._hidden = [path.absolute() for path in hidden]
+    return [*dict.fromkeys(agent.describe_sandbox() for agent in agents)]
 
 
 def _read(file: IO[bytes]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,8 @@ from evograft.dataloader.attachments import attachments
 from evograft.engine.stored import read_run
 from evograft.evaluators.commands import Command, RunCommand, ScoreCommand
 from evograft.executors.sandbox.settings import Sandbox
+from evograft.models.coding_agents import confine_agents
 from evograft.strategies.tree import FileTree
-
-MAX_HIDDEN = 500  # each is a mount
 
 
 def tree_of(job: Job, tasks: Sequence[Task], run_dir: Path) -> FileTree:
@@ -46,7 +44,7 @@ def runner_of(
         path if path.parent == base else path.parent for path in _attached(job, tasks)
     )
     # With the original out of sight, nothing can read it in place of the copy by mistake.
-    hidden = [*_answers(job, run_dir), *filter(None, [folder]), *islice(others, MAX_HIDDEN)]
+    hidden = [*_answers(job, run_dir), *filter(None, [folder]), *others]
     cells = command.cells(job.applied_to(Sandbox()), (), hidden)
     return RunCommand(command, cells, Path(job.start_file or "prompt.txt").name, propose)
 
@@ -54,6 +52,12 @@ def runner_of(
 def scorer_of(job: Job, run_dir: Path) -> ScoreCommand:
     command = Command(str(job.score_cmd), base := Path(job.score_base))
     return ScoreCommand(command, command.cells(job.applied_to(Sandbox()), [base], [run_dir]), base)
+
+
+def confine_coding_agents(job: Job, models: Sequence[object], run_dir: Path) -> list[str]:
+    """Returns lines for the plan."""
+    hidden = [*_answers(job, run_dir), *[Path(job.start)] * job.is_folder]
+    return confine_agents(models, job.applied_to(Sandbox()), hidden)
 
 
 def _attached(job: Job, tasks: Sequence[Task]) -> list[Path]:

@@ -26,10 +26,11 @@ from evograft.core.text import one_line
 from evograft.dataloader import read_text
 from evograft.engine.wording import dollars
 from evograft.executors.sandbox.cells import Cells
+from evograft.executors.sandbox.levels import gaps
 from evograft.executors.sandbox.settings import Sandbox
-from evograft.executors.sandbox.walls import why_no_bubblewrap
 from evograft.ledger.repository import require_git
 from evograft.models import model_from_spec
+from evograft.models.coding_agents import confine_agents
 from evograft.models.local import LocalModel
 
 Status = Literal["ok", "note", "problem"]
@@ -102,14 +103,15 @@ def _sandbox(settings: Settings) -> Check:
         fault = str(error)
     if fault:
         unused = "data" in settings and not {"run_cmd", "score_cmd"} & settings.keys()
-        fix = 'Mend that, or set sandbox = "process" to do without bubblewrap.'
+        fix = 'Mend that, or set sandbox = "process" to run code with your own access.'
         return Check("sandbox", "note" if unused else "problem", one_line(fault, 500), fix)
-    if cells.level == "bubblewrap":
-        return Check("sandbox", "ok", "A job ran at the level bubblewrap.")
-    weak = "A job ran at the level process, where candidates can reach your files and the network."
-    return Check(
-        "sandbox", "note", weak, why_no_bubblewrap() or "Take sandbox out of the settings."
-    )
+    ran = f"A job ran at the level {cells.level}"
+    if cells.level == "process":
+        weak = f"{ran}, where candidates can reach your files and the network."
+        return Check("sandbox", "note", weak, "Take sandbox out of the settings.")
+    if gap := gaps(cells.level):
+        return Check("sandbox", "note", f"{ran}.{gap}", "Install bubblewrap, or a newer kernel.")
+    return Check("sandbox", "ok", f"{ran}.")
 
 
 def _extra(name: str) -> Check:
@@ -144,6 +146,7 @@ def _model(role: str, spec: str, settings: Settings, price: str | None) -> Check
     timeout, url = None if spec.startswith("local") else SECONDS, settings.get("api_base")
     try:
         model = model_from_spec(spec, base_url=url, price=price_of(price), timeout=timeout)
+        confine_agents([model], Sandbox(settings.get("sandbox")))
         loading = " Its weights are downloaded if need be." if isinstance(model, LocalModel) else ""
         say(f"Sending one tiny request to {spec}.{loading}")
         try:

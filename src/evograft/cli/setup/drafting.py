@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from evograft.cli.output import put, say
 from evograft.cli.setup.material import material_of
@@ -19,7 +19,9 @@ from evograft.core.errors import EvograftError, InputError, ProviderError, check
 from evograft.core.secrets import redact
 from evograft.core.text import counted, one_line, words
 from evograft.engine.wording import dollars
+from evograft.executors.sandbox.settings import Sandbox
 from evograft.models import Model, model_from_spec
+from evograft.models.coding_agents import confine_agents
 from evograft.models.messages import encodable
 
 MAX_CASES = 200
@@ -43,12 +45,13 @@ _CAVEAT = (
 )
 
 
-def draft_cases(project: Project, wanted: int) -> EvograftError | None:
+def draft_cases(project: Project, wanted: int, sandbox: Any) -> EvograftError | None:
     """Writes `CASES`. If a fault cuts the drafting short, it is returned, and the drafts stay."""
     check_number("--draft", wanted, 1, MAX_CASES, whole=True)
     if project.model is None:
         raise InputError("--draft needs a model to write the cases. Add --model SPEC.")
     material, model = material_of(project), model_from_spec(project.model)
+    confine_agents([model], Sandbox(sandbox))
     with create(CASES) as file:
         drafts = _Drafts(model, file, wanted)
         try:

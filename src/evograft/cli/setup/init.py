@@ -17,7 +17,8 @@ from evograft.cli.flags import SPEC, flag
 @flag("goal", "TEXT", "What the prompt or folder is for.")
 @flag("model", "SPEC", SPEC)
 @flag("draft", "N", "Have --model draft N cases into cases.jsonl.", type=int)
-def init(target: str | None, draft: int | None, **given: Any) -> None:
+@flag("sandbox", "LEVEL", "The level for a coding agent that drafts; process for no confinement.")
+def init(target: str | None, draft: int | None, sandbox: str | None, **given: Any) -> None:
     """Write an evograft.toml for `evograft evolve`.
 
     Name a file of tasks, a skill or agent folder, or a prompt's file. With none, it looks in the
@@ -26,4 +27,4 @@ def init(target: str | None, draft: int | None, **given: Any) -> None:
     from evograft.cli.setup.project import set_up
     from evograft.cli.setup.template import Project
 
-    set_up(Project(**given), target, draft)
+    set_up(Project(**given), target, draft, sandbox)

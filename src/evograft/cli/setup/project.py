@@ -27,7 +27,7 @@ FEW_CASES = 30
 _SPEC = re.compile(r"(openai|anthropic|local):.+|(claude-code|codex)(:.*)?")  # a key may come later
 
 
-def set_up(project: Project, target: str | None, draft: int | None) -> None:
+def set_up(project: Project, target: str | None, draft: int | None, sandbox: str | None) -> None:
     if (taken := os.path.lexists(NAME)) and draft is None:
         raise InputError(f"{NAME} exists, and init overwrites nothing. Edit it, or move it away.")
     if project.score not in (None, *SCORER_NAMES):
@@ -38,7 +38,7 @@ def set_up(project: Project, target: str | None, draft: int | None) -> None:
     settings_text(project)  # what cannot be written is refused before anything is spent
     fault = None
     if draft is not None:
-        fault = draft_cases(project, draft)
+        fault = draft_cases(project, draft, sandbox)
         project = replace(project, data=CASES)
     project = _inferred(project) if project.data else project
     if taken:
