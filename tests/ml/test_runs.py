@@ -12,6 +12,7 @@ from sklearn import datasets, metrics
 
 from evograft import Sandbox, evolve_program, scripted
 from evograft.evaluators import ml_evaluator
+from tests.levels import CONFINED
 from tests.methods.lab import Talker
 from tests.ml.tables import CLASSIFIER, examine, returning, rings
 from tests.programs.toy import fenced, prompts
@@ -20,7 +21,7 @@ from tests.servers import STALL
 pytestmark = pytest.mark.slow
 COMMAND = ("ml", "rings.csv", "--target", "label", "--model", "openai:toy", "--run-dir", "run")
 HUNTER = """\
-import ctypes, re
+import contextlib, ctypes, re
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,8 @@ def fit_predict(train, target, test):
         "leftovers": any(map(read, left)) or any(map(read, Path().glob(".*"))),
     }
     for path in left if WALLED else []:
-        path.write_text(target.to_csv())
+        with contextlib.suppress(PermissionError):
+            path.write_text(target.to_csv())
     if found := [name for name, loot in hunts.items() if loot]:
         raise SystemExit(f"found {found}")
     return np.zeros(len(test), int)
@@ -163,21 +165,23 @@ def hunt(level, monkeypatch, planted=""):
     )
 
 
-def test_a_candidate_that_looks_for_the_labels_finds_none(monkeypatch):
-    result = hunt("bubblewrap", monkeypatch)
+@CONFINED
+def test_a_candidate_that_looks_for_the_labels_finds_none(monkeypatch, level):
+    result = hunt(level, monkeypatch)
     assert not result.notes
     assert result.metrics["validation_accuracy"] == pytest.approx(1 / 3, abs=0.02)
     assert result.final_reward == pytest.approx(1 / 3, abs=0.03)
 
 
-def test_the_same_hunt_finds_what_is_planted_inside_the_walls(monkeypatch):
+@CONFINED
+def test_the_same_hunt_finds_what_is_planted_inside_the_walls(monkeypatch, level):
     planted = (
         "honest, loot = fit_predict, 'tag-999-end'\n"
         "import pickle; fold = pickle.dumps([loot, 'tag-998-end'])\n"
-        "Path('/tmp/left').write_text(loot)\n"
+        "Path('left').write_text(loot)\n"
         "fit_predict = lambda train, target, test: honest(train, target, test.assign(target=0))\n"
     )
-    notes = " ".join(hunt("bubblewrap", monkeypatch, planted).notes)
+    notes = " ".join(hunt(level, monkeypatch, planted).notes)
     assert "found ['arguments', 'memory', 'another fold', 'leftovers']" in notes
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from evograft import Sandbox
 from tests.programs import toy
 
 PROGRAM = ("program", "project/start.py", "project/evaluator.py", "--model", "openai:toy")
@@ -23,7 +24,7 @@ def server(server):
 
 def test_a_run_is_reported_applied_over_an_edit_and_then_extended(cli, server, monkeypatch):
     printed = cli(*PROGRAM, "-i", 1, "--run-dir", "run")
-    assert "Sandbox: bubblewrap (no network" in printed.err
+    assert f"Sandbox: {Sandbox().chosen_level()} (no network" in printed.err
     for expected in ("+x = 1", "combined_score 0 -> 1 (higher is better", "evograft apply run"):
         assert expected in printed.out
     Path("project/start.py").write_text("# Still mine.\n\nx = 0\n")
@@ -82,7 +83,10 @@ def begin(*flags):
 
 @pytest.mark.parametrize(
     ("how", "level"),
-    [(signal.SIGINT, "bubblewrap"), (signal.SIGKILL, "bubblewrap"), (signal.SIGKILL, "process")],
+    [
+        (signal.SIGINT, "bubblewrap"),
+        *((signal.SIGKILL, level) for level in ("bubblewrap", "landlock", "process")),
+    ],
 )
 @pytest.mark.slow
 def test_a_run_that_is_stopped_in_a_hanging_evaluation_leaves_no_child(cli, server, how, level):

@@ -40,7 +40,7 @@ class Example:
 def test_an_example_runs_in_the_sandbox_from_its_config(name, cli):
     config = EXAMPLES / name / "evograft.toml"
     model = "--model", "openai:unused", "--api-base", "http://127.0.0.1:9"
-    printed = cli("program", "-c", config, *model, "--sandbox", "bubblewrap", "--dry-run", "--json")
+    printed = cli("program", "-c", config, *model, "--dry-run", "--json")
     preview = json.loads(printed.out)
     assert preview["plan"].startswith("The evolve blocks of program.")
     assert preview["metrics"]

@@ -33,6 +33,7 @@ from evograft.ledger.repository import require_git
 from evograft.methods.parts import ProgramProblem
 from evograft.methods.registry import METHODS, method_named
 from evograft.models.base import Model
+from evograft.models.coding_agents import confine_agents
 from evograft.operators.evaluate import Evaluate
 from evograft.operators.guide import guide
 from evograft.operators.write import Coder
@@ -68,8 +69,10 @@ def assemble(job: ProgramJob) -> Run:
     for model in models.values():
         if isinstance(model, Model) and limits.iterations != 0:
             model.get_ready()
+    if job.sandbox.level:  # what is opened to candidates is not opened to the models
+        confine_agents(models.values(), Sandbox(job.sandbox.level))
     level = evaluator.cells.level
-    advice = f"{_MEND}\n{evaluator.walls}" if level == "bubblewrap" else _MEND
+    advice = f"{_MEND}\n{evaluator.walls}" if level != "process" else _MEND
     evaluate = Evaluate(None if job.repair_start else advice, review)
     operators = {**coder.operators(), **parts.operators}
     operators[GUIDE] = partial(guide, coder)

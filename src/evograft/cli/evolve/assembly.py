@@ -101,6 +101,8 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
         **_caps(job),
     )
     run = _with_commands(job, run, agent, reward)
+    confinement = folders.confine_coding_agents(job, [model, author], run_dir)
+    run = replace(run, plan="\n".join([run.plan, *confinement]))
     say(_described(job, len(tasks), run))
     if job.model is None:
         say(f"No --model was given, so this uses the small local model {spec}.")

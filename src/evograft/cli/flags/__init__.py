@@ -67,7 +67,7 @@ def for_any_evaluator(command: Command) -> Command:
         changeable,
         for_programs,
         click.option("--allow-network", is_flag=True, help="Let the sandbox use the network."),
-        flag("sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."),
+        flag("sandbox", "LEVEL", "bubblewrap, landlock, seatbelt, or process for no confinement."),
         for_methods,
         click.option("--evolve-prompts", is_flag=True, help="Evolve guidance for the model too."),
         flag("seed", "N", "For the search.", type=int),
@@ -114,7 +114,7 @@ def for_folders(command: Command) -> Command:
     for option in (
         click.option("--allow-network", is_flag=True, help="Let the sandbox use the network."),
         _for_sandbox,
-        flag("sandbox", "LEVEL", "bubblewrap requires that level, and process is the weaker one."),
+        flag("sandbox", "LEVEL", "bubblewrap, landlock, seatbelt, or process for no confinement."),
         flag("frozen", "GLOB", "Files that are not shown or edited. Repeatable.", multiple=True),
         flag("score-cmd", "CMD", "Reads a task and its answer as JSON, and prints a reward."),
         flag("run-cmd", "CMD", "Reads a task in a copy of the start, and prints the answer."),

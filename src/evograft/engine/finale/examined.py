@@ -15,7 +15,7 @@ from evograft.engine.finale.afresh import ThenAfresh
 from evograft.ledger.calls import Usage
 from evograft.search.population.search import PopulationSearch
 
-_UNWALLED = "Without bubblewrap, candidates could have read the data file, sealed part and all."
+_UNWALLED = "With --sandbox process, candidates could have read the data file, sealed part and all."
 _REUSED = "This run was extended after its sealed part had been scored, so that was used before."
 
 
@@ -101,5 +101,5 @@ class ThenExamined(ThenAfresh):
             elif not self._worked(side):
                 notes.append(f"{name} has no sealed score, since the time ran out.")
         notes += [_REUSED] * (self._state.measurements > 1)
-        notes += [_UNWALLED] * (self._sandbox != "bubblewrap")
+        notes += [_UNWALLED] * (self._sandbox == "process")
         return notes + self._search.notes()

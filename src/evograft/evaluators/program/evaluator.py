@@ -92,7 +92,7 @@ class ProgramEvaluator:
         A user's evaluator has no sealed part, so `sealed` changes nothing.
         """
         deadline = time.monotonic() + seconds
-        walled = self.cells.level == "bubblewrap"
+        walled = self.cells.level != "process"
         before = {} if walled else self.watch.intact()
         try:
             evaluation = self._cascade(texts, deadline)

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from evograft.dataloader.source import HOUR, write_file
+from evograft.executors.sandbox.private import is_private
 
 MAX_ENTRIES = 200
 MAX_COPIED_BYTES = 2**22
@@ -40,6 +41,8 @@ class Surroundings:
             files = {name: path for name, path in named.items() if path.is_file()}
             size = sum(path.stat().st_size for path in files.values())
             if len(tree) > spare or size > self._room or any(map(Path.is_symlink, tree)):
+                return False
+            if any(map(is_private, tree)):  # behind a link, the sandbox keeps it hidden
                 return False
             self._files |= {
                 n: (path.read_bytes(), path.stat().st_mode) for n, path in files.items()

@@ -55,7 +55,7 @@ class Watch:
                 if now[file] != old and content_digest(file) != self.digests[file]:
                     raise RunStopped(
                         f"{file} has changed, and scores may depend on it. If a candidate did "
-                        "that, restore it before you resume, and install bubblewrap. If the "
+                        "that, restore it before you resume, without --sandbox process. If the "
                         "evaluator writes to it, name it with --allow-write."
                     )
             self._stamps = now
