@@ -9,6 +9,7 @@ from pathlib import Path
 
 from evograft.core.secrets import is_secret_file
 from evograft.dataloader.source import HOUR, write_file
+from evograft.executors.sandbox.private import is_private
 
 MAX_ENTRIES = 200
 MAX_COPIED_BYTES = 2**22
@@ -45,6 +46,8 @@ class Surroundings:
             files = {name: path for name, path in files.items() if not is_secret_file(path)}
             size = sum(path.stat().st_size for path in files.values())
             if len(tree) > spare or size > self._room or any(map(Path.is_symlink, tree)):
+                return False
+            if any(map(is_private, tree)):  # behind a link, the sandbox keeps it hidden
                 return False
             self._files |= {
                 n: (path.read_bytes(), path.stat().st_mode) for n, path in files.items()
