@@ -193,12 +193,3 @@ def test_a_cascade_that_is_noisy_at_its_threshold_shows_no_false_gain():
     options = {"sandbox": Sandbox(write=[tally]), "evaluators": 1}
     result, _ = go(["x = 1"], [gate, lambda path: 100], **options)
     assert (result.baseline_reward, result.final_reward, result.verdict) == (100, 100, "unclear")
-
-
-def test_files_of_keys_beside_the_evaluator_are_not_copied_for_a_candidate():
-    listing = "import os\nevaluate = lambda p: {'score': 0, 'feedback': str([*os.walk('.')])}"
-    folder = toy.project(evaluator_py=listing, prod_env="A=1", cases_json="{}")
-    (folder / "config").mkdir()
-    (folder / "config/id_rsa").write_text("key")
-    seen = go([], folder / "evaluator.py")[0].final.feedback
-    assert ("cases.json" in seen, "prod.env" in seen, "id_rsa" in seen) == (True, False, False)

@@ -74,7 +74,12 @@ class CodingAgent(Model):
     def describe_sandbox(self) -> str:
         if (level := self.sandbox.chosen_level()) == "process":
             return f"Sandbox: process. {self.name} can read your files, the answers among them."
-        return f"Sandbox: {level}. {self.name} has its login and the network, but not your files."
+        said = f"Sandbox: {level}. {self.name} has its login and the network, but not your files."
+        if self.without_own_sandbox and level != "bubblewrap" and not self.sandbox.network:
+            said += (
+                " If it has to run commands, add --allow-network, which turns its own sandbox off."
+            )
+        return said
 
     def working_in(self, folder: Path) -> Self:
         """The same agent, started in this folder rather than in an empty one."""
@@ -112,7 +117,9 @@ class CodingAgent(Model):
         if level == "process":
             yield self._command, None
             return
-        options = () if level == "bubblewrap" else self.without_own_sandbox
+        # Without its own sandbox, its commands have the network, so the user has to allow that.
+        is_off = level != "bubblewrap" and self.sandbox.network
+        options = self.without_own_sandbox if is_off else ()
         program = Path(self._command[0])
         with confined(program, self.login, self.sandbox, level, work, self._hidden) as launch:
             yield [*launch[0], *self._command, *options], launch[1]

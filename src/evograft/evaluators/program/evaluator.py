@@ -17,7 +17,7 @@ from evograft.core.paths import matches
 from evograft.core.text import trimmed
 from evograft.dataloader.source import Source, files_under, is_broad
 from evograft.evaluators.program import inside
-from evograft.evaluators.program.access import Access
+from evograft.evaluators.program.tampering import TamperCheck
 from evograft.evaluators.program.kinds import Kind, Stage
 from evograft.evaluators.program.reading import Contract, Findings, printed_result
 from evograft.evaluators.program.surroundings import Surroundings
@@ -67,7 +67,9 @@ class ProgramEvaluator:
         self._fixed = [*frozen, *self._surroundings.names]  # in scratch, so they could be replaced
         self._outputs: set[str] | None = None
         folders = [*home, *kind.files, *readable]
-        self._access = Access(source, folders, kind.files, self._surroundings.names, writable)
+        self._tampering = TamperCheck(
+            source, folders, kind.files, self._surroundings.names, writable
+        )
 
         stages = kind.stages(self._load(kind, sandbox), contract.cascade)
         self.stages = stages[: len(contract.thresholds) + 1]
@@ -141,10 +143,10 @@ class ProgramEvaluator:
             source.stage(texts, cell.scratch / source.name)
             self._surroundings.put(cell.scratch)
             stamps = {name: stamp(cell.scratch / name, follow=False) for name in self._fixed}
-            self._access.prepare(texts, cell.scratch, cell.inside)
+            self._tampering.prepare(texts, cell.scratch, cell.inside)
             work = stage(str(cell.inside / source.name))
-            ended = cell.run(self._access.audited(work, cell.inside), deadline)
-            deeds = self._access.deeds(cell.scratch)
+            ended = cell.run(self._tampering.audited(work, cell.inside), deadline)
+            deeds = self._tampering.deeds(cell.scratch)
             touched = [n for n, old in stamps.items() if stamp(cell.scratch / n, False) != old]
         if texts == source.texts:  # the user's own program is trusted, so these are outputs
             self._outputs = {*touched, *(self._outputs or ())}
@@ -154,7 +156,7 @@ class ProgramEvaluator:
                 f"{touched[0]} was changed, which the start does not do. If it is only an output "
                 "of an earlier run, delete it.",
             )
-        self._access.check(texts, deeds)
+        self._tampering.check(texts, deeds)
         try:
             if isinstance(work, bytes):
                 return self._answer(ended, trusted=texts == source.texts)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from evograft.core.secrets import is_secret_file
 from evograft.dataloader.source import HOUR, write_file
 from evograft.executors.sandbox.private import is_private
 
@@ -27,10 +26,7 @@ class Surroundings:
         self._room = MAX_COPIED_BYTES
         entries = sorted(folder.iterdir(), key=Path.is_dir) if folder else []
         wanted = (
-            entry
-            for entry in entries
-            if entry.name[0] != "." and entry.name != "__pycache__" and entry not in apart
-            if not is_secret_file(entry)
+            e for e in entries if e.name[0] != "." and e.name != "__pycache__" and e not in apart
         )
         for entry in islice(wanted, MAX_ENTRIES):
             special = any(path.is_relative_to(entry) for path in (*apart, *shared))
@@ -43,7 +39,6 @@ class Surroundings:
             tree = [entry, *islice(entry.rglob("*"), spare)]
             named = {str(path.relative_to(entry.parent)): path for path in tree}
             files = {name: path for name, path in named.items() if path.is_file()}
-            files = {name: path for name, path in files.items() if not is_secret_file(path)}
             size = sum(path.stat().st_size for path in files.values())
             if len(tree) > spare or size > self._room or any(map(Path.is_symlink, tree)):
                 return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import marshal
-import os
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,12 +16,13 @@ from evograft.evaluators.program import audit
 from evograft.evaluators.program.kinds import Work
 
 MAX_LOG_BYTES = 2**20
+_WITH_AUDIT = f'export PYTHONPATH="$0${{PYTHONPATH:+:$PYTHONPATH}}" {audit.OUTERMOST}=1; exec "$@"'
 _QUOTED = re.compile(r"""["']([^"'\s]{1,255})["']""")
 _WORD = re.compile(r"""[^\s"'<>|;()=]{1,255}""")
 _IMPORTED = re.compile(r"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 
 
-class Access:
+class TamperCheck:
     """What the start does is allowed, and is learned each time that the start is evaluated.
 
     The evaluator's `files` are those in its `folders`, which are copied into scratch as `names`,
@@ -80,8 +80,7 @@ class Access:
         """A Python function installs the audit itself."""
         if isinstance(work, bytes):
             return work
-        paths = os.pathsep.join(filter(None, [str(inside / audit.FOLDER), os.getenv("PYTHONPATH")]))
-        return ["env", f"PYTHONPATH={paths}", f"{audit.OUTERMOST}=1", *work]
+        return ["sh", "-c", _WITH_AUDIT, str(inside / audit.FOLDER), *work]
 
     @staticmethod
     def deeds(scratch: Path) -> set[str]:
