@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from evograft.core.steps import Decision
+from evograft.core.steps import SUSPECT_LABEL, Decision
 from evograft.core.text import one_line
-from evograft.engine.labels import SUSPECT_LABEL
 from evograft.engine.result import Result
 
 
