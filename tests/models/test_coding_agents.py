@@ -12,7 +12,7 @@ from evograft import Sandbox
 from evograft.core.chat import ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
 from evograft.models import model_from_spec
-from tests.levels import CONFINED, EVERY_LEVEL
+from tests.levels import CONFINED, EVERY_LEVEL, NATIVE
 
 HELLO = Request(({"role": "user", "content": "Hello; $(echo)"},))
 
@@ -231,3 +231,12 @@ def test_a_solver_cannot_read_the_gold_in_the_data_or_a_run(cli, install, level,
     printed = cli("evolve", "cases.csv", *flags, *solver, "--max-calls", 24, "--json")
     assert f"Sandbox: {level}" in printed.err
     assert json.loads(printed.out)["baseline_reward"] == (level == "process")
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_codexs_own_sandbox_stays_on_unless_the_network_is_allowed(install, network):
+    item = "{'type': 'agent_message', 'text': ' '.join(sys.argv)}"
+    events = f"{{'type': 'item.completed', 'item': {item}}}, {{'type': 'turn.completed'}}"
+    install("codex", f"print(*map(json.dumps, ({events})), sep='\\n')")
+    codex = model_from_spec("codex", sandbox=Sandbox(NATIVE, network=network))
+    assert ("danger-full-access" in codex("Hello")) == network

@@ -17,10 +17,10 @@ from evograft.core.paths import matches
 from evograft.core.text import trimmed
 from evograft.dataloader.source import Source, files_under, is_broad
 from evograft.evaluators.program import inside
-from evograft.evaluators.program.tampering import TamperCheck
 from evograft.evaluators.program.kinds import Kind, Stage
 from evograft.evaluators.program.reading import Contract, Findings, printed_result
 from evograft.evaluators.program.surroundings import Surroundings
+from evograft.evaluators.program.tampering import TamperCheck
 from evograft.evaluators.program.watch import Watch, stamp
 from evograft.executors.sandbox.cells import START_SECONDS, Cells, Ended
 from evograft.executors.sandbox.settings import Sandbox
