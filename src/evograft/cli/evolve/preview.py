@@ -21,7 +21,7 @@ from evograft.models import Model
 from evograft.models.prices import CHARACTERS_PER_TOKEN
 from evograft.operators.reflect import ROLE, Reflect
 from evograft.scoring.judge import PROMPT, Judge
-from evograft.search.edits.drafting import FIRST_FAILURES
+from evograft.search.edits.probing import FIRST_FAILURES
 
 REMARK_CHARS = 400  # a reflector's edit, or a judge's reasons
 SAMPLE = 100  # tasks whose lengths are averaged
