@@ -13,6 +13,7 @@ from evograft import (
     InputError,
     LLMAgent,
     RunStopped,
+    Score,
     SingleSlot,
     Task,
     openai_compatible,
@@ -295,3 +296,12 @@ def test_secrets_reach_no_file_and_no_message(monkeypatch):
         assert secret not in str(stop.value)
     with pytest.raises(InputError, match="secret"):
         toy.go(strategy=SingleSlot(leak))
+
+
+def test_a_metric_may_be_none_but_not_text():
+    def scoring(judge):
+        return lambda task, output: Score(toy.reward(task, output), metrics={"judge": judge})
+
+    with pytest.raises(RunStopped, match="must map names to numbers"):
+        toy.go(reward=scoring("good"), run_dir="run")
+    assert toy.go(reward=scoring(None), run_dir="run").final_reward == 1

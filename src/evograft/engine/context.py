@@ -83,10 +83,18 @@ class StepContext:
                 f"`reward` returned {score.reward!r:.60} {where()}. "
                 "It must return a number from 0 to 1, or a Score that holds one."
             )
-        metrics = {k: float(v) for k, v in score.metrics.items() if math.isfinite(v)}
+        try:
+            known = {str(k): v for k, v in (score.metrics or {}).items() if v is not None}
+            metrics = {k: float(v) for k, v in known.items() if math.isfinite(v)}
+        except (AttributeError, TypeError, OverflowError):
+            raise RunStopped(
+                f"`reward` returned the metrics {score.metrics!r:.60} {where()}. "
+                "They must map names to numbers, or to None. Put text in `feedback`."
+            ) from None
         done = trace_of(output.trajectory.actions) if isinstance(output, Answer) else ""
         feedback, trace = (
-            trimmed(redact(str(t)), KEPT_CHARS) for t in (score.feedback, score.trace or done)
+            trimmed(redact("" if t is None else str(t)), KEPT_CHARS)
+            for t in (score.feedback, score.trace or done)
         )
         return Score(float(score.reward), feedback, metrics, trace, score.component)
 
