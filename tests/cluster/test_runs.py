@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,17 @@ def test_a_closure_that_holds_a_model_is_metered_on_both_nodes(nodes, server):
     assert result.verdict == "improved"
     assert (result.usage.calls, result.usage.tokens) == (server.answered, server.tokens)
     assert {"one", "two"} <= {each.prompt.split()[0] for each in server.requests}
+
+
+def test_the_threads_that_a_call_starts_on_a_worker_are_capped(nodes, server):
+    model = openai_compatible("toy")
+
+    def run(prompt, task):
+        with ThreadPoolExecutor(3) as pool:
+            return max(pool.map(model, [f"{prompt} {task.prompt} Output:"] * 3))
+
+    result = toy.go(run=run, propose=reflector(model), executor=one_on_each(), max_calls=60)
+    assert 30 < result.usage.calls == len(server.requests) <= 60
 
 
 def test_fm_agent_improves_a_program_against_an_evaluator_file(nodes, server, cli):

@@ -1,14 +1,18 @@
 import shutil
 import sqlite3
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
 
-from evograft import AppendRules, InputError, LLMAgent, scorer, scripted
+from evograft import AppendRules, InputError, LLMAgent, SingleSlot, reflector, scorer, scripted
+from evograft.core.artifact import Artifact
+from evograft.core.settings import texts, whole
 from evograft.engine import record
 from evograft.engine.stored import read_run
+from evograft.methods import Method, Routine
+from evograft.methods.routine import Proposal
 from evograft.search import Head
 from tests import toy
 from tests.engine import killing
@@ -184,3 +188,53 @@ def test_a_torn_last_record_is_dropped_and_that_is_said(tmp_path):
     result = toy.go(**killing.WORLD, run_dir=tmp_path / "run", on_event=events.append)
     assert result.final_reward > 0.5
     assert "last record was cut short" in events[0].message
+
+
+@dataclass
+class Ranking:
+    ranked: list[tuple[float, Proposal]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    sample: int = whole(4)
+    colours: tuple[str, ...] = texts()
+
+
+class Ranker(Routine):
+    async def turn(self):
+        parent = self.state.ranked[-1][1] if self.state.ranked else self.start
+        rule = f"Handle {toy.COLOURS[len(self.state.ranked) % 3]}."
+        child = Artifact({key: f"{text}\n{rule}" for key, text in parent.artifact.items()})
+        proposal = self.propose(parent, child, "ranker")
+        rollouts = await self.run(child, range(self.settings.sample))
+        self.state.ranked.append((sum(each.reward for each in rollouts), proposal))
+        self.commit(proposal, "")
+
+
+RANKER = {
+    "method": Method(name="ranker", on_tasks=Ranker.assembler(Ranking), settings=Sampling),
+    "strategy": SingleSlot(toy.START),
+    "propose": reflector(scripted("")),
+    "max_calls": 60,
+}
+
+
+def test_a_method_whose_state_has_nested_types_resumes():
+    interrupted(20, **RANKER)
+    assert toy.go(run_dir="run", **RANKER).history == toy.go(**RANKER).history
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (None, {"sample": 4}),
+        ({"sample": 4}, None),
+        ({"colours": "red, blue"}, {"sample": 4, "colours": ["red", "blue"]}),
+    ],
+)
+def test_a_default_setting_may_be_spelled_out_on_a_resume(first, then):
+    interrupted(20, **RANKER, settings=first)
+    with pytest.raises(InputError, match="method's settings"):
+        toy.go(run_dir="run", **RANKER, settings={"sample": 5})
+    assert toy.go(run_dir="run", **RANKER, settings=then).final_reward == 1

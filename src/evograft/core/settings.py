@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import field, fields
 from typing import Any, TypeVar
 
 from evograft.core.errors import InputError, check_number, unknown_name
+from evograft.core.records import dumps
 
 T = TypeVar("T")
 MOST_TEXTS = 1_000
@@ -63,6 +65,19 @@ def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
         if isinstance(default, str) and not isinstance(value, str):
             raise InputError(f"{name} must be text, not {value!r:.60}.")
     return kind(**given)
+
+
+def same_settings(chosen: Any, given: Mapping[str, Any]) -> bool:
+    """Whether `given`, with the defaults, comes to `chosen`. Models are compared by name."""
+
+    def values(settings: Any) -> Any:
+        named = (getattr(settings, each.name) for each in fields(settings))
+        return json.loads(dumps([getattr(value, "name", value) for value in named]))
+
+    try:
+        return bool(values(settings_of(type(chosen), given)) == values(chosen))
+    except (TypeError, ValueError):  # they are another method's, or hold what cannot be saved
+        return False
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:

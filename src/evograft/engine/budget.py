@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import truediv
 
+from evograft.core.chat import ReplyUsage
 from evograft.core.errors import Rejected
 from evograft.core.steps import Limits, Outcome, Progress
 from evograft.ledger.calls import Spend
@@ -15,6 +18,8 @@ from evograft.ledger.calls import Spend
 SEALED_SHARE = 0.2  # the most of any cap that is kept for the final measurement
 MARGIN = 1.25  # on forecasts of tokens, cost and time: the result is longer than the usual trial
 SPAN = 50  # steps over which the use of one step is averaged, so that it follows a growing prompt
+FIRST_BILL_PATIENCE = 60.0  # seconds until one more request is let past a first that is stuck
+STOP_TOKENS = 16  # that a server may count after the limit on a reply, as it ends the reply
 CAPS = ("max_calls", "max_tokens", "max_cost", "max_seconds")
 CALLS, TOKENS, COST, SECONDS = range(len(CAPS))
 
@@ -46,6 +51,7 @@ class Pace:
     seconds: float = 0.0
     rollouts: int = 0
     answered: list[float] = field(default_factory=lambda: [0.0] * 3)  # in all, by those rollouts
+    overbilled: dict[str, Spend] = field(default_factory=dict)  # largest bills past a model's limit
 
 
 class Budget:
@@ -60,8 +66,12 @@ class Budget:
         self._sealed = sealed
         caps = (getattr(limits, name) for name in CAPS)
         self._caps = [math.inf if cap is None else cap for cap in caps]
-        self._charged = charged
-        self._holds: list[Spend] = []
+        self.charged = charged
+        self.released = Spend()  # of the holds of lost attempts, for the final measurement alone
+        self.caps_usage = limits.max_tokens is not None or limits.max_cost is not None
+        self._billed: set[str] = set()  # the models that have answered since the run was opened
+        self._first: dict[str, float] = {}  # until when each of the others is waited for
+        self._holds: list[tuple[str, Spend]] = []  # of the requests in flight, with their models
         self._settled = threading.Condition()
         self._began = time.monotonic() - pace.seconds
         wasted = charged.plus(Spend(*pace.total), -1).plus(replayable, -1)
@@ -73,27 +83,70 @@ class Budget:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def charge(self, worst: Spend, sealed: bool) -> None:
+    @contextmanager
+    def first_bill(self, model: str, worst: Spend) -> Iterator[None]:
+        """Around a request. Under a cap on tokens or cost, they go singly until one is answered.
+
+        A server may bill past the limit that it is sent, and only a bill shows that.
+        """
+        capped = any(worst[i] and self._caps[i] < math.inf for i in (TOKENS, COST))
+        with self._settled:
+            while capped and model not in self._billed:
+                if (now := time.monotonic()) > self._first.get(model, -math.inf):
+                    self._first[model] = now + FIRST_BILL_PATIENCE
+                    break
+                self._settled.wait(1)
+        try:
+            yield
+        finally:
+            with self._settled:
+                if self._first.pop(model, None) is not None:
+                    self._settled.notify_all()
+
+    def learn(self, model: str, bound: ReplyUsage, bill: ReplyUsage) -> None:
+        """After a bill past its `bound`, the model's holds make room for another as large."""
+        measures = (
+            (bill.output_tokens, bound.output_tokens, STOP_TOKENS),
+            (bill.tokens, bound.tokens, 0),
+            (bill.cost, bound.cost, 1e-9),
+        )
+        with self._settled:
+            if any(a is not None and b is not None and a > b + slack for a, b, slack in measures):
+                old = self.pace.overbilled.get(model, Spend())
+                new = Spend(0, max(old.tokens, bill.tokens or 0), max(old.cost, bill.cost or 0))
+                # A new dictionary, since another thread may be saving the old one.
+                self.pace.overbilled = {**self.pace.overbilled, model: new}
+            self._billed.add(model)
+
+    def with_excess(self, worst: Spend, model: str) -> Spend:
+        """A request's worst case, with room for what this model's server has billed past one."""
+        bill = self.pace.overbilled.get(model)
+        return worst.plus(bill, MARGIN) if bill else worst
+
+    def charge(self, worst: Spend, sealed: bool, model: str = "") -> None:
         """Hold a call's worst case, or raise `OverBudget`.
 
         A request that would fit once those in flight have shown their real use waits for them.
         """
         with self._settled:
-            for i in (TOKENS, COST):
-                self.pace.largest_hold[i] = max(self.pace.largest_hold[i], worst[i])
-            while (over := self._exceeded(worst, sealed)) is not None:
+            while True:
+                needed = self.with_excess(worst, model)
+                for i in (TOKENS, COST):
+                    self.pace.largest_hold[i] = max(self.pace.largest_hold[i], needed[i])
+                if (over := self._exceeded(needed, sealed)) is None:
+                    break
                 if over in (CALLS, SECONDS) or not self._holds:
-                    raise self.refuse(CAPS[over], sealed, (*worst, 0)[over])
+                    raise self.refuse(CAPS[over], sealed, (*needed, 0)[over])
                 self._settled.wait(1)
-            self._charged = self._charged.plus(worst)
+            self.charged = self.charged.plus(worst)
             if worst.tokens or worst.cost:
-                self._holds.append(worst)
+                self._holds.append((model, worst))
 
-    def settle(self, worst: Spend, used: Spend) -> None:
+    def settle(self, worst: Spend, used: Spend, model: str = "") -> None:
         with self._settled:
-            self._charged = self._charged.plus(worst, -1).plus(used)
+            self.charged = self.charged.plus(worst, -1).plus(used)
             if worst.tokens or worst.cost:
-                self._holds.remove(worst)
+                self._holds.remove((model, worst))
                 self._settled.notify_all()
 
     def refuse(self, cap: str, sealed: bool, needed: float = 0) -> OverBudget:
@@ -159,10 +212,15 @@ class Budget:
             return cap
         rollouts = self._sealed + (2 * self.limits.max_concurrency if i == SECONDS else 0)
         wanted = rollouts * self._forecast(i)
+        if i in (TOKENS, COST) and rollouts and self._billed and not self.pace.steps:
+            wanted = cap  # with no forecast yet, the first steps could spend it all
         return cap - min(SEALED_SHARE * cap, wanted)
 
     def _exceeded(self, worst: Spend, sealed: bool) -> int | None:
-        after = (*self._charged.plus(worst), self.seconds)
+        total = self.charged.plus(worst).plus(self.released, -sealed)
+        for model, _ in self._holds if self.pace.overbilled else ():
+            total = self.with_excess(total, model)
+        after = (*total, self.seconds)
         order = CALLS, SECONDS, TOKENS, COST  # first the caps that waiting cannot help
         binding = order if any(worst) else (SECONDS,)  # what is free needs only time
         return next((i for i in binding if after[i] > self._ceiling(i, sealed)), None)

@@ -20,6 +20,7 @@ from evograft.core.steps import EVALUATE
 from evograft.core.task import Task
 from evograft.core.trajectory import Trajectory
 from evograft.engine.budget import OverBudget
+from evograft.engine.fallback import FallbackMeter
 from evograft.engine.faults import NEVER_WORKED, Failed, Health, Lost, blame, unless_secret
 from evograft.engine.meter import ONE_CALL, Accounts, CallMeter, Shut, Tab
 from evograft.executors.threads import here
@@ -60,6 +61,7 @@ class Door:
         self.world, self.accounts = world, accounts
         self._slots = asyncio.Semaphore(accounts.budget.limits.max_concurrency)
         self._health = Health(world.trial_calls)
+        self.fallback = FallbackMeter(accounts, [*world.effects.values(), world.reward])
         # A built-in scorer takes less time than its trip to a worker would.
         self._stays = world.reward if arguments_of(world.reward) else None
 
@@ -120,7 +122,7 @@ class Door:
         meter = CallMeter(accounts, tab, name, call)
 
         def end(status: Status, reply: str) -> None:
-            charge = Spend() if meter.requests else ONE_CALL
+            charge = Spend() if meter.prepaid is None else ONE_CALL
             accounts.end(tab, call, status, charge, reply, ReplyUsage())
 
         try:
@@ -132,7 +134,7 @@ class Door:
             if isinstance(fault, Rejected) and not isinstance(fault, Lost | OverBudget):
                 end("failed", dumps([fault.reason, fault.detail]))
             else:
-                end("waived" if meter.requests else "lost", str(fault))
+                end("waived" if meter.prepaid is None else "lost", str(fault))
             raise
         end("returned" if meter.requests else "unmetered", reply)
         if value is not None and not meter.requests and not accounts.meters(name):
@@ -146,13 +148,14 @@ class Door:
         async with self._slots:
             token = current_meter.set(meter)
             try:
-                for _ in range(WORKER_ATTEMPTS):
-                    value, fault = await self._attempt(tab, function, arguments)
-                    if not isinstance(fault, WorkerLost):
-                        break
-                    meter.rewind()
-                else:
-                    fault = Lost(f"its worker was lost {WORKER_ATTEMPTS} times. {fault}")
+                with self.fallback.watching(meter, arguments):
+                    for _ in range(WORKER_ATTEMPTS):
+                        value, fault = await self._attempt(tab, function, arguments)
+                        if not isinstance(fault, WorkerLost):
+                            break
+                        meter.rewind()
+                    else:
+                        fault = Lost(f"its worker was lost {WORKER_ATTEMPTS} times. {fault}")
             finally:
                 current_meter.reset(token)
                 meter.open = False
@@ -172,6 +175,8 @@ class Door:
         except WorkerLost as loss:
             return None, loss
         except Exception as error:
+            if isinstance(error, OverBudget):  # from a thread of its own
+                return None, error
             fault = self._timed_out(tab, limit) if clock.expired() else blame(error)
             fault.__cause__ = unless_secret(error.__cause__ if fault is error else error)
             return None, fault
@@ -190,6 +195,8 @@ class Door:
             raise meter.trouble
         if meter.trouble is not None:
             fault = blame(meter.trouble)
+        elif meter.doubt is not None:
+            raise meter.doubt if isinstance(meter.doubt, OverBudget) else Lost(str(meter.doubt))
         if fault is None:
             return self._health.worked(name)
         if isinstance(fault, Failed | Lost):

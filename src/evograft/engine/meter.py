@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from evograft.core.artifact import digest
+from evograft.core.attribution import Fallback
 from evograft.core.chat import Endpoint, Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError, RunStopped
 from evograft.core.records import dumps, loads
-from evograft.engine.budget import Budget, OverBudget
+from evograft.engine.budget import MARGIN, Budget, OverBudget
 from evograft.engine.identity import model_label, refuse_another_model
 from evograft.ledger.calls import Calls, Inherited, Recorded, Spend, Status
 from evograft.ledger.journal import Journal
+from evograft.ledger.recovery import SpendFile
 
 _SCORED_BY = ("run", "reward", "solver", "router")  # whose models a score depends on
 ONE_CALL = Spend(calls=1)
+THREADS = "threads"  # the purpose of a request that any of several functions may have made
 
 
 class Shut(EvograftError):
@@ -57,8 +60,10 @@ class Tab:
 class Accounts:
     """The books of one run. Safe to use from any thread."""
 
-    def __init__(self, journal: Journal, budget: Budget) -> None:
+    def __init__(self, journal: Journal, budget: Budget, spend_file: SpendFile) -> None:
         self.budget, self.calls = budget, Calls(journal)
+        self._spend_file, self._latest = spend_file, self.calls.latest()
+        self._sealing = self._shared = False
         self.totals = self.calls.totals()
         self.fault: BaseException | None = None
         self._journal = journal
@@ -72,13 +77,18 @@ class Accounts:
         self.fault = self.fault or fault
 
     def begin(self, tab: Tab, request: str, name: str, worst: Spend) -> int:
+        if tab.sealed and not self._sealing:
+            self._release_holds()
+            self._sealing = True
         if self.fault is None:
-            self.budget.charge(worst, tab.sealed)
+            self.budget.charge(worst, tab.sealed, name)
         if self.fault is not None:  # looked at again, because a charge can wait
             raise Shut("The run has stopped.")
         call = self.calls.begin(tab.step, request, name, worst, self.budget.seconds)
         with self._lock:
             self.totals.calls += int(worst.calls)
+            self._latest = max(self._latest, call)
+            self._copy_totals()
         return call
 
     def waive(self, call: int) -> None:
@@ -87,19 +97,48 @@ class Accounts:
         with self._lock:
             self.totals.calls -= 1
 
+    def move_charge(self, tab: Tab, call: int, other_tab: Tab, other_call: int) -> None:
+        """`call` takes a request that was booked to `other_call`, which gets its charge back."""
+        self.calls.move_charge(call, other_call)
+        with self._lock:
+            tab.used, other_tab.used = tab.used.plus(ONE_CALL), other_tab.used.plus(ONE_CALL, -1)
+
     def end(
-        self, tab: Tab, call: int, status: Status, worst: Spend, reply: str, usage: ReplyUsage
-    ) -> None:
-        used = worst if status == "lost" else Spend(worst.calls, usage.tokens or 0, usage.cost or 0)
-        self.budget.settle(worst, used)
+        self, tab: Tab, call: int, status: Status, worst: Spend, reply: str, usage: ReplyUsage,
+        model: str = "",
+    ) -> None:  # fmt: skip
+        used = Spend(worst.calls, usage.tokens or 0, usage.cost or 0)
+        if status == "lost":
+            used = self.budget.with_excess(worst, model)
         tokens, cost = (
             (int(used.tokens), used.cost) if status == "lost" else (usage.tokens, usage.cost)
         )
-        self.calls.end(call, status, tokens, cost, reply, self.budget.seconds)
+        try:
+            self.calls.end(call, status, tokens, cost, reply, self.budget.seconds)
+            if self._sealing and status == "lost":
+                self._release_holds()
+        finally:
+            self.budget.settle(worst, used, model)
         with self._lock:
             self.totals.add(status, 1, tokens, cost)
             tab.used = tab.used.plus(used)
             tab.answered = tab.answered.plus(used, status not in ("lost", "refused"))
+            if status == "answered":
+                self._copy_totals()
+
+    def _release_holds(self) -> None:
+        """Otherwise a few dropped connections, each at its worst case, would use up the reserve."""
+        if self.budget.caps_usage:
+            with self._lock:
+                self.budget.released = self.calls.overheld(MARGIN)
+
+    def _copy_totals(self) -> None:
+        self._spend_file.write(self._latest, self.totals, self.budget.charged)
+
+    def note_shared(self) -> None:
+        if not self._shared:
+            self._shared = True
+            self._journal.note(shared_requests=True)
 
     def vouch_for(self, purpose: str, endpoint: Endpoint) -> None:
         """A resume may add a model, as a router does, once it has used one of the old ones."""
@@ -116,7 +155,7 @@ class Accounts:
             self._seen.add(purpose)
 
     def meters(self, purpose: str) -> bool:
-        return bool(self._models.get(purpose))
+        return bool(self._models.get(purpose) or self._models.get(THREADS))
 
     def require_known(self, tokens: int | None, cost: float | None, who: str) -> None:
         limits = self.budget.limits
@@ -132,13 +171,20 @@ _FIX = (
 )
 
 
+def request_key(endpoint: Endpoint, request: Request) -> str:
+    return digest([endpoint.name, dumps(request)])
+
+
 class CallMeter:
     """Stands in `current_meter` for the length of one call, and notes what went wrong inside it."""
 
     def __init__(self, accounts: Accounts, tab: Tab, purpose: str, prepaid: int | None) -> None:
-        self._accounts, self._tab, self._purpose = accounts, tab, purpose
+        self._accounts, self.tab, self.purpose = accounts, tab, purpose
         self._lock = threading.Lock()
+        self._call = prepaid
         self.prepaid = prepaid  # the call whose charge the first request takes over
+        self.fallback: Fallback | None = None  # for an executor's threads in other processes
+        self.doubt: Exception | None = None  # why a request failed that this call may have made
         self.requests = 0
         self.open = True
         self.cut_off = False
@@ -155,6 +201,7 @@ class CallMeter:
                 self._again.setdefault(key, []).append(reply)
             self._troubles.clear()
             self.turned_away = self.cut_off = False
+            self.doubt = None
 
     @property
     def trouble(self) -> Exception | None:
@@ -162,24 +209,43 @@ class CallMeter:
         found = [*self._troubles.values()]
         return max(found, key=lambda each: isinstance(each, OverBudget), default=None)
 
+    def suspect(self, error: Exception, counts: bool) -> None:
+        """Of the calls that may have made a failed request, one `counts` towards an outage."""
+        self.doubt = error
+        if counts:
+            self._troubles[0, ""] = error
+
+    def count_request(self) -> int | None:
+        """Returns the call whose charge this request takes over, if it is the first."""
+        with self._lock:
+            self.requests += 1
+            prepaid, self.prepaid = self.prepaid, None
+            return prepaid
+
+    def pass_charge_to(self, other: CallMeter) -> None:
+        """Count the request that took over the charge of `other` as this call's instead."""
+        with other._lock:
+            if other._call is None or (call := self.count_request()) is None:
+                return
+            self._accounts.move_charge(self.tab, call, other.tab, other._call)
+            other.prepaid, other.requests = other._call, other.requests - 1
+
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
         was_turned_away, self.turned_away = self.turned_away and not retry, True
-        key = digest([endpoint.name, dumps(request)])
+        key = request_key(endpoint, request)
         self._troubles.pop((id(endpoint), key), None)
         try:
             if not self.open:
                 raise Shut("The run has given up on this call.")
             if not (reply := self._repeated(key)):
-                self._replies.append((key, reply := self._attempt(endpoint, request, key, retry)))
-        except (InputError, RunStopped) as fault:
-            self._accounts.shut(fault)
-            raise
+                if (prepaid := self.count_request()) is not None:
+                    self._accounts.waive(prepaid)
+                reply = self.attempt(endpoint, request, key, retry, self.purpose)
+                self._replies.append((key, reply))
         except OverBudget as refusal:
             self._troubles[id(endpoint), key] = refusal
             raise
         except ProviderError as error:
-            if error.kind == "fatal":
-                self._accounts.shut(RunStopped(str(error)))
             if error.kind == "transient":
                 self._troubles[id(endpoint), key] = error
             raise
@@ -191,27 +257,40 @@ class CallMeter:
         with self._lock:
             return found.pop(0) if (found := self._again.get(key)) else None
 
-    def _attempt(self, endpoint: Endpoint, request: Request, key: str, retry: bool) -> Reply:
-        accounts, tab = self._accounts, self._tab
+    def attempt(
+        self, endpoint: Endpoint, request: Request, key: str, retry: bool, purpose: str
+    ) -> Reply:
+        """Replay the request or pay for it. A fault that no request can get past stops the run."""
         with self._lock:
-            self.requests += 1
-            prepaid, self.prepaid = self.prepaid, None
-            recorded = tab.replay(key, self._purpose)
-        if prepaid is not None:
-            accounts.waive(prepaid)
+            recorded = self.tab.replay(key, self.purpose)
         if recorded:
             return loads(Reply, recorded.reply)
-        accounts.vouch_for(self._purpose, endpoint)
-        bound = endpoint.worst_case(request)
-        accounts.require_known(bound.tokens, bound.cost, endpoint.name)
-        worst = Spend(int(not retry), bound.tokens or 0, bound.cost or 0)
-        call = accounts.begin(tab, key, endpoint.name, worst)
         try:
-            reply = endpoint.send(request)
-        except BaseException as error:
-            free = isinstance(error, ProviderError) and not error.maybe_billed
-            accounts.end(tab, call, "refused" if free else "lost", worst, str(error), ReplyUsage())
+            self._accounts.vouch_for(purpose, endpoint)
+            return self._paid(endpoint, request, key, retry)
+        except (InputError, RunStopped) as fault:
+            self._accounts.shut(fault)
             raise
-        accounts.end(tab, call, "answered", worst, dumps(reply), reply.usage)
-        accounts.require_known(reply.usage.tokens, reply.usage.cost, endpoint.name)
+        except ProviderError as error:
+            if error.kind == "fatal":
+                self._accounts.shut(RunStopped(str(error)))
+            raise
+
+    def _paid(self, endpoint: Endpoint, request: Request, key: str, retry: bool) -> Reply:
+        accounts, tab, name = self._accounts, self.tab, endpoint.name
+        bound = endpoint.worst_case(request)
+        accounts.require_known(bound.tokens, bound.cost, name)
+        worst = Spend(int(not retry), bound.tokens or 0, bound.cost or 0)
+        with accounts.budget.first_bill(name, worst):
+            call = accounts.begin(tab, key, name, worst)
+            try:
+                reply = endpoint.send(request)
+            except BaseException as error:
+                free = isinstance(error, ProviderError) and not error.maybe_billed
+                status: Status = "refused" if free else "lost"
+                accounts.end(tab, call, status, worst, str(error), ReplyUsage(), name)
+                raise
+            accounts.budget.learn(name, bound, reply.usage)
+            accounts.end(tab, call, "answered", worst, dumps(reply), reply.usage, name)
+        accounts.require_known(reply.usage.tokens, reply.usage.cost, name)
         return reply

@@ -48,7 +48,8 @@ class Record:
             if earlier:
                 self._take_over(state)
             else:
-                self._search.restore(state)
+                with journal.parsing("the search's state"):
+                    self._search.restore(state)
                 if not all(self._repeats(journal.turns(), wording=True)):
                     raise InputError(
                         "The search does not repeat the choices that this run recorded. Resume it "

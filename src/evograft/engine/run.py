@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from evograft.core.artifact import Artifact
-from evograft.core.chat import Endpoint
+from evograft.core.attribution import registered
+from evograft.core.chat import Endpoint, current_meter
 from evograft.core.errors import BadStart, EvograftError, InputError
 from evograft.core.notes import Note
 from evograft.core.protocols import Need, Operator, PoolName
 from evograft.core.records import rebuild
+from evograft.core.settings import same_settings
 from evograft.core.steps import EVALUATE, Decision, Limits
 from evograft.core.task import Task
 from evograft.core.text import counted, one_line
@@ -27,6 +29,7 @@ from evograft.engine.identity import establish, note_changes, refuse_another_mod
 from evograft.engine.labels import with_row
 from evograft.engine.meter import Accounts
 from evograft.engine.notes import notes_on
+from evograft.engine.overspend import notes_on_overspend
 from evograft.engine.plan import Shape
 from evograft.engine.quoting import count_quoted_rows
 from evograft.engine.record import Record
@@ -37,8 +40,10 @@ from evograft.engine.stored import read_result
 from evograft.ledger.calls import Calls, Usage
 from evograft.ledger.folder import Folder, put_file, writing
 from evograft.ledger.journal import Journal
+from evograft.ledger.recovery import SPEND, SpendFile, restore_spend
 
 _EXTENDING = (*CAPS, "rounds", "iterations", "patience", "target_reward")
+_SETTINGS = "method's settings"
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,15 @@ class Run:
     circumstances: Mapping[str, str] = field(default_factory=dict)  # a change of one is noted
     caveats: Sequence[str] = ()  # they open the result's notes
     shape: Shape = field(default_factory=Shape)
+    settings: Any = None  # the method's, with their defaults filled in
 
 
 async def execute(run: Run) -> Result:
     with writing(run.run_dir) as folder, ExitStack() as held:
         journal = folder.journal
-        establish(journal, run.tasks, {**run.identity, "start": run.start})
+        # This marks the engine's own threads, so that a request from one is not taken for a call's.
+        held.callback(current_meter.reset, current_meter.set(current_meter.get()))
+        establish(journal, run.tasks, _identity(run, journal))
         for purpose, model in run.models.items():
             refuse_another_model(journal.fact("models") or {}, purpose, model)
         if not journal.fact("finished") or _extends(run.limits, journal):
@@ -77,14 +85,29 @@ async def execute(run: Run) -> Result:
                 held.enter_context(resource)
             try:
                 await _open_executor(run, folder)
-                await _Session(run, folder).finish()
+                loss = restore_spend(journal)
+                with closing(SpendFile(journal)) as spend_file:
+                    await _Session(run, folder, spend_file).finish(loss)
             except BadStart:
+                (run.run_dir / SPEND).unlink(missing_ok=True)
                 folder.discard()  # or the mended evaluator would be refused as a change
                 raise
             finally:
                 await run.world.executor.close()
-        result = read_result(journal)
+        with journal.parsing("the result"):
+            result = read_result(journal)
         return replace(result, rendered=run.render(result.artifact))
+
+
+def _identity(run: Run, journal: Journal) -> dict[str, Any]:
+    """Settings that come to the same values are the same, whichever of them are spelled out."""
+    identity = {**run.identity, "start": run.start}
+    if journal.format:
+        with journal.parsing("the run's identity"):
+            recorded = journal.fact("identity").get(_SETTINGS)
+        if run.settings is not None and same_settings(run.settings, recorded or {}):
+            identity[_SETTINGS] = recorded
+    return identity
 
 
 async def _open_executor(run: Run, folder: Folder) -> None:
@@ -131,51 +154,61 @@ def _request_tokens(calls: Calls, start: Artifact, best: Artifact) -> tuple[int,
 
 
 class _Session:
-    def __init__(self, run: Run, folder: Folder) -> None:
-        self._run, self._journal = run, folder.journal
+    def __init__(self, run: Run, folder: Folder, spend_file: SpendFile) -> None:
+        self._run, self._journal, self._spend_file = run, folder.journal, spend_file
         self._search, self._rows = run.search, _numbered(run)
         self._record = Record(folder, self._search)
         calls, limits = Calls(folder.journal), run.limits
         calls.abandon_open()
+        with folder.journal.parsing("the fact `pace`"):
+            pace = rebuild(Pace, folder.journal.fact("pace") or {})
         self._budget = Budget(
             limits,
             run.search.reserved,
-            rebuild(Pace, folder.journal.fact("pace") or {}),
+            pace,
             calls.charged(),
             calls.charged(only_open_steps=True),
             slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
         )
-        self._door = Door(run.world, Accounts(folder.journal, self._budget))
+        self._door = Door(run.world, Accounts(folder.journal, self._budget, spend_file))
         self._scheduler = Scheduler(
             self._record, self._door, run.operators, run.split, run.seed, run.lockstep
         )
 
-    async def finish(self) -> None:
+    async def finish(self, loss: str | None) -> None:
         run, journal = self._run, self._journal
-        opening = self._opening()
+        opening = "\n".join(filter(None, [self._opening(), loss]))
         self._record.open(run.start, run.limits)
-        journal.note(split=self._rows)
+        journal.note(split=self._rows, closed=False)
         if run.command:
             journal.note(command=run.command)
         try:
+            journal.checkpoint()  # so that the main file alone can be resumed
             if run.world.learn:
                 self._learn([entry.decision for entry in journal.history()])
             self._emit("started", message=opening)
-            reason = await self._scheduler.run(self._report)
+            with registered(self._door.fallback):
+                reason = await self._scheduler.run(self._report)
+            self._record.close()
+            if self._usage().calls or not (refusal := self._budget.refusal):
+                return self._save_result(self._budget.tightest() if reason == "budget" else reason)
         except BaseException as fault:
-            with suppress(EvograftError):  # the fault may be that nothing can be written
-                journal.note(fault=describe(fault) if isinstance(fault, Exception) else None)
-                self._record.close()
+            self._save_fault(describe(fault) if isinstance(fault, Exception) else None)
             if self._usage().calls or not isinstance(fault, InputError):
                 again = f"call again with run_dir={str(run.run_dir)!r}"
                 fault.add_note(f"The work so far is saved. To go on, {again}.")
             raise
-        self._record.close()
-        if not self._usage().calls and (refusal := self._budget.refusal):
-            advice = refusal.advice(run.limits)
-            journal.note(fault=advice, state=None, pace=None)  # the next attempt starts afresh
-            raise InputError(advice)
-        self._save_result(self._budget.tightest() if reason == "budget" else reason)
+        advice = refusal.advice(run.limits)
+        journal.note(fault=advice, state=None, pace=None, closed=True)  # the next starts afresh
+        raise InputError(advice)
+
+    def _save_fault(self, fault: str | None) -> None:
+        """The fault may be that the journal cannot be written."""
+        with suppress(EvograftError):
+            self._spend_file.write_fault(fault or "")
+        with suppress(EvograftError):
+            self._journal.note(fault=fault, closed=True)
+            self._record.close()
 
     def _opening(self) -> str:
         lines = [self._run.plan]
@@ -195,13 +228,14 @@ class _Session:
     def _save_result(self, reason: str) -> None:
         best, usage = self._search.best(), self._usage()
         rendered = self._run.render(best)
-        files = self._search.files()
+        files, findings = self._search.files(), self._search.findings()
+        unmeasured = bool(self._run.split.sealed) and not findings.get("sealed_tasks")
         for name, text in files.items():
             put_file(self._run.run_dir / name, text)
         result = {
             "files": [*files],
             "rendered": rendered if isinstance(rendered, str) else dict(best.harness),
-            **self._search.findings(),
+            **findings,
             "request_tokens": _request_tokens(self._door.accounts.calls, self._run.start, best),
             "quoted_rows": count_quoted_rows(self._run.start, best, self._run.tasks),
             "usage": usage,
@@ -209,12 +243,13 @@ class _Session:
             "notes": [
                 *self._run.caveats,
                 *self._search.notes(usage),
+                *notes_on_overspend(self._budget, self._journal, usage, unmeasured),
                 *notes_on(self._door.accounts, self._journal, usage, reason),
             ],
             "decisions": len(self._journal.history()),
         }
         with self._journal.together():
-            self._journal.note(result=result, finished=True)
+            self._journal.note(result=result, finished=True, closed=True)
 
     def _usage(self) -> Usage:
         return self._door.accounts.totals.usage(self._budget.seconds)

@@ -15,6 +15,7 @@ from evograft.engine.result import Result
 from evograft.ledger.calls import Calls, Usage
 from evograft.ledger.folder import is_running, reading
 from evograft.ledger.journal import Entry, Journal
+from evograft.ledger.recovery import fault_in, find_loss, read_spend
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,25 @@ class Stored:
 
 def read_run(run_dir: Path) -> Stored:
     running = is_running(run_dir)  # first, so that a run that ends meanwhile is not called stopped
-    with reading(run_dir) as journal:
+    spend = read_spend(run_dir)
+    with reading(run_dir) as journal, journal.parsing("the run's summary"):
         journal.run("BEGIN")  # one view of a journal that may be growing
         result = None if journal.fact("result") is None else read_result(journal)
         start, history, finished = _start(journal), _history(journal), journal.fact("finished")
         seconds = (journal.fact("pace") or {}).get("seconds", 0.0)
+        totals, fault = Calls(journal).totals(), journal.fact("fault") or fault_in(spend)
+        if not running and (loss := find_loss(journal, spend)):
+            totals, fault = loss.added_to(totals), loss.message
         return Stored(
             run_dir,
             "finished" if finished else "running" if running else "stopped",
             start,
             latest_artifact([each.decision for each in history], ("committed", "reverted"), start),
             history,
-            result.usage if result and finished else Calls(journal).totals().usage(seconds),
+            result.usage if result and finished else totals.usage(seconds),
             rebuild(Limits, journal.fact("limits") or {}),
             result,
-            journal.fact("fault"),
+            fault,
             journal.fact("command"),
             bool(journal.fact("identity").get(FOLDER)),
             suspect_labels(journal, (entry.decision for entry in history)),

@@ -18,12 +18,16 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from evograft.core.chat import Reply
+from evograft.core.records import loads
 from evograft.ledger.journal import Journal
 
 Status = Literal[
     "open", "answered", "returned", "unmetered", "evaluated", "looked_up", "failed", "refused",
     "lost", "waived",
 ]  # fmt: skip
+NO_STEP = 0  # in place of a step, for spend that belongs to none
+QUICK_SECONDS = 5.0  # an attempt that fails so soon was not cut off for the length of its reply
 _REPLAYABLE = "status IN ('answered', 'returned', 'unmetered', 'evaluated', 'looked_up', 'failed')"
 
 
@@ -108,6 +112,10 @@ class Calls:
         """The first request inside a function's call takes over its charge."""
         self._journal.run("UPDATE calls SET calls = 0 WHERE id = ?", call)
 
+    def move_charge(self, source: int, target: int) -> None:
+        sql = "UPDATE calls SET calls = (id = ?) WHERE id IN (?, ?)"
+        self._journal.run(sql, target, source, target)
+
     def end(
         self, call: int, status: Status, tokens: int | None, cost: float | None, reply: str,
         time: float,
@@ -128,6 +136,8 @@ class Calls:
             WHERE step = ? AND {_REPLAYABLE} ORDER BY id""",
             step,
         ):
+            with self._journal.parsing(f"a reply in step {step}"):
+                loads(Reply, reply) if status == "answered" else json.loads(reply)
             found.setdefault(request, []).append(Recorded(status, reply, Spend(*spend)))
         return found
 
@@ -163,7 +173,8 @@ class Calls:
 
     def last_failure(self) -> str:
         sql = "SELECT reply FROM calls WHERE status = 'failed' ORDER BY id DESC LIMIT 1"
-        return str(json.loads(self._journal.rows(sql)[0][0])[1])
+        with self._journal.parsing("the last failed call"):
+            return str(json.loads(self._journal.rows(sql)[0][0])[1])
 
     def input_tokens(self, operator: str, artifact: str) -> dict[int, list[int | None]]:
         """By task, the input tokens of each request that `run` made in this operator's steps.
@@ -191,6 +202,31 @@ class Calls:
         if only_open_steps:
             sql += f" WHERE step IN (SELECT id FROM steps WHERE outcome IS NULL) AND {_REPLAYABLE}"
         return Spend(*self._journal.rows(sql)[0])
+
+    def overheld(self, margin: float) -> Spend:
+        """By how much lost attempts are charged above `margin` times the bill of their like.
+
+        That is the bill of the same request or else the model's largest. An attempt that lasted
+        longer than any answer may have been a runaway reply, and is left at its worst case.
+        """
+        ((tokens, cost),) = self._journal.rows(
+            """WITH bills AS (
+                SELECT name, request, max(tokens) AS tokens, max(cost) AS cost,
+                    max(ended - started) AS seconds
+                FROM calls WHERE status = 'answered' GROUP BY request
+            ), models AS (
+                SELECT name, max(tokens) AS tokens, max(cost) AS cost, max(seconds) AS seconds
+                FROM bills GROUP BY name
+            )
+            SELECT total(max(0, lost.tokens - ? * ifnull(bills.tokens, models.tokens))),
+                total(max(0, lost.cost - ? * ifnull(bills.cost, models.cost)))
+            FROM calls lost JOIN models USING (name) LEFT JOIN bills USING (request)
+            WHERE status = 'lost' AND ended - started <= max(?, models.seconds)""",
+            margin,
+            margin,
+            QUICK_SECONDS,
+        )
+        return Spend(0, tokens, cost)
 
     def totals(self) -> Totals:
         totals = Totals()

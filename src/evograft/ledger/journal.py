@@ -6,16 +6,17 @@ import json
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from evograft.core.artifact import Artifact
-from evograft.core.errors import InputError, RunStopped
+from evograft.core.errors import EvograftError, InputError, RunStopped
 from evograft.core.records import dumps, loads
 from evograft.core.secrets import redact
 from evograft.core.steps import Decision, Outcome, PastStep, Step
+from evograft.core.text import one_line
 
 FORMAT = 2
 PAGE_BYTES = 4096
@@ -39,6 +40,9 @@ SCHEMA = (
         decision TEXT NOT NULL)""",
 )
 _NOTHING = Artifact({})
+# Malformed JSON, and a missing table, are plain errors.
+_DAMAGE = sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
+_LOG_HEADER, _FRAME_HEADER = 32, 24
 
 
 @dataclass(frozen=True)
@@ -66,11 +70,12 @@ class Journal:
     def __init__(self, path: Path, *, write: bool) -> None:
         self.path = path
         self._lock = threading.RLock()
-        self.was_torn = write and _is_torn(path.with_name(f"{path.name}-wal"))
+        log = path.with_name(f"{path.name}-wal")
+        self.had_log = log.exists() and log.stat().st_size > 0
+        self.was_torn = write and _is_torn(log)
+        commits = _commits(log) if write else []
         try:
-            uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'ro'}"
-            self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
-            (self.format,) = self._db.execute("PRAGMA user_version").fetchone()
+            self._db, self.format = _connect(path, "rwc") if write else self._connect_to_read()
         except sqlite3.Error as error:
             raise InputError(f"{path} cannot be opened as a run's journal: {error}.") from error
         if self.format > FORMAT:
@@ -79,6 +84,9 @@ class Journal:
                 f"{path.parent} has format {self.format}, and this evograft reads up to {FORMAT}. "
                 "Upgrade evograft."
             )
+        valid = self.checkpoint() if commits else 0
+        dropped = sum(0 <= valid < frame for frame in commits)  # a kill may cut the last one short
+        self.was_torn, self.was_damaged = self.was_torn or dropped == 1, dropped > 1
         if write:
             self.run("PRAGMA synchronous = OFF")  # only a new, empty file changes its mode
             self.run(f"PRAGMA page_size = {PAGE_BYTES}")
@@ -86,6 +94,20 @@ class Journal:
             self.run("PRAGMA synchronous = NORMAL")  # safe against a kill, with no wait at a commit
             if 0 < self.format < FORMAT:
                 self._migrate()
+
+    def _connect_to_read(self) -> tuple[sqlite3.Connection, int]:
+        try:
+            return _connect(self.path, "ro")
+        except sqlite3.OperationalError:
+            # SQLite could not make its index of the log, as in a read-only folder. A writer would
+            # have made one, so there is none, and no lock is needed.
+            if self.had_log:
+                return _connect(self.path, "ro&vfs=unix-none", "PRAGMA locking_mode = EXCLUSIVE")
+            return _connect(self.path, "ro&immutable=1")
+
+    def checkpoint(self) -> int:
+        """Copy the log into the main file. Returns how many frames the log has."""
+        return int(self.rows("PRAGMA wal_checkpoint(PASSIVE)")[0][1])
 
     def _migrate(self) -> None:
         """The tables are the same. The search's state is not, until a resume has saved it anew."""
@@ -98,8 +120,31 @@ class Journal:
         with self._lock:
             self._db.close()
 
-    def _failure(self, error: sqlite3.Error) -> RunStopped:
-        return RunStopped(f"The journal {self.path} failed: {error}. Check that its disk has room.")
+    def _failure(self, error: sqlite3.Error) -> EvograftError:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_OK) & 0xFF
+        not_utf8 = code == sqlite3.SQLITE_OK and isinstance(error, sqlite3.OperationalError)
+        if code == sqlite3.SQLITE_FULL:
+            return RunStopped(f"The disk of {self.path} is full. Make room, and resume the run.")
+        if code in _DAMAGE or not_utf8:
+            return self._damaged(one_line(str(error), 100))
+        check = "can be written" if code == sqlite3.SQLITE_READONLY else "has room"
+        return RunStopped(f"The journal {self.path} failed: {error}. Check that its disk {check}.")
+
+    def _damaged(self, how: str) -> InputError:
+        return InputError(
+            f"{self.path} is damaged: {how}. Restore it from a copy, or start a new run folder. "
+            f"The accepted edits are also in the git repository {self.path.parent / 'ledger'}."
+        )
+
+    @contextmanager
+    def parsing(self, what: str) -> Iterator[None]:
+        """Around code that interprets stored values, which fails in these ways if they are bad."""
+        try:
+            yield
+        except EvograftError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._damaged(f"{what} cannot be read") from error
 
     def run(self, sql: str, *values: Any) -> int:
         """Write, and return the id of the row that was inserted."""
@@ -142,13 +187,17 @@ class Journal:
 
     def fact(self, name: str) -> Any:
         found = self.rows("SELECT value FROM facts WHERE name = ?", name)
-        return json.loads(found[0][0]) if found else None
+        with self.parsing(f"the fact `{name}`"):
+            return json.loads(found[0][0]) if found else None
 
     def task_digests(self) -> list[str]:
         return [digest for (digest,) in self.rows("SELECT digest FROM tasks ORDER BY id")]
 
     def task(self, number: int) -> str:
-        return str(self.rows("SELECT task FROM tasks WHERE id = ?", number)[0][0])
+        with self.parsing(f"task {number}"):
+            ((text,),) = self.rows("SELECT task FROM tasks WHERE id = ?", number)
+            json.loads(text).keys()
+            return str(text)
 
     def begin_step(self, step: Step) -> int:
         artifact = step.artifact
@@ -167,9 +216,10 @@ class Journal:
 
     def step(self, number: int) -> tuple[Step, Outcome | None]:
         sql = "SELECT step, texts, outcome FROM steps JOIN artifacts a ON a.id = artifact"
-        ((step, texts, outcome),) = self.rows(f"{sql} WHERE steps.id = ?", number)
-        whole = replace(loads(Step, step), artifact=loads(Artifact, texts))
-        return whole, None if outcome is None else loads(Outcome, outcome)
+        with self.parsing(f"step {number}"):
+            ((step, texts, outcome),) = self.rows(f"{sql} WHERE steps.id = ?", number)
+            whole = replace(loads(Step, step), artifact=loads(Artifact, texts))
+            return whole, None if outcome is None else loads(Outcome, outcome)
 
     def open_steps(self) -> list[int]:
         return [n for (n,) in self.rows("SELECT id FROM steps WHERE outcome IS NULL ORDER BY id")]
@@ -192,8 +242,8 @@ class Journal:
         put before the first that did and that was asked for after it.
         """
         decided: dict[int, list[Decision]] = {}
-        for number, decision in self.rows("SELECT step, decision FROM decisions ORDER BY id"):
-            decided.setdefault(number, []).append(loads(Decision, decision))
+        for number, *row in self.rows("SELECT step, id, decision FROM decisions ORDER BY id"):
+            decided.setdefault(number, []).append(self._decision(*row))
         late = [turn.step for turn in self.turns() if turn.in_flight is None and turn.step]
         late += self.open_steps()
         early = {number for (number,) in self.rows("SELECT id FROM steps")}.difference(late)
@@ -211,11 +261,38 @@ class Journal:
         return past
 
     def history(self) -> list[Entry]:
-        rows = self.rows("SELECT decision, time, calls FROM decisions ORDER BY id")
-        return [Entry(loads(Decision, decision), time, calls) for decision, time, calls in rows]
+        rows = self.rows("SELECT time, calls, id, decision FROM decisions ORDER BY id")
+        return [Entry(self._decision(*row), time, calls) for time, calls, *row in rows]
+
+    def _decision(self, number: int, text: str) -> Decision:
+        with self.parsing(f"decision {number}"):
+            return loads(Decision, text)
+
+
+def _connect(path: Path, mode: str, *pragmas: str) -> tuple[sqlite3.Connection, int]:
+    """A connection, and the journal's format."""
+    uri = f"{path.resolve().as_uri()}?mode={mode}"
+    db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+    try:
+        for pragma in pragmas:
+            db.execute(pragma)
+        return db, db.execute("PRAGMA user_version").fetchone()[0]
+    except sqlite3.Error:
+        db.close()
+        raise
 
 
 def _is_torn(log: Path) -> bool:
     """Whether SQLite's log ends inside a record. SQLite drops such a record without a word."""
-    header, record = 32, 24 + PAGE_BYTES
-    return log.exists() and max(0, log.stat().st_size - header) % record != 0
+    size = log.stat().st_size if log.exists() else 0
+    return max(0, size - _LOG_HEADER) % (_FRAME_HEADER + PAGE_BYTES) != 0
+
+
+def _commits(log: Path) -> list[int]:
+    """The frames of the log that end a transaction. SQLite drops all from a damaged one onwards."""
+    size = _FRAME_HEADER + PAGE_BYTES
+    with suppress(OSError), log.open("rb") as file:
+        salt = file.read(_LOG_HEADER)[16:24]  # frames with another are left from an older log
+        frames = enumerate(iter(lambda: file.read(size), b""), 1)
+        return [number for number, frame in frames if frame[8:16] == salt and any(frame[4:8])]
+    return []

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from evograft.core.attribution import unmetered
 from evograft.core.errors import CutOff, ProviderError
 from evograft.core.lazy import exports
 
@@ -38,4 +39,5 @@ __all__ = [
     "model_from_spec",
     "openai_compatible",
     "scripted",
+    "unmetered",
 ]

@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from evograft.core.chat import Message, Reply, ReplyUsage, Request, current_meter
+from evograft.core.attribution import is_unattributed, meter_for
+from evograft.core.chat import Message, Meter, Reply, ReplyUsage, Request, current_meter
 from evograft.core.errors import CutOff, InputError, ProviderError
 from evograft.core.threads import in_thread
 from evograft.models.prices import ListPrice, Price, Tokens
@@ -68,7 +69,14 @@ class Model(ABC):
     async def acall(self, prompt: str) -> str:
         import asyncio
 
-        return await asyncio.wrap_future(in_thread(lambda: self(prompt)))
+        attributed = not is_unattributed()
+
+        def call() -> str:
+            if attributed:  # a request of the main thread stays outside the runs on this one too
+                current_meter.set(current_meter.get())
+            return self(prompt)
+
+        return await asyncio.wrap_future(in_thread(call))
 
     def chat(
         self,
@@ -82,7 +90,10 @@ class Model(ABC):
         request = Request(tuple(messages), tuple(tools), max_tokens, temperature)
         _check_messages(request.messages)
         _check_sampling(self._token_limit(request), temperature)
-        meter = current_meter.get()
+        with meter_for(self, request) as meter:
+            return self._with_retries(request, meter)
+
+    def _with_retries(self, request: Request, meter: Meter | None) -> Reply:
         attempt = 0
         while True:
             try:

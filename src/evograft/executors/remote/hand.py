@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
+from evograft.core.attribution import Fallback
 from evograft.core.chat import Meter, Reply, ReplyUsage, Request, current_meter
 from evograft.core.errors import ProviderError, RunStopped, WorkerLost
 from evograft.core.threads import in_thread
@@ -56,6 +57,7 @@ class Hand:
         number, meter = next(self._numbers), current_meter.get()
         if meter:
             self._desk.calls[number] = _Call(meter)
+            self._desk.fallback = getattr(meter, "fallback", None)
         try:
             return await self.ask("call", number, parcel, meter is not None)  # type: ignore[no-any-return]
         except asyncio.CancelledError:
@@ -116,19 +118,33 @@ class _Desk:
     def __init__(self) -> None:
         self.line = Line(self)
         self.calls: dict[int, _Call] = {}
+        self.fallback: Fallback | None = None
         self._metering, self._changed = 0, threading.Condition()
 
-    def request(self, number: int, ticket: int, about: Any, request: Request, retry: bool) -> Reply:
+    def request(
+        self, number: int | None, ticket: int, about: Any, request: Request, retry: bool
+    ) -> Reply:
+        """`number` is that of the call, or None for a request from a thread that one started."""
         self._count(1)
         try:
-            if self.line.why_cut or (call := self.calls.get(number)) is None:
+            unattributed = _Call(self.fallback) if self.fallback else None
+            call = unattributed if number is None else self.calls.get(number)
+            if self.line.why_cut or call is None:
                 raise RunStopped("The run has given up on this call.")
             model = call.models.setdefault(about[:2], _StandIn())
             model.line, model.ticket = self.line, ticket
             _, model.name, model.temperature, model.worst = about
             return call.meter.send(model, request, retry=retry)
+        except Exception as error:
+            if number is None and self.fallback and not isinstance(error, ProviderError):
+                self.fallback.gave_up(request, error)
+            raise
         finally:
             self._count(-1)
+
+    def gave_up(self, request: Request, why: str, kind: Any) -> None:
+        if self.fallback:
+            self.fallback.gave_up(request, ProviderError(why, kind))
 
     def list_files(self, luggage: Luggage, held: Iterable[Path]) -> tuple[list[Entry], list[Path]]:
         """Also which of those that it holds are gone."""

@@ -8,14 +8,15 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from evograft.core.attribution import registered
 from evograft.core.chat import Endpoint, Reply, Request, current_meter
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, ProviderError
 from evograft.core.secrets import redact, remember_secrets_in, share_secrets
 from evograft.core.threads import in_thread
 from evograft.core.travel import current_steering
@@ -40,6 +41,7 @@ class Worker:
         self._loop = asyncio.new_event_loop()
         self._running: dict[int, Future[Any]] = {}
         self._requests = _Requests(self.line)
+        self._held = ExitStack()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def move_in(self, origin: Origin, standing: Parcel) -> None:
@@ -52,6 +54,7 @@ class Worker:
         share_secrets(origin.secrets)
         remember_secrets_in(os.environ)
         self._relay_output()
+        self._held.enter_context(registered(_Fallback(self._requests, self.line)))
         mirror = self._mirror = Mirror(origin, self.line)
         mirror.fetch([*origin.luggage, *standing.luggage])
         tempfile.tempdir = str(mirror.folder)  # so that nothing outlasts a kill for long
@@ -99,6 +102,7 @@ class Worker:
     def move_out(self) -> None:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
+        self._held.close()
         self._mirror.leave()
 
     def _explained(self, error: Exception) -> Exception:
@@ -138,7 +142,7 @@ class _Requests:
         self._waiting: dict[int, tuple[Endpoint, Request]] = {}
         self._errors: dict[int, Exception] = {}
 
-    def make(self, call: int, endpoint: Endpoint, request: Request, retry: bool) -> Reply:
+    def make(self, call: int | None, endpoint: Endpoint, request: Request, retry: bool) -> Reply:
         self._waiting[ticket := next(self._tickets)] = endpoint, request
         about = id(endpoint), endpoint.name, endpoint.temperature, endpoint.worst_case(request)
         try:
@@ -164,3 +168,25 @@ class _Meter:
 
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
         return self._requests.make(self._call, endpoint, request, retry)
+
+
+class _Fallback:
+    """For the threads that a call starts. A worker serves one run, whose own fallback decides."""
+
+    def __init__(self, requests: _Requests, line: Line) -> None:
+        self._requests, self._line = requests, line
+
+    def may_start_threads(self) -> bool:
+        return True
+
+    def may_use(self, model: Endpoint) -> bool:
+        return True
+
+    def send(
+        self, endpoint: Endpoint, request: Request, *, retry: bool, shared: bool = False
+    ) -> Reply:
+        return self._requests.make(None, endpoint, request, retry)
+
+    def gave_up(self, request: Request, error: Exception) -> None:
+        if isinstance(error, ProviderError):  # the driver knows of its own refusals
+            self._line.ask("gave_up", request, str(error), error.kind).result()
