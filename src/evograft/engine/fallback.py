@@ -6,10 +6,11 @@ call it is booked to, and a failure leaves out every call that may have made it.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -34,7 +35,8 @@ class FallbackMeter:
         self._accounts, self._functions = accounts, functions
         self._lock, self._clock = threading.Lock(), count()
         self._open: dict[CallMeter, _Open] = {}
-        self._booked: dict[CallMeter, int] = {}  # when a request took over an open call's charge
+        # By the time of each request that several calls may have made: the one it is booked to.
+        self._booked: dict[int, CallMeter] = {}
         self._uses: WeakKeyDictionary[Endpoint, bool] = WeakKeyDictionary()
         self._has_users_code: bool | None = None
         self._sealing = False
@@ -58,15 +60,17 @@ class FallbackMeter:
 
         Otherwise it would be counted as a call without a request, beside the request itself.
         """
-        own = self._booked.pop(ended.meter, None)
-        since = {meter: at for meter, at in self._booked.items() if at > ended.since}
-        if (other := min(since, key=since.__getitem__, default=None)) is None:
-            return
-        if own is not None:
-            self._booked[other] = max(own, since[other])
-        elif ended.meter.prepaid is not None:
-            del self._booked[other]
-            ended.meter.pass_charge_to(other)
+        meter, booked = ended.meter, self._booked
+        if (first := next((at for at in booked if at > ended.since), None)) is not None:
+            own = next((at for at in booked if booked[at] is meter), None)
+            if meter.prepaid is not None:
+                meter.take_request_of(booked.pop(first))
+            elif own is not None and meter.requests == 1:
+                booked[own] = booked[first]
+                del booked[first]
+        oldest = next((call.since for call in self._open.values()), math.inf)
+        for at in [*takewhile(lambda at: at < oldest, booked)]:
+            del booked[at]
 
     def may_start_threads(self) -> bool:
         if self._has_users_code is None:
@@ -94,8 +98,8 @@ class FallbackMeter:
             meter = meter or CallMeter(self._accounts, Tab(NO_STEP, self._sealing), THREADS, None)
             if (prepaid := meter.count_request()) is not None:
                 self._accounts.waive(prepaid)
-                if len(suspects) > 1:
-                    self._booked[meter] = next(self._clock)
+            if len(suspects) > 1 and not retry:
+                self._booked[next(self._clock)] = meter
         purpose = meter.purpose if len(purposes) == 1 and not shared else THREADS
         if shared:
             self._accounts.note_shared()

@@ -222,13 +222,17 @@ class CallMeter:
             prepaid, self.prepaid = self.prepaid, None
             return prepaid
 
-    def pass_charge_to(self, other: CallMeter) -> None:
-        """Count the request that took over the charge of `other` as this call's instead."""
+    def take_request_of(self, other: CallMeter) -> None:
+        """Count a request that was booked to `other` as this call's first."""
+        if (call := self.count_request()) is None:
+            return
         with other._lock:
-            if other._call is None or (call := self.count_request()) is None:
-                return
-            self._accounts.move_charge(self.tab, call, other.tab, other._call)
-            other.prepaid, other.requests = other._call, other.requests - 1
+            other.requests -= 1
+            if other.open and other._call is not None and not other.requests:
+                self._accounts.move_charge(self.tab, call, other.tab, other._call)
+                other.prepaid = other._call
+            else:
+                self._accounts.waive(call)
 
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
         was_turned_away, self.turned_away = self.turned_away and not retry, True
