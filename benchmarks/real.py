@@ -22,6 +22,7 @@ from benchmarks.real_peers import TIMEOUT, WORKERS, Link
 from benchmarks.real_tasks import BENCHMARKS
 from evograft import LLMAgent, SingleSlot, evolve, openai_compatible, reflector
 from evograft.core.examples import apart
+from evograft.models import unmetered
 from evograft.operators.placing import with_example
 
 CALLS = 300
@@ -50,9 +51,11 @@ class Desk:
         self._agent, self._reflector = LLMAgent(model_at(url, "solver")), model_at(url, "reflector")
         self._meter = meter
 
+    @unmetered()  # or evograft's run on another task would pay for a peer's requests
     def run(self, prompt, text):
         return self._agent.run(prompt, self._tasks[text])
 
+    @unmetered()
     def reflect(self, prompt):
         return self._reflector.chat([{"role": "user", "content": prompt}]).text
 
@@ -146,7 +149,8 @@ class Comparison:
                 outputs = run_driver("dspy", "answers", url=url, inputs=inputs, **program)
             else:
                 agent = LLMAgent(model_at(url, "solver"))
-                outputs = [*pool.map(lambda task: agent.run(result["prompt"], task), self.test)]
+                run = unmetered()(agent.run)
+                outputs = [*pool.map(lambda task: run(result["prompt"], task), self.test)]
         scores = [score.reward for score in map(self.reward, self.test, outputs)]
         return {"scores": scores, "outputs": outputs, "test": meter.spend()}
 

@@ -16,6 +16,8 @@ def write_report(
 ) -> Path:
     """Write the report of a finished, stopped or running run, and return its path."""
     path = Path(run_dir, "report.html") if output is None else Path(output)
+    if output is None and os.path.isdir(run_dir) and not os.access(run_dir, os.W_OK):
+        path = Path(f"{Path(run_dir).resolve().name}-report.html")
     if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists, and only an .html file is replaced. Name another file.")
     text = page(Path(run_dir))

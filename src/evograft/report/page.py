@@ -30,7 +30,7 @@ COMPARED_EDITS = 24
 
 def page(run_dir: Path) -> str:
     run = read_run(run_dir)
-    with reading(run_dir) as journal:
+    with reading(run_dir) as journal, journal.parsing("a record that the report shows"):
         journal.run("BEGIN")  # one view of a journal that may be growing
         is_program = "held-out share" not in journal.fact("identity")
         spend = trace.Spending(journal, in_dollars=bool(run.usage.cost))

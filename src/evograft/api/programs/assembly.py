@@ -107,6 +107,7 @@ def assemble(job: ProgramJob) -> Run:
         plan="\n".join(plan),
         on_event=job.on_event,
         circumstances={"the sandbox's level": level, **watched},
+        settings=settings,
     )
 
 

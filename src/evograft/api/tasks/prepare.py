@@ -155,6 +155,7 @@ def prepare(
         circumstances=carried,
         caveats=caveats_of(cast, parts, given, split),
         shape=shape,
+        settings=chosen,
     )
 
 

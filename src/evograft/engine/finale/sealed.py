@@ -194,9 +194,7 @@ class ThenSealed:
         if not self._tasks:
             notes.append("No task was given, so there is no score. Give some with --held-out.")
         elif not measured.tasks:
-            notes.append(
-                "No sealed task could be measured, so there is no score. Raise the budget."
-            )
+            notes.append("No sealed task could be measured, so there is no score.")
         if measured.lost:
             lost = counted(measured.lost, "sealed call")
             notes.append(
