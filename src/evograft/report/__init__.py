@@ -16,10 +16,13 @@ def write_report(
     run_dir: str | os.PathLike[str], output: str | os.PathLike[str] | None = None
 ) -> Path:
     """Write the report of a finished, stopped or running run, and return its path."""
-    path = user_path(run_dir) / "report.html" if output is None else user_path(output)
+    folder = user_path(run_dir)
+    path = folder / "report.html" if output is None else user_path(output)
+    if output is None and folder.is_dir() and not os.access(folder, os.W_OK):
+        path = Path(f"{folder.resolve().name}-report.html")
     if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists, and only an .html file is replaced. Name another file.")
-    text = page(user_path(run_dir))
+    text = page(folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

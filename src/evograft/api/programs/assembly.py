@@ -112,6 +112,7 @@ def assemble(job: ProgramJob) -> Run:
         caveats=trial.source.notes,
         on_event=job.on_event,
         circumstances={"the sandbox's level": level, **watched},
+        settings=settings,
     )
 
 

@@ -158,6 +158,7 @@ def prepare(
         caveats=[*caveats_of(cast, parts, given, split), *left_out],
         shape=shape,
         layout=partial(measured_layout, cast.agent, given, every),
+        settings=chosen,
     )
 
 
