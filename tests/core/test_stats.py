@@ -1,4 +1,5 @@
 import math
+from functools import cache
 from random import Random
 
 import pytest
@@ -15,16 +16,51 @@ def test_the_interval_holds_the_mean_and_mirrors(groups):
     assert paired_gain([[-x for x in group] for group in groups]).high == pytest.approx(-gain.low)
 
 
-@pytest.mark.parametrize("pairs", [5, 12, 60])
-@pytest.mark.parametrize(("before", "after"), [(0.5, 0.5), (0.1, 0.9), (0.9, 0.95), (0.0, 0.3)])
-def test_the_interval_covers_the_true_gain(pairs, before, after):
-    dice, covered = Random(0), 0
-    for _ in range(600):
-        gain = paired_gain(
-            [[(dice.random() < after) - (dice.random() < before)] for _ in range(pairs)]
-        )
-        covered += gain.low <= after - before <= gain.high
-    assert covered / 600 >= 0.9
+@cache
+def interval(pairs, wins, losses):
+    return paired_gain([[1]] * wins + [[-1]] * losses + [[0]] * (pairs - wins - losses))
+
+
+def samples_of(pairs, win, loss):
+    """Each likely sample of pass-or-fail pairs, as its exact probability and its interval."""
+    for wins in range(pairs + 1):
+        for losses in range(pairs - wins + 1 if loss else 1):
+            ways = math.comb(pairs, wins) * math.comb(pairs - wins, losses)
+            chance = ways * win**wins * loss**losses * (1 - win - loss) ** (pairs - wins - losses)
+            if chance > 1e-7:
+                yield chance, interval(pairs, wins, losses)
+
+
+def coverage(pairs, win, loss):
+    return sum(p for p, gain in samples_of(pairs, win, loss) if gain.low <= win - loss <= gain.high)
+
+
+def test_the_interval_covers_every_gain_from_a_baseline_of_0():
+    for pairs in (1, 2, 3, 5, 8, *range(12, 61)):
+        assert min(coverage(pairs, win / 100, 0) for win in range(101)) >= 0.94
+
+
+@pytest.mark.parametrize("pairs", [5, 12, 20, 40])
+def test_the_interval_covers_every_mix_of_gains_and_losses(pairs):
+    mixes = [(a / 20, b / 20) for a in range(1, 20) for b in range(1, min(a, 20 - a) + 1)]
+    assert min(coverage(pairs, win, loss) for win, loss in mixes) >= 0.94
+
+
+@pytest.mark.parametrize("groups", [4, 12, 30])
+@pytest.mark.parametrize("sizes", [(3,), (1, 2, 3, 4), (1, 1, 1, 12)])
+@pytest.mark.parametrize("together", [1, 0.5])
+def test_the_interval_covers_the_gain_of_groups(groups, sizes, together):
+    """A task shares its group's luck with the probability `together`."""
+    dice = Random(0)
+
+    def group(win):
+        luck = dice.random()
+        draws = (luck if dice.random() < together else dice.random() for _ in range(max(sizes)))
+        return [float(draw < win) for draw in draws][: dice.choice(sizes)]
+
+    for win in (0.1, 0.5, 0.9):
+        gains = [paired_gain([group(win) for _ in range(groups)]) for _ in range(200)]
+        assert sum(gain.low <= win <= gain.high for gain in gains) / 200 >= 0.94
 
 
 def test_copies_of_one_task_add_no_certainty():
@@ -40,27 +76,28 @@ def test_verdicts():
     assert paired_gain([[-1]] * 10).verdict == "worse"
 
 
-@pytest.mark.parametrize(("freedom", "table"), [(2, 4.303), (5, 2.571), (30, 2.042)])
+@pytest.mark.parametrize(
+    ("freedom", "table"),
+    [(1, 12.706), (1.5, 6.017), (2, 4.303), (5, 2.571), (9, 2.262), (10, 2.228), (30, 2.042)],
+)
 def test_students_quantile(freedom, table):
-    assert t_quantile(freedom) == pytest.approx(table, rel=0.01)
+    assert t_quantile(freedom) == pytest.approx(table, abs=0.001)
 
 
 def test_a_small_gain_on_every_task_is_an_improvement():
-    assert paired_gain([[0.05]] * 30).verdict == "improved"
+    assert {paired_gain([[0.05]] * n).verdict for n in range(30, 120)} == {"improved"}
     assert paired_gain([[-0.05]] * 30).verdict == "worse"
     assert paired_gain([[0.05]] * 20).verdict == "unclear"
     assert paired_gain([[0.05]] * 6 + [[0]] * 24).verdict == "unclear"
     assert paired_gain([[0.1 + 0.2 - 0.3]] * 500).verdict == "unclear"
 
 
-@given(st.lists(st.sampled_from([-1, 0, 1]), min_size=1, max_size=60))
-def test_pass_or_fail_rewards_get_imaginary_pairs_of_full_size(differences):
-    n, mean = len(differences), sum(differences) / len(differences)
-    centre = sum(differences) / (n + 2)
-    squares = sum((d - centre) ** 2 for d in differences) + 1 + 2 * centre**2
-    margin = t_quantile(n + 1) * math.sqrt(squares) / (n + 2)
-    expected = mean, max(-1, min(mean, centre - margin)), min(1, max(mean, centre + margin))
-    assert paired_gain([[d] for d in differences]) == pytest.approx(expected)
+@given(st.integers(0, 30), st.integers(0, 30), st.integers(1, 100))
+def test_a_pass_or_fail_verdict_is_nearly_that_of_the_exact_sign_test(wins, losses, ties):
+    changed = wins + losses
+    chance = sum(math.comb(changed, n) for n in range(wins, changed + 1)) / 2**changed
+    improved = interval(changed + ties, wins, losses).verdict == "improved"
+    assert improved == (chance < 0.025) or 0.02 < chance < 0.03
 
 
 def gain_or_loss(gain, loss):
@@ -84,18 +121,43 @@ def verdicts(null, pairs, samples):
     return [paired_gain([[draw(dice)] for _ in range(pairs)]).verdict for _ in range(samples)]
 
 
-@pytest.mark.parametrize("pairs", [5, 15, 30, 60])
-@pytest.mark.parametrize("null", [*NULLS][:4])
+@pytest.mark.parametrize("pairs", [5, 20, 30, 60, 100])
+@pytest.mark.parametrize("null", NULLS)
 def test_graded_rewards_with_no_true_gain_are_seldom_called_improved(null, pairs):
-    found = verdicts(null, pairs, 400)
-    assert found.count("unclear") / 400 >= 0.92
-    assert found.count("improved") / 400 <= (0.07 if "1 in 10" in null else 0.04)
+    """A sample that holds no loss, and gains 0.05 on 30 tasks, has to be `improved`."""
+    loss = {"1 in 10": 0.1, "1 in 20": 0.05}.get(null[-7:], 1)
+    unavoidable = (1 - loss) ** pairs if pairs >= 30 else 0
+    assert verdicts(null, pairs, 400).count("improved") / 400 <= unavoidable + 0.035
+
+
+def power(pairs, win, loss):
+    return sum(p for p, gain in samples_of(pairs, win, loss) if gain.verdict == "improved")
+
+
+def margin(pairs, win, loss):
+    return sum(p * (gain.high - gain.low) / 2 for p, gain in samples_of(pairs, win, loss))
+
+
+def print_table(corner, sizes, rows):
+    print(f"| {corner} | {' | '.join(f'{n} tasks' for n in sizes)} |")
+    print("|---" * (len(sizes) + 1) + "|")
+    for name, cell in rows.items():
+        print(f"| {name} | {' | '.join(map(cell, sizes))} |")
+    print()
 
 
 if __name__ == "__main__":
-    sizes = 5, 10, 20, 30, 60, 100
-    print(f"| Difference on a task | {' | '.join(f'{n} tasks' for n in sizes)} |")
-    print("|---" * (len(sizes) + 1) + "|")
-    for name in NULLS:
-        shares = (verdicts(name, n, 4_000).count("improved") / 4_000 for n in sizes)
-        print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |")
+    # The start passes half the time, and each side's outcome is independent of the other's.
+    def mix(gain):
+        return (0.5 + gain) / 2, (0.5 - gain) / 2
+
+    rows = {"Half the interval's width": lambda n: f"±{margin(n, *mix(0.1)):.2f}"}
+    for gain in (0.1, 0.2, 0.3):
+        rows[f"A gain of {gain:.2f}"] = lambda n, gain=gain: f"{power(n, *mix(gain)):.0%}"
+    rows["A gain of 0.10 that breaks no task"] = lambda n: f"{power(n, 0.1, 0):.0%}"
+    print_table("Sealed", (15, 30, 60, 150, 300), rows)
+    rows = {
+        name: lambda n, name=name: f"{verdicts(name, n, 4_000).count('improved') / 4_000:.1%}"
+        for name in NULLS
+    }
+    print_table("Difference on a task", (5, 10, 20, 30, 60, 100), rows)

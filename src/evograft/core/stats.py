@@ -12,6 +12,8 @@ Verdict = Literal["improved", "unclear", "worse", "unchanged"]
 _Z = 1.959964  # the normal quantile of a two-sided 95% interval
 _TIE = 1e-9  # a smaller difference is rounding
 _FEW_GROUPS = 10  # so few say nothing about how large a difference can be
+_MANY_GROUPS = 80  # with so many, a steady gain of 0.05 outweighs an unseen loss of 1
+_SERIES_FREEDOM = 10  # from here up, the series for Student's quantile is right to five digits
 
 
 class Gain(NamedTuple):
@@ -27,31 +29,47 @@ class Gain(NamedTuple):
 def paired_gain(groups: Sequence[Sequence[float]]) -> Gain:
     """The mean of paired differences in [-1, 1], with its 95% interval.
 
-    Each inner sequence is one group of related tasks, and groups are the independent units. As in
-    Agresti and Min's interval for paired proportions, two imaginary pairs with no net gain are
-    added, so that a few pairs that happen to agree cannot claim certainty.
+    Each inner sequence is one group of related tasks, and groups are the independent units. Each
+    end is Gaffke's bound, which allows for one more group that went the other way. For rewards of
+    pass or fail, the verdict is then that of the exact sign test, or very nearly.
     """
-    pairs = sum(map(len, groups))
-    total = sum(map(sum, groups))
-    size = pairs / len(groups)  # the imaginary pairs stand for groups of the usual size
-    padded = pairs + 2 * size
-    centre = total / padded
-    squares = sum((sum(group) - centre * len(group)) ** 2 for group in groups)
-    squares += size**2 * (_imaginary_difference(groups) ** 2 + 2 * centre**2)
-    margin = t_quantile(len(groups) + 1) * math.sqrt(squares) / padded
-    mean = total / pairs
-    return Gain(mean, max(-1.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin)))
+    sums, sizes = [sum(group) for group in groups], [len(group) for group in groups]
+    mean, unseen = sum(sums) / sum(sizes), _unseen_difference(groups)
+    low = _lower_bound(sums, sizes, unseen)
+    high = -_lower_bound([-each for each in sums], sizes, unseen)
+    return Gain(mean, max(-1.0, min(mean, low)), min(1.0, max(mean, high)))
 
 
-def _imaginary_difference(groups: Sequence[Sequence[float]]) -> float:
-    """The largest difference seen, moved towards 1 as far as ties or few groups leave it in doubt.
+def _lower_bound(sums: Sequence[float], sizes: Sequence[int], unseen: float) -> float:
+    """The 2.5% quantile of the mean under Dirichlet weights, with one more group that lost.
 
-    It is exactly 1 for rewards of pass or fail.
+    The quantile comes from the first three moments, by Wilson and Hilferty's approximation.
+    """
+    size = sum(each**2 for each in sizes) / sum(sizes)  # of the group that a random task is in
+    groups = [*zip(sums, sizes, strict=True), (-unseen * size, size)]
+    count, tasks = len(groups), sum(sizes) + size
+    centre = sum(total for total, _ in groups) / tasks
+    residuals = [total - centre * members for total, members in groups]
+    if (squares := sum(each**2 for each in residuals)) < _TIE**2:
+        return centre
+    deviation = math.sqrt(squares * count / (count + 1)) / tasks
+    skew = 2 * sum(each**3 for each in residuals) / squares**1.5
+    skew *= math.sqrt(count * (count + 1)) / (count + 2)
+    shift = -_Z / 6 - skew / 36
+    return centre + deviation * 2 * shift * (3 + 3 * skew * shift + (skew * shift) ** 2)
+
+
+def _unseen_difference(groups: Sequence[Sequence[float]]) -> float:
+    """How large a difference to allow for on a task that the sample lacks.
+
+    It is 1 for rewards of pass or fail, and for many groups. A smaller sample of graded rewards
+    could then show no small gain, however steady. So it gets the largest difference seen, moved
+    towards 1 as far as ties or few groups leave that in doubt.
     """
     sizes = [abs(difference) for group in groups for difference in group]
     untied = sum(size > _TIE for size in sizes) / len(sizes)
     trust = untied * max(0.0, 1 - _FEW_GROUPS / len(groups))
-    return 1 - trust * (1 - max(sizes))
+    return max(1 - trust * (1 - max(sizes)), min(1.0, len(groups) / _MANY_GROUPS))
 
 
 def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
@@ -66,7 +84,29 @@ def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
 
 
 def t_quantile(freedom: float) -> float:
-    """Student's 97.5% quantile by the Cornish-Fisher series: within 1% from two degrees up."""
+    """Student's 97.5% quantile, for one degree of freedom or more, whole or not."""
+    quantile = _cornish_fisher(freedom)
+    if freedom < _SERIES_FREEDOM:  # the series falls short there, so refine it by Newton's method
+        angle = math.atan(quantile / math.sqrt(freedom))
+        for _ in range(3):
+            angle += (0.475 - _t_mass(angle, freedom)) / _t_density(angle, freedom)
+        quantile = math.sqrt(freedom) * math.tan(angle)
+    return quantile
+
+
+def _t_density(angle: float, freedom: float) -> float:
+    """Student's density as a function of atan(t / sqrt(freedom))."""
+    scale = math.gamma((freedom + 1) / 2) / math.gamma(freedom / 2) / math.sqrt(math.pi)
+    return scale * math.pow(math.cos(angle), freedom - 1)
+
+
+def _t_mass(angle: float, freedom: float, strips: int = 200) -> float:
+    """The integral of that density from 0, by the midpoint rule."""
+    width = angle / strips
+    return width * sum(_t_density((n + 0.5) * width, freedom) for n in range(strips))
+
+
+def _cornish_fisher(freedom: float) -> float:
     z = _Z
     terms = (
         z,
