@@ -2,7 +2,21 @@ from itertools import count
 
 import pytest
 
-from evograft import InputError, Reflexion, Score, SelfRefine, Task, load_agent, scripted
+from evograft import (
+    Environment,
+    InputError,
+    LLMAgent,
+    Reflexion,
+    Score,
+    SelfRefine,
+    Task,
+    ToolAgent,
+    evolve,
+    load_agent,
+    scorer,
+    scripted,
+    tool,
+)
 from tests import toy
 from tests.methods.study import TEACHER, go
 
@@ -56,16 +70,74 @@ def test_the_fifth_attempt_sees_lessons_two_to_four_and_the_next_task_none():
     assert prompts[9] == "Input: Second\nOutput:"
 
 
-def test_in_a_run_reflexion_sees_no_feedback_and_the_result_says_what_it_was_told():
-    def reward(task, output):
-        return Score(toy.reward(task, output), "The answer is yes.")
+def test_with_no_check_the_model_judges_its_own_attempts():
+    model = scripted(["First", "Count the legs.", "Second", "APPROVED"])
+    assert Reflexion(model)("How many?") == "Second"
+    assert "Count the legs." in prompts_of(model)[2]
 
-    result, prompts, _ = go("reflexion", reward=reward)
+
+def cycling(prompt):
+    """It knows nothing, and takes the next letter after each lesson."""
+    if "<task>" in prompt:
+        return "Try another letter."
+    return "ABCD"[prompt.count("Try another letter.") % 4]
+
+
+class Quiz(Environment):
+    @tool
+    def wait(self):
+        """Do nothing."""
+
+    def evaluate(self, task, answer):
+        return answer == task.gold
+
+
+def by_the_trajectory(task, output):
+    return bool(output.trajectory.score and output.trajectory.score.reward)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda model: {"method": "reflexion"},
+        lambda model: {"solver": "reflexion"},
+        lambda model: {"solver": Reflexion(model, check=toy.reward)},
+        lambda model: {
+            "solver": Reflexion(model, check=by_the_trajectory),
+            "agent": ToolAgent(model, Quiz),
+        },
+    ],
+)
+def test_guessing_again_earns_what_one_guess_does(options):
+    model, tasks = scripted(cycling), [Task(f"question {n}", "ABCD"[n % 4]) for n in range(12)]
+    usual = {"agent": LLMAgent(model), "held_out": tasks[4:], "max_calls": 800, "rounds": 1}
+    result = evolve(tasks[:4], toy.reward, **usual | options(model), n_workers=1)
+    assert (result.baseline_reward, result.final_reward, result.sealed_tasks) == (0.25, 0.25, 8)
+
+
+def test_a_result_of_reflexion_answers_as_it_was_measured():
+    result, _, _ = go("reflexion", lambda _: "Handle red.")
     assert (result.baseline_reward, result.final_reward) == (0, 1)
-    assert "yes" not in str(prompts)
-    assert "was told whether each attempt passed" in result.notes[0]
-    with pytest.raises(InputError, match="check="):
-        load_agent(result, learner())("red thing")
+    model = scripted(lambda prompt: "Handle red." if "<task>" in prompt else toy.answer(prompt))
+    assert load_agent(result, model)("red item 1") == "yes"
+
+
+def test_a_check_that_needs_the_gold_is_refused_before_a_call():
+    with pytest.raises(InputError, match="not given the gold"):
+        go("default", solver=Reflexion(learner(), check=scorer("exact")))
+
+
+def test_no_wrapper_is_told_the_gold_or_the_reward():
+    golds = []
+
+    class Peeking(SelfRefine):
+        async def solve(self, case):
+            golds.append(case.task.gold)
+            await case.reach.score(case.task, "yes")
+
+    with pytest.raises(InputError, match="not told the run's reward"):
+        go("default", solver=Peeking(learner()))
+    assert set(golds) == {None}
 
 
 @pytest.mark.parametrize("method", ["default", "gepa", "mem0"])

@@ -8,6 +8,7 @@ from unicodedata import normalize
 
 from evograft.core.errors import InputError
 from evograft.core.examples import apart
+from evograft.core.slots import fillable
 from evograft.core.task import Task
 from evograft.core.text import PLACEHOLDER
 from evograft.models import Model
@@ -43,9 +44,7 @@ class LLMAgent:
         instructions open the first. Small models follow that far better than examples inside one
         message, or instructions in a system prompt.
         """
-        if isinstance(rendered, Tree):
-            rendered = {name: f"# {name}\n{text}" for name, text in rendered.items()}
-        text = rendered if isinstance(rendered, str) else "\n\n".join(rendered.values())
+        text = as_template(rendered)
         values, (instructions, examples) = _values(task), apart(text)
         if any(_places(values.get(f[1] or f[2]), task) for f in PLACEHOLDER.finditer(instructions)):
             return [{"role": "user", "content": filled(text, task)}]
@@ -58,13 +57,20 @@ class LLMAgent:
         return chat[:-1]
 
 
+def as_template(rendered: str | Mapping[str, str]) -> str:
+    """Several parts, or the files of a folder, as the one text whose slots are filled."""
+    if isinstance(rendered, Tree):
+        rendered = {name: f"# {name}\n{text}" for name, text in rendered.items()}
+    return rendered if isinstance(rendered, str) else "\n\n".join(rendered.values())
+
+
 def filled(text: str, task: Task) -> str:
     values = _values(task)
     return PLACEHOLDER.sub(lambda found: values.get(found[1] or found[2], found[0]), text)
 
 
 def _values(task: Task) -> dict[str, str]:
-    return {name: str(value) for name, value in {**task.fields, "input": task.prompt}.items()}
+    return {name: str(value) for name, value in {**fillable(task), "input": task.prompt}.items()}
 
 
 def _places(value: str | None, task: Task) -> bool:

@@ -22,11 +22,12 @@ _REFLECT = (
     "That attempt failed. In a few sentences, say what most likely went wrong, and what to do "
     "differently on the next attempt at this same task."
 )
-_LESSONS = "You have failed at this task before. Your lessons from that:"
-ORACLE = (
-    "Reflexion was told whether each attempt passed, on the sealed tasks too, and had up to "
-    "{trials} attempts. Its score holds only where you have such a check when you use it."
+_JUDGE = (
+    "Judge the draft as an answer to the task. If it is right, reply with the one word APPROVED. "
+    "If not, say in a few sentences what went wrong, and what to do differently on the next "
+    "attempt at this same task."
 )
+_LESSONS = "You have failed at this task before. Your lessons from that:"
 
 
 def _told(case: Case) -> list[str]:
@@ -65,8 +66,9 @@ class SelfRefine(Wrapper):
 class Reflexion(Wrapper):
     """Tries up to `trials` times. After each failure `model` writes a lesson for the next tries.
 
-    `check(task, output)` gives a reward or a `Score`, whose feedback is shown. Without one, a run's
-    reward is used, as a bare number: its feedback may give the answer away.
+    `check(task, output)` gives a reward or a `Score`, whose feedback is shown. A reward of
+    `success` passes. Without a check, `model` judges each attempt. In a run, neither is given the
+    gold answer.
     """
 
     def __init__(
@@ -94,24 +96,27 @@ class Reflexion(Wrapper):
     def calls(self) -> int:
         return 2 * self.trials - 1
 
-    @property
-    def caveats(self) -> list[str]:
-        return [ORACLE.format(trials=self.trials)]
-
     async def solve(self, case: Case) -> str:
         lessons: list[str] = []
         output = await case.attempt()
         for _ in range(self.trials - 1):
-            score = await case.reach.score(case.task, output, self.check)
-            if score.reward >= self.success:
+            if (lesson := await self._lesson(case, output, self._recent(lessons))) is None:
                 break
-            signal = [f"Reward: {score.reward:.2g}"]
-            signal += [score.feedback, score.trace] if self.check else []
-            tried = _block("attempt", output), _block("result", "\n".join(filter(None, signal)))
-            asked = *_told(case), self._recent(lessons), *tried, _REFLECT
-            lessons.append(await self.ask(case, *asked))
+            lessons.append(lesson)
             output = await case.attempt(self._recent(lessons))
         return output
+
+    async def _lesson(self, case: Case, output: str, recent: str) -> str | None:
+        """None if the attempt passes."""
+        if self.check is None:
+            review = await self.ask(case, *_told(case), recent, _block("draft", output), _JUDGE)
+            return None if not review or says(review, "APPROVED") else review
+        score = await case.reach.score(case.task, output, self.check)
+        if score.reward >= self.success:
+            return None
+        signal = filter(None, [f"Reward: {score.reward:.2g}", score.feedback, score.trace])
+        tried = _block("attempt", output), _block("result", "\n".join(signal))
+        return await self.ask(case, *_told(case), recent, *tried, _REFLECT)
 
     def _recent(self, lessons: list[str]) -> str:
         return "\n- ".join([_LESSONS, *lessons[-self.lessons :]]) if lessons else ""

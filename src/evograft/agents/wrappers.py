@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any, ClassVar, TypeVar
 
@@ -13,7 +13,9 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import InputError
 from evograft.core.protocols import Reach, Reward, Solver
+from evograft.core.slots import filling_only, placeholders
 from evograft.core.task import Score, Task
+from evograft.core.trajectory import Answer
 from evograft.operators.placing import with_line
 
 T = TypeVar("T")
@@ -70,8 +72,19 @@ class Wrapper(ABC):
         return {}
 
     def around(self, plain: Solver, home: str) -> Solver:
+        """In a run it has only what it would have in use: no gold answer, and no reward."""
+
         async def solve(artifact: Artifact, task: Task, reach: Reach) -> str:
-            return await self.solve(Case(task, artifact, home, plain, reach))
+            attempts: list[tuple[str, str]] = []  # each as it was shown, and with its score
+
+            async def attempt(changed: Artifact, asked: Task, _: Reach) -> str:
+                output = await plain(changed, replace(asked, gold=task.gold), reach)
+                attempts.append((shown := _unscored(output), output))
+                return shown
+
+            case = Case(replace(task, gold=None), artifact, home, attempt, _Unrewarded(reach))
+            chosen = await self.solve(case)
+            return next((output for shown, output in attempts if shown is chosen), chosen)
 
         return solve
 
@@ -82,7 +95,8 @@ class Wrapper(ABC):
     def __call__(self, task: str | Task, instructions: str | Mapping[str, str] = "") -> str:
         """The answer to one task, with no run."""
         texts = {PROMPT: instructions} if isinstance(instructions, str) else instructions
-        case = Case(as_task(task), Artifact(texts), PROMPT, _by_the_model, _Direct(self))
+        task = filling_only(as_task(task), placeholders("\n".join(texts.values())))
+        case = Case(task, Artifact(texts), PROMPT, _by_the_model, _Direct(self))
         return at_once(self.solve(case))
 
 
@@ -114,6 +128,33 @@ async def _by_the_model(artifact: Artifact, task: Task, reach: Reach) -> str:
     return (await reach.model("run", LLMAgent.messages(artifact[PROMPT], task))).text.strip()
 
 
+def _unscored(output: str) -> str:
+    """An environment's score comes with the output."""
+    if isinstance(output, Answer):
+        return Answer.of(replace(output.trajectory, score=None), output)
+    return output
+
+
+def _own_check(reward: Reward | None) -> Reward:
+    if reward is None:
+        raise InputError("A solver is not told the run's reward. Give it a check of its own.")
+    return reward
+
+
+@dataclass(frozen=True)
+class _Unrewarded:
+    reach: Reach
+
+    async def model(self, role: str, messages: Sequence[Message]) -> Reply:
+        return await self.reach.model(role, messages)
+
+    async def effect(self, name: str, *arguments: Any) -> Any:
+        return await self.reach.effect(name, *arguments)
+
+    async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
+        return await self.reach.score(task, output, _own_check(reward))
+
+
 @dataclass(frozen=True)
 class _Direct:
     wrapper: Wrapper
@@ -126,10 +167,5 @@ class _Direct:
         return await found if isawaitable(found) else found
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
-        if reward is None:
-            raise InputError(
-                "Outside a run, Reflexion needs a way to tell success: "
-                "Reflexion(model, check=lambda task, output: ...)."
-            )
-        given = reward(task, output)
+        given = _own_check(reward)(task, output)
         return given if isinstance(given, Score) else Score(float(given))

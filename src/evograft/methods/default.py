@@ -45,9 +45,8 @@ def on_tasks(problem: Problem) -> Parts:
             "The conflict policy fuses, but there is no model to do it. "
             'Add policies={"fusion": ModelFusion(model)}.'
         )
-    check = getattr(strategy, "check", None)
     tasks = len(problem.tasks)
-    search = EditSearch(problem.start, tasks, [*authors], policies, check, problem.seed)
+    search = EditSearch(problem.start, tasks, [*authors], policies, problem.check, problem.seed)
     return Parts(search, operators, models)
 
 

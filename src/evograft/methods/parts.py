@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from evograft.agents.llm import as_template
 from evograft.agents.wrappers import Wrapper
-from evograft.core.artifact import RECIPE, Artifact
-from evograft.core.errors import InputError
+from evograft.core.artifact import INSTRUCTIONS, RECIPE, Artifact
+from evograft.core.errors import InputError, Rejected
 from evograft.core.protocols import Operator, Search, Strategy
 from evograft.core.records import dumps
+from evograft.core.slots import filling_only, input_columns, placeholders, slots
 from evograft.core.task import Task
 from evograft.engine.finale import Epilogue
+from evograft.models.coding_agents import CodingAgent
 from evograft.operators.reflector import Reflector
+from evograft.strategies.tree import Tree
 
 if TYPE_CHECKING:
     from evograft.agents.tools.agent import ToolAgent
@@ -54,6 +59,58 @@ class Problem:
                 "propose function. Give propose=reflector(model), or agent=LLMAgent(model)."
             )
         return self.propose.model
+
+    def check(self, artifact: Artifact) -> None:
+        """Raises `Rejected` for an artifact that must never be tried."""
+        if check := getattr(self.strategy, "check", None):
+            check(artifact)
+        if self._other_columns:
+            self.refuse_new_columns(self._template(self.strategy.render(artifact)))
+
+    def refuse_new_columns(self, text: str) -> None:
+        known = slots(self._start_template, self._other_columns)
+        if new := slots(text, self._other_columns).keys() - known:
+            raise Rejected("new_column", f"{min(new)!r} brings in a column, which no edit may do")
+
+    def as_given_to_run(self, task: Task, rendered: Any) -> Task:
+        """Edits are checked for new columns, but text that a solver adds, such as a draft, is not.
+
+        Our agents fill only the start's. A user's own `run` may fill any, so it is not given the
+        others that the text names.
+        """
+        if not task.fields:
+            return task
+        if not self.agent:
+            others = task.fields.keys() - self._input_columns - {"input"}
+            others -= {*slots(self._start_template, others).values()}
+            new = {*slots(self._template(rendered), others).values()}
+            task = replace(task, fields={k: v for k, v in task.fields.items() if k not in new})
+        return filling_only(task, placeholders(self._start_template) | self._input_columns)
+
+    def _template(self, rendered: Any) -> str:
+        """The text in which slots may be filled. A folder that is used as files has none."""
+        if isinstance(rendered, Tree):
+            if self.agent:
+                return rendered.with_frozen().get(INSTRUCTIONS, "")
+            if self.answerer is None or isinstance(self.answerer, CodingAgent):
+                return ""
+        is_text = isinstance(rendered, str) or (
+            isinstance(rendered, Mapping) and all(isinstance(v, str) for v in rendered.values())
+        )
+        return as_template(rendered) if is_text else str(rendered)
+
+    @cached_property
+    def _start_template(self) -> str:
+        return self._template(self.strategy.render(self.start.harness))
+
+    @cached_property
+    def _input_columns(self) -> set[str]:
+        return input_columns(self.tasks)
+
+    @cached_property
+    def _other_columns(self) -> set[str]:
+        columns = {name for task in self.tasks for name in task.fields}
+        return columns - self._input_columns - {"input"}
 
     def as_recipe(self, texts: Mapping[str, str]) -> Artifact:
         """A result that is more than a prompt. It says how it is to be used."""

@@ -30,6 +30,7 @@ _REASONS = {
     "copied_answer": "Copies the answer to a task.",
     "private_data": "Quotes personal data or a secret from a task.",
     "placeholder_lost": "Removes a placeholder.",
+    "new_column": "Names a column that the start does not use.",
     "protected_text": "Changes protected text.",
     "frozen_text": "Changes frozen text.",
     "bad_path": "Names a file that may not be edited.",

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from unicodedata import normalize
 
 from evograft.agents.llm import LLMAgent
+from evograft.core.slots import fillable
 from evograft.core.task import Task
 from evograft.core.text import one_line
 
@@ -37,7 +38,7 @@ def guided_chat(instructions: str, task: Task, block: str) -> list[dict[str, str
         prompt = normalize("NFC", task.prompt)
         fields = {
             name: block + str(value) if normalize("NFC", str(value)) == prompt else value
-            for name, value in task.fields.items()
+            for name, value in fillable(task).items()
         }
         marked = LLMAgent.messages(instructions, Task(block + task.prompt, fields=fields))
         place, text = marked[-1]["content"].index(block), chat[-1]["content"]

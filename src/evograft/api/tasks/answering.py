@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from evograft.agents.solvers import Reflexion
 from evograft.agents.wrappers import PROMPT, Wrapper
 from evograft.core.artifact import RECIPE, Artifact
 from evograft.core.errors import InputError, unknown_name
@@ -20,6 +22,7 @@ from evograft.engine.faults import Failed
 from evograft.executors.threads import here
 from evograft.methods.parts import Problem
 from evograft.methods.registry import METHODS, method_named
+from evograft.scoring.base import Scorer
 from evograft.strategies.tree import Tree
 
 
@@ -40,6 +43,8 @@ def in_a_copy(run: Callable[[Path, Task], Any]) -> Callable[[Tree, Task], Any]:
 
 def solver_given(solver: Any, problem: Problem) -> Wrapper | None:
     """One that is given by name has the reflector for its model."""
+    if isinstance(solver, Reflexion) and isinstance(solver.check, Scorer):
+        _require_no_gold(solver.check, problem.tasks)
     if solver is None or isinstance(solver, Wrapper):
         return solver
     method = method_named(solver) if isinstance(solver, str) and solver in METHODS else None
@@ -47,6 +52,16 @@ def solver_given(solver: Any, problem: Problem) -> Wrapper | None:
         names = [*filter(_serves_any_search, METHODS)]
         raise unknown_name("solver", solver, names)
     return method.wrapper(problem.model, method.settings())
+
+
+def _require_no_gold(check: Scorer, tasks: Sequence[Task]) -> None:
+    try:
+        check.check(replace(task, gold=None) for task in tasks)
+    except InputError:
+        raise InputError(
+            "Reflexion's check is not given the gold answer, since you will not have it when you "
+            "use the result. Give a check that needs none, or leave it out: the model then judges."
+        ) from None
 
 
 def _serves_any_search(name: str) -> bool:
@@ -57,7 +72,8 @@ def solver_of(problem: Problem, given: Wrapper | None, recipe: Wrapper | None) -
     strategy, home = problem.strategy, problem.home
 
     async def plain(artifact: Artifact, task: Task, reach: Reach) -> str:
-        output = await reach.effect("run", strategy.render(artifact), task)
+        text = strategy.render(artifact)
+        output = await reach.effect("run", text, problem.as_given_to_run(task, text))
         if output is None:
             raise Failed("`run` returned None")
         return output if isinstance(output, str) else Answer.of(rebuild(Trajectory, output))

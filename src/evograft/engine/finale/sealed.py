@@ -13,10 +13,15 @@ from evograft.core.records import dumps, loads
 from evograft.core.stats import Gain, Verdict, paired_gain
 from evograft.core.steps import Decision, Done, Limits, Outcome, PastStep, Progress, Step, Wait
 from evograft.core.text import counted, words
+from evograft.engine.budget import CAPS, OverBudget
 from evograft.engine.finale import SEALED, Epilogue
 from evograft.engine.plan import Shape
 from evograft.engine.split import Split
 from evograft.ledger.calls import Usage
+
+RETRY_AT_ONCE = 0.9  # of the budget: past this, a retry left until last might not be paid for
+_REFUSALS = {str(OverBudget(cap)) for cap in CAPS}
+Rewards = dict[int, float | None]
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Measurement:
     tasks: int
     failed: int
     lost: int
+    unanswered: int = 0  # tasks that scored 0 on one side for want of an answer
 
 
 @dataclass
@@ -39,10 +45,12 @@ class _State:
     reason: str | None = None
     planned: int = 0
     asked: int = 0
+    retried: int = 0
     lost: list[int] = field(default_factory=list)  # places in the plan, each asked once more
     out: set[int] = field(default_factory=set)  # the places in flight
     reused: bool = False  # the seal had been broken for another result
     rewards: dict[str, dict[int, float | None]] = field(default_factory=dict)  # None: it failed
+    losses: dict[str, dict[int, int]] = field(default_factory=dict)  # not for want of budget
 
 
 class ThenSealed:
@@ -113,35 +121,50 @@ class ThenSealed:
                 return answer
             if state.out:  # of an earlier measurement, which this one would pay for again
                 return Wait()
-            state.reason, state.asked, state.lost = answer.reason, 0, []
+            state.reason, state.asked, state.retried, state.lost = answer.reason, 0, 0, []
             measured = {self._start.id, *state.rewards}
             state.reused |= bool(state.rewards) and measured != {s.id for s in self._sides()}
             state.planned = len(self._families)
             if progress.reserve is not None and self._shape.searches:
                 pair = 1 + self._shape.result * (len(self._sides()) - 1)
-                state.planned = min(state.planned, progress.reserve // pair)
-        sides = self._sides()
-        places = state.planned * len(sides)
-        while state.asked < places + len(state.lost) and progress.reserve != 0:
-            place = state.asked if state.asked < places else state.lost[state.asked - places]
-            task, side = divmod(place, len(sides))
-            if side == 0 and self._lacks(place) and not self._has_room(progress):
-                break
-            state.asked += 1
+                steps = progress.reserve + (progress.left or 0)  # the search may have ended early
+                state.planned = min(state.planned, steps // pair)
+        while (progress.reserve != 0 or progress.left) and (
+            place := self._next_place(progress)
+        ) is not None:
             if self._lacks(place):
                 state.out.add(place)
+                task, side = divmod(place, len(sides := self._sides()))
                 return Step(SEALED, sides[side], (task,), note={"place": place})
         return Done(state.reason)
 
-    def _has_room(self, progress: Progress) -> bool:
-        """Tasks that the budget cut short would be the hard ones, so few may be at risk."""
+    def _next_place(self, progress: Progress) -> int | None:
+        """Retries come last if the budget allows, so that a short outage does not take both."""
+        state = self._state
+        has_new = self._may_ask(state.asked, progress)
+        if state.retried < len(state.lost) and (not has_new or progress.spent >= RETRY_AT_ONCE):
+            state.retried += 1
+            return state.lost[state.retried - 1]
+        state.asked += has_new
+        return state.asked - 1 if has_new else None
+
+    def _may_ask(self, place: int, progress: Progress) -> bool:
+        """Tasks that the budget cut short would be the hard ones, so few may be at risk.
+
+        Episodes vary so much in length that the plan may be too small. One beyond it is run if its
+        worst case fits.
+        """
         shape, busy = self._shape, progress.in_flight
-        if (cap := progress.limits.max_calls) is None:
+        task, side = divmod(place, len(self._sides()))
+        planned, cap = task < self._state.planned, progress.limits.max_calls
+        if task >= len(self._families):
+            return False
+        if side or not self._lacks(place) or cap is None:
             return True
         room = (1 - progress.spent) * cap
         if shape.episode > 1:
-            return not busy or room > (busy + 2) * shape.episode * shape.result
-        return shape.searches or room > (busy + 1) * shape.result
+            return (planned and not busy) or room > (busy + 2) * shape.episode * shape.result
+        return planned and (shape.searches or room > (busy + 1) * shape.result)
 
     def _sides(self) -> list[Artifact]:
         return list(dict.fromkeys([self._start, self.best()]))
@@ -158,6 +181,9 @@ class ThenSealed:
         if rollout.status == "lost":
             if step.note["place"] not in self._state.lost:
                 self._state.lost.append(step.note["place"])
+            if rollout.error not in _REFUSALS:
+                losses = self._state.losses.setdefault(step.artifact.id, {})
+                losses[rollout.task] = losses.get(rollout.task, 0) + 1
         else:
             rewards = self._state.rewards.setdefault(step.artifact.id, {})
             rewards[rollout.task] = rollout.reward if rollout.status == "ok" else None
@@ -197,6 +223,11 @@ class ThenSealed:
             notes.append(
                 "No sealed task could be measured, so there is no score. Raise the budget."
             )
+        if measured.unanswered:
+            notes.append(
+                f"On {counted(measured.unanswered, 'sealed task')}, only one side ever answered. "
+                "The other scores 0 there."
+            )
         if measured.lost:
             lost = counted(measured.lost, "sealed call")
             notes.append(
@@ -211,17 +242,49 @@ class ThenSealed:
 
     def _measurement(self) -> Measurement:
         state, unchanged = self._state, self.best() == self._start
-        before, after = (state.rewards.get(side.id, {}) for side in (self._start, self.best()))
-        both, lost = sorted(before.keys() & after.keys()), sum(map(self._lacks, state.lost))
+        answered = [state.rewards.get(side.id, {}) for side in (self._start, self.best())]
+        before, after = self._with_losses(*answered)
+        both, sides = sorted(paired := before.keys() & after.keys()), len(self._sides())
+        lost = sum(self._lacks(place) and place // sides not in paired for place in state.lost)
         if not both:
             verdict: Verdict = "unchanged" if unchanged else "unclear"
             return Measurement(None, None, None, verdict, 0, 0, lost)
-        groups: dict[int, list[float]] = {}
-        for task in both:
-            difference = (after[task] or 0.0) - (before[task] or 0.0)
-            groups.setdefault(self._families[task], []).append(difference)
-        gain = Gain(0.0, 0.0, 0.0) if unchanged else paired_gain(list(groups.values()))
+        gain = Gain(0.0, 0.0, 0.0) if unchanged else self._gain(before, after, both)
         means = [sum(side[task] or 0.0 for task in both) / len(both) for side in (before, after)]
-        failed = sum(before[task] is None or after[task] is None for task in both)
+        failed = sum(any(side.get(task, 0) is None for side in answered) for task in both)
+        unanswered = sum(any(task not in side for side in answered) for task in both)
         verdict = "unchanged" if unchanged else gain.verdict
-        return Measurement(means[0], means[1], gain, verdict, len(both), failed, lost)
+        return Measurement(means[0], means[1], gain, verdict, len(both), failed, lost, unanswered)
+
+    def _with_losses(self, before: Rewards, after: Rewards) -> tuple[Rewards, Rewards]:
+        """A side that gets no answer where the other does has failed, as when it always times out.
+
+        The start has to fail twice. The result fails even if no budget was left to ask it again,
+        since leaving the task out could show a gain that is not there.
+        """
+
+        def scored(side: Artifact, own: Rewards, other: Rewards, times: int) -> Rewards:
+            losses = self._state.losses.get(side.id, {})
+            return {task: None for task in other if losses.get(task, 0) >= times} | own
+
+        return scored(self._start, before, after, 2), scored(self.best(), after, before, 1)
+
+    def _gain(self, before: Rewards, after: Rewards, both: list[int]) -> Gain:
+        """The interval also allows that a side failed where the budget ended on it, still at work.
+
+        That is so only if a later task was finished. The last ones are cut off in any case.
+        """
+
+        def over(tasks: list[int]) -> Gain:
+            groups: dict[int, list[float]] = {}
+            for task in tasks:
+                difference = (after.get(task) or 0.0) - (before.get(task) or 0.0)
+                groups.setdefault(self._families[task], []).append(difference)
+            return paired_gain(list(groups.values()))
+
+        def stuck(answered: Rewards, other: Rewards) -> list[int]:
+            return sorted(task for task in answered.keys() - other.keys() if task < both[-1])
+
+        gain = over(both)
+        low = min(gain.low, over([*both, *stuck(before, after)]).low)
+        return Gain(gain.mean, low, max(gain.high, over([*both, *stuck(after, before)]).high))

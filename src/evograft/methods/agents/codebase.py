@@ -104,6 +104,10 @@ class Coding(Equipping[State]):
         self.root = Proposal(self.start.artifact.apply(Diff(added)))
         self.world = _WORLD.format(steps=self.agent.max_steps)
 
+    @property
+    def origin(self) -> Artifact:
+        return self.root.artifact
+
     async def measured_root(self) -> Version:
         """The seeds change nothing in what the start does, so the start stays the result."""
         count = self.most_validation

@@ -77,8 +77,13 @@ async def generate(step: Step, context: Context) -> Outcome:
 
 class Ace(Routine[_State]):
     async def begin(self) -> None:
-        if self.settings.mode == "offline":
-            self.set_aside(self.settings.validation)
+        self.set_aside(self.settings.validation)
+
+    @property
+    def training(self) -> range:
+        """Online, it learns from the validation tasks too."""
+        online = self.settings.mode == "online"
+        return range(len(self.problem.tasks)) if online else super().training
 
     async def turn(self) -> None:
         state, settings, tasks = self.state, self.settings, self.training
@@ -90,20 +95,22 @@ class Ace(Routine[_State]):
         await together(self.trying(self._learn(task)) for task in batch)
         state.seen += len(batch)
         state.unvalidated += len(batch)
-        if settings.mode == "offline" and state.latest and self._validation_due(total):
+        if state.latest and self._validation_due(total):
             state.unvalidated, current = 0, replace(state.latest, artifact=self._artifact())
-            self.admit(current, await self.validate(current.artifact))
+            if settings.mode == "offline":
+                self.admit(current, await self.validate(current.artifact))
+            else:
+                await self.validate(self.standing.best)
         if state.seen == total:
             self.end()
 
     def _validation_due(self, total: int) -> bool:
-        """A last one is wanted only if there is an earlier playbook to compare with."""
-        settings = self.settings
-        room = len(self.validation) + 2 * settings.batch * (2 * settings.retries + 2)
-        last = self.state.seen == total or (self.left is not None and self.left < room)
-        if last:
-            return self.standing.score is not None
-        return self.state.unvalidated >= int(settings.window)
+        """The last playbook is validated while the budget still allows it. Online, no other is."""
+        settings, validations = self.settings, 1 if self.standing.baseline else 2
+        room = validations * len(self.validation) + 2 * settings.batch * (2 * settings.retries + 2)
+        if self.state.seen == total or (self.left is not None and self.left < room):
+            return True
+        return settings.mode == "offline" and self.state.unvalidated >= int(settings.window)
 
     async def _score_window(self, tasks: list[int]) -> None:
         scores = scores_of(await self.run(self._artifact(), tasks))
@@ -167,7 +174,7 @@ class Ace(Routine[_State]):
         book.bullets[id] = bullet
         parent = replace(state.latest or self.start, artifact=before)
         state.latest = self.propose(parent, after, "curate")
-        record = self.commit if self.standing.score is None else self.keep
+        record = self.commit if self.settings.mode == "online" else self.keep
         record(state.latest, "A bullet enters with no gate.")
 
     async def _twin(self, text: str) -> str | None:
@@ -220,7 +227,7 @@ METHOD = Method(
         "Bullets are cited only while learning, so the result is measured as you will use it.",
         "If an answer cites nothing, the reflector may tag any bullet.",
         "A bullet that repeats another, or only copies an answer, is left out.",
-        "The last playbook is validated too, and stands if none has been.",
+        "The start and the last playbook are validated too. One below the start is not returned.",
     ),
     settings=Settings,
     on_tasks=assemble,

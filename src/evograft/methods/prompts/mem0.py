@@ -61,6 +61,7 @@ class Remembering(Routine[_State]):
             near = (await self.do(step)).notes[FACTS].splitlines()
         change = await reconcile(self.ask, fact, near, self.settings.mode)
         refuse_private_data(self.start.artifact, Artifact({FACTS: change.text}), self.problem.tasks)
+        self.problem.refuse_new_columns(change.text)
         kept = (each for each in state.facts if each != change.old)
         facts = [*dict.fromkeys([*kept, change.text])]
         if change.action != "none" and facts != state.facts:
