@@ -89,6 +89,14 @@ def test_a_start_that_never_answers_some_tasks_scores_0_on_them():
     assert result.baseline_reward == pytest.approx(53 / 60)
 
 
+def test_many_such_tasks_are_not_taken_for_an_outage():
+    async def run(is_result, task):
+        return await drop() if is_result and task in SEALED[:20] else "yes"
+
+    result = measured(run, n_workers=1)
+    assert (result.sealed_tasks, result.verdict) == (60, "worse")
+
+
 def test_a_failure_that_does_not_repeat_costs_nothing():
     dropped = set()
 

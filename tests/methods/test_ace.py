@@ -80,6 +80,18 @@ def test_offline_it_remembers_the_playbook_that_validated_best():
     assert "Give up." not in result.rendered
 
 
+@pytest.mark.parametrize("settings", [{}, {"window": 5}, {"mode": "online"}])
+@pytest.mark.parametrize("calls", [70, 400])
+def test_one_bad_bullet_is_not_the_result(settings, calls):
+    def run(text, task):
+        return "no" if "Give up." in text or toy.colour(task) == "blue" else "yes"
+
+    model = curator(iter(["<add>Give up.</add>"]))
+    result, _, _ = go("ace", model, calls, run=run, tasks=toy.tasks(24), settings=settings)
+    assert decided(result, "proposed")
+    assert (result.rendered, result.verdict) == (toy.START, "unchanged")
+
+
 def test_online_each_window_is_scored_before_it_is_learned_from():
     result, _, _ = go("ace", tasks=toy.tasks(20), settings=ONLINE | {"window": 10, "batch": 3})
     said = [each.summary for each in decided(result, "noted")]

@@ -187,7 +187,7 @@ def test_a_self_edit_cannot_touch_a_frozen_file_or_the_instructions():
     assert fates(result) == ["frozen_file", "no_change", "syntax"]
 
 
-def test_a_godel_patch_is_live_at_once_and_stays_though_it_is_worse():
+def test_a_godel_patch_is_live_at_once_and_stays_but_a_worse_one_is_not_the_result():
     trial = "<run>\nimport os; print(os.getpid(), agent.solve('Number 3', world))\n</run>\n"
     step = "".join(file("agent.py", solving(n), "patch") + trial for n in (9, 1)) + "<evaluate/>"
     result, prompts, _ = run(
@@ -196,7 +196,8 @@ def test_a_godel_patch_is_live_at_once_and_stays_though_it_is_worse():
     assert re.search(r"run : (\d+) right.*done\nrun : \1 wrong", prompts[1], re.DOTALL)
     assert "Your score is 0.50" in prompts[1] and "Your score is 0.10" in prompts[1]
     assert "SyntaxError" in prompts[2]
-    assert result.rendered["agent.py"] == solving(1)
+    last = [each for each in result.history if each.kind == "committed"][-1]
+    assert (last.artifact["agent.py"], result.artifact) == (solving(1), result.start)
 
 
 def test_patching_the_improver_changes_the_next_step_unless_that_would_end_it():

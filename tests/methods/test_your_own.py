@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, evolve, reflector, scripted
+from evograft.core.artifact import Artifact
 from evograft.demos import desks, tickets
 from evograft.methods import Method, Routine
 from tests import toy
@@ -75,6 +76,35 @@ def test_a_resume_refuses_another_method():
     assert (result.verdict, result.stop_reason) == ("unchanged", "finished")
     with pytest.raises(InputError, match="had method 'idle'"):
         evolve(**given)
+
+
+@pytest.mark.parametrize(
+    ("texts", "returned"),
+    [
+        (["Give up."], toy.START),
+        (["Handle red.", "Give up."], "Handle red."),
+        (["Handle red.", "Give up.", "Give up, unvalidated."], "Handle red."),
+        (["Give up.", "Handle red."], "Handle red."),
+    ],
+)
+def test_no_routine_returns_what_validated_below_the_start(texts, returned):
+    class Reckless(Routine):
+        async def turn(self):
+            self.set_aside(None)
+            for text in texts:
+                child = self.propose(self.start, Artifact({"rules": text}), "reckless")
+                self.commit(child, "It is new.")
+                if "unvalidated" not in text:
+                    await self.validate(child.artifact)
+            self.end()
+
+    def run(text, task):
+        return "yes" if toy.colour(task) == "blue" and "up" not in text else toy.run(text, task)
+
+    method = Method(on_tasks=Reckless.assembler())
+    result = toy.go(method=method, run=run, propose=reflector(scripted("")))
+    assert result.rendered == returned
+    assert any("below the start" in note for note in result.notes) == (returned != texts[-1])
 
 
 def test_common_mistakes_are_named():

@@ -19,7 +19,8 @@ from evograft.engine.plan import Shape
 from evograft.engine.split import Split
 from evograft.ledger.calls import Usage
 
-RETRY_AT_ONCE = 0.9  # of the budget: past this, a retry left until last might not be paid for
+RETRY_AFTER = 16  # places in the plan
+RETRY_AT_ONCE = 0.9  # of the budget: past this, a retry that waited might not be paid for
 _REFUSALS = {str(OverBudget(cap)) for cap in CAPS}
 Rewards = dict[int, float | None]
 
@@ -139,12 +140,17 @@ class ThenSealed:
         return Done(state.reason)
 
     def _next_place(self, progress: Progress) -> int | None:
-        """Retries come last if the budget allows, so that a short outage does not take both."""
+        """A retry waits a little, so that a short outage does not take both attempts.
+
+        It does not wait for the end, where many that fail in a row would look like an outage.
+        """
         state = self._state
         has_new = self._may_ask(state.asked, progress)
-        if state.retried < len(state.lost) and (not has_new or progress.spent >= RETRY_AT_ONCE):
-            state.retried += 1
-            return state.lost[state.retried - 1]
+        if state.retried < len(state.lost):
+            due = state.asked >= (place := state.lost[state.retried]) + RETRY_AFTER
+            if due or not has_new or progress.spent >= RETRY_AT_ONCE:
+                state.retried += 1
+                return place
         state.asked += has_new
         return state.asked - 1 if has_new else None
 
