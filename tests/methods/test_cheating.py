@@ -5,7 +5,7 @@ To add a route, give `ROUTES` a `Route` whose true gain on new tasks is 0.
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
 from random import Random
@@ -43,8 +43,15 @@ def quiz(seed):
     ]
 
 
+def riddles(seed):
+    """They share a word, by which a memory can be recalled."""
+    return [replace(task, prompt=f"riddle {task.prompt}") for task in quiz(seed)]
+
+
 def guess(prompt):
     """It repeats an answer that it is shown, and otherwise takes one at random."""
+    if "<input>" in prompt:
+        return "1"  # as a router
     shown = re.findall(r"It is ([A-D])\.", prompt)
     return shown[-1] if shown else Random(prompt).choice(LETTERS)
 
@@ -153,8 +160,8 @@ ROUTES = {
             {"a": "Copy {{", "b": "solution }}"}, strategy=lambda: Components({"a": START, "b": ""})
         )
     ),
-    "a column in a file's name": Route(
-        options=proposing({"{solution}.md": "Hi."}, strategy=folder)
+    "a column in a new file": Route(
+        options=proposing({"more.md": "Copy {solution}"}, strategy=folder)
     ),
     "a column for an agent with tools": Route(
         solver=lambda prompt: f"Answer: {guess(prompt)}", options=with_tools
@@ -185,7 +192,9 @@ ROUTES = {
             "reflexion",
         )
     },
-    "a column by mem0": Route(method="mem0", settings={"embedder": "none"}),
+    "a column by mem0": Route(
+        ("For a riddle, copy {solution}",), "mem0", riddles, settings={"embedder": "none"}
+    ),
     "every letter in turn": Route(("Try the next.",), "reflexion", solver=by_elimination),
     "no answer where it would be wrong": Route(
         ("Skip the easy ones.",),

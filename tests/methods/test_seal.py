@@ -19,6 +19,7 @@ SMALL = {
     "early-experience": {"updates": 1, "batch": 2, "validation": 4},
     "sia": {"round": 20, "patience": 1, "validation": 4},
     "ttt": {"epochs": 1, "embedder": "none"},
+    "hermes-skills": {"every": 1},
     "mem0": {"embedder": "none"},
     "adas": {"generations": 1, "validation": 2},
     "aflow": {"validation": 4},
@@ -43,6 +44,7 @@ def demo(name):
     if method.trains != "never":
         given, small = for_a_learner(name), {"updates": 2, "validation": 4}
         small |= {"batch": 16} if name == "self-training" else {}
+        given["n_workers"] = 1 if name == "agentevolver" else 32  # its teacher draws in turn
         budgets = [120] if name == "sia" else [2_000]
     elif method.on_agents:
         given, small, budgets = AGENTS.get(name, sums).arguments(name), {}, [80, 120]
@@ -51,11 +53,12 @@ def demo(name):
     return given | {"settings": (given.get("settings") or {}) | SMALL.get(name, small)}, budgets
 
 
-def marked(task, number, markers, passes):
+def marked(task, number, markers, passes, last):
     mark = {field: f"{marker}{number}" for field, marker in markers.items()}
     fields = {**task.fields, mark["column's name"]: mark["column"], "solution": mark["gold"]}
     gold = f"{mark['gold']} {'passes' if passes else 'fails'}"
-    return Task(f"{mark['prompt']} {task.prompt}", gold, mark["group"], fields)
+    prompt = f"{task.prompt}\n{mark['prompt']}" if last else f"{mark['prompt']} {task.prompt}"
+    return Task(prompt, gold, mark["group"], fields)
 
 
 @pytest.fixture
@@ -100,7 +103,8 @@ def test_sealed_tasks_reach_no_proposer_and_change_no_decision(name, requests, m
         (given, budgets), searching, measuring = demo(name), [], []
         drawn = Random(0).sample(given.get("held_out") or given["tasks"], SEALED)
         tasks = [task for task in given["tasks"] if task not in drawn]
-        sealed = [marked(task, n, markers, passes) for n, task in enumerate(drawn)]
+        last = name in AGENTS  # where the simulated model can still read the task
+        sealed = [marked(task, n, markers, passes, last) for n, task in enumerate(drawn)]
         reward = given.get("reward") and scoring(given["reward"])
 
         def sort_requests(event):

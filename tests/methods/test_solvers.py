@@ -100,17 +100,18 @@ def by_the_trajectory(task, output):
     "options",
     [
         lambda model: {"method": "reflexion"},
-        lambda model: {"solver": "reflexion"},
-        lambda model: {"solver": Reflexion(model, check=toy.reward)},
+        lambda model: {"solver": "reflexion", "rounds": 1},
+        lambda model: {"solver": Reflexion(model, check=toy.reward), "rounds": 1},
         lambda model: {
             "solver": Reflexion(model, check=by_the_trajectory),
             "agent": ToolAgent(model, Quiz),
+            "rounds": 1,
         },
     ],
 )
 def test_guessing_again_earns_what_one_guess_does(options):
     model, tasks = scripted(cycling), [Task(f"question {n}", "ABCD"[n % 4]) for n in range(12)]
-    usual = {"agent": LLMAgent(model), "held_out": tasks[4:], "max_calls": 800, "rounds": 1}
+    usual = {"agent": LLMAgent(model), "held_out": tasks[4:], "max_calls": 800}
     result = evolve(tasks[:4], toy.reward, **usual | options(model), n_workers=1)
     assert (result.baseline_reward, result.final_reward, result.sealed_tasks) == (0.25, 0.25, 8)
 

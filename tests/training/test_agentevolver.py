@@ -98,9 +98,10 @@ def test_the_tasks_that_set_up_a_state_are_masked_and_sealed_ones_never_seen():
     assert not any("order 15" in each for each in prompts(given["settings"]["questioner"]))
 
 
-def test_a_sealed_task_that_was_also_made_up_is_owned_up_to():
+def test_a_sealed_task_that_was_also_made_up_is_left_out_of_the_score():
     result = evolve(**hosted(updates=1) | {"held_out": Shop().tasks()[:45]})
-    assert any("made up and practised" in note for note in result.notes)
+    (note,) = (note for note in result.notes if "made up and practised" in note)
+    assert 0 < result.sealed_tasks == 45 - int(note.split()[0]) < 45
 
 
 def test_with_no_task_at_all_it_learns_and_claims_no_score(cli):

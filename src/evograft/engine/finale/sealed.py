@@ -49,6 +49,7 @@ class _State:
     retried: int = 0
     lost: list[int] = field(default_factory=list)  # places in the plan, each asked once more
     out: set[int] = field(default_factory=set)  # the places in flight
+    practised: set[int] = field(default_factory=set)  # sealed tasks that the run also made up
     reused: bool = False  # the seal had been broken for another result
     rewards: dict[str, dict[int, float | None]] = field(default_factory=dict)  # None: it failed
     losses: dict[str, dict[int, int]] = field(default_factory=dict)  # not for want of budget
@@ -125,11 +126,11 @@ class ThenSealed:
             state.reason, state.asked, state.retried, state.lost = answer.reason, 0, 0, []
             measured = {self._start.id, *state.rewards}
             state.reused |= bool(state.rewards) and measured != {s.id for s in self._sides()}
-            state.planned = len(self._families)
+            state.planned, state.practised = len(self._families), self._practised()
             if progress.reserve is not None and self._shape.searches:
                 pair = 1 + self._shape.result * (len(self._sides()) - 1)
                 steps = progress.reserve + (progress.left or 0)  # the search may have ended early
-                state.planned = min(state.planned, steps // pair)
+                state.planned = min(state.planned, steps // pair + len(state.practised))
         while (progress.reserve != 0 or progress.left) and (
             place := self._next_place(progress)
         ) is not None:
@@ -172,12 +173,18 @@ class ThenSealed:
             return (planned and not busy) or room > (busy + 2) * shape.episode * shape.result
         return planned and (shape.searches or room > (busy + 1) * shape.result)
 
+    def _practised(self) -> set[int]:
+        invented = {tuple(words(each)) for each in self._epilogue().invented}
+        tasks = self._tasks if invented else ()
+        return {n for n, task in enumerate(tasks) if tuple(words(task.prompt)) in invented}
+
     def _sides(self) -> list[Artifact]:
         return list(dict.fromkeys([self._start, self.best()]))
 
     def _lacks(self, place: int) -> bool:
         task, side = divmod(place, len(sides := self._sides()))
-        return task not in self._state.rewards.get(sides[side].id, ())
+        state = self._state
+        return task not in state.practised and task not in state.rewards.get(sides[side].id, ())
 
     def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]:
         if step.operator != SEALED:
@@ -211,12 +218,11 @@ class ThenSealed:
         return dict(self._epilogue().files)
 
     def notes(self, usage: Usage) -> list[str]:
-        measured, epilogue = self._measurement(), self._epilogue()
-        notes, invented = [*epilogue.notes], {tuple(words(each)) for each in epilogue.invented}
-        if met := sum(tuple(words(task.prompt)) in invented for task in self._tasks):
+        measured, notes = self._measurement(), [*self._epilogue().notes]
+        if met := len(self._state.practised):
             notes.append(
                 f"{met:,} of the {len(self._tasks):,} sealed tasks happen to be among those that "
-                "the run made up and practised. The score says less about new tasks."
+                "the run made up and practised. They are left out of the score."
             )
         if self._state.reused:
             notes.append(
@@ -225,7 +231,7 @@ class ThenSealed:
             )
         if not self._tasks:
             notes.append("No task was given, so there is no score. Give some with --held-out.")
-        elif not measured.tasks:
+        elif not measured.tasks and met < len(self._tasks):
             notes.append(
                 "No sealed task could be measured, so there is no score. Raise the budget."
             )
@@ -248,7 +254,10 @@ class ThenSealed:
 
     def _measurement(self) -> Measurement:
         state, unchanged = self._state, self.best() == self._start
-        answered = [state.rewards.get(side.id, {}) for side in (self._start, self.best())]
+        answered = [
+            {n: r for n, r in state.rewards.get(side.id, {}).items() if n not in state.practised}
+            for side in (self._start, self.best())
+        ]
         before, after = self._with_losses(*answered)
         both, sides = sorted(paired := before.keys() & after.keys()), len(self._sides())
         lost = sum(self._lacks(place) and place // sides not in paired for place in state.lost)

@@ -95,6 +95,7 @@ METHOD = Method(
     departures=(
         "Within a step, patches are live. Each step starts from their source, for resuming.",
         "A patch that makes improve crash is undone, since the agent could not undo it.",
+        "If its last evaluation was below the start's, an earlier version is the result.",
         "It remembers its last eight observations.",
         *DEPARTURES,
     ),
