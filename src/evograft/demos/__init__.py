@@ -32,7 +32,9 @@ def for_a_learner(method: str) -> dict[str, Any]:
 
 def demo_of(method: str, run_dir: Path | None) -> Run:
     if method_named(method).trains != "never":
-        run = prepare(**for_a_learner(method), method=method, run_dir=run_dir)
+        # These two make up most of the demo's hundred sums, and only the others can be scored.
+        more: dict[str, Any] = {"held_out_frac": 0.8} if method in ("r-zero", "agent0") else {}
+        run = prepare(**for_a_learner(method), **more, method=method, run_dir=run_dir)
         return replace(run, caveats=[TINY, *run.caveats])
     if method_named(method).on_tasks:
         problem = desks.arguments() if method == "eevee" else tickets.arguments(method)
