@@ -53,7 +53,7 @@ def _lower_bound(sums: Sequence[float], sizes: Sequence[int], unseen: float) -> 
     if (squares := sum(each**2 for each in residuals)) < _TIE**2:
         return centre
     deviation = math.sqrt(squares * count / (count + 1)) / tasks
-    skew = 2 * sum(each**3 for each in residuals) / squares**1.5
+    skew = 2 * sum(each**3 for each in residuals) / math.pow(squares, 1.5)
     skew *= math.sqrt(count * (count + 1)) / (count + 2)
     shift = -_Z / 6 - skew / 36
     return centre + deviation * 2 * shift * (3 + 3 * skew * shift + (skew * shift) ** 2)
