@@ -6,11 +6,15 @@ import json
 import math
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from evograft.core.artifact import digest
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.task import Task
 from evograft.core.text import one_line
+from evograft.dataloader.limits import check_cells
+from evograft.dataloader.roles import NONE
 
 REQUESTS = {"question", "prompt", "instruction", "problem"}
 PROMPTS = REQUESTS | {"input", "text", "query", "sentence", "utterance", "message"}
@@ -47,14 +51,19 @@ def tasks_from(
     """One task for each row. `prompt`, `gold` and `group` name columns.
 
     A prompt or gold column that is left out is inferred. With no clear gold column, the tasks
-    have no gold answers.
+    have no gold answers. `group="none"` makes each row a group of its own, so that a run does not
+    split by identifiers or by date.
     """
     listed = _listed(rows)
     columns = _columns(listed)
     prompt, golds = _candidates(columns, prompt, gold)
     gold = golds[0] if len(golds) == 1 else None
-    group = None if group is None else _named(group, columns)
-    return [_task(row, number, prompt, gold, group) for number, row in enumerate(listed, 1)]
+    apart = group == NONE and NONE not in columns
+    group = None if group is None or apart else _named(group, columns)
+    tasks = [_task(row, number, prompt, gold, group) for number, row in enumerate(listed, 1)]
+    return (
+        [replace(t, group=digest([n, t.prompt])) for n, t in enumerate(tasks)] if apart else tasks
+    )
 
 
 def is_header(cells: Sequence[str]) -> bool:
@@ -129,6 +138,7 @@ def _in_doubt(role: str, columns: Sequence[str]) -> InputError:
 def _task(
     row: Mapping[str, Any], number: int, prompt: str, gold: str | None, group: str | None
 ) -> Task:
+    check_cells(row.items(), f"Row {number}")
     for column in (prompt, gold):
         if column is not None and _is_empty(row.get(column)):
             raise InputError(

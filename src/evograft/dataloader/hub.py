@@ -16,7 +16,7 @@ from urllib.parse import urlencode
 from evograft.core.errors import InputError
 from evograft.core.secrets import redact, remember_secret
 from evograft.core.text import one_line
-from evograft.dataloader.limits import MAX_BYTES, MAX_ROWS, Row, check_limit
+from evograft.dataloader.limits import MAX_BYTES, MAX_ROWS, Row, check_cells, check_limit
 
 DEFAULT_URL = "https://datasets-server.huggingface.co"
 PAGE = 100  # the most that the server allows
@@ -100,6 +100,7 @@ def _page_rows(page: Any, offset: int) -> list[Row]:
         if cut := item.get("truncated_cells"):
             raise _PageTooBig(f"The server cut short {cut[0]!r} in row {number}. {_DOWNLOAD}")
         row = item["row"]
+        check_cells(row.items(), f"Row {number}")
         # An unlabelled row has the class -1, which becomes None.
         rows.append(row | {name: names.get(row[name]) for name, names in labels.items()})
     return rows

@@ -13,10 +13,12 @@ from typing import Any
 from evograft.core.errors import InputError
 from evograft.core.text import one_line
 from evograft.dataloader.limits import (
+    MAX_CELL_CHARS,
     MAX_CELLS,
     MAX_DEPTH,
     MAX_ROWS,
     Row,
+    check_cells,
     check_columns,
     check_limit,
 )
@@ -42,6 +44,8 @@ def json_rows(text: str, *, lines: bool) -> list[Row]:
         columns.update(row)
         check_columns(len(columns))
         _check_values(row, number, 1)
+        if len(text) > MAX_CELL_CHARS:
+            check_cells(row.items(), f"Row {number}")
         rows.append(row)
     return rows
 

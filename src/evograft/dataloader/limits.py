@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evograft.core.errors import InputError
+from evograft.core.task import Task
 
 Row = dict[str, Any]
 
@@ -14,6 +16,7 @@ MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1_000
 MAX_CELLS = 10_000_000
 MAX_DEPTH = 100
+MAX_CELL_CHARS = 5_000_000  # over a million tokens
 
 
 def check_limit(count: int, limit: int, what: str, fix: str = "Use a part of the data.") -> None:
@@ -23,3 +26,29 @@ def check_limit(count: int, limit: int, what: str, fix: str = "Use a part of the
 
 def check_columns(count: int) -> None:
     check_limit(count, MAX_COLUMNS, "columns", "Keep only the columns that you need.")
+
+
+def check_cells(cells: Iterable[tuple[Any, Any]], where: str) -> None:
+    """`cells` are pairs of a column's name and a value. A list or an object counts as one cell."""
+    for name, value in cells:
+        if max(len(str(name)), _length(value, MAX_DEPTH)) > MAX_CELL_CHARS:
+            raise InputError(
+                f"{where} is past the limit of {MAX_CELL_CHARS:,} characters in a cell, in "
+                f"column {name!r:.40}. Shorten that cell, or delete the row."
+            )
+
+
+def check_tasks(tasks: Iterable[Task]) -> None:
+    for number, task in enumerate(tasks, 1):
+        own = ("prompt", task.prompt), ("gold", task.gold), ("group", task.group)
+        check_cells((*own, *task.fields.items()), f"Task {number}")
+
+
+def _length(value: Any, depth: int) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if depth and isinstance(value, Mapping):
+        return sum(_length(pair, depth - 1) for pair in value.items())
+    if depth and isinstance(value, list | tuple):
+        return sum(_length(item, depth - 1) for item in value)
+    return 1

@@ -10,7 +10,15 @@ from statistics import median_high
 from evograft.core.errors import InputError
 from evograft.core.text import counted, one_line
 from evograft.dataloader.columns import is_header
-from evograft.dataloader.limits import MAX_CELLS, MAX_ROWS, Row, check_columns, check_limit
+from evograft.dataloader.limits import (
+    MAX_CELL_CHARS,
+    MAX_CELLS,
+    MAX_ROWS,
+    Row,
+    check_cells,
+    check_columns,
+    check_limit,
+)
 
 Record = tuple[int, list[str]]
 """A line or row number, as the user's editor shows it, and the cells there."""
@@ -20,7 +28,7 @@ SAMPLE = 50  # the records that decide the separator and the header
 
 def table_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[Row]:
     """`unit` is what a record is called, and `overflow_fix` the cure for a cell with no column."""
-    records = ((number, _tidied(cells)) for number, cells in records)
+    records = ((number, _tidied(cells, unit, number)) for number, cells in records)
     sample = list(islice(dropwhile(lambda record: not any(record[1]), records), SAMPLE))
     if not sample:
         return []
@@ -45,8 +53,10 @@ def table_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[
     return rows
 
 
-def _tidied(cells: list[str]) -> list[str]:
+def _tidied(cells: list[str], unit: str, number: int) -> list[str]:
     """A cell of several lines may be code, so it keeps its indentation."""
+    if sum(map(len, cells)) > MAX_CELL_CHARS:
+        check_cells(enumerate(cells, 1), f"{unit} {number}")
     return [cell if "\n" in cell and not cell.isspace() else cell.strip() for cell in cells]
 
 

@@ -13,6 +13,7 @@ from evograft.agents.tools.harness import Harness
 from evograft.cli.output import put, put_json
 from evograft.core.chat import Request
 from evograft.core.task import Rollout, Task
+from evograft.core.text import trimmed
 from evograft.engine.plan import Purchase, plan_of, purchase
 from evograft.engine.run import Run
 from evograft.engine.wording import dollars
@@ -25,6 +26,7 @@ from evograft.search.edits.drafting import FIRST_FAILURES
 
 REMARK_CHARS = 400  # a reflector's edit, or a judge's reasons
 SAMPLE = 100  # tasks whose lengths are averaged
+SHOWN_CHARS = 8_000  # of the first prompt
 ASSUMED = (
     "Tokens and cost assume the start prompt, and replies as long as the right answers. "
     "Both grow as the prompt does, or if the model reasons first. Caps hold regardless."
@@ -49,6 +51,7 @@ def preview(run: Run, agent: Any, as_json: bool) -> None:
         rollout, proposal = rollout._replace(cost=0), proposal._replace(cost=0)
     prompt = _prompt(run, agent, tasks[0])
     hold = Spend(*map(max, _worst(author, reflection), _worst(model or author, prompt)))
+    prompt = trimmed(prompt, SHOWN_CHARS)
     bought = purchase(run.split, run.limits, run.shape, rollout, proposal, hold)
     items = {
         name: {"calls": round(calls), "tokens": round(tokens), "cost": cost if priced else None}

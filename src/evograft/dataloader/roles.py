@@ -1,0 +1,179 @@
+"""Recognises the columns that relate rows to each other: identifiers and dates."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from functools import partial
+from itertools import islice
+from typing import Any
+
+NONE = "none"
+"""In place of a column's name, it turns the recognition off."""
+FEW_PEOPLE, FEW_VALUES, MANY_VALUES = 5, 10, 20  # with fewer values, a column is a category
+DATED_SHARE = 0.9  # of a column's cells
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ID = _names("id ids uid uuid guid key no nr num number ref reference hash")
+_OWNERS = _names(
+    "customer cust client user username patient account member person participant student "
+    "employee author sender speaker household family company conversation thread session dialog "
+    "dialogue email mrn"
+)
+_DOCUMENTS = _names("document doc context passage article paragraph contract story file files")
+_CATEGORIES = _names(
+    "category class label type kind status intent topic tag answer target gold team queue "
+    "department language lang locale priority level tier region country state channel genre "
+    "sentiment code"
+)
+_TIMES = _names("date datetime time timestamp ts at on day week month created sent received")
+_EVENTS = _names("created sent received opened submitted posted logged timestamp")
+_OTHER_DATES = _names("birth birthday birthdate born dob due deadline expiry expires expiration")
+_MISSING = _names("na n/a #n/a nan none null unknown anonymous guest - -- ? 0 -1")
+_WORD = re.compile(r"[A-Z]{2,}+(?![a-z])|[^\W_][^\W_A-Z]*+")
+_CODE = re.compile(r"[^\s@]++@\S++|(?=\S*?\d{3})(?=\S*?[A-Za-z])[\w#-]{4,64}")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d")
+_NUMERIC = re.compile(
+    r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T,]+(\d\d?):(\d\d)(?::(\d\d))? ?([AaPp][Mm])?)?"
+)
+_SPELLED = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%Y-%m")
+
+
+def _words(name: object) -> list[str]:
+    """`customerID`, `Customer ID` and `customer_id` have the same words."""
+    return [word.casefold() for word in _WORD.findall(str(name))] or [""]
+
+
+def is_bookkeeping(name: object) -> bool:
+    """Whether a column's name says that it numbers or dates the rows."""
+    words = _words(name)
+    return words[-1] in _ID | _TIMES or words[-1] in ("index", "row", "place")
+
+
+def identifier_text(value: Any) -> str:
+    """The text by which identifiers are compared. It is empty for a missing one."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = " ".join(str(value).casefold().split())
+    return "" if text in _MISSING else text
+
+
+def identifiers(columns: Mapping[str, Sequence[Any]], by_value: bool = True) -> list[str]:
+    """The columns whose repeated values name a person, a document or the like. People come first.
+
+    With `by_value`, a column of codes or e-mail addresses counts whatever its name.
+    """
+    found = []
+    for name, cells in columns.items():
+        words = _words(name)
+        if _CATEGORIES.intersection(words):
+            continue
+        numbered = words[-1] in _ID or words[0] == "id"
+        stem = words[-1].removesuffix("id")
+        owned = stem in _OWNERS or (
+            (numbered or words[-1] == "name") and bool(_OWNERS.intersection(words))
+        )
+        named = owned or numbered or stem in _DOCUMENTS
+        first = identifier_text(next((cell for cell in cells if identifier_text(cell)), ""))
+        if not named and not (by_value and _CODE.fullmatch(first) and _read_iso(first) is None):
+            continue
+        counts = Counter(filter(None, map(identifier_text, cells)))
+        fewest = MANY_VALUES if not owned else FEW_PEOPLE if numbered else FEW_VALUES
+        if fewest <= len(counts) < counts.total() and (named or all(map(_CODE.fullmatch, counts))):
+            found.append((not owned, len(counts), str(name), name))
+    return [name for *_, name in sorted(found)]
+
+
+def dates(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | None:
+    """The column that says when each row happened, with its times. An undated row is earliest."""
+    likeliest = sorted(
+        columns, key=lambda n: (_EVENTS.isdisjoint(_words(n)), _TIMES.isdisjoint(_words(n)))
+    )
+    for name in likeliest:
+        words = _words(name)
+        if _OTHER_DATES.isdisjoint(words):
+            times = _times(columns[name], numbers=words[-1] in _TIMES)
+            if times and len({*times} - {-math.inf}) >= FEW_VALUES:
+                return name, times
+    return None
+
+
+def _times(cells: Sequence[Any], numbers: bool) -> list[float] | None:
+    """None unless nearly all are dates, and every way to read them gives one order."""
+    sample = [str(cell).strip() for cell in islice(filter(identifier_text, cells), 5)]
+    readers = [r for r in _readers(numbers) if any(_attempt(r, t) is not None for t in sample)]
+    if not readers:
+        return None
+    texts = [str(cell).strip() for cell in cells]
+    readings = [
+        {text: time for text in {*texts} if (time := _attempt(read, text)) is not None}
+        for read in readers
+    ]
+    most = max(map(len, readings))
+    columns = [
+        [each.get(text, -math.inf) for text in texts] for each in readings if len(each) == most
+    ]
+    if len({tuple(sorted(range(len(texts)), key=each.__getitem__)) for each in columns}) > 1:
+        columns = [each for each in columns if sorted(each) in (each, each[::-1])]
+    if columns and columns[0].count(-math.inf) <= (1 - DATED_SHARE) * len(texts):
+        return columns[0]
+    return None
+
+
+def _readers(numbers: bool) -> Iterable[Callable[[str], datetime | None]]:
+    yield _read_iso
+    yield from (partial(_read_numeric, day_first=first) for first in (True, False))
+    yield from (partial(_read_spelled, form=form) for form in _SPELLED)
+    yield parsedate_to_datetime
+    if numbers:
+        yield _read_number
+
+
+def _attempt(read: Callable[[str], datetime | None], text: str) -> float | None:
+    with suppress(ValueError, OverflowError):
+        if len(text) < 50 and (moment := read(text)):
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None
+
+
+def _read_iso(text: str) -> datetime | None:
+    with suppress(ValueError):
+        if _ISO.match(text):
+            return datetime.fromisoformat(text.upper().removesuffix(" UTC"))
+    return None
+
+
+def _read_numeric(text: str, day_first: bool) -> datetime | None:
+    if not (found := _NUMERIC.fullmatch(text)) or _ISO.match(text):
+        return None
+    first, second, third, hour, minute, seconds = (int(n or 0) for n in found.groups()[:6])
+    if found[7]:
+        hour = hour % 12 + 12 * (found[7].lower() == "pm")
+    if len(found[1]) == 4:
+        return datetime(first, second, third, hour, minute, seconds, tzinfo=UTC)
+    if len(found[3]) not in (2, 4):  # a version number
+        return None
+    day, month = (first, second) if day_first else (second, first)
+    year = third if third > 99 else third + (2000 if third < 70 else 1900)
+    return datetime(year, month, day, hour, minute, seconds, tzinfo=UTC)
+
+
+def _read_spelled(text: str, form: str) -> datetime:
+    return datetime.strptime(text, form).replace(tzinfo=UTC)
+
+
+def _read_number(text: str) -> datetime | None:
+    """Such as 20240131, or seconds or milliseconds since 1970."""
+    if len(text) == 8 and text.isdecimal() and text[:2] in ("19", "20"):
+        return datetime.fromisoformat(text)
+    seconds = float(text) / (1000 if float(text) > 1e11 else 1)
+    return datetime.fromtimestamp(seconds, UTC) if 5e8 < seconds < 5e9 else None
