@@ -96,13 +96,12 @@ def test_a_missing_extra_is_named(monkeypatch):
         made()
 
 
-def test_the_plan_warns_of_a_leak_a_stray_cell_and_dates():
+def test_the_plan_warns_of_a_leak_and_a_stray_cell():
     assert "Warning" not in made().plan
-    odd = TABLE.assign(code=TABLE.label.str.upper(), day="2024-01-31", y=[*ROWS[1:], "l2"])
+    odd = TABLE.assign(code=TABLE.label.str.upper(), y=[*ROWS[1:], "l2"])
     plan = made(odd).plan
     assert "gives the target away: 'code'." in plan
     assert "read as text, because of 'l2' (row 60, column 'y')" in plan
-    assert "dates in 'day'" in plan
     assert "away: 'twice'." in made(bowl().eval("twice = 2 * label")).plan
 
 

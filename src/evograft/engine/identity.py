@@ -5,15 +5,18 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from evograft.core.artifact import digest
 from evograft.core.chat import Endpoint
-from evograft.core.errors import InputError
+from evograft.core.errors import EvograftError, InputError
 from evograft.core.records import dumps
 from evograft.core.secrets import redact
 from evograft.core.task import Task
 from evograft.core.text import one_line
+from evograft.ledger.folder import reading
 from evograft.ledger.journal import Journal
 
 FOLDER = "a folder as the start"
@@ -48,6 +51,13 @@ def establish(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, An
             ]
             change = [*changes, "its group or another column has changed"][0]
             raise InputError(f"{where} had another task {number}: {change}. {_FIX}")
+
+
+def recorded_identity(run_dir: Path) -> Mapping[str, Any]:
+    """Empty for a new run, and for a folder that the run itself will find fault with."""
+    with suppress(EvograftError), reading(run_dir) as journal:
+        return journal.fact("identity") or {}
+    return {}
 
 
 def note_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str]:

@@ -18,8 +18,8 @@ _METRICS = "accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, 
 @flag("metric", "NAME", _METRICS)
 @flag("predict", "FILE", "Unlabelled rows for the submission.", type=PATH)
 @flag("id", "COL", "Names each row in the submission. Candidates do not see it.")
-@flag("group", "COL", "Rows that share its value stay on one side of the split.")
-@flag("time", "COL", "Seal the latest rows, and learn only from the past.")
+@flag("group", "COL", "Rows that share its value stay on one side. Inferred, unless none.")
+@flag("time", "COL", "Seal the latest rows, and learn only from the past. Inferred likewise.")
 @exam_flags
 def ml(**given: Any) -> None:
     """Improve a pipeline that predicts a column of a table.

@@ -29,8 +29,9 @@ def ml_evaluator(
 ) -> Examiner:
     """An evaluator for `evolve_program`, whose `start` is a plain baseline.
 
-    `target`, `id`, `group` and `time` name columns. `predict` holds unlabelled rows for the
-    submission. `docs/ml.md` describes every argument.
+    `target`, `id`, `group` and `time` name columns. With no `group` or `time`, the split goes by
+    a repeated identifier or by dates, if the table has them. `predict` holds unlabelled rows for
+    the submission. `docs/ml.md` describes every argument.
     """
     if not (find_spec("pandas") and find_spec("sklearn")):
         raise missing_extra("The ML evaluator", "ml")

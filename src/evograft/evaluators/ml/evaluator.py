@@ -9,13 +9,15 @@ from hashlib import sha256
 import numpy as np
 import pandas as pd
 
-from evograft.core.errors import Rejected
+from evograft.core.errors import InputError, Rejected
 from evograft.core.evaluation import Evaluation
 from evograft.core.exams import Conclusion
 from evograft.core.stats import Gain
 from evograft.core.text import counted, one_line
+from evograft.dataloader.roles import NONE
 from evograft.evaluators.examiner import Ask, Examiner
 from evograft.evaluators.ml import job, sources, submission, wording
+from evograft.evaluators.ml.inferring import with_inferred_split
 from evograft.evaluators.ml.metrics import Array, change, scores
 from evograft.evaluators.ml.problem import Problem
 from evograft.evaluators.ml.split import Fold, split_rows
@@ -30,16 +32,36 @@ class TableExaminer(Examiner):
     outputs = (SUBMISSION, SEALED)
 
     def __init__(self, problem: Problem, seed: int) -> None:
-        self._problem, self._split = problem, (split := split_rows(problem, seed))
+        self._as_named, self._seed, self._refusal = replace(problem, may_infer=False), seed, ""
+        try:
+            problem = with_inferred_split(problem) if problem.may_infer else problem
+            split = split_rows(problem, seed)
+        except InputError as error:
+            by = [each.name for each in (problem.groups, problem.times) if each is not None]
+            fix = f" The split goes by {by[0]!r}, unless --group is {NONE}." if by else ""
+            problem, self._refusal = self._as_named, f"{error}{fix}"
+            split = split_rows(problem, seed)
+        self._problem, self._split = problem, split
         self._classifies = problem.classes is not None
         self._record = SEALED if problem.unlabelled else SUBMISSION
         self.start = sources.start(self._classifies)
-        self.brief, self.plan = wording.brief(problem, split), wording.plan(problem, split)
+        self.brief, self.plan = (
+            wording.brief(problem, split),
+            self._refusal or wording.plan(problem, split),
+        )
         self.identity = _identity(problem, [split.sealed, *split.folds], seed)
         self.sealed, self.hidden = (len(split.sealed.test), "row"), problem.files
         rows = max(len(problem.truth), len(problem.unlabelled.keys) if problem.unlabelled else 0)
         width = 1 if problem.classes is None else len(problem.classes)
         self.answer_mb = 16 + rows * width * 11 / 2**20  # a float takes 11 bytes in base 64
+
+    def for_run(self, identity: str | None) -> Examiner:
+        """A run that began with no inferred split keeps the one that it has."""
+        if identity and (named := TableExaminer(self._as_named, self._seed)).identity == identity:
+            return named
+        if self._refusal:
+            raise InputError(self._refusal)
+        return self
 
     def examine(self, ask: Ask, sealed: bool) -> Evaluation:
         problem, metric = self._problem, self._problem.metric

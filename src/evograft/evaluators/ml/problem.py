@@ -13,6 +13,7 @@ import pandas as pd
 
 from evograft.core.errors import InputError
 from evograft.dataloader.limits import MAX_CELLS, check_limit
+from evograft.dataloader.roles import NONE
 from evograft.evaluators.ml.job import LARGEST
 from evograft.evaluators.ml.metrics import METRICS, Array, Metric, metric_named
 from evograft.evaluators.ml.table import cell_at, column_named, read_cells, strays, typed
@@ -46,6 +47,7 @@ class Problem:
     withheld: list[str]
     left_out: int
     files: list[Path]
+    may_infer: bool  # no group or time was named, nor was `none`
 
 
 def read_problem(
@@ -60,6 +62,8 @@ def read_problem(
     chosen = None if metric is None else metric_named(metric)
     cells = read_cells(table)
     target = column_named(target, cells)
+    may_infer = group is None and time is None
+    group, time = (None if n == NONE and n not in cells else n for n in (group, time))
     id, group, time = (None if n is None else column_named(n, cells) for n in (id, group, time))
     if target in (id, group, time):
         raise InputError(f"The target, {target!r}, cannot also be the id, group or time.")
@@ -95,6 +99,7 @@ def read_problem(
         withheld=withheld,
         left_out=len(cells) - len(values),
         files=[file.absolute() for file in files],
+        may_infer=may_infer,
     )
 
 

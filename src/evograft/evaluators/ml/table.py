@@ -13,7 +13,14 @@ import pandas as pd
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.text import one_line, words
 from evograft.dataloader import read_rows
-from evograft.dataloader.limits import MAX_CELLS, MAX_ROWS, check_columns, check_limit
+from evograft.dataloader.limits import (
+    MAX_CELL_CHARS,
+    MAX_CELLS,
+    MAX_ROWS,
+    check_cells,
+    check_columns,
+    check_limit,
+)
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014", "inf", "-inf"}
 _TOTAL = r"(?i)(grand )?(totals?|sum):?"
@@ -40,6 +47,9 @@ def read_cells(table: Any) -> pd.DataFrame:
     cells: pd.DataFrame = table.astype("str").rename(columns=str)
     if cells.empty or cells.columns.has_duplicates:
         raise InputError("The DataFrame needs rows, and columns that each have their own name.")
+    if (lengths := cells.apply(lambda column: column.str.len()).max(axis=1)).max() > MAX_CELL_CHARS:
+        row = int(lengths.argmax())
+        check_cells(cells.iloc[row].items(), f"Row {row + 1}")
     cells = cells.mask(cells == "").set_axis(range(1, len(cells) + 1))
     for name in cells.columns[cells.iloc[-1].str.fullmatch(_TOTAL)]:
         if (cells[name] == cells[name].iloc[-1]).sum() == 1:

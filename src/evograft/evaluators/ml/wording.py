@@ -141,18 +141,10 @@ def _warnings(problem: Problem, split: Split) -> Iterator[str]:
             f"One column alone gives the target away: {_listed(telling)}. "
             "Remove what would not be known when a prediction is needed."
         )
-    dates = []
     for name in features.select_dtypes(exclude="number").columns:
         given = features[name].dropna()
-        if given.iloc[:SAMPLE].str.match(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}").all():
-            dates.append(name)
-        elif 0 < len(odd := strays(given)) < len(given) / 10:
+        if 0 < len(odd := strays(given)) < len(given) / 10:
             yield f"A column of numbers is read as text, because of {cell_at(odd)}."
-    if dates and problem.times is None:
-        yield (
-            f"There are dates in {_listed(dates)}, but the split is random. "
-            "To test on the latest rows, add --time (time= in Python)."
-        )
 
 
 def _gives_away(column: pd.Series[Any], problem: Problem, sample: Array) -> bool:
