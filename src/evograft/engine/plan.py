@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from evograft.core.errors import InputError
 from evograft.core.steps import Limits
 from evograft.core.text import counted
 from evograft.engine.budget import CAPS, SEALED_SHARE, OverBudget
+from evograft.engine.power import power, why_no_verdict
 from evograft.engine.split import Split
 from evograft.ledger.calls import Spend
 
@@ -65,14 +67,13 @@ def purchase(
 
 def plan_of(split: Split, limits: Limits, shape: Shape, bought: Purchase | None = None) -> str:
     sealed = len(split.sealed)
-    lines = [f"{counted(len(split.unsealed), 'task')} to learn from, and {sealed:,} sealed."]
-    if split.left_out:
-        lines.append(
-            f"Left out: {counted(split.left_out, 'task')} that also appear among the held-out ones."
-        )
+    learned, groups = len({*map(id, split.unsealed)}), len({*split.families})
+    grouped = f", in {counted(groups, 'independent group')}" * (groups < sealed)
+    lines = [f"{counted(learned, 'task')} to learn from, and {sealed:,} sealed{grouped}."]
+    lines += split.findings
     bought = bought or purchase(split, limits, shape, Spend(calls=1), Spend(calls=1), Spend())
     if not bought:
-        return "\n".join(lines)
+        return "\n".join([*lines, *_detectable(split, sealed)])
     measured = counted(bought.sealed // (1 + shape.result), "sealed task")
     measure = f"{bought.sealed:,} to measure the start and the result on {measured}"
     if shape.by_proposals:
@@ -89,4 +90,21 @@ def plan_of(split: Split, limits: Limits, shape: Shape, bought: Purchase | None 
             f"Nothing is learned. An answer takes up to {counted(shape.result, 'call')}, so the "
             f"limits allow at least {measured} with the solver and without."
         )
-    return "\n".join(lines)
+    return "\n".join([*lines, *_detectable(split, bought.sealed // (1 + shape.result))])
+
+
+def _detectable(split: Split, measured: int) -> Iterator[str]:
+    if not split.sealed:
+        return
+    seal = split.sealed, split.families, split.labels, range(measured)
+    if cause := why_no_verdict(*seal):
+        if measured < len(split.sealed):
+            yield f"Unless the search ends early, there is no verdict: {cause}. Raise the budget."
+        else:
+            yield f"There will be no verdict: {cause}. Seal more tasks."
+    else:
+        margin, gain = power(*seal)
+        yield (
+            f"With pass-or-fail rewards, expect an interval of about +-{margin:.2f}. The run can "
+            f"detect a gain of about {gain:.2f}, three times in four."
+        )

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from evograft.agents import LLMAgent
 from evograft.agents.wrappers import Wrapper
 from evograft.api.checks import check_function, checked_limits, checked_tasks, refuse_secrets
 from evograft.api.tasks.answering import (
@@ -31,12 +32,13 @@ from evograft.core.protocols import Executor, Strategy
 from evograft.core.settings import settings_of
 from evograft.core.steps import Limits
 from evograft.core.task import Task
+from evograft.dataloader.limits import check_tasks
 from evograft.engine.events import Event
 from evograft.engine.finale.sealed import ThenSealed
 from evograft.engine.identity import FOLDER
 from evograft.engine.plan import plan_of
 from evograft.engine.run import Run
-from evograft.engine.split import split_tasks
+from evograft.engine.split import BALANCED, Exposure, split_tasks
 from evograft.executors import executor_from
 from evograft.ledger.folder import new_run_dir
 from evograft.ledger.repository import require_git
@@ -106,10 +108,20 @@ def prepare(
         Limits(n_workers, slots, rounds, patience, target_reward, *caps, call_timeout),
         by_rounds=method == "default",
     )
-    start, split = _start(cast.strategy), split_tasks(learning, sealed, held_out_frac, seed)
+    check_tasks(every)
+    start, folder = _start(cast.strategy), new_run_dir() if run_dir is None else Path(run_dir)
+    tree = cast.strategy if isinstance(cast.strategy, FileTree) else None
+    exposure = Exposure(
+        start,
+        folder,
+        frozen=tree.render(start).with_frozen() if tree else {},
+        weights=_weights(cast.agent, settings),
+        reads_columns=not isinstance(cast.agent, LLMAgent),
+        reads_gold=cast.needs_gold,
+    )
+    split = split_tasks(learning, sealed, held_out_frac, seed, exposure)
     setting = cast.checked_on(every, split)
     refuse_secrets(start, every)
-    folder = new_run_dir() if run_dir is None else Path(run_dir)
     executor = executor_from(executor)
     chosen, pupil = settings_of(preset.settings, settings), None
     if preset.trains != "never":
@@ -130,10 +142,10 @@ def prepare(
     identity = identity_of(problem, cast, settings, given) | {
         "agent": setting,
         "held-out share": held_out_frac if sealed is None else f"{len(sealed)} tasks given",
+        BALANCED: bool(split.labels) or None,
     }
     carried: dict[str, str] = {}
-    if isinstance(tree := cast.strategy, FileTree):
-        tree.check_seal(split.sealed)
+    if tree:
         carried = tree.carried
         identity |= {FOLDER: True, "tasks' files": tree.check_tasks(every)}
     return Run(
@@ -156,6 +168,12 @@ def prepare(
         caveats=caveats_of(cast, parts, given, split),
         shape=shape,
     )
+
+
+def _weights(agent: Any, settings: Mapping[str, Any]) -> str:
+    """The earlier run that a learner goes on from, or the adapter that its model has."""
+    adapter = getattr(getattr(agent, "model", None), "adapter", None)
+    return str(settings.get("earlier") or adapter or "")
 
 
 def _start(strategy: Strategy) -> Artifact:

@@ -24,6 +24,7 @@ from evograft.core.task import Task
 from evograft.core.text import counted
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
 from evograft.dataloader.attachments import attachments
+from evograft.dataloader.roles import NONE
 from evograft.engine.run import Run
 from evograft.engine.stored import read_run
 from evograft.evaluators.commands import RunCommand, ScoreCommand
@@ -196,7 +197,8 @@ def _tasks(job: Job, path: str) -> tuple[Job, list[Task]]:
     rows = read_rows(path, sheet=job.sheet if path == job.data else None)
     try:
         prompt, gold = infer_columns(rows, job.prompt, job.gold)
-        group = job.group if path == job.data or job.group in rows[0] else None
+        named = path == job.data or job.group in (*rows[0], NONE)
+        group = job.group if named else None
         tasks = tasks_from(rows, prompt=prompt, gold=gold, group=group)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -19,7 +19,7 @@ from evograft.cli.running.finishing import finish
 @click.argument("data", default="")
 @flag("prompt", "COL", "The column of inputs.")
 @flag("gold", "COL", "The column of right answers.")
-@flag("group", "COL", "Rows that share its value stay on one side of the split.")
+@flag("group", "COL", "Rows that share its value stay on one side. Inferred, unless none.")
 @flag("sheet", "NAME", "The sheet of a workbook.")
 @flag("held-out", "FILE", "Your own sealed tasks.")
 @flag("held-out-frac", "SHARE", "The share to seal.", default=0.3)

@@ -1,0 +1,208 @@
+"""Finds the tasks that are not independent of each other. It never reads a gold answer."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+from unicodedata import normalize
+
+from evograft.core.slots import slots
+from evograft.core.task import Task
+from evograft.core.text import counted, one_line
+from evograft.dataloader import roles
+from evograft.engine.duplicates import Quotations, essence, head, most_copies, near_duplicates
+
+ALWAYS_INPUT = ("files", "seed", "demonstrations")  # columns that evograft itself hands on
+TEXT_WORDS = 4  # a column of longer cells holds material, and not a property of the row
+IN_PROMPT = "the customer or account that the prompt names"
+_OWNER = re.compile(
+    r"(?i)\b(?:customer|client|patient|account|member|user)[ _]?(?:id|no\.?|number)?[ :=#]{0,3}"
+    r"([a-z]{0,4}-?\d{2}[\w-]{0,40})"
+)
+
+
+class Grouping:
+    """Groups tasks by their input, their `group` and their repeated identifiers.
+
+    `family[i]` is shared by all tasks that are related to task i. `inputs` are the columns that
+    make up a task together with its prompt. `reads_columns` says that the agent may read any
+    column, and not only those that the start places. `findings` are sentences for the plan.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], start: Mapping[str, str], reads_columns: bool
+    ) -> None:
+        self._tasks, self._start = tasks, start
+        self._parent, self._size = [*range(len(tasks))], [1] * len(tasks)
+        self.columns = _columns(tasks)
+        self._essences: dict[str | None, list[str]] = {None: _essences([t.prompt for t in tasks])}
+        self.inputs = self._inputs(reads_columns)
+        self.is_declared = any(task.group is not None for task in tasks)
+        self.by_identifier = False
+        self.findings: list[str] = []
+        if self.inputs:
+            self.findings.append(f"A task is its prompt together with {_listed(self.inputs)}.")
+        self._join_duplicates()
+        if self.is_declared:
+            self._join(None if task.group is None else str(task.group) for task in tasks)
+        else:
+            self._join_identifiers()
+        self.family = self._roots()
+
+    def keys(self, columns: Sequence[str]) -> list[str]:
+        """What identifies each task, if these columns are its input."""
+        return [*map("\n".join, zip(*map(self._essence, (None, *columns)), strict=True))]
+
+    def quoted(self) -> list[bool]:
+        """Whether the start holds each task: all of its input, or a part that few others have."""
+        quotations, cap = Quotations(self._start.values()), most_copies(len(self._tasks))
+        whole, telling = [True] * len(self._tasks), [False] * len(self._tasks)
+        for column in (None, *self.inputs):
+            texts = self._essence(column)
+            heads = {text: head(text) for text in texts}
+            uses = Counter(map(heads.__getitem__, texts))
+            held = {text for text in heads if text in quotations}
+            begun = {
+                text
+                for text, first in heads.items()
+                if uses[first] <= cap
+                and (column is None or first.count(" ") >= TEXT_WORDS - 1)
+                and first in quotations
+            }
+            for i, text in enumerate(texts):
+                whole[i] &= text in held or (not text and column is not None)
+                telling[i] |= text in begun
+        return [a or b for a, b in zip(whole, telling, strict=True)]
+
+    def most_quoting(self) -> tuple[str, int]:
+        """The part of the start that holds the most prompts, and how many."""
+        prompts = {*self._essence(None)}
+        parts = ((name, Quotations([text])) for name, text in self._start.items())
+        return max(((n, sum(p in q for p in prompts)) for n, q in parts), key=lambda each: each[1])
+
+    def unsent(self) -> list[str]:
+        """The columns that would tell the tasks apart, if the agent read them."""
+        return [name for name in self._inputs(reads_columns=True) if name not in self.inputs]
+
+    def _essence(self, column: str | None) -> list[str]:
+        if column not in self._essences:
+            cells = self.columns.get(column or "", [""] * len(self._tasks))
+            self._essences[column] = _essences([*map(str, cells)])
+        return self._essences[column]
+
+    def _inputs(self, reads_columns: bool) -> list[str]:
+        placed = {n for text in self._start.values() for n in slots(text, self.columns).values()}
+        found = [n for n in self.columns if n in placed or n.strip().casefold() in ALWAYS_INPUT]
+        others = [n for n in self.columns if n not in found and reads_columns]
+        # Where prompts seldom repeat, a repeat is a duplicate row whatever its other columns say.
+        if 2 * len({*self.keys(found)}) <= len(self._tasks):
+            found += [name for name in others if _is_text(self.columns[name])]
+        if len({*self.keys(found)}) < min(roles.FEW_VALUES, len(self._tasks) / 2):
+            shared = roles.identifiers({name: self.columns[name] for name in others})
+            found += [n for n in others if n in shared or not roles.is_bookkeeping(n)]
+        found = [name for name in dict.fromkeys(found) if len({*self._essence(name)}) > 1]
+        # A row's number or date may be sent too, but does not make it another task.
+        plain = [name for name in found if not roles.is_bookkeeping(name)]
+        return plain if len({*self.keys(plain)}) >= roles.FEW_VALUES else found
+
+    def _join_duplicates(self) -> None:
+        self._join(keys := self.keys(self.inputs))
+        places = dict(zip(keys, range(len(keys)), strict=True))
+        rows, cap = [*places.values()], most_copies(len(places))
+        versions = dict.fromkeys(map(self._root, rows), 1)
+        for pair in near_duplicates([*places]):
+            a, b = (self._root(rows[each]) for each in pair)
+            # Small steps can chain the instances of a template together, so a group is bounded.
+            if a != b and (together := versions[a] + versions[b]) <= cap:
+                versions[self._unite(a, b)] = together
+        if copies := len(keys) - len({*self._roots()}):
+            self.findings.append(
+                f"Duplicates and near-duplicates ({counted(copies, 'task')}) stay on one side "
+                "with their originals."
+            )
+
+    def _join_identifiers(self) -> None:
+        found = {repr(name): self.columns[name] for name in roles.identifiers(self.columns)}
+        for column in (*self.inputs, None):
+            texts = self._essence(column)
+            if roles.MANY_VALUES <= len({*texts}) < len(texts) and _is_text(texts):
+                found[repr(column) if column else "their prompt"] = texts
+        named = [each[1] if (each := _OWNER.search(task.prompt)) else "" for task in self._tasks]
+        if roles.identifiers({"customer": named}):
+            found[IN_PROMPT] = named
+        for number, (name, cells) in enumerate(found.items()):
+            before, groups = (self._parent[:], self._size[:]), len({*self._roots()})
+            self._join(roles.identifier_text(cell) or None for cell in cells)
+            sizes = Counter(self._roots())
+            if number and len(sizes) < groups and 2 * max(sizes.values()) > len(cells):
+                # Customers and the agents who serve them, say, link every row to every other.
+                self._parent, self._size = before
+                self.findings.append(f"Tasks are not grouped by {name}, which would join most.")
+            elif len(sizes) < groups:
+                self.by_identifier = True
+                self.findings.append(f"Tasks that share {name} stay on one side.")
+
+    def _join(self, marks: Iterable[Hashable | None]) -> None:
+        first: dict[Hashable, int] = {}
+        for i, mark in enumerate(marks):
+            if mark is not None and (other := first.setdefault(mark, i)) != i:
+                self._unite(self._root(other), self._root(i))
+
+    def _unite(self, a: int, b: int) -> int:
+        if a != b:
+            a, b = (a, b) if self._size[a] >= self._size[b] else (b, a)
+            self._parent[b] = a
+            self._size[a] += self._size[b]
+        return a
+
+    def _root(self, i: int) -> int:
+        while self._parent[i] != i:
+            i = self._parent[i]
+        return i
+
+    def _roots(self) -> list[int]:
+        return [*map(self._root, range(len(self._parent)))]
+
+
+def _columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
+    """All but the prompt's own. The keys of a nested object, such as `meta.user`, count too."""
+    columns: dict[str, list[Any]] = {}
+    for i, task in enumerate(tasks):
+        for name, value in task.fields.items():
+            inner = value.items() if isinstance(value, Mapping) else ()
+            nested = [(f"{name}.{key}", each) for key, each in inner if roles.is_bookkeeping(key)]
+            for column, each in [(str(name), value), *nested[: roles.FEW_VALUES]]:
+                if column not in columns and (each is value or i < roles.FEW_VALUES):
+                    columns[column] = [""] * len(tasks)
+                if column in columns and each is not None:
+                    columns[column][i] = each
+    return {
+        name: cells for name, cells in columns.items() if not all(map(_is_prompt, cells, tasks))
+    }
+
+
+def _is_prompt(cell: Any, task: Task) -> bool:
+    if isinstance(cell, dict | list):  # the prompt is then its JSON
+        return task.prompt[:1] in "{[" and essence(str(cell)) == essence(task.prompt)
+    return normalize("NFC", str(cell)) in ("", normalize("NFC", task.prompt))
+
+
+def _essences(texts: Sequence[str]) -> list[str]:
+    """Where only punctuation tells most of the texts apart, it is what they are about."""
+    found = {text: essence(text) for text in dict.fromkeys(texts)}
+    for common, uses in Counter(found.values()).most_common(1):
+        if uses > max(roles.MANY_VALUES, len(found) / 2):
+            found |= {t: " ".join(t.casefold().split()) for t, e in found.items() if e == common}
+    return [found[text] for text in texts]
+
+
+def _is_text(cells: Sequence[Any]) -> bool:
+    sample = cells[:: max(1, len(cells) // 100)]
+    return fmean(essence(str(cell)[:200]).count(" ") + 1 for cell in sample) > TEXT_WORDS
+
+
+def _listed(names: Iterable[str]) -> str:
+    return one_line(", ".join(map(repr, names)), 200)
