@@ -282,6 +282,11 @@ def test_dated_tasks_seal_the_latest(form):
     assert "the latest tasks by 'created_at'" in run.plan
 
 
+def test_a_spreadsheets_serial_numbers_are_dates():
+    tasks = [Task(f"item {n}", n, fields={"Date": str(45_000 - n)}) for n in range(60)]
+    assert {*map(gold, prepared(tasks).split.sealed)} == {*range(18)}
+
+
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(["ok", "ok", "ok", "fraud", None]), min_size=60, max_size=60))
 def test_the_sides_do_not_depend_on_the_answers(answers):

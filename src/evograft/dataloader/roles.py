@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import partial
 from itertools import islice
@@ -101,16 +101,16 @@ def dates(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | Non
     for name in likeliest:
         words = _words(name)
         if _OTHER_DATES.isdisjoint(words):
-            times = _times(columns[name], numbers=words[-1] in _TIMES)
+            times = _times(columns[name], words[-1])
             if times and len({*times} - {-math.inf}) >= FEW_VALUES:
                 return name, times
     return None
 
 
-def _times(cells: Sequence[Any], numbers: bool) -> list[float] | None:
+def _times(cells: Sequence[Any], last_word: str) -> list[float] | None:
     """None unless nearly all are dates, and every way to read them gives one order."""
     sample = [str(cell).strip() for cell in islice(filter(identifier_text, cells), 5)]
-    readers = [r for r in _readers(numbers) if any(_attempt(r, t) is not None for t in sample)]
+    readers = [r for r in _readers(last_word) if any(_attempt(r, t) is not None for t in sample)]
     if not readers:
         return None
     texts = [str(cell).strip() for cell in cells]
@@ -129,13 +129,16 @@ def _times(cells: Sequence[Any], numbers: bool) -> list[float] | None:
     return None
 
 
-def _readers(numbers: bool) -> Iterable[Callable[[str], datetime | None]]:
+def _readers(last_word: str) -> Iterable[Callable[[str], datetime | None]]:
+    """A number is a date only if the last word of its column's name says so."""
     yield _read_iso
     yield from (partial(_read_numeric, day_first=first) for first in (True, False))
     yield from (partial(_read_spelled, form=form) for form in _SPELLED)
     yield parsedate_to_datetime
-    if numbers:
+    if last_word in _TIMES:
         yield _read_number
+    if last_word in ("date", "datetime", "at", *_EVENTS):
+        yield _read_serial
 
 
 def _attempt(read: Callable[[str], datetime | None], text: str) -> float | None:
@@ -177,3 +180,9 @@ def _read_number(text: str) -> datetime | None:
         return datetime.fromisoformat(text)
     seconds = float(text) / (1000 if float(text) > 1e11 else 1)
     return datetime.fromtimestamp(seconds, UTC) if 5e8 < seconds < 5e9 else None
+
+
+def _read_serial(text: str) -> datetime | None:
+    """A spreadsheet's count of days, from 1982 to 2064."""
+    days = float(text)
+    return datetime(1899, 12, 30, tzinfo=UTC) + timedelta(days) if 3e4 < days < 6e4 else None
