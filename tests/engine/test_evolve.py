@@ -15,7 +15,7 @@ from evograft import (
     evolve_async,
     scorer,
 )
-from evograft.engine.split import split_tasks
+from evograft.api.tasks.prepare import prepare
 from evograft.executors import Threads
 from evograft.ledger.folder import new_run_dir
 from tests import toy
@@ -128,12 +128,12 @@ def test_sealed_answers_change_no_decision():
 def test_duplicates_and_groups_stay_on_one_side(seed):
     tasks = [
         Task(f"{'Qq'[i % 2]} {i // 2}", group=f"g{(i + 1) // 2}" if i % 6 else None)
-        for i in range(90)
+        for i in range(180)
     ]
-    split = split_tasks(tasks, None, 0.3, seed)
+    split = prepare(**toy.arguments(tasks=tasks, seed=seed)).split
     for trait in (lambda task: task.prompt.lower(), lambda task: task.group):
         assert {*map(trait, split.sealed)} & {*map(trait, split.unsealed)} <= {None}
-    assert 20 <= len(split.sealed) <= 34
+    assert 47 <= len(split.sealed) <= 61
 
 
 def test_the_users_own_held_out_tasks_are_never_learned_from():

@@ -15,7 +15,7 @@ from evograft.engine import door
 from evograft.engine.finale import Epilogue
 from evograft.engine.finale.sealed import ThenSealed
 from evograft.engine.plan import Shape
-from evograft.engine.split import split_tasks
+from evograft.engine.split import Split
 from tests import toy
 
 SEALED = [Task(f"sealed {n}", "yes") for n in range(60)]
@@ -69,7 +69,7 @@ def test_a_result_that_never_answers_some_tasks_scores_0_on_them(fail):
 def test_with_no_budget_to_ask_again_only_the_result_scores_0(side, tasks, final):
     start, result = Artifact({"prompt": "start"}), Artifact({"prompt": "result"})
     search = SimpleNamespace(ask=lambda _: Done("budget"), best=lambda: result)
-    sealed = ThenSealed(search, start, split_tasks([], SEALED[:2], 0, 0), Shape(), Epilogue)
+    sealed = ThenSealed(search, start, Split([], SEALED[:2], [0, 1]), Shape(), Epilogue)
     progress = Progress(Limits(max_calls=20), left=0, reserve=4, spent=0.8)
     for step in [sealed.ask(progress) for _ in range(4)]:
         lost = (step.artifact["prompt"], *step.tasks) == (side, 0)

@@ -33,7 +33,7 @@ def for_a_learner(method: str) -> dict[str, Any]:
 def demo_of(method: str, run_dir: Path | None) -> Run:
     if method_named(method).trains != "never":
         run = prepare(**for_a_learner(method), method=method, run_dir=run_dir)
-        return replace(run, caveats=[TINY, *run.caveats])
+        return _as_demo(run, TINY)
     if method_named(method).on_tasks:
         problem = desks.arguments() if method == "eevee" else tickets.arguments(method)
         run = prepare(**problem, method=method, run_dir=run_dir)
@@ -41,4 +41,9 @@ def demo_of(method: str, run_dir: Path | None) -> Run:
         run = prepare(**AGENTS.get(method, sums).arguments(method), method=method, run_dir=run_dir)
     else:
         run = prepare_program(**sine.arguments(), method=method, run_dir=run_dir)
-    return replace(run, caveats=[SIMULATED, *run.caveats])
+    return _as_demo(run, SIMULATED)
+
+
+def _as_demo(run: Run, caveat: str) -> Run:
+    """A demo is no run of the user's project, so its split is not recorded there."""
+    return replace(run, caveats=[caveat, *run.caveats], split=replace(run.split, earlier=None))

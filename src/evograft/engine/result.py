@@ -18,6 +18,7 @@ from evograft.core.merge import unified
 from evograft.core.stats import Verdict
 from evograft.core.steps import Decision
 from evograft.core.text import trimmed
+from evograft.engine.balance import LabelScore
 from evograft.engine.labels import SuspectLabel
 from evograft.engine.wording import harmless, summary
 from evograft.ledger.calls import Usage
@@ -77,6 +78,10 @@ class Result:
     input the result holds and the start did not. `suspect_labels` are the rows whose gold the
     reflector believes to be wrong.
 
+    With skewed labels, the rewards are means over the labels, which `label_scores` lists.
+    `earlier_runs` counts the project's other runs that were scored on any of the sealed tasks.
+    `no_verdict` says why the tasks that were measured could not have shown any gain.
+
     For a program, the rewards are the first objective in its own units, and the fields from
     `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations` or, if
     the evaluator has a `sealed_part`, the scores on that. `files` are in `run_dir`.
@@ -109,6 +114,9 @@ class Result:
     request_tokens: tuple[int, int] | None = field(default=None, repr=False)
     quoted_rows: int = field(default=0, repr=False)
     suspect_labels: tuple[SuspectLabel, ...] = field(default=(), repr=False)
+    label_scores: tuple[LabelScore, ...] = field(default=(), repr=False)
+    earlier_runs: int = field(default=0, repr=False)
+    no_verdict: str | None = field(default=None, repr=False)
 
     @property
     def adapter(self) -> Path | None:

@@ -155,6 +155,8 @@ class _Session:
         opening = self._opening()
         self._record.open(run.start, run.limits)
         journal.note(split=self._rows)
+        if run.split.earlier:
+            run.split.earlier.record(journal)
         if run.command:
             journal.note(command=run.command)
         try:
@@ -193,7 +195,7 @@ class _Session:
         return "\n".join(lines)
 
     def _save_result(self, reason: str) -> None:
-        best, usage = self._search.best(), self._usage()
+        best, usage, earlier = self._search.best(), self._usage(), self._run.split.earlier
         rendered = self._run.render(best)
         files = self._search.files()
         for name, text in files.items():
@@ -204,6 +206,7 @@ class _Session:
             **self._search.findings(),
             "request_tokens": _request_tokens(self._door.accounts.calls, self._run.start, best),
             "quoted_rows": count_quoted_rows(self._run.start, best, self._run.tasks),
+            "earlier_runs": earlier.finish(self._journal) if earlier else 0,
             "usage": usage,
             "stop_reason": reason,
             "notes": [

@@ -74,27 +74,45 @@ def told_apart(before: float | None, after: float) -> tuple[str, str]:
 
 
 def summary(result: Result) -> list[tuple[str, str]]:
-    measured = result.gain_interval or result.verdict != "unclear"
+    measured = (result.gain_interval and not result.no_verdict) or result.verdict != "unclear"
     rows = [("Verdict", _VERDICTS[result.verdict] if measured else "unclear")]
     if agreement := result.measure == "agreement":
         rows = [("Verdict", f"{rows[0][1]}, in agreement. Accuracy is unknown")]
+    rows = [("Verdict", ". ".join([rows[0][1], *qualifiers(result)]))]
     before, after, interval = result.baseline_reward, result.final_reward, result.gain_interval
     if result.sandbox:
         rows += _program_rows(result)
     elif before is not None and after is not None and interval is not None:
         sealed = counted(result.sealed_tasks, "sealed task")
+        sealed += ", with equal weight for each label" * bool(result.label_scores)
         rows.append(
             ("Agreement" if agreement else "Score", f"{before:.3f} -> {after:.3f} on {sealed}")
         )
         if result.verdict != "unchanged":
             span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
             rows.append(("Gain", f"{after - before:+.3f} ({span})"))
+        rows += label_score_rows(result)
     rows += [] if result.sandbox else [*size_rows(result), *_label_rows(result)]
     rows += [("Adapter", str(result.adapter))] if result.adapter else []
     rows += [("File", str(result.run_dir / name)) for name in result.files]
     stop = why_stopped(result.stop_reason)
     rows += [("Spend", spend(result.usage)), ("Proposals", fates(result.outcomes()))]
     return [*rows, ("Stopped", stop), *(("Note", note) for note in result.notes)]
+
+
+def qualifiers(result: Result) -> Iterator[str]:
+    """Sentences, with no full stop, that belong with the verdict wherever it is shown."""
+    if result.no_verdict:
+        yield f"There is no verdict: {result.no_verdict}"
+    if result.earlier_runs and result.gain_interval:
+        runs = counted(result.earlier_runs, "earlier run")
+        yield f"The seal is reused: {runs} had a score on it, and the best of several is optimistic"
+
+
+def label_score_rows(result: Result) -> Iterator[tuple[str, str]]:
+    for each in result.label_scores:
+        scores = f"{each.baseline:.3f} -> {each.final:.3f}" if each.tasks else "no score"
+        yield "Label", f"{one_line(each.label, 40)!r}: {scores} on {counted(each.tasks, 'task')}"
 
 
 def size_rows(result: Result) -> Iterator[tuple[str, str]]:

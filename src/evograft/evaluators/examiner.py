@@ -77,6 +77,10 @@ class Examiner(ABC):
         The result's comes last.
         """
 
+    def for_run(self, identity: str | None) -> Examiner:
+        """The examiner for a new run or, given the `identity` that it recorded, for an old one."""
+        return self
+
     def ensemble(self, programs: Sequence[str]) -> str | None:
         """One program that pools the answers of these, the best first, if answers can be pooled."""
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from evograft.core.text import counted
 from evograft.engine.result import Result
 from evograft.engine.stored import Stored
-from evograft.engine.wording import told_apart
+from evograft.engine.wording import label_score_rows, qualifiers, told_apart
 from evograft.report.axes import Axis
 
 _UNMEASURED = "There is no measured score yet. The best version so far is unconfirmed."
@@ -45,7 +45,10 @@ def headline(run: Stored) -> Headline:
         where = "when both were evaluated afresh"
     if result.measure == "agreement":
         title, where = f"{title}, in agreement", f"{where}. That is agreement, not accuracy"
-    found = Headline(result.verdict, title, sentence.format(where))
+    said = [sentence.format(where)] * (not result.no_verdict)
+    said += [f"{each}." for each in qualifiers(result)]
+    said += [f"{name} {scores}." for name, scores in label_score_rows(result)]
+    found = Headline(result.verdict, title, " ".join(said))
     return _with_figures(found, result)
 
 

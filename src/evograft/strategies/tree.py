@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path, PurePosixPath
@@ -21,7 +21,6 @@ from evograft.strategies.frozen import MAX_CHARS, Frozen
 from evograft.strategies.program.replies import edited
 from evograft.strategies.skills import SKILL, faults, front_matter
 
-SEAL_SAMPLE, TELLING_CHARS = 20, 6  # a shorter prompt may occur by chance
 _HOMES = (SKILL, "AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = {"claude": ".claude/skills", "codex": ".agents/skills"}
 """Where each coding agent looks for skills, by its command's name."""
@@ -125,18 +124,6 @@ class FileTree:
                 check_new_file(name, [*artifact, *source.carried])
             if PurePosixPath(name).name == SKILL:
                 _check_skill(name, PurePosixPath(source.name, name).parent.name, old, text)
-
-    def check_seal(self, sealed: Sequence[Task]) -> None:
-        """A copy of the data, or an earlier report, would show sealed tasks to the reflector."""
-        prompts = [
-            task.prompt for task in sealed[:SEAL_SAMPLE] if len(task.prompt) >= TELLING_CHARS
-        ]
-        for name, text in self._source.texts.items():
-            if (found := sum(prompt in text for prompt in prompts)) >= max(3, len(prompts) / 2):
-                raise InputError(
-                    f"{name} holds at least {found} of the sealed tasks, so the score would not "
-                    "be true. Move it out of the folder."
-                )
 
     def check_tasks(self, tasks: Iterable[Task]) -> str:
         """Refuses files that are missing or misplaced. Returns what a resume may not change."""

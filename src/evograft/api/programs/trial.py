@@ -16,6 +16,7 @@ from evograft.dataloader.source import Source, read_source
 from evograft.engine.finale import Finale
 from evograft.engine.finale.afresh import ThenAfresh
 from evograft.engine.finale.examined import ThenExamined
+from evograft.engine.identity import recorded_identity
 from evograft.evaluators.examiner import Examination, Examiner
 from evograft.evaluators.program.evaluator import ProgramEvaluator
 from evograft.evaluators.program.kinds import kind_of
@@ -24,6 +25,7 @@ from evograft.search.population.search import PopulationSearch
 from evograft.strategies.program import Program
 
 LONGEST_PATH = 1_000
+_DATA = "data or settings"
 _LIKE_A_PATH = re.compile(r"[\w~.:/\\-]*[./][\w/\\-]*")
 _INSIDE = (
     "The evaluator lies in the program's folder, where its imports find your original files. "
@@ -49,7 +51,8 @@ class Trial:
 def trial_of(job: ProgramJob, private: Sequence[Path]) -> Trial:
     """Loads a user's evaluator once, in the sandbox, so that its faults are found at no cost."""
     if isinstance(job.evaluate, Examiner):
-        return _examined(job, job.evaluate, private)
+        recorded = {} if job.run_dir is None else recorded_identity(Path(job.run_dir))
+        return _examined(job, job.evaluate.for_run(recorded.get(_DATA)), private)
     path = path_of(job.start)
     kind = kind_of(job.evaluate, path and path.resolve(), job.base)
     source, program = _start(job, path, [*private, *kind.files])
@@ -94,7 +97,7 @@ def _examined(job: ProgramJob, examiner: Examiner, private: Sequence[Path]) -> T
     def finale(search: PopulationSearch) -> Finale:
         return ThenExamined(search, source.render, examiner, examination.cells.level)
 
-    identity, plan = {"data or settings": examiner.identity}, [examiner.plan]
+    identity, plan = {_DATA: examiner.identity}, [examiner.plan]
     ensemble = None if program.enforced else examiner.ensemble
     return Trial(source, program, examination, identity, finale, plan, {}, examiner.brief, ensemble)
 

@@ -10,12 +10,14 @@ from typing import Any
 from evograft.core.artifact import Artifact
 from evograft.core.protocols import Salvaging, Search
 from evograft.core.records import dumps, loads
-from evograft.core.stats import Gain, Verdict, paired_gain
+from evograft.core.stats import Gain, Verdict
 from evograft.core.steps import Decision, Done, Limits, Outcome, PastStep, Progress, Step, Wait
 from evograft.core.text import counted, words
+from evograft.engine.balance import Comparison, LabelScore, compare
 from evograft.engine.budget import CAPS, OverBudget
 from evograft.engine.finale import SEALED, Epilogue
 from evograft.engine.plan import Shape
+from evograft.engine.power import why_no_verdict
 from evograft.engine.split import Split
 from evograft.ledger.calls import Usage
 
@@ -36,6 +38,8 @@ class Measurement:
     failed: int
     lost: int
     unanswered: int = 0  # tasks that scored 0 on one side for want of an answer
+    labels: tuple[LabelScore, ...] = ()
+    no_verdict: str | None = None
 
 
 @dataclass
@@ -65,7 +69,7 @@ class ThenSealed:
         epilogue: Callable[[], Epilogue],
     ) -> None:
         self._search, self._start, self._families = search, start, split.families
-        self._tasks, self._epilogue = split.sealed, epilogue
+        self._tasks, self._labels, self._epilogue = split.sealed, split.labels, epilogue
         self._shape, self._state = shape, _State()
 
     @property
@@ -197,6 +201,8 @@ class ThenSealed:
             "gain_interval": measured.gain and measured.gain[1:],
             "verdict": measured.verdict,
             "sealed_tasks": measured.tasks,
+            "label_scores": measured.labels,
+            "no_verdict": measured.no_verdict,
             "measure": self._shape.measure,
             "forgetting": self._epilogue().forgetting,
         }
@@ -250,11 +256,19 @@ class ThenSealed:
             verdict: Verdict = "unchanged" if unchanged else "unclear"
             return Measurement(None, None, None, verdict, 0, 0, lost)
         gain = Gain(0.0, 0.0, 0.0) if unchanged else self._gain(before, after, both)
-        means = [sum(side[task] or 0.0 for task in both) / len(both) for side in (before, after)]
+        baseline, final, _, labels = self._compare(before, after, both)
         failed = sum(any(side.get(task, 0) is None for side in answered) for task in both)
         unanswered = sum(any(task not in side for side in answered) for task in both)
         verdict = "unchanged" if unchanged else gain.verdict
-        return Measurement(means[0], means[1], gain, verdict, len(both), failed, lost, unanswered)
+        cause = why_no_verdict(self._tasks, self._families, self._labels, both)
+        counts = len(both), failed, lost, unanswered
+        return Measurement(
+            baseline, final, gain, verdict, *counts, labels, cause if verdict == "unclear" else None
+        )
+
+    def _compare(self, before: Rewards, after: Rewards, tasks: list[int]) -> Comparison:
+        rewards = {task: (before.get(task) or 0.0, after.get(task) or 0.0) for task in tasks}
+        return compare(self._tasks, self._families, self._labels, rewards)
 
     def _with_losses(self, before: Rewards, after: Rewards) -> tuple[Rewards, Rewards]:
         """A side that gets no answer where the other does has failed, as when it always times out.
@@ -276,11 +290,7 @@ class ThenSealed:
         """
 
         def over(tasks: list[int]) -> Gain:
-            groups: dict[int, list[float]] = {}
-            for task in tasks:
-                difference = (after.get(task) or 0.0) - (before.get(task) or 0.0)
-                groups.setdefault(self._families[task], []).append(difference)
-            return paired_gain(list(groups.values()))
+            return self._compare(before, after, tasks).gain
 
         def stuck(answered: Rewards, other: Rewards) -> list[int]:
             return sorted(task for task in answered.keys() - other.keys() if task < both[-1])
