@@ -35,7 +35,7 @@ def demo_of(method: str, run_dir: Path | None) -> Run:
         # These two make up most of the demo's hundred sums, and only the others can be scored.
         more: dict[str, Any] = {"held_out_frac": 0.8} if method in ("r-zero", "agent0") else {}
         run = prepare(**for_a_learner(method), **more, method=method, run_dir=run_dir)
-        return replace(run, caveats=[TINY, *run.caveats])
+        return _as_demo(run, TINY)
     if method_named(method).on_tasks:
         problem = desks.arguments() if method == "eevee" else tickets.arguments(method)
         run = prepare(**problem, method=method, run_dir=run_dir)
@@ -43,4 +43,9 @@ def demo_of(method: str, run_dir: Path | None) -> Run:
         run = prepare(**AGENTS.get(method, sums).arguments(method), method=method, run_dir=run_dir)
     else:
         run = prepare_program(**sine.arguments(), method=method, run_dir=run_dir)
-    return replace(run, caveats=[SIMULATED, *run.caveats])
+    return _as_demo(run, SIMULATED)
+
+
+def _as_demo(run: Run, caveat: str) -> Run:
+    """A demo is no run of the user's project, so its split is not recorded there."""
+    return replace(run, caveats=[caveat, *run.caveats], split=replace(run.split, earlier=None))
