@@ -8,15 +8,17 @@ from benchmarks.worlds import START
 
 
 def test_a_run_is_scored_against_the_truth_and_leaves_nothing_behind(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (here := tmp_path / "here").mkdir()
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.chdir(here)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     # With more workers, their threads draw the world's dice in an order that varies.
     run = measure("small", 400, seed=0, asynchronous=False, n_workers=1)
     assert 200 < run["calls"] <= 400
     assert 0.5 < run["quality"] < 0.95  # the start's is 0.1
     assert run["verdict"] == "improved"
     assert run["chars"] > len(START)
-    assert not [*tmp_path.iterdir()]
+    assert not [*here.iterdir(), *scratch.iterdir()]
 
 
 def test_the_start_comes_back_where_every_lesson_is_ruinous():

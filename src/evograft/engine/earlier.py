@@ -43,7 +43,9 @@ class EarlierRuns:
         if (run_dir / JOURNAL).is_file():
             with suppress(EvograftError), reading(run_dir) as journal:  # the run will say why not
                 self._name = record_name(journal.fact("created"))
-                self.rows, self.identity = journal.fact("split"), journal.fact("identity")
+                with journal.parsing("its split"):
+                    self.identity = {**(journal.fact("identity") or {})}
+                    self.rows = {**(journal.fact("split") or {})}
 
     def uses(self) -> list[Use]:
         records = self._project.records()
