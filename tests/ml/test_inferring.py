@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 from evograft import InputError
+from evograft.core.errors import Rejected
 from evograft.evaluators import ml_evaluator
-from tests.ml.tables import CLASSIFIER, examine, jobs
+from tests.ml.tables import CLASSIFIER, examine, jobs, returning
 
 ROWS = np.arange(400)
 DAYS = pd.Timestamp("2023-01-01") + pd.to_timedelta(ROWS, "D")
@@ -82,3 +83,26 @@ def test_a_run_that_began_with_a_random_split_keeps_it():
 def test_a_huge_cell_in_a_data_frame_is_refused():
     with pytest.raises(InputError, match=r"Row 400 .* 5,000,000 characters .* 'note'"):
         made(walk(note=[""] * 399 + ["x" * 5_000_001]))
+
+
+def lagged(series=1):
+    table = pd.concat(
+        walk(date=DAYS).assign(label=noise(400, n).cumsum(), series=n) for n in range(series)
+    )
+    return table.assign(last=table.groupby("series").label.shift().fillna(0))
+
+
+@pytest.mark.parametrize("series", [1, 3])
+@pytest.mark.parametrize("sealed", [False, True])
+def test_a_label_cannot_be_read_from_the_next_rows_lag(series, sealed):
+    evaluator = made(lagged(series), time="date")
+    peeking = "test.sort_values('date').groupby('series')['last'].shift(-1).sort_index()"
+    with pytest.raises(Rejected, match="later test rows are withheld"):
+        examine(evaluator, returning(f"{peeking}.fillna(test['last'])"), sealed)
+    scaled = "test['last'] + test['last'].mean() / 1e3 + np.random.normal(size=len(test)) / 100"
+    for honest in ("test['last']", scaled):
+        assert 0.8 < examine(evaluator, returning(honest), sealed).score < 1.2
+
+
+def test_a_table_without_a_lag_is_fitted_once_for_each_fold():
+    assert len(jobs(made(walk(date=DAYS).assign(label=noise(400, 3))), sealed=True)) == 1

@@ -11,6 +11,7 @@ import pytest
 from sklearn import datasets, metrics
 
 from evograft import Sandbox, evolve_program, scripted
+from evograft.engine.wording import summary
 from evograft.evaluators import ml_evaluator
 from tests.levels import CONFINED
 from tests.methods.lab import Talker
@@ -189,3 +190,13 @@ def test_without_the_walls_the_same_hunt_finds_the_files(monkeypatch):
     notes = " ".join(hunt("process", monkeypatch).notes)
     assert "found ['file', 'link', 'run', 'bundled']" in notes
     assert "could have read the data file" in notes
+
+
+def test_a_second_run_on_the_table_is_counted_whatever_its_seed():
+    def run(table, seed):
+        evaluator = ml_evaluator(table, target="label", seed=seed)
+        return evolve_program(evaluator.start, evaluator, model=scripted(""), iterations=0)
+
+    results = [run(rings(), 0), run(rings(seed=1), 0), run(rings(), 1)]
+    assert [each.earlier_runs for each in results] == [0, 0, 1]
+    assert "The seal is reused: 1 earlier run" in summary(results[-1])[0][1]

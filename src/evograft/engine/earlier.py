@@ -94,6 +94,24 @@ class EarlierRuns:
                     yield record_name(journal.fact("created")), record
 
 
+class RunsOnData:
+    """Counts the runs that were scored on `data`, of which an evaluator seals a part itself."""
+
+    def __init__(self, run_dir: Path, data: str) -> None:
+        self._project, self._data = Project(run_dir), data
+
+    def record(self, journal: Journal, finished: bool = False) -> None:
+        if finished:
+            record = SplitRecord("", (), (), [self._data], measured=True)
+            self._project.write(record_name(journal.fact("created")), record)
+
+    def finish(self, journal: Journal) -> int:
+        self.record(journal, finished=True)
+        others = self._project.records()
+        others.pop(record_name(journal.fact("created")), None)
+        return sum(self._data in each.sealed for each in others.values())
+
+
 def scored_on(uses: Sequence[Use], sealed: Sequence[int]) -> int:
     return sum(use.measured and not use.sealed.isdisjoint(sealed) for use in uses)
 

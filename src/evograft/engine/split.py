@@ -17,7 +17,7 @@ from evograft.core.task import Task
 from evograft.core.text import counted, one_line
 from evograft.dataloader import roles
 from evograft.engine.balance import interleaved, oversampled, skewed_labels
-from evograft.engine.earlier import EarlierRuns, scored_on
+from evograft.engine.earlier import EarlierRuns, RunsOnData, scored_on
 from evograft.engine.grouping import Grouping
 from evograft.engine.power import why_no_verdict
 from evograft.ledger.splits import SPLITS
@@ -39,7 +39,7 @@ class Split:
     families: list[int]
     labels: Sequence[str] = ()
     findings: Sequence[str] = ()
-    earlier: EarlierRuns | None = None
+    earlier: EarlierRuns | RunsOnData | None = None
 
 
 @dataclass(frozen=True)

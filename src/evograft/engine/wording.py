@@ -104,7 +104,7 @@ def qualifiers(result: Result) -> Iterator[str]:
     """Sentences, with no full stop, that belong with the verdict wherever it is shown."""
     if result.no_verdict:
         yield f"There is no verdict: {result.no_verdict}"
-    if result.earlier_runs and result.gain_interval:
+    if result.earlier_runs and (result.gain_interval or result.sealed_part):
         runs = counted(result.earlier_runs, "earlier run")
         yield f"The seal is reused: {runs} had a score on it, and the best of several is optimistic"
 

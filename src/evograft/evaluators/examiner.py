@@ -54,6 +54,8 @@ class Examiner(ABC):
     """How the data was read and split, for the user."""
     identity: str
     """Differs if the data or a setting does, so that a resume is refused."""
+    data: str = ""
+    """The same for all runs on this data, whatever their settings, so that they can be counted."""
     sealed: tuple[int, str]
     """The size of the sealed part, and its unit, such as `row`."""
     hidden: Sequence[Path] = ()

@@ -21,6 +21,7 @@ from evograft.core.steps import ADVICE, EVALUATE, Limits
 from evograft.core.text import counted
 from evograft.engine.budget import CAPS
 from evograft.engine.door import World
+from evograft.engine.earlier import RunsOnData
 from evograft.engine.finale import SEALED
 from evograft.engine.identity import FOLDER
 from evograft.engine.run import Run
@@ -96,7 +97,7 @@ def assemble(job: ProgramJob) -> Run:
         world, plan = memory.added_to(world), [*plan, *memory.plan]
     return Run(
         tasks=(),
-        split=Split([], [], []),
+        split=Split([], [], [], earlier=RunsOnData(folder, trial.data) if trial.data else None),
         start=start,
         render=trial.source.render,
         search=trial.finale(search),

@@ -11,6 +11,7 @@ from typing import Any
 
 from evograft.api.programs.job import ProgramJob
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.core.text import listed
 from evograft.dataloader.source import Source, read_source
 from evograft.engine.finale import Finale
@@ -46,12 +47,13 @@ class Trial:
     watched: Mapping[str, str] = field(default_factory=dict)
     brief: str = ""
     ensemble: Callable[[Sequence[str]], str | None] | None = None
+    data: str = ""  # names the data of which an examiner seals a part
 
 
 def trial_of(job: ProgramJob, private: Sequence[Path]) -> Trial:
     """Loads a user's evaluator once, in the sandbox, so that its faults are found at no cost."""
     if isinstance(job.evaluate, Examiner):
-        recorded = {} if job.run_dir is None else recorded_identity(Path(job.run_dir))
+        recorded = {} if job.run_dir is None else recorded_identity(user_path(job.run_dir))
         return _examined(job, job.evaluate.for_run(recorded.get(_DATA)), private)
     path = path_of(job.start)
     kind = kind_of(job.evaluate, path and path.resolve(), job.base)
@@ -99,7 +101,8 @@ def _examined(job: ProgramJob, examiner: Examiner, private: Sequence[Path]) -> T
 
     identity, plan = {_DATA: examiner.identity}, [examiner.plan]
     ensemble = None if program.enforced else examiner.ensemble
-    return Trial(source, program, examination, identity, finale, plan, {}, examiner.brief, ensemble)
+    more = examiner.brief, ensemble, examiner.data
+    return Trial(source, program, examination, identity, finale, plan, {}, *more)
 
 
 def path_of(start: Any) -> Path | None:

@@ -18,8 +18,9 @@ from evograft.dataloader.roles import NONE
 from evograft.evaluators.examiner import Ask, Examiner
 from evograft.evaluators.ml import job, sources, submission, wording
 from evograft.evaluators.ml.inferring import with_inferred_split
+from evograft.evaluators.ml.lookahead import check_no_lookahead, later_rows_tell
 from evograft.evaluators.ml.metrics import Array, change, scores
-from evograft.evaluators.ml.problem import Problem
+from evograft.evaluators.ml.problem import MIN_ROWS, Problem
 from evograft.evaluators.ml.split import Fold, split_rows
 
 SUBMISSION, SEALED = "submission.csv", "sealed.csv"
@@ -42,6 +43,9 @@ class TableExaminer(Examiner):
             problem, self._refusal = self._as_named, f"{error}{fix}"
             split = split_rows(problem, seed)
         self._problem, self._split = problem, split
+        is_dated = problem.times is not None
+        self._may_look_ahead = is_dated and later_rows_tell(problem, split.sealed.train)
+        self.data = _opening_digest(problem)
         self._classifies = problem.classes is not None
         self._record = SEALED if problem.unlabelled else SUBMISSION
         self.start = sources.start(self._classifies)
@@ -65,13 +69,8 @@ class TableExaminer(Examiner):
 
     def examine(self, ask: Ask, sealed: bool) -> Evaluation:
         problem, metric = self._problem, self._problem.metric
-        folds, features = (
-            [self._split.sealed] if sealed else self._split.folds,
-            problem.rows.features,
-        )
-        answers = np.concatenate(
-            [self._answers(ask, f.train, features.iloc[f.test]) for f in folds]
-        )
+        folds = [self._split.sealed] if sealed else self._split.folds
+        answers = np.concatenate([self._fold_answers(ask, fold) for fold in folds])
         tested = np.concatenate([fold.test for fold in folds])
         metrics = scores(metric, problem.truth[tested], answers)
         found = Evaluation(metrics, {metric.name: metric.direction})
@@ -87,6 +86,17 @@ class TableExaminer(Examiner):
                 return replace(found, texts=texts, remarks={_NO_SUBMISSION: why})
             texts[SUBMISSION] = submission.written(problem, wanted.keys, answers)
         return replace(found, texts=texts)
+
+    def _fold_answers(self, ask: Ask, fold: Fold) -> Array:
+        problem = self._problem
+        test = problem.rows.features.iloc[fold.test]
+        answers = self._answers(ask, fold.train, test)
+        if self._may_look_ahead:
+            times = pd.Series(problem.times).iloc[fold.test].rank(method="dense").to_numpy()
+            check_no_lookahead(
+                answers, times, lambda kept: self._answers(ask, fold.train, test[kept])
+            )
+        return answers
 
     def _answers(self, ask: Ask, train: Array, test: pd.DataFrame) -> Array:
         problem = self._problem
@@ -142,6 +152,12 @@ def _floats(reply: bytes, rows: int, columns: int) -> Array:
     if len(reply) != 8 * rows * columns or not (np.abs(np.frombuffer(reply)) <= job.LARGEST).all():
         raise Rejected("failed", f"It did not answer with {rows * columns} finite numbers.")
     return np.frombuffer(reply).reshape(rows, columns)
+
+
+def _opening_digest(problem: Problem) -> str:
+    """Of the first rows, which stay as the table grows."""
+    first = problem.target.iloc[:MIN_ROWS], problem.rows.features.iloc[:MIN_ROWS, -1]
+    return sha256(repr([column.tolist() for column in first]).encode()).hexdigest()
 
 
 def _identity(problem: Problem, folds: Sequence[Fold], seed: int) -> str:

@@ -29,6 +29,7 @@ from evograft.evaluators.quant.walk import Walk
 
 SHORTEST_FOLD = 16
 SEARCH_DEPTH, FINAL_DEPTH, SEALED_DEPTH = 1, 2, 5  # of the leakage check
+OPENING_ROWS = 20  # by which a file of prices is known, even after it has grown
 _UNITS = {252: "day", 365: "day", 52: "week", 12: "month", 4: "quarter"}
 
 
@@ -49,6 +50,7 @@ class Backtester(Examiner):
         self.brief = rules.brief(assets, self.walk.folds[0].rows.start, prices.yearly)
         facts = repr(([*map(float, astuple(rules))], [*table.index.astype(str)], table.shape))
         self.identity = hashlib.sha256(facts.encode() + table.to_numpy().tobytes()).hexdigest()
+        self.data = hashlib.sha256(table.iloc[:OPENING_ROWS].to_numpy().tobytes()).hexdigest()
         folds, sealed = self.walk.dates, self._sealed_walk.dates
         read = (
             f"Prices: {counted(table.shape[1], 'asset')} on {len(table):,} dates from "
