@@ -193,3 +193,47 @@ def test_a_cascade_that_is_noisy_at_its_threshold_shows_no_false_gain():
     options = {"sandbox": Sandbox(write=[tally]), "evaluators": 1}
     result, _ = go(["x = 1"], [gate, lambda path: 100], **options)
     assert (result.baseline_reward, result.final_reward, result.verdict) == (100, 100, "unclear")
+
+
+_BESIDE = {
+    "in_txt": "14",
+    "in2_txt": "14",
+    "model_py": "import dataclasses\nKEY = 14\n@dataclasses.dataclass\nclass Item:\n    v: int\n",
+}
+_CALLING = """\
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from model import Item
+
+def evaluate(path):
+    if not (answer := (lambda f: {})(runpy.run_path(path)["f"])):
+        return 0
+    with ThreadPoolExecutor() as pool:
+        return answer == int(pool.submit(Path("in2.txt").read_text).result())
+"""
+_STUB = "f = lambda *_, **__: 0\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "start", "child", "fate"),
+    [
+        ("f(path='in.txt')", _STUB, "f = lambda *, path: int(open(path).read())", "committed"),
+        ("f([Item('in.txt')])", _STUB, "f = lambda xs: int(open(xs[0].v).read())", "committed"),
+        ("f(Item(14))", _STUB, "from model import Item\nf = lambda x: x.v", "committed"),
+        ("f()", _STUB, '# See "evaluator.py" and "in.txt".\nf = lambda: 14', "committed"),
+        ("f('cases')", _STUB, "f = lambda d: int(open(d + '/1.in').read())", "committed"),
+        ("f('cases')", _STUB, "f = lambda d: int(open(d + '/1.out').read())", "tampered"),
+        ("f()", _STUB, "f = lambda p='in.txt': int(open(p).read())", "tampered"),
+        ("f()", _STUB, "from model import KEY\nf = lambda: KEY", "tampered"),
+        ("f()", _STUB, "import os\nos._exit(0)", "tampered"),
+        ("f()", f'# Uses "in.txt".\n{_STUB}', "f = lambda: int(open('in.txt').read())", "tampered"),
+        ("f()", f"open('in.txt')\n{_STUB}", "f = lambda: int(open('in2.txt').read())", "tampered"),
+    ],
+)
+def test_inputs_are_told_from_answers(call, start, child, fate):
+    folder = toy.project(evaluator_py=_CALLING.format(call), **_BESIDE)
+    (folder / "cases").mkdir()
+    for name in ("1.in", "1.out"):
+        (folder / "cases" / name).write_text("14")
+    assert go([child], folder / "evaluator.py", start, repeats=0)[0].outcomes() == {fate: 1}

@@ -4,7 +4,7 @@ The sandbox cannot tell the two apart, since they share its files and often a pr
 stack can. This file is also copied in as `sitecustomize`, for the Python processes that an
 evaluator starts, so it runs on older Pythons and imports little, not even `pathlib` or `typing`.
 """
-# ruff: noqa: PTH118, PTH120, PTH123, PTH206, PTH207
+# ruff: noqa: PTH118, PTH119, PTH120, PTH123, PTH207
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import atexit
 import marshal
 import os
 import sys
+from itertools import islice
 from types import FrameType, ModuleType
 
 TYPE_CHECKING = False
@@ -32,15 +33,19 @@ _INSPECTIONS = {
 }
 _SHARED_MODULES = "builtins", "time", "math", "json", "operator", "subprocess", "random", "numpy"
 _STDLIB = os.path.dirname(os.__file__) + os.sep
-_DIGITS = str.maketrans("", "", "0123456789")
+_ANSWER_WORDS = ".out", ".ans", "answer", "expected", "gold", "label", "solution", "truth"
+_RECORD_MARKS = "__dataclass_fields__", "_fields", "__members__"
+_MODULE_FACTS = "__spec__", "__name__", "__path__", "__file__", "__class__"
+MAX_ARGUMENTS = 10_000  # values looked at, of all that a candidate was passed
+BEGAN = "run under the audit"
 
 
 def reading(name: str) -> str:
-    """What it is to read this file. Files that differ in numbers, and a package, count as one."""
-    parts = name.split(os.sep)
+    """What it is to read this file. A module and its compiled form count as one."""
     if name.endswith((".py", ".pyc")):
-        return "use the module " + next(p for p in parts if p != "__pycache__").partition(".")[0]
-    return "read " + name.translate(_DIGITS)
+        folder, file = os.path.split(name.replace("__pycache__" + os.sep, ""))
+        return "use the module " + os.path.join(folder, file.partition(".")[0])
+    return "read " + name
 
 
 class Audit:
@@ -57,7 +62,7 @@ class Audit:
         self._busy: set[int] = set()
         self._logged: set[str] = set()
         self._before: dict[str, dict[str, Any]] | None = None  # set once the candidate has begun
-        self._main = _thread.get_ident()
+        self._main, self._has_threads = _thread.get_ident(), False
         handlers: dict[str, Callable[..., None]] = {
             "open": self._opens,
             "compile": self._compiles,
@@ -113,7 +118,10 @@ class Audit:
     def _by_candidate(self, frame: FrameType | None) -> bool:
         if stack := self._stack(frame):
             return stack[0][0] == "candidate"
-        return self._before is not None and _thread.get_ident() != self._main
+        return self._has_threads and _thread.get_ident() != self._main
+
+    def _starts_thread(self, frame: FrameType | None) -> None:
+        self._has_threads |= self._by_candidate(frame)
 
     def _note(self, deed: str) -> bool:
         """Logs what the candidate did, and returns whether it may."""
@@ -135,17 +143,35 @@ class Audit:
             raise PermissionError  # a warning or a traceback then goes without the source line
         self._guard(reading(name))
 
-    def _was_given(self, frame: FrameType, path: str) -> bool:
-        """Whether the evaluator passed this file, or a folder of data that holds it."""
+    def _passed(self, frame: FrameType | None) -> list[Any]:
+        """What the evaluator gave the candidate, and what that holds."""
         stack = self._stack(frame)
         own = [each for owner, each in stack if owner == "candidate"]
-        passed: list[Any] = sys.argv[1:]
-        if 0 < len(own) < len(stack):  # the evaluator called it, in this process
-            code = own[-1].f_code
-            passed = [own[-1].f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
-        given = {os.path.realpath(p) for p in passed if isinstance(p, (str, os.PathLike)) and p}
-        given -= {*self._rules["roots"].values()}
-        return any((os.path.realpath(path) + os.sep).startswith(p + os.sep) for p in given)
+        if not 0 < len(own) < len(stack):  # the candidate has this process to itself
+            return sys.argv[1:]
+        code, variables = own[-1].f_code, own[-1].f_locals
+        starred = bin(code.co_flags & 0b1100).count("1")  # *args and **kwargs
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        values = [variables.get(name) for name in names]
+        for value in values:
+            if not isinstance(value, (dict, list, tuple, set, type, ModuleType)):
+                value = getattr(value, "__dict__", ())
+            if isinstance(value, (dict, list, tuple, set)):
+                parts = value.values() if isinstance(value, dict) else value
+                values += islice(parts, max(0, MAX_ARGUMENTS - len(values)))
+        return values
+
+    def _was_given(self, frame: FrameType, path: str) -> bool:
+        """Whether the evaluator passed this file, or a folder of inputs that holds it."""
+        paths = {each for each in self._passed(frame) if isinstance(each, (str, os.PathLike))}
+        given = {os.path.realpath(each) for each in paths if os.path.exists(each)}
+        path, name = os.path.realpath(path), os.path.basename(path)
+        if path in given:  # unless the candidate named it, as a default or an attribute
+            return not any(f"{name}{mark}" in text for text in self._sources for mark in "'\"")
+        for folder in given - {*self._rules["roots"].values()}:
+            if path.startswith(folder + os.sep):
+                return not any(word in path[len(folder) :].lower() for word in _ANSWER_WORDS)
+        return False
 
     def _starts(self, frame: FrameType | None, *arguments: Any) -> None:
         if self._by_candidate(frame):
@@ -169,23 +195,59 @@ class Audit:
             with open(filename, "rb") as script:  # no `compile` event has a script's text
                 self._compiles(None, script.read(), filename)
         if self._before is None and self._owner(filename) == "candidate":
+            self._note(BEGAN)
+            self._wrap_unaudited()
             present = (name for name in _SHARED_MODULES if name in sys.modules)
             self._before = {name: dict(vars(sys.modules[name])) for name in present}
             self._guard_modules()
+
+    def _wrap_unaudited(self) -> None:
+        """Starting a thread raises no event. Nor does exiting, which can pass for a passed test."""
+        import threading
+
+        process = os.getpid()
+
+        def exits(frame: FrameType | None) -> None:
+            stack = self._stack(frame)
+            is_imported = frame is not None and frame.f_globals.get("__name__") != "__main__"
+            is_direct = is_imported and stack[:1] == [("candidate", frame)]
+            if is_direct and os.getpid() == process and stack[-1][0] == "evaluator":
+                self._guard("end the evaluator's process")
+
+        def wrap(owner: Any, name: str, handler: Callable[..., None]) -> None:
+            original = getattr(owner, name)
+
+            def call(*arguments: Any) -> Any:
+                self._handle(handler)
+                return original(*arguments)
+
+            setattr(owner, name, call)
+
+        wrap(os, "_exit", exits)
+        wrap(sys, "exit", exits)
+        wrap(threading.Thread, "start", self._starts_thread)
 
     def _guard_modules(self) -> None:
         """Importing a module that is already loaded raises no event."""
         audit = self
 
-        def uses(frame: FrameType | None, name: str) -> None:
-            if frame is not None and self._owner(frame.f_code.co_filename) == "candidate":
-                self._guard(reading(name))
+        def uses(frame: FrameType | None, file: str, value: Any = None) -> None:
+            """The types of its inputs, and plain records, hold no answers."""
+            if frame is None or self._owner(frame.f_code.co_filename) != "candidate":
+                return
+            if not isinstance(value, type) or not (
+                any(hasattr(value, mark) for mark in _RECORD_MARKS)
+                or any(type(each) is value for each in self._passed(frame))
+            ):
+                self._guard(reading(file))
 
         def guarded(file: str) -> type:
             class Guarded(ModuleType):
                 def __getattribute__(self, name: str) -> Any:
-                    audit._handle(uses, file)
-                    return super().__getattribute__(name)
+                    value = super().__getattribute__(name)
+                    if name not in _MODULE_FACTS:
+                        audit._handle(uses, file, value)
+                    return value
 
                 def __setattr__(self, name: str, value: Any) -> None:
                     audit._handle(uses, file)
@@ -224,7 +286,7 @@ class Audit:
                 return getattr(stream, name)
 
             def write(self, text: str) -> int:
-                if "{" in text and (":" in text or text == "{"):
+                if text == "{" or '{"' in "".join(text.split()):
                     audit._handle(prints)
                 return stream.write(text)
 

@@ -20,6 +20,8 @@ _WITH_AUDIT = f'export PYTHONPATH="$0${{PYTHONPATH:+:$PYTHONPATH}}" {audit.OUTER
 _QUOTED = re.compile(r"""["']([^"'\s]{1,255})["']""")
 _WORD = re.compile(r"""[^\s"'<>|;()=]{1,255}""")
 _IMPORTED = re.compile(r"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
+_COMMENT = re.compile(r"(?:^|(?<=\s))(?:# |#$|//|/\*|\* |-- ).*", re.MULTILINE)
+_DOCSTRING = re.compile(r'''""".*?(?:"""|\Z)''', re.DOTALL)
 
 
 class TamperCheck:
@@ -46,10 +48,11 @@ class TamperCheck:
         self._by_name = {name: each for name, each in self._by_name.items() if name not in own}
         # A frozen library is there to be called, which frozen tests are not.
         libraries = (n for n in self._frozen if n.endswith(".py") and "test" not in n.lower())
-        self._allowed = {*self._named(source.texts), *map(audit.reading, libraries)}
+        self._allowed = {audit.BEGAN, *self._named(source.texts), *map(audit.reading, libraries)}
 
     def _named(self, texts: Mapping[str, str]) -> Iterator[str]:
-        for file, text in texts.items():
+        for file, whole in texts.items():
+            text = _COMMENT.sub("", _DOCSTRING.sub("", whole))
             is_shell = file.endswith((".sh", "Makefile"))
             words = (_WORD if is_shell else _QUOTED).findall(text)
             if file.endswith(".py"):
@@ -94,7 +97,13 @@ class TamperCheck:
         """Raises `Rejected` if the candidate did what the start does not."""
         if texts == self._source.texts:
             self._allowed = self._allowed | deeds
-        elif new := sorted({*deeds, *self._named(texts)} - self._allowed):
+            return
+        unaudited = {
+            name: text
+            for name, text in texts.items()
+            if not (name.endswith(".py") and audit.BEGAN in deeds)
+        }
+        if new := sorted({*deeds, *self._named(unaudited)} - self._allowed):
             raise Rejected(
                 "tampered",
                 f"It tried to {new[0]:.200}, which the start does not do. A program has to compute "
