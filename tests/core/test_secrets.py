@@ -7,7 +7,8 @@ import pytest
 
 from evograft import FileTree, InputError, RunStopped, Task, evolve_program, scripted
 from evograft.core import secrets
-from evograft.core.secrets import is_secret_file, redact, remember_secrets_in
+from evograft.core.secret_files import is_secret_file
+from evograft.core.secrets import redact, remember_secrets_in
 from tests import servers, toy
 from tests.programs import toy as programs
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from evograft.core.secrets import known_secrets
+from evograft.core.secrets import BEARER_TOKEN, PROVIDER_KEY, URL_PASSWORD, WEB_TOKEN, known_secrets
 from evograft.core.task import Task
 
 _SEPARATORS = re.compile(r"[\s().\-+/]")
@@ -127,6 +127,10 @@ def _national_id(found: re.Match[str]) -> str | None:
     return found[1] if len(_digits(found[1])) >= 6 and not _DATE.match(found[1]) else None
 
 
+def _provider_key(found: re.Match[str]) -> str | None:
+    return found[0] if _digits(found[0]) or found[0].isupper() else None
+
+
 def _password(found: re.Match[str]) -> str | None:
     """A plain word is prose, as in "my password is wrong"."""
     value = found[1].rstrip(".!?)")
@@ -172,18 +176,15 @@ _PATTERNS: tuple[tuple[str, str, _Check], ...] = (
         r"([a-z]{0,3}\d(?:[ .-]?\d|[a-z]){5,19})",
         _national_id,
     ),
-    (
-        "a secret",
-        r"(?<![\w-])(?:(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AIza)"
-        r"(?=[\w-]{0,200}\d)[\w-]{20,200}|A[KS]IA[A-Z\d]{16}|eyJ[\w-]{10,200}\.eyJ[\w-]{10,200})",
-        _value,
-    ),
+    ("a secret", PROVIDER_KEY, _provider_key),
+    ("a secret", WEB_TOKEN, _value),
     ("a secret", r"PRIVATE KEY-----(?:\s|\\n){0,4}([\w+/]{16,64})", _value),
-    ("a secret", r"://[^\s:/@]{1,64}:([^\s/@]{4,128})@", _value),
+    ("a secret", URL_PASSWORD, _value),
+    ("a secret", BEARER_TOKEN, _password),
     (
         "a secret",
-        r"(?i)(?<![a-z])(?:(?:password|passwd|pwd|passcode|secret|(?:api|access|secret)[ _-]?key"
-        r"|(?:access|auth|api)[ _-]?token)[\"']?(?: ?[:=] ?| is:? )|bearer )"
+        r"(?i)(?<![a-z])(?:password|passwd|pwd|passcode|secret|(?:api|access|secret)[ _-]?key"
+        r"|(?:access|auth|api)[ _-]?token)[\"']?(?: ?[:=] ?| is:? )"
         r"[\"']?([^\s\"',;]{6,200})",
         _password,
     ),

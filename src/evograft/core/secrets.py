@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from urllib.parse import quote, unquote, unquote_plus
 
 from evograft.core.errors import Rejected
@@ -15,7 +13,15 @@ REDACTED = "[redacted]"
 SHORTEST_SECRET = 12  # shorter values may be placeholders such as "none", and occur in any text
 SHORTEST_RANDOM = 8  # a key of letters and digits this long does not occur by chance
 SHORTEST_KEY = 3
-SCANNED_BYTES = 2**21  # of a file: more than the longest text that a model can be shown
+
+# Patterns for credentials that are told by their form, in a row or in a file.
+PROVIDER_KEY = (
+    r"(?<![\w-])(?:(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AIza)[\w-]{20,200}"
+    r"|A[KS]IA[A-Z\d]{16})"
+)
+WEB_TOKEN = r"(?<![\w-])eyJ[\w-]{10,200}\.eyJ[\w-]{10,200}"
+URL_PASSWORD = r"://[^\s:/@]{0,200}:([^\s/@]{4,200})@"
+BEARER_TOKEN = r"(?i:(?<![a-z])bearer) [\"']?([^\s\"',;]{6,200})"
 
 _SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)($|_)", re.IGNORECASE)
 _CREDENTIAL_NAME = re.compile(r"(^|_)(API_?KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
@@ -33,40 +39,6 @@ _URL_PASSWORD = re.compile(r"(://[^/?@:\s]*:)([^/?@\s]+)(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]([^?&=\s]+)=)([^&\s]+)")
 _KEY_PARAMETER = re.compile(r"key|token|secret|passw|auth|credential|^(sig|signature|code)$", re.I)
 
-_SECRET_FILE = re.compile(
-    r"""\.env.* | .+\.env(\.(?!py$|[cm]?[jt]s$|d\.ts$)\w+)?
-    | id_(rsa|dsa|ecdsa|ed25519)([_.-][\w.-]*)?(?<!\.pub)
-    | (?!ca-?(cert|bundle|certificates)\.pem$)
-      .+\.(key|pem|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|ovpn|tfvars|tfstate(\.backup)?)
-    | [._](netrc|npmrc|pypirc|pgpass|htpasswd|git-credentials|dockercfg|s3cfg|boto|my\.cnf)
-    | kubeconfig
-    | (.*[._-])?(secrets?|credentials?|creds|passwords?|(api|access|private)[_-]?keys?
-        |(access|auth|refresh)[_-]?tokens?|client_secret_.*|service[_-]?account([_-]?key)?)
-      (\.(json|ya?ml|toml|ini|cfg|conf|properties|xml|txt|csv))?(\.(bak|old|orig)|~)?
-    | \.?token(\.(json|txt|pickle))?""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_SECRET_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube", ".azure"}
-_SETTINGS_FILE = re.compile(r"|\.(json|ya?ml|toml|ini|cfg|conf|properties|sh)", re.IGNORECASE)
-_DATABASES = (".sqlite", ".sqlite3", ".db", "-wal", "-shm")
-# A header alone is not a key: code that reads keys holds it too.
-_PRIVATE_KEY = re.compile(
-    r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-    r"(?:(?:\r?\n|\\r|\\n){1,4} {0,40}[\w+/]{3}| ?[\w+/]{40})"
-)
-_PROVIDER_KEY = re.compile(
-    r"(?<![\w-])(?:(?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|hf_|xox[a-z]-|AIza)"
-    r"([\w-]{20,200})|A[KS]IA([A-Z0-9]{16})\b)",
-    re.ASCII,
-)
-_SETTING = re.compile(
-    r"""(?:password|passwd|secret|token|(?:api|access|secret|private|account)[_-]?key)["']?
-        [ \t]{0,40}[:=][ \t]{0,40}["']?([\w+/=!@#^&*.~-]{8,200})(?=["'\s,;]|$)
-    | ://[^\s/:@]{1,200}:([\w+=!^&*.~%-]{8,200})@""",
-    re.IGNORECASE | re.VERBOSE | re.ASCII,
-)
-_PLACEHOLDER = re.compile(r"example|your|dummy|change_?me|x{6}|\*{4}|\.{3}", re.IGNORECASE)
-
 _known: list[str] = []  # the longest first, lest a part of one be left
 _short: frozenset[str] = frozenset()  # keys that only error messages are searched for
 
@@ -79,7 +51,7 @@ def remember_secret(secret: str | None) -> None:
     forms = {secret, repr(secret)[1:-1], quote(secret, safe="", errors="replace")}
     for _ in range(2):  # a reply is saved as JSON, and may itself be JSON
         forms |= {json.dumps(form)[1:-1] for form in forms}
-    if len(secret) >= SHORTEST_SECRET or (len(secret) >= SHORTEST_RANDOM and _is_random(secret)):
+    if len(secret) >= SHORTEST_SECRET or (len(secret) >= SHORTEST_RANDOM and is_random(secret)):
         share_secrets(forms)
     else:
         _short |= forms
@@ -99,12 +71,16 @@ def names_a_secret(variable: str) -> bool:
     return bool(_SECRET_NAME.search(variable))
 
 
+def names_a_setting(variable: str) -> bool:
+    return bool(_SETTING_NAME.search(variable))
+
+
 def remember_secrets_in(environment: Mapping[str, str]) -> None:
     """Remember the values of variables that are named like secrets, but for plain settings."""
     for name, value in environment.items():
         if not names_a_secret(name) or value.startswith("/"):
             continue
-        if _SETTING_NAME.search(name) and _is_plain(value):
+        if names_a_setting(name) and _is_plain(value):
             continue
         if len(value) >= SHORTEST_SECRET or _CREDENTIAL_NAME.search(name):
             remember_secret(value)
@@ -149,53 +125,10 @@ def redact_bytes(data: bytes) -> bytes:
     return redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
-def is_secret_file(path: Path) -> bool:
-    """Whether a file holds credentials, by its name, that of the file it links to, or its content.
-
-    The content counts if it has a private key or a provider's key or, in a file of settings, a
-    password or token that is not plain words.
-    """
-    if os.path.exists(path / "__init__.py"):  # a package, whatever its name
-        return False
-    real = Path(os.path.realpath(path))
-    if any(
-        _SECRET_FILE.fullmatch(each.name) or _is_in_secret_folder(each) for each in (path, real)
-    ):
-        return True
-    text = _opening_text(real)
-    if _PRIVATE_KEY.search(text):
-        return True
-    is_settings = bool(_SETTINGS_FILE.fullmatch(path.suffix))
-    return any(
-        not _PLACEHOLDER.search(value := found[1] or found[2]) and _is_random(value)
-        for pattern in (_PROVIDER_KEY, *[_SETTING] * is_settings)
-        for found in pattern.finditer(text)
-    )
-
-
-def _is_in_secret_folder(path: Path) -> bool:
-    if path.parent.name.lower() in ("secrets", "credentials"):  # which may be a package's name
-        return bool(_SETTINGS_FILE.fullmatch(path.suffix.replace(".txt", "")))
-    named = path.parent.name in (".secrets", ".env", ".envs", ".docker")
-    return named or not _SECRET_FOLDERS.isdisjoint(path.parts)
-
-
-def _opening_text(path: Path) -> str:
-    """The ASCII in a file, whether it is UTF-8 or UTF-16."""
-    # Closing a database would drop the locks that SQLite holds on it in this process.
-    if not os.path.isfile(path) or path.name.endswith(_DATABASES) or os.path.exists(f"{path}-wal"):
-        return ""
-    try:
-        with path.open("rb") as stream:
-            return stream.read(SCANNED_BYTES).replace(b"\0", b"").decode("latin-1")
-    except OSError:  # whoever reads it next says why it cannot be read
-        return ""
-
-
 def _is_plain(value: str) -> bool:
     """Whether a value is made of words, small numbers and separators."""
     return all(_WORD.fullmatch(part) for part in re.split(r"[\W_]+", value))
 
 
-def _is_random(value: str) -> bool:
+def is_random(value: str) -> bool:
     return any(map(str.isalpha, value)) and not _is_plain(value)

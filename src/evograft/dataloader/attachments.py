@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
-from evograft.core.secrets import is_secret_file
+from evograft.core.secret_files import is_secret_file
 from evograft.core.task import Task, cell
 from evograft.core.text import one_line
 from evograft.core.travel import Luggage

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from evograft.core.errors import InputError
 from evograft.core.paths import matches
-from evograft.core.secrets import is_secret_file
+from evograft.core.secret_files import is_secret_file
 from evograft.core.text import one_line
 from evograft.dataloader.files import read_text
 from evograft.dataloader.rewriting import rewritten_or_utf8

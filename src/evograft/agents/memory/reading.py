@@ -17,7 +17,8 @@ from evograft.agents.memory.store import MAX_NOTES, Store
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.notes import Note
 from evograft.core.paths import matches
-from evograft.core.secrets import is_secret_file, redact
+from evograft.core.secret_files import is_secret_file
+from evograft.core.secrets import redact
 from evograft.core.text import one_line
 from evograft.dataloader.files import read_text
 from evograft.dataloader.source import all_files_under

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from evograft.core.secrets import is_secret_file
+from evograft.core.secret_files import is_secret_file
 
 MAX_FOLDERS = 100_000
 MAX_NAMED, MAX_READ = 50_000, 2_000  # entries judged by their name, and files by their content too
