@@ -74,10 +74,13 @@ class Command:
     def digests(self) -> dict[str, str]:
         return {str(file): content_digest(file) for file in self.files}
 
-    def cells(self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]) -> Cells:
+    @property
+    def homes(self) -> list[Path]:
         """A program in a `bin` needs the folder above it, such as its virtual environment."""
-        homes = [file.parents[file.parent.name == "bin"] for file in self.files]
-        read = [home for home in (*homes, *also) if not is_broad(home)]
+        return [file.parents[file.parent.name == "bin"] for file in self.files]
+
+    def cells(self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]) -> Cells:
+        read = [home for home in (*self.homes, *also) if not is_broad(home)]
         return Cells(sandbox, read=[*read, *self.files], hidden=hidden)
 
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from evograft.cli.evolve.job import Job
 from evograft.cli.flags.config import NAME
+from evograft.cli.output import say
+from evograft.core.errors import InputError
+from evograft.core.paths import matches
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
+from evograft.core.text import one_line
 from evograft.dataloader.attachments import attachments
+from evograft.dataloader.copies import copies_of
+from evograft.dataloader.files import read_text
+from evograft.dataloader.source import is_broad
 from evograft.engine.stored import read_run
 from evograft.evaluators.commands import Command, RunCommand, ScoreCommand
 from evograft.executors.sandbox.settings import Sandbox
@@ -22,10 +30,11 @@ def tree_of(job: Job, tasks: Sequence[Task], run_dir: Path) -> FileTree:
     """What holds answers or does the scoring is no part of it, even if it lies in the folder."""
     folder, base = Path(job.start), Path(job.data).resolve().parent
     scoring = Command(job.score_cmd, Path(job.score_base)).files if job.score_cmd else []
+    apart = [*_answers(job, run_dir), *_attached(job, tasks), *scoring, folder / NAME]
     return FileTree(
         folder,
         frozen=job.frozen,
-        exclude=[*_answers(job, run_dir), *_attached(job, tasks), *scoring, folder / NAME],
+        exclude=[*apart, *_carried_copies(job, tasks, apart)],
         task_files=base,
         protect=job.protect,
         _recorded=read_run(run_dir).start if job.resumed else None,
@@ -45,7 +54,8 @@ def runner_of(
     )
     # With the original out of sight, nothing can read it in place of the copy by mistake.
     hidden = [*_answers(job, run_dir), *filter(None, [folder]), *others]
-    cells = command.cells(job.applied_to(Sandbox()), (), hidden)
+    sandbox = job.applied_to(Sandbox())
+    cells = command.cells(sandbox, (), [*hidden, *_copies(job, tasks, command, sandbox, hidden)])
     return RunCommand(command, cells, Path(job.start_file or "prompt.txt").name, propose)
 
 
@@ -58,6 +68,46 @@ def confine_coding_agents(job: Job, models: Sequence[object], run_dir: Path) -> 
     """Returns lines for the plan."""
     hidden = [*_answers(job, run_dir), *[Path(job.start)] * job.is_folder]
     return confine_agents(models, job.applied_to(Sandbox()), hidden)
+
+
+def _carried_copies(job: Job, tasks: Sequence[Task], apart: Sequence[Path]) -> list[Path]:
+    """Find and name the copies that the split never reads, such as a workbook in the folder."""
+    root = Path(job.start).resolve()
+    copies = {
+        name: file
+        for file in copies_of((), tasks, [root], apart)
+        if not matches(name := file.relative_to(root).as_posix(), job.frozen)
+        and (matches(name, [".*"]) or not _is_text(file))
+    }
+    if copies:
+        names = one_line(", ".join(copies), 2_000)
+        say(f"Left out as copies of the data (--frozen FILE keeps one): {names}.")
+    return [*copies.values()]
+
+
+def _is_text(file: Path) -> bool:
+    try:
+        read_text(file)
+    except InputError:
+        return False
+    return True
+
+
+def _copies(
+    job: Job, tasks: Sequence[Task], command: Command, sandbox: Sandbox, hidden: Sequence[Path]
+) -> list[Path]:
+    """Find and name the copies of the data in the folders that the command can read."""
+    data = [Path(path).resolve() for path in (job.data, job.held_out) if path]
+    allowed = [Path(path).resolve() for path in (*sandbox.read, *sandbox.write)]
+    above = {folder for file in data for folder in file.parents}
+    imported = [path for entry in sys.path if (path := Path(entry).resolve()) in above]
+    folders = [home.resolve() for home in (*command.homes, *imported) if not is_broad(home)]
+    folders += filter(Path.is_dir, allowed)
+    copies = copies_of(data, tasks, folders, [*hidden, *command.files, *allowed])
+    if copies and sandbox.chosen_level() != "process":
+        names = one_line(", ".join(map(str, copies)), 2_000)
+        say(f"Hidden from --run-cmd as copies of the data (--allow-read FILE opens one): {names}.")
+    return copies
 
 
 def _attached(job: Job, tasks: Sequence[Task]) -> list[Path]:

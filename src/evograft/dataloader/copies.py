@@ -1,0 +1,113 @@
+"""Finds the backups and exports of a data file, which hold its gold answers too."""
+
+from __future__ import annotations
+
+import gzip
+import html
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+
+from evograft.core.task import Task
+from evograft.dataloader.source import all_files_under
+
+MAX_NAMED, MAX_READ = 50_000, 2_000  # files judged by their name, and by their content too
+MAX_READ_BYTES, SCANNED_BYTES = 2**25, 2**21  # in all, and of one file
+MAX_SOUGHT = 1_000  # tasks, spread evenly over the data
+SEVERAL = 5
+SHORTEST_DISTINCT = 16  # characters: a shorter prompt may be in any text or word list
+NEAR = 60  # characters between a short prompt and its gold
+
+_TABLE = re.compile(
+    r"\.([ct]sv|jsonl?|ndjson|xls[xmb]?|ods|numbers|parquet|feather|arrow|pkl|pickle"
+    r"|zip|7z|tar|t?gz|bz2|xz|zst|bak|old|orig)(?![a-z])"
+)
+_LIBRARIES = {"site-packages", "dist-packages"}
+_WORD = re.compile(r"[^\W_]+")
+_ESCAPE = re.compile(r"\\(?:u([\da-fA-F]{4})|[nrt])")
+_TAG = re.compile(r"<[^<>]*>")
+
+
+def copies_of(
+    data: Sequence[Path], tasks: Sequence[Task], folders: Iterable[Path], apart: Sequence[Path]
+) -> list[Path]:
+    """List the files under `folders`, less `apart`, that hold several of the tasks.
+
+    A table, an archive or a backup also counts if its name has the stem of one of `data`.
+    """
+    stems = [_phrase(file.stem) for file in data]
+    sought = _Sought(tasks[:: len(tasks) // MAX_SOUGHT + 1])
+    walks = (all_files_under(root, apart, hidden=True) for root in dict.fromkeys(folders))
+    copies, read, size = [], 0, 0
+    for file in dict.fromkeys(islice(chain.from_iterable(walks), MAX_NAMED)):
+        if not _LIBRARIES.isdisjoint(file.parts):
+            continue
+        if _TABLE.search(file.name.lower()) and any(stem in _phrase(file.stem) for stem in stems):
+            copies.append(file)
+        elif read < MAX_READ and size < MAX_READ_BYTES:
+            text = _opening_text(file)
+            read, size = read + 1, size + len(text)
+            if sought.are_in(text):
+                copies.append(file)
+    return copies
+
+
+class _Sought:
+    """Tasks are compared by their words alone, since each format quotes and escapes its own way."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        golds = {_phrase(task.prompt): task.gold_text for task in tasks}
+        self._short = {p: _phrase(g) for p, g in golds.items() if len(p) < SHORTEST_DISTINCT}
+        # A database joins a prompt's first and last word to the cells beside it.
+        self._long = {p.strip(): {*p.split()[1:-1]} for p in golds if p not in self._short}
+
+    def are_in(self, text: str) -> bool:
+        text = _phrase(text)
+        words = {*text.split()}
+        long = (p for p, inner in self._long.items() if inner <= words and p in text)
+        if len([*islice(long, SEVERAL)]) == SEVERAL:
+            return True
+        short = sum(
+            gold in text[max(0, at - NEAR) : at + len(prompt) + len(gold) + NEAR]
+            for prompt, gold in self._short.items()
+            if gold.strip() and words.issuperset(prompt.split()) and (at := text.find(prompt)) >= 0
+        )
+        return short >= max(SEVERAL, len(self._short) / 2)
+
+
+def _phrase(text: str) -> str:
+    """The words of a text, with a space on both sides of each."""
+    text = _ESCAPE.sub(lambda found: chr(int(found[1] or "20", 16)), text)
+    return f" {' '.join(_WORD.findall(text.casefold()))} "
+
+
+def _opening_text(file: Path) -> str:
+    data = b""
+    # What cannot be unpacked is judged by the part that could.
+    with suppress(OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error):
+        with file.open("rb") as stream:
+            data = stream.read(SCANNED_BYTES)
+        if data.startswith(b"\x1f\x8b"):
+            with gzip.open(file) as unpacked:
+                data = unpacked.read(SCANNED_BYTES)
+        elif data.startswith(b"PK\3\4"):
+            return " ".join(_members(file))
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return data.decode("utf-16", "replace")
+    return data.decode(errors="replace")
+
+
+def _members(file: Path) -> Iterator[str]:
+    """A workbook is an archive of XML, whose `sharedStrings.xml` has the texts of its cells."""
+    left = SCANNED_BYTES
+    with zipfile.ZipFile(file) as archive:
+        for name in sorted(archive.namelist(), key=lambda name: "sharedStrings" not in name):
+            with archive.open(name) as member:
+                text = member.read(left).decode(errors="replace")
+            yield html.unescape(_TAG.sub(" ", text)) if name.endswith(".xml") else text
+            if (left := left - len(text) - 1_000) <= 0:  # empty members take time too
+                return
