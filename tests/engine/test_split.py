@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import date, timedelta
@@ -16,6 +17,8 @@ from evograft import AppendRules, InputError, SingleSlot, Task
 from evograft.api.tasks.prepare import prepare
 from evograft.core.examples import marked
 from evograft.dataloader import tasks_from
+from evograft.engine.balance import compare
+from evograft.engine.power import power
 from evograft.engine.wording import summary
 from tests import toy
 from tests.promises.folders import HERE
@@ -90,6 +93,30 @@ def test_near_duplicates_stay_on_one_side(vary):
     assert "24 sealed, in 12 independent groups" in run.plan
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{text}. Regards, {name}",
+        "{text}\n\nThanks,\n{name} O'Neil\nAcme Ltd.",
+        "Dear {name}, {text}? -- {name}",
+        "{text}. Order {number}.",
+        "Order {number}: {text}",
+        "About my order {short} again: {text}",
+        "{text} (ticket no. AB-{number}). Best wishes, {name}",
+    ],
+)
+def test_copies_with_other_names_and_references_stay_on_one_side(form):
+    random, names = Random(0), ["Anna", "Boris", "Chen", "Dana", "\xc9mile"]
+    tasks = [
+        Task(form.format(text=text, name=name, number=number, short=number // 10), n)
+        for n, text in enumerate(sentences(24))
+        for name, number in zip(names, random.sample(range(10_000, 99_999), 5), strict=True)
+    ]
+    split = prepared(tasks).split
+    assert not across(split, gold)
+    assert len({*split.families}) == 7
+
+
 def test_long_texts_that_differ_in_a_few_words_stay_on_one_side():
     texts = sentences(40, length=40)
     edited = [" ".join(["new", *text.split()[1:20], "old", *text.split()[21:]]) for text in texts]
@@ -103,6 +130,11 @@ def test_long_texts_that_differ_in_a_few_words_stay_on_one_side():
         [f"What is {a} {sign} {b}?" for a in range(5) for b in range(5) for sign in "+-*"],
         [f"What is half of {n}?" for k in range(11, 31) for n in (k, -k, k / 10)],
         [f"question {n}" for n in range(60)],
+        [f"Where is my order {48_000 + n}?" for n in range(60)],
+        [f"Who signed this? Regards, {word.title()}" for word in SYLLABLES],
+        [f"{text}. They order {n} bolts." for text in sentences(20) for n in (1200, 1355, 40000)],
+        [f"{text}?\n- Oslo\n- {a}" for text in sentences(20) for a in ("Rome", "Kyiv", "Bern")],
+        [f"{text}. Halve {n}." for text in sentences(20) for n in (48_213, 51_877, 90_210)],
         [f"{LONG}{word}" for word in SYLLABLES],
         [f"Spell the word ca{a}{b} backwards for me." for a in "bdfgklmn" for b in "aeiouyst"],
         [f"{text} has {n} apples" for text in sentences(20, 20) for n in (2, 3, 4)],
@@ -141,6 +173,9 @@ def test_memorising_near_duplicates_is_no_improvement():
         lambda n: {"Patient ID": f"p{n}"},
         lambda n: {"userId": str(n + 1)},
         lambda n: {"userid": n + 1.0},
+        lambda n: {"customer_code": f"CU{1000 + n}"},
+        lambda n: {"patientnumber": n + 1},
+        lambda n: {"subject": f"S{n}"},
         lambda n: {"thread": f"t{n}"},
         lambda n: {"store_id": n + 1},
         lambda n: {"kunde": f"K-{n:04}"},
@@ -167,6 +202,10 @@ def test_an_identifier_in_the_prompt_counts():
         lambda i: {"intent_id": i % 25},
         lambda i: {"store_id": i % 3},
         lambda i: {"customer_type": i % 12},
+        lambda i: {"customer_country_code": f"c{i % 25}"},
+        lambda i: {"subject": SYLLABLES[i % 25]},
+        lambda i: {"labelled_on": str(date(2025, 1, 1) + timedelta(i))},
+        lambda i: {"updatedAt": str(date(2025, 1, 1) + timedelta(i))},
         lambda i: {"age": 20 + i % 40},
         lambda i: {"customer_id": i + 1 if i % 2 else "n/a"},
         lambda i: {"birth_date": str(date(1980, 1, 1) + timedelta(i))},
@@ -194,9 +233,28 @@ def test_a_dozen_groups_seal_enough_for_a_verdict():
     assert "48 sealed, in 6 independent groups.\nMore than the share is sealed" in run.plan
 
 
+@pytest.mark.parametrize(
+    ("column", "values", "cause"),
+    [
+        ("labeler_user_id", 6, "says who handled"),
+        ("assigned_employee", 12, "says who handled"),
+        ("annotator_id", 25, "says who handled"),
+        ("account_id", 5, "has so few values"),
+        ("customer_id", 11, "has so few values"),
+    ],
+)
+def test_handlers_and_ids_with_few_values_do_not_group(column, values, cause):
+    run = prepared([Task(t, fields={column: i % values + 1}) for i, t in enumerate(sentences(200))])
+    assert len({*run.split.families}) == 60
+    assert f"not grouped by {column!r}, which {cause}" in run.plan
+
+
 def test_too_few_groups_are_refused_with_the_way_out():
+    """Each text came from two of the 16 customers, which makes 8 groups."""
     rows = [
-        {"text": t, "label": "a", "customer_id": i % 8 + 1} for i, t in enumerate(sentences(80))
+        {"text": text, "label": "a", "customer_id": i % 8 + first}
+        for i, text in enumerate(sentences(80))
+        for first in (1, 9)
     ]
     with pytest.raises(InputError, match=r"no verdict: .* 2 independent groups.*--group none"):
         toy.go(tasks=tasks_from(rows))
@@ -280,6 +338,20 @@ def test_dated_tasks_seal_the_latest(form):
     assert max(map(gold, run.split.unsealed)) < min(map(gold, run.split.sealed))
     assert len(run.split.sealed) == 60
     assert "the latest tasks by 'created_at'" in run.plan
+
+
+@pytest.mark.parametrize("labels", ["abcd", "ab", "baaaa", "aaaab"])
+def test_dates_that_part_the_labels_are_refused(labels):
+    rows = [
+        {"text": text, "label": labels[i * len(labels) // 200], "date": str(45_000 + i)}
+        for i, text in enumerate(sentences(200))
+    ]
+    with pytest.raises(InputError, match=r"by 'date'.*few or none of the label.*--group none"):
+        toy.go(tasks=tasks_from(rows))
+    assert not Path(".evograft").exists()
+    assert {*map(gold, prepared(tasks_from(rows, group="none")).split.sealed)} == {*labels}
+    mixed = [{**row, "label": labels[i % len(labels)]} for i, row in enumerate(rows)]
+    assert "the latest tasks by 'date'" in prepared(tasks_from(mixed)).plan
 
 
 def test_a_spreadsheets_serial_numbers_are_dates():
@@ -430,6 +502,54 @@ def test_a_label_with_no_sealed_task_leaves_no_verdict():
 def test_even_labels_and_amounts_are_not_balanced(answer):
     split = prepared([Task(f"item {n}", answer(n)) for n in range(100)]).split
     assert (split.labels, len(split.unsealed)) == ([], 70)
+
+
+@pytest.mark.parametrize(
+    ("counts", "labels"),
+    [
+        ({"billing": 198, "shipping": 200, "biling": 2}, []),
+        ({"ok": 98, "okk": 2}, []),
+        ({"ok": 92, "fraud": 8}, ["ok", "fraud"]),
+        ({"ok": 180, "fraud": 17, "frod": 3}, ["ok", "fraud"]),
+    ],
+)
+def test_a_label_too_rare_to_measure_gets_no_weight_of_its_own(counts, labels):
+    golds = [label for label, count in counts.items() for _ in range(count)]
+    split = prepared([Task(f"item {n}", each) for n, each in enumerate(golds)]).split
+    assert split.labels == labels
+    rare = [task for task in split.unsealed if counts[task.gold] < 4]
+    assert len(rare) == len({*rare})
+
+
+def customers(count, labels):
+    """Each has a task for every letter. Returns the tasks, their groups and the labels."""
+    tasks = [Task("", label) for _ in range(count) for label in labels]
+    return tasks, [i // len(labels) for i in range(len(tasks))], sorted({*labels})
+
+
+@pytest.mark.parametrize("affected", [1, 0.5])
+@pytest.mark.parametrize(("count", "labels"), [(20, "aaaaaabcde"), (30, "aabcdefgh"), (30, "aaab")])
+def test_the_interval_holds_where_labels_share_groups(count, labels, affected):
+    """A coin decides whether a customer is helped or hurt, so the true gain is 0.
+
+    Every number of helped customers is tried, and counts with its exact probability.
+    """
+    seal, random, coverage = customers(count, labels), Random(0), 0
+    for helped in [*range(count + 1)] * 10:
+        effects = [(0, 1)] * helped + [(1, 0)] * (count - helped)
+        rewards = [effects[group] if random.random() < affected else (1, 1) for group in seal[1]]
+        gain = compare(*seal, dict(enumerate(rewards))).gain
+        coverage += (gain.low <= 0 <= gain.high) * math.comb(count, helped) / 2**count / 10
+    assert coverage >= 0.94
+
+
+def test_groups_widen_the_interval_as_far_as_their_tasks_move_together():
+    tasks, families, labels = customers(60, "aabcde")
+    random, rows = Random(0), range(len(tasks))
+    rewards = {row: random.choice([(0, 1), (1, 0)]) for row in rows}
+    grouped, single = (compare(tasks, each, labels, rewards).gain for each in (families, rows))
+    assert grouped.high - grouped.low < 1.25 * (single.high - single.low)
+    assert power(tasks, families, labels, rows) == pytest.approx(power(tasks, families, [], rows))
 
 
 def test_the_plan_says_what_gain_the_run_can_detect():

@@ -44,6 +44,31 @@ def test_a_repeated_id_is_the_group(table):
 
 
 @pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("patient_code", "P{:03}"),
+        ("patientnumber", "P{:03}"),
+        ("email_address", "u{}@example.org"),
+        ("contact", "u{}@example.org"),
+        ("subject", "S{:03}"),
+        ("device", "{}"),
+        ("driver", "D{:03}"),
+    ],
+)
+def test_an_identifier_is_found_under_other_names(name, form):
+    table = patients()
+    table[name] = table.pop("patient_id").map(form.format)
+    assert f"Rows that share {name!r} stay on one side." in made(table).plan
+
+
+def test_an_id_with_few_values_is_the_group_only_if_the_target_depends_on_it():
+    table = walk(account_id=ROWS % 10 + 1, labeler_id=ROWS % 25 + 1).assign(label=noise(400, 3))
+    assert made(table).identity == made(table, group="none").identity
+    table["label"] += 5 * noise(10, 7)[ROWS % 10]
+    assert "Rows that share 'account_id'" in made(table).plan
+
+
+@pytest.mark.parametrize(
     "table",
     [
         walk(date=DAYS).sample(frac=1, random_state=0),

@@ -16,6 +16,7 @@ from typing import Any
 NONE = "none"
 """In place of a column's name, it turns the recognition off."""
 FEW_PEOPLE, FEW_VALUES, MANY_VALUES = 5, 10, 20  # with fewer values, a column is a category
+FEWEST_GROUPS = 12  # half of them are the six sealed groups that a verdict takes
 DATED_SHARE = 0.9  # of a column's cells
 
 
@@ -27,8 +28,16 @@ _ID = _names("id ids uid uuid guid key no nr num number ref reference hash")
 _OWNERS = _names(
     "customer cust client user username patient account member person participant student "
     "employee author sender speaker household family company conversation thread session dialog "
-    "dialogue email mrn"
+    "dialogue email mrn driver respondent requester subscriber buyer seller borrower applicant "
+    "passenger player donor"
 )
+# These name a topic or a make as often as an individual, so their values have to tell which.
+_UNITS = _names("subject device machine sensor vehicle animal specimen")
+_HANDLERS = _names(
+    "labeler labeller labeled labelled annotator annotated rater grader graded moderator assigned "
+    "assignee handler handled resolver resolved approver approved"
+)
+_AFTER_OWNER = _ID | _names("code name address")
 _DOCUMENTS = _names("document doc context passage article paragraph contract story file files")
 _CATEGORIES = _names(
     "category class label type kind status intent topic tag answer target gold team queue "
@@ -38,9 +47,14 @@ _CATEGORIES = _names(
 _TIMES = _names("date datetime time timestamp ts at on day week month created sent received")
 _EVENTS = _names("created sent received opened submitted posted logged timestamp")
 _OTHER_DATES = _names("birth birthday birthdate born dob due deadline expiry expires expiration")
+_BOOKKEEPING_DATES = _names(
+    "label labeled labelled labeling labelling annotated annotation graded tagged checked verified "
+    "updated modified edited export exported import imported ingested loaded synced scraped"
+)
 _MISSING = _names("na n/a #n/a nan none null unknown anonymous guest - -- ? 0 -1")
 _WORD = re.compile(r"[A-Z]{2,}+(?![a-z])|[^\W_][^\W_A-Z]*+")
 _CODE = re.compile(r"[^\s@]++@\S++|(?=\S*?\d{3})(?=\S*?[A-Za-z])[\w#-]{4,64}")
+_DIGITS = re.compile(r"\d++")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d")
 _NUMERIC = re.compile(
     r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T,]+(\d\d?):(\d\d)(?::(\d\d))? ?([AaPp][Mm])?)?"
@@ -70,27 +84,56 @@ def identifier_text(value: Any) -> str:
 def identifiers(columns: Mapping[str, Sequence[Any]], by_value: bool = True) -> list[str]:
     """The columns whose repeated values name a person, a document or the like. People come first.
 
-    With `by_value`, a column of codes or e-mail addresses counts whatever its name.
+    A column of e-mail addresses counts whatever its name, and with `by_value` so does one of codes.
     """
     found = []
     for name, cells in columns.items():
-        words = _words(name)
-        if _CATEGORIES.intersection(words):
+        words = _parted(_words(name))
+        *_, before, last = "", *words
+        suffixed = last in _AFTER_OWNER and before in _OWNERS | _UNITS
+        if _CATEGORIES.intersection(words[:-1] if suffixed else words):
             continue
-        numbered = words[-1] in _ID or words[0] == "id"
-        stem = words[-1].removesuffix("id")
-        owned = stem in _OWNERS or (
-            (numbered or words[-1] == "name") and bool(_OWNERS.intersection(words))
+        numbered = last in _ID or words[0] == "id" or (suffixed and last == "code")
+        owned = last in _OWNERS or (
+            (numbered or suffixed or last == "name") and not _OWNERS.isdisjoint(words)
         )
-        named = owned or numbered or stem in _DOCUMENTS
+        named = owned or numbered or last in _DOCUMENTS
+        is_unit = last in _UNITS or (suffixed and before in _UNITS)
         first = identifier_text(next((cell for cell in cells if identifier_text(cell)), ""))
-        if not named and not (by_value and _CODE.fullmatch(first) and _read_iso(first) is None):
+        coded = (by_value or is_unit or "@" in first) and _is_code(first)
+        if not (named or is_unit or coded):
             continue
         counts = Counter(filter(None, map(identifier_text, cells)))
+        owned |= is_unit and (numbered or len({_DIGITS.sub("0", text) for text in counts}) == 1)
         fewest = MANY_VALUES if not owned else FEW_PEOPLE if numbered else FEW_VALUES
-        if fewest <= len(counts) < counts.total() and (named or all(map(_CODE.fullmatch, counts))):
+        if fewest <= len(counts) < counts.total() and (
+            named or owned or all(map(_CODE.fullmatch, counts))
+        ):
             found.append((not owned, len(counts), str(name), name))
     return [name for *_, name in sorted(found)]
+
+
+def _is_code(text: str) -> bool:
+    return bool(_CODE.fullmatch(text)) and _read_iso(text) is None
+
+
+def _parted(words: list[str]) -> list[str]:
+    """`patientnumber` is two words."""
+    for suffix in _AFTER_OWNER:
+        stem = words[-1].removesuffix(suffix)
+        if stem != words[-1] and stem in _OWNERS | _UNITS | _DOCUMENTS:
+            return [*words[:-1], stem, suffix]
+    return words
+
+
+def names_handler(name: object) -> bool:
+    """Whether a column says who handled or labelled a row, and not whom the row is about."""
+    return not _HANDLERS.isdisjoint(_words(name))
+
+
+def has_few_values(cells: Iterable[Any]) -> bool:
+    """Whether an identifier is in effect a category."""
+    return len({*map(identifier_text, cells)} - {""}) < FEWEST_GROUPS
 
 
 def dates(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | None:
@@ -100,7 +143,7 @@ def dates(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | Non
     )
     for name in likeliest:
         words = _words(name)
-        if _OTHER_DATES.isdisjoint(words):
+        if (_OTHER_DATES | _BOOKKEEPING_DATES).isdisjoint(words):
             times = _times(columns[name], words[-1])
             if times and len({*times} - {-math.inf}) >= FEW_VALUES:
                 return name, times

@@ -12,11 +12,14 @@ from typing import NamedTuple
 
 from evograft.core.stats import Gain, paired_gain
 from evograft.core.task import Task
+from evograft.core.text import one_line
 from evograft.scoring.matching import bare
 
 SKEW = 3  # the commonest label has over so many times the tasks of the rarest, as in `ml`
 MOST_LABELS, MOST_NUMBERS = 20, 5  # more different numbers are amounts
 TASKS_PER_LABEL = 5  # on average, or the golds are answers and not labels
+FEWEST_TASKS = 7  # of a label, so that two are sealed on average
+FEWEST_ON_A_SIDE = 4
 MOST_REPEATS = 20
 OTHERS = "(other answers)"
 
@@ -42,32 +45,65 @@ def label_of(task: Task) -> str:
     return bare(task.gold_text.strip())
 
 
-def skewed_labels(tasks: Sequence[Task]) -> list[str]:
-    """The labels, commonest first, if the golds are labels and their shares differ beyond chance.
+def _label_counts(tasks: Sequence[Task], fewest: int) -> dict[str, int]:
+    """The labels, commonest first. A gold with under `fewest` tasks, such as a typo, is none.
 
-    A gold that occurs once is as likely a typo, so it is no label. Where one answer such as "none"
-    outnumbers a variety of others, those others together are a label.
+    Where the golds are a variety of answers, all but the commonest are together a label.
     """
     golds = Counter(task.gold_text.strip() for task in tasks)
     if not golds or "" in golds:
-        return []
+        return {}
     counts: Counter[str] = Counter()
     for gold, count in golds.most_common(10 * MOST_LABELS):
         counts[bare(gold)] += count
-    labels = [label for label, count in counts.most_common() if count > 1]
-    numbers = all(label.lstrip("-").replace(".", "", 1).isdecimal() for label in labels)
-    few = 2 <= len(labels) <= (MOST_NUMBERS if numbers else MOST_LABELS)
-    if not few or len(tasks) < TASKS_PER_LABEL * len(golds):
-        commonest, most = counts.most_common(1)[0]
-        labels, counts[OTHERS] = [commonest, OTHERS], len(tasks) - most
-    most, fewest = counts[labels[0]], counts[labels[-1]]
-    skewed = most > SKEW * fewest and most - fewest > 3 * math.sqrt(most + fewest)
-    return labels if skewed and fewest > 1 else []
+    repeated = [label for label, count in counts.most_common() if count > 1]
+    numbers = all(label.lstrip("-").replace(".", "", 1).isdecimal() for label in repeated)
+    few = len(repeated) <= (MOST_NUMBERS if numbers else MOST_LABELS)
+    labels = {label: counts[label] for label in repeated if counts[label] >= fewest}
+    if few and len(labels) > 1 and len(tasks) >= TASKS_PER_LABEL * len(golds):
+        return labels
+    commonest, most = counts.most_common(1)[0]
+    others = len(tasks) - most
+    return {commonest: most, OTHERS: others} if min(most, others) >= fewest else {}
+
+
+def skewed_labels(tasks: Sequence[Task], fewest: int = FEWEST_TASKS) -> list[str]:
+    """The labels, commonest first, if their shares differ widely and beyond chance."""
+    if not (counts := _label_counts(tasks, fewest)):
+        return []
+    most, *_, least = counts.values()
+    skewed = most > SKEW * least and most - least > 3 * math.sqrt(most + least)
+    return [*counts] if skewed else []
+
+
+def one_sided_label(
+    tasks: Sequence[Task], families: Sequence[int], sealed: Sequence[int]
+) -> str | None:
+    """Says which label is almost missing from a side, if chance cannot explain it."""
+    labels = [*_label_counts(tasks, FEWEST_TASKS)]
+    if OTHERS in labels and not skewed_labels(tasks):
+        return None  # the golds are answers
+    closed = {families[row] for row in sealed}
+    groups_of = {
+        label: {families[row] for row in rows}
+        for label, rows in by_label(tasks, range(len(tasks)), labels).items()
+    }
+    share = len(closed) / len({*families})
+    for label in labels:
+        groups = groups_of[label]
+        inside, error = len(groups & closed), math.sqrt(len(groups) * share * (1 - share))
+        for side, found, expected in (
+            ("the sealed tasks", inside, share * len(groups)),
+            ("the tasks to learn from", len(groups) - inside, (1 - share) * len(groups)),
+        ):
+            if found < expected / SKEW and expected - found > 3 * error:
+                return f"{side} would have few or none of the label {one_line(label, 40)!r}"
+    return None
 
 
 def oversampled(tasks: Sequence[Task], rows: Sequence[int]) -> list[int]:
     """More copies of these rows, so that a search meets each label about as often."""
-    labels = skewed_labels([tasks[row] for row in rows])
+    labels = skewed_labels([tasks[row] for row in rows], FEWEST_ON_A_SIDE)
     rows_of = by_label(tasks, rows, labels)
     most = max((len(rows_of[label]) for label in labels), default=0)
     return [
@@ -102,8 +138,9 @@ def compare(
 ) -> Comparison:
     """`rewards` holds the start's and the result's reward for each measured task, by its place.
 
-    With `labels`, a score is the mean of the labels' means, and their intervals are combined by
-    adding the squared margins (MOVER). A label with no measured task may have any gain.
+    With `labels`, a score is the mean of the labels' means, and their margins are combined by
+    MOVER, with the correlation that shared groups give them. A label with no measured task may
+    have any gain.
     """
 
     def plain(rows: Sequence[int]) -> Comparison:
@@ -119,8 +156,10 @@ def compare(
     found = {label: plain(rows) for label, rows in rows_of.items()}
     gains = [found[label].gain if label in found else Gain(0.0, -1.0, 1.0) for label in labels]
     centre = fmean(gain.mean for gain in gains)
-    low = centre - math.hypot(*(gain.mean - gain.low for gain in gains)) / len(gains)
-    high = centre + math.hypot(*(gain.high - gain.mean for gain in gains)) / len(gains)
+    differences = {row: after - before for row, (before, after) in rewards.items()}
+    deviations = [_deviations(rows_of[label], families, differences) for label in labels]
+    low = centre - _margin([gain.mean - gain.low for gain in gains], deviations)
+    high = centre + _margin([gain.high - gain.mean for gain in gains], deviations)
     before, after = (
         fmean(c.baseline for c in found.values()),
         fmean(c.final for c in found.values()),
@@ -133,3 +172,36 @@ def compare(
     )
     mean = after - before
     return Comparison(before, after, Gain(mean, min(low, mean), max(high, mean)), scores)
+
+
+def _deviations(
+    rows: Sequence[int], families: Sequence[int], differences: Mapping[int, float]
+) -> dict[tuple[int, bool], float]:
+    """Each group's part in the error of one label's mean, as a vector of length 1.
+
+    The product of two labels' vectors is their correlation. As in `paired_gain`, one more group is
+    allowed for, whose tasks all move together. It is an average one, so each group has a share.
+    """
+    if not rows:
+        return {}
+    mean = fmean(differences[row] for row in rows)
+    unseen = 1 / math.sqrt(len({families[row] for row in rows}))
+    parts: dict[tuple[int, bool], float] = defaultdict(float)
+    for row in rows:
+        parts[families[row], True] += differences[row] - mean
+        parts[families[row], False] += unseen
+    length = math.hypot(*parts.values())
+    return {key: part / length for key, part in parts.items()}
+
+
+def _margin(
+    margins: Sequence[float], deviations: Sequence[Mapping[tuple[int, bool], float]]
+) -> float:
+    """The margin of the labels' mean. It is never less than that of independent labels."""
+    total: dict[tuple[int, bool], float] = defaultdict(float)
+    unmeasured = []
+    for margin, parts in zip(margins, deviations, strict=True):
+        unmeasured += [margin] * (not parts)
+        for key, part in parts.items():
+            total[key] += margin * part
+    return max(math.hypot(*margins), math.hypot(*total.values(), *unmeasured)) / len(margins)

@@ -35,11 +35,29 @@ _CLOSINGS = [
     )
 ]  # fmt: skip
 _LAST_WORDS = {closing[-1] for closing in _CLOSINGS}
+_NAME = r"[^\W\d_a-z][^\W\d_]*+(?:['-][^\W\d_]++)*+"
+_ADDRESSEE = re.compile(
+    rf"\A\s*+(?i:hi|hello|hey|dear) (?:M[rs]s?\. |Dr\. )?{_NAME}(?: {_NAME})?(?= ?[,!\r\n])"
+)
+_SIGNATURE = re.compile(
+    r"(?:\b(?i:(?:best |kind |warm )?regards|(?:yours )?sincerely)"
+    r"|(?<=[.!?\n])\s*+(?:--|[\u2013\u2014]"
+    r"|(?i:(?:many )?thanks(?: in advance)?|thank you|thx|cheers|best(?: wishes|(?=,))|yours(?=,)))"
+    rf")[\s,.!-]++(?:{_NAME}[\s,.]*+){{1,6}}\Z"
+)
+_REFERENCE = re.compile(  # in an essence; `order` can be a verb, with an amount after it
+    r"(?<!\S)((?:ticket|case|ref|reference|invoice|inv|booking|confirmation|tracking|transaction"
+    r"|receipt|claim|ord|(?:^|my |our |your |the |for |on |about )order"
+    r"|order(?! (?:\d{4}|\d+0) [^\W\d]))"
+    r"(?: (?:no|nr|number|id|code)(?: is)?)?(?:(?: [a-z]{1,4})? -)? )"
+    r"(?=\d{4,}+(?!\S))"
+)
 _OPERATORS = frozenset("+-*/^<>=\xd7\xf7\u2212")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 SHORT, LONG = 4, 16  # words that two texts have to share
 MOST_COPIES = 100  # of one text: a word in more of them belongs to a template
+SIGNATURE = 200  # characters at the end of a text
 HEAD = 40  # tokens of a long text that stand for it, since a quotation may be cut short
 
 
@@ -49,7 +67,9 @@ def _plain(text: str) -> str:
 
 def essence(text: str) -> str:
     """A text's words, numbers and operators, less reply marks, greetings and punctuation."""
-    plain = _plain(text)
+    signature = _SIGNATURE.search(text, max(1, len(text) - SIGNATURE))
+    body = _ADDRESSEE.sub("", text[: signature.start()] if signature else text)
+    plain = _plain(body if any(map(str.isalnum, body)) else text)
     opening = _OPENING.match(plain)
     tokens = _TOKEN.findall(plain[opening.end() :] if opening else plain)
     while len(tokens) > 1 and tokens[-1] in _LAST_WORDS:
@@ -70,6 +90,7 @@ def near_duplicates(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
 
     Each is compared with its neighbours in three orders, so the time is that of sorting.
     """
+    texts = [_REFERENCE.sub(r"\1#", text) for text in texts]
     counts = Counter(chain.from_iterable({*text.split()} for text in texts))
     cap = most_copies(len(texts))
     rare = {word: n for word, n in counts.items() if 1 < n <= cap and word[0].isalnum()}

@@ -133,6 +133,10 @@ class Grouping:
         named = [each[1] if (each := _OWNER.search(task.prompt)) else "" for task in self._tasks]
         if roles.identifiers({"customer": named}):
             found[IN_PROMPT] = named
+        for name, cells in [*found.items()]:
+            if cause := _why_no_group(name, cells):
+                self.findings.append(f"Tasks are not grouped by {name}, {cause}.")
+                del found[name]
         for number, (name, cells) in enumerate(found.items()):
             before, groups = (self._parent[:], self._size[:]), len({*self._roots()})
             self._join(roles.identifier_text(cell) or None for cell in cells)
@@ -165,6 +169,12 @@ class Grouping:
 
     def _roots(self) -> list[int]:
         return [*map(self._root, range(len(self._parent)))]
+
+
+def _why_no_group(name: str, cells: Sequence[Any]) -> str | None:
+    if roles.names_handler(name):
+        return "which says who handled them"
+    return "which has so few values that it is a category" if roles.has_few_values(cells) else None
 
 
 def _columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from evograft.core.stats import paired_gain
@@ -43,10 +43,13 @@ def power(
 
     It takes rewards to be pass or fail, and the tasks of a group to pass or fail together.
     """
-    strata, variance = by_label(tasks, places, labels), 0.0
-    for rows in (strata[label] for label in labels or [""]):
-        sizes = Counter(families[row] for row in rows).values()
-        variance += sum(size**2 for size in sizes) / len(rows) ** 2 if rows else 1
+    strata = by_label(tasks, places, labels)
+    weights: dict[int, float] = defaultdict(float)
+    for rows in strata.values():
+        for row in rows:
+            weights[families[row]] += 1 / len(rows)
+    unmeasured = sum(label not in strata for label in labels or [""])
+    variance = sum(weight**2 for weight in weights.values()) + unmeasured
     groups = max(1, len(labels)) ** 2 / variance  # so many single tasks would tell as much
     error, slack = math.sqrt(DISCORDANT / groups), 1 / groups  # the interval allows for one more
     return min(1, 1.96 * error + slack / 2), min(1, (1.96 + _Z_POWER) * error + slack / 2)

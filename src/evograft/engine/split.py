@@ -16,7 +16,13 @@ from evograft.core.errors import InputError
 from evograft.core.task import Task
 from evograft.core.text import counted, one_line
 from evograft.dataloader import roles
-from evograft.engine.balance import interleaved, oversampled, skewed_labels
+from evograft.engine.balance import (
+    FEWEST_ON_A_SIDE,
+    interleaved,
+    one_sided_label,
+    oversampled,
+    skewed_labels,
+)
 from evograft.engine.earlier import EarlierRuns, RunsOnData, scored_on
 from evograft.engine.grouping import Grouping
 from evograft.engine.power import why_no_verdict
@@ -98,7 +104,7 @@ def split_tasks(
 def _skewed_on_a_side(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[str]:
     if not all(task.gold_text.strip() for task in held_out):
         return []
-    return skewed_labels(held_out) or skewed_labels(tasks)
+    return skewed_labels(held_out, FEWEST_ON_A_SIDE) or skewed_labels(tasks)
 
 
 def _would_suffice(count: int) -> bool:
@@ -213,8 +219,16 @@ class _Draw:
                 break
             closed.update(moments[time])
             room -= size
-        if not self._suffice([i for i, name in enumerate(self._family) if name in closed]):
+        sealed = [i for i, name in enumerate(self._family) if name in closed]
+        if not self._suffice(sealed):
             return set()
+        if cause := one_sided_label(self._tasks, self._family, sealed):
+            raise InputError(
+                f"The latest tasks by {dated[0]!r} are to be sealed, but then {cause}, and the "
+                "score would not hold for the file. To seal at random, remove that column or give "
+                f"--group {roles.NONE} (group={roles.NONE!r} to tasks_from in Python). To score on "
+                "the latest tasks all the same, give them with --held-out."
+            )
         which = "tasks" if len(sizes) == len(self._family) else "groups"
         self._findings.append(f"The sealed tasks are the latest {which} by {dated[0]!r}.")
         return closed

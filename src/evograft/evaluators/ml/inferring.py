@@ -21,9 +21,14 @@ def with_inferred_split(problem: Problem) -> Problem:
     """By a repeated identifier or by time. With both, by the one on which the target depends."""
     features = problem.rows.features
     columns: dict[str, Any] = {name: features[name].to_numpy() for name in features.columns}
-    found = (_groups(features[name]) for name in roles.identifiers(columns, by_value=False))
+    names = roles.identifiers(columns, by_value=False)
+    found = (_groups(features[name]) for name in names if not roles.names_handler(name))
     ranks = pd.Series(problem.truth).rank().to_numpy()
-    candidates = [(groups, _depends_on_group(ranks, groups)) for groups in found]
+    candidates = [
+        (groups, depends)
+        for groups in found
+        if (depends := _depends_on_group(ranks, groups)) or not roles.has_few_values(groups)
+    ]
     groups, by_group = max(candidates, key=lambda each: each[1], default=(None, False))
     times = _times(features, columns)
     if groups is None or (times is not None and _depends_on_time(ranks, times, groups)):
