@@ -117,6 +117,13 @@ def test_copies_with_other_names_and_references_stay_on_one_side(form):
     assert len({*split.families}) == 7
 
 
+def test_copies_with_other_references_need_no_rare_word():
+    random = Random(0)
+    texts = [" ".join(random.sample(SYLLABLES[:12], 7)) for _ in range(40)]
+    tasks = [Task(f"{texts[n % 40]}. Order {48_000 + n}.", n % 40) for n in range(200)]
+    assert not across(prepared(tasks).split, gold)
+
+
 def test_long_texts_that_differ_in_a_few_words_stay_on_one_side():
     texts = sentences(40, length=40)
     edited = [" ".join(["new", *text.split()[1:20], "old", *text.split()[21:]]) for text in texts]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
@@ -52,6 +52,7 @@ _REFERENCE = re.compile(  # in an essence; `order` can be a verb, with an amount
     r"(?: (?:no|nr|number|id|code)(?: is)?)?(?:(?: [a-z]{1,4})? -)? )"
     r"(?=\d{4,}+(?!\S))"
 )
+_NUMBERED = re.compile(r"#\d{4,}+")
 _OPERATORS = frozenset("+-*/^<>=\xd7\xf7\u2212")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
@@ -93,6 +94,13 @@ def near_duplicates(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
     texts = [_REFERENCE.sub(r"\1#", text) for text in texts]
     counts = Counter(chain.from_iterable({*text.split()} for text in texts))
     cap = most_copies(len(texts))
+    versions = defaultdict(list)
+    for i, text in enumerate(texts):
+        if "#" in text:
+            versions[_NUMBERED.sub("#", text)].append(i)
+    for text, places in versions.items():  # these need no rare word, as all else is the same
+        if len(places) <= cap and text.count(" ") > SHORT:
+            yield from pairwise(places)
     rare = {word: n for word, n in counts.items() if 1 < n <= cap and word[0].isalnum()}
     rarest = {
         i: " ".join(sorted(sorted(found), key=rare.__getitem__)[:SHORT])
