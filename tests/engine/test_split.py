@@ -256,6 +256,15 @@ def test_handlers_and_ids_with_few_values_do_not_group(column, values, cause):
     assert f"not grouped by {column!r}, which {cause}" in run.plan
 
 
+def test_a_few_customers_who_each_have_one_answer_are_refused():
+    rows = [
+        {"text": text, "label": "abcd"[i % 10 % 4], "customer_id": i % 10 + 1}
+        for i, text in enumerate(sentences(80))
+    ]
+    with pytest.raises(InputError, match=r"no verdict: .*'customer_id'.*--group none"):
+        prepared(tasks_from(rows))
+
+
 def test_too_few_groups_are_refused_with_the_way_out():
     """Each text came from two of the 16 customers, which makes 8 groups."""
     rows = [

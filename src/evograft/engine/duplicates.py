@@ -54,6 +54,7 @@ _REFERENCE = re.compile(  # in an essence; `order` can be a verb, with an amount
 )
 _NUMBERED = re.compile(r"#\d{4,}+")
 _OPERATORS = frozenset("+-*/^<>=\xd7\xf7\u2212")
+_COMMA_IN_NUMBER = re.compile(r"\d,\d")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 SHORT, LONG = 4, 16  # words that two texts have to share
@@ -148,9 +149,7 @@ class Quotations:
     """Says whether some texts hold an essence, also inside a JSON string."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        passages = [
-            _TOKEN.findall(_plain(each)) for text in texts for each in (text, *_escaped(text))
-        ]
+        passages = [_TOKEN.findall(_plain(each)) for text in texts for each in _readings(text)]
         self._text = " " + " \n ".join(map(" ".join, passages)) + " "
         self._words = set(chain.from_iterable(passages))
         self._pairs = set(chain.from_iterable(map(pairwise, passages)))
@@ -167,7 +166,11 @@ def head(essence: str) -> str:
     return " ".join(essence.split(" ", HEAD)[:HEAD])
 
 
-def _escaped(text: str) -> Iterator[str]:
+def _readings(text: str) -> Iterator[str]:
+    """The text itself, with commas as the ends of cells, and the JSON strings in it."""
+    yield text
+    if _COMMA_IN_NUMBER.search(text):
+        yield text.replace(",", ", ")
     for line in text.split("\n"):
         for found in _JSON_STRING.findall(line) if "\\" in line else ():
             with suppress(ValueError):

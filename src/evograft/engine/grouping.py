@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from math import comb
 from statistics import fmean
 from typing import Any
 from unicodedata import normalize
@@ -17,6 +18,7 @@ from evograft.engine.duplicates import Quotations, essence, head, most_copies, n
 
 ALWAYS_INPUT = ("files", "seed", "demonstrations")  # columns that evograft itself hands on
 TEXT_WORDS = 4  # a column of longer cells holds material, and not a property of the row
+TELLING = 0.2  # the share of the gap between chance and certainty that an identifier closes
 IN_PROMPT = "the customer or account that the prompt names"
 _OWNER = re.compile(
     r"(?i)\b(?:customer|client|patient|account|member|user)[ _]?(?:id|no\.?|number)?[ :=#]{0,3}"
@@ -134,7 +136,7 @@ class Grouping:
         if roles.identifiers({"customer": named}):
             found[IN_PROMPT] = named
         for name, cells in [*found.items()]:
-            if cause := _why_no_group(name, cells):
+            if cause := _why_no_group(name, cells, self._tasks):
                 self.findings.append(f"Tasks are not grouped by {name}, {cause}.")
                 del found[name]
         for number, (name, cells) in enumerate(found.items()):
@@ -171,10 +173,24 @@ class Grouping:
         return [*map(self._root, range(len(self._parent)))]
 
 
-def _why_no_group(name: str, cells: Sequence[Any]) -> str | None:
+def _why_no_group(name: str, cells: Sequence[Any], tasks: Sequence[Task]) -> str | None:
+    """Few values that give the gold away do group. They allow no verdict, so the run is refused."""
     if roles.names_handler(name):
         return "which says who handled them"
-    return "which has so few values that it is a category" if roles.has_few_values(cells) else None
+    if roles.has_few_values(cells) and not _predicts_gold(cells, tasks):
+        return "which has so few values that it is a category"
+    return None
+
+
+def _predicts_gold(cells: Sequence[Any], tasks: Sequence[Task]) -> bool:
+    """Whether two tasks with one value share their gold far more often than any two do."""
+
+    def pairs(marks: Iterable[Hashable]) -> int:
+        return sum(comb(count, 2) for count in Counter(marks).values())
+
+    values, golds = [*map(roles.identifier_text, cells)], [task.gold_text for task in tasks]
+    usual = pairs(golds) / comb(len(golds), 2)
+    return pairs(zip(values, golds, strict=True)) > pairs(values) * (usual + TELLING * (1 - usual))
 
 
 def _columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
