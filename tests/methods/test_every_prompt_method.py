@@ -148,9 +148,9 @@ def test_a_result_that_is_more_than_a_prompt_is_never_written_over_one(cli):
     result = on_desks("mem0", scripted(reply), run_dir="run")
     Path("prompt.md").write_text("Mine.")
     assert "--to agent.json" in cli("apply", "run", status=2).err
-    assert "would be lost" in cli("apply", "run", "--to", "prompt.md", status=2).err
-    cli("apply", "run", "--to", "agent.json")
-    assert "already holds" in cli("apply", "run", "--to", "agent.json").out
+    assert "would be lost" in cli("apply", "run", "--to", "prompt.md", "--force", status=2).err
+    cli("apply", "run", "--to", "agent.json", "--force")
+    assert "already holds" in cli("apply", "run", "--to", "agent.json", "--force").out
     assert json.loads(Path("agent.json").read_text()) == result.rendered
     partial = {key: text for key, text in result.rendered.items() if key != "memories"}
     for damaged in (

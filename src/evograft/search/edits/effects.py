@@ -51,6 +51,7 @@ class Effects:
     levels: Levels = field(default_factory=Levels)
     fixes: Fixes = field(default_factory=Fixes)
     added: int = 0  # edits so far
+    untried: int = 0  # those of them that were dropped before any trial
     enrolled: int = 0
     count: int = 0  # rollouts so far
     due: int = 0  # the count at which to fit again
@@ -67,14 +68,19 @@ class Effects:
                 self._enrol()
 
     @property
-    def has_many_causes(self) -> bool:
+    def are_narrow(self) -> bool:
         """Whether edits fix tasks outright, but each so few that trials can hardly show it.
 
-        Edits also look narrow where most of them fail, and keeping more of those would do harm.
+        Edits also look narrow where most of them fail their screen, and so fix nothing.
         """
         is_narrow = self.fixes.odds < NARROW or len(self.edits) > MANY_EDITS
-        survive = len(self.edits) > SURVIVING * self.added
-        return is_narrow and survive and self.levels.gap > CLEAR_GAP
+        pass_screens = self.untried < (1 - SURVIVING) * self.added
+        return is_narrow and pass_screens and self.levels.gap > CLEAR_GAP
+
+    @property
+    def has_many_causes(self) -> bool:
+        """Whether narrow edits mostly survive their trials, so that more of them are likely to."""
+        return self.are_narrow and len(self.edits) > SURVIVING * self.added
 
     def add(self, edit: int, author: str, tasks: Sequence[int], size: int) -> None:
         prior, effect = self.priors.setdefault(author, Prior.of(author)), Effect(author, size)
@@ -95,6 +101,7 @@ class Effects:
         }
         effect = self.edits.pop(edit)
         self.priors[effect.author].absorb(effect)
+        self.untried += not effect.trials
         for task, case in self.panel.items():
             if task in fixed:
                 case.observations = [
@@ -207,7 +214,7 @@ class Effects:
         present = sum([each.odds * each.chance for each in edits])
         self.mean = levels.low + levels.gap * fixes.easy + room * present / total
         usual = room * (1 - 1 / total) / max(1.0, sum([each.general for each in edits]))
-        penalty = min(PENALTY, PENALTY_SHARE * usual) if self.has_many_causes else PENALTY
+        penalty = min(PENALTY, PENALTY_SHARE * usual) if self.are_narrow else PENALTY
         seen = min(self.tasks, max(FEW_TASKS, sum([case.seen for case in self.panel.values()])))
         for number in numbers:
             effect, own = self.edits[number], 0.0

@@ -13,7 +13,7 @@ POLISH = 0.2  # the worth of seeking broad edits, against that of edits that fix
 BROAD_STEPS = 16_000  # that it takes to tell small broad effects apart, for each unit of noise
 MOST_IF_ADDITIVE = 0.25
 SHORTFALL = 3
-SINGLE_YIELD = 0.7  # to a `propose` that reads one failure, and so costs a call for each
+SINGLE_YIELD = 0.7  # to a `propose` that reads one failure, unless there are many causes
 PER_PART = 0.5  # a reply of many edits repays more probes
 EXAMPLE_PARTS = 4
 EARLY, EARLY_STEPS = 5, 100  # a reflector gets more at first: an early edit shares all the trials
@@ -62,7 +62,7 @@ def _shortfall(board: Board) -> float:
 def _yield(board: Board) -> float:
     """What a probe is worth, which grows with the edits that come of one request."""
     if REFLECT not in board.records:
-        return SINGLE_YIELD
+        return 1.0 if board.effects.are_narrow else SINGLE_YIELD
     quotes = EXAMPLE in board.records and board.records[EXAMPLE].proposed
     parts = max(board.records[REFLECT].parts or 0, EXAMPLE_PARTS if quotes else 0)
     return max(0.8, PER_PART * parts, EARLY / (1 + (board.steps / EARLY_STEPS) ** 2))
