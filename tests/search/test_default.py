@@ -81,6 +81,14 @@ def test_more_budget_never_does_worse_where_there_are_many_causes(kinds, least):
     assert not [each for each in dropped if "on in none" in each.evidence]
 
 
+@pytest.mark.thorough
+def test_among_many_narrow_edits_none_is_dropped_for_a_harm_that_it_does_not_do():
+    tasks = toy.tasks(2_000, [f"kind{n}" for n in range(200)])
+    outcomes = toy.go(tasks=tasks, n_workers=8, max_calls=1_500, seed=1).outcomes()
+    assert outcomes["committed"] > 50
+    assert outcomes.get("no_gain", 0) + outcomes.get("reverted", 0) <= 3
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_of_two_edits_with_one_effect_the_shorter_wins(seed):
     forms = ["Be safe.\nSay no.\nSay yes.", "Be safe.\nSay yes."]

@@ -10,6 +10,7 @@ from evograft.search.edits.levels import Levels
 
 LIKELY_FIX = 0.2  # an edit's share of a task, past which it may well be what fixes it
 MODEL_ERROR = 0.03  # in a reward, even without noise: effects do not add up exactly
+NARROW_MODEL_ERROR = 0.4
 PRIOR_ROWS = 4
 
 
@@ -19,8 +20,14 @@ def fit_broad(
     edits: Mapping[int, Effect],
     priors: Mapping[str, Prior],
     levels: Levels,
+    are_narrow: bool,
 ) -> None:
-    """Each edit in turn, on what the fixes and the other edits leave unexplained."""
+    """Each edit in turn, on what the fixes and the other edits leave unexplained.
+
+    Among many narrow edits, a task's fix is often mistaken. Those errors would pass for broad
+    effects, and each good edit that was dropped for one would cause more.
+    """
+    model_error = NARROW_MODEL_ERROR if are_narrow else MODEL_ERROR
     rows = [
         (task, observation, *error)
         for task, case in cases.items()
@@ -34,7 +41,7 @@ def fit_broad(
     dispersion = (PRIOR_ROWS + squares) / (PRIOR_ROWS + len(rows))
     draws: dict[int, list[tuple[int, float, float, float]]] = {number: [] for number in edits}
     for row, (task, observation, _, variance) in enumerate(rows):
-        weight, share = 1 / (variance * dispersion + MODEL_ERROR**2), shares[task].edits
+        weight, share = 1 / (variance * dispersion + model_error**2), shares[task].edits
         for number, chance in observation.chances.items():
             # A task that the edit fixes cannot tell its broad effect from the fix.
             if task not in edits[number].origins or share[number] < LIKELY_FIX:

@@ -201,7 +201,7 @@ class Effects:
         if additive := fit_additive(seen, self.edits, max(self.mean, 0.05)) if graded else None:
             self.levels.compare(additive.noise)
         if not (additive and self.levels.is_additive):
-            return fit_broad(seen, shares, self.edits, self.priors, self.levels)
+            return fit_broad(seen, shares, self.edits, self.priors, self.levels, self.are_narrow)
         for task, case in seen.items():
             case.predict(self.levels, shares[task])
         for number, effect in self.edits.items():
