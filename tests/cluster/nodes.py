@@ -95,6 +95,7 @@ class Nodes:
         env = {k: v for k, v in os.environ.items() if k in ("PATH", "LANG", "OMP_NUM_THREADS")}
         env |= {**self.variables, "HOME": str(self.folder), "NODE": name, "TMPDIR": str(scratch)}
         env |= {"PYTHONUNBUFFERED": "1", "RAY_enable_worker_prestart": "0"}
+        env["RAY_worker_niceness"] = "0"  # or the other tests leave its workers no time to start
         del env["RAY_ADDRESS"]
         with (log := self.folder / f"{name}.log").open("w") as stream:
             command = [*walls, sys.executable, "-c", NODE, name, str(self._port), self.folder]

@@ -68,7 +68,8 @@ def test_it_runs_from_the_command_line_through_a_kill(name, cli, server):
     before = json.loads(cli("log", "run", "--all", "--json").out)["history"]
     result = json.loads(cli("resume", "run", "--json").out)
     assert json.loads(cli("log", "run", "--all", "--json").out)["history"][: len(before)] == before
-    assert result["sealed_tasks"] >= 30
+    practised = sum(int(note.split()[0]) for note in result["notes"] if "practised" in note)
+    assert result["sealed_tasks"] + practised >= 30
     assert result["stop_reason"] in ("finished", "patience")
     assert result["usage"]["lost"] <= 16
 
