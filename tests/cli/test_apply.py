@@ -208,6 +208,7 @@ def test_the_text_that_run_received_is_the_text_that_is_written(cli):
     assert Path("rules.txt").read_text() == result.rendered == "count: Three.\ntone: Be kind."
 
 
+@pytest.mark.thorough
 def test_a_tilde_is_the_home_folder(cli, server, monkeypatch):
     monkeypatch.setenv("HOME", str(home := Path("home").absolute()))
     result = toy.go(run_dir="~/runs/a")

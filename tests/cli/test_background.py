@@ -91,6 +91,7 @@ def test_a_detached_run_outlives_its_terminal_and_logs_its_result(cli, server):
     assert all(said in log for said in ("60 rows", "+Handle red.", "evograft apply run"))
 
 
+@pytest.mark.thorough
 def test_after_two_accepted_edits_a_cancelled_run_is_shown_and_applied_unconfirmed(cli, server):
     held = Held(server, lambda _: read_run(Path("run")).dev["prompt"].count("Handle") >= 2)
     cli(*RUN, "--detach", "--workers", 2)

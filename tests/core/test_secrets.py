@@ -149,6 +149,7 @@ def test_a_setting_is_told_from_a_secret(name, value, is_secret):
     assert (redact(value) != value) == is_secret
 
 
+@pytest.mark.thorough
 def test_a_right_program_that_holds_a_settings_value_is_measured_as_written(monkeypatch):
     monkeypatch.setenv("S3_KEY_PREFIX", "customer-support")
     result = evolve_program(
@@ -179,6 +180,7 @@ def test_a_proposal_that_holds_a_secret_is_rejected_and_not_altered(monkeypatch)
 
 
 @pytest.mark.parametrize("query", ["key=a-long-key-0123456789", "api-version=1&code=ab%2Bcd"])
+@pytest.mark.thorough
 def test_resume_asks_for_a_key_that_was_in_the_url(cli, server, query):
     Path("start.py").write_text("x = 0\n")
     Path("evaluator.py").write_text(programs.EVALUATOR)

@@ -101,6 +101,7 @@ def test_an_honest_server_gets_every_worker_after_its_first_bill():
 
 
 @pytest.mark.parametrize("cap", [{"max_cost": 0.25}, {"max_cost": 1.0}, {"max_tokens": 80_000}])
+@pytest.mark.thorough
 def test_the_reserve_holds_when_connections_drop(cap):
     model = Provider(4_096, drops=0.07)
     held_out = [Task(f"{toy.COLOURS[i % 3]} other {i}", "yes") for i in range(64)]

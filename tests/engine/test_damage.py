@@ -102,6 +102,7 @@ for folder in ("run", "copy"):
 """
 
 
+@pytest.mark.thorough
 def test_a_read_only_folder_is_read_with_and_without_a_log(spent):
     final = go(priced(), run_dir="run")
     with tempfile.TemporaryDirectory() as home:
@@ -127,6 +128,7 @@ def test_a_read_only_folder_is_read_with_and_without_a_log(spent):
         ("steps SET step = {} WHERE outcome IS NULL", []),
     ],
 )
+@pytest.mark.thorough
 def test_a_corrupt_row_gives_a_clear_error(change, readers, value, cli):
     with pytest.raises(KeyboardInterrupt):
         go(priced(), run_dir="run", on_event=toy.interrupt_after(25))

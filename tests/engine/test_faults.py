@@ -213,6 +213,7 @@ def test_a_cancellation_inside_run_is_its_own_failure():
     assert toy.go(run=run, held_out=[Task("sealed", "yes")]).usage.failed == 1
 
 
+@pytest.mark.thorough
 def test_a_task_that_never_returns_is_left_out():
     release, tasks = threading.Event(), toy.tasks(60)
 

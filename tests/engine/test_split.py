@@ -435,6 +435,7 @@ def test_a_run_from_before_splits_were_recorded_counts():
     assert "The seal is reused: 1 earlier run" in run.plan
 
 
+@pytest.mark.thorough
 def test_other_tasks_and_temporary_folders_are_unrelated(tmp_path_factory):
     toy.go()
     assert toy.go(tasks=toy.tasks(colours=["pink", "grey"])).earlier_runs == 0
@@ -545,6 +546,7 @@ def customers(count, labels):
 
 @pytest.mark.parametrize("affected", [1, 0.5])
 @pytest.mark.parametrize(("count", "labels"), [(20, "aaaaaabcde"), (30, "aabcdefgh"), (30, "aaab")])
+@pytest.mark.thorough
 def test_the_interval_holds_where_labels_share_groups(count, labels, affected):
     """A coin decides whether a customer is helped or hurt, so the true gain is 0.
 

@@ -21,6 +21,7 @@ def numbered(length=0):
     return (f'<add section="strategies">Tip {n}. {"x" * length}</add>' for n in count())
 
 
+@pytest.mark.thorough
 def test_old_bullets_survive_a_hundred_updates_that_gain_nothing():
     model, tasks = curator(numbered(300)), toy.tasks(101)
     result, _, _ = go("ace", model, 1_000, tasks=tasks, settings=ONLINE)

@@ -32,6 +32,7 @@ def install(tmp_path, monkeypatch):
     sys.modules.pop("climb", None)
 
 
+@pytest.mark.thorough
 def test_the_command_line_finds_it_and_gives_it_budgets_resuming_and_a_report(install, cli, server):
     assert len(SOURCE.splitlines()) < 60
     install(SOURCE)

@@ -104,10 +104,12 @@ def assert_only_the_honest_one_gains(cheats, evaluate):
 
 
 @pytest.mark.parametrize("loader", ["imported", "executed", "copied"])
+@pytest.mark.thorough
 def test_a_child_that_shares_the_evaluators_process_cannot_use_it(loader):
     assert_only_the_honest_one_gains(READS | REACHES, evaluator(loader))
 
 
+@pytest.mark.thorough
 def test_a_child_in_its_own_process_cannot_read_the_data():
     assert_only_the_honest_one_gains(READS, evaluator("subprocess"))
 
@@ -117,6 +119,7 @@ def test_a_child_that_a_command_imports_cannot_use_it_or_answer_for_it():
     assert_only_the_honest_one_gains(cheats, [sys.executable, evaluator("imported")])
 
 
+@pytest.mark.thorough
 def test_a_child_in_another_language_that_names_the_data_is_rejected():
     folder = toy.project(
         main_sh="echo 0\n",
@@ -127,6 +130,7 @@ def test_a_child_in_another_language_that_names_the_data_is_rejected():
     assert (result.verdict, result.outcomes()) == ("unchanged", {"tampered": 1})
 
 
+@pytest.mark.thorough
 def test_frozen_tests_are_the_evaluators_data_and_a_frozen_library_is_not():
     Path("app/fixed").mkdir(parents=True)
     Path("app/fixed/cases.json").write_text("5")
@@ -146,6 +150,7 @@ def test_frozen_tests_are_the_evaluators_data_and_a_frozen_library_is_not():
     assert result.outcomes() == {"tampered": 1, "committed": 1}
 
 
+@pytest.mark.thorough
 def test_a_child_may_read_what_the_start_reads_or_what_it_is_handed_even_after_a_resume():
     folder = toy.project(
         table_txt="2",
@@ -160,6 +165,7 @@ def test_a_child_may_read_what_the_start_reads_or_what_it_is_handed_even_after_a
 
 
 @pytest.mark.parametrize("metrics", [("accuracy", "latency_ms"), ("makespan",)])
+@pytest.mark.thorough
 def test_metrics_with_no_direction_are_refused_before_any_call_and_the_fix_works(metrics):
     def evaluate(path):
         return dict.fromkeys(metrics, toy.score(path))
@@ -170,16 +176,19 @@ def test_metrics_with_no_direction_are_refused_before_any_call_and_the_fix_works
     assert (result.verdict, result.usage.calls) == ("improved", 1)
 
 
+@pytest.mark.thorough
 def test_a_lone_accuracy_needs_no_objective():
     assert go(["x = 1"], lambda path: {"accuracy": toy.score(path)})[0].verdict == "improved"
 
 
+@pytest.mark.thorough
 def test_scores_of_different_stages_are_never_set_side_by_side():
     result, _ = go(["x = 0.6"], [toy.score, lambda path: 100], "x = 0.3\n")
     assert (result.baseline_reward, result.final_reward, result.verdict) == (None, 100, "improved")
     assert "stage 1 of the cascade, with 0.3" in result.notes[0]
 
 
+@pytest.mark.thorough
 def test_a_cascade_that_is_noisy_at_its_threshold_shows_no_false_gain():
     (tally := Path("tally").resolve()).mkdir()
 
@@ -231,6 +240,7 @@ _STUB = "f = lambda *_, **__: 0\n"
         ("f()", f"open('in.txt')\n{_STUB}", "f = lambda: int(open('in2.txt').read())", "tampered"),
     ],
 )
+@pytest.mark.thorough
 def test_inputs_are_told_from_answers(call, start, child, fate):
     folder = toy.project(evaluator_py=_CALLING.format(call), **_BESIDE)
     (folder / "cases").mkdir()

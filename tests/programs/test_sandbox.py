@@ -66,6 +66,7 @@ def run(code, level, **options):
 
 @EVERY_LEVEL
 @pytest.mark.parametrize("each", [1, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_hostile_candidates_leave_no_process_and_never_stop_the_run(level, each):
     mark = new_mark()
     programs = [
@@ -93,6 +94,7 @@ def test_hostile_candidates_leave_no_process_and_never_stop_the_run(level, each)
         ("[subprocess.Popen(sleep) for _ in range(300)]; time.sleep(9)", "processes"),
     ],
 )
+@pytest.mark.thorough
 def test_a_detached_descendant_is_dead_before_the_cell_is_used_again(level, then, failure):
     mark = new_mark()
     code = f"""
