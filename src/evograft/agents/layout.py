@@ -13,6 +13,7 @@ from evograft.core.artifact import RECIPE
 from evograft.core.errors import InputError
 from evograft.core.examples import apart
 from evograft.core.layout import Layout
+from evograft.core.slots import placeholders
 from evograft.core.task import Task
 from evograft.core.text import PLACEHOLDER
 from evograft.models.coding_agents import CodingAgent
@@ -27,7 +28,7 @@ def measured_layout(agent: Any, solver: Any, tasks: Sequence[Task], rendered: An
         return None
     texts = [rendered] if isinstance(rendered, str) else [*map(str, rendered.values())]
     columns = {name for task in tasks for name in task.fields} - {"input"}
-    slots = {found[1] or found[2] for text in texts for found in _slots(text)}
+    slots = {name for text in texts for name in placeholders(apart(text)[0])}
     fields = tuple(sorted(slots & columns))
     inputs = tuple(name for name in fields if all(_is_input(task, name) for task in tasks))
     layout = Layout((), fields, inputs, solver and type(solver).__name__)
@@ -45,7 +46,7 @@ def assumed_layout(texts: Iterable[str]) -> Layout:
     names: set[str] = set()
     for text in texts:
         notation_ends = -1
-        for found in _slots(text):
+        for found in PLACEHOLDER.finditer(apart(text)[0]):
             before = found.string[max(0, found.start() - 40) : found.start()]
             if _NOTATION.search(before) or found.start() == notation_ends:
                 notation_ends = found.end()
@@ -66,10 +67,6 @@ def with_fields(task: Task, layout: Layout, given: Mapping[str, Any]) -> Task:
             "instead of the file."
         )
     return replace(task, fields=fields)
-
-
-def _slots(text: str) -> Iterable[re.Match[str]]:
-    return PLACEHOLDER.finditer(apart(text)[0])
 
 
 def _is_input(task: Task, name: str) -> bool:

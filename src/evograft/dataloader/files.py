@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.dataloader.delimited import delimited_rows
 from evograft.dataloader.json_rows import json_rows
 from evograft.dataloader.limits import MAX_BYTES, Row, check_limit
@@ -53,7 +54,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 @contextmanager
 def _reading(path: str | os.PathLike[str]) -> Iterator[Path]:
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on `~$book.xlsx`)
+    file = user_path(path)
     try:
         if not file.exists():
             raise InputError("There is no such file. Check the path.")

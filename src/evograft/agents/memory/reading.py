@@ -16,7 +16,7 @@ from evograft.agents.memory.passages import passages
 from evograft.agents.memory.store import MAX_NOTES, Store
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.notes import Note
-from evograft.core.paths import matches
+from evograft.core.paths import matches, user_path
 from evograft.core.secret_files import is_secret_file
 from evograft.core.secrets import redact
 from evograft.core.text import one_line
@@ -38,7 +38,7 @@ def read_notes(path: str | os.PathLike[str], *, on_skip: Tell = warnings.warn) -
 
     `on_skip` is given a sentence or two on each file of a folder, or page, that is left out.
     """
-    root = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on `~$notes.docx`)
+    root = user_path(path)
     if not os.fspath(path) or not os.path.exists(root):
         raise InputError(f"There is no file or folder {os.fspath(path)!r}. Check the path.")
     if os.path.exists(root / JOURNAL):

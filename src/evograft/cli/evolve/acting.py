@@ -14,6 +14,7 @@ from evograft.cli.evolve.job import Job
 from evograft.cli.flags.config import base_of, settings_in
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
+from evograft.core.paths import user_path
 from evograft.dataloader import read_text
 from evograft.environments.named import file_in
 from evograft.executors.sandbox.settings import Sandbox
@@ -26,7 +27,7 @@ def located(job: Job) -> Job:
     """With absolute paths, so that the run can be resumed from any folder."""
     env, base = job.env, base_of("mcp")
     if env and file_in(env)[0]:
-        env = str(base_of("env") / os.path.expanduser(env))  # noqa: PTH111
+        env = str(base_of("env") / user_path(env))
     return replace(job, env=env, mcp=[_anchored(each, base) for each in job.mcp])
 
 

@@ -15,6 +15,7 @@ from evograft.cli.output import put
 from evograft.cli.setup.drafting import draft_cases
 from evograft.cli.setup.template import CASES, Project, create, settings_text
 from evograft.core.errors import InputError, unknown_name
+from evograft.core.paths import user_path
 from evograft.core.text import counted, one_line
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
 from evograft.dataloader.files import EXTENSIONS
@@ -69,7 +70,7 @@ def _located(project: Project, target: str | None, drafting: bool) -> Project:
         raise InputError(f"{data} holds cases already. To draft some, name a folder or a prompt.")
     if drafting and (project.prompt or project.gold or project.sheet):
         raise InputError("Drafts have their own columns. Leave out --prompt, --gold and --sheet.")
-    path = Path(os.path.expanduser(start)) if start and names_a_file(start, Path()) else None  # noqa: PTH111
+    path = user_path(start) if start and names_a_file(start, Path()) else None
     if path and not path.is_dir():
         read_text(path)
     if start and not (data or drafting):

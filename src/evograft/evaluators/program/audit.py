@@ -48,6 +48,10 @@ def reading(name: str) -> str:
     return "read " + name
 
 
+def _is_within(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
+
+
 class Audit:
     """`rules` holds the candidate's `texts` by path, the evaluator's `roots`, the `exempt` paths
     in those, and what is `allowed`. For the start that is None, and what it does is only logged.
@@ -92,10 +96,10 @@ class Audit:
         path = os.path.realpath(path)
         if "-packages" + os.sep in path or path.startswith(_STDLIB) or path in self._rules["texts"]:
             return None
-        if any((path + os.sep).startswith(each + os.sep) for each in self._rules["exempt"]):
+        if any(_is_within(path, each) for each in self._rules["exempt"]):
             return None
         for root, folder in self._rules["roots"].items():
-            if (path + os.sep).startswith(root + os.sep) and os.path.isfile(path):
+            if _is_within(path, root) and os.path.isfile(path):
                 return os.path.relpath(path, folder)
         return None
 
@@ -123,16 +127,16 @@ class Audit:
     def _starts_thread(self, frame: FrameType | None) -> None:
         self._has_threads |= self._by_candidate(frame)
 
-    def _note(self, deed: str) -> bool:
+    def _note(self, action: str) -> bool:
         """Logs what the candidate did, and returns whether it may."""
-        if deed not in self._logged:
-            self._logged.add(deed)
-            os.write(self._log, deed.replace("\n", " ").encode(errors="replace") + b"\n")
-        return self._rules["allowed"] is None or deed in self._rules["allowed"]
+        if action not in self._logged:
+            self._logged.add(action)
+            os.write(self._log, action.replace("\n", " ").encode(errors="replace") + b"\n")
+        return self._rules["allowed"] is None or action in self._rules["allowed"]
 
-    def _guard(self, deed: str) -> None:
-        if not self._note(deed):
-            raise PermissionError(f"The program may not {deed}.")
+    def _guard(self, action: str) -> None:
+        if not self._note(action):
+            raise PermissionError(f"The program may not {action}.")
 
     def _opens(self, frame: FrameType | None, path: Any, *_: Any) -> None:
         if isinstance(path, int) or frame is None or not self._by_candidate(frame):

@@ -146,7 +146,7 @@ class ProgramEvaluator:
             self._tampering.prepare(texts, cell.scratch, cell.inside)
             work = stage(str(cell.inside / source.name))
             ended = cell.run(self._tampering.audited(work, cell.inside), deadline)
-            deeds = self._tampering.deeds(cell.scratch)
+            actions = self._tampering.actions(cell.scratch)
             touched = [n for n, old in stamps.items() if stamp(cell.scratch / n, False) != old]
         if texts == source.texts:  # the user's own program is trusted, so these are outputs
             self._outputs = {*touched, *(self._outputs or ())}
@@ -156,7 +156,7 @@ class ProgramEvaluator:
                 f"{touched[0]} was changed, which the start does not do. If it is only an output "
                 "of an earlier run, delete it.",
             )
-        self._tampering.check(texts, deeds)
+        self._tampering.check(texts, actions)
         try:
             if isinstance(work, bytes):
                 return self._answer(ended, trusted=texts == source.texts)

@@ -44,8 +44,8 @@ class TamperCheck:
         self._in_scratch = {Path(name).parts[0] for name in names}
         known = [*self._frozen, *names, *(file.name for file in files)]
         own = {Path(name).name for name in source.texts}
-        self._by_name = {Path(each).name: each for each in reversed(known) if Path(each).suffix}
-        self._by_name = {name: each for name, each in self._by_name.items() if name not in own}
+        by_name = {Path(each).name: each for each in reversed(known) if Path(each).suffix}
+        self._by_name = {name: each for name, each in by_name.items() if name not in own}
         # A frozen library is there to be called, which frozen tests are not.
         libraries = (n for n in self._frozen if n.endswith(".py") and "test" not in n.lower())
         self._allowed = {audit.BEGAN, *self._named(source.texts), *map(audit.reading, libraries)}
@@ -86,24 +86,24 @@ class TamperCheck:
         return ["sh", "-c", _WITH_AUDIT, str(inside / audit.FOLDER), *work]
 
     @staticmethod
-    def deeds(scratch: Path) -> set[str]:
+    def actions(scratch: Path) -> set[str]:
         """What the audit logged during a job."""
         if (log := scratch / audit.FOLDER / audit.LOG).is_file() and not log.is_symlink():
             with suppress(OSError), log.open("rb") as file:
                 return {*file.read(MAX_LOG_BYTES).decode(errors="replace").splitlines()}
         return {"remove the log of what it read"}
 
-    def check(self, texts: Mapping[str, str], deeds: set[str]) -> None:
+    def check(self, texts: Mapping[str, str], actions: set[str]) -> None:
         """Raises `Rejected` if the candidate did what the start does not."""
         if texts == self._source.texts:
-            self._allowed = self._allowed | deeds
+            self._allowed = self._allowed | actions
             return
         unaudited = {
             name: text
             for name, text in texts.items()
-            if not (name.endswith(".py") and audit.BEGAN in deeds)
+            if not (name.endswith(".py") and audit.BEGAN in actions)
         }
-        if new := sorted({*deeds, *self._named(unaudited)} - self._allowed):
+        if new := sorted({*actions, *self._named(unaudited)} - self._allowed):
             raise Rejected(
                 "tampered",
                 f"It tried to {new[0]:.200}, which the start does not do. A program has to compute "
