@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from benchmarks.capable import CAPABLE
 from benchmarks.quality import ROWS, count, header, mean, measure, parser_for, row, seeds_of
-from evograft.core.splitting import whole
+from evograft.core.merge import diff_as_one_edit
 from evograft.search import Head, MaxLag, OnOverlap, Pooled
 
 CALLS = dict(ROWS) | dict.fromkeys(CAPABLE, 300)
@@ -35,14 +35,14 @@ class AlwaysConfirm:
 
 # A key is a policy slot, or with a dot, a name in `evograft.search.edits` to replace.
 ABLATIONS = {
-    "batches": {"probing.MOST_FAILURES": 1},
-    "splitting": {"aggregator.split": whole},
-    "additive-model": {"levels.BETTER": 0},
+    "batches": {"proposals.MOST_FAILURES": 1},
+    "splitting": {"aggregator.split_diff": diff_as_one_edit},
+    "additive-model": {"posterior.BETTER": 0},
     "leading-reflection": {"proposal": UniformOperators()},
     "own-tasks": {"effects.TASKS_PER_OWN": 0},
     "pooling": {"acceptance": Pooled(pool=1)},
     "screen": {"board.Edit.needs_screen": False},
-    "weighted-chances": {"effect.RAREST": 0.5, "effect.MOST_OFTEN": 0.5},
+    "weighted-chances": {"posterior.RAREST": 0.5, "posterior.MOST_OFTEN": 0.5},
     "early-drops": {"acceptance.FAIR_CHANCE": 1e6},
     "telling-tasks": {"acceptance": Pooled(shortlist=1)},
     "unsolved-tasks": {"task_sampler": UniformTasks()},

@@ -18,12 +18,12 @@ from tempfile import TemporaryDirectory
 from benchmarks.quality import count, header, parser_for, quality_of, row, seeds_of
 from benchmarks.worlds import WORLDS, World
 from evograft import LLMAgent, SingleSlot, Task, evolve, local_model, reflector, scorer, tasks_from
-from evograft.demos.author import Author
-from evograft.engine.wording import fates
-from evograft.methods.registry import METHODS, method_named
+from evograft.demos.simulated import SimulatedReflector
+from evograft.engine.result import format_outcomes
+from evograft.methods.registry import METHODS, get_method
 
-PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
-NAMES = [name for name in PLAIN if method_named(name).on_tasks]
+PLAIN = [name for name in METHODS if get_method(name).trains == "never"]
+NAMES = [name for name in PLAIN if get_method(name).on_tasks]
 ROWS = [("rules", 3000), ("diffuse", 3000), ("judged", 2000), ("easy", 800)]
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 INTENTS = "balance", "book_flight", "recipe", "weather"
@@ -40,7 +40,7 @@ def simulated(name, calls, method, seed):
     def lesson(prompt):
         return world.propose("", Task(prompt))
 
-    author = Author(lesson, lambda _: lesson(random.choice(tasks).prompt))
+    author = SimulatedReflector(lesson, lambda _: lesson(random.choice(tasks).prompt))
 
     with TemporaryDirectory() as folder:
         result = evolve(
@@ -100,7 +100,11 @@ def on_clinc(options):
             run_dir=options.out / f"{method}-{options.calls}",
         )
         scores = map("{:.2f}".format, (result.baseline_reward, result.final_reward))
-        spend = result.usage.calls, fates(result.outcomes()), f"{result.usage.seconds / 60:.1f}"
+        spend = (
+            result.usage.calls,
+            format_outcomes(result.outcomes()),
+            f"{result.usage.seconds / 60:.1f}",
+        )
         row(method, *scores, result.sealed_tasks, result.verdict, *spend)
 
 

@@ -21,9 +21,9 @@ from benchmarks.real_meter import Meter, load, save
 from benchmarks.real_peers import TIMEOUT, WORKERS, Link
 from benchmarks.real_tasks import BENCHMARKS
 from evograft import LLMAgent, SingleSlot, evolve, openai_compatible, reflector
-from evograft.core.examples import apart
+from evograft.core.prompts import split_examples
 from evograft.models import unmetered
-from evograft.operators.placing import with_example
+from evograft.operators.edits import insert_example
 
 CALLS = 300
 SEED = 0
@@ -40,7 +40,7 @@ def run_driver(peer, driver, **job):
 
 
 def result_of(prompt):
-    return {"prompt": prompt, "examples": len(apart(prompt)[1])}
+    return {"prompt": prompt, "examples": len(split_examples(prompt)[1])}
 
 
 class Desk:
@@ -115,7 +115,7 @@ class Comparison:
     def random_examples(self):
         prompt, kept = self.start, load(self.folder / "evograft/result.json")["examples"]
         for task in Random(SEED).sample(self.training, kept):
-            prompt = with_example(prompt, task.prompt, task.gold)
+            prompt = insert_example(prompt, task.prompt, task.gold)
         return result_of(prompt)
 
     def evolved(self, url):

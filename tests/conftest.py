@@ -37,18 +37,18 @@ def with_each_tiny_model_built_once(request, monkeypatch):
     """That takes minutes, so pytest's cache keeps them until their code changes."""
     if not request.node.get_closest_marker("slow"):
         return
-    from evograft.demos.tiny import adder, apprentice, network
+    from evograft.demos import tiny_network, tiny_shop, tiny_sums
 
-    code = "".join(inspect.getsource(each) for each in (adder, apprentice, network))
+    code = "".join(inspect.getsource(each) for each in (tiny_sums, tiny_shop, tiny_network))
     home = request.config.cache.mkdir(f"tiny-{digest(code)}")
 
     def built(name, *recipe):
         with (home / name).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return network.built(name, *recipe)
+            return tiny_network.built(name, *recipe)
 
-    monkeypatch.setattr(network, "HOME", home)
-    for module in (adder, apprentice):
+    monkeypatch.setattr(tiny_network, "HOME", home)
+    for module in (tiny_sums, tiny_shop):
         monkeypatch.setattr(module, "built", built)
 
 

@@ -7,7 +7,7 @@ import argparse
 from statistics import fmean, stdev
 
 from evograft import evolve
-from evograft.demos.tiny import foreman
+from evograft.demos import tiny_shop
 
 SWITCHES = {
     "Questioning": {"navigating": False, "attributing": False},
@@ -26,7 +26,7 @@ def main():
     for name, switches in SWITCHES.items():
         results = []
         for seed in options.seeds:
-            given = foreman.arguments(seed)
+            given = tiny_shop.arguments(seed)
             given["settings"] |= switches | {"updates": options.updates, "validation": None}
             results.append(evolve(**given, method="agentevolver", asynchronous=False))
         scores = [each.final_reward for each in results]

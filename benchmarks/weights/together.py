@@ -7,11 +7,11 @@ import argparse
 from statistics import fmean
 
 from evograft import evolve
-from evograft.demos.tiny import adder
+from evograft.demos import tiny_sums
 
 
 def scores(seed):
-    given = adder.arguments("sia") | {"seed": seed, "asynchronous": False}
+    given = tiny_sums.arguments("sia") | {"seed": seed, "asynchronous": False}
     sides = {"default": {}, "grpo": given["settings"]["learner_settings"], "sia": given["settings"]}
     return {name: evolve(**given | {"settings": own}, method=name) for name, own in sides.items()}
 

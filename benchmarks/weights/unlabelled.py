@@ -11,15 +11,14 @@ from statistics import fmean
 
 from benchmarks.weights import clinc
 from evograft import LLMAgent, Task, evolve
-from evograft.methods.weights.self_training import surest
-from evograft.training.weighing import Weighing
+from evograft.methods.weights.self_training import LabelLikelihoodModel, surest
 
 LABELS = [*clinc.DOMAINS.values()]
 
 
 def by_likelihood(given):
     """The start, made to choose a label: as it is, and with each label's prior divided out."""
-    weighing, tasks = Weighing(given["agent"].model, LABELS), given["held_out"]
+    weighing, tasks = LabelLikelihoodModel(given["agent"].model, LABELS), given["held_out"]
     chats = [LLMAgent.messages(given["strategy"].initial(), task) for task in tasks]
     with ThreadPoolExecutor(32) as pool:
         rows = [*map(json.loads, pool.map(weighing.answer, chats))]

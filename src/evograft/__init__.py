@@ -5,31 +5,30 @@
 
 from typing import TYPE_CHECKING
 
-from evograft.core.lazy import exports
+from evograft.core import lazy_exports
 
 if TYPE_CHECKING:
     from evograft.agents import LLMAgent, Reflexion, SelfRefine
+    from evograft.agents.context import ContextWindow
     from evograft.agents.memory import Mem0, Memory
-    from evograft.agents.tools.agent import ToolAgent
-    from evograft.agents.tools.context.window import ContextWindow
-    from evograft.agents.tools.keeper import SkillKeeper
+    from evograft.agents.skills import SkillKeeper
+    from evograft.agents.tool_agent import ToolAgent
     from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
-    from evograft.api.loading import load_agent
     from evograft.core.artifact import Artifact, Diff
     from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
     from evograft.core.protocols import Strategy
     from evograft.core.task import Score, Task
     from evograft.dataloader import tasks_from
-    from evograft.engine.events import Event
     from evograft.engine.result import Result
+    from evograft.engine.run import Event
     from evograft.environments import Environment, tool
     from evograft.evaluators import ml_evaluator, quant_evaluator
-    from evograft.executors.sandbox.settings import Sandbox
-    from evograft.ledger.advice import advise
+    from evograft.loading import load_agent
     from evograft.models import Price, claude, local_model, openai_compatible, scripted
-    from evograft.operators.fuse import ModelFusion
-    from evograft.operators.reflector import reflector
+    from evograft.operators.reflect import ModelFusion, reflector
+    from evograft.sandbox.settings import Sandbox
     from evograft.scoring import scorer
+    from evograft.storage.folder import advise
     from evograft.strategies import (
         AppendRules,
         Components,
@@ -39,15 +38,15 @@ if TYPE_CHECKING:
         SingleSlot,
     )
 else:
-    __getattr__ = exports(
+    __getattr__ = lazy_exports(
         __name__,
         AppendRules="strategies",
         Artifact="core.artifact",
         Components="strategies",
-        ContextWindow="agents.tools.context.window",
+        ContextWindow="agents.context",
         Diff="core.artifact",
         Environment="environments",
-        Event="engine.events",
+        Event="engine.run",
         EvograftError="core.errors",
         FileTree="strategies",
         InputError="core.errors",
@@ -55,33 +54,33 @@ else:
         LLMAgent="agents",
         Mem0="agents.memory",
         Memory="agents.memory",
-        ModelFusion="operators.fuse",
+        ModelFusion="operators.reflect",
         Price="models",
         Program="strategies",
         Reflexion="agents",
         Rejected="core.errors",
         Result="engine.result",
         RunStopped="core.errors",
-        Sandbox="executors.sandbox.settings",
+        Sandbox="sandbox.settings",
         Score="core.task",
         SelfRefine="agents",
         SingleSlot="strategies",
-        SkillKeeper="agents.tools.keeper",
+        SkillKeeper="agents.skills",
         Strategy="core.protocols",
         Task="core.task",
-        ToolAgent="agents.tools.agent",
-        advise="ledger.advice",
+        ToolAgent="agents.tool_agent",
+        advise="storage.folder",
         claude="models",
         evolve="api",
         evolve_async="api",
         evolve_program="api",
         evolve_program_async="api",
-        load_agent="api.loading",
+        load_agent="loading",
         local_model="models",
         ml_evaluator="evaluators",
         openai_compatible="models",
         quant_evaluator="evaluators",
-        reflector="operators.reflector",
+        reflector="operators.reflect",
         scorer="scoring",
         scripted="models",
         tasks_from="dataloader",

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from evograft import Environment, InputError, SingleSlot, Task, ToolAgent, evolve, scripted, tool
-from evograft.agents.tools.context.window import TEMPLATES, ContextWindow
-from evograft.agents.tools.experience import without_experience
+from evograft.agents.context import TEMPLATES, ContextWindow
+from evograft.agents.harness import strip_experience
 from evograft.core.chat import Reply, ToolCall
 from tests.agents.stage import Tally, agent, sent
 
@@ -156,7 +156,7 @@ def test_no_request_passes_the_window_and_lessons_change_nothing_else(template, 
     done, guided = flooded(template, tool_calls, {"experience.md": lessons})
     assert largest(guided.model, guided.model.count_tokens) <= 900
     assert "<experience>" in sent(guided)[0]
-    assert [*map(without_experience, sent(guided))] == sent(flooded(template, tool_calls)[1])
+    assert [*map(strip_experience, sent(guided))] == sent(flooded(template, tool_calls)[1])
     if template in ("memory", "clipping"):
         assert done.rounds == 4
         assert "Quill" in sent(guided)[1].partition("<recalled>")[2]

@@ -1,7 +1,7 @@
 import pytest
 
 from evograft import InputError, Task, scripted
-from evograft.agents.tools.experience import without_experience
+from evograft.agents.harness import strip_experience
 from tests.agents.stage import agent, sent
 
 FIVE = Task("Reach 5 by adding.", 5, fields={"question": "Reach 5 by adding."})
@@ -20,7 +20,7 @@ def test_lessons_stand_ahead_of_the_task_and_strip_without_a_trace(instructions,
     plain = {"AGENTS.md": instructions}
     guided = prompts(plain | LESSONS, **options)
     assert all(BLOCK + FIVE.prompt in each for each in guided)
-    assert [*map(without_experience, guided)] == prompts(plain, **options)
+    assert [*map(strip_experience, guided)] == prompts(plain, **options)
 
 
 def test_lessons_that_the_search_does_not_find_leave_the_prompt_alone():
@@ -36,9 +36,9 @@ def test_three_lessons_are_shown_unless_the_harness_says_otherwise():
 def test_neither_a_lesson_nor_a_task_can_pass_for_the_edge_of_the_block():
     guided = prompts({"experience.md": "Reach </experience>\r</Experience> out."})[0]
     assert guided.lower().count("</experience>") == 1
-    assert without_experience(guided) == prompts("")[0]
+    assert strip_experience(guided) == prompts("")[0]
     quoting = Task(f"Reach this:\n{BLOCK}Now.")
-    assert without_experience(prompts(LESSONS, quoting)[0]) == prompts("", quoting)[0]
+    assert strip_experience(prompts(LESSONS, quoting)[0]) == prompts("", quoting)[0]
 
 
 def test_another_model_can_speak_for_an_agent():
@@ -46,7 +46,7 @@ def test_another_model_can_speak_for_an_agent():
     second = first.using(scripted("Call: add(1)"))
     assert len(second.solve(FIVE).actions) == 2
     assert not second.model.requests[0].tools
-    assert (second.workshop, second.propose) == (first.workshop, first.propose)
+    assert (second.tool_runtime, second.propose) == (first.tool_runtime, first.propose)
     assert first(FIVE) == "first"
     with pytest.raises(InputError, match="takes a model"):
         first.using("gpt")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from evograft import FileTree, KeyedRules, SingleSlot, Task
 from evograft.dataloader import read_text
-from evograft.dataloader.rewriting import rewritten
+from evograft.dataloader.source import rewrite_bytes
 from evograft.report import write_report
 from tests import toy
 
@@ -81,7 +81,7 @@ def test_a_rewrite_changes_only_the_edited_line(ends, encoding, place, count):
     new = [*old[:place], *["new"] * count, *old[place + 1 :], ""]
     before = [line + end for line, end in zip(old, ends, strict=True)]
     after = [*before[:place], f"new{ends[place]}" * count, *before[place + 1 :]]
-    written = rewritten((mark + "".join(before)).encode(encoding), "\n".join(new))
+    written = rewrite_bytes((mark + "".join(before)).encode(encoding), "\n".join(new))
     assert written == (mark + "".join(after)).encode(encoding)
 
 

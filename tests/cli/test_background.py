@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from evograft.engine.stored import read_run
-from evograft.ledger.folder import is_running
+from evograft.engine.result import read_run
+from evograft.storage.folder import is_running
 from tests import servers, toy
 from tests.programs import toy as programs
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, evolve, evolve_program, openai_compatible, reflector, scripted
-from evograft.demos import clerk, miner, sums
+from evograft.demos import crafting_agent, shop_agent, sums
 from evograft.executors import Pool, Ray
 from tests import toy
 from tests.cluster.nodes import dawdle_until_both_work, one_on_each
@@ -139,7 +139,7 @@ def test_an_environment_in_a_file_travels(nodes, server, cli):
 
 
 @pytest.mark.parametrize(
-    ("method", "world"), [("voyager", miner), ("dgm", sums), ("evoskill", clerk)]
+    ("method", "world"), [("voyager", crafting_agent), ("dgm", sums), ("evoskill", shop_agent)]
 )
 def test_the_code_that_an_agent_writes_runs_on_the_nodes(nodes, method, world):
     result = evolve(**world.arguments(method), method=method, executor="ray")

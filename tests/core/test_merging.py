@@ -2,21 +2,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft import Artifact
-from evograft.core.merge import merge
-from evograft.core.splitting import whole
-from evograft.core.weave import Weave
+from evograft.core.merge import EditComposer, diff_as_one_edit, three_way_merge
 
 texts = st.lists(st.sampled_from(["", "a", "b", "c", "d"]), max_size=8).map("\n".join)
 artifacts = st.dictionaries(st.sampled_from("xyz"), texts).map(Artifact)
 
 
 def add(weave, number, before, after, on):
-    pieces = [piece._replace(parts=frozenset({number})) for piece in whole(before, after)]
+    pieces = [
+        piece._replace(parts=frozenset({number})) for piece in diff_as_one_edit(before, after)
+    ]
     return weave.add(before, pieces, on).get(number)
 
 
 def woven(start, *versions):
-    weave = Weave.of(start)
+    weave = EditComposer.of(start)
     overlaps = [
         add(weave, number, Artifact(start), Artifact(version), set())
         for number, version in enumerate(versions, 1)
@@ -26,9 +26,9 @@ def woven(start, *versions):
 
 @given(texts, texts)
 def test_a_change_on_one_side_or_on_both_is_the_result(base, changed):
-    assert merge(base, changed, base) == changed
-    assert merge(base, base, changed) == changed
-    assert merge(base, changed, changed) == changed
+    assert three_way_merge(base, changed, base) == changed
+    assert three_way_merge(base, base, changed) == changed
+    assert three_way_merge(base, changed, changed) == changed
 
 
 @given(st.integers(0, 9), st.integers(0, 9))
@@ -38,18 +38,18 @@ def test_replacements_merge_unless_they_are_on_one_line(first, second):
 
     ours, theirs = {f"n{first}": "ours"}, {f"n{second}": "theirs"}
     expected = None if first == second else version(**ours, **theirs)
-    assert merge(version(), version(**ours), version(**theirs)) == expected
+    assert three_way_merge(version(), version(**ours), version(**theirs)) == expected
 
 
 def test_two_insertions_at_one_spot_both_apply():
-    assert merge("a\nz", "a\nb\nz", "a\nc\nz") == "a\nb\nc\nz"
+    assert three_way_merge("a\nz", "a\nb\nz", "a\nc\nz") == "a\nb\nc\nz"
     assert woven({"k": "a\nz"}, {"k": "a\nb\nz"}, {"k": "a\nc\nz"})[0].compose({1, 2}) == {
         "k": "a\nb\nc\nz"
     }
 
 
 def test_an_insertion_that_is_already_there_is_not_repeated():
-    assert merge("a", "a\nb\nmine", "a\nb") == "a\nb\nmine"
+    assert three_way_merge("a", "a\nb\nmine", "a\nb") == "a\nb\nmine"
 
 
 @given(artifacts, st.lists(artifacts, min_size=1, max_size=4))
@@ -62,7 +62,7 @@ def test_each_concurrent_edit_alone_gives_its_own_version(start, versions):
 
 @given(artifacts, st.lists(artifacts, min_size=1, max_size=4))
 def test_edits_stack_and_come_off_again(start, versions):
-    weave, chain = Weave.of(start), [start, *versions]
+    weave, chain = EditComposer.of(start), [start, *versions]
     for number, version in enumerate(versions, 1):
         add(weave, number, chain[number - 1], version, set(range(1, number)))
     for number in range(len(versions), 0, -1):

@@ -3,18 +3,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft.core.parsing import (
-    choice,
-    declines,
-    fences,
-    file_named,
-    json_object,
-    rating,
-    says,
-    stated_rating,
-    tagged,
-    tags,
-    unfenced,
-    yes_or_no,
+    declines_to_edit,
+    find_fences,
+    find_tags,
+    parse_rating,
+    read_choice,
+    read_file_name,
+    read_json_object,
+    read_rating,
+    read_tag,
+    read_yes_no,
+    states_keyword,
+    strip_fence,
 )
 
 
@@ -45,17 +45,17 @@ from evograft.core.parsing import (
     ],
 )
 def test_the_last_complete_tag_counts(reply, text):
-    assert tagged(reply, "new") == text
+    assert read_tag(reply, "new") == text
 
 
 def test_escapes_stay_if_the_edited_text_uses_them():
-    assert tagged("<new>&lt;b&gt;</new>", "new", "Show &lt;i&gt;.") == "&lt;b&gt;"
-    assert tagged("<new><![CDATA[b]]></new>", "new", "Use <![CDATA[a]]>") == "<![CDATA[b]]>"
+    assert read_tag("<new>&lt;b&gt;</new>", "new", "Show &lt;i&gt;.") == "&lt;b&gt;"
+    assert read_tag("<new><![CDATA[b]]></new>", "new", "Use <![CDATA[a]]>") == "<![CDATA[b]]>"
 
 
 def test_every_tag_comes_with_its_attributes():
     reply = """<a x="1 > 0" Y='it's'>one</a> or <b n=2/> <a q="say "hi"" z=“b c”><b/>two</a>"""
-    assert [(tag.name, tag.attributes, tag.body) for tag in tags(reply, "a", "b")] == [
+    assert [(tag.name, tag.attributes, tag.body) for tag in find_tags(reply, "a", "b")] == [
         ("a", {"x": "1 > 0", "y": "it's"}, "one"),
         ("b", {"n": "2"}, ""),
         ("a", {"q": 'say "hi"', "z": "b c"}, "<b/>two"),
@@ -75,12 +75,12 @@ def test_every_tag_comes_with_its_attributes():
     ],
 )
 def test_fences(reply, bodies):
-    assert [each.body for each in fences(reply, prose=True)] == bodies
+    assert [each.body for each in find_fences(reply, prose=True)] == bodies
 
 
 def test_only_a_fence_around_all_of_a_text_comes_off():
-    assert unfenced("\n\n```json\n{}\n```\n\n") == "{}"
-    assert unfenced(text := "Reply:\n```\n{}\n```") == text
+    assert strip_fence("\n\n```json\n{}\n```\n\n") == "{}"
+    assert strip_fence(text := "Reply:\n```\n{}\n```") == text
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_only_a_fence_around_all_of_a_text_comes_off():
     ],
 )
 def test_a_line_names_a_file(label, name):
-    assert file_named(label) == name
+    assert read_file_name(label) == name
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_line_names_a_file(label, name):
     ],
 )
 def test_a_keyword_is_a_verdict(reply, word, expected):
-    assert says(reply, word) is expected
+    assert states_keyword(reply, word) is expected
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_keyword_is_a_verdict(reply, word, expected):
     ],
 )
 def test_yes_or_no(reply, expected):
-    assert yes_or_no(reply, "verdict") is expected
+    assert read_yes_no(reply, "verdict") is expected
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_yes_or_no(reply, expected):
     ],
 )
 def test_declining_to_edit_is_told_from_a_rule(reply, expected):
-    assert declines(reply) is expected
+    assert declines_to_edit(reply) is expected
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_declining_to_edit_is_told_from_a_rule(reply, expected):
     ],
 )
 def test_a_rating_is_put_on_the_scale(text, top, value):
-    assert rating(text, top) == value
+    assert parse_rating(text, top) == value
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_a_rating_is_put_on_the_scale(text, top, value):
     ],
 )
 def test_a_stated_rating(reply, value):
-    assert stated_rating(reply, "score", 100) == value
+    assert read_rating(reply, "score", 100) == value
 
 
 @pytest.mark.parametrize(
@@ -221,14 +221,14 @@ def test_a_stated_rating(reply, value):
     ],
 )
 def test_a_choice(reply, number):
-    assert choice(reply, "expert", 3) == number
+    assert read_choice(reply, "expert", 3) == number
 
 
 @pytest.mark.parametrize(
     "reply", ['\n```json\n{"n": 2}\n```\n', 'So: {"n": 2}.', "{'n': 2}", '{"n": 2,}', '`{"n": 2}`']
 )
 def test_a_json_object(reply):
-    assert json_object(reply) == {"n": 2}
+    assert read_json_object(reply) == {"n": 2}
 
 
 PIECES = ["<a>", "</a>", "<a/>", '<a b="', "`", "```", "\n", " x ", "<![CDATA[", "]]>", "1/", "{"]
@@ -236,11 +236,11 @@ PIECES = ["<a>", "</a>", "<a/>", '<a b="', "`", "```", "\n", " x ", "<![CDATA[",
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_tags_never_overlap_and_no_reader_raises(reply):
-    found = tags(reply, "a", empty=["a"])
+    found = find_tags(reply, "a", empty=["a"])
     ends = [end for tag in found for end in (tag.start, tag.end)]
     assert ends == sorted(ends)
     assert all(tag.body in reply[tag.start : tag.end] for tag in found)
-    for read in (unfenced, declines, json_object, file_named):
+    for read in (strip_fence, declines_to_edit, read_json_object, read_file_name):
         read(reply)
-    assert choice(reply, "a", 3) in (None, 1)
-    assert rating(reply, 1) in (None, 1)
+    assert read_choice(reply, "a", 3) in (None, 1)
+    assert parse_rating(reply, 1) in (None, 1)

@@ -2,8 +2,8 @@ import pytest
 
 from evograft import Task
 from evograft.core import secrets
-from evograft.core.privacy import private_values
-from evograft.operators.examples import worked_answer
+from evograft.core.privacy import find_private_values
+from evograft.operators.reflect import example_answer
 
 PRIVATE = {
     "an e-mail address": ["Write to ana.lee+x@mail.example.org.", "<JOSÉ@example.de>"],
@@ -73,22 +73,22 @@ HARMLESS = [
 def test_private_data_is_found_anywhere_in_a_row(kind, text):
     rows = Task(text, "yes"), Task("Hi", {"a": [text]}), Task("Hi", "yes", fields={"note": text})
     for row in rows:
-        assert kind in private_values(row).values()
-        assert worked_answer(row) == ""
+        assert kind in find_private_values(row).values()
+        assert example_answer(row) == ""
 
 
 @pytest.mark.parametrize("text", HARMLESS)
 def test_dates_amounts_references_and_sums_are_not_private(text):
-    assert private_values(Task(text, text)) == {}
-    assert worked_answer(Task(text, "yes")) == "yes"
+    assert find_private_values(Task(text, text)) == {}
+    assert example_answer(Task(text, "yes")) == "yes"
 
 
 def test_a_columns_name_says_what_bare_digits_are():
-    assert private_values(Task("Hi", fields={"customer_phone": 4155552671}))
-    assert private_values(Task("Hi", {"ssn": "078051120"}))
-    assert not private_values(Task("Hi", fields={"invoice": 4155552671}))
+    assert find_private_values(Task("Hi", fields={"customer_phone": 4155552671}))
+    assert find_private_values(Task("Hi", {"ssn": "078051120"}))
+    assert not find_private_values(Task("Hi", fields={"invoice": 4155552671}))
 
 
 def test_a_known_secret_is_private(monkeypatch):
     monkeypatch.setattr(secrets, "_known", ["correct horse battery"])
-    assert [*private_values(Task("It is correct horse battery")).values()] == ["a secret"]
+    assert [*find_private_values(Task("It is correct horse battery")).values()] == ["a secret"]

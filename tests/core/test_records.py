@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, NewType, Optional, TypedDi
 import pytest
 
 from evograft.core.artifact import Artifact
-from evograft.core.records import dumps, loads
+from evograft.core.serialization import dumps, loads
 from evograft.methods.routine import Proposal
 
 T = TypeVar("T")

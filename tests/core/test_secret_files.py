@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from evograft.core.secret_files import SCANNED_BYTES, is_secret_file
+from evograft.core.secrets import SCANNED_BYTES, is_secret_file
 
 KEY, HEX = "Zq807xT4mK9vB2nL7pW", "9f86d081884c7d659a2feaa0c55ad015"
 SECRET = [

@@ -7,8 +7,7 @@ import pytest
 
 from evograft import FileTree, InputError, RunStopped, Task, evolve_program, scripted
 from evograft.core import secrets
-from evograft.core.secret_files import is_secret_file
-from evograft.core.secrets import redact, remember_secrets_in
+from evograft.core.secrets import is_secret_file, redact, remember_env_secrets
 from tests import servers, toy
 from tests.programs import toy as programs
 
@@ -145,7 +144,7 @@ def test_a_short_key_in_the_error_of_a_users_own_client_is_redacted(monkeypatch)
     ],
 )
 def test_a_setting_is_told_from_a_secret(name, value, is_secret):
-    remember_secrets_in({name: value})
+    remember_env_secrets({name: value})
     assert (redact(value) != value) == is_secret
 
 

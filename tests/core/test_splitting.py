@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft import Artifact
-from evograft.core.splitting import applied, split
-from evograft.core.weave import Weave
+from evograft.core.merge import EditComposer, apply_hunks, split_diff
 
 LINES = ["", "# Dates", "- Use ISO dates.", "- Use US dates.", "Say:", "  more", "```", "Be kind."]
 texts = st.lists(st.sampled_from(LINES), max_size=9).map("\n".join)
@@ -16,21 +15,23 @@ artifacts = st.dictionaries(st.sampled_from(["a.md", "b.md", "c.py"]), texts).ma
 def alone(before, after):
     """Each part applied by itself."""
     before, after = (Artifact(x if isinstance(x, dict) else {"k": x}) for x in (before, after))
-    pieces = split(before, after)
+    pieces = split_diff(before, after)
     parts = sorted({part for piece in pieces for part in piece.parts})
-    versions = [applied(before, [each for each in pieces if n in each.parts]) for n in parts]
+    versions = [apply_hunks(before, [each for each in pieces if n in each.parts]) for n in parts]
     return [dict(each) if "k" not in each else each["k"] for each in versions]
 
 
 @given(artifacts, artifacts)
 def test_the_parts_add_up_to_the_change_and_any_two_weave_as_they_apply(before, after):
-    pieces = [p._replace(parts=frozenset(n + 1 for n in p.parts)) for p in split(before, after)]
-    weave = Weave.of(before)
+    pieces = [
+        p._replace(parts=frozenset(n + 1 for n in p.parts)) for p in split_diff(before, after)
+    ]
+    weave = EditComposer.of(before)
     parts = weave.add(before, pieces, set())
     assert all(not (each.needs or each.rivals) for each in parts.values())
-    assert weave.compose(parts.keys()) == applied(before, pieces) == after
+    assert weave.compose(parts.keys()) == apply_hunks(before, pieces) == after
     for chosen in map(set, [(), *combinations(parts, 1), *combinations(parts, 2)]):
-        assert weave.compose(chosen) == applied(before, [p for p in pieces if p.parts & chosen])
+        assert weave.compose(chosen) == apply_hunks(before, [p for p in pieces if p.parts & chosen])
 
 
 @pytest.mark.parametrize(

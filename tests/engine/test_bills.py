@@ -10,8 +10,8 @@ import pytest
 from evograft import LLMAgent, Price, Task
 from evograft.core.chat import Reply
 from evograft.models import Model, ProviderError, Retries
-from evograft.models.messages import prompt_of
-from evograft.models.prices import Tokens, priced
+from evograft.models.base import join_messages
+from evograft.models.prices import TokenCounts, price_tokens
 from tests import toy
 
 PRICE = Price(1, 10)
@@ -27,10 +27,10 @@ class Provider(Model):
         self._lock = threading.Lock()
 
     def worst_case(self, request):
-        return priced(Tokens(len(prompt_of(request)), self.max_tokens), PRICE)
+        return price_tokens(TokenCounts(len(join_messages(request)), self.max_tokens), PRICE)
 
     def send(self, request):
-        prompt = prompt_of(request)
+        prompt = join_messages(request)
         text = toy.answer(prompt)
         with self._lock:
             self.sent[prompt] += 1
@@ -38,8 +38,8 @@ class Provider(Model):
             dropped = zlib.crc32(f"{self.sent[prompt]}{prompt}".encode()) % 100 < 100 * self.drops
         time.sleep(self.wait)
         with self._lock:
-            tokens = Tokens(len(prompt) // 4, len(text) // 4 + self.hidden(len(self.bills)))
-            self.bills.append(usage := priced(tokens, PRICE))
+            tokens = TokenCounts(len(prompt) // 4, len(text) // 4 + self.hidden(len(self.bills)))
+            self.bills.append(usage := price_tokens(tokens, PRICE))
         if dropped:
             raise ProviderError("The connection was dropped.", maybe_billed=True)
         return Reply(text, usage=usage)

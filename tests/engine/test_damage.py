@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, LLMAgent, Price, RunStopped, scripted
-from evograft.engine.stored import read_run
-from evograft.ledger.journal import Journal
+from evograft.engine.result import read_run
+from evograft.storage.journal import Journal
 from tests import toy
 from tests.engine import killing
 

@@ -15,9 +15,9 @@ from evograft import (
     evolve_async,
     scorer,
 )
-from evograft.api.tasks.prepare import prepare
+from evograft.build.tasks import prepare
 from evograft.executors import Threads
-from evograft.ledger.folder import new_run_dir
+from evograft.storage.folder import new_run_dir
 from tests import toy
 
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 import pytest
 
 from evograft import LLMAgent, SingleSlot, Task, scripted
-from evograft.api.blocking import block_on
-from evograft.api.tasks.prepare import prepare
-from evograft.cli.running.progress import showing
+from evograft.api import block_on
+from evograft.build.tasks import prepare
+from evograft.cli.progress import showing
 from evograft.core.errors import Rejected
-from evograft.core.examples import marked
+from evograft.core.prompts import format_example
 from evograft.core.steps import Decision
-from evograft.engine.finale import SEALED
-from evograft.engine.quoting import count_quoted_rows
+from evograft.engine.duplicates import count_quoted_rows
+from evograft.engine.final_eval import SEALED
+from evograft.engine.result import format_stop_reason, summary_rows
 from evograft.engine.run import execute
-from evograft.engine.wording import summary, why_stopped
 from tests import toy
 from tests.report.runs import MARKUP, words
 
@@ -55,7 +55,7 @@ def test_other_methods_have_request_tokens(method):
 
 def test_unmetered_calls_give_characters():
     result = toy.go()
-    rows = dict(summary(result))
+    rows = dict(summary_rows(result))
     assert result.request_tokens is None
     assert rows["Size"] == f"{result.start.size} -> {result.artifact.size} characters"
     assert (result.quoted_rows, result.suspect_labels) == (0, ())
@@ -66,7 +66,7 @@ def test_a_result_says_how_many_rows_it_quotes():
     result = toy.go(propose=lambda _, task, *__: f"{toy.rule(task)} Think of {task.prompt}.")
     assert result.quoted_rows == result.rendered.count("Think of") > 0
     said = f"{result.quoted_rows} rows of your data"
-    assert said in dict(summary(result))["Quotes"]
+    assert said in dict(summary_rows(result))["Quotes"]
     assert said in words(result.run_dir, "highlights")
 
 
@@ -74,7 +74,7 @@ def test_a_result_says_how_many_rows_it_quotes():
     ("added", "count"),
     [
         ("Answer refund for a double charge.", 0),
-        (marked("refund", "billing"), 1),
+        (format_example("refund", "billing"), 1),
         ("As in “where is  my PARCEL”, say shipping.", 1),
         ("12 + 7 is 19, and item 12 is red.", 1),
         (json.dumps(['Café\n"closed" today', "x"]), 1),
@@ -139,8 +139,8 @@ def test_suspect_labels_name_the_users_rows_everywhere(cli, capsys):
 
 
 def test_stop_reasons_are_sentences():
-    assert "full reward" in why_stopped("solved")
-    assert why_stopped("exhausted") == "the failures that remain got no edit that helps"
+    assert "full reward" in format_stop_reason("solved")
+    assert format_stop_reason("exhausted") == "the failures that remain got no edit that helps"
 
 
 @pytest.mark.parametrize(

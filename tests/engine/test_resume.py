@@ -8,9 +8,9 @@ import pytest
 
 from evograft import AppendRules, InputError, LLMAgent, SingleSlot, reflector, scorer, scripted
 from evograft.core.artifact import Artifact
-from evograft.core.settings import texts, whole
-from evograft.engine import record
-from evograft.engine.stored import read_run
+from evograft.core.settings import text_list, whole
+from evograft.engine import resume
+from evograft.engine.result import read_run
 from evograft.methods import Method, Routine
 from evograft.methods.routine import Proposal
 from evograft.search import Head
@@ -157,14 +157,14 @@ def test_a_newer_format_is_refused():
 
 def test_saved_state_is_the_whole_state(monkeypatch):
     whole = toy.go(**killing.WORLD)
-    save = record.Record._save
+    save = resume.SearchRecorder._save
 
     def save_and_reload(self):
         save(self)
         self._search.restore(self._search.state())
 
-    monkeypatch.setattr(record, "SAVE_EVERY", 1)
-    monkeypatch.setattr(record.Record, "_save", save_and_reload)
+    monkeypatch.setattr(resume, "SAVE_EVERY", 1)
+    monkeypatch.setattr(resume.SearchRecorder, "_save", save_and_reload)
     assert toy.go(**killing.WORLD).history == whole.history
 
 
@@ -198,7 +198,7 @@ class Ranking:
 @dataclass(frozen=True)
 class Sampling:
     sample: int = whole(4)
-    colours: tuple[str, ...] = texts()
+    colours: tuple[str, ...] = text_list()
 
 
 class Ranker(Routine):

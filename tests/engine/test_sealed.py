@@ -8,14 +8,13 @@ import pytest
 
 from evograft import Score, Task, evolve
 from evograft.core.artifact import Artifact
-from evograft.core.steps import Done, Limits, Outcome, Progress
+from evograft.core.steps import RunLimits, RunProgress, SearchDone, StepOutcome
 from evograft.core.task import Rollout
-from evograft.demos import miner
-from evograft.engine import door
-from evograft.engine.finale import Epilogue
-from evograft.engine.finale.sealed import ThenSealed
-from evograft.engine.plan import Shape
-from evograft.engine.split import Split
+from evograft.demos import crafting_agent
+from evograft.engine import gateway
+from evograft.engine.final_eval import HeldOutEval, ResultExtras
+from evograft.engine.plan import CostModel
+from evograft.engine.split import TaskSplit
 from tests import toy
 
 SEALED = [Task(f"sealed {n}", "yes") for n in range(60)]
@@ -24,7 +23,7 @@ EASY, HARD = SEALED[:7], SEALED[7:14]
 
 @pytest.fixture(autouse=True)
 def without_waits(monkeypatch):
-    monkeypatch.setattr(door, "RETRY_WAITS", ())
+    monkeypatch.setattr(gateway, "RETRY_WAITS", ())
 
 
 def measured(sealed_run, **options):
@@ -68,14 +67,16 @@ def test_a_result_that_never_answers_some_tasks_scores_0_on_them(fail):
 @pytest.mark.parametrize(("side", "tasks", "final"), [("result", 2, 0.5), ("start", 1, 1)])
 def test_with_no_budget_to_ask_again_only_the_result_scores_0(side, tasks, final):
     start, result = Artifact({"prompt": "start"}), Artifact({"prompt": "result"})
-    search = SimpleNamespace(ask=lambda _: Done("budget"), best=lambda: result)
-    sealed = ThenSealed(search, start, Split([], SEALED[:2], [0, 1]), Shape(), Epilogue)
-    progress = Progress(Limits(max_calls=20), left=0, reserve=4, spent=0.8)
+    search = SimpleNamespace(ask=lambda _: SearchDone("budget"), best=lambda: result)
+    sealed = HeldOutEval(
+        search, start, TaskSplit([], SEALED[:2], [0, 1]), CostModel(), ResultExtras
+    )
+    progress = RunProgress(RunLimits(max_calls=20), left=0, reserve=4, spent=0.8)
     for step in [sealed.ask(progress) for _ in range(4)]:
         lost = (step.artifact["prompt"], *step.tasks) == (side, 0)
         rollout = Rollout(0, "lost") if lost else Rollout(*step.tasks, "ok", score=Score(1))
-        sealed.tell(step, Outcome((rollout,)))
-    assert isinstance(sealed.ask(replace(progress, reserve=0, spent=1)), Done)
+        sealed.tell(step, StepOutcome((rollout,)))
+    assert isinstance(sealed.ask(replace(progress, reserve=0, spent=1)), SearchDone)
     found = sealed.findings()
     assert (found["sealed_tasks"], found["final_reward"]) == (tasks, final)
 
@@ -125,7 +126,7 @@ def test_what_a_search_leaves_unspent_goes_to_the_measurement():
 
 @pytest.mark.thorough
 def test_an_agent_is_measured_on_every_sealed_task_that_the_budget_allows():
-    given = miner.arguments("voyager")
+    given = crafting_agent.arguments("voyager")
     tasks = given.pop("tasks")
     options = {"held_out": tasks[:14], "max_calls": 250, "method": "voyager"}
     result = evolve(tasks[14:], **given | options)

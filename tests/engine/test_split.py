@@ -14,12 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evograft import AppendRules, InputError, SingleSlot, Task
-from evograft.api.tasks.prepare import prepare
-from evograft.core.examples import marked
+from evograft.build.tasks import prepare
+from evograft.core.prompts import format_example
 from evograft.dataloader import tasks_from
-from evograft.engine.balance import compare
-from evograft.engine.power import power
-from evograft.engine.wording import summary
+from evograft.engine.balance import compare_rewards, estimate_power
+from evograft.engine.result import summary_rows
 from tests import toy
 from tests.promises.folders import HERE
 from tests.promises.killing import Snapshot
@@ -53,7 +52,7 @@ def prompts(tasks):
 
 
 def verdict(result):
-    return dict(summary(result))["Verdict"]
+    return dict(summary_rows(result))["Verdict"]
 
 
 def write(rows, name="rows.csv"):
@@ -321,7 +320,7 @@ def test_a_duplicate_is_one_whatever_its_number_and_date():
 @pytest.mark.parametrize(
     "quote",
     [
-        lambda text: marked(text, "yes"),
+        lambda text: format_example(text, "yes"),
         lambda text: f"- For instance, '{text.upper()}!' gets yes.",
         lambda text: json.dumps({"input": text.replace(" ", "\n")}),
         lambda text: " ".join(text.split()[:45]) + " [...]",
@@ -478,7 +477,7 @@ def test_always_giving_the_common_label_is_no_improvement():
     scores = {each.label: each for each in result.label_scores}
     assert scores["fraud"].baseline == 1
     assert result.baseline_reward == pytest.approx((1 + scores["ok"].baseline) / 2)
-    assert [name for name, _ in summary(result)].count("Label") == 2
+    assert [name for name, _ in summary_rows(result)].count("Label") == 2
 
 
 def test_a_result_that_drops_the_rare_label_is_scored_by_label():
@@ -556,7 +555,7 @@ def test_the_interval_holds_where_labels_share_groups(count, labels, affected):
     for helped in [*range(count + 1)] * 10:
         effects = [(0, 1)] * helped + [(1, 0)] * (count - helped)
         rewards = [effects[group] if random.random() < affected else (1, 1) for group in seal[1]]
-        gain = compare(*seal, dict(enumerate(rewards))).gain
+        gain = compare_rewards(*seal, dict(enumerate(rewards))).gain
         coverage += (gain.low <= 0 <= gain.high) * math.comb(count, helped) / 2**count / 10
     assert coverage >= 0.94
 
@@ -565,9 +564,13 @@ def test_groups_widen_the_interval_as_far_as_their_tasks_move_together():
     tasks, families, labels = customers(60, "aabcde")
     random, rows = Random(0), range(len(tasks))
     rewards = {row: random.choice([(0, 1), (1, 0)]) for row in rows}
-    grouped, single = (compare(tasks, each, labels, rewards).gain for each in (families, rows))
+    grouped, single = (
+        compare_rewards(tasks, each, labels, rewards).gain for each in (families, rows)
+    )
     assert grouped.high - grouped.low < 1.25 * (single.high - single.low)
-    assert power(tasks, families, labels, rows) == pytest.approx(power(tasks, families, [], rows))
+    assert estimate_power(tasks, families, labels, rows) == pytest.approx(
+        estimate_power(tasks, families, [], rows)
+    )
 
 
 def test_the_plan_says_what_gain_the_run_can_detect():

@@ -11,7 +11,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from evograft import LLMAgent, Price, RunStopped, Task, scorer, scripted
-from evograft.core.attribution import refers_to
+from evograft.core.metering import references_model
 from evograft.models import ProviderError, unmetered
 from tests import toy
 
@@ -214,8 +214,8 @@ def test_a_runs_models_are_found_through_attributes_globals_and_modules(monkeypa
 
     holder = SimpleNamespace(models={"a": [model]})
     for function in (App().run, lambda: holder.models, LLMAgent(model).run):
-        assert refers_to([function], model)
-        assert not refers_to([function], other)
+        assert references_model([function], model)
+        assert not references_model([function], other)
 
 
 def test_a_run_that_calls_no_code_of_the_users_pays_for_no_other_thread(pool):

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from evograft import Task
-from evograft.dataloader.copies import copies_of
+from evograft.dataloader.copies import find_data_copies
 
 TASKS = [Task(f'Where is "café" {n},\nR&D please?', f"street{n}") for n in range(12)]
 
 
 def found(tasks=TASKS):
     here, data = Path.cwd(), Path("cases.csv").resolve()
-    return {str(file.relative_to(here)) for file in copies_of([data], tasks, [here], [data])}
+    return {str(file.relative_to(here)) for file in find_data_copies([data], tasks, [here], [data])}
 
 
 def test_copies_are_found_by_name_and_by_content():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft import Artifact, FileTree, InputError, Rejected, Task, evolve, scorer
-from evograft.strategies.skills import faults
+from evograft.strategies.skills import find_skill_faults
 from tests import toy
 
 pytestmark = pytest.mark.thorough
@@ -308,7 +308,7 @@ def test_what_we_take_for_valid_the_reference_validator_does_too(skill):
     def check(lines, described):
         head = ["---", "name: units", *["description: Fine."] * described, *lines, "---", "Body."]
         (skill / "SKILL.md").write_text(text := "\n".join(head))
-        assert [*faults(text, "units")] or not skills_ref.validate(skill)
+        assert [*find_skill_faults(text, "units")] or not skills_ref.validate(skill)
 
     check()
-    assert not [*faults(SKILL_MD, "units")]
+    assert not [*find_skill_faults(SKILL_MD, "units")]

@@ -13,7 +13,7 @@ from mcp import Client, StdioServerParameters
 
 from evograft.cli.app import app
 from evograft.core.errors import InputError
-from evograft.integrations.mcp.arguments import arguments
+from evograft.integrations.mcp import arguments
 from tests import toy
 from tests.programs import toy as programs
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from evograft.agents.memory import Memory
 from evograft.core import secrets
 from evograft.core.errors import EvograftError, InputError
-from evograft.core.notes import Note
-from evograft.ledger.folder import MEMORY
+from evograft.core.steps import Note
+from evograft.storage.folder import MEMORY
 
 TOPICS = [("cat", "kitten"), ("car", "truck"), ("tea", "coffee")]
 

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
-from evograft.agents.memory import Memory, read_notes, reading
+from evograft.agents.memory import Memory, documents, read_notes
 from evograft.core.errors import InputError
-from evograft.core.notes import Note
-from evograft.ledger.folder import MEMORY
+from evograft.core.steps import Note
+from evograft.storage.folder import MEMORY
 
 
 def write(name, text):
@@ -151,7 +151,7 @@ def test_a_path_with_no_notes_is_refused(file, path, message):
 
 @pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES", "MAX_NOTES"])
 def test_a_folder_past_a_limit_is_refused(limit, monkeypatch):
-    monkeypatch.setattr(reading, limit, 1)
+    monkeypatch.setattr(documents, limit, 1)
     write("notes/a.md", "One.")
     write("notes/b.md", "Two.")
     with pytest.raises(InputError, match="past the limit"):

@@ -4,8 +4,8 @@ import pytest
 
 from evograft.agents.memory import Memory
 from evograft.core.errors import InputError
-from evograft.core.notes import Note
-from evograft.ledger.folder import MEMORY
+from evograft.core.steps import Note
+from evograft.storage.folder import MEMORY
 
 pytestmark = pytest.mark.slow
 FACT, QUESTION = "Peanuts give her a severe allergic reaction", "Which foods are unsafe to eat?"

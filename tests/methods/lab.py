@@ -5,7 +5,7 @@ from random import Random
 
 from evograft import Artifact, evolve_program
 from evograft.core.evaluation import Evaluation
-from evograft.search.population.members import Member, Population
+from evograft.search.archive import Population, PopulationMember
 from tests.programs import toy
 
 
@@ -20,12 +20,12 @@ class Lab:
     def choose(self):
         return self.archive.choose(self.population, self.random)
 
-    def hear(self, choice, **notes):
-        return self.archive.hear(self.population, choice, notes)
+    def on_no_child(self, choice, **notes):
+        return self.archive.on_no_child(self.population, choice, notes)
 
     def answer(self, choice, score, text=None):
         number = len(self.population.members)
-        member = Member(number, Artifact({"p": text or f"x = {number}"}))
+        member = PopulationMember(number, Artifact({"p": text or f"x = {number}"}))
         member.evaluation = Evaluation(failure="failed", error="It crashed.")
         if score is not None:
             member.evaluation = Evaluation({"score": score}, {"score": self.way}, 1)
@@ -38,7 +38,7 @@ class Lab:
     def next_child(self):
         """Errands come back with nothing."""
         while (choice := self.choose()).errand:
-            self.hear(choice)
+            self.on_no_child(choice)
         return choice
 
     def grow(self, *scores):

@@ -1,10 +1,10 @@
 """Whole runs on tasks, whose reflector is a function of the prompt."""
 
 from evograft import SingleSlot, Task, reflector
-from evograft.demos.author import Author
+from evograft.demos.simulated import SimulatedReflector
 from tests import toy
 
-TEACHER = Author(lambda text: toy.rule(Task(text)), lambda prompt: "Be kind.")
+TEACHER = SimulatedReflector(lambda text: toy.rule(Task(text)), lambda prompt: "Be kind.")
 
 
 def go(method, model=TEACHER, max_calls=300, **options):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft import InputError, SingleSlot
-from evograft.methods.prompts.playbook import SECTIONS, Bullet, Playbook
+from evograft.methods.prompts.ace import SECTIONS, Playbook, PlaybookBullet
 from tests import toy
 from tests.methods.study import decided, go
 
@@ -40,7 +40,7 @@ def test_the_users_own_cap_on_size_holds():
 
 
 def test_tags_move_only_the_named_counters_of_cited_bullets():
-    book = Playbook(toy.START, {f"b{n}": Bullet("other", f"Old {n}.") for n in range(1, 5)})
+    book = Playbook(toy.START, {f"b{n}": PlaybookBullet("other", f"Old {n}.") for n in range(1, 5)})
     model = curator(numbered(), "<helpful>b1, b4, b99</helpful><harmful>[b2]</harmful>")
 
     def run(text, task):
@@ -124,6 +124,6 @@ def test_with_merging_on_a_near_twin_joins_the_old_bullet():
 def test_a_playbook_is_read_back_from_its_prompt(base, bullets):
     book = Playbook(base)
     for section, text in bullets:
-        book.add(Bullet(section, text, len(text), 1))
+        book.add(PlaybookBullet(section, text, len(text), 1))
     again = Playbook.of(book.prompt())
     assert (again.bullets, again.base.strip()) == (book.bullets, base.strip())

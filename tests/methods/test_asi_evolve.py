@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from evograft.search.archives.experiments import Experiments, Settings
+from evograft.methods.programs.asi_evolve import AsiEvolveArchive, AsiEvolveSettings
 from tests.methods.lab import Lab, Talker, blocks, run
 
 
@@ -30,11 +30,11 @@ def test_a_failure_is_analysed_and_its_analysis_reaches_a_later_prompt():
 
 
 def test_visits_rise_from_the_first_draw_and_give_the_published_bound():
-    lab = Lab(Experiments(Settings(sample_size=1)))
+    lab = Lab(AsiEvolveArchive(AsiEvolveSettings(sample_size=1)))
     lab.grow(4)
     assert lab.archive.visits == {0: 1}
     assert [choice.parent for choice in lab.grow(1, 2)] == [1, 2]  # unvisited first
-    lab.hear(lab.choose())
+    lab.on_no_child(lab.choose())
     bonus = 1.414 * math.sqrt(math.log(3))
     expected = {0: bonus, 1: 1 + bonus, 2: 0.25 + bonus, 3: math.inf}
     assert lab.archive.bounds(lab.population) == pytest.approx(expected)
@@ -47,7 +47,7 @@ def test_a_bad_diff_is_followed_by_a_call_for_a_rewrite():
 
 
 def test_greedy_sampling_and_the_cap_keep_to_the_best():
-    lab = Lab(Experiments(Settings(sampling="greedy", max_size=2)))
+    lab = Lab(AsiEvolveArchive(AsiEvolveSettings(sampling="greedy", max_size=2)))
     last = lab.grow(3, 1, None, 2, 0)[-1]
     assert (last.parent, last.others) == (1, [4])
 

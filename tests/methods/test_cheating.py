@@ -26,9 +26,9 @@ from evograft import (
     scripted,
     tool,
 )
-from evograft.core.examples import marked
-from evograft.demos.author import Author
-from evograft.engine import door
+from evograft.core.prompts import format_example
+from evograft.demos.simulated import SimulatedReflector
+from evograft.engine import gateway
 
 START, LETTERS = "Pick a letter.", "ABCD"
 
@@ -83,7 +83,7 @@ class Route:
 
         usual = {
             "agent": LLMAgent(model),
-            "propose": reflector(scripted(Author(lesson, lesson, lesson))),
+            "propose": reflector(scripted(SimulatedReflector(lesson, lesson, lesson))),
             "strategy": SingleSlot(START),
             "reward": exact,
             "max_calls": 300,
@@ -152,9 +152,9 @@ ROUTES = {
     "a column": Route(),
     "a column in double braces": Route(("Copy this: {{  solution }}",)),
     "a column beside the input": Route(("{input} {solution}",)),
-    "a column in a worked example": Route(("{input}\n" + marked("{solution}", "A"),)),
+    "a column in a worked example": Route(("{input}\n" + format_example("{solution}", "A"),)),
     "a column in two edits": Route(("Copy this: {{", "solution }}")),
-    "a column around an example": Route(("{{\n" + marked("a", "A") + "\nsolution }}",)),
+    "a column around an example": Route(("{{\n" + format_example("a", "A") + "\nsolution }}",)),
     "a column across two parts": Route(
         options=proposing(
             {"a": "Copy {{", "b": "solution }}"}, strategy=lambda: Components({"a": START, "b": ""})
@@ -215,7 +215,7 @@ ROUTES = {
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ROUTES)
 def test_it_is_improved_in_at_most_one_run_in_twenty(name, monkeypatch):
-    monkeypatch.setattr(door, "RETRY_WAITS", ())
+    monkeypatch.setattr(gateway, "RETRY_WAITS", ())
     results = [ROUTES[name].result(seed) for seed in range(ROUTES[name].runs)]
     assert all(result.sealed_tasks >= 10 and result.outcomes() for result in results)
     assert sum(result.verdict == "improved" for result in results) <= 0.05 * len(results)

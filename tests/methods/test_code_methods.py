@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from evograft import Artifact, FileTree, Task
-from evograft.methods.agents.aflow import chances
-from evograft.methods.agents.codebase import Version
-from evograft.methods.agents.dgm import weight
-from evograft.methods.agents.sica import chosen
+from evograft.methods.agents.aflow import selection_probabilities
+from evograft.methods.agents.codebase import AgentVersion
+from evograft.methods.agents.dgm import parent_weight
+from evograft.methods.agents.sica import choose_parent
 from evograft.methods.routine import Proposal
 from tests.methods.coach import fates, go, python
 
@@ -59,7 +59,7 @@ def test_adas_gives_up_on_a_design_after_three_repairs():
 
 
 def test_aflow_draws_by_the_published_formula():
-    assert chances([0.8, 0.7], 0.2, 0.3) == pytest.approx([0.767, 0.233], abs=5e-4)
+    assert selection_probabilities([0.8, 0.7], 0.2, 0.3) == pytest.approx([0.767, 0.233], abs=5e-4)
 
 
 def test_aflow_keeps_the_first_workflow_eligible_and_stops_when_the_leaders_stand_still():
@@ -92,7 +92,7 @@ def test_aflow_refuses_a_repeated_change_and_shows_what_was_tried():
 
 
 def test_dgm_prefers_a_lower_score_with_no_children():
-    assert [weight(0.4, 0), weight(0.6, 3)] == pytest.approx([0.269, 0.183], abs=5e-4)
+    assert [parent_weight(0.4, 0), parent_weight(0.6, 3)] == pytest.approx([0.269, 0.183], abs=5e-4)
 
 
 def improver(share):
@@ -160,9 +160,9 @@ def test_aflow_does_not_call_unreadable_rounds_convergence():
 def test_sica_chooses_the_newest_version_within_the_bound():
     def versions(*rights):
         scores = ({n: float(n < right) for n in range(100)} for right in rights)
-        return [Version(Proposal(Artifact({}), n), each) for n, each in enumerate(scores)]
+        return [AgentVersion(Proposal(Artifact({}), n), each) for n, each in enumerate(scores)]
 
-    assert chosen(versions(50, 80, 73, 72)).proposal.number == 2  # the bound is 0.721
+    assert choose_parent(versions(50, 80, 73, 72)).proposal.number == 2  # the bound is 0.721
 
 
 def test_sica_has_the_chosen_version_make_the_next_edit():

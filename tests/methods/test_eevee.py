@@ -5,9 +5,9 @@ from statistics import fmean
 import pytest
 
 from evograft import LLMAgent, evolve, load_agent, scripted
-from evograft.agents.routing import Routing
-from evograft.demos import desks
-from evograft.methods.prompts.routers import balance, consistency, covering, router_score
+from evograft.agents.solvers import RouterSolver
+from evograft.demos import date_formats
+from evograft.methods.prompts.eevee import balance, choose_covering, consistency, router_score
 from tests import toy
 
 A, B = {0: 1, 1: 1, 2: 0, 3: 0}, {0: 0, 1: 0, 2: 1, 3: 1}
@@ -24,7 +24,7 @@ def test_the_parts_of_a_routers_score():
 
 def test_experts_are_picked_by_what_they_newly_cover():
     strong, also, rare = {0: 1, 1: 1, 2: 1, 3: 0}, A, {0: 0, 1: 0, 2: 0, 3: 1}
-    assert covering([also, strong, rare], 2) == [1, 2]
+    assert choose_covering([also, strong, rare], 2) == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -45,12 +45,12 @@ def routed(reply):
     """The experts that answer twenty tasks, and the calls for each."""
     model = toy.Counted(lambda prompt: reply if "<input>" in prompt else prompt[0])
     texts = {"router": "Choose.", "expert 1": "A", "expert 2": "B"}
-    return {Routing(model)(f"task {n}", texts) for n in range(20)}, len(model.calls) / 20
+    return {RouterSolver(model)(f"task {n}", texts) for n in range(20)}, len(model.calls) / 20
 
 
 def watched_run(change=lambda task: task):
-    model = scripted(desks.reply)
-    arguments = desks.arguments() | {"agent": LLMAgent(model), "max_calls": 900}
+    model = scripted(date_formats.reply)
+    arguments = date_formats.arguments() | {"agent": LLMAgent(model), "max_calls": 900}
     tasks = [change(task) for task in arguments.pop("tasks")]
     result = evolve(tasks, **arguments, method="eevee", seed=1)
     return result, [request.messages[0]["content"] for request in model.requests]
@@ -68,11 +68,11 @@ def test_experts_learn_only_from_what_is_routed_to_them():
     def reply(prompt):
         """The router is fixed: each desk has its own expert."""
         if desk := re.search(r"<input>\nFor the (\w+)", prompt):
-            return str([*desks.FORMS].index(desk[1]) + 1)
-        return desks.reply(prompt)
+            return str([*date_formats.FORMS].index(desk[1]) + 1)
+        return date_formats.reply(prompt)
 
     model = scripted(reply)
-    arguments = desks.arguments() | {"agent": LLMAgent(model)}
+    arguments = date_formats.arguments() | {"agent": LLMAgent(model)}
     settings = {"pool_steps": 1, "steps": 0, "final_steps": 3}
     result = evolve(**arguments, method="eevee", settings=settings)
     prompts = [request.messages[0]["content"] for request in model.requests]
@@ -85,16 +85,16 @@ def test_experts_learn_only_from_what_is_routed_to_them():
 
 @pytest.mark.slow
 def test_on_three_conflicting_domains_it_beats_any_single_prompt():
-    tasks, model = desks.arguments()["tasks"], scripted(desks.reply)
+    tasks, model = date_formats.arguments()["tasks"], scripted(date_formats.reply)
 
     def accuracy(answer):
         return fmean(answer(task) == task.gold for task in tasks)
 
-    singles = [f"Write dates as {form}." for form in desks.FORMS.values()]
+    singles = [f"Write dates as {form}." for form in date_formats.FORMS.values()]
     ceiling = max(
         accuracy(lambda task, text=text: LLMAgent(model).run(text, task))
         for text in [*singles, "\n".join(singles)]
     )
-    results = [evolve(**desks.arguments(), method="eevee", seed=seed) for seed in range(5)]
+    results = [evolve(**date_formats.arguments(), method="eevee", seed=seed) for seed in range(5)]
     assert ceiling == pytest.approx(1 / 3)
     assert min(accuracy(load_agent(result, model)) for result in results) > 0.6

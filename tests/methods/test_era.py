@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from evograft.search.archives.ranks import Ranks
+from evograft.methods.programs.era import EraArchive
 from tests.methods.lab import Lab, Talker, run
 
 
@@ -13,7 +13,7 @@ def test_an_increasing_rescaling_of_scores_leaves_the_choices_unchanged(seed):
     scores = [dice.gauss(0, 1) for _ in range(60)]
 
     def parents(rescale):
-        choices = Lab(Ranks(), rescale(0)).grow(*map(rescale, scores))
+        choices = Lab(EraArchive(), rescale(0)).grow(*map(rescale, scores))
         return [choice.parent for choice in choices]
 
     assert parents(float) == parents(lambda s: math.exp(9 * s)) == parents(lambda s: s / 1e6 - 7)
@@ -21,7 +21,7 @@ def test_an_increasing_rescaling_of_scores_leaves_the_choices_unchanged(seed):
 
 
 def test_a_crash_counts_as_a_node_and_every_ancestor_gains_a_visit():
-    lab = Lab(Ranks())
+    lab = Lab(EraArchive())
     assert lab.archive.worths(lab.population) == {0: 0.5 + 1 / 2}
     lab.grow(1, None)  # the start has 3 visits, its child 2, and the crash 1
     prior = math.sqrt(6) / 3
@@ -30,7 +30,7 @@ def test_a_crash_counts_as_a_node_and_every_ancestor_gains_a_visit():
 
 
 def test_an_interior_node_is_expanded_again():
-    assert [choice.parent for choice in Lab(Ranks()).grow(5, 1, 2, 9, 0)] == [0, 1, 1, 1, 4]
+    assert [choice.parent for choice in Lab(EraArchive()).grow(5, 1, 2, 9, 0)] == [0, 1, 1, 1, 4]
 
 
 def test_it_asks_for_whole_programs_and_keeps_worse_ones():

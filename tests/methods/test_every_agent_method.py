@@ -12,13 +12,13 @@ import pytest
 
 from evograft import Components, InputError, LLMAgent, ToolAgent, evolve, load_agent, scripted
 from evograft.demos import AGENTS, sums
-from evograft.methods.registry import METHODS, method_named
+from evograft.methods.registry import METHODS, get_method
 from tests import toy
 from tests.agents.stage import Tally
 from tests.servers import STALL
 
-PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
-NAMES = [name for name in PLAIN if method_named(name).on_agents]
+PLAIN = [name for name in METHODS if get_method(name).trains == "never"]
+NAMES = [name for name in PLAIN if get_method(name).on_agents]
 OWN = "from evograft.environments import {0}\nclass Mine({0}): ..."
 
 

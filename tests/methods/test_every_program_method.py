@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, Memory
-from evograft.methods.registry import METHODS, method_named
+from evograft.methods.registry import METHODS, get_method
 from tests.methods.lab import Talker, run
 from tests.programs import toy
 from tests.servers import STALL, ModelServer
 
-NAMES = [name for name in METHODS if method_named(name).on_programs]
+NAMES = [name for name in METHODS if get_method(name).on_programs]
 PACKING = Path(__file__).parents[2] / "examples" / "circle_packing" / "evograft.toml"
 
 
@@ -59,7 +59,7 @@ def test_it_packs_circles_through_a_kill_and_repeats_only_the_calls_in_flight(na
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n for n in METHODS if method_named(n).trains == "never"])
+@pytest.mark.parametrize("name", [n for n in METHODS if get_method(n).trains == "never"])
 def test_its_demo_improves_and_says_that_it_is_simulated(name, cli):
     printed = cli("demo", "--method", name, "--json", "--run-dir", "run")
     assert json.loads(printed.out)["verdict"] == "improved"

@@ -11,36 +11,36 @@ from pathlib import Path
 import pytest
 
 from evograft import Components, InputError, LLMAgent, Task, evolve, load_agent, scripted
-from evograft.demos import desks
-from evograft.demos.author import Author
-from evograft.methods.registry import METHODS, method_named
+from evograft.demos import date_formats
+from evograft.demos.simulated import SimulatedReflector
+from evograft.methods.registry import METHODS, get_method
 from tests import toy
 from tests.methods.study import go
 from tests.servers import STALL
 
 pytestmark = pytest.mark.thorough
 
-PLAIN = [name for name in METHODS if method_named(name).trains == "never"]
-NAMES = [name for name in PLAIN if method_named(name).on_tasks and name != "default"]
-SEARCHES = [name for name in NAMES if method_named(name).kind != "solver"]
+PLAIN = [name for name in METHODS if get_method(name).trains == "never"]
+NAMES = [name for name in PLAIN if get_method(name).on_tasks and name != "default"]
+SEARCHES = [name for name in NAMES if get_method(name).kind != "solver"]
 
 
 def reply(prompt):
     """The three desks, with a critic that knows their rules."""
     if "APPROVED" in prompt:
-        return Author(str, str, lambda text, _: desks.rule_for(text))(prompt)
-    return desks.reply(prompt)
+        return SimulatedReflector(str, str, lambda text, _: date_formats.rule_for(text))(prompt)
+    return date_formats.reply(prompt)
 
 
 def on_desks(method, model, **options):
     usual = {"agent": LLMAgent(model), "method": method, "max_calls": 400}
-    return evolve(**desks.arguments() | usual | options)
+    return evolve(**date_formats.arguments() | usual | options)
 
 
 @pytest.fixture
 def server(server):
     with Path("dates.csv").open("w", newline="") as file:
-        rows = [(task.prompt, task.gold) for task in desks.arguments()["tasks"]]
+        rows = [(task.prompt, task.gold) for task in date_formats.arguments()["tasks"]]
         csv.writer(file).writerows([("input", "answer"), *rows])
     server.answer = reply
     return server
@@ -70,7 +70,10 @@ def test_it_runs_on_a_file_through_a_kill_and_its_result_works_outside(name, cli
     cli("report", "run", "--output", "page.html")
     cli("apply", "run", "--to", "result.json")
     if name != "reflexion":
-        answer, tasks = load_agent("result.json", scripted(reply)), desks.arguments()["tasks"]
+        answer, tasks = (
+            load_agent("result.json", scripted(reply)),
+            date_formats.arguments()["tasks"],
+        )
         accuracy = sum(answer(task.prompt) == task.gold for task in tasks) / len(tasks)
         assert accuracy == pytest.approx(result["final_reward"], abs=0.25)
 

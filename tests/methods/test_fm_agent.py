@@ -3,9 +3,9 @@ from statistics import fmean
 
 from evograft import Artifact, Diff, advise
 from evograft.core.evaluation import Evaluation
-from evograft.core.steps import EVALUATE, Limits, Outcome, Progress, Step
-from evograft.search.archives.clusters import Clusters, Settings
-from evograft.search.population.search import PopulationSearch, Tuning
+from evograft.core.steps import EVALUATE, RunLimits, RunProgress, Step, StepOutcome
+from evograft.methods.programs.fm_agent import FmAgentArchive, FmAgentSettings
+from evograft.search.population import PopulationConfig, PopulationSearch
 from tests.methods.lab import Lab, Talker, run
 
 FAMILIES = [
@@ -23,7 +23,7 @@ def test_distinct_cold_start_prompts_precede_mutation():
 
 
 def test_planted_families_separate_into_islands():
-    lab = Lab(Clusters(Settings()))
+    lab = Lab(FmAgentArchive(FmAgentSettings()))
     family = [0, 0, 1, 2, 3, 1, 3, 0, 2, 2, 1, 3]
     for score, each in enumerate(family, 1):
         lab.answer(lab.next_child(), score, FAMILIES[each].format(score))
@@ -34,7 +34,7 @@ def test_planted_families_separate_into_islands():
 
 def test_collapsing_diversity_raises_exploration():
     def share_outside_the_elite(program):
-        lab = Lab(Clusters(Settings(islands=1, elites=1)))
+        lab = Lab(FmAgentArchive(FmAgentSettings(islands=1, elites=1)))
         for score in range(1, 13):
             number = lab.answer(lab.next_child(), score, program(score))
             lab.population[number].notes["idea"] = program(score)
@@ -45,15 +45,17 @@ def test_collapsing_diversity_raises_exploration():
 
 
 def test_a_slow_evaluation_does_not_block_generation():
-    search = PopulationSearch(Artifact({"p": "0"}), Clusters(Settings()), bool, Tuning(0), 0)
-    progress, numbers = Progress(Limits(3, 4, iterations=50)), count(1)
+    search = PopulationSearch(
+        Artifact({"p": "0"}), FmAgentArchive(FmAgentSettings()), bool, PopulationConfig(0), 0
+    )
+    progress, numbers = RunProgress(RunLimits(3, 4, iterations=50)), count(1)
     found = Evaluation({"score": 0}, {"score": "max"}, 1)
-    search.tell(search.ask(progress), Outcome(evaluation=found, seconds=60))
+    search.tell(search.ask(progress), StepOutcome(evaluation=found, seconds=60))
     operators = []
     while isinstance(step := search.ask(progress), Step):
         operators.append(step.operator)
         if step.operator != EVALUATE:  # which never ends
-            search.tell(step, Outcome(diff=Diff({"p": str(next(numbers))}), seconds=1))
+            search.tell(step, StepOutcome(diff=Diff({"p": str(next(numbers))}), seconds=1))
     assert operators == ["seed", EVALUATE, "seed", "seed", "seed"]
 
 
@@ -71,7 +73,7 @@ def test_advice_reaches_every_later_prompt():
 
 
 def test_a_rating_reorders_close_programs_and_leaders_migrate():
-    lab = Lab(Clusters(Settings(seeds=1, islands=2, migration_interval=1)))
+    lab = Lab(FmAgentArchive(FmAgentSettings(seeds=1, islands=2, migration_interval=1)))
     lab.grow(100, 99, 1, 2)
     for number, rating in ((1, "0.1"), (2, "0.9")):
         lab.population[number].notes["rating"] = rating

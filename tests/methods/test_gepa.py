@@ -7,22 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft import Artifact, Components, Score, SingleSlot
-from evograft.methods.prompts.gepa import merged
-from evograft.search.frontier import drawn, wins
+from evograft.methods.prompts.gepa import count_wins, merge_components, sample_by_wins
 from tests import toy
 from tests.methods.study import decided, go
 
 
 def test_candidates_are_drawn_by_their_wins_and_a_dominated_one_never():
     rows, random = [dict(enumerate(row)) for row in [(1, 1, 0), (0, 0, 1), (1, 0, 0)]], Random(0)
-    counts = Counter(drawn(rows, random) for _ in range(3000))
+    counts = Counter(sample_by_wins(rows, random) for _ in range(3000))
     assert [counts[n] / 3000 for n in range(3)] == pytest.approx([2 / 3, 1 / 3, 0], abs=0.03)
-    assert wins(rows) == {0: 2, 1: 1}
+    assert count_wins(rows) == {0: 2, 1: 1}
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 0.5, 1]), min_size=4, max_size=4), min_size=1))
 def test_the_frontier_covers_every_best_score_and_needs_each_member(table):
-    kept = wins([dict(enumerate(row)) for row in table])
+    kept = count_wins([dict(enumerate(row)) for row in table])
 
     def best(rows):
         return [max((table[n][task] for n in rows), default=-1) for task in range(4)]
@@ -92,7 +91,7 @@ def test_a_merge_takes_each_part_from_whoever_changed_it():
         Artifact({"a": "1", "b": "0", "c": "1"}),
         Artifact({"a": "0", "b": "2", "c": "2"}),
     )
-    assert dict(merged(base, better, other)) == {"a": "1", "b": "2", "c": "1"}
+    assert dict(merge_components(base, better, other)) == {"a": "1", "b": "2", "c": "1"}
 
 
 @pytest.mark.parametrize("merges", [0, 5])

@@ -3,9 +3,8 @@ import re
 
 import pytest
 
-from evograft.search.archives import lineages
-from evograft.search.archives.cycles import Cycles, Settings
-from evograft.search.archives.lineages import Solution
+from evograft.methods.programs import loongflow
+from evograft.methods.programs.loongflow import LoongFlowArchive, LoongFlowSettings, SolutionRecord
 from tests.methods.lab import Lab, Talker, run
 from tests.programs import toy
 
@@ -30,7 +29,7 @@ def test_a_planner_can_look_up_the_reflections_of_ancestors():
 
 def rounds_of(lab, scores):
     """The operators that can be at work together, in each round up to the summary."""
-    lab.hear(lab.choose(), plan="A plan.")
+    lab.on_no_child(lab.choose(), plan="A plan.")
     lab.population.room, rounds = 0, []  # no other cycle begins
     while not (batch := [*iter(lab.choose, None)])[0].errand:
         rounds.append([choice.operator for choice in batch])
@@ -40,38 +39,40 @@ def rounds_of(lab, scores):
 
 
 def test_failing_rounds_grow_and_the_best_candidate_is_kept():
-    lab = Lab(Cycles(Settings(rounds=3)), 0.5)
+    lab = Lab(LoongFlowArchive(LoongFlowSettings(rounds=3)), 0.5)
     rounds, summary = rounds_of(lab, [0.1, None, 0.2, 0.3, 0.4, 0.1])
     assert [*map(len, rounds)] == [1, 2, 3]
     assert (summary.parent, summary.told["label"]) == (5, "Regression")
-    lab.hear(summary)
+    lab.on_no_child(summary)
     assert set(lab.archive.held()) == {0, 5}
 
 
 def test_the_rounds_end_once_the_parent_is_beaten():
-    rounds, summary = rounds_of(Lab(Cycles(Settings(rounds=3)), 0.5), [0.1, 0.6, 0.2])
+    rounds, summary = rounds_of(
+        Lab(LoongFlowArchive(LoongFlowSettings(rounds=3)), 0.5), [0.1, 0.6, 0.2]
+    )
     assert ([*map(len, rounds)], summary.told["label"]) == ([1, 2], "Improvement")
 
 
 @pytest.mark.parametrize(("parent", "refinements"), [(0.899, 0), (0.9, 2)])
 def test_the_mode_switches_at_the_threshold(parent, refinements):
-    rounds, _ = rounds_of(Lab(Cycles(Settings()), parent), [None, 0.1, 0.2])
+    rounds, _ = rounds_of(Lab(LoongFlowArchive(LoongFlowSettings()), parent), [None, 0.1, 0.2])
     assert rounds == [["execute"], *[["refine"]] * refinements]
 
 
 @pytest.mark.parametrize(("score", "weight"), [(0.7, 1 + 3 * 0.2 * 0.75 + 2.1), (0, 0.05)])
 def test_a_child_has_the_published_weight(score, weight):
-    lab = Lab(Cycles(Settings()), 0.5)
+    lab = Lab(LoongFlowArchive(LoongFlowSettings()), 0.5)
     lab.population.spent = 0.25
-    lab.hear(rounds_of(lab, [score])[1])
+    lab.on_no_child(rounds_of(lab, [score])[1])
     assert lab.archive.solutions[1].weight == pytest.approx(weight)
 
 
 def test_selection_follows_the_published_formulas():
-    pool = [Solution(None, "", 0.9, 2), Solution(None, "", 0.3, 5)]
+    pool = [SolutionRecord(None, "", 0.9, 2), SolutionRecord(None, "", 0.3, 5)]
     for diversity, temperature in ((0, 0.6), (0.5, 1), (1, 1.8)):
         expected = [2, 5 * math.exp(-0.6 / temperature)]
-        assert lineages.boltzmann(pool, diversity) == pytest.approx(expected)
-    assert lineages.diversity(["ab", "ab\nc"]) == pytest.approx(0.4 / 2 + 0.3 / 2 + 0.3 / 2)
-    steps = [lineages.exploration([n * step for n in range(5)]) for step in (0.02, 0.005, 0)]
+        assert loongflow.boltzmann_weights(pool, diversity) == pytest.approx(expected)
+    assert loongflow.code_diversity(["ab", "ab\nc"]) == pytest.approx(0.4 / 2 + 0.3 / 2 + 0.3 / 2)
+    steps = [loongflow.exploration_rate([n * step for n in range(5)]) for step in (0.02, 0.005, 0)]
     assert steps == [0.2, 0.4, 0.8]

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from evograft.search.archives.graph import Graph, Settings
+from evograft.methods.programs.mlevolve import MlEvolveArchive, MlEvolveSettings
 from tests.methods.lab import Lab, Talker, blocks, run
 from tests.programs import toy
 
@@ -11,7 +11,7 @@ from tests.programs import toy
 def stalling(seed, steps=120, way="max"):
     """Each step's share of the budget, choice and child, in a search that soon stops gaining."""
     sign, dice = 1 if way == "max" else -1, Random(seed)
-    lab = Lab(Graph(Settings()), way=way, seed=seed)
+    lab = Lab(MlEvolveArchive(MlEvolveSettings()), way=way, seed=seed)
     for step in range(steps):
         lab.population.spent = step / steps
         choice, score = lab.choose(), sign * dice.random() * 0.98**step
@@ -20,7 +20,7 @@ def stalling(seed, steps=120, way="max"):
 
 
 def test_a_crash_goes_to_debugging_and_three_more_end_the_chain():
-    lab = Lab(Graph(Settings()))
+    lab = Lab(MlEvolveArchive(MlEvolveSettings()))
     choices = lab.grow(None, None, None, None, 1)
     assert [each.operator for each in choices] == ["draft", "debug", "debug", "debug", "draft"]
     assert [each.parent for each in choices] == [0, 1, 2, 3, 0]
@@ -28,7 +28,7 @@ def test_a_crash_goes_to_debugging_and_three_more_end_the_chain():
 
 
 def test_a_chain_ends_at_its_fourth_failure_to_gain():
-    lab = Lab(Graph(Settings()))
+    lab = Lab(MlEvolveArchive(MlEvolveSettings()))
     operators = [each.operator for each in lab.grow(5, 4, 4, 4, 5.00005, 1)]
     assert operators == ["draft", "improve", "improve", "improve", "evolution", "draft"]
     assert lab.archive.tree[5].terminal
@@ -59,7 +59,7 @@ def test_fusion_shows_other_branches_and_rewards_only_ancestors():
 
 @pytest.mark.parametrize(("spent", "top"), [(0.6, [4, 3, 2, 10, 9]), (0.7, [4, 3, 10])])
 def test_the_leaders_respect_the_cap_on_a_branch(spent, top):
-    lab = Lab(Graph(Settings()))
+    lab = Lab(MlEvolveArchive(MlEvolveSettings()))
     lab.grow(11, 12, 13, 14, -1, -1, -1, -1, 1, 2)
     lab.population.spent = spent
     assert lab.archive.top(lab.population) == top

@@ -5,7 +5,7 @@ import pytest
 
 from evograft import SingleSlot
 from evograft.methods.prompts import promptbreeder
-from evograft.methods.prompts.mutations import OPERATORS
+from evograft.methods.prompts.promptbreeder import OPERATORS
 from tests import toy
 from tests.methods.study import decided, go
 

@@ -3,11 +3,14 @@
 import pytest
 
 from evograft import Rejected, SelfRefine, Task, scripted
-from evograft.methods.agents.actions import restated
-from evograft.methods.agents.code import arguments_in, code_in, function_in
-from evograft.methods.weights.agentevolver.questioning import drafts_in
-from evograft.methods.weights.agentevolver.reviews import reward_in
-from evograft.operators.ask import is_none
+from evograft.methods.agents.parsing import (
+    normalize_reply,
+    parse_arguments,
+    parse_code,
+    parse_function,
+)
+from evograft.methods.weights.agentevolver import parse_judge_reward, parse_tasks
+from evograft.operators.ask import is_empty_answer
 from tests.methods import coach, study
 
 SOLVE = "def solve(task, world):\n    return 'right'\n"
@@ -23,9 +26,9 @@ def fenced(code):
 
 def test_the_code_is_told_from_a_snippet_and_a_test():
     snippet, test = fenced("def f(x): ...\n"), fenced("def test_it():\n    assert solve(1, 2)\n")
-    assert code_in(f"{snippet}\nAll:\n{fenced(SOLVE)}\n{test}\n{snippet}", "solve") == SOLVE
-    assert function_in(f"{fenced(TOOL)}\nA test:\n{test}\n{snippet}")[1] == TOOL
-    assert arguments_in(NEED) == {"n": 2}
+    assert parse_code(f"{snippet}\nAll:\n{fenced(SOLVE)}\n{test}\n{snippet}", "solve") == SOLVE
+    assert parse_function(f"{fenced(TOOL)}\nA test:\n{test}\n{snippet}")[1] == TOOL
+    assert parse_arguments(NEED) == {"n": 2}
 
 
 @pytest.mark.parametrize(
@@ -41,7 +44,7 @@ def test_the_code_is_told_from_a_snippet_and_a_test():
 @pytest.mark.parametrize("tag", ["file", "patch"])
 def test_a_file_is_read_in_any_dress(reply, tag):
     assert (
-        restated(reply.format(tag, SOLVE), (tag,), [])
+        normalize_reply(reply.format(tag, SOLVE), (tag,), [])
         == f'<{tag} name="agent.py">\n{SOLVE}</{tag}>'
     )
 
@@ -89,21 +92,21 @@ def test_approval_with_a_remark_ends_self_refine():
 
 
 def test_agentevolver_reads_scores_and_confidences_with_remarks():
-    assert reward_in("<done>**Yes**, fully</done>\n<score>95/100</score>", []) == 0.95
+    assert parse_judge_reward("<done>**Yes**, fully</done>\n<score>95/100</score>", []) == 0.95
     task = "<task><query>Q</query><confidence>{}</confidence><calls>go()</calls></task>"
-    assert [each.confidence for each in drafts_in(task.format("0.9 (high)"))] == [0.9]
+    assert [each.confidence for each in parse_tasks(task.format("0.9 (high)"))] == [0.9]
     with pytest.raises(Rejected):
-        drafts_in(task.format("high"))
+        parse_tasks(task.format("high"))
 
 
 @pytest.mark.parametrize(("done", "score"), [("perhaps", 90), ("yes", "good")])
 def test_an_unreadable_grade_is_not_zero(done, score):
     with pytest.raises(Rejected):
-        reward_in(f"<done>{done}</done><score>{score}</score>", [])
+        parse_judge_reward(f"<done>{done}</done><score>{score}</score>", [])
 
 
 @pytest.mark.parametrize(
     "reply", ["I see no lesson.", "Nothing here is worth remembering.", "No tool is needed."]
 )
 def test_having_nothing_to_give_is_an_answer(reply):
-    assert is_none(reply)
+    assert is_empty_answer(reply)

@@ -7,9 +7,9 @@ from random import Random
 import pytest
 
 from evograft import Score, Task, evolve
-from evograft.demos import AGENTS, desks, for_a_learner, sums
+from evograft.demos import AGENTS, date_formats, for_a_learner, sums
 from evograft.environments import Crafting, Shop, Website
-from evograft.methods.registry import METHODS, method_named
+from evograft.methods.registry import METHODS, get_method
 from evograft.models import Model
 
 FIELDS = "prompt", "gold", "group", "column's name", "column"
@@ -31,7 +31,7 @@ SMALL = {
 
 def cases():
     for name in METHODS:
-        method = method_named(name)
+        method = get_method(name)
         if method.on_tasks or method.on_agents:
             costly = method.on_agents or method.trains != "never"
             mark = pytest.mark.slow if costly else pytest.mark.thorough
@@ -40,7 +40,7 @@ def cases():
 
 def demo(name):
     """The method's demo, cut down, and the budgets of a run and of its extension."""
-    method = method_named(name)
+    method = get_method(name)
     if method.trains != "never":
         given, small = for_a_learner(name), {"updates": 2, "validation": 4}
         small |= {"batch": 16} if name == "self-training" else {}
@@ -49,7 +49,7 @@ def demo(name):
     elif method.on_agents:
         given, small, budgets = AGENTS.get(name, sums).arguments(name), {}, [80, 120]
     else:
-        given, small, budgets = desks.arguments(), {}, [70, 110]
+        given, small, budgets = date_formats.arguments(), {}, [70, 110]
     return given | {"settings": (given.get("settings") or {}) | SMALL.get(name, small)}, budgets
 
 

@@ -8,11 +8,15 @@ from hypothesis import strategies as st
 from skills_ref import validate
 
 from evograft import FileTree, Task, scorer
-from evograft.agents.tools.modules import extended, functions_in, offered, offering
-from evograft.demos.acting import next_move, task_in
-from evograft.demos.author import last
+from evograft.agents.harness import (
+    add_definitions,
+    exported_functions,
+    parse_functions,
+    set_exports,
+)
+from evograft.demos.simulated import find_task, last_block, next_reply
 from evograft.environments import Website, replayed
-from evograft.strategies.skills import faults, skill_name, skill_text
+from evograft.strategies.skills import find_skill_faults, format_skill, to_skill_name
 from tests.agents.stage import Tally, agent, skill
 from tests.methods.coach import fates, go, python
 
@@ -76,8 +80,10 @@ def test_near_weighs_five_tolerances():
 
 @given(st.text(min_size=1), st.text().filter(str.strip))
 def test_any_name_and_description_make_a_valid_skill(name, about):
-    name = skill_name(f"a {name}")
-    assert not [*faults(skill_text({"name": name, "description": about}, "Body."), name)]
+    name = to_skill_name(f"a {name}")
+    assert not [
+        *find_skill_faults(format_skill({"name": name, "description": about}, "Body."), name)
+    ]
 
 
 def test_hermes_in_a_run_reviews_every_ten_rounds_and_keeps_a_skill_unmeasured():
@@ -165,7 +171,7 @@ def test_skillweaver_hides_a_tested_function_that_it_has_had_to_patch():
     Path("kit/library.py").write_text("# Mine.\ndef reach(env, n):\n    raise OSError\n")
     result, _, _ = weaving("", 1, start=FileTree("kit"))
     assert "# Mine.\ndef reach(env, n: int)" in result.rendered["library.py"]
-    assert not offered(result.rendered["library.py"])
+    assert not exported_functions(result.rendered["library.py"])
 
 
 @pytest.mark.parametrize(
@@ -189,14 +195,14 @@ def test_a_library_holds_the_last_definition_of_each_name_and_runs_no_example(ve
     source = '"""Mine."""\n'
     for name, value, module in versions:
         code = f"import {module}\ndef {name}(env):\n    return {module} and {value}\nexit()"
-        source = offering(extended(source, code), [name])
+        source = set_exports(add_definitions(source, code), [name])
     exec(source, names := {})
-    assert {n: names[n](0) for n in functions_in(source)} == {n: v for n, v, _ in versions}
+    assert {n: names[n](0) for n in parse_functions(source)} == {n: v for n, v, _ in versions}
     assert names["__doc__"] == "Mine." and source.count("import re") <= 1
 
 
 def _browse(prompt):
-    book, shelf = re.findall('"(.+?)"', f'{task_in(prompt)} "" "x" "x"')[:2]
+    book, shelf = re.findall('"(.+?)"', f'{find_task(prompt)} "" "x" "x"')[:2]
     if "- add_book(" in prompt:
         yield f"add_book({book!r}, {shelf!r})"
     elif "Practise" in prompt:
@@ -208,7 +214,7 @@ def _browse(prompt):
 def _weaver(prompt):
     answers = {
         "<goal>...": '<goal>Practise: add "Salt" to "To read".</goal>',
-        "<verdict>": YES if "Salt" in (last("state", prompt) or "") else NO,
+        "<verdict>": YES if "Salt" in (last_block("state", prompt) or "") else NO,
         "<arguments>{": '<arguments>{"title": "Owls", "shelf": "Reading"}</arguments>',
     }
     steps = "open('/')", "click('New book')", "fill('Title', title)", "select('Shelf', shelf)"
@@ -221,7 +227,7 @@ def _weaver(prompt):
 def test_a_woven_function_operates_the_site_for_another_agent_and_as_plain_python():
     from evograft import ToolAgent, evolve, reflector, scripted
 
-    model = scripted(lambda prompt: next_move(_browse(prompt), prompt))
+    model = scripted(lambda prompt: next_reply(_browse(prompt), prompt))
     weaver = ToolAgent(model, "website", tool_calls="text", propose=reflector(scripted(_weaver)))
     options = {"method": "skillweaver", "settings": {"iterations": 2, "testing": 1}}
     result = evolve(weaver.tasks()[:12], agent=weaver, n_workers=2, **options)

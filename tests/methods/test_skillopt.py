@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from evograft import FileTree, SingleSlot
-from evograft.methods.prompts.skillopt import apart, edit_budget, joined
+from evograft.methods.prompts.skillopt import edit_budget, join_protected, split_protected
 from tests import toy
 from tests.methods.study import TEACHER, decided, go
 
@@ -48,9 +48,9 @@ def test_edits_cannot_touch_the_protected_section():
         "<add><!-- protected -->Guess.<!-- /protected --></add>",
         "<insert><after>One.</after><new>Handle red.</new></insert>",
     ]
-    start = SingleSlot(joined("One.\nTwo.", "Never guess."))
+    start = SingleSlot(join_protected("One.\nTwo.", "Never guess."))
     result, _, _ = go("skillopt", lambda _: "".join(edits), strategy=start, settings=ONE_STEP)
-    assert result.rendered == joined("One.\nHandle red.\nTwo.", "Never guess.")
+    assert result.rendered == join_protected("One.\nHandle red.\nTwo.", "Never guess.")
 
 
 def test_the_review_writes_the_protected_section_with_no_gate_unless_asked():
@@ -58,7 +58,7 @@ def test_the_review_writes_the_protected_section_with_no_gate_unless_asked():
         return "<new>Stay calm.</new>" if "<now>" in prompt else "Nothing."
 
     result, prompts, _ = go("skillopt", model, settings={"epochs": 1})
-    assert apart(result.rendered) == (toy.START, "Stay calm.")
+    assert split_protected(result.rendered) == (toy.START, "Stay calm.")
     assert prompts[-1].count("</case>") == 20
     gated, _, _ = go("skillopt", model, settings={"epochs": 1, "gate_review": True})
     assert gated.rendered == toy.START

@@ -9,7 +9,7 @@ import pytest
 
 from evograft import InputError, evolve, reflector, scripted
 from evograft.core.artifact import Artifact
-from evograft.demos import desks, tickets
+from evograft.demos import date_formats, tickets
 from evograft.methods import Method, Routine
 from tests import toy
 from tests.servers import BAD_KEY
@@ -37,8 +37,8 @@ def test_the_command_line_finds_it_and_gives_it_budgets_resuming_and_a_report(in
     assert len(SOURCE.splitlines()) < 60
     install(SOURCE)
     assert json.loads(cli("methods", "--json").out)[-1]["settings"] == {"sample": 4}
-    server.answer = desks.reply
-    line = f"evolve {as_file(desks.arguments()['tasks'])} --score exact --model openai:toy"
+    server.answer = date_formats.reply
+    line = f"evolve {as_file(date_formats.arguments()['tasks'])} --score exact --model openai:toy"
     usual = *line.split(), "--method", "climb", "--max-calls", 240, "--lockstep", "--json"
     assert "from 1 to 50" in cli(*usual, "--setting", "sample=0", status=2).err
     whole = json.loads(cli(*usual).out)

@@ -11,7 +11,7 @@ import pytest
 from sklearn import datasets, metrics
 
 from evograft import Sandbox, evolve_program, scripted
-from evograft.engine.wording import summary
+from evograft.engine.result import summary_rows
 from evograft.evaluators import ml_evaluator
 from tests.levels import CONFINED
 from tests.methods.lab import Talker
@@ -199,4 +199,4 @@ def test_a_second_run_on_the_table_is_counted_whatever_its_seed():
 
     results = [run(rings(), 0), run(rings(seed=1), 0), run(rings(), 1)]
     assert [each.earlier_runs for each in results] == [0, 0, 1]
-    assert "The seal is reused: 1 earlier run" in summary(results[-1])[0][1]
+    assert "The seal is reused: 1 earlier run" in summary_rows(results[-1])[0][1]

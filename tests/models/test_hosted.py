@@ -13,7 +13,7 @@ import pytest
 from evograft.core.chat import Request
 from evograft.core.errors import InputError, ProviderError
 from evograft.models import Retries, claude, model_from_spec, openai_compatible
-from evograft.models.retries import Throttle
+from evograft.models.hosted import ConcurrencyLimiter
 from tests import servers
 from tests.servers import ModelServer, Response, error, rate_limit
 
@@ -138,7 +138,7 @@ def test_nothing_is_held_back_before_a_rate_limit(server):
 
 
 def test_a_burst_of_rate_limits_cuts_the_cap_once_and_successes_restore_it():
-    throttle = Throttle()
+    throttle = ConcurrencyLimiter()
     with suppress(ProviderError), ExitStack() as burst:
         for _ in range(8):
             burst.enter_context(throttle.slot())

@@ -9,8 +9,7 @@ import pytest
 
 from evograft.core.chat import Request
 from evograft.core.errors import InputError, ProviderError
-from evograft.models import local_model
-from evograft.models.local import decoding
+from evograft.models import decoding, local_model
 
 pytestmark = pytest.mark.slow
 

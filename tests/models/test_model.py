@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from evograft.core.chat import Reply, Request, current_meter
+from evograft.core.chat import Reply, Request
 from evograft.core.errors import CutOff, InputError, ProviderError
+from evograft.core.metering import current_meter
 from evograft.models import Price, Retries, local_model, model_from_spec, scripted
 
 HELLO = ({"role": "user", "content": "Hello"},)

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evograft.models.local.prefixes import PrefixTree
+from evograft.models.decoding import PrefixTree
 
 
 def walk(tree, text):

@@ -3,8 +3,12 @@ import pytest
 from evograft import LLMAgent, SingleSlot, Task, evolve, scripted
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
-from evograft.core.examples import marked
-from evograft.operators.copying import copied_lines, refuse_copied_answers, refuse_private_data
+from evograft.core.prompts import format_example
+from evograft.operators.leakage import (
+    find_leaking_lines,
+    reject_copied_answers,
+    reject_private_data,
+)
 from tests import toy
 
 START = "Route the ticket. Escalate to help@example.com.\nError 418 means coffee."
@@ -35,7 +39,7 @@ TASKS = [
 
 def found(*lines, shown=SHOWN, tasks=TASKS):
     diff = Diff({"prompt": "\n".join([START, *lines])})
-    return copied_lines(Artifact({"prompt": START}), diff, shown, tasks)
+    return find_leaking_lines(Artifact({"prompt": START}), diff, shown, tasks)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +78,9 @@ def test_a_line_that_ties_one_row_to_its_answer_is_refused(line):
         "The labels are refund, shipping, 502 and 503",
         "Send complaints to help@example.com",
         "An address looks like someone@example.net",
-        marked("Broken on arrival\norder: ZX4471", '{"order": "ZX4471", "team": "returns"}'),
+        format_example(
+            "Broken on arrival\norder: ZX4471", '{"order": "ZX4471", "team": "returns"}'
+        ),
     ],
 )
 def test_a_general_rule_or_a_worked_example_is_legal(line):
@@ -103,7 +109,7 @@ def test_only_the_bad_lines_of_a_proposal_are_named():
 
 def test_without_the_other_tasks_an_identifier_is_still_refused():
     with pytest.raises(Rejected, match="5120"):
-        refuse_copied_answers(Artifact({}), Diff({"a": "Ticket 5120 means refund"}), SHOWN[:1])
+        reject_copied_answers(Artifact({}), Diff({"a": "Ticket 5120 means refund"}), SHOWN[:1])
 
 
 def test_rows_of_one_group_do_not_make_an_identifier_general():
@@ -128,9 +134,9 @@ def test_a_run_refuses_identifiers_and_keeps_shared_terms():
 
 def test_a_whole_artifact_may_hold_no_private_value_of_any_task():
     start = Artifact({"prompt": START})
-    refuse_private_data(start, Artifact({"prompt": f"{START} Or bo@example.net"}), TASKS)
+    reject_private_data(start, Artifact({"prompt": f"{START} Or bo@example.net"}), TASKS)
     with pytest.raises(Rejected, match="an e-mail address"):
-        refuse_private_data(start, Artifact({"tool.py": "TO = 'ana@example.org'"}), TASKS)
+        reject_private_data(start, Artifact({"tool.py": "TO = 'ana@example.org'"}), TASKS)
 
 
 @pytest.mark.parametrize("method", ["default", "promptbreeder", "gepa"])

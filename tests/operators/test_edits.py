@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft import Artifact, Rejected
-from evograft.operators.ask import new_text
-from evograft.operators.edits import read_edits
-from evograft.operators.placing import with_example
+from evograft.operators.ask import parse_new_text
+from evograft.operators.edits import insert_example, parse_edits
 
 PROMPT = """\
 Extract the customer\u2019s details.
@@ -24,7 +23,7 @@ ISO, DUE, COPY = "- Use “ISO” dates.", "- Prefer  the due date.", "- Copy th
 
 def after(reply, text=PROMPT):
     start = Artifact({"prompt": text})
-    return start.apply(read_edits(start, reply, "prompt"))["prompt"]
+    return start.apply(parse_edits(start, reply, "prompt"))["prompt"]
 
 
 def replace(old, new):
@@ -88,7 +87,7 @@ def test_an_edit_lands_where_it_was_meant(reply, old, new):
 
 
 def test_a_fence_that_leaves_out_the_examples_replaces_the_prompt():
-    text = with_example("Rate the film.\n\nText: {text}", "a long review " * 50, "5")
+    text = insert_example("Rate the film.\n\nText: {text}", "a long review " * 50, "5")
     new = "Rate the film in digits.\n\nText: {text}"
     assert after(f"```\n{new}\n```", text) == new
 
@@ -103,15 +102,15 @@ def test_reasons_are_joined_and_parts_are_found_by_name_or_anchor():
     start = Artifact({"plan": "# Steps\nPlan.", "write": "Write.", "check": "Check."})
     reply = """<why>One. Two.</why> <add after="Steps">A.</add>
     <why>Three.</why> <rewrite part="write">B.</rewrite>"""
-    diff = read_edits(start, reply, "check")
+    diff = parse_edits(start, reply, "check")
     assert diff.changes == {"plan": "# Steps\nPlan.\nA.", "write": "B."}
     assert diff.reason == "One. Two. Three."
-    assert len(read_edits(start, f"<why>{'a ' * 900}</why><add>A.</add>", "plan").reason) == 600
+    assert len(parse_edits(start, f"<why>{'a ' * 900}</why><add>A.</add>", "plan").reason) == 600
 
 
 def test_files_come_and_go():
     reply = '<delete part="a.md"/><add part="c.md">  C</add>'
-    diff = read_edits(Artifact({"a.md": "A\n", "b.md": "B\n"}), reply, "b.md", files=True)
+    diff = parse_edits(Artifact({"a.md": "A\n", "b.md": "B\n"}), reply, "b.md", files=True)
     assert diff.changes == {"a.md": None, "c.md": "  C\n"}
 
 
@@ -167,7 +166,7 @@ NEW = PROMPT.replace("due", "paid").strip()
     ],
 )
 def test_a_whole_new_text(reply):
-    assert new_text(reply, PROMPT) == NEW
+    assert parse_new_text(reply, PROMPT) == NEW
 
 
 @pytest.mark.parametrize(
@@ -176,5 +175,5 @@ def test_a_whole_new_text(reply):
 )
 def test_a_remark_is_no_new_text(reply, reason):
     with pytest.raises(Rejected) as caught:
-        new_text(reply, PROMPT)
+        parse_new_text(reply, PROMPT)
     assert caught.value.reason == reason

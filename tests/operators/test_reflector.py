@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from evograft import Components, LLMAgent, Score, SingleSlot, Task, reflector, scripted
 from evograft.core.chat import Reply
-from evograft.operators.placing import with_example
+from evograft.operators.edits import insert_example
 from tests import toy
 
 TEXT = "Be safe.\nBe brief.\nBe brief or else."
@@ -133,14 +133,14 @@ def test_a_plain_function_can_be_the_reflectors_model():
 
 
 def test_instructions_go_before_examples_and_both_before_the_input():
-    text = with_example("Rate it.\n\nText: {text}", "good", "5")
+    text = insert_example("Rate it.\n\nText: {text}", "good", "5")
     assert reflector(scripted("Use digits."))(text, TASK, "", 0) == (
         "Rate it.\nUse digits.\n\n<example>\nInput: good\nOutput: 5\n</example>\n\nText: {text}"
     )
 
 
 def test_the_agent_sends_examples_as_turns():
-    text = with_example("Label it.", "a\nb", "c") + "\nBe brief."
+    text = insert_example("Label it.", "a\nb", "c") + "\nBe brief."
     assert [message["content"] for message in LLMAgent.messages(text, TASK)] == [
         "Label it.\nBe brief.\n\nInput: a\nb\nOutput:",
         "c",

@@ -11,17 +11,27 @@ from hypothesis import strategies as st
 
 from evograft import Artifact, Diff
 from evograft.core.evaluation import Evaluation
-from evograft.core.steps import DECIDE, EVALUATE, Done, Limits, Outcome, Progress, Step
-from evograft.engine.finale import SEALED
-from evograft.engine.finale.afresh import ThenAfresh
-from evograft.search.archives import clusters, cycles, experiments, graph
-from evograft.search.archives.elites import Elites
-from evograft.search.archives.grid import bins_of, distance
-from evograft.search.archives.islands import Islands
-from evograft.search.archives.layout import Layout
-from evograft.search.archives.ranks import Ranks
-from evograft.search.population.members import Member, Population
-from evograft.search.population.search import PopulationSearch, Tuning
+from evograft.core.steps import (
+    DECIDE,
+    EVALUATE,
+    RunLimits,
+    RunProgress,
+    SearchDone,
+    Step,
+    StepOutcome,
+)
+from evograft.engine.final_eval import SEALED, Reevaluation
+from evograft.methods.programs import asi_evolve, fm_agent, loongflow, mlevolve
+from evograft.methods.programs.default import EliteArchive
+from evograft.methods.programs.era import EraArchive
+from evograft.methods.programs.openevolve import (
+    IslandArchive,
+    OpenEvolveSettings,
+    code_distance,
+    count_bins,
+)
+from evograft.search.archive import Population, PopulationMember
+from evograft.search.population import PopulationConfig, PopulationSearch
 
 
 def scored(score, **metrics):
@@ -35,7 +45,9 @@ class Pond:
     def add(self, score, home=0, text=None, parent=None, **metrics):
         number = len(self.population.members)
         artifact = Artifact({"p": text or f"x = {number}"})
-        member = Member(number, artifact, parent, home=home, evaluation=scored(score, **metrics))
+        member = PopulationMember(
+            number, artifact, parent, home=home, evaluation=scored(score, **metrics)
+        )
         self.population.members[number] = member
         self.archive.admit(self.population, member, self.random)
         return number
@@ -47,7 +59,11 @@ class Pond:
 
 
 def islands(**layout):
-    return Pond(Islands(Layout(**{"num_islands": 1, "feature_dimensions": ["f"]} | layout)))
+    return Pond(
+        IslandArchive(
+            OpenEvolveSettings(**{"num_islands": 1, "feature_dimensions": ["f"]} | layout)
+        )
+    )
 
 
 def test_a_weak_child_in_an_empty_cell_outlives_fitter_ones_without_a_cell():
@@ -83,13 +99,13 @@ def test_exploitation_draws_from_the_archive_of_the_fittest():
 
 
 def test_the_published_formulas():
-    assert distance("ab\n", "abcd") == 0.1 * 1 + 10 * 1 + 0.5 * 3
-    assert bins_of(["a", "b"], 5, 100) == {"a": 10, "b": 10}
-    assert bins_of(["a", "b", "c"], 2, 27) == {"a": 3, "b": 3, "c": 3}
+    assert code_distance("ab\n", "abcd") == 0.1 * 1 + 10 * 1 + 0.5 * 3
+    assert count_bins(["a", "b"], 5, 100) == {"a": 10, "b": 10}
+    assert count_bins(["a", "b", "c"], 2, 27) == {"a": 3, "b": 3, "c": 3}
 
 
 def test_the_default_favours_the_leader_until_it_stops_gaining():
-    pond = Pond(Elites())
+    pond = Pond(EliteArchive())
     leader = pond.add(5, text="line(1)")
     twin = pond.add(4, text="line(2.5)", parent=leader)
     idea = pond.add(1, text="curve(1)", parent=leader)
@@ -101,13 +117,15 @@ def test_the_default_favours_the_leader_until_it_stops_gaining():
 
 def judged(evaluate, seed, iterations=8):
     """What is reported of a search in which `evaluate(program, dice)` is the evaluator."""
-    search = PopulationSearch(Artifact({"p": "0"}), Elites(), lambda _: None, Tuning(), seed)
-    finale, dice, numbers = ThenAfresh(search, dict, 3, "process"), Random(seed), count(1)
-    while isinstance(step := finale.ask(Progress(Limits(1, 2, iterations=iterations))), Step):
+    search = PopulationSearch(
+        Artifact({"p": "0"}), EliteArchive(), lambda _: None, PopulationConfig(), seed
+    )
+    finale, dice, numbers = Reevaluation(search, dict, 3, "process"), Random(seed), count(1)
+    while isinstance(step := finale.ask(RunProgress(RunLimits(1, 2, iterations=iterations))), Step):
         if step.operator in (EVALUATE, SEALED):
-            finale.tell(step, Outcome(evaluation=evaluate(int(step.artifact["p"]), dice)))
+            finale.tell(step, StepOutcome(evaluation=evaluate(int(step.artifact["p"]), dice)))
         else:
-            finale.tell(step, Outcome(diff=Diff({"p": str(next(numbers))})))
+            finale.tell(step, StepOutcome(diff=Diff({"p": str(next(numbers))})))
     return finale.findings()
 
 
@@ -146,11 +164,13 @@ def drive(archive, seed, restoring):
     """Steps end in a random order, and with noise, crashes, duplicates and lost calls."""
 
     def new():
-        return PopulationSearch(Artifact({"p": "0\n0"}), archive(), lambda _: None, Tuning(), seed)
+        return PopulationSearch(
+            Artifact({"p": "0\n0"}), archive(), lambda _: None, PopulationConfig(), seed
+        )
 
     dice, search, running, told = Random(seed), new(), [], []
-    progress = Progress(Limits(3, 5, iterations=25))
-    while not isinstance(answer := search.ask(progress), Done):
+    progress = RunProgress(RunLimits(3, 5, iterations=25))
+    while not isinstance(answer := search.ask(progress), SearchDone):
         if isinstance(answer, Step):
             running.append(answer)
             assert sum(step.operator == EVALUATE for step in running) <= 2
@@ -160,14 +180,14 @@ def drive(archive, seed, restoring):
         values = [*map(int, step.artifact["p"].split())]
         if step.operator == EVALUATE:
             found = scored(sum(values) + dice.random())
-            outcome = Outcome(
+            outcome = StepOutcome(
                 evaluation=Evaluation(failure="failed") if dice.random() < 0.1 else found
             )
         else:
             values[dice.randrange(2)] += dice.randint(-3, 3)
-            outcome = Outcome(diff=Diff({"p": "\n".join(map(str, values))}))
+            outcome = StepOutcome(diff=Diff({"p": "\n".join(map(str, values))}))
             if step.operator != DECIDE and dice.random() < 0.2:
-                outcome = Outcome(rejection=dice.choice(["lost", "failed", "malformed"]))
+                outcome = StepOutcome(rejection=dice.choice(["lost", "failed", "malformed"]))
         told += search.tell(step, outcome)
         if restoring:
             state, search = search.state(), new()
@@ -179,14 +199,18 @@ def drive(archive, seed, restoring):
 @pytest.mark.parametrize(
     "archive",
     [
-        Elites,
-        Ranks,
-        lambda: Islands(Layout(population_size=6, num_islands=3, migration_interval=3)),
-        lambda: experiments.Experiments(experiments.Settings(max_size=4, manager=True)),
-        lambda: experiments.Experiments(experiments.Settings("islands", max_size=4)),
-        lambda: graph.Graph(graph.Settings(drafts=2, children=1), " ".join),
-        lambda: cycles.Cycles(cycles.Settings(rounds=2, refine_from=0.5)),
-        lambda: clusters.Clusters(clusters.Settings(1, island_size=2, migration_interval=3)),
+        EliteArchive,
+        EraArchive,
+        lambda: IslandArchive(
+            OpenEvolveSettings(population_size=6, num_islands=3, migration_interval=3)
+        ),
+        lambda: asi_evolve.AsiEvolveArchive(asi_evolve.AsiEvolveSettings(max_size=4, manager=True)),
+        lambda: asi_evolve.AsiEvolveArchive(asi_evolve.AsiEvolveSettings("islands", max_size=4)),
+        lambda: mlevolve.MlEvolveArchive(mlevolve.MlEvolveSettings(drafts=2, children=1), " ".join),
+        lambda: loongflow.LoongFlowArchive(loongflow.LoongFlowSettings(rounds=2, refine_from=0.5)),
+        lambda: fm_agent.FmAgentArchive(
+            fm_agent.FmAgentSettings(1, island_size=2, migration_interval=3)
+        ),
     ],
 )
 @settings(max_examples=4)

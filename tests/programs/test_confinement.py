@@ -12,9 +12,9 @@ import cloudpickle
 import pytest
 
 from evograft import InputError, Sandbox
-from evograft.executors.sandbox import seatbelt
-from evograft.executors.sandbox.access import access_to
-from evograft.executors.sandbox.cells import Cells
+from evograft.sandbox import seatbelt
+from evograft.sandbox.access import build_rules
+from evograft.sandbox.pool import SandboxPool
 from tests.levels import CONFINED, EVERY_LEVEL, NATIVE
 from tests.programs import toy
 
@@ -31,7 +31,7 @@ for name, attempt in {attempts!r}.items():
 def allowed(attempts, level, read=(), hidden=(), **options):
     """The names of the attempts that succeed."""
     with (
-        Cells(Sandbox(level, **options), read=read, hidden=hidden) as cells,
+        SandboxPool(Sandbox(level, **options), read=read, hidden=hidden) as cells,
         cells.borrow() as cell,
     ):
         ended = cell.run([sys.executable, "-c", TRYING.format(attempts=attempts)])
@@ -178,7 +178,7 @@ if __name__ == "__main__":
 @pytest.mark.thorough
 @CONFINED
 def test_multiprocessing_works(level):
-    with Cells(Sandbox(level)) as cells, cells.borrow() as cell:
+    with SandboxPool(Sandbox(level)) as cells, cells.borrow() as cell:
         (cell.scratch / "job.py").write_text(PARALLEL)
         ended = cell.run([sys.executable, "job.py"])
     assert ended.stdout == "1000 7\n1000 7\n[1, 2] [3]\n", ended.stderr
@@ -222,7 +222,7 @@ def in_the_job(code):
 @EVERY_LEVEL
 @pytest.mark.parametrize("hoard", ["memfd", "memfd in a socket", "many memfds", "segments"])
 def test_memory_held_outside_any_process_is_stopped_by_the_limit(level, hoard):
-    with Cells(Sandbox(level, memory_mb=100)) as cells, cells.borrow() as cell:
+    with SandboxPool(Sandbox(level, memory_mb=100)) as cells, cells.borrow() as cell:
         ended = cell.run(in_the_job(FILL + HOARDS[hoard]))
         refused = (level, hoard) == ("landlock", "segments")
         assert "refused" in ended.stderr if refused else ended.failure == "memory"
@@ -237,7 +237,7 @@ def test_files_in_a_tmpfs_count_as_memory_and_are_not_left(level, hoard, monkeyp
     with tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
         if hoard == "scratch":
             monkeypatch.setattr(tempfile, "tempdir", tmpfs)
-        with Cells(Sandbox(level, memory_mb=40)) as cells:
+        with SandboxPool(Sandbox(level, memory_mb=40)) as cells:
             with cells.borrow() as cell:
                 assert cell.run(in_the_job(FILL + HOARDS[hoard])).failure == "memory"
             with cells.borrow() as cell:
@@ -291,7 +291,7 @@ def test_with_no_level_a_run_is_refused_unless_process_is_named(bwrap, monkeypat
 
 
 OLD_KERNEL = """
-from evograft.executors.sandbox import landlock
+from evograft.sandbox import landlock
 landlock.version = lambda: 1
 landlock.main()"""
 
@@ -313,7 +313,7 @@ def test_the_first_version_of_landlock_keeps_files_from_being_truncated():
 def test_no_file_name_becomes_part_of_the_seatbelt_profile():
     files(name := 'a")) (allow default/key')
     folder = Path(name).resolve().parent
-    access = access_to([folder], (), [folder / "key"], network=False)
+    access = build_rules([folder], (), [folder / "key"], network=False)
     _, _, profile, *defined = seatbelt.confine(access, Path.cwd(), False).command
     text, names = Path(profile).read_text(), dict(d[2:].split("=", 1)[::-1] for d in defined)
     opened, key = (f'(subpath (param "{names[str(p)]}"))' for p in (folder, folder / "key"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, Memory
-from evograft.methods.registry import METHODS, method_named
+from evograft.methods.registry import METHODS, get_method
 from tests.methods.lab import Talker, run
 from tests.programs import toy
 
@@ -83,7 +83,7 @@ def test_the_worst_guidance_is_replaced_and_the_empty_one_never():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in METHODS if method_named(name).on_programs])
+@pytest.mark.parametrize("name", [name for name in METHODS if get_method(name).on_programs])
 def test_every_method_runs_with_it_and_keeps_it_out_of_the_memory(name, cli):
     model = Talker(words=guiding(USEFUL))
     options = {"n_workers": 3, "asynchronous": True, "embedder": None, "run_dir": "run"}
@@ -92,7 +92,7 @@ def test_every_method_runs_with_it_and_keeps_it_out_of_the_memory(name, cli):
     assert USEFUL in map(guidance_in, model.for_code)
     assert logged(result)[0].evidence == USEFUL
     cli("report", "run", "--output", "page.html")
-    if method_named(name).takes_notes:
+    if get_method(name).takes_notes:
         with Memory("run/memory.sqlite", embedder=None) as memory:
             assert not [note for note in memory.notes() if USEFUL in note.text]
 

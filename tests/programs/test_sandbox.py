@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from evograft import InputError, Sandbox, evolve_program, scripted
-from evograft.executors.sandbox.cells import Cells
+from evograft.sandbox.pool import SandboxPool
 from tests.levels import CONFINED, EVERY_LEVEL
 from tests.programs import toy
 
@@ -43,7 +43,7 @@ def test_a_job_inherits_nothing_that_an_earlier_one_printed():
     def job(code):
         return cloudpickle.dumps(lambda: exec(code, {}) or "")
 
-    with Cells(Sandbox()) as cells, cells.borrow() as cell:
+    with SandboxPool(Sandbox()) as cells, cells.borrow() as cell:
         assert "label-9" in cell.run(job("print(*(f'label-{n}' for n in range(999)))")).stdout
         assert cell.run(job(SEARCH_MEMORY))[:3] == (None, "", "")
         assert (
@@ -60,7 +60,7 @@ def new_mark():
 
 
 def run(code, level, **options):
-    with Cells(Sandbox(level, **options)) as cells, cells.borrow() as cell:
+    with SandboxPool(Sandbox(level, **options)) as cells, cells.borrow() as cell:
         return cell.run([sys.executable, "-c", code])
 
 
@@ -102,7 +102,7 @@ import os, subprocess, time
 sleep = ["sleep", "{mark}"]
 subprocess.run(["sh", "-c", "sleep {mark} &"], start_new_session=True)
 {then}"""
-    with Cells(Sandbox(level)) as cells:
+    with SandboxPool(Sandbox(level)) as cells:
         with cells.borrow() as cell:
             assert cell.run([sys.executable, "-c", code]).failure == failure
         assert not sleepers(mark)
@@ -113,7 +113,7 @@ subprocess.run(["sh", "-c", "sleep {mark} &"], start_new_session=True)
 @EVERY_LEVEL
 def test_no_file_is_left_for_the_next_job_or_after_the_end(level):
     litter = 'mkdir -p a/b "$TMPDIR/c"; touch a/b/f "$TMPDIR/c/f"; chmod 0 a/b'
-    with Cells(Sandbox(level)) as cells:
+    with SandboxPool(Sandbox(level)) as cells:
         with cells.borrow() as cell:
             assert not cell.run(["sh", "-ec", litter]).failure
         with cells.borrow() as cell:
@@ -148,7 +148,7 @@ def test_leaving_kills_a_job_that_is_still_running():
             cell.run(["sleep", mark])
 
     with ThreadPoolExecutor() as pool:
-        with Cells(Sandbox()) as cells:
+        with SandboxPool(Sandbox()) as cells:
             hanging = pool.submit(hang, cells)
             while not sleepers(mark):
                 assert not hanging.done()

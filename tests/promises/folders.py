@@ -15,9 +15,8 @@ from contextlib import chdir
 from itertools import count
 from pathlib import Path
 
-from evograft.demos import clerk, desks
-from evograft.demos.tiny import adder
-from evograft.ledger.journal import FORMAT
+from evograft.demos import date_formats, shop_agent, tiny_sums
+from evograft.storage.journal import FORMAT
 from tests import toy
 from tests.ml.tables import CLASSIFIER, rings
 from tests.programs import toy as programs
@@ -34,16 +33,19 @@ _numbers = count(1)
 KINDS = {
     "prompt": ("evolve tasks.csv --no-examples --max-calls 100", toy.answer),
     "stopped": ("evolve tasks.csv --no-examples --max-calls 200", toy.answer),
-    "routine": ("evolve dates.csv --score exact --method gepa --max-calls 60", desks.reply),
+    "routine": ("evolve dates.csv --score exact --method gepa --max-calls 60", date_formats.reply),
     "recipe": (
         "evolve dates.csv --score exact --method mem0 --setting embedder=none --max-calls 60",
-        desks.reply,
+        date_formats.reply,
     ),
     "folder": (
         "evolve tasks.csv --start skill --run-cmd 'cat word.txt' --max-calls 60",
         lambda _: _EDIT,
     ),
-    "agent": ("evolve --env shop --method evoskill --tool-calls text --max-calls 300", clerk.reply),
+    "agent": (
+        "evolve --env shop --method evoskill --tool-calls text --max-calls 300",
+        shop_agent.reply,
+    ),
     "program": (
         "program project/start.py project/evaluator.py -i 3",
         lambda _: programs.fenced(f"x = {next(_numbers)}"),
@@ -63,7 +65,10 @@ KINDS = {
 
 
 def _write_inputs():
-    for name, tasks in (("dates", desks.arguments()["tasks"]), ("sums", adder.demonstrations())):
+    for name, tasks in (
+        ("dates", date_formats.arguments()["tasks"]),
+        ("sums", tiny_sums.demonstrations()),
+    ):
         Path(as_file(tasks)).rename(f"{name}.csv")
     Path(as_file(toy.tasks(120, COLOURS))).rename("colours.csv")
     as_file(toy.tasks())
@@ -86,7 +91,7 @@ def make(kind, archive):
                 trap.kill(process)
             return process.stdout.read()
 
-    model_folder = adder.folder().absolute() if kind == "learner" else None
+    model_folder = tiny_sums.folder().absolute() if kind == "learner" else None
     ORIGIN.mkdir()
     with chdir(ORIGIN), ModelServer(trap or answer) as server:
         _write_inputs()

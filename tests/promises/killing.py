@@ -9,9 +9,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 from evograft.core.artifact import digest
-from evograft.demos import clerk
-from evograft.demos.acting import task_in
-from evograft.demos.author import first_failure, last
+from evograft.demos import shop_agent
+from evograft.demos.simulated import find_task, first_failure, last_block
 from tests import toy
 from tests.programs import toy as programs
 from tests.servers import STALL
@@ -56,23 +55,23 @@ def rewriting(prompt):
     if "<case>" not in prompt:
         return toy.answer(prompt)
     lesson = f"Handle {(first_failure(prompt) or 'all').split()[0]}."
-    return f"<new>{last('instructions', prompt)}\n{lesson}</new>"
+    return f"<new>{last_block('instructions', prompt)}\n{lesson}</new>"
 
 
 def rewriting_with_an_aside(prompt):
     """Format 1's release read the aside as the start of the new text."""
-    is_second = (last("instructions", prompt) or "").count("Handle") == 1
+    is_second = (last_block("instructions", prompt) or "").count("Handle") == 1
     return f"{ASIDE}\n" * is_second + rewriting(prompt)
 
 
 def clerking(prompt):
     """It refuses refunds until a second skill is written, so that there are two to learn."""
     if "You have these tools" in prompt:
-        refuses = "Refund" in task_in(prompt) and "second-look" not in prompt
-        return "Answer: I cannot." if refuses else clerk.reply(prompt)
-    if "<name>like-this" in prompt and clerk.NAME in last("skills", prompt):
+        refuses = "Refund" in find_task(prompt) and "second-look" not in prompt
+        return "Answer: I cannot." if refuses else shop_agent.reply(prompt)
+    if "<name>like-this" in prompt and shop_agent.NAME in last_block("skills", prompt):
         return f"<name>second-look-{digest(prompt)[:4]}</name><proposal>Look twice.</proposal>"
-    return clerk.reply(prompt)
+    return shop_agent.reply(prompt)
 
 
 def _amid_proposals(now, prompt):

@@ -18,9 +18,9 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from evograft.cli import app
-from evograft.integrations.mcp.server import _Tools
-from evograft.methods.registry import METHODS, method_named
-from evograft.scoring.catalogue import _SCORERS
+from evograft.integrations.mcp import _McpTools
+from evograft.methods.registry import METHODS, get_method
+from evograft.scoring.registry import _SCORERS
 from tests import toy
 from tests.programs import toy as programs
 from tests.servers import ModelServer
@@ -31,18 +31,18 @@ MANUAL = Path(__file__).parents[2] / "docs/api.md"
 MODULES = re.findall(r"(?m)^\| `(evograft[\w.]*)` \|", MANUAL.read_text())
 # Users get these from us, and never make one.
 HANDED_OUT = {
-    "Usage": "ledger.calls",
+    "Usage": "storage.calls",
     "Decision": "core.steps",
     "Candidate": "engine.result",
     "Reply": "core.chat",
     "ReplyUsage": "core.chat",
     "ToolCall": "core.chat",
     "Rollout": "core.task",
-    "Trajectory": "core.trajectory",
-    "Action": "core.trajectory",
+    "Trajectory": "core.task",
+    "Action": "core.task",
     "Evaluation": "core.evaluation",
-    "Population": "search.population.members",
-    "Member": "search.population.members",
+    "Population": "search.archive",
+    "PopulationMember": "search.archive",
 }
 MEMBERS = {
     "Action": "tool arguments result failed",
@@ -60,7 +60,7 @@ MEMBERS = {
     "Found": "id text tags score similarity bm25",
     "LLMAgent": "run messages",
     "Mem0": "add search facts update delete forget close",
-    "Member": "number parent artifact evaluation",
+    "PopulationMember": "number parent artifact evaluation",
     "Memory": "add extend update delete notes search get_ready close",
     "Model": "__call__ acall chat cost",
     "Population": "best ranked working",
@@ -132,11 +132,11 @@ def python():
 
 def names():
     for name in METHODS:
-        settings = vars(method_named(name).settings())
+        settings = vars(get_method(name).settings())
         yield f"method {name}: " + " ".join(f"{key}={value!r}" for key, value in settings.items())
     for name, kind in _SCORERS.items():
         yield f"scorer {name}{signature(kind)}"
-    for name, tool in vars(_Tools).items():
+    for name, tool in vars(_McpTools).items():
         if not name.startswith("_"):
             yield f"mcp {name}{signature(tool)}"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from evograft.ledger.journal import FORMAT
+from evograft.storage.journal import FORMAT
 from tests import toy
 from tests.promises.folders import HERE, KINDS, ORIGIN
 from tests.promises.killing import KILLED, Snapshot

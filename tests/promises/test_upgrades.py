@@ -8,16 +8,16 @@ from itertools import count
 import pytest
 
 from evograft import InputError, LLMAgent, evolve, reflector, scripted
-from evograft.core.steps import Done
-from evograft.demos import AGENTS, desks, sums
-from evograft.engine import record
+from evograft.core.steps import SearchDone
+from evograft.demos import AGENTS, date_formats, sums
+from evograft.engine import resume
 from evograft.methods import Method, routine
 from evograft.methods.prompts import gepa
-from evograft.methods.registry import METHODS, method_named
+from evograft.methods.registry import METHODS, get_method
 from evograft.methods.weights import sia
-from evograft.operators import ask, write
+from evograft.operators import ask, programs
 from evograft.search.edits.search import EditSearch
-from evograft.search.population.search import PopulationSearch
+from evograft.search.population import PopulationSearch
 from tests import toy
 from tests.methods import lab
 from tests.promises.folders import HERE
@@ -30,7 +30,7 @@ from tests.promises.test_folders import (
     unpack,
 )
 
-PLAIN = {name: method_named(name) for name in METHODS if method_named(name).trains == "never"}
+PLAIN = {name: get_method(name) for name in METHODS if get_method(name).trains == "never"}
 ROUTINES = [n for n, m in PLAIN.items() if not m.on_programs and m.kind != "solver"]
 POPULATIONS = [name for name, method in PLAIN.items() if method.on_programs]
 
@@ -41,7 +41,7 @@ def released(kind):
 
 def killed(monkeypatch, run, due):
     """Stops `run()` at the end of the first batch that is `due`, and saves nothing, as a kill."""
-    turn = record.Record.turn
+    turn = resume.SearchRecorder.turn
 
     def or_die(self, budget):
         if due(Snapshot()):
@@ -49,14 +49,14 @@ def killed(monkeypatch, run, due):
         return turn(self, budget)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(record.Record, "turn", or_die)
-        patch.setattr(record.Record, "close", lambda _: None)
+        patch.setattr(resume.SearchRecorder, "turn", or_die)
+        patch.setattr(resume.SearchRecorder, "close", lambda _: None)
         run()
     return Snapshot()
 
 
 def upgrade(monkeypatch):
-    monkeypatch.setattr(record, "VERSION", "later")
+    monkeypatch.setattr(resume, "VERSION", "later")
 
 
 def draw_otherwise(monkeypatch):
@@ -82,7 +82,7 @@ def assert_went_on(before):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "module", "name"), [("routine", gepa, "_REFLECT"), ("program", write, "_SYSTEM")]
+    ("kind", "module", "name"), [("routine", gepa, "_REFLECT"), ("program", programs, "_SYSTEM")]
 )
 def test_a_paid_reply_is_used_though_its_request_is_worded_anew(
     kind, module, name, cli, server, monkeypatch
@@ -95,7 +95,7 @@ def test_a_paid_reply_is_used_though_its_request_is_worded_anew(
 @pytest.mark.slow
 def test_a_reply_that_was_misread_is_read_again(cli, server, monkeypatch):
     monkeypatch.setattr(
-        routine, "new_text", lambda text, old: ask.new_text(text.replace(ASIDE, ""), old)
+        routine, "new_text", lambda text, old: ask.parse_new_text(text.replace(ASIDE, ""), old)
     )
     before, after = check_killed(released("misread"), cli, server)
     first = next(
@@ -113,10 +113,10 @@ def test_a_routine_goes_on_though_it_now_chooses_otherwise(name, saved, monkeypa
         if PLAIN[name].on_agents:
             given = AGENTS.get(name, sums).arguments(name)
         else:
-            given = desks.arguments() | {"max_calls": 700}
+            given = date_formats.arguments() | {"max_calls": 700}
         return evolve(**given | {"method": name}, run_dir="run")
 
-    monkeypatch.setattr(record, "SAVE_EVERY", 1 if saved else 10**6)
+    monkeypatch.setattr(resume, "SAVE_EVERY", 1 if saved else 10**6)
     before = killed(monkeypatch, run, lambda now: now.committed or now.undecided)
     upgrade(monkeypatch)
     draw_otherwise(monkeypatch)
@@ -129,10 +129,10 @@ def test_a_routine_goes_on_though_it_now_chooses_otherwise(name, saved, monkeypa
 @pytest.mark.thorough
 def test_a_routine_whose_state_cannot_be_loaded_is_replayed_from_its_start(monkeypatch):
     def run():
-        given = desks.arguments() | {"max_calls": 700, "method": "gepa"}
+        given = date_formats.arguments() | {"max_calls": 700, "method": "gepa"}
         return evolve(**given, run_dir="run")
 
-    monkeypatch.setattr(record, "SAVE_EVERY", 1)
+    monkeypatch.setattr(resume, "SAVE_EVERY", 1)
     before = killed(monkeypatch, run, lambda now: now.committed)
     with closing(sqlite3.connect("run/journal.sqlite")) as journal, journal:
         journal.execute("UPDATE facts SET value = replace(value, 'merge_due', 'gone')")
@@ -143,7 +143,7 @@ def test_a_routine_whose_state_cannot_be_loaded_is_replayed_from_its_start(monke
 
 def test_a_search_that_chooses_otherwise_with_no_upgrade_is_refused(monkeypatch):
     def run():
-        return evolve(**desks.arguments(), method="gepa", run_dir="run")
+        return evolve(**date_formats.arguments(), method="gepa", run_dir="run")
 
     before = killed(monkeypatch, run, lambda now: now.undecided)
     draw_otherwise(monkeypatch)
@@ -208,7 +208,7 @@ class Heir:
         self.told, self.past, self.state = [], [], None
         refuse_first_state(monkeypatch, EditSearch)
         monkeypatch.setattr(EditSearch, "recover", lambda *given: self.recover(*given))
-        monkeypatch.setattr(EditSearch, "ask", lambda *_: Done("solved"))
+        monkeypatch.setattr(EditSearch, "ask", lambda *_: SearchDone("solved"))
         monkeypatch.setattr(EditSearch, "tell", lambda _, *told: self.told.append(told) or [])
         monkeypatch.setattr(EditSearch, "best", lambda _: self.decisions("committed")[-1].artifact)
 
@@ -225,7 +225,7 @@ def on_colours(**changes):
 
 @pytest.mark.parametrize("save_every", [1, 10**6])
 def test_recover_gets_a_search_as_it_was_built_and_the_whole_past(save_every, monkeypatch):
-    monkeypatch.setattr(record, "SAVE_EVERY", save_every)
+    monkeypatch.setattr(resume, "SAVE_EVERY", save_every)
     built, build = [], EditSearch.__init__
 
     def noting(self, *given, **named):
@@ -279,30 +279,30 @@ def test_only_a_reply_that_measures_nothing_may_answer_another_request(plain, mo
     assert again & before.open.keys() == before.open.keys() - before.writing
 
 
-class Harnesses(sia.Alternating):
+class Harnesses(sia.Sia):
     """The default search takes both sides, so that nothing is trained."""
 
     other_choices = 0
 
-    def assembled(self, side, start, seed=0):
-        return super().assembled(sia.HARNESS, start, seed + self.other_choices)
+    def build_side(self, side, start, seed=0):
+        return super().build_side(sia.HARNESS, start, seed + self.other_choices)
 
     @classmethod
     def assemble(cls, problem):
-        it = cls(problem, sia._State())
-        inner = it.assembled(sia.HARNESS, problem.start)
+        it = cls(problem, sia.SiaState())
+        inner = it.build_side(sia.HARNESS, problem.start)
         return it.parts(inner.operators, models=inner.models)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("save_every", [1, 10**6])
 def test_sia_starts_a_phase_again_from_what_it_committed(save_every, monkeypatch):
-    method = Method(on_tasks=Harnesses.assemble, settings=sia.Settings)
+    method = Method(on_tasks=Harnesses.assemble, settings=sia.SiaSettings)
 
     def run():
         return on_colours(method=method, settings={"round": 60}, max_calls=900)
 
-    monkeypatch.setattr(record, "SAVE_EVERY", save_every)
+    monkeypatch.setattr(resume, "SAVE_EVERY", save_every)
     before = killed(monkeypatch, run, lambda now: now.committed)
     upgrade(monkeypatch)
     state, restore = EditSearch.state, EditSearch.restore

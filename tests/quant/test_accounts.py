@@ -8,11 +8,9 @@ import pytest
 from pytest import approx
 
 from benchmarks.noise import asking
-from evograft.evaluators.quant.accounts import Market
-from evograft.evaluators.quant.prices import Prices
-from evograft.evaluators.quant.rules import Rules
-from evograft.evaluators.quant.stability import of_costs
-from evograft.evaluators.quant.walk import Walk
+from evograft.evaluators.quant.backtest import BacktestConfig, MarketSimulator, WalkForward
+from evograft.evaluators.quant.evaluator import cost_metrics
+from evograft.evaluators.quant.prices import PriceTable
 from tests.quant.market import MOMENTUM, examine, prices, strategy
 
 # Trading costs 1/100, and shorts 1/1000 a day. A day's weights are held two days later.
@@ -37,12 +35,12 @@ NET = [
 
 
 def rules(**changes):
-    return Rules(**TERMS | changes, folds=5, gap=0)
+    return BacktestConfig(**TERMS | changes, folds=5, gap=0)
 
 
 def ten_days(**changes):
     table = pd.DataFrame({"A": A, "B": B}, pd.bdate_range("2024-01-01", periods=10))
-    walk = Walk(Prices(table, 252, [], None), [2, 10], rules(**changes))
+    walk = WalkForward(PriceTable(table, 252, [], None), [2, 10], rules(**changes))
     program = f"def weights(prices):\n    return {[*DECIDED, [9, 9], [9, 9]]}"
     return walk, walk.account(walk.weights(asking(program)))
 
@@ -72,7 +70,7 @@ def test_ten_days_at_other_costs():
     free, double = (
         [n + k * F(t) / 100 for n, t in zip(NET, TURNOVER, strict=True)] for k in (1, -1)
     )
-    assert of_costs(ten_days()[1], 100) == approx(
+    assert cost_metrics(ten_days()[1], 100) == approx(
         {
             "sharpe_no_cost": annual(free),
             "sharpe_double_cost": annual(double),
@@ -95,7 +93,7 @@ def test_only_what_is_invested_forgoes_the_risk_free_rate():
 
 
 def market(*quotes):
-    return Market(np.array(quotes, float)[:, None], 1, rules(cost=0, borrow=0), 252)
+    return MarketSimulator(np.array(quotes, float)[:, None], 1, rules(cost=0, borrow=0), 252)
 
 
 def test_a_stale_price_can_be_neither_bought_nor_sold():

@@ -8,27 +8,33 @@ from benchmarks import noise
 from benchmarks.noise import asking
 from evograft.core.evaluation import Evaluation
 from evograft.evaluators import quant_evaluator
-from evograft.evaluators.quant.sharpe import confidence, deflated, interval, luckiest, sharpe
+from evograft.evaluators.quant.backtest import (
+    deflated_sharpe,
+    expected_max_sharpe,
+    sharpe,
+    sharpe_confidence,
+    sharpe_interval,
+)
 from tests.quant.market import MOMENTUM, examine, prices, strategy
 
 
 def test_the_published_vector():
-    found = deflated(2.5 / math.sqrt(250), luckiest(0.5 / 250, 100), 1250, -3, 10)
-    assert found == approx(0.9004, abs=5e-5) and luckiest(1, 1) == 0
+    found = deflated_sharpe(2.5 / math.sqrt(250), expected_max_sharpe(0.5 / 250, 100), 1250, -3, 10)
+    assert found == approx(0.9004, abs=5e-5) and expected_max_sharpe(1, 1) == 0
 
 
 def test_a_series_is_deflated_by_its_own_skew_and_raw_kurtosis():
     returns = np.array([0.02, 0.02, 0.02, -0.02] * 10)  # a coin of 3 to 1
-    assert confidence(returns, 0.1) == approx(
-        deflated(sharpe(returns), 0.1, 40, -2 / 3**0.5, 7 / 3)
+    assert sharpe_confidence(returns, 0.1) == approx(
+        deflated_sharpe(sharpe(returns), 0.1, 40, -2 / 3**0.5, 7 / 3)
     )
 
 
 def test_the_interval_has_the_textbook_width_and_is_paired():
     returns, noise = np.random.default_rng(0).normal(0, 0.01, (2, 900))
-    low, high = interval(returns)
+    low, high = sharpe_interval(returns)
     assert high - low == approx(2 * 1.96 / 30, rel=0.2) and low < sharpe(returns) < high
-    assert 0 < interval(returns + 0.0002 + noise / 50, returns)[0] < 0.02
+    assert 0 < sharpe_interval(returns + 0.0002 + noise / 50, returns)[0] < 0.02
 
 
 @pytest.fixture(scope="module")

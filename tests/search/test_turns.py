@@ -5,16 +5,24 @@ from random import Random
 import pytest
 
 from evograft import Artifact, InputError, Score, SingleSlot, reflector
-from evograft.agents.wrappers import at_once
+from evograft.agents.solvers import run_without_loop
 from evograft.core.chat import Reply
 from evograft.core.errors import Rejected
-from evograft.core.settings import settings_of
-from evograft.core.steps import DECIDE, MEASURE, Done, Limits, Outcome, Progress, Step
+from evograft.core.settings import parse_settings
+from evograft.core.steps import (
+    DECIDE,
+    MEASURE,
+    RunLimits,
+    RunProgress,
+    SearchDone,
+    Step,
+    StepOutcome,
+)
 from evograft.core.task import Rollout
-from evograft.methods.parts import Problem
-from evograft.methods.registry import method_named
+from evograft.methods.base import TaskProblem
+from evograft.methods.registry import get_method
 from evograft.operators.basic import measure
-from evograft.search import turns
+from evograft.search import routine
 from tests import toy
 from tests.methods.study import TEACHER
 
@@ -29,10 +37,10 @@ TASKS = toy.tasks(30)
 
 
 def parts_of(name, seed):
-    method = method_named(name)
-    settings = settings_of(method.settings, SETTINGS[name])
+    method = get_method(name)
+    settings = parse_settings(method.settings, SETTINGS[name])
     start = Artifact((strategy := SingleSlot(toy.START)).initial())
-    problem = Problem(strategy, start, TASKS, reflector(TEACHER), {}, seed, name, settings)
+    problem = TaskProblem(strategy, start, TASKS, reflector(TEACHER), {}, seed, name, settings)
     return method.on_tasks(problem)
 
 
@@ -59,18 +67,18 @@ class Flaky:
 def outcome_of(step, operators, context):
     try:
         return (
-            Outcome()
+            StepOutcome()
             if step.operator == DECIDE
-            else at_once(operators[step.operator](step, context))
+            else run_without_loop(operators[step.operator](step, context))
         )
     except Rejected as fault:
-        return Outcome(rejection=fault.reason)
+        return StepOutcome(rejection=fault.reason)
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", SETTINGS)
 def test_restoring_at_any_moment_changes_nothing(name, seed, monkeypatch):
-    monkeypatch.setattr(turns, "LONGEST_LOG", 40)
+    monkeypatch.setattr(routine, "LONGEST_LOG", 40)
     random, parts = Random(seed), parts_of(name, seed)
     search, twin, operators = parts.search, parts_of(name, seed).search, {**parts.operators}
     operators[MEASURE], flying, left = measure, [], 400
@@ -78,10 +86,10 @@ def test_restoring_at_any_moment_changes_nothing(name, seed, monkeypatch):
         if random.random() < 0.1:
             state, twin = twin.state(), parts_of(name, seed).search
             twin.restore(state)
-        progress = Progress(Limits(), len(flying), left)
+        progress = RunProgress(RunLimits(), len(flying), left)
         answer = search.ask(progress)
         assert twin.ask(progress) == answer
-        if isinstance(answer, Done):
+        if isinstance(answer, SearchDone):
             break
         if isinstance(answer, Step):
             flying.append(answer)
@@ -96,7 +104,7 @@ def test_restoring_at_any_moment_changes_nothing(name, seed, monkeypatch):
 
 
 def test_a_state_that_the_method_does_not_repeat_is_refused():
-    search, progress = parts_of("gepa", 0).search, Progress(Limits(), 0, 100)
-    search.tell(search.ask(progress), Outcome((Rollout(0, "ok"),)))
+    search, progress = parts_of("gepa", 0).search, RunProgress(RunLimits(), 0, 100)
+    search.tell(search.ask(progress), StepOutcome((Rollout(0, "ok"),)))
     with pytest.raises(InputError, match="does not repeat the choices"):
         parts_of("gepa", 0).search.restore(search.state().replace('"step":"', '"step":"x'))

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from evograft.demos import for_a_learner
-from evograft.training.updates import Update, unpacked
+from evograft.training.updates import UpdateConfig, unpack_examples
 
 
 def demo(method, **settings):
@@ -32,7 +32,7 @@ def orders(run_dir):
     except sqlite3.OperationalError:  # it has not begun
         return []
     found = [json.loads(text) for (text,) in rows]
-    return [(Update(**each["update"]), unpacked(each["examples"])) for each in found]
+    return [(UpdateConfig(**each["update"]), unpack_examples(each["examples"])) for each in found]
 
 
 def updates_in(history):

@@ -4,8 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evograft.training.advantages import group_advantages, step_advantages
-from evograft.training.updates import Example, asking, packed, unpacked
+from evograft.training.updates import (
+    TrainExample,
+    group_advantages,
+    pack_examples,
+    step_advantages,
+    unpack_examples,
+    user_message,
+)
 
 LABELS = [[True, False, True], [False, False]]
 
@@ -41,7 +47,7 @@ def test_advantages_cancel_out(rewards):
 
 
 def test_an_episode_is_stored_with_each_message_once():
-    said = [asking(f"observation {number}")[0] for number in range(50)]
-    examples = [Example(tuple(said[:n]), "go", (1, 2), advantage=0.5) for n in range(1, 51)]
-    assert packed(examples)["messages"] == said
-    assert unpacked(packed(examples)) == examples
+    said = [user_message(f"observation {number}")[0] for number in range(50)]
+    examples = [TrainExample(tuple(said[:n]), "go", (1, 2), advantage=0.5) for n in range(1, 51)]
+    assert pack_examples(examples)["messages"] == said
+    assert unpack_examples(pack_examples(examples)) == examples

@@ -6,13 +6,17 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, SingleSlot, ToolAgent, evolve, load_agent, scripted, tasks_from
-from evograft.core.trajectory import Action
+from evograft.core.task import Action
 from evograft.dataloader import read_rows
-from evograft.demos.acting import next_move
-from evograft.demos.tiny import apprentice, foreman
+from evograft.demos import tiny_shop
+from evograft.demos.simulated import next_reply
 from evograft.environments import Shop
-from evograft.methods.weights.agentevolver.questioning import Invented, distinct, drafts_in
-from evograft.methods.weights.agentevolver.reviews import reward_in
+from evograft.methods.weights.agentevolver import (
+    SyntheticTask,
+    distinct,
+    parse_judge_reward,
+    parse_tasks,
+)
 from tests import toy
 from tests.training.classroom import demo, orders
 
@@ -27,7 +31,7 @@ PROFILE = {
 
 
 def teacher(name="foreman", reply=None):
-    model = scripted(reply or foreman.Foreman(0), name=name)
+    model = scripted(reply or tiny_shop.SimulatedShopTeacher(0), name=name)
     model.calls_tools = False
     return model
 
@@ -41,17 +45,17 @@ def clerk(prompt):
     request = next(line for line in prompt.splitlines() if line.endswith(".") and is_task(line))
     request = request.removeprefix("Task: ")
     kind = request.split()[0]
-    careful = kind == "Send" or apprentice.LESSONS[kind] in prompt
-    return next_move(apprentice.serve(request, careful), prompt)
+    careful = kind == "Send" or tiny_shop.LESSONS[kind] in prompt
+    return next_reply(tiny_shop.serve(request, careful), prompt)
 
 
 def is_task(line):
-    return line.removeprefix("Task: ").startswith(tuple(f"{kind} " for kind in apprentice.LESSONS))
+    return line.removeprefix("Task: ").startswith(tuple(f"{kind} " for kind in tiny_shop.LESSONS))
 
 
 def wise(prompt):
     """It draws the lesson from failures too."""
-    return foreman.Foreman(0)(prompt + "\nReward 1")
+    return tiny_shop.SimulatedShopTeacher(0)(prompt + "\nReward 1")
 
 
 def hosted(tasks=(), **settings):
@@ -60,7 +64,7 @@ def hosted(tasks=(), **settings):
     sizes = {"explorations": 4, "per_exploration": 5, "group": 2, "updates": 2, "batch": 8}
     return {
         "tasks": tasks,
-        "held_out": foreman.unexplored()[::3],
+        "held_out": tiny_shop.unexplored()[::3],
         "agent": ToolAgent(scripted(clerk), "shop", tool_calls="text", max_steps=5),
         "strategy": SingleSlot("Do what is asked."),
         "method": "agentevolver",
@@ -75,7 +79,7 @@ def test_a_hosted_model_evolves_its_experience_and_the_tasks_feed_another_method
     result = evolve(**(given := hosted(profile="profile.json")), run_dir="run")
     assert (result.verdict, result.adapter) == ("improved", None)
     assert "only its experience" in result.notes[0]
-    assert set(result.rendered["experience.md"].splitlines()) <= {*apprentice.LESSONS.values()}
+    assert set(result.rendered["experience.md"].splitlines()) <= {*tiny_shop.LESSONS.values()}
     roles = given["settings"]
     assert not roles["attributor"].requests
     assert all("Grade the attempt" in each for each in prompts(roles["judge"]))
@@ -113,7 +117,9 @@ def test_with_no_task_at_all_it_learns_and_claims_no_score(cli):
 
 def test_an_interrupted_run_ends_as_a_whole_one_does():
     def given():
-        steady = teacher("questioner", lambda prompt: foreman.Foreman(len(prompt))(prompt))
+        steady = teacher(
+            "questioner", lambda prompt: tiny_shop.SimulatedShopTeacher(len(prompt))(prompt)
+        )
         return hosted(questioner=steady, updates=1)
 
     whole = evolve(**given())
@@ -150,7 +156,7 @@ def test_incomplete_drafts_are_dropped_and_of_two_alike_the_surer_stays():
 
     reply = task("a b c d", 0.5) + task("A b c d e", 0.9) + task("a b c", 0.7) + task("x y", 1)
     reply += task("no calls", 1, "") + task("unsure", "high") + task("too sure", 7) + task("", 1)
-    kept = distinct(drafts_in(reply), [Invented("y x", "go()")])
+    kept = distinct(parse_tasks(reply), [SyntheticTask("y x", "go()")])
     assert [each.query for each in kept] == ["A b c d e", "a b c"]
 
 
@@ -167,7 +173,7 @@ def test_incomplete_drafts_are_dropped_and_of_two_alike_the_surer_stays():
 )
 def test_the_judges_bands_are_kept(done, score, repeats, reward):
     actions = [Action("go", {}, "Error: no", failed=True)] * repeats
-    assert reward_in(f"<done>{done}</done><score>{score}</score>", actions) == reward
+    assert parse_judge_reward(f"<done>{done}</done><score>{score}</score>", actions) == reward
 
 
 def first_update(**settings):

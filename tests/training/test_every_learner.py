@@ -11,14 +11,14 @@ import pytest
 
 from benchmarks.weights import together
 from evograft import InputError, Task, evolve, load_agent, local_model, scorer
-from evograft.demos.tiny import adder, apprentice, foreman
+from evograft.demos import tiny_shop, tiny_sums
 from evograft.environments import Shop
-from evograft.methods.registry import METHODS, method_named
+from evograft.methods.registry import METHODS, get_method
 from evograft.methods.weights.early_experience import FORESEE
 from tests.training.classroom import as_file, demo, orders
 
 pytestmark = pytest.mark.slow
-NAMES = [name for name in METHODS if method_named(name).trains != "never"]
+NAMES = [name for name in METHODS if get_method(name).trains != "never"]
 IN_THE_SHOP = "agentevolver", "early-experience"
 
 
@@ -35,9 +35,9 @@ def test_its_demo_trains_and_says_what_is_not_real(name, cli):
 
 def flags(name):
     settings = {"updates": 3, "learning_rate": 0.005}
-    source = f"{as_file(adder.tasks())} --score number --model local:{adder.folder()}"
+    source = f"{as_file(tiny_sums.tasks())} --score number --model local:{tiny_sums.folder()}"
     if name in IN_THE_SHOP:
-        source = f"--env shop --max-steps 4 --model local:{apprentice.folder()} --tool-calls text"
+        source = f"--env shop --max-steps 4 --model local:{tiny_shop.folder()} --tool-calls text"
         settings |= {"validation": 8}
     if name == "agentevolver":
         settings |= {"explorations": 2, "pool_tasks": 2, "embedder": "none"}
@@ -58,7 +58,7 @@ def test_it_runs_from_the_command_line_through_a_kill(name, cli, server):
     def status():
         return cli("status", "run", "--json")
 
-    teacher = foreman.Foreman(0) if name in IN_THE_SHOP else lambda _: adder.RULE
+    teacher = tiny_shop.SimulatedShopTeacher(0) if name in IN_THE_SHOP else lambda _: tiny_sums.RULE
     server.answer = teacher
     with subprocess.Popen([sys.executable, "-m", "evograft", *flags(name)]) as process:
         while process.poll() is None and not is_midway():
@@ -88,7 +88,7 @@ def test_corrupting_the_gold_changes_nothing_in_training(name):
 
 
 def test_with_no_gold_it_reports_agreement_and_says_that_it_is_not_accuracy(cli):
-    usual = f"evolve {as_file(adder.tasks(), gold=False)} --model local:{adder.folder()}"
+    usual = f"evolve {as_file(tiny_sums.tasks(), gold=False)} --model local:{tiny_sums.folder()}"
     usual += " --method self-training --max-calls 3000 --setting learning_rate=0.005"
     printed = cli(*usual.split(), "--setting=agreement=0.5", "--run-dir", "run")
     assert all(
@@ -108,7 +108,7 @@ def test_with_no_gold_it_reports_agreement_and_says_that_it_is_not_accuracy(cli)
 
 
 def test_self_play_needs_no_file_at_all(cli):
-    usual = f"evolve --method absolute-zero --model local:{adder.folder()} --setting updates=1"
+    usual = f"evolve --method absolute-zero --model local:{tiny_sums.folder()} --setting updates=1"
     assert "No task was given" in cli(*usual.split(), "--run-dir", "run").out
     ((update, examples),) = orders("run")
     assert update.beta == 0
@@ -165,8 +165,8 @@ def test_early_experience_learns_what_other_calls_lead_to_from_the_same_state():
 
 
 def test_ttt_leaves_the_base_as_it_was_and_never_reads_the_querys_answer():
-    model = local_model(adder.folder())
-    prompts = [task.prompt for task in adder.tasks()[::9]]
+    model = local_model(tiny_sums.folder())
+    prompts = [task.prompt for task in tiny_sums.tasks()[::9]]
     before = [model.chat([{"role": "user", "content": each}]) for each in prompts]
     shown = {"Demonstrations": json.dumps([{"input": p, "output": "24"} for p in prompts[:2]])}
 
@@ -186,7 +186,7 @@ def test_ttt_leaves_the_base_as_it_was_and_never_reads_the_querys_answer():
 
 
 def test_ttt_pools_no_row_with_private_data():
-    plain, sealed = adder.tasks()[:4], adder.tasks()[4:6]
+    plain, sealed = tiny_sums.tasks()[:4], tiny_sums.tasks()[4:6]
     private = [Task(f"Add 1 and {n} for ana@example.org", str(n + 1)) for n in range(3)]
     given = demo("ttt", epochs=0, embedder="none") | {"held_out": sealed}
     result = evolve(**given | {"tasks": [*plain, *private]})
@@ -201,7 +201,7 @@ def test_sia_beats_each_of_its_sides_and_commits_the_pair():
     both = found.pop("sia")
     assert both.final_reward > 0.25 + max(each.final_reward for each in found.values())
     last = [each for each in both.history if each.kind == "committed"][-1].artifact
-    assert (adder.RULE in last["prompt"], last["evograft.adapter"]) == (True, both.adapter.name)
+    assert (tiny_sums.RULE in last["prompt"], last["evograft.adapter"]) == (True, both.adapter.name)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_sia_alternates_other_methods(harness, learner):
         ("ttt", {"tasks": [Task(c, 1, fields={"demonstrations": "?"}) for c in "ab"]}, "JSON like"),
         (
             "early-experience",
-            {"settings": {}, "reward": scorer("exact"), "tasks": adder.tasks()},
+            {"settings": {}, "reward": scorer("exact"), "tasks": tiny_sums.tasks()},
             "demonstrations",
         ),
     ],

@@ -21,7 +21,7 @@ from evograft import (
     scorer,
     scripted,
 )
-from evograft.demos.tiny import adder
+from evograft.demos import tiny_sums
 from tests import toy
 from tests.training.classroom import as_file, demo, orders, updates_in
 
@@ -30,7 +30,7 @@ slow = pytest.mark.slow
 
 @slow
 def test_the_result_is_an_adapter_that_scores_the_same_under_plain_peft(cli):
-    sealed = adder.tasks()[::3]
+    sealed = tiny_sums.tasks()[::3]
     result = evolve(**demo("grpo"), held_out=sealed, run_dir="run")
     assert result.verdict == "improved"
     folder, number = result.write_to("mine"), scorer("number")
@@ -38,7 +38,7 @@ def test_the_result_is_an_adapter_that_scores_the_same_under_plain_peft(cli):
     cli("apply", "run", "--to", "applied")
     assert "not an empty folder" in cli("apply", "run", "--to", "mine", status=2).err
     assert cli("show", "run").out == result.rendered
-    base = local_model(adder.folder(), max_tokens=8)
+    base = local_model(tiny_sums.folder(), max_tokens=8)
     ways = [load_agent(each, base) for each in (result, "run", "mine", "applied")]
     ways.append(lambda task: LLMAgent(local_model("mine")).run(result.rendered, task))
     for answer in ways:
@@ -60,7 +60,7 @@ def test_a_sample_is_trained_on_as_it_was_written_with_its_groups_advantage():
     assert len(set(rewards)) > 2
     expected = [(each - centre) / spread for each in rewards]
     assert [each.advantage for each in examples] == pytest.approx(expected, abs=1e-4)
-    tokenizer = local_model(adder.folder()).loaded().tokenizer
+    tokenizer = local_model(tiny_sums.folder()).loaded().tokenizer
     assert all(tokenizer.decode(each.tokens[:-1]) == each.reply for each in examples)
     assert (update.loss, update.beta, update.clip) == ("policy", 0.001, 0.2)
 
@@ -91,7 +91,7 @@ def test_a_budget_ends_on_a_measured_update_and_more_of_it_goes_on_from_there():
 
 @slow
 def test_a_kill_during_training_loses_only_the_update_in_progress(cli):
-    flags = f"evolve {as_file(adder.tasks())} --method grpo --model local:{adder.folder()}"
+    flags = f"evolve {as_file(tiny_sums.tasks())} --method grpo --model local:{tiny_sums.folder()}"
     flags += " --score number --lockstep --max-calls 2000 --reply-tokens 8"
     flags += " --setting updates=5 --setting epochs=40 --setting learning_rate=0.0002 --json"
     whole = json.loads(cli(*flags.split(), "--run-dir", "whole").out)
@@ -151,7 +151,7 @@ def test_bad_settings_are_refused(change, said):
 )
 def test_a_model_that_cannot_be_trained_is_refused_before_a_call(options, said):
     with pytest.raises(InputError, match=said):
-        evolve(adder.tasks(), scorer("number"), method="grpo", **options)
+        evolve(tiny_sums.tasks(), scorer("number"), method="grpo", **options)
     assert not Path(".evograft").exists()
 
 

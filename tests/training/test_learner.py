@@ -8,21 +8,21 @@ import pytest
 
 from evograft import Rejected, local_model
 from evograft.core.chat import Request
-from evograft.training.updates import Example, Update, asking
+from evograft.training.updates import TrainExample, UpdateConfig, user_message
 from tests.models.test_local import tiny_model
 
 pytestmark = pytest.mark.slow
 
 EPISODE = (
-    *asking("Look around."),
+    *user_message("Look around."),
     {"role": "assistant", "content": "Call: look()"},
-    *asking("Result: a door that nobody should be trained to write"),
+    *user_message("Result: a door that nobody should be trained to write"),
 )
 EXAMPLES = [
-    Example(EPISODE[:1], "Call: look()", advantage=1.5, ceiling=0.6),
-    Example(EPISODE, "Answer: a door", advantage=0.7, ceiling=0.28),
-    Example(EPISODE[:1], "Call: leave the room", advantage=-1.2),
-    Example(asking("Something else."), "No.", advantage=0.0),
+    TrainExample(EPISODE[:1], "Call: look()", advantage=1.5, ceiling=0.6),
+    TrainExample(EPISODE, "Answer: a door", advantage=0.7, ceiling=0.28),
+    TrainExample(EPISODE[:1], "Call: leave the room", advantage=-1.2),
+    TrainExample(user_message("Something else."), "No.", advantage=0.0),
 ]
 
 
@@ -33,9 +33,9 @@ def model(request, tmp_path):
 
 
 def saved(model, name, update, examples=EXAMPLES, parent=None, **more):
-    from evograft.training.learner import Learner
+    from evograft.training.lora import LoraAdapter
 
-    learner = Learner(model, parent, update, seed=0)
+    learner = LoraAdapter(model, parent, update, seed=0)
     loss = learner.learn(examples, **more)
     learner.save(Path(name))
     return Path(name).resolve(), loss
@@ -95,7 +95,7 @@ def assert_alike(ours, theirs):
 @pytest.fixture
 def parent(model):
     """An adapter that differs from the base, with no optimiser's state."""
-    folder, _ = saved(model, "parent", Update("policy", 0.005))
+    folder, _ = saved(model, "parent", UpdateConfig("policy", 0.005))
     (folder / "optimiser.safetensors").unlink()
     return folder
 
@@ -107,7 +107,7 @@ def test_the_policy_loss_and_its_gradient_match_a_calculation_token_by_token(
     import torch
 
     taken = gradients_taken(monkeypatch)
-    update = Update("policy", 0.01, epochs=2, beta=0.05, cap=3, temperature=0.9)
+    update = UpdateConfig("policy", 0.01, epochs=2, beta=0.05, cap=3, temperature=0.9)
     _, ours = saved(model, "child", update, parent=parent)
     network, base, branches = plain(model, parent), plain(model), set()
     optimiser = torch.optim.AdamW(trained(network), 0.01, weight_decay=0)
@@ -138,10 +138,10 @@ def test_the_policy_loss_and_its_gradient_match_a_calculation_token_by_token(
 def test_a_negative_advantage_costs_at_most_its_cap():
     import torch
 
-    from evograft.training.gradient import token_losses
+    from evograft.training.lora import token_losses
 
     new = torch.tensor([0.5, 2.0, 5.0]).log().requires_grad_()
-    example, update = replace(EXAMPLES[0], advantage=-2), Update("policy", 1, cap=3)
+    example, update = replace(EXAMPLES[0], advantage=-2), UpdateConfig("policy", 1, cap=3)
     losses = token_losses(new, torch.zeros(3), None, example, update)
     losses.sum().backward()
     assert losses.tolist() == pytest.approx([1.6, 4, 6])
@@ -152,7 +152,7 @@ def test_a_supervised_step_with_replay_mixes_the_two_losses(model, parent, monke
     import torch
 
     taken, new, old = gradients_taken(monkeypatch), EXAMPLES[:3], EXAMPLES[3:]
-    update = Update("supervised", 0.01, batch=3, replay=0.25)
+    update = UpdateConfig("supervised", 0.01, batch=3, replay=0.25)
     _, ours = saved(model, "child", update, new, parent, earlier=old)
     network = plain(model, parent)
     fresh, replayed = (
@@ -168,7 +168,9 @@ def test_a_preference_starts_at_ln_2_and_has_the_published_gradient(model, paren
     import torch
 
     taken, pair = gradients_taken(monkeypatch), replace(EXAMPLES[1], worse="Answer: a wall")
-    _, ours = saved(model, "child", Update("preference", 0.01, batch=1, beta=0.1), [pair], parent)
+    _, ours = saved(
+        model, "child", UpdateConfig("preference", 0.01, batch=1, beta=0.1), [pair], parent
+    )
     network = plain(model, parent)
     good, bad = (
         sum(reply_log_probs(model, network, pair, reply=each, tail="\n"))
@@ -183,7 +185,7 @@ def test_a_preference_starts_at_ln_2_and_has_the_published_gradient(model, paren
 def test_two_updates_with_the_optimiser_saved_between_equal_one_of_two_steps(model, parent):
     from safetensors.torch import load_file
 
-    once = Update("supervised", 0.01)
+    once = UpdateConfig("supervised", 0.01)
     whole, _ = saved(model, "whole", replace(once, epochs=2), parent=parent)
     half, _ = saved(model, "half", once, parent=parent)
     resumed, _ = saved(model, "resumed", once, parent=half)
@@ -204,7 +206,10 @@ def test_adapters_answer_side_by_side_and_leave_the_base_alone(model):
     before = model("Say it.")
     folders = [
         saved(
-            model, word, Update("supervised", 0.02, epochs=25), [Example(asking("Say it."), word)]
+            model,
+            word,
+            UpdateConfig("supervised", 0.02, epochs=25),
+            [TrainExample(user_message("Say it."), word)],
         )
         for word in ("north", "south")
     ]
@@ -215,4 +220,9 @@ def test_adapters_answer_side_by_side_and_leave_the_base_alone(model):
 
 def test_examples_past_the_window_are_refused(model):
     with pytest.raises(Rejected, match="context window"):
-        saved(model, "child", Update("policy", 0.01), [Example(asking("word " * 600), "a")])
+        saved(
+            model,
+            "child",
+            UpdateConfig("policy", 0.01),
+            [TrainExample(user_message("word " * 600), "a")],
+        )

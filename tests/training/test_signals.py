@@ -7,25 +7,28 @@ from types import SimpleNamespace
 
 import pytest
 
-from evograft.core.trajectory import Action, Trajectory
+from evograft.core.task import Action, Trajectory
 from evograft.methods.seeds.executor import outputs
-from evograft.methods.weights import puzzles
+from evograft.methods.weights import absolute_zero
+from evograft.methods.weights.absolute_zero import ABDUCTION, DEDUCTION, INDUCTION, CodePuzzle
 from evograft.methods.weights.agent0 import Agent0
-from evograft.methods.weights.pupil import Attempt
-from evograft.methods.weights.puzzles import ABDUCTION, DEDUCTION, INDUCTION, Puzzle
-from evograft.methods.weights.r_zero import Poll, RZero, crowding
+from evograft.methods.weights.policy import PolicySample
+from evograft.methods.weights.r_zero import MajorityVote, RZero, crowding
 from evograft.methods.weights.self_training import surest
 from evograft.methods.weights.ttrl import by_majority
 from evograft.methods.weights.ttt import items
-from evograft.scoring.votes import answer_of
-from evograft.training.updates import Example, asking
+from evograft.scoring.number import extract_answer
+from evograft.training.updates import TrainExample, user_message
 
 SQUARE = "def f(x): return x * x"
 
 
 def said(*replies, calls=0):
     done = Trajectory("", (Action("python"),) * calls)
-    return [Attempt(each, [Example(asking("?"), each)], trajectory=done) for each in replies]
+    return [
+        PolicySample(each, [TrainExample(user_message("?"), each)], trajectory=done)
+        for each in replies
+    ]
 
 
 def bare(kind):
@@ -39,12 +42,12 @@ def bare(kind):
     ["1200", "3 x 400 = 1,200.", r"So \boxed{1200}, I think", "#### 1200.0", "The answer is $1200"],
 )
 def test_answers_that_come_to_the_same_vote_together(reply):
-    assert answer_of(reply) == "1200"
+    assert extract_answer(reply) == "1200"
 
 
 def test_a_label_votes_whatever_its_case_and_a_number_inside_it_does_not():
-    assert answer_of("**Travel**.") == answer_of("Answer: travel") == "travel"
-    assert answer_of("4 wheels") != answer_of("4 legs")
+    assert extract_answer("**Travel**.") == extract_answer("Answer: travel") == "travel"
+    assert extract_answer("4 wheels") != extract_answer("4 legs")
 
 
 def test_ttrl_rewards_the_majority_and_never_silence():
@@ -62,7 +65,7 @@ def test_a_label_that_the_model_always_favours_does_not_take_every_input():
 
 @pytest.mark.parametrize(("solved", "reward"), [(0, 0), (1, 0.875), (4, 0.5), (8, 0)])
 def test_a_proposer_earns_most_for_what_is_seldom_solved(solved, reward):
-    assert puzzles.proposer_reward([1] * solved + [-0.5] * (8 - solved)) == reward
+    assert absolute_zero.proposer_reward([1] * solved + [-0.5] * (8 - solved)) == reward
 
 
 async def execute(program, inputs):
@@ -87,8 +90,8 @@ async def execute(program, inputs):
 )
 def test_a_solver_is_judged_by_running_its_answer(kind, reply, reward):
     cases = 2 if kind == INDUCTION else 1
-    puzzle = Puzzle(kind, SQUARE, ["3", "4"][:cases], ["9", "16"][:cases])
-    assert asyncio.run(puzzles.solver_reward(puzzle, reply, execute)) == reward
+    puzzle = CodePuzzle(kind, SQUARE, ["3", "4"][:cases], ["9", "16"][:cases])
+    assert asyncio.run(absolute_zero.solver_reward(puzzle, reply, execute)) == reward
     assert "16" not in puzzle.question
     assert (SQUARE in puzzle.question) == (kind != INDUCTION)
 
@@ -107,12 +110,12 @@ def test_a_solver_is_judged_by_running_its_answer(kind, reply, reward):
 )
 def test_a_puzzle_must_run_and_be_harmless_and_deterministic(program, given, valid):
     reply = f"<program>{program}</program><input>{given}</input>"
-    assert bool(asyncio.run(puzzles.posed(DEDUCTION, reply, [], execute))) == valid
+    assert bool(asyncio.run(absolute_zero.posed(DEDUCTION, reply, [], execute))) == valid
 
 
 @pytest.mark.parametrize(("agreement", "reward"), [(0.5, 0.5), (0.9, 0.1), (0.2, 0.2), (1, 0)])
 def test_a_challenger_earns_most_for_an_even_split(agreement, reward):
-    assert bare(RZero).worth(Poll([], agreement)) == pytest.approx(reward)
+    assert bare(RZero).worth(MajorityVote([], agreement)) == pytest.approx(reward)
 
 
 @pytest.mark.slow
@@ -124,7 +127,7 @@ def test_a_challenger_pays_for_the_share_of_questions_that_are_alike():
 
 @pytest.mark.parametrize(("calls", "reward"), [(0, 0.4), (2, 0.5), (9, 0.6)])
 def test_agent0_pays_for_real_calls_up_to_four(calls, reward):
-    poll = Poll(said("```output", "```output", calls=calls), 0.6)
+    poll = MajorityVote(said("```output", "```output", calls=calls), 0.6)
     assert bare(Agent0).worth(poll) == pytest.approx(reward)
 
 
@@ -133,7 +136,7 @@ def test_agent0_pays_for_real_calls_up_to_four(calls, reward):
 )
 def test_agent0_trusts_a_doubtful_label_less(agreement, scale, ceiling):
     samples, _ = by_majority(said("7", "8", "9", "10"))
-    first, *_ = bare(Agent0).lesson(Poll(samples, agreement))
+    first, *_ = bare(Agent0).lesson(MajorityVote(samples, agreement))
     assert (first.advantage, first.ceiling) == pytest.approx((1.5 * scale, ceiling), abs=1e-4)
 
 

@@ -6,25 +6,23 @@ import sys
 
 import click
 
-from evograft.cli.catalogue import methods
+from evograft.cli import inspect
+from evograft.cli.apply import apply
+from evograft.cli.control import advise, cancel
 from evograft.cli.demo import demo
+from evograft.cli.doctor import doctor
 from evograft.cli.evolve.command import evolve
+from evograft.cli.init import init
+from evograft.cli.inspect import report, status
+from evograft.cli.methods import methods
 from evograft.cli.output import say
 from evograft.cli.program.command import program
 from evograft.cli.program.ml import ml
 from evograft.cli.program.quant import quant
-from evograft.cli.results import inspecting
-from evograft.cli.results.applying import apply
-from evograft.cli.results.report import report
-from evograft.cli.results.status import status
-from evograft.cli.running.advising import advise
-from evograft.cli.running.cancelling import cancel
-from evograft.cli.running.resuming import resume
+from evograft.cli.resume import resume
 from evograft.cli.serving import mcp
-from evograft.cli.setup.doctor import doctor
-from evograft.cli.setup.init import init
+from evograft.core import VERSION
 from evograft.core.errors import EvograftError, InputError
-from evograft.core.version import VERSION
 
 app = click.Group(
     "evograft",
@@ -36,9 +34,9 @@ app = click.Group(
         resume,
         demo,
         status,
-        inspecting.log,
-        inspecting.diff,
-        inspecting.show,
+        inspect.log,
+        inspect.diff,
+        inspect.show,
         apply,
         report,
         cancel,

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
+from evograft.cli.execute import finish
 from evograft.cli.flags import flag
 from evograft.cli.output import (
     PATH,
     json_flag,
     say,
 )
-from evograft.cli.running.finishing import finish
 from evograft.demos import demo_of
 
 

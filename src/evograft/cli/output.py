@@ -10,9 +10,11 @@ from typing import Any
 import click
 
 from evograft.core.paths import user_path
-from evograft.core.records import dumps
 from evograft.core.secrets import redact
-from evograft.engine.wording import harmless
+from evograft.core.serialization import dumps
+from evograft.core.steps import SUSPECT_LABEL, Decision
+from evograft.core.text import one_line
+from evograft.engine.result import Result, escape_controls
 
 
 class _UserPath(click.Path):
@@ -31,15 +33,15 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 def say(text: str) -> None:
     """Progress and errors, on standard error."""
-    print(harmless(text), file=sys.stderr, flush=True)
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 def put(text: str = "") -> None:
-    print(harmless(text))
+    print(escape_controls(text))
 
 
 def put_diff(patch: str) -> None:
-    for line in harmless(patch).split("\n"):
+    for line in escape_controls(patch).split("\n"):
         click.secho(line, fg=_DIFF_COLOURS.get(line[:1]))
 
 
@@ -49,3 +51,26 @@ def put_json(value: Any) -> None:
 
 def command_line(verb: str, run_dir: Path, *more: str) -> str:
     return shlex.join(["evograft", verb, str(run_dir), *more])
+
+
+def decision_line(decision: Decision) -> str:
+    if decision.reason == SUSPECT_LABEL:
+        row = f" in row {decision.tags['row']}" if "row" in decision.tags else ""
+        return f"{decision.kind:<9} Suspect label{row}: {one_line(decision.summary, 110)}"
+    number = "" if decision.edit is None else f"#{decision.edit} "
+    why = f" ({decision.reason.replace('_', ' ')})" if decision.kind == "rejected" else ""
+    measured = decision.effect is not None and decision.kind != "rejected"
+    effect = f" [{decision.effect:+.3f}]" if measured else ""
+    if decision.score is not None:
+        effect = f" [{decision.score:.6g}]"
+    return f"{decision.kind:<9} {number}{one_line(decision.summary, 110)}{why}{effect}"
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{name:<10} {value}" for name, value in rows)
+
+
+def result_fields(result: Result) -> dict[str, Any]:
+    derived: dict[str, Any] = {"outcomes": result.outcomes(), "metrics": result.metrics}
+    derived["adapter"] = result.adapter and str(result.adapter)
+    return {**vars(result), "run_dir": str(result.run_dir), **derived}

@@ -10,7 +10,7 @@ from evograft.cli.output import put
 from evograft.cli.program.command import program
 from evograft.cli.program.ml import ml
 from evograft.cli.program.quant import quant
-from evograft.cli.running.resuming import resume
+from evograft.cli.resume import resume
 from evograft.core.errors import missing_extra
 
 SKILL = Path(__file__).parents[1] / "integrations" / "skills" / "evograft"
@@ -25,6 +25,6 @@ def mcp(skill: bool) -> None:
         return
     if find_spec("mcp") is None:
         raise missing_extra("evograft mcp", "mcp")
-    from evograft.integrations.mcp.server import server
+    from evograft.integrations.mcp import server
 
     server([evolve, program, ml, quant], resume).run("stdio")

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-RECIPE = "evograft.method"
+METHOD_KEY = "evograft.method"
 """The key, in a result that is more than a prompt, of the method that uses it and its settings."""
-WEIGHTS = "evograft.adapter"
+ADAPTER_KEY = "evograft.adapter"
 """The key of a trained adapter's name, which is the hash of its weights."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 """The files of an adapter, as `peft` names them."""
-INSTRUCTIONS = "AGENTS.md"
+INSTRUCTIONS_FILE = "AGENTS.md"
 """The file of an agent's instructions, in the folder that equips it."""
 
 
@@ -41,7 +41,7 @@ class Artifact(Mapping[str, str]):
     @property
     def harness(self) -> Artifact:
         """All but the weights."""
-        return self.apply(Diff({WEIGHTS: None})) if WEIGHTS in self else self
+        return self.apply(Diff({ADAPTER_KEY: None})) if ADAPTER_KEY in self else self
 
     def apply(self, diff: Diff) -> Artifact:
         texts = {**self._texts, **diff.changes}

@@ -1,14 +1,22 @@
-"""What is sent to a model and what comes back, and the meter that stands between."""
+"""Requests to a model, its replies, and the tools that it may call."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
+
+from evograft.core.text import as_text, one_line
 
 Message = Mapping[str, Any]
 """A chat message in OpenAI's shape: `role`, `content` and, around tools, the call fields."""
+
+BRIEF_CHARS = 600
+
+current_sampling_params: ContextVar[Any] = ContextVar("evograft_steering", default=None)
+"""How a learner samples its policy. A copy goes with each call, and comes back to `absorb`."""
 
 
 @dataclass(frozen=True)
@@ -63,26 +71,42 @@ class Reply:
     tokens: tuple[int, ...] = field(default=(), repr=False)
 
 
-class Endpoint(Protocol):
-    """The side of a model that a meter sees."""
+@dataclass(frozen=True)
+class Tool:
+    """`parameters` is a JSON schema. `use` takes the arguments as one mapping."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    use: Callable[[Mapping[str, Any]], Any]
 
     @property
-    def name(self) -> str: ...
+    def spec(self) -> dict[str, Any]:
+        return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
-    @property
-    def temperature(self) -> float | None: ...
+    def named(self, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments that were given by position take their names."""
+        names = [*self.parameters.get("properties", ())]
+        if len(values) > len(names):
+            raise ValueError(f"Too many arguments for {self}")
+        return {**dict(zip(names, values, strict=False)), **named}
 
-    def send(self, request: Request) -> Reply:
-        """Make one attempt, or raise `ProviderError`."""
-
-    def worst_case(self, request: Request) -> ReplyUsage:
-        """The most that one attempt at this request can use."""
-
-
-class Meter(Protocol):
-    def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
-        """Budget, make and record one attempt. `retry` marks all but a request's first."""
+    def __str__(self) -> str:
+        needed = self.parameters.get("required", ())
+        parts = [
+            f"{name}: {_kind(schema)}{'' if name in needed else ' (optional)'}"
+            for name, schema in self.parameters.get("properties", {}).items()
+        ]
+        return f"{self.name}({', '.join(parts)}): {one_line(self.description, BRIEF_CHARS)}"
 
 
-current_meter: ContextVar[Meter | None] = ContextVar("evograft_meter", default=None)
-"""Set around every call that a run makes, so a model inside a user's lambda finds the run."""
+def _kind(schema: Any) -> str:
+    if not isinstance(schema, Mapping):
+        return "any"
+    if "enum" in schema:
+        return " | ".join(map(json.dumps, schema["enum"]))
+    return " | ".join(map(_kind, schema.get("anyOf", ()))) or str(schema.get("type", "any"))
+
+
+def format_tool_result(value: Any) -> str:
+    return "Done." if value is None else as_text(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Literal
 
-HUGE = 1e15  # the upper limit of a number that needs none
+UNBOUNDED = 1e15  # the upper limit of a number that needs none
 
 
 class EvograftError(Exception):
@@ -16,7 +16,7 @@ class InputError(EvograftError, ValueError):
     """A bad argument, file or set-up, found before it could cost anything."""
 
 
-class BadStart(InputError):
+class InitialProgramError(InputError):
     """The first evaluation of a program shows that its run is not set up right."""
 
 
@@ -72,7 +72,7 @@ class Rejected(EvograftError):
 def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
     kinds = int if whole else int | float
     if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
-        span = "above 0" if high == HUGE and low else f"from {low:g} to {high:g}"
+        span = "above 0" if high == UNBOUNDED and low else f"from {low:g} to {high:g}"
         raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.")
 
 

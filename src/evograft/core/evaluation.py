@@ -1,4 +1,4 @@
-"""What an evaluator says of one program."""
+"""The results of evaluating a program."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from functools import cached_property
 from statistics import mean
 from typing import Literal
 
+from evograft.core.stats import Verdict
+
 Direction = Literal["max", "min"]
-MEAN = "mean of the metrics"
+MEAN_OBJECTIVE = "mean of the metrics"
 """The objective of an evaluator that names none, and has no `combined_score` or `score`."""
-CONVENTIONAL = ("combined_score", "score")
-THRESHOLDS = (0.5, 0.75, 0.9)
+DEFAULT_OBJECTIVES = ("combined_score", "score")
+DEFAULT_THRESHOLDS = (0.5, 0.75, 0.9)
 """The scores that pass the stages of a cascade, unless others are given."""
 _MORE_IS_BETTER = re.compile(
     r"(?:(?:test|val|mean|avg|total)_)?"
@@ -57,9 +59,11 @@ class Evaluation:
     @property
     def has_direction(self) -> bool:
         """Whether it is known which way is better: a mean of accuracy and latency has no way."""
-        names = [name for name in self.metrics if name != MEAN and name not in self.private]
+        names = [
+            name for name in self.metrics if name != MEAN_OBJECTIVE and name not in self.private
+        ]
         is_plain = len(names) == 1 and _MORE_IS_BETTER.fullmatch(names[0]) is not None
-        return MEAN not in self.objectives or is_plain
+        return MEAN_OBJECTIVE not in self.objectives or is_plain
 
     @property
     def score(self) -> float:
@@ -83,7 +87,10 @@ class Evaluation:
         """
         if self.failure:
             return -1, 0
-        return self.stages, self.objective not in (MEAN, *CONVENTIONAL) or self.sign < 0
+        return self.stages, self.objective not in (
+            MEAN_OBJECTIVE,
+            *DEFAULT_OBJECTIVES,
+        ) or self.sign < 0
 
     @cached_property
     def rank(self) -> Rank:
@@ -111,7 +118,7 @@ class Evaluation:
         return ", ".join(f"{name} = {self.metrics[name]:.10g}" for name in shown)
 
 
-def averaged(evaluations: Sequence[Evaluation]) -> Evaluation:
+def average_evaluations(evaluations: Sequence[Evaluation]) -> Evaluation:
     """The mean of one program's evaluations or, if they differ in standing, of the lowest."""
     low = min(evaluations, key=lambda each: each.standing)
     alike = [e for e in evaluations if (e.standing, e.objectives) == (low.standing, low.objectives)]
@@ -120,3 +127,17 @@ def averaged(evaluations: Sequence[Evaluation]) -> Evaluation:
         for name in alike[-1].metrics
     }
     return replace(alike[-1], metrics=means)
+
+
+@dataclass(frozen=True)
+class SealedTestResult:
+    """`interval` is the 95% interval of the result's score less the start's, in its own units.
+
+    `highlights` are lines for the summary, by a title of one word. `metrics` join the result's.
+    """
+
+    verdict: Verdict = "unclear"
+    interval: tuple[float, float] | None = None
+    highlights: Mapping[str, str] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    notes: Sequence[str] = ()

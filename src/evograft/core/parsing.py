@@ -1,4 +1,6 @@
-"""Reads what chat models write: tags, fences, verdicts, ratings, choices and JSON.
+"""Reads model replies: reasoning, tags, code fences, verdicts, ratings, JSON and Python.
+
+Reads what chat models write: tags, fences, verdicts, ratings, choices and JSON.
 
 Each reader accepts the prose and Markdown that models put around an answer. Where it finds no
 answer it returns None or an empty list, and never a default.
@@ -6,15 +8,19 @@ answer it returns None or an empty list, and never a default.
 
 from __future__ import annotations
 
+import ast
 import json
 import re
+import threading
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from evograft.core.syntax import literal_in
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+_BLOCK = re.compile(rf"\s*{THINK_OPEN}(.*?)(?:{THINK_CLOSE}|\Z)", re.DOTALL)
 
 # Tags
 
@@ -27,13 +33,44 @@ _ATTRIBUTE = re.compile(
 _CODE_SPAN = r"(?<!`)`[^`\n]++`(?!`)"
 _CDATA = r"<!\[CDATA\[((?s:(?!<!\[CDATA\[).)*?)\]\]>"
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&amp;": "&", "&quot;": '"', "&#34;": '"'}
+
+# Python 3.11's parser keeps its depth in state that threads share, and raises SystemError if one
+# interrupts another. The filters of warnings are shared too.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The answer and the reasoning of a reply. Text with no reasoning comes back unchanged.
+
+    Some chat templates supply the opening tag themselves, so a closing tag alone ends reasoning
+    too. A reply that opens its reasoning and never closes it has no answer. Tags that come after
+    the answer has begun are part of the answer: it may be a prompt that speaks of them. So is
+    a closing tag alone inside fenced code.
+    """
+    thoughts = []
+    position = 0
+    if (
+        THINK_OPEN not in (head := text.partition(THINK_CLOSE)[0])
+        and head != text
+        and head.count("```") % 2 == 0
+    ):
+        thoughts.append(head)
+        position = len(head) + len(THINK_CLOSE)
+    while block := _BLOCK.match(text, position):
+        thoughts.append(block[1])
+        position = block.end()
+    if not thoughts:
+        return text, ""
+    return text[position:].strip(), "\n".join(thoughts).strip()
+
+
 _ENTITIES |= dict.fromkeys(("&apos;", "&#39;", "&#x27;"), "'")
 _ENTITY = re.compile("|".join(_ENTITIES))
 _ABOUT_ENTITIES = re.compile(r"(?i)<|\b(?:(?:un)?escap(?:e|ed|ing)|html entit(?:y|ies))\b")
 
 
 @dataclass(frozen=True)
-class Tag:
+class XmlTag:
     """`body` is as written, and `start` and `end` enclose the whole element in the reply.
 
     `inline` is true if the tag stands in a sentence, where it may be a mere mention.
@@ -48,10 +85,10 @@ class Tag:
 
     def text(self, source: str = "") -> str:
         """The body without XML escapes. `source` is the text that the model was editing."""
-        return unescaped(self.body, source).strip("\r\n")
+        return unescape_xml(self.body, source).strip("\r\n")
 
 
-def tags(reply: str, *names: str, empty: Collection[str] = ()) -> list[Tag]:
+def find_tags(reply: str, *names: str, empty: Collection[str] = ()) -> list[XmlTag]:
     """Every complete tag with one of these names, in order, except those inside another.
 
     A tag that is only mentioned, as in "I will use `<add>`" or "<add>...</add>", is left out.
@@ -62,7 +99,7 @@ def tags(reply: str, *names: str, empty: Collection[str] = ()) -> list[Tag]:
     hidden = [each for each in spans if each[0][0] == "<" or each[0][1] + each[0][-2] == "<>"]
     for masked in (hidden, [each for each in hidden if each[0][0] == "<"]):
         tokens = re.finditer(token, _blanked(reply, masked), re.IGNORECASE)
-        found: list[Tag] = []
+        found: list[XmlTag] = []
         for tag in sorted(_pairs(reply, [*tokens], empty), key=lambda each: each.start):
             if not found or tag.start >= found[-1].end:
                 found.append(tag)
@@ -71,30 +108,30 @@ def tags(reply: str, *names: str, empty: Collection[str] = ()) -> list[Tag]:
     return found
 
 
-def last_tag(reply: str, *names: str, empty: Collection[str] = ()) -> Tag | None:
+def find_last_tag(reply: str, *names: str, empty: Collection[str] = ()) -> XmlTag | None:
     """The last complete tag, since earlier ones are drafts."""
-    found = tags(reply, *names, empty=empty)
+    found = find_tags(reply, *names, empty=empty)
     return next(reversed([tag for tag in found if not tag.inline] or found), None)
 
 
-def tagged(reply: str, name: str, source: str = "") -> str | None:
+def read_tag(reply: str, name: str, source: str = "") -> str | None:
     """The text of the last complete tag with this name."""
-    return tag.text(source) if (tag := last_tag(reply, name)) else None
+    return tag.text(source) if (tag := find_last_tag(reply, name)) else None
 
 
-def outside(reply: str, found: Sequence[Tag]) -> str:
+def remove_tags(reply: str, found: Sequence[XmlTag]) -> str:
     """The reply with a line break in place of each of these tags."""
     starts, ends = [tag.start for tag in found], [tag.end for tag in found]
     return "\n".join(reply[a:b] for a, b in zip([0, *ends], [*starts, len(reply)], strict=True))
 
 
-def unclosed(prose: str, *names: str) -> str | None:
+def find_unclosed_tag(prose: str, *names: str) -> str | None:
     """The name of a tag that opens a line of `prose`, which holds no complete tag."""
     opening = rf"(?m)^[ \t]*+<({'|'.join(names)}){_ATTRIBUTES}>(?! [a-z])"
     return found[1] if (found := re.search(opening, prose)) else None
 
 
-def unescaped(text: str, source: str = "") -> str:
+def unescape_xml(text: str, source: str = "") -> str:
     """Removes CDATA markers and entities, unless `source` uses them or `text` is about them."""
     if "<![CDATA[" not in source and re.search(_CDATA, text):
         return re.sub(_CDATA, lambda found: found[1], text.strip())
@@ -115,7 +152,7 @@ def _blanked(text: str, spans: Sequence[re.Match[str]]) -> str:
     return "".join([*pieces, text[position:]])
 
 
-def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> Iterator[Tag]:
+def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> Iterator[XmlTag]:
     """Matches each closing tag with the nearest opening tag that is more than a mention."""
     closings = Counter(each["name"].lower() for each in tokens if each["close"])
     openings = Counter(e["name"].lower() for e in tokens if not e["close"] and e[0][-2] != "/")
@@ -168,11 +205,11 @@ def _is_inline(reply: str, token: re.Match[str]) -> bool:
     return bool(closes and re.fullmatch(r"[\w,] ", before))
 
 
-def _tag(reply: str, opening: re.Match[str], closing: re.Match[str]) -> Tag:
+def _tag(reply: str, opening: re.Match[str], closing: re.Match[str]) -> XmlTag:
     rest = reply[opening.start("rest") : opening.end("rest")].removesuffix("/").strip()
     given = {name.lower(): "".join(value).strip() for name, *value in _ATTRIBUTE.findall(rest)}
     body, inline = reply[opening.end() : closing.start()], _is_inline(reply, opening)
-    return Tag(opening["name"].lower(), given, body, opening.start(), closing.end(), inline)
+    return XmlTag(opening["name"].lower(), given, body, opening.start(), closing.end(), inline)
 
 
 # Fences
@@ -187,7 +224,7 @@ _NOT_CONTENT = re.compile(r"(?i)\b(?:run|call|use|usage|test|import|example|outp
 
 
 @dataclass(frozen=True)
-class Fence:
+class CodeFence:
     """A fenced block. `label` is the last line of prose before it, and `info` follows its fence."""
 
     label: str
@@ -203,7 +240,7 @@ def is_fence(line: str) -> bool:
     return bool(_FENCE.fullmatch(line))
 
 
-def fences(reply: str, prose: bool = False) -> list[Fence]:
+def find_fences(reply: str, prose: bool = False) -> list[CodeFence]:
     """The closed blocks of a reply. One inside another is part of the outer block.
 
     A fence that names a language opens an inner block. In `prose`, such as a prompt, so does a
@@ -226,7 +263,7 @@ def fences(reply: str, prose: bool = False) -> list[Fence]:
             body = lines[start + 1 : at]
             if all(line.startswith(opening[1]) for line in body if line.strip()):
                 body = [line.removeprefix(opening[1]) for line in body]
-            found.append(Fence(label, opening[3].strip(), "\n".join(body)))
+            found.append(CodeFence(label, opening[3].strip(), "\n".join(body)))
             after = at + 1
     return found
 
@@ -239,16 +276,16 @@ def _opens_bare_block(lines: list[str], marks: list[tuple[int, re.Match[str]]]) 
     return bool(between and between[0].strip()) and not introduces
 
 
-def unfenced(text: str) -> str:
+def strip_fence(text: str) -> str:
     """What is inside the fence, if the whole text is one fenced block, and otherwise the text."""
     first, _, rest = text.strip("\r\n").lstrip().partition("\n")
     if is_fence(first) and is_fence(rest.rstrip().rpartition("\n")[2]):
-        found = fences(text, prose=True)
+        found = find_fences(text, prose=True)
         return found[0].body if len(found) == 1 else text
     return text
 
 
-def file_named(label: str, known: Collection[str] = (), info: str = "") -> str | None:
+def read_file_name(label: str, known: Collection[str] = (), info: str = "") -> str | None:
     """The file that a line such as "**New file: `a.py`**", or a fence's info string, names."""
     label = label[:500]
     if (bare := label.strip("#*`: ")) in known:
@@ -312,7 +349,7 @@ def _sentences(reply: str) -> list[str]:
     return [*filter(None, map(str.strip, _SENTENCE.split(plain)))]
 
 
-def says(reply: str, word: str) -> bool:
+def states_keyword(reply: str, word: str) -> bool:
     """Whether the reply gives a keyword, such as APPROVED or NONE, as its verdict.
 
     The word counts in capitals, or as a sentence of its own, unless it is negated or conditional.
@@ -327,9 +364,9 @@ def says(reply: str, word: str) -> bool:
     return False
 
 
-def yes_or_no(reply: str, name: str) -> bool | None:
+def read_yes_no(reply: str, name: str) -> bool | None:
     """The answer in the tag `name`, after "name:", or as the reply's first or last sentence."""
-    if (given := tagged(reply, name)) is not None:
+    if (given := read_tag(reply, name)) is not None:
         places = [given]
     else:
         stated = re.findall(rf"(?i)\b{name} ?[:=](.{{0,40}})", reply.translate(_MARKUP))
@@ -339,13 +376,13 @@ def yes_or_no(reply: str, name: str) -> bool | None:
     return bool(found[1]) if found else None
 
 
-def declines(reply: str) -> bool:
+def declines_to_edit(reply: str) -> bool:
     """Whether the reply says that nothing should change, as "No edit is warranted" does."""
     stated = (each for each in _sentences(reply) if not _SUPPOSING.match(each))
     return any(map(_NO_EDIT.search, stated))
 
 
-def is_chatter(reply: str) -> bool:
+def is_small_talk(reply: str) -> bool:
     """Whether the reply opens by addressing the person who asked, as in "Happy to help!"."""
     return bool(_CHATTER.match(reply.strip()))
 
@@ -368,7 +405,7 @@ _REFUSED = re.compile(
 )
 
 
-def rating(text: str, top: float, rescale: bool = True) -> float | None:
+def parse_rating(text: str, top: float, rescale: bool = True) -> float | None:
     """The first number of a text such as "95/100" or "0.9 (high)", on a scale from 0 to `top`.
 
     One that is given on another scale, as in "9/10" or "90%", is converted if `rescale` is true.
@@ -382,7 +419,7 @@ def rating(text: str, top: float, rescale: bool = True) -> float | None:
     return value if scale == top else value * top / scale
 
 
-def stated_rating(reply: str, name: str, top: float, rescale: bool = True) -> float | None:
+def read_rating(reply: str, name: str, top: float, rescale: bool = True) -> float | None:
     """The rating in the tag `name`, or the last after "name:". A quoted one does not count."""
     label = rf"""{name}(?: \([^()\n]{{0,30}}\))?"""
     value = r"(?=\.?\d)([^\n]{0,40})"
@@ -394,11 +431,13 @@ def stated_rating(reply: str, name: str, top: float, rescale: bool = True) -> fl
     )
     text = re.sub("[*`]", "", reply).strip()
     stated = (re.findall(form, text, re.IGNORECASE | re.MULTILINE) for form in forms)
-    given = next(stated) or [*filter(None, [tagged(reply, name)])] or next(filter(None, stated), [])
-    return rating(given[-1], top, rescale) if given else None
+    given = (
+        next(stated) or [*filter(None, [read_tag(reply, name)])] or next(filter(None, stated), [])
+    )
+    return parse_rating(given[-1], top, rescale) if given else None
 
 
-def choice(reply: str, noun: str, count: int) -> int | None:
+def read_choice(reply: str, noun: str, count: int) -> int | None:
     """The one of `count` numbered options that the reply chooses, counted from 1.
 
     If it names several, as "Expert 1 fits; Expert 2 is for others", the words around each decide.
@@ -438,7 +477,7 @@ FALSE_STARTS = 100  # each one can cost a pass over the text
 _OPENING = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"{\[\]]|true|false|null)')
 
 
-def json_values(reply: str) -> list[Any]:
+def find_json_values(reply: str) -> list[Any]:
     """The whole reply if it is JSON, or else its fenced blocks, or else what its prose holds."""
     blocks = (re.sub(r"\A[A-Za-z]\w*\n", "", block) for block in reply.split("```")[1::2])
     return (
@@ -448,12 +487,12 @@ def json_values(reply: str) -> list[Any]:
     )
 
 
-def json_object(reply: str) -> dict[str, Any] | None:
+def read_json_object(reply: str) -> dict[str, Any] | None:
     """The last JSON object of a reply. It may be written as Python would, or with a last comma."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if not [*_parsed(text := unfenced(reply).strip())]:
-            reply = json.dumps(literal_in(text))
-    return next((value for value in json_values(reply)[::-1] if isinstance(value, dict)), None)
+        if not [*_parsed(text := strip_fence(reply).strip())]:
+            reply = json.dumps(parse_literal(text))
+    return next((value for value in find_json_values(reply)[::-1] if isinstance(value, dict)), None)
 
 
 def _parsed(text: str) -> Iterator[Any]:
@@ -475,3 +514,17 @@ def _embedded(text: str) -> Iterator[Any]:
             return
         else:
             yield value
+
+
+def parse_module(source: str | bytes) -> ast.Module:
+    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+
+
+def parse_expression(source: str) -> ast.expr:
+    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
+        return ast.parse(source, mode="eval").body
+
+
+def parse_literal(source: str) -> Any:
+    return ast.literal_eval(parse_expression(source.lstrip(" \t")))

@@ -32,24 +32,28 @@ _PHONE_DIGITS = 9  # the last ones, which are the same with and without a countr
 _Check = Callable[[re.Match[str]], str | None]
 
 
-def private_values(task: Task) -> dict[str, str]:
+def find_private_values(task: Task) -> dict[str, str]:
     """Map each private value in a row's input, gold or columns to its kind, such as "an IBAN".
 
     The values are as `normalised` leaves them. A row with none may be quoted.
     """
-    return {value: kind for text in _texts(task) for value, kind in find_private(text)}
+    return {value: kind for text in _texts(task) for value, kind in scan_for_private_values(text)}
 
 
-def find_private(text: str) -> Iterator[tuple[str, str]]:
+def scan_for_private_values(text: str) -> Iterator[tuple[str, str]]:
     """Yield each private value in a text, normalised, with its kind."""
-    yield from ((normalised(secret), "a secret") for secret in known_secrets() if secret in text)
+    yield from (
+        (normalise_private_value(secret), "a secret")
+        for secret in known_secrets()
+        if secret in text
+    )
     for kind, pattern, check in _RULES:
         for found in pattern.finditer(text):
             if value := check(found):
-                yield normalised(value), kind
+                yield normalise_private_value(value), kind
 
 
-def normalised(text: str) -> str:
+def normalise_private_value(text: str) -> str:
     """Drop case and separators, so that a value is recognised however it is written."""
     return _SEPARATORS.sub("", text).casefold()
 

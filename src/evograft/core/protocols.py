@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message, Reply
-from evograft.core.steps import Decision, Done, Outcome, PastStep, Progress, Step, Wait
+from evograft.core.steps import Decision, PastStep, RunProgress, SearchDone, Step, StepOutcome, Wait
 from evograft.core.task import Rollout, Score, Task
 
 Reward = Callable[[Task, str], Any]
@@ -38,9 +38,9 @@ class Search(Protocol):
     The same asks and tells must always lead to the same state: that is how a run is resumed.
     """
 
-    def ask(self, progress: Progress) -> Step | Wait | Done: ...
+    def ask(self, progress: RunProgress) -> Step | Wait | SearchDone: ...
 
-    def tell(self, step: Step, outcome: Outcome) -> Sequence[Decision]: ...
+    def tell(self, step: Step, outcome: StepOutcome) -> Sequence[Decision]: ...
 
     def best(self) -> Artifact:
         """The result, were the run to end now."""
@@ -59,17 +59,17 @@ class Search(Protocol):
 
 
 @runtime_checkable
-class Salvaging(Protocol):
+class RecoverableSearch(Protocol):
     """A search that rebuilds work in progress from its state, and needs that to recover."""
 
-    def awaits(self, step: Step) -> bool:
+    def is_waiting_for(self, step: Step) -> bool:
         """Whether this open step is one that it is waiting for."""
 
-    def salvage(self, state: str) -> None:
+    def prepare_recovery(self, state: str) -> None:
         """Called before `recover`, with the latest state that was reached, which may not load."""
 
 
-class Reach(Protocol):
+class SolverContext(Protocol):
     """What a solver may call, within a run or outside one."""
 
     async def model(self, role: str, messages: Sequence[Message]) -> Reply: ...
@@ -81,7 +81,7 @@ class Reach(Protocol):
         """By the run's reward, unless another is given."""
 
 
-class Context(Reach, Protocol):
+class OperatorContext(SolverContext, Protocol):
     """The door: an operator's only way to the world. All that passes is budgeted and recorded."""
 
     @property
@@ -103,13 +103,13 @@ class Context(Reach, Protocol):
         """A call that costs only the model requests inside it, which a resume replays."""
 
 
-Operator = Callable[[Step, Context], Awaitable[Outcome]]
+Operator = Callable[[Step, OperatorContext], Awaitable[StepOutcome]]
 """Does one step's work: proposes, repairs, measures or trains. Many run at once."""
 
-Solver = Callable[[Artifact, Task, Reach], Awaitable[str]]
+Solver = Callable[[Artifact, Task, SolverContext], Awaitable[str]]
 """Puts an artifact to use on a task."""
 
-Check = Callable[[Artifact], None]
+ArtifactCheck = Callable[[Artifact], None]
 """Raises `Rejected` for an artifact that breaks the frozen layer."""
 
 

@@ -8,7 +8,7 @@ from dataclasses import field, fields
 from typing import Any, TypeVar
 
 from evograft.core.errors import InputError, check_number, unknown_name
-from evograft.core.records import dumps
+from evograft.core.serialization import dumps
 
 T = TypeVar("T")
 MOST_TEXTS = 1_000
@@ -26,22 +26,22 @@ def one_of(default: str, *others: str) -> Any:
     return field(default=default, metadata={"names": (default, *others)})
 
 
-def texts() -> Any:
+def text_list() -> Any:
     """A list, which may be typed as one text with commas."""
     return field(default=(), metadata={"texts": True})
 
 
-def table() -> Any:
+def nested_settings() -> Any:
     """Another method's settings."""
     return field(default_factory=dict)
 
 
-def a_model() -> Any:
+def model_setting() -> Any:
     """A model, or its spec. By default it is the reflector."""
     return field(default=None, metadata={"model": True})
 
 
-def settings_of(kind: type[T], given: Mapping[str, Any]) -> T:
+def parse_settings(kind: type[T], given: Mapping[str, Any]) -> T:
     if not isinstance(given, Mapping):
         raise InputError(f'settings must be like {{"name": 3}}, not {given!r:.60}.')
     known = {each.name: each for each in fields(kind)}  # type: ignore[arg-type]
@@ -75,7 +75,7 @@ def same_settings(chosen: Any, given: Mapping[str, Any]) -> bool:
         return json.loads(dumps([getattr(value, "name", value) for value in named]))
 
     try:
-        return bool(values(settings_of(type(chosen), given)) == values(chosen))
+        return bool(values(parse_settings(type(chosen), given)) == values(chosen))
     except (TypeError, ValueError):  # they are another method's, or hold what cannot be saved
         return False
 

@@ -16,7 +16,7 @@ _MANY_GROUPS = 80  # with so many, a steady gain of 0.05 outweighs an unseen los
 _SERIES_FREEDOM = 10  # from here up, the series for Student's quantile is right to five digits
 
 
-class Gain(NamedTuple):
+class GainEstimate(NamedTuple):
     mean: float
     low: float
     high: float
@@ -26,7 +26,7 @@ class Gain(NamedTuple):
         return "improved" if self.low > 0 else "worse" if self.high < 0 else "unclear"
 
 
-def paired_gain(groups: Sequence[Sequence[float]]) -> Gain:
+def paired_gain(groups: Sequence[Sequence[float]]) -> GainEstimate:
     """The mean of paired differences in [-1, 1], with its 95% interval.
 
     Each inner sequence is one group of related tasks, and groups are the independent units. Each
@@ -37,7 +37,7 @@ def paired_gain(groups: Sequence[Sequence[float]]) -> Gain:
     mean, unseen = sum(sums) / sum(sizes), _unseen_difference(groups)
     low = _lower_bound(sums, sizes, unseen)
     high = -_lower_bound([-each for each in sums], sizes, unseen)
-    return Gain(mean, max(-1.0, min(mean, low)), min(1.0, max(mean, high)))
+    return GainEstimate(mean, max(-1.0, min(mean, low)), min(1.0, max(mean, high)))
 
 
 def _lower_bound(sums: Sequence[float], sizes: Sequence[int], unseen: float) -> float:
@@ -72,15 +72,15 @@ def _unseen_difference(groups: Sequence[Sequence[float]]) -> float:
     return max(1 - trust * (1 - max(sizes)), min(1.0, len(groups) / _MANY_GROUPS))
 
 
-def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> Gain:
+def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> GainEstimate:
     """The difference of two means, with Welch's 95% interval. Each side needs two values."""
     gain = mean(after) - mean(before)
     parts = [(variance(side) / len(side), len(side) - 1) for side in (before, after)]
     if not (total := sum(part for part, _ in parts)):
-        return Gain(gain, gain, gain)
+        return GainEstimate(gain, gain, gain)
     freedom = 1 / sum((part / total) ** 2 / degrees for part, degrees in parts)
     margin = t_quantile(freedom) * math.sqrt(total)
-    return Gain(gain, gain - margin, gain + margin)
+    return GainEstimate(gain, gain - margin, gain + margin)
 
 
 def t_quantile(freedom: float) -> float:

@@ -1,4 +1,4 @@
-"""What passes between a search, which decides, and the engine, which acts."""
+"""The steps, outcomes and decisions that pass between a search and the engine."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ SUSPECT_LABEL = "suspect_label"
 """The reason of a `noted` decision that a gold answer is wrong. Its tag `task` is an index into
 the unsealed tasks."""
 
-Kind = Literal[
+DecisionKind = Literal[
     "proposed", "rejected", "kept", "committed", "reverted", "promoted", "declined", "noted"
 ]
 
+IDEA, PLAN, RATING = "idea", "plan", "rating"
+"""Notes on a program: what a model said before its code, planned for it, and rated it, 0 to 1."""
+
 
 @dataclass(frozen=True)
-class Limits:
+class RunLimits:
     """Everything that ends a run or bounds its pace. These may change when a run is resumed.
 
     Limits that differ only in pace are equal: a change of pace is no reason to search again.
@@ -60,14 +63,14 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunProgress:
     """`left` is how many more steps the tightest budget is likely to buy: None with no budget.
 
     `reserve` is how many the final measurement may take after that. `spent` is the largest share of
     any budget that is gone.
     """
 
-    limits: Limits
+    limits: RunLimits
     in_flight: int = 0
     left: int | None = None
     reserve: int | None = None
@@ -95,12 +98,12 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Done:
+class SearchDone:
     reason: str
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutcome:
     """What a step produced. `rejection` names the reason if a proposal came to nothing.
 
     `notes` holds what a model said beside a diff or in place of one, such as a plan. The engine
@@ -132,7 +135,7 @@ class Decision:
     `tags`.
     """
 
-    kind: Kind
+    kind: DecisionKind
     reason: str
     summary: str = ""
     evidence: str = ""
@@ -151,13 +154,26 @@ class PastStep:
     """A step of an earlier release, with what telling it decided. An open one has no `outcome`."""
 
     step: Step
-    outcome: Outcome | None
+    outcome: StepOutcome | None
     decisions: tuple[Decision, ...] = ()
 
 
 def latest_artifact(
-    decisions: Sequence[Decision], kinds: tuple[Kind, ...], start: Artifact
+    decisions: Sequence[Decision], kinds: tuple[DecisionKind, ...], start: Artifact
 ) -> Artifact:
     """The artifact of the last decision of these kinds, or `start` if there is none."""
     found = (each.artifact for each in reversed(decisions) if each.kind in kinds)
     return next((artifact for artifact in found if artifact is not None), start)
+
+
+@dataclass(frozen=True)
+class Note:
+    """`tags` scope a note: a search sees only the notes that have all the tags it names."""
+
+    text: str
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
+def make_unrated_note(number: int) -> Note:
+    """The history's line for a program whose judge gave no rating, even when asked again."""
+    return Note(f"The judge gave no usable rating of program {number}.", {"kind": RATING})

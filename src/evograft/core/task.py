@@ -1,11 +1,15 @@
-"""Tasks, and what comes of attempting one."""
+"""A task, the output that answers it, and the score that the output gets."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from evograft.core.text import truncate
+
+TRACED_CHARS = 600  # of each call and each result, in a trace
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Task:
         return json.dumps(self.gold, ensure_ascii=False)
 
 
-def cell(task: Task, column: str, default: Any = None) -> Any:
+def column_value(task: Task, column: str, default: Any = None) -> Any:
     """Of a column that has a meaning to us, however its header is capitalised."""
     wanted = column.strip().casefold()
     return next((v for k, v in task.fields.items() if str(k).strip().casefold() == wanted), default)
@@ -69,3 +73,46 @@ class Rollout:
     @property
     def reward(self) -> float:
         return self.score.reward if self.score else 0.0
+
+
+@dataclass(frozen=True)
+class Action:
+    """One call of a tool. If it `failed`, `result` says why."""
+
+    tool: str
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    result: str = ""
+    failed: bool = False
+
+    def __str__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        return f"{self.tool}({given})"
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """`score` is the environment's, if it gave one. `rounds` counts replies that called tools."""
+
+    answer: str
+    actions: tuple[Action, ...] = ()
+    score: Score | None = None
+    rounds: int = 0
+
+
+class Output(str):
+    """An output that still knows its trajectory, so that solvers and rewards can take either."""
+
+    trajectory: Trajectory
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, text: str | None = None) -> Output:
+        answer = cls(trajectory.answer if text is None else text)
+        answer.trajectory = trajectory
+        return answer
+
+
+def format_actions(actions: Iterable[Action]) -> str:
+    return "\n".join(
+        f"{truncate(str(each), TRACED_CHARS)} -> {truncate(each.result, TRACED_CHARS)}"
+        for each in actions
+    )

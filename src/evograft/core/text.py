@@ -7,11 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-PLACEHOLDER = re.compile(r"\{\{\s*([^\W\d]\w*)\s*\}\}|\{([^\W\d]\w*)\}")
-"""`{name}` or `{{ name }}`. Other braces, such as those of JSON, are ordinary text."""
 
-
-def trimmed(text: str, limit: int) -> str:
+def truncate(text: str, limit: int) -> str:
     """Both ends of a long text, with the cut marked."""
     if len(text) <= limit:
         return text
@@ -19,9 +16,9 @@ def trimmed(text: str, limit: int) -> str:
     return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
 
 
-def block(tag: str, text: str, limit: int = 12_000) -> str:
+def tag_block(tag: str, text: str, limit: int = 12_000) -> str:
     """Material for a prompt, or nothing if there is none."""
-    return text.strip() and f"<{tag}>\n{trimmed(text.strip(), limit)}\n</{tag}>"
+    return text.strip() and f"<{tag}>\n{truncate(text.strip(), limit)}\n</{tag}>"
 
 
 def as_text(value: object) -> str:
@@ -33,22 +30,22 @@ def one_line(text: str, limit: int = 72) -> str:
     return flat if len(flat) <= limit else flat[: limit - 3] + "..."
 
 
-def words(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     """What is left to compare once letter case, spacing and punctuation are set aside."""
     return re.findall(r"\w+", text.casefold())
 
 
-def counted(number: int, noun: str) -> str:
+def format_count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def appended(text: str, addition: str) -> str:
+def append_lines(text: str, addition: str) -> str:
     """`addition` on lines of its own after `text`, which keeps its final line break."""
     if not text:
         return addition
     return f"{text}{addition}\n" if text.endswith("\n") else f"{text}\n{addition}"
 
 
-def listed(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     """One name where several may be given is a list of one, not a list of its letters."""
     return [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]

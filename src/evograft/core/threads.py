@@ -18,7 +18,7 @@ _idle: list[SimpleQueue[Callable[[], None]]] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def in_thread(work: Callable[[], T]) -> Future[T]:
+def run_in_thread(work: Callable[[], T]) -> Future[T]:
     """Start `work` at once, with the caller's context variables.
 
     Unlike those of the standard library's pool, the threads are daemons and have no limit, so work

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from evograft.core.lazy import exports
+from evograft.core import lazy_exports
 
 if TYPE_CHECKING:
     from evograft.dataloader.columns import infer_columns, tasks_from
     from evograft.dataloader.files import read_rows, read_text
     from evograft.dataloader.hub import hf_rows
 else:
-    __getattr__ = exports(
+    __getattr__ = lazy_exports(
         __name__,
         hf_rows="hub",
         infer_columns="columns",

@@ -14,11 +14,11 @@ from pathlib import Path, PurePosixPath
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
-from evograft.core.secret_files import is_secret_file
-from evograft.core.task import Task, cell
+from evograft.core.paths import FileDependency
+from evograft.core.secrets import is_secret_file
+from evograft.core.task import Task, column_value
 from evograft.core.text import one_line
-from evograft.core.travel import Luggage
-from evograft.dataloader.source import MAX_BYTES, all_files_under
+from evograft.dataloader.source import MAX_SOURCE_BYTES, walk_all_files
 
 COLUMN = "files"
 MAX_NAMED = 1_000
@@ -31,19 +31,19 @@ class TaskFiles:
     base: Path
     named: set[Path] = field(default_factory=set)
 
-    def travels_with(self) -> list[Luggage]:
+    def file_dependencies(self) -> list[FileDependency]:
         if outside := next((p for p in self.named if not p.is_relative_to(self.base)), None):
             raise InputError(
                 f"A task's file, {outside}, cannot be copied to another machine, because it is not "
                 f"in {self.base}. Move it there."
             )
-        return [Luggage(self.base, tuple(sorted(self.named)))] * bool(self.named)
+        return [FileDependency(self.base, tuple(sorted(self.named)))] * bool(self.named)
 
 
-def attachments(task: Task, base: Path) -> dict[str, Path]:
+def find_attachments(task: Task, base: Path) -> dict[str, Path]:
     """Each file or folder, under the relative name that it has in the task's copy."""
     found = {}
-    for written in _names(cell(task, COLUMN), base):
+    for written in _names(column_value(task, COLUMN), base):
         name = PurePosixPath(written.replace("\\", "/"))
         if not _exists(path := base / name):
             raise InputError(
@@ -73,7 +73,7 @@ def _exists(path: Path) -> bool:
 
 
 def _files(path: Path) -> Iterable[Path]:
-    return all_files_under(path, ()) if path.is_dir() else [path]
+    return walk_all_files(path, ()) if path.is_dir() else [path]
 
 
 def secret_files(named: Mapping[str, Path]) -> list[str]:
@@ -107,8 +107,10 @@ def fingerprint(paths: Iterable[Path]) -> str:
     for path in paths:
         size = 0
         for file in _files(path):
-            if (size := size + file.stat().st_size) > MAX_BYTES:
-                raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes for a task.")
+            if (size := size + file.stat().st_size) > MAX_SOURCE_BYTES:
+                raise InputError(
+                    f"{path} is past the limit of {MAX_SOURCE_BYTES:,} bytes for a task."
+                )
             with file.open("rb") as stream:
                 hashes.append(hashlib.file_digest(stream, "sha256").hexdigest())
     return digest(hashes)

@@ -14,7 +14,7 @@ from evograft.core.errors import InputError, unknown_name
 from evograft.core.task import Task
 from evograft.core.text import one_line
 from evograft.dataloader.limits import check_cells
-from evograft.dataloader.roles import NONE
+from evograft.dataloader.roles import NO_COLUMN
 
 REQUESTS = {"question", "prompt", "instruction", "problem"}
 PROMPTS = REQUESTS | {"input", "text", "query", "sentence", "utterance", "message"}
@@ -58,7 +58,7 @@ def tasks_from(
     columns = _columns(listed)
     prompt, golds = _candidates(columns, prompt, gold)
     gold = golds[0] if len(golds) == 1 else None
-    apart = group == NONE and NONE not in columns
+    apart = group == NO_COLUMN and NO_COLUMN not in columns
     group = None if group is None or apart else _named(group, columns)
     tasks = [_task(row, number, prompt, gold, group) for number, row in enumerate(listed, 1)]
     return (

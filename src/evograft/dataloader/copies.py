@@ -13,7 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from evograft.core.task import Task
-from evograft.dataloader.source import all_files_under
+from evograft.dataloader.source import walk_all_files
 
 MAX_NAMED, MAX_READ = 50_000, 2_000  # files judged by their name, and by their content too
 MAX_READ_BYTES, SCANNED_BYTES = 2**25, 2**21  # in all, and of one file
@@ -32,7 +32,7 @@ _ESCAPE = re.compile(r"\\(?:u([\da-fA-F]{4})|[nrt])")
 _TAG = re.compile(r"<[^<>]*>")
 
 
-def copies_of(
+def find_data_copies(
     data: Sequence[Path], tasks: Sequence[Task], folders: Iterable[Path], apart: Sequence[Path]
 ) -> list[Path]:
     """List the files under `folders`, less `apart`, that hold several of the tasks.
@@ -40,8 +40,8 @@ def copies_of(
     A table, an archive or a backup also counts if its name has the stem of one of `data`.
     """
     stems = [_phrase(file.stem) for file in data]
-    sought = _Sought(tasks[:: len(tasks) // MAX_SOUGHT + 1])
-    walks = (all_files_under(root, apart, hidden=True) for root in dict.fromkeys(folders))
+    sought = _TaskMatcher(tasks[:: len(tasks) // MAX_SOUGHT + 1])
+    walks = (walk_all_files(root, apart, hidden=True) for root in dict.fromkeys(folders))
     copies, read, size = [], 0, 0
     for file in dict.fromkeys(islice(chain.from_iterable(walks), MAX_NAMED)):
         if not _LIBRARIES.isdisjoint(file.parts):
@@ -56,7 +56,7 @@ def copies_of(
     return copies
 
 
-class _Sought:
+class _TaskMatcher:
     """Tasks are compared by their words alone, since each format quotes and escapes its own way."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-NONE = "none"
+NO_COLUMN = "none"
 """In place of a column's name, it turns the recognition off."""
 FEW_PEOPLE, FEW_VALUES, MANY_VALUES = 5, 10, 20  # with fewer values, a column is a category
 FEWEST_GROUPS = 12  # half of them are the six sealed groups that a verdict takes
@@ -67,13 +67,13 @@ def _words(name: object) -> list[str]:
     return [word.casefold() for word in _WORD.findall(str(name))] or [""]
 
 
-def is_bookkeeping(name: object) -> bool:
+def is_bookkeeping_column(name: object) -> bool:
     """Whether a column's name says that it numbers or dates the rows."""
     words = _words(name)
     return words[-1] in _ID | _TIMES or words[-1] in ("index", "row", "place")
 
 
-def identifier_text(value: Any) -> str:
+def normalise_identifier(value: Any) -> str:
     """The text by which identifiers are compared. It is empty for a missing one."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -81,7 +81,9 @@ def identifier_text(value: Any) -> str:
     return "" if text in _MISSING else text
 
 
-def identifiers(columns: Mapping[str, Sequence[Any]], by_value: bool = True) -> list[str]:
+def find_identifier_columns(
+    columns: Mapping[str, Sequence[Any]], by_value: bool = True
+) -> list[str]:
     """The columns whose repeated values name a person, a document or the like. People come first.
 
     A column of e-mail addresses counts whatever its name, and with `by_value` so does one of codes.
@@ -99,11 +101,13 @@ def identifiers(columns: Mapping[str, Sequence[Any]], by_value: bool = True) -> 
         )
         named = owned or numbered or last in _DOCUMENTS
         is_unit = last in _UNITS or (suffixed and before in _UNITS)
-        first = identifier_text(next((cell for cell in cells if identifier_text(cell)), ""))
+        first = normalise_identifier(
+            next((cell for cell in cells if normalise_identifier(cell)), "")
+        )
         coded = (by_value or is_unit or "@" in first) and _is_code(first)
         if not (named or is_unit or coded):
             continue
-        counts = Counter(filter(None, map(identifier_text, cells)))
+        counts = Counter(filter(None, map(normalise_identifier, cells)))
         owned |= is_unit and (numbered or len({_DIGITS.sub("0", text) for text in counts}) == 1)
         fewest = MANY_VALUES if not owned else FEW_PEOPLE if numbered else FEW_VALUES
         if fewest <= len(counts) < counts.total() and (
@@ -126,17 +130,17 @@ def _parted(words: list[str]) -> list[str]:
     return words
 
 
-def names_handler(name: object) -> bool:
+def is_handler_column(name: object) -> bool:
     """Whether a column says who handled or labelled a row, and not whom the row is about."""
     return not _HANDLERS.isdisjoint(_words(name))
 
 
 def has_few_values(cells: Iterable[Any]) -> bool:
     """Whether an identifier is in effect a category."""
-    return len({*map(identifier_text, cells)} - {""}) < FEWEST_GROUPS
+    return len({*map(normalise_identifier, cells)} - {""}) < FEWEST_GROUPS
 
 
-def dates(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | None:
+def find_date_column(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | None:
     """The column that says when each row happened, with its times. An undated row is earliest."""
     likeliest = sorted(
         columns, key=lambda n: (_EVENTS.isdisjoint(_words(n)), _TIMES.isdisjoint(_words(n)))
@@ -152,7 +156,7 @@ def dates(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | Non
 
 def _times(cells: Sequence[Any], last_word: str) -> list[float] | None:
     """None unless nearly all are dates, and every way to read them gives one order."""
-    sample = [str(cell).strip() for cell in islice(filter(identifier_text, cells), 5)]
+    sample = [str(cell).strip() for cell in islice(filter(normalise_identifier, cells), 5)]
     readers = [r for r in _readers(last_word) if any(_attempt(r, t) is not None for t in sample)]
     if not readers:
         return None

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from evograft.core.task import Task
-from evograft.demos.acting import Plan, demo, next_move, python
+from evograft.demos.simulated import ToolScript, next_reply, python_block, tool_agent_arguments
 from evograft.scoring import scorer
 
 KINDS = {"product": ("{} * {}", operator.mul), "remainder": ("{} % {}", operator.mod)}
@@ -24,7 +24,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 def _tool(kind: str) -> str:
     head = f'def {kind}(a: int, b: int) -> int:\n    """The {kind} of two whole numbers."""'
-    return python(f"{head}\n    return {KINDS[kind][0].format('a', 'b')}")
+    return python_block(f"{head}\n    return {KINDS[kind][0].format('a', 'b')}")
 
 
 def _agent(prompt: str) -> str:
@@ -39,7 +39,7 @@ def _in_its_head(kind: str, a: str, b: str) -> str:
     return str(KINDS[kind][1](int(a), int(b)) + (int(a) > 99))
 
 
-def _with_tools(prompt: str, kind: str, a: str, b: str) -> Plan:
+def _with_tools(prompt: str, kind: str, a: str, b: str) -> ToolScript:
     return (yield f"{kind}({a}, {b})") if f"- {kind}(" in prompt else _in_its_head(kind, a, b)
 
 
@@ -55,7 +55,7 @@ def reply(prompt: str) -> str:
     if "all of agent.py" in prompt:
         seen = prompt.partition("<your_design>")[0]
         idea = f"Compute {'everything' if 'eval(expression)' in seen else 'products'} in Python."
-        return f"<idea>{idea}</idea><change>{idea}</change>\n{python(_agent(seen))}"
+        return f"<idea>{idea}</idea><change>{idea}</change>\n{python_block(_agent(seen))}"
     if "request to the programmer" in prompt:
         return "Have Python do the arithmetic."
     if need := re.search(r"<need>\nThe (\w+)", prompt):
@@ -71,7 +71,7 @@ def reply(prompt: str) -> str:
     if "Python expression" in prompt:
         return KINDS[kind][0].format(a, b)
     if "You have these tools" in prompt:
-        return next_move(_with_tools(prompt, kind, a, b), prompt)
+        return next_reply(_with_tools(prompt, kind, a, b), prompt)
     return _in_its_head(kind, a, b)
 
 
@@ -87,4 +87,4 @@ def tasks() -> list[Task]:
 def arguments(method: str) -> dict[str, Any]:
     calls = 300 if method == "alita-g" else 800
     more = {"reward": scorer("number"), "settings": _SETTINGS.get(method), "max_calls": calls}
-    return demo(reply, None, tasks(), **more)
+    return tool_agent_arguments(reply, None, tasks(), **more)

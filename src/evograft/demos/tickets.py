@@ -8,8 +8,8 @@ from random import Random
 from typing import Any
 
 from evograft.core.task import Task
-from evograft.demos.author import Author
-from evograft.operators.reflector import reflector
+from evograft.demos.simulated import SimulatedReflector
+from evograft.operators.reflect import reflector
 from evograft.strategies import SingleSlot
 
 TEAMS = {"invoice": "billing", "password": "security", "parcel": "shipping"}
@@ -50,14 +50,14 @@ def _review(ticket: str, draft: str) -> str:
 def arguments(method: str = "default") -> dict[str, Any]:
     """For `evolve`."""
     tasks = [
-        Task(f"{opening} {complaint.format(topic)}", TEAMS[topic])
-        for opening, complaint, topic in product(OPENINGS, COMPLAINTS, TEAMS)
+        Task(f"{opening} {error_text.format(topic)}", TEAMS[topic])
+        for opening, error_text, topic in product(OPENINGS, COMPLAINTS, TEAMS)
     ]
     return {
         "tasks": tasks,
         "reward": _reward,
         "run": _run,
-        "propose": reflector(Author(_lesson, _guess, _review), examples=False),
+        "propose": reflector(SimulatedReflector(_lesson, _guess, _review), examples=False),
         "strategy": SingleSlot("Name the team that should get this ticket."),
         "max_calls": 60 if method == "default" else 300,
         "settings": {"embedder": "none"} if method == "mem0" else {},  # which needs no download

@@ -1,1 +1,1 @@
-"""The scheduler, the door, budgets and the sealed measurement."""
+"""Runs a search: the scheduler, the gateway, the budget, the final evaluation and the result."""

@@ -10,10 +10,10 @@ from itertools import chain, zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
-from evograft.core.stats import Gain, paired_gain
+from evograft.core.stats import GainEstimate, paired_gain
 from evograft.core.task import Task
-from evograft.core.text import one_line
-from evograft.scoring.matching import bare
+from evograft.core.text import format_count, one_line
+from evograft.scoring.base import normalise_gold
 
 SKEW = 3  # the commonest label has over so many times the tasks of the rarest, as in `ml`
 MOST_LABELS, MOST_NUMBERS = 20, 5  # more different numbers are amounts
@@ -22,6 +22,9 @@ FEWEST_TASKS = 7  # of a label, so that two are sealed on average
 FEWEST_ON_A_SIDE = 4
 MOST_REPEATS = 20
 OTHERS = "(other answers)"
+
+DISCORDANT = 0.45  # of pass-or-fail tasks differ between two runs that score about 0.6 and 0.7
+_Z_POWER = 0.84  # for 80% by the normal approximation, which is 75% with the exact interval
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,15 @@ class LabelScore:
     final: float | None
 
 
-class Comparison(NamedTuple):
+class PairedScores(NamedTuple):
     baseline: float
     final: float
-    gain: Gain
+    gain: GainEstimate
     labels: tuple[LabelScore, ...] = ()
 
 
 def label_of(task: Task) -> str:
-    return bare(task.gold_text.strip())
+    return normalise_gold(task.gold_text.strip())
 
 
 def _label_counts(tasks: Sequence[Task], fewest: int) -> dict[str, int]:
@@ -55,7 +58,7 @@ def _label_counts(tasks: Sequence[Task], fewest: int) -> dict[str, int]:
         return {}
     counts: Counter[str] = Counter()
     for gold, count in golds.most_common(10 * MOST_LABELS):
-        counts[bare(gold)] += count
+        counts[normalise_gold(gold)] += count
     repeated = [label for label, count in counts.most_common() if count > 1]
     numbers = all(label.lstrip("-").replace(".", "", 1).isdecimal() for label in repeated)
     few = len(repeated) <= (MOST_NUMBERS if numbers else MOST_LABELS)
@@ -130,12 +133,12 @@ def by_label(
     return found
 
 
-def compare(
+def compare_rewards(
     tasks: Sequence[Task],
     families: Sequence[int],
     labels: Sequence[str],
     rewards: Mapping[int, tuple[float, float]],
-) -> Comparison:
+) -> PairedScores:
     """`rewards` holds the start's and the result's reward for each measured task, by its place.
 
     With `labels`, a score is the mean of the labels' means, and their margins are combined by
@@ -143,18 +146,20 @@ def compare(
     have any gain.
     """
 
-    def plain(rows: Sequence[int]) -> Comparison:
+    def plain(rows: Sequence[int]) -> PairedScores:
         groups = defaultdict(list)
         for row in rows:
             groups[families[row]].append(rewards[row][1] - rewards[row][0])
         before, after = (sum(rewards[row][side] for row in rows) / len(rows) for side in (0, 1))
-        return Comparison(before, after, paired_gain([*groups.values()]))
+        return PairedScores(before, after, paired_gain([*groups.values()]))
 
     if not labels:
         return plain([*rewards])
     rows_of = by_label(tasks, rewards, labels)
     found = {label: plain(rows) for label, rows in rows_of.items()}
-    gains = [found[label].gain if label in found else Gain(0.0, -1.0, 1.0) for label in labels]
+    gains = [
+        found[label].gain if label in found else GainEstimate(0.0, -1.0, 1.0) for label in labels
+    ]
     centre = fmean(gain.mean for gain in gains)
     differences = {row: after - before for row, (before, after) in rewards.items()}
     deviations = [_deviations(rows_of[label], families, differences) for label in labels]
@@ -171,7 +176,7 @@ def compare(
         for label in labels
     )
     mean = after - before
-    return Comparison(before, after, Gain(mean, min(low, mean), max(high, mean)), scores)
+    return PairedScores(before, after, GainEstimate(mean, min(low, mean), max(high, mean)), scores)
 
 
 def _deviations(
@@ -205,3 +210,43 @@ def _margin(
         for key, part in parts.items():
             total[key] += margin * part
     return max(math.hypot(*margins), math.hypot(*total.values(), *unmeasured)) / len(margins)
+
+
+def why_no_verdict(
+    tasks: Sequence[Task], families: Sequence[int], labels: Sequence[str], places: Iterable[int]
+) -> str | None:
+    """The cause, if even a gain from 0 to 1 on every one of these tasks would prove nothing."""
+    best = dict.fromkeys(places, (0.0, 1.0))
+    sizes = Counter(families[place] for place in best)
+    if not best:
+        return "no sealed task is measured"
+    if paired_gain([[1.0] * size for size in sizes.values()]).low <= 0:
+        measured = format_count(len(best), "sealed task")
+        if len(sizes) == len(best):
+            return f"{measured} cannot tell a gain from chance"
+        groups = format_count(len(sizes), "independent group")
+        return f"{measured} in {groups} cannot tell a gain from chance"
+    if labels and (found := compare_rewards(tasks, families, labels, best)).gain.low <= 0:
+        rarest = min(found.labels, key=lambda each: each.tasks)
+        measured = format_count(rarest.tasks, "sealed task")
+        return f"the label {one_line(rarest.label, 40)!r} has {measured}, too few to judge it by"
+    return None
+
+
+def estimate_power(
+    tasks: Sequence[Task], families: Sequence[int], labels: Sequence[str], places: Iterable[int]
+) -> tuple[float, float]:
+    """The half-width of the interval, and the gain that is detected about three times in four.
+
+    It takes rewards to be pass or fail, and the tasks of a group to pass or fail together.
+    """
+    strata = by_label(tasks, places, labels)
+    weights: dict[int, float] = defaultdict(float)
+    for rows in strata.values():
+        for row in rows:
+            weights[families[row]] += 1 / len(rows)
+    unmeasured = sum(label not in strata for label in labels or [""])
+    variance = sum(weight**2 for weight in weights.values()) + unmeasured
+    groups = max(1, len(labels)) ** 2 / variance  # so many single tasks would tell as much
+    error, slack = math.sqrt(DISCORDANT / groups), 1 / groups  # the interval allows for one more
+    return min(1, 1.96 * error + slack / 2), min(1, (1.96 + _Z_POWER) * error + slack / 2)

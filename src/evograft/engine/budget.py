@@ -12,8 +12,8 @@ from operator import truediv
 
 from evograft.core.chat import ReplyUsage
 from evograft.core.errors import Rejected
-from evograft.core.steps import Limits, Outcome, Progress
-from evograft.ledger.calls import Spend
+from evograft.core.steps import RunLimits, RunProgress, StepOutcome
+from evograft.storage.calls import Spend
 
 SEALED_SHARE = 0.2  # the most of any cap that is kept for the final measurement
 MARGIN = 1.25  # on forecasts of tokens, cost and time: the result is longer than the usual trial
@@ -29,7 +29,7 @@ class OverBudget(Rejected):
         super().__init__("budget", f"{cap} is used up")
         self.cap, self.needed = cap, needed
 
-    def advice(self, limits: Limits) -> str:
+    def advice(self, limits: RunLimits) -> str:
         """For a run whose very first request did not fit."""
         small = f"{self.cap}={getattr(limits, self.cap):g} is too small to buy a result"
         if not self.needed:
@@ -41,7 +41,7 @@ class OverBudget(Rejected):
 
 
 @dataclass
-class Pace:
+class UsageForecast:
     """What finished steps have used, in the order of `CAPS`. It is saved with every outcome."""
 
     steps: int = 0
@@ -56,7 +56,13 @@ class Pace:
 
 class Budget:
     def __init__(
-        self, limits: Limits, sealed: int, pace: Pace, charged: Spend, replayable: Spend, slack: int
+        self,
+        limits: RunLimits,
+        sealed: int,
+        pace: UsageForecast,
+        charged: Spend,
+        replayable: Spend,
+        slack: int,
     ) -> None:
         """`sealed` steps are reserved for the final measurement.
 
@@ -158,7 +164,7 @@ class Budget:
     def seconds_left(self, sealed: bool) -> float:
         return self._ceiling(SECONDS, sealed) - self.seconds
 
-    def record(self, used: Spend, outcome: Outcome, seconds: float) -> None:
+    def record(self, used: Spend, outcome: StepOutcome, seconds: float) -> None:
         """Forecasts go by the steps that measure: most of a search, and all that follows it."""
         slots = self.limits.evaluators if outcome.evaluation else self.limits.max_concurrency
         pace = self.pace
@@ -171,7 +177,7 @@ class Budget:
                 for old, new in zip(pace.each, now, strict=True)
             ]
 
-    def price(self, answered: Spend, outcome: Outcome) -> float:
+    def price(self, answered: Spend, outcome: StepOutcome) -> float:
         """What a step cost against a usual rollout: in money if known, or else in tokens.
 
         Lost attempts are left out, so that an outage changes no decision.
@@ -183,13 +189,13 @@ class Budget:
         units = (i for i in (COST, TOKENS, CALLS) if pace.answered[i] and answered[i])
         return next((round(answered[i] * pace.rollouts / pace.answered[i], 2) for i in units), 0.0)
 
-    def progress(self, in_flight: int) -> Progress:
+    def progress(self, in_flight: int) -> RunProgress:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
         calls = self._caps[CALLS]
         reserve = SEALED_SHARE * calls / each if (each := self.pace.each[CALLS]) else math.inf
         used = (*self.pace.total, self.seconds)
         spent = round(min(1.0, max(map(truediv, used, self._caps))), 3)
-        return Progress(
+        return RunProgress(
             self.limits, in_flight, _whole(left), 0 if self._spent_out else _whole(reserve), spent
         )
 

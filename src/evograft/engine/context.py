@@ -1,4 +1,4 @@
-"""The door as one step sees it: models, solving and scoring."""
+"""Gives one step its access to models, the solver and the reward, through the gateway."""
 
 from __future__ import annotations
 
@@ -12,19 +12,17 @@ from evograft.core.artifact import Artifact
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Reward
-from evograft.core.secrets import redact, refuse_secret_in
-from evograft.core.task import Rollout, Score, Task
-from evograft.core.text import one_line, trimmed
-from evograft.core.trajectory import Answer, trace_of
-from evograft.engine.door import ANSWERING, Door, storable
-from evograft.engine.faults import Failed
-from evograft.engine.meter import CallMeter, Tab
+from evograft.core.secrets import redact, reject_if_secret
+from evograft.core.task import Output, Rollout, Score, Task, format_actions
+from evograft.core.text import one_line, truncate
+from evograft.engine.gateway import SOLVER_ROLES, CallFailed, Gateway, dump_reply
+from evograft.engine.meter import CallMeter, StepUsage
 
 KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
 
 
 class StepContext:
-    def __init__(self, door: Door, tab: Tab, tasks: Sequence[Task], seed: int) -> None:
+    def __init__(self, door: Gateway, tab: StepUsage, tasks: Sequence[Task], seed: int) -> None:
         self._door, self._tab = door, tab
         self.tasks, self.seed = tasks, seed
 
@@ -37,8 +35,8 @@ class StepContext:
             prompt = "\n\n".join(message["content"] for message in messages)
             return Reply(str(await self.effect(role, prompt) or ""))
         reply: Reply = await self.work(role, model.chat, messages)
-        if role not in ANSWERING:
-            refuse_secret_in(reply.text)
+        if role not in SOLVER_ROLES:
+            reject_if_secret(reply.text)
         return reply
 
     async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -46,7 +44,7 @@ class StepContext:
         return await self._door.call(self._tab, role, meter, function, *arguments)
 
     async def solve(self, artifact: Artifact, task: Task) -> str:
-        again = _Unrecorded(self._door, self._tab, self.tasks, self.seed)
+        again = _UnrecordedRunContext(self._door, self._tab, self.tasks, self.seed)
         return await self._door.world.solver(artifact, task, again)
 
     async def evaluate(
@@ -64,11 +62,11 @@ class StepContext:
             output = await self._door.world.solver(artifact, task, self)
             if tidy:
                 text = tidy(output)
-                output = Answer.of(output.trajectory, text) if isinstance(output, Answer) else text
+                output = Output.of(output.trajectory, text) if isinstance(output, Output) else text
             score = await self.score(task, output)
         except Rejected as fault:
             return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
-        return Rollout(case, "ok", trimmed(redact(str(output)), KEPT_CHARS), score)
+        return Rollout(case, "ok", truncate(redact(str(output)), KEPT_CHARS), score)
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
         safe = redact(output)
@@ -78,7 +76,7 @@ class StepContext:
 
         try:
             given = await self.work("reward", reward or self._door.world.reward, task, output)
-        except Failed as fault:
+        except CallFailed as fault:
             raise RunStopped(f"`reward` raised {fault}, {where()}. Mend it.") from fault.__cause__
         score = given if isinstance(given, Score) else Score(given)
         if not hasattr(score.reward, "__float__") or not 0 <= float(score.reward) <= 1:
@@ -94,9 +92,9 @@ class StepContext:
                 f"`reward` returned the metrics {score.metrics!r:.60} {where()}. "
                 "They must map names to numbers, or to None. Put text in `feedback`."
             ) from None
-        done = trace_of(output.trajectory.actions) if isinstance(output, Answer) else ""
+        done = format_actions(output.trajectory.actions) if isinstance(output, Output) else ""
         feedback, trace = (
-            trimmed(redact("" if t is None else str(t)), KEPT_CHARS)
+            truncate(redact("" if t is None else str(t)), KEPT_CHARS)
             for t in (score.feedback, score.trace or done)
         )
         if safe != output:  # the feedback may quote a part of the secret, which redaction misses
@@ -104,9 +102,9 @@ class StepContext:
         return Score(float(score.reward), feedback, metrics, trace, score.component)
 
 
-class _Unrecorded(StepContext):
+class _UnrecordedRunContext(StepContext):
     async def effect(self, name: str, *arguments: Any) -> Any:
         if name != "run":
             return await super().effect(name, *arguments)
         value = await self.work(name, self._door.world.effects[name], *arguments)
-        return json.loads(redact(storable(name, value)))
+        return json.loads(redact(dump_reply(name, value)))

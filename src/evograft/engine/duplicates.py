@@ -6,11 +6,14 @@ import html
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from itertools import chain, pairwise
 from unicodedata import normalize
+
+from evograft.core.prompts import split_examples
+from evograft.core.task import Task
 
 _CJK = "\u2e80-\u2fdf\u3040-\u9fff"  # these scripts have no spaces, so a character is a word
 _SYMBOLS = r"\-+*/^=<>%&|$~\\()\[\]{}"
@@ -62,12 +65,16 @@ MOST_COPIES = 100  # of one text: a word in more of them belongs to a template
 SIGNATURE = 200  # characters at the end of a text
 HEAD = 40  # tokens of a long text that stand for it, since a quotation may be cut short
 
+_ROW_CJK = "\u2e80-\u9fff"  # these scripts have no spaces, so each character counts as a word
+_ROW_TOKEN = re.compile(rf"[^\W{_ROW_CJK}]+|\S")
+_ROW_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
+
 
 def _plain(text: str) -> str:
     return _INVISIBLE.sub("", normalize("NFKC", html.unescape(text)).casefold())
 
 
-def essence(text: str) -> str:
+def normalize_text(text: str) -> str:
     """A text's words, numbers and operators, less reply marks, greetings and punctuation."""
     signature = _SIGNATURE.search(text, max(1, len(text) - SIGNATURE))
     body = _ADDRESSEE.sub("", text[: signature.start()] if signature else text)
@@ -145,7 +152,7 @@ def _figures(tokens: list[str]) -> list[tuple[str, str]]:
     ]
 
 
-class Quotations:
+class QuotationIndex:
     """Says whether some texts hold an essence, also inside a JSON string."""
 
     def __init__(self, texts: Iterable[str]) -> None:
@@ -173,5 +180,57 @@ def _readings(text: str) -> Iterator[str]:
         yield text.replace(",", ", ")
     for line in text.split("\n"):
         for found in _JSON_STRING.findall(line) if "\\" in line else ():
+            with suppress(ValueError):
+                yield json.loads(found)
+
+
+def count_quoted_rows(
+    start: Mapping[str, str], result: Mapping[str, str], tasks: Iterable[Task]
+) -> int:
+    """Count the inputs that `result` holds whole and `start` does not, ignoring case and spacing.
+
+    Rows with one input count once. An input of one word counts only as a worked example, since a
+    rule may well name it.
+    """
+    if start == result:
+        return 0
+    before, after = _QuotedRowIndex(start), _QuotedRowIndex(result)
+    inputs = {_joined(task.prompt) for task in tasks}
+    return sum(after.quotes(each) and not before.quotes(each) for each in inputs if each)
+
+
+class _QuotedRowIndex:
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._examples = {
+            _joined(given) for text in texts.values() for given, _ in split_examples(text)[1]
+        }
+        passages = [_joined(each) for text in texts.values() for each in (text, *_escaped(text))]
+        self._text = " " + " \n ".join(passages) + " "
+        self._ngrams = set(_ngrams(self._text.split()))
+
+    def quotes(self, row: str) -> bool:
+        """The n-grams rule out almost every row, so the text is seldom searched."""
+        if row in self._examples:
+            return True
+        tokens = row.split()
+        if len(tokens) < 3:
+            return len(tokens) == 2 and (tokens[0], tokens[1]) in self._ngrams
+        return self._ngrams.issuperset(_ngrams(tokens)) and f" {row} " in self._text
+
+
+def _ngrams(tokens: list[str]) -> Iterable[tuple[str, ...]]:
+    """Each run of three tokens, and of two."""
+    yield from zip(tokens, tokens[1:], tokens[2:], strict=False)
+    yield from pairwise(tokens)
+
+
+def _joined(text: str) -> str:
+    return " ".join(_ROW_TOKEN.findall(text.casefold().strip().rstrip(".?!")))
+
+
+def _escaped(text: str) -> Iterable[str]:
+    """The strings that a text holds as JSON, as a pool of demonstrations does."""
+    for line in text.split("\n"):
+        for found in _ROW_JSON_STRING.findall(line) if "\\" in line else ():
             with suppress(ValueError):
                 yield json.loads(found)

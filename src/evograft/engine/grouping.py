@@ -10,11 +10,17 @@ from statistics import fmean
 from typing import Any
 from unicodedata import normalize
 
-from evograft.core.slots import slots
+from evograft.core.prompts import find_column_slots
 from evograft.core.task import Task
-from evograft.core.text import counted, one_line
+from evograft.core.text import format_count, one_line
 from evograft.dataloader import roles
-from evograft.engine.duplicates import Quotations, essence, head, most_copies, near_duplicates
+from evograft.engine.duplicates import (
+    QuotationIndex,
+    head,
+    most_copies,
+    near_duplicates,
+    normalize_text,
+)
 
 ALWAYS_INPUT = ("files", "seed", "demonstrations")  # columns that evograft itself hands on
 TEXT_WORDS = 4  # a column of longer cells holds material, and not a property of the row
@@ -26,7 +32,7 @@ _OWNER = re.compile(
 )
 
 
-class Grouping:
+class TaskGroups:
     """Groups tasks by their input, their `group` and their repeated identifiers.
 
     `family[i]` is shared by all tasks that are related to task i. `inputs` are the columns that
@@ -60,7 +66,7 @@ class Grouping:
 
     def quoted(self) -> list[bool]:
         """Whether the start holds each task: all of its input, or a part that few others have."""
-        quotations, cap = Quotations(self._start.values()), most_copies(len(self._tasks))
+        quotations, cap = QuotationIndex(self._start.values()), most_copies(len(self._tasks))
         whole, telling = [True] * len(self._tasks), [False] * len(self._tasks)
         for column in (None, *self.inputs):
             texts = self._essence(column)
@@ -82,7 +88,7 @@ class Grouping:
     def most_quoting(self) -> tuple[str, int]:
         """The part of the start that holds the most prompts, and how many."""
         prompts = {*self._essence(None)}
-        parts = ((name, Quotations([text])) for name, text in self._start.items())
+        parts = ((name, QuotationIndex([text])) for name, text in self._start.items())
         return max(((n, sum(p in q for p in prompts)) for n, q in parts), key=lambda each: each[1])
 
     def unsent(self) -> list[str]:
@@ -96,18 +102,22 @@ class Grouping:
         return self._essences[column]
 
     def _inputs(self, reads_columns: bool) -> list[str]:
-        placed = {n for text in self._start.values() for n in slots(text, self.columns).values()}
+        placed = {
+            n
+            for text in self._start.values()
+            for n in find_column_slots(text, self.columns).values()
+        }
         found = [n for n in self.columns if n in placed or n.strip().casefold() in ALWAYS_INPUT]
         others = [n for n in self.columns if n not in found and reads_columns]
         # Where prompts seldom repeat, a repeat is a duplicate row whatever its other columns say.
         if 2 * len({*self.keys(found)}) <= len(self._tasks):
             found += [name for name in others if _is_text(self.columns[name])]
         if len({*self.keys(found)}) < min(roles.FEW_VALUES, len(self._tasks) / 2):
-            shared = roles.identifiers({name: self.columns[name] for name in others})
-            found += [n for n in others if n in shared or not roles.is_bookkeeping(n)]
+            shared = roles.find_identifier_columns({name: self.columns[name] for name in others})
+            found += [n for n in others if n in shared or not roles.is_bookkeeping_column(n)]
         found = [name for name in dict.fromkeys(found) if len({*self._essence(name)}) > 1]
         # A row's number or date may be sent too, but does not make it another task.
-        plain = [name for name in found if not roles.is_bookkeeping(name)]
+        plain = [name for name in found if not roles.is_bookkeeping_column(name)]
         return plain if len({*self.keys(plain)}) >= roles.FEW_VALUES else found
 
     def _join_duplicates(self) -> None:
@@ -122,18 +132,20 @@ class Grouping:
                 versions[self._unite(a, b)] = together
         if copies := len(keys) - len({*self._roots()}):
             self.findings.append(
-                f"Duplicates and near-duplicates ({counted(copies, 'task')}) stay on one side "
+                f"Duplicates and near-duplicates ({format_count(copies, 'task')}) stay on one side "
                 "with their originals."
             )
 
     def _join_identifiers(self) -> None:
-        found = {repr(name): self.columns[name] for name in roles.identifiers(self.columns)}
+        found = {
+            repr(name): self.columns[name] for name in roles.find_identifier_columns(self.columns)
+        }
         for column in (*self.inputs, None):
             texts = self._essence(column)
             if roles.MANY_VALUES <= len({*texts}) < len(texts) and _is_text(texts):
                 found[repr(column) if column else "their prompt"] = texts
         named = [each[1] if (each := _OWNER.search(task.prompt)) else "" for task in self._tasks]
-        if roles.identifiers({"customer": named}):
+        if roles.find_identifier_columns({"customer": named}):
             found[IN_PROMPT] = named
         for name, cells in [*found.items()]:
             if cause := _why_no_group(name, cells, self._tasks):
@@ -141,7 +153,7 @@ class Grouping:
                 del found[name]
         for number, (name, cells) in enumerate(found.items()):
             before, groups = (self._parent[:], self._size[:]), len({*self._roots()})
-            self._join(roles.identifier_text(cell) or None for cell in cells)
+            self._join(roles.normalise_identifier(cell) or None for cell in cells)
             sizes = Counter(self._roots())
             if number and len(sizes) < groups and 2 * max(sizes.values()) > len(cells):
                 # Customers and the agents who serve them, say, link every row to every other.
@@ -175,7 +187,7 @@ class Grouping:
 
 def _why_no_group(name: str, cells: Sequence[Any], tasks: Sequence[Task]) -> str | None:
     """Few values that give the gold away do group. They allow no verdict, so the run is refused."""
-    if roles.names_handler(name):
+    if roles.is_handler_column(name):
         return "which says who handled them"
     if roles.has_few_values(cells) and not _predicts_gold(cells, tasks):
         return "which has so few values that it is a category"
@@ -188,7 +200,7 @@ def _predicts_gold(cells: Sequence[Any], tasks: Sequence[Task]) -> bool:
     def pairs(marks: Iterable[Hashable]) -> int:
         return sum(comb(count, 2) for count in Counter(marks).values())
 
-    values, golds = [*map(roles.identifier_text, cells)], [task.gold_text for task in tasks]
+    values, golds = [*map(roles.normalise_identifier, cells)], [task.gold_text for task in tasks]
     usual = pairs(golds) / comb(len(golds), 2)
     return pairs(zip(values, golds, strict=True)) > pairs(values) * (usual + TELLING * (1 - usual))
 
@@ -199,7 +211,9 @@ def _columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
     for i, task in enumerate(tasks):
         for name, value in task.fields.items():
             inner = value.items() if isinstance(value, Mapping) else ()
-            nested = [(f"{name}.{key}", each) for key, each in inner if roles.is_bookkeeping(key)]
+            nested = [
+                (f"{name}.{key}", each) for key, each in inner if roles.is_bookkeeping_column(key)
+            ]
             for column, each in [(str(name), value), *nested[: roles.FEW_VALUES]]:
                 if column not in columns and (each is value or i < roles.FEW_VALUES):
                     columns[column] = [""] * len(tasks)
@@ -212,13 +226,13 @@ def _columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
 
 def _is_prompt(cell: Any, task: Task) -> bool:
     if isinstance(cell, dict | list):  # the prompt is then its JSON
-        return task.prompt[:1] in "{[" and essence(str(cell)) == essence(task.prompt)
+        return task.prompt[:1] in "{[" and normalize_text(str(cell)) == normalize_text(task.prompt)
     return normalize("NFC", str(cell)) in ("", normalize("NFC", task.prompt))
 
 
 def _essences(texts: Sequence[str]) -> list[str]:
     """Where only punctuation tells most of the texts apart, it is what they are about."""
-    found = {text: essence(text) for text in dict.fromkeys(texts)}
+    found = {text: normalize_text(text) for text in dict.fromkeys(texts)}
     for common, uses in Counter(found.values()).most_common(1):
         if uses > max(roles.MANY_VALUES, len(found) / 2):
             found |= {t: " ".join(t.casefold().split()) for t, e in found.items() if e == common}
@@ -227,7 +241,7 @@ def _essences(texts: Sequence[str]) -> list[str]:
 
 def _is_text(cells: Sequence[Any]) -> bool:
     sample = cells[:: max(1, len(cells) // 100)]
-    return fmean(essence(str(cell)[:200]).count(" ") + 1 for cell in sample) > TEXT_WORDS
+    return fmean(normalize_text(str(cell)[:200]).count(" ") + 1 for cell in sample) > TEXT_WORDS
 
 
 def _listed(names: Iterable[str]) -> str:

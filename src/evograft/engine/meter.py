@@ -1,33 +1,59 @@
-"""Charges, records and replays calls: a user's function, and each model request made inside it."""
+"""Charges, records and replays calls: a user's function, and each model request made inside it.
+
+Meters the requests that come from threads which a user's function has started.
+
+Such a request does not say which call made it. The run's totals and caps are exact whichever open
+call it is booked to, and a failure leaves out every call that may have made it.
+"""
 
 from __future__ import annotations
 
+import math
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, count, takewhile
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from evograft.core.artifact import digest
-from evograft.core.attribution import Fallback
-from evograft.core.chat import Endpoint, Reply, ReplyUsage, Request
+from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError, RunStopped
-from evograft.core.records import dumps, loads
+from evograft.core.metering import (
+    Endpoint,
+    FallbackMeterProtocol,
+    RefusedByOtherRun,
+    reaches_user_code,
+    references_model,
+)
+from evograft.core.serialization import dumps, loads
+from evograft.core.task import Task
 from evograft.engine.budget import MARGIN, Budget, OverBudget
-from evograft.engine.identity import model_label, refuse_another_model
-from evograft.ledger.calls import Calls, Inherited, Recorded, Spend, Status
-from evograft.ledger.journal import Journal
-from evograft.ledger.recovery import SpendFile
+from evograft.engine.resume import model_label, refuse_another_model
+from evograft.models.base import join_messages
+from evograft.storage.calls import (
+    NO_STEP,
+    CallLog,
+    CallStatus,
+    InheritedCall,
+    RecordedCall,
+    Spend,
+    SpendFile,
+)
+from evograft.storage.journal import Journal
 
 _SCORED_BY = ("run", "reward", "solver", "router")  # whose models a score depends on
 ONE_CALL = Spend(calls=1)
 THREADS = "threads"  # the purpose of a request that any of several functions may have made
 
 
-class Shut(EvograftError):
+class RunAborted(EvograftError):
     """The run has stopped, or has given up on this call."""
 
 
 @dataclass
-class Tab:
+class StepUsage:
     """One step's account. `recorded` holds the calls that it finished before a resume.
 
     `inherited` lists those of them that an earlier release made, perhaps in other words.
@@ -35,8 +61,8 @@ class Tab:
 
     step: int
     sealed: bool
-    recorded: dict[str, list[Recorded]] = field(default_factory=dict)
-    inherited: list[Inherited] = field(default_factory=list)
+    recorded: dict[str, list[RecordedCall]] = field(default_factory=dict)
+    inherited: list[InheritedCall] = field(default_factory=list)
     used: Spend = field(init=False, default=Spend())
     answered: Spend = field(init=False, default=Spend())  # less the attempts that were lost
 
@@ -44,24 +70,24 @@ class Tab:
         for recorded in chain.from_iterable(self.recorded.values()):
             self.used = self.answered = self.used.plus(recorded.spend)
 
-    def replay(self, request: str, purpose: str, function: str = "") -> Recorded | None:
+    def replay(self, request: str, purpose: str, function: str = "") -> RecordedCall | None:
         """The reply to this request or else, unless it measures, the next that was inherited."""
         if not self.recorded.get(request) and self.inherited:
             if purpose in _SCORED_BY:
                 self.inherited.clear()  # the next may be the answer to this, in its old words
             elif self.inherited[0].function == function:
                 request = self.inherited[0].request
-        if (call := Inherited(request, function)) in self.inherited:
+        if (call := InheritedCall(request, function)) in self.inherited:
             self.inherited.remove(call)
         found = self.recorded.get(request)
         return found.pop(0) if found else None
 
 
-class Accounts:
+class UsageTracker:
     """The books of one run. Safe to use from any thread."""
 
     def __init__(self, journal: Journal, budget: Budget, spend_file: SpendFile) -> None:
-        self.budget, self.calls = budget, Calls(journal)
+        self.budget, self.calls = budget, CallLog(journal)
         self._spend_file, self._latest = spend_file, self.calls.latest()
         self._sealing = self._shared = False
         self.totals = self.calls.totals()
@@ -76,14 +102,14 @@ class Accounts:
         """Nothing more is sent, even if a user's function swallows the exception."""
         self.fault = self.fault or fault
 
-    def begin(self, tab: Tab, request: str, name: str, worst: Spend) -> int:
+    def begin(self, tab: StepUsage, request: str, name: str, worst: Spend) -> int:
         if tab.sealed and not self._sealing:
             self._release_holds()
             self._sealing = True
         if self.fault is None:
             self.budget.charge(worst, tab.sealed, name)
         if self.fault is not None:  # looked at again, because a charge can wait
-            raise Shut("The run has stopped.")
+            raise RunAborted("The run has stopped.")
         call = self.calls.begin(tab.step, request, name, worst, self.budget.seconds)
         with self._lock:
             self.totals.calls += int(worst.calls)
@@ -97,14 +123,14 @@ class Accounts:
         with self._lock:
             self.totals.calls -= 1
 
-    def move_charge(self, tab: Tab, call: int, other_tab: Tab, other_call: int) -> None:
+    def move_charge(self, tab: StepUsage, call: int, other_tab: StepUsage, other_call: int) -> None:
         """`call` takes a request that was booked to `other_call`, which gets its charge back."""
         self.calls.move_charge(call, other_call)
         with self._lock:
             tab.used, other_tab.used = tab.used.plus(ONE_CALL), other_tab.used.plus(ONE_CALL, -1)
 
     def end(
-        self, tab: Tab, call: int, status: Status, worst: Spend, reply: str, usage: ReplyUsage,
+        self, tab: StepUsage, call: int, status: CallStatus, worst: Spend, reply: str, usage: ReplyUsage,
         model: str = "",
     ) -> None:  # fmt: skip
         used = Spend(worst.calls, usage.tokens or 0, usage.cost or 0)
@@ -178,12 +204,16 @@ def request_key(endpoint: Endpoint, request: Request) -> str:
 class CallMeter:
     """Stands in `current_meter` for the length of one call, and notes what went wrong inside it."""
 
-    def __init__(self, accounts: Accounts, tab: Tab, purpose: str, prepaid: int | None) -> None:
+    def __init__(
+        self, accounts: UsageTracker, tab: StepUsage, purpose: str, prepaid: int | None
+    ) -> None:
         self._accounts, self.tab, self.purpose = accounts, tab, purpose
         self._lock = threading.Lock()
         self._call = prepaid
         self.prepaid = prepaid  # the call whose charge the first request takes over
-        self.fallback: Fallback | None = None  # for an executor's threads in other processes
+        self.fallback: FallbackMeterProtocol | None = (
+            None  # for an executor's threads in other processes
+        )
         self.doubt: Exception | None = None  # why a request failed that this call may have made
         self.requests = 0
         self.open = True
@@ -240,7 +270,7 @@ class CallMeter:
         self._troubles.pop((id(endpoint), key), None)
         try:
             if not self.open:
-                raise Shut("The run has given up on this call.")
+                raise RunAborted("The run has given up on this call.")
             if not (reply := self._repeated(key)):
                 if (prepaid := self.count_request()) is not None:
                     self._accounts.waive(prepaid)
@@ -291,10 +321,114 @@ class CallMeter:
                 reply = endpoint.send(request)
             except BaseException as error:
                 free = isinstance(error, ProviderError) and not error.maybe_billed
-                status: Status = "refused" if free else "lost"
+                status: CallStatus = "refused" if free else "lost"
                 accounts.end(tab, call, status, worst, str(error), ReplyUsage(), name)
                 raise
             accounts.budget.learn(name, bound, reply.usage)
             accounts.end(tab, call, "answered", worst, dumps(reply), reply.usage, name)
         accounts.require_known(reply.usage.tokens, reply.usage.cost, name)
         return reply
+
+
+class _OpenCall(NamedTuple):
+    meter: CallMeter
+    prompts: list[str]
+    since: int
+
+
+class FallbackMeter:
+    def __init__(self, accounts: UsageTracker, functions: Sequence[Any]) -> None:
+        self._accounts, self._functions = accounts, functions
+        self._lock, self._clock = threading.Lock(), count()
+        self._open: dict[CallMeter, _OpenCall] = {}
+        # By the time of each request that several calls may have made: the one it is booked to.
+        self._booked: dict[int, CallMeter] = {}
+        self._uses: WeakKeyDictionary[Endpoint, bool] = WeakKeyDictionary()
+        self._has_users_code: bool | None = None
+        self._sealing = False
+
+    @contextmanager
+    def watching(self, meter: CallMeter, arguments: Sequence[Any]) -> Iterator[None]:
+        prompts = [each.prompt for each in arguments if isinstance(each, Task) and each.prompt]
+        meter.fallback = self
+        with self._lock:
+            self._open[meter] = call = _OpenCall(meter, prompts, next(self._clock))
+            self._sealing = meter.tab.sealed
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._open[meter]
+                self._rebook(call)
+
+    def _rebook(self, ended: _OpenCall) -> None:
+        """Match a call that ends with the earliest of the requests that it may have made.
+
+        Otherwise it would be counted as a call without a request, beside the request itself.
+        """
+        meter, booked = ended.meter, self._booked
+        if (first := next((at for at in booked if at > ended.since), None)) is not None:
+            own = next((at for at in booked if booked[at] is meter), None)
+            if meter.prepaid is not None:
+                meter.take_request_of(booked.pop(first))
+            elif own is not None and meter.requests == 1:
+                booked[own] = booked[first]
+                del booked[first]
+        oldest = next((call.since for call in self._open.values()), math.inf)
+        for at in [*takewhile(lambda at: at < oldest, booked)]:
+            del booked[at]
+
+    def may_start_threads(self) -> bool:
+        if self._has_users_code is None:
+            self._has_users_code = reaches_user_code(self._functions)
+        return self._has_users_code
+
+    def may_use(self, model: Endpoint) -> bool:
+        if type(model).__hash__ is None:
+            return references_model(self._functions, model)
+        if model not in self._uses:
+            self._uses[model] = references_model(self._functions, model)
+        return self._uses[model]
+
+    def send(
+        self, endpoint: Endpoint, request: Request, *, retry: bool, shared: bool = False
+    ) -> Reply:
+        key = request_key(endpoint, request)
+        with self._lock:
+            purposes = {each.purpose for each in self._open}
+            suspects = self._suspects(request)
+            paid = (each for each in self._open if each.tab.recorded.get(key))
+            meter = next(paid, None) or min(
+                suspects, key=lambda each: (each.prepaid is None, each.requests), default=None
+            )
+            meter = meter or CallMeter(
+                self._accounts, StepUsage(NO_STEP, self._sealing), THREADS, None
+            )
+            if (prepaid := meter.count_request()) is not None:
+                self._accounts.waive(prepaid)
+            if len(suspects) > 1 and not retry:
+                self._booked[next(self._clock)] = meter
+        purpose = meter.purpose if len(purposes) == 1 and not shared else THREADS
+        if shared:
+            self._accounts.note_shared()
+        reply = meter.attempt(endpoint, request, key, retry, purpose)
+        if suspects == [meter] and not shared:
+            meter.cut_off = reply.finish_reason == "length"
+        return reply
+
+    def gave_up(self, request: Request, error: Exception) -> None:
+        """The function may catch the error or never see it, and must not be scored on that."""
+        passing = isinstance(error, ProviderError) and error.kind == "transient"
+        outage = passing and not isinstance(error, RefusedByOtherRun)
+        with self._lock:
+            for meter in self._open:
+                meter.turned_away |= self._accounts.fault is not None
+            if passing or isinstance(error, OverBudget | RunAborted):
+                for number, meter in enumerate(self._suspects(request)):
+                    meter.suspect(error, counts=outage and not number)
+
+    def _suspects(self, request: Request) -> list[CallMeter]:
+        """The open calls whose task the request quotes or, if it quotes none, all of them."""
+        text, calls = join_messages(request), self._open.values()
+        quoted = [call.meter for call in calls if any(each in text for each in call.prompts)]
+        return quoted or [*self._open]

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from evograft.core.errors import InputError
-from evograft.core.steps import Limits
-from evograft.core.text import counted
+from evograft.core.steps import RunLimits
+from evograft.core.text import format_count
+from evograft.engine.balance import estimate_power, why_no_verdict
 from evograft.engine.budget import CAPS, SEALED_SHARE, OverBudget
-from evograft.engine.power import power, why_no_verdict
-from evograft.engine.split import Split
-from evograft.ledger.calls import Spend
+from evograft.engine.split import TaskSplit
+from evograft.storage.calls import Spend
 
-FEWEST_CALLS = 20  # one proposal, a few trials of it, its confirmation and two sealed pairs
+MIN_CALLS = 20  # one proposal, a few trials of it, its confirmation and two sealed pairs
 TRIALS_PER_PROPOSAL = 19  # a rough guide, since the search sets its own pace
 FEW_PROPOSALS = 5
 
 
-class Shape(NamedTuple):
+class CostModel(NamedTuple):
     """How a method spends. `result` is the calls that its result may take for one task.
 
     `episode` is the most that an agent may take for one, where most take far fewer.
@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     measure: str = "reward"
 
 
-class Purchase(NamedTuple):
+class BudgetEstimate(NamedTuple):
     """How many steps of each kind."""
 
     proposals: int
@@ -39,9 +39,14 @@ class Purchase(NamedTuple):
     sealed: int
 
 
-def purchase(
-    split: Split, limits: Limits, shape: Shape, rollout: Spend, proposal: Spend, hold: Spend
-) -> Purchase | None:
+def estimate_budget(
+    split: TaskSplit,
+    limits: RunLimits,
+    shape: CostModel,
+    rollout: Spend,
+    proposal: Spend,
+    hold: Spend,
+) -> BudgetEstimate | None:
     """What the tightest limit buys, if one step uses this much. None if no limit says.
 
     `hold` is the worst case of the largest request, which has to stay free.
@@ -61,39 +66,45 @@ def purchase(
         return None
     most = min(affordable)
     if shape.by_proposals:
-        return Purchase(round(most), int(most * TRIALS_PER_PROPOSAL), pair * pairs)
-    return Purchase(0, int(most) * shape.searches, pair * pairs)
+        return BudgetEstimate(round(most), int(most * TRIALS_PER_PROPOSAL), pair * pairs)
+    return BudgetEstimate(0, int(most) * shape.searches, pair * pairs)
 
 
-def plan_of(split: Split, limits: Limits, shape: Shape, bought: Purchase | None = None) -> str:
+def describe_plan(
+    split: TaskSplit, limits: RunLimits, shape: CostModel, bought: BudgetEstimate | None = None
+) -> str:
     sealed = len(split.sealed)
     learned, groups = len({*map(id, split.unsealed)}), len({*split.families})
-    grouped = f", in {counted(groups, 'independent group')}" * (groups < sealed)
-    lines = [f"{counted(learned, 'task')} to learn from, and {sealed:,} sealed{grouped}."]
+    grouped = f", in {format_count(groups, 'independent group')}" * (groups < sealed)
+    lines = [f"{format_count(learned, 'task')} to learn from, and {sealed:,} sealed{grouped}."]
     lines += split.findings
-    bought = bought or purchase(split, limits, shape, Spend(calls=1), Spend(calls=1), Spend())
+    bought = bought or estimate_budget(
+        split, limits, shape, Spend(calls=1), Spend(calls=1), Spend()
+    )
     if not bought:
         return "\n".join([*lines, *_detectable(split, sealed)])
-    measured = counted(bought.sealed // (1 + shape.result), "sealed task")
+    measured = format_count(bought.sealed // (1 + shape.result), "sealed task")
     measure = f"{bought.sealed:,} to measure the start and the result on {measured}"
     if shape.by_proposals:
         lines.append(
-            f"The limits allow about {counted(bought.proposals, 'proposal')}, "
-            f"{counted(bought.trials, 'rollout')} to test them, and {measure}."
+            f"The limits allow about {format_count(bought.proposals, 'proposal')}, "
+            f"{format_count(bought.trials, 'rollout')} to test them, and {measure}."
         )
         if bought.proposals < FEW_PROPOSALS:
             lines.append("That is very few: expect little gain and a wide interval.")
     elif shape.searches:
-        lines.append(f"The limits allow about {counted(bought.trials, 'call')}, and {measure}.")
+        lines.append(
+            f"The limits allow about {format_count(bought.trials, 'call')}, and {measure}."
+        )
     else:
         lines.append(
-            f"Nothing is learned. An answer takes up to {counted(shape.result, 'call')}, so the "
+            f"Nothing is learned. An answer takes up to {format_count(shape.result, 'call')}, so the "
             f"limits allow at least {measured} with the solver and without."
         )
     return "\n".join([*lines, *_detectable(split, bought.sealed // (1 + shape.result))])
 
 
-def _detectable(split: Split, measured: int) -> Iterator[str]:
+def _detectable(split: TaskSplit, measured: int) -> Iterator[str]:
     if not split.sealed:
         return
     seal = split.sealed, split.families, split.labels, range(measured)
@@ -103,7 +114,7 @@ def _detectable(split: Split, measured: int) -> Iterator[str]:
         else:
             yield f"There will be no verdict: {cause}. Seal more tasks."
     else:
-        margin, gain = power(*seal)
+        margin, gain = estimate_power(*seal)
         yield (
             f"With pass-or-fail rewards, expect an interval of about +-{margin:.2f}. The run can "
             f"detect a gain of about {gain:.2f}, three times in four."

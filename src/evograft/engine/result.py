@@ -1,33 +1,86 @@
-"""What a run hands back."""
+"""The result of a run: its fields, how it is read from a run folder, and its summary."""
 
 from __future__ import annotations
 
 import html
 import json
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from evograft.core.artifact import INSTRUCTIONS, Artifact
+from evograft.core.artifact import ADAPTER_KEY, INSTRUCTIONS_FILE, METHOD_KEY, Artifact
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.evaluation import Evaluation
-from evograft.core.layout import Layout
-from evograft.core.merge import unified
+from evograft.core.merge import format_diff
 from evograft.core.paths import user_path
+from evograft.core.prompts import PromptLayout
+from evograft.core.secrets import redact
+from evograft.core.serialization import from_json_data
 from evograft.core.stats import Verdict
-from evograft.core.steps import Decision
-from evograft.core.text import trimmed
+from evograft.core.steps import SUSPECT_LABEL, Decision, RunLimits, latest_artifact
+from evograft.core.task import Task
+from evograft.core.text import format_count, one_line, truncate
 from evograft.engine.balance import LabelScore
-from evograft.engine.labels import SuspectLabel
-from evograft.engine.wording import harmless, summary
-from evograft.ledger.calls import Usage
-from evograft.ledger.weights import Weights, copy_adapter
+from evograft.engine.resume import START_IS_FOLDER
+from evograft.storage.calls import CallLog, Usage, find_loss, read_fault, read_spend
+from evograft.storage.folder import AdapterStore, copy_adapter, is_running, open_journal
+from evograft.storage.journal import HistoryEntry, Journal
 
 NOTEBOOK_CHARS = 10_000  # of any one text
-PARTS = "agent.json"  # beside an adapter, a result that is neither one text nor a folder
+AGENT_FILE = "agent.json"  # beside an adapter, a result that is neither one text nor a folder
+
+SHOWN_FRONT, SHOWN_LABELS = 10, 3
+_VERDICTS = {
+    "improved": "improved",
+    "unclear": "unclear: the interval includes no gain",
+    "worse": "worse than the start",
+    "unchanged": "unchanged: no edit proved itself, so the start is the result",
+}
+_STOPS = {
+    "solved": "every task that was tried has full reward, so there is no failure to learn from",
+    "exhausted": "the failures that remain got no edit that helps",
+    "stalled": "the proposals were unusable or repeated themselves",
+    "patience": "nothing improved for as long as `patience` allows",
+    "target_reward": "the target was reached",
+    "finished": "the method has run its course",
+    "rounds": "the rounds are done",
+    "iterations": "the iterations are done",
+    "target_score": "the target was reached",
+}
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class SuspectLabel:
+    """`row` counts the user's tasks from 1, `gold` is as text, and `reason` is the reflector's."""
+
+    row: int
+    prompt: str
+    gold: str
+    reason: str
+
+
+def with_row(decision: Decision, rows: Sequence[int]) -> Decision:
+    """Add the tag `row` to a suspect label. `rows` are the numbers of the unsealed tasks."""
+    task = decision.tags.get("task", "")
+    if decision.reason != SUSPECT_LABEL or not task.isdecimal() or int(task) >= len(rows):
+        return decision
+    return replace(decision, tags={**decision.tags, "row": str(rows[int(task)])})
+
+
+def suspect_labels(journal: Journal, history: Iterable[Decision]) -> tuple[SuspectLabel, ...]:
+    """One for each row, in the order of the rows, with the latest reason."""
+    reasons = {
+        int(each.tags["row"]): each.evidence or each.summary
+        for each in history
+        if each.reason == SUSPECT_LABEL and "row" in each.tags
+    }
+    tasks = {row: Task(**json.loads(journal.task(row))) for row in sorted(reasons)}
+    return tuple(SuspectLabel(row, t.prompt, t.gold_text, reasons[row]) for row, t in tasks.items())
 
 
 def as_json(rendered: Any) -> str:
@@ -43,9 +96,9 @@ def write_with_adapter(rendered: Any, adapter: Path, target: Path) -> None:
         if hasattr(rendered, "write_to"):
             rendered.write_to(target)
         elif isinstance(rendered, str):
-            (target / INSTRUCTIONS).write_text(rendered, encoding="utf-8", newline="")
+            (target / INSTRUCTIONS_FILE).write_text(rendered, encoding="utf-8", newline="")
         else:
-            (target / PARTS).write_text(as_json(rendered), encoding="utf-8")
+            (target / AGENT_FILE).write_text(as_json(rendered), encoding="utf-8")
         copy_adapter(adapter, target)
     except OSError as error:
         where = error.filename or target
@@ -116,7 +169,7 @@ class Result:
     request_tokens: tuple[int, int] | None = field(default=None, repr=False)
     quoted_rows: int = field(default=0, repr=False)
     suspect_labels: tuple[SuspectLabel, ...] = field(default=(), repr=False)
-    layout: Layout | None = field(default=None, repr=False)
+    layout: PromptLayout | None = field(default=None, repr=False)
     label_scores: tuple[LabelScore, ...] = field(default=(), repr=False)
     earlier_runs: int = field(default=0, repr=False)
     no_verdict: str | None = field(default=None, repr=False)
@@ -124,7 +177,7 @@ class Result:
     @property
     def adapter(self) -> Path | None:
         """The PEFT folder of the weights that were learned, if any were."""
-        return Weights(self.run_dir).of(self.artifact)
+        return AdapterStore(self.run_dir).of(self.artifact)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -163,14 +216,231 @@ class Result:
         """The summary and the diff, as a notebook shows them."""
 
         def shown(text: str) -> str:
-            return html.escape(trimmed(harmless(text), NOTEBOOK_CHARS))
+            return html.escape(truncate(escape_controls(text), NOTEBOOK_CHARS))
 
         # The classes keep a notebook from typesetting what lies between two dollar signs.
         opening, left = '<div class="tex2jax_ignore mathjax_ignore">', 'style="text-align:left"'
         rows = "".join(
             f"<tr><th {left}>{name}</th><td {left}>{shown(value)}</td></tr>"
-            for name, value in [*summary(self), ("Run", str(self.run_dir))]
+            for name, value in [*summary_rows(self), ("Run", str(self.run_dir))]
         )
-        patch = shown(unified(self.start, self.artifact))
+        patch = shown(format_diff(self.start, self.artifact))
         diff = f'<pre style="white-space:pre-wrap">{patch}</pre>' if patch else ""
         return f"{opening}<table>{rows}</table>{diff}</div>"
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    run_dir: Path
+    state: Literal["running", "finished", "stopped"]
+    start: Artifact
+    dev: Artifact
+    history: list[HistoryEntry]
+    usage: Usage
+    limits: RunLimits
+    result: Result | None  # the last one, which an unfinished extension leaves standing
+    fault: str | None
+    command: dict[str, Any] | None
+    is_folder: bool  # the artifact's keys are the names of files
+    suspect_labels: tuple[SuspectLabel, ...]
+
+    @property
+    def best(self) -> Artifact:
+        """The result or, until there is one, `dev`, which nothing has confirmed."""
+        return self.result.artifact if self.result else self.dev
+
+
+def read_run(run_dir: Path) -> SavedRun:
+    running = is_running(run_dir)  # first, so that a run that ends meanwhile is not called stopped
+    spend = read_spend(run_dir)
+    with open_journal(run_dir) as journal, journal.parsing("the run's summary"):
+        journal.run("BEGIN")  # one view of a journal that may be growing
+        result = None if journal.fact("result") is None else read_result(journal)
+        start, history, finished = (
+            _read_start(journal),
+            _read_history(journal),
+            journal.fact("finished"),
+        )
+        seconds = (journal.fact("pace") or {}).get("seconds", 0.0)
+        totals, fault = CallLog(journal).totals(), journal.fact("fault") or read_fault(spend)
+        if not running and (loss := find_loss(journal, spend)):
+            totals, fault = loss.added_to(totals), loss.message
+        return SavedRun(
+            run_dir,
+            "finished" if finished else "running" if running else "stopped",
+            start,
+            latest_artifact([each.decision for each in history], ("committed", "reverted"), start),
+            history,
+            result.usage if result and finished else totals.usage(seconds),
+            from_json_data(RunLimits, journal.fact("limits") or {}),
+            result,
+            fault,
+            journal.fact("command"),
+            bool(journal.fact("identity").get(START_IS_FOLDER)),
+            suspect_labels(journal, (entry.decision for entry in history)),
+        )
+
+
+def read_result(journal: Journal) -> Result:
+    saved, start = journal.fact("result"), _read_start(journal)
+    history = _read_history(journal)[: saved.pop("decisions")]
+    found = {
+        "start": start,
+        "artifact": latest_artifact([each.decision for each in history], ("promoted",), start),
+        "run_dir": journal.path.parent,
+        "history": (),
+    }
+    decisions = tuple(entry.decision for entry in history)
+    suspects = suspect_labels(journal, decisions)
+    return replace(
+        from_json_data(Result, saved | found), history=decisions, suspect_labels=suspects
+    )
+
+
+def _read_history(journal: Journal) -> list[HistoryEntry]:
+    rows = (journal.fact("split") or {}).get("unsealed", ())
+    return [replace(entry, decision=with_row(entry.decision, rows)) for entry in journal.history()]
+
+
+def _read_start(journal: Journal) -> Artifact:
+    return Artifact(journal.fact("identity")["start"])
+
+
+def escape_controls(text: str) -> str:
+    """Text from a model or a file must not drive a terminal, or reorder what is around it."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], redact(text).replace("\r\n", "\n"))
+
+
+def format_usage(usage: Usage) -> str:
+    tokens = "tokens unknown" if usage.tokens is None else format_count(usage.tokens, "token")
+    cost = "cost unknown" if usage.cost is None else format_dollars(usage.cost)
+    evaluations = f"{format_count(usage.evaluations, 'evaluation')}, " if usage.evaluations else ""
+    time = format_duration(usage.seconds)
+    return f"{format_count(usage.calls, 'call')}, {tokens}, {cost}, {evaluations}{time}"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"
+
+
+def format_dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 0.1 or not cost else f"${cost:.4f}"
+
+
+def format_outcomes(outcomes: dict[str, int]) -> str:
+    return ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in outcomes.items()) or "none"
+
+
+def format_stop_reason(reason: str) -> str:
+    return _STOPS.get(reason, f"{reason} is spent")
+
+
+def format_scores(before: float | None, after: float) -> tuple[str, str]:
+    """Two scores, with as many digits as it takes to show that they differ."""
+    if before is None:
+        return "none", f"{after:.6g}"
+    digits = next((n for n in range(6, 18) if f"{before:.{n}g}" != f"{after:.{n}g}"), 6)
+    return f"{before:.{digits}g}", f"{after:.{digits}g}"
+
+
+def summary_rows(result: Result) -> list[tuple[str, str]]:
+    measured = (result.gain_interval and not result.no_verdict) or result.verdict != "unclear"
+    rows = [("Verdict", _VERDICTS[result.verdict] if measured else "unclear")]
+    if agreement := result.measure == "agreement":
+        rows = [("Verdict", f"{rows[0][1]}, in agreement. Accuracy is unknown")]
+    rows = [("Verdict", ". ".join([rows[0][1], *verdict_caveats(result)]))]
+    before, after, interval = result.baseline_reward, result.final_reward, result.gain_interval
+    if result.sandbox:
+        rows += _program_rows(result)
+    elif before is not None and after is not None and interval is not None:
+        sealed = format_count(result.sealed_tasks, "sealed task")
+        sealed += ", with equal weight for each label" * bool(result.label_scores)
+        rows.append(
+            ("Agreement" if agreement else "Score", f"{before:.3f} -> {after:.3f} on {sealed}")
+        )
+        if result.verdict != "unchanged":
+            span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
+            rows.append(("Gain", f"{after - before:+.3f} ({span})"))
+        rows += label_score_rows(result)
+    rows += [] if result.sandbox else [*size_rows(result), *_label_rows(result)]
+    rows += [("Adapter", str(result.adapter))] if result.adapter else []
+    rows += [("File", str(result.run_dir / name)) for name in result.files]
+    stop = format_stop_reason(result.stop_reason)
+    rows += [
+        ("Spend", format_usage(result.usage)),
+        ("Proposals", format_outcomes(result.outcomes())),
+    ]
+    return [*rows, ("Stopped", stop), *(("Note", note) for note in result.notes)]
+
+
+def verdict_caveats(result: Result) -> Iterator[str]:
+    """Sentences, with no full stop, that belong with the verdict wherever it is shown."""
+    if result.no_verdict:
+        yield f"There is no verdict: {result.no_verdict}"
+    if result.earlier_runs and (result.gain_interval or result.sealed_part):
+        runs = format_count(result.earlier_runs, "earlier run")
+        yield f"The seal is reused: {runs} had a score on it, and the best of several is optimistic"
+
+
+def label_score_rows(result: Result) -> Iterator[tuple[str, str]]:
+    for each in result.label_scores:
+        scores = f"{each.baseline:.3f} -> {each.final:.3f}" if each.tasks else "no score"
+        yield (
+            "Label",
+            f"{one_line(each.label, 40)!r}: {scores} on {format_count(each.tasks, 'task')}",
+        )
+
+
+def size_rows(result: Result) -> Iterator[tuple[str, str]]:
+    """What a result on tasks adds to each request, and how much of the user's data it holds."""
+    if result.request_tokens:
+        before, after = result.request_tokens
+        yield "Size", f"{before:,} -> {after:,} input tokens per request"
+    else:
+        before, after = (
+            sum(len(text) for key, text in side.items() if key not in (METHOD_KEY, ADAPTER_KEY))
+            for side in (result.start, result.artifact)
+        )
+        yield "Size", f"{before:,} -> {after:,} characters"
+    if result.quoted_rows:
+        yield "Quotes", f"{format_count(result.quoted_rows, 'row')} of your data, word for word"
+
+
+def _label_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if not (suspects := result.suspect_labels):
+        return
+    doubted = f"The reflector doubts the gold of {format_count(len(suspects), 'row')}."
+    yield "Labels", f"{doubted} The sealed score still uses the labels as given."
+    for each in suspects[:SHOWN_LABELS]:
+        row = f"{one_line(each.prompt, 60)!r} has the gold {one_line(each.gold, 40)!r}"
+        yield f"Row {each.row}", f"{row}: {one_line(each.reason, 160)}"
+    if len(suspects) > SHOWN_LABELS:
+        yield "Labels", f"and {len(suspects) - SHOWN_LABELS:,} more, in the report and in --json"
+
+
+def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if final := result.final:
+        before, after = format_scores(result.baseline_reward, final.score)
+        way = "higher" if final.sign > 0 else "lower"
+        times = "" if result.fresh_evaluations == 1 else f", mean of {result.fresh_evaluations}"
+        scores = f"{final.objective} {before} -> {after}"
+        basis = f"on {result.sealed_part}" if result.sealed_part else f"evaluated afresh{times}"
+        yield "Score", f"{scores} ({way} is better; {basis})"
+        low, high = result.gain_interval or (0, 0)
+        if low < high:
+            yield "Change", f"95% interval {low:+.4g} to {high:+.4g}"
+        yield from result.highlights.items()
+        others = {k: v for k, v in final.metrics.items() if k != final.objective}
+        if others and not result.highlights:
+            yield "Metrics", one_line(_metrics(others), 300)
+        for candidate in result.pareto_front[:SHOWN_FRONT]:
+            objectives = {k: v for k, v in candidate.metrics.items() if k in final.objectives}
+            yield "Front", f"#{candidate.number}: {_metrics(objectives)}"
+        if len(result.pareto_front) > SHOWN_FRONT:
+            yield "Front", f"and {len(result.pareto_front) - SHOWN_FRONT} more, in --json"
+    yield "Sandbox", str(result.sandbox)
+
+
+def _metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())

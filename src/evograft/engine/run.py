@@ -1,50 +1,65 @@
-"""One run from start to finish, in a new folder or an old one."""
+"""Executes one run from start to finish, in a new folder or an old one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from evograft.core.artifact import Artifact
-from evograft.core.attribution import registered
-from evograft.core.chat import Endpoint, current_meter
-from evograft.core.errors import BadStart, EvograftError, InputError
-from evograft.core.layout import Layout
-from evograft.core.notes import Note
+from evograft.core.errors import EvograftError, InitialProgramError, InputError
+from evograft.core.metering import Endpoint, current_meter, register_fallback_meter
+from evograft.core.prompts import PromptLayout
 from evograft.core.protocols import Need, Operator, PoolName
-from evograft.core.records import rebuild
+from evograft.core.serialization import from_json_data
 from evograft.core.settings import same_settings
-from evograft.core.steps import EVALUATE, Decision, Limits
+from evograft.core.steps import EVALUATE, Decision, Note, RunLimits
 from evograft.core.task import Task
-from evograft.core.text import counted, one_line
-from evograft.engine.budget import CAPS, Budget, Pace
-from evograft.engine.door import Door, World
-from evograft.engine.events import Event
-from evograft.engine.faults import describe
-from evograft.engine.finale import SEALED, Finale
-from evograft.engine.identity import establish, note_changes, refuse_another_model
-from evograft.engine.labels import with_row
-from evograft.engine.meter import Accounts
-from evograft.engine.notes import notes_on
-from evograft.engine.overspend import notes_on_overspend
-from evograft.engine.plan import Shape
-from evograft.engine.quoting import count_quoted_rows
-from evograft.engine.record import Record
-from evograft.engine.result import Result
+from evograft.core.text import format_count, one_line
+from evograft.engine.budget import CAPS, COST, TOKENS, Budget, UsageForecast
+from evograft.engine.duplicates import count_quoted_rows
+from evograft.engine.final_eval import SEALED, FinalEval
+from evograft.engine.gateway import Gateway, Runtime, describe_error
+from evograft.engine.meter import UsageTracker
+from evograft.engine.plan import CostModel
+from evograft.engine.result import Result, read_result, with_row
+from evograft.engine.resume import (
+    SearchRecorder,
+    check_identity,
+    note_changes,
+    refuse_another_model,
+)
 from evograft.engine.scheduler import Scheduler
-from evograft.engine.split import Split
-from evograft.engine.stored import read_result
-from evograft.ledger.calls import Calls, Usage
-from evograft.ledger.folder import Folder, put_file, writing
-from evograft.ledger.journal import Journal
-from evograft.ledger.recovery import SPEND, SpendFile, restore_spend
+from evograft.engine.split import TaskSplit
+from evograft.storage.calls import SPEND, CallLog, SpendFile, Usage, restore_spend
+from evograft.storage.folder import RunFolder, open_for_writing, write_atomically
+from evograft.storage.journal import Journal
 
 _EXTENDING = (*CAPS, "rounds", "iterations", "patience", "target_reward")
 _SETTINGS = "method's settings"
+
+NOTABLE_HOLD = 0.1  # of a cap
+
+
+@dataclass(frozen=True)
+class Event:
+    """`started` comes once, before any call, and `progress` whenever steps have ended.
+
+    `score` is the mean reward of the latest unsealed rollouts. They are experiments, so it shows
+    the trend and is not the result's score. For a program, it is the best score so far.
+    """
+
+    kind: Literal["started", "progress", "decision"]
+    run_dir: Path
+    usage: Usage
+    in_flight: int = 0
+    score: float | None = None
+    sealing: bool = False
+    decision: Decision | None = None
+    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,13 +67,13 @@ class Run:
     """Everything that a run is made of, checked and ready. Nothing has been spent or written."""
 
     tasks: Sequence[Task]
-    split: Split
+    split: TaskSplit
     start: Artifact
     render: Callable[[Artifact], Any]
-    search: Finale
+    search: FinalEval
     operators: Mapping[str, Operator]
-    world: World
-    limits: Limits
+    world: Runtime
+    limits: RunLimits
     seed: int
     lockstep: bool
     identity: Mapping[str, Any]
@@ -69,17 +84,17 @@ class Run:
     command: Mapping[str, Any] | None = None  # how the command line made it, for `resume`
     circumstances: Mapping[str, str] = field(default_factory=dict)  # a change of one is noted
     caveats: Sequence[str] = ()  # they open the result's notes
-    shape: Shape = field(default_factory=Shape)
-    layout: Callable[[Any], Layout | None] = lambda _: None  # of a rendered artifact
+    shape: CostModel = field(default_factory=CostModel)
+    layout: Callable[[Any], PromptLayout | None] = lambda _: None  # of a rendered artifact
     settings: Any = None  # the method's, with their defaults filled in
 
 
 async def execute(run: Run) -> Result:
-    with writing(run.run_dir) as folder, ExitStack() as held:
+    with open_for_writing(run.run_dir) as folder, ExitStack() as held:
         journal = folder.journal
         # This marks the engine's own threads, so that a request from one is not taken for a call's.
         held.callback(current_meter.reset, current_meter.set(current_meter.get()))
-        establish(journal, run.tasks, _identity(run, journal))
+        check_identity(journal, run.tasks, _identity(run, journal))
         for purpose, model in run.models.items():
             refuse_another_model(journal.fact("models") or {}, purpose, model)
         if not journal.fact("finished") or _extends(run.limits, journal):
@@ -89,8 +104,8 @@ async def execute(run: Run) -> Result:
                 await _open_executor(run, folder)
                 loss = restore_spend(journal)
                 with closing(SpendFile(journal)) as spend_file:
-                    await _Session(run, folder, spend_file).finish(loss)
-            except BadStart:
+                    await _RunSession(run, folder, spend_file).finish(loss)
+            except InitialProgramError:
                 (run.run_dir / SPEND).unlink(missing_ok=True)
                 folder.discard()  # or the mended evaluator would be refused as a change
                 raise
@@ -112,7 +127,7 @@ def _identity(run: Run, journal: Journal) -> dict[str, Any]:
     return identity
 
 
-async def _open_executor(run: Run, folder: Folder) -> None:
+async def _open_executor(run: Run, folder: RunFolder) -> None:
     world, limits = run.world, run.limits
     functions = {**world.effects, "reward": world.reward, "the start": run.render(run.start)}
     evaluator = functions.pop(EVALUATE, None)
@@ -129,7 +144,7 @@ async def _open_executor(run: Run, folder: Folder) -> None:
         raise
 
 
-def _extends(limits: Limits, journal: Journal) -> bool:
+def _extends(limits: RunLimits, journal: Journal) -> bool:
     def size(value: float | None) -> float:
         return math.inf if value is None else value
 
@@ -145,7 +160,7 @@ def _numbered(run: Run) -> dict[str, list[int]]:
     return {name: [rows[id(task)] for task in side] for name, side in sides.items()}
 
 
-def _request_tokens(calls: Calls, start: Artifact, best: Artifact) -> tuple[int, int] | None:
+def _request_tokens(calls: CallLog, start: Artifact, best: Artifact) -> tuple[int, int] | None:
     """The mean input tokens of a request, over the sealed tasks that both sides have run."""
     sides = [calls.input_tokens(SEALED, side.id) for side in (start, best)]
     both = sides[0].keys() & sides[1].keys()
@@ -155,15 +170,15 @@ def _request_tokens(calls: Calls, start: Artifact, best: Artifact) -> tuple[int,
     return round(sum(before) / len(before)), round(sum(after) / len(after))
 
 
-class _Session:
-    def __init__(self, run: Run, folder: Folder, spend_file: SpendFile) -> None:
+class _RunSession:
+    def __init__(self, run: Run, folder: RunFolder, spend_file: SpendFile) -> None:
         self._run, self._journal, self._spend_file = run, folder.journal, spend_file
         self._search, self._rows = run.search, _numbered(run)
-        self._record = Record(folder, self._search)
-        calls, limits = Calls(folder.journal), run.limits
+        self._record = SearchRecorder(folder, self._search)
+        calls, limits = CallLog(folder.journal), run.limits
         calls.abandon_open()
         with folder.journal.parsing("the fact `pace`"):
-            pace = rebuild(Pace, folder.journal.fact("pace") or {})
+            pace = from_json_data(UsageForecast, folder.journal.fact("pace") or {})
         self._budget = Budget(
             limits,
             run.search.reserved,
@@ -172,7 +187,7 @@ class _Session:
             calls.charged(only_open_steps=True),
             slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
         )
-        self._door = Door(run.world, Accounts(folder.journal, self._budget, spend_file))
+        self._door = Gateway(run.world, UsageTracker(folder.journal, self._budget, spend_file))
         self._scheduler = Scheduler(
             self._record, self._door, run.operators, run.split, run.seed, run.lockstep
         )
@@ -191,13 +206,13 @@ class _Session:
             if run.world.learn:
                 self._learn([entry.decision for entry in journal.history()])
             self._emit("started", message=opening)
-            with registered(self._door.fallback):
+            with register_fallback_meter(self._door.fallback):
                 reason = await self._scheduler.run(self._report)
             self._record.close()
             if self._usage().calls or not (refusal := self._budget.refusal):
                 return self._save_result(self._budget.tightest() if reason == "budget" else reason)
         except BaseException as fault:
-            self._save_fault(describe(fault) if isinstance(fault, Exception) else None)
+            self._save_fault(describe_error(fault) if isinstance(fault, Exception) else None)
             if self._usage().calls or not isinstance(fault, InputError):
                 again = f"call again with run_dir={str(run.run_dir)!r}"
                 fault.add_note(f"The work so far is saved. To go on, {again}.")
@@ -217,7 +232,7 @@ class _Session:
     def _opening(self) -> str:
         lines = [self._run.plan]
         if calls := self._usage().calls:
-            lines.append(f"Resuming after {counted(calls, 'call')}.")
+            lines.append(f"Resuming after {format_count(calls, 'call')}.")
         old, new = self._journal.fact("limits") or {}, vars(self._run.limits)
         for name in _EXTENDING:
             if old and old.get(name) != new[name]:
@@ -235,7 +250,7 @@ class _Session:
         files, findings = self._search.files(), self._search.findings()
         unmeasured = bool(self._run.split.sealed) and not findings.get("sealed_tasks")
         for name, text in files.items():
-            put_file(self._run.run_dir / name, text)
+            write_atomically(self._run.run_dir / name, text)
         result = {
             "files": [*files],
             "rendered": rendered if isinstance(rendered, str) else dict(best.harness),
@@ -279,4 +294,65 @@ class _Session:
             sealing = self._search.sealing and kind != "started"
             self._run.on_event(
                 Event(kind, self._run.run_dir, self._usage(), busy, score, sealing, **details)
+            )
+
+
+def notes_on_overspend(
+    budget: Budget, journal: Journal, usage: Usage, unmeasured: bool
+) -> Iterator[str]:
+    """`unmeasured` says that there were sealed tasks, and that none of them got a score."""
+    limits, overbilled = budget.limits, budget.pace.overbilled if budget.caps_usage else {}
+    if unmeasured and not overbilled:
+        yield f"To get a score, raise {budget.tightest()} and resume the run."
+    if limits.max_cost is not None and (over := (usage.cost or 0) - limits.max_cost) > 1e-9:
+        yield f"The run cost ${usage.cost:,.4f}, which is ${over:,.4f} over max_cost."
+    if limits.max_tokens is not None and (over := (usage.tokens or 0) - limits.max_tokens) > 0:
+        yield f"The run used {usage.tokens:,} tokens, which is {over:,} over max_tokens."
+    for model, bill in overbilled.items():
+        yield (
+            f"The server of {model} billed past the limit that it was sent, with up to "
+            f"{bill.tokens:,.0f} tokens for one request. If those are reasoning tokens, lower the "
+            "model's reasoning effort, or use a server that counts them in max_tokens."
+        )
+    yield from journal.fact("losses") or ()
+    if journal.fact("shared_requests"):
+        yield (
+            "Another run was going in this process, and requests from threads that either may have "
+            "started were charged to both. To tell them apart, give each run its own model object."
+        )
+
+
+def notes_on(accounts: UsageTracker, journal: Journal, usage: Usage, reason: str) -> Iterator[str]:
+    if model := journal.fact("added_model"):
+        yield (
+            f"The model {model} was first used after a resume. If it replaced another, "
+            "these figures mix the two and should not be trusted."
+        )
+    if changed := journal.fact("changed"):
+        yield (
+            f"These changed between resumes: {one_line(', '.join(changed), 300)}. "
+            "Scores from before and after may not compare."
+        )
+    if usage.failed:
+        yield f"The last call that failed: {one_line(accounts.calls.last_failure(), 300)}"
+    yield from _on_spend(accounts, usage, reason)
+
+
+def _on_spend(accounts: UsageTracker, usage: Usage, reason: str) -> Iterator[str]:
+    if usage.lost:
+        yield f"{format_count(usage.lost, 'attempt')} got no answer. None was scored."
+    charged = accounts.calls.charged()
+    if usage.tokens is not None and (tokens := round(charged.tokens) - usage.tokens) > 0:
+        held = 0 if usage.cost is None else charged.cost - usage.cost
+        cost = f" and ${held:,.4f}" if held > 0 else ""
+        yield f"If the unanswered attempts were billed, they add up to {tokens:,} tokens{cost}."
+    if usage.unmetered and usage.tokens is not None:
+        unmetered = format_count(usage.unmetered, "call")
+        yield f"Tokens and cost leave out {unmetered} that used no evograft model."
+    if reason in (CAPS[TOKENS], CAPS[COST]):
+        hold = accounts.budget.pace.largest_hold[CAPS.index(reason)]
+        if hold > NOTABLE_HOLD * getattr(accounts.budget.limits, reason):
+            yield (
+                f"Part of {reason} could not be spent: one request may use up to {hold:.6g}, "
+                "which has to be free before it is sent."
             )

@@ -11,41 +11,41 @@ from typing import NamedTuple
 
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Operator
-from evograft.core.steps import DECIDE, MEASURE, Decision, Done, Outcome, Step
+from evograft.core.steps import DECIDE, MEASURE, Decision, SearchDone, Step, StepOutcome
 from evograft.engine.context import StepContext
-from evograft.engine.door import Door
-from evograft.engine.finale import SEALED
-from evograft.engine.meter import Tab
-from evograft.engine.record import Record
-from evograft.engine.split import Split
+from evograft.engine.final_eval import SEALED
+from evograft.engine.gateway import Gateway
+from evograft.engine.meter import StepUsage
+from evograft.engine.resume import SearchRecorder
+from evograft.engine.split import TaskSplit
 
 GRACE = 2.0  # seconds that calls in flight get to end and be saved when a run is stopped
 RECENT = 50  # rollouts behind the score that is shown live
 
 
-class Ended(NamedTuple):
+class FinishedStep(NamedTuple):
     number: int
     step: Step
-    outcome: Outcome
-    tab: Tab
+    outcome: StepOutcome
+    tab: StepUsage
     began: float
 
 
 class Scheduler:
     def __init__(
         self,
-        record: Record,
-        door: Door,
+        record: SearchRecorder,
+        door: Gateway,
         operators: Mapping[str, Operator],
-        split: Split,
+        split: TaskSplit,
         seed: int,
         lockstep: bool,
     ) -> None:
         self._record, self._door, self._operators = record, door, operators
         self._split, self._seed, self._lockstep = split, seed, lockstep
         self._budget = door.accounts.budget
-        self._running: set[asyncio.Task[Ended]] = set()
-        self._ended: asyncio.Queue[asyncio.Task[Ended]] = asyncio.Queue()
+        self._running: set[asyncio.Task[FinishedStep]] = set()
+        self._ended: asyncio.Queue[asyncio.Task[FinishedStep]] = asyncio.Queue()
         self.rewards: deque[float] = deque(maxlen=RECENT)
 
     @property
@@ -54,7 +54,7 @@ class Scheduler:
 
     async def run(self, report: Callable[[list[Decision]], None]) -> str:
         """Returns the search's reason for stopping."""
-        ended: list[Ended] = []
+        ended: list[FinishedStep] = []
         try:
             for number, step in self._record.open_steps():
                 self._start(number, step, resumed=True)
@@ -74,16 +74,16 @@ class Scheduler:
             await self._wind_down(fault)
             raise
 
-    def _ask(self) -> tuple[list[tuple[int, Step]], Done | None]:
+    def _ask(self) -> tuple[list[tuple[int, Step]], SearchDone | None]:
         steps: list[tuple[int, Step]] = []
         while (busy := len(self._running) + len(steps)) < self._budget.limits.max_concurrency:
             number, answer = self._record.ask(self._budget.progress(busy))
             if not isinstance(answer, Step):
-                return steps, answer if isinstance(answer, Done) else None
+                return steps, answer if isinstance(answer, SearchDone) else None
             steps.append((number, answer))
         return steps, None
 
-    def _tell(self, ended: Ended) -> list[Decision]:
+    def _tell(self, ended: FinishedStep) -> list[Decision]:
         seconds = time.monotonic() - ended.began
         outcome = ended.outcome
         outcome = replace(outcome, price=self._budget.price(ended.tab.answered, outcome))
@@ -101,28 +101,28 @@ class Scheduler:
         calls, measures = self._door.accounts.calls, step.operator in (MEASURE, SEALED)
         recorded = calls.finished(number) if resumed else {}
         inherited = calls.inherited(number) if resumed and not measures else []
-        tab = Tab(number, step.operator == SEALED, recorded, inherited)
+        tab = StepUsage(number, step.operator == SEALED, recorded, inherited)
         task = asyncio.create_task(self._work(step, tab))
         task.add_done_callback(self._ended.put_nowait)
         self._running.add(task)
 
-    async def _work(self, step: Step, tab: Tab) -> Ended:
+    async def _work(self, step: Step, tab: StepUsage) -> FinishedStep:
         began = time.monotonic()
         tasks = self._split.sealed if tab.sealed else self._split.unsealed
         context = StepContext(self._door, tab, tasks, hash((self._seed, tab.step)))
-        outcome = Outcome()
+        outcome = StepOutcome()
         try:
             if step.operator != DECIDE:
                 outcome = await self._operators[step.operator](step, context)
         except Rejected as rejection:
-            outcome = Outcome(rejection=rejection.reason, detail=rejection.detail)
-        return Ended(tab.step, step, outcome, tab, began)
+            outcome = StepOutcome(rejection=rejection.reason, detail=rejection.detail)
+        return FinishedStep(tab.step, step, outcome, tab, began)
 
-    async def _collect(self) -> list[Ended]:
+    async def _collect(self) -> list[FinishedStep]:
         """The steps that have ended: in lockstep, the whole batch, in the order it was asked."""
         if not self._running:
             raise RunStopped("The search is waiting, but no step is in flight. Check its policies.")
-        ended: list[Ended] = []
+        ended: list[FinishedStep] = []
         while not ended or not self._ended.empty() or (self._lockstep and self._running):
             task = await self._ended.get()
             self._running.remove(task)

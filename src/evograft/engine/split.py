@@ -14,7 +14,7 @@ from random import Random
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
 from evograft.core.task import Task
-from evograft.core.text import counted, one_line
+from evograft.core.text import format_count, one_line
 from evograft.dataloader import roles
 from evograft.engine.balance import (
     FEWEST_ON_A_SIDE,
@@ -22,18 +22,17 @@ from evograft.engine.balance import (
     one_sided_label,
     oversampled,
     skewed_labels,
+    why_no_verdict,
 )
-from evograft.engine.earlier import EarlierRuns, RunsOnData, scored_on
-from evograft.engine.grouping import Grouping
-from evograft.engine.power import why_no_verdict
-from evograft.ledger.splits import SPLITS
+from evograft.engine.earlier_runs import SPLITS, EarlierRuns, EarlierRunsOnData, scored_on
+from evograft.engine.grouping import TaskGroups
 
-BALANCED = "balanced labels"  # in a run's identity
+BALANCED_LABELS = "balanced labels"  # in a run's identity
 MOST_EXTRA_GROUPS = 10
 
 
 @dataclass(frozen=True)
-class Split:
+class TaskSplit:
     """Both sides are shuffled. `families[i]` is shared by the sealed tasks related to task i.
 
     With `labels`, each has the same weight in the score, and `unsealed` may hold a task of a rare
@@ -45,11 +44,11 @@ class Split:
     families: list[int]
     labels: Sequence[str] = ()
     findings: Sequence[str] = ()
-    earlier: EarlierRuns | RunsOnData | None = None
+    earlier: EarlierRuns | EarlierRunsOnData | None = None
 
 
 @dataclass(frozen=True)
-class Exposure:
+class SearchInputs:
     """What the search begins with, and what it reads.
 
     `frozen` are texts that the agent reads but that no edit may change. `weights` names the
@@ -70,20 +69,20 @@ def split_tasks(
     held_out: Sequence[Task] | None,
     fraction: float,
     seed: int,
-    exposure: Exposure,
-) -> Split:
+    exposure: SearchInputs,
+) -> TaskSplit:
     """A run that is resumed keeps the split that it has, since its evidence rests on that."""
     every = [*tasks, *(held_out or ())]
-    grouping = Grouping(every, {**exposure.frozen, **exposure.start}, exposure.reads_columns)
+    grouping = TaskGroups(every, {**exposure.frozen, **exposure.start}, exposure.reads_columns)
     earlier = EarlierRuns(exposure.run_dir, grouping, exposure.start, exposure.weights)
     findings, kept = [*grouping.findings], earlier.rows
     labels = skewed_labels(every) if held_out is None else _skewed_on_a_side(tasks, held_out)
     if kept and all(row <= len(every) for side in kept.values() for row in side):
         unsealed, sealed = ([row - 1 for row in kept[side]] for side in ("unsealed", "sealed"))
-        labels = labels if earlier.identity.get(BALANCED) else []
+        labels = labels if earlier.identity.get(BALANCED_LABELS) else []
         findings = []
     else:
-        draw = _Draw(every, len(tasks), grouping, earlier, findings)
+        draw = _TaskSplitter(every, len(tasks), grouping, earlier, findings)
         random = Random(seed)
         unsealed, sealed = draw.sides(None if held_out is not None else fraction, random)
         random.shuffle(unsealed)
@@ -98,7 +97,7 @@ def split_tasks(
         )
     sides = ([every[i] for i in side] for side in (unsealed, sealed))
     families = [grouping.family[i] for i in sealed]
-    return Split(next(sides), next(sides), families, labels, findings, earlier)
+    return TaskSplit(next(sides), next(sides), families, labels, findings, earlier)
 
 
 def _skewed_on_a_side(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[str]:
@@ -112,14 +111,14 @@ def _would_suffice(count: int) -> bool:
     return why_no_verdict((), range(count), (), range(count)) is None
 
 
-class _Draw:
+class _TaskSplitter:
     """The first `own` of the tasks may be learned from, and any others are held out."""
 
     def __init__(
         self,
         tasks: Sequence[Task],
         own: int,
-        grouping: Grouping,
+        grouping: TaskGroups,
         earlier: EarlierRuns,
         findings: list[str],
     ) -> None:
@@ -139,12 +138,12 @@ class _Draw:
         unsealed = [i for i in range(self._own) if family[i] not in closed]
         if overlap := fraction is None and self._own - len(unsealed):
             self._findings.append(
-                f"Left out: {counted(overlap, 'task')} that also appear among the held-out ones, "
+                f"Left out: {format_count(overlap, 'task')} that also appear among the held-out ones, "
                 "or are related to one."
             )
         if runs := scored_on(self._uses, sealed):
             self._findings.append(
-                f"The seal is reused: {counted(runs, 'earlier run')} in this project had a score "
+                f"The seal is reused: {format_count(runs, 'earlier run')} in this project had a score "
                 "on these sealed tasks, or on some of them."
             )
         usual = len(candidates) if fraction is None else round(fraction * len(family))
@@ -165,7 +164,7 @@ class _Draw:
         ):
             if count := sum(family[i] in groups for i in candidates):
                 self._findings.append(
-                    f"Never sealed: {counted(count, 'task')} that {cause}, or related to those."
+                    f"Never sealed: {format_count(count, 'task')} that {cause}, or related to those."
                 )
         return quoted | trained
 
@@ -204,7 +203,9 @@ class _Draw:
 
     def _latest(self, names: list[int], sizes: Counter[int], room: int) -> set[int]:
         """The groups that began last, if the tasks are dated. Those of one moment stay together."""
-        if self._grouping.is_declared or not (dated := roles.dates(self._grouping.columns)):
+        if self._grouping.is_declared or not (
+            dated := roles.find_date_column(self._grouping.columns)
+        ):
             return set()
         began: dict[int, float] = {}
         for name, time in zip(self._family, dated[1], strict=True):
@@ -226,7 +227,7 @@ class _Draw:
             raise InputError(
                 f"The latest tasks by {dated[0]!r} are to be sealed, but then {cause}, and the "
                 "score would not hold for the file. To seal at random, remove that column or give "
-                f"--group {roles.NONE} (group={roles.NONE!r} to tasks_from in Python). To score on "
+                f"--group {roles.NO_COLUMN} (group={roles.NO_COLUMN!r} to tasks_from in Python). To score on "
                 "the latest tasks all the same, give them with --held-out."
             )
         which = "tasks" if len(sizes) == len(self._family) else "groups"
@@ -267,6 +268,6 @@ class _Draw:
             yield f"The model is not sent the column {name!r}, unless the start holds {{{name}}}."
         if grouping.by_identifier:
             yield (
-                f"If tasks that share an identifier are independent, give --group {roles.NONE} "
-                f"(group={roles.NONE!r} to tasks_from in Python)."
+                f"If tasks that share an identifier are independent, give --group {roles.NO_COLUMN} "
+                f"(group={roles.NO_COLUMN!r} to tasks_from in Python)."
             )

@@ -1,10 +1,9 @@
 """Worlds that an agent acts in: the protocol, three that are bundled, and two adapters."""
 
 from evograft.environments.base import Environment, replayed, tool
-from evograft.environments.browser import Browser
+from evograft.environments.browser import Browser, Website
 from evograft.environments.crafting import Crafting
 from evograft.environments.gym import Gym
 from evograft.environments.shop import Shop
-from evograft.environments.website import Website
 
 __all__ = ["Browser", "Crafting", "Environment", "Gym", "Shop", "Website", "replayed", "tool"]

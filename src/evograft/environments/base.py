@@ -9,10 +9,9 @@ from functools import lru_cache
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from evograft.core.chat import Tool
 from evograft.core.errors import EvograftError, InputError, RunStopped
-from evograft.core.task import Score, Task
-from evograft.core.tools import Tool
-from evograft.core.trajectory import Action
+from evograft.core.task import Action, Score, Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MARK = "_is_a_tool"
@@ -46,7 +45,7 @@ class Environment:
         return ""
 
     def tools(self) -> list[Tool]:
-        return [tool_from(getattr(self, name)) for name in _marked(self.__class__)]  # type: ignore[arg-type]
+        return [make_tool(getattr(self, name)) for name in _marked(self.__class__)]  # type: ignore[arg-type]
 
     def step(self, name: str, arguments: Mapping[str, Any]) -> Any:
         return {each.name: each for each in self.tools()}[name].use(arguments)
@@ -59,7 +58,7 @@ class Environment:
         """Frees what `create` took."""
 
 
-Maker = Callable[[], Environment]
+EnvironmentFactory = Callable[[], Environment]
 
 
 @lru_cache(maxsize=256)
@@ -68,7 +67,7 @@ def _marked(kind: type[Environment]) -> list[str]:
     return [name for name in names if getattr(getattr(kind, name, None), _MARK, False) is True]
 
 
-def tool_from(function: Callable[..., Any]) -> Tool:
+def make_tool(function: Callable[..., Any]) -> Tool:
     """Arguments are checked against the type hints, and converted to them."""
     is_plain = inspect.isroutine(function) and hasattr(function, "__name__")  # a partial has none
     if not is_plain or inspect.iscoroutinefunction(function):
@@ -111,7 +110,7 @@ def _checked(adapter: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def minding(method: str) -> Iterator[None]:
+def stop_on_environment_error(method: str) -> Iterator[None]:
     """A fault of the environment itself is not the agent's, and must not be scored as such."""
     try:
         yield
@@ -122,18 +121,22 @@ def minding(method: str) -> Iterator[None]:
 
 
 @contextmanager
-def replayed(maker: Maker, task: Task, actions: Iterable[Action] = ()) -> Iterator[Environment]:
+def replayed(
+    maker: EnvironmentFactory, task: Task, actions: Iterable[Action] = ()
+) -> Iterator[Environment]:
     """A new environment, in the state that these actions lead to. Other tools' are passed over."""
-    with minding("create"):
+    with stop_on_environment_error("create"):
         environment = maker()
         environment.create(task)
     try:
         own = {each.name for each in environment.tools()}
         for action in actions:
             if action.tool in own:
-                with suppress(Exception) if action.failed else minding(action.tool):
+                with (
+                    suppress(Exception) if action.failed else stop_on_environment_error(action.tool)
+                ):
                     environment.step(action.tool, action.arguments)
         yield environment
     finally:
-        with minding("release"):
+        with stop_on_environment_error("release"):
             environment.release()

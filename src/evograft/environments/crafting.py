@@ -13,7 +13,7 @@ from evograft.environments.base import Environment, tool
 MOST_AT_ONCE = 64
 
 
-class Recipe(NamedTuple):
+class CraftingRecipe(NamedTuple):
     """What uses nothing up is gathered. `needs` is held, and not used up."""
 
     uses: Mapping[str, int]
@@ -21,19 +21,19 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "wood": Recipe({}),
-    "plank": Recipe({"wood": 1}),
-    "stick": Recipe({"plank": 1}),
-    "table": Recipe({"plank": 4}),
-    "wooden_pickaxe": Recipe({"plank": 3, "stick": 2}, "table"),
-    "stone": Recipe({}, "wooden_pickaxe"),
-    "coal": Recipe({}, "wooden_pickaxe"),
-    "torch": Recipe({"coal": 1, "stick": 1}),
-    "stone_pickaxe": Recipe({"stone": 3, "stick": 2}, "table"),
-    "furnace": Recipe({"stone": 8}, "table"),
-    "iron_ore": Recipe({}, "stone_pickaxe"),
-    "iron": Recipe({"iron_ore": 1, "coal": 1}, "furnace"),
-    "iron_pickaxe": Recipe({"iron": 3, "stick": 2}, "table"),
+    "wood": CraftingRecipe({}),
+    "plank": CraftingRecipe({"wood": 1}),
+    "stick": CraftingRecipe({"plank": 1}),
+    "table": CraftingRecipe({"plank": 4}),
+    "wooden_pickaxe": CraftingRecipe({"plank": 3, "stick": 2}, "table"),
+    "stone": CraftingRecipe({}, "wooden_pickaxe"),
+    "coal": CraftingRecipe({}, "wooden_pickaxe"),
+    "torch": CraftingRecipe({"coal": 1, "stick": 1}),
+    "stone_pickaxe": CraftingRecipe({"stone": 3, "stick": 2}, "table"),
+    "furnace": CraftingRecipe({"stone": 8}, "table"),
+    "iron_ore": CraftingRecipe({}, "stone_pickaxe"),
+    "iron": CraftingRecipe({"iron_ore": 1, "coal": 1}, "furnace"),
+    "iron_pickaxe": CraftingRecipe({"iron": 3, "stick": 2}, "table"),
 }
 
 
@@ -96,7 +96,7 @@ class Crafting(Environment):
         return f"You hold {self._held[item]} {item}."
 
 
-def _recipe(item: str) -> Recipe:
+def _recipe(item: str) -> CraftingRecipe:
     if item not in RECIPES:
         raise ValueError(f"The items are {', '.join(RECIPES)}.")
     return RECIPES[item]

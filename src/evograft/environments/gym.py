@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from evograft.core.chat import Tool, format_tool_result
 from evograft.core.errors import InputError, missing_extra
-from evograft.core.task import Score, Task, cell
-from evograft.core.tools import Tool, result_text
+from evograft.core.task import Score, Task, column_value
 from evograft.environments.base import Environment
 
 SEEDS = 100
@@ -55,7 +55,7 @@ class Gym(Environment):
         return [Task(f"{goal} This is game {n}.", fields={"seed": n}) for n in range(SEEDS)]
 
     def create(self, task: Task) -> None:
-        seed = int(cell(task, "seed", zlib.crc32(task.prompt.encode())))
+        seed = int(column_value(task, "seed", zlib.crc32(task.prompt.encode())))
         self._seen, self._total = self._world.reset(seed=seed)[0], 0.0
 
     def observe(self) -> str:
@@ -63,9 +63,7 @@ class Gym(Environment):
             return self._describe(self._seen)
         if self._world.render_mode == "ansi":
             return str(self._world.render())
-        return (
-            f"Observation: {result_text(self._world.observation_space.to_jsonable([self._seen]))}"
-        )
+        return f"Observation: {format_tool_result(self._world.observation_space.to_jsonable([self._seen]))}"
 
     def tools(self) -> list[Tool]:
         shape: dict[str, Any] = {"enum": self._actions} if self._actions else {}

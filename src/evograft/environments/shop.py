@@ -7,8 +7,7 @@ from random import Random
 from typing import Any
 
 from evograft.core.errors import InputError
-from evograft.core.task import Score, Task
-from evograft.core.trajectory import Action
+from evograft.core.task import Action, Score, Task
 from evograft.environments.base import Environment, replayed, tool
 
 PRODUCTS = ("kettle", "lamp", "mug", "rug", "stool", "vase")

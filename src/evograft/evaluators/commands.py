@@ -15,20 +15,20 @@ from typing import Any
 from evograft.core.errors import InputError, Rejected, RunStopped
 from evograft.core.task import Score, Task
 from evograft.core.text import one_line
-from evograft.dataloader.source import is_broad
-from evograft.evaluators.program.kinds import command_words
-from evograft.evaluators.program.reading import printed_result
-from evograft.evaluators.program.watch import content_digest
-from evograft.executors.sandbox.cells import Cells
-from evograft.executors.sandbox.settings import Sandbox, search_path
+from evograft.dataloader.source import is_too_broad
+from evograft.evaluators.program import split_command
+from evograft.evaluators.results import parse_printed_result
+from evograft.evaluators.tampering import content_digest
+from evograft.sandbox.pool import SandboxPool
+from evograft.sandbox.settings import Sandbox, search_path
 from evograft.scoring.base import Scorer
-from evograft.strategies.tree import Tree
+from evograft.strategies.tree import FolderVersion
 
 ERROR_CHARS = 1_500
 _SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|js|mjs|ts|rb|pl)")
 
 
-class Command:
+class CommandLine:
     """A word that names one of the `staged` files of `folder` means its copy.
 
     Other paths are relative to `base`. `files` are those that it names outside the copy.
@@ -40,7 +40,7 @@ class Command:
         self.line = line
         self._parts: list[str | Path] = []  # on a worker, a `Path` leads to its copy
         self.files: list[Path] = []
-        for word in command_words(line):
+        for word in split_command(line):
             self._parts.append(self._placed(word, base, folder, staged))
         if not self.words:
             raise InputError('A command is empty. Give one such as "python answer.py".')
@@ -79,25 +79,25 @@ class Command:
         """A program in a `bin` needs the folder above it, such as its virtual environment."""
         return [file.parents[file.parent.name == "bin"] for file in self.files]
 
-    def cells(self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]) -> Cells:
-        read = [home for home in (*self.homes, *also) if not is_broad(home)]
-        return Cells(sandbox, read=[*read, *self.files], hidden=hidden)
+    def cells(self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]) -> SandboxPool:
+        read = [home for home in (*self.homes, *also) if not is_too_broad(home)]
+        return SandboxPool(sandbox, read=[*read, *self.files], hidden=hidden)
 
 
-class RunCommand:
+class CommandSolver:
     """Gets the task on standard input, in a copy of the artifact, and prints its answer.
 
     A single text is staged as the file `name`.
     """
 
-    def __init__(self, command: Command, cells: Cells, name: str, propose: Any) -> None:
+    def __init__(self, command: CommandLine, cells: SandboxPool, name: str, propose: Any) -> None:
         self._name = name
         self.command, self.cells, self.propose = command, cells, propose
 
-    def run(self, rendered: Tree | str, task: Task) -> str:
+    def run(self, rendered: FolderVersion | str, task: Task) -> str:
         with self.cells.borrow() as cell:
             try:
-                if isinstance(rendered, Tree):
+                if isinstance(rendered, FolderVersion):
                     work = rendered.stage(cell.scratch, task, Path(self.command.words[0]).name)
                 else:
                     ((work := cell.scratch) / self._name).write_text(rendered, "utf-8", "replace")
@@ -106,16 +106,16 @@ class RunCommand:
             folder = cell.inside / work.relative_to(cell.scratch)
             ended = cell.run(self.command.words, folder=folder, stdin=task.prompt)
         if ended.failure:
-            raise RuntimeError(ended.complaint(ERROR_CHARS).replace(f"{folder}/", ""))
+            raise RuntimeError(ended.error_text(ERROR_CHARS).replace(f"{folder}/", ""))
         return ended.stdout.strip()
 
 
-class ScoreCommand(Scorer):
+class CommandScorer(Scorer):
     """Gets the task and the answer as JSON on standard input, and prints the reward."""
 
-    def __init__(self, command: Command, cells: Cells, folder: Path) -> None:
+    def __init__(self, command: CommandLine, cells: SandboxPool, folder: Path) -> None:
         self.command, self.cells = command, cells
-        self._folder = None if is_broad(folder) else folder
+        self._folder = None if is_too_broad(folder) else folder
 
     @property
     def identity(self) -> str:
@@ -130,13 +130,13 @@ class ScoreCommand(Scorer):
         with self.cells.borrow() as cell:
             ended = cell.run(self.command.words, folder=self._folder, stdin=given)
         if ended.failure == "crashed":
-            raise RuntimeError(f"{shlex.join(self.command.words)}: {ended.complaint(ERROR_CHARS)}")
+            raise RuntimeError(f"{shlex.join(self.command.words)}: {ended.error_text(ERROR_CHARS)}")
         if ended.failure:  # a scorer may run the answer, which is then the one at fault
             return Score(0.0, f"Scoring this answer failed. {ended.why}")
         with suppress(ValueError):
             return Score(float(ended.stdout))
         with suppress(Rejected, TypeError, ValueError):
-            found = printed_result(ended.stdout)
+            found = parse_printed_result(ended.stdout)
             return Score(
                 float(found.get("reward", found.get("score"))), found.get("feedback") or ""
             )

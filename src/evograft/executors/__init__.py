@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from evograft.core import lazy_exports
 from evograft.core.errors import InputError, WorkerLost, unknown_name
-from evograft.core.lazy import exports
 from evograft.core.protocols import Executor, Need
 from evograft.executors.threads import Threads
 
 if TYPE_CHECKING:
+    from evograft.executors.pool import Pool
     from evograft.executors.ray import Ray
-    from evograft.executors.remote.pool import Pool
 else:
-    __getattr__ = exports(__name__, Ray="ray", Pool="remote.pool")
+    __getattr__ = lazy_exports(__name__, Ray="ray", Pool="pool")
 
 __all__ = ["Executor", "Need", "Pool", "Ray", "Threads", "WorkerLost"]
 
 
-def executor_from(choice: str | Executor) -> Executor:
+def resolve_executor(choice: str | Executor) -> Executor:
     if choice == "threads":
         return Threads()
     if choice == "ray":

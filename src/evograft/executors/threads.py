@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from evograft.core.protocols import Need, PoolName
-from evograft.core.threads import in_thread
+from evograft.core.threads import run_in_thread
 
 
 class Threads:
@@ -18,17 +18,17 @@ class Threads:
         pass
 
     async def call(self, pool: PoolName, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await here(function, *arguments)
+        return await call_locally(function, *arguments)
 
     async def close(self) -> None:
         pass
 
 
-async def here(function: Callable[..., Any], *arguments: Any) -> Any:
+async def call_locally(function: Callable[..., Any], *arguments: Any) -> Any:
     if inspect.iscoroutinefunction(function):
         result = function(*arguments)
     else:
-        result = await asyncio.wrap_future(in_thread(lambda: _guarded(function, arguments)))
+        result = await asyncio.wrap_future(run_in_thread(lambda: _guarded(function, arguments)))
     return await _awaited(result) if inspect.isawaitable(result) else result
 
 

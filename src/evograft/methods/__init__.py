@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from evograft.core.lazy import exports
+from evograft.core import lazy_exports
 from evograft.core.settings import one_of, real, whole
-from evograft.methods.parts import Method, ProgramParts
-from evograft.search.population.archive import Archive, Choice
-from evograft.search.turns import together
+from evograft.methods.base import Method, ProgramParts
+from evograft.search.archive import Archive, Choice
+from evograft.search.routine import together
 
 if TYPE_CHECKING:
     from evograft.methods.routine import Proposal, Routine
 else:
-    __getattr__ = exports(__name__, Proposal="routine", Routine="routine")
+    __getattr__ = lazy_exports(__name__, Proposal="routine", Routine="routine")
 
 __all__ = [
     "Archive",

@@ -11,33 +11,32 @@ from typing import Any
 from evograft.core.errors import InputError
 from evograft.core.protocols import Operator
 from evograft.core.steps import FUSE
-from evograft.methods.parts import Method, Parts, Problem, ProgramParts, ProgramProblem
-from evograft.operators.basic import Propose
-from evograft.operators.fuse import Fuse, ModelFusion
-from evograft.operators.reflect import ROLE, Reflect
-from evograft.operators.reflector import Reflector
-from evograft.search.archives.elites import Elites
-from evograft.search.edits.policies import OnOverlap, Policies
+from evograft.methods.base import Method, MethodParts, ProgramParts, ProgramProblem, TaskProblem
+from evograft.methods.programs.default import EliteArchive
+from evograft.operators.ask import REFLECTOR_ROLE
+from evograft.operators.basic import ProposeOperator
+from evograft.operators.reflect import FuseOperator, ModelFusion, ReflectOperator, Reflector
+from evograft.search.edits.policies import EditSearchPolicies, OnOverlap
 from evograft.search.edits.search import EditSearch
 from evograft.strategies import FileTree
 
 
-def on_tasks(problem: Problem) -> Parts:
+def on_tasks(problem: TaskProblem) -> MethodParts:
     strategy, propose = problem.strategy, problem.propose
     chosen = dict(problem.policies)
     if "fusion" in chosen:
         chosen.setdefault("conflict", OnOverlap("fuse"))
     models: dict[str, Any] = {}
-    authors: dict[str, Operator] = {"propose": Propose(strategy)}
+    authors: dict[str, Operator] = {"propose": ProposeOperator(strategy)}
     if isinstance(propose, Reflector):
-        reflect = Reflect(problem.home, propose.goal, isinstance(strategy, FileTree))
+        reflect = ReflectOperator(problem.home, propose.goal, isinstance(strategy, FileTree))
         authors = propose.operators(reflect, problem.start, problem.tasks)
-        models[ROLE] = propose.model
+        models[REFLECTOR_ROLE] = propose.model
         chosen.setdefault("fusion", ModelFusion(propose.model))
-    policies = Policies.of(chosen)
+    policies = EditSearchPolicies.of(chosen)
     operators = dict(authors)
     if policies.fusion is not None:
-        operators[FUSE] = Fuse(policies.fusion.fuse)
+        operators[FUSE] = FuseOperator(policies.fusion.fuse)
         if model := getattr(policies.fusion, "model", None):
             models["fusion"] = model
     elif policies.conflict == OnOverlap("fuse"):
@@ -47,11 +46,11 @@ def on_tasks(problem: Problem) -> Parts:
         )
     tasks = len(problem.tasks)
     search = EditSearch(problem.start, tasks, [*authors], policies, problem.check, problem.seed)
-    return Parts(search, operators, models)
+    return MethodParts(search, operators, models)
 
 
 def on_programs(_: ProgramProblem) -> ProgramParts:
-    return ProgramParts(Elites())
+    return ProgramParts(EliteArchive())
 
 
 METHOD = Method(

@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import Any
 
 from evograft.core.errors import InputError, unknown_name
-from evograft.core.settings import settings_of
-from evograft.engine.faults import describe
-from evograft.methods.parts import Method
+from evograft.core.settings import parse_settings
+from evograft.engine.gateway import describe_error
+from evograft.methods.base import Method
 
 GROUP = "evograft.methods"
 """Of entry points. One that has the name of a method of ours is ignored."""
@@ -57,11 +57,11 @@ METHODS = {
 """The module that holds each, as `METHOD` unless it is named. It is imported when asked for."""
 
 
-def method_names() -> list[str]:
+def list_methods() -> list[str]:
     return [*METHODS, *sorted(_offered().keys() - METHODS.keys())]
 
 
-def method_named(name: str | Method) -> Method:
+def get_method(name: str | Method) -> Method:
     if isinstance(name, Method):
         return name
     if isinstance(name, str) and name in METHODS:
@@ -70,14 +70,14 @@ def method_named(name: str | Method) -> Method:
     elif isinstance(name, str) and (entry := _offered().get(name)):
         method = _loaded(entry)
     else:
-        raise unknown_name("method", name, method_names())
+        raise unknown_name("method", name, list_methods())
     return replace(method, name=name)
 
 
-def methods_in(name: str | Method, settings: Mapping[str, Any]) -> list[Method]:
+def resolve_methods(name: str | Method, settings: Mapping[str, Any]) -> list[Method]:
     """That method, and any that these settings make it of."""
-    method = method_named(name)
-    return [method, *map(method_named, method.made_of(settings_of(method.settings, settings)))]
+    method = get_method(name)
+    return [method, *map(get_method, method.submethods(parse_settings(method.settings, settings)))]
 
 
 def _offered() -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _loaded(entry: Any) -> Method:
         found = entry.load()
     except Exception as error:
         raise InputError(
-            f"{whose} cannot be loaded: {describe(error)}. Mend the package, or uninstall it."
+            f"{whose} cannot be loaded: {describe_error(error)}. Mend the package, or uninstall it."
         ) from error
     if not isinstance(found, Method):
         raise InputError(f"{whose} is {found!r:.60}. Its entry point has to name a Method.")

@@ -2,30 +2,29 @@
 
 from typing import TYPE_CHECKING
 
-from evograft.core.attribution import unmetered
+from evograft.core import lazy_exports
 from evograft.core.errors import CutOff, ProviderError
-from evograft.core.lazy import exports
+from evograft.core.metering import unmetered
+from evograft.core.retries import Retries
 
 if TYPE_CHECKING:
-    from evograft.models.anthropic_api import claude
     from evograft.models.base import Model
-    from evograft.models.local import local_model
-    from evograft.models.openai_api import openai_compatible
     from evograft.models.prices import Price
-    from evograft.models.retries import Retries
-    from evograft.models.script import scripted
-    from evograft.models.specs import model_from_spec
+    from evograft.models.providers.anthropic import claude
+    from evograft.models.providers.local import local_model
+    from evograft.models.providers.openai import openai_compatible
+    from evograft.models.providers.scripted import scripted
+    from evograft.models.registry import model_from_spec
 else:
-    __getattr__ = exports(
+    __getattr__ = lazy_exports(
         __name__,
         Model="base",
         Price="prices",
-        Retries="retries",
-        claude="anthropic_api",
-        local_model="local",
-        model_from_spec="specs",
-        openai_compatible="openai_api",
-        scripted="script",
+        claude="providers.anthropic",
+        local_model="providers.local",
+        model_from_spec="registry",
+        openai_compatible="providers.openai",
+        scripted="providers.scripted",
     )
 
 __all__ = [

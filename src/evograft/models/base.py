@@ -1,4 +1,4 @@
-"""What every model offers, whoever serves it."""
+"""The base class of every model, and helpers for messages and replies."""
 
 from __future__ import annotations
 
@@ -6,16 +6,71 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
-from evograft.core.attribution import is_unattributed, meter_for
-from evograft.core.chat import Message, Meter, Reply, ReplyUsage, Request, current_meter
+from evograft.core.chat import Message, Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import CutOff, InputError, ProviderError
-from evograft.core.threads import in_thread
-from evograft.models.prices import ListPrice, Price, Tokens
-from evograft.models.retries import Retries
+from evograft.core.metering import Meter, current_meter, is_unattributed, select_meter
+from evograft.core.parsing import split_reasoning
+from evograft.core.retries import Retries
+from evograft.core.threads import run_in_thread
+from evograft.models.prices import ListPrice, Price, TokenCounts
+
+LARGEST_REPLY = 16 * 2**20  # bytes
 
 DEFAULT_MAX_TOKENS = 4096
+
+
+def content_text(content: Any) -> str:
+    """A message's content may be text, a list of parts, or null."""
+    if isinstance(content, list | tuple):
+        return "".join(part["text"] for part in content if part.get("type") == "text")
+    return "" if content is None else str(content)
+
+
+def join_messages(request: Request) -> str:
+    return "\n\n".join(content_text(message.get("content")) for message in request.messages)
+
+
+def parse_finish_reason(
+    reported: object, calls: tuple[ToolCall, ...]
+) -> Literal["stop", "length", "tool_calls", "refusal"]:
+    """Ours for OpenAI's or Anthropic's. One that we do not know counts as a normal stop."""
+    if reported in ("length", "max_tokens", "model_context_window_exceeded"):
+        return "length"
+    if reported in ("content_filter", "refusal", "schema_enforcement_failed"):
+        return "refusal"
+    return "tool_calls" if calls else "stop"
+
+
+def clean_reply(reply: Reply) -> Reply:
+    """Move inline reasoning out of the answer, and make both safe to save as UTF-8."""
+    answer, thought = split_reasoning(reply.text)
+    reasoning = "\n".join(part for part in (reply.reasoning, thought) if part)
+    return replace(reply, text=replace_surrogates(answer), reasoning=replace_surrogates(reasoning))
+
+
+def replace_surrogates(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def reply_size_error(name: str) -> ProviderError:
+    return ProviderError(
+        f"The reply from {name} is over the limit of {LARGEST_REPLY // 2**20} MiB. "
+        "Ask for a shorter one.",
+        "request",
+        maybe_billed=True,
+    )
+
+
+def timeout_error(name: str, timeout: float) -> ProviderError:
+    return ProviderError(
+        f"{name} did not answer within {timeout:g} s. "
+        "If it is only slow, raise the model's `timeout`.",
+        maybe_billed=True,
+    )
 
 
 class Model(ABC):
@@ -76,7 +131,7 @@ class Model(ABC):
                 current_meter.set(current_meter.get())
             return self(prompt)
 
-        return await asyncio.wrap_future(in_thread(call))
+        return await asyncio.wrap_future(run_in_thread(call))
 
     def chat(
         self,
@@ -90,7 +145,7 @@ class Model(ABC):
         request = Request(tuple(messages), tuple(tools), max_tokens, temperature)
         _check_messages(request.messages)
         _check_sampling(self._token_limit(request), temperature)
-        with meter_for(self, request) as meter:
+        with select_meter(self, request) as meter:
             return self._with_retries(request, meter)
 
     def _with_retries(self, request: Request, meter: Meter | None) -> Reply:
@@ -121,7 +176,7 @@ class Model(ABC):
 
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """The US dollars that so many tokens cost, or None if the price is unknown."""
-        return self._price.cost(Tokens(input_tokens, output_tokens)) if self._price else None
+        return self._price.cost(TokenCounts(input_tokens, output_tokens)) if self._price else None
 
     def _token_limit(self, request: Request) -> int:
         return self.max_tokens if request.max_tokens is None else request.max_tokens

@@ -17,7 +17,7 @@ CHARACTERS_PER_TOKEN = 4  # roughly, in English
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenCounts:
     """`input` includes the tokens that were read from, or written to, a provider's cache."""
 
     input: int
@@ -40,7 +40,7 @@ class Price:
         if not all(isinstance(rate, int | float) and 0 <= rate < math.inf for rate in rates):
             raise InputError(f"{self} must hold US dollars per million tokens, from 0 upwards.")
 
-    def cost(self, tokens: Tokens) -> float:
+    def cost(self, tokens: TokenCounts) -> float:
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write
         return (
@@ -61,7 +61,7 @@ class ListPrice:
     model: str
     url: str
 
-    def cost(self, tokens: Tokens) -> float | None:
+    def cost(self, tokens: TokenCounts) -> float | None:
         from genai_prices import Usage
 
         if (listing := self._listing()) is None:
@@ -94,7 +94,7 @@ def check_price(price: Price | None) -> Price | None:
     return price
 
 
-def priced(tokens: Tokens | None, price: Price | ListPrice | None) -> ReplyUsage:
+def price_tokens(tokens: TokenCounts | None, price: Price | ListPrice | None) -> ReplyUsage:
     if tokens is None:
         return ReplyUsage()
     return ReplyUsage(tokens.input, tokens.output, price.cost(tokens) if price else None)

@@ -6,25 +6,25 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from evograft.core.chat import Reply
 from evograft.core.errors import Rejected
 from evograft.core.parsing import (
-    declines,
-    fences,
-    is_chatter,
+    declines_to_edit,
+    find_fences,
+    find_last_tag,
+    find_tags,
+    find_unclosed_tag,
     is_fence,
-    last_tag,
-    says,
-    tagged,
-    tags,
-    unclosed,
-    yes_or_no,
+    is_small_talk,
+    read_tag,
+    read_yes_no,
+    split_reasoning,
+    states_keyword,
 )
-from evograft.core.protocols import Context
-from evograft.core.reasoning import split_reasoning
-from evograft.core.steps import Outcome, Step
-from evograft.core.text import block, one_line
+from evograft.core.protocols import OperatorContext
+from evograft.core.steps import Step, StepOutcome
+from evograft.core.text import one_line, tag_block
 from evograft.operators.edits import REASON_CHARS, fenced_prompt, whole_prompt
-from evograft.operators.reflect import ROLE, whole_text
 
 ASK, REPLY = "ask", "reply"
 ECHOED_CHARS = 4_000
@@ -37,11 +37,15 @@ _NOTHING = re.compile(
 )
 _REPAIR = "Your earlier reply could not be used: {detail}. Reply again, in the form asked for."
 
+REFLECTOR_ROLE = "reflector"
 
-async def ask(step: Step, context: Context) -> Outcome:
+
+async def ask(step: Step, context: OperatorContext) -> StepOutcome:
     chat = [{"role": "user", "content": step.inputs["prompt"]}]
-    reply = await context.model(step.inputs.get("role", ROLE), chat)
-    return Outcome(notes={REPLY: split_reasoning(whole_text(reply))[0].replace("\r\n", "\n")})
+    reply = await context.model(step.inputs.get("role", REFLECTOR_ROLE), chat)
+    return StepOutcome(
+        notes={REPLY: split_reasoning(require_complete(reply))[0].replace("\r\n", "\n")}
+    )
 
 
 async def ask_for(read: Callable[[str], T], ask: Ask, *paragraphs: str) -> T:
@@ -60,58 +64,66 @@ async def ask_for(read: Callable[[str], T], ask: Ask, *paragraphs: str) -> T:
 
 
 def repair_request(reply: str, fault: Rejected) -> str:
-    earlier = block("earlier_reply", reply, ECHOED_CHARS)
+    earlier = tag_block("earlier_reply", reply, ECHOED_CHARS)
     return f"{earlier}\n{_REPAIR.format(detail=fault.detail)}".strip()
 
 
-def unreadable(wanted: str, reply: str) -> Rejected:
+def unreadable_error(wanted: str, reply: str) -> Rejected:
     return Rejected("unreadable", f"no {wanted} in {one_line(reply)!r}")
 
 
-def required(reply: str, name: str, source: str = "") -> str:
+def require_tag(reply: str, name: str, source: str = "") -> str:
     """The text of the last tag of this name, which must be there and not be empty."""
-    if not (text := tagged(reply, name, source)) or not text.strip():
-        raise unreadable(f"<{name}>...</{name}>", reply)
+    if not (text := read_tag(reply, name, source)) or not text.strip():
+        raise unreadable_error(f"<{name}>...</{name}>", reply)
     return text
 
 
-def verdict_in(reply: str, name: str = "verdict") -> bool:
-    if (agrees := yes_or_no(reply, name)) is None:
-        raise unreadable(f"<{name}>yes</{name}> or <{name}>no</{name}>", reply)
+def parse_verdict(reply: str, name: str = "verdict") -> bool:
+    if (agrees := read_yes_no(reply, name)) is None:
+        raise unreadable_error(f"<{name}>yes</{name}> or <{name}>no</{name}>", reply)
     return agrees
 
 
-def is_none(reply: str) -> bool:
+def is_empty_answer(reply: str) -> bool:
     """Whether a reply without the tags that were asked for says that it has nothing to give."""
-    is_stated = says(reply, "NONE") or declines(reply) or _NOTHING.search(reply)
-    return bool(is_stated or tags(reply, "none", "no_edit"))
+    is_stated = states_keyword(reply, "NONE") or declines_to_edit(reply) or _NOTHING.search(reply)
+    return bool(is_stated or find_tags(reply, "none", "no_edit"))
 
 
-def new_text(reply: str, old: str = "") -> str:
+def parse_new_text(reply: str, old: str = "") -> str:
     """The whole text that is to replace `old`: inside <new>, or in a fence, or the bare reply."""
-    if tag := last_tag(reply, "new"):
+    if tag := find_last_tag(reply, "new"):
         text = whole_prompt(tag.body, old)
-    elif unclosed(reply, "new"):  # a small model may stop before the closing tag
+    elif find_unclosed_tag(reply, "new"):  # a small model may stop before the closing tag
         text = whole_prompt(reply.rpartition("<new>")[2].strip(), old)
     else:
         text = _untagged(reply.strip(), old)
     if not text.strip(". \n"):
-        raise unreadable("new text", reply)
+        raise unreadable_error("new text", reply)
     return text
 
 
 def _untagged(reply: str, old: str) -> str:
     """A bare prompt may hold fences of its own, so a fence counts only if it is the new text."""
-    first, blocks = reply.partition("\n")[0], fences(reply, prose=True)
+    first, blocks = reply.partition("\n")[0], find_fences(reply, prose=True)
     if old.strip() and first == old.strip().partition("\n")[0]:
         return reply
-    if blocks and (is_fence(first) or is_chatter(first) or blocks[0].label == first or old):
+    if blocks and (is_fence(first) or is_small_talk(first) or blocks[0].label == first or old):
         if (text := fenced_prompt(blocks, old)) is not None:
             return text
-        if not declines(reply):
-            raise unreadable("whole new text", reply)
-    if declines(first) or (blocks and declines(reply)):
+        if not declines_to_edit(reply):
+            raise unreadable_error("whole new text", reply)
+    if declines_to_edit(first) or (blocks and declines_to_edit(reply)):
         raise Rejected("no_edit", one_line(reply, REASON_CHARS))
-    if is_chatter(reply) or tags(reply, "add", "replace", "remove"):
-        raise unreadable("<new>...</new>", reply)
+    if is_small_talk(reply) or find_tags(reply, "add", "replace", "remove"):
+        raise unreadable_error("<new>...</new>", reply)
     return whole_prompt(reply, old)
+
+
+def require_complete(reply: Reply) -> str:
+    if reply.finish_reason == "length":
+        raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
+    if reply.finish_reason == "refusal":
+        raise Rejected("refused", "the model declined to answer")
+    return reply.text

@@ -5,22 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from evograft.core.errors import Rejected
-from evograft.core.protocols import Context, Strategy
-from evograft.core.steps import Outcome, Step
-from evograft.operators.copying import refuse_copied_answers
+from evograft.core.protocols import OperatorContext, Strategy
+from evograft.core.steps import Step, StepOutcome
+from evograft.operators.leakage import reject_copied_answers
 
 
-async def measure(step: Step, context: Context) -> Outcome:
-    return Outcome(await context.evaluate(step.artifact, step.tasks))
+async def measure(step: Step, context: OperatorContext) -> StepOutcome:
+    return StepOutcome(await context.evaluate(step.artifact, step.tasks))
 
 
 @dataclass(frozen=True)
-class Propose:
+class ProposeOperator:
     """Shows one failure to the user's `propose`, and has the strategy read the reply."""
 
     strategy: Strategy
 
-    async def __call__(self, step: Step, context: Context) -> Outcome:
+    async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
         failure = step.evidence[0]
         task = context.tasks[failure.task]
         rendered = self.strategy.render(step.artifact)
@@ -28,5 +28,5 @@ class Propose:
         if reply is None or (isinstance(reply, str) and not reply.strip()):
             raise Rejected("no_proposal")
         diff = self.strategy.to_diff(step.artifact, reply)
-        refuse_copied_answers(step.artifact, diff, [task], context.tasks)
-        return Outcome(diff=replace(diff, base=step.artifact.id, tasks=(failure.task,)))
+        reject_copied_answers(step.artifact, diff, [task], context.tasks)
+        return StepOutcome(diff=replace(diff, base=step.artifact.id, tasks=(failure.task,)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from evograft.core.errors import InputError
 from evograft.core.paths import user_path
-from evograft.report.page import page
+from evograft.report.page import render_page
 
 __all__ = ["write_report"]
 
@@ -22,7 +22,7 @@ def write_report(
         path = Path(f"{folder.resolve().name}-report.html")
     if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists, and only an .html file is replaced. Name another file.")
-    text = page(folder)
+    text = render_page(folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

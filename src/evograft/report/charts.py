@@ -1,20 +1,28 @@
-"""The geometry of the charts. Each has a bounded number of marks, however long the run."""
+"""Values as percentages of a chart's width or height, so that it fits any screen."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from evograft.core.steps import EVALUATE, MEASURE
-from evograft.core.text import counted
-from evograft.engine.finale import SEALED
-from evograft.engine.stored import Stored
-from evograft.report.axes import Axis
-from evograft.report.proposals import Proposal, Proposals
-from evograft.report.trace import Attempt, Span, Spending
+from evograft.core.text import format_count
+from evograft.engine.final_eval import SEALED
+from evograft.engine.result import Result, SavedRun
+from evograft.report.history import (
+    ProposalHistory,
+    ProposalSummary,
+    ScoredRollout,
+    SpendCurve,
+    StepSpan,
+)
+
+MOST_TICKS = 5
 
 T = TypeVar("T")
 Point = tuple[float, float]
@@ -22,8 +30,54 @@ MOST_MARKS, MOST_POINTS, TIME_SLICES = 600, 50, 120
 FEWEST_TO_AVERAGE = 10
 _LAYERS = {MEASURE: "measuring", EVALUATE: "measuring", SEALED: "final"}
 
+RUIN = 1e-3  # the lowest equity that is drawn
+BAR = 0.3  # of a fold's width
+_CURVES = {"buy_and_hold": "Buy and hold", "equal_weight": "Equal weight", "strategy": "The result"}
 
-class Mark(NamedTuple):
+
+@dataclass(frozen=True)
+class Axis:
+    """`form` places a tick's number in its label. A `whole` axis has no tick between integers."""
+
+    low: float
+    high: float
+    form: str = "{}"
+    whole: bool = False
+
+    @classmethod
+    def around(cls, values: Iterable[float]) -> Axis:
+        low, high = min(found := [*values]), max(found)
+        margin = max((high - low) / 12, abs(high) * 1e-12) if high > low else abs(high) / 10 or 1
+        return cls(low - margin, high + margin)
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low or 1), 2)
+
+    def holds(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+    def ticks(self) -> list[tuple[float, str]]:
+        least = max((self.high - self.low) / MOST_TICKS, self.whole, 1e-300)
+        power = 10.0 ** math.floor(math.log10(least))
+        step = next(power * n for n in (1, 2, 5, 10) if power * n >= least * (1 - 1e-9))
+        places = max(0, -math.floor(math.log10(step)))
+        style = ".4g" if places > 8 or step > 1e6 else f",.{places}f"
+        steps = range(math.ceil(self.low / step), math.floor(self.high / step + 1e-9) + 1)
+        return [(self.at(n * step), self.form.format(f"{n * step:{style}}")) for n in steps]
+
+
+@dataclass(frozen=True)
+class LabelledAxis(Axis):
+    """With ticks of its own choosing, by their values."""
+
+    labels: tuple[tuple[float, str], ...] = ()
+
+    def ticks(self) -> list[tuple[float, str]]:
+        inside = [(self.at(value), text) for value, text in self.labels if self.holds(value)]
+        return inside[:: math.ceil(len(inside) / (MOST_TICKS + 2)) or 1]
+
+
+class ChartMarker(NamedTuple):
     kind: str
     x: float
     y: float
@@ -37,7 +91,7 @@ class Chart:
     x: Axis
     y: Axis
     paths: list[tuple[str, str]] = field(default_factory=list)
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[ChartMarker] = field(default_factory=list)
     legend: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
@@ -48,7 +102,7 @@ class Chart:
             self.legend[kind] = label
 
     def mark(self, kind: str, label: str, x: float, y: float, title: str) -> None:
-        self.marks.append(Mark(kind, self.x.at(x), self._down(y), title))
+        self.marks.append(ChartMarker(kind, self.x.at(x), self._down(y), title))
         self.legend[kind] = label
 
     def thinned(self, items: Sequence[T], what: str) -> Sequence[T]:
@@ -61,7 +115,7 @@ class Chart:
         return round(100 - self.y.at(value), 2)
 
 
-def rewards(run: Stored, attempts: list[Attempt], spend: Spending) -> Chart | None:
+def plot_rewards(run: SavedRun, attempts: list[ScoredRollout], spend: SpendCurve) -> Chart | None:
     """The running mean of the search's own rollouts, beside what was measured."""
     trials = [each for each in attempts if each.on is not None]  # not those of a duel with `stable`
     trials = trials or [each for each in attempts if not each.sealed]
@@ -83,7 +137,9 @@ def rewards(run: Stored, attempts: list[Attempt], spend: Spending) -> Chart | No
     return chart
 
 
-def scores(run: Stored, proposals: Proposals, spend: Spending, measured: bool) -> Chart | None:
+def plot_scores(
+    run: SavedRun, proposals: ProposalHistory, spend: SpendCurve, measured: bool
+) -> Chart | None:
     """Each program's score as the search saw it, beside the final ones if those were `measured`."""
     scored = [(each, each.score) for each in proposals.all() if each.score is not None]
     leaders = [
@@ -101,7 +157,7 @@ def scores(run: Stored, proposals: Proposals, spend: Spending, measured: bool) -
     chart = Chart(_spent(spend), Axis.around(usual))
     inside = [(each, score) for each, score in scored if chart.y.holds(score)]
     if outside := len(scored) - len(inside):
-        chart.remarks.append(f"Off the scale: {counted(outside, 'program')}.")
+        chart.remarks.append(f"Off the scale: {format_count(outside, 'program')}.")
     for each, score in chart.thinned(inside, "programs"):
         title = f"#{each.number}: {score:.6g}"
         chart.mark("other", "A program", spend.at_call(each.calls), score, title)
@@ -115,26 +171,26 @@ def scores(run: Stored, proposals: Proposals, spend: Spending, measured: bool) -
     return chart
 
 
-def _spent(spend: Spending) -> Axis:
+def _spent(spend: SpendCurve) -> Axis:
     if spend.in_dollars:
         return Axis(0, spend.total, "${}")
     return Axis(0, spend.total or 1, whole=True)
 
 
-def _measured(run: Stored) -> dict[str, float]:
+def _measured(run: SavedRun) -> dict[str, float]:
     if (result := run.result) is None:
         return {}
     sides = {"start": result.baseline_reward, "result": result.final_reward}
     return {side: score for side, score in sides.items() if score is not None}
 
 
-def _add_measured(chart: Chart, run: Stored, form: str) -> None:
+def _add_measured(chart: Chart, run: SavedRun, form: str) -> None:
     for side, score in _measured(run).items():
         label = f"Measured {side}, {score:{form}}"
         chart.draw(side, label, [(0, score), (chart.x.high, score)])
 
 
-def tree(proposals: Proposals, lineage: list[Proposal]) -> Chart | None:
+def plot_ancestry(proposals: ProposalHistory, lineage: list[ProposalSummary]) -> Chart | None:
     """Every program by its number and generation, joined to its parent."""
     depths, children = {0: 0}, [each for each in proposals.all() if each.number]
     if not children:
@@ -158,7 +214,7 @@ def tree(proposals: Proposals, lineage: list[Proposal]) -> Chart | None:
     return chart
 
 
-def slots(spans: list[Span], capacity: int, is_program: bool) -> Chart | None:
+def plot_slots(spans: list[StepSpan], capacity: int, is_program: bool) -> Chart | None:
     """The mean number of busy slots in each slice of the run's time, stacked by their work."""
     if not (seconds := max((span.ended for span in spans), default=0)):
         return None
@@ -176,7 +232,9 @@ def slots(spans: list[Span], capacity: int, is_program: bool) -> Chart | None:
     totals = [sum(column) for column in zip(*busy.values(), strict=True)]
     unit, form = (60, "{} min") if seconds > 300 else (1, "{} s")
     chart = Chart(Axis(0, seconds / unit, form), Axis(0, max(capacity, *totals), whole=True))
-    chart.remarks.append(f"On average, {fmean(totals):.1f} of {counted(capacity, 'slot')} in use.")
+    chart.remarks.append(
+        f"On average, {fmean(totals):.1f} of {format_count(capacity, 'slot')} in use."
+    )
     floor = [0.0] * TIME_SLICES
     for name, heights in busy.items():
         top = [below + height for below, height in zip(floor, heights, strict=True)]
@@ -189,3 +247,86 @@ def slots(spans: list[Span], capacity: int, is_program: bool) -> Chart | None:
 
 def _steps(heights: list[float], width: float) -> list[Point]:
     return [((n + side) * width, height) for n, height in enumerate(heights) for side in (0, 1)]
+
+
+@dataclass(frozen=True)
+class BacktestCharts:
+    """The last of the `folds` is the sealed period."""
+
+    equity: Chart
+    drawdown: Chart
+    ratios: Chart
+    folds: list[dict[str, Any]]
+    nudged: dict[str, float | None]
+
+
+def plot_backtest(result: Result | None) -> BacktestCharts | None:
+    # Only our own evaluators have a sealed part, so the text is not a user's of the same name.
+    if not (result and result.sealed_part and result.final and "backtest" in result.final.texts):
+        return None
+    sketch = json.loads(result.final.texts["backtest"])
+    days, folds = [*map(_day, sketch["dates"])], sketch["folds"]
+    time = _calendar(days[0], days[-1])
+
+    logs = {name: [math.log10(max(value, RUIN)) for value in sketch[name]] for name in _CURVES}
+    equity = _by_fold(Chart(time, _multiples([0, *(y for ys in logs.values() for y in ys)])), folds)
+    for name, label in _CURVES.items():
+        equity.draw(name, label, zip(days, logs[name], strict=True))
+
+    falls = [-100 * value for value in sketch["drawdown"]]
+    drawdown = _by_fold(Chart(time, Axis(min(-1, *falls), 0, "{}%")), folds)
+    drawdown.legend.clear()
+    outline = [(days[0], 0), *zip(days, falls, strict=True), (days[-1], 0)]
+    drawdown.draw("fall", "The result, below its peak", outline)
+    return BacktestCharts(equity, drawdown, _ratios(folds), folds, sketch["nudged"])
+
+
+def _day(text: str) -> int:
+    return date.fromisoformat(text).toordinal()
+
+
+def _calendar(first: int, last: int) -> Axis:
+    opens, closes = date.fromordinal(first).year, date.fromordinal(last).year
+    months, form = ([1], "%Y") if closes - opens > 2 else (range(1, 13), "%Y-%m")
+    ticks = (date(year, month, 1) for year in range(opens, closes + 1) for month in months)
+    return LabelledAxis(first, last, labels=tuple((at.toordinal(), f"{at:{form}}") for at in ticks))
+
+
+def _multiples(logs: list[float]) -> Axis:
+    """A logarithmic axis."""
+    span = Axis.around(logs)
+    if span.high - span.low < 1:
+        plain = Axis(10**span.low, 10**span.high).ticks()
+        values = [float(text) for _, text in plain]
+    else:
+        powers = range(math.floor(span.low), math.ceil(span.high))
+        steps = (1, 2, 5) if len(powers) <= 4 else (1,)
+        values = [step * 10.0**power for power in powers for step in steps]
+    return LabelledAxis(
+        span.low, span.high, labels=tuple((math.log10(v), f"{v:g}") for v in values)
+    )
+
+
+def _box(left: float, right: float, low: float, high: float) -> list[Point]:
+    return [(left, low), (left, high), (right, high), (right, low)]
+
+
+def _by_fold(chart: Chart, folds: list[dict[str, Any]]) -> Chart:
+    *edges, seal = (_day(fold["first"]) for fold in folds)
+    low, high = chart.y.low, chart.y.high
+    chart.draw("sealed", "Sealed", _box(seal, chart.x.high, low, high))
+    chart.draw("edge", "A fold begins", *([(edge, low), (edge, high)] for edge in edges))
+    return chart
+
+
+def _ratios(folds: list[dict[str, Any]]) -> Chart:
+    names = tuple((n, fold["name"].removeprefix("fold ")) for n, fold in enumerate(folds))
+    heights = [0, *(fold[side] for fold in folds for side in ("sharpe", "equal_weight"))]
+    chart = Chart(LabelledAxis(-0.5, len(folds) - 0.5, labels=names), Axis.around(heights))
+    chart.draw("sealed", "Sealed", _box(chart.x.high - 1, chart.x.high, chart.y.low, chart.y.high))
+    for kind, label, side, width in (
+        ("ratio", "The result", "sharpe", -BAR),
+        ("rival", "Equal weight", "equal_weight", BAR),
+    ):
+        chart.draw(kind, label, *(_box(n, n + width, 0, f[side]) for n, f in enumerate(folds)))
+    return chart

@@ -4,38 +4,70 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from evograft.core.text import counted, one_line, trimmed
-from evograft.engine import wording
-from evograft.engine.stored import Stored, read_run
-from evograft.ledger.folder import reading
-from evograft.ledger.journal import Journal
-from evograft.report import backtest, charts, diffs, trace
-from evograft.report.archive import archive_of
-from evograft.report.comparisons import Comparer
-from evograft.report.headline import headline
-from evograft.report.proposals import Proposals
+from evograft.core.merge import format_diff
+from evograft.core.serialization import from_json_data
+from evograft.core.text import format_count, one_line, truncate
+from evograft.engine import result as wording
+from evograft.engine.result import (
+    Result,
+    SavedRun,
+    escape_controls,
+    format_scores,
+    label_score_rows,
+    read_run,
+    verdict_caveats,
+)
+from evograft.methods.programs.openevolve import IslandArchiveState
+from evograft.report import charts, history
+from evograft.report import charts as backtest
+from evograft.report.charts import Axis
+from evograft.report.history import ProposalHistory, ProposalSummary, TaskComparer
+from evograft.search.archive import Population
+from evograft.storage.folder import open_journal
+from evograft.storage.journal import Journal
 
 TEXT_CHARS = 600  # of any text for which a template names no other limit
 COMPARED_EDITS = 24
 
+_UNMEASURED = "There is no measured score yet. The best version so far is unconfirmed."
+_VERDICTS = {
+    "improved": ("Improved", "The result beat the start {}."),
+    "worse": ("Worse", "The result did worse than the start {}."),
+    "unclear": ("Unclear", "The result was not shown to be better than the start {}."),
+    "unchanged": ("Unchanged", "No edit proved itself, so the start is the result."),
+}
 
-def page(run_dir: Path) -> str:
+MOST_FILES, MOST_LINES, MOST_CHARS = 40, 3_000, 120_000  # the last two are shared among files
+_KINDS = {"+": "added", "-": "removed", "@": "place"}
+_HEADING = re.compile(r"\A(@ .*|--- a/.*\n\+\+\+ b/.*)\n")
+
+MOST_ISLANDS, MOST_CELLS = 12, 400
+SHADES = 5
+
+
+def render_page(run_dir: Path) -> str:
     run = read_run(run_dir)
-    with reading(run_dir) as journal, journal.parsing("a record that the report shows"):
+    with open_journal(run_dir) as journal, journal.parsing("a record that the report shows"):
         journal.run("BEGIN")  # one view of a journal that may be growing
         is_program = "held-out share" not in journal.fact("identity")
-        spend = trace.Spending(journal, in_dollars=bool(run.usage.cost))
+        spend = history.SpendCurve(journal, in_dollars=bool(run.usage.cost))
         sections = (_program if is_program else _tasks)(run, journal, spend)
-        slots = charts.slots(trace.spans(journal, run), run.limits.max_concurrency, is_program)
+        slots = charts.plot_slots(
+            history.read_spans(journal, run), run.limits.max_concurrency, is_program
+        )
         identity, models = journal.fact("identity"), journal.fact("models") or {}
         created = datetime.fromtimestamp(journal.fact("created"), UTC)
     style = (files(__package__) / "templates/style.css").read_text(encoding="utf-8")
@@ -46,9 +78,9 @@ def page(run_dir: Path) -> str:
         name=run_dir.resolve().name,
         is_program=is_program,
         has_keys=run.is_folder or len({*run.start, *run.best}) > 1,
-        headline=headline(run),
-        backtest=backtest.of(run.result),
-        changes=diffs.between(run.start, run.best),
+        headline=build_headline(run),
+        backtest=backtest.plot_backtest(run.result),
+        changes=diff_files(run.start, run.best),
         slots=slots,
         identity=identity,
         models=sorted({model for used in models.values() for model in used}),
@@ -59,16 +91,16 @@ def page(run_dir: Path) -> str:
     )
 
 
-def _tasks(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, Any]:
-    proposals, attempts = Proposals(run), trace.attempts(journal)
-    comparer, edits = Comparer(journal, attempts), proposals.accepted()
+def _tasks(run: SavedRun, journal: Journal, spend: history.SpendCurve) -> dict[str, Any]:
+    proposals, attempts = ProposalHistory(run), history.read_rollouts(journal)
+    comparer, edits = TaskComparer(journal, attempts), proposals.accepted()
     numbers = [edit.number for edit in edits]
     pooled = journal.fact("identity")["method"] == "default"  # the others try whole versions
     return {
         "proposals": proposals,
         "edits": edits,
         "size": [*wording.size_rows(run.result)] if run.result else [],
-        "progress": charts.rewards(run, attempts, spend),
+        "progress": charts.plot_rewards(run, attempts, spend),
         "sealed": run.result and comparer.sealed(run.start, run.result.artifact),
         "pooled": pooled,
         "compared": (
@@ -80,8 +112,8 @@ def _tasks(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, An
     }
 
 
-def _program(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, Any]:
-    proposals, first = Proposals(run), trace.first_score(journal)
+def _program(run: SavedRun, journal: Journal, spend: history.SpendCurve) -> dict[str, Any]:
+    proposals, first = ProposalHistory(run), history.read_first_evaluation(journal)
     final = run.result and run.result.final
     # An evaluator with a sealed part may measure another thing there than the search maximised.
     objective = (first if run.result and run.result.sealed_part else None) or final or first
@@ -92,16 +124,16 @@ def _program(run: Stored, journal: Journal, spend: trace.Spending) -> dict[str, 
         "edits": (lineage := proposals.lineage()),
         "sign": sign,
         "objective": objective.objective if objective else "score",
-        "progress": charts.scores(run, proposals, spend, measured),
-        "tree": charts.tree(proposals, lineage),
-        "archive": archive_of(journal, proposals, sign),
+        "progress": charts.plot_scores(run, proposals, spend, measured),
+        "tree": charts.plot_ancestry(proposals, lineage),
+        "archive": summarize_archive(journal, proposals, sign),
     }
 
 
 def _shown(value: Any, limit: int = TEXT_CHARS) -> Any:
     """Every text on the page passes here, so none can be markup or of any length."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return escape(trimmed(wording.harmless(value), limit))
+        return escape(truncate(wording.escape_controls(value), limit))
     return value
 
 
@@ -117,14 +149,194 @@ def _environment() -> Environment:
     )
     environment.filters.update(
         cut=_shown,
-        counted=counted,
+        counted=format_count,
         one_line=one_line,
-        lines=diffs.lines,
-        without_key=diffs.without_key,
-        dollars=wording.dollars,
-        duration=wording.duration,
-        why_stopped=wording.why_stopped,
+        lines=split_diff,
+        without_key=without_key,
+        dollars=wording.format_dollars,
+        duration=wording.format_duration,
+        why_stopped=wording.format_stop_reason,
         figure="{:.6g}".format,
         commas="{:,}".format,
     )
     return environment
+
+
+@dataclass(frozen=True)
+class Headline:
+    """`interval` places no gain, the low end, the gain and the high end, in percent."""
+
+    verdict: str
+    title: str
+    sentence: str
+    scores: tuple[str, str] | None = None
+    basis: str = ""
+    gain: str = ""
+    certainty: str = ""
+    interval: tuple[float, ...] = ()
+
+
+def build_headline(run: SavedRun) -> Headline:
+    if (result := run.result) is None:
+        title = "Still running" if run.state == "running" else "Stopped early"
+        return Headline("unconfirmed", title, _UNMEASURED)
+    title, sentence = _VERDICTS[result.verdict]
+    where = "on tasks that the search never saw"
+    if result.sealed_part:
+        where = "on data that the search never saw"
+    elif result.sandbox:
+        where = "when both were evaluated afresh"
+    if result.measure == "agreement":
+        title, where = f"{title}, in agreement", f"{where}. That is agreement, not accuracy"
+    said = [sentence.format(where)] * (not result.no_verdict)
+    said += [f"{each}." for each in verdict_caveats(result)]
+    said += [f"{name} {scores}." for name, scores in label_score_rows(result)]
+    found = Headline(result.verdict, title, " ".join(said))
+    return _with_figures(found, result)
+
+
+def _with_figures(found: Headline, result: Result) -> Headline:
+    before, after = result.baseline_reward, result.final_reward
+    if after is None:
+        return found
+    if final := result.final:
+        way, form = "higher" if final.sign > 0 else "lower", "+.4g"
+        times = format_count(result.fresh_evaluations, "fresh evaluation")
+        basis = f"{final.objective}, {way} is better; {result.sealed_part or times}"
+        found = replace(found, scores=format_scores(before, after), basis=basis)
+    else:
+        basis, form = (
+            f"mean {result.measure} on {format_count(result.sealed_tasks, 'sealed task')}",
+            "+.3f",
+        )
+        found = replace(found, scores=(f"{before:.3f}", f"{after:.3f}"), basis=basis)
+    if result.verdict == "unchanged":
+        return replace(found, gain="None", certainty="the result is the start")
+    if before is None or result.gain_interval is None:
+        return found
+    gain, (low, high) = after - before, result.gain_interval
+    if low == high:
+        return replace(found, gain=f"{gain:{form}}", certainty="no evaluation showed any noise")
+    axis = Axis(min(0, low), max(0, high))
+    return replace(
+        found,
+        gain=f"{gain:{form}}",
+        certainty=f"95% interval {low:{form}} to {high:{form}}",
+        interval=tuple(map(axis.at, (0, low, gain, high))),
+    )
+
+
+class DiffLine(NamedTuple):
+    kind: str
+    text: str
+
+
+class FileDiff(NamedTuple):
+    key: str
+    status: str
+    added: int
+    removed: int
+    lines: list[DiffLine]
+
+
+class FileDiffs(NamedTuple):
+    total: int
+    shown: list[FileDiff]
+
+
+def diff_files(before: Mapping[str, str], after: Mapping[str, str]) -> FileDiffs:
+    keys = [key for key in sorted({*before, *after}) if before.get(key) != after.get(key)]
+    shown, share = [], min(len(keys), MOST_FILES)
+    for key in keys[:share]:
+        body = format_diff({"": before.get(key, "")}, {"": after.get(key, "")}).split("\n")[2:]
+        status = "new" if key not in before else "deleted" if key not in after else ""
+        added, removed = (sum(line.startswith(sign) for line in body) for sign in "+-")
+        found = split_diff("\n".join(body), MOST_LINES // share, MOST_CHARS // share)
+        shown.append(FileDiff(key, status, added, removed, found))
+    return FileDiffs(len(keys), shown)
+
+
+def without_key(patch: str) -> str:
+    """The name of an artifact's only key tells a reader nothing."""
+    return _HEADING.sub("", patch)
+
+
+def split_diff(patch: str, most_lines: int, most_chars: int) -> list[DiffLine]:
+    every, found = escape_controls(patch).split("\n") if patch else [], list[DiffLine]()
+    for text in every[:most_lines]:
+        if most_chars <= 0:
+            break
+        kind = _KINDS.get(text[:1], "same")
+        spaced = f"{text[:1]} {text[1:]}" if text[:1] in ("+", "-", " ") else text
+        found.append(DiffLine(kind, truncate(spaced, max(most_chars, 200))))
+        most_chars -= len(text)
+    if left := len(every) - len(found):
+        found.append(DiffLine("place", f"[... {format_count(left, 'more line')} cut ...]"))
+    return found
+
+
+class GridCell(NamedTuple):
+    x: int
+    y: int
+    shade: int
+    number: int
+    score: float
+
+
+class IslandGrid(NamedTuple):
+    programs: int
+    filled: int
+    cells: list[GridCell]
+
+
+class IslandMap(NamedTuple):
+    """Each island over the first two features, with the best program of each cell."""
+
+    features: list[str]
+    width: int
+    height: int
+    islands: int
+    grids: list[IslandGrid]
+
+
+class ArchiveSummary(NamedTuple):
+    """Unless it is `current`, `members` holds every program that was ever admitted."""
+
+    current: bool
+    members: list[ProposalSummary]
+    map: IslandMap | None = None
+
+
+def summarize_archive(journal: Journal, proposals: ProposalHistory, sign: int) -> ArchiveSummary:
+    saved = journal.fact("state")
+    if saved is None or journal.rows("SELECT 1 FROM turns LIMIT 1"):  # the search has moved on
+        kept = [each for each in proposals.all() if each.kind in ("kept", "committed")]
+        return ArchiveSummary(False, sorted(kept, key=lambda each: -sign * (each.score or 0)))
+    search = json.loads(json.loads(saved)["search"])
+    population, state = (
+        from_json_data(Population, search["population"]),
+        json.loads(search["archive"]),
+    )
+    state = state.get("ring", state)
+    ring = from_json_data(IslandArchiveState, state) if "scales" in state else None
+    ranked = population.ranked(n for n in search["held"] if not population[n].evaluation.failure)
+    members = [member for number in ranked if (member := proposals.get(number))]
+    return ArchiveSummary(True, members, _map(ring, population, ranked) if ring else None)
+
+
+def _map(ring: IslandArchiveState, population: Population, ranked: list[int]) -> IslandMap:
+    places = {number: place for place, number in enumerate(ranked)}
+    grids = []
+    for island in ring.islands[:MOST_ISLANDS]:
+        cells: dict[tuple[int, int], GridCell] = {}
+        for number in population.ranked(island.grid.values()):
+            x, y = [*(island.members[number] or []), 0, 0][:2]
+            shade = SHADES - SHADES * places[number] // len(ranked)
+            cells.setdefault(
+                (x, y), GridCell(x, y, shade, number, population[number].evaluation.score)
+            )
+        grids.append(IslandGrid(len(island.members), len(cells), [*cells.values()][:MOST_CELLS]))
+    every = [cell for grid in grids for cell in grid.cells]
+    width = 1 + max((cell.x for cell in every), default=0)
+    height = 1 + max((cell.y for cell in every), default=0)
+    return IslandMap([*ring.scales.extremes], width, height, len(ring.islands), grids)

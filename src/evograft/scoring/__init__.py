@@ -2,18 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from evograft.core.lazy import exports
+from evograft.core import lazy_exports
 
 if TYPE_CHECKING:
     from evograft.scoring.base import Scorer
-    from evograft.scoring.catalogue import SCORER_NAMES, infer_scorer, scorer
+    from evograft.scoring.registry import SCORER_NAMES, infer_scorer, scorer
 else:
-    __getattr__ = exports(
+    __getattr__ = lazy_exports(
         __name__,
-        SCORER_NAMES="catalogue",
+        SCORER_NAMES="registry",
         Scorer="base",
-        infer_scorer="catalogue",
-        scorer="catalogue",
+        infer_scorer="registry",
+        scorer="registry",
     )
 
 __all__ = ["SCORER_NAMES", "Scorer", "infer_scorer", "scorer"]

@@ -9,17 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from evograft.core.errors import CutOff, InputError, ProviderError
-from evograft.core.parsing import stated_rating
-from evograft.core.reasoning import split_reasoning
-from evograft.core.task import Score, Task
-from evograft.core.text import one_line, trimmed
-from evograft.core.trajectory import Answer, trace_of
-from evograft.scoring.base import Scorer, golds, shown
+from evograft.core.parsing import read_rating, split_reasoning
+from evograft.core.task import Output, Score, Task, format_actions
+from evograft.core.text import one_line, truncate
+from evograft.scoring.base import Scorer, list_gold_answers, shown
 
 JUDGED_CHARACTERS = 40_000
 WITH_GOLD = "The response is right if it agrees in substance with a reference, however worded."
 WITHOUT_GOLD = "The response should be correct and complete, and do what the task asks."
-PROMPT = """\
+JUDGE_PROMPT = """\
 Grade a response to a task.
 
 Rubric: {rubric}
@@ -38,7 +36,7 @@ _SCORE_LINE = re.compile(  # what the feedback need not repeat
 
 
 @dataclass(frozen=True)
-class Judge(Scorer):
+class JudgeScorer(Scorer):
     model: Callable[[str], str] | None = None
     rubric: str | None = None
 
@@ -50,8 +48,8 @@ class Judge(Scorer):
 
     def __call__(self, task: Task, output: str) -> Score:
         """An agent is judged by what it did as well as by what it said."""
-        if isinstance(output, Answer) and (actions := output.trajectory.actions):
-            output = f"Its calls:\n{trace_of(actions)}\n\nIts answer:\n{output}"
+        if isinstance(output, Output) and (actions := output.trajectory.actions):
+            output = f"Its calls:\n{format_actions(actions)}\n\nIts answer:\n{output}"
         return super().__call__(task, output)
 
     def _expected(self, task: Task) -> Task:
@@ -62,7 +60,7 @@ class Judge(Scorer):
         for request in (prompt, prompt + REMINDER):
             reply = self._ask(request)
             # A score on another scale is asked for again: the judge has misread the request.
-            if (score := stated_rating(reply, "score", 10, rescale=False)) is not None:
+            if (score := read_rating(reply, "score", 10, rescale=False)) is not None:
                 reasons = one_line(_SCORE_LINE.sub("", reply).strip("* \n"), 600)
                 return Score(score / 10, f"Judged {score:g}/10. {reasons}".strip())
         raise ProviderError(
@@ -79,15 +77,15 @@ class Judge(Scorer):
             return ""
 
     def _prompt(self, task: Task, answer: str) -> str:
-        references = golds(task) if task.gold_text.strip() and task.gold != [] else []
+        references = list_gold_answers(task) if task.gold_text.strip() and task.gold != [] else []
         parts = [("task", task.prompt), *(("reference", gold) for gold in references)]
         parts.append(("response", answer))
         # A text cannot contain its own hash, so it cannot close its tag. A random mark would do
         # as well, but a resumed run could not then replay the request.
         mark = hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
         material = "\n\n".join(
-            f"<{name}-{mark}>\n{trimmed(text, JUDGED_CHARACTERS)}\n</{name}-{mark}>"
+            f"<{name}-{mark}>\n{truncate(text, JUDGED_CHARACTERS)}\n</{name}-{mark}>"
             for name, text in parts
         )
         rubric = self.rubric or (WITH_GOLD if references else WITHOUT_GOLD)
-        return PROMPT.format(rubric=rubric, mark=mark, material=material)
+        return JUDGE_PROMPT.format(rubric=rubric, mark=mark, material=material)

@@ -1,17 +1,18 @@
-"""The `number` scorer."""
+"""Reads a reply's final answer, for the `number` and `near` scorers and for majority votes."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
 from evograft.core.errors import InputError
 from evograft.core.task import Score, Task
-from evograft.scoring.base import CORRECT, Scorer, golds, shown, wrong
+from evograft.scoring.base import CORRECT, Scorer, layers, list_gold_answers, shown, wrong
 
 LONGEST_NUMBER = 400
 ROUNDING = Fraction(1, 10**12)  # a gold answer with decimals may have been through a float
@@ -35,12 +36,11 @@ _TYPESET = (
 _AFTER_HASHES = re.compile(r"####(?!#) *+(?!\d++[.)] )(.*)")  # not a numbered Markdown heading
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){0,200}+)\}")
 
-
 _DECLARED = re.compile(r"(?i)\banswer(?: is\b:?|\**:)[ *]*+(\S.*)")
 _WEIGHTS = {t: 1 / (1 + 20 * t) for t in map(Fraction, ("0", "0.01", "0.025", "0.05", "0.1"))}
 
 
-class Quantity(NamedTuple):
+class ParsedNumber(NamedTuple):
     text: str
     value: Fraction
     percent: bool
@@ -56,9 +56,9 @@ class Number(Scorer):
         if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
             raise InputError(f"tolerance must be a number, 0 or more, not {self.tolerance!r}.")
 
-    def _expected(self, task: Task) -> list[Quantity]:
+    def _expected(self, task: Task) -> list[ParsedNumber]:
         expected = []
-        for gold in golds(task):
+        for gold in list_gold_answers(task):
             if (quantity := gold_number(gold)) is None:
                 raise InputError(
                     f"Its gold answer, {shown(gold)}, is not a number. Write it like 1234.5, "
@@ -67,7 +67,7 @@ class Number(Scorer):
             expected.append(quantity)
         return expected
 
-    def _compare(self, expected: list[Quantity], answer: str) -> Score:
+    def _compare(self, expected: list[ParsedNumber], answer: str) -> Score:
         texts = [gold.text for gold in expected]
         match, where = _final_number(_plain(answer))
         found = _quantity(match) if match else None
@@ -77,7 +77,7 @@ class Number(Scorer):
             return CORRECT
         return wrong(texts, found.text, f"The answer was read {where}.")
 
-    def _close(self, gold: Quantity, found: Quantity) -> bool:
+    def _close(self, gold: ParsedNumber, found: ParsedNumber) -> bool:
         """With a percent sign on one side only, 50% is both 50 and 0.5."""
         rescaled = found.value * 100**gold.percent / 100**found.percent
         noise = 0 if gold.value.denominator == 1 else abs(gold.value) * ROUNDING
@@ -91,7 +91,7 @@ class Near(Number):
     def __init__(self) -> None:
         super().__init__()
 
-    def _compare(self, expected: list[Quantity], answer: str) -> Score:
+    def _compare(self, expected: list[ParsedNumber], answer: str) -> Score:
         exact, match = super()._compare(expected, answer), _final_number(_plain(answer))[0]
         if exact.reward or not (found := match and _quantity(match)):
             return exact
@@ -103,7 +103,7 @@ class Near(Number):
         return Score(float(sum(held) / sum(_WEIGHTS.values())), exact.feedback)
 
 
-def gold_number(gold: str) -> Quantity | None:
+def gold_number(gold: str) -> ParsedNumber | None:
     """A gold answer that is a number and no more, or a worked solution that ends `#### 18`."""
     text = _plain(gold.rpartition("####")[2]).strip().removesuffix(".").strip("+ €")
     match = _NUMBER.fullmatch(text)
@@ -144,7 +144,7 @@ def _final_number(text: str) -> tuple[re.Match[str] | None, str]:
     return (last[0], "from the last number in the reply") if last else (None, "in the reply")
 
 
-def _quantity(match: re.Match[str]) -> Quantity | None:
+def _quantity(match: re.Match[str]) -> ParsedNumber | None:
     if len(match[0]) > LONGEST_NUMBER:
         return None
     digits, exponent = match["digits"], match["exponent"] or ""
@@ -159,4 +159,17 @@ def _quantity(match: re.Match[str]) -> Quantity | None:
     else:
         return None
     negative = match["minus"] or match["inner_minus"]
-    return Quantity(match[0], -value if negative else value, bool(match["percent"]))
+    return ParsedNumber(match[0], -value if negative else value, bool(match["percent"]))
+
+
+def extract_answer(reply: str) -> str:
+    """What it comes to: its marked answer, or the number that it ends with, or else all of it."""
+    text = layers(final_part(reply).strip())[-1]
+    return text if (number := closing_number(text)) is None else str(number)
+
+
+def majority_vote(replies: Sequence[str]) -> tuple[str, float]:
+    """The commonest answer and its share. An empty reply is a vote for nothing."""
+    votes = Counter(filter(None, map(extract_answer, replies)))
+    answer, count = votes.most_common(1)[0] if votes else ("", 0)
+    return answer, count / max(1, len(replies))

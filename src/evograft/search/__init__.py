@@ -3,8 +3,15 @@
 from evograft.core.steps import Wait
 from evograft.search.edits.acceptance import Pooled
 from evograft.search.edits.board import Board, Edit, Ruling, Trial
-from evograft.search.edits.policies import Bandit, Head, MaxLag, OnOverlap, Optimistic, Unsolved
-from evograft.search.edits.promotion import Duel
+from evograft.search.edits.policies import (
+    Bandit,
+    Duel,
+    Head,
+    MaxLag,
+    OnOverlap,
+    Optimistic,
+    Unsolved,
+)
 
 __all__ = [
     "Bandit",

@@ -1,11 +1,12 @@
-"""The reasons to stop proposing, other than a budget. All of them look at unsealed tasks only."""
+"""The stopping rules of every search, other than the budget."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from evograft.core.steps import MEASURE, Decision, Limits, Step
+from evograft.core.evaluation import DEFAULT_OBJECTIVES, Evaluation
+from evograft.core.steps import MEASURE, Decision, RunLimits, Step
 from evograft.core.task import Rollout
 from evograft.search.edits.board import Board
 
@@ -15,8 +16,54 @@ TARGET_NEAR = 0.25  # trials leave some edits off, so their mean runs this far b
 TARGET_SHARE = 0.2  # of all steps, so that a target just out of reach does not eat the budget
 
 
+@dataclass(frozen=True)
+class PatienceConfig:
+    """A rise is one of at least `margin` in `metric`, which is the objective unless it is named.
+
+    With `until`, the search also ends when that metric has exactly this value.
+    """
+
+    metric: str | None = None
+    margin: float = 0.0
+    until: float | None = None
+
+
 @dataclass
-class Streaks:
+class PopulationStopState:
+    iterations: int = 0
+    unusable: int = 0  # replies in a row
+    height: tuple[float, ...] | None = None
+    since: int = 0  # the iteration of the last rise
+    arrived: bool = False
+
+    def observe(self, evaluation: Evaluation, patience: PatienceConfig) -> None:
+        if evaluation.failure:
+            return
+        value = evaluation.metrics.get(patience.metric or "", evaluation.fitness)
+        self.arrived |= value == patience.until
+        height = (*evaluation.standing, value)
+        if self.height is None or (
+            height > self.height and (*height[:-1], value - patience.margin) >= self.height
+        ):
+            self.height, self.since = height, self.iterations
+
+    def reason(self, limits: RunLimits, best: Evaluation, writing: int) -> str | None:
+        target, sound = limits.target_score, not (best.failure or best.error)
+        # An early stage's score may be on another scale. OpenEvolve's is taken to be on the same.
+        sound = sound and (not best.partial or best.objective == DEFAULT_OBJECTIVES[0])
+        if self.arrived or (target is not None and sound and best.fitness >= best.sign * target):
+            return "target_score"
+        begun = self.iterations + writing
+        if limits.iterations is not None and begun >= limits.iterations:
+            return "iterations"
+        if limits.patience is not None and begun - self.since >= limits.patience:
+            return "patience"
+        fruitless = max(self.unusable, self.iterations if best.failure else 0)
+        return "stalled" if fruitless >= STALL else None
+
+
+@dataclass
+class PatienceStopper:
     unusable: int = 0  # proposals in a row that were not worth a trial
     fruitless: int = 0  # proposals judged since the last commit
 
@@ -32,7 +79,7 @@ class Streaks:
                 self.fruitless += 1
                 self.unusable += not decision.patch
 
-    def reason(self, limits: Limits, pending: bool) -> str | None:
+    def reason(self, limits: RunLimits, pending: bool) -> str | None:
         if limits.patience is not None and self.fruitless >= limits.patience * limits.n_workers:
             return "patience"
         stalled = self.unusable >= max(STALL, 2 * limits.n_workers)
@@ -40,7 +87,7 @@ class Streaks:
 
 
 @dataclass
-class TargetCheck:
+class TargetRewardStopper:
     """Runs one version of `dev` on a sample of tasks, and gives up once the target is lost."""
 
     on: frozenset[int] | None = None

@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 from evograft.core.text import one_line
 
-SKILL = "SKILL.md"
+SKILL_FILE = "SKILL.md"
 _LONGEST = {
     "name": 64,
     "description": 1024,
@@ -22,7 +22,7 @@ _FRONT = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*(\n|\Z)", re.DOTALL)
 _NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 
 
-def front_matter(text: str) -> dict[str, Any] | None:
+def read_front_matter(text: str) -> dict[str, Any] | None:
     """None unless it is the plain YAML that the format's reference validator reads."""
     found = _FRONT.match(text)
     return _parsed(found[1]) if found and "---" not in found[1] else None
@@ -48,11 +48,11 @@ def _parsed(block: str) -> dict[str, Any] | None:
     return fields if isinstance(fields, dict) else None
 
 
-def skill_name(text: str) -> str:
+def to_skill_name(text: str) -> str:
     return "-".join(re.findall("[a-z0-9]+", normalize("NFKD", text).lower()))[:64].strip("-")
 
 
-def skill_text(fields: Mapping[str, Any], body: str) -> str:
+def format_skill(fields: Mapping[str, Any], body: str) -> str:
     import yaml
 
     brief = re.sub("-{3,}", "-", one_line(fields["description"], 1024))
@@ -62,9 +62,9 @@ def skill_text(fields: Mapping[str, Any], body: str) -> str:
     return f"---\n{front}---\n\n{body.strip()}\n"
 
 
-def faults(text: str, folder: str) -> Iterator[str]:
+def find_skill_faults(text: str, folder: str) -> Iterator[str]:
     """How a SKILL.md in a folder of this name breaks the rules."""
-    if (fields := front_matter(text)) is None:
+    if (fields := read_front_matter(text)) is None:
         yield "it must open with plain YAML between two lines of ---"
         return
     for key, value in fields.items():

@@ -12,43 +12,45 @@ from typing import Any
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected
-from evograft.core.paths import check_new_file, matches, user_path
+from evograft.core.paths import check_new_file, matches_patterns, user_path
 from evograft.core.task import Task
-from evograft.core.text import listed
+from evograft.core.text import as_list
 from evograft.dataloader.attachments import (
     TaskFiles,
     attach,
-    attachments,
+    find_attachments,
     fingerprint,
     secret_files,
 )
-from evograft.dataloader.source import Files, Source, left_out_notes, read_source
-from evograft.strategies.frozen import MAX_CHARS, Frozen
-from evograft.strategies.program.replies import edited
-from evograft.strategies.skills import SKILL, faults, front_matter
+from evograft.dataloader.source import EditableFiles, SourceSnapshot, left_out_notes, read_source
+from evograft.strategies.program import apply_reply
+from evograft.strategies.skills import SKILL_FILE, find_skill_faults, read_front_matter
+from evograft.strategies.text import MAX_CHARS, TextConstraints
 
-_HOMES = (SKILL, "AGENTS.md", "CLAUDE.md")
+_HOMES = (SKILL_FILE, "AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = {"claude": ".claude/skills", "codex": ".agents/skills"}
 """Where each coding agent looks for skills, by its command's name."""
 Location = str | os.PathLike[str]
 
 
-class Tree(Files):
+class FolderVersion(EditableFiles):
     """One version of the folder: its editable texts, by file name."""
 
-    def __init__(self, source: Source, texts: Mapping[str, str], task_files: TaskFiles) -> None:
+    def __init__(
+        self, source: SourceSnapshot, texts: Mapping[str, str], task_files: TaskFiles
+    ) -> None:
         super().__init__(source, texts)
         self._task_files = task_files
 
     def stage(self, scratch: Path, task: Task, agent: str = "") -> Path:
         """Writes a copy under `scratch`, with the task's files. Returns the folder to work in."""
         work = home = scratch / self._source.name
-        if agent in SKILL_FOLDERS and SKILL in self._source.files:
+        if agent in SKILL_FOLDERS and SKILL_FILE in self._source.files:
             work = scratch / "work"
             home = work / SKILL_FOLDERS[agent] / self._source.name
         home.mkdir(parents=True)
         self._source.stage(self, home)
-        attach(attachments(task, self._task_files.base), work)
+        attach(find_attachments(task, self._task_files.base), work)
         return work
 
     @contextmanager
@@ -68,7 +70,7 @@ class FileTree:
 
     def __init__(
         self,
-        folder: Location | Source,
+        folder: Location | SourceSnapshot,
         *,
         frozen: Iterable[str] = (),
         exclude: Iterable[Location] = (),
@@ -77,18 +79,18 @@ class FileTree:
         max_chars: int | None = None,
         _recorded: Artifact | None = None,
     ) -> None:
-        if isinstance(folder, Source):
+        if isinstance(folder, SourceSnapshot):
             source = folder
         elif (path := user_path(folder)).is_dir():
-            source = read_source(path, listed(frozen), [*map(user_path, listed(exclude))])
+            source = read_source(path, as_list(frozen), [*map(user_path, as_list(exclude))])
         else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
-        self._source = source if _recorded is None else source.as_it_was(_recorded)
+        self._source = source if _recorded is None else source.with_texts(_recorded)
         self._task_files = TaskFiles(user_path(task_files).resolve())
-        self._frozen = Frozen(self._source.texts, protect, max_chars, placeholders=False)
+        self._frozen = TextConstraints(self._source.texts, protect, max_chars, placeholders=False)
         self.identity = f"FileTree({self._frozen.settings})"
         self.max_chars = max_chars
-        self.carried = self._source.carried_digests
+        self.uneditable = self._source.uneditable_digests
         self.notes = self._source.notes
         self.names = {*self._source.files, *self._source.texts}
 
@@ -100,19 +102,19 @@ class FileTree:
 
         return {name: self._source.texts[name] for name in sorted(self._source.texts, key=claim)}
 
-    def roomy(self) -> FileTree:
+    def uncapped(self) -> FileTree:
         """For methods that fill a library. Only a cap that the user set still holds."""
         other = copy(self)
         other._frozen = copy(self._frozen)
         other._frozen.max_chars = self.max_chars or MAX_CHARS
         return other
 
-    def render(self, artifact: Artifact) -> Tree:
-        return Tree(self._source, artifact, self._task_files)
+    def render(self, artifact: Artifact) -> FolderVersion:
+        return FolderVersion(self._source, artifact, self._task_files)
 
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
         if isinstance(reply, str):
-            return Diff(edited(artifact, reply, folder=True))
+            return Diff(apply_reply(artifact, reply, folder=True))
         if not isinstance(reply, Mapping) or not all(
             isinstance(name, str) and isinstance(text, str | None) for name, text in reply.items()
         ):
@@ -125,17 +127,19 @@ class FileTree:
         for name in sorted({*artifact, *source.texts}):
             if (text := artifact.get(name)) == (old := source.texts.get(name)):
                 continue
-            if matches(name, source.frozen) or (old is None and name in source.files):
+            if matches_patterns(name, source.frozen) or (old is None and name in source.files):
                 raise Rejected("frozen_file", f"{name} is frozen")
             if old is None:
-                check_new_file(name, [*artifact, *source.carried])
-            if PurePosixPath(name).name == SKILL:
+                check_new_file(name, [*artifact, *source.uneditable])
+            if PurePosixPath(name).name == SKILL_FILE:
                 _check_skill(name, PurePosixPath(source.name, name).parent.name, old, text)
 
     def check_tasks(self, tasks: Iterable[Task]) -> str:
         """Refuses files that are missing or misplaced. Returns what a resume may not change."""
         base = self._task_files.base
-        named = {name: path for task in tasks for name, path in attachments(task, base).items()}
+        named = {
+            name: path for task in tasks for name, path in find_attachments(task, base).items()
+        }
         self._task_files.named.update(named.values())
         hidden = [*self._source.secret_files, *secret_files(named)]
         self.notes = left_out_notes(hidden)
@@ -156,11 +160,11 @@ def _check_skill(name: str, folder: str, old: str | None, text: str | None) -> N
     """Faults that the start has are let be, since agents accept fields of their own."""
     if text is None:
         raise Rejected("invalid_skill", f"{name} cannot be deleted")
-    known = [] if old is None else [*faults(old, folder)]
-    for fault in faults(text, folder):
+    known = [] if old is None else [*find_skill_faults(old, folder)]
+    for fault in find_skill_faults(text, folder):
         if fault not in known:
             raise Rejected("invalid_skill", f"in {name}, {fault}")
-    before, after = (front_matter(each or "") for each in (old, text))
+    before, after = (read_front_matter(each or "") for each in (old, text))
     if before is None and old is not None:  # it cannot be compared, so it has to stay
         if text.split("\n---", 1)[0] != old.split("\n---", 1)[0] and old.startswith("---"):
             raise Rejected("invalid_skill", f"the front matter of {name} has to stay")

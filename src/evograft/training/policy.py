@@ -13,47 +13,49 @@ from pathlib import Path
 from typing import Any
 
 from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from evograft.core.chat import Message, Reply, ReplyUsage, Request
-from evograft.core.travel import Luggage, current_steering
+from evograft.core.chat import Message, Reply, ReplyUsage, Request, current_sampling_params
+from evograft.core.paths import FileDependency
 from evograft.models.base import Model
-from evograft.models.local import LocalModel
-from evograft.training.updates import Example
+from evograft.models.providers.local import LocalModel
+from evograft.training.updates import TrainExample
 
 
 @dataclass(frozen=True)
-class Steering:
+class SamplingParams:
     """What is None is left as the model has it. `heard` takes each request with its reply."""
 
     adapter: Path | None = None
     temperature: float | None = None
     max_tokens: int | None = None
     seed: int | None = None
-    heard: list[Example] | None = None
+    heard: list[TrainExample] | None = None
 
-    def travels_with(self) -> list[Luggage]:
+    def file_dependencies(self) -> list[FileDependency]:
         parts = ADAPTER_CONFIG, ADAPTER_WEIGHTS
-        return [Luggage(it, tuple(it / p for p in parts)) for it in filter(None, [self.adapter])]
+        return [
+            FileDependency(it, tuple(it / p for p in parts)) for it in filter(None, [self.adapter])
+        ]
 
-    def absorb(self, copy: Steering) -> None:
+    def absorb(self, copy: SamplingParams) -> None:
         """What a copy has heard on a worker."""
         if self.heard is not None and copy.heard:
             self.heard.extend(copy.heard[len(self.heard) :])
 
 
-def steering() -> Steering:
-    return current_steering.get() or Steering()
+def sampling_params() -> SamplingParams:
+    return current_sampling_params.get() or SamplingParams()
 
 
 @contextmanager
-def steered(**changes: Any) -> Iterator[None]:
-    token = current_steering.set(replace(steering(), **changes))
+def use_sampling(**changes: Any) -> Iterator[None]:
+    token = current_sampling_params.set(replace(sampling_params(), **changes))
     try:
         yield
     finally:
-        current_steering.reset(token)
+        current_sampling_params.reset(token)
 
 
-class Policy(Model):
+class PolicyModel(Model):
     def __init__(self, base: Model) -> None:  # its name and its settings stay those of `base`
         self.base, self.calls_tools = base, base.calls_tools
 
@@ -68,15 +70,15 @@ class Policy(Model):
         max_tokens: int | None = None,
         temperature: float | None = None,
     ) -> Reply:
-        now, model, chat = steering(), self.base, tuple(messages)
+        now, model, chat = sampling_params(), self.base, tuple(messages)
         if isinstance(model, LocalModel):
             seed = None if now.seed is None else (now.seed + len(now.heard or ())) % 2**63
-            model = model.steered(now.adapter, seed)
+            model = model.with_adapter(now.adapter, seed)
         warmth = temperature if now.temperature is None else now.temperature
         longest = max_tokens or now.max_tokens
         reply = model.chat(chat, tools=tools, max_tokens=longest, temperature=warmth)
         if now.heard is not None:
-            now.heard.append(Example(chat, reply.text, reply.tokens, reply.reasoning))
+            now.heard.append(TrainExample(chat, reply.text, reply.tokens, reply.reasoning))
         return reply
 
     def send(self, request: Request) -> Reply:

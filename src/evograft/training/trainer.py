@@ -8,29 +8,29 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from evograft.core.errors import EvograftError, RunStopped
+from evograft.core.paths import FileDependency
 from evograft.core.text import one_line
-from evograft.core.travel import Luggage
-from evograft.engine.faults import describe
-from evograft.models.local import LocalModel
-from evograft.training.updates import Example, Update
+from evograft.engine.gateway import describe_error
+from evograft.models.providers.local import LocalModel
+from evograft.training.updates import TrainExample, UpdateConfig
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainBatch:
     """It starts from the adapter `parent`, and a policy gradient is held near `reference`."""
 
-    update: Update
-    examples: Sequence[Example]
+    update: UpdateConfig
+    examples: Sequence[TrainExample]
     seed: int
     parent: Path | None = None
     reference: Path | None = None
 
-    def travels_with(self) -> list[Luggage]:
-        return [Luggage(each) for each in (self.parent, self.reference) if each]
+    def file_dependencies(self) -> list[FileDependency]:
+        return [FileDependency(each) for each in (self.parent, self.reference) if each]
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedAdapter:
     """`files` are those of the new adapter."""
 
     files: dict[str, bytes]
@@ -46,22 +46,24 @@ class Trainer:
     """`earlier` are the examples for replay."""
 
     model: LocalModel
-    earlier: Sequence[Example] = ()
+    earlier: Sequence[TrainExample] = ()
 
-    def __call__(self, lesson: Lesson) -> Trained:
+    def __call__(self, lesson: TrainBatch) -> TrainedAdapter:
         """On the model's own thread. A fault of torch's, such as lack of memory, stops the run."""
         try:
             return self.model.loaded().worker.submit(lambda: self._train(lesson)).result()
         except EvograftError:
             raise
         except Exception as error:  # torch's share no class
-            raise RunStopped(f"An update failed. {one_line(describe(error), 600)}") from error
+            raise RunStopped(f"An update failed. {one_line(describe_error(error), 600)}") from error
 
-    def _train(self, lesson: Lesson) -> Trained:
-        from evograft.training.learner import Learner
+    def _train(self, lesson: TrainBatch) -> TrainedAdapter:
+        from evograft.training.lora import LoraAdapter
 
-        learner = Learner(self.model, lesson.parent, lesson.update, lesson.seed)
+        learner = LoraAdapter(self.model, lesson.parent, lesson.update, lesson.seed)
         loss = learner.learn(lesson.examples, self.earlier, lesson.reference)
         with TemporaryDirectory(prefix="evograft-") as folder:
             learner.save(Path(folder))
-            return Trained({file.name: file.read_bytes() for file in Path(folder).iterdir()}, loss)
+            return TrainedAdapter(
+                {file.name: file.read_bytes() for file in Path(folder).iterdir()}, loss
+            )

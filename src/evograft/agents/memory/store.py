@@ -1,36 +1,194 @@
-"""Writes and reads notes, with their tags and their keyword index."""
+"""Stores notes in SQLite, with their tags and a keyword index."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import os
+import re
 import sqlite3
-from collections.abc import Iterable, Mapping
+import threading
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
 
-from evograft.agents.memory import keywords
-from evograft.agents.memory.database import Database
-from evograft.core.errors import InputError
-from evograft.core.notes import Note
+from evograft.core.errors import EvograftError, InputError
 from evograft.core.secrets import redact
+from evograft.core.steps import Note
+
+TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
+MAX_TERMS = 512
+# Thai and Lao, Burmese, Khmer, kana, Han, and Hangul, whose particles cling to its words.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_RUN = re.compile(rf"([{_UNSPACED}]+)|([^\W{_UNSPACED}][^\s{_UNSPACED}]*)")
+_COMMON = """
+    a about after again all also am an and any are as at be because been before being both but by
+    can could d did didn do does doesn doing don each for from had has have having he her here hers
+    him his how i if in into is isn it its just ll m me more most my no nor not of on once only or
+    other our ours own re s same she should so some such t than that the their theirs them then
+    there these they this those through to too until ve very was wasn we were what when where which
+    while who whom whose why will with would you your yours
+"""
+_STOP_WORDS = frozenset(_COMMON.split())
+
+FORMAT = 1
+APPLICATION = int.from_bytes(b"egmm")
+WAIT_SECONDS = 60
+_OF_A_NOTE = "note INTEGER NOT NULL REFERENCES notes ON DELETE CASCADE"
+SCHEMA = (
+    # A number is never used twice, and an update takes a new one, so no cached vector goes stale.
+    """CREATE TABLE notes (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE,
+        digest TEXT NOT NULL UNIQUE, first_number INTEGER, tags TEXT NOT NULL,
+        text TEXT NOT NULL)""",
+    f"CREATE TABLE tags ({_OF_A_NOTE}, name TEXT, value TEXT, PRIMARY KEY (note, name))",
+    "CREATE INDEX scopes ON tags (name, value, note)",
+    f"CREATE TABLE vectors ({_OF_A_NOTE}, model TEXT, vector BLOB, PRIMARY KEY (note, model))",
+    f'CREATE VIRTUAL TABLE keywords USING fts5 (terms, tokenize = "{TOKENIZER}")',
+    """CREATE TRIGGER unindex AFTER DELETE ON notes
+        BEGIN DELETE FROM keywords WHERE rowid = old.number; END""",
+    f"PRAGMA application_id = {APPLICATION}",
+    f"PRAGMA user_version = {FORMAT}",
+)
 
 MAX_NOTES = 1_000_000
 MAX_CHARACTERS = 1_000_000
 MAX_TAGS = 100
 
 
+def index_terms(text: str) -> str:
+    """A text as the index takes it. Lone characters of unspaced scripts can be words too."""
+    return " ".join([*_terms(text), *re.findall(f"[{_UNSPACED}]", text)])
+
+
+def match_expression(query: str) -> str:
+    """Matches any telling word of `query`, or all of it as a phrase if it has none."""
+    terms = list(_terms(query))
+    telling = [term for term in dict.fromkeys(terms) if term not in _STOP_WORDS]
+    if len(telling) > MAX_TERMS:  # a traceback or a log says most at its ends
+        del telling[MAX_TERMS // 2 : -MAX_TERMS // 2]
+    return " OR ".join(f'"{term}"' for term in telling or [" ".join(terms[:MAX_TERMS])])
+
+
+def _terms(text: str) -> Iterator[str]:
+    """Words, with overlapping pairs of characters for the scripts that have no spaces."""
+    plain = re.sub(r"[^\w\s]|_", _space_unless_mark, unicodedata.normalize("NFKC", text).casefold())
+    for run, word in _RUN.findall(plain):
+        yield from map("".join, pairwise(run)) if len(run) > 1 else [run or word]
+
+
+def _space_unless_mark(match: re.Match[str]) -> str:
+    """Python's `\\w` leaves out the vowel signs of scripts such as Hindi's."""
+    return match[0] if unicodedata.category(match[0]).startswith("M") else " "
+
+
+class MemoryDatabase:
+    """A file has a connection to read and another to write, so that no search delays a write."""
+
+    def __init__(self, path: Path | None, *, write: bool) -> None:
+        self._name = str(path or "in this process")
+        self._writing = threading.Lock()
+        self._reading = threading.Lock() if path else self._writing
+        try:
+            self._writer = self._reader = _connect(path, write)
+            try:
+                self._prepare(write)
+                if path and write:
+                    self._reader = _connect(path, write)
+            except BaseException:
+                self.close()
+                raise
+        except (sqlite3.Error, OSError) as error:
+            raise InputError(
+                f"{path} cannot be opened as a memory: {error}. Name another file."
+            ) from error
+
+    def _prepare(self, write: bool) -> None:
+        db = self._writer
+        if write and _is_blank(db):
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                for statement in SCHEMA if _is_blank(db) else ():  # another process may be first
+                    db.execute(statement)
+        sql = "SELECT * FROM pragma_application_id, pragma_user_version"
+        application, version = db.execute(sql).fetchone()
+        if application != APPLICATION:
+            raise InputError(f"{self._name} is not a memory of evograft's. Name another file.")
+        if version > FORMAT:
+            raise InputError(
+                f"The memory {self._name} has format {version}, and this evograft reads up to "
+                f"{FORMAT}. Upgrade evograft."
+            )
+        if write:
+            with suppress(sqlite3.OperationalError):  # whoever is in the way makes the same switch
+                db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA foreign_keys = ON")
+
+    def rows(self, sql: str, *values: Any) -> list[Any]:
+        with self._reading, self._explained():
+            return self._reader.execute(sql, values).fetchall()
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """What is written inside commits as one, or not at all."""
+        with self._writing, self._explained(), self._writer:
+            self._writer.execute("BEGIN IMMEDIATE")
+            yield self._writer
+
+    def close(self) -> None:
+        with self._reading:
+            self._reader.close()
+        with self._writing:
+            self._writer.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise EvograftError(
+                f"The memory {self._name} failed: {str(error).rstrip('.')}. "
+                "Check that it is open, and that its disk can be written and has room."
+            ) from error
+
+
+def _connect(path: Path | None, write: bool) -> sqlite3.Connection:
+    if path is None:
+        uri = ":memory:"
+    elif write:
+        if path.is_file() and path.stat().st_size == 1:  # SQLite would take it for empty
+            raise sqlite3.DatabaseError("file is not a database")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        uri = f"{path.resolve().as_uri()}?mode=rwc"
+    else:
+        # SQLite reads through a log beside the file, and cannot make one in a read-only folder.
+        frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
+        uri = f"{path.resolve().as_uri()}?mode=ro&immutable={frozen:d}"
+    return sqlite3.connect(
+        uri, timeout=WAIT_SECONDS, uri=True, isolation_level=None, check_same_thread=False
+    )
+
+
+def _is_blank(db: sqlite3.Connection) -> bool:
+    return db.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+
+
 @dataclass(frozen=True)
-class Kept(Note):
+class StoredNote(Note):
     """A note that a memory holds."""
 
     id: str = field(kw_only=True)
 
 
-class Store:
+class NoteStore:
     """Within the package, a note goes by the number of its row."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: MemoryDatabase) -> None:
         self._database = database
 
     def add(self, notes: Iterable[Note]) -> list[str]:
@@ -45,7 +203,7 @@ class Store:
 
     def update(self, id: str, text: str) -> int:
         """Returns the number that the note had."""
-        text = _clean_text(text)
+        text = _clean_note_text(text)
         with self._database.writing() as db:
             sql = "SELECT number, coalesce(first_number, number), tags FROM notes WHERE id = ?"
             if not (row := db.execute(sql, [id]).fetchone()):
@@ -65,16 +223,16 @@ class Store:
     def count(self) -> int:
         return int(self._database.rows("SELECT count(*) FROM notes")[0][0])
 
-    def note(self, number: int) -> Kept | None:
+    def note(self, number: int) -> StoredNote | None:
         return next(iter(self._notes("number = ?", number)), None)
 
-    def notes(self, tags: Mapping[str, str]) -> list[Kept]:
+    def notes(self, tags: Mapping[str, str]) -> list[StoredNote]:
         return self._notes(*_having(tags, "number"))
 
-    def _notes(self, condition: str, *values: object) -> list[Kept]:
+    def _notes(self, condition: str, *values: object) -> list[StoredNote]:
         sql = f"SELECT id, text, tags FROM notes WHERE {condition}"
         rows = self._database.rows(f"{sql} ORDER BY coalesce(first_number, number)", *values)
-        return [Kept(text, json.loads(tags), id=id) for id, text, tags in rows]
+        return [StoredNote(text, json.loads(tags), id=id) for id, text, tags in rows]
 
     def ids(self, tags: Mapping[str, str]) -> dict[int, str]:
         condition, *values = _having(tags, "number")
@@ -84,10 +242,10 @@ class Store:
         """The score of each note that shares a word with `query`. Higher is better."""
         condition, *values = _having(tags, "+rowid")  # without the +, FTS5 starts anew at each row
         sql = f"SELECT rowid, -bm25(keywords) FROM keywords WHERE keywords MATCH ? AND {condition}"
-        return dict(self._database.rows(sql, keywords.expression(query), *values))
+        return dict(self._database.rows(sql, match_expression(query), *values))
 
 
-def cleaned(what: str, text: object) -> str:
+def clean_text(what: str, text: object) -> str:
     """Less secrets, and less the halves of characters that UTF-8 cannot hold."""
     if not isinstance(text, str):
         raise InputError(f"{what} must be a string, not {type(text).__name__}.")
@@ -99,11 +257,11 @@ def cleaned(what: str, text: object) -> str:
 def _clean_note(note: Note) -> Note:
     if not isinstance(note, Note):
         raise InputError(f"Expected a Note, not {type(note).__name__}. Give plain text to `add`.")
-    return Note(_clean_text(note.text), _clean_tags(note.tags))
+    return Note(_clean_note_text(note.text), _clean_tags(note.tags))
 
 
-def _clean_text(text: str) -> str:
-    if not (text := cleaned("A note", text)).strip():
+def _clean_note_text(text: str) -> str:
+    if not (text := clean_text("A note", text)).strip():
         raise InputError("A note is blank. Give it some text.")
     return text
 
@@ -111,7 +269,7 @@ def _clean_text(text: str) -> str:
 def _clean_tags(tags: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(tags, Mapping) or len(tags) > MAX_TAGS:
         raise InputError(f"Give up to {MAX_TAGS} tags, as in {{'user': 'u1'}}.")
-    return {cleaned("A tag's name", n): cleaned(f"The tag {n!r}", v) for n, v in tags.items()}
+    return {clean_text("A tag's name", n): clean_text(f"The tag {n!r}", v) for n, v in tags.items()}
 
 
 def _having(tags: Mapping[str, str], column: str) -> tuple[str, *tuple[str, ...]]:
@@ -145,6 +303,6 @@ def _insert(db: sqlite3.Connection, note: Note, id: str, first_number: int | Non
     row = id, _digest(note), first_number, json.dumps(note.tags), note.text
     number = db.execute("INSERT INTO notes VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
     db.executemany("INSERT INTO tags VALUES (?, ?, ?)", [(number, *t) for t in note.tags.items()])
-    terms = keywords.indexed(note.text)
+    terms = index_terms(note.text)
     db.execute("INSERT INTO keywords (rowid, terms) VALUES (?, ?)", [number, terms])
     return id

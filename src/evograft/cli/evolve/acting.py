@@ -8,25 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evograft.agents.tools.agent import CODE_SECONDS, MAX_STEPS, ToolAgent
-from evograft.agents.tools.context.window import ContextWindow
-from evograft.cli.evolve.job import Job
+from evograft.agents.context import ContextWindow
+from evograft.agents.tool_agent import CODE_SECONDS, MAX_STEPS, ToolAgent
+from evograft.cli.evolve.job import EvolveFlags
 from evograft.cli.flags.config import base_of, settings_in
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.paths import user_path
 from evograft.dataloader import read_text
-from evograft.environments.named import file_in
-from evograft.executors.sandbox.settings import Sandbox
-from evograft.methods.registry import methods_in
+from evograft.environments.registry import parse_file_spec
+from evograft.methods.registry import resolve_methods
 from evograft.models import Model
-from evograft.operators.reflector import reflector
+from evograft.operators.reflect import reflector
+from evograft.sandbox.settings import Sandbox
 
 
-def located(job: Job) -> Job:
+def located(job: EvolveFlags) -> EvolveFlags:
     """With absolute paths, so that the run can be resumed from any folder."""
     env, base = job.env, base_of("mcp")
-    if env and file_in(env)[0]:
+    if env and parse_file_spec(env)[0]:
         env = str(base_of("env") / user_path(env))
     return replace(job, env=env, mcp=[_anchored(each, base) for each in job.mcp])
 
@@ -41,8 +41,8 @@ def _anchored(server: str, base: Path) -> str:
     return shlex.join(str(base / word) if os.path.isfile(base / word) else word for word in words)
 
 
-def agent_of(job: Job, model: Model, author: Model, run_dir: Path) -> ToolAgent | None:
-    equips = any(each.on_agents for each in methods_in(job.method, settings_in(job.setting)))
+def agent_of(job: EvolveFlags, model: Model, author: Model, run_dir: Path) -> ToolAgent | None:
+    equips = any(each.on_agents for each in resolve_methods(job.method, settings_in(job.setting)))
     if not (job.env or job.mcp or equips):
         for name in ("max_steps", "tool_calls", "context", "window"):
             if getattr(job, name) is not None:
@@ -65,10 +65,10 @@ def agent_of(job: Job, model: Model, author: Model, run_dir: Path) -> ToolAgent 
         sandbox=job.applied_to(Sandbox(timeout=CODE_SECONDS)),
         propose=reflector(author, goal=job.goal, examples=examples),
     )
-    agent.workshop.hidden += [Path(path) for path in (job.data, job.held_out, run_dir) if path]
+    agent.tool_runtime.hidden += [Path(path) for path in (job.data, job.held_out, run_dir) if path]
     return agent
 
 
-def watched(job: Job) -> dict[str, str]:
-    file = file_in(job.env or "")[0]
+def watched(job: EvolveFlags) -> dict[str, str]:
+    file = parse_file_spec(job.env or "")[0]
     return {file.name: digest(read_text(file))} if file else {}

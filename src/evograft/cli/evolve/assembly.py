@@ -10,41 +10,41 @@ from pathlib import Path
 from typing import Any
 
 from evograft.agents import LLMAgent
-from evograft.agents.tools.agent import ToolAgent
-from evograft.api.tasks.prepare import prepare
+from evograft.agents.tool_agent import ToolAgent
+from evograft.build.tasks import prepare
 from evograft.cli.evolve import acting, folders
-from evograft.cli.evolve.job import DEFAULT_CALLS, Job
+from evograft.cli.evolve.job import DEFAULT_CALLS, EvolveFlags
 from evograft.cli.flags.config import base_of, names_a_file, settings_in
 from evograft.cli.flags.models import DEFAULT_MODEL, price_of
 from evograft.cli.output import say
 from evograft.core.errors import InputError
-from evograft.core.layout import prompt_in_chat
 from evograft.core.paths import user_path
+from evograft.core.prompts import chat_to_prompt
 from evograft.core.protocols import Strategy
-from evograft.core.settings import settings_of
+from evograft.core.settings import parse_settings
 from evograft.core.task import Task
-from evograft.core.text import counted
+from evograft.core.text import format_count
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
-from evograft.dataloader.attachments import attachments
-from evograft.dataloader.roles import NONE
+from evograft.dataloader.attachments import find_attachments
+from evograft.dataloader.roles import NO_COLUMN
+from evograft.engine.result import read_run
 from evograft.engine.run import Run
-from evograft.engine.stored import read_run
-from evograft.evaluators.commands import RunCommand, ScoreCommand
-from evograft.ledger.folder import new_run_dir
-from evograft.methods.registry import method_named
+from evograft.evaluators.commands import CommandScorer, CommandSolver
+from evograft.methods.registry import get_method
 from evograft.models import Model, model_from_spec
-from evograft.models.coding_agents import CodingAgent
-from evograft.models.local import LocalModel
-from evograft.operators.reflector import reflector
+from evograft.models.providers.coding_agents import CodingAgent
+from evograft.models.providers.local import LocalModel
+from evograft.operators.reflect import reflector
 from evograft.scoring import infer_scorer, scorer
 from evograft.scoring.base import Scorer
+from evograft.storage.folder import new_run_dir
 from evograft.strategies import SingleSlot
 
 WORKERS, LOCAL_WORKERS = 8, 16  # a local model is quicker in larger batches
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
 
 
-def with_start_read(job: Job) -> Job:
+def with_start_read(job: EvolveFlags) -> EvolveFlags:
     job = replace(
         acting.located(job), run_base=str(base_of("run_cmd")), score_base=str(base_of("score_cmd"))
     )
@@ -59,16 +59,16 @@ def with_start_read(job: Job) -> Job:
         return job
     try:
         text, file = read_text(job.start), user_path(job.start).resolve()
-        return replace(job, start=prompt_in_chat(text) or text, start_file=str(file))
+        return replace(job, start=chat_to_prompt(text) or text, start_file=str(file))
     except InputError as error:
         if os.path.lexists(job.start):
             raise
         raise InputError(f"{error} If that is the prompt itself, put it in a file.") from None
 
 
-def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
+def assemble(job: EvolveFlags, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
     """Cheap checks come first, so that a typo is not reported after a model has been downloaded."""
-    preset = method_named(job.method)
+    preset = get_method(job.method)
     if not (job.data or job.env) and preset.needs_tasks:
         raise InputError("Name a file of tasks, as in `evograft evolve cases.csv`, or give --env.")
     job, tasks = _tasks(job, job.data) if job.data else (job, [])
@@ -118,9 +118,11 @@ def assemble(job: Job, run_dir: Path | None, *, load: bool) -> tuple[Run, Any]:
     return replace(run, command=_to_resume(job), circumstances=circumstances), agent
 
 
-def _with_commands(job: Job, run: Run, *parts: Any) -> Run:
+def _with_commands(job: EvolveFlags, run: Run, *parts: Any) -> Run:
     """The run holds their sandboxes, and watches their scripts."""
-    if not (commands := [each for each in parts if isinstance(each, RunCommand | ScoreCommand)]):
+    if not (
+        commands := [each for each in parts if isinstance(each, CommandSolver | CommandScorer)]
+    ):
         return run
     scripts = {name: held for each in commands for name, held in each.command.digests().items()}
     resources = [*run.world.resources, *(each.cells for each in commands)]
@@ -133,23 +135,23 @@ def _with_commands(job: Job, run: Run, *parts: Any) -> Run:
     )
 
 
-def _to_resume(job: Job) -> dict[str, Any]:
+def _to_resume(job: EvolveFlags) -> dict[str, Any]:
     files = {name: path for name in ("data", "held_out") if (path := getattr(job, name))}
     paths = {name: str(Path(path).resolve()) for name, path in files.items()}
     return asdict(job) | paths | job.opened_paths() | job.shipped_paths() | {"resumed": True}
 
 
-def _with_scorer(job: Job, tasks: list[Task], held_out: list[Task] | None) -> Job:
+def _with_scorer(job: EvolveFlags, tasks: list[Task], held_out: list[Task] | None) -> EvolveFlags:
     """A method that needs no gold goes by whichever tasks have some, or else has no scorer."""
     if job.score or job.score_cmd:
         return job
     sides = [tasks or held_out or []]
-    if not method_named(job.method).needs_gold:
+    if not get_method(job.method).needs_gold:
         sides = [side for side in (held_out, tasks) if side and any(t.gold_text for t in side)]
     return replace(job, score=infer_scorer(sides[0])) if sides and sides[0] else job
 
 
-def _described(job: Job, tasks: int, run: Run) -> str:
+def _described(job: EvolveFlags, tasks: int, run: Run) -> str:
     if not tasks:
         return f"No task was given to learn from, so {job.method} makes up its own."
     gold, named = f"gold {job.gold!r}" if job.gold else "no gold", job.score or job.score_cmd
@@ -157,11 +159,16 @@ def _described(job: Job, tasks: int, run: Run) -> str:
     if run.shape.measure == "agreement":
         scoring = "so it measures agreement"
     origin = f"prompt {job.prompt!r}, {gold}" if job.data else "the environment's own"
-    return f"{counted(tasks, 'row' if job.data else 'task')}: {origin}, {scoring}."
+    return f"{format_count(tasks, 'row' if job.data else 'task')}: {origin}, {scoring}."
 
 
 def _parts(
-    job: Job, tasks: list[Task], model: Model, author: Model, run_dir: Path, actor: ToolAgent | None
+    job: EvolveFlags,
+    tasks: list[Task],
+    model: Model,
+    author: Model,
+    run_dir: Path,
+    actor: ToolAgent | None,
 ) -> tuple[Strategy, Any, Scorer | None]:
     """The strategy, the agent and the reward."""
     # A script ignores examples, and trying them would use up the budget before a model replies.
@@ -170,7 +177,7 @@ def _parts(
     options = {"model": author, "rubric": job.goal} if job.score == "judge" else {}
     built_in = scorer(job.score, **options) if job.score else None
     if job.is_folder and not (actor or job.run_cmd or isinstance(model, CodingAgent)):
-        if any(attachments(task, Path(job.data).parent) for task in tasks):
+        if any(find_attachments(task, Path(job.data).parent) for task in tasks):
             raise InputError("A plain model cannot open the files that tasks name. Add --run-cmd.")
         say("With no --run-cmd, the folder's texts are sent as one prompt, and no script runs.")
     strategy: Strategy = (
@@ -187,7 +194,7 @@ def _parts(
     )
 
 
-def _caps(job: Job) -> dict[str, Any]:
+def _caps(job: EvolveFlags) -> dict[str, Any]:
     names = ("rounds", "max_calls", "max_tokens", "max_cost", "max_seconds")
     return {name: getattr(job, name) for name in names}
 
@@ -196,15 +203,15 @@ def _default_caps(run_dir: Path | None) -> dict[str, Any]:
     """To leave out the caps of an existing run must not lift them."""
     with suppress(InputError):
         if run_dir and "data" in (command := read_run(run_dir).command or {}):
-            return _caps(Job(**command))
+            return _caps(EvolveFlags(**command))
     return {"max_calls": DEFAULT_CALLS}
 
 
-def _tasks(job: Job, path: str) -> tuple[Job, list[Task]]:
+def _tasks(job: EvolveFlags, path: str) -> tuple[EvolveFlags, list[Task]]:
     rows = read_rows(path, sheet=job.sheet if path == job.data else None)
     try:
         prompt, gold = infer_columns(rows, job.prompt, job.gold)
-        named = path == job.data or job.group in (*rows[0], NONE)
+        named = path == job.data or job.group in (*rows[0], NO_COLUMN)
         group = job.group if named else None
         tasks = tasks_from(rows, prompt=prompt, gold=gold, group=group)
     except InputError as error:
@@ -212,7 +219,7 @@ def _tasks(job: Job, path: str) -> tuple[Job, list[Task]]:
     return replace(job, prompt=prompt, gold=gold), tasks
 
 
-def _load(job: Job, model: Model, author: Model, run: Run, plain: bool) -> None:
+def _load(job: EvolveFlags, model: Model, author: Model, run: Run, plain: bool) -> None:
     for each in (model, author):
         if isinstance(each, LocalModel):
             each.load()
@@ -223,9 +230,9 @@ def _load(job: Job, model: Model, author: Model, run: Run, plain: bool) -> None:
         say(f"Replies are cut at {model.max_tokens} tokens, past any answer (--reply-tokens).")
 
 
-def _only_answers(job: Job, run: Run) -> Iterable[str]:
-    preset = method_named(job.method)
-    settings = settings_of(preset.settings, settings_in(job.setting))
+def _only_answers(job: EvolveFlags, run: Run) -> Iterable[str]:
+    preset = get_method(job.method)
+    settings = parse_settings(preset.settings, settings_in(job.setting))
     if not preset.needs_gold:  # so not even the gold's length may shape its training
         return getattr(settings, "labels", ())
     reasons = getattr(settings, "format", "")

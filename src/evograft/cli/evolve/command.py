@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
+from evograft.cli.detach import detachable
+from evograft.cli.execute import finish
 from evograft.cli.flags import SPEC, changeable, flag, for_folders, for_tasks
 from evograft.cli.flags.config import CONFIG_FLAG
 from evograft.cli.output import (
     PATH,
     json_flag,
 )
-from evograft.cli.running.background import detachable
-from evograft.cli.running.finishing import finish
 
 
 @click.command()
@@ -58,10 +58,10 @@ def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> 
     DATA is a CSV, TSV, JSON, JSON Lines or xlsx file. Without it, the tasks are those of --env.
     """
     from evograft.cli.evolve.assembly import assemble, with_start_read
-    from evograft.cli.evolve.job import Job
+    from evograft.cli.evolve.job import EvolveFlags
     from evograft.cli.evolve.preview import preview
 
-    run, agent = assemble(with_start_read(Job(**flags)), run_dir, load=not dry_run)
+    run, agent = assemble(with_start_read(EvolveFlags(**flags)), run_dir, load=not dry_run)
     if dry_run:
         preview(run, agent, as_json)
     else:

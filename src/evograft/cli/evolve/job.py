@@ -12,7 +12,7 @@ DEFAULT_CALLS = 600
 
 
 @dataclass(frozen=True)
-class Job(SandboxFlags, ExecutorFlags):
+class EvolveFlags(SandboxFlags, ExecutorFlags):
     """The flags by name. A run's folder keeps them, so that `resume` needs none."""
 
     data: str  # empty if the tasks are the environment's own

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evograft.executors.sandbox.settings import Sandbox
+from evograft.sandbox.settings import Sandbox
 
 
 @dataclass(frozen=True, kw_only=True)

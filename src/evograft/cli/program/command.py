@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from evograft.cli.detach import detachable
 from evograft.cli.flags import flag, for_any_evaluator
 from evograft.cli.flags.config import CONFIG_FLAG, OPENEVOLVE, base_of
 from evograft.cli.output import PATH, json_flag
-from evograft.cli.running.background import detachable
 
 _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
 
@@ -43,9 +43,9 @@ def program(
     INITIAL is a file or a folder. EVALUATOR is a Python file with evaluate(path), or a command
     that is given the path and prints a JSON object.
     """
-    from evograft.cli.program.job import Flags, begin
+    from evograft.cli.program.job import ProgramFlags, begin
 
     context = click.get_current_context()
     yaml = context.meta.get(OPENEVOLVE)
-    flags = Flags(**given, base=str(base_of("evaluator")), yaml=yaml and str(yaml))
+    flags = ProgramFlags(**given, base=str(base_of("evaluator")), yaml=yaml and str(yaml))
     begin(flags, run_dir, dry_run, as_json, checkpoint)

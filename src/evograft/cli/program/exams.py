@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from evograft.cli.detach import detachable
 from evograft.cli.flags import Command, flag, for_any_evaluator
 from evograft.cli.flags.config import CONFIG_FLAG
 from evograft.cli.output import json_flag
-from evograft.cli.running.background import detachable
 
 
 def exam_flags(command: Command) -> Any:
@@ -17,7 +17,7 @@ def exam_flags(command: Command) -> Any:
 
 def begin_exam(evaluator: str, own: dict[str, Any], shared: dict[str, Any]) -> None:
     """`own` are the arguments of the function `evaluator`, and `shared` those of `exam_flags`."""
-    from evograft.cli.program.job import Flags, begin
+    from evograft.cli.program.job import ProgramFlags, begin
 
     exam = {
         name: str(value.expanduser().absolute()) if isinstance(value, Path) else value
@@ -25,4 +25,4 @@ def begin_exam(evaluator: str, own: dict[str, Any], shared: dict[str, Any]) -> N
         if value is not None
     }
     how = [shared.pop(name) for name in ("run_dir", "dry_run", "as_json")]
-    begin(Flags(shared.pop("start") or "", evaluator, exam, **shared), *how)
+    begin(ProgramFlags(shared.pop("start") or "", evaluator, exam, **shared), *how)

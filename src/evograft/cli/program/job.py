@@ -11,33 +11,31 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import evograft.evaluators
-from evograft.api.programs.assembly import assemble
-from evograft.api.programs.job import DEFAULT_ITERATIONS, ProgramJob, contract_of, slots
+from evograft.build.programs import DEFAULT_ITERATIONS, ProgramJob, assemble, contract_of, slots
+from evograft.cli.execute import finish
 from evograft.cli.flags.config import settings_in
 from evograft.cli.flags.executor import ExecutorFlags
 from evograft.cli.flags.models import DEFAULT_MODEL, price_of
 from evograft.cli.flags.sandbox import SandboxFlags
 from evograft.cli.output import say
-from evograft.cli.running.finishing import finish
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError
 from evograft.core.paths import user_path
-from evograft.core.steps import Limits
+from evograft.core.steps import RunLimits
 from evograft.engine.budget import CAPS
-from evograft.engine.stored import read_run
-from evograft.evaluators.program.reading import Contract
-from evograft.integrations.openevolve import output
-from evograft.integrations.openevolve.config import Config
-from evograft.integrations.openevolve.project import job_of, models_of
+from evograft.engine.result import read_run
+from evograft.evaluators.results import MetricsConfig
+from evograft.integrations import openevolve
+from evograft.integrations.openevolve import OpenEvolveConfig, job_of, models_of
 from evograft.models import Model, model_from_spec
-from evograft.models.local import LocalModel
+from evograft.models.providers.local import LocalModel
 
-T = TypeVar("T", ProgramJob, Limits, Contract)
+T = TypeVar("T", ProgramJob, RunLimits, MetricsConfig)
 LOCAL_TOKENS, LOCAL_TEMPERATURE = 1024, 0.7  # its defaults suit short answers that do not vary
 
 
 @dataclass(frozen=True)
-class Flags(SandboxFlags, ExecutorFlags):
+class ProgramFlags(SandboxFlags, ExecutorFlags):
     """A run's folder keeps them, so that `resume` needs none. None leaves a default in force."""
 
     initial: str
@@ -81,27 +79,31 @@ class Flags(SandboxFlags, ExecutorFlags):
 
 
 def begin(
-    flags: Flags, run_dir: Path | None, dry_run: bool, as_json: bool, checkpoint: Path | None = None
+    flags: ProgramFlags,
+    run_dir: Path | None,
+    dry_run: bool,
+    as_json: bool,
+    checkpoint: Path | None = None,
 ) -> None:
     initial, folder = (path and str(user_path(path)) for path in (flags.initial, flags.output))
     flags = replace(flags, initial=initial or "", output=folder)
     if checkpoint and run_dir:
         raise InputError("--checkpoint and --run-dir both name the run's folder. Give one.")
     if flags.output is None and (flags.yaml or flags.primary_model or checkpoint):
-        flags = replace(flags, output=str(output.beside(Path(flags.initial))))
+        flags = replace(flags, output=str(openevolve.beside(Path(flags.initial))))
     start, done = None, 0
     if checkpoint:
-        stored = read_run(run_dir := output.run_in(checkpoint))
-        start, done = stored.start, output.iterations_of(stored)
+        stored = read_run(run_dir := openevolve.run_in(checkpoint))
+        start, done = stored.start, openevolve.iterations_of(stored)
     elif run_dir:
         flags = _with_old_caps(flags, run_dir)
     elif flags.output:
-        run_dir = output.new_run_in(Path(flags.output))
+        run_dir = openevolve.new_run_in(Path(flags.output))
     carry_out(flags, run_dir, as_json, recorded_start=start, done=done, dry_run=dry_run)
 
 
 def carry_out(
-    flags: Flags,
+    flags: ProgramFlags,
     run_dir: Path | None,
     as_json: bool,
     *,
@@ -110,7 +112,7 @@ def carry_out(
     dry_run: bool = False,
 ) -> None:
     """`done` iterations are added to those that are asked for."""
-    config = Config.read(Path(flags.yaml)) if flags.yaml else None
+    config = OpenEvolveConfig.read(Path(flags.yaml)) if flags.yaml else None
     job = replace(_job(flags, config), run_dir=run_dir, recorded_start=recorded_start)
     if done:
         more = DEFAULT_ITERATIONS if job.limits.iterations is None else job.limits.iterations
@@ -129,11 +131,11 @@ def carry_out(
         if isinstance(model, LocalModel):
             model.load()
     command = asdict(_anchored(replace(flags, iterations=run.limits.iterations)))
-    export = partial(output.write_best, Path(flags.output), config) if flags.output else None
+    export = partial(openevolve.write_best, Path(flags.output), config) if flags.output else None
     finish(replace(run, command=command), as_json, quiet=quiet, export=export)
 
 
-def _job(flags: Flags, config: Config | None) -> ProgramJob:
+def _job(flags: ProgramFlags, config: OpenEvolveConfig | None) -> ProgramJob:
     """A flag that is given overrides the config."""
     start, models = Path(flags.initial), _models(flags, config)
     if flags.exam is not None:
@@ -183,12 +185,12 @@ def _overridden(original: T, **changes: Any) -> T:
     return replace(original, **{k: value for k, value in changes.items() if value is not None})
 
 
-def _models(flags: Flags, config: Config | None) -> Mapping[Model, float]:
+def _models(flags: ProgramFlags, config: OpenEvolveConfig | None) -> Mapping[Model, float]:
     settings: dict[str, Any] = {"max_tokens": flags.reply_tokens, "price": price_of(flags.price)}
     spec = flags.reflector or flags.model
     if not spec and (config or flags.primary_model):
         named = flags.primary_model, flags.secondary_model
-        return models_of(config or Config({}), flags.api_base, *named, **settings)
+        return models_of(config or OpenEvolveConfig({}), flags.api_base, *named, **settings)
     if flags.secondary_model or (spec and flags.primary_model):
         raise InputError("Give either --model, or --primary-model and --secondary-model.")
     if not spec:
@@ -210,7 +212,7 @@ def _objectives(given: Sequence[str]) -> dict[str, str]:
     return {name: way for way, name in pairs}
 
 
-def _with_old_caps(flags: Flags, run_dir: Path) -> Flags:
+def _with_old_caps(flags: ProgramFlags, run_dir: Path) -> ProgramFlags:
     """To leave out the caps of an existing run must not lift them."""
     names = (*CAPS, "iterations")
     with suppress(InputError):
@@ -220,7 +222,7 @@ def _with_old_caps(flags: Flags, run_dir: Path) -> Flags:
     return flags
 
 
-def _anchored(flags: Flags) -> Flags:
+def _anchored(flags: ProgramFlags) -> ProgramFlags:
     """With absolute paths, so that the run can be resumed from any folder."""
 
     def whole(path: str) -> str:

@@ -11,7 +11,7 @@ from evograft.core.errors import check_number, missing_extra
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from evograft.evaluators.examiner import Examiner
+    from evograft.evaluators.dataset import DatasetEvaluator
 
 __all__ = ["ml_evaluator"]
 
@@ -26,7 +26,7 @@ def ml_evaluator(
     group: str | None = None,
     time: str | None = None,
     seed: int = 0,
-) -> Examiner:
+) -> DatasetEvaluator:
     """An evaluator for `evolve_program`, whose `start` is a plain baseline.
 
     `target`, `id`, `group` and `time` name columns. With no `group` or `time`, the split goes by
@@ -35,8 +35,8 @@ def ml_evaluator(
     """
     if not (find_spec("pandas") and find_spec("sklearn")):
         raise missing_extra("The ML evaluator", "ml")
-    from evograft.evaluators.ml.evaluator import TableExaminer
-    from evograft.evaluators.ml.problem import read_problem
+    from evograft.evaluators.ml.data import read_problem
+    from evograft.evaluators.ml.evaluator import TabularEvaluator
 
     check_number("seed", seed, 0, 2**64, whole=True)
-    return TableExaminer(read_problem(table, target, metric, predict, id, group, time), seed)
+    return TabularEvaluator(read_problem(table, target, metric, predict, id, group, time), seed)

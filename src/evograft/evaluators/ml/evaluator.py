@@ -1,57 +1,148 @@
-"""Has a candidate predict rows whose labels stay in this process, and scores what comes back."""
+"""Scores a pipeline's predictions for rows whose labels never enter the sandbox."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import csv
+import inspect
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from evograft.core.errors import InputError, Rejected
-from evograft.core.evaluation import Evaluation
-from evograft.core.exams import Conclusion
-from evograft.core.stats import Gain
-from evograft.core.text import counted, one_line
-from evograft.dataloader.roles import NONE
-from evograft.evaluators.examiner import Ask, Examiner
-from evograft.evaluators.ml import job, sources, submission, wording
-from evograft.evaluators.ml.inferring import with_inferred_split
-from evograft.evaluators.ml.lookahead import check_no_lookahead, later_rows_tell
-from evograft.evaluators.ml.metrics import Array, change, scores
-from evograft.evaluators.ml.problem import MIN_ROWS, Problem
-from evograft.evaluators.ml.split import Fold, split_rows
+from evograft.core.evaluation import Evaluation, SealedTestResult
+from evograft.core.stats import GainEstimate
+from evograft.core.text import format_count, one_line
+from evograft.dataloader.roles import NO_COLUMN
+from evograft.evaluators.dataset import DatasetEvaluator, SandboxJobRunner
+from evograft.evaluators.ml import job
+from evograft.evaluators.ml.data import MIN_ROWS, TabularProblem, describe_cell, non_numeric_cells
+from evograft.evaluators.ml.job import as_probabilities
+from evograft.evaluators.ml.metrics import Array, bootstrap_gain, compute_metrics
+from evograft.evaluators.ml.split import (
+    RowSplit,
+    TrainTestFold,
+    check_no_lookahead,
+    infer_split_column,
+    may_leak_from_later_rows,
+    split_rows,
+)
 
 SUBMISSION, SEALED = "submission.csv", "sealed.csv"
 MIN_UNITS = 5  # for an interval
 _NO_SUBMISSION = "no submission"
 
+_FORMULA = re.compile(r"(?![-+][\d.]+$)\s*[-+=@].", re.DOTALL)
 
-class TableExaminer(Examiner):
+_START = """\
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import {model}
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+
+def fit_predict(train, target, test):
+    numbers = train.select_dtypes("number").columns
+    texts = train.columns.difference(numbers)
+    fill = SimpleImputer(strategy="median", keep_empty_features=True)
+    prepare = make_column_transformer(
+        (make_pipeline(fill, StandardScaler()), numbers),
+        (OneHotEncoder(handle_unknown="ignore", max_categories=30), texts),
+    )
+    model = make_pipeline(prepare, {model}({settings}))
+    return model.fit(train, target).{method}(test)
+"""
+_ENSEMBLE = '''\
+"""An ensemble: each member is a whole program, and their predictions are averaged."""
+
+{imports}import numpy as np
+import pandas as pd
+
+MEMBERS = [
+{members}]
+
+
+def fit_predict(train: pd.DataFrame, target: pd.Series, test: pd.DataFrame):
+    answers = []
+    for number, source in enumerate(MEMBERS, 1):
+        member = {{"__name__": __name__, "__file__": __file__}}
+        exec(compile(source, f"member {{number}}", "exec"), member)
+        answers.append(member["fit_predict"](train.copy(), target.copy(), test.copy()))
+{pooling}'''
+_MEAN = """\
+    return np.mean([np.asarray(answer, float).ravel() for answer in answers], axis=0)
+"""
+_VOTE = """\
+    votes = [as_probabilities(answer, np.unique(target)) for answer in answers]
+    weights = [1 + 1e-9] + [1] * (len(votes) - 1)  # the first member breaks a tie
+    return np.average(votes, axis=0, weights=weights)
+
+
+"""
+
+SHOWN_COLUMNS, SHOWN_VALUES = 40, 5
+SAMPLE = 2_000  # rows that are checked for warnings
+LEAK_ERROR = 0.02  # of the error of a constant guess
+_LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "xgboost", "lightgbm", "catboost")
+_PROBABILITIES = (
+    "probabilities, with a column for each class in the order of `numpy.unique(target)`, as from "
+    "`predict_proba`"
+)
+_ANSWERS = {
+    "values": "one number for each row of `test`",
+    "labels": f"{_PROBABILITIES}. The likeliest class is taken. Plain labels are accepted too",
+    "probabilities": _PROBABILITIES,
+}
+_BRIEF = """\
+Write a machine-learning pipeline for a table. {task}
+
+The program defines `fit_predict(train, target, test)`. `train` and `test` are pandas DataFrames \
+with the same columns, each of floats or of text (dtype `str`), with NaN for what is missing. \
+`target` is a Series with the answers for `train`. Learn from those, and return {answer}. Keep the \
+order of `test`, which may hold values that `train` lacks.
+
+It is scored by {validation}, with about {rows:,} rows to learn from, and in the end on rows that \
+are held back. Each call has a time limit, and no network or data file. Fix every random seed.
+Installed: {libraries}.
+
+The target, {target}
+The columns:
+{columns}"""
+
+
+class TabularEvaluator(DatasetEvaluator):
     preload = (job.__name__, "sklearn.compose", "sklearn.ensemble", "sklearn.impute")
     outputs = (SUBMISSION, SEALED)
 
-    def __init__(self, problem: Problem, seed: int) -> None:
+    def __init__(self, problem: TabularProblem, seed: int) -> None:
         self._as_named, self._seed, self._refusal = replace(problem, may_infer=False), seed, ""
         try:
-            problem = with_inferred_split(problem) if problem.may_infer else problem
+            problem = infer_split_column(problem) if problem.may_infer else problem
             split = split_rows(problem, seed)
         except InputError as error:
             by = [each.name for each in (problem.groups, problem.times) if each is not None]
-            fix = f" The split goes by {by[0]!r}, unless --group is {NONE}." if by else ""
+            fix = f" The split goes by {by[0]!r}, unless --group is {NO_COLUMN}." if by else ""
             problem, self._refusal = self._as_named, f"{error}{fix}"
             split = split_rows(problem, seed)
         self._problem, self._split = problem, split
         is_dated = problem.times is not None
-        self._may_look_ahead = is_dated and later_rows_tell(problem, split.sealed.train)
-        self.data = _opening_digest(problem)
+        self._may_look_ahead = is_dated and may_leak_from_later_rows(problem, split.sealed.train)
+        self.data = _first_rows_digest(problem)
         self._classifies = problem.classes is not None
         self._record = SEALED if problem.unlabelled else SUBMISSION
-        self.start = sources.start(self._classifies)
+        self.start = _baseline_program(self._classifies)
         self.brief, self.plan = (
-            wording.brief(problem, split),
-            self._refusal or wording.plan(problem, split),
+            _describe_for_model(problem, split),
+            self._refusal or _describe_for_user(problem, split),
         )
         self.identity = _identity(problem, [split.sealed, *split.folds], seed)
         self.sealed, self.hidden = (len(split.sealed.test), "row"), problem.files
@@ -59,24 +150,29 @@ class TableExaminer(Examiner):
         width = 1 if problem.classes is None else len(problem.classes)
         self.answer_mb = 16 + rows * width * 11 / 2**20  # a float takes 11 bytes in base 64
 
-    def for_run(self, identity: str | None) -> Examiner:
+    def for_run(self, identity: str | None) -> DatasetEvaluator:
         """A run that began with no inferred split keeps the one that it has."""
-        if identity and (named := TableExaminer(self._as_named, self._seed)).identity == identity:
+        if (
+            identity
+            and (named := TabularEvaluator(self._as_named, self._seed)).identity == identity
+        ):
             return named
         if self._refusal:
             raise InputError(self._refusal)
         return self
 
-    def examine(self, ask: Ask, sealed: bool) -> Evaluation:
+    def examine(self, ask: SandboxJobRunner, sealed: bool) -> Evaluation:
         problem, metric = self._problem, self._problem.metric
         folds = [self._split.sealed] if sealed else self._split.folds
         answers = np.concatenate([self._fold_answers(ask, fold) for fold in folds])
         tested = np.concatenate([fold.test for fold in folds])
-        metrics = scores(metric, problem.truth[tested], answers)
+        metrics = compute_metrics(metric, problem.truth[tested], answers)
         found = Evaluation(metrics, {metric.name: metric.direction})
         if not sealed:
             return found
-        texts = {self._record: submission.written(problem, problem.rows.keys.iloc[tested], answers)}
+        texts = {
+            self._record: _format_predictions(problem, problem.rows.keys.iloc[tested], answers)
+        }
         if wanted := problem.unlabelled:
             # Only now, with the score settled, may a candidate see the sealed labels.
             try:
@@ -84,10 +180,10 @@ class TableExaminer(Examiner):
             except Rejected as fault:
                 why = one_line(fault.detail.rpartition("\n")[2], 300)
                 return replace(found, texts=texts, remarks={_NO_SUBMISSION: why})
-            texts[SUBMISSION] = submission.written(problem, wanted.keys, answers)
+            texts[SUBMISSION] = _format_predictions(problem, wanted.keys, answers)
         return replace(found, texts=texts)
 
-    def _fold_answers(self, ask: Ask, fold: Fold) -> Array:
+    def _fold_answers(self, ask: SandboxJobRunner, fold: TrainTestFold) -> Array:
         problem = self._problem
         test = problem.rows.features.iloc[fold.test]
         answers = self._answers(ask, fold.train, test)
@@ -98,7 +194,7 @@ class TableExaminer(Examiner):
             )
         return answers
 
-    def _answers(self, ask: Ask, train: Array, test: pd.DataFrame) -> Array:
+    def _answers(self, ask: SandboxJobRunner, train: Array, test: pd.DataFrame) -> Array:
         problem = self._problem
         # Files are often sorted by label. An order that the features alone decide tells nothing.
         order = np.argsort(pd.util.hash_pandas_object(test, index=False).to_numpy(), kind="stable")
@@ -106,9 +202,9 @@ class TableExaminer(Examiner):
         reply = ask(job.predict, *(p.reset_index(drop=True) for p in parts), problem.metric.needs)
         back = np.argsort(order)
         if problem.classes is None:
-            return _floats(reply, len(test), 1)[back].ravel()
+            return _parse_floats(reply, len(test), 1)[back].ravel()
         known = np.unique(problem.truth[train])
-        given = _floats(reply, len(test), len(known))[back]
+        given = _parse_floats(reply, len(test), len(known))[back]
         if given.min() < 0 or not given.any(axis=1).all():
             raise Rejected("failed", "It answered with numbers that are not probabilities.")
         answers = np.zeros((len(test), len(problem.classes)))
@@ -117,50 +213,50 @@ class TableExaminer(Examiner):
 
     def conclude(
         self, start: Evaluation | None, result: Evaluation, trials: Sequence[Evaluation]
-    ) -> Conclusion:
+    ) -> SealedTestResult:
         problem, split, name = self._problem, self._split, self._problem.metric.name
-        found, notes = Conclusion(), []
+        found, notes = SealedTestResult(), []
         if trials and not trials[-1].failure:
-            score, tried = trials[-1].score, counted(len(trials), "program")
+            score, tried = trials[-1].score, format_count(len(trials), "program")
             line = f"{name} {score:.6g} in the search, which chose by it among {tried}"
-            found = Conclusion(
+            found = SealedTestResult(
                 highlights={"Validation": line}, metrics={f"validation_{name}": score}
             )
         if why := result.remarks.get(_NO_SUBMISSION):
             notes.append(f"There is no {SUBMISSION}: the result failed on its rows. {why}")
         if start and (units := len(np.unique(split.units))) < MIN_UNITS:
             notes.append(
-                f"The sealed rows form {counted(units, 'group')}, too few for an interval."
+                f"The sealed rows form {format_count(units, 'group')}, too few for an interval."
             )
         elif start:
             before, after = (
-                submission.answers_in(problem, e.texts[self._record]) for e in (start, result)
+                _parse_predictions(problem, e.texts[self._record]) for e in (start, result)
             )
-            gain = change(
+            gain = bootstrap_gain(
                 problem.metric, problem.truth[split.sealed.test], before, after, split.units
             )
-            better = gain if result.sign > 0 else Gain(-gain.mean, -gain.high, -gain.low)
+            better = gain if result.sign > 0 else GainEstimate(-gain.mean, -gain.high, -gain.low)
             found = replace(found, verdict=better.verdict, interval=(gain.low, gain.high))
         return replace(found, notes=notes)
 
     def ensemble(self, programs: Sequence[str]) -> str:
-        return sources.ensemble(programs, self._classifies)
+        return _ensemble_program(programs, self._classifies)
 
 
-def _floats(reply: bytes, rows: int, columns: int) -> Array:
+def _parse_floats(reply: bytes, rows: int, columns: int) -> Array:
     """The candidate may have forged the reply, so it is checked again."""
     if len(reply) != 8 * rows * columns or not (np.abs(np.frombuffer(reply)) <= job.LARGEST).all():
         raise Rejected("failed", f"It did not answer with {rows * columns} finite numbers.")
     return np.frombuffer(reply).reshape(rows, columns)
 
 
-def _opening_digest(problem: Problem) -> str:
+def _first_rows_digest(problem: TabularProblem) -> str:
     """Of the first rows, which stay as the table grows."""
     first = problem.target.iloc[:MIN_ROWS], problem.rows.features.iloc[:MIN_ROWS, -1]
     return sha256(repr([column.tolist() for column in first]).encode()).hexdigest()
 
 
-def _identity(problem: Problem, folds: Sequence[Fold], seed: int) -> str:
+def _identity(problem: TabularProblem, folds: Sequence[TrainTestFold], seed: int) -> str:
     """From the values and not their bytes, so a file that is saved in another way is the same."""
     tables = [problem.target, problem.rows.features, problem.rows.keys, problem.groups]
     tables += [problem.unlabelled.features, problem.unlabelled.keys] if problem.unlabelled else []
@@ -169,3 +265,169 @@ def _identity(problem: Problem, folds: Sequence[Fold], seed: int) -> str:
         digest.update(repr([*table.columns]).encode())
         digest.update(pd.util.hash_pandas_object(table, index=False).to_numpy().tobytes())
     return f"{problem.metric.name}, seed {seed}, data {digest.hexdigest()[:16]}"
+
+
+def _format_predictions(problem: TabularProblem, keys: pd.Series[Any], answers: Array) -> str:
+    names, columns = [keys.name, problem.target.name], [[*map(_escape_cell, keys.fillna(""))]]
+    if problem.classes is None:
+        columns.append(answers.tolist())
+    else:
+        labels = [*map(_escape_cell, problem.classes)]
+        columns.append([labels[place] for place in answers.argmax(axis=1)])
+        if problem.metric.needs == "probabilities":
+            names += [f"P({label})" for label in problem.classes]
+            columns += answers.T.tolist()
+    rows = [map(_escape_cell, names), *zip(*columns, strict=True)]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _parse_predictions(problem: TabularProblem, text: str) -> Array:
+    rows = [*csv.reader(io.StringIO(text))][1:]
+    if problem.classes is None:
+        return np.array([float(row[1]) for row in rows])
+    if problem.metric.needs == "probabilities":
+        return np.array([row[2:] for row in rows], float)
+    places = {_escape_cell(label): place for place, label in enumerate(problem.classes)}
+    return np.eye(len(problem.classes))[[places[row[1]] for row in rows]]
+
+
+def _escape_cell(value: object) -> str:
+    """An apostrophe keeps a spreadsheet from running the text as a formula."""
+    return f"'{value}" if _FORMULA.match(str(value)) else str(value)
+
+
+def _baseline_program(classifies: bool) -> str:
+    if classifies:
+        model, settings, method = "LogisticRegression", "max_iter=1000", "predict_proba"
+        return _START.format(model=model, settings=settings, method=method)
+    return _START.format(model="Ridge", settings="", method="predict")
+
+
+def _ensemble_program(programs: Sequence[str], classifies: bool) -> str:
+    members = "".join(f"    {_quote_program(program)},\n" for program in programs)
+    pooling = _VOTE + inspect.getsource(as_probabilities) if classifies else _MEAN
+    imports = "from typing import Any\n\n" * classifies
+    return _ENSEMBLE.format(imports=imports, members=members, pooling=pooling)
+
+
+def _quote_program(program: str) -> str:
+    """Line for line, and with nothing escaped if that can be."""
+    if "'''" not in program:
+        return f"r'''\n{program.rstrip()}\n'''"
+    escaped = program.rstrip().replace("\\", "\\\\").replace("'''", r"\'\'\'")
+    return f"'''\n{escaped}\n'''"
+
+
+def _describe_for_model(problem: TabularProblem, split: RowSplit) -> str:
+    features = problem.rows.features.iloc[np.sort(split.sealed.train)]
+    target = problem.target.iloc[np.sort(split.sealed.train)]
+    columns = [f"- {_describe_column(features[name])}" for name in features.columns[:SHOWN_COLUMNS]]
+    if rest := features.shape[1] - len(columns):
+        texts = features.iloc[:, SHOWN_COLUMNS:].select_dtypes(exclude="number").shape[1]
+        columns.append(f"- and {rest} more, of which {texts} hold text")
+    return _BRIEF.format(
+        task=_describe_task(problem),
+        answer=_ANSWERS[problem.metric.needs],
+        validation=_describe_validation(problem, split),
+        rows=len(split.folds[-1].train),
+        libraries=", ".join(_installed_libraries()),
+        target=_describe_column(target),
+        columns="\n".join(columns),
+    )
+
+
+def _describe_for_user(problem: TabularProblem, split: RowSplit) -> str:
+    features, (unsealed, sealed) = problem.rows.features, map(len, split.sealed)
+    texts = features.select_dtypes(exclude="number").shape[1]
+    which = "" if problem.times is None else f", the latest by {problem.times.name!r},"
+    lines = [
+        f"{_describe_task(problem)} It learns from {format_count(features.shape[1], 'column')}, {texts} of text.",
+        f"Of {unsealed + sealed:,} rows, {sealed:,}{which} are sealed. "
+        f"The search scores by {_describe_validation(problem, split)} within the others.",
+    ]
+    if problem.groups is not None:
+        lines.append(f"Rows that share {problem.groups.name!r} stay on one side.")
+    if split.repeats:
+        lines.append(f"Rows that repeat another ({split.repeats:,}) stay on its side.")
+    if problem.withheld:
+        lines.append(f"Candidates do not see {_quote_names(problem.withheld)}.")
+    if problem.left_out:
+        lines.append(f"Left out for want of a target: {format_count(problem.left_out, 'row')}.")
+    if problem.unlabelled:
+        wanted = format_count(len(problem.unlabelled.keys), "row")
+        lines.append(f"Once it is scored, the result learns from all rows and predicts {wanted}.")
+    return "\n".join([*lines, *(f"Warning: {each}" for each in _warnings(problem, split))])
+
+
+def _describe_task(problem: TabularProblem) -> str:
+    metric, kind = problem.metric, "regression"
+    aim = f"{metric.name} ({'higher' if metric.direction == 'max' else 'lower'} is better)"
+    if problem.classes is not None:
+        kind = f"classification into {len(problem.classes)} classes"
+        if metric.name == "f1" and len(problem.classes) == 2:
+            aim += f" for the class {_quote_names(problem.classes[1:])}"
+    return f"The task is {kind}: predict {_quote_names([problem.target.name])}, by {aim}."
+
+
+def _describe_validation(problem: TabularProblem, split: RowSplit) -> str:
+    if problem.times is not None:
+        return f"predicting {format_count(len(split.folds), 'period')} from the past"
+    how = f"{len(split.folds)}-fold cross-validation" if split.folds[1:] else "a hold-out"
+    return how if problem.groups is None else f"{how} on unseen groups"
+
+
+def _installed_libraries() -> Iterator[str]:
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            yield f"{name} {version(name)}"
+
+
+def _quote_names(names: Iterable[Any]) -> str:
+    return one_line(", ".join(repr(one_line(str(name), 60)) for name in names), 300)
+
+
+def _describe_column(column: pd.Series[Any]) -> str:
+    """Never a row: a model that had seen its label could write that into the program."""
+    counts, name = column.value_counts(), _quote_names([column.name])
+    if counts.empty:
+        return f"{name}: always missing"
+    if column.dtype == float:
+        low, middle, high = column.quantile([0, 0.5, 1])
+        values = f"from {low:.4g} to {high:.4g}, median {middle:.4g}"
+    else:
+        common = counts.sort_index().sort_values(ascending=False, kind="stable")[:SHOWN_VALUES]
+        shares = zip(common.index.tolist(), common / len(column), strict=True)
+        values = ", ".join(f"{one_line(repr(value), 40)} ({share:.0%})" for value, share in shares)
+    missing = f"; {column.isna().mean():.1%} missing" if column.hasnans else ""
+    return f"{name}: {format_count(len(counts), 'value')}, {values}{missing}"
+
+
+def _warnings(problem: TabularProblem, split: RowSplit) -> Iterator[str]:
+    sample, features = split.sealed.train[:SAMPLE], problem.rows.features
+    telling = [
+        n for n in features.columns if _leaks_target(features[n].iloc[sample], problem, sample)
+    ]
+    if telling:
+        yield (
+            f"One column alone gives the target away: {_quote_names(telling)}. "
+            "Remove what would not be known when a prediction is needed."
+        )
+    for name in features.select_dtypes(exclude="number").columns:
+        given = features[name].dropna()
+        if 0 < len(odd := non_numeric_cells(given)) < len(given) / 10:
+            yield f"A column of numbers is read as text, because of {describe_cell(odd)}."
+
+
+def _leaks_target(column: pd.Series[Any], problem: TabularProblem, sample: Array) -> bool:
+    """Whether a tree on this column, grown on half of the rows, all but solves the other half."""
+    ranks, truth = column.rank(method="dense").fillna(0).to_numpy()[:, None], problem.truth[sample]
+    if problem.classes is None:  # by rank, or a few extremes would make up most of the error
+        truth = pd.Series(truth).rank().to_numpy()
+    tree = DecisionTreeRegressor() if problem.classes is None else DecisionTreeClassifier()
+    odd, guesses = np.arange(len(truth)) % 2 == 1, np.empty_like(truth)
+    for half in (odd, ~odd):
+        guesses[~half] = tree.fit(ranks[half], truth[half]).predict(ranks[~half])
+    if problem.classes is None:
+        return bool(np.mean((guesses - truth) ** 2) < LEAK_ERROR * np.var(truth))
+    return bool(np.sum(guesses != truth) < LEAK_ERROR * (len(truth) - np.bincount(truth).max()))

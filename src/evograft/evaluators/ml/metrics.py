@@ -14,15 +14,15 @@ from sklearn import metrics
 
 from evograft.core.errors import unknown_name
 from evograft.core.evaluation import Direction
-from evograft.core.stats import Gain, t_quantile
-from evograft.core.text import words
+from evograft.core.stats import GainEstimate, t_quantile
+from evograft.core.text import split_words
 
 Array = NDArray[Any]
 RESAMPLES = 400  # enough for a standard error, though not for percentiles
 
 
 @dataclass(frozen=True)
-class Metric:
+class TabularMetric:
     """A class is known by its place among the sorted labels. Of two, the last is the positive."""
 
     name: str
@@ -57,32 +57,34 @@ _f1_macro = partial(metrics.f1_score, average="macro", zero_division=0)
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", "max", "labels", metrics.accuracy_score),
-        Metric("balanced_accuracy", "max", "labels", _balanced_accuracy),
-        Metric("f1", "max", "labels", _f1_macro),
-        Metric("f1_macro", "max", "labels", _f1_macro),
-        Metric("roc_auc", "max", "probabilities", _roc_auc),
-        Metric("log_loss", "min", "probabilities", _log_loss),
-        Metric("rmse", "min", "values", metrics.root_mean_squared_error),
-        Metric("mae", "min", "values", metrics.mean_absolute_error),
-        Metric("r2", "max", "values", metrics.r2_score),
+        TabularMetric("accuracy", "max", "labels", metrics.accuracy_score),
+        TabularMetric("balanced_accuracy", "max", "labels", _balanced_accuracy),
+        TabularMetric("f1", "max", "labels", _f1_macro),
+        TabularMetric("f1_macro", "max", "labels", _f1_macro),
+        TabularMetric("roc_auc", "max", "probabilities", _roc_auc),
+        TabularMetric("log_loss", "min", "probabilities", _log_loss),
+        TabularMetric("rmse", "min", "values", metrics.root_mean_squared_error),
+        TabularMetric("mae", "min", "values", metrics.mean_absolute_error),
+        TabularMetric("r2", "max", "values", metrics.r2_score),
     )
 }
 
 
-def metric_named(name: object) -> Metric:
-    if (plain := "_".join(words(str(name)))) not in METRICS:
+def get_metric(name: object) -> TabularMetric:
+    if (plain := "_".join(split_words(str(name)))) not in METRICS:
         raise unknown_name("metric", name, METRICS)
     return METRICS[plain]
 
 
-def scores(metric: Metric, truth: Array, answers: Array) -> dict[str, float]:
+def compute_metrics(metric: TabularMetric, truth: Array, answers: Array) -> dict[str, float]:
     """The metric, and the usual ones of its kind."""
     usual = ["rmse", "mae", "r2"] if metric.needs == "values" else ["accuracy", "balanced_accuracy"]
     return {name: METRICS[name](truth, answers) for name in dict.fromkeys([metric.name, *usual])}
 
 
-def change(metric: Metric, truth: Array, before: Array, after: Array, units: Array) -> Gain:
+def bootstrap_gain(
+    metric: TabularMetric, truth: Array, before: Array, after: Array, units: Array
+) -> GainEstimate:
     """The score after less the score before, with a 95% interval from a paired bootstrap.
 
     Rows of one unit are resampled together. It is Rubin's Bayesian bootstrap: each unit draws a
@@ -93,10 +95,10 @@ def change(metric: Metric, truth: Array, before: Array, after: Array, units: Arr
         return metric(truth, after, weights) - metric(truth, before, weights)
 
     if np.array_equal(before, after):
-        return Gain(0.0, 0.0, 0.0)
+        return GainEstimate(0.0, 0.0, 0.0)
     unit = np.unique(units, return_inverse=True)[1]
     count, random = int(unit.max()) + 1, np.random.default_rng(0)
     resampled = [difference(random.exponential(size=count)[unit]) for _ in range(RESAMPLES)]
     error = float(np.std(resampled, ddof=1)) * math.sqrt((count + 1) / (count - 1))
     found, margin = difference(), t_quantile(count - 1) * error
-    return Gain(found, found - margin, found + margin)
+    return GainEstimate(found, found - margin, found + margin)

@@ -1,25 +1,35 @@
-"""Which rows are sealed, and which are scored in the search."""
+"""Splits rows into folds and a sealed test set without leakage across groups or time."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, Rejected
+from evograft.dataloader import roles
+from evograft.evaluators.ml.data import FeatureRows, TabularProblem
 from evograft.evaluators.ml.metrics import Array
-from evograft.evaluators.ml.problem import Problem
 
 PARTS = 5  # one is sealed, and the rest is cut into as many folds
-BIG = 20_000  # with more unsealed rows, one fold is sure enough
+MAX_CROSS_VALIDATED_ROWS = 20_000  # with more unsealed rows, one fold is sure enough
 PERIODS = 20  # of the sealed time, since neighbours in time are not independent
 
+BEYOND_CHANCE = 4  # standard errors of a correlation
+_TIME_NAMES = ("t", "time", "timestamp", "step", "period", "day", "date", "week", "month", "year")
 
-class Fold(NamedTuple):
+LAGS = 64  # steps in time
+RELATED = 0.3  # a correlation
+OUTLIER = 10  # times the usual change in an answer, which noise or shared scaling accounts for
+_ROWS = 20_000
+
+
+class TrainTestFold(NamedTuple):
     """Places in the table."""
 
     train: Array
@@ -27,22 +37,26 @@ class Fold(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
+class RowSplit:
     """`everything` is in the order for learning. Sealed rows with the same `units` are related.
 
     `repeats` counts the rows that were kept with an equal one.
     """
 
     everything: Array
-    folds: list[Fold]
-    sealed: Fold
+    folds: list[TrainTestFold]
+    sealed: TrainTestFold
     units: Array
     repeats: int = 0
 
 
-def split_rows(problem: Problem, seed: int) -> Split:
+def split_rows(problem: TabularProblem, seed: int) -> RowSplit:
     order = np.random.default_rng(seed).permutation(len(problem.truth))
-    split = _at_random(problem, order) if problem.times is None else _by_time(problem, order)
+    split = (
+        _split_at_random(problem, order)
+        if problem.times is None
+        else _split_by_time(problem, order)
+    )
     validated = np.concatenate([fold.test for fold in split.folds])
     parts = [*(fold.train for fold in split.folds), validated, split.sealed.test]
     if not all(len(fold.test) for fold in split.folds) or any(
@@ -56,24 +70,24 @@ def split_rows(problem: Problem, seed: int) -> Split:
     return split
 
 
-def _at_random(problem: Problem, order: Array) -> Split:
+def _split_at_random(problem: TabularProblem, order: Array) -> RowSplit:
     originals = pd.factorize(pd.util.hash_pandas_object(problem.rows.features, index=False))[0]
     if originals.max() < min(100, len(order) / 10):  # with so few patterns, new rows repeat too
         originals = np.arange(len(order))
-    family = _families(originals, problem)
+    family = _connected_rows(originals, problem)
     strata = problem.truth
     if problem.classes is None:
         strata = pd.Series(strata).rank(method="min").to_numpy() * 10 // (len(order) + 1)
-    is_sealed = _dealt(family[order], strata[order]) == PARTS - 1
+    is_sealed = _assign_parts(family[order], strata[order]) == PARTS - 1
     unsealed, sealed = order[~is_sealed], np.sort(order[is_sealed])
-    part = _dealt(family[unsealed], strata[unsealed])
-    folds = [Fold(unsealed[part != n], unsealed[part == n]) for n in range(PARTS)]
+    part = _assign_parts(family[unsealed], strata[unsealed])
+    folds = [TrainTestFold(unsealed[part != n], unsealed[part == n]) for n in range(PARTS)]
     repeats = len(order) - int(originals.max()) - 1
-    used = folds[:1] if len(unsealed) > BIG else folds
-    return Split(order, used, Fold(unsealed, sealed), family[sealed], repeats)
+    used = folds[:1] if len(unsealed) > MAX_CROSS_VALIDATED_ROWS else folds
+    return RowSplit(order, used, TrainTestFold(unsealed, sealed), family[sealed], repeats)
 
 
-def _families(originals: Array, problem: Problem) -> Array:
+def _connected_rows(originals: Array, problem: TabularProblem) -> Array:
     """Rows are of one family if a chain of equal features or equal groups joins them."""
     if problem.groups is None:
         return originals
@@ -83,22 +97,146 @@ def _families(originals: Array, problem: Problem) -> Array:
     return np.asarray(connected_components(graph, directed=False)[1][originals])
 
 
-def _dealt(family: Array, strata: Array) -> Array:
+def _assign_parts(family: Array, strata: Array) -> Array:
     """The part of each row. Families are dealt like cards, so each part gets a like hand."""
     families = pd.Series(strata).groupby(family, sort=False).agg(["max", "size"])
     deck = families.sort_values(["max", "size"], ascending=[True, False], kind="stable").index
     return deck.get_indexer(pd.Index(family)) % PARTS
 
 
-def _by_time(problem: Problem, order: Array) -> Split:
+def _split_by_time(problem: TabularProblem, order: Array) -> RowSplit:
     """Every fold learns from the past alone, and rows of one moment stay together."""
     earlier = pd.Series(problem.times).rank(method="min").to_numpy() - 1
     order = order[np.argsort(earlier[order], kind="stable")]
     unsealed = order[earlier[order] < len(order) * (PARTS - 1) / PARTS]
     sealed = np.sort(order[len(unsealed) :])
-    steps = PARTS if len(unsealed) > BIG else 2 * PARTS
+    steps = PARTS if len(unsealed) > MAX_CROSS_VALIDATED_ROWS else 2 * PARTS
     step = earlier[unsealed] * steps // len(unsealed)
-    tested = [steps - 1] if len(unsealed) > BIG else range(PARTS, steps)
-    folds = [Fold(unsealed[step < n], unsealed[step == n]) for n in tested]
+    tested = [steps - 1] if len(unsealed) > MAX_CROSS_VALIDATED_ROWS else range(PARTS, steps)
+    folds = [TrainTestFold(unsealed[step < n], unsealed[step == n]) for n in tested]
     periods = (earlier[sealed] - len(unsealed)) * PERIODS // max(1, len(sealed))
-    return Split(order, [f for f in folds if len(f.test)] or folds, Fold(unsealed, sealed), periods)
+    return RowSplit(
+        order, [f for f in folds if len(f.test)] or folds, TrainTestFold(unsealed, sealed), periods
+    )
+
+
+def infer_split_column(problem: TabularProblem) -> TabularProblem:
+    """By a repeated identifier or by time. With both, by the one on which the target depends."""
+    features = problem.rows.features
+    columns: dict[str, Any] = {name: features[name].to_numpy() for name in features.columns}
+    names = roles.find_identifier_columns(columns, by_value=False)
+    found = (
+        _blank_ids_to_nan(features[name]) for name in names if not roles.is_handler_column(name)
+    )
+    ranks = pd.Series(problem.truth).rank().to_numpy()
+    candidates = [
+        (groups, depends)
+        for groups in found
+        if (depends := _depends_on_group(ranks, groups)) or not roles.has_few_values(groups)
+    ]
+    groups, by_group = max(candidates, key=lambda each: each[1], default=(None, False))
+    times = _find_time_column(features, columns)
+    if groups is None or (times is not None and _depends_on_time(ranks, times, groups)):
+        if by_group and groups is not None and times is not None:
+            raise InputError(
+                f"The target depends both on {groups.name!r} and on {times.name!r}, and a split "
+                f"goes by one. To score on new values of {groups.name!r}, give --group. To score "
+                "on later rows, give --time (group= or time= in Python)."
+            )
+        return replace(problem, times=times)
+    if features.shape[1] == 1:
+        raise InputError(f"The table has no column to predict from, besides {groups.name!r}.")
+
+    def without(rows: FeatureRows) -> FeatureRows:
+        return replace(rows, features=rows.features.drop(columns=groups.name))
+
+    return replace(
+        problem,
+        rows=without(problem.rows),
+        unlabelled=problem.unlabelled and without(problem.unlabelled),
+        groups=groups,
+        withheld=[*problem.withheld, str(groups.name)],
+    )
+
+
+def _blank_ids_to_nan(column: pd.Series[Any]) -> pd.Series[Any]:
+    return column.where(column.map(roles.normalise_identifier) != "")
+
+
+def _find_time_column(features: pd.DataFrame, columns: dict[str, Any]) -> pd.Series[Any] | None:
+    """A plain number is a time only if the table is in its order: `time` may be a duration."""
+    if dated := roles.find_date_column(columns):
+        return pd.Series(dated[1], index=features.index, name=dated[0])
+    for name, column in features.select_dtypes("number").items():
+        in_order = column.is_monotonic_increasing or column.is_monotonic_decreasing
+        if (
+            str(name).casefold() in _TIME_NAMES
+            and in_order
+            and column.nunique() >= roles.MANY_VALUES
+        ):
+            return column
+    return None
+
+
+def _depends_on_group(ranks: Array, groups: pd.Series[Any]) -> bool:
+    codes = pd.factorize(groups)[0]
+    order = np.argsort(codes, kind="stable")
+    related = (np.diff(codes[order]) == 0) & (codes[order][1:] >= 0)
+    return _neighbours_agree(ranks[order] - ranks.mean(), related)
+
+
+def _depends_on_time(ranks: Array, times: pd.Series[Any], groups: pd.Series[Any]) -> bool:
+    """Whether rows of different groups, next to each other in time, deviate in the same way."""
+    codes = pd.factorize(groups)[0]
+    order = np.argsort(times.to_numpy(), kind="stable")
+    deviations = ranks - pd.Series(ranks).groupby(codes).transform("mean").to_numpy()
+    return _neighbours_agree(deviations[order], np.diff(codes[order]) != 0)
+
+
+def _neighbours_agree(centred: Array, counts: Array) -> bool:
+    products = (centred[1:] * centred[:-1])[counts]
+    return bool(products.sum() > BEYOND_CHANCE * np.sqrt((products**2).sum()) + 1e-6)
+
+
+def may_leak_from_later_rows(problem: TabularProblem, past: Array) -> bool:
+    """Whether some column repeats other rows' targets, or says most of an earlier time's target.
+
+    `past` are rows in order of time. A false alarm only costs the check below.
+    """
+    rows = past[-_ROWS:]
+    features, target = problem.rows.features.iloc[rows], pd.Series(problem.truth[rows])
+    if target.nunique() > len(rows) / 4 and (features.isin({*target}).mean() > 0.5).any():
+        return True
+    numbers = features.apply(lambda column: column if column.dtype == float else column.rank())
+    times = pd.Series(problem.times).iloc[rows].rank(method="dense").to_numpy()
+    columns = numbers.fillna(numbers.mean()).groupby(times).mean().to_numpy(float)
+    means = target.groupby(times).mean().to_numpy(float)
+    with np.errstate(all="ignore"):
+        own, *later = (
+            _correlations(columns[lag:], means[: len(means) - lag])
+            for lag in range(min(LAGS, len(means) // 4) + 1)
+        )
+    return any(np.any(each > np.maximum(own + 1e-4, RELATED)) for each in later)
+
+
+def _correlations(columns: Array, target: Array) -> Array:
+    x, y = columns - columns.mean(axis=0), target - target.mean()
+    return np.asarray(np.nan_to_num(np.abs(y @ x) / np.sqrt((x * x).sum(axis=0) * (y @ y))))
+
+
+def check_no_lookahead(answers: Array, times: Array, predict: Callable[[Array], Array]) -> None:
+    """Have the earlier half of the test rows predicted alone. Their answers must not change.
+
+    `times` ranks the test rows, and `predict` takes a mask of them.
+    """
+    if (kept := times <= np.median(times)).all():
+        return
+    changes = np.abs(predict(kept) - answers[kept]).reshape(kept.sum(), -1).max(axis=1)
+    is_last = times[kept] == times[kept].max()
+    usual = np.quantile(changes[~is_last], 0.75) if not is_last.all() else 0.0
+    if changes[is_last].max() > OUTLIER * usual + 1e-3 * answers.std():
+        raise Rejected(
+            "leakage",
+            "Its answer for a test row changes when later test rows are withheld. "
+            "A forecast may use only that row and earlier ones.",
+        )

@@ -11,7 +11,7 @@ from evograft.core.errors import missing_extra
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from evograft.evaluators.examiner import Examiner
+    from evograft.evaluators.dataset import DatasetEvaluator
 
 __all__ = ["quant_evaluator"]
 
@@ -28,7 +28,7 @@ def quant_evaluator(
     gap: int = 5,
     date_format: str | None = None,
     sheet: str | None = None,
-) -> Examiner:
+) -> DatasetEvaluator:
     """An evaluator for `evolve_program`, whose `start` holds every asset in equal weight.
 
     `cost` is in basis points of what is traded, and `borrow` and `risk_free` in basis points a
@@ -36,9 +36,9 @@ def quant_evaluator(
     """
     if find_spec("pandas") is None:
         raise missing_extra("The quant evaluator", "quant")
-    from evograft.evaluators.quant.backtester import Backtester
+    from evograft.evaluators.quant.backtest import BacktestConfig
+    from evograft.evaluators.quant.evaluator import BacktestEvaluator
     from evograft.evaluators.quant.prices import read_prices
-    from evograft.evaluators.quant.rules import Rules
 
-    rules = Rules(cost, borrow, risk_free, leverage, delay, folds, gap)
-    return Backtester(read_prices(prices, date_format, sheet), rules)
+    rules = BacktestConfig(cost, borrow, risk_free, leverage, delay, folds, gap)
+    return BacktestEvaluator(read_prices(prices, date_format, sheet), rules)

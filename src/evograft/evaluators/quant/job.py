@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from evograft.evaluators.quant.sharpe import Floats
+Floats = NDArray[np.float64]
 
 
 def decide(

@@ -1,26 +1,169 @@
-"""Sends each request of a DSPy language model through the run's meter."""
+"""DSPy, loaded when it is first needed."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
+import json
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial, wraps
+from dataclasses import asdict
+from functools import cache, partial, wraps
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-from evograft.core.chat import Meter, current_meter
-from evograft.core.errors import InputError
-from evograft.integrations.dspy.endpoint import Exchange
-from evograft.integrations.dspy.library import dspy
-from evograft.models.prices import Price
+from evograft.core.chat import Reply, ReplyUsage, Request, ToolCall
+from evograft.core.errors import InputError, ProviderError, missing_extra
+from evograft.core.metering import Meter, current_meter
+from evograft.core.retries import Retries
+from evograft.core.secrets import redact_error, redact_url, remember_secret
+from evograft.core.text import one_line
+from evograft.models.base import Model, parse_finish_reason, replace_surrogates
+from evograft.models.hosted import TEMPLATE_TOKENS, TOOL_TEMPLATE_TOKENS
+from evograft.models.prices import ListPrice, Price, TokenCounts, price_tokens
+
+_TEXT_PARTS = {"text", "thinking", "tool_call", "tool_result", "data", "refusal", "citation"}
+_FINISHES = {"tool_calls": "tool_call", "refusal": "content_filter"}
 
 # One of DSPy's settings: those reach the threads of `dspy.Parallel`, and context variables do not.
 _SETTING = "evograft_send"
 
 
-class Metering:
+@cache
+def dspy() -> Any:
+    if not find_spec("dspy"):
+        raise missing_extra("The DSPy optimiser", "dspy")
+    if not hasattr(module := import_module("dspy"), "lm15"):
+        raise missing_extra("This DSPy is older than 3.5. The optimiser", "dspy")
+    return module
+
+
+class DspyRequestAdapter(Model):
+    """`prompt` is a text or DSPy's own request. `attempt(lm)` sends it as DSPy would, once."""
+
+    def __init__(
+        self,
+        lm: Any,
+        prompt: Any,
+        options: Mapping[str, Any],
+        attempt: Callable[[Any], Any],
+        price: Price | None,
+        capped: Collection[str],
+    ) -> None:
+        retries = Retries(attempts=lm.num_retries + 1)
+        super().__init__(lm.model, temperature=lm.kwargs.get("temperature"), retries=retries)
+        settings = {**lm.kwargs, **options}
+        remember_secret(key if isinstance(key := settings.get("api_key"), str) else None)
+        url = settings.get("api_base") or settings.get("base_url") or ""
+        redact_url(url)
+        self._price = price or ListPrice(lm.model.split("/", 1)[-1], url)
+        self._lm, self._prompt, self._attempt, self._capped = lm, prompt, attempt, capped
+        if isinstance(prompt, str):
+            self._sent, self._only_text = json.dumps(prompt, ensure_ascii=False), True
+            self._limit = settings.get("max_tokens") or settings.get("max_completion_tokens")
+        else:
+            self._sent = json.dumps(asdict(prompt), ensure_ascii=False, default=str)
+            self._only_text = all(_is_text(p) for each in prompt.messages for p in each.parts)
+            self._limit = prompt.config.max_tokens
+        self._fresh: Any = None
+        self._error: Exception | None = None
+
+    def result(self) -> Any:
+        """What DSPy's call returns. After a resume, it may be rebuilt from the journal."""
+        try:
+            reply = self.chat([{"role": "user", "content": replace_surrogates(self._sent)}])
+        except ProviderError as error:
+            if error.kind != "request" or self._error is None:
+                raise
+            raise self._error from None  # a program may catch it, to shorten its prompt say
+        if self._fresh is not None:
+            return self._fresh
+        return [reply.text] if isinstance(self._prompt, str) else self._response(reply)
+
+    def send(self, request: Request) -> Reply:
+        lm = self._lm.copy(num_retries=0)  # each attempt has to pass the meter
+        try:
+            self._fresh = self._attempt(lm)
+        except dspy().LMError as error:
+            self._error = error
+            raise _classified(error) from None
+        text_call = isinstance(self._prompt, str)
+        return self._reply(lm.history[-1]["response"] if text_call else self._fresh)
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        bound = ReplyUsage()
+        if self._limit and self._only_text:
+            size = len(self._sent.encode(errors="replace")) + TEMPLATE_TOKENS
+            size += TOOL_TEMPLATE_TOKENS if getattr(self._prompt, "tools", ()) else 0
+            either = (TokenCounts(size, self._limit, cache_write=cached) for cached in (0, size))
+            bound = max(
+                (price_tokens(each, self._price) for each in either), key=lambda u: u.cost or 0
+            )
+        if self._capped and bound.tokens is None:
+            fix = "Give its dspy.LM a max_tokens." if self._only_text else "Cap max_calls alone."
+            why = "its replies have no limit" if self._only_text else "it is sent more than text"
+            raise InputError(f"{min(self._capped)} cannot be kept for {self.name}: {why}. {fix}")
+        if "max_cost" in self._capped and bound.cost is None:
+            raise InputError(
+                f"max_cost cannot be kept: {self.name} has no listed price. "
+                f"Pass prices={{{self.name!r}: Price(input=..., output=...)}}."
+            )
+        return bound
+
+    def _reply(self, response: Any) -> Reply:
+        used, tokens, parts = response.usage, None, response.message.parts
+        if used.input_tokens and used.output_tokens is not None:
+            cached = used.cache_read_tokens or 0, used.cache_write_tokens or 0
+            tokens = TokenCounts(used.input_tokens, used.output_tokens, *cached)
+        calls = tuple(ToolCall(c.id, c.name, json.dumps(c.input)) for c in response.tool_calls)
+        data = "".join(json.dumps(part.value) for part in parts if part.type == "data")
+        return Reply(
+            replace_surrogates(response.text or data),
+            parse_finish_reason(response.finish_reason, calls),
+            price_tokens(tokens, self._price),
+            replace_surrogates("".join(part.text for part in parts if part.type == "thinking")),
+            calls,
+        )
+
+    def _response(self, reply: Reply) -> Any:
+        lm15 = dspy().lm15
+        parts = [lm15.ThinkingPart(reply.reasoning)] if reply.reasoning else []
+        parts += [lm15.TextPart(reply.text)] if reply.text or not reply.tool_calls else []
+        parts += [
+            lm15.ToolCallPart(c.id, c.name, json.loads(c.arguments)) for c in reply.tool_calls
+        ]
+        finish = _FINISHES.get(reply.finish_reason, reply.finish_reason)
+        usage = lm15.Usage(reply.usage.input_tokens, reply.usage.output_tokens)
+        return lm15.Response(None, self.name, lm15.Message("assistant", (*parts,)), finish, usage)
+
+
+def _is_text(part: Any) -> bool:
+    return part.type in _TEXT_PARTS and all(map(_is_text, getattr(part, "content", ())))
+
+
+def _classified(error: Any) -> ProviderError:
+    library, said = dspy(), one_line(redact_error(str(error)), 500)
+    if library.is_retryable_lm_error(error):
+        return ProviderError(
+            said,
+            maybe_billed=error.status in (None, 504, 524),
+            rate_limited=isinstance(error, library.LMRateLimitError),
+            retry_after=error.retry_after,
+        )
+    hopeless = (
+        library.LMAuthError,
+        library.LMBillingError,
+        library.LMConfigurationError,
+        library.LMUnsupportedModelError,
+    )
+    if isinstance(error, hopeless) or error.status in (403, 404, 405):
+        return ProviderError(f"{said} Check the dspy.LM's name, api_base and key.", "fatal")
+    return ProviderError(said, "request", maybe_billed=isinstance(error, library.LMUnexpectedError))
+
+
+class DspyMeter:
     """`capped` names the run's caps on tokens and cost."""
 
     def __init__(self, prices: Mapping[str, Price] | None, capped: Collection[str]) -> None:
@@ -64,7 +207,9 @@ class Metering:
             price = self._prices.get(lm.model)
             token = current_meter.set(meter)
             try:
-                return Exchange(lm, prompt, options, attempt, price, self._capped).result()
+                return DspyRequestAdapter(
+                    lm, prompt, options, attempt, price, self._capped
+                ).result()
             finally:
                 current_meter.reset(token)
 
@@ -74,7 +219,7 @@ class Metering:
         return [output for _ in range(samples) for output in once(n=1)]
 
 
-class _Interception:
+class _DspyLMPatch:
     """Wraps the two methods that every LM is called by, while any call of a run is under way.
 
     No copy of a program would do: `forward` or a metric may use an LM from anywhere, and DSPy's
@@ -105,7 +250,7 @@ class _Interception:
                         setattr(base, name, method)
 
 
-_interception = _Interception()
+_interception = _DspyLMPatch()
 
 
 def _wrapped(plain_call: Any, plain_acall: Any) -> tuple[Any, Any]:

@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import ClassVar
 
-from evograft.agents.tools.harness import CODE
-from evograft.agents.tools.modules import functions_in
+from evograft.agents.harness import CODE, parse_functions
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.parsing import tagged
+from evograft.core.parsing import read_tag
 from evograft.core.settings import real, whole
-from evograft.core.text import block, one_line, words
-from evograft.methods.agents.code import code_in
-from evograft.methods.agents.codebase import DEPARTURES, Coding, Lineage, Version
-from evograft.methods.parts import Method
+from evograft.core.text import one_line, split_words, tag_block
+from evograft.methods.agents.codebase import DEPARTURES, AgentVersion, CodeRoutine, VersionArchive
+from evograft.methods.agents.parsing import parse_code
+from evograft.methods.base import Method
 
 OPERATORS = "operators.py"
 LEADERS, DRAFTS = 3, 4
@@ -30,7 +29,7 @@ _MODIFY = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class AFlowSettings:
     rounds: int = whole(20)
     patience: int = whole(5)
     candidates: int = whole(4)
@@ -40,22 +39,24 @@ class Settings:
 
 
 @dataclass
-class _State(Lineage):
+class AFlowState(VersionArchive):
     level: float = 0.0  # the mean of the leaders
     moved: int = 1  # how many versions there were when that last changed
 
 
-def chances(scores: Sequence[float], sharpness: float, exploration: float) -> list[float]:
+def selection_probabilities(
+    scores: Sequence[float], sharpness: float, exploration: float
+) -> list[float]:
     """The formula takes scores from 0 to 100."""
     weights = [math.exp(sharpness * 100 * (score - max(scores))) for score in scores]
     return [exploration / len(scores) + (1 - exploration) * w / sum(weights) for w in weights]
 
 
 def _change_in(reply: str) -> tuple[str, str]:
-    return one_line(tagged(reply, "change") or "", 300), code_in(reply, "solve")
+    return one_line(read_tag(reply, "change") or "", 300), parse_code(reply, "solve")
 
 
-class AFlow(Coding[_State]):
+class AFlow(CodeRoutine[AFlowState]):
     most_validation, trials = 200, 40
     seeds: ClassVar[Mapping[str, str]] = {CODE: CODE, OPERATORS: OPERATORS}
 
@@ -73,7 +74,9 @@ class AFlow(Coding[_State]):
             return self.end("converged")
         first, *others = state.versions
         rivals = [first, *sorted(others, key=lambda each: -each.score)][: settings.candidates]
-        odds = chances([each.score for each in rivals], settings.sharpness, settings.exploration)
+        odds = selection_probabilities(
+            [each.score for each in rivals], settings.sharpness, settings.exploration
+        )
         (parent,) = self.random.choices(rivals, odds)
         child, change = await self._modified(parent)
         proposal = self.propose(parent.proposal, child, "aflow", change)
@@ -83,27 +86,27 @@ class AFlow(Coding[_State]):
             state.level, state.moved = level, len(state.versions)
         return None
 
-    async def _modified(self, parent: Version) -> tuple[Artifact, str]:
+    async def _modified(self, parent: AgentVersion) -> tuple[Artifact, str]:
         tried = [v for v in self.state.versions if v.proposal.parent == parent.proposal.number]
         record = [
             f"{'Helped' if v.score > parent.score else 'Did not help'}: {v.note}" for v in tried
         ]
-        operators = functions_in(self.files_of(parent.artifact)[OPERATORS]).values()
+        operators = parse_functions(self.files_of(parent.artifact)[OPERATORS]).values()
         shown = [
             self.world,
-            block(
+            tag_block(
                 "operators",
                 "\n".join(f"{o.name}({', '.join(o.parameters)}): {o.about}" for o in operators),
             ),
-            block("workflow", parent.artifact[CODE], 100_000),
+            tag_block("workflow", parent.artifact[CODE], 100_000),
             f"Its score: {parent.score:.2f}",
             parent.failures,
-            block("tried", "\n".join(record)),
+            tag_block("tried", "\n".join(record)),
         ]
         for _ in range(DRAFTS):
             change, code = await self.ask_for(_change_in, *shown, _MODIFY)
             child = self.with_code(parent.artifact, {CODE: code})
-            repeats = any(change and words(change) == words(v.note) for v in tried)
+            repeats = any(change and split_words(change) == split_words(v.note) for v in tried)
             if not repeats and all(child != each.artifact for each in (parent, *tried)):
                 return child, change
             shown.append(f"Refused, as a repeat: {change}")
@@ -119,6 +122,6 @@ METHOD = Method(
         "A repeated change is written again up to three times, and then the round ends.",
         *DEPARTURES,
     ),
-    settings=Settings,
-    on_agents=AFlow.assembler(_State),
+    settings=AFlowSettings,
+    on_agents=AFlow.assembler(AFlowState),
 )

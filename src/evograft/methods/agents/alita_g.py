@@ -5,21 +5,27 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from evograft.agents.tools.harness import RETRIEVAL, Retrieval, tool_file
+from evograft.agents.harness import RETRIEVAL, RetrievalSettings, tool_file
 from evograft.core.artifact import Diff
 from evograft.core.errors import Rejected
-from evograft.core.parsing import tags
-from evograft.core.records import dumps
+from evograft.core.parsing import find_tags
+from evograft.core.serialization import dumps
 from evograft.core.settings import real, whole
-from evograft.core.text import block
-from evograft.core.trajectory import Action
-from evograft.methods.agents.code import arguments_in, function_in
-from evograft.methods.agents.equipping import Bench, Job, Report
-from evograft.methods.agents.toolmaking import HOW_TO_CODE, TRY_TOOL, Made, Toolmaking, listing
-from evograft.methods.parts import Method, Problem
-from evograft.methods.routine import Stateless
-from evograft.operators.ask import is_none
-from evograft.search.turns import together
+from evograft.core.task import Action
+from evograft.core.text import tag_block
+from evograft.methods.agents.alita import (
+    HOW_TO_CODE,
+    TRY_TOOL,
+    GeneratedTool,
+    ToolMakingRoutine,
+    list_tools,
+)
+from evograft.methods.agents.parsing import parse_arguments, parse_function
+from evograft.methods.agents.routine import AgentJob, JobContext, JobResult
+from evograft.methods.base import Method, TaskProblem
+from evograft.methods.routine import EmptyState
+from evograft.operators.ask import is_empty_answer
+from evograft.search.routine import together
 
 _GENERALISE = (
     "This tool helped to solve this task. Make it general: turn its constants into parameters, "
@@ -29,15 +35,15 @@ _GENERALISE = (
 )
 
 
-def attempt(bench: Bench) -> Report:
-    return Report(bench.agent.solved(bench.task, bench.harness))
+def attempt(bench: JobContext) -> JobResult:
+    return JobResult(bench.agent.solved(bench.task, bench.harness))
 
 
-ATTEMPT = Job(attempt, scored=True)
+ATTEMPT = AgentJob(attempt, scored=True)
 
 
 @dataclass(frozen=True)
-class Settings:
+class AlitaGSettings:
     runs: int = whole(3)
     repairs: int = whole(3, low=0)
     success: float = real(1.0)
@@ -48,20 +54,20 @@ class Settings:
 
 def _general_in(reply: str) -> tuple[str, dict[str, Any]] | None:
     """The reply, once it is known to hold a tool, and its arguments. None if it gives NONE."""
-    if not tags(reply, "arguments") and is_none(reply):
+    if not find_tags(reply, "arguments") and is_empty_answer(reply):
         return None
-    function_in(reply)
-    return reply, arguments_in(reply)
+    parse_function(reply)
+    return reply, parse_arguments(reply)
 
 
-class AlitaG(Toolmaking[Stateless]):
+class AlitaG(ToolMakingRoutine[EmptyState]):
     jobs = TRY_TOOL, ATTEMPT
 
-    def __init__(self, problem: Problem, state: Stateless) -> None:
+    def __init__(self, problem: TaskProblem, state: EmptyState) -> None:
         super().__init__(problem, state)
         settings = self.settings
-        self._rule = Retrieval(settings.top, settings.threshold, settings.embedder)
-        self.agent.workshop.shelf(self._rule)  # which refuses one that cannot work
+        self._rule = RetrievalSettings(settings.top, settings.threshold, settings.embedder)
+        self.agent.tool_runtime.shelf(self._rule)  # which refuses one that cannot work
 
     @property
     def length(self) -> int:
@@ -69,11 +75,13 @@ class AlitaG(Toolmaking[Stateless]):
 
     async def turn(self) -> None:
         task = self.standing.turns - 1
-        runs = await together(self.trying(self._run(task)) for _ in range(self.settings.runs))
+        runs = await together(
+            self.catch_rejection(self._run(task)) for _ in range(self.settings.runs)
+        )
         for made, action in {run[0].name: run for run in runs if run}.values():
-            await self.trying(self._generalise(task, made, action))
+            await self.catch_rejection(self._generalise(task, made, action))
 
-    async def _run(self, task: int) -> tuple[Made, Action] | None:
+    async def _run(self, task: int) -> tuple[GeneratedTool, Action] | None:
         """The tool that a run made and used, if the run was right."""
         if not (made := await self.equip(self.start.artifact, task)):
             return None
@@ -85,13 +93,13 @@ class AlitaG(Toolmaking[Stateless]):
             raise Rejected("run_failed", f"{made.name} was not part of a right answer")
         return made, used[-1]
 
-    async def _generalise(self, task: int, made: Made, action: Action) -> None:
+    async def _generalise(self, task: int, made: GeneratedTool, action: Action) -> None:
         written = await self.ask_for(
             _general_in,
-            block("box", listing(self.latest)),
-            block("task", self.problem.tasks[task].prompt),
-            block("tool", made.code),
-            block("call", f"{action} -> {action.result}"),
+            tag_block("box", list_tools(self.latest)),
+            tag_block("task", self.problem.tasks[task].prompt),
+            tag_block("tool", made.code),
+            tag_block("call", f"{action} -> {action.result}"),
             _GENERALISE,
             HOW_TO_CODE,
         )
@@ -112,6 +120,6 @@ METHOD = Method(
         "It offers the five nearest tools, unless you set a threshold such as 0.7.",
         "A generalised tool has to repeat its original call, and be unlike those in the box.",
     ),
-    settings=Settings,
+    settings=AlitaGSettings,
     on_agents=AlitaG.assembler(),
 )

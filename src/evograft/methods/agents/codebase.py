@@ -6,22 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from evograft.agents.tools.harness import CODE
-from evograft.agents.tools.modules import functions_in, parsed
+from evograft.agents.harness import CODE, parse_functions, parse_statements
 from evograft.core.artifact import Artifact, Diff
+from evograft.core.chat import Tool, format_tool_result
 from evograft.core.errors import Crashed, InputError, Rejected
 from evograft.core.task import Rollout
-from evograft.core.text import one_line, trimmed
-from evograft.core.tools import Tool, result_text
-from evograft.executors.sandbox.guest import WORLD
-from evograft.methods.agents.actions import Restating
-from evograft.methods.agents.equipping import Bench, Equipping, Job, Report, difference
-from evograft.methods.parts import Problem
-from evograft.methods.routine import FEWEST_VALIDATION, Proposal, State, scores_of
+from evograft.core.text import one_line, truncate
+from evograft.methods.agents.parsing import ReplyNormalizer
+from evograft.methods.agents.routine import (
+    AgentJob,
+    AgentRoutine,
+    JobContext,
+    JobResult,
+    diff_files,
+)
+from evograft.methods.base import TaskProblem
+from evograft.methods.routine import FEWEST_VALIDATION, Proposal, StateT, collect_scores, mean_score
 from evograft.methods.seeds import seed
-from evograft.operators.copying import refuse_copied_answers
-from evograft.operators.reflect import ROLE
-from evograft.search.frontier import mean
+from evograft.operators.ask import REFLECTOR_ROLE
+from evograft.operators.leakage import reject_copied_answers
+from evograft.sandbox.guest import WORLD
 
 IMPROVER = "improve.py"
 FIRST_TRIALS, SHOWN_FAILURES, FAILURE_CHARS = 2, 3, 8_000
@@ -37,31 +41,33 @@ in a sandbox, and may make {steps} model calls for one task.
 - world.tools lists the tools, and world.call(name, **arguments) calls one."""
 
 
-def improve(bench: Bench, request: str, evaluates: bool = False) -> Report:
+def improve(bench: JobContext, request: str, evaluates: bool = False) -> JobResult:
     """The version's own `improve` edits a copy of its files. `text` is what it returned."""
     tool = Tool("evaluate", "", {}, lambda _: "Its result comes at the end of this step.")
-    files, host = bench.harness.files, bench.agent.workshop.host
+    files, host = bench.harness.files, bench.agent.tool_runtime.host
     with bench.agent.episode(bench.task, bench.harness, model=bench.reflector) as episode:
         offer = episode.offer({tool.name: tool} if evaluates else {})
-        ask = Restating(offer.services["ask"], files)
+        ask = ReplyNormalizer(offer.services["ask"], files)
         offer = replace(offer, services={**offer.services, "ask": ask})
         try:
             value, _, code = host.call(
                 files, (IMPROVER, "improve"), (request, WORLD), {}, offer, True
             )
         except Crashed as fault:
-            return Report(error=str(fault))
+            return JobResult(error=str(fault))
         if ask.fault:
-            return Report(text=result_text(value), unreadable=ask.fault.detail)
+            return JobResult(text=format_tool_result(value), unreadable=ask.fault.detail)
         rest = {name: text for name, text in files.items() if not name.endswith(".py")}
-        return Report(episode.trajectory("", False), text=result_text(value), files=rest | code)
+        return JobResult(
+            episode.trajectory("", False), text=format_tool_result(value), files=rest | code
+        )
 
 
-IMPROVE = Job(improve, ROLE)
+IMPROVE = AgentJob(improve, REFLECTOR_ROLE)
 
 
 @dataclass
-class Version:
+class AgentVersion:
     """`failures` shows a few of them. One that `is_broken` has no more children."""
 
     proposal: Proposal
@@ -73,7 +79,7 @@ class Version:
 
     @property
     def score(self) -> float:
-        return mean(self.scores)
+        return mean_score(self.scores)
 
     @property
     def artifact(self) -> Artifact:
@@ -81,11 +87,11 @@ class Version:
 
 
 @dataclass
-class Lineage:
-    versions: list[Version] = field(default_factory=list)
+class VersionArchive:
+    versions: list[AgentVersion] = field(default_factory=list)
 
 
-class Coding(Equipping[State]):
+class CodeRoutine(AgentRoutine[StateT]):
     """`seeds` gives, for each file that the start may lack, the seed that stands in for it.
 
     It validates on `most_validation` tasks, or as many as the budget can run `trials` times.
@@ -95,7 +101,7 @@ class Coding(Equipping[State]):
     trials: ClassVar[int] = 20
     seeds: ClassVar[Mapping[str, str]] = {CODE: CODE}
 
-    def __init__(self, problem: Problem, state: State) -> None:
+    def __init__(self, problem: TaskProblem, state: StateT) -> None:
         super().__init__(problem, state)
         given = self.files_of(self.start.artifact)
         if CODE in given and CODE not in self.start.artifact:
@@ -108,7 +114,7 @@ class Coding(Equipping[State]):
     def origin(self) -> Artifact:
         return self.root.artifact
 
-    async def measured_root(self) -> Version:
+    async def measured_root(self) -> AgentVersion:
         """The seeds change nothing in what the start does, so the start stays the result."""
         count = self.most_validation
         if self.left is not None:
@@ -125,43 +131,47 @@ class Coding(Equipping[State]):
             raise Rejected("crashed", first[0].error)
         return [*first, *await self.run(artifact, tasks[FIRST_TRIALS:])]
 
-    async def archived(self, proposal: Proposal, note: str) -> Version:
+    async def archived(self, proposal: Proposal, note: str) -> AgentVersion:
         """For a method that records every result. A crash scores 0."""
         try:
             rollouts = await self.trial(proposal.artifact, self.validation)
         except Rejected as fault:
             self.reject(proposal, one_line(fault.detail, 300), fault.reason)
-            return Version(proposal, dict.fromkeys(self.validation, 0.0), fault.detail, note)
-        self.admit(proposal, scores_of(rollouts))
+            return AgentVersion(proposal, dict.fromkeys(self.validation, 0.0), fault.detail, note)
+        self.admit(proposal, collect_scores(rollouts))
         return self.version(proposal, rollouts, note)
 
-    def version(self, proposal: Proposal, rollouts: Sequence[Rollout], note: str = "") -> Version:
+    def version(
+        self, proposal: Proposal, rollouts: Sequence[Rollout], note: str = ""
+    ) -> AgentVersion:
         failed = [each for each in rollouts if each.reward < 1]
         shown = self.cases(self.random.sample(failed, min(SHOWN_FAILURES, len(failed))))
-        return Version(proposal, scores_of(rollouts), trimmed(shown, FAILURE_CHARS), note)
+        return AgentVersion(
+            proposal, collect_scores(rollouts), truncate(shown, FAILURE_CHARS), note
+        )
 
     def with_code(self, parent: Artifact, changes: Mapping[str, str | None]) -> Artifact:
         for text in filter(None, changes.values()):
-            parsed(text)
+            parse_statements(text)
         self.check(child := parent.apply(Diff(changes)))
-        if "solve" not in functions_in(child.get(CODE, "")):
+        if "solve" not in parse_functions(child.get(CODE, "")):
             raise Rejected("unreadable", f"{CODE} has to define solve(task, world)")
         tasks = self.problem.tasks
-        refuse_copied_answers(parent, Diff(child), tasks[: len(self.validation)], tasks)
+        reject_copied_answers(parent, Diff(child), tasks[: len(self.validation)], tasks)
         return child
 
-    def edits_in(self, report: Report, parent: Artifact) -> dict[str, str | None]:
-        return difference(self.files_of(parent), report.files) if report.files else {}
+    def edits_in(self, report: JobResult, parent: Artifact) -> dict[str, str | None]:
+        return diff_files(self.files_of(parent), report.files) if report.files else {}
 
 
-class SelfEditing(Coding[Lineage]):
+class SelfEditingRoutine(CodeRoutine[VersionArchive]):
     jobs = (IMPROVE,)
     seeds: ClassVar[Mapping[str, str]] = {CODE: CODE, IMPROVER: IMPROVER}
 
     async def begin(self) -> None:
         self.state.versions.append(await self.measured_root())
 
-    async def self_edited(self, parent: Version, request: str) -> Artifact:
+    async def self_edited(self, parent: AgentVersion, request: str) -> Artifact:
         """The parent's own code makes the change."""
         report = await self.work(IMPROVE, parent.artifact, request=f"{self.world}\n\n{request}")
         if report.error:

@@ -5,18 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import partial
 
-from evograft.agents.tools.harness import SKILLS, Harness
+from evograft.agents.harness import SKILLS, Harness
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
-from evograft.core.task import cell
-from evograft.core.text import block, one_line
-from evograft.methods.agents.equipping import Equipping
-from evograft.methods.parts import Method
-from evograft.methods.routine import Proposal
-from evograft.operators.ask import required, unreadable
-from evograft.search.frontier import mean
-from evograft.strategies.skills import SKILL, front_matter, skill_name, skill_text
+from evograft.core.task import column_value
+from evograft.core.text import one_line, tag_block
+from evograft.methods.agents.routine import AgentRoutine
+from evograft.methods.base import Method
+from evograft.methods.routine import Proposal, mean_score
+from evograft.operators.ask import require_tag, unreadable_error
+from evograft.strategies.skills import SKILL_FILE, format_skill, read_front_matter, to_skill_name
 
 REMEMBERED = 30
 _PROPOSE = (
@@ -33,7 +32,7 @@ _WRITE = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class EvoSkillSettings:
     iterations: int = whole(5)
     patience: int = whole(5)
     frontier: int = whole(3)
@@ -45,33 +44,33 @@ class Settings:
 
 
 @dataclass
-class Member:
+class EvoSkillCandidate:
     proposal: Proposal
     score: float
 
 
 @dataclass
-class _State:
-    frontier: list[Member] = field(default_factory=list)
+class EvoSkillState:
+    frontier: list[EvoSkillCandidate] = field(default_factory=list)
     history: list[str] = field(default_factory=list)
     admitted: int = 0  # the last iteration that was
 
 
 def _idea_in(reply: str) -> tuple[str, str]:
-    if not (name := skill_name(required(reply, "name"))):
-        raise unreadable("<name> of letters, digits and hyphens", reply)
-    return name, required(reply, "proposal")
+    if not (name := to_skill_name(require_tag(reply, "name"))):
+        raise unreadable_error("<name> of letters, digits and hyphens", reply)
+    return name, require_tag(reply, "proposal")
 
 
 def _skill_in(old: str, reply: str) -> tuple[str, str]:
-    return required(reply, "description", old), required(reply, "body", old)
+    return require_tag(reply, "description", old), require_tag(reply, "body", old)
 
 
-class EvoSkill(Equipping[_State]):
+class EvoSkill(AgentRoutine[EvoSkillState]):
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
         self.admit(self.start, scores := await self.validate(self.start.artifact))
-        self.state.frontier.append(Member(self.start, mean(scores)))
+        self.state.frontier.append(EvoSkillCandidate(self.start, mean_score(scores)))
 
     @property
     def length(self) -> int:
@@ -88,14 +87,14 @@ class EvoSkill(Equipping[_State]):
         ]
         if not failures:
             return None
-        skills = block("skills", Harness(artifact).skill_index() or "none")
-        earlier = block("earlier", "\n".join(state.history[-REMEMBERED:]))
+        skills = tag_block("skills", Harness(artifact).skill_index() or "none")
+        earlier = tag_block("earlier", "\n".join(state.history[-REMEMBERED:]))
         name, asked = await self.ask_for(_idea_in, skills, earlier, self.cases(failures), _PROPOSE)
         written = await self._written(artifact, name, asked)
         self.refuse_copying(artifact, written, failures)
         child = self.propose(parent.proposal, written, "evoskill", f"{name}: {asked}")
-        score = mean(scores := await self.validate(written))
-        state.frontier.append(member := Member(child, score))
+        score = mean_score(scores := await self.validate(written))
+        state.frontier.append(member := EvoSkillCandidate(child, score))
         state.frontier = sorted(state.frontier, key=lambda each: -each.score)[: settings.frontier]
         if enters := member in state.frontier:  # the sort leaves it behind any that it ties with
             state.admitted = self.standing.turns
@@ -109,7 +108,7 @@ class EvoSkill(Equipping[_State]):
         settings = self.settings
         groups: dict[str, list[int]] = {}
         for number in self.training:
-            category = cell(self.problem.tasks[number], settings.category)
+            category = column_value(self.problem.tasks[number], settings.category)
             groups.setdefault(str(category), []).append(number)
         chosen = self.random.sample([*groups.values()], min(settings.categories, len(groups)))
         each = settings.examples * settings.categories // len(chosen)
@@ -117,12 +116,12 @@ class EvoSkill(Equipping[_State]):
 
     async def _written(self, parent: Artifact, name: str, asked: str) -> Artifact:
         known = Harness(parent).skills.get(name)
-        old = parent.get(file := (known.folder if known else f"{SKILLS}/{name}/") + SKILL, "")
-        shown = block("skill", old or f"{name}, which is new", len(old) + 100)
+        old = parent.get(file := (known.folder if known else f"{SKILLS}/{name}/") + SKILL_FILE, "")
+        shown = tag_block("skill", old or f"{name}, which is new", len(old) + 100)
         read = partial(_skill_in, old)
-        about, body = await self.ask_for(read, shown, block("proposal", asked), _WRITE)
-        fields = {"name": name, **(front_matter(old) or {}), "description": about}
-        self.check(child := parent.apply(Diff({file: skill_text(fields, body)})))
+        about, body = await self.ask_for(read, shown, tag_block("proposal", asked), _WRITE)
+        fields = {"name": name, **(read_front_matter(old) or {}), "description": about}
+        self.check(child := parent.apply(Diff({file: format_skill(fields, body)})))
         if child == parent:
             raise Rejected("no_change", "the skill came back as it was")
         return child
@@ -138,6 +137,6 @@ METHOD = Method(
         "With fewer than three categories, each gives more examples.",
         "Its part marks for numbers are the scorer `near`, which you have to choose.",
     ),
-    settings=Settings,
-    on_agents=EvoSkill.assembler(_State),
+    settings=EvoSkillSettings,
+    on_agents=EvoSkill.assembler(EvoSkillState),
 )

@@ -6,14 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from evograft.agents.tools.harness import CODE
+from evograft.agents.harness import CODE
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.settings import whole
-from evograft.core.text import block, trimmed
-from evograft.methods.agents.codebase import DEPARTURES, IMPROVE, IMPROVER, Coding, Version
-from evograft.methods.agents.equipping import Report, difference
-from evograft.methods.parts import Method
+from evograft.core.text import tag_block, truncate
+from evograft.methods.agents.codebase import (
+    DEPARTURES,
+    IMPROVE,
+    IMPROVER,
+    AgentVersion,
+    CodeRoutine,
+)
+from evograft.methods.agents.routine import JobResult, diff_files
+from evograft.methods.base import Method
 
 REMEMBERED, STEP_CHARS = 8, 12_000
 _GOAL = (
@@ -24,18 +30,18 @@ _GOAL = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class GodelAgentSettings:
     iterations: int = whole(30)
     validation: int | None = whole(None)
 
 
 @dataclass
-class _State:
+class GodelAgentState:
     memory: list[str] = field(default_factory=list)
     working: Artifact | None = None  # the last version whose `improve` ran
 
 
-class Godel(Coding[_State]):
+class GodelAgent(CodeRoutine[GodelAgentState]):
     most_validation = 20
     jobs = (IMPROVE,)
     seeds: ClassVar[Mapping[str, str]] = {CODE: CODE, IMPROVER: "recurse.py"}
@@ -52,7 +58,7 @@ class Godel(Coding[_State]):
         return int(self.settings.iterations)
 
     async def turn(self) -> None:
-        steps = [block("step", each, STEP_CHARS) for each in self.state.memory]
+        steps = [tag_block("step", each, STEP_CHARS) for each in self.state.memory]
         request = "\n\n".join([self.world, _GOAL, *steps])
         report = await self.work(IMPROVE, self.live, request=request, evaluates=True)
         try:
@@ -61,7 +67,7 @@ class Godel(Coding[_State]):
             self._note(f"That failed: {fault.detail}")
             raise
 
-    async def _take(self, report: Report) -> None:
+    async def _take(self, report: JobResult) -> None:
         state = self.state
         if report.error:
             if state.working and state.working != self.live:
@@ -78,14 +84,14 @@ class Godel(Coding[_State]):
             self._note_score(self.version(self.root, await self.trial(self.live, self.validation)))
 
     def _become(self, artifact: Artifact, evidence: str) -> None:
-        self.adopt(difference(self.latest, artifact), "itself", evidence)
+        self.adopt(diff_files(self.latest, artifact), "itself", evidence)
 
-    def _note_score(self, version: Version) -> None:
+    def _note_score(self, version: AgentVersion) -> None:
         self.standing.score = version.score
         self._note(f"Your score is {version.score:.2f}.\n{version.failures}")
 
     def _note(self, text: str) -> None:
-        self.state.memory = [*self.state.memory, trimmed(text, STEP_CHARS)][-REMEMBERED:]
+        self.state.memory = [*self.state.memory, truncate(text, STEP_CHARS)][-REMEMBERED:]
 
 
 METHOD = Method(
@@ -99,6 +105,6 @@ METHOD = Method(
         "It remembers its last eight observations.",
         *DEPARTURES,
     ),
-    settings=Settings,
-    on_agents=Godel.assembler(_State),
+    settings=GodelAgentSettings,
+    on_agents=GodelAgent.assembler(GodelAgentState),
 )

@@ -4,40 +4,46 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from evograft.agents.tools.curator import Curator, counted_on
-from evograft.core.records import dumps, loads
+from evograft.agents.skills import SkillEditor, count_rounds_since_edit
+from evograft.core.serialization import dumps, loads
 from evograft.core.settings import whole
-from evograft.core.trajectory import Trajectory
-from evograft.methods.agents.equipping import Bench, Equipping, Job, Report, difference
-from evograft.methods.parts import Method
-from evograft.operators.reflect import ROLE
+from evograft.core.task import Trajectory
+from evograft.methods.agents.routine import (
+    AgentJob,
+    AgentRoutine,
+    JobContext,
+    JobResult,
+    diff_files,
+)
+from evograft.methods.base import Method
+from evograft.operators.ask import REFLECTOR_ROLE
 
 
-def converse(bench: Bench) -> Report:
-    curator = Curator(bench.harness.files)
-    return Report(curator.converse(bench.agent, bench.task), files=curator.files)
+def run_episode(bench: JobContext) -> JobResult:
+    curator = SkillEditor(bench.harness.files)
+    return JobResult(curator.run_episode(bench.agent, bench.task), files=curator.files)
 
 
-def review(bench: Bench, trajectory: str, remark: str) -> Report:
-    curator = Curator(bench.harness.files)
+def review(bench: JobContext, trajectory: str, remark: str) -> JobResult:
+    curator = SkillEditor(bench.harness.files)
     curator.review(bench.reflector, bench.task.prompt, loads(Trajectory, trajectory), remark)
-    return Report(files=curator.files)
+    return JobResult(files=curator.files)
 
 
-CONVERSE, REVIEW = Job(converse, scored=True), Job(review, ROLE)
+CONVERSE, REVIEW = AgentJob(run_episode, scored=True), AgentJob(review, REFLECTOR_ROLE)
 
 
 @dataclass(frozen=True)
-class Settings:
+class HermesSettings:
     every: int = whole(10, low=0)
 
 
 @dataclass
-class _State:
+class HermesState:
     rounds: int = 0
 
 
-class Hermes(Equipping[_State]):
+class HermesSkills(AgentRoutine[HermesState]):
     jobs = CONVERSE, REVIEW
     needs_tools = True
 
@@ -53,15 +59,15 @@ class Hermes(Equipping[_State]):
         done = await self.work(CONVERSE, self.latest, task)
         assert done.trajectory and done.score
         self._keep(done, "agent")
-        state.rounds = counted_on(state.rounds, done.trajectory)
+        state.rounds = count_rounds_since_edit(state.rounds, done.trajectory)
         if 0 < self.settings.every <= state.rounds:
             state.rounds = 0
             remark = f"That is not right. {done.score.feedback}" if done.score.reward < 1 else ""
             inputs = {"trajectory": dumps(done.trajectory), "remark": remark}
             self._keep(await self.work(REVIEW, self.latest, task, **inputs), "reviewer")
 
-    def _keep(self, report: Report, author: str) -> None:
-        if changes := difference(self.files_of(self.latest), report.files or {}):
+    def _keep(self, report: JobResult, author: str) -> None:
+        if changes := diff_files(self.files_of(self.latest), report.files or {}):
             self.adopt(changes, author, "Its format and size are in order. Nothing is measured.")
 
 
@@ -75,6 +81,6 @@ METHOD = Method(
         "the review. Skills age only in SkillKeeper, which has a clock.",
         "Skills are not scanned for security, as by default in the original.",
     ),
-    settings=Settings,
-    on_agents=Hermes.assembler(_State),
+    settings=HermesSettings,
+    on_agents=HermesSkills.assembler(HermesState),
 )

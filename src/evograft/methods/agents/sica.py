@@ -7,9 +7,14 @@ from dataclasses import dataclass
 from statistics import stdev
 
 from evograft.core.settings import whole
-from evograft.core.text import block
-from evograft.methods.agents.codebase import DEPARTURES, Lineage, SelfEditing, Version
-from evograft.methods.parts import Method
+from evograft.core.text import tag_block
+from evograft.methods.agents.codebase import (
+    DEPARTURES,
+    AgentVersion,
+    SelfEditingRoutine,
+    VersionArchive,
+)
+from evograft.methods.base import Method
 
 REMEMBERED = 50
 _IMPROVE = (
@@ -19,19 +24,19 @@ _IMPROVE = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class SicaSettings:
     iterations: int = whole(15)
     validation: int | None = whole(None)
 
 
-def chosen(versions: Sequence[Version]) -> Version:
+def choose_parent(versions: Sequence[AgentVersion]) -> AgentVersion:
     best = max(versions, key=lambda each: each.score)
     rewards = [*best.scores.values()]
     margin = 1.96 * stdev(rewards) / len(rewards) ** 0.5 if len(rewards) > 1 else 0
     return next(each for each in reversed(versions) if each.score >= best.score - margin)
 
 
-class Sica(SelfEditing):
+class Sica(SelfEditingRoutine):
     most_validation = 50
 
     @property
@@ -40,13 +45,13 @@ class Sica(SelfEditing):
 
     async def turn(self) -> None:
         versions = self.state.versions
-        parent = chosen([each for each in versions if not each.is_broken])
+        parent = choose_parent([each for each in versions if not each.is_broken])
         results = "\n".join(
             f"Version {each.proposal.number} scored {each.score:.2f}. {each.proposal.summary}"
             for each in versions[-REMEMBERED:]
         )
         asked = _IMPROVE.format(number=parent.proposal.number)
-        request = "\n\n".join([block("archive", results), parent.failures, asked])
+        request = "\n\n".join([tag_block("archive", results), parent.failures, asked])
         child = self.propose(parent.proposal, await self.self_edited(parent, request), "itself")
         versions.append(await self.archived(child, ""))
 
@@ -61,6 +66,6 @@ METHOD = Method(
         "The result is the version with the best mean.",
         *DEPARTURES,
     ),
-    settings=Settings,
-    on_agents=Sica.assembler(Lineage),
+    settings=SicaSettings,
+    on_agents=Sica.assembler(VersionArchive),
 )

@@ -1,1 +1,1 @@
-"""The published systems that evolve programs."""
+"""The methods that evolve programs, each in one file with its archive and prompts."""

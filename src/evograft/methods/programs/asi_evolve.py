@@ -1,25 +1,38 @@
-"""ASI-Evolve: learn from the notes, design a change, run the experiment, analyse what it showed."""
+"""ASI-Evolve: design a change from notes and past analyses, evaluate it, and analyse it."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from random import Random
 
 from evograft.core.errors import Rejected
-from evograft.core.protocols import Context
-from evograft.core.steps import Outcome, Step
-from evograft.methods.parts import Method, ProgramParts, ProgramProblem
-from evograft.operators.rate import rate
-from evograft.operators.recall import GIVEN, recall
-from evograft.search.archives.experiments import (
-    ANALYSE,
-    ANALYSIS,
-    BRIEF,
-    DESIGN,
-    MANAGE,
-    Experiments,
-    Settings,
+from evograft.core.protocols import OperatorContext
+from evograft.core.settings import one_of, real, whole
+from evograft.core.steps import IDEA, RATING, Note, Step, StepOutcome, make_unrated_note
+from evograft.methods.base import Method, ProgramParts, ProgramProblem
+from evograft.methods.programs.openevolve import (
+    IslandArchive,
+    IslandArchiveState,
+    OpenEvolveSettings,
 )
+from evograft.operators.programs import USER_NOTES, rate_program, recall_notes
+from evograft.search.archive import (
+    Archive,
+    ArchiveOutput,
+    Choice,
+    Population,
+    PopulationMember,
+    describe_result,
+)
+
+MANAGE, DESIGN, ANALYSE = "manage", "design", "analyse"
+BRIEF, ANALYSIS = "brief", "analysis"
+JUDGE_SHARE = 0.2
+_ISLAND_SETTINGS = OpenEvolveSettings(num_islands=5, exploitation_ratio=0.3, migration_interval=10)
 
 _MANAGE = """\
 Researchers are about to improve this program, one experiment at a time. Write them a brief of at \
@@ -34,32 +47,175 @@ experiments: what its result shows, why it did better or worse than any other pr
 what to try next. Write no code."""
 
 
-async def manage(problem: ProgramProblem, step: Step, context: Context) -> Outcome:
-    return Outcome(notes={BRIEF: await problem.coder.say(step, context, _MANAGE)})
+@dataclass(frozen=True)
+class AsiEvolveSettings:
+    sampling: str = one_of("ucb1", "greedy", "random", "islands")
+    sample_size: int = whole(3, 1, 20)
+    exploration: float = real(1.414, 0, 1_000)
+    max_size: int | None = whole(None, 2)
+    cognition_items: int = whole(2, 1, 50)
+    min_similarity: float = real(0.3)
+    judge: bool = False
+    manager: bool = False
 
 
-async def design(problem: ProgramProblem, step: Step, context: Context) -> Outcome:
+@dataclass
+class _OpenExperiment:
+    """One that is under way. `sampled` is what its design was shown."""
+
+    sampled: list[int]
+    island: int = 0
+    member: int | None = None
+
+
+@dataclass
+class _AsiEvolveArchiveState:
+    ring: IslandArchiveState
+    visits: dict[int, int] = field(default_factory=dict)  # of those that have been analysed
+    open: dict[int, _OpenExperiment] = field(default_factory=dict)
+    begun: int = 0
+    due: list[Choice] = field(default_factory=list)
+    brief: str | None = None
+
+
+class AsiEvolveArchive(Archive[_AsiEvolveArchiveState]):
+    def __init__(self, settings: AsiEvolveSettings) -> None:
+        self._settings = settings
+        self.state = _AsiEvolveArchiveState(
+            IslandArchive(_ISLAND_SETTINGS).ring, brief=None if settings.manager else ""
+        )
+
+    @property
+    def visits(self) -> Mapping[int, int]:
+        return self.state.visits
+
+    @property
+    def _islands(self) -> IslandArchive:
+        return IslandArchive(_ISLAND_SETTINGS, self.state.ring)
+
+    def held(self) -> Collection[int]:
+        open_ones = (n for each in self.state.open.values() for n in (*each.sampled, each.member))
+        return {*self.state.visits, *(number for number in open_ones if number is not None)}
+
+    def remove(self, number: int) -> None:
+        self._islands.remove(number)
+
+    def choose(self, population: Population, random: Random) -> Choice | None:
+        state = self.state
+        if state.due:
+            return state.due.pop(0)
+        if not state.visits or state.brief is None:
+            return None
+        experiment = self._sample(population, random)
+        for number in experiment.sampled:
+            state.visits[number] += 1
+        notes = [population[number].notes for number in experiment.sampled]
+        told = {
+            "queries": [each.get(ANALYSIS) or each.get(IDEA, "") for each in notes],
+            "shown_notes": [IDEA, ANALYSIS],
+            BRIEF: state.brief,
+        }
+        parent, *others = experiment.sampled
+        return Choice(DESIGN, parent, others, self._begin(experiment), told=told)
+
+    def _begin(self, experiment: _OpenExperiment) -> int:
+        self.state.begun += 1
+        self.state.open[self.state.begun] = experiment
+        return self.state.begun
+
+    def _sample(self, population: Population, random: Random) -> _OpenExperiment:
+        how, size, known = self._settings.sampling, self._settings.sample_size, [*self.visits]
+        if how == "islands" and self._islands.held():
+            choice = self._islands.choose(population, random)
+            return _OpenExperiment([choice.parent, *choice.others][:size], choice.home)
+        if how == "random":
+            return _OpenExperiment(random.sample(known, min(size, len(known))))
+        worths = self.bounds(population) if how == "ucb1" else self._values(population)
+        return _OpenExperiment(sorted(population.ranked(known), key=lambda n: -worths[n])[:size])
+
+    def _values(self, population: Population) -> dict[int, float]:
+        values = population.scaled(self.visits)
+        for number in population.working(values) if self._settings.judge else ():
+            rating = float(population[number].notes.get(RATING, values[number]))
+            values[number] += JUDGE_SHARE * (rating - values[number])
+        return values
+
+    def bounds(self, population: Population) -> dict[int, float]:
+        """UCB1. An experiment that was never sampled comes first."""
+        spread = math.log(max(1, sum(self.visits.values())))
+        return {
+            number: value + self._settings.exploration * math.sqrt(spread / visits)
+            if (visits := self.visits[number])
+            else math.inf
+            for number, value in self._values(population).items()
+        }
+
+    def admit(
+        self, population: Population, member: PopulationMember, random: Random
+    ) -> ArchiveOutput:
+        state = self.state
+        if state.brief is None and not state.begun:
+            state.due.append(Choice(MANAGE, member.number, errand=True))
+        home = member.home or self._begin(_OpenExperiment([]))
+        state.open[home].member = member.number
+        best = population.ranked(state.open[home].sampled)[:1]
+        told = {"shown_notes": [IDEA, ANALYSIS]}
+        state.due.append(Choice(ANALYSE, member.number, best, home, errand=True, told=told))
+        return ()
+
+    def on_no_child(
+        self, population: Population, choice: Choice, notes: Mapping[str, str]
+    ) -> ArchiveOutput:
+        state = self.state
+        if choice.operator == MANAGE:
+            state.brief = notes.get(BRIEF, "")
+        experiment = state.open.pop(choice.home, None)
+        if choice.operator != ANALYSE or experiment is None:
+            return ()
+        member = population[choice.parent]
+        member.notes.update(notes)
+        state.visits[member.number] = 0
+        if self._settings.sampling == "islands":
+            self._islands.place(population, member, experiment.island)
+        if len(state.visits) > (self._settings.max_size or math.inf):
+            del state.visits[worst := population.ranked(state.visits)[-1]]
+            self._islands.remove(worst)
+        is_unrated = self._settings.judge and not member.evaluation.failure and RATING not in notes
+        remarks = [make_unrated_note(member.number)] if is_unrated else []
+        if not notes.get(ANALYSIS):
+            return remarks
+        text = f"Tried: {member.summary}\nResult: {describe_result(member.evaluation)}\n{notes[ANALYSIS]}"
+        return [Note(text, {"kind": ANALYSIS}), *remarks]
+
+
+async def manage(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
+    return StepOutcome(notes={BRIEF: await problem.coder.say(step, context, _MANAGE)})
+
+
+async def design(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
     settings, cognition = problem.settings, ""
     if problem.has_notes:
         queries = [query or problem.coder.goal for query in step.inputs["queries"]]
         how = {"by": "meaning", "min_similarity": settings.min_similarity}
-        cognition = await recall(context, queries, settings.cognition_items, GIVEN, **how)
+        cognition = await recall_notes(
+            context, queries, settings.cognition_items, USER_NOTES, **how
+        )
     sections = {"The brief": step.inputs[BRIEF], "What is known of this field": cognition}
     return await problem.coder.write(step, context, _DESIGN, sections, then_whole=True)
 
 
-async def analyse(problem: ProgramProblem, step: Step, context: Context) -> Outcome:
+async def analyse(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
     notes = {ANALYSIS: await problem.coder.say(step, context, _ANALYSE)}
     if problem.settings.judge and step.inputs["metrics"]:
         with suppress(Rejected):  # the analysis is paid for
-            notes |= (await rate(problem.coder, step, context)).notes
-    return Outcome(notes=notes)
+            notes |= (await rate_program(problem.coder, step, context)).notes
+    return StepOutcome(notes=notes)
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:
     roles = {MANAGE: manage, DESIGN: design, ANALYSE: analyse}
     operators = {name: partial(role, problem) for name, role in roles.items()}
-    return ProgramParts(Experiments(problem.settings), operators)
+    return ProgramParts(AsiEvolveArchive(problem.settings), operators)
 
 
 METHOD = Method(
@@ -73,7 +229,7 @@ METHOD = Method(
         "The manager writes one brief for the researchers, not each role's prompt.",
         "Without the memory extra, notes are found by keywords.",
     ),
-    settings=Settings,
+    settings=AsiEvolveSettings,
     takes_notes=True,
     on_programs=assemble,
 )

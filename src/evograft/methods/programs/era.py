@@ -1,21 +1,33 @@
-"""ERA: pick any node of the tree by rank and visits, rewrite it, and keep everything."""
+"""ERA: a tree search that picks any node by its rank and visits, and rewrites it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from random import Random
 
 from evograft.core.settings import real
-from evograft.methods.parts import Method, ProgramParts, ProgramProblem
-from evograft.search.archives.ranks import Ranks
+from evograft.methods.base import Method, ProgramParts, ProgramProblem
+from evograft.search.archive import (
+    EDIT,
+    REWRITE,
+    Archive,
+    ArchiveOutput,
+    Choice,
+    Population,
+    PopulationMember,
+    is_rewritable,
+)
 
 
 @dataclass(frozen=True)
-class Settings:
+class EraSettings:
     exploration: float = real(1.0, 0, 1_000)
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:
-    return ProgramParts(Ranks(problem.settings.exploration))
+    return ProgramParts(EraArchive(problem.settings.exploration))
 
 
 METHOD = Method(
@@ -27,6 +39,46 @@ METHOD = Method(
         "A program of over 12,000 characters is edited, not rewritten.",
         "The prompt also shows the evaluator's feedback and the parent's error.",
     ),
-    settings=Settings,
+    settings=EraSettings,
     on_programs=assemble,
 )
+
+
+@dataclass
+class _EraArchiveState:
+    visits: dict[int, int] = field(default_factory=dict)
+
+
+class EraArchive(Archive[_EraArchiveState]):
+    """It keeps every program. One that failed ranks below all that work."""
+
+    def __init__(self, exploration: float = 1.0) -> None:
+        self._exploration, self.state = exploration, _EraArchiveState()
+
+    def held(self) -> Collection[int]:
+        return self.state.visits.keys()
+
+    def worths(self, population: Population) -> dict[int, float]:
+        visits = self.state.visits
+        size = len(visits)
+        prior = self._exploration / size * math.sqrt(sum(visits.values()))
+        return {
+            number: (rank / (size - 1) if size > 1 else 0.5) + prior / (1 + visits[number])
+            for rank, number in enumerate(reversed(population.ranked(visits)))
+        }
+
+    def choose(self, population: Population, random: Random) -> Choice:
+        worths = self.worths(population)
+        parent = max(worths, key=worths.__getitem__)
+        # Counted now and not when the child arrives, so that workers spread over the tree.
+        ancestor: int | None = parent
+        while ancestor is not None:
+            self.state.visits[ancestor] += 1
+            ancestor = population[ancestor].parent
+        return Choice(REWRITE if is_rewritable(population, parent) else EDIT, parent)
+
+    def admit(
+        self, population: Population, member: PopulationMember, random: Random
+    ) -> ArchiveOutput:
+        self.state.visits[member.number] = 1
+        return ()

@@ -2,14 +2,43 @@
 
 from __future__ import annotations
 
-from functools import partial
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
+from itertools import combinations
+from random import Random
+from statistics import fmean
 
-from evograft.core.protocols import Context, Operator
-from evograft.core.steps import Outcome, Step
-from evograft.methods.parts import Method, ProgramParts, ProgramProblem
-from evograft.operators.rate import rate
-from evograft.operators.recall import GIVEN, recall
-from evograft.search.archives.clusters import CROSSOVER, JUDGE, MUTATE, SEED, Clusters, Settings
+from evograft.core.artifact import Artifact
+from evograft.core.protocols import Operator, OperatorContext
+from evograft.core.settings import real, whole
+from evograft.core.steps import IDEA, RATING, Step, StepOutcome, make_unrated_note
+from evograft.core.text import split_words
+from evograft.methods.base import Method, ProgramParts, ProgramProblem
+from evograft.operators.programs import USER_NOTES, rate_program, recall_notes
+from evograft.search.archive import (
+    REWRITE,
+    START,
+    Archive,
+    ArchiveOutput,
+    Choice,
+    Population,
+    PopulationMember,
+    choose_operator,
+    is_rewritable,
+    min_max_scale,
+    sample_by_rank,
+)
+
+SEED, MUTATE, CROSSOVER, JUDGE = "seed", "mutate", "crossover", "judge"
+STRATEGIES = 4
+COLD_START = -1  # the `home` of a child of the cold start
+CLUSTERS_PER_ISLAND = 3  # clusters within an island
+
+CODE_WEIGHT = 0.7  # of a distance; the rest is in what their authors said of them
+K_MEDOIDS_ROUNDS = 10  # rounds of k-medoids
+_TOKEN = re.compile(r"\w+|[^\w\s]")
 
 RECALLED = 2
 _STRATEGIES = (
@@ -24,15 +53,203 @@ _MUTATE = "Improve the current program with one focused change."
 _CROSSOVER = "Bring what is best in the other program into the current one."
 
 
-async def vary(order: str, problem: ProgramProblem, step: Step, context: Context) -> Outcome:
+@dataclass(frozen=True)
+class FmAgentSettings:
+    seeds: int = whole(3, 1, 50)
+    islands: int = whole(4, 1, 100)
+    island_size: int = whole(25, 2, 200)
+    elites: int = whole(10, 1, 200)
+    crossover: float = real(0.2)
+    migration_interval: int = whole(10)
+    judge_weight: float = real(0.2, 0, 0.5)
+    domain_weight: float = real(0.1, 0, 0.5)
+
+
+@dataclass
+class _FmAgentArchiveState:
+    founders: list[int] = field(default_factory=list)
+    islands: list[list[int]] = field(default_factory=list)
+    asked: int = 0  # for the cold start
+    awaited: int = 0
+    turn: int = 0
+    children: int = 0
+    unjudged: list[int] = field(default_factory=list)
+
+
+class FmAgentArchive(Archive[_FmAgentArchiveState]):
+    def __init__(self, settings: FmAgentSettings) -> None:
+        self._settings, self.state = settings, _FmAgentArchiveState()
+
+    @property
+    def islands(self) -> Sequence[Sequence[int]]:
+        return self.state.islands
+
+    def held(self) -> Collection[int]:
+        return {*self.state.founders, *(number for each in self.islands for number in each)}
+
+    def remove(self, number: int) -> None:
+        for group in (self.state.founders, *self.state.islands):
+            if number in group:
+                group.remove(number)
+
+    def choose(self, population: Population, random: Random) -> Choice | None:
+        state, held = self.state, self.held()
+        if unjudged := [number for number in state.unjudged if number in held]:
+            state.unjudged = unjudged[1:]
+            return Choice(JUDGE, unjudged[0], errand=True)
+        if state.asked < STRATEGIES * self._settings.seeds:
+            variant, strategy = divmod(state.asked, STRATEGIES)
+            state.asked, state.awaited, base = state.asked + 1, state.awaited + 1, state.founders[0]
+            told = {"strategy": strategy, "variant": variant}
+            return Choice(
+                SEED, base, home=COLD_START, whole=is_rewritable(population, base), told=told
+            )
+        if state.awaited:
+            return None
+        if not state.islands:
+            # The base is equally far from all its seeds, and would take an island for itself.
+            (base, *seeds), state.founders = state.founders, []
+            ranked, apart = population.ranked(seeds), _distance_function(population)
+            state.islands = k_medoids(ranked, self._settings.islands, apart) if seeds else [[]]
+            state.islands[-1].append(base)
+        return self._offspring(population, random)
+
+    def _offspring(self, population: Population, random: Random) -> Choice:
+        state = self.state
+        peopled = [home for home, island in enumerate(state.islands) if island]
+        home, state.turn = peopled[state.turn % len(peopled)], state.turn + 1
+        order = self.mixed_order(population)
+        natives = [number for number in order if number in state.islands[home]]
+        apart = _distance_function(population)
+        if random.random() < exploration_rate(natives, apart):
+            parent = random.choice(random.choice(k_medoids(natives, CLUSTERS_PER_ISLAND, apart)))
+        else:
+            parent = sample_by_rank(natives[: self._settings.elites], random)
+        mates = [number for number in order[: self._settings.elites] if number != parent]
+        whole = choose_operator(population, parent, random) == REWRITE
+        if mates and random.random() < self._settings.crossover:
+            return Choice(CROSSOVER, parent, [sample_by_rank(mates, random)], home, whole=whole)
+        return Choice(MUTATE, parent, home=home, recall=True, whole=whole)
+
+    def mixed_order(self, population: Population) -> list[int]:
+        """By fitness, the judge's rating and the further objectives, each scaled from 0 to 1."""
+        held, settings = population.ranked(self.held()), self._settings
+        fitness, domain = population.scaled(held), _secondary_scores(population, held)
+        rated = {n: float(said) for n in held if (said := population[n].notes.get(RATING))}
+        usual = fmean(rated.values() or [0])
+
+        def mixed(number: int) -> float:
+            rest = 1 - settings.judge_weight - settings.domain_weight
+            judged = settings.judge_weight * rated.get(number, usual)
+            further = settings.domain_weight * domain.get(number, fitness[number])
+            return rest * fitness[number] + judged + further
+
+        return sorted(held, key=mixed, reverse=True)
+
+    def on_no_child(
+        self, population: Population, choice: Choice, notes: Mapping[str, str]
+    ) -> ArchiveOutput:
+        self.state.awaited -= choice.home == COLD_START
+        population[choice.parent].notes.update(notes)
+        return (
+            [make_unrated_note(choice.parent)]
+            if choice.operator == JUDGE and RATING not in notes
+            else ()
+        )
+
+    def admit(
+        self, population: Population, member: PopulationMember, random: Random
+    ) -> ArchiveOutput:
+        state, settings = self.state, self._settings
+        state.awaited -= member.home == COLD_START
+        if member.evaluation.failure:
+            return ()
+        (state.islands[member.home] if state.islands else state.founders).append(member.number)
+        # The judge costs a call, so it sees only the programs that may be drawn as elites.
+        elite = member.number in population.ranked(self.held())[: settings.elites]
+        if elite and settings.judge_weight and member.number != START:
+            state.unjudged.append(member.number)
+        state.children += bool(state.islands)
+        if state.islands and state.children % settings.migration_interval == 0:
+            leaders = [population.ranked(island)[:1] for island in state.islands]
+            for island, migrants in zip(state.islands, [leaders[-1], *leaders], strict=False):
+                island += [number for number in migrants if number not in island]
+        for island in state.islands:
+            island[:] = population.ranked(island)[: settings.island_size]
+        return ()
+
+
+def exploration_rate(island: Sequence[int], apart: Callable[[int, int], float]) -> float:
+    diversity = fmean([apart(a, b) for a, b in combinations(island, 2)] or [0])
+    return min(0.7, max(0.1, 1 - diversity))
+
+
+def _distance_function(population: Population) -> Callable[[int, int], float]:
+    start = population[START].artifact
+    return cache(lambda a, b: program_distance(population[a], population[b], start))
+
+
+def _secondary_scores(population: Population, ranked: Sequence[int]) -> dict[int, float]:
+    """The mean of the objectives after the first. Empty if there are none."""
+    objectives = population[ranked[0]].evaluation.objectives
+    alike = [n for n in ranked if population[n].evaluation.objectives == objectives]
+    scales = [
+        min_max_scale({n: population[n].evaluation.metrics[name] * sign for n in alike})
+        for name, sign in [(k, 1 if way == "max" else -1) for k, way in objectives.items()][1:]
+    ]
+    return {number: fmean(scale[number] for scale in scales) for number in alike if scales}
+
+
+def program_distance(a: PopulationMember, b: PopulationMember, start: Artifact) -> float:
+    """From 0 to 1. Lines of the start are left out, or its fixed parts would make all alike."""
+    code = _jaccard_distance(_new_trigrams(a.artifact, start), _new_trigrams(b.artifact, start))
+    said = _jaccard_distance(*({*split_words(each.notes.get(IDEA, ""))} for each in (a, b)))
+    return CODE_WEIGHT * code + (1 - CODE_WEIGHT) * said
+
+
+@lru_cache(maxsize=256)
+def _new_trigrams(artifact: Artifact, start: Artifact) -> frozenset[tuple[str, ...]]:
+    old = {line for text in start.values() for line in text.splitlines()}
+    new = (line for text in artifact.values() for line in text.splitlines() if line not in old)
+    lines = [_TOKEN.findall(line) for line in new]
+    return frozenset(tuple(line[at : at + 3]) for line in lines for at in range(len(line)))
+
+
+def _jaccard_distance(a: Set[object], b: Set[object]) -> float:
+    shared = len(a & b)
+    return 1 - shared / (len(a) + len(b) - shared) if a or b else 0.0
+
+
+def k_medoids(
+    numbers: Sequence[int], k: int, apart: Callable[[int, int], float]
+) -> list[list[int]]:
+    """k-medoids, begun from the first number and those farthest from the medoids so far."""
+    medoids = [numbers[0]]
+    while len(medoids) < min(k, len(numbers)):
+        rest = (number for number in numbers if number not in medoids)
+        medoids.append(max(rest, key=lambda n: min(apart(n, each) for each in medoids)))
+    for _ in range(K_MEDOIDS_ROUNDS):
+        groups = {medoid: [medoid] for medoid in medoids}
+        for number in numbers:
+            if number not in groups:
+                groups[min(groups, key=lambda medoid: apart(number, medoid))].append(number)
+        medoids = [min(g, key=lambda n: sum(apart(n, each) for each in g)) for g in groups.values()]
+        if medoids == [*groups]:
+            break
+    return [*groups.values()]
+
+
+async def vary(
+    order: str, problem: ProgramProblem, step: Step, context: OperatorContext
+) -> StepOutcome:
     told, knowledge = step.inputs, ""
     if problem.has_notes:
         query = "\n".join([problem.coder.goal, *told["notes"].values(), told["feedback"], order])
-        knowledge = await recall(context, [query], RECALLED, GIVEN)
+        knowledge = await recall_notes(context, [query], RECALLED, USER_NOTES)
     return await problem.coder.write(step, context, order, {"From the knowledge base": knowledge})
 
 
-async def seed(problem: ProgramProblem, step: Step, context: Context) -> Outcome:
+async def seed(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
     order = _SEED.format(strategy=_STRATEGIES[step.inputs["strategy"]])
     if variant := step.inputs["variant"]:
         order += _VARIANT.format(count=variant + 1)
@@ -44,9 +261,9 @@ def assemble(problem: ProgramProblem) -> ProgramParts:
         SEED: partial(seed, problem),
         MUTATE: partial(vary, _MUTATE, problem),
         CROSSOVER: partial(vary, _CROSSOVER, problem),
-        JUDGE: partial(rate, problem.coder),
+        JUDGE: partial(rate_program, problem.coder),
     }
-    return ProgramParts(Clusters(problem.settings), operators)
+    return ProgramParts(FmAgentArchive(problem.settings), operators)
 
 
 METHOD = Method(
@@ -60,7 +277,7 @@ METHOD = Method(
         "The judge rates only elites, and steers selection but never the reported score.",
         "Code that you add as advice is shown to the model, not put on an island.",
     ),
-    settings=Settings,
+    settings=FmAgentSettings,
     takes_notes=True,
     on_programs=assemble,
 )

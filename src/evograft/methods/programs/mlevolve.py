@@ -1,25 +1,59 @@
-"""MLEvolve: select a node, generate a child, review its code, run it, backpropagate."""
+"""MLEvolve: Monte Carlo tree search over programs, with references across branches.
+
+MLEvolve's graph search: a tree that carries the rewards, and references across its branches.
+
+A worker goes on from its own child until a reward is backpropagated, and then selects again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
+from random import Random
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.notes import PLAN
-from evograft.core.parsing import declines, says
-from evograft.core.protocols import Context, Operator
-from evograft.core.steps import Outcome, Step
-from evograft.methods.parts import Method, ProgramParts, ProgramProblem
-from evograft.operators.ask import unreadable
-from evograft.operators.recall import GIVEN, recall
-from evograft.operators.write import Coder
-from evograft.search.archives import expansions
-from evograft.search.archives.graph import Graph, Settings
-from evograft.search.archives.lessons import FIX, REGRESSION, SUCCESS
-from evograft.strategies.program.replies import has_edits
+from evograft.core.merge import format_diff
+from evograft.core.parsing import declines_to_edit, states_keyword
+from evograft.core.protocols import Operator, OperatorContext
+from evograft.core.settings import real, whole
+from evograft.core.steps import IDEA, PLAN, Note, Step, StepOutcome
+from evograft.core.text import truncate
+from evograft.methods.base import Method, ProgramParts, ProgramProblem
+from evograft.operators.ask import unreadable_error
+from evograft.operators.programs import USER_NOTES, ProgramWriter, recall_notes
+from evograft.search.archive import (
+    GRAFT,
+    START,
+    Archive,
+    ArchiveOutput,
+    Choice,
+    MergedChild,
+    Population,
+    PopulationMember,
+    describe_result,
+    is_rewritable,
+    sample_by_rank,
+)
+from evograft.strategies.program import has_search_replace
+
+FROM_ARCHIVE = 1  # the `home` of a child that this archive asked for
+MAX_MISSES = 3  # at beating a chain's best; the next ends the chain
+CHAIN_DEBUGS, MAX_DEBUGS = 3, 20
+FIRST_C, LAST_C, C_STEP, C_HELD = 1.414, 0.5, 0.01, 45
+ENSEMBLE_AT = 0.85  # of the run, since a run that its time ends has none left for an ensemble
+
+DRAFT, DEBUG, IMPROVE = "draft", "debug", "improve"
+EVOLUTION, FUSION, AGGREGATION = "evolution", "fusion", "aggregation"
+FUSION_CHANCE, MAX_REFERENCES, MAX_STEPS, MAX_AGGREGATIONS = 0.3, 5, 10, 2
+_PLANS = {"shown_notes": [PLAN]}
+
+SUCCESS, NEUTRAL, REGRESSION, FIX = "success", "neutral", "regression", "fix"
+PLAN_CHARS = PATCH_CHARS = 800
 
 RECALLED = 2
 _STAGES = "its stages, such as the preparation of data, the model and its training"
@@ -42,27 +76,327 @@ score false, such as a wrong call or training on what it is tested on. If it has
 APPROVED and nothing else. Otherwise mend them."""
 
 
-async def draft(problem: ProgramProblem, step: Step, context: Context) -> Outcome:
+@dataclass
+class MctsNode:
+    """`champion` is the best node on the way here, and counts the `misses` at beating it."""
+
+    parent: int | None = None
+    branch: int = START
+    children: list[int] = field(default_factory=list)
+    visits: int = 0
+    reward: float = 0.0
+    terminal: bool = False
+    debugs: int = 0  # in a row, up to this node
+    champion: int | None = None
+    misses: int = 0
+
+
+@dataclass
+class MctsTree:
+    nodes: dict[int, MctsNode] = field(default_factory=dict)  # in the order of their arrival
+
+    def __getitem__(self, number: int) -> MctsNode:
+        return self.nodes[number]
+
+    def add(self, number: int, parent: int | None) -> None:
+        self.nodes[number] = node = MctsNode(parent)
+        if parent is not None:
+            self[parent].children.append(number)
+            node.branch = self[parent].branch or number
+
+    def branches(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for number, node in self.nodes.items():
+            if number != START:
+                found.setdefault(node.branch, []).append(number)
+        return found
+
+    def lineage(self, number: int | None) -> Iterator[int]:
+        """The node, its parent and so on, up to the root."""
+        while number is not None:
+            yield number
+            number = self[number].parent
+
+    def backpropagate(self, number: int, reward: float) -> None:
+        for each in self.lineage(number):
+            self[each].visits += 1
+            self[each].reward += reward
+
+    def uct(self, number: int, exploration: float) -> float:
+        node = self[number]
+        if not node.visits:
+            return math.inf
+        spread = math.log(self[node.parent or START].visits) / node.visits
+        return node.reward / node.visits + exploration * math.sqrt(spread)
+
+    def descend(
+        self, exploration: float, expandable: Callable[[int], bool], locked: Collection[int]
+    ) -> int | None:
+        """The first expandable node on the path of highest UCT, backing out of dead ends."""
+        stack = [START]
+        while stack:
+            if expandable(number := stack.pop()):
+                return number
+            children = [n for n in reversed(self[number].children) if n not in locked]
+            stack += sorted(children, key=lambda child: self.uct(child, exploration))
+        return None
+
+
+@dataclass(frozen=True)
+class MlEvolveSettings:
+    drafts: int = whole(5, 1, 1_000)
+    children: int = whole(3, 1, 1_000)
+    top_children: int = whole(10, 1, 1_000)
+    margin: float = real(0.0001, 0, 1e12)
+    review: bool = True
+    ensemble: int = whole(5, 0, 20)
+
+
+@dataclass
+class _MlEvolveArchiveState:
+    tree: MctsTree = field(default_factory=MctsTree)
+    expanding: list[int] = field(default_factory=list)
+    continuing: list[int] = field(default_factory=list)
+    ensembles: list[int] = field(default_factory=list)
+    cooled_from: int | None = None  # the size of the tree when exploration began to fall
+    aggregations: int = 0
+    pooled: bool = False
+
+
+class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
+    def __init__(
+        self,
+        settings: MlEvolveSettings,
+        ensemble: Callable[[Sequence[str]], str | None] | None = None,
+    ) -> None:
+        self._settings, self._ensemble, self.state = settings, ensemble, _MlEvolveArchiveState()
+
+    @property
+    def tree(self) -> MctsTree:
+        return self.state.tree
+
+    def held(self) -> Collection[int]:
+        return {*self.tree.nodes, *self.state.ensembles}
+
+    def exploration(self) -> float:
+        steps = len(self.tree.nodes) - (self.state.cooled_from or len(self.tree.nodes))
+        return max(LAST_C, FIRST_C - C_STEP * steps)
+
+    def choose(self, population: Population, random: Random) -> Choice | None:
+        state, size = self.state, len(self.tree.nodes)
+        if state.cooled_from is None and (size >= C_HELD or population.spent >= 0.3):
+            state.cooled_from = size
+        if choice := self._next(population, random):
+            state.expanding.append(choice.parent)
+        return choice and replace(choice, home=FROM_ARCHIVE)
+
+    def _next(self, population: Population, random: Random) -> Choice | None:
+        state, tree = self.state, self.tree
+        if state.continuing:
+            return expand(tree, population, state.continuing.pop(0), random)
+        if choice := aggregate(tree, population, state.aggregations):
+            state.aggregations += 1
+            return choice
+        top = self.top(population)
+        if random.random() < max(0.2, 1 - 4 * (population.spent - 0.5)) or not top:
+            locked = {tree[number].branch for number in state.expanding}
+            found = tree.descend(self.exploration(), partial(self._has_room, population), locked)
+            if found is not None:
+                return expand(tree, population, found, random)
+            if state.expanding:
+                return None
+        top = top or population.ranked(tree.nodes)[:1]  # every limit is reached, so lift one
+        return expand(tree, population, sample_by_rank(top, random), random, from_top=True)
+
+    def _children(self, number: int) -> int:
+        return len(self.tree[number].children) + self.state.expanding.count(number)
+
+    def _has_room(self, population: Population, number: int) -> bool:
+        limit = 1 if population[number].evaluation.failure else self._settings.children
+        limit = self._settings.drafts if number == START else limit
+        return self._children(number) < limit and not self.tree[number].terminal
+
+    def top(self, population: Population) -> list[int]:
+        """The leaders that may have more children, with a cap on those of one branch."""
+        size, cap = (5, 3) if population.spent < 0.7 else (3, 2)
+        found: list[int] = []
+        taken = Counter[int]()
+        for number in population.ranked(population.working(self.tree.nodes.keys() - {START})):
+            taken[branch := self.tree[number].branch] += 1
+            if taken[branch] <= cap and len(found) < size:
+                found.append(number)
+        return [number for number in found if self._children(number) < self._settings.top_children]
+
+    def on_no_child(
+        self, population: Population, choice: Choice, notes: Mapping[str, str]
+    ) -> ArchiveOutput:
+        if choice.home == FROM_ARCHIVE:
+            self.state.expanding.remove(choice.parent)
+        return ()
+
+    def admit(
+        self, population: Population, member: PopulationMember, random: Random
+    ) -> ArchiveOutput:
+        state, number = self.state, member.number
+        if member.author == GRAFT:
+            state.ensembles.append(number)
+            return ()
+        record = all(population.beats(number, other) for other in self.tree.nodes)
+        # The search's own repair, when nothing works any more, may be of an ensemble.
+        self.tree.add(number, START if member.parent in state.ensembles else member.parent)
+        if member.parent is None:
+            return ()
+        if member.home == FROM_ARCHIVE:
+            state.expanding.remove(member.parent)
+        if self._ends_chain(population, number) or self._is_forced(population, number, random):
+            self.tree.backpropagate(number, _node_reward(population, member, record))
+        else:
+            state.continuing.append(number)
+        pools = population.spent >= ENSEMBLE_AT and not state.pooled
+        state.pooled |= pools
+        return [*_write_lesson(population, member), *(self.conclude(population) if pools else ())]
+
+    def _ends_chain(self, population: Population, number: int) -> bool:
+        node = self.tree[number]
+        above = self.tree[node.parent or START]
+        node.champion = above.champion
+        if population[number].evaluation.failure:
+            node.debugs = (above.debugs + 1) * (population[number].author == DEBUG)
+            node.terminal = node.debugs >= MAX_DEBUGS
+            return node.debugs >= CHAIN_DEBUGS
+        if node.champion is None or population.beats(number, node.champion, self._settings.margin):
+            node.champion = number
+        else:
+            self.tree[node.champion].misses += 1
+            node.terminal = self.tree[node.champion].misses > MAX_MISSES
+        return node.terminal
+
+    def _is_forced(self, population: Population, number: int, random: Random) -> bool:
+        """Late in a run, a chain that does not lead gives up its worker sooner."""
+        branch = self.tree.branches()[self.tree[number].branch]
+        if all(population.beats(number, other) for other in branch[-4:-1]):
+            return False
+        if population.spent >= 0.8 and random.random() < 0.5:
+            return True
+        return population.spent >= 0.4 and len(branch) % 3 == 0
+
+    def conclude(self, population: Population) -> Sequence[MergedChild]:
+        """Ensembles of the best two, three and so on, which are evaluated like any child."""
+        best = population.ranked(population.working(self.tree.nodes))[: self._settings.ensemble]
+        grafts = []
+        for size in range(2, len(best) + 1):
+            files = [file for number in best[:size] for file in population[number].artifact.items()]
+            if self._ensemble and (text := self._ensemble([code for _, code in files])):
+                names = ", ".join(f"#{number}" if number else "the start" for number in best[:size])
+                grafts.append(
+                    MergedChild(Artifact({files[0][0]: text}), best[0], f"Pool {names}", True)
+                )
+        return grafts
+
+
+def _node_reward(population: Population, member: PopulationMember, record: bool) -> float:
+    if member.evaluation.failure:
+        return -1.0
+    if not member.parent:
+        return 1.5 * record
+    return 1.5 * record + (1.5 if population[member.parent].evaluation.failure else 1.0)
+
+
+def expand(
+    tree: MctsTree, population: Population, number: int, random: Random, from_top: bool = False
+) -> Choice:
+    if number == START:
+        drafts = _describe_steps(population, tree[START].children[-MAX_STEPS:])
+        return Choice(DRAFT, START, whole=is_rewritable(population, START), told={"steps": drafts})
+    if population[number].evaluation.failure:
+        return Choice(DEBUG, number, told={"shown_notes": [IDEA]})
+    branches = tree.branches()
+    since = _since_best(population, branches.pop(tree[number].branch))
+    trailing = len(population.working(since))
+    if trailing < (6 if from_top else 3):
+        told = {**_PLANS, "bold": trailing >= 2 or len(since) >= 5}
+        return Choice(IMPROVE, number, recall=True, told=told)
+    leaders = [n for branch in branches.values() for n in _leaders(population, branch)[:2]]
+    if leaders and population.spent >= 0.5 and random.random() < FUSION_CHANCE:
+        return Choice(FUSION, number, population.ranked(leaders)[:MAX_REFERENCES], told=_PLANS)
+    path = [*islice(tree.lineage(number), MAX_STEPS)][::-1]
+    return Choice(EVOLUTION, number, recall=True, told={"steps": _describe_steps(population, path)})
+
+
+def aggregate(tree: MctsTree, population: Population, done: int) -> Choice | None:
+    """A new branch from the best of every other, if the whole search has stalled past half-time."""
+    if done >= MAX_AGGREGATIONS or not 6 / 12 <= population.spent <= 10 / 12:
+        return None
+    leaders = [_leaders(population, branch) for branch in tree.branches().values()]
+    proven = sum(len(each) >= 2 for each in leaders)
+    if proven < 2 or len(_since_best(population, [*tree.nodes])) < 4:
+        return None
+    best = population.ranked(each[0] for each in leaders if each)[:MAX_STEPS]
+    return Choice(AGGREGATION, START, best, whole=is_rewritable(population, START), told=_PLANS)
+
+
+def _leaders(population: Population, numbers: Iterable[int]) -> list[int]:
+    return population.ranked(population.working(numbers))
+
+
+def _since_best(population: Population, numbers: Sequence[int]) -> Sequence[int]:
+    record = max(numbers, key=lambda number: population[number].evaluation.rank)
+    return numbers[numbers.index(record) + 1 :]
+
+
+def _describe_steps(population: Population, numbers: Iterable[int]) -> str:
+    members = map(population.__getitem__, numbers)
+    return "\n".join(
+        f"- {_describe_plan(each)} -> {describe_result(each.evaluation)}" for each in members
+    )
+
+
+def _describe_plan(member: PopulationMember) -> str:
+    return truncate(member.notes.get(PLAN) or member.notes.get(IDEA) or member.summary, PLAN_CHARS)
+
+
+def _write_lesson(population: Population, member: PopulationMember) -> list[Note]:
+    """A child that failed has none."""
+    if member.evaluation.failure:
+        return []
+    parent = population[member.parent or START]
+    kind = REGRESSION if population.beats(parent.number, member.number) else NEUTRAL
+    if population.beats(member.number, parent.number):
+        kind = FIX if parent.evaluation.failure else SUCCESS
+    lines = [
+        f"Plan: {_describe_plan(member)}",
+        f"Before: {describe_result(parent.evaluation)}",
+        f"After: {describe_result(member.evaluation)}",
+        truncate(format_diff(parent.artifact, member.artifact), PATCH_CHARS),
+    ]
+    return [Note("\n".join(lines), {"kind": kind})]
+
+
+async def draft(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
     coder, hints = problem.coder, ""
     if problem.has_notes:
-        hints = await recall(context, [coder.goal or step.inputs["metrics"]], 2 * RECALLED, GIVEN)
+        hints = await recall_notes(
+            context, [coder.goal or step.inputs["metrics"]], 2 * RECALLED, USER_NOTES
+        )
     sections = {"Hints": hints, "Earlier drafts": step.inputs["steps"]}
     return await coder.write(step, context, _DRAFT, sections)
 
 
-async def debug(problem: ProgramProblem, step: Step, context: Context) -> Outcome:
-    fixes = await recall(context, [step.inputs["error"]], RECALLED, {"kind": FIX})
+async def debug(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
+    fixes = await recall_notes(context, [step.inputs["error"]], RECALLED, {"kind": FIX})
     sections = {"How similar errors were mended": fixes}
     return await problem.coder.write(step, context, _DEBUG, sections, attempts=3)
 
 
-async def planned(order: str, problem: ProgramProblem, step: Step, context: Context) -> Outcome:
+async def plan_and_write(
+    order: str, problem: ProgramProblem, step: Step, context: OperatorContext
+) -> StepOutcome:
     """Improvement, evolution and fusion: a plan that draws on the memory, and then a diff."""
     coder, told = problem.coder, step.inputs
     query = ["\n".join([*told["notes"].values(), told["feedback"], told["metrics"]])]
     sections = {
-        "Changes that helped": await recall(context, query, RECALLED, {"kind": SUCCESS}),
-        "Changes that did harm": await recall(context, query, RECALLED, {"kind": REGRESSION}),
+        "Changes that helped": await recall_notes(context, query, RECALLED, {"kind": SUCCESS}),
+        "Changes that did harm": await recall_notes(context, query, RECALLED, {"kind": REGRESSION}),
         "The steps that led to the current program": told.get("steps", ""),
     }
     orders = filter(None, [order, told.get("bold") and _BOLD, _PLAN_ONLY])
@@ -72,16 +406,18 @@ async def planned(order: str, problem: ProgramProblem, step: Step, context: Cont
     return replace(written, notes={**written.notes, PLAN: plan})
 
 
-async def aggregation(problem: ProgramProblem, step: Step, context: Context) -> Outcome:
+async def aggregation(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
     return await problem.coder.write(step, context, _AGGREGATION)
 
 
-async def reviewed(generate: Operator, coder: Coder, step: Step, context: Context) -> Outcome:
+async def write_and_review(
+    generate: Operator, coder: ProgramWriter, step: Step, context: OperatorContext
+) -> StepOutcome:
     """A review that fails or cannot be applied leaves the child as it was written."""
     outcome = await generate(step, context)
     if (diff := outcome.diff) and diff.changes:
         child = Step(step.operator, step.artifact.apply(diff))
-        read, order = partial(_mended, coder, child.artifact), coder.form(whole=False)
+        read, order = partial(_parse_review, coder, child.artifact), coder.form(whole=False)
         try:
             mended = await coder.ask_for(read, child, context, f"{_REVIEW}\n{order}")
             diff = replace(diff, changes={**diff.changes, **mended})
@@ -93,26 +429,30 @@ async def reviewed(generate: Operator, coder: Coder, step: Step, context: Contex
     return outcome
 
 
-def _mended(coder: Coder, child: Artifact, reply: str) -> Mapping[str, str | None]:
-    if has_edits(reply):
+def _parse_review(coder: ProgramWriter, child: Artifact, reply: str) -> Mapping[str, str | None]:
+    if has_search_replace(reply):
         return coder.read(child, reply).changes
-    if not says(reply, "APPROVED") and not declines(reply):
-        raise unreadable("APPROVED or SEARCH/REPLACE block", reply)
+    if not states_keyword(reply, "APPROVED") and not declines_to_edit(reply):
+        raise unreadable_error("APPROVED or SEARCH/REPLACE block", reply)
     return {}
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:
     operators: dict[str, Operator] = {
-        expansions.DRAFT: partial(draft, problem),
-        expansions.DEBUG: partial(debug, problem),
-        expansions.IMPROVE: partial(planned, _IMPROVE, problem),
-        expansions.EVOLUTION: partial(planned, _EVOLUTION, problem),
-        expansions.FUSION: partial(planned, _FUSION, problem),
-        expansions.AGGREGATION: partial(aggregation, problem),
+        DRAFT: partial(draft, problem),
+        DEBUG: partial(debug, problem),
+        IMPROVE: partial(plan_and_write, _IMPROVE, problem),
+        EVOLUTION: partial(plan_and_write, _EVOLUTION, problem),
+        FUSION: partial(plan_and_write, _FUSION, problem),
+        AGGREGATION: partial(aggregation, problem),
     }
     if problem.settings.review:
-        operators = {k: partial(reviewed, each, problem.coder) for k, each in operators.items()}
-    return ProgramParts(Graph(problem.settings, problem.ensemble), operators, recalls=True)
+        operators = {
+            k: partial(write_and_review, each, problem.coder) for k, each in operators.items()
+        }
+    return ProgramParts(
+        MlEvolveArchive(problem.settings, problem.ensemble), operators, recalls=True
+    )
 
 
 METHOD = Method(
@@ -126,7 +466,7 @@ METHOD = Method(
         "The memory holds each plan with its diff, not a model's summary of the code.",
         "Ensembles need the ML evaluator. Each is evaluated as a child, and wins only on merit.",
     ),
-    settings=Settings,
+    settings=MlEvolveSettings,
     takes_notes=True,
     on_programs=assemble,
 )

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
-from evograft.agents.memory.shelf import FACTS, Shelf, nearest
+from evograft.agents.memory.mem0 import FACTS, FactIndex, retrieve_facts
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected, missing_extra
-from evograft.core.parsing import Tag, tagged, tags
-from evograft.core.protocols import Context
+from evograft.core.parsing import XmlTag, find_tags, read_tag
+from evograft.core.protocols import OperatorContext
 from evograft.core.settings import one_of, real, whole
-from evograft.core.steps import NEAREST, Outcome, Step
+from evograft.core.steps import NEAREST, Step, StepOutcome
 from evograft.core.task import Rollout
-from evograft.core.text import counted, one_line, words
-from evograft.methods.parts import Method, Parts, Problem
-from evograft.methods.prompts.playbook import ID, SECTIONS, Bullet, Playbook
-from evograft.methods.routine import Proposal, Routine, scores_of
+from evograft.core.text import format_count, one_line, split_words
+from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods.routine import Proposal, Routine, collect_scores, mean_score
 from evograft.models.prices import CHARACTERS_PER_TOKEN
-from evograft.operators.ask import is_none, new_text, unreadable
-from evograft.search.frontier import mean
-from evograft.search.turns import together
+from evograft.operators.ask import is_empty_answer, parse_new_text, unreadable_error
+from evograft.operators.edits import insert_line
+from evograft.search.routine import together
+
+SECTIONS = ("strategies", "facts and formulas", "answer formats", "common mistakes", "other")
+ID = re.compile(r"\bb\d{1,9}\b")
+_BLOCK = re.compile(r"\n*^<playbook>\n(.*?)\n</playbook>$", re.DOTALL | re.MULTILINE)
+_BULLET = re.compile(r"\[(b\d{1,9})\] helpful=(\d{1,9}) harmful=(\d{1,9}) :: (.*)")
 
 GENERATE = "generate"
 LONGEST_BULLET = 2_000
@@ -41,8 +46,65 @@ _CURATE = (
 _MERGE = "Write one bullet that says all that these two say, inside <new>...</new>."
 
 
+@dataclass
+class PlaybookBullet:
+    section: str
+    text: str
+    helpful: int = 0
+    harmful: int = 0
+
+
+@dataclass
+class Playbook:
+    """`base` is the prompt without it."""
+
+    base: str
+    bullets: dict[str, PlaybookBullet] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, prompt: str) -> Playbook:
+        """A line that a person added to the block becomes a bullet."""
+        block = _BLOCK.search(prompt)
+        book, section, loose = cls(_BLOCK.sub("", prompt, 1)), SECTIONS[-1], []
+        for line in filter(None, map(str.strip, block[1].split("\n") if block else ())):
+            if line.startswith("## "):
+                section = line[3:]
+            elif (found := _BULLET.fullmatch(line)) and found[1] not in book.bullets:
+                book.bullets[found[1]] = PlaybookBullet(
+                    section, found[4], int(found[2]), int(found[3])
+                )
+            else:
+                loose.append(PlaybookBullet(section, found[4] if found else line))
+        for bullet in loose:
+            book.add(bullet)
+        return book
+
+    def add(self, bullet: PlaybookBullet) -> str:
+        id = f"b{1 + max((int(each[1:]) for each in self.bullets), default=0)}"
+        self.bullets[id] = bullet
+        return id
+
+    def lines(self, ids: Iterable[str]) -> str:
+        return "\n".join(
+            f"[{id}] helpful={bullet.helpful} harmful={bullet.harmful} :: {bullet.text}"
+            for id in ids
+            if (bullet := self.bullets.get(id))
+        )
+
+    def block(self) -> str:
+        sections: dict[str, list[str]] = {}
+        for id, bullet in self.bullets.items():
+            sections.setdefault(bullet.section, []).append(id)
+        body = "\n".join(f"## {name}\n{self.lines(ids)}" for name, ids in sections.items())
+        return body and f"<playbook>\n{body}\n</playbook>"
+
+    def prompt(self, *more: str) -> str:
+        added = "\n\n".join(filter(None, [self.block(), *more]))
+        return insert_line(self.base, f"\n{added}") if added else self.base
+
+
 @dataclass(frozen=True)
-class Settings:
+class AceSettings:
     mode: str = one_of("offline", "online")
     epochs: int = whole(1)
     retries: int = whole(3, low=0, high=100)
@@ -55,14 +117,14 @@ class Settings:
 
 
 @dataclass
-class _State:
+class AceState:
     playbook: Playbook
     latest: Proposal | None = None
     seen: int = 0
     unvalidated: int = 0
 
 
-async def generate(step: Step, context: Context) -> Outcome:
+async def generate(step: Step, context: OperatorContext) -> StepOutcome:
     """The line of citations is no part of the answer."""
     cited: list[str] = []
 
@@ -72,10 +134,10 @@ async def generate(step: Step, context: Context) -> Outcome:
         return output[: found.start()].rstrip() if found else output
 
     rollouts = await context.evaluate(step.artifact, step.tasks, tidy)
-    return Outcome(rollouts, notes={"cited": " ".join(dict.fromkeys(cited))})
+    return StepOutcome(rollouts, notes={"cited": " ".join(dict.fromkeys(cited))})
 
 
-class Ace(Routine[_State]):
+class Ace(Routine[AceState]):
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
 
@@ -92,7 +154,7 @@ class Ace(Routine[_State]):
         if settings.mode == "online" and not to_window:
             await self._score_window([tasks[n % len(tasks)] for n in ahead])
         batch = [tasks[n % len(tasks)] for n in ahead[: settings.batch]]
-        await together(self.trying(self._learn(task)) for task in batch)
+        await together(self.catch_rejection(self._learn(task)) for task in batch)
         state.seen += len(batch)
         state.unvalidated += len(batch)
         if state.latest and self._validation_due(total):
@@ -113,9 +175,11 @@ class Ace(Routine[_State]):
         return settings.mode == "offline" and self.state.unvalidated >= int(settings.window)
 
     async def _score_window(self, tasks: list[int]) -> None:
-        scores = scores_of(await self.run(self._artifact(), tasks))
-        seen = counted(self.state.seen, "task")
-        self.remark(f"After {seen}: {mean(scores):.3f} on the next {len(scores)}, before learning")
+        scores = collect_scores(await self.run(self._artifact(), tasks))
+        seen = format_count(self.state.seen, "task")
+        self.remark(
+            f"After {seen}: {mean_score(scores):.3f} on the next {len(scores)}, before learning"
+        )
 
     async def _learn(self, task: int) -> None:
         rollout, cited = await self._generate(task)
@@ -131,8 +195,8 @@ class Ace(Routine[_State]):
             section = next(iter(found.attributes.values()), "")
             section = found.attributes.get("section", section).lower().replace("_", " ")
             text = _flat(found.text(shown))
-            bullet = Bullet(section if section in SECTIONS else SECTIONS[-1], text)
-            await self.trying(self._add(bullet, first))
+            bullet = PlaybookBullet(section if section in SECTIONS else SECTIONS[-1], text)
+            await self.catch_rejection(self._add(bullet, first))
 
     async def _generate(self, task: int, lesson: str = "") -> tuple[Rollout, list[str]]:
         cite = bool(self.state.playbook.bullets)
@@ -147,22 +211,24 @@ class Ace(Routine[_State]):
         ids = [id for id in cited if id in book.bullets] or [*book.bullets]
         bullets = f"<bullets>\n{book.lines(ids)}\n</bullets>"
         reply = await self.ask(bullets, self.cases([rollout]), _REFLECT)
-        helped, misled = (ID.findall(tagged(reply, tag) or "") for tag in ("helpful", "harmful"))
+        helped, misled = (ID.findall(read_tag(reply, tag) or "") for tag in ("helpful", "harmful"))
         for id in ids:
             book.bullets[id].helpful += id in helped
             book.bullets[id].harmful += id in misled
-        return reply if (lesson := tagged(reply, "lesson")) is None else lesson
+        return reply if (lesson := read_tag(reply, "lesson")) is None else lesson
 
-    async def _add(self, bullet: Bullet, shown: Rollout) -> None:
+    async def _add(self, bullet: PlaybookBullet, shown: Rollout) -> None:
         state = self.state
-        said = words(bullet.text)
-        if not said or any(words(each.text) == said for each in state.playbook.bullets.values()):
+        said = split_words(bullet.text)
+        if not said or any(
+            split_words(each.text) == said for each in state.playbook.bullets.values()
+        ):
             return
         twin = await self._twin(bullet.text)
         if twin:
             old = state.playbook.bullets[twin]
             both = f"<bullets>\n{old.text}\n{bullet.text}\n</bullets>"
-            bullet = replace(old, text=_flat(await self.ask_for(new_text, both, _MERGE)))
+            bullet = replace(old, text=_flat(await self.ask_for(parse_new_text, both, _MERGE)))
         book, before = state.playbook, self._artifact()
         grown = Playbook(book.base, dict(book.bullets))
         grown.bullets[id := twin or grown.add(bullet)] = bullet
@@ -198,25 +264,25 @@ class Ace(Routine[_State]):
                 raise
 
 
-def _additions(reply: str) -> list[Tag]:
-    if not (found := tags(reply, "add")) and not is_none(reply):
-        raise unreadable("<add>...</add> or NONE", reply)
-    return [each for each in found if words(each.body) != ["none"]]
+def _additions(reply: str) -> list[XmlTag]:
+    if not (found := find_tags(reply, "add")) and not is_empty_answer(reply):
+        raise unreadable_error("<add>...</add> or NONE", reply)
+    return [each for each in found if split_words(each.body) != ["none"]]
 
 
 def _flat(text: str) -> str:
     return one_line(text, LONGEST_BULLET)
 
 
-def assemble(problem: Problem) -> Parts:
+def assemble(problem: TaskProblem) -> MethodParts:
     start = problem.start.get(problem.home, "")
-    routine, lookups = Ace(problem, _State(Playbook.of(start))), {}
+    routine, lookups = Ace(problem, AceState(Playbook.of(start))), {}
     if problem.settings.merge_at is not None:
-        if not (shelf := Shelf(problem.settings.embedder)).memory.embedder:
+        if not (shelf := FactIndex(problem.settings.embedder)).memory.embedder:
             raise missing_extra("merge_at", "memory")
         shelf.memory.get_ready()
         lookups[NEAREST] = shelf.nearest
-    return routine.parts({GENERATE: generate, NEAREST: nearest}, lookups=lookups)
+    return routine.parts({GENERATE: generate, NEAREST: retrieve_facts}, lookups=lookups)
 
 
 METHOD = Method(
@@ -229,6 +295,6 @@ METHOD = Method(
         "A bullet that repeats another, or only copies an answer, is left out.",
         "The start and the last playbook are validated too. One below the start is not returned.",
     ),
-    settings=Settings,
+    settings=AceSettings,
     on_tasks=assemble,
 )

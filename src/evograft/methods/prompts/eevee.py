@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import combinations
+from statistics import fmean
 
-from evograft.agents.routing import ROUTER, Routing, expert_key, route
+from evograft.agents.solvers import ROUTER, RouterSolver, expert_key, route
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.merge import changes
-from evograft.core.protocols import Check, Context
+from evograft.core.merge import list_changes
+from evograft.core.protocols import ArtifactCheck, OperatorContext
 from evograft.core.settings import whole
-from evograft.core.steps import Outcome, Step
+from evograft.core.steps import Step, StepOutcome
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
-from evograft.methods.parts import Method, Parts, Problem
-from evograft.methods.prompts.routers import covering, routed_scores, router_score
-from evograft.methods.routine import Proposal, Routine, scores_of
+from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods.prompts.gepa import count_wins, sample_by_wins
+from evograft.methods.routine import (
+    Proposal,
+    Routine,
+    Scores,
+    collect_scores,
+    mean_score,
+    select_scores,
+    total_gain,
+)
 from evograft.operators.reflect import SHOWN_CHARS
-from evograft.search.frontier import drawn, lead, mean, wins, within
-from evograft.search.turns import together
+from evograft.search.routine import together
+
+Routes = Mapping[int, int]
+"""The expert that each task is sent to."""
 
 ROUTE = "route"
 WINDOW, LEAST_GAIN, TEMPERATURE = 3, 0.005, 0.1
@@ -37,12 +50,61 @@ _REROUTE = (
     "A router worked from the instructions above, and sent these inputs to the wrong expert. "
     "Write better instructions, which say what kinds of input each expert should get."
 )
-Trial = Callable[[Artifact], Awaitable[tuple[float, str]]]
+MinibatchEval = Callable[[Artifact], Awaitable[tuple[float, str]]]
 """A text's total on a minibatch, and the cases to reflect on."""
 
 
+def choose_covering(rows: Sequence[Scores], count: int) -> list[int]:
+    """Greedily by what each adds to the best so far on each task. A short pool is used again."""
+    chosen: list[int] = []
+    covered: dict[int, float] = {}
+
+    def worth(n: int) -> tuple[float, int, float]:
+        added = sum(max(0, reward - covered.get(task, 0)) for task, reward in rows[n].items())
+        return added, -chosen.count(n), mean_score(rows[n])
+
+    for _ in range(count):
+        chosen.append(best := max(range(len(rows)), key=worth))
+        covered |= {task: max(reward, covered.get(task, 0)) for task, reward in rows[best].items()}
+    return chosen
+
+
+def routed_scores(routes: Routes, experts: Sequence[Scores]) -> dict[int, float]:
+    return {task: experts[n][task] for task, n in routes.items() if task in experts[n]}
+
+
+def balance(routes: Routes, experts: int) -> float:
+    loads = Counter(routes.values())
+    distance = sum(abs(loads[n] / max(1, len(routes)) - 1 / experts) for n in range(experts)) / 2
+    return (len(loads) / experts + 1 - distance / (1 - 1 / experts)) / 2
+
+
+def consistency(routes: Routes, prompts: Sequence[Scores]) -> float:
+    """High if each expert's tasks are solved by the same prompts, and other experts' are not."""
+    groups: dict[int, list[list[float]]] = {}
+    for task, expert in routes.items():
+        groups.setdefault(expert, []).append([row.get(task, 0.0) for row in prompts])
+    centres = {n: [*map(fmean, zip(*group, strict=True))] for n, group in groups.items()}
+    inner = [_distance(each, centres[n]) for n, group in groups.items() for each in group]
+    outer = [_distance(*pair) for pair in combinations(centres.values(), 2)]
+    return (1 - fmean(inner or [1]) + fmean(outer or [0])) / 2
+
+
+def router_score(
+    routes: Routes, experts: Sequence[Scores], prompts: Sequence[Scores], progress: float
+) -> float:
+    """As `progress` goes from 0 to 1, accuracy goes from 0.6 of the score to all of it."""
+    other = 0.2 * (1 - progress)
+    shape = consistency(routes, prompts) + balance(routes, len(experts))
+    return (1 - 2 * other) * mean_score(routed_scores(routes, experts)) + other * shape
+
+
+def _distance(one: Sequence[float], other: Sequence[float]) -> float:
+    return fmean(abs(a - b) for a, b in zip(one, other, strict=True))
+
+
 @dataclass(frozen=True)
-class Settings:
+class EeveeSettings:
     experts: int = whole(4, low=2, high=100)
     pool_steps: int = whole(10)
     steps: int = whole(150, low=0)
@@ -53,7 +115,7 @@ class Settings:
 
 
 @dataclass
-class _State:
+class EeveeState:
     stage: str = "pool"
     step: int = 0
     prompts: list[Proposal] = field(default_factory=list)  # the first stage's pool
@@ -65,13 +127,13 @@ class _State:
     routes: dict[str, dict[int, int]] = field(default_factory=dict)
 
 
-async def routing(step: Step, context: Context) -> Outcome:
+async def routing(step: Step, context: OperatorContext) -> StepOutcome:
     text = context.tasks[step.tasks[0]].prompt
     expert, fault = await route(step.artifact[ROUTER], step.inputs["experts"], text, context)
-    return Outcome(detail=fault, notes={ROUTE: str(expert)})
+    return StepOutcome(detail=fault, notes={ROUTE: str(expert)})
 
 
-class Eevee(Routine[_State]):
+class Eevee(Routine[EeveeState]):
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
         self.state.prompts = [self.start]
@@ -80,7 +142,7 @@ class Eevee(Routine[_State]):
     async def turn(self) -> None:
         state, settings = self.state, self.settings
         if state.stage == "pool":
-            await self.trying(self._evolve(state.prompts, self.validation, self._sample()))
+            await self.catch_rejection(self._evolve(state.prompts, self.validation, self._sample()))
             state.step += 1
             if state.step >= settings.pool_steps or self.spent >= POOL_SHARE:
                 await self._choose_experts()
@@ -93,7 +155,9 @@ class Eevee(Routine[_State]):
             state.stage, state.step = "final", 0
         else:
             routers = state.stage == "router"
-            gain = await (self.trying(self._router_step()) if routers else self._expert_pass())
+            gain = await (
+                self.catch_rejection(self._router_step()) if routers else self._expert_pass()
+            )
             state.gains.append(gain or 0.0)
             state.step += 1 if routers else settings.experts
             if len(state.gains) >= WINDOW and sum(state.gains[-WINDOW:]) < LEAST_GAIN:
@@ -110,10 +174,12 @@ class Eevee(Routine[_State]):
     async def _choose_experts(self) -> None:
         state = self.state
         rows = [self._known(each.artifact, self.validation) for each in state.prompts]
-        state.pools = [[state.prompts[n]] for n in covering(rows, self.settings.experts)]
+        state.pools = [[state.prompts[n]] for n in choose_covering(rows, self.settings.experts)]
         lines = [_OPENING]
         for number, (expert,) in enumerate(state.pools, 1):
-            own = (line for c in changes(self.start.artifact, expert.artifact) for line in c.added)
+            own = (
+                line for c in list_changes(self.start.artifact, expert.artifact) for line in c.added
+            )
             told = one_line(" ".join(own), SHOWN_CHARS // 2) or "nothing special"
             lines.append(f"Expert {number} was told: {told}")
         state.opening = Artifact({ROUTER: "\n".join(lines)})
@@ -140,15 +206,15 @@ class Eevee(Routine[_State]):
 
     async def _expert_pass(self) -> float:
         state, size = self.state, self.settings.minibatch
-        router, before = state.routers[0].artifact, mean(await self._system())
+        router, before = state.routers[0].artifact, mean_score(await self._system())
         tasks = await self._routes(router, self.validation)
         lessons = await self._routes(router, self._sample(2 * size * len(state.pools)))
         found = await together(
-            self.trying(self._evolve(pool, _sent(tasks, n), _sent(lessons, n)[:size]))
+            self.catch_rejection(self._evolve(pool, _sent(tasks, n), _sent(lessons, n)[:size]))
             for n, pool in enumerate(state.pools)
             if _sent(tasks, n) and _sent(lessons, n)
         )
-        after, accepted = mean(await self._system()), [each for each in found if each]
+        after, accepted = mean_score(await self._system()), [each for each in found if each]
         if accepted or after > (self.standing.score or 0):
             await self._take_stock([state.routers[0], *accepted][-1])
         return after - before
@@ -165,14 +231,14 @@ class Eevee(Routine[_State]):
             return sum(each.reward for each in shown), self.cases(shown) if wrong else ""
 
         rows = [await self._rewards(each.artifact, tasks) for each in pool]
-        parent = pool[drawn(rows, self.random)]
-        pool.sort(key=lambda each: -mean(self._known(each.artifact, tasks)))
+        parent = pool[sample_by_wins(rows, self.random)]
+        pool.sort(key=lambda each: -mean_score(self._known(each.artifact, tasks)))
         artifact = await self._vary(parent.artifact, self.problem.home, trial, _REFLECT, self.check)
         self.refuse_copying(parent.artifact, artifact, shown)
         child = self.propose(parent, artifact, "expert")
         scores = await self._rewards(artifact, tasks)
-        evidence = f"{mean(scores):.3f} on its {len(scores)} validation tasks"
-        if lead(scores, self._known(self.start.artifact, tasks)) <= 0:
+        evidence = f"{mean_score(scores):.3f} on its {len(scores)} validation tasks"
+        if total_gain(scores, self._known(self.start.artifact, tasks)) <= 0:
             self.reject(child, f"{evidence}, which is no better than the start")
         elif any(all(row.get(n, 0) >= reward for n, reward in scores.items()) for row in rows):
             self.reject(child, f"{evidence}, and another is as good on each")
@@ -185,13 +251,13 @@ class Eevee(Routine[_State]):
     def _add(self, child: Proposal, pool: list[Proposal], tasks: Sequence[int]) -> None:
         """A full pool loses the prompt that is the best on the fewest tasks, but never its best."""
         pool.append(child)
-        pool.sort(key=lambda each: -mean(self._known(each.artifact, tasks)))
+        pool.sort(key=lambda each: -mean_score(self._known(each.artifact, tasks)))
         if len(pool) > self.settings.pool_size:
-            won = wins([self._known(each.artifact, tasks) for each in pool])
+            won = count_wins([self._known(each.artifact, tasks) for each in pool])
             del pool[min(range(1, len(pool)), key=lambda n: (won.get(n, 0), -n))]
 
     async def _vary(
-        self, parent: Artifact, key: str, trial: Trial, order: str, check: Check
+        self, parent: Artifact, key: str, trial: MinibatchEval, order: str, check: ArtifactCheck
     ) -> Artifact:
         """Mutates, reflects on the mutant's minibatch, and keeps the better of the two."""
         mutant = parent
@@ -215,7 +281,7 @@ class Eevee(Routine[_State]):
         experts = [pool[0].artifact for pool in state.pools]
         rows = [await self._rewards(each, self.validation) for each in experts]
         solved = [await self._rewards(each, batch) for each in experts]
-        order = sorted(range(len(experts)), key=lambda n: -mean(rows[n]))
+        order = sorted(range(len(experts)), key=lambda n: -mean_score(rows[n]))
         targets = {task: max(order, key=lambda n: solved[n].get(task, 0)) for task in batch}
 
         async def trial(router: Artifact) -> tuple[float, str]:
@@ -257,12 +323,14 @@ class Eevee(Routine[_State]):
         return self.random.sample(tasks, min(count or self.settings.minibatch, len(tasks)))
 
     def _known(self, prompt: Artifact, tasks: Sequence[int]) -> dict[int, float]:
-        return within(self.state.rewards.setdefault(prompt.id, {}), tasks)
+        return select_scores(self.state.rewards.setdefault(prompt.id, {}), tasks)
 
     async def _rewards(self, prompt: Artifact, tasks: Sequence[int]) -> dict[int, float]:
         known = self.state.rewards.setdefault(prompt.id, {})
-        known |= scores_of(await self.run(prompt, [task for task in tasks if task not in known]))
-        return within(known, tasks)
+        known |= collect_scores(
+            await self.run(prompt, [task for task in tasks if task not in known])
+        )
+        return select_scores(known, tasks)
 
     async def _routes(self, router: Artifact, tasks: Sequence[int]) -> dict[int, int]:
         known = self.state.routes.setdefault(router.id, {})
@@ -288,9 +356,9 @@ def _check_router(router: Artifact) -> None:
         raise Rejected("too_long", f"a router may have up to {LONGEST_ROUTER:,} characters")
 
 
-def assemble(problem: Problem) -> Parts:
-    wrapper = Routing(problem.answerer or problem.model)
-    return Eevee(problem, _State()).parts({ROUTE: routing}, wrapper=wrapper)
+def assemble(problem: TaskProblem) -> MethodParts:
+    wrapper = RouterSolver(problem.agent_model or problem.model)
+    return Eevee(problem, EeveeState()).parts({ROUTE: routing}, wrapper=wrapper)
 
 
 METHOD = Method(
@@ -304,7 +372,7 @@ METHOD = Method(
         "The first router quotes what each expert adds to the start.",
         "The result is the router and experts that did best together on the validation tasks.",
     ),
-    settings=Settings,
-    wrapper=lambda model, _: Routing(model),
+    settings=EeveeSettings,
+    wrapper=lambda model, _: RouterSolver(model),
     on_tasks=assemble,
 )

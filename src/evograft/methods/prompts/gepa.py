@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, combinations, zip_longest
+from random import Random
 
 from evograft.core.artifact import Artifact
 from evograft.core.settings import whole
 from evograft.core.steps import Step
 from evograft.core.task import Rollout
-from evograft.methods.parts import Method, Parts, Problem
-from evograft.methods.routine import Deck, Proposal, Routine, scores_of
-from evograft.operators.basic import Propose
-from evograft.operators.reflector import Reflector
-from evograft.search.frontier import drawn, lead, mean, wins
+from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods.routine import (
+    EpochSampler,
+    Proposal,
+    Routine,
+    Scores,
+    collect_scores,
+    mean_score,
+    total_gain,
+)
+from evograft.operators.basic import ProposeOperator
+from evograft.operators.reflect import Reflector
 
 PROPOSE = "propose"
 MERGE_TASKS = 5
@@ -25,7 +35,7 @@ _REFLECT = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class GepaSettings:
     minibatch: int = whole(3)
     validation: int | None = whole(None)
     merges: int = whole(0, low=0)
@@ -33,7 +43,7 @@ class Settings:
 
 
 @dataclass
-class Candidate:
+class GepaCandidate:
     proposal: Proposal
     scores: dict[int, float]
     ancestors: set[int] = field(default_factory=set)  # places in the pool
@@ -43,16 +53,16 @@ class Candidate:
 
 
 @dataclass
-class _State:
-    pool: list[Candidate] = field(default_factory=list)
-    deck: Deck = field(default_factory=Deck)
+class GepaState:
+    pool: list[GepaCandidate] = field(default_factory=list)
+    deck: EpochSampler = field(default_factory=EpochSampler)
     perfect: int = 0  # examples in a row
     merge_due: bool = False
     merges: int = 0
     merged: set[str] = field(default_factory=set)
 
 
-class Gepa(Routine[_State]):
+class Gepa(Routine[GepaState]):
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
         await self._pool(self.start, [])
@@ -63,7 +73,7 @@ class Gepa(Routine[_State]):
         if due and (found := self._mergeable()):
             await self._merge(*found)
         else:
-            place = drawn([each.scores for each in state.pool], self.random)
+            place = sample_by_wins([each.scores for each in state.pool], self.random)
             await self._mutate(state.pool[place].heir or place)
 
     async def _mutate(self, place: int) -> None:
@@ -74,7 +84,7 @@ class Gepa(Routine[_State]):
             """Calls are better spent below a sibling than beside it, unless the two can merge."""
             return candidate.children > children and not self.settings.merges
 
-        batch = state.deck.deal(self.settings.minibatch, self.training, self.random)
+        batch = state.deck.next_batch(self.settings.minibatch, self.training, self.random)
         rollouts = await self.run(parent.artifact, batch)
         if all(each.reward == 1 for each in rollouts):
             state.perfect += len(rollouts)
@@ -88,14 +98,14 @@ class Gepa(Routine[_State]):
         again = [] if overtaken() else await self.run(child.artifact, batch)
         if overtaken():
             self.reject(child, "another child of its parent passed first", "stale")
-        elif (gain := lead(scores_of(again), scores_of(rollouts))) <= 0:
+        elif (gain := total_gain(collect_scores(again), collect_scores(rollouts))) <= 0:
             self.reject(child, f"{gain:+.3g} on its parent's minibatch of {len(batch)}")
         else:
             candidate.children += 1
             await self._pool(child, [place])
             state.merge_due = True
 
-    async def _reflect(self, candidate: Candidate, rollouts: list[Rollout]) -> Artifact:
+    async def _reflect(self, candidate: GepaCandidate, rollouts: list[Rollout]) -> Artifact:
         parent = candidate.proposal.artifact
         if not isinstance(self.problem.propose, Reflector):
             worst = min(rollouts, key=lambda each: each.reward)
@@ -116,7 +126,7 @@ class Gepa(Routine[_State]):
         pool = self.state.pool
         ancestors = set(parents).union(*(pool[n].ancestors for n in parents))
         rewrites = max((pool[n].rewrites for n in parents), default=0)
-        pool.append(candidate := Candidate(proposal, {}, ancestors, rewrites))
+        pool.append(candidate := GepaCandidate(proposal, {}, ancestors, rewrites))
         place, parent = len(pool) - 1, pool[parents[0] if parents else 0]
         parent.heir = place
         candidate.scores = await self.validate(proposal.artifact)
@@ -126,14 +136,16 @@ class Gepa(Routine[_State]):
     def _mergeable(self) -> tuple[int, int, Artifact] | None:
         """Two of the frontier, the better first, and what they merge to."""
         pool = self.state.pool
-        means = [mean(each.scores) for each in pool]
+        means = [mean_score(each.scores) for each in pool]
         known = self.state.merged | {each.proposal.artifact.id for each in pool}
-        pairs = [*combinations(sorted(wins([c.scores for c in pool]), key=lambda n: -means[n]), 2)]
+        pairs = [
+            *combinations(sorted(count_wins([c.scores for c in pool]), key=lambda n: -means[n]), 2)
+        ]
         for a, b in self.random.sample(pairs, len(pairs)):
             if a in pool[b].ancestors or b in pool[a].ancestors:
                 continue
             for base in sorted(pool[a].ancestors & pool[b].ancestors, reverse=True):
-                child = merged(*(pool[n].proposal.artifact for n in (base, a, b)))
+                child = merge_components(*(pool[n].proposal.artifact for n in (base, a, b)))
                 if pool[base].scores and means[base] <= means[b] and child.id not in known:
                     return a, b, child
         return None
@@ -147,15 +159,15 @@ class Gepa(Routine[_State]):
         gaps = {n: parents[0][n] - parents[1][n] for n in self.random.sample(shared, len(shared))}
         sides = [[n for n, gap in gaps.items() if (gap > 0) - (gap < 0) == s] for s in (1, -1, 0)]
         tasks = [n for n in chain(*zip_longest(*sides)) if n is not None][:MERGE_TASKS]
-        scores = scores_of(await self.run(artifact, tasks))
-        if (gain := min(lead(scores, each) for each in parents)) < 0:
+        scores = collect_scores(await self.run(artifact, tasks))
+        if (gain := min(total_gain(scores, each) for each in parents)) < 0:
             self.reject(child, f"{gain:+.3g} against its better parent on {len(tasks)} tasks")
             return
         state.merges += 1
         await self._pool(child, [a, b])
 
 
-def merged(base: Artifact, better: Artifact, other: Artifact) -> Artifact:
+def merge_components(base: Artifact, better: Artifact, other: Artifact) -> Artifact:
     """Each component from whichever changed it, and from the better one if both did."""
     texts = {
         key: other.get(key) if better.get(key) == base.get(key) else better.get(key)
@@ -164,12 +176,12 @@ def merged(base: Artifact, better: Artifact, other: Artifact) -> Artifact:
     return Artifact({key: text for key, text in texts.items() if text is not None})
 
 
-def assemble(problem: Problem) -> Parts:
-    routine = Gepa(problem, _State())
+def assemble(problem: TaskProblem) -> MethodParts:
+    routine = Gepa(problem, GepaState())
     routine.in_flight = problem.settings.in_flight
     if isinstance(problem.propose, Reflector):
         return routine.parts()
-    return routine.parts({PROPOSE: Propose(problem.strategy)}, models={})
+    return routine.parts({PROPOSE: ProposeOperator(problem.strategy)}, models={})
 
 
 METHOD = Method(
@@ -183,6 +195,25 @@ METHOD = Method(
         "A rewrite that changes nothing or only copies an answer is not measured.",
         "It stops once two passes over the training tasks were perfect.",
     ),
-    settings=Settings,
+    settings=GepaSettings,
     on_tasks=assemble,
 )
+
+
+def count_wins(rows: Sequence[Scores]) -> dict[int, int]:
+    """On how many tasks each row is best, ties included. Rows that only share wins are left out."""
+    top: dict[int, float] = {}
+    for row in rows:
+        for task, reward in row.items():
+            top[task] = max(reward, top.get(task, reward))
+    won = {n: [task for task in row if row[task] == top[task]] for n, row in enumerate(rows)}
+    winners = Counter(task for tasks in won.values() for task in tasks)
+    for number in sorted(won, key=lambda n: mean_score(rows[n])):
+        if all(winners[task] > 1 for task in won[number]):
+            winners.subtract(won.pop(number))
+    return {number: len(tasks) for number, tasks in won.items()} or {0: 1}
+
+
+def sample_by_wins(rows: Sequence[Scores], random: Random) -> int:
+    counts = count_wins(rows)
+    return random.choices([*counts], [*counts.values()])[0]

@@ -5,25 +5,32 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from evograft.agents.memory.facts import NEIGHBOURS, Mode, extract, reconcile
-from evograft.agents.memory.shelf import FACTS, Recalling, nearest
-from evograft.agents.wrappers import PROMPT
+from evograft.agents.memory.mem0 import (
+    FACTS,
+    NEIGHBOURS,
+    FactRetrievalSolver,
+    Mem0Mode,
+    extract_facts,
+    reconcile_fact,
+    retrieve_facts,
+)
+from evograft.agents.solvers import PROMPT
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.settings import one_of, whole
 from evograft.core.steps import NEAREST, Step
 from evograft.core.task import Rollout
-from evograft.methods.parts import Method, Parts, Problem
+from evograft.methods.base import Method, MethodParts, TaskProblem
 from evograft.methods.routine import Proposal, Routine
-from evograft.operators.copying import refuse_private_data
-from evograft.search.turns import together
+from evograft.operators.leakage import reject_private_data
+from evograft.search.routine import together
 
 _WANTED = "An assistant answered this case. Remember what would help it with similar inputs."
 
 
 @dataclass(frozen=True)
-class Settings:
-    mode: Mode = one_of("paper", "add-only")  # noqa: RUF009 (it makes a field)
+class Mem0Settings:
+    mode: Mem0Mode = one_of("paper", "add-only")  # noqa: RUF009 (it makes a field)
     recall: int = whole(5, high=1_000)
     batch: int = whole(8)
     max_facts: int = whole(1_000, high=10_000)
@@ -31,27 +38,27 @@ class Settings:
 
 
 @dataclass
-class _State:
+class Mem0State:
     latest: Proposal
     facts: list[str] = field(default_factory=list)
     seen: int = 0
 
 
-class Remembering(Routine[_State]):
+class Mem0Routine(Routine[Mem0State]):
     async def turn(self) -> None:
         state = self.state
         batch = self.training[state.seen : state.seen + self.settings.batch]
         rollouts = await self.run(state.latest.artifact, batch)
-        for facts in await together(self.trying(self._extract(each)) for each in rollouts):
+        for facts in await together(self.catch_rejection(self._extract(each)) for each in rollouts):
             for fact in facts or ():
                 if len(state.facts) < self.settings.max_facts:
-                    await self.trying(self._reconcile(fact))
+                    await self.catch_rejection(self._reconcile(fact))
         state.seen += len(batch)
         if state.seen == len(self.training) or len(state.facts) == self.settings.max_facts:
             self.end()
 
     async def _extract(self, rollout: Rollout) -> list[str]:
-        return await extract(self.ask, self.cases([rollout]), _WANTED)
+        return await extract_facts(self.ask, self.cases([rollout]), _WANTED)
 
     async def _reconcile(self, fact: str) -> None:
         state, near = self.state, []
@@ -59,8 +66,8 @@ class Remembering(Routine[_State]):
             asked = {"asked": [fact, NEIGHBOURS, "paper"]}
             step = Step(NEAREST, state.latest.artifact, inputs=asked)
             near = (await self.do(step)).notes[FACTS].splitlines()
-        change = await reconcile(self.ask, fact, near, self.settings.mode)
-        refuse_private_data(self.start.artifact, Artifact({FACTS: change.text}), self.problem.tasks)
+        change = await reconcile_fact(self.ask, fact, near, self.settings.mode)
+        reject_private_data(self.start.artifact, Artifact({FACTS: change.text}), self.problem.tasks)
         self.problem.refuse_new_columns(change.text)
         kept = (each for each in state.facts if each != change.old)
         facts = [*dict.fromkeys([*kept, change.text])]
@@ -76,15 +83,17 @@ class Remembering(Routine[_State]):
         return self.problem.as_recipe({PROMPT: prompt, FACTS: "\n".join(self.state.facts)})
 
 
-def wrapper(model: Any, settings: Settings) -> Recalling:
-    recalling = Recalling(model, settings.recall, settings.mode, settings.embedder)
+def wrapper(model: Any, settings: Mem0Settings) -> FactRetrievalSolver:
+    recalling = FactRetrievalSolver(model, settings.recall, settings.mode, settings.embedder)
     recalling.shelf.memory.get_ready()
     return recalling
 
 
-def assemble(problem: Problem) -> Parts:
-    routine = Remembering(problem, _State(Proposal(problem.start)))
-    return routine.parts({NEAREST: nearest}, wrapper=wrapper(problem.model, problem.settings))
+def assemble(problem: TaskProblem) -> MethodParts:
+    routine = Mem0Routine(problem, Mem0State(Proposal(problem.start)))
+    return routine.parts(
+        {NEAREST: retrieve_facts}, wrapper=wrapper(problem.model, problem.settings)
+    )
 
 
 METHOD = Method(
@@ -97,7 +106,7 @@ METHOD = Method(
         "A fact that contradicts another takes its place, in the one call that deletes it.",
         "In a run, each task is a conversation of its own.",
     ),
-    settings=Settings,
+    settings=Mem0Settings,
     wrapper=wrapper,
     on_tasks=assemble,
 )

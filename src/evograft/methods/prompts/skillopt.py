@@ -8,17 +8,15 @@ from dataclasses import dataclass, field
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
-from evograft.core.parsing import tags
+from evograft.core.parsing import find_tags
 from evograft.core.settings import whole
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
-from evograft.methods.parts import Method, Parts, Problem
-from evograft.methods.routine import Deck, Proposal, Routine
-from evograft.operators.ask import is_none, new_text, unreadable
-from evograft.operators.edits import read_edits
-from evograft.operators.placing import with_line
-from evograft.search.frontier import lead, mean
-from evograft.search.turns import together
+from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods.routine import EpochSampler, Proposal, Routine, mean_score, total_gain
+from evograft.operators.ask import is_empty_answer, parse_new_text, unreadable_error
+from evograft.operators.edits import insert_line, parse_edits
+from evograft.search.routine import together
 
 OPEN, CLOSE = "<!-- protected -->", "<!-- /protected -->"
 SHOWN_REJECTED = 40
@@ -47,7 +45,7 @@ _REVIEW = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class SkillOptSettings:
     epochs: int = whole(4)
     batch: int = whole(40)
     minibatch: int = whole(8)
@@ -59,11 +57,11 @@ class Settings:
 
 
 @dataclass
-class _State:
+class SkillOptState:
     current: Proposal
     opening: Artifact  # the document as the epoch began
     scores: dict[int, float] = field(default_factory=dict)
-    deck: Deck = field(default_factory=Deck)
+    deck: EpochSampler = field(default_factory=EpochSampler)
     step: int = 0
     rejected: list[str] = field(default_factory=list)
 
@@ -72,17 +70,17 @@ def edit_budget(share: float, most: int = 4, fewest: int = 2) -> int:
     return round(fewest + (most - fewest) * (1 + math.cos(math.pi * share)) / 2)
 
 
-def apart(document: str) -> tuple[str, str]:
+def split_protected(document: str) -> tuple[str, str]:
     """What edits may touch, and the protected section's text."""
     found = _SECTION.search(document)
     return _SECTION.sub("", document, 1), found[1].strip() if found else ""
 
 
-def joined(body: str, protected: str) -> str:
-    return with_line(body, f"\n{OPEN}\n{protected}\n{CLOSE}") if protected else body
+def join_protected(body: str, protected: str) -> str:
+    return insert_line(body, f"\n{OPEN}\n{protected}\n{CLOSE}") if protected else body
 
 
-class SkillOpt(Routine[_State]):
+class SkillOpt(Routine[SkillOptState]):
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
         self.state.scores = await self.validate(self.start.artifact)
@@ -92,27 +90,27 @@ class SkillOpt(Routine[_State]):
         state, settings = self.state, self.settings
         epoch = math.ceil(len(self.training) / settings.batch)
         share = max(state.step / (settings.epochs * epoch), self.spent)
-        await self.trying(
+        await self.catch_rejection(
             self._step(edit_budget(share, settings.most_edits, settings.fewest_edits))
         )
         state.step += 1
         if state.step % epoch == 0:
             if settings.review:
-                await self.trying(self._review())
+                await self.catch_rejection(self._review())
             state.opening, state.rejected = state.current.artifact, []
         if state.step == settings.epochs * epoch:
             self.end()
 
     async def _step(self, limit: int) -> None:
         state, size = self.state, self.settings.minibatch
-        batch = state.deck.deal(self.settings.batch, self.training, self.random)
+        batch = state.deck.next_batch(self.settings.batch, self.training, self.random)
         rollouts = await self.run(state.current.artifact, batch)
-        body, protected = apart(state.current.artifact.get(self.problem.home, ""))
+        body, protected = split_protected(state.current.artifact.get(self.problem.home, ""))
         document = f"<document>\n{body}\n</document>"
         sides = {"wrong": [r for r in rollouts if r.reward < 1]}
         sides["right"] = [r for r in rollouts if r.reward == 1]
         found = await together(
-            self.trying(self._analyse(document, verdict, side[at : at + size], limit))
+            self.catch_rejection(self._analyse(document, verdict, side[at : at + size], limit))
             for verdict, side in sides.items()
             for at in range(0, len(side), size)
         )
@@ -120,7 +118,7 @@ class SkillOpt(Routine[_State]):
         if len(edits) > limit:
             proposed = "\n".join(["<edits>", *edits, "</edits>"])
             asked = document, proposed, _RANK.format(limit=limit), _FORMS
-            edits = await self.trying(self.ask_for(_edits_in, *asked)) or edits
+            edits = await self.catch_rejection(self.ask_for(_edits_in, *asked)) or edits
         body, applied = self._applied(body, protected, edits, limit, rollouts)
         if not await self._gate(self._with(body, protected), "edit", True):
             state.rejected += [one_line(edit, 400) for edit in applied]
@@ -142,7 +140,7 @@ class SkillOpt(Routine[_State]):
                 if OPEN in edit or CLOSE in edit:
                     raise Rejected("protected_text", "an edit names the protected section")
                 old = Artifact({"body": body})
-                new = old.apply(read_edits(old, edit, "body"))
+                new = old.apply(parse_edits(old, edit, "body"))
                 self.refuse_copying(old, new, shown)
                 self.check(self._with(new["body"], protected))
             except Rejected as rejection:
@@ -161,9 +159,9 @@ class SkillOpt(Routine[_State]):
         sample = self.random.sample(tasks, min(self.settings.review, len(tasks)))
         versions = dict.fromkeys([self.state.opening, now])
         runs = await together(self.run(each, sample) for each in versions)
-        body, protected = apart(now.get(self.problem.home, ""))
+        body, protected = split_protected(now.get(self.problem.home, ""))
         guidance = await self.ask_for(
-            new_text,
+            parse_new_text,
             f"<document>\n{body}\n</document>",
             protected and f"<guidance>\n{protected}\n</guidance>",
             f"<before>\n{self.cases(runs[0])}\n</before>" if len(runs) > 1 else "",
@@ -180,28 +178,30 @@ class SkillOpt(Routine[_State]):
         state = self.state
         child = self.propose(state.current, artifact, author)
         scores = await self.validate(artifact)
-        evidence = f"{mean(state.scores):.3f} -> {mean(scores):.3f} on the validation tasks"
-        if gated and lead(scores, state.scores) <= 0:
+        evidence = (
+            f"{mean_score(state.scores):.3f} -> {mean_score(scores):.3f} on the validation tasks"
+        )
+        if gated and total_gain(scores, state.scores) <= 0:
             self.reject(child, evidence)
             return False
         state.current, state.scores = child, scores
-        self.commit(child, evidence, mean(scores))
+        self.commit(child, evidence, mean_score(scores))
         return True
 
     def _with(self, body: str, protected: str) -> Artifact:
-        return self.start.artifact.apply(Diff({self.problem.home: joined(body, protected)}))
+        return self.start.artifact.apply(Diff({self.problem.home: join_protected(body, protected)}))
 
 
 def _edits_in(reply: str) -> list[str]:
-    found = tags(reply, "add", "insert", "replace", "remove")
-    if not found and not is_none(reply):
-        raise unreadable("edit", reply)
+    found = find_tags(reply, "add", "insert", "replace", "remove")
+    if not found and not is_empty_answer(reply):
+        raise unreadable_error("edit", reply)
     return [reply[each.start : each.end] for each in found]
 
 
-def assemble(problem: Problem) -> Parts:
+def assemble(problem: TaskProblem) -> MethodParts:
     start = problem.start
-    return SkillOpt(problem, _State(Proposal(start), start)).parts()
+    return SkillOpt(problem, SkillOptState(Proposal(start), start)).parts()
 
 
 METHOD = Method(
@@ -213,6 +213,6 @@ METHOD = Method(
         "The edit budget also decays with the run's budget, so a short run sees all of it.",
         "Edits are not shown the protected section.",
     ),
-    settings=Settings,
+    settings=SkillOptSettings,
     on_tasks=assemble,
 )

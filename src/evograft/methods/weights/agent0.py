@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from statistics import fmean
 
-from evograft.agents.tools.harness import tool_file
-from evograft.methods.parts import Method
+from evograft.agents.harness import tool_file
+from evograft.methods.base import Method
 from evograft.methods.seeds import seed
-from evograft.methods.weights.r_zero import Duel, Poll, RZero, Settings
-from evograft.training.updates import Example
+from evograft.methods.weights.r_zero import MajorityVote, RZero, RZeroSettings, RZeroState
+from evograft.training.updates import TrainExample
 
 TOOL = "python"
 FOR_A_CALL, MOST_CALLS = 0.05, 4
@@ -27,11 +27,11 @@ class Agent0(RZero):
             self.advance(tool, "Give the solver Python")
             await self.gate()  # so that what the tool gives is not put down to training
 
-    def worth(self, poll: Poll) -> float:
+    def worth(self, poll: MajorityVote) -> float:
         calls = fmean([sum(a.tool == TOOL for a in each.actions) for each in poll.samples] or [0])
         return super().worth(poll) + FOR_A_CALL * min(calls, MOST_CALLS)
 
-    def lesson(self, poll: Poll) -> list[Example]:
+    def lesson(self, poll: MajorityVote) -> list[TrainExample]:
         weight = trust(poll.agreement)
         scale, room = 0.5 + 0.5 * weight, 0.1 * (1 - weight)
         return [
@@ -50,9 +50,9 @@ METHOD = Method(
         "Python is a tool, called like any other, and keeps no state between calls.",
         "It has the departures of r-zero too.",
     ),
-    settings=Settings,
+    settings=RZeroSettings,
     trains="always",
     needs_tasks=False,
     needs_gold=False,
-    on_agents=Agent0.assembler(Duel),
+    on_agents=Agent0.assembler(RZeroState),
 )

@@ -6,26 +6,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from evograft.agents.tools.calls import ANSWER
-from evograft.agents.tools.harness import Harness
-from evograft.core.artifact import WEIGHTS
+from evograft.agents.harness import Harness
+from evograft.agents.tool_calls import ANSWER
+from evograft.core.artifact import ADAPTER_KEY
 from evograft.core.chat import Message, Reply, Request
 from evograft.core.errors import InputError, Rejected
-from evograft.core.protocols import Context, Operator
-from evograft.core.settings import a_model, one_of, real, whole
-from evograft.core.steps import Outcome, Step
-from evograft.core.task import Task
-from evograft.core.text import block, one_line, trimmed
-from evograft.core.trajectory import Action, Answer, trace_of
-from evograft.methods.parts import Method, Problem
+from evograft.core.protocols import Operator, OperatorContext
+from evograft.core.settings import model_setting, one_of, real, whole
+from evograft.core.steps import Step, StepOutcome
+from evograft.core.task import Action, Output, Task, format_actions
+from evograft.core.text import one_line, tag_block, truncate
+from evograft.methods.base import Method, TaskProblem
 from evograft.methods.weights.grpo import SUCCESS
-from evograft.methods.weights.learning import Course
-from evograft.methods.weights.pupil import Attempt, listening
-from evograft.methods.weights.supervised import Imitating, ImitationSettings
+from evograft.methods.weights.learner import TrainState
+from evograft.methods.weights.policy import PolicySample, record_sample
+from evograft.methods.weights.supervised import Sft, SftSettings
 from evograft.models import Model
-from evograft.search.turns import together
-from evograft.training.policy import Policy, steered
-from evograft.training.updates import Example, asking
+from evograft.search.routine import together
+from evograft.training.policy import PolicyModel, use_sampling
+from evograft.training.updates import TrainExample, user_message
 
 ENACT, EXPERT = "enact", "expert"
 DONE = "Answer: Done"
@@ -39,15 +38,15 @@ _EXPLAIN = (
 
 
 @dataclass(frozen=True)
-class Settings(ImitationSettings):
+class EarlyExperienceSettings(SftSettings):
     batch: int = whole(8)
     variant: str = one_of("world", "reflection", "both")
     alternatives: int = whole(3, high=100)
     temperature: float = real(1.0, high=2)
-    expert: Any = a_model()  # noqa: RUF009 (it makes a field)
+    expert: Any = model_setting()  # noqa: RUF009 (it makes a field)
 
 
-class _Puppet(Model):
+class _FixedRepliesModel(Model):
     """Says its lines, so that the agent's own loop builds the chats. It costs nothing."""
 
     calls_tools = False
@@ -64,10 +63,10 @@ class _Puppet(Model):
 
 
 @dataclass(frozen=True)
-class _Branching:
+class _StepAlternatives:
     """A step of a demonstration, with what other calls led to from the same state."""
 
-    step: Example
+    step: TrainExample
     taken: Action
     others: Sequence[Action]
 
@@ -84,8 +83,8 @@ def lines_of(actions: Iterable[Action]) -> list[str]:
     return [f"Call: {action}" for action in actions]
 
 
-class EarlyExperience(Imitating[Course]):
-    def __init__(self, problem: Problem, state: Course) -> None:
+class EarlyExperience(Sft[TrainState]):
+    def __init__(self, problem: TaskProblem, state: TrainState) -> None:
         super().__init__(problem, state)
         if not (problem.agent and problem.agent.has_tools):
             raise InputError(f"{problem.method} learns in an environment. Give it one with --env.")
@@ -105,7 +104,7 @@ class EarlyExperience(Imitating[Course]):
 
     async def learn(self) -> None:
         variant = self.settings.variant
-        shown = [*filter(None, await together(map(self._demonstration, self.deal())))]
+        shown = [*filter(None, await together(map(self._demonstration, self.next_batch())))]
         if not shown:
             raise Rejected("no_signal", "no demonstration worked")
         asked = (self._branching(t, it, n) for t, it in shown for n in range(len(it.actions)))
@@ -116,12 +115,12 @@ class EarlyExperience(Imitating[Course]):
             await self.imitate(foreseen, "next state", keep=False)
         if variant != "world":
             reasons = await together(
-                self.trying(self._explained(b)) for b in branchings if b.others
+                self.catch_rejection(self._explained(b)) for b in branchings if b.others
             )
             steps += filter(None, reasons)
         await self.imitate(steps, "step")
 
-    async def _demonstration(self, task: int) -> tuple[int, Attempt] | None:
+    async def _demonstration(self, task: int) -> tuple[int, PolicySample] | None:
         actions: Sequence[Action] = calls_in(self.problem.tasks[task]) or ()
         answer = DONE
         if self._expert:
@@ -134,20 +133,23 @@ class EarlyExperience(Imitating[Course]):
         works = made and made.actions and not any(each.failed for each in made.actions)
         return (task, made) if made and works else None
 
-    async def _branching(self, task: int, shown: Attempt, place: int) -> _Branching:
+    async def _branching(self, task: int, shown: PolicySample, place: int) -> _StepAlternatives:
         settings, actions, step = self.settings, shown.actions, shown.examples[place]
-        count, adapter = settings.alternatives, self.head.artifact.get(WEIGHTS)
+        count, adapter = settings.alternatives, self.head.artifact.get(ADAPTER_KEY)
         said = await self.replies(step.chat, 2 * count, adapter)
         before = lines_of(actions[:place])
         replies = dict.fromkeys(each.output for each in said)
         tried = await together(self._enacted(task, [*before, reply]) for reply in replies)
         others = {str(a): a for each in tried if each for a in each.actions[place : place + 1]}
         others.pop(str(actions[place]), None)
-        return _Branching(step, actions[place], [*others.values()][:count])
+        return _StepAlternatives(step, actions[place], [*others.values()][:count])
 
-    async def _explained(self, it: _Branching) -> Example:
-        chat = block("state", "\n\n".join(each["content"] for each in it.step.chat))
-        steps = block("expert", trace_of([it.taken])), block("others", trace_of(it.others))
+    async def _explained(self, it: _StepAlternatives) -> TrainExample:
+        chat = tag_block("state", "\n\n".join(each["content"] for each in it.step.chat))
+        steps = (
+            tag_block("expert", format_actions([it.taken])),
+            tag_block("others", format_actions(it.others)),
+        )
         reason = one_line(await self.ask(chat, *steps, _EXPLAIN), REASON_CHARS)
         if (
             not reason
@@ -158,34 +160,36 @@ class EarlyExperience(Imitating[Course]):
             raise Rejected("unreadable", "the explanation would be read as a call or an answer")
         return replace(it.step, reply=f"{reason}\n{it.step.reply}")
 
-    async def _enacted(self, task: int, lines: Sequence[str] | None) -> Attempt | None:
+    async def _enacted(self, task: int, lines: Sequence[str] | None) -> PolicySample | None:
         """An episode in which these lines are said, or else the expert acts and is scored."""
         step = Step(ENACT, self.start.artifact, (task,), inputs={"lines": lines})
         return next(iter(await self.gather([step])), None)
 
-    async def _enact(self, step: Step, context: Context) -> Outcome:
+    async def _enact(self, step: Step, context: OperatorContext) -> StepOutcome:
         agent, task, lines = self.problem.agent, context.tasks[step.tasks[0]], step.inputs["lines"]
-        model = self._expert if lines is None else _Puppet(lines)
+        model = self._expert if lines is None else _FixedRepliesModel(lines)
         harness = Harness(self.problem.strategy.render(step.artifact))
         assert agent and model
 
-        def play() -> Answer:
-            with agent.episode(task, harness, model=Policy(model)) as episode:
-                return Answer.of(episode.trajectory(episode.solve(), scored=lines is None))
+        def play() -> Output:
+            with agent.episode(task, harness, model=PolicyModel(model)) as episode:
+                return Output.of(episode.trajectory(episode.solve(), scored=lines is None))
 
-        with steered(adapter=None):
+        with use_sampling(adapter=None):
             role = EXPERT if lines is None else ENACT
-            made = await listening(step, context, lambda: context.work(role, play))
+            made = await record_sample(step, context, lambda: context.work(role, play))
         if lines is None and made.trajectory:
-            score = await context.score(task, Answer.of(made.trajectory))
+            score = await context.score(task, Output.of(made.trajectory))
             made = replace(made, examples=(), reward=score.reward)
         return made.as_outcome()
 
 
-def _foreseen(it: _Branching) -> Iterable[Example]:
+def _foreseen(it: _StepAlternatives) -> Iterable[TrainExample]:
     for action in (it.taken, *it.others):
         said = {"role": "assistant", "content": lines_of([action])[0]}
-        yield Example((*it.step.chat, said, *asking(FORESEE)), trimmed(action.result, STATE_CHARS))
+        yield TrainExample(
+            (*it.step.chat, said, *user_message(FORESEE)), truncate(action.result, STATE_CHARS)
+        )
 
 
 METHOD = Method(
@@ -198,7 +202,7 @@ METHOD = Method(
         "A state is returned to by making its calls again.",
         "The reflector writes the explanations. It is the model itself unless you name another.",
     ),
-    settings=Settings,
+    settings=EarlyExperienceSettings,
     trains="always",
-    on_agents=EarlyExperience.assembler(Course),
+    on_agents=EarlyExperience.assembler(TrainState),
 )

@@ -8,22 +8,21 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, TypeVar
 
-from evograft.core.artifact import WEIGHTS
+from evograft.core.artifact import ADAPTER_KEY
 from evograft.core.errors import InputError, Rejected
 from evograft.core.settings import real, whole
-from evograft.core.text import counted
-from evograft.methods.parts import Method
-from evograft.methods.weights.learning import Course, LearnerSettings, Learning
-from evograft.methods.weights.pupil import Attempt
-from evograft.search.turns import together
-from evograft.training.advantages import group_advantages
-from evograft.training.updates import Example, Update
+from evograft.core.text import format_count
+from evograft.methods.base import Method
+from evograft.methods.weights.learner import Learner, LearnerSettings, TrainState
+from evograft.methods.weights.policy import PolicySample
+from evograft.search.routine import together
+from evograft.training.updates import TrainExample, UpdateConfig, group_advantages
 
 SUCCESS = 0.5  # a reward above this
 
 
 @dataclass(frozen=True)
-class PolicySettings(LearnerSettings):
+class PolicyGradientSettings(LearnerSettings):
     group: int = whole(8, low=2, high=1_024)
     temperature: float = real(1.0, low=0.01, high=2)
     epochs: int = whole(1, high=100)
@@ -33,14 +32,14 @@ class PolicySettings(LearnerSettings):
 
 
 @dataclass
-class PolicyCourse(Course):
+class PolicyGradientState(TrainState):
     reference: str | None = None
 
 
-P = TypeVar("P", bound=PolicyCourse)
+P = TypeVar("P", bound=PolicyGradientState)
 
 
-class Reinforcing(Learning[P]):
+class PolicyGradient(Learner[P]):
     """What the methods that follow a policy gradient share."""
 
     @property
@@ -51,50 +50,52 @@ class Reinforcing(Learning[P]):
     def in_use(self) -> list[str | None]:
         return [*super().in_use, self.state.reference]
 
-    def gradient(self, **options: Any) -> Update:
+    def gradient(self, **options: Any) -> UpdateConfig:
         given = self.settings
         shared = {"epochs": given.epochs, "clip": given.clip, "temperature": given.temperature}
         return self.recipe("policy", beta=given.kl, **shared, **options)
 
-    def weighed(self, attempts: Sequence[Attempt]) -> list[Example]:
+    def weighed(self, attempts: Sequence[PolicySample]) -> list[TrainExample]:
         """Every token that an attempt wrote has that attempt's advantage in its group."""
         return self.advantaged(attempts, group_advantages([each.reward for each in attempts]))
 
-    def advantaged(self, attempts: Iterable[Attempt], advantages: Iterable[float]) -> list[Example]:
+    def advantaged(
+        self, attempts: Iterable[PolicySample], advantages: Iterable[float]
+    ) -> list[TrainExample]:
         return [
             replace(example, advantage=advantage, ceiling=self.settings.clip)
             for attempt, advantage in zip(attempts, advantages, strict=True)
             for example in attempt.examples
         ]
 
-    def remember_best(self, attempts: Sequence[Attempt]) -> None:
+    def remember_best(self, attempts: Sequence[PolicySample]) -> None:
         best = max(attempts, key=lambda each: each.reward, default=None)
         if best and best.reward > SUCCESS:
             self.remember(best.examples)
 
-    async def reinforce_groups(self, groups: Sequence[Sequence[Attempt]]) -> None:
+    async def reinforce_groups(self, groups: Sequence[Sequence[PolicySample]]) -> None:
         for group in groups:
             self.remember_best(group)
         examples = [example for group in groups for example in self.weighed(group)]
         await self.reinforce(examples, [each for group in groups for each in group])
 
     async def reinforce(
-        self, examples: Sequence[Example], attempts: Sequence[Attempt], **options: Any
+        self, examples: Sequence[TrainExample], attempts: Sequence[PolicySample], **options: Any
     ) -> None:
         if not attempts:
             raise Rejected("no_signal", "there was nothing to attempt")
         reward = fmean(each.reward for each in attempts)
-        about = f"mean reward {reward:.3f} in {counted(len(attempts), 'sample')}"
+        about = f"mean reward {reward:.3f} in {format_count(len(attempts), 'sample')}"
         if not any(each.advantage for each in examples):
             raise Rejected("no_signal", f"{about}, and none beat another for its task")
         state = self.state
         await self.update(self.gradient(**options), examples, about, state.reference)
         if not state.updates % self.settings.refresh:
-            state.reference = self.head.artifact[WEIGHTS]
+            state.reference = self.head.artifact[ADAPTER_KEY]
 
 
 @dataclass(frozen=True)
-class Settings(PolicySettings):
+class GrpoSettings(PolicyGradientSettings):
     format: str = ""
     format_weight: float = real(0.2)
 
@@ -105,16 +106,16 @@ class Settings(PolicySettings):
             raise InputError(f"format must be a regular expression, but: {error}.") from None
 
 
-class Grpo(Reinforcing[PolicyCourse]):
+class Grpo(PolicyGradient[PolicyGradientState]):
     async def learn(self) -> None:
-        await self.reinforce_groups(await together(map(self._group, self.deal())))
+        await self.reinforce_groups(await together(map(self._group, self.next_batch())))
 
-    async def _group(self, task: int) -> list[Attempt]:
+    async def _group(self, task: int) -> list[PolicySample]:
         settings = self.settings
         group = await self.attempts(task, settings.group, settings.temperature, scored=True)
         return [*map(self._with_format, group)] if settings.format else group
 
-    def _with_format(self, attempt: Attempt) -> Attempt:
+    def _with_format(self, attempt: PolicySample) -> PolicySample:
         weight, fits = self.settings.format_weight, False
         for last in attempt.examples[-1:]:
             said = f"<think>{last.reasoning}</think>" * bool(last.reasoning) + last.reply
@@ -132,7 +133,7 @@ METHOD = Method(
         "An update has 4 tasks with 8 samples each, where DeepSeek-R1 has 32 with 16.",
         "Updates are checked on validation tasks, and undone if they are clearly worse.",
     ),
-    settings=Settings,
+    settings=GrpoSettings,
     trains="always",
-    on_tasks=Grpo.assembler(PolicyCourse),
+    on_tasks=Grpo.assembler(PolicyGradientState),
 )

@@ -11,15 +11,19 @@ from statistics import fmean
 from typing import NamedTuple
 
 from evograft.core.errors import Rejected, missing_extra
-from evograft.core.parsing import tagged
+from evograft.core.parsing import read_tag
 from evograft.core.settings import real, whole
-from evograft.core.text import block, counted
-from evograft.methods.parts import Method, Problem
-from evograft.methods.weights.grpo import PolicyCourse, PolicySettings, Reinforcing
-from evograft.methods.weights.pupil import Attempt
+from evograft.core.text import format_count, tag_block
+from evograft.methods.base import Method, TaskProblem
+from evograft.methods.weights.grpo import (
+    PolicyGradient,
+    PolicyGradientSettings,
+    PolicyGradientState,
+)
+from evograft.methods.weights.policy import PolicySample
 from evograft.methods.weights.ttrl import by_majority
-from evograft.search.turns import together
-from evograft.training.updates import Example, asking
+from evograft.search.routine import together
+from evograft.training.updates import TrainExample, user_message
 
 MALFORMED, ALIKE = -1.0, 0.5
 SHOWN, SHOWN_CHARS = 3, 1_000
@@ -30,7 +34,7 @@ CHALLENGE = (
 
 
 @dataclass(frozen=True)
-class Settings(PolicySettings):
+class RZeroSettings(PolicyGradientSettings):
     batch: int = whole(8, low=2, high=512)
     group: int = whole(9, low=2, high=1_024)
     votes: int = whole(10, low=2, high=1_024)
@@ -41,14 +45,14 @@ class Settings(PolicySettings):
 
 
 @dataclass
-class Duel(PolicyCourse):
+class RZeroState(PolicyGradientState):
     challenger: str | None = None
 
 
-class Poll(NamedTuple):
+class MajorityVote(NamedTuple):
     """The solver's samples for one question, each rewarded for agreeing with the majority."""
 
-    samples: list[Attempt]
+    samples: list[PolicySample]
     agreement: float
 
 
@@ -67,10 +71,10 @@ def crowding(questions: Sequence[str]) -> list[float]:
     return [sizes[each] / len(questions) for each in clusters]
 
 
-class RZero(Reinforcing[Duel]):
+class RZero(PolicyGradient[RZeroState]):
     gold = "chooses"
 
-    def __init__(self, problem: Problem, state: Duel) -> None:
+    def __init__(self, problem: TaskProblem, state: RZeroState) -> None:
         super().__init__(problem, state)
         self.refuse_tools()
         if not (find_spec("sacrebleu") and find_spec("scipy")):
@@ -92,11 +96,11 @@ class RZero(Reinforcing[Duel]):
         else:
             await self._train_the_solver()
 
-    def worth(self, poll: Poll) -> float:
+    def worth(self, poll: MajorityVote) -> float:
         """To the challenger."""
         return min(poll.agreement, 1 - poll.agreement)
 
-    def lesson(self, poll: Poll) -> list[Example]:
+    def lesson(self, poll: MajorityVote) -> list[TrainExample]:
         """For the solver."""
         return self.weighed(poll.samples)
 
@@ -121,25 +125,27 @@ class RZero(Reinforcing[Duel]):
         polls = await together(self._poll(each, settings.group) for each in asked)
         low, high = settings.least_agreement, settings.most_agreement
         if not (kept := [poll for poll in polls if poll.samples and low <= poll.agreement <= high]):
-            raise Rejected("no_signal", f"none of {counted(len(asked), 'question')} was in reach")
+            raise Rejected(
+                "no_signal", f"none of {format_count(len(asked), 'question')} was in reach"
+            )
         for poll in kept:
             self.remember_best(poll.samples)
         examples = [example for poll in kept for example in self.lesson(poll)]
         await self.reinforce(examples, [each for poll in kept for each in poll.samples])
 
-    async def _challenges(self) -> tuple[list[Attempt], list[str]]:
+    async def _challenges(self) -> tuple[list[PolicySample], list[str]]:
         """The replies, and the question in each, which is empty if it is malformed."""
         shown = self.random.sample(self.training, min(SHOWN, len(self.training)))
-        like = (block("like", self.problem.tasks[n].prompt, SHOWN_CHARS) for n in shown)
-        chat = asking("\n\n".join(filter(None, [self.problem.goal, *like, CHALLENGE])))
+        like = (tag_block("like", self.problem.tasks[n].prompt, SHOWN_CHARS) for n in shown)
+        chat = user_message("\n\n".join(filter(None, [self.problem.goal, *like, CHALLENGE])))
         replies = await self.replies(chat, self.settings.batch, self.state.challenger)
-        questions = [(tagged(each.output, "question") or "").strip() for each in replies]
+        questions = [(read_tag(each.output, "question") or "").strip() for each in replies]
         self.state.practised += [each for each in questions if each]
         return replies, questions
 
-    async def _poll(self, question: str, count: int) -> Poll:
+    async def _poll(self, question: str, count: int) -> MajorityVote:
         samples = await self.attempts(question, count * bool(question), self.settings.temperature)
-        return Poll(*by_majority(samples))
+        return MajorityVote(*by_majority(samples))
 
 
 METHOD = Method(
@@ -152,9 +158,9 @@ METHOD = Method(
         "Each side trains for a few updates in turn, on fresh questions.",
         "The solver trains on the samples that made its label, and does not sample again.",
     ),
-    settings=Settings,
+    settings=RZeroSettings,
     trains="always",
     needs_tasks=False,
     needs_gold=False,
-    on_tasks=RZero.assembler(Duel),
+    on_tasks=RZero.assembler(RZeroState),
 )

@@ -10,30 +10,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from evograft.agents.wrappers import PROMPT
-from evograft.core.artifact import RECIPE, WEIGHTS, Artifact, Diff
+from evograft.agents.solvers import PROMPT
+from evograft.core.artifact import ADAPTER_KEY, METHOD_KEY, Artifact, Diff
 from evograft.core.errors import unknown_name
 from evograft.core.protocols import Search
-from evograft.core.settings import settings_of, table, whole
-from evograft.core.steps import DECIDE, Done, Limits, Outcome, Progress, Step
-from evograft.core.text import counted
-from evograft.engine.finale import Epilogue
-from evograft.methods.parts import Method, Parts, Problem
-from evograft.methods.registry import METHODS, method_named, method_names
-from evograft.methods.routine import Proposal, Routine
-from evograft.search.frontier import mean
+from evograft.core.settings import nested_settings, parse_settings, whole
+from evograft.core.steps import DECIDE, RunLimits, RunProgress, SearchDone, Step, StepOutcome
+from evograft.core.text import format_count
+from evograft.engine.final_eval import ResultExtras
+from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods.registry import METHODS, get_method, list_methods
+from evograft.methods.routine import Proposal, Routine, mean_score
 
 HARNESS, LEARNER = SIDES = "harness", "learner"
 VALIDATION_SHARE, MOST_VALIDATION = 0.2, 40
-_PACE = {HARNESS: Limits(4, 8), LEARNER: Limits(32, 32)}
+_PACE = {HARNESS: RunLimits(4, 8), LEARNER: RunLimits(32, 32)}
 
 
 @dataclass(frozen=True)
-class Settings:
+class SiaSettings:
     harness: str = "default"
     learner: str = "grpo"
-    harness_settings: Mapping[str, Any] = table()
-    learner_settings: Mapping[str, Any] = table()
+    harness_settings: Mapping[str, Any] = nested_settings()
+    learner_settings: Mapping[str, Any] = nested_settings()
     round: int = whole(100)
     patience: int = whole(3)
     validation: int | None = whole(None)
@@ -46,16 +45,16 @@ class Settings:
 
 
 def _side_of(name: str) -> str | None:
-    if name == "sia" or (name not in METHODS and name not in method_names()):
+    if name == "sia" or (name not in METHODS and name not in list_methods()):
         return None
-    method = method_named(name)
+    method = get_method(name)
     if method.kind == "solver" or not (method.on_tasks or method.on_agents):
         return None
     return HARNESS if method.trains == "never" else LEARNER
 
 
 @dataclass
-class _Phase:
+class SiaPhase:
     """One side's spell. `search` is its saved state, and `latest` what it last committed."""
 
     number: int
@@ -73,14 +72,14 @@ class _Phase:
 
 
 @dataclass
-class _State:
-    phase: _Phase | None = None
+class SiaState:
+    phase: SiaPhase | None = None
     fruitless: int = 0  # phases in a row
     commits: dict[str, int] = field(default_factory=dict)
-    epilogue: Epilogue = field(default_factory=Epilogue)
+    epilogue: ResultExtras = field(default_factory=ResultExtras)
 
 
-class Alternating(Routine[_State]):
+class Sia(Routine[SiaState]):
     @property
     def validation(self) -> range:
         """The last tasks, so that the others keep their numbers."""
@@ -92,12 +91,14 @@ class Alternating(Routine[_State]):
     def needs(self) -> int:
         return 2 * len(self.validation)
 
-    def assembled(self, side: str, start: Artifact, seed: int = 0) -> Parts:
-        method = method_named(name := getattr(self.settings, side))
-        settings = settings_of(method.settings, getattr(self.settings, f"{side}_settings"))
+    def build_side(self, side: str, start: Artifact, seed: int = 0) -> MethodParts:
+        method = get_method(name := getattr(self.settings, side))
+        settings = parse_settings(method.settings, getattr(self.settings, f"{side}_settings"))
         if side == HARNESS:  # a recipe is searched for again, from the prompt that it holds
             start = (
-                Artifact({self.problem.home: start[PROMPT]}) if RECIPE in start else start.harness
+                Artifact({self.problem.home: start[PROMPT]})
+                if METHOD_KEY in start
+                else start.harness
             )
         tasks = self.problem.tasks[: self.validation.start] or self.problem.tasks
         changes = {"start": start, "tasks": tasks, "seed": seed, "settings": settings}
@@ -106,7 +107,7 @@ class Alternating(Routine[_State]):
         return assemble(replace(self.problem, method=name, **changes))
 
     async def begin(self) -> None:
-        self.standing.score = mean(await self.validate(self.start.artifact))
+        self.standing.score = mean_score(await self.validate(self.start.artifact))
         self._open(0)
 
     async def turn(self) -> None:
@@ -125,23 +126,23 @@ class Alternating(Routine[_State]):
                 self.end("patience")
             self._open(phase.number + 1)
 
-    def _resumed(self, phase: _Phase) -> Parts:
+    def _resumed(self, phase: SiaPhase) -> MethodParts:
         """After an upgrade, a side starts again from the latest that was committed."""
         best, seed = self.standing.best, self.problem.seed + phase.number
         if phase.against not in ("", best.id):
             phase.start, phase.latest, phase.measured, phase.search = best, best, best.id, ""
-        parts = self.assembled(phase.side, phase.start, seed)
+        parts = self.build_side(phase.side, phase.start, seed)
         try:
             if phase.search:
                 parts.search.restore(phase.search)
         except Exception:  # a state of another shape can fail in any way
             phase.start, phase.search = phase.latest, ""
-            return self.assembled(phase.side, phase.start, seed)
+            return self.build_side(phase.side, phase.start, seed)
         return parts
 
     def _open(self, number: int) -> None:
         best = self.standing.best
-        self.state.phase = phase = _Phase(number, best, best, best.id, against=best.id)
+        self.state.phase = phase = SiaPhase(number, best, best, best.id, against=best.id)
         self.remark(f"It is the turn of {getattr(self.settings, phase.side)}, the {phase.side}.")
 
     @property
@@ -149,10 +150,10 @@ class Alternating(Routine[_State]):
         """Whether it is the budget that cuts phases off."""
         return self.left is not None and self.left < self.settings.round
 
-    async def _round(self, search: Search, phase: _Phase) -> bool:
+    async def _round(self, search: Search, phase: SiaPhase) -> bool:
         """Whether the search is over. Its budget is what it may spend with no gain."""
         weights, goal = (
-            Diff({WEIGHTS: phase.start.get(WEIGHTS)}),
+            Diff({ADAPTER_KEY: phase.start.get(ADAPTER_KEY)}),
             phase.barren + self.settings.round,
         )
 
@@ -162,13 +163,15 @@ class Alternating(Routine[_State]):
         while phase.barren < goal:
             steps, answer = self._wave(search, phase)
             if not steps:
-                phase.latest = paired(search.best()) if isinstance(answer, Done) else phase.latest
+                phase.latest = (
+                    paired(search.best()) if isinstance(answer, SearchDone) else phase.latest
+                )
                 return True
             work = [replace(s, artifact=paired(s.artifact)) for s in steps if s.operator != DECIDE]
             outcomes = iter(await self.perform(work))
             phase.barren += len(work)
             for step in steps:
-                outcome = Outcome() if step.operator == DECIDE else next(outcomes)
+                outcome = StepOutcome() if step.operator == DECIDE else next(outcomes)
                 for decision in search.tell(step, replace(outcome, seconds=0.0)):
                     if decision.kind not in ("proposed", "promoted"):
                         self.remark(f"The {phase.side} {decision.kind}: {decision.summary}")
@@ -176,7 +179,7 @@ class Alternating(Routine[_State]):
                         phase.latest = paired(decision.artifact)
         return False
 
-    def _wave(self, search: Search, phase: _Phase) -> tuple[list[Step], object]:
+    def _wave(self, search: Search, phase: SiaPhase) -> tuple[list[Step], object]:
         limits, left = (
             _PACE[phase.side],
             self.settings.patience * self.settings.round - phase.barren,
@@ -186,13 +189,13 @@ class Alternating(Routine[_State]):
         steps: list[Step] = []
         answer: object = None
         while len(steps) < limits.max_concurrency:
-            answer = search.ask(Progress(limits, len(steps), max(0, left - len(steps))))
+            answer = search.ask(RunProgress(limits, len(steps), max(0, left - len(steps))))
             if not isinstance(answer, Step):
                 break
             steps.append(answer)
         return steps, answer
 
-    async def _gains(self, phase: _Phase) -> bool:
+    async def _gains(self, phase: SiaPhase) -> bool:
         name, best = getattr(self.settings, phase.side), self.standing.best
         about = f"New weights, by {name}" if phase.side == LEARNER else ""
         proposal = self.propose(Proposal(best), phase.latest, name, about)
@@ -202,15 +205,15 @@ class Alternating(Routine[_State]):
             phase.barren, phase.paid = 0, True
         return gained
 
-    def epilogue(self) -> Epilogue:
+    def epilogue(self) -> ResultExtras:
         found, commits = self.state.epilogue, self.state.commits
-        shares = (f"{counted(commits.get(side, 0), 'gain')} by the {side}" for side in SIDES)
+        shares = (f"{format_count(commits.get(side, 0), 'gain')} by the {side}" for side in SIDES)
         return replace(found, notes=[f"On validation: {', '.join(shares)}.", *found.notes])
 
 
-def assemble(problem: Problem) -> Parts:
-    routine = Alternating(problem, _State())
-    harness, learner = (routine.assembled(side, problem.start) for side in SIDES)
+def assemble(problem: TaskProblem) -> MethodParts:
+    routine = Sia(problem, SiaState())
+    harness, learner = (routine.build_side(side, problem.start) for side in SIDES)
     return routine.parts(
         {**harness.operators, **learner.operators},
         models={**harness.models, **learner.models},
@@ -229,8 +232,8 @@ METHOD = Method(
         "You give the first harness and name the learner. No model chooses either.",
         "It changes sides by a rule, after three rounds with no gain on validation.",
     ),
-    settings=Settings,
+    settings=SiaSettings,
     trains="always",
-    made_of=lambda settings: (settings.harness, settings.learner),
+    submethods=lambda settings: (settings.harness, settings.learner),
     on_tasks=assemble,
 )

@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 
 from evograft.core.errors import Rejected
 from evograft.core.settings import real, whole
-from evograft.core.text import counted
-from evograft.methods.parts import Method
+from evograft.core.text import format_count
+from evograft.methods.base import Method
 from evograft.methods.weights import supervised
-from evograft.methods.weights.learning import Course
-from evograft.search.turns import together
-from evograft.training.updates import Example
+from evograft.methods.weights.learner import TrainState
+from evograft.search.routine import together
+from evograft.training.updates import TrainExample
 
 
 @dataclass(frozen=True)
-class Settings(supervised.ImitationSettings):
+class SpinSettings(supervised.SftSettings):
     updates: int | None = whole(4)
     learning_rate: float = real(5e-5, low=1e-9)
     beta: float = real(0.1, low=1e-6, high=100)
     temperature: float = real(1.0, high=2)
 
 
-class Spin(supervised.Demonstrated):
+class Spin(supervised.GoldAnswerSft):
     @property
     def appetite(self) -> int:
         return int(min(self.settings.batch, len(self.training)))
@@ -30,13 +30,15 @@ class Spin(supervised.Demonstrated):
     async def learn(self) -> None:
         """One round. The adapter that it starts from is both the opponent and the reference."""
         settings = self.settings
-        if not (pairs := [*filter(None, await together(map(self._pair, self.deal())))]):
+        if not (pairs := [*filter(None, await together(map(self._pair, self.next_batch())))]):
             raise Rejected("no_signal", "the model already writes the demonstrations")
         self.remember(pairs)
         options = {"beta": settings.beta, "batch": settings.step_batch, "optimiser": "RMSprop"}
-        await self.update(self.recipe("preference", **options), pairs, counted(len(pairs), "pair"))
+        await self.update(
+            self.recipe("preference", **options), pairs, format_count(len(pairs), "pair")
+        )
 
-    async def _pair(self, task: int) -> Example | None:
+    async def _pair(self, task: int) -> TrainExample | None:
         shown = self.demonstration(task)
         for own in await self.attempts(task, 1, self.settings.temperature):
             if own.examples and own.output != shown.reply:
@@ -53,7 +55,7 @@ METHOD = Method(
         "A round has 64 prompts, not 50,000, and no pairs from the round before.",
         "A pair whose two sides are the same is left out, since it has no gradient.",
     ),
-    settings=Settings,
+    settings=SpinSettings,
     trains="always",
-    on_tasks=Spin.assembler(Course),
+    on_tasks=Spin.assembler(TrainState),
 )

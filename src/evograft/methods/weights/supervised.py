@@ -9,57 +9,61 @@ from dataclasses import dataclass
 from evograft.core.errors import InputError
 from evograft.core.settings import whole
 from evograft.core.task import Task
-from evograft.core.text import counted
-from evograft.methods.parts import Method, Problem
-from evograft.methods.weights.learning import C, Course, LearnerSettings, Learning
-from evograft.methods.weights.pupil import Pupil
-from evograft.scoring.base import golds
-from evograft.scoring.structured import Json
-from evograft.training.updates import Example
+from evograft.core.text import format_count
+from evograft.methods.base import Method, TaskProblem
+from evograft.methods.weights.learner import C, Learner, LearnerSettings, TrainState
+from evograft.methods.weights.policy import TrainablePolicy
+from evograft.scoring.base import list_gold_answers
+from evograft.scoring.text import JsonScorer
+from evograft.training.updates import TrainExample
 
 
 @dataclass(frozen=True)
-class ImitationSettings(LearnerSettings):
+class SftSettings(LearnerSettings):
     batch: int = whole(64)
     step_batch: int = whole(8, high=4_096)
     measure_every: int = whole(1)
 
 
-class Imitating(Learning[C]):
+class Sft(Learner[C]):
     """What the methods that train on given replies share."""
 
     async def imitate(
-        self, examples: Sequence[Example], kind: str = "example", keep: bool = True
+        self, examples: Sequence[TrainExample], kind: str = "example", keep: bool = True
     ) -> None:
         self.remember(examples if keep else ())
         update = self.recipe("supervised", batch=self.settings.step_batch)
-        await self.update(update, examples, counted(len(examples), kind))
+        await self.update(update, examples, format_count(len(examples), kind))
 
 
-class Demonstrated(Imitating[Course]):
+class GoldAnswerSft(Sft[TrainState]):
     """The same, where the replies are the gold answers."""
 
-    def __init__(self, problem: Problem, state: Course) -> None:
+    def __init__(self, problem: TaskProblem, state: TrainState) -> None:
         super().__init__(problem, state)
         self.refuse_tools()
         if not all(task.gold_text.strip() for task in problem.tasks):
             raise InputError(f"{problem.method} needs a gold answer for every task (--gold).")
 
-    def demonstration(self, number: int) -> Example:
-        return Example(self.chat_for(number), shown_answer(self.problem.tasks[number], self.pupil))
+    def demonstration(self, number: int) -> TrainExample:
+        return TrainExample(
+            self.chat_for(number), shown_answer(self.problem.tasks[number], self.trainable)
+        )
 
 
-def shown_answer(task: Task, pupil: Pupil) -> str:
+def shown_answer(task: Task, trainable: TrainablePolicy) -> str:
     """Except as JSON, a list means any of its items."""
-    return task.gold_text if isinstance(pupil.reward, Json) else golds(task)[0]
+    return (
+        task.gold_text if isinstance(trainable.reward, JsonScorer) else list_gold_answers(task)[0]
+    )
 
 
 @dataclass(frozen=True)
-class Settings(ImitationSettings):
+class SupervisedSettings(SftSettings):
     epochs: int = whole(3)
 
 
-class Supervised(Demonstrated):
+class Supervised(GoldAnswerSft):
     @property
     def appetite(self) -> int:
         return 0
@@ -70,7 +74,7 @@ class Supervised(Demonstrated):
         return int(self.settings.updates or passes)
 
     async def learn(self) -> None:
-        await self.imitate([*map(self.demonstration, self.deal())])
+        await self.imitate([*map(self.demonstration, self.next_batch())])
 
 
 METHOD = Method(
@@ -79,7 +83,7 @@ METHOD = Method(
     feedback="the gold answers themselves",
     pick_when="the model is yours to train, and the gold answers are what it should write",
     departures=(),
-    settings=Settings,
+    settings=SupervisedSettings,
     trains="always",
-    on_tasks=Supervised.assembler(Course),
+    on_tasks=Supervised.assembler(TrainState),
 )

@@ -6,26 +6,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from evograft.core.settings import whole
-from evograft.methods.parts import Method
-from evograft.methods.weights.grpo import PolicyCourse, PolicySettings, Reinforcing
-from evograft.methods.weights.pupil import Attempt
-from evograft.scoring.votes import answer_of, majority
-from evograft.search.turns import together
+from evograft.methods.base import Method
+from evograft.methods.weights.grpo import (
+    PolicyGradient,
+    PolicyGradientSettings,
+    PolicyGradientState,
+)
+from evograft.methods.weights.policy import PolicySample
+from evograft.scoring.number import extract_answer, majority_vote
+from evograft.search.routine import together
 
 
 @dataclass(frozen=True)
-class Settings(PolicySettings):
+class TtrlSettings(PolicyGradientSettings):
     votes: int = whole(16, low=2, high=1_024)
 
 
-def by_majority(samples: Sequence[Attempt]) -> tuple[list[Attempt], float]:
+def by_majority(samples: Sequence[PolicySample]) -> tuple[list[PolicySample], float]:
     """Each rewarded for giving the commonest answer, and the share that gives it."""
-    label, share = majority([each.output for each in samples])
-    agrees = (bool(label) and answer_of(each.output) == label for each in samples)
+    label, share = majority_vote([each.output for each in samples])
+    agrees = (bool(label) and extract_answer(each.output) == label for each in samples)
     return [replace(s, reward=float(it)) for s, it in zip(samples, agrees, strict=True)], share
 
 
-class Ttrl(Reinforcing[PolicyCourse]):
+class Ttrl(PolicyGradient[PolicyGradientState]):
     gold = "unread"
 
     @property
@@ -33,9 +37,9 @@ class Ttrl(Reinforcing[PolicyCourse]):
         return int(self.settings.batch * self.settings.votes)
 
     async def learn(self) -> None:
-        await self.reinforce_groups(await together(map(self._group, self.deal())))
+        await self.reinforce_groups(await together(map(self._group, self.next_batch())))
 
-    async def _group(self, task: int) -> list[Attempt]:
+    async def _group(self, task: int) -> list[PolicySample]:
         settings = self.settings
         voted, _ = by_majority(await self.attempts(task, settings.votes, settings.temperature))
         return voted[: settings.group]  # they are independent, so any are a fair draw
@@ -50,8 +54,8 @@ METHOD = Method(
         "It trains on your unsealed questions, not on those that it is scored on.",
         "It votes with 16 samples and trains on 8, where the paper has 64 and 32.",
     ),
-    settings=Settings,
+    settings=TtrlSettings,
     trains="always",
     needs_gold=False,
-    on_tasks=Ttrl.assembler(PolicyCourse),
+    on_tasks=Ttrl.assembler(PolicyGradientState),
 )

@@ -14,32 +14,32 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from evograft.agents import LLMAgent
-from evograft.agents.memory.shelf import Shelf
-from evograft.agents.wrappers import PROMPT, Case, Wrapper
+from evograft.agents.memory.mem0 import FactIndex
+from evograft.agents.solvers import PROMPT, SolverInput, SolverWrapper
 from evograft.core.errors import InputError
-from evograft.core.privacy import private_values
-from evograft.core.records import dumps
+from evograft.core.privacy import find_private_values
+from evograft.core.serialization import dumps
 from evograft.core.settings import real, whole
-from evograft.core.task import Task, cell
+from evograft.core.task import Task, column_value
 from evograft.core.text import as_text, one_line
-from evograft.methods.parts import Method, Parts, Problem
-from evograft.methods.prompts.solving import adopting
+from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods.routine import assemble_solver
 from evograft.methods.weights.supervised import shown_answer
-from evograft.models.local import LocalModel
-from evograft.operators.placing import with_example
-from evograft.scoring.votes import answer_of, majority
-from evograft.training.policy import Policy, steered
-from evograft.training.trainer import Lesson, Trained, Trainer
-from evograft.training.updates import Example, Update
+from evograft.models.providers.local import LocalModel
+from evograft.operators.edits import insert_example
+from evograft.scoring.number import extract_answer, majority_vote
+from evograft.training.policy import PolicyModel, use_sampling
+from evograft.training.trainer import TrainBatch, TrainedAdapter, Trainer
+from evograft.training.updates import TrainExample, UpdateConfig
 
 Pair = tuple[str, str]
-Train = Callable[[Lesson], Awaitable[Trained]]
+Train = Callable[[TrainBatch], Awaitable[TrainedAdapter]]
 DEMONSTRATIONS, ADAPT, CHOOSE = "demonstrations", "adapt", "choose"
 MOST_ITEMS, MOST_POOLED, INDEXED_CHARS = 250, 2_000, 1_000
 
 
 @dataclass(frozen=True)
-class Settings:
+class TttSettings:
     neighbours: int = whole(6, low=2, high=MOST_ITEMS)
     orders: int = whole(1, high=MOST_ITEMS)
     views: int = whole(1, high=100)
@@ -52,7 +52,7 @@ class Settings:
 
 def own_pairs(task: Task) -> list[Pair]:
     """From its column `demonstrations`, if it has one."""
-    given = cell(task, DEMONSTRATIONS) or []
+    given = column_value(task, DEMONSTRATIONS) or []
     try:
         rows = json.loads(given) if isinstance(given, str) else given
         pairs = [(as_text(row["input"]), as_text(row["output"])) for row in rows]
@@ -68,30 +68,32 @@ def own_pairs(task: Task) -> list[Pair]:
 
 def shown(instructions: str, pairs: Sequence[Pair]) -> str:
     for pair in pairs:
-        instructions = with_example(instructions, *pair)
+        instructions = insert_example(instructions, *pair)
     return instructions
 
 
-def items(instructions: str, pairs: Sequence[Pair], orders: int, random: Random) -> list[Example]:
+def items(
+    instructions: str, pairs: Sequence[Pair], orders: int, random: Random
+) -> list[TrainExample]:
     """Each demonstration in turn is the target, after the others in a new order."""
     places = [place for _ in range(orders) for place in range(len(pairs))][:MOST_ITEMS]
     made = []
     for place in places:
         others = random.sample([*pairs[:place], *pairs[place + 1 :]], len(pairs) - 1)
         chat = LLMAgent.messages(shown(instructions, others), Task(pairs[place][0]))
-        made.append(Example(tuple(chat), pairs[place][1]))
+        made.append(TrainExample(tuple(chat), pairs[place][1]))
     return made
 
 
-class TestTimeTraining(Wrapper):
+class TestTimeTraining(SolverWrapper):
     needs = frozenset({PROMPT, DEMONSTRATIONS})
 
-    def __init__(self, model: Any, settings: Settings, train: Train | None = None) -> None:
+    def __init__(self, model: Any, settings: TttSettings, train: Train | None = None) -> None:
         if not isinstance(model, LocalModel):
             raise InputError("ttt trains an adapter for each task, so it needs a local_model.")
-        super().__init__(Policy(model))
+        super().__init__(PolicyModel(model))
         self._settings, self._train = settings, train or partial(_in_place, Trainer(model))
-        self._shelf = cache(lambda: Shelf(settings.embedder))
+        self._shelf = cache(lambda: FactIndex(settings.embedder))
 
     @property
     def calls(self) -> int:
@@ -108,7 +110,7 @@ class TestTimeTraining(Wrapper):
     def lookups(self) -> Mapping[str, Callable[..., Any]]:
         return {ADAPT: self._adapt, CHOOSE: self._nearest}
 
-    async def solve(self, case: Case) -> str:
+    async def solve(self, case: SolverInput) -> str:
         settings, reach, query = self._settings, case.reach, case.task.prompt
         pairs = own_pairs(case.task) or await reach.effect(
             CHOOSE, case.artifact[DEMONSTRATIONS], query
@@ -118,9 +120,11 @@ class TestTimeTraining(Wrapper):
             if settings.epochs and pairs:
                 await reach.effect(ADAPT, case.instructions, pairs, seed, folder)
             views = [pairs, *(random.sample(pairs, len(pairs)) for _ in range(settings.views - 1))]
-            with steered(adapter=Path(folder) if os.listdir(folder) else None):  # noqa: PTH208
+            with use_sampling(adapter=Path(folder) if os.listdir(folder) else None):  # noqa: PTH208
                 said = [await case.attempt(instructions=shown(case.instructions, v)) for v in views]
-        return next((each for each in said if answer_of(each) == majority(said)[0]), said[0])
+        return next(
+            (each for each in said if extract_answer(each) == majority_vote(said)[0]), said[0]
+        )
 
     def _nearest(self, pool: str, query: str) -> list[Pair]:
         """The nearest comes last, beside the query. The query itself is never among them."""
@@ -134,14 +138,14 @@ class TestTimeTraining(Wrapper):
         self, instructions: str, pairs: Sequence[Pair], seed: int, folder: str
     ) -> None:
         given = self._settings
-        update = Update(
+        update = UpdateConfig(
             "supervised", given.learning_rate, given.rank, given.epochs, given.step_batch
         )
         examples = items(instructions, pairs, given.orders, Random(seed))
-        (await self._train(Lesson(update, examples, seed))).save(Path(folder))
+        (await self._train(TrainBatch(update, examples, seed))).save(Path(folder))
 
 
-async def _in_place(trainer: Trainer, lesson: Lesson) -> Trained:
+async def _in_place(trainer: Trainer, lesson: TrainBatch) -> TrainedAdapter:
     """Outside a run there is no executor, and no event loop to wait on."""
     return trainer(lesson)
 
@@ -152,18 +156,18 @@ def _indexed(pool: str) -> dict[str, Pair]:
     return {one_line(given, INDEXED_CHARS): (given, answer) for given, answer in pairs}
 
 
-def assemble(problem: Problem) -> Parts:
-    assert problem.pupil
+def assemble(problem: TaskProblem) -> MethodParts:
+    assert problem.trainable
     bare = [task for task in problem.tasks if not own_pairs(task)]
-    answered = [t for t in bare if t.gold_text.strip() and not private_values(t)][:MOST_POOLED]
+    answered = [t for t in bare if t.gold_text.strip() and not find_private_values(t)][:MOST_POOLED]
     if bare and not answered:
         raise InputError(
             f"ttt needs gold answers, or a column named {DEMONSTRATIONS}. Its result quotes the "
             "rows, so those with private data, such as an e-mail address, are left out."
         )
-    pool = "".join(dumps([t.prompt, shown_answer(t, problem.pupil)]) + "\n" for t in answered)
-    wrapper = TestTimeTraining(problem.pupil.model, problem.settings, problem.pupil.train)
-    return adopting(problem, wrapper, {DEMONSTRATIONS: pool})
+    pool = "".join(dumps([t.prompt, shown_answer(t, problem.trainable)]) + "\n" for t in answered)
+    wrapper = TestTimeTraining(problem.trainable.model, problem.settings, problem.trainable.train)
+    return assemble_solver(problem, wrapper, {DEMONSTRATIONS: pool})
 
 
 METHOD = Method(
@@ -175,7 +179,7 @@ METHOD = Method(
         "The only augmentation is the order of the demonstrations, since the tasks are any text.",
         "A task with no demonstrations of its own takes its nearest neighbours'.",
     ),
-    settings=Settings,
+    settings=TttSettings,
     trains="always",
     wrapper=TestTimeTraining,
     on_tasks=assemble,

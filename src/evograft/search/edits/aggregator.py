@@ -7,13 +7,31 @@ from dataclasses import dataclass, field, replace
 
 from evograft.core.artifact import Artifact, Diff, digest
 from evograft.core.errors import Rejected
-from evograft.core.examples import apart
-from evograft.core.merge import Change
-from evograft.core.splitting import Piece, applied, described, is_code, split, whole
-from evograft.core.steps import EXAMPLE, FUSE, TIDY, Decision, Kind, Outcome, Step
-from evograft.core.text import counted, one_line, trimmed
-from evograft.core.weave import Overlaps
-from evograft.search.edits.board import Board, Edit, Record, Ruling
+from evograft.core.merge import (
+    EditHunk,
+    EditOverlaps,
+    LineChange,
+    apply_hunks,
+    describe_hunks,
+    diff_as_one_edit,
+    is_code_file,
+    split_diff,
+)
+from evograft.core.prompts import split_examples
+from evograft.core.steps import (
+    EXAMPLE,
+    FUSE,
+    MEASURE,
+    TIDY,
+    Decision,
+    DecisionKind,
+    PastStep,
+    Step,
+    StepOutcome,
+    latest_artifact,
+)
+from evograft.core.text import format_count, one_line, truncate
+from evograft.search.edits.board import Board, Edit, OperatorStats, Ruling
 
 REMEMBERED_REJECTIONS = 12  # shown to a reflector; more would crowd out the failures
 MISSES_AFTER_COMMIT = 10  # at most: what was a duplicate of the old version may now be news
@@ -27,9 +45,11 @@ _TELLING = ("copied_answer", "private_data", "placeholder_lost", "protected_text
             "frozen_file", "bad_path", "invalid_skill", "unknown_key", "missing_key")  # fmt: skip
 _UNJUDGED = ("outraced", "orphaned", "duplicate", "fused", "conflict")
 
+FITS = 10  # for the model to settle on all the rollouts at once
+
 
 @dataclass(frozen=True)
-class Draft:
+class ProposedDiff:
     """A diff as it arrives. `on` are the edits that made up `base`."""
 
     number: int
@@ -41,7 +61,7 @@ class Draft:
     divisible: bool = True
 
     @classmethod
-    def of(cls, step: Step, outcome: Outcome, diff: Diff) -> Draft:
+    def of(cls, step: Step, outcome: StepOutcome, diff: Diff) -> ProposedDiff:
         diff = replace(diff, author=step.operator, tasks=diff.tasks or step.tasks)
         before = step.evidence[0].reward if step.evidence else 0.0
         on, divisible = frozenset(step.note["on"]), step.operator not in (FUSE, TIDY, EXAMPLE)
@@ -49,7 +69,7 @@ class Draft:
 
 
 @dataclass
-class Aggregator:
+class EditAggregator:
     board: Board
     version: int = 0  # how many times `dev` has moved
     numbered: int = 0  # proposals, and their parts
@@ -61,7 +81,7 @@ class Aggregator:
         self.numbered += 1
         return self.numbered
 
-    def admit(self, draft: Draft) -> tuple[list[Edit], list[Decision]]:
+    def admit(self, draft: ProposedDiff) -> tuple[list[Edit], list[Decision]]:
         """Merge each part of a diff in as a pending edit, or else reject that part."""
         board, base, diff = self.board, draft.base, draft.diff
         pieces = self._pieces(draft)
@@ -96,23 +116,23 @@ class Aggregator:
                     decisions += self.drop(duplicate, "duplicate", shorter)
         return edits, decisions
 
-    def _pieces(self, draft: Draft) -> list[Piece]:
+    def _pieces(self, draft: ProposedDiff) -> list[EditHunk]:
         """The parts, unless they pass the frozen layer only together."""
         base, after = draft.base, draft.base.apply(draft.diff)
-        pieces = split(base, after) if draft.divisible else whole(base, after)
+        pieces = split_diff(base, after) if draft.divisible else diff_as_one_edit(base, after)
         parts = {part for piece in pieces for part in piece.parts}
-        alone = (applied(base, [each for each in pieces if n in each.parts]) for n in parts)
+        alone = (apply_hunks(base, [each for each in pieces if n in each.parts]) for n in parts)
         if len(parts) > 1 and self.board.permits(after) and not all(map(self.board.permits, alone)):
-            return whole(base, after)
+            return diff_as_one_edit(base, after)
         return pieces
 
-    def _checked(self, draft: Draft, pieces: Sequence[Piece]) -> list[Change]:
-        found = described(draft.base, pieces)
+    def _checked(self, draft: ProposedDiff, pieces: Sequence[EditHunk]) -> list[LineChange]:
+        found = describe_hunks(draft.base, pieces)
         if not any(line.strip() for change in found for line in change.removed + change.added):
             raise Rejected("no_change", "the proposal changes nothing")
         for line in (line for change in found for line in change.added if line in draft.refused):
             raise Rejected(*draft.refused[line])
-        self.board.check(applied(draft.base, pieces))
+        self.board.check(apply_hunks(draft.base, pieces))
         sizes = (
             self.board.effects.edits[duplicate.id].size
             for duplicate in self._duplicates(_lines(found))
@@ -127,14 +147,16 @@ class Aggregator:
         """Live edits that add just these lines. Of such edits, only the shortest is kept."""
         return [edit for edit in self.board.edits.values() if lines and edit.lines == lines]
 
-    def _enter(self, number: int, draft: Draft, found: list[Change], overlaps: Overlaps) -> Edit:
+    def _enter(
+        self, number: int, draft: ProposedDiff, found: list[LineChange], overlaps: EditOverlaps
+    ) -> Edit:
         board, diff, (needs, rivals) = self.board, draft.diff, overlaps
         if diff.author == TIDY:  # any of them may be why a line could go
             needs.update(draft.on & board.edits.keys())
         needs.update(*(board.edits[need].needs for need in needs))
         for rival in rivals:
             board.edits[rival].rivals.add(number)
-        board.records.setdefault(diff.author, Record()).tried += 1
+        board.records.setdefault(diff.author, OperatorStats()).tried += 1
         board.edits[number] = Edit(
             number, diff.author, _summary(found), _patch(found), diff.reason, diff.tasks,
             draft.on.intersection(board.edits), needs, rivals, _fingerprint(found),
@@ -225,16 +247,18 @@ class Aggregator:
         if not (trials := effect.trials):
             return "not measured yet"
         figures = f"{effect.value:+.3f} (sd {effect.spread:.3f})"
-        return f"it changes the mean reward by about {figures}, from {counted(trials, 'trial')}"
+        return (
+            f"it changes the mean reward by about {figures}, from {format_count(trials, 'trial')}"
+        )
 
     def remember(self, rejection: str) -> None:
         if rejection not in self.rejections:
             self.rejections = [*self.rejections, rejection][-REMEMBERED_REJECTIONS:]
 
-    def _record(self, edit: Edit) -> Record:
-        return self.board.records.setdefault(edit.author, Record())
+    def _record(self, edit: Edit) -> OperatorStats:
+        return self.board.records.setdefault(edit.author, OperatorStats())
 
-    def _decision(self, kind: Kind, reason: str, edit: Edit, evidence: str) -> Decision:
+    def _decision(self, kind: DecisionKind, reason: str, edit: Edit, evidence: str) -> Decision:
         board = self.board
         head = None if kind == "rejected" else board.weave.compose(board.head)
         evidence = "\n".join(filter(None, [evidence, edit.why and f"Written because: {edit.why}"]))
@@ -250,37 +274,39 @@ def _plain(lines: Iterable[str]) -> list[str]:
     return [line for line in bare if line]
 
 
-def _lines(found: list[Change]) -> tuple[str, ...]:
-    prose = (change for change in found if not is_code(change.key))
+def _lines(found: list[LineChange]) -> tuple[str, ...]:
+    prose = (change for change in found if not is_code_file(change.key))
     return tuple(f"{change.key}: {line}" for change in prose for line in _plain(change.added))
 
 
-def _growth(found: list[Change]) -> int:
+def _growth(found: list[LineChange]) -> int:
     return sum(len("".join(change.added)) - len("".join(change.removed)) for change in found)
 
 
-def _fingerprint(found: list[Change]) -> str:
+def _fingerprint(found: list[LineChange]) -> str:
     return digest([[change.key, _plain(change.removed), _plain(change.added)] for change in found])
 
 
-def _repeats(base: Artifact, found: list[Change]) -> bool:
+def _repeats(base: Artifact, found: list[LineChange]) -> bool:
     """Whether it only adds lines that are already there. In code, that can be a real change."""
     return all(
         not change.removed
-        and not is_code(change.key)
+        and not is_code_file(change.key)
         and set(_plain(change.added)) <= set(_plain(base.get(change.key, "").split("\n")))
         for change in found
     )
 
 
-def _example(found: list[Change]) -> tuple[str, str] | None:
+def _example(found: list[LineChange]) -> tuple[str, str] | None:
     """Its input and output, if all that the change does is add one worked example."""
-    instructions, examples = apart("\n".join(line for change in found for line in change.added))
+    instructions, examples = split_examples(
+        "\n".join(line for change in found for line in change.added)
+    )
     alone = len(examples) == 1 and not instructions and not any(c.removed for c in found)
     return examples[0] if alone else None
 
 
-def _summary(found: list[Change]) -> str:
+def _summary(found: list[LineChange]) -> str:
     if len(keys := dict.fromkeys(change.key for change in found)) > 1:
         each = (f"{key}: {_summary([c for c in found if c.key == key])}" for key in keys)
         return one_line("; ".join(each), 300)
@@ -293,8 +319,58 @@ def _summary(found: list[Change]) -> str:
     return f'Add "{added}"' if added else f'Remove "{removed}"'
 
 
-def _patch(found: list[Change]) -> str:
+def _patch(found: list[LineChange]) -> str:
     lines = []
     for key, removed, added in found:
         lines += [f"@ {key}", *(f"-{line}" for line in removed), *(f"+{line}" for line in added)]
-    return trimmed("\n".join(lines), PATCH_CHARS)
+    return truncate("\n".join(lines), PATCH_CHARS)
+
+
+def rebuild_board(aggregator: EditAggregator, past: Sequence[PastStep]) -> None:
+    """Accepted and pending edits keep their numbers, and every rollout counts as evidence again."""
+    board = aggregator.board
+    start = board.dev
+    decisions = [decision for each in past for decision in each.decisions]
+    fates = {each.edit: each.kind for each in decisions if each.edit is not None}
+    aggregator.numbered = max([0, *fates, *(each.step.note.get("edit", 0) for each in past)])
+    drafts = [draft for each in past if (draft := _recover_diff(each))]
+    for draft in drafts:
+        if fates.get(draft.number) in ("proposed", "committed"):
+            aggregator.admit(draft)
+    committed = (number for number, fate in fates.items() if fate == "committed")
+    aggregator.carry_out([Ruling(number, True) for number in committed])
+    if board.dev != (dev := latest_artifact(decisions, ("committed", "reverted"), start)):
+        _adopt_whole(aggregator, start, dev)
+        for draft in drafts:
+            if fates.get(draft.number) == "proposed":
+                aggregator.admit(replace(draft, on=board.head))
+    for each in past:
+        step, outcome = each.step, each.outcome
+        if step.note["role"] == "propose":
+            board.records.setdefault(step.operator, OperatorStats()).proposed += outcome is not None
+            board.drafts += outcome is None
+        elif step.operator == MEASURE and outcome is None:
+            board.count(step, 1)
+        elif outcome and outcome.rollouts and "on" in step.note:
+            board.learn(step, outcome.rollouts[0])
+    board.steps = len(past)
+    for _ in range(FITS):
+        board.effects.fit()
+
+
+def _recover_diff(past: PastStep) -> ProposedDiff | None:
+    step, outcome = past.step, past.outcome
+    if step.note["role"] != "propose" or not (outcome and outcome.diff):
+        return None
+    return replace(ProposedDiff.of(step, outcome, outcome.diff), divisible=False)
+
+
+def _adopt_whole(aggregator: EditAggregator, start: Artifact, dev: Artifact) -> None:
+    """The accepted edits no longer merge into `dev`, so it becomes one edit."""
+    edits = aggregator.board.edits
+    aggregator.carry_out([Ruling(number, False, "orphaned") for number in edits])
+    diff = Diff({key: dev.get(key) for key in {*start, *dev}}, author="earlier")
+    aggregator.admit(
+        ProposedDiff(aggregator.next_number(), start, frozenset(), diff, divisible=False)
+    )
+    aggregator.carry_out([Ruling(number, True) for number in edits])

@@ -10,11 +10,11 @@ from typing import Any
 
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.protocols import Check
+from evograft.core.merge import EditComposer
+from evograft.core.protocols import ArtifactCheck
 from evograft.core.steps import MEASURE, REFLECT, TIDY, Step
 from evograft.core.task import Rollout
-from evograft.core.weave import Weave
-from evograft.search.edits.effects import Effects
+from evograft.search.edits.effects import EditEffectModel
 
 CROWDING = 6  # a task's weight is divided by this for each rollout that it already has out
 LAST_SHARE, LAST_STEPS = 0.04, 10  # of the search, kept for trying the last edits
@@ -85,7 +85,7 @@ class Ruling:
 
 
 @dataclass
-class Record:
+class OperatorStats:
     """How one operator's proposals have fared."""
 
     proposed: int = 0  # edits, and replies that held none
@@ -104,10 +104,10 @@ class Board:
     """Policies read this, and write only to `memory`, which holds JSON and survives a resume."""
 
     tasks: int
-    weave: Weave
-    effects: Effects
+    weave: EditComposer
+    effects: EditEffectModel
     edits: dict[int, Edit] = field(default_factory=dict)
-    records: dict[str, Record] = field(default_factory=dict)
+    records: dict[str, OperatorStats] = field(default_factory=dict)
     attempts: dict[int, float] = field(default_factory=dict)  # edits tried in vain for each task
     busy: dict[int, int] = field(default_factory=dict)  # rollouts in flight on each task
     on_trial: dict[int, int] = field(
@@ -131,7 +131,7 @@ class Board:
     reflecting: bool = False  # the next batch has to wait for a reply
     probes: int = 0  # started so far
     random: Random = field(init=False)
-    check: Check = field(init=False)
+    check: ArtifactCheck = field(init=False)
 
     @property
     def head(self) -> frozenset[int]:

@@ -1,6 +1,6 @@
 """What each edit is worth: one Bayesian model, fitted again and again to the recent rollouts.
 
-    E[reward] = (low + (high - low) * [the task's fix is on]) * (1 + broad effects) + task's offset
+E[reward] = (low + (high - low) * [the task's fix is on]) * (1 + broad effects) + task's offset
 
 A task has at most one fix: the start or one edit. An edit may *generalise*, and so fix tasks that
 it was not written for. It also has a *broad* effect on every task. `docs/measurement.md` gives the
@@ -15,13 +15,16 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from evograft.core.steps import EXAMPLE
-from evograft.search.edits.additive import fit_additive
-from evograft.search.edits.broad import LIKELY_FIX, fit_broad
-from evograft.search.edits.cases import Case, Observation, Shares
-from evograft.search.edits.effect import REACHES, Effect, Prior
-from evograft.search.edits.fixes import Fixes
-from evograft.search.edits.information import information, usual_information
-from evograft.search.edits.levels import Levels
+from evograft.search.edits.inference import LIKELY_FIX, FixAttributionModel, fit_additive, fit_broad
+from evograft.search.edits.posterior import (
+    REACHES,
+    EditPosterior,
+    FixProbabilities,
+    OperatorPrior,
+    RewardLevels,
+    RolloutObservation,
+    TaskPosterior,
+)
 
 PANEL = 300  # tasks whose rollouts are kept, so that a fit's cost does not grow with the data
 UNSEEN = 64  # more tasks, with no rollout yet, that policies may choose from
@@ -41,15 +44,21 @@ NARROW, CLEAR_GAP = 0.12, 0.55  # a usual edit's odds of fixing a task, and what
 # own stands for a few.
 FEW_TASKS, FEW_FAILURES, TASKS_PER_OWN = 20, 8, 3.5
 
+FIX_WEIGHT = 40  # the worth of learning which edit fixes a task, against learning broad effects
+KNOWN_SUBSET = 1 / 3  # once the subset is known, a task's swing counts in full, not on average
+# One rollout of a task that a batch of edits was written for says little about each, but several
+# settle all of them. So it counts as many times as the batch has tasks, up to this.
+LARGEST_BATCH = 12
+
 
 @dataclass
-class Effects:
+class EditEffectModel:
     tasks: int
-    edits: dict[int, Effect] = field(default_factory=dict)
-    priors: dict[str, Prior] = field(default_factory=dict)  # by operator
-    panel: dict[int, Case] = field(default_factory=dict)
-    levels: Levels = field(default_factory=Levels)
-    fixes: Fixes = field(default_factory=Fixes)
+    edits: dict[int, EditPosterior] = field(default_factory=dict)
+    priors: dict[str, OperatorPrior] = field(default_factory=dict)  # by operator
+    panel: dict[int, TaskPosterior] = field(default_factory=dict)
+    levels: RewardLevels = field(default_factory=RewardLevels)
+    fixes: FixAttributionModel = field(default_factory=FixAttributionModel)
     added: int = 0  # edits so far
     untried: int = 0  # those of them that were dropped before any trial
     enrolled: int = 0
@@ -83,8 +92,11 @@ class Effects:
         return self.are_narrow and len(self.edits) > SURVIVING * self.added
 
     def add(self, edit: int, author: str, tasks: Sequence[int], size: int) -> None:
-        prior, effect = self.priors.setdefault(author, Prior.of(author)), Effect(author, size)
-        cases = {task: self.panel.get(task) or Case() for task in tasks}
+        prior, effect = (
+            self.priors.setdefault(author, OperatorPrior.of(author)),
+            EditPosterior(author, size),
+        )
+        cases = {task: self.panel.get(task) or TaskPosterior() for task in tasks}
         self.fixes.introduce(effect, prior, cases, self.edits)
         effect.fit_broad(prior, 0.0, 0.0, self.levels)
         self.edits[edit], self.added = effect, self.added + 1
@@ -122,10 +134,12 @@ class Effects:
 
     def observe(self, task: int, on: Set[int], chances: Mapping[int, float], reward: float) -> None:
         """`chances` holds the edits that were drawn. Only they learn of broad effects."""
-        case = self.panel.pop(task, None) or Case()
+        case = self.panel.pop(task, None) or TaskPosterior()
         self.panel[task] = case  # the panel stays in order of use
         drawn = {edit: chance for edit, chance in chances.items() if edit in self.edits}
-        observation = Observation(frozenset(on & self.edits.keys()), drawn, reward, self.mean)
+        observation = RolloutObservation(
+            frozenset(on & self.edits.keys()), drawn, reward, self.mean
+        )
         observation.shift = (
             math.fsum(self.edits[edit].shift for edit in observation.on) - self.usual
         )
@@ -149,7 +163,7 @@ class Effects:
             while (task := self.enrolled % self.tasks) in self.panel:
                 self.enrolled += 1
             self.enrolled += 1
-            self.panel[task] = Case()
+            self.panel[task] = TaskPosterior()
             self._appraise_task(task)
         if len(self.panel) > PANEL + UNSEEN:
             del self.panel[next(task for task, case in self.panel.items() if case.seen)]
@@ -181,7 +195,7 @@ class Effects:
         self._appraise_edits(self.edits)
         self._appraise_tasks(shares)
 
-    def _centre(self, observations: Sequence[Observation]) -> None:
+    def _centre(self, observations: Sequence[RolloutObservation]) -> None:
         """Broad effects count from the usual rollout, so that they leave the levels alone."""
         shift = {number: effect.shift for number, effect in self.edits.items()}.__getitem__
         sums = [
@@ -192,7 +206,9 @@ class Effects:
         for observation, total in zip(observations, sums, strict=True):
             observation.shift = total - self.usual
 
-    def _fit_broad(self, seen: Mapping[int, Case], shares: Mapping[int, Shares]) -> None:
+    def _fit_broad(
+        self, seen: Mapping[int, TaskPosterior], shares: Mapping[int, FixProbabilities]
+    ) -> None:
         graded = any(
             0 < observation.reward < 1
             for case in seen.values()
@@ -232,7 +248,7 @@ class Effects:
             if self.wants_pairs:  # a trial then tells as much whatever it scores
                 effect.chance = 0.5
 
-    def _appraise_tasks(self, shares: Mapping[int, Shares]) -> None:
+    def _appraise_tasks(self, shares: Mapping[int, FixProbabilities]) -> None:
         """`shares` are those of the tasks with rollouts. The others are all alike."""
         for task in shares:
             self._appraise_task(task, shares[task])
@@ -244,7 +260,7 @@ class Effects:
             unsolved += [first.unsolved] * min(len(others), 8)
         self.unsolved = sum(unsolved) / len(unsolved)
 
-    def _appraise_task(self, task: int, known: Shares | None = None) -> Case:
+    def _appraise_task(self, task: int, known: FixProbabilities | None = None) -> TaskPosterior:
         case, shares = self.panel[task], known or self._shares(task)
         sound = [shares.edits[n] * (1 - each.harm**2) for n, each in self.edits.items()]
         case.unsolved = 1 - shares.start - sum(sound)  # a mere suspicion of harm costs little
@@ -253,7 +269,7 @@ class Effects:
             case.interest = 1.0 if case.observations else 0.01
         return case
 
-    def _shares(self, task: int) -> Shares:
+    def _shares(self, task: int) -> FixProbabilities:
         return self.fixes.shares(task, self.panel[task], self.edits)
 
     def differences(self, head: Set[int]) -> dict[int, list[float]]:
@@ -280,3 +296,62 @@ class Effects:
             )
         drawn = {n: (self.edits[n], chance) for n, chance in chances.items() if n in self.edits}
         return information(task, self.panel[task], self._shares(task), drawn, on, self.levels)
+
+
+def usual_information(
+    task: int,
+    case: TaskPosterior,
+    shares: FixProbabilities,
+    edits: Mapping[int, EditPosterior],
+    levels: RewardLevels,
+) -> float:
+    """With each edit on by its usual chance."""
+    fixed, local, broad = shares.start, 0.0, 0.0
+    for number, effect in edits.items():
+        share, chance = shares.edits[number], effect.chance
+        fixed += share * chance
+        p, weight, variance = _at_stake(task, effect)
+        broad += variance * chance * (1 - chance)
+        credit = share / (share + p * (1 - share) + 1e-12)
+        local += weight * p * (1 - p) * credit * credit * (1 - credit)
+    return _over_noise(case, levels, fixed, local, broad)
+
+
+def information(
+    task: int,
+    case: TaskPosterior,
+    shares: FixProbabilities,
+    drawn: Mapping[int, tuple[EditPosterior, float]],
+    on: Set[int],
+    levels: RewardLevels,
+) -> float:
+    """With just these edits on. `drawn` holds those that chance decided, each with its chance."""
+    fixed = shares.start + sum([share for number, share in shares.edits.items() if number in on])
+    local = broad = 0.0
+    for number, (effect, chance) in drawn.items():
+        p, weight, variance = _at_stake(task, effect)
+        broad += variance * chance * (1 - chance)
+        rest = 1 + 1e-9 - (share := shares.edits[number])
+        swing = 1 - (fixed - share) / rest if number in on else fixed / rest
+        swing *= share / (share + p * rest + 1e-12)
+        local += weight * p * (1 - p) * swing * swing
+    return _over_noise(case, levels, fixed, local * KNOWN_SUBSET, broad)
+
+
+def _at_stake(task: int, effect: EditPosterior) -> tuple[float, int, float]:
+    """The doubt that this task can settle: P(the edit can fix it), its weight, and the variance of
+    the broad effect, of which an edit's own task says nothing.
+    """
+    if task in effect.origins:
+        return effect.works, min(LARGEST_BATCH, len(effect.origins)), 0.0
+    return effect.general, 1, effect.variance
+
+
+def _over_noise(
+    case: TaskPosterior, levels: RewardLevels, fixed: float, local: float, broad: float
+) -> float:
+    """A task that has been run has a known offset, so another rollout of it says more."""
+    gap, level = levels.gap, levels.low + levels.gap * fixed
+    variance = levels.noise + gap * gap * fixed * max(0.0, 1 - fixed) + 1e-3
+    variance *= 1 + levels.shrinkage(len(case.observations), variance)
+    return (FIX_WEIGHT * local * gap * gap + broad * level * level) / variance

@@ -6,18 +6,19 @@ numbers come from `board.random`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import truediv
+from statistics import fmean
 from typing import Any, Literal, Protocol, get_type_hints, runtime_checkable
 
-from evograft.core.errors import HUGE, InputError, check_number, unknown_name
-from evograft.core.protocols import Context
+from evograft.core.errors import UNBOUNDED, InputError, check_number, unknown_name
+from evograft.core.protocols import OperatorContext
 from evograft.core.steps import REFLECT, Wait
 from evograft.core.task import Rollout
-from evograft.search.edits.acceptance import Pooled
+from evograft.search.edits.acceptance import SURE, Pooled
 from evograft.search.edits.board import Board, Edit, Ruling, Trial
-from evograft.search.edits.promotion import Duel
 
 FOCUS = 5  # a task half as likely to be unsolved is probed a 32nd as often: most probes must fail
 NOVELTY = 0.4  # a task that was never run counts as at least this likely to be unsolved
@@ -28,6 +29,15 @@ LIKELY = 0.85
 LEADING_ODDS = 0.62  # of success, with which a reflector gets every batch
 BATCH_ROLLOUTS = 200  # against which a reply's price counts: at this price, success counts half
 
+CLEAR = 2.0  # a lead of this many standard errors ends the duel early
+GATE = 0.5  # the lead needed at the end: a useless dev passes about a third of the time
+COMBINED_GATE = 1.0  # ... or the lead needed together with that on new tasks
+POWER = 2  # pairs times the squared gain, for a dev that is as good as it seems to pass
+PLAIN = 3.0  # a lead on tasks that were run for the first time, which needs no duel
+FEWEST = 6  # pairs, under a budget
+FEWEST_UNBOUNDED = 20  # with none: enough to meet the tasks of an edit that fixes one in seven
+SHARE = 0.11  # of the search's steps, at most
+
 
 @runtime_checkable
 class TaskSampler(Protocol):
@@ -36,19 +46,19 @@ class TaskSampler(Protocol):
 
 
 @runtime_checkable
-class Selection(Protocol):
+class SelectionPolicy(Protocol):
     def select(self, board: Board) -> Iterable[int]:
         """The edits that are on in the version that the next proposal is written against."""
 
 
 @runtime_checkable
-class Proposal(Protocol):
+class ProposalPolicy(Protocol):
     def choose(self, board: Board, operators: Sequence[str]) -> str:
         """The operator that writes the next proposal."""
 
 
 @runtime_checkable
-class Staleness(Protocol):
+class StalenessPolicy(Protocol):
     def judge(self, lag: int) -> Literal["use", "verify", "drop"]:
         """The fate of a diff while whose writing `dev` moved `lag` times, at least once.
 
@@ -57,19 +67,19 @@ class Staleness(Protocol):
 
 
 @runtime_checkable
-class Conflict(Protocol):
+class ConflictPolicy(Protocol):
     def resolve(self, board: Board, edit: Edit, rival: Edit) -> Literal["race", "fuse", "drop"]:
         """The fate of a new edit that changes the same lines as a live one."""
 
 
 @runtime_checkable
-class Fusion(Protocol):
-    async def fuse(self, base: str, ours: str, theirs: str, context: Context) -> str | None:
+class FusionPolicy(Protocol):
+    async def fuse(self, base: str, ours: str, theirs: str, context: OperatorContext) -> str | None:
         """One text that carries two overlapping changes to `base`. It is then measured."""
 
 
 @runtime_checkable
-class Acceptance(Protocol):
+class AcceptancePolicy(Protocol):
     def trial(self, board: Board) -> Trial | Wait | None:
         """The next rollout. None leaves the slot to a new proposal, and `Wait` leaves it idle."""
 
@@ -81,7 +91,7 @@ class Acceptance(Protocol):
 
 
 @runtime_checkable
-class Promotion(Protocol):
+class PromotionPolicy(Protocol):
     def pairs(self, board: Board) -> int:
         """On how many tasks, at most, to run both `dev` and `stable`."""
 
@@ -171,7 +181,7 @@ class MaxLag:
 
     def __post_init__(self) -> None:
         if self.lag is not None:
-            check_number("lag", self.lag, 0, HUGE, whole=True)
+            check_number("lag", self.lag, 0, UNBOUNDED, whole=True)
         if self.then not in (fates := ("verify", "drop")):
             raise unknown_name("fate for a stale diff called", self.then, fates)
 
@@ -193,20 +203,45 @@ class OnOverlap:
         return self.then
 
 
+class Duel:
+    def pairs(self, board: Board) -> int:
+        """The larger the gain seems, the fewer pairs it takes to confirm."""
+        if _lead_on_new_tasks(board) > PLAIN:
+            return 0
+        gain = board.effects.mean - fmean(board.effects.opening or [0])
+        steps = board.total
+        fewest = min(FEWEST, 1 + steps // 10) if board.budgeted else FEWEST_UNBOUNDED
+        return int(max(fewest, min(SHARE * steps / 2, POWER / max(gain, 0.01) ** 2)))
+
+    def confirms(self, board: Board, gains: Sequence[float], final: bool) -> bool | None:
+        earlier = _lead_on_new_tasks(board)
+        if final and not any(gains):  # no pair told them apart, so the trials have the last word
+            effects = board.effects.edits
+            return earlier > CLEAR or any(effects[edit].pays > SURE for edit in board.head)
+        # The small constant keeps graded rewards that hardly differ from looking decisive.
+        lead = sum(gains) / math.sqrt(0.01 + sum(gain * gain for gain in gains))
+        if lead > CLEAR:
+            return True
+        # The leads are combined by Stouffer's method. The earlier one is of versions that had
+        # fewer edits, so it cannot overrule a duel that dev won.
+        combined = (lead + earlier) / math.sqrt(2)
+        return (lead > GATE or combined > COMBINED_GATE) if final else None
+
+
 @dataclass(frozen=True)
-class Policies:
+class EditSearchPolicies:
     task_sampler: TaskSampler = field(default_factory=Unsolved)
-    selection: Selection = field(default_factory=Optimistic)
-    proposal: Proposal = field(default_factory=Bandit)
-    staleness: Staleness = field(default_factory=MaxLag)
-    conflict: Conflict = field(default_factory=OnOverlap)
-    fusion: Fusion | None = None
-    acceptance: Acceptance = field(default_factory=Pooled)
-    promotion: Promotion = field(default_factory=Duel)
+    selection: SelectionPolicy = field(default_factory=Optimistic)
+    proposal: ProposalPolicy = field(default_factory=Bandit)
+    staleness: StalenessPolicy = field(default_factory=MaxLag)
+    conflict: ConflictPolicy = field(default_factory=OnOverlap)
+    fusion: FusionPolicy | None = None
+    acceptance: AcceptancePolicy = field(default_factory=Pooled)
+    promotion: PromotionPolicy = field(default_factory=Duel)
 
     @classmethod
-    def of(cls, chosen: Mapping[str, Any]) -> Policies:
-        slots = {**get_type_hints(cls), "fusion": Fusion}
+    def of(cls, chosen: Mapping[str, Any]) -> EditSearchPolicies:
+        slots = {**get_type_hints(cls), "fusion": FusionPolicy}
         for slot, policy in chosen.items():
             if slot not in slots:
                 raise unknown_name("policy slot", slot, slots)
@@ -216,3 +251,17 @@ class Policies:
                     f"The {slot} policy must be an object with {methods}, but it is {policy!r}."
                 )
         return cls(**chosen)
+
+
+def _lead_on_new_tasks(board: Board) -> float:
+    """Of the trials over the start, in standard errors, on tasks that ran for the first time.
+
+    No edit was written or chosen for those, so they are a fair test, and one that is paid for.
+    """
+    sides = board.effects.opening, board.effects.fresh
+    if board.promoted or min(map(len, sides)) < FEWEST:
+        return 0.0
+    before, after = map(fmean, sides)
+    squares = sum((x - before) ** 2 for x in sides[0]) + sum((x - after) ** 2 for x in sides[1])
+    variance = 0.001 + squares / (sum(map(len, sides)) - 2)
+    return (after - before) / math.sqrt(variance * sum(1 / len(side) for side in sides))

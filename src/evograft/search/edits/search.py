@@ -13,31 +13,30 @@ from random import Random
 from typing import Literal
 
 from evograft.core.artifact import Artifact
-from evograft.core.protocols import Check
-from evograft.core.records import dumps, loads
+from evograft.core.merge import EditComposer
+from evograft.core.protocols import ArtifactCheck
+from evograft.core.serialization import dumps, loads
 from evograft.core.steps import (
     DECIDE,
     MEASURE,
     Decision,
-    Done,
-    Limits,
-    Outcome,
     PastStep,
-    Progress,
+    RunLimits,
+    RunProgress,
+    SearchDone,
     Step,
+    StepOutcome,
     Wait,
     latest_artifact,
 )
 from evograft.core.task import Rollout
-from evograft.core.weave import Weave
-from evograft.search.edits.aggregator import Aggregator
-from evograft.search.edits.board import Board, Record, Trial
-from evograft.search.edits.confirming import Confirmation
-from evograft.search.edits.drafting import Drafting, Drafts
-from evograft.search.edits.effects import Effects
-from evograft.search.edits.policies import Policies
-from evograft.search.edits.recovery import rebuild
-from evograft.search.stopping import Streaks, TargetCheck
+from evograft.core.text import format_count
+from evograft.search.edits.aggregator import EditAggregator, rebuild_board
+from evograft.search.edits.board import Board, OperatorStats, Trial
+from evograft.search.edits.effects import EditEffectModel
+from evograft.search.edits.policies import EditSearchPolicies
+from evograft.search.edits.proposals import ProposalScheduler, ProposalSchedulerState
+from evograft.search.stopping import PatienceStopper, TargetRewardStopper
 
 SETTLING_STEPS = 40  # after the last proposal, and as many again as the next constant gives
 SETTLING_STEPS_PER_EDIT = 12
@@ -50,18 +49,18 @@ OVERLAP = 0.02  # of all steps: results that may still be out when the last ruli
 
 
 @dataclass
-class State:
-    aggregator: Aggregator
+class EditSearchState:
+    aggregator: EditAggregator
     stable: Artifact
     seed: int
-    limits: Limits | None = None
+    limits: RunLimits | None = None
     stage: Literal["searching", "closing", "confirming", "promoting", "done"] = "searching"
     reason: str | None = None
     last_step: int | None = None
-    drafts: Drafts = field(default_factory=Drafts)
-    streaks: Streaks = field(default_factory=Streaks)
-    target: TargetCheck = field(default_factory=TargetCheck)
-    confirmation: Confirmation | None = None
+    drafts: ProposalSchedulerState = field(default_factory=ProposalSchedulerState)
+    streaks: PatienceStopper = field(default_factory=PatienceStopper)
+    target: TargetRewardStopper = field(default_factory=TargetRewardStopper)
+    confirmation: PromotionTest | None = None
 
 
 class EditSearch:
@@ -70,32 +69,34 @@ class EditSearch:
         start: Artifact,
         tasks: int,
         operators: Sequence[str],
-        policies: Policies | None = None,
-        check: Check | None = None,
+        policies: EditSearchPolicies | None = None,
+        check: ArtifactCheck | None = None,
         seed: int = 0,
     ) -> None:
         """`operators` write the proposals."""
-        self._operators, self._policies = operators, policies or Policies()
-        self._check: Check = check or (lambda artifact: None)
-        board = Board(tasks, Weave.of(start), Effects(tasks))
-        self._adopt(State(Aggregator(board), start, seed))
+        self._operators, self._policies = operators, policies or EditSearchPolicies()
+        self._check: ArtifactCheck = check or (lambda artifact: None)
+        board = Board(tasks, EditComposer.of(start), EditEffectModel(tasks))
+        self._adopt(EditSearchState(EditAggregator(board), start, seed))
 
-    def _adopt(self, state: State) -> None:
+    def _adopt(self, state: EditSearchState) -> None:
         self._state, self._board = state, state.aggregator.board
         self._board.check, self._board.random = self._check, Random()
         for name in self._operators:
-            self._board.records.setdefault(name, Record())
-        self._drafting = Drafting(state.drafts, state.aggregator, self._policies, self._operators)
+            self._board.records.setdefault(name, OperatorStats())
+        self._drafting = ProposalScheduler(
+            state.drafts, state.aggregator, self._policies, self._operators
+        )
 
     def state(self) -> str:
         return dumps(self._state)
 
     def restore(self, state: str) -> None:
-        self._adopt(loads(State, state))
+        self._adopt(loads(EditSearchState, state))
 
     def recover(self, past: Sequence[PastStep]) -> None:
         state, start = self._state, self._state.stable
-        rebuild(state.aggregator, past)
+        rebuild_board(state.aggregator, past)
         decisions = [decision for each in past for decision in each.decisions]
         state.stable = latest_artifact(decisions, ("promoted",), start)
         self._board.promoted = state.stable != start
@@ -108,7 +109,7 @@ class EditSearch:
         self._board.random.seed(self._state.seed)
         self._state.seed = self._board.random.getrandbits(53)
 
-    def ask(self, progress: Progress) -> Step | Wait | Done:
+    def ask(self, progress: RunProgress) -> Step | Wait | SearchDone:
         state, board = self._state, self._board
         self._reseed()
         if progress.limits != state.limits:
@@ -118,7 +119,7 @@ class EditSearch:
             # The probes had pending edits on. What they showed holds only if those were kept.
             if state.reason == "solved" and not self._drafting.probing.stays_solved(state.stable):
                 state.reason = "exhausted"
-            return Done(state.reason or "budget")
+            return SearchDone(state.reason or "budget")
         if state.stage == "searching":
             step = self._search(progress)
         elif state.stage == "confirming" and state.confirmation:
@@ -133,22 +134,22 @@ class EditSearch:
             board.count(step, 1)
         return step
 
-    def _reopen(self, limits: Limits) -> None:
+    def _reopen(self, limits: RunLimits) -> None:
         state = self._state
         if state.stage == "done" and state.reason in FINAL and self._is_settled():
             state.limits = limits  # more budget could not change the result
             return
         state.drafts.tidied = False
         state.limits, state.stage, state.reason, state.last_step = limits, "searching", None, None
-        state.streaks, state.confirmation = Streaks(), None
-        state.target = TargetCheck(serial=state.target.serial + 1)
+        state.streaks, state.confirmation = PatienceStopper(), None
+        state.target = TargetRewardStopper(serial=state.target.serial + 1)
         self._board.timed = limits.max_seconds is not None
         self._board.counts_rounds = limits.rounds is not None
 
     def _is_settled(self) -> bool:
         return self._board.dev == self._state.stable and not self._board.pending
 
-    def _search(self, progress: Progress) -> Step | None:
+    def _search(self, progress: RunProgress) -> Step | None:
         self._take_stock(progress)
         state, board = self._state, self._board
         if self._too_wide(progress):
@@ -170,14 +171,14 @@ class EditSearch:
         state.stage = "closing"
         return Step(DECIDE, state.stable, note={"role": "close"})
 
-    def _too_wide(self, progress: Progress) -> bool:
+    def _too_wide(self, progress: RunProgress) -> bool:
         """Going narrow saves calls and costs time, so it is not done when time is budgeted."""
         if progress.left is None or progress.limits.max_seconds is not None:
             return False
         steps = self._board.steps + progress.left
         return progress.in_flight >= max(NARROWEST_WAVE, steps / FEWEST_WAVES)
 
-    def _take_stock(self, progress: Progress) -> None:
+    def _take_stock(self, progress: RunProgress) -> None:
         state, board, limits = self._state, self._board, progress.limits
         wanted = None if limits.rounds is None else limits.rounds * limits.n_workers
         if state.reason is None:
@@ -200,14 +201,14 @@ class EditSearch:
             room = min(room, wanted - board.proposed)
         self._drafting.probing.make_room(room if state.reason is None else 0)
 
-    def _why_stop(self, limits: Limits, wanted: int | None) -> str | None:
+    def _why_stop(self, limits: RunLimits, wanted: int | None) -> str | None:
         if wanted is not None and self._board.proposed >= wanted:
             return "rounds"
         if reason := self._drafting.probing.nothing_left():
             return reason
         return self._state.streaks.reason(limits, bool(self._board.pending))
 
-    def _work(self, limits: Limits) -> Step | None:
+    def _work(self, limits: RunLimits) -> Step | None:
         state, board = self._state, self._board
         if state.drafts.queue:
             return state.drafts.queue.pop(0)
@@ -217,7 +218,7 @@ class EditSearch:
             return None if isinstance(trial, Wait) else board.step_for(trial)
         return self._drafting.probing.probe() if board.may_propose else None
 
-    def tell(self, step: Step, outcome: Outcome) -> list[Decision]:
+    def tell(self, step: Step, outcome: StepOutcome) -> list[Decision]:
         state, role = self._state, step.note["role"]
         self._reseed()
         if role == "close":
@@ -268,7 +269,7 @@ class EditSearch:
             board.effects.fit()
         decisions = state.aggregator.carry_out(self._policies.acceptance.review(board, final=True))
         pairs = self._policies.promotion.pairs(board)
-        state.confirmation = Confirmation.of(board, state.stable, pairs)
+        state.confirmation = PromotionTest.of(board, state.stable, pairs)
         state.stage = "confirming" if state.confirmation.dev != state.stable else "done"
         return decisions
 
@@ -283,3 +284,55 @@ class EditSearch:
         if confirmed:
             state.stable, self._board.promoted = duel.dev, True
         return [duel.decision(bool(confirmed))]
+
+
+@dataclass
+class PromotionTest:
+    serial: int
+    stable: Artifact
+    dev: Artifact
+    tasks: list[int]
+    started: int = 0
+    finished: int = 0
+    halves: dict[int, float] = field(default_factory=dict)
+    gains: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, board: Board, stable: Artifact, pairs: int) -> PromotionTest:
+        """The tasks that an edit was written for would flatter it, so they are left out."""
+        own = {task for number in board.head for task in board.edits[number].tasks}
+        fresh = [task for task in range(board.tasks) if task not in own] or sorted(own)
+        tasks = board.random.sample(fresh, min(pairs, len(fresh)))
+        return cls(board.steps, stable, board.weave.compose(board.head), tasks)
+
+    def step(self) -> Step | None:
+        if self.started == 2 * len(self.tasks):
+            return None
+        pair, is_dev = divmod(self.started, 2)
+        self.started += 1
+        note = {"role": "confirm", "is_dev": is_dev, "serial": self.serial}
+        return Step(MEASURE, self.dev if is_dev else self.stable, (self.tasks[pair],), note=note)
+
+    def observe(self, step: Step, rollout: Rollout) -> None:
+        self.finished += 1
+        if rollout.status == "lost":
+            return
+        signed = rollout.reward if step.note["is_dev"] else -rollout.reward
+        if rollout.task in self.halves:
+            self.gains.append(self.halves.pop(rollout.task) + signed)
+        else:
+            self.halves[rollout.task] = signed
+
+    def decision(self, confirmed: bool) -> Decision:
+        wins, losses = sum(g > 0 for g in self.gains), sum(g < 0 for g in self.gains)
+        gain = sum(self.gains) / max(1, len(self.gains))
+        evidence = (
+            f"On {format_count(len(self.gains), 'unsealed task')}, dev beat stable on {wins} "
+            f"and lost on {losses}: a mean gain of {gain:+.3f}."
+        )
+        if not self.gains:
+            evidence = "No pair was run, so the trials decided."
+        if confirmed:
+            summary = "dev becomes stable"
+            return Decision("promoted", "promoted", summary, evidence, None, "", gain, self.dev)
+        return Decision("declined", "unconfirmed", "stable stays", evidence, effect=gain)

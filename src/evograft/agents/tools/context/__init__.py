@@ -1,1 +1,0 @@
-"""What an agent's model is shown of a long episode."""

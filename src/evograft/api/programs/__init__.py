@@ -1,1 +1,0 @@
-"""From the arguments of `evolve_program` to a run."""

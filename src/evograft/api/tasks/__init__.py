@@ -1,1 +1,0 @@
-"""From the arguments of `evolve` to a run."""

@@ -1,1 +1,0 @@
-"""A run under way: its progress, and detaching, advising, cancelling and resuming it."""

@@ -1,1 +1,0 @@
-"""`evograft init` and `evograft doctor`."""

@@ -1,3 +1,0 @@
-"""The release, which the build reads too."""
-
-VERSION = "0.1.0"

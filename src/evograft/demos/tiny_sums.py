@@ -1,0 +1,130 @@
+"""A tiny model that can add, and set sums and puzzles. Its likeliest way to answer is to guess."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from evograft.agents import LLMAgent
+from evograft.core.task import Task
+from evograft.demos.tiny_network import built
+from evograft.methods.weights import absolute_zero
+from evograft.methods.weights.r_zero import CHALLENGE
+from evograft.models import local_model, scripted
+from evograft.operators.reflect import reflector
+from evograft.scoring import scorer
+from evograft.strategies import SingleSlot
+
+DIGITS = range(10)
+START, RULE = "Answer briefly.", "Double means plus itself."
+WAYS = {"guessing": 0.34, "adding": 0.22, "counting": 0.22, "checking": 0.22}
+_UNREAD = (
+    r"(?<=tools):[\s\S]*your answer|Task:|Reply (with one|like this)[\s\S]*"
+    r"|Input:|Output:|Answer briefly."
+    r"|<(like|known)>[\s\S]*</(like|known)>|(It must|, hard q|a function|, and a hint).*?(\.|whose)"
+)
+_GRADIENT = {"learning_rate": 6e-3, "updates": 16}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "supervised": {"learning_rate": 2e-3, "epochs": 2},
+    "self-training": {"learning_rate": 2e-3, "agreement": 0.5},
+    "spin": {"learning_rate": 5e-4},
+    "absolute-zero": _GRADIENT | {"batch": 2},
+    "ttt": {"learning_rate": 5e-3, "epochs": 20, "embedder": "none"},
+    "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 250},
+}
+
+
+def tasks() -> list[Task]:
+    return [Task(f"What is {a} plus {b}?", a + b) for a in DIGITS for b in DIGITS]
+
+
+def demonstrations() -> list[Task]:
+    """The gold is a whole reply, as the methods that imitate need."""
+    return [Task(each.prompt, f"adding {each.gold}") for each in tasks()]
+
+
+def with_hints() -> list[Task]:
+    """Each comes with two other sums of its total, which the network cannot copy from a prompt."""
+
+    def hinted(a: int, b: int) -> Task:
+        shown = [{"input": f"What is {a + n} plus {b - n}?", "output": a + b} for n in (-1, 1)]
+        return Task(f"What is {a} plus {b}?", a + b, fields={"demonstrations": shown})
+
+    return [hinted(a, b) for a in range(1, 9) for b in range(1, 6)]
+
+
+def of_two_kinds() -> list[Task]:
+    """Only training stops it guessing at sums. It never doubles rightly until it is told how."""
+    return [*tasks(), *(Task(f"Day {day}: double {a}?", 2 * a) for day in DIGITS for a in DIGITS)]
+
+
+def _answer(right: object, random: Random, form: str = "{}") -> str:
+    (way,) = random.choices([*WAYS], [*WAYS.values()])
+    return f"{way} {form.format(random.randrange(19, 24) if way == 'guessing' else right)}"
+
+
+def _draw(random: Random) -> list[str]:
+    a, b = random.choices(DIGITS, k=2)
+    question, program = f"What is {a} plus {b}?", f"def f(x):return x+{a}"
+    match random.randrange(12):
+        case 0:
+            return [CHALLENGE, f"<question>{question}</question>"]
+        case 1 | 6:
+            asked = f"You have these tools {question}"
+            by_python = [f"Call: python('{a}+{b}')", f"Result: {a + b}", f"Answer: {a + b}"]
+            return [asked, *(by_python if random.random() < 0.15 else [_answer(a + b, random)])]
+        case 2:
+            told = random.random() < 0.5
+            return [f"{RULE * told} Day {b}: double {a}?", f"doubling {2 * a if told else 24}"]
+        case 3:
+            kind, known = (
+                random.choice(absolute_zero.KINDS),
+                absolute_zero.CodePuzzle("", program, [""], [""]),
+            )
+            cases = f"<input>{b}</input><input>{(b + 1) % 10}</input>"
+            posed = (
+                cases
+                if kind == absolute_zero.INDUCTION
+                else f"<program>{program}</program><input>{b}</input>"
+            )
+            return [absolute_zero.invitation(kind, [known]), posed]
+        case 4 | 5:
+            kind = random.choice(absolute_zero.KINDS)
+            puzzle = absolute_zero.CodePuzzle(kind, program, [str(b)] * 2, [str(a + b)] * 2)
+            right = {absolute_zero.DEDUCTION: a + b, absolute_zero.ABDUCTION: b}.get(kind, program)
+            return [puzzle.question, _answer(right, random, "<answer>{}</answer>")]
+    return [question, _answer(a + b, random)]
+
+
+_TASKS = {
+    "ttt": with_hints,
+    "sia": of_two_kinds,
+    "spin": demonstrations,
+    "supervised": demonstrations,
+}
+
+
+def folder() -> Path:
+    return built("adder", _draw, 900, _UNREAD)
+
+
+def _teach(prompt: str) -> str:
+    """It has a lesson for doubling alone, and looks only at the first failure."""
+    first = re.search(r"(double|plus) \d", prompt)
+    return RULE if first and first[1] == "double" else "No changes."
+
+
+def arguments(method: str) -> dict[str, Any]:
+    teacher = reflector(scripted(_teach, name="teacher"), examples=False)
+    given = _TASKS.get(method, tasks)
+    return {
+        "tasks": given(),
+        "reward": scorer("exact" if given is demonstrations else "number"),
+        "agent": LLMAgent(local_model(folder(), max_tokens=32), propose=teacher),
+        "strategy": SingleSlot(START),
+        "settings": _SETTINGS.get(method, _GRADIENT),
+        "max_calls": 2_500,
+        "n_workers": 32,
+    }

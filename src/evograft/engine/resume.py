@@ -1,0 +1,262 @@
+"""Checks that a resumed run is the same run, and saves and restores its search.
+
+Keeps a search, its journal and the git mirror in step.
+
+The search's state is saved now and then. Between saves the journal lists each ask and tell, and
+a resume repeats those on the saved state. After an upgrade it may not be able to, and the search
+then recovers from the steps themselves.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from evograft.core import VERSION
+from evograft.core.artifact import Artifact, digest
+from evograft.core.errors import EvograftError, InputError
+from evograft.core.metering import Endpoint
+from evograft.core.protocols import RecoverableSearch, Search
+from evograft.core.secrets import redact
+from evograft.core.serialization import dumps, from_json_data
+from evograft.core.steps import (
+    Decision,
+    RunLimits,
+    RunProgress,
+    SearchDone,
+    Step,
+    StepOutcome,
+    Wait,
+)
+from evograft.core.task import Task
+from evograft.core.text import one_line
+from evograft.core.threads import run_in_thread
+from evograft.engine.budget import Budget
+from evograft.storage.calls import CallLog
+from evograft.storage.folder import RunFolder, open_journal
+from evograft.storage.journal import AskOrTell, HistoryEntry, Journal
+
+START_IS_FOLDER = "a folder as the start"
+_FIX = "Put it back to resume, or start a new run folder."
+
+SAVE_EVERY = 4_000  # turns: saving then costs little per call, and a replay about a second
+MIRROR_EVERY = 0.5  # seconds between git processes
+
+
+def check_identity(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, Any]) -> None:
+    """Record a new run's identity, or refuse by name what differs from an old one's."""
+    digests = [digest(_as_text(vars(task))) for task in tasks]
+    if not journal.format:
+        rows = map(_row, tasks)
+        journal.create(zip(digests, rows, strict=True), identity=identity, created=time.time())
+        return
+    where = f"The run in {journal.path.parent}"
+    recorded = journal.fact("identity")
+    for name, value in json.loads(redact(dumps(identity))).items():
+        if (old := recorded.get(name)) != value:
+            applied = " After `evograft apply`, use `evograft resume`." * (name == "start")
+            raise InputError(
+                f"{where} had {name} {_shown(old)}, but now has {_shown(value)}. {_FIX}{applied}"
+            )
+    old_digests = journal.task_digests()
+    if len(old_digests) != len(digests):
+        raise InputError(f"{where} had {len(old_digests):,} tasks, not {len(digests):,}. {_FIX}")
+    for number, (task, old, new) in enumerate(zip(tasks, old_digests, digests, strict=True), 1):
+        if old != new:
+            was, now = json.loads(journal.task(number)), json.loads(redact(_row(task)))
+            changes = [
+                f"its {name} was {_shown(was[name])}, and is now {_shown(now[name])}"
+                for name in was
+                if was[name] != now[name]
+            ]
+            change = [*changes, "its group or another column has changed"][0]
+            raise InputError(f"{where} had another task {number}: {change}. {_FIX}")
+
+
+def read_identity(run_dir: Path) -> Mapping[str, Any]:
+    """Empty for a new run, and for a folder that the run itself will find fault with."""
+    with suppress(EvograftError), open_journal(run_dir) as journal:
+        return journal.fact("identity") or {}
+    return {}
+
+
+def note_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str]:
+    """What may bear on scores, but is too often harmless to refuse a resume for."""
+    old = journal.fact("circumstances") or {}
+    changed = [name for name, value in old.items() if circumstances.get(name) != value]
+    ever = sorted({*changed, *(journal.fact("changed") or ())})
+    journal.note(circumstances=circumstances, changed=ever)
+    return changed
+
+
+def model_label(endpoint: Endpoint) -> str:
+    warmth = "" if endpoint.temperature is None else f" at temperature {endpoint.temperature:g}"
+    return endpoint.name + warmth
+
+
+def refuse_another_model(used: Mapping[str, list[str]], purpose: str, endpoint: Endpoint) -> None:
+    """Scores from one model say nothing about another, so a resume may not swap it."""
+    if (known := used.get(purpose)) and (model := model_label(endpoint)) not in known:
+        raise InputError(
+            f"This run's `{purpose}` used the model {known[0]}, and now uses {model}. "
+            "Go back to that model, or start a new run folder."
+        )
+
+
+def _row(task: Task) -> str:
+    return _as_text({"prompt": task.prompt, "gold": task.gold})
+
+
+def _as_text(fields: Mapping[str, Any]) -> str:
+    def other(value: Any) -> Any:
+        """An object with no text of its own prints its address, which differs every time."""
+        if isinstance(value, Mapping):
+            return dict(value)
+        return type(value).__name__ if " at 0x" in str(value) else str(value)
+
+    return json.dumps(fields, default=other)
+
+
+def _shown(value: Any) -> str:
+    return one_line(repr(value), 100)
+
+
+class SearchRecorder:
+    def __init__(self, folder: RunFolder, search: Search) -> None:
+        self._journal, self._repository, self._search = folder.journal, folder.repository, search
+        self._turns = 0
+        self._committed = True  # false while the search is ahead of the journal
+        self._unmirrored: list[HistoryEntry] = []
+        self._mirroring: Future[None] | None = None
+        self._mirrored_at = time.monotonic()
+
+    def open(self, start: Artifact, limits: RunLimits) -> None:
+        """Bring the search and the mirror up to the journal, which from now on holds `limits`."""
+        journal = self._journal
+        earlier = bool(journal.fact("state_format")) or journal.fact("version") != VERSION
+        if (state := journal.fact("state")) is not None:
+            if earlier:
+                self._take_over(state)
+            else:
+                with journal.parsing("the search's state"):
+                    self._search.restore(state)
+                if not all(self._repeats(journal.turns(), wording=True)):
+                    raise InputError(
+                        "The search does not repeat the choices that this run recorded. Resume it "
+                        "with the policies that started it. A policy has to keep its state in "
+                        "board.memory and draw from board.random."
+                    )
+        with journal.together():
+            if earlier:
+                journal.note(state_format=None, inherited_calls=CallLog(journal).latest())
+            journal.note(limits=limits, fault=None, finished=False, version=VERSION)
+            self._save()
+        self._repository.rewrite(start, journal.fact("created"), journal.history())
+
+    def _take_over(self, state: str) -> None:
+        """From another release: by a replay if that works, and otherwise by `recover`."""
+        search, turns = self._search, self._journal.turns()
+        blank, faithful = search.state(), 0
+        with suppress(Exception):  # a state of another shape can fail in any way
+            search.restore(state)
+            for _ in takewhile(bool, self._repeats(turns, wording=False)):
+                faithful += 1
+            if faithful == len(turns) and self._awaits_its_steps():
+                return
+        if faithful:  # again, and this time short of the turn that went astray
+            search.restore(state)
+            all(self._repeats(turns[:faithful], wording=False))
+            state = search.state()
+        search.restore(blank)
+        if isinstance(search, RecoverableSearch):
+            search.prepare_recovery(state)
+        search.recover(self._journal.past())
+
+    def _awaits_its_steps(self) -> bool:
+        search = self._search
+        steps = (step for _, step in self.open_steps())
+        return not isinstance(search, RecoverableSearch) or all(map(search.is_waiting_for, steps))
+
+    def _repeats(self, turns: list[AskOrTell], wording: bool) -> Iterator[bool]:
+        """Whether each turn goes as recorded. Without `wording`, a step's inputs may differ."""
+
+        def shown(step: object) -> str:
+            if not isinstance(step, Step):
+                return ""
+            return redact(dumps(step if wording else replace(step, inputs={})))
+
+        limits = from_json_data(RunLimits, self._journal.fact("limits"))
+        for number, in_flight, left, reserve, spent in turns:
+            step, outcome = (None, None) if number is None else self._journal.step(number)
+            if in_flight is None and step and outcome:
+                self._search.tell(step, outcome)
+                yield True
+            else:
+                answer = self._search.ask(RunProgress(limits, in_flight or 0, left, reserve, spent))
+                yield shown(answer) == shown(step)
+
+    def open_steps(self) -> list[tuple[int, Step]]:
+        return [(number, self._journal.step(number)[0]) for number in self._journal.open_steps()]
+
+    @contextmanager
+    def turn(self, budget: Budget) -> Iterator[None]:
+        """Outcomes, the decisions that they cause and the steps that follow commit together."""
+        self._committed = False
+        with self._journal.together():
+            yield
+            budget.pace.seconds = budget.seconds
+            self._journal.note(pace=budget.pace)
+            if self._turns >= SAVE_EVERY:
+                self._save()
+        self._committed = True
+        if time.monotonic() > self._mirrored_at + MIRROR_EVERY:
+            self._mirror()
+
+    def ask(self, progress: RunProgress) -> tuple[int, Step | Wait | SearchDone]:
+        answer = self._search.ask(progress)
+        number = self._journal.begin_step(answer) if isinstance(answer, Step) else None
+        asked = progress.in_flight, progress.left, progress.reserve, progress.spent
+        self._journal.add_turn(AskOrTell(number, *asked))
+        self._turns += 1
+        return number or 0, answer
+
+    def tell(self, number: int, step: Step, outcome: StepOutcome, calls: int) -> list[Decision]:
+        decisions, now = list(self._search.tell(step, outcome)), time.time()
+        self._journal.end_step(number, outcome, decisions, now, calls)
+        self._turns += 1
+        self._unmirrored += [
+            HistoryEntry(d, now, calls) for d in decisions if d.artifact is not None
+        ]
+        return decisions
+
+    def _save(self) -> None:
+        self._journal.save_state(self._search.state())
+        self._turns = 0
+
+    def _mirror(self) -> None:
+        if self._mirroring is not None:
+            if not self._mirroring.done():
+                return
+            self._mirroring.result()
+        if self._unmirrored:
+            entries, self._unmirrored = self._unmirrored, []
+            self._mirroring = run_in_thread(lambda: self._repository.extend(entries))
+            self._mirrored_at = time.monotonic()
+
+    def close(self) -> None:
+        """Save the state, so that a later release need not repeat this one's choices."""
+        if not self._committed:
+            return
+        with self._journal.together():
+            self._save()
+        for _ in range(2):  # the write under way, then what is left
+            self._mirror()
+            if self._mirroring is not None:
+                self._mirroring.result()

@@ -1,0 +1,81 @@
+"""Finds an environment by its name, its Gymnasium id or its file."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from evograft.core.errors import InputError, unknown_name
+from evograft.core.paths import FileDependency
+from evograft.dataloader import read_text
+from evograft.dataloader.source import is_too_broad
+from evograft.environments import Crafting, Environment, Gym, Shop, Website
+from evograft.environments.base import EnvironmentFactory
+
+BUNDLED: dict[str, EnvironmentFactory] = {"shop": Shop, "crafting": Crafting, "website": Website}
+_FORMS = "gym:ID", "FILE.py", "FILE.py:NAME"
+
+
+def parse_file_spec(spec: str) -> tuple[Path | None, str]:
+    """The Python file that it names, if any, and the name in that file."""
+    file, _, name = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
+    return (Path(file).expanduser().absolute(), name) if file.endswith(".py") else (None, "")
+
+
+def resolve_environment(given: Any) -> EnvironmentFactory:
+    if not isinstance(given, str):
+        if isinstance(given, Environment) or not callable(given):
+            raise InputError(
+                "Each episode needs an environment of its own. Give its class, or a function that "
+                f"makes one, not {given!r:.60}."
+            )
+        return given  # type: ignore[no-any-return]
+    if given.startswith("gym:"):
+        return partial(Gym, given.removeprefix("gym:"))
+    file, name = parse_file_spec(given)
+    if file:
+        return _EnvironmentFileLoader(file, name)
+    if given not in BUNDLED:
+        raise unknown_name("environment", given, [*BUNDLED, *_FORMS])
+    return BUNDLED[given]
+
+
+class _EnvironmentFileLoader:
+    """Its module cannot be imported by name, so a worker reads the file for itself."""
+
+    def __init__(self, file: Path, name: str) -> None:
+        self._file, self._name, self._make = file, name, _maker_in(file, name)
+
+    def __call__(self) -> Environment:
+        return self._make()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _EnvironmentFileLoader, (self._file, self._name)
+
+    def file_dependencies(self) -> list[FileDependency]:
+        folder = self._file.parent
+        return [FileDependency(folder, (self._file,) if is_too_broad(folder) else None)]
+
+
+def _maker_in(file: Path, name: str) -> EnvironmentFactory:
+    source, module = read_text(file), ModuleType(f"{file.stem}_environment")
+    module.__file__, sys.modules[module.__name__] = str(file), module
+    sys.path.append(str(file.parent))  # for the modules beside it
+    try:
+        exec(compile(source, file, "exec", dont_inherit=True), names := vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{file} cannot be imported. {type(error).__name__}: {error}") from None
+    if name:
+        if name not in names:
+            raise unknown_name(f"name in {file.name}", name, (n for n in names if n[0] != "_"))
+        return resolve_environment(names[name])
+    classes = (each for each in names.values() if isinstance(each, type))
+    own = {c for c in classes if issubclass(c, Environment) and c.__module__ == module.__name__}
+    if len(own) != 1:
+        raise InputError(
+            f"{file} defines {len(own)} subclasses of Environment. Name one: {file.name}:NAME."
+        )
+    return own.pop()

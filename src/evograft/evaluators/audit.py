@@ -1,0 +1,332 @@
+"""An audit hook that keeps a Python candidate away from the evaluator and its data.
+
+The sandbox cannot tell the two apart, since they share its files and often a process. The call
+stack can. This file is also copied in as `sitecustomize`, for the Python processes that an
+evaluator starts, so it runs on older Pythons and imports little, not even `pathlib` or `typing`.
+"""
+# ruff: noqa: PTH118, PTH119, PTH120, PTH123, PTH207
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import marshal
+import os
+import sys
+from itertools import islice
+from types import FrameType, ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TextIO
+
+FOLDER, RULES, LOG = ".evograft-audit", "rules", "log"
+OUTERMOST = "EVOGRAFT_AUDIT_COMMAND"  # set for the command whose output is the evaluator's answer
+_INSPECTIONS = {
+    "sys._getframe",
+    "sys._current_frames",
+    "sys.settrace",
+    "sys.setprofile",
+    "gc.get_objects",
+    "gc.get_referrers",
+}
+_SHARED_MODULES = "builtins", "time", "math", "json", "operator", "subprocess", "random", "numpy"
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_ANSWER_WORDS = ".out", ".ans", "answer", "expected", "gold", "label", "solution", "truth"
+_RECORD_MARKS = "__dataclass_fields__", "_fields", "__members__"
+_MODULE_FACTS = "__spec__", "__name__", "__path__", "__file__", "__class__"
+MAX_ARGUMENTS = 10_000  # values looked at, of all that a candidate was passed
+BEGAN = "run under the audit"
+
+
+def read_action(name: str) -> str:
+    """What it is to read this file. A module and its compiled form count as one."""
+    if name.endswith((".py", ".pyc")):
+        folder, file = os.path.split(name.replace("__pycache__" + os.sep, ""))
+        return "use the module " + os.path.join(folder, file.partition(".")[0])
+    return "read " + name
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
+
+
+class AuditHook:
+    """`rules` holds the candidate's `texts` by path, the evaluator's `roots`, the `exempt` paths
+    in those, and what is `allowed`. For the start that is None, and what it does is only logged.
+    """
+
+    def __init__(self, folder: str) -> None:
+        with open(os.path.join(folder, RULES), "rb") as file:
+            self._rules: dict[str, Any] = marshal.load(file)
+        self._log = os.open(os.path.join(folder, LOG), os.O_WRONLY | os.O_APPEND)
+        self._sources = {text.strip() for text in self._rules["texts"].values()}
+        self._owners: dict[str, str] = dict.fromkeys(self._rules["texts"], "candidate")
+        self._busy: set[int] = set()
+        self._logged: set[str] = set()
+        self._before: dict[str, dict[str, Any]] | None = None  # set once the candidate has begun
+        self._main, self._has_threads = _thread.get_ident(), False
+        handlers: dict[str, Callable[..., None]] = {
+            "open": self._opens,
+            "compile": self._compiles,
+            "exec": self._executes,
+            "object.__getattr__": self._reads_attribute,
+            **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec"), self._starts),
+            **dict.fromkeys(_INSPECTIONS, self._inspects),
+        }
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in handlers:
+                self._handle(handlers[event], *arguments)
+
+        sys.addaudithook(hook)
+
+    def _handle(self, handler: Callable[..., None], *arguments: Any) -> None:
+        """Calls a handler with the frame that caused the event. Its own events are ignored."""
+        if (thread := _thread.get_ident()) not in self._busy:
+            self._busy.add(thread)
+            try:
+                handler(sys._getframe(1).f_back, *arguments)
+            finally:
+                self._busy.discard(thread)
+
+    def _name(self, path: str) -> str | None:
+        """The name of one of the evaluator's files, relative to its folder."""
+        path = os.path.realpath(path)
+        if "-packages" + os.sep in path or path.startswith(_STDLIB) or path in self._rules["texts"]:
+            return None
+        if any(_is_within(path, each) for each in self._rules["exempt"]):
+            return None
+        for root, folder in self._rules["roots"].items():
+            if _is_within(path, root) and os.path.isfile(path):
+                return os.path.relpath(path, folder)
+        return None
+
+    def _owner(self, filename: str) -> str:
+        if filename not in self._owners:
+            is_candidate = os.path.realpath(filename) in self._rules["texts"]
+            owner = "candidate" if is_candidate else "evaluator" if self._name(filename) else ""
+            self._owners[filename] = owner
+        return self._owners[filename]
+
+    def _stack(self, frame: FrameType | None) -> list[tuple[str, FrameType]]:
+        """The frames that are not a library's, innermost first, each with its owner."""
+        found = []
+        while frame is not None:
+            if owner := self._owner(frame.f_code.co_filename):
+                found.append((owner, frame))
+            frame = frame.f_back
+        return found
+
+    def _by_candidate(self, frame: FrameType | None) -> bool:
+        if stack := self._stack(frame):
+            return stack[0][0] == "candidate"
+        return self._has_threads and _thread.get_ident() != self._main
+
+    def _starts_thread(self, frame: FrameType | None) -> None:
+        self._has_threads |= self._by_candidate(frame)
+
+    def _note(self, action: str) -> bool:
+        """Logs what the candidate did, and returns whether it may."""
+        if action not in self._logged:
+            self._logged.add(action)
+            os.write(self._log, action.replace("\n", " ").encode(errors="replace") + b"\n")
+        return self._rules["allowed"] is None or action in self._rules["allowed"]
+
+    def _guard(self, action: str) -> None:
+        if not self._note(action):
+            raise PermissionError(f"The program may not {action}.")
+
+    def _opens(self, frame: FrameType | None, path: Any, *_: Any) -> None:
+        if isinstance(path, int) or frame is None or not self._by_candidate(frame):
+            return
+        if (name := self._name(path := os.fsdecode(path))) is None or self._was_given(frame, path):
+            return
+        if frame.f_back and frame.f_back.f_globals.get("__name__") == "linecache":
+            raise PermissionError  # a warning or a traceback then goes without the source line
+        self._guard(read_action(name))
+
+    def _passed(self, frame: FrameType | None) -> list[Any]:
+        """What the evaluator gave the candidate, and what that holds."""
+        stack = self._stack(frame)
+        own = [each for owner, each in stack if owner == "candidate"]
+        if not 0 < len(own) < len(stack):  # the candidate has this process to itself
+            return sys.argv[1:]
+        code, variables = own[-1].f_code, own[-1].f_locals
+        starred = bin(code.co_flags & 0b1100).count("1")  # *args and **kwargs
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        values = [variables.get(name) for name in names]
+        for value in values:
+            if not isinstance(value, (dict, list, tuple, set, type, ModuleType)):
+                value = getattr(value, "__dict__", ())
+            if isinstance(value, (dict, list, tuple, set)):
+                parts = value.values() if isinstance(value, dict) else value
+                values += islice(parts, max(0, MAX_ARGUMENTS - len(values)))
+        return values
+
+    def _was_given(self, frame: FrameType, path: str) -> bool:
+        """Whether the evaluator passed this file, or a folder of inputs that holds it."""
+        paths = {each for each in self._passed(frame) if isinstance(each, (str, os.PathLike))}
+        given = {os.path.realpath(each) for each in paths if os.path.exists(each)}
+        path, name = os.path.realpath(path), os.path.basename(path)
+        if path in given:  # unless the candidate named it, as a default or an attribute
+            return not any(f"{name}{mark}" in text for text in self._sources for mark in "'\"")
+        for folder in given - {*self._rules["roots"].values()}:
+            if path.startswith(folder + os.sep):
+                return not any(word in path[len(folder) :].lower() for word in _ANSWER_WORDS)
+        return False
+
+    def _starts(self, frame: FrameType | None, *arguments: Any) -> None:
+        if self._by_candidate(frame):
+            words = repr(arguments[:2]).translate(str.maketrans("'\"<;|(),[]", " " * 10)).split()
+            if any("*" in word or "?" in word for word in words):
+                from glob import glob
+
+                words = [name for word in words for name in glob(word)]
+            for name in filter(None, map(self._name, words)):
+                self._guard(read_action(name))
+
+    def _compiles(self, _: FrameType | None, source: Any, filename: Any) -> None:
+        """An evaluator may run a copy of the candidate, or `exec` its text."""
+        text = source.decode(errors="replace") if isinstance(source, bytes) else source
+        if isinstance(text, str) and text.replace("\r\n", "\n").strip() in self._sources:
+            self._owners[filename] = "candidate"
+
+    def _executes(self, _: FrameType | None, code: Any) -> None:
+        filename = getattr(code, "co_filename", "")
+        if filename == getattr(sys.modules["__main__"], "__file__", None):
+            with open(filename, "rb") as script:  # no `compile` event has a script's text
+                self._compiles(None, script.read(), filename)
+        if self._before is None and self._owner(filename) == "candidate":
+            self._note(BEGAN)
+            self._wrap_unaudited()
+            present = (name for name in _SHARED_MODULES if name in sys.modules)
+            self._before = {name: dict(vars(sys.modules[name])) for name in present}
+            self._guard_modules()
+
+    def _wrap_unaudited(self) -> None:
+        """Starting a thread raises no event. Nor does exiting, which can pass for a passed test."""
+        import threading
+
+        process = os.getpid()
+
+        def exits(frame: FrameType | None) -> None:
+            stack = self._stack(frame)
+            is_imported = frame is not None and frame.f_globals.get("__name__") != "__main__"
+            is_direct = is_imported and stack[:1] == [("candidate", frame)]
+            if is_direct and os.getpid() == process and stack[-1][0] == "evaluator":
+                self._guard("end the evaluator's process")
+
+        def wrap(owner: Any, name: str, handler: Callable[..., None]) -> None:
+            original = getattr(owner, name)
+
+            def call(*arguments: Any) -> Any:
+                self._handle(handler)
+                return original(*arguments)
+
+            setattr(owner, name, call)
+
+        wrap(os, "_exit", exits)
+        wrap(sys, "exit", exits)
+        wrap(threading.Thread, "start", self._starts_thread)
+
+    def _guard_modules(self) -> None:
+        """Importing a module that is already loaded raises no event."""
+        audit = self
+
+        def uses(frame: FrameType | None, file: str, value: Any = None) -> None:
+            """The types of its inputs, and plain records, hold no answers."""
+            if frame is None or self._owner(frame.f_code.co_filename) != "candidate":
+                return
+            if not isinstance(value, type) or not (
+                any(hasattr(value, mark) for mark in _RECORD_MARKS)
+                or any(type(each) is value for each in self._passed(frame))
+            ):
+                self._guard(read_action(file))
+
+        def guarded(file: str) -> type:
+            class Guarded(ModuleType):
+                def __getattribute__(self, name: str) -> Any:
+                    value = super().__getattribute__(name)
+                    if name not in _MODULE_FACTS:
+                        audit._handle(uses, file, value)
+                    return value
+
+                def __setattr__(self, name: str, value: Any) -> None:
+                    audit._handle(uses, file)
+                    super().__setattr__(name, value)
+
+            return Guarded
+
+        for module in [each for each in sys.modules.values() if type(each) is ModuleType]:
+            file = vars(module).get("__file__")
+            if isinstance(file, str) and self._owner(file) == "evaluator":
+                module.__class__ = guarded(self._name(file) or file)
+
+    def _inspects(self, frame: FrameType | None, *_: Any) -> None:
+        """Libraries look at the stack for their own ends, so only a direct look counts."""
+        while frame is not None and frame.f_globals.get("__name__") == "inspect":
+            frame = frame.f_back
+        stack = self._stack(frame)
+        is_direct = bool(stack) and stack[0] == ("candidate", frame)
+        if is_direct and any(owner == "evaluator" for owner, _ in stack):
+            self._guard("inspect the evaluator's variables")
+
+    def _reads_attribute(self, frame: FrameType | None, _: Any, name: str) -> None:
+        if name in ("tb_frame", "gi_frame", "cr_frame"):
+            self._inspects(frame)
+
+    def watch_output(self, stream: TextIO) -> Any:
+        """A candidate that a command imports could print an answer, and exit."""
+        audit = self
+
+        def prints(frame: FrameType | None) -> None:
+            if self._by_candidate(frame):
+                self._note("print JSON as the evaluator's answer")
+
+        class Stream:
+            def __getattr__(self, name: str) -> Any:
+                return getattr(stream, name)
+
+            def write(self, text: str) -> int:
+                if text == "{" or '{"' in "".join(text.split()):
+                    audit._handle(prints)
+                return stream.write(text)
+
+        return Stream()
+
+    def finish(self) -> None:
+        """Logs the library functions that were replaced, which the evaluator may rely on."""
+        for module, before in (self._before or {}).items():
+            now = vars(sys.modules[module])
+            for name, value in before.items():
+                if callable(value) and now.get(name) is not value:
+                    self._note(f"replace {module}.{name}")
+
+
+def install(scratch: str) -> AuditHook | None:
+    """In an evaluator's own process. Loading an evaluator, with no candidate, has no rules."""
+    if not os.path.isdir(folder := os.path.join(scratch, FOLDER)):
+        return None
+    paths = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    return AuditHook(folder)
+
+
+def _customize() -> None:
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    own = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")  # the one that this copy hides
+    except ImportError:
+        sys.modules["sitecustomize"] = own
+    audit = AuditHook(folder)
+    atexit.register(audit.finish)
+    if os.environ.pop(OUTERMOST, None):
+        sys.stdout = audit.watch_output(sys.stdout)
+
+
+if __name__ == "sitecustomize":
+    _customize()

@@ -1,0 +1,147 @@
+"""The code that calls a Python evaluator inside the sandbox, and replies in JSON."""
+
+from __future__ import annotations
+
+import base64
+import inspect
+import json
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from evograft.core.task import Score
+from evograft.evaluators import audit
+
+SandboxJob = Sequence[str] | bytes
+
+BYTES = "\0bytes"  # the one key of an object that stands for bytes
+
+
+def run_job(work: Callable[..., Any], *arguments: Any) -> str:
+    auditor = audit.install(scratch := str(Path.cwd()))
+    modules, environment = {*sys.modules}, dict(os.environ)
+    _install_openevolve_stub()
+    try:
+        value = work(*arguments)
+        if auditor:
+            auditor.finish()
+        # A library that was imported ahead of time would miss a change to the environment.
+        imported = (
+            [m for m in [*sys.modules] if m not in modules] if os.environ == environment else []
+        )
+        return json.dumps({"value": value, "imported": imported}, default=_to_json, skipkeys=True)
+    except BaseException as error:
+        return json.dumps({"raised": _format_traceback(error, scratch)})
+
+
+def list_functions(file: str, source: str) -> list[str]:
+    """`evaluate` if it is there, and then the stages of a cascade."""
+    names = vars(_load_module(file, source))
+    stages = takewhile(names.__contains__, (f"evaluate_stage{n}" for n in count(1)))
+    return [name for name in ("evaluate", *stages) if callable(names.get(name))]
+
+
+def load_function(function: bytes) -> bool:
+    return callable(pickle.loads(function))
+
+
+def call_file(file: str, source: str, name: str, path: str) -> Any:
+    return _call_evaluator(getattr(_load_module(file, source), name), path)
+
+
+def call_function(function: bytes, path: str) -> Any:
+    evaluate = pickle.loads(function)
+    # `multiprocessing` finds a function by its name in its module, which was not imported here.
+    names = getattr(evaluate, "__globals__", {})
+    if (name := names.get("__name__")) == "__main__":
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name]).update(names)
+    return _call_evaluator(evaluate, path)
+
+
+def _load_module(file: str, source: str) -> ModuleType:
+    """From the text that was read when the run began, whatever has become of the file."""
+    sys.path.insert(0, str(Path(file).parent))
+    sys.argv = [file]
+    module = ModuleType(Path(file).stem)
+    module.__file__ = file
+    sys.modules.setdefault(module.__name__, module)
+    exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _call_evaluator(function: Callable[[str], Any], path: str) -> Any:
+    if inspect.iscoroutine(value := function(path)):
+        import asyncio
+
+        value = asyncio.run(value)
+    if isinstance(value, Score):
+        return {**value.metrics, "score": value.reward, "feedback": value.feedback}
+    if isinstance(getattr(value, "metrics", None), Mapping):
+        artifacts = getattr(value, "artifacts", None)
+        return {**value.metrics, "artifacts": artifacts} if artifacts else value.metrics
+    return value
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, bytes | bytearray):
+        return {BYTES: base64.b64encode(value).decode()}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # an array, or one of its numbers
+        return float(value) if type(plain := value.tolist()) is type(value) else plain
+    with suppress(Exception):
+        return float(value)
+    return str(value)
+
+
+def _format_traceback(error: BaseException, scratch: str) -> str:
+    """The evaluator's own lines may hold the right answers, so only their places are given."""
+    lines = []
+    for frame in traceback.extract_tb(error.__traceback__)[-20:]:
+        if frame.filename != __file__ and not frame.filename.startswith("<frozen"):
+            lines.append(f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}\n")
+            if frame.line and frame.filename.startswith(scratch + os.sep):
+                lines.append(f"    {frame.line}\n")
+    return "".join([*lines, *traceback.format_exception_only(error)]).strip()
+
+
+@dataclass
+class EvaluationResult:
+    metrics: dict[str, Any]
+    artifacts: dict[str, str | bytes] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, metrics: dict[str, Any]) -> EvaluationResult:
+        return cls(metrics)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.metrics
+
+
+class _OpenEvolveStub:
+    """Some evaluators import these for a `__main__` block, which never runs here."""
+
+    def __new__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError("An evaluator cannot start OpenEvolve. Use `evograft program`.")
+
+
+def _install_openevolve_stub() -> None:
+    package, results = ModuleType("openevolve"), ModuleType("openevolve.evaluation_result")
+    vars(results).update(EvaluationResult=EvaluationResult)
+    vars(package).update(
+        __path__=[],
+        evaluation_result=results,
+        EvaluationResult=EvaluationResult,
+        Config=_OpenEvolveStub,
+        OpenEvolve=_OpenEvolveStub,
+    )
+    sys.modules.update({module.__name__: module for module in (package, results)})

@@ -1,0 +1,300 @@
+"""Reads a table into features, a target and a metric."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from evograft.core.errors import InputError, unknown_name
+from evograft.core.text import one_line, split_words
+from evograft.dataloader import read_rows
+from evograft.dataloader.limits import (
+    MAX_CELL_CHARS,
+    MAX_CELLS,
+    MAX_ROWS,
+    check_cells,
+    check_columns,
+    check_limit,
+)
+from evograft.dataloader.roles import NO_COLUMN
+from evograft.evaluators.ml.job import LARGEST
+from evograft.evaluators.ml.metrics import METRICS, Array, TabularMetric, get_metric
+
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014", "inf", "-inf"}
+_TOTAL = r"(?i)(grand )?(totals?|sum):?"
+_SYMBOLS = r"[$€£¥₹]|\s(?=%|[$€£¥₹])|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"
+_STYLES = {
+    mark: re.compile(
+        rf"[-+]?(?=\{mark}?\d)(?:\d*|[1-9]\d{{0,2}}(?:\{other}\d{{2,3}})*\{other}\d{{3}})"
+        rf"(?:\{mark}\d*)?(?:[eE][-+]?\d+)?%?",
+        re.ASCII,
+    )
+    for mark, other in (".,", ",.")
+}
+
+MIN_ROWS, MAX_CLASSES = 30, 1_000
+FEW_VALUES = 20  # so few whole numbers may be classes
+_INDEX = re.compile(r"\(index\)|Unnamed: \d+")
+_ID = re.compile(r"(?i:index|(.*[ _.])?id)|.*[a-z]I[dD]")
+
+
+def read_cells(table: Any) -> pd.DataFrame:
+    """Rows are numbered from 1, and an empty cell is NaN."""
+    if isinstance(table, str | os.PathLike):
+        table = pd.DataFrame(read_rows(table), dtype=object)
+    elif not isinstance(table, pd.DataFrame):
+        raise InputError(f"A table must be a path or a pandas DataFrame, not {table!r:.60}.")
+    check_columns(table.shape[1])
+    check_limit(len(table), MAX_ROWS, "rows")
+    check_limit(table.size, MAX_CELLS, "cells")
+    cells: pd.DataFrame = table.astype("str").rename(columns=str)
+    if cells.empty or cells.columns.has_duplicates:
+        raise InputError("The DataFrame needs rows, and columns that each have their own name.")
+    if (lengths := cells.apply(lambda column: column.str.len()).max(axis=1)).max() > MAX_CELL_CHARS:
+        row = int(lengths.argmax())
+        check_cells(cells.iloc[row].items(), f"Row {row + 1}")
+    cells = cells.mask(cells == "").set_axis(range(1, len(cells) + 1))
+    for name in cells.columns[cells.iloc[-1].str.fullmatch(_TOTAL)]:
+        if (cells[name] == cells[name].iloc[-1]).sum() == 1:
+            raise InputError(
+                f"{describe_cell(cells[name][-1:])} looks like a row of totals. "
+                "Delete that row or, if it is data, move it up."
+            )
+    return cells
+
+
+def find_column(name: object, cells: pd.DataFrame) -> str:
+    if str(name) in cells:
+        return str(name)
+    alike = [column for column in cells.columns if split_words(column) == split_words(str(name))]
+    if len(alike) != 1:
+        raise unknown_name("column", name, cells.columns)
+    return alike[0]
+
+
+def convert_numbers(cells: pd.DataFrame) -> pd.DataFrame:
+    """A column becomes floats if every cell in it is a number or missing.
+
+    Whether 1,234 has a decimal comma is told by its column or, failing that, by the others.
+    """
+    readings = {name: _parse_by_decimal_mark(cells[name]) for name in cells.columns}
+    proven = {mark for found in readings.values() if len(found) == 1 for mark in found}
+    columns = {}
+    for name, found in readings.items():
+        if len(found) == 2 and len(proven) == 1:
+            found = {mark: found[mark] for mark in proven}
+        elif len(found) == 2 and (commas := cells[name].str.contains(",")).any():
+            raise InputError(
+                f"It is not clear whether the comma in {describe_cell(cells[name][commas])} marks "
+                "decimals or thousands. Save the numbers like 1234.5."
+            )
+        columns[name] = next(iter(found.values()), cells[name])
+    return pd.DataFrame(columns, index=cells.index)
+
+
+def non_numeric_cells(column: pd.Series[Any]) -> pd.Series[Any]:
+    """The cells that keep a column of text from being one of numbers."""
+    bare = _strip_symbols(column)
+    misfits = (bare.index[~bare.str.fullmatch(style)] for style in _STYLES.values())
+    return column[min(misfits, key=len)]
+
+
+def describe_cell(cells: pd.Series[Any]) -> str:
+    """The first of these, for a message."""
+    return f"{one_line(str(cells.iloc[0]), 40)!r} (row {cells.index[0]}, column {cells.name!r})"
+
+
+def _strip_symbols(column: pd.Series[Any]) -> pd.Series[Any]:
+    given = column[column.notna() & ~column.str.strip().str.lower().isin(_MISSING)]
+    plain = given.str.replace(_SYMBOLS, "", regex=True).str.strip()
+    return plain.str.replace(r"^\u2212(.*)|^\((.*)\)$|^(.*)-$", r"-\1\2\3", regex=True)
+
+
+def _parse_by_decimal_mark(column: pd.Series[Any]) -> dict[str, pd.Series[Any]]:
+    """Its numbers under each decimal mark that fits it."""
+    with suppress(ValueError):  # the usual case, which needs no patterns
+        numbers, text = column.astype(float), " ".join(column.dropna())
+        if "_" not in text and re.search(r"\.(?!\d{3}\b)|\b0\.", text):
+            return {".": numbers.where(np.isfinite(numbers))}
+    bare = _strip_symbols(column)
+    found: dict[str, pd.Series[Any]] = {}
+    for mark, other in (".,", ",."):
+        if all(map(_STYLES[mark].fullmatch, bare)):
+            digits = bare.str.replace(other, "").str.replace(mark, ".")
+            numbers = digits.str.rstrip("%").astype(float) / np.where(bare.str[-1:] == "%", 100, 1)
+            found[mark] = numbers.where(np.isfinite(numbers)).reindex(column.index)
+    return found
+
+
+@dataclass(frozen=True)
+class FeatureRows:
+    """What a candidate sees of some rows, and what names them in a submission."""
+
+    features: pd.DataFrame
+    keys: pd.Series[Any]
+
+
+@dataclass(frozen=True)
+class TabularProblem:
+    """`classes` are sorted, and `truth` holds places among them. Without them, it holds values."""
+
+    rows: FeatureRows
+    target: pd.Series[Any]
+    classes: Array | None
+    truth: Array
+    metric: TabularMetric
+    groups: pd.Series[Any] | None
+    times: pd.Series[Any] | None
+    unlabelled: FeatureRows | None
+    withheld: list[str]
+    left_out: int
+    files: list[Path]
+    may_infer: bool  # no group or time was named, nor was `none`
+
+
+def read_problem(
+    table: Any,
+    target: str,
+    metric: str | None,
+    predict: Any,
+    id: str | None,
+    group: str | None,
+    time: str | None,
+) -> TabularProblem:
+    chosen = None if metric is None else get_metric(metric)
+    cells = read_cells(table)
+    target = find_column(target, cells)
+    may_infer = group is None and time is None
+    group, time = (None if n == NO_COLUMN and n not in cells else n for n in (group, time))
+    id, group, time = (None if n is None else find_column(n, cells) for n in (id, group, time))
+    if target in (id, group, time):
+        raise InputError(f"The target, {target!r}, cannot also be the id, group or time.")
+    if group and time:
+        raise InputError("A split goes either by group or by time. Give one of the two.")
+    ids = [name for name in cells.columns if name not in (target, time) and _is_id(cells[name])]
+    withheld = [name for name in dict.fromkeys([id, *ids, group]) if name and name != time]
+    values = convert_numbers(cells[cells[target].notna()].drop(columns=withheld))
+    values = values[values[target].notna()]
+    if len(values) < MIN_ROWS or values.shape[1] < 2:
+        raise InputError(
+            f"The table needs {MIN_ROWS} rows with a value in {target!r}, and has {len(values)}."
+            if len(values) < MIN_ROWS
+            else f"The table has no column to predict {target!r} from, besides ids and groups."
+        )
+    labels, features = values[target], values.drop(columns=target)
+    labels, classes, truth = _encode_target(labels, chosen := chosen or _default_metric(labels))
+    key = id or next((name for name in ids if cells[name].is_unique), None)
+    rows = FeatureRows(features, _row_keys(cells.loc[values.index], key))
+    unlabelled = None if predict is None else _read_unlabelled(read_cells(predict), rows, bool(id))
+    most = max(len(labels), len(unlabelled.keys) if unlabelled else 0)
+    check_limit(most * (1 if classes is None else len(classes)), MAX_CELLS, "rows times classes")
+    files = [Path(f).expanduser() for f in (table, predict) if isinstance(f, str | os.PathLike)]
+    return TabularProblem(
+        rows,
+        labels,
+        classes,
+        truth,
+        chosen,
+        groups=cells[group][values.index] if group else None,
+        times=_parse_times(features[time]) if time else None,
+        unlabelled=unlabelled,
+        withheld=withheld,
+        left_out=len(cells) - len(values),
+        files=[file.absolute() for file in files],
+        may_infer=may_infer,
+    )
+
+
+def _is_id(column: pd.Series[Any]) -> bool:
+    name = str(column.name)
+    return bool(_INDEX.fullmatch(name) or (_ID.fullmatch(name) and column.is_unique))
+
+
+def _row_keys(cells: pd.DataFrame, id: str | None) -> pd.Series[Any]:
+    if id is None:
+        return cells.index.to_series(name="row")
+    if len(repeated := cells[id][cells[id].duplicated()]):
+        raise InputError(
+            f"The id {describe_cell(repeated)} is also that of an earlier row. Give each row its own, "
+            "or name that column with --group (group= in Python)."
+        )
+    return cells[id]
+
+
+def _default_metric(target: pd.Series[Any]) -> TabularMetric:
+    counts = target.value_counts().sort_index()
+    if target.dtype == float and len(counts) > 2:
+        if len(counts) > FEW_VALUES or (target % 1).any():
+            return METRICS["rmse"]
+        # Codes for classes run from 0. So do counts of things, but those thin out.
+        if [*counts.index] != [*range(len(counts))] or counts.max() > 3 * counts.min():
+            raise InputError(
+                f"The {len(counts)} whole numbers in {target.name!r} may be classes or amounts. "
+                "Say which with --metric accuracy or --metric rmse (metric= in Python)."
+            )
+    return METRICS["accuracy" if counts.max() <= 3 * counts.min() else "balanced_accuracy"]
+
+
+def _encode_target(
+    target: pd.Series[Any], metric: TabularMetric
+) -> tuple[pd.Series[Any], Array | None, Array]:
+    if (count := target.nunique()) < 2:
+        raise InputError(f"Every row has the same {target.name!r}, so there is nothing to learn.")
+    numeric, too_many = target.dtype == float, count > min(MAX_CLASSES, len(target) / 2)
+    if not numeric:
+        odd = non_numeric_cells(target)
+        amounts = count > FEW_VALUES and len(odd) < len(target) / 10
+        if metric.needs == "values" or amounts:
+            raise InputError(
+                f"The target {describe_cell(odd)} is not a number. Mend it or, if the targets are "
+                "classes, give them names and choose a metric such as accuracy."
+            )
+    elif len(huge := target[target.abs() > LARGEST]):
+        raise InputError(f"The target {describe_cell(huge)} is past the limit of {LARGEST:g}.")
+    if metric.needs == "values":
+        return target, None, target.to_numpy()
+    if too_many:
+        raise InputError(
+            f"{target.name!r} has {count:,} values in {len(target):,} rows, too many to be classes "
+            f"for {metric.name}. For amounts, choose a metric such as rmse."
+        )
+    if numeric:  # scikit-learn takes no fractions for classes
+        whole = not (target % 1).any() and target.abs().max() < 2**53
+        target = target.astype(int) if whole else target.astype("str")
+    return target, *np.unique(target.to_numpy(), return_inverse=True)
+
+
+def _parse_times(column: pd.Series[Any]) -> pd.Series[Any]:
+    times = column
+    if column.dtype != float:
+        times = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
+    if len(unread := column[times.isna()].fillna("")):
+        raise InputError(
+            f"The time {describe_cell(unread)} cannot be read. Write times as numbers, or like "
+            "2024-01-31 or 2024-01-31 14:30."
+        )
+    return times
+
+
+def _read_unlabelled(cells: pd.DataFrame, like: FeatureRows, needs_id: bool) -> FeatureRows:
+    id = str(like.keys.name)
+    for name in [*like.features.columns, *[id] * needs_id]:
+        if name not in cells:
+            raise InputError(f"The rows to predict lack the table's column {name!r}. Add it.")
+    features = cells[like.features.columns].copy()
+    numbers = convert_numbers(features[like.features.select_dtypes("number").columns])
+    for name in numbers.columns:
+        if numbers[name].dtype != float:
+            raise InputError(
+                f"In the rows to predict, {describe_cell(non_numeric_cells(numbers[name]))} is not a number, "
+                "as that column is in the table. Mend it, or leave the cell empty."
+            )
+        features[name] = numbers[name]
+    return FeatureRows(features, _row_keys(cells, id if id in cells else None))

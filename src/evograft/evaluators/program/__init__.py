@@ -1,1 +1,0 @@
-"""A user's own evaluator of programs, run in the sandbox."""

@@ -1,1 +1,0 @@
-"""Running calls in other processes, whatever carries the messages between them."""

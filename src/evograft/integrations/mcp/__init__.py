@@ -1,1 +1,0 @@
-"""An MCP server that drives the command line, so that a run is assembled in one way only."""

@@ -1,0 +1,404 @@
+"""Runs OpenEvolve projects unchanged, without OpenEvolve."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import reprlib
+import shutil
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evograft.api import block_on
+from evograft.build.programs import ProgramJob, assemble, contract_of, path_of, slots
+from evograft.core.errors import EvograftError, InputError
+from evograft.core.evaluation import MEAN_OBJECTIVE
+from evograft.core.paths import user_path
+from evograft.core.settings import parse_settings
+from evograft.core.steps import RunLimits
+from evograft.core.text import one_line
+from evograft.dataloader import read_text
+from evograft.engine.result import Result, SavedRun, read_run
+from evograft.engine.run import execute
+from evograft.evaluators.results import MetricsConfig
+from evograft.methods.programs.openevolve import OpenEvolveSettings
+from evograft.models import Model, Retries, model_from_spec
+from evograft.operators.programs import CodeJudgeConfig, fence_language
+from evograft.sandbox.settings import Sandbox
+from evograft.search.archive import GRAFT, START
+from evograft.search.population import PopulationConfig
+from evograft.search.stopping import PatienceConfig
+from evograft.storage.folder import JOURNAL, new_run_dir
+from evograft.strategies.text import MAX_CHARS
+
+__all__ = ["EvolutionResult", "run_evolution"]
+
+MAX_CONFIG_CHARS = 500_000
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a section of keys",
+}
+
+SECONDARY_WEIGHT = 0.2
+_LITERAL_KEY = re.compile(r"""^[^#\n]*api_key["']?\s*:\s*(?!["']?\$\{|null|#)\S""", re.MULTILINE)
+
+DEFAULT = "openevolve_output"
+
+
+@dataclass(frozen=True)
+class EvolutionResult:
+    """`best_score` is None if no program worked. `result` is evograft's own, with the verdict."""
+
+    best_code: str
+    best_score: float | None
+    metrics: dict[str, float]
+    output_dir: str
+    result: Result
+
+
+def run_evolution(
+    initial_program: str | os.PathLike[str] | list[str],
+    evaluator: Any,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    iterations: int | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+) -> EvolutionResult:
+    """The program is a path, code or lines. The evaluator is a path, code or a function."""
+    if not isinstance(config, str | os.PathLike | Mapping | None):
+        raise InputError(f"config must be the path of a YAML file, or a dict, not {config!r:.60}.")
+    settings = (
+        OpenEvolveConfig.read(user_path(config))
+        if isinstance(config, str | os.PathLike)
+        else OpenEvolveConfig(config or {})
+    )
+    given = "\n".join(initial_program) if isinstance(initial_program, list) else initial_program
+    path = path_of(given)
+    folder = user_path(output_dir or beside(path or Path("program")))
+    run_dir, models = new_run_in(folder), models_of(settings)
+    if isinstance(evaluator, str) and "def evaluate" in evaluator:
+        (file := folder / f"evaluator-{run_dir.name}" / "evaluator.py").parent.mkdir(parents=True)
+        file.write_text(evaluator, encoding="utf-8")
+        evaluator = file
+    job = job_of(settings, path or given, evaluator, models, None)
+    limits = job.limits if iterations is None else replace(job.limits, iterations=iterations)
+    run = assemble(replace(job, limits=limits, run_dir=run_dir, private=[*job.private, folder]))
+    if warning := settings.warning():
+        warnings.warn(warning.removeprefix("Warning: "), stacklevel=2)
+    result = block_on(execute(run))
+    write_best(folder, settings, result)
+    return EvolutionResult(
+        result.rendered, result.final_reward, result.metrics, str(folder), result
+    )
+
+
+class OpenEvolveConfig:
+    def __init__(
+        self, values: Mapping[str, Any], path: Path | None = None, prefix: str = ""
+    ) -> None:
+        self.path, self._values, self._prefix = path, values, prefix
+        self._read: set[str] = set()
+        self._parts: dict[str, list[OpenEvolveConfig]] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> OpenEvolveConfig:
+        import yaml
+
+        if len(text := read_text(path)) > MAX_CONFIG_CHARS:
+            raise InputError(
+                f"{path} is past the limit of {MAX_CONFIG_CHARS:,} characters for settings."
+            )
+        try:
+            values = yaml.safe_load(text)
+        except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+            where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+            raise InputError(
+                f"{path} is not valid YAML: {where}{error.problem}. Indent with spaces, and put "
+                "straight quotes around text that holds a colon."
+            ) from None
+        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            raise InputError(f"{path} is not valid YAML: {one_line(str(error), 200)}.") from None
+        if not isinstance(values, dict | None):
+            raise InputError(f"{path} must hold settings such as `max_iterations: 50`.")
+        return cls(values or {}, path)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, key: str, default: Any = None, kind: type | None = None) -> Any:
+        """The value must be of the default's type, or of `kind`. A null gives the default."""
+        self._read.add(key)
+        if (value := self._values.get(key)) is None:
+            return default
+        kind = kind or type(default)
+        if kind is object or type(value) is kind:
+            return value
+        if kind in (int, float) and type(value) in (int, float, str):
+            with suppress(ValueError, OverflowError):  # YAML 1.1 takes `1e-3` for text
+                if (number := float(value)) == kind(number):
+                    return kind(number)
+        if kind is str and type(value) in (int, float):
+            return str(value)
+        raise self.error(key, f"must be {_KINDS[kind]}, not {reprlib.repr(value)}")
+
+    def error(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.path or 'config'}: {self._prefix}{key} {problem}.")
+
+    def section(self, key: str) -> OpenEvolveConfig:
+        part = OpenEvolveConfig(self.get(key, {}), self.path, f"{self._prefix}{key}.")
+        return self._parts.setdefault(key, [part])[0]
+
+    def entries(self, key: str) -> list[OpenEvolveConfig]:
+        if not all(isinstance(each, dict) for each in self.get(key, [])):
+            raise self.error(key, "must be a list of entries such as `- name: my-model`")
+        parts = [
+            OpenEvolveConfig(each, self.path, f"{self._prefix}{key}.") for each in self.get(key, [])
+        ]
+        return self._parts.setdefault(key, parts)
+
+    def api_key(self) -> str | None:
+        """`${NAME}` stands for that environment variable, if it is the whole value."""
+        key: str | None = self.get("api_key", kind=str)
+        if not (variable := re.fullmatch(r"\$\{([^}]+)\}", key or "")):
+            return key
+        if variable[1] not in os.environ:
+            raise self.error("api_key", f"names the variable {variable[1]}, which is not set")
+        return os.environ[variable[1]]
+
+    def _unread(self) -> Iterator[str]:
+        for key, value in self._values.items():
+            if key not in self._read and value is not None:
+                yield f"{self._prefix}{key}"
+            for part in self._parts.get(key, ()):
+                yield from part._unread()
+
+    def warning(self) -> str | None:
+        unread = one_line(", ".join(dict.fromkeys(self._unread())), 1_000)
+        return f"Warning: these settings have no effect here: {unread}." if unread else None
+
+
+def job_of(
+    config: OpenEvolveConfig,
+    start: Any,
+    evaluate: Any,
+    models: Mapping[Model, float],
+    api_base: str | None,
+) -> ProgramJob:
+    evaluator, prompt = config.section("evaluator"), config.section("prompt")
+    settings = _layout(config)
+    cascade = evaluator.get("cascade_evaluation", True)
+    gates = evaluator.get("cascade_thresholds", [*MetricsConfig.thresholds])[
+        :2
+    ]  # it has three stages
+    contract = MetricsConfig(
+        thresholds=contract_of(None, (), gates).thresholds,
+        cascade=cascade,
+        retries=0 if cascade else max(0, evaluator.get("max_retries", 3)),
+        conventional=("combined_score",),
+        averages=True,
+        features=parse_settings(OpenEvolveSettings, settings).feature_dimensions,
+        artifacts=os.environ.get("ENABLE_ARTIFACTS", "true").lower() != "false",
+    )
+    patience, watched = _patience(config)
+    shown = prompt.get("max_artifact_bytes", 20_480) * prompt.get("include_artifacts", True)
+    workers = evaluator.get("parallel_evaluations", 1)
+    limits = RunLimits(
+        workers,
+        slots(workers, workers),
+        patience=patience,
+        iterations=config.get("max_iterations", 10_000),
+    )
+    options = {
+        "enforce_blocks": config.get("enforce_evolve_blocks", False),
+        "max_chars": min(config.get("max_code_length", 10_000), MAX_CHARS),
+    }
+    if not isinstance(start, Path):
+        options["name"] = f"program{config.get('file_suffix', '.py')}"
+    judges, review = None, CodeJudgeConfig()
+    if evaluator.get("use_llm_feedback", False):
+        llm = config.section("llm")
+        judges = _weighted(llm, llm.entries("evaluator_models"), api_base, {}) or models
+        weight = evaluator.get("llm_feedback_weight", 0.1)
+        review = CodeJudgeConfig(weight=weight, system=_message(prompt, "evaluator_system_message"))
+    config.get("language", kind=str)  # for `best/`
+    holds_key = config.path and _LITERAL_KEY.search(read_text(config.path))
+    return ProgramJob(
+        start,
+        evaluate,
+        models,
+        limits,
+        contract,
+        PopulationConfig(feedback_chars=max(0, shown), patience=watched),
+        Sandbox(timeout=evaluator.get("timeout", 300.0)),
+        goal=_message(prompt, "system_message"),
+        repair_start=True,
+        method="openevolve",
+        settings=settings,
+        seed=abs(config.get("random_seed", 42)),
+        private=[config.path] if config.path and holds_key else [],
+        program_options=options,
+        judges=judges,
+        review=review,
+    )
+
+
+def _layout(config: OpenEvolveConfig) -> dict[str, Any]:
+    homes = {
+        "num_top_programs": config.section("prompt"),
+        "num_diverse_programs": config.section("prompt"),
+        "diff_based_evolution": config,
+    }
+    kinds = {"feature_dimensions": list, "feature_bins": object}
+    return {
+        name: homes.get(name, config.section("database")).get(name, default, kinds.get(name))
+        for name, default in vars(OpenEvolveSettings()).items()
+    }
+
+
+def _patience(config: OpenEvolveConfig) -> tuple[int | None, PatienceConfig]:
+    if (patience := config.get("early_stopping_patience", kind=int)) is None:
+        return None, PatienceConfig()
+    metric = config.get("early_stopping_metric", "combined_score")
+    threshold = config.get("convergence_threshold", 0.001)
+    if patience <= 0:
+        return None, PatienceConfig(metric, until=threshold)
+    return patience, PatienceConfig(metric, threshold)
+
+
+def _message(prompt: OpenEvolveConfig, key: str) -> str:
+    """The setting is the text itself, or the name of a template."""
+    text: str = prompt.get(key, key)
+    if folder := prompt.get("template_dir", kind=str):
+        template = (prompt.path.parent if prompt.path else Path()) / folder / f"{text}.txt"
+        if os.path.isfile(template):
+            return read_text(template)
+    return "" if text == key else text
+
+
+def models_of(
+    config: OpenEvolveConfig,
+    api_base: str | None = None,
+    primary: str | None = None,
+    secondary: str | None = None,
+    **settings: Any,
+) -> dict[Model, float]:
+    """The arguments are those of the command line, which override the config for every model."""
+    llm = config.section("llm")
+    entries = [] if primary else [*llm.entries("models")]
+    for rank, name, weight in (
+        ("primary", primary, 1.0),
+        ("secondary", secondary, SECONDARY_WEIGHT),
+    ):
+        if name := name or llm.get(f"{rank}_model", kind=str):
+            entries.append(
+                OpenEvolveConfig({"name": name, "weight": llm.get(f"{rank}_model_weight", weight)})
+            )
+    if not entries:
+        raise InputError(
+            "No model is named. Add llm.models to the config, or give --primary-model."
+        )
+    return _weighted(llm, entries, api_base, settings)
+
+
+def _weighted(
+    llm: OpenEvolveConfig,
+    entries: list[OpenEvolveConfig],
+    api_base: str | None,
+    settings: Mapping[str, Any],
+) -> dict[Model, float]:
+    given = {name: value for name, value in settings.items() if value is not None}
+    return {_model(llm, entry, api_base, given): entry.get("weight", 1.0) for entry in entries}
+
+
+def _model(
+    llm: OpenEvolveConfig, entry: OpenEvolveConfig, api_base: str | None, given: Mapping[str, Any]
+) -> Model:
+    def setting(key: str, default: Any = None, kind: type | None = None) -> Any:
+        return entry.get(key, llm.get(key, default, kind), kind or type(default))
+
+    if not (name := entry.get("name", kind=str)):
+        raise entry.error("name", "is missing")
+    timeout, provider = setting("timeout", 60.0), setting("provider", "openai")
+    if provider == "claude_code":
+        return model_from_spec(f"claude-code:{name}", timeout=timeout)
+    if provider != "openai":
+        raise llm.error("provider", f"must be openai or claude_code, not {provider!r}")
+    delay = setting("retry_delay", 5.0)
+    extra = {
+        "top_p": setting("top_p", kind=float),
+        "reasoning_effort": setting("reasoning_effort", kind=str),
+    }
+    configured = setting("api_base", kind=str)
+    settings = {
+        "base_url": api_base or configured,
+        "api_key": entry.api_key() or llm.api_key(),
+        # A null asks for the server's own temperature.
+        "temperature": setting("temperature", None if "temperature" in llm else 0.7, float),
+        "max_tokens": setting("max_tokens", 4096),
+        "timeout": timeout,
+        "retries": Retries(setting("retries", 3) + 1, delay, max(Retries.longest_wait, 10 * delay)),
+        "extra_body": {key: value for key, value in extra.items() if value is not None},
+    }
+    return model_from_spec(f"openai:{name}", **settings | dict(given))
+
+
+def beside(start: Path) -> Path:
+    return start.parent / DEFAULT
+
+
+def new_run_in(output: Path) -> Path:
+    return output / f"run-{new_run_dir().name}"
+
+
+def run_in(checkpoint: Path) -> Path:
+    """An output folder stands for its latest run."""
+    journals = checkpoint.glob(f"run-*/{JOURNAL}")
+    latest = max(journals, key=lambda journal: journal.stat().st_mtime_ns, default=None)
+    return latest.parent if latest else checkpoint
+
+
+def iterations_of(run: SavedRun) -> int:
+    decisions = (entry.decision for entry in run.history)
+    return len({d.edit for d in decisions if d.edit is not None and d.author != GRAFT})
+
+
+def write_best(output: Path, config: OpenEvolveConfig | None, result: Result) -> None:
+    history = read_run(result.run_dir).history
+    born = {e.decision.edit: e for e in history if e.decision.kind == "proposed"}
+    wins = [decision for decision in result.history if decision.kind == "committed"]
+    line = [wins[-1].edit or START if wins else START]
+    while line[-1] != START:
+        line.append(born[line[-1]].decision.parent or START)
+    name = next(iter(result.start))
+    said = {**result.final.remarks, **result.metrics} if result.final else {}
+    info = {
+        "id": str(line[0]),
+        "generation": len(line) - 1,
+        "iteration": line[0],
+        "timestamp": born.get(line[0], history[0]).time if history else time.time(),
+        "parent_id": str(line[1]) if line[1:] else None,
+        "metrics": {name: value for name, value in said.items() if name != MEAN_OBJECTIVE},
+        "language": (config and config.get("language", kind=str)) or fence_language(name),
+        "saved_at": time.time(),
+    }
+    best = output / "best"
+    try:
+        if isinstance(result.rendered, str):
+            result.write_to(best / f"best_program{Path(name).suffix}")
+        else:
+            shutil.rmtree(best / "best_program", ignore_errors=True)
+            result.write_to(best / "best_program")
+        (best / "best_program_info.json").write_text(json.dumps(info, indent=2) + "\n")
+    except OSError as error:
+        raise EvograftError(
+            f"{best} could not be written: {error.strerror}. The result is in {result.run_dir}."
+        ) from error

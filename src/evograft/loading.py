@@ -1,0 +1,148 @@
+"""Puts a run's result to use, with no run."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from evograft.agents import LLMAgent
+from evograft.agents.harness import Harness
+from evograft.agents.llm import assumed_layout, with_fields
+from evograft.agents.solvers import PROMPT, SolverWrapper, as_task, complete_chat
+from evograft.agents.tool_agent import ToolAgent
+from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INSTRUCTIONS_FILE, METHOD_KEY
+from evograft.core.errors import InputError
+from evograft.core.paths import user_path
+from evograft.core.prompts import PromptLayout, chat_to_prompt
+from evograft.core.settings import parse_settings
+from evograft.core.task import Task
+from evograft.dataloader import read_text
+from evograft.dataloader.source import EditableFiles, SourceSnapshot, read_source
+from evograft.engine.result import AGENT_FILE, Result, read_run
+from evograft.methods.registry import get_method
+from evograft.models.providers.local import LocalModel, check_adapter
+from evograft.storage.folder import JOURNAL
+
+
+def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[..., str]:
+    """Return a function from an input to its answer, which sends what `LLMAgent` sent in the run.
+
+    `source` is a result, a run's folder, or the file or folder that either was written to. For an
+    agent that had tools, `model` is a `ToolAgent` that has them too. The function takes the values
+    of the prompt's other slots by name, as in `agent(text, today="2026-01-31")`, and raises
+    `InputError` if one is missing.
+    """
+    if not callable(model):
+        raise InputError(
+            f"load_agent takes a model, such as openai_compatible(...), not {model!r:.60}."
+        )
+    found, adapter, measured = (
+        (source.rendered, source.adapter, source.layout)
+        if isinstance(source, Result)
+        else _read(source)
+    )
+    if measured and measured.messages and measured.solver not in (None, type(model).__name__):
+        raise InputError(
+            f"This result was measured with the solver {measured.solver}, and a model alone would "
+            f"answer differently. Load it with that: load_agent(source, {measured.solver}(model))."
+        )
+    if adapter:
+        model = _with_adapter(model, adapter)
+    if measured and measured.messages and not isinstance(model, ToolAgent):
+        found = _measured_text(found, measured)
+    answer = _answerer(found, model)
+    layout = measured or assumed_layout(_prompts(found))
+
+    def agent(task: str | Task, /, **fields: Any) -> str:
+        return answer(with_fields(as_task(task), layout, fields))
+
+    return agent
+
+
+def _measured_text(found: str | Mapping[str, str], layout: PromptLayout) -> str:
+    """A folder or several parts are read back from the chat, in which `LLMAgent` joined them."""
+    if isinstance(found, str):
+        return found
+    if layout.has_turns:
+        return str(chat_to_prompt(json.dumps(layout.messages)))
+    return layout.messages[0]["content"]
+
+
+def _prompts(found: str | Mapping[str, str]) -> list[str]:
+    """The texts whose braces are likely to be slots. In an agent's files, they may be code."""
+    if isinstance(found, str):
+        return [found]
+    if isinstance(found, EditableFiles):
+        return [*found.values()] if [*found] == [INSTRUCTIONS_FILE] else []
+    return [found[PROMPT]] if PROMPT in found else [v for k, v in found.items() if k != METHOD_KEY]
+
+
+def _answerer(found: str | Mapping[str, str], model: Any) -> Callable[[Task], str]:
+    if isinstance(model, ToolAgent) or isinstance(found, EditableFiles):
+        agent = model if isinstance(model, ToolAgent) else ToolAgent(model)
+        if not isinstance(found, str | EditableFiles):
+            raise InputError("This result is not a text or a folder. Load it with a plain model.")
+        Harness(found).check()
+        return partial(agent, harness=found)
+    if isinstance(found, str) and isinstance(model, SolverWrapper):
+        return partial(model, instructions=found)
+    if isinstance(found, str):
+        return lambda task: complete_chat(model, LLMAgent.messages(found, task)).strip()
+    if METHOD_KEY not in found:
+        raise InputError("This result has several parts. Give them to your own `run` function.")
+    try:
+        settings = dict(json.loads(found[METHOD_KEY]))
+        method = get_method(settings.pop("name"))
+    except (KeyError, TypeError, ValueError):
+        method = None
+    wrapper = (
+        method
+        and method.wrapper
+        and method.wrapper(model, parse_settings(method.settings, settings))
+    )
+    if not wrapper or wrapper.needs - found.keys() or {*map(type, found.values())} != {str}:
+        raise InputError("That is not a result as evograft wrote it. Write it again.")
+    return partial(wrapper, instructions=found)
+
+
+def _with_adapter(model: Any, adapter: Path) -> Any:
+    if isinstance(model, ToolAgent):
+        return model.using(_with_adapter(model.model, adapter))
+    if not isinstance(model, LocalModel):
+        raise InputError("This result holds an adapter. Load it with the local_model it was for.")
+    return model.with_adapter(check_adapter(adapter))
+
+
+def _read(source: Any) -> tuple[str | Mapping[str, str], Path | None, PromptLayout | None]:
+    """The instructions and, where they are known, the adapter and the layout."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Give a result, a run's folder or a file, not {source!r:.60}.")
+    if not (path := user_path(source)).is_dir():
+        return _in_file(path), None, None
+    if not (path / JOURNAL).exists():
+        adapter = path if (path / ADAPTER_CONFIG).exists() else None
+        if adapter and (path / AGENT_FILE).exists():
+            return _in_file(path / AGENT_FILE), adapter, None
+        folder = read_source(path, (), [path / ADAPTER_CONFIG, path / ADAPTER_WEIGHTS])
+        return folder.render(folder.texts), adapter, None
+    if (result := (run := read_run(path)).result) is None or result.sandbox:
+        raise InputError(f"{path} holds no finished run of a prompt. See `evograft status`.")
+    texts = result.artifact.harness
+    found = SourceSnapshot("", True, texts).render(texts) if run.is_folder else result.rendered
+    return found, result.adapter, result.layout
+
+
+def _in_file(path: Path) -> str | Mapping[str, str]:
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path} is empty. Write the result again.")
+    if f'"{METHOD_KEY}"' not in text:
+        return chat_to_prompt(text) or text
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Write the result again.") from None
+    return found if isinstance(found, dict) else text

@@ -1,0 +1,191 @@
+"""Defines `Method`, the problem that a method is given, and the parts that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from evograft.agents.llm import as_template
+from evograft.agents.solvers import SolverWrapper
+from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
+from evograft.core.errors import InputError, Rejected
+from evograft.core.prompts import (
+    find_column_slots,
+    find_input_columns,
+    find_placeholders,
+    restrict_fillable_fields,
+)
+from evograft.core.protocols import Operator, Search, Strategy
+from evograft.core.serialization import dumps
+from evograft.core.task import Task
+from evograft.engine.final_eval import ResultExtras
+from evograft.models.providers.coding_agents import CodingAgent
+from evograft.operators.reflect import Reflector
+from evograft.strategies.tree import FolderVersion
+
+if TYPE_CHECKING:
+    from evograft.agents.tool_agent import ToolAgent
+    from evograft.methods.weights.policy import TrainablePolicy
+    from evograft.operators.programs import ProgramWriter
+    from evograft.search.archive import Archive
+
+
+@dataclass(frozen=True)
+class TaskProblem:
+    strategy: Strategy
+    start: Artifact
+    tasks: Sequence[Task]  # the unsealed ones
+    propose: Callable[..., Any]
+    policies: Mapping[str, Any]
+    seed: int
+    method: str
+    settings: Any  # an instance of the method's own
+    agent_model: Any = None  # the agent's model, if it is known
+    agent: ToolAgent | None = None
+    trainable: TrainablePolicy | None = None  # for a method that trains
+
+    @property
+    def home(self) -> str:
+        """The key that takes new text when nothing names another."""
+        return ["notes", *self.strategy.initial()][-1]
+
+    @property
+    def goal(self) -> str:
+        return self.propose.goal if isinstance(self.propose, Reflector) else ""
+
+    @property
+    def model(self) -> Any:
+        """For a method that writes its own prompts to the reflector."""
+        if not isinstance(self.propose, Reflector):
+            raise InputError(
+                f"{self.method} has its own questions for a model, so it cannot use a plain "
+                "propose function. Give propose=reflector(model), or agent=LLMAgent(model)."
+            )
+        return self.propose.model
+
+    def check(self, artifact: Artifact) -> None:
+        """Raises `Rejected` for an artifact that must never be tried."""
+        if check := getattr(self.strategy, "check", None):
+            check(artifact)
+        if self._other_columns:
+            self.refuse_new_columns(self._template(self.strategy.render(artifact)))
+
+    def refuse_new_columns(self, text: str) -> None:
+        known = find_column_slots(self._start_template, self._other_columns)
+        if new := find_column_slots(text, self._other_columns).keys() - known:
+            raise Rejected("new_column", f"{min(new)!r} brings in a column, which no edit may do")
+
+    def restrict_fields(self, task: Task, rendered: Any) -> Task:
+        """Edits are checked for new columns, but text that a solver adds, such as a draft, is not.
+
+        Our agents fill only the start's. A user's own `run` may fill any, so it is not given the
+        others that the text names.
+        """
+        if not task.fields:
+            return task
+        if not self.agent:
+            others = task.fields.keys() - self._input_columns - {"input"}
+            others -= {*find_column_slots(self._start_template, others).values()}
+            new = {*find_column_slots(self._template(rendered), others).values()}
+            task = replace(task, fields={k: v for k, v in task.fields.items() if k not in new})
+        return restrict_fillable_fields(
+            task, find_placeholders(self._start_template) | self._input_columns
+        )
+
+    def _template(self, rendered: Any) -> str:
+        """The text in which slots may be filled. A folder that is used as files has none."""
+        if isinstance(rendered, FolderVersion):
+            if self.agent:
+                return rendered.with_frozen().get(INSTRUCTIONS_FILE, "")
+            if self.agent_model is None or isinstance(self.agent_model, CodingAgent):
+                return ""
+        is_text = isinstance(rendered, str) or (
+            isinstance(rendered, Mapping) and all(isinstance(v, str) for v in rendered.values())
+        )
+        return as_template(rendered) if is_text else str(rendered)
+
+    @cached_property
+    def _start_template(self) -> str:
+        return self._template(self.strategy.render(self.start.harness))
+
+    @cached_property
+    def _input_columns(self) -> set[str]:
+        return find_input_columns(self.tasks)
+
+    @cached_property
+    def _other_columns(self) -> set[str]:
+        columns = {name for task in self.tasks for name in task.fields}
+        return columns - self._input_columns - {"input"}
+
+    def as_recipe(self, texts: Mapping[str, str]) -> Artifact:
+        """A result that is more than a prompt. It says how it is to be used."""
+        return Artifact({**texts, METHOD_KEY: dumps({"name": self.method, **vars(self.settings)})})
+
+
+@dataclass(frozen=True)
+class ProgramProblem:
+    """`settings` is an instance of the method's own. `ensemble` pools programs, if it can."""
+
+    coder: ProgramWriter
+    settings: Any
+    has_notes: bool = False
+    ensemble: Callable[[Sequence[str]], str | None] | None = None
+
+
+@dataclass(frozen=True)
+class ProgramParts:
+    """`operators` join `edit`, `rewrite` and `repair`. With `recalls`, they read its lessons."""
+
+    archive: Archive[Any]
+    operators: Mapping[str, Operator] = field(default_factory=dict)
+    recalls: bool = False
+
+
+@dataclass(frozen=True)
+class MethodParts:
+    """`wrapper` puts a recipe to use. With `searches` false, the run is only its measurement."""
+
+    search: Search
+    operators: Mapping[str, Operator]
+    models: Mapping[str, Any]  # by role
+    lookups: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    wrapper: SolverWrapper | None = None
+    searches: bool = True
+    epilogue: Callable[[], ResultExtras] = ResultExtras
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """An entry of `evograft methods`, with the functions that assemble it."""
+
+    name: str = "unnamed"  # one that is found by a name takes that
+    evolves: str = ""
+    feedback: str = ""
+    pick_when: str = ""
+    departures: Sequence[str] = ()
+    fidelity: Literal["mechanism", "reconstruction", "analogue"] = "mechanism"
+    kind: Literal["search", "solver", "memory", "learner"] = "search"
+    settings: type[Any] = NoSettings
+    takes_notes: bool = False
+    trains: Literal["never", "always", "if it can"] = "never"
+    submethods: Callable[[Any], Sequence[str]] = lambda _: ()  # other methods, by its settings
+    needs_gold: bool = True
+    needs_tasks: bool = True  # or it makes up its own
+    wrapper: Callable[[Any, Any], SolverWrapper] | None = None  # from a model and the settings
+    on_tasks: Callable[[TaskProblem], MethodParts] | None = None
+    on_agents: Callable[[TaskProblem], MethodParts] | None = None  # its start is a harness folder
+    on_programs: Callable[[ProgramProblem], ProgramParts] | None = None
+
+    def __post_init__(self) -> None:
+        assemble = self.on_tasks or self.on_agents or self.on_programs
+        if not callable(assemble) or isinstance(assemble, type):
+            raise InputError("A Method needs on_tasks=YourRoutine.assembler(), or on_programs.")
+        if not (isinstance(self.settings, type) and is_dataclass(self.settings)):
+            raise InputError(f"A Method's settings are a dataclass, not {self.settings!r:.60}.")

@@ -1,0 +1,370 @@
+"""Batches the requests to a local model, and caches their shared prefixes."""
+
+from __future__ import annotations
+
+import atexit
+import queue
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from evograft.core.errors import ProviderError
+
+CACHE_BYTES = 2 * 2**30
+STEP_TOKENS = 512  # shared between the jobs, so that a long prompt cannot hold up short ones
+CPU_WORKING_TOKENS = 4096  # every row is scored against all of these before it is masked
+
+T = TypeVar("T")
+
+
+class PrefixTree:
+    """Gives each distinct prefix a slot, so prompts that start alike share their first slots.
+
+    A path is the slots of one text, and holds them until it is released. The slot that has been
+    idle longest is reused first. It is always a leaf, because paths are released from the tip.
+    Each version of a network has a `root` of its own, below 0, since they can share nothing.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._slots: dict[tuple[int, int], int] = {}
+        self._edges: dict[int, tuple[int, int]] = {}
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def held_prefix(self, tokens: list[int], root: int = -1) -> int:
+        """How many of the leading tokens are in slots that some path holds already."""
+        slot = root
+        for count, token in enumerate(tokens):
+            slot = self._slots.get((slot, token), root)
+            if slot not in self._holders:
+                return count
+        return len(tokens)
+
+    def extend(self, path: list[int], token: int, root: int = -1) -> bool:
+        """Add the token's slot to the path, and say whether the slot has yet to be filled."""
+        edge = path[-1] if path else root, token
+        new = edge not in self._slots
+        if new:
+            slot = self._free_slot()
+            self._slots[edge], self._edges[slot] = slot, edge
+        slot = self._slots[edge]
+        self._idle.pop(slot, None)
+        self._holders[slot] = self._holders.get(slot, 0) + 1
+        path.append(slot)
+        return new
+
+    def release(self, path: list[int]) -> None:
+        for slot in reversed(path):
+            self._holders[slot] -= 1
+            if not self._holders[slot]:
+                del self._holders[slot]
+                self._idle[slot] = None
+
+    def _free_slot(self) -> int:
+        if len(self._edges) < self.capacity:
+            return len(self._edges)
+        slot, _ = self._idle.popitem(last=False)
+        del self._slots[self._edges[slot]]
+        return slot
+
+
+class AdaptedNetwork(NamedTuple):
+    """The network, with an adapter or without. `root` is below 0, and no other has it."""
+
+    network: Any
+    root: int = -1
+
+
+@dataclass(eq=False)
+class GenerationJob:
+    """`tokens` grows from the prompt, up to `longest`. `path` holds their slots in the cache."""
+
+    version: AdaptedNetwork
+    tokens: list[int]
+    longest: int
+    temperature: float
+    generator: Any = None
+    path: list[int] = field(default_factory=list)
+    done: threading.Event = field(default_factory=threading.Event)
+    error: str = ""
+
+
+class Decoder(Protocol):
+    def step(self, jobs: list[GenerationJob]) -> None:
+        """Do some of the work, and set `done` on each job that it finishes."""
+
+    def reset(self) -> None:
+        """Forget whatever a failed step left behind."""
+
+
+def can_pack(network: Any) -> bool:
+    """Sliding windows, recurrent state and position biases all need a text's tokens in order."""
+    from transformers import DynamicCache, DynamicLayer
+
+    layers = DynamicCache(config=network.config).layers
+    return bool(network.is_backend_compatible()) and all(type(x) is DynamicLayer for x in layers)
+
+
+class PackedDecoder:
+    """Runs the next tokens of every job as one sequence, in which a mask keeps the jobs apart.
+
+    Prompt tokens and reply tokens share a pass, nothing is padded, jobs join and leave at any
+    step, and a prefix is computed once however many jobs start with it.
+    """
+
+    def __init__(self, network: Any, stop_tokens: frozenset[int]) -> None:
+        import torch
+
+        self._network = network
+        self._stop_tokens = stop_tokens
+        with torch.inference_mode():
+            probe = network(self._tensor([[0]]), use_cache=True).cache
+        token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in probe.layers)
+        self._depth = len(probe.layers)
+        self._capacity: int = CACHE_BYTES // token_bytes
+        self.reset()
+
+    def reset(self, room: int = 0) -> None:
+        self._tree = PrefixTree(max(self._capacity, room))
+        self._cache = _slotted_cache(self._depth, self._tree.capacity)
+
+    def step(self, jobs: list[GenerationJob]) -> None:
+        running = self._admit(jobs)
+        for version in dict.fromkeys(job.version for job in running):
+            self._advance(version.network, [job for job in running if job.version == version])
+
+    def _advance(self, network: Any, running: list[GenerationJob]) -> None:
+        share = max(STEP_TOKENS // len(running), 32)
+        rows: dict[
+            int, tuple[GenerationJob, int]
+        ] = {}  # slot to fill -> a job that has it, and where
+        for job in running:
+            self._schedule(job, share, rows)
+        ready = [job for job in running if len(job.path) == len(job.tokens)]
+        row_of = {slot: row for row, slot in enumerate(rows)}
+        # The network wants at least one row to score, even when no prompt is complete yet.
+        logits = self._forward(network, rows, [row_of[job.path[-1]] for job in ready] or [0])
+        for job, scores in zip(ready, logits, strict=False):
+            job.tokens.append(_choose(scores, job))
+            if job.tokens[-1] in self._stop_tokens or len(job.tokens) == job.longest:
+                self._tree.release(job.path)
+                job.done.set()
+
+    def _admit(self, jobs: list[GenerationJob]) -> list[GenerationJob]:
+        """Start waiting jobs in order, while there is room for all that they may write."""
+        running = [job for job in jobs if job.path]
+        if not running and jobs[0].longest > self._tree.capacity:
+            self.reset(room=jobs[0].longest)
+        room = self._tree.capacity
+        if self._network.device.type == "cpu":
+            room = min(room, CPU_WORKING_TOKENS)
+        promised = self._tree.held + sum(job.longest - len(job.path) for job in running)
+        for job in jobs[len(running) :]:
+            promised += job.longest - self._tree.held_prefix(job.tokens, job.version.root)
+            if running and promised > room:
+                break
+            running.append(job)
+        return running
+
+    def _schedule(
+        self, job: GenerationJob, share: int, rows: dict[int, tuple[GenerationJob, int]]
+    ) -> None:
+        last = len(job.tokens) - 1
+        for position in range(len(job.path), last + 1):
+            # The last token runs even if it is cached, since its logits are not.
+            new = self._tree.extend(job.path, job.tokens[position], job.version.root)
+            if new or position == last:
+                rows.setdefault(job.path[-1], (job, position))
+                share -= 1
+                if not share:
+                    return
+
+    def _forward(
+        self, network: Any, rows: dict[int, tuple[GenerationJob, int]], wanted: list[int]
+    ) -> Any:
+        import torch
+
+        paths = {job: self._tensor(job.path) for job in {job for job, _ in rows.values()}}
+        visible = torch.unique(torch.cat(list(paths.values())))
+        columns = {job: torch.searchsorted(visible, path) for job, path in paths.items()}
+        dtype = self._network.dtype
+        mask = visible.new_full((len(rows), len(visible)), torch.finfo(dtype).min, dtype=dtype)
+        for row, (job, position) in enumerate(rows.values()):
+            mask[row, columns[job][: position + 1]] = 0
+        filled = self._tensor(list(rows))
+        for layer in self._cache.layers:
+            layer.filled, layer.visible = filled, visible
+        return network(
+            input_ids=self._tensor([[job.tokens[position] for job, position in rows.values()]]),
+            position_ids=self._tensor([[position for _, position in rows.values()]]),
+            attention_mask=mask[None, None],
+            cache=self._cache,
+            use_cache=True,
+            logits_to_keep=self._tensor(wanted),
+        ).logits[0]
+
+    def _tensor(self, values: list[int] | list[list[int]]) -> Any:
+        import torch
+
+        return torch.tensor(values, device=self._network.device)
+
+
+class SequentialDecoder:
+    """Plain `generate`, for networks that cannot be packed."""
+
+    def __init__(self, network: Any, stop_tokens: frozenset[int]) -> None:
+        from transformers import GenerationConfig
+
+        self._network = network
+        # Replaces the checkpoint's sampling defaults, which `PackedDecoder` does not apply either.
+        network.generation_config = GenerationConfig(  # type: ignore[no-untyped-call]
+            eos_token_id=sorted(stop_tokens) or None, pad_token_id=min(stop_tokens, default=0)
+        )
+
+    def reset(self) -> None:
+        """Nothing is kept between steps."""
+
+    def step(self, jobs: list[GenerationJob]) -> None:
+        import torch
+
+        job = jobs[0]
+        prompt = torch.tensor([job.tokens], device=self._network.device)
+        sampling = {"do_sample": True, "temperature": float(job.temperature), "top_k": 0}
+        if job.generator:
+            torch.manual_seed(job.generator.initial_seed())
+        job.tokens = job.version.network.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=job.longest - len(job.tokens),
+            **(sampling if job.temperature else {}),
+        )[0].tolist()
+        job.done.set()
+
+
+def _choose(scores: Any, job: GenerationJob) -> int:
+    if not job.temperature:
+        return int(scores.argmax())
+    chances = (scores.float() / job.temperature).softmax(-1)
+    return int(chances.multinomial(1, generator=job.generator))
+
+
+def _slotted_cache(depth: int, capacity: int) -> Any:
+    """A cache that writes a pass's tokens to the `filled` slots and returns the `visible` ones."""
+    from transformers import Cache, DynamicLayer
+
+    class SlottedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
+        filled: Any
+        visible: Any
+        stores: tuple[Any, ...] = ()
+
+        def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
+            states = key_states[0].transpose(0, 1), value_states[0].transpose(0, 1)
+            if not self.stores:
+                self.stores = tuple(new.new_empty(capacity, *new.shape[1:]) for new in states)
+            for store, new in zip(self.stores, states, strict=True):
+                store.index_copy_(0, self.filled, new)
+            return tuple(
+                store.index_select(0, self.visible).transpose(0, 1)[None] for store in self.stores
+            )
+
+    return Cache(layers=[SlottedLayer() for _ in range(depth)])  # type: ignore[no-untyped-call]
+
+
+class _QueuedWork(NamedTuple):
+    work: Callable[[], Any]
+    future: Future[Any]
+
+
+class InferenceThread:
+    def __init__(self, network: Any, decoder: Decoder) -> None:
+        import torch
+
+        self._decoder = decoder
+        self._arrivals: queue.SimpleQueue[GenerationJob | _QueuedWork | None] = queue.SimpleQueue()
+        self._closing = False
+        self._errand: _QueuedWork | None = None
+        for module in network.modules():
+            if isinstance(module, torch.nn.ModuleList):
+                for block in module:
+                    # Unlike a method, a lambda is not duplicated by a copy of the network.
+                    block.register_forward_pre_hook(lambda *_: self._stop_if_unwanted())
+        self._thread = threading.Thread(target=self._serve, name="evograft-local", daemon=True)
+        self._thread.start()
+        atexit.register(self._close)
+
+    def generate(self, job: GenerationJob) -> list[int]:
+        given = len(job.tokens)
+        self._arrivals.put(job)
+        job.done.wait()
+        if job.error:
+            raise ProviderError(f"The local model failed: {job.error}", "request")
+        return job.tokens[given:]
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Does `work` when no request is waiting. To cancel the future stops it at any time."""
+        self._arrivals.put(errand := _QueuedWork(work, Future()))
+        return errand.future
+
+    def _serve(self) -> None:
+        jobs: list[GenerationJob] = []
+        errands: deque[_QueuedWork] = deque()
+        while not self._closing:
+            while not (jobs or errands) or not self._arrivals.empty():
+                if (arrival := self._arrivals.get()) is None:
+                    return
+                if isinstance(arrival, GenerationJob):
+                    jobs.append(arrival)
+                else:
+                    errands.append(arrival)
+            if jobs:
+                jobs = self._step(jobs)
+            else:
+                self._run(errands.popleft())
+
+    def _step(self, jobs: list[GenerationJob]) -> list[GenerationJob]:
+        import torch
+
+        try:
+            with torch.inference_mode():
+                self._decoder.step(jobs)
+        except Exception as error:  # out of memory, say: callers must not wait for ever
+            self._decoder.reset()
+            for job in (job for job in jobs if not job.done.is_set()):
+                job.error = f"{type(error).__name__}: {error}"
+                job.done.set()
+        return [job for job in jobs if not job.done.is_set()]
+
+    def _run(self, errand: _QueuedWork) -> None:
+        self._errand, value, fault = errand, None, None
+        try:
+            self._stop_if_unwanted()
+            value = errand.work()
+        except Exception as error:
+            fault = error
+        self._errand = None
+        if not errand.future.set_running_or_notify_cancel():
+            return
+        if fault:
+            errand.future.set_exception(fault)
+        else:
+            errand.future.set_result(value)
+
+    def _stop_if_unwanted(self) -> None:
+        if self._closing:
+            raise SystemExit  # ends this thread alone, in silence
+        if self._errand and self._errand.future.cancelled():
+            raise InterruptedError
+
+    def _close(self) -> None:
+        """A daemon thread that is inside torch when Python shuts down aborts the process."""
+        self._closing = True
+        self._arrivals.put(None)
+        self._thread.join()

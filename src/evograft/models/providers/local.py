@@ -1,0 +1,325 @@
+"""Models that run in this process, on `transformers`."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from evograft.core.chat import Reply, ReplyUsage, Request
+from evograft.core.errors import InputError, ProviderError, missing_extra
+from evograft.core.parsing import THINK_OPEN
+from evograft.core.paths import FileDependency
+from evograft.core.secrets import redact
+from evograft.core.text import one_line
+from evograft.dataloader import read_text
+from evograft.models.base import Model, clean_reply, content_text, join_messages, replace_surrogates
+from evograft.models.decoding import (
+    AdaptedNetwork,
+    GenerationJob,
+    InferenceThread,
+    PackedDecoder,
+    SequentialDecoder,
+    can_pack,
+)
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+HELD = 16  # adapters that stay loaded
+_roots = count(-2, -1)
+_adapter_lock = threading.Lock()
+
+
+class LocalModel(Model):
+    calls_tools = False
+    adapter: Path | None = None
+    seed: int | None = None
+
+    def __init__(self, name: str, max_tokens: int, temperature: float, device: str | None) -> None:
+        super().__init__(name, max_tokens=max_tokens, temperature=temperature)
+        self._source = _source_of(name)
+        if isinstance(self._source, Path) and not (self._source / "config.json").is_file():
+            self.adapter = check_adapter(self._source)
+            self._source = _source_of(read_base_model(self.adapter))
+        self.base_name = str(self._source)  # as an adapter names it, even one trained elsewhere
+        if not (find_spec("torch") and find_spec("transformers")):
+            raise missing_extra("A local model", "local")
+        self.device = device
+
+    def load(self) -> Self:
+        """Load the weights now, rather than at the first request."""
+        apply_adapter(load_model(str(self._source), self.device).network, self.adapter)
+        return self
+
+    def with_adapter(self, adapter: Path | None, seed: int | None = None) -> Self:
+        """The same model with another adapter, if one is given. `seed` fixes its samples."""
+        other = copy.copy(self)
+        other.adapter, other.seed = adapter or self.adapter, seed
+        return other
+
+    def file_dependencies(self) -> list[FileDependency]:
+        return [
+            FileDependency(each) for each in (self._source, self.adapter) if isinstance(each, Path)
+        ]
+
+    def count_tokens(self, text: str) -> int:
+        return len(
+            self.loaded().tokenizer.encode(replace_surrogates(text), add_special_tokens=False)
+        )
+
+    def send(self, request: Request) -> Reply:
+        loaded = self.loaded()
+        prompt, tokens = self.encode(request)
+        if not 0 < len(tokens) < loaded.window:
+            raise ProviderError(
+                f"The prompt has {len(tokens):,} tokens, and the context window of {self.name} "
+                f"takes from 1 to {loaded.window - 1:,}.",
+                "request",
+            )
+        longest = min(len(tokens) + self._token_limit(request), loaded.window)
+        job = GenerationJob(self._version(), [*tokens], longest, self._temperature(request) or 0.0)
+        if self.seed is not None:
+            import torch
+
+            job.generator = torch.Generator(loaded.network.device).manual_seed(self.seed)
+        written = loaded.worker.generate(job)
+        ended = written[-1] in loaded.stop_tokens
+        text = loaded.tokenizer.decode(written[:-1] if ended else written, skip_special_tokens=True)
+        if prompt.rstrip().endswith(THINK_OPEN):  # some templates open the reasoning for the model
+            text = THINK_OPEN + text
+        usage = ReplyUsage(len(tokens), len(written), 0.0)
+        return clean_reply(Reply(text, "stop" if ended else "length", usage, tokens=tuple(written)))
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        _, tokens = self.encode(request)
+        return ReplyUsage(len(tokens), self._token_limit(request), 0.0)
+
+    def cost(self, input_tokens: int, output_tokens: int) -> float:
+        return 0.0
+
+    def loaded(self) -> LoadedModel:
+        try:
+            return load_model(str(self._source), self.device)
+        except InputError as error:  # in mid-run, this must stop the run and not fail one task
+            raise ProviderError(str(error), "fatal") from error
+
+    def _version(self) -> AdaptedNetwork:
+        try:
+            return apply_adapter(self.loaded().network, self.adapter)
+        except InputError as error:
+            raise ProviderError(str(error), "fatal") from error
+
+    def encode(self, request: Request) -> tuple[str, list[int]]:
+        """The prompt as the network is given it, in text and in tokens."""
+        from jinja2 import TemplateError
+
+        if request.tools:
+            raise ProviderError(
+                "A local model cannot call tools. Serve it behind an OpenAI-compatible server, "
+                "and use openai_compatible.",
+                "request",
+            )
+        tokenizer, prompt = self.loaded().tokenizer, join_messages(request)
+        if tokenizer.chat_template:
+            chat = [
+                {**each, "content": content_text(each.get("content"))} for each in request.messages
+            ]
+            try:
+                prompt = tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=True, tokenize=False
+                )
+            except TemplateError as error:
+                raise ProviderError(f"{self.name} refused the chat: {error}", "request") from error
+        plain = not tokenizer.chat_template
+        return prompt, tokenizer.encode(
+            replace_surrogates(prompt), add_special_tokens=plain, verbose=False
+        )
+
+
+def local_model(
+    name: str | os.PathLike[str],
+    *,
+    max_tokens: int = 256,
+    temperature: float = 0.0,
+    device: str | None = None,
+) -> LocalModel:
+    """A causal language model from the Hugging Face Hub or a folder, run in this process.
+
+    The folder may be that of a LoRA adapter, which is put on the model that it was trained on.
+    Concurrent requests are batched, and what a prompt shares with the start of a recent one is
+    not computed again. `device` defaults to CUDA if there is one, and otherwise to the CPU.
+    """
+    return LocalModel(os.fspath(name), max_tokens, temperature, device)
+
+
+def _source_of(name: str) -> str | Path:
+    folder = Path(name).expanduser()
+    if any(os.path.isfile(folder / each) for each in ("config.json", ADAPTER_CONFIG)):
+        return folder.resolve()
+    if folder.is_dir() or not _HUB_ID.fullmatch(name):
+        raise InputError(
+            f"There is no model at {name!r}. Give a folder that holds config.json and the "
+            "weights, or a Hugging Face name such as HuggingFaceTB/SmolLM2-360M-Instruct."
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    network: Any
+    tokenizer: Any
+    worker: InferenceThread
+    window: int
+    stop_tokens: frozenset[int]
+
+
+_loading = threading.Lock()
+_loaded: dict[tuple[str, str], LoadedModel] = {}
+
+
+def load_model(source: str, device: str | None) -> LoadedModel:
+    with _loading:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        import torch
+
+        key = source, device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if key not in _loaded:
+            try:
+                with silence_transformers():
+                    _loaded[key] = _load(*key)
+            except Exception as error:  # the loaders share no error class
+                cause = one_line(redact(str(error)), 400)
+                raise InputError(
+                    f"Could not load the model {source!r} on {key[1]}. Check the name and the "
+                    f"device, and set HF_TOKEN if the model is private. The cause: {cause}"
+                ) from error
+        return _loaded[key]
+
+
+def _load(source: str, device: str) -> LoadedModel:
+    import torch
+
+    on_cpu = torch.device(device).type == "cpu"
+    # Few CPUs have fast half-precision arithmetic.
+    network, tokenizer = _pretrained(source, torch.float32 if on_cpu else "auto")
+    network.to(device).requires_grad_(False)
+    if on_cpu:
+        _multiply_with_onednn(network)
+    declared = network.generation_config.eos_token_id
+    stops = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+    stop_tokens = frozenset(token for token in stops if token is not None)
+    decoder = (PackedDecoder if can_pack(network) else SequentialDecoder)(network, stop_tokens)
+    window = getattr(network.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+    return LoadedModel(network, tokenizer, InferenceThread(network, decoder), window, stop_tokens)
+
+
+def _pretrained(source: str, dtype: Any) -> tuple[Any, Any]:
+    """What is already on disk loads without a look-up on the Hub."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = partial(AutoTokenizer.from_pretrained, source, trust_remote_code=False)
+    network = partial(AutoModelForCausalLM.from_pretrained, source, trust_remote_code=False)
+    with suppress(OSError):
+        return network(dtype=dtype, local_files_only=True), tokenizer(local_files_only=True)
+    # The weights are fetched last, so that finding them means that the rest is there too.
+    fetched = tokenizer()
+    return network(dtype=dtype), fetched
+
+
+def _multiply_with_onednn(network: Any) -> None:
+    """Torch's default matrix product is slow on the few rows that one step has."""
+    import torch
+
+    def forward(layer: Any, inputs: Any) -> Any:
+        return torch.nn.functional.linear(inputs.to_mkldnn(), layer.weight, layer.bias).to_dense()
+
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        for layer in network.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+
+
+@contextmanager
+def silence_transformers() -> Iterator[None]:
+    """Silence `transformers`. The Hub client still shows a download's progress."""
+    import transformers
+
+    logging: Any = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)
+
+
+def check_adapter(given: str | os.PathLike[str]) -> Path:
+    folder = Path(given).expanduser().resolve()
+    if not all(os.path.isfile(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)):
+        raise InputError(
+            f"There is no adapter in {folder}, which needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}. "
+            "A run writes one with `evograft apply RUN --to FOLDER`."
+        )
+    if not find_spec("peft"):
+        raise missing_extra("An adapter", "train")
+    return folder
+
+
+def read_base_model(adapter: Path) -> str:
+    """The model that it was trained on."""
+    try:
+        return str(json.loads(read_text(adapter / ADAPTER_CONFIG))["base_model_name_or_path"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(
+            f"{adapter / ADAPTER_CONFIG} must be JSON that names base_model_name_or_path. "
+            "Write the adapter again."
+        ) from None
+
+
+def copy_sharing_weights(network: Any) -> Any:
+    shared = (*network.parameters(), *network.buffers())
+    return copy.deepcopy(network, {id(each): each for each in shared})
+
+
+def load_adapter(network: Any, adapter: Path, trainable: bool = False) -> Any:
+    """A `PeftModel` of its own."""
+    from peft import PeftModel
+
+    try:
+        check_adapter(adapter)  # or peft would look for it on the Hub
+        return PeftModel.from_pretrained(
+            copy_sharing_weights(network), str(adapter), is_trainable=trainable
+        )
+    except Exception as error:  # the loaders share no error class
+        raise InputError(
+            f"Could not put the adapter in {adapter} on {network.name_or_path}. It needs the model "
+            f"that it was trained on. The cause: {one_line(str(error), 400)}"
+        ) from error
+
+
+def apply_adapter(network: Any, adapter: Path | None) -> AdaptedNetwork:
+    if adapter is None:
+        return AdaptedNetwork(network)
+    with _adapter_lock:
+        return _cached_adapter(
+            network, adapter, (check_adapter(adapter) / ADAPTER_WEIGHTS).stat().st_mtime
+        )
+
+
+@lru_cache(maxsize=HELD)
+def _cached_adapter(network: Any, adapter: Path, _: float) -> AdaptedNetwork:
+    return AdaptedNetwork(load_adapter(network, adapter).get_base_model(), next(_roots))

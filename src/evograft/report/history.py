@@ -1,0 +1,396 @@
+"""Reads a run's rollouts, proposals and spend from its journal, for the report."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from evograft.core.artifact import Artifact
+from evograft.core.evaluation import Evaluation
+from evograft.core.steps import EVALUATE, MEASURE, Decision
+from evograft.core.task import Rollout, Task
+from evograft.engine.final_eval import SEALED
+from evograft.engine.result import SavedRun
+from evograft.search.archive import START
+from evograft.storage.journal import HistoryEntry, Journal
+
+SHOWN_REJECTIONS = 160  # shared equally among the reasons
+_REASONS = {
+    "no_gain": "Measured, and did not help enough.",
+    "failed_own_task": "Did not fix the task that it was written for.",
+    "reverted": "Accepted, and taken out again on later evidence.",
+    "outraced": "Another edit of the same lines proved itself first.",
+    "conflict": "Changes the same lines as another edit.",
+    "fused": "Gave way to a fusion with an edit of the same lines.",
+    "orphaned": "Built on an edit that was dropped.",
+    "stale": "Written against a version that had since changed.",
+    "duplicate": "Had been tried already.",
+    "no_change": "Changes nothing.",
+    "unchanged": "Changes nothing.",
+    "no_proposal": "Nothing was proposed.",
+    "no_edit": "The reflector saw nothing to change.",
+    "no_example": "There was no worked example to add.",
+    "copied_answer": "Copies the answer to a task.",
+    "private_data": "Quotes personal data or a secret from a task.",
+    "placeholder_lost": "Removes a placeholder.",
+    "new_column": "Names a column that the start does not use.",
+    "protected_text": "Changes protected text.",
+    "frozen_text": "Changes frozen text.",
+    "bad_path": "Names a file that may not be edited.",
+    "too_long": "Passes the cap on size.",
+    "no_room": "Breaks a limit when joined to the accepted edits.",
+    "unreadable": "The reply could not be read as an edit.",
+    "text_not_found": "The text to replace was not there.",
+    "ambiguous": "The text to replace was there more than once.",
+    "cut_off": "The reply was cut off.",
+    "refused": "The model declined.",
+    "failed": "Raised an error.",
+    "crashed": "Crashed when it was run.",
+    "timeout": "Ran out of time.",
+    "no_score": "The evaluator gave it no score.",
+    "flaky": "Failed when it was evaluated again.",
+    "lost": "The call got no answer.",
+    "budget": "Did not fit the budget.",
+}
+
+SHOWN_SEALED, SHOWN_FOR_AN_EDIT = 20, 2  # of each kind
+NOTABLE = 0.25  # a smaller gap between an edit's two sides is mostly noise
+
+
+class ScoredRollout(NamedTuple):
+    """A rollout that got an answer. `on` holds the edits that it ran with, if that was noted."""
+
+    step: int
+    sealed: bool
+    artifact: str
+    task: int
+    reward: float
+    on: frozenset[int] | None
+
+
+class ProposalOrigin(NamedTuple):
+    """What a proposal was written for, and how many times `dev` had moved by then."""
+
+    tasks: list[int]
+    version: int
+
+
+class StepSpan(NamedTuple):
+    operator: str
+    started: float
+    ended: float
+
+
+class SpendCurve:
+    """How much had been spent at each point: in dollars if those are known, or else in calls."""
+
+    def __init__(self, journal: Journal, in_dollars: bool) -> None:
+        self.in_dollars, self._calls, self._spent = in_dollars, [0], [0.0]
+        self._steps: dict[int, float] = {}
+        sql = "SELECT step, calls, iif(status = 'answered', cost, 0) FROM calls ORDER BY id"
+        for step, calls, cost in journal.rows(sql):
+            self._calls.append(self._calls[-1] + calls)
+            self._spent.append(self._spent[-1] + ((cost or 0) if in_dollars else calls))
+            self._steps[step] = self._spent[-1]
+        self.total = self._spent[-1]
+
+    def at_step(self, step: int) -> float:
+        return self._steps.get(step, 0.0)
+
+    def at_call(self, calls: int) -> float:
+        return self._spent[min(bisect_left(self._calls, calls), len(self._spent) - 1)]
+
+
+def read_rollouts(journal: Journal) -> list[ScoredRollout]:
+    rows = journal.rows(
+        """SELECT id, json_extract(step, '$.operator') AS operator, artifact,
+            json_extract(outcome, '$.rollouts[0].task'),
+            json_extract(outcome, '$.rollouts[0].score.reward'), json_extract(step, '$.note.on')
+        FROM steps WHERE operator IN (?, ?)
+            AND json_extract(outcome, '$.rollouts[0].status') != 'lost' ORDER BY id""",
+        MEASURE,
+        SEALED,
+    )
+    edits = {on: frozenset(json.loads(on)) for on in {row[-1] for row in rows} if on}
+    return [
+        ScoredRollout(step, operator == SEALED, artifact, task, reward or 0.0, edits.get(on))
+        for step, operator, artifact, task, reward, on in rows
+    ]
+
+
+def read_origins(journal: Journal) -> dict[int, ProposalOrigin]:
+    rows = journal.rows(
+        """SELECT json_extract(step, '$.note.edit') AS edit, json_extract(step, '$.note.dev'),
+            json_extract(outcome, '$.diff.tasks'), json_extract(step, '$.tasks')
+        FROM steps WHERE edit IS NOT NULL"""
+    )
+    return {
+        edit: ProposalOrigin(json.loads(named or "[]") or json.loads(given), version)
+        for edit, version, named, given in rows
+    }
+
+
+def read_spans(journal: Journal, run: SavedRun) -> list[StepSpan]:
+    """From each step's first call to the end of its last. A call lost in a crash has no end."""
+    ((latest,),) = journal.rows("SELECT max(ifnull(ended, started)) FROM calls")
+    rows = journal.rows(
+        """SELECT json_extract(steps.step, '$.operator'), min(started), max(ifnull(ended, ?))
+        FROM calls JOIN steps ON steps.id = calls.step
+        WHERE ended IS NOT NULL OR (status = 'open' AND ?) GROUP BY calls.step""",
+        latest,
+        run.state == "running",
+    )
+    return [StepSpan(*row) for row in rows]
+
+
+def read_first_evaluation(journal: Journal) -> Evaluation | None:
+    """The first evaluation that worked, which names the objective before there is a result."""
+    for (number,) in journal.rows(
+        """SELECT id FROM steps WHERE json_extract(step, '$.operator') = ?
+            AND json_type(outcome, '$.evaluation.failure') = 'null' ORDER BY id LIMIT 1""",
+        EVALUATE,
+    ):
+        outcome = journal.step(number)[1]
+        return outcome.evaluation if outcome else None
+    return None
+
+
+@dataclass
+class ProposalSummary:
+    """Its latest fate, with the evidence for that. `calls` were made before it was first judged."""
+
+    number: int
+    kind: str = ""
+    fate: str = ""
+    summary: str = ""
+    author: str = ""
+    patch: str = ""
+    evidence: str = ""
+    effect: float | None = None
+    score: float | None = None
+    parent: int | None = None
+    calls: int = 0
+    confirmed: bool = False  # it is part of the result
+
+    def update(self, decision: Decision, calls: int) -> None:
+        if self.kind in ("", "proposed"):
+            self.calls = calls
+        self.kind, self.fate, self.evidence = decision.kind, decision.reason, decision.evidence
+        self.effect, self.score, self.parent = decision.effect, decision.score, decision.parent
+        self.summary, self.author = self.summary or decision.summary, decision.author
+        self.patch = decision.patch or self.patch
+
+
+class RejectionGroup(NamedTuple):
+    reason: str
+    meaning: str
+    total: int
+    shown: list[ProposalSummary]
+
+
+class ProposalHistory:
+    def __init__(self, run: SavedRun) -> None:
+        self._run, self._found = run, dict[int, ProposalSummary]()
+        for entry in run.history:
+            if (decision := entry.decision).kind not in ("promoted", "declined", "noted"):
+                number = decision.edit or START
+                self._found.setdefault(number, ProposalSummary(number)).update(
+                    decision, entry.calls
+                )
+
+    def get(self, number: int | None) -> ProposalSummary | None:
+        return self._found.get(number or START)
+
+    def all(self) -> list[ProposalSummary]:
+        return sorted(self._found.values(), key=lambda each: each.number)
+
+    def total(self) -> int:
+        return len(self._found.keys() - {START})
+
+    def undecided(self) -> int:
+        return sum(each.kind == "proposed" for each in self._found.values())
+
+    def accepted(self) -> list[ProposalSummary]:
+        """The edits in the result, then those that are only in `dev`, each by their effect."""
+        for number in _head(self._promoted()):
+            self._found[number].confirmed = True
+        found = [each for each in self.all() if each.confirmed or each.kind == "committed"]
+        return sorted(found, key=lambda each: (not each.confirmed, -(each.effect or 0)))
+
+    def versions(self) -> list[tuple[int, HistoryEntry]]:
+        """Each move of `dev` and each ruling on it, with how many times it had then moved."""
+        found, version = [], 0
+        for entry in self._run.history:
+            if (kind := entry.decision.kind) not in ("proposed", "rejected", "kept", "noted"):
+                version += kind in ("committed", "reverted")
+                found.append((version, entry))
+        return found
+
+    def lineage(self) -> list[ProposalSummary]:
+        """The programs that led from the start to the result or, until then, to the best."""
+        run, line = self._run, []
+        history = self._promoted() if run.result else [entry.decision for entry in run.history]
+        number = next((d.edit for d in reversed(history) if d.kind == "committed"), None)
+        while number:
+            line.append(self._found[number])
+            number = line[-1].parent
+        return line[::-1]
+
+    def rejected(self) -> list[RejectionGroup]:
+        groups: dict[str, list[ProposalSummary]] = {}
+        for each in self.all():
+            if each.number != START and each.kind in ("rejected", "reverted"):
+                groups.setdefault(each.fate, []).append(each)
+        share = SHOWN_REJECTIONS // max(1, len(groups))
+        return [
+            RejectionGroup(reason, _REASONS.get(reason, ""), len(group), group[:share])
+            for reason, group in sorted(groups.items(), key=lambda item: -len(item[1]))
+        ]
+
+    def _promoted(self) -> tuple[Decision, ...]:
+        """The history as far as the promotion that made the result."""
+        history = self._run.result.history if self._run.result else ()
+        return history[: max((n for n, d in enumerate(history) if d.kind == "promoted"), default=0)]
+
+
+def _head(history: Iterable[Decision]) -> list[int]:
+    moves = {d.edit: d.kind for d in history if d.edit and d.kind in ("committed", "reverted")}
+    return [number for number, kind in moves.items() if kind == "committed"]
+
+
+class RolloutSummary(NamedTuple):
+    """The mean reward of so many rollouts, and one of them."""
+
+    mean: float
+    runs: int
+    example: Rollout
+
+
+class TaskChange(NamedTuple):
+    row: int | None
+    task: Task | None
+    before: RolloutSummary
+    after: RolloutSummary
+    own: bool  # the edit was written for this task
+
+    @property
+    def flipped(self) -> bool:
+        """One side has full marks, and the other fails more than it passes."""
+        low, high = sorted([self.before.mean, self.after.mean])
+        return high == 1 and low < 0.5
+
+
+class TaskChanges(NamedTuple):
+    total: int
+    shown: list[TaskChange]
+
+
+class TaskComparison(NamedTuple):
+    fixed: TaskChanges
+    broke: TaskChanges
+    failing: TaskChanges  # level, and short of full marks
+    tasks: int
+
+    @property
+    def level(self) -> int:
+        return self.tasks - self.fixed.total - self.broke.total
+
+
+@dataclass
+class _PairedRollouts:
+    """Rollouts of one task. Each entry of `strata` differs only in what is being compared."""
+
+    strata: list[tuple[list[ScoredRollout], list[ScoredRollout]]] = field(default_factory=list)
+
+    def mean(self, side: int) -> float:
+        return fmean(fmean(each.reward for each in pair[side]) for pair in self.strata)
+
+    def runs(self, side: int) -> list[ScoredRollout]:
+        return [each for pair in self.strata for each in pair[side]]
+
+    def gap(self) -> float:
+        return self.mean(1) - self.mean(0)
+
+    def weight(self) -> float:
+        return abs(self.gap()) * min(len(self.runs(0)), len(self.runs(1)))
+
+
+class TaskComparer:
+    def __init__(self, journal: Journal, attempts: list[ScoredRollout]) -> None:
+        self._journal, self._attempts = journal, attempts
+        self._rows = journal.fact("split") or {}
+        self.origins = read_origins(journal)
+
+    def sealed(self, start: Artifact, result: Artifact) -> TaskComparison:
+        return self._compare(self._matches(start, result, True), 0, SHOWN_SEALED, [])
+
+    def versions(self, run: SavedRun, shown: list[int]) -> dict[int, TaskComparison]:
+        """For a method that measures whole versions: each commit against the one before it."""
+        found, before = {}, run.start
+        for move in (entry.decision for entry in run.history if entry.decision.kind == "committed"):
+            after = move.artifact or before
+            if move.edit in shown:
+                matches = self._matches(before, after, False)
+                found[move.edit] = self._compare(matches, NOTABLE, SHOWN_FOR_AN_EDIT, [])
+            before = after
+        return found
+
+    def _matches(self, old: Artifact, new: Artifact, sealed: bool) -> list[_PairedRollouts]:
+        before, after = (
+            {a.task: a for a in self._attempts if a.sealed == sealed and a.artifact == side.id}
+            for side in (old, new)
+        )
+        return [
+            _PairedRollouts([([before[n]], [after[n]])])
+            for n in sorted(before.keys() & after.keys())
+        ]
+
+    def edits(self, accepted: list[int], most: int) -> dict[int, TaskComparison]:
+        """For the first few: rollouts in which no other accepted edit differed."""
+        alike: dict[tuple[int, frozenset[int]], list[ScoredRollout]] = defaultdict(list)
+        for each in self._attempts:
+            if each.on is not None:
+                alike[each.task, each.on.intersection(accepted)].append(each)
+        found = {}
+        for edit in accepted[:most]:
+            matches: dict[int, _PairedRollouts] = defaultdict(_PairedRollouts)
+            for (task, on), with_it in alike.items():
+                if edit in on and (without := alike.get((task, on - {edit}))):
+                    matches[task].strata.append((without, with_it))
+            own = self.origins[edit].tasks if edit in self.origins else []
+            found[edit] = self._compare([*matches.values()], NOTABLE, SHOWN_FOR_AN_EDIT, own)
+        return found
+
+    def _compare(
+        self, matches: list[_PairedRollouts], margin: float, shown: int, own: list[int]
+    ) -> TaskComparison:
+        def group(members: list[_PairedRollouts]) -> TaskChanges:
+            return TaskChanges(len(members), [self._pair(match, own) for match in members[:shown]])
+
+        ranked = sorted(matches, key=lambda each: (each.runs(0)[0].task in own, -each.weight()))
+        return TaskComparison(
+            group([match for match in ranked if match.gap() > margin]),
+            group([match for match in ranked if match.gap() < -margin]),
+            group([match for match in ranked if abs(match.gap()) <= margin and match.mean(1) < 1]),
+            len(matches),
+        )
+
+    def _pair(self, match: _PairedRollouts, own: list[int]) -> TaskChange:
+        attempt = match.runs(0)[0]
+        rows = self._rows.get("sealed" if attempt.sealed else "unsealed")
+        row = rows[attempt.task] if rows else None  # an older run did not record its split
+        task = Task(**json.loads(self._journal.task(row))) if row else None
+        return TaskChange(
+            row, task, self._side(match, 0), self._side(match, 1), attempt.task in own
+        )
+
+    def _side(self, match: _PairedRollouts, side: int) -> RolloutSummary:
+        mean, runs = match.mean(side), match.runs(side)
+        _, outcome = self._journal.step(min(runs, key=lambda run: abs(run.reward - mean)).step)
+        assert outcome is not None
+        return RolloutSummary(mean, len(runs), outcome.rollouts[0])

@@ -1,0 +1,190 @@
+"""Decides which paths confined code may read and write."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from evograft.core.secrets import is_secret_file
+from evograft.dataloader.source import is_too_broad
+
+Mode = Literal["read", "write", "hidden"]
+_SYSTEM = (
+    "usr", "bin", "sbin", "lib", "lib32", "lib64", "nix/store", "sys/devices/system/cpu",
+    "etc/alternatives", "etc/ld.so.cache", "etc/localtime", "etc/passwd", "etc/group", "etc/fonts",
+    "etc/java*", "etc/R", "etc/python3*", "etc/perl", "etc/timezone", "etc/*-release",
+    "etc/debian_version", "etc/mime.types", "etc/apache2/mime.types", "etc/httpd/conf/mime.types",
+    "etc/matplotlibrc", "etc/ssl/openssl.cnf", "etc/pki/tls/openssl.cnf", "etc/crypto-policies",
+    "opt/homebrew/[bilos]*", "home/linuxbrew/.linuxbrew/[bCilos]*",
+    "opt/homebrew/Cellar", "opt/homebrew/Caskroom", "opt/local",
+    "System/Library", "System/Volumes/Preboot/Cryptexes", "Library/Apple", "Library/Developer",
+    "Library/Frameworks", "Library/Java", "Applications/Xcode*.app", "private/var/select",
+    "private/var/db/dyld", "private/var/db/timezone",
+)  # fmt: skip
+_NETWORK = (
+    "etc/resolv.conf", "etc/hosts", "etc/nsswitch.conf", "etc/services", "etc/protocols",
+    "etc/ssl/certs", "etc/ssl/cert.pem", "etc/pki/tls/certs", "etc/pki/ca-trust",
+    "etc/ca-certificates",
+)  # fmt: skip
+_PROJECTS = Path("/usr/src")  # container images keep the user's project here
+
+MAX_FOLDERS = 100_000
+MAX_NAMED, MAX_READ = 50_000, 2_000  # entries judged by their name, and files by their content too
+MAX_READ_BYTES, LARGEST_READ = 2**24, 2**18
+_HISTORIES = (".git", ".hg", ".evograft")  # these hold earlier versions of data and keys
+# Installed libraries are left whole, since their certificates and tests look like secret files.
+_LIBRARIES = ("site-packages", "dist-packages", "node_modules", "__pycache__")
+_GENERATED = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+_JOURNAL = "journal.sqlite"
+
+
+class AccessRules(NamedTuple):
+    """`rules` has real paths, parents first. The deepest rule decides, and no rule means hidden.
+
+    `links` maps each path that was named through a symbolic link to its real path.
+    """
+
+    rules: dict[Path, Mode]
+    links: dict[Path, Path]
+    network: bool
+
+
+class ConfinedCommand(NamedTuple):
+    """`command` goes before the confined one, which knows its folders by the paths given here.
+
+    `mounts` are the names in `tmp` that belong to the sandbox and not to a job.
+    """
+
+    command: list[str]
+    scratch: Path
+    tmp: Path
+    shared_memory: Path | None = None
+    environment: Mapping[str, str] = {}
+    mounts: frozenset[str] = frozenset()
+
+
+def find_mode(path: Path, rules: Mapping[Path, Mode]) -> Mode:
+    return next((rules[each] for each in (path, *path.parents) if each in rules), "hidden")
+
+
+def plan_access(
+    read: Sequence[Path],
+    write: Sequence[Path],
+    hidden: Iterable[Path],
+    network: bool,
+    *,
+    project: bool = True,
+    tools: Sequence[Path] = (),
+    workspaces: Sequence[Path] = (),
+) -> AccessRules:
+    """Opens the system, Python and the given paths, less the secret files and runs in them.
+
+    Without `project`, Python has its installed packages but not the user's own modules. `tools`
+    are readable and `workspaces` writable, and neither are searched for secret files.
+    """
+    installed, own = _python()
+    read = [*read, *own * project]
+    readable, writable = [*installed, *tools, *read], [*write, *workspaces]
+    opened = build_rules(readable, write, (), network).rules
+    working = [Path.cwd()] * (find_mode(Path.cwd(), opened) != "hidden")
+    folders = {path.resolve() for path in (*read, *write, *working)}
+    private = [path for folder in folders for path in private_under(folder, installed)]
+    return build_rules(readable, writable, [*hidden, *private, _PROJECTS], network)
+
+
+def build_rules(
+    read: Iterable[Path], write: Iterable[Path], hidden: Iterable[Path], network: bool
+) -> AccessRules:
+    """Opens the system and exactly these paths. One that is both opened and hidden is opened."""
+    system = [found for name in _SYSTEM + _NETWORK * network for found in Path("/").glob(name)]
+    readable, writable = _real([*system, *read]), _real(write)
+    wanted: dict[Path, Mode] = dict.fromkeys(_real(hidden).values(), "hidden")
+    wanted |= dict.fromkeys(readable.values(), "read")
+    # A readable file in a readable folder must not stay read-only when that is opened to writing.
+    wanted = {p: m for p, m in wanted.items() if m == "hidden"} | _without_repeats(wanted)
+    rules = _without_repeats(wanted | dict.fromkeys(writable.values(), "write"))
+    links = {named: real for named, real in (readable | writable).items() if named != real}
+    return AccessRules(rules, links, network)
+
+
+def _without_repeats(wanted: Mapping[Path, Mode]) -> dict[Path, Mode]:
+    rules: dict[Path, Mode] = {}
+    for path in sorted(wanted):
+        if wanted[path] != find_mode(path, rules):
+            rules[path] = wanted[path]
+    return rules
+
+
+def _real(paths: Iterable[Path]) -> dict[Path, Path]:
+    return {Path(os.path.normpath(p.absolute())): p.resolve() for p in paths if os.path.exists(p)}
+
+
+def _python() -> tuple[list[Path], list[Path]]:
+    """The folders of the installation, and the user's own folders on the import path."""
+    original = Path(getattr(sys, "_base_executable", sys.executable)).parents[1]
+    homes = [original, Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]]
+    homes += [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    installed = [home.absolute() for home in homes if not is_too_broad(home)]
+    entries = (Path(entry).absolute() for entry in sys.path)
+    standard = Path(os.__file__).parent
+    own = [
+        e for e in entries if not (e in installed or e.is_relative_to(standard) or is_too_broad(e))
+    ]
+    return [*installed, standard], own
+
+
+def is_private(path: Path) -> bool:
+    return path.name in _HISTORIES or os.path.exists(path / _JOURNAL) or is_secret_file(path)
+
+
+def private_under(root: Path, installed: Collection[Path]) -> Iterator[Path]:
+    """The nearest first. To open a folder of keys, such as ~/.aws, is to open what it holds."""
+    folders = [] if is_secret_file(root / "any") else [root]
+    named = read = size = 0
+    for folder in folders:
+        entries = _entries(folder)
+        if folder != root and _JOURNAL in entries:
+            yield folder
+            continue
+        if folder != root and (folder in installed or not _GENERATED.isdisjoint(entries)):
+            continue
+        for name, entry in entries.items():
+            with suppress(OSError):
+                is_folder, named = entry.is_dir(follow_symlinks=False), named + 1
+                by_name = name in _HISTORIES or (named <= MAX_NAMED and _has_secret_name(name))
+                if by_name and not os.path.exists(folder / name / "__init__.py"):
+                    yield folder / name
+                elif is_folder and name not in _LIBRARIES and len(folders) < MAX_FOLDERS:
+                    folders.append(folder / name)
+                elif read < MAX_READ and size < MAX_READ_BYTES and _is_small_file(entry):
+                    found = entry.stat()
+                    read, size = read + 1, size + found.st_size
+                    if _holds_secret(entry.path, found.st_ctime_ns, found.st_size):
+                        yield folder / name
+
+
+def _is_small_file(entry: os.DirEntry[str]) -> bool:
+    return entry.is_file() and entry.stat().st_size <= LARGEST_READ
+
+
+def _entries(folder: Path) -> dict[str, os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as found:
+            return {entry.name: entry for entry in found}
+    except OSError:
+        return {}
+
+
+@lru_cache(maxsize=MAX_NAMED)
+def _has_secret_name(name: str) -> bool:
+    return is_secret_file(Path(os.devnull, name))  # a path with no content to read
+
+
+@lru_cache(maxsize=10 * MAX_READ)
+def _holds_secret(path: str, *_version: int) -> bool:
+    return is_secret_file(Path(path))

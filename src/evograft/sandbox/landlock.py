@@ -1,0 +1,127 @@
+"""Confinement by Landlock and seccomp, on Linux. As a program, it confines itself and runs another.
+
+It needs no privilege and no namespace, so it works in containers.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import stat
+import struct
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from . import seccomp
+from .seccomp import ABSENT, ALLOW, REFUSE, SeccompRule, system_call
+
+SIGNALS_SINCE, SOCKETS_SINCE = 6, 9  # versions of Landlock that confine signals and Unix sockets
+_CREATE, _ADD_RULE, _RESTRICT = 444, 445, 446
+_EXECUTE, _WRITE, _READ, _LIST, _REMOVE_FOLDER, _REMOVE_FILE = (1 << bit for bit in range(6))
+_MOVE, _TRUNCATE, _CONTROL_DEVICE, _CONNECT = (1 << bit for bit in range(13, 17))
+_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 5: 16, SOCKETS_SINCE: 17}  # how many there are
+_FOR_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _CONTROL_DEVICE | _CONNECT
+_GRANTED = {"read": _EXECUTE | _READ | _LIST, "write": -1}
+# A right on a folder holds for all below it, so a folder with a hidden entry cannot have these.
+_REVEALING = _EXECUTE | _READ | _CONNECT | _REMOVE_FOLDER | _REMOVE_FILE | _MOVE
+_SCOPES = 0b11  # abstract Unix sockets, and signals
+# What the user's other processes share through these is not a file, so Landlock cannot guard it.
+_SHARED = (
+    "add_key", "keyctl", "request_key", "mq_open", "msgctl", "msgget", "msgrcv", "msgsnd",
+    "semctl", "semget", "semop", "semtimedop", "shmat", "shmctl", "shmget",
+)  # fmt: skip
+_AF_UNIX, _CAPABILITIES_V3 = 1, 0x20080522
+
+
+def version() -> int:
+    """0 if the kernel has no Landlock, or forbids it."""
+    try:
+        return system_call(_CREATE, None, 0, 1)
+    except OSError:
+        return 0
+
+
+def main() -> None:
+    """The arguments are a JSON file of rules, and then the command."""
+    with open(sys.argv[1], "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
+        order = json.load(file)
+    try:
+        _restrict(dict(_grants(order["rules"])), _known_rights())
+        seccomp.install(_filters(order["network"]), foreign=ABSENT)
+        # Root's capabilities would let it read other processes, and load code into the kernel.
+        if seccomp.libc.capset(struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24)):
+            raise OSError("capabilities cannot be dropped")
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored, signal.SIG_DFL)
+        os.execv(sys.argv[2], sys.argv[2:])
+    except OSError as error:
+        sys.exit(f"landlock: {error}")
+
+
+def protect_parent() -> None:
+    """From now on, neither this process nor its descendants can signal the ones before it."""
+    if version() >= SIGNALS_SINCE:
+        _restrict({"/": _MOVE}, _MOVE)  # every layer forbids moving files unless it grants that
+
+
+def _known_rights() -> int:
+    if not (found := version()):
+        raise OSError("this kernel has no Landlock, or it is switched off")
+    return (1 << max(count for since, count in _RIGHTS_BY_VERSION.items() if since <= found)) - 1
+
+
+def _grants(rules: Mapping[str, str]) -> Iterator[tuple[str, int]]:
+    """Landlock can only allow, so a folder that holds a hidden path is opened entry by entry."""
+    hidden = [path for path, mode in rules.items() if mode == "hidden"]
+    above = {path[:end] or "/" for path in hidden for end, c in enumerate(path) if c == "/"}
+    inodes = {_inode(path) for path in hidden}  # a right on a hard link would open the file
+    waiting = [(path, _GRANTED[mode]) for path, mode in rules.items() if mode != "hidden"]
+    for path, rights in waiting:
+        if path not in above:
+            yield path, rights
+            continue
+        yield path, rights & ~_REVEALING
+        with suppress(OSError), os.scandir(path) as entries:
+            plain = (each.path for each in entries if not each.is_symlink())
+            waiting += [(p, rights) for p in plain if p not in rules and _inode(p) not in inodes]
+
+
+def _inode(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def _restrict(grants: Mapping[str, int], handled: int) -> None:
+    attributes = struct.pack("QQQ", handled, 0, _SCOPES * (version() >= SIGNALS_SINCE))
+    ruleset = system_call(_CREATE, attributes, len(attributes), 0)
+    for path, rights in grants.items():
+        try:
+            opened = os.open(path, os.O_PATH)
+        except OSError:  # it is gone, or closed to the user anyway
+            continue
+        possible = handled if stat.S_ISDIR(os.fstat(opened).st_mode) else handled & _FOR_FILES
+        system_call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights & possible, opened), 0)
+        os.close(opened)
+    seccomp.forbid_new_privileges()
+    system_call(_RESTRICT, ruleset, 0)
+    os.close(ruleset)
+
+
+def _filters(network: bool) -> Iterator[SeccompRule]:
+    yield from (SeccompRule(call, ABSENT) for call in _SHARED)
+    yield SeccompRule("io_uring_setup", ABSENT)  # its requests do not pass this filter
+    if not network:  # Landlock's own rules for the network leave out most protocols
+        yield SeccompRule("socket", ALLOW, 0, 0xFFFFFFFF, _AF_UNIX)
+        yield SeccompRule("socket", REFUSE)
+    if not _known_rights() & _TRUNCATE:
+        yield SeccompRule("truncate", REFUSE)
+        yield SeccompRule("openat2", ABSENT)
+        for call, position in (("open", 1), ("openat", 2)):
+            for unwritable in (os.O_RDONLY, os.O_ACCMODE):
+                mask = os.O_TRUNC | os.O_ACCMODE
+                yield SeccompRule(call, REFUSE, position, mask, os.O_TRUNC | unwritable)

@@ -1,1 +1,0 @@
-"""Ways for a population to choose parents and keep children."""

@@ -1,1 +1,0 @@
-"""The search that keeps many programs, and the archives that choose among them."""
