@@ -1,22 +1,44 @@
-"""Decides which failures are retried, and how long to wait."""
+"""Decides which failures are retried, and how long to wait before the next attempt."""
 
 from __future__ import annotations
 
 import math
 import random
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
 
 from evograft.core.errors import InputError, ProviderError
 
+TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)} - {501})  # 501 is "not implemented"
+FATAL_STATUSES = frozenset({401, 402, 403})
+GATEWAY_TIMEOUTS = frozenset({504, 524})  # the server behind the gateway may have done the work
+STATUS_ATTRIBUTES = "status_code", "status", "code"  # where HTTP clients keep an error's status
+# Class names, so that no HTTP client has to be imported to recognise its errors.
+_CONNECTION_ERRORS = {
+    "ConnectionError",
+    "TimeoutError",
+    "APIConnectionError",
+    "TransportError",
+    "URLError",
+}
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
 
 
 @dataclass(frozen=True)
 class Retries:
-    """Waits are in seconds, and double from `first_wait`.
+    """How often a transient failure is retried, with exponential backoff and jitter.
 
-    They stop growing at a tenth of `longest_wait`, so that a dead server is soon reported. Only
-    a rate limit, or a wait that the server asks for, goes up to `longest_wait` itself.
+    Args:
+        attempts: The most attempts at one request, the first included.
+        first_wait: Seconds before the second attempt. Each later wait is twice as long.
+        longest_wait: The limit on a wait after a rate limit, or on one that the server asks for.
+            Other waits stop growing at a tenth of it, so that a dead server is soon reported.
+
+    Example:
+        model = openai_compatible("gpt-5", retries=Retries(attempts=3))
     """
 
     attempts: int = 10
@@ -27,9 +49,48 @@ class Retries:
         if not (self.attempts >= 1 and self.first_wait >= 0 and self.longest_wait >= 0):
             raise InputError(f"{self} needs at least one attempt, and waits of 0 or more.")
 
-    def wait_after(self, failures: int, error: ProviderError) -> float:
-        if error.retry_after is not None:
+    def wait_after(self, failures: int, error: ProviderError | None = None) -> float:
+        """Return the seconds to wait after so many failures, of which `error` was the last."""
+        if error and error.retry_after is not None:
             return min(error.retry_after * _jitter.uniform(1, 1.25), self.longest_wait)
-        ceiling = self.longest_wait if error.rate_limited else self.longest_wait / 10
+        ceiling = self.longest_wait if error and error.rate_limited else self.longest_wait / 10
         doubled = math.ldexp(self.first_wait, min(failures - 1, 32))
         return min(doubled, ceiling) * _jitter.uniform(0.5, 1)
+
+
+def classify_failure(error: BaseException) -> Literal["transient", "request", "fatal"]:
+    """Return the `ProviderError.kind` of an error, which may come from any SDK or HTTP client."""
+    if isinstance(error, ProviderError):
+        return error.kind
+    status = read_status(error)
+    if status in FATAL_STATUSES or getattr(error, "code", None) == "insufficient_quota":
+        return "fatal"
+    if status is None:
+        is_transient = any(kind.__name__ in _CONNECTION_ERRORS for kind in type(error).__mro__)
+    else:
+        is_transient = status in TRANSIENT_STATUSES
+    return "transient" if is_transient else "request"
+
+
+def read_status(error: BaseException) -> int | None:
+    """Return the HTTP error status that an error, or its `response`, holds."""
+    owners = error, getattr(error, "response", None)
+    found = (getattr(owner, name, None) for owner in owners for name in STATUS_ATTRIBUTES)
+    return next((each for each in found if isinstance(each, int) and 400 <= each < 600), None)
+
+
+def read_retry_after(headers: Any) -> float | None:
+    """Return the seconds that a response's headers ask to wait, or None if they do not."""
+    from email.utils import parsedate_to_datetime  # slow to import, and only a failure needs it
+
+    value = headers.get("retry-after", "")
+    readers: tuple[Callable[[], float], ...] = (
+        lambda: float(headers.get("retry-after-ms", "")) / 1000,
+        lambda: float(value),
+        lambda: parsedate_to_datetime(value).timestamp() - datetime.now(UTC).timestamp(),
+    )
+    for read in readers:
+        with suppress(ValueError):
+            if 0 <= (seconds := read()) < math.inf:
+                return seconds
+    return None

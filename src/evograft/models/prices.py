@@ -1,4 +1,4 @@
-"""What tokens cost."""
+"""Prices tokens, and bounds what a request can cost."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
 CHARACTERS_PER_TOKEN = 4  # roughly, in English
+# The tokens that a server's chat template may add to a request: a preamble, and one for tools.
+TEMPLATE_TOKENS, TOOL_TEMPLATE_TOKENS = 256, 1024
 
 
 @dataclass(frozen=True)
 class TokenCounts:
-    """`input` includes the tokens that were read from, or written to, a provider's cache."""
+    """The tokens of one request. `input` includes those read from, or written to, a cache."""
 
     input: int
     output: int
@@ -28,7 +30,14 @@ class TokenCounts:
 
 @dataclass(frozen=True)
 class Price:
-    """US dollars per million tokens. Cached tokens cost `input` unless they are priced apart."""
+    """A model's price in US dollars per million tokens.
+
+    Tokens that are read from a provider's cache, or written to it, cost `input` unless
+    `cache_read` or `cache_write` is given.
+
+    Example:
+        model = openai_compatible("deepseek-v4-flash", price=Price(input=0.3, output=1.2))
+    """
 
     input: float
     output: float
@@ -53,18 +62,18 @@ class Price:
 
 @dataclass(frozen=True)
 class ListPrice:
-    """The price in the data bundled with `genai-prices`.
+    """A model's price in the data bundled with `genai-prices`.
 
-    It is that of the provider at `url` or, for a server it does not know, of the model's maker.
+    It is the price of the provider at `url` or, if that is not listed, of the model's maker.
     """
 
     model: str
-    url: str
+    url: str = ""
 
     def cost(self, tokens: TokenCounts) -> float | None:
         from genai_prices import Usage
 
-        if (listing := self._listing()) is None:
+        if (listing := self._find_listing()) is None:
             return None
         provider, model = listing
         usage = Usage(
@@ -77,7 +86,7 @@ class ListPrice:
         # The data also gives zero for models that it lists without a price for tokens.
         return cost if cost or self.model.endswith(":free") else None
 
-    def _listing(self) -> tuple[Provider, ModelInfo] | None:
+    def _find_listing(self) -> tuple[Provider, ModelInfo] | None:
         from genai_prices.data_snapshot import get_snapshot
 
         prices, provider = get_snapshot(), None
@@ -95,6 +104,18 @@ def check_price(price: Price | None) -> Price | None:
 
 
 def price_tokens(tokens: TokenCounts | None, price: Price | ListPrice | None) -> ReplyUsage:
+    """Return the usage of these tokens, with their cost if the price is known."""
     if tokens is None:
         return ReplyUsage()
     return ReplyUsage(tokens.input, tokens.output, price.cost(tokens) if price else None)
+
+
+def bound_usage(
+    sent: str, max_tokens: int, price: Price | ListPrice | None, *, has_tools: bool
+) -> ReplyUsage:
+    """Return the most that a request can use, given `sent`, its messages and tools as JSON."""
+    # No token is shorter than a byte, and the JSON around a message outweighs its role markers.
+    size = len(sent.encode(errors="replace")) + TEMPLATE_TOKENS
+    size += TOOL_TEMPLATE_TOKENS if has_tools else 0
+    cases = (TokenCounts(size, max_tokens, cache_write=written) for written in (0, size))
+    return max((price_tokens(each, price) for each in cases), key=lambda usage: usage.cost or 0)
