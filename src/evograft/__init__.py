@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from evograft.core.artifact import Artifact, Diff
     from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
     from evograft.core.protocols import Strategy
-    from evograft.core.task import Score, Task
+    from evograft.core.task import Output, Score, Task
     from evograft.dataloader import tasks_from
     from evograft.engine.result import Result
     from evograft.engine.run import Event
@@ -55,6 +55,7 @@ else:
         Mem0="agents.memory",
         Memory="agents.memory",
         ModelFusion="operators.reflect",
+        Output="core.task",
         Price="models",
         Program="strategies",
         Reflexion="agents",
@@ -103,6 +104,7 @@ __all__ = [
     "Mem0",
     "Memory",
     "ModelFusion",
+    "Output",
     "Price",
     "Program",
     "Reflexion",

@@ -159,7 +159,7 @@ async def _by_the_model(artifact: Artifact, task: Task, reach: SolverContext) ->
 
 def _unscored(output: str) -> str:
     """An environment's score comes with the output."""
-    if isinstance(output, Output):
+    if isinstance(output, Output) and output.trajectory:
         return Output.of(replace(output.trajectory, score=None), output)
     return output
 

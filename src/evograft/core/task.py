@@ -3,27 +3,94 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from evograft.core.text import truncate
+from evograft.core.artifact import digest
+from evograft.core.attachments import (
+    Attachment,
+    add_text,
+    check_content,
+    content_parts,
+    image_urls,
+    load_file,
+    load_image,
+    message_text,
+)
+from evograft.core.chat import Message
+from evograft.core.errors import InputError, check_number, unknown_name
+from evograft.core.serialization import from_json_data
+from evograft.core.text import as_list, as_text, truncate
 
-TRACED_CHARS = 600  # of each call and each result, in a trace
+TRACED_CHARS = 600  # of each tool call and each result, in a trace
+MAX_MESSAGES, MAX_ATTACHMENTS = 10_000, 1_000  # in one task
+SYSTEM_ROLES = ("system", "developer")
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+_USAGE_KEYS = ("calls", "tokens", "cost")
+_OPTIONAL = {"omit_if_empty": True}  # keeps what is saved for a task of plain text as it is
 
 
 @dataclass(frozen=True)
 class Task:
-    """One problem. `gold` is its right answer, as any JSON value.
+    """One problem to solve: a prompt or a chat, with any images and files.
 
-    Tasks that share a `group` stay on one side of the sealed split. `fields` holds the row's
-    columns, all but the gold one.
+    Args:
+        prompt: The input. For a chat it is filled in with the transcript, so that code which
+            reads text alone sees every turn.
+        gold: The right answer, as any JSON value.
+        group: Tasks that share one stay on the same side of the sealed split.
+        fields: The row's columns, except the gold one.
+        messages: A chat in OpenAI's shape that ends with the user's turn, in place of `prompt`.
+        images: PNG, JPEG, GIF or WebP images, each as a path, bytes or a `data:` URL.
+        files: The paths of other files.
+
+    Example:
+        Task("What is the total?", gold="41.50", images=["receipt.png"])
     """
 
-    prompt: str
+    prompt: str = ""
     gold: Any = None
     group: str | None = None
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    messages: Sequence[Message] = field(default=(), hash=False, kw_only=True, metadata=_OPTIONAL)
+    images: Sequence[Attachment] = field(default=(), kw_only=True, metadata=_OPTIONAL)
+    files: Sequence[Attachment] = field(default=(), kw_only=True, metadata=_OPTIONAL)
+
+    if TYPE_CHECKING:  # the arguments have wider types than the attributes that they become
+
+        def __init__(
+            self,
+            prompt: str = "",
+            gold: Any = None,
+            group: str | None = None,
+            fields: Mapping[str, Any] = ...,
+            *,
+            messages: Sequence[Message] = (),
+            images: Sequence[str | os.PathLike[str] | bytes | Attachment] = (),
+            files: Sequence[str | os.PathLike[str] | Attachment] = (),
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        # A run identifies a task by its attributes. The class supplies those that are empty, so a
+        # task of plain text has the digest that stored runs hold for it.
+        attributes = vars(self)
+        messages, images, files = map(attributes.pop, ("messages", "images", "files"))
+        if messages:
+            attributes["messages"] = _checked_chat(messages)
+            if self.prompt not in ("", transcript := _format_transcript(self.messages)):
+                raise InputError(
+                    "Give a task a prompt or messages, not both. Make the prompt the last message."
+                )
+            attributes["prompt"] = transcript
+        if images:
+            attributes["images"] = tuple(map(load_image, _checked_sources("images", images)))
+        if files:
+            attributes["files"] = tuple(map(load_file, _checked_sources("files", files)))
+            if len({file.name for file in self.files}) < len(self.files):
+                raise InputError("Two of a task's files have the same name. Rename one.")
 
     @property
     def gold_text(self) -> str:
@@ -32,18 +99,112 @@ class Task:
             return self.gold or ""
         return json.dumps(self.gold, ensure_ascii=False)
 
+    @property
+    def question(self) -> str:
+        """The text to be answered: that of a chat's last message, or else the prompt."""
+        return message_text(self.messages[-1]) if self.messages else self.prompt
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether the prompt is the whole input, with no chat, image or file."""
+        return not (self.messages or self.images or self.files)
+
+    @property
+    def attachments_id(self) -> str:
+        """A digest of the content of every image and file, or "" if there is none.
+
+        It is in decimal digits, since the search for near-duplicate tasks compares numbers exactly.
+        """
+        contents = [*image_urls(self.messages), *(a.sha256 for a in (*self.images, *self.files))]
+        return str(int(digest(contents), 16)) if contents else ""
+
+    def to_messages(self, text: str | None = None, *, system: str = "") -> list[Message]:
+        """Return the task as a chat for `Model.chat`, with its images and files in the last turn.
+
+        Args:
+            text: Replaces the text of the last turn.
+            system: Instructions, which go ahead of those in the task's own system message.
+
+        Example:
+            model.chat(task.to_messages(system="Answer in one word.")).text
+        """
+        *chat, last = self.messages or [{"role": "user", "content": self.prompt}]
+        parts = content_parts(last.get("content"))
+        if text is not None and text != self.question:
+            inline = [part for part in parts if part["type"] != "text"]
+            last = {**last, "content": [*inline, *content_parts(text)] if inline else text}
+        last = add_text(last, before="".join(file.as_text_block() for file in self.files))
+        if self.images:
+            parts = [image.as_image_part() for image in self.images]
+            last = {**last, "content": [*parts, *content_parts(last["content"])]}
+        if system and chat and chat[0]["role"] in SYSTEM_ROLES:
+            chat[0] = add_text(chat[0], before=f"{system}\n\n")  # some servers take only one
+        elif system:
+            chat.insert(0, {"role": "system", "content": system})
+        return [*chat, last]
+
+    def with_prompt(self, prompt: str) -> Task:
+        """Return a task that asks `prompt` in one turn, with all of this one's images and files."""
+        images = [*map(load_image, image_urls(self.messages)), *self.images]
+        return replace(self, prompt=prompt, messages=(), images=images)
+
+
+def _checked_chat(messages: Any) -> tuple[Message, ...]:
+    is_list = isinstance(messages, list | tuple)
+    if not is_list or not all(isinstance(each, Mapping) for each in messages):
+        raise InputError(
+            'A task\'s messages must be a list like [{"role": "user", "content": "Hello"}], '
+            f"not {messages!r:.60}."
+        )
+    if len(messages) > MAX_MESSAGES:
+        raise InputError(f"A task is past the limit of {MAX_MESSAGES:,} messages. Shorten it.")
+    for message in messages:
+        if message.get("role") not in _ROLES:
+            raise unknown_name("role of a message", message.get("role"), _ROLES)
+        check_content(message)
+    if messages[-1]["role"] != "user":
+        raise InputError(
+            "A task's chat must end with the user's message. Give the reply to it as the gold."
+        )
+    return tuple(map(dict, messages))
+
+
+def _checked_sources(name: str, sources: Any) -> list[Any]:
+    listed = [sources] if isinstance(sources, bytes) else as_list(sources)
+    if len(listed) > MAX_ATTACHMENTS:
+        raise InputError(f"A task is past the limit of {MAX_ATTACHMENTS:,} {name}. Give fewer.")
+    return listed
+
+
+def _format_transcript(messages: Sequence[Message]) -> str:
+    turns = []
+    for message in messages:
+        pieces = [part.get("text", "[image]") for part in content_parts(message.get("content"))]
+        pieces += map(as_text, message.get("tool_calls") or ())
+        role = f"{message['role']}: " if len(messages) > 1 else ""
+        turns.append(role + " ".join(pieces))
+    return "\n\n".join(turns)
+
 
 def column_value(task: Task, column: str, default: Any = None) -> Any:
-    """Of a column that has a meaning to us, however its header is capitalised."""
+    """Return the task's value in a column, ignoring the case and padding of its header."""
     wanted = column.strip().casefold()
     return next((v for k, v in task.fields.items() if str(k).strip().casefold() == wanted), default)
 
 
 @dataclass(frozen=True)
 class Score:
-    """A reward in [0, 1], with what a reflector needs to learn from it.
+    """A reward from 0 to 1, with what a reflector needs to learn from it.
 
-    `component` names the part of the artifact that the feedback is about.
+    Args:
+        reward: The value that the search raises.
+        feedback: Says what was wrong. The reflector is shown it.
+        metrics: Other numbers to report, by name.
+        trace: Says how the output was reached. It defaults to the trace of the `Output`.
+        component: Names the part of the artifact that the feedback is about.
+
+    Example:
+        Score(0.0, "The total leaves out the tax.")
     """
 
     reward: float
@@ -58,10 +219,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Rollout:
-    """One attempt at the task with this index.
+    """One scored attempt at the task whose index is `task`.
 
-    `failed` is the candidate's fault and counts as the worst reward. `lost` is the
-    infrastructure's, and is left out.
+    A `failed` attempt is the candidate's fault, and gets the worst reward. A `lost` one is the
+    infrastructure's fault, and is left out of every estimate.
     """
 
     task: int
@@ -91,7 +252,10 @@ class Action:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """`score` is the environment's, if it gave one. `rounds` counts replies that called tools."""
+    """What a `ToolAgent` did on one task.
+
+    `score` is the environment's, if it gave one. `rounds` counts the replies that called tools.
+    """
 
     answer: str
     actions: tuple[Action, ...] = ()
@@ -100,18 +264,96 @@ class Trajectory:
 
 
 class Output(str):
-    """An output that still knows its trajectory, so that solvers and rewards can take either."""
+    """The text that `run` returns, together with how it was reached and what that cost.
 
-    trajectory: Trajectory
+    It is a `str`, so every scorer takes it. A run records all of it, and gives it to the reward.
+
+    Args:
+        text: The answer.
+        trace: The steps that led to the answer, as text or any JSON value. The reflector sees it.
+        data: Any JSON value, for the reward alone.
+        usage: The `calls`, `tokens` and `cost` (US dollars) of the requests that did not go
+            through an evograft model. They count in the result and against the caps.
+
+    Example:
+        Output("Paris", trace="search('capital of France') -> 3 hits", usage={"tokens": 812})
+    """
+
+    trace: str
+    data: Any
+    usage: Mapping[str, Any]
+
+    def __new__(
+        cls, text: str, *, trace: Any = "", data: Any = None, usage: Mapping[str, Any] | None = None
+    ) -> Self:
+        if not isinstance(text, str):
+            raise InputError(f"An Output's text must be a str, not {text!r:.60}. Put it in data=.")
+        output = super().__new__(cls, text)
+        output.trace = as_text(trace) if trace else ""
+        output.data = data
+        output.usage = {} if usage is None else _checked_usage(usage)
+        return output
+
+    @property
+    def text(self) -> str:
+        """The answer, as a plain `str`."""
+        return str(self)
+
+    @property
+    def trajectory(self) -> Trajectory | None:
+        """What a `ToolAgent` did, if one gave this output."""
+        return self.data if isinstance(self.data, Trajectory) else None
 
     @classmethod
-    def of(cls, trajectory: Trajectory, text: str | None = None) -> Output:
-        answer = cls(trajectory.answer if text is None else text)
-        answer.trajectory = trajectory
-        return answer
+    def of(cls, trajectory: Trajectory, text: str | None = None) -> Self:
+        """Return a `ToolAgent`'s output, whose trace lists its tool calls."""
+        text = trajectory.answer if text is None else text
+        return cls(text, trace=format_actions(trajectory.actions), data=trajectory)
+
+    def with_text(self, text: str) -> Output:
+        """Return a copy that has another text."""
+        return Output(text, trace=self.trace, data=self.data, usage=self.usage)
+
+    def to_record(self) -> Any:
+        """Return what the journal stores. A trajectory alone is enough to rebuild its output."""
+        if (trajectory := self.trajectory) and not self.usage:
+            if (self.text, self.trace) == (trajectory.answer, format_actions(trajectory.actions)):
+                return trajectory
+        return {"text": self.text, "trace": self.trace, "data": self.data, "usage": self.usage}
+
+
+def read_output(record: Any) -> Any:
+    """Rebuild what `run` returned from the journal's JSON, as any release has stored it."""
+    if isinstance(record, dict):
+        if "text" in record:
+            return Output(**record)
+        return Output.of(from_json_data(Trajectory, record))
+    if isinstance(record, str) and record.startswith('{"answer":'):
+        with suppress(ValueError, RecursionError):
+            match json.loads(record):  # earlier releases of the DSPy optimiser stored this text
+                case {"answer": str(text), "score": dict(score), **rest}:
+                    if not rest and score.keys() == vars(Score(0)).keys():
+                        return Output(text, trace=score["trace"], data=score)
+    return record
+
+
+def _checked_usage(usage: Any) -> dict[str, Any]:
+    if not isinstance(usage, Mapping):
+        raise InputError(
+            'An Output\'s usage must be like {"calls": 2, "tokens": 812, "cost": 0.004}, '
+            f"not {usage!r:.60}."
+        )
+    known = {name: value for name, value in usage.items() if value is not None}
+    for name, value in known.items():
+        if name not in _USAGE_KEYS:
+            raise unknown_name("key of an Output's usage", name, _USAGE_KEYS)
+        lowest = 1 if name == "calls" else 0
+        check_number(f"The {name} of an Output's usage", value, lowest, 10**12, name != "cost")
+    return known
 
 
 def format_actions(actions: Iterable[Action]) -> str:
+    """Write tool calls and their results as a trace, one call to a line."""
     return "\n".join(
         f"{truncate(str(each), TRACED_CHARS)} -> {truncate(each.result, TRACED_CHARS)}"
         for each in actions

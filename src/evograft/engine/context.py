@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from evograft.core.artifact import Artifact
+from evograft.core.attachments import join_as_text
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Reward
 from evograft.core.secrets import redact, reject_if_secret
-from evograft.core.task import Output, Rollout, Score, Task, format_actions
+from evograft.core.task import Output, Rollout, Score, Task, read_output
 from evograft.core.text import one_line, truncate
 from evograft.engine.gateway import SOLVER_ROLES, CallFailed, Gateway, dump_reply
 from evograft.engine.meter import CallMeter, StepUsage
@@ -27,13 +28,13 @@ class StepContext:
         self.tasks, self.seed = tasks, seed
 
     async def effect(self, name: str, *arguments: Any) -> Any:
-        return await self._door.effect(self._tab, name, arguments)
+        value = await self._door.effect(self._tab, name, arguments)
+        return read_output(value) if name == "run" else value
 
     async def model(self, role: str, messages: Sequence[Message]) -> Reply:
         model = self._door.world.models[role]
         if not hasattr(model, "chat"):  # a plain function from text to text
-            prompt = "\n\n".join(message["content"] for message in messages)
-            return Reply(str(await self.effect(role, prompt) or ""))
+            return Reply(str(await self.effect(role, join_as_text(messages)) or ""))
         reply: Reply = await self.work(role, model.chat, messages)
         if role not in SOLVER_ROLES:
             reject_if_secret(reply.text)
@@ -62,7 +63,7 @@ class StepContext:
             output = await self._door.world.solver(artifact, task, self)
             if tidy:
                 text = tidy(output)
-                output = Output.of(output.trajectory, text) if isinstance(output, Output) else text
+                output = output.with_text(text) if isinstance(output, Output) else text
             score = await self.score(task, output)
         except Rejected as fault:
             return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
@@ -92,7 +93,7 @@ class StepContext:
                 f"`reward` returned the metrics {score.metrics!r:.60} {where()}. "
                 "They must map names to numbers, or to None. Put text in `feedback`."
             ) from None
-        done = format_actions(output.trajectory.actions) if isinstance(output, Output) else ""
+        done = output.trace if isinstance(output, Output) else ""
         feedback, trace = (
             truncate(redact("" if t is None else str(t)), KEPT_CHARS)
             for t in (score.feedback, score.trace or done)
@@ -107,4 +108,4 @@ class _UnrecordedRunContext(StepContext):
         if name != "run":
             return await super().effect(name, *arguments)
         value = await self.work(name, self._door.world.effects[name], *arguments)
-        return json.loads(redact(dump_reply(name, value)))
+        return read_output(json.loads(redact(dump_reply(name, value))))

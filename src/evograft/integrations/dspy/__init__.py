@@ -10,8 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from evograft.api import block_on
-from evograft.build.tasks import prepare
+from evograft.api import evolve
 from evograft.config import MAX_TASKS, check_function
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, RunStopped, unknown_name
@@ -106,24 +105,8 @@ class DspyProgramRunner:
         return Score(float(score), feedback, {}, trace, str(component) if component else None)
 
 
-class _ScoredAnswer(str):
-    score: Score
-
-
-def answering(solver: Solver) -> Solver:
-    """Takes apart what `run` returned, so that reflectors and reports show the answer alone."""
-
-    async def solve(artifact: Artifact, task: Task, context: SolverContext) -> str:
-        found = json.loads(await solver(artifact, task, context))
-        answer = _ScoredAnswer(found["answer"])
-        answer.score = from_json_data(Score, found["score"])
-        return answer
-
-    return solve
-
-
-def reward(task: Task, answer: Any) -> Any:
-    return answer.score
+def reward(task: Task, output: Any) -> Score:
+    return from_json_data(Score, output.data)
 
 
 def _unused_arguments(metric: Callable[..., Any]) -> list[None]:
@@ -191,7 +174,7 @@ class Evograft:
         **settings: Any,
     ) -> None:
         dspy()
-        known = [name for name in inspect.signature(prepare).parameters if name not in _OURS_TO_SET]
+        known = [name for name in inspect.signature(evolve).parameters if name not in _OURS_TO_SET]
         for name in settings:
             if name not in known:
                 raise unknown_name("setting", name, known)
@@ -215,7 +198,7 @@ class Evograft:
         capped = {cap for cap in ("max_tokens", "max_cost") if self._settings.get(cap) is not None}
         metering = DspyMeter(self._prices, capped)
         rollouts = DspyProgramRunner(program, self._metric, metering)
-        run = prepare(
+        self.result = result = evolve(
             rollouts.tasks("trainset", trainset),
             reward,
             run=rollouts.run,
@@ -225,8 +208,6 @@ class Evograft:
             held_out=None if valset is None else rollouts.tasks("valset", valset),
             **self._settings,
         )
-        world = replace(run.world, solver=answering(run.world.solver))
-        self.result = result = block_on(execute(replace(run, world=world)))
         return with_instructions(program, result.rendered)
 
     def _author(self, program: Any, metering: DspyMeter) -> Any:
