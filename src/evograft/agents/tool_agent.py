@@ -519,7 +519,8 @@ class ToolAgent:
 def environment_reward(task: Task, output: str) -> Score:
     """The reward of a run that is given none."""
     if isinstance(output, Output) and output.trajectory and output.trajectory.score:
-        return output.trajectory.score
+        score: Score = output.trajectory.score
+        return score
     raise RunStopped(
         f"The environment gave no score on the task {one_line(task.prompt)!r}. "
         "Give the task its gold, or the run a reward."

@@ -300,7 +300,7 @@ class Output(str):
         return str(self)
 
     @property
-    def trajectory(self) -> Trajectory | None:
+    def trajectory(self) -> Any:
         """What a `ToolAgent` did, if one gave this output."""
         return self.data if isinstance(self.data, Trajectory) else None
 
@@ -316,9 +316,9 @@ class Output(str):
 
     def to_record(self) -> Any:
         """Return what the journal stores. A trajectory alone is enough to rebuild its output."""
-        if (trajectory := self.trajectory) and not self.usage:
-            if (self.text, self.trace) == (trajectory.answer, format_actions(trajectory.actions)):
-                return trajectory
+        plain = Output.of(self.trajectory) if self.trajectory else None
+        if self == plain and vars(self) == vars(plain):
+            return self.trajectory
         return {"text": self.text, "trace": self.trace, "data": self.data, "usage": self.usage}
 
 

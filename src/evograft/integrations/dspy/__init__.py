@@ -6,21 +6,17 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from evograft.api import evolve
 from evograft.config import MAX_TASKS, check_function
-from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, RunStopped, unknown_name
-from evograft.core.protocols import Solver, SolverContext
 from evograft.core.serialization import dumps, from_json_data
 from evograft.core.task import Score, Task
 from evograft.core.text import one_line, truncate
 from evograft.engine.gateway import describe_error, drop_if_secret
 from evograft.engine.result import Result
-from evograft.engine.run import execute
 from evograft.integrations.dspy.metering import DspyMeter, dspy
 from evograft.models.prices import Price
 from evograft.operators.reflect import SHOWN_CHARS
