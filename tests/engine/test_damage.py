@@ -141,7 +141,7 @@ def test_a_corrupt_row_gives_a_clear_error(change, readers, value, cli):
 
 
 def test_a_full_disk_is_named_by_the_run_and_by_its_status(monkeypatch, cli):
-    run = Journal.run
+    run = Journal.execute
 
     def filling(journal, sql, *values):
         if len(model.requests) >= 20:  # every write now needs a page that SQLite cannot have
@@ -151,7 +151,7 @@ def test_a_full_disk_is_named_by_the_run_and_by_its_status(monkeypatch, cli):
 
     model = priced()
     with monkeypatch.context() as patch, pytest.raises(RunStopped, match="is full"):
-        patch.setattr(Journal, "run", filling)
+        patch.setattr(Journal, "execute", filling)
         go(model, run_dir="run")
     assert "is full" in cli("status", "run").out
     assert go(model, run_dir="run").sealed_tasks

@@ -19,8 +19,8 @@ from evograft import (
     openai_compatible,
     reflector,
 )
+from evograft.core.retries import Retries
 from evograft.engine import gateway
-from evograft.models import Retries
 from tests import servers, toy
 from tests.servers import ModelServer
 
@@ -167,7 +167,7 @@ def test_a_retry_of_one_request_does_not_hide_the_outage_of_another():
 
 
 def test_sealed_tasks_that_an_outage_took_are_asked_again(monkeypatch):
-    monkeypatch.setattr(gateway, "RETRY_WAITS", ())
+    monkeypatch.setattr(gateway, "CLIENT_RETRIES", Retries(attempts=1))
     held_out = [Task(f"red other {i}", "yes") for i in range(6)]
 
     def run(text, task):
@@ -182,7 +182,7 @@ def test_sealed_tasks_that_an_outage_took_are_asked_again(monkeypatch):
 
 
 def test_a_lost_probe_is_no_pass(monkeypatch):
-    monkeypatch.setattr(gateway, "RETRY_WAITS", ())
+    monkeypatch.setattr(gateway, "CLIENT_RETRIES", Retries(attempts=1))
     tasks, faults, propose = toy.tasks(20), [ConnectionError()], toy.Counted(toy.propose)
 
     def run(text, task):

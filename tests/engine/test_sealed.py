@@ -8,6 +8,7 @@ import pytest
 
 from evograft import Score, Task, evolve
 from evograft.core.artifact import Artifact
+from evograft.core.retries import Retries
 from evograft.core.steps import RunLimits, RunProgress, SearchDone, StepOutcome
 from evograft.core.task import Rollout
 from evograft.demos import crafting_agent
@@ -23,7 +24,7 @@ EASY, HARD = SEALED[:7], SEALED[7:14]
 
 @pytest.fixture(autouse=True)
 def without_waits(monkeypatch):
-    monkeypatch.setattr(gateway, "RETRY_WAITS", ())
+    monkeypatch.setattr(gateway, "CLIENT_RETRIES", Retries(attempts=1))
 
 
 def measured(sealed_run, **options):

@@ -113,7 +113,7 @@ def test_copies_with_other_names_and_references_stay_on_one_side(form):
     ]
     split = prepared(tasks).split
     assert not across(split, gold)
-    assert len({*split.families}) == 7
+    assert len({*split.groups}) == 7
 
 
 def test_copies_with_other_references_need_no_rare_word():
@@ -152,7 +152,7 @@ def test_long_texts_that_differ_in_a_few_words_stay_on_one_side():
 )
 def test_instances_of_a_template_are_not_duplicates(texts):
     run = prepared([*map(Task, texts)])
-    assert len({*run.split.families}) == len(run.split.sealed) == round(0.3 * len(texts))
+    assert len({*run.split.groups}) == len(run.split.sealed) == round(0.3 * len(texts))
     assert "one side" not in run.plan
 
 
@@ -221,7 +221,7 @@ def test_other_columns_change_nothing(fields):
     plain = [*map(Task, sentences(200))]
     run = prepared([replace(task, fields=fields(i)) for i, task in enumerate(plain)])
     assert prompts(run.split.sealed) == prompts(prepared(plain).split.sealed)
-    assert len({*run.split.families}) == 60
+    assert len({*run.split.groups}) == 60
 
 
 def test_an_identifier_that_would_join_everything_yields_to_the_customer():
@@ -251,7 +251,7 @@ def test_a_dozen_groups_seal_enough_for_a_verdict():
 )
 def test_handlers_and_ids_with_few_values_do_not_group(column, values, cause):
     run = prepared([Task(t, fields={column: i % values + 1}) for i, t in enumerate(sentences(200))])
-    assert len({*run.split.families}) == 60
+    assert len({*run.split.groups}) == 60
     assert f"not grouped by {column!r}, which {cause}" in run.plan
 
 
@@ -274,7 +274,7 @@ def test_too_few_groups_are_refused_with_the_way_out():
     with pytest.raises(InputError, match=r"no verdict: .* 2 independent groups.*--group none"):
         toy.go(tasks=tasks_from(rows))
     assert not Path(".evograft").exists()
-    assert len({*prepared(tasks_from(rows, group="none")).split.families}) == 24
+    assert len({*prepared(tasks_from(rows, group="none")).split.groups}) == 24
 
 
 def test_too_few_tasks_get_the_reason_in_place_of_a_verdict():
@@ -297,7 +297,7 @@ def questions_over_documents():
 @pytest.mark.parametrize("start", ["Answer.", "Answer from {document}. Such as: Who wrote it?"])
 def test_a_task_is_identified_by_all_of_its_input(start):
     run = prepared(tasks_from(questions_over_documents()), start)
-    assert (len(run.split.sealed), len({*run.split.families})) == (60, 15)
+    assert (len(run.split.sealed), len({*run.split.groups})) == (60, 15)
     assert not across(run.split, gold)
     assert "A task is its prompt together with 'document'." in run.plan
 

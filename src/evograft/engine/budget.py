@@ -109,7 +109,7 @@ class Budget:
                 if self._first.pop(model, None) is not None:
                     self._settled.notify_all()
 
-    def learn(self, model: str, bound: ReplyUsage, bill: ReplyUsage) -> None:
+    def record_bill(self, model: str, bound: ReplyUsage, bill: ReplyUsage) -> None:
         """After a bill past its `bound`, the model's holds make room for another as large."""
         measures = (
             (bill.output_tokens, bound.output_tokens, STOP_TOKENS),

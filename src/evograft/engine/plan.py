@@ -74,7 +74,7 @@ def describe_plan(
     split: TaskSplit, limits: RunLimits, shape: CostModel, bought: BudgetEstimate | None = None
 ) -> str:
     sealed = len(split.sealed)
-    learned, groups = len({*map(id, split.unsealed)}), len({*split.families})
+    learned, groups = len({*map(id, split.unsealed)}), len({*split.groups})
     grouped = f", in {format_count(groups, 'independent group')}" * (groups < sealed)
     lines = [f"{format_count(learned, 'task')} to learn from, and {sealed:,} sealed{grouped}."]
     lines += split.findings
@@ -107,7 +107,7 @@ def describe_plan(
 def _detectable(split: TaskSplit, measured: int) -> Iterator[str]:
     if not split.sealed:
         return
-    seal = split.sealed, split.families, split.labels, range(measured)
+    seal = split.sealed, split.groups, split.labels, range(measured)
     if cause := why_no_verdict(*seal):
         if measured < len(split.sealed):
             yield f"Unless the search ends early, there is no verdict: {cause}. Raise the budget."

@@ -26,7 +26,7 @@ from evograft.core.task import Task
 from evograft.core.text import format_count, one_line, truncate
 from evograft.engine.balance import LabelScore
 from evograft.engine.resume import START_IS_FOLDER
-from evograft.storage.calls import CallLog, Usage, find_loss, read_fault, read_spend
+from evograft.storage.calls import CallLog, Usage, find_lost_records, read_fault, read_spend
 from evograft.storage.folder import AdapterStore, copy_adapter, is_running, open_journal
 from evograft.storage.journal import HistoryEntry, Journal
 
@@ -254,7 +254,7 @@ def read_run(run_dir: Path) -> SavedRun:
     running = is_running(run_dir)  # first, so that a run that ends meanwhile is not called stopped
     spend = read_spend(run_dir)
     with open_journal(run_dir) as journal, journal.parsing("the run's summary"):
-        journal.run("BEGIN")  # one view of a journal that may be growing
+        journal.execute("BEGIN")  # one view of a journal that may be growing
         result = None if journal.fact("result") is None else read_result(journal)
         start, history, finished = (
             _read_start(journal),
@@ -262,16 +262,17 @@ def read_run(run_dir: Path) -> SavedRun:
             journal.fact("finished"),
         )
         seconds = (journal.fact("pace") or {}).get("seconds", 0.0)
-        totals, fault = CallLog(journal).totals(), journal.fact("fault") or read_fault(spend)
-        if not running and (loss := find_loss(journal, spend)):
-            totals, fault = loss.added_to(totals), loss.message
+        calls, fault = CallLog(journal), journal.fact("fault") or read_fault(spend)
+        if not running and (lost := find_lost_records(journal, calls, spend)):
+            calls.count_lost_records(lost)
+            fault = lost.message
         return SavedRun(
             run_dir,
             "finished" if finished else "running" if running else "stopped",
             start,
             latest_artifact([each.decision for each in history], ("committed", "reverted"), start),
             history,
-            result.usage if result and finished else totals.usage(seconds),
+            result.usage if result and finished else calls.usage(seconds),
             from_json_data(RunLimits, journal.fact("limits") or {}),
             result,
             fault,

@@ -92,7 +92,7 @@ def note_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str
     old = journal.fact("circumstances") or {}
     changed = [name for name, value in old.items() if circumstances.get(name) != value]
     ever = sorted({*changed, *(journal.fact("changed") or ())})
-    journal.note(circumstances=circumstances, changed=ever)
+    journal.set_facts(circumstances=circumstances, changed=ever)
     return changed
 
 
@@ -153,10 +153,10 @@ class SearchRecorder:
                         "with the policies that started it. A policy has to keep its state in "
                         "board.memory and draw from board.random."
                     )
-        with journal.together():
+        with journal.transaction():
             if earlier:
-                journal.note(state_format=None, inherited_calls=CallLog(journal).latest())
-            journal.note(limits=limits, fault=None, finished=False, version=VERSION)
+                journal.set_facts(state_format=None, inherited_calls=CallLog(journal).latest)
+            journal.set_facts(limits=limits, fault=None, finished=False, version=VERSION)
             self._save()
         self._repository.rewrite(start, journal.fact("created"), journal.history())
 
@@ -209,10 +209,10 @@ class SearchRecorder:
     def turn(self, budget: Budget) -> Iterator[None]:
         """Outcomes, the decisions that they cause and the steps that follow commit together."""
         self._committed = False
-        with self._journal.together():
+        with self._journal.transaction():
             yield
             budget.pace.seconds = budget.seconds
-            self._journal.note(pace=budget.pace)
+            self._journal.set_facts(pace=budget.pace)
             if self._turns >= SAVE_EVERY:
                 self._save()
         self._committed = True
@@ -254,7 +254,7 @@ class SearchRecorder:
         """Save the state, so that a later release need not repeat this one's choices."""
         if not self._committed:
             return
-        with self._journal.together():
+        with self._journal.transaction():
             self._save()
         for _ in range(2):  # the write under way, then what is left
             self._mirror()

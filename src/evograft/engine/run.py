@@ -34,22 +34,27 @@ from evograft.engine.resume import (
 )
 from evograft.engine.scheduler import Scheduler
 from evograft.engine.split import TaskSplit
-from evograft.storage.calls import SPEND, CallLog, SpendFile, Usage, restore_spend
+from evograft.storage.calls import SPEND, CallLog, SpendFile, Usage, repair_calls
 from evograft.storage.folder import RunFolder, open_for_writing, write_atomically
 from evograft.storage.journal import Journal
 
-_EXTENDING = (*CAPS, "rounds", "iterations", "patience", "target_reward")
+_EXTENDING_LIMITS = (*CAPS, "rounds", "iterations", "patience", "target_reward")
 _SETTINGS = "method's settings"
-
-NOTABLE_HOLD = 0.1  # of a cap
+_NOTABLE_HOLD = 0.1  # share of a cap above which one request's hold gets a note
 
 
 @dataclass(frozen=True)
 class Event:
-    """`started` comes once, before any call, and `progress` whenever steps have ended.
+    """What a run passes to `on_event`.
 
-    `score` is the mean reward of the latest unsealed rollouts. They are experiments, so it shows
+    `kind` is "started" once, before any call, with the plan in `message`; "decision" for each entry
+    of the history; and "progress" whenever steps have ended. `sealing` is true during the final
+    evaluation.
+
+    `score` is the mean reward of the latest unsealed rollouts. Those are experiments, so it shows
     the trend and is not the result's score. For a program, it is the best score so far.
+
+        evolve(tasks, ..., on_event=lambda event: print(event.kind, event.usage.calls))
     """
 
     kind: Literal["started", "progress", "decision"]
@@ -64,7 +69,10 @@ class Event:
 
 @dataclass(frozen=True)
 class Run:
-    """Everything that a run is made of, checked and ready. Nothing has been spent or written."""
+    """The assembled and checked parts of a run, for `execute`. Nothing has been spent or written.
+
+    `identity` holds what a resume may not change, and `plan` is the text that the run opens with.
+    """
 
     tasks: Sequence[Task]
     split: TaskSplit
@@ -81,33 +89,36 @@ class Run:
     run_dir: Path
     plan: str
     on_event: Callable[[Event], None] | None = None
-    command: Mapping[str, Any] | None = None  # how the command line made it, for `resume`
-    circumstances: Mapping[str, str] = field(default_factory=dict)  # a change of one is noted
-    caveats: Sequence[str] = ()  # they open the result's notes
+    command: Mapping[str, Any] | None = None  # the command line's options, for `evograft resume`
+    circumstances: Mapping[str, str] = field(default_factory=dict)  # noted if a resume differs
+    caveats: Sequence[str] = ()  # the first of the result's notes
     shape: CostModel = field(default_factory=CostModel)
     layout: Callable[[Any], PromptLayout | None] = lambda _: None  # of a rendered artifact
     settings: Any = None  # the method's, with their defaults filled in
+    agent: Any = None  # what answers the tasks, if it is known; --dry-run shows its first prompt
 
 
 async def execute(run: Run) -> Result:
+    """Run or resume `run`, and return its result. A finished run continues if a limit is raised."""
     with open_for_writing(run.run_dir) as folder, ExitStack() as held:
         journal = folder.journal
-        # This marks the engine's own threads, so that a request from one is not taken for a call's.
+        # Set the variable in the engine's context, so that its threads do not use a fallback meter.
         held.callback(current_meter.reset, current_meter.set(current_meter.get()))
-        check_identity(journal, run.tasks, _identity(run, journal))
+        check_identity(journal, run.tasks, _resolve_identity(run, journal))
         for purpose, model in run.models.items():
             refuse_another_model(journal.fact("models") or {}, purpose, model)
-        if not journal.fact("finished") or _extends(run.limits, journal):
+        if not journal.fact("finished") or _is_extended(run.limits, journal):
             for resource in run.world.resources:
                 held.enter_context(resource)
             try:
                 await _open_executor(run, folder)
-                loss = restore_spend(journal)
-                with closing(SpendFile(journal)) as spend_file:
-                    await _RunSession(run, folder, spend_file).finish(loss)
+                loss = repair_calls(journal)
+                calls = CallLog(journal)
+                with closing(SpendFile(journal, calls)) as spend_file:
+                    await _RunSession(run, folder, calls, spend_file).execute(loss)
             except InitialProgramError:
                 (run.run_dir / SPEND).unlink(missing_ok=True)
-                folder.discard()  # or the mended evaluator would be refused as a change
+                folder.discard()  # or a resume would refuse the fixed evaluator as a change
                 raise
             finally:
                 await run.world.executor.close()
@@ -116,8 +127,8 @@ async def execute(run: Run) -> Result:
         return replace(result, rendered=run.render(result.artifact))
 
 
-def _identity(run: Run, journal: Journal) -> dict[str, Any]:
-    """Settings that come to the same values are the same, whichever of them are spelled out."""
+def _resolve_identity(run: Run, journal: Journal) -> dict[str, Any]:
+    """Return the identity, with the recorded settings if the given ones have the same values."""
     identity = {**run.identity, "start": run.start}
     if journal.format:
         with journal.parsing("the run's identity"):
@@ -139,29 +150,31 @@ async def _open_executor(run: Run, folder: RunFolder) -> None:
     try:
         await world.executor.open(needs)
     except InputError:
-        if not folder.journal.fact("limits"):  # nothing has run, so let any mend be made
+        if not folder.journal.fact("limits"):  # nothing has run, so any setting may be fixed
             folder.discard()
         raise
 
 
-def _extends(limits: RunLimits, journal: Journal) -> bool:
+def _is_extended(limits: RunLimits, journal: Journal) -> bool:
     def size(value: float | None) -> float:
         return math.inf if value is None else value
 
     old = journal.fact("limits")
-    moved = limits.target_score != old.get("target_score")  # either way, since it may be minimised
-    return moved or any(size(getattr(limits, name)) > size(old.get(name)) for name in _EXTENDING)
+    moved = limits.target_score != old.get("target_score")  # a lower one may be harder too
+    return moved or any(
+        size(getattr(limits, name)) > size(old.get(name)) for name in _EXTENDING_LIMITS
+    )
 
 
-def _numbered(run: Run) -> dict[str, list[int]]:
-    """Steps name a task by its place in one side of the split, and readers by its row."""
+def _number_rows(run: Run) -> dict[str, list[int]]:
+    """Map each task's index in its side of the split, which steps use, to its row, from 1."""
     rows = {id(task): number for number, task in enumerate(run.tasks, 1)}
     sides = {"unsealed": run.split.unsealed, "sealed": run.split.sealed}
     return {name: [rows[id(task)] for task in side] for name, side in sides.items()}
 
 
-def _request_tokens(calls: CallLog, start: Artifact, best: Artifact) -> tuple[int, int] | None:
-    """The mean input tokens of a request, over the sealed tasks that both sides have run."""
+def _mean_request_tokens(calls: CallLog, start: Artifact, best: Artifact) -> tuple[int, int] | None:
+    """Return the mean input tokens of a request, over the sealed tasks that both sides ran."""
     sides = [calls.input_tokens(SEALED, side.id) for side in (start, best)]
     both = sides[0].keys() & sides[1].keys()
     before, after = ([n for task in both for n in side[task] if n is not None] for side in sides)
@@ -171,70 +184,70 @@ def _request_tokens(calls: CallLog, start: Artifact, best: Artifact) -> tuple[in
 
 
 class _RunSession:
-    def __init__(self, run: Run, folder: RunFolder, spend_file: SpendFile) -> None:
-        self._run, self._journal, self._spend_file = run, folder.journal, spend_file
-        self._search, self._rows = run.search, _numbered(run)
-        self._record = SearchRecorder(folder, self._search)
-        calls, limits = CallLog(folder.journal), run.limits
-        calls.abandon_open()
-        with folder.journal.parsing("the fact `pace`"):
-            pace = from_json_data(UsageForecast, folder.journal.fact("pace") or {})
+    """One start or resume of a run: connects its parts, emits events and saves the result."""
+
+    def __init__(self, run: Run, folder: RunFolder, calls: CallLog, spend_file: SpendFile) -> None:
+        journal, limits = folder.journal, run.limits
+        self._run, self._journal, self._calls, self._spend_file = run, journal, calls, spend_file
+        self._rows, self._recorder = _number_rows(run), SearchRecorder(folder, run.search)
+        with journal.parsing("the fact `pace`"):
+            forecast = from_json_data(UsageForecast, journal.fact("pace") or {})
         self._budget = Budget(
             limits,
             run.search.reserved,
-            pace,
+            forecast,
             calls.charged(),
             calls.charged(only_open_steps=True),
             slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
         )
-        self._door = Gateway(run.world, UsageTracker(folder.journal, self._budget, spend_file))
+        self._gateway = Gateway(run.world, UsageTracker(journal, calls, self._budget, spend_file))
         self._scheduler = Scheduler(
-            self._record, self._door, run.operators, run.split, run.seed, run.lockstep
+            self._recorder, self._gateway, run.operators, run.split, run.seed, run.lockstep
         )
 
-    async def finish(self, loss: str | None) -> None:
+    async def execute(self, loss: str | None) -> None:
         run, journal = self._run, self._journal
-        opening = "\n".join(filter(None, [self._opening(), loss]))
-        self._record.open(run.start, run.limits)
-        journal.note(split=self._rows, closed=False)
+        opening = "\n".join(filter(None, [self._opening_message(), loss]))
+        self._recorder.open(run.start, run.limits)
+        journal.set_facts(split=self._rows, closed=False)
         if run.split.earlier:
             run.split.earlier.record(journal)
         if run.command:
-            journal.note(command=run.command)
+            journal.set_facts(command=run.command)
         try:
             journal.checkpoint()  # so that the main file alone can be resumed
             if run.world.learn:
-                self._learn([entry.decision for entry in journal.history()])
+                self._update_memory([entry.decision for entry in journal.history()])
             self._emit("started", message=opening)
-            with register_fallback_meter(self._door.fallback):
+            with register_fallback_meter(self._gateway.fallback):
                 reason = await self._scheduler.run(self._report)
-            self._record.close()
-            if self._usage().calls or not (refusal := self._budget.refusal):
+            self._recorder.close()
+            if self._calls.calls or not (refusal := self._budget.refusal):
                 return self._save_result(self._budget.tightest() if reason == "budget" else reason)
         except BaseException as fault:
             self._save_fault(describe_error(fault) if isinstance(fault, Exception) else None)
-            if self._usage().calls or not isinstance(fault, InputError):
+            if self._calls.calls or not isinstance(fault, InputError):
                 again = f"call again with run_dir={str(run.run_dir)!r}"
                 fault.add_note(f"The work so far is saved. To go on, {again}.")
             raise
         advice = refusal.advice(run.limits)
-        journal.note(fault=advice, state=None, pace=None, closed=True)  # the next starts afresh
+        journal.set_facts(fault=advice, state=None, pace=None, closed=True)  # a retry starts anew
         raise InputError(advice)
 
     def _save_fault(self, fault: str | None) -> None:
-        """The fault may be that the journal cannot be written."""
+        """Save the fault in both places, since the journal may be what cannot be written."""
         with suppress(EvograftError):
             self._spend_file.write_fault(fault or "")
         with suppress(EvograftError):
-            self._journal.note(fault=fault, closed=True)
-            self._record.close()
+            self._journal.set_facts(fault=fault, closed=True)
+            self._recorder.close()
 
-    def _opening(self) -> str:
+    def _opening_message(self) -> str:
         lines = [self._run.plan]
-        if calls := self._usage().calls:
+        if calls := self._calls.calls:
             lines.append(f"Resuming after {format_count(calls, 'call')}.")
         old, new = self._journal.fact("limits") or {}, vars(self._run.limits)
-        for name in _EXTENDING:
+        for name in _EXTENDING_LIMITS:
             if old and old.get(name) != new[name]:
                 was, now = (f"{x:,}" if x else "not set" for x in (old.get(name), new[name]))
                 lines.append(f"{name} was {was}, and is now {now}.")
@@ -245,44 +258,92 @@ class _RunSession:
         return "\n".join(lines)
 
     def _save_result(self, reason: str) -> None:
-        best, usage, earlier = self._search.best(), self._usage(), self._run.split.earlier
-        rendered = self._run.render(best)
-        files, findings = self._search.files(), self._search.findings()
-        unmeasured = bool(self._run.split.sealed) and not findings.get("sealed_tasks")
+        run, journal, usage = self._run, self._journal, self._usage()
+        best, findings = run.search.best(), run.search.findings(usage.failed)
+        rendered, files, notes = run.render(best), findings.pop("files"), findings.pop("notes")
+        unmeasured = bool(run.split.sealed) and not findings["sealed_tasks"]
         for name, text in files.items():
-            write_atomically(self._run.run_dir / name, text)
+            write_atomically(run.run_dir / name, text)
         result = {
             "files": [*files],
             "rendered": rendered if isinstance(rendered, str) else dict(best.harness),
-            "layout": self._run.layout(rendered),
+            "layout": run.layout(rendered),
             **findings,
-            "request_tokens": _request_tokens(self._door.accounts.calls, self._run.start, best),
-            "quoted_rows": count_quoted_rows(self._run.start, best, self._run.tasks),
-            "earlier_runs": earlier.finish(self._journal) if earlier else 0,
+            "request_tokens": _mean_request_tokens(self._calls, run.start, best),
+            "quoted_rows": count_quoted_rows(run.start, best, run.tasks),
+            "earlier_runs": run.split.earlier.finish(journal) if run.split.earlier else 0,
             "usage": usage,
             "stop_reason": reason,
-            "notes": [
-                *self._run.caveats,
-                *self._search.notes(usage),
-                *notes_on_overspend(self._budget, self._journal, usage, unmeasured),
-                *notes_on(self._door.accounts, self._journal, usage, reason),
-            ],
-            "decisions": len(self._journal.history()),
+            "notes": [*run.caveats, *notes, *self._notes(usage, reason, unmeasured)],
+            "decisions": len(journal.history()),
         }
-        with self._journal.together():
-            self._journal.note(result=result, finished=True, closed=True)
+        with journal.transaction():
+            journal.set_facts(result=result, finished=True, closed=True)
+
+    def _notes(self, usage: Usage, reason: str, unmeasured: bool) -> Iterator[str]:
+        """Yield notes on spend and resumes. `unmeasured` says that no sealed task was scored."""
+        journal, budget, limits = self._journal, self._budget, self._run.limits
+        overbilled = budget.pace.overbilled if budget.caps_usage else {}
+        if unmeasured and not overbilled:
+            yield f"To get a score, raise {budget.tightest()} and resume the run."
+        if limits.max_cost is not None and (over := (usage.cost or 0) - limits.max_cost) > 1e-9:
+            yield f"The run cost ${usage.cost:,.4f}, which is ${over:,.4f} over max_cost."
+        if limits.max_tokens is not None and (over := (usage.tokens or 0) - limits.max_tokens) > 0:
+            yield f"The run used {usage.tokens:,} tokens, which is {over:,} over max_tokens."
+        for model, bill in overbilled.items():
+            yield (
+                f"The server of {model} billed past the limit that it was sent, with up to "
+                f"{bill.tokens:,.0f} tokens for one request. If those are reasoning tokens, lower "
+                "the model's reasoning effort, or use a server that counts them in max_tokens."
+            )
+        yield from journal.fact("losses") or ()
+        if journal.fact("shared_requests"):
+            yield (
+                "Another run was going in this process, and requests from threads that either may "
+                "have started were charged to both. To tell them apart, give each run its own "
+                "model object."
+            )
+        if model := journal.fact("added_model"):
+            yield (
+                f"The model {model} was first used after a resume. If it replaced another, "
+                "these figures mix the two and should not be trusted."
+            )
+        if changed := journal.fact("changed"):
+            yield (
+                f"These changed between resumes: {one_line(', '.join(changed), 300)}. "
+                "Scores from before and after may not compare."
+            )
+        if usage.failed:
+            yield f"The last call that failed: {one_line(self._calls.last_failure(), 300)}"
+        if usage.lost:
+            yield f"{format_count(usage.lost, 'attempt')} got no answer. None was scored."
+        charged = self._calls.charged()
+        if usage.tokens is not None and (tokens := round(charged.tokens) - usage.tokens) > 0:
+            held = 0 if usage.cost is None else charged.cost - usage.cost
+            cost = f" and ${held:,.4f}" if held > 0 else ""
+            yield f"If the unanswered attempts were billed, they add up to {tokens:,} tokens{cost}."
+        if usage.unmetered and usage.tokens is not None:
+            unmetered = format_count(usage.unmetered, "call")
+            yield f"Tokens and cost leave out {unmetered} that used no evograft model."
+        if reason in (CAPS[TOKENS], CAPS[COST]):
+            hold = budget.pace.largest_hold[CAPS.index(reason)]
+            if hold > _NOTABLE_HOLD * getattr(limits, reason):
+                yield (
+                    f"Part of {reason} could not be spent: one request may use up to {hold:.6g}, "
+                    "which has to be free before it is sent."
+                )
 
     def _usage(self) -> Usage:
-        return self._door.accounts.totals.usage(self._budget.seconds)
+        return self._calls.usage(self._budget.seconds)
 
-    def _learn(self, decisions: list[Decision]) -> None:
-        """The memory mirrors the journal, as git does, and catches up with it on a resume."""
+    def _update_memory(self, decisions: list[Decision]) -> None:
+        """Add `noted` decisions to the run's memory, which mirrors the journal as git does."""
         notes = [Note(each.evidence, each.tags) for each in decisions if each.reason == "noted"]
         if notes and self._run.world.learn:
             self._run.world.learn(notes)
 
     def _report(self, decisions: list[Decision]) -> None:
-        self._learn(decisions)
+        self._update_memory(decisions)
         for decision in decisions:
             self._emit("decision", decision=with_row(decision, self._rows["unsealed"]))
         self._emit("progress")
@@ -290,69 +351,8 @@ class _RunSession:
     def _emit(self, kind: Any, **details: Any) -> None:
         if self._run.on_event is not None:
             rewards, busy = self._scheduler.rewards, self._scheduler.in_flight
-            score = sum(rewards) / len(rewards) if rewards else self._search.live_score()
-            sealing = self._search.sealing and kind != "started"
+            score = sum(rewards) / len(rewards) if rewards else self._run.search.live_score()
+            sealing = self._run.search.has_begun and kind != "started"
             self._run.on_event(
                 Event(kind, self._run.run_dir, self._usage(), busy, score, sealing, **details)
-            )
-
-
-def notes_on_overspend(
-    budget: Budget, journal: Journal, usage: Usage, unmeasured: bool
-) -> Iterator[str]:
-    """`unmeasured` says that there were sealed tasks, and that none of them got a score."""
-    limits, overbilled = budget.limits, budget.pace.overbilled if budget.caps_usage else {}
-    if unmeasured and not overbilled:
-        yield f"To get a score, raise {budget.tightest()} and resume the run."
-    if limits.max_cost is not None and (over := (usage.cost or 0) - limits.max_cost) > 1e-9:
-        yield f"The run cost ${usage.cost:,.4f}, which is ${over:,.4f} over max_cost."
-    if limits.max_tokens is not None and (over := (usage.tokens or 0) - limits.max_tokens) > 0:
-        yield f"The run used {usage.tokens:,} tokens, which is {over:,} over max_tokens."
-    for model, bill in overbilled.items():
-        yield (
-            f"The server of {model} billed past the limit that it was sent, with up to "
-            f"{bill.tokens:,.0f} tokens for one request. If those are reasoning tokens, lower the "
-            "model's reasoning effort, or use a server that counts them in max_tokens."
-        )
-    yield from journal.fact("losses") or ()
-    if journal.fact("shared_requests"):
-        yield (
-            "Another run was going in this process, and requests from threads that either may have "
-            "started were charged to both. To tell them apart, give each run its own model object."
-        )
-
-
-def notes_on(accounts: UsageTracker, journal: Journal, usage: Usage, reason: str) -> Iterator[str]:
-    if model := journal.fact("added_model"):
-        yield (
-            f"The model {model} was first used after a resume. If it replaced another, "
-            "these figures mix the two and should not be trusted."
-        )
-    if changed := journal.fact("changed"):
-        yield (
-            f"These changed between resumes: {one_line(', '.join(changed), 300)}. "
-            "Scores from before and after may not compare."
-        )
-    if usage.failed:
-        yield f"The last call that failed: {one_line(accounts.calls.last_failure(), 300)}"
-    yield from _on_spend(accounts, usage, reason)
-
-
-def _on_spend(accounts: UsageTracker, usage: Usage, reason: str) -> Iterator[str]:
-    if usage.lost:
-        yield f"{format_count(usage.lost, 'attempt')} got no answer. None was scored."
-    charged = accounts.calls.charged()
-    if usage.tokens is not None and (tokens := round(charged.tokens) - usage.tokens) > 0:
-        held = 0 if usage.cost is None else charged.cost - usage.cost
-        cost = f" and ${held:,.4f}" if held > 0 else ""
-        yield f"If the unanswered attempts were billed, they add up to {tokens:,} tokens{cost}."
-    if usage.unmetered and usage.tokens is not None:
-        unmetered = format_count(usage.unmetered, "call")
-        yield f"Tokens and cost leave out {unmetered} that used no evograft model."
-    if reason in (CAPS[TOKENS], CAPS[COST]):
-        hold = accounts.budget.pace.largest_hold[CAPS.index(reason)]
-        if hold > NOTABLE_HOLD * getattr(accounts.budget.limits, reason):
-            yield (
-                f"Part of {reason} could not be spent: one request may use up to {hold:.6g}, "
-                "which has to be free before it is sent."
             )

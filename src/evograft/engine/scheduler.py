@@ -1,4 +1,4 @@
-"""The one loop: ask the search for steps, run them at once, and tell it what came of them."""
+"""The main loop: asks the search for steps, runs them concurrently, and tells it the outcomes."""
 
 from __future__ import annotations
 
@@ -19,49 +19,54 @@ from evograft.engine.meter import StepUsage
 from evograft.engine.resume import SearchRecorder
 from evograft.engine.split import TaskSplit
 
-GRACE = 2.0  # seconds that calls in flight get to end and be saved when a run is stopped
-RECENT = 50  # rollouts behind the score that is shown live
+GRACE_SECONDS = 2.0  # for calls in flight to end and be saved when a run is stopped
+RECENT_ROLLOUTS = 50  # averaged for the score that is shown live
 
 
 class FinishedStep(NamedTuple):
-    number: int
     step: Step
     outcome: StepOutcome
-    tab: StepUsage
+    usage: StepUsage
     began: float
 
 
 class Scheduler:
+    """Keeps up to `max_concurrency` steps in flight until the search is done.
+
+    With `lockstep`, each batch of steps ends before any outcome is told, so the run is
+    reproducible.
+    """
+
     def __init__(
         self,
-        record: SearchRecorder,
-        door: Gateway,
+        recorder: SearchRecorder,
+        gateway: Gateway,
         operators: Mapping[str, Operator],
         split: TaskSplit,
         seed: int,
         lockstep: bool,
     ) -> None:
-        self._record, self._door, self._operators = record, door, operators
+        self._recorder, self._gateway, self._operators = recorder, gateway, operators
         self._split, self._seed, self._lockstep = split, seed, lockstep
-        self._budget = door.accounts.budget
+        self._tracker, self._budget = gateway.tracker, gateway.tracker.budget
         self._running: set[asyncio.Task[FinishedStep]] = set()
         self._ended: asyncio.Queue[asyncio.Task[FinishedStep]] = asyncio.Queue()
-        self.rewards: deque[float] = deque(maxlen=RECENT)
+        self.rewards: deque[float] = deque(maxlen=RECENT_ROLLOUTS)
 
     @property
     def in_flight(self) -> int:
         return len(self._running)
 
     async def run(self, report: Callable[[list[Decision]], None]) -> str:
-        """Returns the search's reason for stopping."""
+        """Run the search to its end, and return its reason for stopping."""
         ended: list[FinishedStep] = []
         try:
-            for number, step in self._record.open_steps():
+            for number, step in self._recorder.open_steps():
                 self._start(number, step, resumed=True)
             if self._running:
                 ended = await self._collect()
             while True:
-                with self._record.turn(self._budget):
+                with self._recorder.turn(self._budget):
                     decisions = [decision for each in ended for decision in self._tell(each)]
                     steps, done = self._ask()
                 for number, step in steps:
@@ -71,13 +76,13 @@ class Scheduler:
                     return done.reason
                 ended = await self._collect()
         except BaseException as fault:
-            await self._wind_down(fault)
+            await self._shut_down(fault)
             raise
 
     def _ask(self) -> tuple[list[tuple[int, Step]], SearchDone | None]:
         steps: list[tuple[int, Step]] = []
         while (busy := len(self._running) + len(steps)) < self._budget.limits.max_concurrency:
-            number, answer = self._record.ask(self._budget.progress(busy))
+            number, answer = self._recorder.ask(self._budget.progress(busy))
             if not isinstance(answer, Step):
                 return steps, answer if isinstance(answer, SearchDone) else None
             steps.append((number, answer))
@@ -86,57 +91,57 @@ class Scheduler:
     def _tell(self, ended: FinishedStep) -> list[Decision]:
         seconds = time.monotonic() - ended.began
         outcome = ended.outcome
-        outcome = replace(outcome, price=self._budget.price(ended.tab.answered, outcome))
-        self._budget.record(ended.tab.used, outcome, seconds)
-        if not ended.tab.sealed:
+        outcome = replace(outcome, price=self._budget.price(ended.usage.answered, outcome))
+        self._budget.record(ended.usage.used, outcome, seconds)
+        if not ended.usage.sealed:
             self.rewards.extend(
                 r.reward for r in outcome.rollouts if r.score or r.status == "failed"
             )
-        calls = self._door.accounts.totals.calls
+        calls = self._tracker.calls.calls
         if not self._lockstep:
             outcome = replace(outcome, seconds=round(seconds, 4))
-        return self._record.tell(ended.number, ended.step, outcome, calls)
+        return self._recorder.tell(ended.usage.number, ended.step, outcome, calls)
 
     def _start(self, number: int, step: Step, resumed: bool = False) -> None:
-        calls, measures = self._door.accounts.calls, step.operator in (MEASURE, SEALED)
+        calls, measures = self._tracker.calls, step.operator in (MEASURE, SEALED)
         recorded = calls.finished(number) if resumed else {}
         inherited = calls.inherited(number) if resumed and not measures else []
-        tab = StepUsage(number, step.operator == SEALED, recorded, inherited)
-        task = asyncio.create_task(self._work(step, tab))
+        usage = StepUsage(number, step.operator == SEALED, recorded, inherited)
+        task = asyncio.create_task(self._run_step(step, usage))
         task.add_done_callback(self._ended.put_nowait)
         self._running.add(task)
 
-    async def _work(self, step: Step, tab: StepUsage) -> FinishedStep:
+    async def _run_step(self, step: Step, usage: StepUsage) -> FinishedStep:
         began = time.monotonic()
-        tasks = self._split.sealed if tab.sealed else self._split.unsealed
-        context = StepContext(self._door, tab, tasks, hash((self._seed, tab.step)))
+        tasks = self._split.sealed if usage.sealed else self._split.unsealed
+        context = StepContext(self._gateway, usage, tasks, hash((self._seed, usage.number)))
         outcome = StepOutcome()
         try:
             if step.operator != DECIDE:
                 outcome = await self._operators[step.operator](step, context)
         except Rejected as rejection:
             outcome = StepOutcome(rejection=rejection.reason, detail=rejection.detail)
-        return FinishedStep(tab.step, step, outcome, tab, began)
+        return FinishedStep(step, outcome, usage, began)
 
     async def _collect(self) -> list[FinishedStep]:
-        """The steps that have ended: in lockstep, the whole batch, in the order it was asked."""
+        """Wait for a step to end or, in lockstep, for all. Returns them in the order asked."""
         if not self._running:
             raise RunStopped("The search is waiting, but no step is in flight. Check its policies.")
         ended: list[FinishedStep] = []
         while not ended or not self._ended.empty() or (self._lockstep and self._running):
             task = await self._ended.get()
             self._running.remove(task)
-            if error := task.exception() or self._door.accounts.fault:
-                raise self._door.accounts.fault or error
+            if error := task.exception() or self._tracker.fault:
+                raise self._tracker.fault or error
             ended.append(task.result())
-        return sorted(ended, key=lambda each: each.number)
+        return sorted(ended, key=lambda each: each.usage.number)
 
-    async def _wind_down(self, fault: BaseException) -> None:
-        """Open steps stay open. What their calls return in time is saved for a resume."""
-        self._door.accounts.shut(fault)
+    async def _shut_down(self, fault: BaseException) -> None:
+        """Let calls in flight end and be saved, then cancel the steps, which stay open."""
+        self._tracker.abort(fault)
         try:
             if self._running:
-                await asyncio.wait(self._running, timeout=GRACE)
+                await asyncio.wait(self._running, timeout=GRACE_SECONDS)
         finally:
             for task in self._running:
                 task.cancel()

@@ -41,7 +41,7 @@ class TaskSplit:
 
     unsealed: list[Task]
     sealed: list[Task]
-    families: list[int]
+    groups: list[int]
     labels: Sequence[str] = ()
     findings: Sequence[str] = ()
     earlier: EarlierRuns | EarlierRunsOnData | None = None
@@ -96,8 +96,8 @@ def split_tasks(
             f"{len(labels)} has the same weight, and a score of its own."
         )
     sides = ([every[i] for i in side] for side in (unsealed, sealed))
-    families = [grouping.family[i] for i in sealed]
-    return TaskSplit(next(sides), next(sides), families, labels, findings, earlier)
+    groups = [grouping.family[i] for i in sealed]
+    return TaskSplit(next(sides), next(sides), groups, labels, findings, earlier)
 
 
 def _skewed_on_a_side(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[str]:

@@ -93,7 +93,7 @@ class SpendCurve:
         self.in_dollars, self._calls, self._spent = in_dollars, [0], [0.0]
         self._steps: dict[int, float] = {}
         sql = "SELECT step, calls, iif(status = 'answered', cost, 0) FROM calls ORDER BY id"
-        for step, calls, cost in journal.rows(sql):
+        for step, calls, cost in journal.query(sql):
             self._calls.append(self._calls[-1] + calls)
             self._spent.append(self._spent[-1] + ((cost or 0) if in_dollars else calls))
             self._steps[step] = self._spent[-1]
@@ -107,7 +107,7 @@ class SpendCurve:
 
 
 def read_rollouts(journal: Journal) -> list[ScoredRollout]:
-    rows = journal.rows(
+    rows = journal.query(
         """SELECT id, json_extract(step, '$.operator') AS operator, artifact,
             json_extract(outcome, '$.rollouts[0].task'),
             json_extract(outcome, '$.rollouts[0].score.reward'), json_extract(step, '$.note.on')
@@ -124,7 +124,7 @@ def read_rollouts(journal: Journal) -> list[ScoredRollout]:
 
 
 def read_origins(journal: Journal) -> dict[int, ProposalOrigin]:
-    rows = journal.rows(
+    rows = journal.query(
         """SELECT json_extract(step, '$.note.edit') AS edit, json_extract(step, '$.note.dev'),
             json_extract(outcome, '$.diff.tasks'), json_extract(step, '$.tasks')
         FROM steps WHERE edit IS NOT NULL"""
@@ -137,8 +137,8 @@ def read_origins(journal: Journal) -> dict[int, ProposalOrigin]:
 
 def read_spans(journal: Journal, run: SavedRun) -> list[StepSpan]:
     """From each step's first call to the end of its last. A call lost in a crash has no end."""
-    ((latest,),) = journal.rows("SELECT max(ifnull(ended, started)) FROM calls")
-    rows = journal.rows(
+    ((latest,),) = journal.query("SELECT max(ifnull(ended, started)) FROM calls")
+    rows = journal.query(
         """SELECT json_extract(steps.step, '$.operator'), min(started), max(ifnull(ended, ?))
         FROM calls JOIN steps ON steps.id = calls.step
         WHERE ended IS NOT NULL OR (status = 'open' AND ?) GROUP BY calls.step""",
@@ -150,7 +150,7 @@ def read_spans(journal: Journal, run: SavedRun) -> list[StepSpan]:
 
 def read_first_evaluation(journal: Journal) -> Evaluation | None:
     """The first evaluation that worked, which names the objective before there is a result."""
-    for (number,) in journal.rows(
+    for (number,) in journal.query(
         """SELECT id FROM steps WHERE json_extract(step, '$.operator') = ?
             AND json_type(outcome, '$.evaluation.failure') = 'null' ORDER BY id LIMIT 1""",
         EVALUATE,

@@ -61,7 +61,7 @@ SHADES = 5
 def render_page(run_dir: Path) -> str:
     run = read_run(run_dir)
     with open_journal(run_dir) as journal, journal.parsing("a record that the report shows"):
-        journal.run("BEGIN")  # one view of a journal that may be growing
+        journal.execute("BEGIN")  # one view of a journal that may be growing
         is_program = "held-out share" not in journal.fact("identity")
         spend = history.SpendCurve(journal, in_dollars=bool(run.usage.cost))
         sections = (_program if is_program else _tasks)(run, journal, spend)
@@ -309,7 +309,7 @@ class ArchiveSummary(NamedTuple):
 
 def summarize_archive(journal: Journal, proposals: ProposalHistory, sign: int) -> ArchiveSummary:
     saved = journal.fact("state")
-    if saved is None or journal.rows("SELECT 1 FROM turns LIMIT 1"):  # the search has moved on
+    if saved is None or journal.query("SELECT 1 FROM turns LIMIT 1"):  # the search has moved on
         kept = [each for each in proposals.all() if each.kind in ("kept", "committed")]
         return ArchiveSummary(False, sorted(kept, key=lambda each: -sign * (each.score or 0)))
     search = json.loads(json.loads(saved)["search"])

@@ -1,30 +1,30 @@
-"""The journal's table of calls: what was charged, and the replies that a resume replays.
+"""Records every call and what it cost, and returns recorded replies to a resumed run.
 
-A row is written as `open`, at its worst-case tokens and cost, before the call is made. It ends as:
+A row is written as `open`, with its worst-case tokens and cost, before the call is made. It ends
+as:
 
 - `answered`: a model's reply, with its real tokens and cost;
 - `returned` or `failed`: what a user's function returned or raised;
-- `unmetered`: as `returned`, from a function that used none of our models;
+- `unmetered`: like `returned`, from a function that used no evograft model;
 - `evaluated`: an evaluation of a program, which is free;
-- `looked_up`: a search of the run's memory or a reading of its advice, which are free too;
-- `refused`: a request that the provider turned down, at no cost;
+- `looked_up`: a search of the run's memory or a read of its advice, which are free too;
+- `refused`: a request that the provider rejected, at no cost;
 - `lost`: no answer came, so the worst case stays charged against the caps;
-- `waived`: lost, with no charge of its own: an evaluation, or a function whose request has it.
+- `waived`: lost, but not charged: an evaluation, or a function whose request bears the charge.
 
-Notices when the journal has lost its latest records, and puts their spend back.
-
-SQLite keeps those in its write-ahead log, and drops them without a word if the log is damaged or
-missing. So the totals are also kept in a small file. It is overwritten in place, which takes no
-new space, and so it can also say why a run stopped when the disk is full.
+SQLite silently drops its latest records if its write-ahead log is damaged or missing. The totals
+are therefore also kept in a small spend file, from which a resume charges what the journal lacks.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import threading
 import zlib
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -49,6 +49,8 @@ _LOG = "its write-ahead log, journal.sqlite-wal,"
 
 
 class Spend(NamedTuple):
+    """An amount of calls, tokens and US dollars."""
+
     calls: float = 0
     tokens: float = 0
     cost: float = 0.0
@@ -61,6 +63,8 @@ class Spend(NamedTuple):
 
 
 class RecordedCall(NamedTuple):
+    """A finished call, whose reply a resume uses in place of making it again."""
+
     status: CallStatus
     reply: str
     spend: Spend
@@ -77,9 +81,9 @@ class InheritedCall(NamedTuple):
 class Usage:
     """What a run has spent, over all its resumes. None means unknown, never zero.
 
-    `tokens` and `cost` (US dollars) cover the requests that evograft's models answered.
-    `unmetered` counts the calls that used none of them, `failed` those that raised, and `lost` the
-    attempts that got no answer. `evaluations` are those of programs, and are not calls.
+    `tokens` and `cost` (US dollars) cover the requests that evograft's models answered. `unmetered`
+    counts the calls that used no such model, `failed` those that raised, and `lost` the attempts
+    that got no answer. `evaluations` counts evaluations of programs, which are not calls.
     """
 
     calls: int = 0
@@ -92,63 +96,85 @@ class Usage:
     evaluations: int = 0
 
 
-@dataclass
-class CallTotals:
-    calls: int = 0
-    rows: dict[str, int] = field(default_factory=dict)
-    tokens: int | None = 0
-    cost: float | None = 0.0
+class CallLog:
+    """The journal's table of calls, with running totals. Any thread may write to it.
 
-    def add(self, status: CallStatus, rows: int, tokens: int | None, cost: float | None) -> None:
-        self.rows[status] = self.rows.get(status, 0) + rows
+    `latest` is the id of the last row. `tokens` and `cost` are those of answered requests.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self.lock = journal, threading.Lock()
+        self.latest: int = journal.query("SELECT ifnull(max(id), 0) FROM calls")[0][0]
+        self.calls = 0
+        self.tokens: int | None = 0
+        self.cost: float | None = 0.0
+        self._statuses: Counter[CallStatus] = Counter()
+        for status, rows, calls, tokens, cost in journal.query(
+            """SELECT status, count(*), sum(calls),
+                iif(count(tokens) = count(*), sum(tokens), NULL),
+                iif(count(cost) = count(*), sum(cost), NULL)
+            FROM calls GROUP BY status"""
+        ):
+            self.calls += calls
+            self._count(status, rows, tokens, cost)
+
+    def _count(self, status: CallStatus, rows: int, tokens: int | None, cost: float | None) -> None:
+        self._statuses[status] += rows
         if status == "answered":
             self.tokens = None if self.tokens is None or tokens is None else self.tokens + tokens
             self.cost = None if self.cost is None or cost is None else self.cost + cost
 
+    def count_lost_records(self, lost: LostRecords) -> None:
+        """Add their spend to the totals alone, for a reader that may not write the journal."""
+        self.calls += int(lost.billed.calls)
+        if lost.billed.tokens:
+            self._count("answered", 1, int(lost.billed.tokens), lost.cost)
+
     def usage(self, seconds: float) -> Usage:
-        def count(*statuses: CallStatus) -> int:
-            return sum(self.rows.get(status, 0) for status in statuses)
-
-        known = count("answered") or not count("unmetered", "lost")
-        tokens, cost = (self.tokens, self.cost) if known else (None, None)
+        rows = self._statuses
+        is_known = rows["answered"] or not (rows["unmetered"] or rows["lost"])
         return Usage(
-            self.calls, tokens, cost, round(seconds, 3),
-            count("unmetered"), count("failed"), count("lost", "refused"), count("evaluated"),
-        )  # fmt: skip
-
-
-class CallLog:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+            self.calls,
+            self.tokens if is_known else None,
+            self.cost if is_known else None,
+            round(seconds, 3),
+            unmetered=rows["unmetered"],
+            failed=rows["failed"],
+            lost=rows["lost"] + rows["refused"],
+            evaluations=rows["evaluated"],
+        )
 
     def begin(self, step: int, request: str, name: str, worst: Spend, time: float) -> int:
         sql = "INSERT INTO calls VALUES (NULL, ?, ?, ?, 'open', ?, ?, ?, ?, NULL, NULL)"
-        return self._journal.run(sql, step, request, name, *worst, time)
+        call = self._journal.execute(sql, step, request, name, *worst, time)
+        with self.lock:
+            self.calls += int(worst.calls)
+            self.latest = max(self.latest, call)
+        return call
 
     def waive(self, call: int) -> None:
-        """The first request inside a function's call takes over its charge."""
-        self._journal.run("UPDATE calls SET calls = 0 WHERE id = ?", call)
+        """Remove a function call's own charge, once a request inside it has been charged."""
+        self._journal.execute("UPDATE calls SET calls = 0 WHERE id = ?", call)
+        with self.lock:
+            self.calls -= 1
 
     def move_charge(self, source: int, target: int) -> None:
         sql = "UPDATE calls SET calls = (id = ?) WHERE id IN (?, ?)"
-        self._journal.run(sql, target, source, target)
+        self._journal.execute(sql, target, source, target)
 
     def end(
         self, call: int, status: CallStatus, tokens: int | None, cost: float | None, reply: str,
         time: float,
     ) -> None:  # fmt: skip
         sql = "UPDATE calls SET status = ?, tokens = ?, cost = ?, reply = ?, ended = ? WHERE id = ?"
-        self._journal.run(sql, status, tokens, cost, reply, time, call)
-
-    def abandon_open(self) -> None:
-        self._journal.run(
-            "UPDATE calls SET status = iif(calls OR tokens, 'lost', 'waived') WHERE status = 'open'"
-        )
+        self._journal.execute(sql, status, tokens, cost, reply, time, call)
+        with self.lock:
+            self._count(status, 1, tokens, cost)
 
     def finished(self, step: int) -> dict[str, list[RecordedCall]]:
-        """A step's finished calls by request, in the order of their occurrence."""
+        """Return a step's finished calls by request digest, each list in the order made."""
         found: dict[str, list[RecordedCall]] = {}
-        for request, status, reply, *spend in self._journal.rows(
+        for request, status, reply, *spend in self._journal.query(
             f"""SELECT request, status, reply, calls, ifnull(tokens, 0), ifnull(cost, 0) FROM calls
             WHERE step = ? AND {_REPLAYABLE} ORDER BY id""",
             step,
@@ -159,11 +185,11 @@ class CallLog:
         return found
 
     def inherited(self, step: int) -> list[InheritedCall]:
-        """A step's paid calls from before an upgrade, for as long as each followed the last.
+        """Return a step's paid calls from before an upgrade, as far as they were sequential.
 
-        Past a request that got no reply, or two at once, their order no longer says which is which.
+        After a request with no reply, or two at once, the order no longer identifies a request.
         """
-        rows = self._journal.rows(
+        rows = self._journal.query(
             """SELECT request, name, status, started, ended FROM calls WHERE step = ? AND id <= ?
             AND status NOT IN ('evaluated', 'looked_up', 'waived') ORDER BY id""",
             step,
@@ -185,21 +211,18 @@ class CallLog:
                 free_at = ended
         return found
 
-    def latest(self) -> int:
-        return int(self._journal.rows("SELECT ifnull(max(id), 0) FROM calls")[0][0])
-
     def last_failure(self) -> str:
         sql = "SELECT reply FROM calls WHERE status = 'failed' ORDER BY id DESC LIMIT 1"
         with self._journal.parsing("the last failed call"):
-            return str(json.loads(self._journal.rows(sql)[0][0])[1])
+            return str(json.loads(self._journal.query(sql)[0][0])[1])
 
     def input_tokens(self, operator: str, artifact: str) -> dict[int, list[int | None]]:
-        """By task, the input tokens of each request that `run` made in this operator's steps.
+        """Return, by task, the input tokens of each request of `run` in this operator's steps.
 
         A judge's requests are in the same steps, but begin after `run` has returned.
         """
         found: dict[int, list[int | None]] = {}
-        for task, tokens in self._journal.rows(
+        for task, tokens in self._journal.query(
             """SELECT json_extract(steps.step, '$.tasks[0]'),
                 json_extract(request.reply, '$.usage.input_tokens')
             FROM steps JOIN calls request ON request.step = steps.id
@@ -214,19 +237,19 @@ class CallLog:
         return found
 
     def charged(self, only_open_steps: bool = False) -> Spend:
-        """All that counts against the caps, or only what a resume gets back by replaying it."""
+        """Return all that counts against the caps, or only what a resume will replay."""
         sql = "SELECT total(calls), total(tokens), total(cost) FROM calls"
         if only_open_steps:
             sql += f" WHERE step IN (SELECT id FROM steps WHERE outcome IS NULL) AND {_REPLAYABLE}"
-        return Spend(*self._journal.rows(sql)[0])
+        return Spend(*self._journal.query(sql)[0])
 
-    def overheld(self, margin: float) -> Spend:
-        """By how much lost attempts are charged above `margin` times the bill of their like.
+    def excess_holds(self, margin: float) -> Spend:
+        """Return how far lost attempts are charged above `margin` times a comparable bill.
 
-        That is the bill of the same request or else the model's largest. An attempt that lasted
-        longer than any answer may have been a runaway reply, and is left at its worst case.
+        That is the bill of the same request, or else the model's largest. An attempt that lasted
+        longer than any answered one may have been a runaway reply, and stays at its worst case.
         """
-        ((tokens, cost),) = self._journal.rows(
+        ((tokens, cost),) = self._journal.query(
             """WITH bills AS (
                 SELECT name, request, max(tokens) AS tokens, max(cost) AS cost,
                     max(ended - started) AS seconds
@@ -245,24 +268,12 @@ class CallLog:
         )
         return Spend(0, tokens, cost)
 
-    def totals(self) -> CallTotals:
-        totals = CallTotals()
-        for status, rows, calls, tokens, cost in self._journal.rows(
-            """SELECT status, count(*), sum(calls),
-                iif(count(tokens) = count(*), sum(tokens), NULL),
-                iif(count(cost) = count(*), sum(cost), NULL)
-            FROM calls GROUP BY status"""
-        ):
-            totals.calls += calls
-            totals.add(status, rows, tokens, cost)
-        return totals
-
 
 @dataclass(frozen=True)
 class _SavedSpend:
-    """`created` tells runs apart, and `latest` is the id of the last call.
+    """The totals in the spend file: the run's creation time, then the totals of `CallLog`.
 
-    `tokens` and `cost` are those of answered requests, and `charged` is what the caps count.
+    `charged` is what counts against the caps.
     """
 
     created: float
@@ -274,32 +285,37 @@ class _SavedSpend:
 
 
 class SpendFile:
-    """One line of totals with its checksum, and then a fault that the journal could not take."""
+    """Keeps a copy of the totals, with a checksum, and the last fault, beside the journal.
 
-    def __init__(self, journal: Journal) -> None:
+    The file is overwritten in place and needs no new space, so it can record why a run stopped even
+    when the disk is full.
+    """
+
+    def __init__(self, journal: Journal, calls: CallLog) -> None:
         self._path, self._created = journal.path.with_name(SPEND), journal.fact("created")
-        calls = CallLog(journal)
+        self._calls = calls
         try:
             self._path.touch()
             self._file = self._path.open("r+b", buffering=0)
         except OSError as error:
             raise self._failure(error) from error
-        self.write(calls.latest(), calls.totals(), calls.charged())
+        self.write(calls.charged())
         self.write_fault("")
 
-    def write(self, latest: int, totals: CallTotals, charged: Spend) -> None:
-        text = dumps(
-            _SavedSpend(self._created, latest, totals.calls, totals.tokens, totals.cost, charged)
-        ).encode()
-        self._put(b"%08x %s" % (zlib.crc32(text), text), _LINE_BYTES, 0)
+    def write(self, charged: Spend) -> None:
+        log = self._calls
+        with log.lock:  # so that older totals never overwrite newer ones
+            saved = _SavedSpend(self._created, log.latest, log.calls, log.tokens, log.cost, charged)
+            text = dumps(saved).encode()
+            self._write_at(0, _LINE_BYTES, b"%08x %s" % (zlib.crc32(text), text))
 
     def write_fault(self, fault: str) -> None:
-        self._put(redact(fault).encode(errors="replace"), _FAULT_BYTES, _LINE_BYTES)
+        self._write_at(_LINE_BYTES, _FAULT_BYTES, redact(fault).encode(errors="replace"))
 
     def close(self) -> None:
         self._file.close()
 
-    def _put(self, data: bytes, size: int, offset: int) -> None:
+    def _write_at(self, offset: int, size: int, data: bytes) -> None:
         try:
             os.pwrite(self._file.fileno(), data[: size - 1].ljust(size - 1) + b"\n", offset)
         except OSError as error:
@@ -311,29 +327,18 @@ class SpendFile:
         return RunStopped(f"{self._path} cannot be written: {error.strerror}.")
 
 
-@dataclass(frozen=True)
-class LostRecords:
-    """What the journal lacks. `billed` was answered, and `held` is charged beyond that."""
+class LostRecords(NamedTuple):
+    """The spend that a damaged journal lacks. `billed` was answered, and `held` was not."""
 
     message: str
     latest: int = 0
-    billed: Spend = Spend()  # noqa: RUF009 (a named tuple is immutable)
-    held: Spend = Spend()  # noqa: RUF009
-    priced: bool = True
-
-    @property
-    def cost(self) -> float | None:
-        return self.billed.cost if self.priced else None
-
-    def added_to(self, totals: CallTotals) -> CallTotals:
-        totals = replace(totals, calls=totals.calls + int(self.billed.calls), rows={**totals.rows})
-        if self.billed.tokens:
-            totals.add("answered", 1, int(self.billed.tokens), self.cost)
-        return totals
+    billed: Spend = Spend()
+    held: Spend = Spend()
+    cost: float | None = 0.0  # that of `billed`, or None if it is unknown
 
 
 def read_spend(run_dir: Path) -> bytes:
-    """Read it before the journal, which is then at least as far on unless it has lost records."""
+    """Read the spend file. Call this before reading the journal, which must not seem behind it."""
     with suppress(OSError), (run_dir / SPEND).open("rb") as file:
         return file.read(_LINE_BYTES + _FAULT_BYTES)
     return b""
@@ -343,11 +348,14 @@ def read_fault(spend: bytes) -> str | None:
     return spend[_LINE_BYTES:].decode(errors="replace").strip() or None
 
 
-def find_loss(journal: Journal, spend: bytes) -> LostRecords | None:
-    calls, saved = CallLog(journal), _parsed(spend)
+def find_lost_records(journal: Journal, calls: CallLog, spend: bytes) -> LostRecords | None:
+    """Compare the journal with the content of the spend file."""
+    checksum, _, text = spend[:_LINE_BYTES].strip().partition(b" ")
+    is_intact = text and checksum == b"%08x" % zlib.crc32(text)
+    saved = loads(_SavedSpend, text.decode()) if is_intact else None
     if saved and saved.created == journal.fact("created"):
-        if saved.latest > calls.latest():
-            return _difference(saved, calls)
+        if saved.latest > calls.latest:
+            return _subtract_journal(saved, calls)
         if journal.was_damaged:
             return LostRecords(f"The journal lost its last records, as {_LOG} was damaged.")
     elif journal.was_damaged or (journal.fact("closed") is False and not journal.had_log):
@@ -358,40 +366,37 @@ def find_loss(journal: Journal, spend: bytes) -> LostRecords | None:
     return None
 
 
-def restore_spend(journal: Journal) -> str | None:
-    """Charge what lost records had spent. Returns what to tell the user, if any were lost."""
-    if not (loss := find_loss(journal, read_spend(journal.path.parent))):
-        return None
-    sql = "INSERT INTO calls VALUES (?, ?, '', ?, ?, ?, ?, ?, 0, NULL, NULL)"
-    with journal.together():
-        if loss.latest:
-            status = "answered" if loss.billed.tokens else "lost"
-            spend = *loss.billed[:2], loss.cost
-            journal.run(sql, loss.latest, NO_STEP, "lost records", status, *spend)
-        if any(loss.held):
-            journal.run(sql, None, NO_STEP, "lost records", "lost", *loss.held)
-        journal.note(losses=[*(journal.fact("losses") or ()), loss.message])
-    return loss.message
+def repair_calls(journal: Journal) -> str | None:
+    """Close the calls that a crash left open, and charge the spend of any lost records.
 
-
-def _parsed(spend: bytes) -> _SavedSpend | None:
-    checksum, _, text = spend[:_LINE_BYTES].strip().partition(b" ")
-    return (
-        loads(_SavedSpend, text.decode())
-        if checksum == b"%08x" % zlib.crc32(text) and text
-        else None
+    Returns a message for the user if records were lost.
+    """
+    lost = find_lost_records(journal, CallLog(journal), read_spend(journal.path.parent))
+    journal.execute(
+        "UPDATE calls SET status = iif(calls OR tokens, 'lost', 'waived') WHERE status = 'open'"
     )
+    if lost is None:
+        return None
+    sql = f"INSERT INTO calls VALUES (?, {NO_STEP}, '', 'lost records', ?, ?, ?, ?, 0, NULL, NULL)"
+    with journal.transaction():
+        if lost.latest:
+            status = "answered" if lost.billed.tokens else "lost"
+            journal.execute(sql, lost.latest, status, *lost.billed[:2], lost.cost)
+        if any(lost.held):
+            journal.execute(sql, None, "lost", *lost.held)
+        journal.set_facts(losses=[*(journal.fact("losses") or ()), lost.message])
+    return lost.message
 
 
-def _difference(saved: _SavedSpend, calls: CallLog) -> LostRecords:
-    def above(then: Spend, now: Spend) -> Spend:
+def _subtract_journal(saved: _SavedSpend, calls: CallLog) -> LostRecords:
+    def excess(then: Spend, now: Spend) -> Spend:
         return Spend(*(max(0, round(each, 12)) for each in then.plus(now, -1)))
 
-    def billed(totals: _SavedSpend | CallTotals) -> Spend:
+    def billed(totals: _SavedSpend | CallLog) -> Spend:
         return Spend(totals.calls, totals.tokens or 0, totals.cost or 0)
 
-    lost = above(billed(saved), billed(calls.totals()))
-    held = above(saved.charged, calls.charged().plus(lost))._replace(calls=0)
+    lost = excess(billed(saved), billed(calls))
+    held = excess(saved.charged, calls.charged().plus(lost))._replace(calls=0)
     cost = f" and ${lost.cost:,.4f}" if lost.cost else ""
     return LostRecords(
         f"The journal lost its last records, as {_LOG} was damaged or missing. Their work is gone, "
@@ -399,5 +404,5 @@ def _difference(saved: _SavedSpend, calls: CallLog) -> LostRecords:
         saved.latest,
         lost,
         held,
-        saved.cost is not None,
+        None if saved.cost is None else lost.cost,
     )

@@ -146,7 +146,7 @@ def advise(run_dir: str | os.PathLike[str], text: str, *, replace: bool = False)
     """Add advice to the run of a program, for all its later prompts. Returns all that stands."""
     folder = user_path(run_dir)
     with open_journal(folder) as journal:
-        if journal.rows("SELECT 1 FROM tasks LIMIT 1"):
+        if journal.query("SELECT 1 FROM tasks LIMIT 1"):
             raise InputError(f"{folder} is a run on tasks. Only a program's run takes advice.")
     turn = os.open(folder, os.O_RDONLY)
     try:

@@ -88,10 +88,12 @@ class Journal:
         dropped = sum(0 <= valid < frame for frame in commits)  # a kill may cut the last one short
         self.was_torn, self.was_damaged = self.was_torn or dropped == 1, dropped > 1
         if write:
-            self.run("PRAGMA synchronous = OFF")  # only a new, empty file changes its mode
-            self.run(f"PRAGMA page_size = {PAGE_BYTES}")
-            self.run("PRAGMA journal_mode = WAL")
-            self.run("PRAGMA synchronous = NORMAL")  # safe against a kill, with no wait at a commit
+            self.execute("PRAGMA synchronous = OFF")  # only a new, empty file changes its mode
+            self.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+            self.execute("PRAGMA journal_mode = WAL")
+            self.execute(
+                "PRAGMA synchronous = NORMAL"
+            )  # safe against a kill, with no wait at a commit
             if 0 < self.format < FORMAT:
                 self._migrate()
 
@@ -107,13 +109,13 @@ class Journal:
 
     def checkpoint(self) -> int:
         """Copy the log into the main file. Returns how many frames the log has."""
-        return int(self.rows("PRAGMA wal_checkpoint(PASSIVE)")[0][1])
+        return int(self.query("PRAGMA wal_checkpoint(PASSIVE)")[0][1])
 
     def _migrate(self) -> None:
         """The tables are the same. The search's state is not, until a resume has saved it anew."""
-        with self.together():
-            self.note(state_format=self.fact("state_format") or self.format)
-            self.run(f"PRAGMA user_version = {FORMAT}")
+        with self.transaction():
+            self.set_facts(state_format=self.fact("state_format") or self.format)
+            self.execute(f"PRAGMA user_version = {FORMAT}")
         self.format = FORMAT
 
     def close(self) -> None:
@@ -146,7 +148,7 @@ class Journal:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._damaged(f"{what} cannot be read") from error
 
-    def run(self, sql: str, *values: Any) -> int:
+    def execute(self, sql: str, *values: Any) -> int:
         """Write, and return the id of the row that was inserted."""
         clean = [redact(value) if type(value) is str else value for value in values]
         try:
@@ -155,7 +157,7 @@ class Journal:
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
-    def rows(self, sql: str, *values: Any) -> list[Any]:
+    def query(self, sql: str, *values: Any) -> list[Any]:
         try:
             with self._lock:
                 return self._db.execute(sql, values).fetchall()
@@ -163,7 +165,7 @@ class Journal:
             raise self._failure(error) from error
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         """What is written inside commits as one, or not at all."""
         try:
             with self._lock, self._db:
@@ -173,37 +175,37 @@ class Journal:
             raise self._failure(error) from error
 
     def create(self, tasks: Iterable[tuple[str, str]], **facts: Any) -> None:
-        with self.together():
+        with self.transaction():
             for statement in (*SCHEMA, f"PRAGMA user_version = {FORMAT}"):
-                self.run(statement)
+                self.execute(statement)
             rows = ((digest, redact(task)) for digest, task in tasks)
             self._db.executemany("INSERT INTO tasks (digest, task) VALUES (?, ?)", rows)
-            self.note(**facts)
+            self.set_facts(**facts)
         self.format = FORMAT
 
-    def note(self, **facts: Any) -> None:
+    def set_facts(self, **facts: Any) -> None:
         for name, value in facts.items():
-            self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, dumps(value))
+            self.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, dumps(value))
 
     def fact(self, name: str) -> Any:
-        found = self.rows("SELECT value FROM facts WHERE name = ?", name)
+        found = self.query("SELECT value FROM facts WHERE name = ?", name)
         with self.parsing(f"the fact `{name}`"):
             return json.loads(found[0][0]) if found else None
 
     def task_digests(self) -> list[str]:
-        return [digest for (digest,) in self.rows("SELECT digest FROM tasks ORDER BY id")]
+        return [digest for (digest,) in self.query("SELECT digest FROM tasks ORDER BY id")]
 
     def task(self, number: int) -> str:
         with self.parsing(f"task {number}"):
-            ((text,),) = self.rows("SELECT task FROM tasks WHERE id = ?", number)
+            ((text,),) = self.query("SELECT task FROM tasks WHERE id = ?", number)
             json.loads(text).keys()
             return str(text)
 
     def begin_step(self, step: Step) -> int:
         artifact = step.artifact
-        self.run("INSERT OR IGNORE INTO artifacts VALUES (?, ?)", artifact.id, dumps(artifact))
+        self.execute("INSERT OR IGNORE INTO artifacts VALUES (?, ?)", artifact.id, dumps(artifact))
         bare = dumps(replace(step, artifact=_NOTHING))
-        return self.run("INSERT INTO steps (artifact, step) VALUES (?, ?)", artifact.id, bare)
+        return self.execute("INSERT INTO steps (artifact, step) VALUES (?, ?)", artifact.id, bare)
 
     def end_step(
         self,
@@ -213,32 +215,32 @@ class Journal:
         time: float,
         calls: int,
     ) -> None:
-        self.run("UPDATE steps SET outcome = ? WHERE id = ?", dumps(outcome), number)
+        self.execute("UPDATE steps SET outcome = ? WHERE id = ?", dumps(outcome), number)
         self.add_turn(AskOrTell(number))
         for decision in decisions:
             sql = "INSERT INTO decisions (step, time, calls, decision) VALUES (?, ?, ?, ?)"
-            self.run(sql, number, time, calls, dumps(decision))
+            self.execute(sql, number, time, calls, dumps(decision))
 
     def step(self, number: int) -> tuple[Step, StepOutcome | None]:
         sql = "SELECT step, texts, outcome FROM steps JOIN artifacts a ON a.id = artifact"
         with self.parsing(f"step {number}"):
-            ((step, texts, outcome),) = self.rows(f"{sql} WHERE steps.id = ?", number)
+            ((step, texts, outcome),) = self.query(f"{sql} WHERE steps.id = ?", number)
             whole = replace(loads(Step, step), artifact=loads(Artifact, texts))
             return whole, None if outcome is None else loads(StepOutcome, outcome)
 
     def open_steps(self) -> list[int]:
-        return [n for (n,) in self.rows("SELECT id FROM steps WHERE outcome IS NULL ORDER BY id")]
+        return [n for (n,) in self.query("SELECT id FROM steps WHERE outcome IS NULL ORDER BY id")]
 
     def add_turn(self, turn: AskOrTell) -> None:
-        self.run("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?)", *turn)
+        self.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?)", *turn)
 
     def turns(self) -> list[AskOrTell]:
         """What the search has been asked and told since its state was last saved."""
-        return [AskOrTell(*row[1:]) for row in self.rows("SELECT * FROM turns ORDER BY id")]
+        return [AskOrTell(*row[1:]) for row in self.query("SELECT * FROM turns ORDER BY id")]
 
     def save_state(self, state: str) -> None:
-        self.note(state=state)
-        self.run("DELETE FROM turns")
+        self.set_facts(state=state)
+        self.execute("DELETE FROM turns")
 
     def past(self) -> list[PastStep]:
         """Every step in the order of telling, and then the open ones.
@@ -247,11 +249,11 @@ class Journal:
         put before the first that did and that was asked for after it.
         """
         decided: dict[int, list[Decision]] = {}
-        for number, *row in self.rows("SELECT step, id, decision FROM decisions ORDER BY id"):
+        for number, *row in self.query("SELECT step, id, decision FROM decisions ORDER BY id"):
             decided.setdefault(number, []).append(self._decision(*row))
         late = [turn.step for turn in self.turns() if turn.in_flight is None and turn.step]
         late += self.open_steps()
-        early = {number for (number,) in self.rows("SELECT id FROM steps")}.difference(late)
+        early = {number for (number,) in self.query("SELECT id FROM steps")}.difference(late)
         quiet, order = sorted(early - decided.keys(), reverse=True), []
         for number in filter(early.__contains__, decided):
             while quiet and quiet[-1] < number:
@@ -266,7 +268,7 @@ class Journal:
         return past
 
     def history(self) -> list[HistoryEntry]:
-        rows = self.rows("SELECT time, calls, id, decision FROM decisions ORDER BY id")
+        rows = self.query("SELECT time, calls, id, decision FROM decisions ORDER BY id")
         return [HistoryEntry(self._decision(*row), time, calls) for time, calls, *row in rows]
 
     def _decision(self, number: int, text: str) -> Decision:
