@@ -9,9 +9,11 @@ from evograft.search.archive import Archive, Choice
 from evograft.search.routine import together
 
 if TYPE_CHECKING:
-    from evograft.methods.routine import Proposal, Routine
+    from evograft.methods.routine import Proposal, Routine, ValidationSplit
 else:
-    __getattr__ = lazy_exports(__name__, Proposal="routine", Routine="routine")
+    __getattr__ = lazy_exports(
+        __name__, Proposal="routine", Routine="routine", ValidationSplit="routine"
+    )
 
 __all__ = [
     "Archive",
@@ -20,6 +22,7 @@ __all__ = [
     "ProgramParts",
     "Proposal",
     "Routine",
+    "ValidationSplit",
     "one_of",
     "real",
     "together",

@@ -47,7 +47,11 @@ class TaskProblem:
     trainable: TrainablePolicy | None = None  # for a method that trains
 
     @property
-    def home(self) -> str:
+    def home(self) -> str:  # TEMPORARY
+        return self.default_key
+
+    @property
+    def default_key(self) -> str:
         """The key that takes new text when nothing names another."""
         return ["notes", *self.strategy.initial()][-1]
 
@@ -119,7 +123,7 @@ class TaskProblem:
         columns = {name for task in self.tasks for name in task.fields}
         return columns - self._input_columns - {"input"}
 
-    def as_recipe(self, texts: Mapping[str, str]) -> Artifact:
+    def make_solver_artifact(self, texts: Mapping[str, str]) -> Artifact:
         """A result that is more than a prompt. It says how it is to be used."""
         return Artifact({**texts, METHOD_KEY: dumps({"name": self.method, **vars(self.settings)})})
 

@@ -1,17 +1,17 @@
 """Runs an algorithm that is written as `async` code as an ask-and-tell search.
 
-Makes a search of an algorithm that is written as plain `async` code, one turn at a time.
+The algorithm is a series of turns. A turn is a coroutine that awaits steps, and may read and change
+the algorithm's state in between. No event loop runs it: it advances only inside `ask` and `tell`.
+So a checkpoint from when no turn was open, with the log of events since, rebuilds every open turn.
 
-A turn awaits steps, and may read and change the algorithm's state in between. No event loop runs
-it: it moves only when the search is asked or told something. So the state at a moment when no turn
-was open, with all that has happened since, is enough to rebuild every open turn.
+Run folders store the fields of the dataclasses here, so those keep their names.
 """
 
 from __future__ import annotations
 
 import types
 from collections import Counter
-from collections.abc import Container, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -32,185 +32,118 @@ from evograft.core.steps import (
     StepOutcome,
     Wait,
 )
-from evograft.core.task import Rollout
 from evograft.search.stopping import PatienceStopper
 
 T = TypeVar("T")
 Work = Coroutine[Any, Any, T]
-LONGEST_LOG = 4_000  # events, after which open turns are let finish, so that it can be cleared
-MOST_IDLE = 10_000  # turns in a row that needed no step
-
-
-class RecoverableRoutine(Protocol):
-    """The part of a `Routine` that this needs. Its standing and proposals are of a layer above."""
-
-    standing: Any
-    start: Any
-
-    @property
-    def validation(self) -> range: ...
-
-    async def run(self, artifact: Artifact, tasks: Sequence[int]) -> list[Rollout]: ...
-
-    def admit(self, proposal: Any, scores: Mapping[int, float]) -> None: ...
-
-    def reject(self, proposal: Any, evidence: str, reason: str) -> None: ...
-
-
-@dataclass(frozen=True)
-class RecoveredResult:
-    proposals: int
-    best: Artifact | None
-    score: float | None
-
-    def give_to(self, heir: RecoverableRoutine) -> None:
-        standing = heir.standing
-        standing.proposals = max(standing.proposals, self.proposals)
-        if self.best is not None and self.best != standing.best:
-            standing.best, standing.score = self.best, self.score
-
-
-def recover_result(history: Sequence[Decision]) -> RecoveredResult:
-    last = next((each for each in reversed(history) if each.kind == "committed"), None)
-    proposals = max((each.edit or 0 for each in history), default=0)
-    return RecoveredResult(proposals, last.artifact if last else None, last.score if last else None)
-
-
-@dataclass(frozen=True)
-class UndecidedProposal:
-    """An undecided proposal whose turn is gone, with the rewards that were paid for."""
-
-    proposed: Decision
-    artifact: Artifact | None = None
-    rewards: dict[int, float] = field(default_factory=dict)
-
-    async def judge(self, heir: RecoverableRoutine) -> None:
-        it, artifact = self.proposed, self.artifact
-        named = {"number": it.edit, "author": it.author, "summary": it.summary, "parent": it.parent}
-        proposal = replace(heir.start, **named)
-        if artifact is None or heir.standing.score is None or not heir.validation:
-            return heir.reject(proposal, "an upgrade ended its turn", "stale")
-        scores = {task: self.rewards[task] for task in heir.validation if task in self.rewards}
-        rollouts = await heir.run(artifact, [n for n in heir.validation if n not in scores])
-        scores |= {each.task: each.reward for each in rollouts}
-        return heir.admit(replace(proposal, artifact=artifact), scores)
-
-
-def find_undecided(
-    past: Sequence[PastStep], live: Container[int], redone: Container[int]
-) -> list[UndecidedProposal]:
-    """Turns that are `live` judge their own proposals, and those that are `redone` make them anew.
-
-    A proposal's text is that of the first artifact that its turn then ran, and had not run before.
-    """
-    pending: dict[int, tuple[int, Decision]] = {}
-    unrun: dict[int, int] = {}  # by turn
-    texts: dict[int, Artifact] = {}
-    seen: set[tuple[int, str]] = set()
-    rewards: dict[str, dict[int, float]] = {}
-    for each in past:
-        turn, artifact = each.step.note["turn"], each.step.artifact
-        if each.step.operator == MEASURE:
-            if (turn, artifact.id) not in seen and turn in unrun:
-                texts[unrun.pop(turn)] = artifact
-            seen.add((turn, artifact.id))
-            for rollout in each.outcome.rollouts if each.outcome else ():
-                if rollout.status != "lost":
-                    rewards.setdefault(artifact.id, {})[rollout.task] = rollout.reward
-        for decision in each.decisions:
-            if decision.kind == "proposed" and decision.edit:
-                pending[decision.edit], unrun[turn] = (turn, decision), decision.edit
-            elif decision.edit:
-                pending.pop(decision.edit, None)
-    orphans = []
-    for number, (turn, decision) in pending.items():
-        if turn not in live:
-            text = None if turn in redone else texts.get(number)
-            orphans.append(
-                UndecidedProposal(decision, text, rewards.get(text.id, {}) if text else {})
-            )
-    return orphans
+MAX_LOG_EVENTS = 4_000  # past this, no turn starts until the open ones end and the log is cleared
+MAX_IDLE_TURNS = 10_000  # turns in a row that need no step, after which the search has stalled
 
 
 @types.coroutine
 def perform_steps(
     steps: Iterable[Step],
 ) -> Generator[list[Step], list[StepOutcome], list[StepOutcome]]:
-    """Has the engine do all of these at once."""
+    """Suspend the turn until the engine has run all these steps, and return their outcomes."""
     wanted = list(steps)
     return (yield wanted) if wanted else []
 
 
 async def together(works: Iterable[Work[T]]) -> list[T]:
-    """Like `asyncio.gather`, within a turn."""
-    every = list(works)
+    """Await a routine's calls concurrently, and return their results in order.
+
+    It replaces `asyncio.gather`, which needs an event loop:
+
+        replies = await together(self.ask(question) for question in questions)
+    """
+    coroutines = list(works)
     results: dict[int, T] = {}
-    given: dict[int, list[StepOutcome] | None] = dict.fromkeys(range(len(every)))
-    while given:
+    to_send: dict[int, list[StepOutcome] | None] = dict.fromkeys(range(len(coroutines)))
+    while to_send:
         wanted: dict[int, list[Step]] = {}
-        for number, outcomes in given.items():
+        for number, outcomes in to_send.items():
             try:
-                wanted[number] = every[number].send(outcomes)
+                wanted[number] = coroutines[number].send(outcomes)
             except StopIteration as end:
                 results[number] = end.value
         found = iter(await perform_steps(step for steps in wanted.values() for step in steps))
-        given = {number: [*islice(found, len(steps))] for number, steps in wanted.items()}
-    return [results[number] for number in range(len(every))]
+        to_send = {number: [*islice(found, len(steps))] for number, steps in wanted.items()}
+    return [results[number] for number in range(len(coroutines))]
 
 
-class RoutineProtocol(RecoverableRoutine, Protocol):
-    """The algorithm. `left` is set for it, and what it puts in `decisions` is taken from there."""
+@dataclass(frozen=True)
+class RecoveredResult:
+    """The last commit and the highest proposal number in an earlier release's history."""
 
-    left: int | None
-    decisions: list[Decision]
+    proposals: int
+    best: Artifact | None
+    score: float | None
+
+
+@dataclass(frozen=True)
+class UndecidedProposal:
+    """A proposal whose turn could not be replayed, with the rewards that were already paid for."""
+
+    proposed: Decision
+    artifact: Artifact | None = None
+    rewards: dict[int, float] = field(default_factory=dict)
+
+
+class RoutineProtocol(Protocol):
+    """What `RoutineSearch` needs of an algorithm. `evograft.methods.Routine` implements it."""
+
+    steps_left: int | None  # the search sets this before each event
+    decisions: list[Decision]  # the search empties this after each event
 
     @property
-    def needs(self) -> int:
-        """The steps without which a new turn would be wasted."""
+    def min_steps(self) -> int:
+        """The steps that a turn needs to be of any use."""
 
-    def width(self, limits: RunLimits) -> int:
-        """The most turns that may be open."""
+    def max_open_turns(self, limits: RunLimits) -> int: ...
 
-    def why_stop(self, limits: RunLimits) -> str | None: ...
+    def stop_reason(self, limits: RunLimits) -> str | None: ...
 
-    async def play(self) -> None: ...
+    async def run_turn(self) -> None: ...
 
     def best(self) -> Artifact: ...
 
     def checkpoint(self) -> str:
-        """Its state as JSON. It is asked only while no turn is open."""
+        """Return the state as JSON. It is called only while no turn is open."""
 
     def restore(self, state: str) -> None: ...
+
+    def resume_from(self, result: RecoveredResult) -> None:
+        """Take over the result and the numbering of an earlier release's history."""
+
+    async def decide_on(self, undecided: UndecidedProposal) -> None:
+        """Finish validating a proposal from an earlier release, or reject it."""
 
 
 @dataclass(frozen=True)
 class _TurnEvent:
-    """A turn began or, with an outcome, heard of one of its steps.
-
-    After an upgrade, it may instead be the `handover`, or begin a turn that judges an `orphan`.
-    """
+    """The start of a turn or, if it has an `outcome`, the end of one of that turn's steps."""
 
     turn: int
-    left: int | None
-    place: int = 0
-    step: str = ""
+    left: int | None  # steps in the budget
+    place: int = 0  # the step's index among those that the turn awaits
+    step: str = ""  # see `_step_key`
     outcome: StepOutcome | None = None
-    handover: RecoveredResult | None = None
-    orphan: UndecidedProposal | None = None
+    handover: RecoveredResult | None = None  # after an upgrade: call `resume_from`, with no turn
+    orphan: UndecidedProposal | None = None  # after an upgrade: the turn is `decide_on`
 
 
 @dataclass
 class _RoutineSearchState:
     checkpoint: str
-    promoted: str
-    log: list[_TurnEvent] = field(default_factory=list)
+    promoted: str  # the id of the artifact that was last announced as the result
+    log: list[_TurnEvent] = field(default_factory=list)  # the events since the checkpoint
     turns: int = 0
-    out: set[str] = field(default_factory=set)  # the steps in flight
-    retried: set[str] = field(default_factory=set)
-    unsaid: list[Decision] = field(default_factory=list)
+    out: set[str] = field(default_factory=set)  # the steps in flight, as "turn place"
+    retried: set[str] = field(default_factory=set)  # those that were lost once
+    unsaid: list[Decision] = field(default_factory=list)  # for the next `tell` to return
     streaks: PatienceStopper = field(default_factory=PatienceStopper)
     limits: RunLimits | None = None
-    strays: list[str] = field(default_factory=list)  # in flight at an upgrade, and awaited by none
+    strays: list[str] = field(default_factory=list)  # in flight at an upgrade, awaited by no turn
 
 
 @dataclass
@@ -218,167 +151,41 @@ class _OpenTurn:
     work: Work[None]
     steps: Sequence[Step] = ()
     outcomes: dict[int, StepOutcome] = field(default_factory=dict)
-    waiting: list[int] = field(default_factory=list)  # the places not yet asked for, last first
+    unsent: list[int] = field(default_factory=list)  # indexes into `steps`, last first
 
 
 class RoutineSearch:
-    """The oldest turn's steps go first. Turns that a budget cuts short wait for a resume."""
+    """An ask-and-tell search that drives a routine's turns.
 
-    def __init__(self, player: RoutineProtocol) -> None:
-        self._player = player
-        self._state = _RoutineSearchState(player.checkpoint(), player.best().id)
+    The oldest turn's steps go first. A turn that the budget cuts short continues on a resume.
+    """
+
+    def __init__(self, routine: RoutineProtocol) -> None:
+        self._routine = routine
+        self._state = _RoutineSearchState(routine.checkpoint(), routine.best().id)
         self._open: dict[int, _OpenTurn] = {}
 
-    def best(self) -> Artifact:
-        return self._player.best()
-
-    def state(self) -> str:
-        return dumps(self._state)
-
-    def restore(self, state: str) -> None:
-        self._state = loads(_RoutineSearchState, state)
-        self._go_back(self._state.checkpoint)
-        for event in self._state.log:
-            self._apply(event)
-        self._player.decisions.clear()
-        self._list_waiting()
-
-    def is_waiting_for(self, step: Step) -> bool:
-        return step.operator == DECIDE or self._fits(_heard(step, StepOutcome()))
-
-    def prepare_recovery(self, state: str) -> None:
-        """Takes the checkpoint, if that loads. `recover` replays what it can of the log."""
-        with suppress(Exception):  # a state of another shape can fail in any way
-            self._go_back((saved := loads(_RoutineSearchState, state)).checkpoint)
-            self._state = saved
-
-    def recover(self, past: Sequence[PastStep]) -> None:
-        """Each turn is replayed for as long as it asks for the steps that were recorded.
-
-        One that asks for others goes on from there, with the replies that it has paid for. The
-        result and the numbering are the history's, and what that left undecided is judged.
-        """
-        state = self._state
-        steps = [each for each in past if each.step.operator != DECIDE]
-        checkpoint, events = state.checkpoint, [*state.log, *self._unheard(steps)]
-        history = [decision for each in past for decision in each.decisions]
-        unsaid = [decision for decision in state.unsaid if decision not in history]
-        awaited = [_heard(each.step, StepOutcome()) for each in steps if each.outcome is None]
-        faithful, again = self._divide(checkpoint, events, awaited)
-        self._rewind(checkpoint)
-        self._replay(faithful)
-        state.unsaid, state.streaks, state.out, state.retried = (
-            unsaid,
-            PatienceStopper(),
-            set(),
-            set(),
-        )
-        state.turns = max([state.turns, *(each.step.note["turn"] for each in steps)])
-        promoted = [d.artifact.id for d in history if d.kind == "promoted" and d.artifact]
-        state.promoted = [state.promoted, *promoted][-1]
-        astray = {event.turn for event in again}
-        orphans = find_undecided(steps, self._open.keys() - astray, astray)
-        self._happen(_TurnEvent(0, None, handover=recover_result([*history, *unsaid])))
-        self._replay(again)
-        for orphan in orphans:
-            state.turns += 1
-            self._happen(_TurnEvent(state.turns, self._player.left, orphan=orphan))
-        for step in (each.step for each in steps if each.outcome is None):
-            if self.is_waiting_for(step):
-                state.out.add(f"{step.note['turn']} {step.note['place']}")
-            else:
-                state.strays.append(digest(dumps(step)))
-        self._list_waiting()
-
-    def _unheard(self, past: Sequence[PastStep]) -> Iterator[_TurnEvent]:
-        """What happened after the state was saved. A turn is taken to begin at its first step."""
-        state = self._state
-        begun = {event.turn for event in state.log}
-        heard = Counter(e.turn for e in state.log if e.outcome and not _is_lost(e.outcome))
-        for step, outcome in ((each.step, each.outcome) for each in past):
-            if (turn := step.note["turn"]) not in begun:
-                if turn <= state.turns:
-                    continue
-                begun.add(turn)
-                yield _TurnEvent(turn, step.note["left"])
-            if outcome is not None and not _is_lost(outcome):
-                heard[turn] -= 1
-                if heard[turn] < 0:
-                    yield _heard(step, outcome)
-
-    def _divide(
-        self, checkpoint: str, events: Sequence[_TurnEvent], awaited: Sequence[_TurnEvent]
-    ) -> tuple[list[_TurnEvent], list[_TurnEvent]]:
-        """The events that replay as they went, and those from which a turn goes another way."""
-        self._rewind(checkpoint)
-        fitted: list[_TurnEvent] = []
-        moved: dict[int, int] = {}  # by turn, the place in `fitted` of the last that moved it
-        astray: dict[int, int] = {}
-        for event in (each for each in events if each.turn not in astray):
-            if self._fits(event):
-                self._happen(event)
-                if event.turn not in self._open or not self._open[event.turn].outcomes:
-                    moved[event.turn] = len(fitted)
-                fitted.append(event)
-            elif event.turn in moved:
-                astray[event.turn] = moved[event.turn]
-        astray |= {e.turn: moved[e.turn] for e in awaited if e.turn in moved and not self._fits(e)}
-        faithful: list[_TurnEvent] = []
-        again: list[_TurnEvent] = []
-        for place, event in enumerate(fitted):
-            (faithful if place < astray.get(event.turn, len(fitted)) else again).append(event)
-        return faithful, again
-
-    def _rewind(self, checkpoint: str) -> None:
-        self._go_back(checkpoint)
-        self._state.checkpoint, self._state.log = checkpoint, []
-
-    def _replay(self, events: Sequence[_TurnEvent]) -> None:
-        for event in filter(self._fits, events):
-            self._happen(event)
-
-    def _fits(self, event: _TurnEvent) -> bool:
-        if event.outcome is None:
-            width = self._player.width(self._state.limits or RunLimits())
-            return bool(event.handover or event.orphan) or len(self._open) < width
-        turn = self._open.get(event.turn)
-        if not turn or event.place in turn.outcomes:
-            return False
-        return [*map(_name_of, turn.steps[event.place : event.place + 1])] == [event.step]
-
-    def _go_back(self, checkpoint: str) -> None:
-        """Open turns are closed first, lest what they do on closing reach the restored state."""
-        for turn in self._open.values():
-            turn.work.close()
-        self._open = {}
-        self._player.restore(checkpoint)
-        self._player.decisions.clear()
-
-    def _list_waiting(self) -> None:
-        for number, turn in self._open.items():
-            busy = {n for n in turn.waiting if f"{number} {n}" in self._state.out}
-            turn.waiting = [n for n in turn.waiting if n not in busy and n not in turn.outcomes]
-
     def ask(self, progress: RunProgress) -> Step | Wait | SearchDone:
-        state, limits = self._state, progress.limits
+        state, routine, limits, left = self._state, self._routine, progress.limits, progress.left
         if limits != state.limits:
             state.limits, state.streaks, state.retried = limits, PatienceStopper(), set()
-        for _ in range(MOST_IDLE):
-            if progress.left == 0:
-                return self._close("budget", progress)
-            if step := self._next_step(progress.left):
+        for _ in range(MAX_IDLE_TURNS):
+            if left == 0:
+                return self._finish("budget", progress)
+            if step := self._next_step(left):
                 return step
-            if reason := self._why_stop(limits):
-                return self._close(reason, progress)
-            if not self._open and progress.left is not None and progress.left < self._player.needs:
-                return self._close("budget", progress)
-            if len(state.log) > LONGEST_LOG or len(self._open) >= self._player.width(limits):
+            if reason := self._stop_reason(limits):
+                return self._finish(reason, progress)
+            if not self._open and left is not None and left < routine.min_steps:
+                return self._finish("budget", progress)
+            if len(state.log) > MAX_LOG_EVENTS or len(self._open) >= routine.max_open_turns(limits):
                 return Wait()
             state.turns += 1
-            self._happen(_TurnEvent(state.turns, progress.left))
-        return self._close("stalled", progress)
+            self._record(_TurnEvent(state.turns, left))
+        return self._finish("stalled", progress)
 
     def tell(self, step: Step, outcome: StepOutcome) -> Sequence[Decision]:
+        """Pass an outcome to its turn. A step that was lost is sent again, once."""
         state = self._state
         if state.strays and (stray := digest(dumps(step))) in state.strays:
             state.strays.remove(stray)
@@ -387,27 +194,32 @@ class RoutineSearch:
             state.out.remove(name := f"{number} {place}")
             if _is_lost(outcome) and name not in state.retried:
                 state.retried.add(name)
-                self._open[number].waiting = sorted([*self._open[number].waiting, place])[::-1]
+                self._open[number].unsent = sorted([*self._open[number].unsent, place])[::-1]
             else:
                 state.retried.discard(name)
-                self._happen(_heard(step, outcome))
+                self._record(_outcome_event(step, outcome))
         decisions, state.unsaid = state.unsaid, []
         return decisions
 
+    def best(self) -> Artifact:
+        return self._routine.best()
+
     def _next_step(self, left: int | None) -> Step | None:
         for number, turn in self._open.items():
-            if turn.waiting:
-                self._state.out.add(f"{number} {(place := turn.waiting.pop())}")
+            if turn.unsent:
+                place = turn.unsent.pop()
+                self._state.out.add(f"{number} {place}")
                 note = {"turn": number, "place": place, "left": left}
                 return replace(turn.steps[place], note=note)
         return None
 
-    def _why_stop(self, limits: RunLimits) -> str | None:
+    def _stop_reason(self, limits: RunLimits) -> str | None:
         if limits.rounds is not None and self._state.turns >= limits.rounds * limits.n_workers:
             return "rounds"
-        return self._player.why_stop(limits) or self._state.streaks.reason(limits, False)
+        return self._routine.stop_reason(limits) or self._state.streaks.reason(limits, False)
 
-    def _close(self, reason: str, progress: RunProgress) -> Step | Wait | SearchDone:
+    def _finish(self, reason: str, progress: RunProgress) -> Step | Wait | SearchDone:
+        """End the search, once no step is in flight and `tell` has returned every decision."""
         state, best = self._state, self.best()
         if state.out or state.strays:
             return Wait()
@@ -419,27 +231,29 @@ class RoutineSearch:
             return Wait() if progress.in_flight else Step(DECIDE, best)
         return SearchDone(reason)
 
-    def _happen(self, event: _TurnEvent) -> None:
-        state, player = self._state, self._player
+    # Events
+
+    def _record(self, event: _TurnEvent) -> None:
+        """Log and apply a new event. Take a checkpoint if no turn is open after it."""
+        state, routine = self._state, self._routine
         state.log.append(event)
         self._apply(event)
-        state.streaks.note(player.decisions)
-        state.unsaid += player.decisions
-        player.decisions.clear()
+        state.streaks.note(routine.decisions)
+        state.unsaid += routine.decisions
+        routine.decisions.clear()
         if not self._open:
-            state.checkpoint, state.log = player.checkpoint(), []
+            state.checkpoint, state.log = routine.checkpoint(), []
 
     def _apply(self, event: _TurnEvent) -> None:
-        player = self._player
+        routine = self._routine
         if event.handover:
-            return event.handover.give_to(player)
-        player.left = event.left
+            return routine.resume_from(event.handover)
+        routine.steps_left = event.left
         if event.outcome is None:
-            self._open[event.turn] = _OpenTurn(
-                event.orphan.judge(player) if event.orphan else player.play()
-            )
+            work = routine.decide_on(event.orphan) if event.orphan else routine.run_turn()
+            self._open[event.turn] = _OpenTurn(work)
             return self._advance(event.turn, None)
-        if not self._fits(event):
+        if not self._can_apply(event):
             raise InputError(
                 "The method does not repeat the choices that this run recorded. "
                 "A method has to keep its state in `state` and draw from `random`."
@@ -450,7 +264,18 @@ class RoutineSearch:
             self._advance(event.turn, [turn.outcomes[n] for n in range(len(turn.steps))])
         return None
 
+    def _can_apply(self, event: _TurnEvent) -> bool:
+        """Whether there is room for the event's turn, or that turn awaits the event's step."""
+        if event.outcome is None:
+            limit = self._routine.max_open_turns(self._state.limits or RunLimits())
+            return bool(event.handover or event.orphan) or len(self._open) < limit
+        turn = self._open.get(event.turn)
+        if not turn or event.place in turn.outcomes:
+            return False
+        return event.place < len(turn.steps) and _step_key(turn.steps[event.place]) == event.step
+
     def _advance(self, number: int, outcomes: list[StepOutcome] | None) -> None:
+        """Run a turn until it awaits more steps, or ends."""
         turn = self._open[number]
         try:
             turn.steps = turn.work.send(outcomes)
@@ -462,19 +287,184 @@ class RoutineSearch:
                     "A method's turn awaited something of asyncio's. It may await only the "
                     "methods of its Routine, and together(...)."
                 )
-            turn.outcomes, turn.waiting = {}, [*range(len(turn.steps))][::-1]
+            turn.outcomes, turn.unsent = {}, [*range(len(turn.steps))][::-1]
+
+    # Saving and restoring
+
+    def state(self) -> str:
+        return dumps(self._state)
+
+    def restore(self, state: str) -> None:
+        self._state = loads(_RoutineSearchState, state)
+        self._load_checkpoint(self._state.checkpoint)
+        for event in self._state.log:
+            self._apply(event)
+        self._routine.decisions.clear()
+        self._drop_sent_steps()
+
+    def _load_checkpoint(self, checkpoint: str) -> None:
+        # Open turns are closed first, so that their cleanup cannot change the restored state.
+        for turn in self._open.values():
+            turn.work.close()
+        self._open = {}
+        self._routine.restore(checkpoint)
+        self._routine.decisions.clear()
+
+    def _drop_sent_steps(self) -> None:
+        for number, turn in self._open.items():
+            in_flight = {n for n in turn.unsent if f"{number} {n}" in self._state.out}
+            turn.unsent = [n for n in turn.unsent if n not in in_flight and n not in turn.outcomes]
+
+    # Recovering a run that an earlier release started
+
+    def is_waiting_for(self, step: Step) -> bool:
+        return step.operator == DECIDE or self._can_apply(_outcome_event(step, StepOutcome()))
+
+    def prepare_recovery(self, state: str) -> None:
+        """Load the saved checkpoint, if it loads. `recover` then replays what it can of the log."""
+        with suppress(Exception):  # a state of another shape can fail in any way
+            self._load_checkpoint((saved := loads(_RoutineSearchState, state)).checkpoint)
+            self._state = saved
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        """Replay each turn for as long as it asks for the steps that were recorded.
+
+        A turn that asks for other steps continues from there, with the replies that were paid for.
+        The result and the numbering come from the history, and its undecided proposals are decided.
+        """
+        state = self._state
+        steps = [each for each in past if each.step.operator != DECIDE]
+        unfinished = [each.step for each in steps if each.outcome is None]
+        checkpoint, events = state.checkpoint, [*state.log, *self._unlogged_events(steps)]
+        history = [decision for each in past for decision in each.decisions]
+        unreported = [decision for decision in state.unsaid if decision not in history]
+
+        unchanged, diverging = self._split_at_divergence(checkpoint, events, unfinished)
+        self._rewind(checkpoint)
+        self._replay(unchanged)
+        state.unsaid, state.streaks = unreported, PatienceStopper()
+        state.out, state.retried = set(), set()
+        state.turns = max([state.turns, *(each.step.note["turn"] for each in steps)])
+        promoted = [d.artifact.id for d in history if d.kind == "promoted" and d.artifact]
+        state.promoted = [state.promoted, *promoted][-1]
+
+        diverged = {event.turn for event in diverging}
+        undecided = _find_undecided(steps, self._open.keys() - diverged, diverged)
+        self._record(_TurnEvent(0, None, handover=_recover_result([*history, *unreported])))
+        self._replay(diverging)
+        for proposal in undecided:
+            state.turns += 1
+            self._record(_TurnEvent(state.turns, self._routine.steps_left, orphan=proposal))
+
+        for step in unfinished:
+            if self.is_waiting_for(step):
+                state.out.add(f"{step.note['turn']} {step.note['place']}")
+            else:
+                state.strays.append(digest(dumps(step)))
+        self._drop_sent_steps()
+
+    def _unlogged_events(self, past: Sequence[PastStep]) -> Iterator[_TurnEvent]:
+        """Yield the events after the saved state. A turn is taken to start at its first step."""
+        state = self._state
+        started = {event.turn for event in state.log}
+        logged = Counter(e.turn for e in state.log if e.outcome and not _is_lost(e.outcome))
+        for step, outcome in ((each.step, each.outcome) for each in past):
+            if (turn := step.note["turn"]) not in started:
+                if turn <= state.turns:
+                    continue
+                started.add(turn)
+                yield _TurnEvent(turn, step.note["left"])
+            if outcome is not None and not _is_lost(outcome):
+                logged[turn] -= 1
+                if logged[turn] < 0:
+                    yield _outcome_event(step, outcome)
+
+    def _split_at_divergence(
+        self, checkpoint: str, events: Sequence[_TurnEvent], unfinished: Sequence[Step]
+    ) -> tuple[list[_TurnEvent], list[_TurnEvent]]:
+        """Return the events that replay as recorded, and those from which a turn diverges."""
+        self._rewind(checkpoint)
+        applied: list[_TurnEvent] = []
+        advanced: dict[int, int] = {}  # by turn, the index of the last event that advanced it
+        diverged: dict[int, int] = {}  # the same, for turns that then asked for other steps
+        for event in (each for each in events if each.turn not in diverged):
+            if self._can_apply(event):
+                self._record(event)
+                if event.turn not in self._open or not self._open[event.turn].outcomes:
+                    advanced[event.turn] = len(applied)
+                applied.append(event)
+            elif event.turn in advanced:
+                diverged[event.turn] = advanced[event.turn]
+        for step in unfinished:
+            if (turn := step.note["turn"]) in advanced and not self.is_waiting_for(step):
+                diverged[turn] = advanced[turn]
+        before: list[_TurnEvent] = []
+        after: list[_TurnEvent] = []
+        for index, event in enumerate(applied):
+            (before if index < diverged.get(event.turn, len(applied)) else after).append(event)
+        return before, after
+
+    def _rewind(self, checkpoint: str) -> None:
+        self._load_checkpoint(checkpoint)
+        self._state.checkpoint, self._state.log = checkpoint, []
+
+    def _replay(self, events: Sequence[_TurnEvent]) -> None:
+        for event in filter(self._can_apply, events):
+            self._record(event)
 
 
-def _heard(step: Step, outcome: StepOutcome) -> _TurnEvent:
+def _outcome_event(step: Step, outcome: StepOutcome) -> _TurnEvent:
     note = step.note
-    return _TurnEvent(note["turn"], note["left"], note["place"], _name_of(step), outcome)
+    return _TurnEvent(note["turn"], note["left"], note["place"], _step_key(step), outcome)
 
 
-def _name_of(step: Step) -> str:
-    """A prompt's wording is left out, so that a release may change it."""
+def _step_key(step: Step) -> str:
+    """Identify a step without its prompt, so that a release may reword prompts."""
     return digest([step.operator, step.artifact.id, step.tasks])
 
 
 def _is_lost(outcome: StepOutcome) -> bool:
     lost = any(rollout.status == "lost" for rollout in outcome.rollouts)
     return lost or outcome.rejection in ("lost", "budget")
+
+
+def _recover_result(history: Sequence[Decision]) -> RecoveredResult:
+    last = next((each for each in reversed(history) if each.kind == "committed"), None)
+    proposals = max((each.edit or 0 for each in history), default=0)
+    return RecoveredResult(proposals, last.artifact if last else None, last.score if last else None)
+
+
+def _find_undecided(
+    past: Sequence[PastStep], replayed: Container[int], diverged: Container[int]
+) -> list[UndecidedProposal]:
+    """Return the undecided proposals, except those whose turns were `replayed` and will decide.
+
+    A proposal's artifact is the first that its turn then ran and had not run before. A turn that
+    `diverged` makes its proposal again, so the old one gets no artifact and is rejected.
+    """
+    pending: dict[int, tuple[int, Decision]] = {}  # by proposal number, with the turn
+    not_yet_run: dict[int, int] = {}  # a proposal number, by turn
+    artifacts: dict[int, Artifact] = {}  # by proposal number
+    seen: set[tuple[int, str]] = set()
+    rewards: dict[str, dict[int, float]] = {}  # by artifact id
+    for each in past:
+        turn, artifact = each.step.note["turn"], each.step.artifact
+        if each.step.operator == MEASURE:
+            if (turn, artifact.id) not in seen and turn in not_yet_run:
+                artifacts[not_yet_run.pop(turn)] = artifact
+            seen.add((turn, artifact.id))
+            for rollout in each.outcome.rollouts if each.outcome else ():
+                if rollout.status != "lost":
+                    rewards.setdefault(artifact.id, {})[rollout.task] = rollout.reward
+        for decision in each.decisions:
+            if decision.kind == "proposed" and decision.edit:
+                pending[decision.edit], not_yet_run[turn] = (turn, decision), decision.edit
+            elif decision.edit:
+                pending.pop(decision.edit, None)
+    undecided = []
+    for number, (turn, decision) in pending.items():
+        if turn not in replayed:
+            found = None if turn in diverged else artifacts.get(number)
+            paid = rewards.get(found.id, {}) if found else {}
+            undecided.append(UndecidedProposal(decision, found, paid))
+    return undecided

@@ -53,7 +53,7 @@ class Adas(CodeRoutine[VersionArchive]):
             version.note += f"\n{self._fitness([*version.scores.values()])}"
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.generations)
 
     async def turn(self) -> None:

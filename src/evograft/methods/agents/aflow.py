@@ -65,7 +65,7 @@ class AFlow(CodeRoutine[AFlowState]):
         self.state.level = root.score
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.rounds)
 
     async def turn(self) -> None:

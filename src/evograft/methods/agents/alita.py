@@ -133,11 +133,11 @@ class Alita(ToolMakingRoutine[EmptyState]):
     jobs = (TRY_TOOL,)
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return len(self.training)
 
     async def turn(self) -> None:
-        if made := await self.equip(self.latest, self.standing.turns - 1):
+        if made := await self.equip(self.latest, self.turns - 1):
             self.register(made, f"{made.name} ran, and gave the result that was specified.")
 
 

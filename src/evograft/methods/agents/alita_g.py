@@ -70,11 +70,11 @@ class AlitaG(ToolMakingRoutine[EmptyState]):
         self.agent.tool_runtime.shelf(self._rule)  # which refuses one that cannot work
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return len(self.training)
 
     async def turn(self) -> None:
-        task = self.standing.turns - 1
+        task = self.turns - 1
         runs = await together(
             self.catch_rejection(self._run(task)) for _ in range(self.settings.runs)
         )

@@ -21,7 +21,7 @@ from evograft.methods.agents.routine import (
     diff_files,
 )
 from evograft.methods.base import TaskProblem
-from evograft.methods.routine import FEWEST_VALIDATION, Proposal, StateT, collect_scores, mean_score
+from evograft.methods.routine import MIN_VALIDATION, Proposal, StateT, collect_scores, mean_score
 from evograft.methods.seeds import seed
 from evograft.operators.ask import REFLECTOR_ROLE
 from evograft.operators.leakage import reject_copied_answers
@@ -109,19 +109,16 @@ class CodeRoutine(AgentRoutine[StateT]):
         added = {file: seed(name) for file, name in self.seeds.items() if file not in given}
         self.root = Proposal(self.start.artifact.apply(Diff(added)))
         self.world = _WORLD.format(steps=self.agent.max_steps)
-
-    @property
-    def origin(self) -> Artifact:
-        return self.root.artifact
+        self.baseline_artifact = self.root.artifact
 
     async def measured_root(self) -> AgentVersion:
         """The seeds change nothing in what the start does, so the start stays the result."""
         count = self.most_validation
-        if self.left is not None:
-            count = min(count, max(FEWEST_VALIDATION, self.left // self.trials))
-        self.standing.validation = min(self.settings.validation or count, len(self.problem.tasks))
+        if self.steps_left is not None:
+            count = min(count, max(MIN_VALIDATION, self.steps_left // self.trials))
+        self.status.validation = min(self.settings.validation or count, len(self.problem.tasks))
         version = self.version(self.root, await self.run(self.root.artifact, self.validation))
-        self.standing.score = version.score
+        self.status.score = version.score
         return version
 
     async def trial(self, artifact: Artifact, tasks: Sequence[int]) -> list[Rollout]:

@@ -44,7 +44,7 @@ class DarwinGodelMachine(SelfEditingRoutine):
     most_validation = 60
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.generations)
 
     async def turn(self) -> None:
@@ -70,7 +70,7 @@ class DarwinGodelMachine(SelfEditingRoutine):
         except Rejected as fault:
             return self.reject(child, one_line(fault.detail, 300), fault.reason)
         score = mean_score(collect_scores(rollouts))
-        if score >= self.settings.threshold or score > (self.standing.score or 0):
+        if score >= self.settings.threshold or score > (self.status.score or 0):
             rollouts += await self.run(child.artifact, self.validation[first:])
         parent.children += 1
         self.state.versions.append(self.version(child, rollouts))

@@ -73,12 +73,12 @@ class EvoSkill(AgentRoutine[EvoSkillState]):
         self.state.frontier.append(EvoSkillCandidate(self.start, mean_score(scores)))
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.iterations)
 
     async def turn(self) -> None:
         state, settings = self.state, self.settings
-        if self.standing.turns - state.admitted > settings.patience:
+        if self.turns - state.admitted > settings.patience:
             return self.end("patience")
         parent = max(state.frontier, key=lambda each: each.score)
         artifact = parent.proposal.artifact
@@ -97,7 +97,7 @@ class EvoSkill(AgentRoutine[EvoSkillState]):
         state.frontier.append(member := EvoSkillCandidate(child, score))
         state.frontier = sorted(state.frontier, key=lambda each: -each.score)[: settings.frontier]
         if enters := member in state.frontier:  # the sort leaves it behind any that it ties with
-            state.admitted = self.standing.turns
+            state.admitted = self.turns
             self.admit(child, scores)
         else:
             self.reject(child, f"{score:.3f} does not beat the worst of the frontier")

@@ -54,7 +54,7 @@ class GodelAgent(CodeRoutine[GodelAgentState]):
         self._note_score(await self.measured_root())
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.iterations)
 
     async def turn(self) -> None:
@@ -87,7 +87,7 @@ class GodelAgent(CodeRoutine[GodelAgentState]):
         self.adopt(diff_files(self.latest, artifact), "itself", evidence)
 
     def _note_score(self, version: AgentVersion) -> None:
-        self.standing.score = version.score
+        self.status.score = version.score
         self._note(f"Your score is {version.score:.2f}.\n{version.failures}")
 
     def _note(self, text: str) -> None:

@@ -19,7 +19,7 @@ from evograft.methods.base import Method
 from evograft.operators.ask import REFLECTOR_ROLE
 
 
-def run_episode(bench: JobContext) -> JobResult:
+def converse(bench: JobContext) -> JobResult:
     curator = SkillEditor(bench.harness.files)
     return JobResult(curator.run_episode(bench.agent, bench.task), files=curator.files)
 
@@ -30,7 +30,7 @@ def review(bench: JobContext, trajectory: str, remark: str) -> JobResult:
     return JobResult(files=curator.files)
 
 
-CONVERSE, REVIEW = AgentJob(run_episode, scored=True), AgentJob(review, REFLECTOR_ROLE)
+CONVERSE, REVIEW = AgentJob(converse, scored=True), AgentJob(review, REFLECTOR_ROLE)
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class HermesSkills(AgentRoutine[HermesState]):
         return
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return len(self.training)
 
     async def turn(self) -> None:
-        state, task = self.state, self.standing.turns - 1
+        state, task = self.state, self.turns - 1
         done = await self.work(CONVERSE, self.latest, task)
         assert done.trajectory and done.score
         self._keep(done, "agent")

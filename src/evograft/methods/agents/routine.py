@@ -108,12 +108,8 @@ class AgentRoutine(Routine[StateT]):
     async def work(
         self, job: AgentJob, artifact: Artifact, task: int = 0, **inputs: Any
     ) -> JobResult:
-        outcome = await self.do(Step(job.do.__name__, artifact, (task,), inputs=inputs))
+        outcome = await self.run_step(Step(job.do.__name__, artifact, (task,), inputs=inputs))
         return loads(JobResult, outcome.notes[_REPORT])
-
-    @property
-    def latest(self) -> Artifact:
-        return self.standing.best
 
     def files_of(self, artifact: Artifact) -> dict[str, str]:
         """With those that are frozen."""

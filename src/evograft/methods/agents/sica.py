@@ -40,7 +40,7 @@ class Sica(SelfEditingRoutine):
     most_validation = 50
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.iterations)
 
     async def turn(self) -> None:

@@ -85,7 +85,7 @@ class SkillWeaver(LibraryRoutine[SkillWeaverState]):
         await super().begin()
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.iterations)
 
     async def turn(self) -> None:

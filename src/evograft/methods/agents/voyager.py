@@ -148,7 +148,7 @@ class Voyager(LibraryRoutine[VoyagerState]):
     jobs = LOOK, CALL, RECALL
 
     @property
-    def length(self) -> int:
+    def max_turns(self) -> int:
         return int(self.settings.iterations)
 
     async def turn(self) -> None:

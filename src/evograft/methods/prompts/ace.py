@@ -162,15 +162,15 @@ class Ace(Routine[AceState]):
             if settings.mode == "offline":
                 self.admit(current, await self.validate(current.artifact))
             else:
-                await self.validate(self.standing.best)
+                await self.validate(self.latest)
         if state.seen == total:
             self.end()
 
     def _validation_due(self, total: int) -> bool:
         """The last playbook is validated while the budget still allows it. Online, no other is."""
-        settings, validations = self.settings, 1 if self.standing.baseline else 2
+        settings, validations = self.settings, 1 if self.status.baseline else 2
         room = validations * len(self.validation) + 2 * settings.batch * (2 * settings.retries + 2)
-        if self.state.seen == total or (self.left is not None and self.left < room):
+        if self.state.seen == total or (self.steps_left is not None and self.steps_left < room):
             return True
         return settings.mode == "offline" and self.state.unvalidated >= int(settings.window)
 
@@ -201,7 +201,7 @@ class Ace(Routine[AceState]):
     async def _generate(self, task: int, lesson: str = "") -> tuple[Rollout, list[str]]:
         cite = bool(self.state.playbook.bullets)
         artifact = self._artifact(lesson, _CITE if cite else "")
-        outcome = await self.do(Step(GENERATE, artifact, (task,), inputs={"cite": cite}))
+        outcome = await self.run_step(Step(GENERATE, artifact, (task,), inputs={"cite": cite}))
         if (rollout := outcome.rollouts[0]).status == "lost":
             raise Rejected("lost", rollout.error)
         return rollout, outcome.notes["cited"].split()
@@ -232,7 +232,7 @@ class Ace(Routine[AceState]):
         book, before = state.playbook, self._artifact()
         grown = Playbook(book.base, dict(book.bullets))
         grown.bullets[id := twin or grown.add(bullet)] = bullet
-        after = before.apply(Diff({self.problem.home: grown.prompt()}))
+        after = before.apply(Diff({self.problem.default_key: grown.prompt()}))
         if len(grown.block()) > self.settings.playbook_tokens * CHARACTERS_PER_TOKEN:
             raise Rejected("too_long", "the playbook has used up playbook_tokens")
         self.check(after)
@@ -248,12 +248,12 @@ class Ace(Routine[AceState]):
         if self.settings.merge_at is None or not ids:
             return None
         asked = {"asked": [text, 1, "paper", self.settings.merge_at]}
-        found = await self.do(Step(NEAREST, Artifact({FACTS: "\n".join(ids)}), inputs=asked))
+        found = await self.run_step(Step(NEAREST, Artifact({FACTS: "\n".join(ids)}), inputs=asked))
         return ids.get(found.notes[FACTS])
 
     def _artifact(self, *more: str) -> Artifact:
         text = self.state.playbook.prompt(*more)
-        return self.start.artifact.apply(Diff({self.problem.home: text}))
+        return self.start.artifact.apply(Diff({self.problem.default_key: text}))
 
     def check(self, artifact: Artifact) -> None:
         """`playbook_tokens` takes the place of the usual cap on growth, but not of the user's."""
@@ -275,7 +275,7 @@ def _flat(text: str) -> str:
 
 
 def assemble(problem: TaskProblem) -> MethodParts:
-    start = problem.start.get(problem.home, "")
+    start = problem.start.get(problem.default_key, "")
     routine, lookups = Ace(problem, AceState(Playbook.of(start))), {}
     if problem.settings.merge_at is not None:
         if not (shelf := FactIndex(problem.settings.embedder)).memory.embedder:

@@ -144,7 +144,7 @@ class Eevee(Routine[EeveeState]):
         if state.stage == "pool":
             await self.catch_rejection(self._evolve(state.prompts, self.validation, self._sample()))
             state.step += 1
-            if state.step >= settings.pool_steps or self.spent >= POOL_SHARE:
+            if state.step >= settings.pool_steps or self.budget_used >= POOL_SHARE:
                 await self._choose_experts()
         elif state.stage == "final":
             if state.step >= settings.final_steps:
@@ -167,7 +167,7 @@ class Eevee(Routine[EeveeState]):
 
     def _progress(self) -> float:
         """Through the second stage."""
-        by_budget = (self.spent - POOL_SHARE) / (FINAL_SHARE - POOL_SHARE)
+        by_budget = (self.budget_used - POOL_SHARE) / (FINAL_SHARE - POOL_SHARE)
         steps = self.settings.steps
         return min(1.0, max(self.state.step / steps if steps else 1.0, by_budget))
 
@@ -190,8 +190,11 @@ class Eevee(Routine[EeveeState]):
     async def _take_stock(self, cause: Proposal) -> None:
         """Offers the router and the experts, as they now stand, as the result."""
         state = self.state
-        texts = {expert_key(n): p[0].artifact[self.problem.home] for n, p in enumerate(state.pools)}
-        recipe = self.problem.as_recipe({**state.routers[0].artifact, **texts})
+        texts = {
+            expert_key(n): p[0].artifact[self.problem.default_key]
+            for n, p in enumerate(state.pools)
+        }
+        recipe = self.problem.make_solver_artifact({**state.routers[0].artifact, **texts})
         self.admit(replace(cause, artifact=recipe), await self._system())
 
     async def _system(self) -> dict[int, float]:
@@ -215,7 +218,7 @@ class Eevee(Routine[EeveeState]):
             if _sent(tasks, n) and _sent(lessons, n)
         )
         after, accepted = mean_score(await self._system()), [each for each in found if each]
-        if accepted or after > (self.standing.score or 0):
+        if accepted or after > (self.status.score or 0):
             await self._take_stock([state.routers[0], *accepted][-1])
         return after - before
 
@@ -233,7 +236,9 @@ class Eevee(Routine[EeveeState]):
         rows = [await self._rewards(each.artifact, tasks) for each in pool]
         parent = pool[sample_by_wins(rows, self.random)]
         pool.sort(key=lambda each: -mean_score(self._known(each.artifact, tasks)))
-        artifact = await self._vary(parent.artifact, self.problem.home, trial, _REFLECT, self.check)
+        artifact = await self._vary(
+            parent.artifact, self.problem.default_key, trial, _REFLECT, self.check
+        )
         self.refuse_copying(parent.artifact, artifact, shown)
         child = self.propose(parent, artifact, "expert")
         scores = await self._rewards(artifact, tasks)
@@ -336,7 +341,7 @@ class Eevee(Routine[EeveeState]):
         known = self.state.routes.setdefault(router.id, {})
         told = {"experts": self.settings.experts}
         wanted = [task for task in tasks if task not in known]
-        found = await self.perform([Step(ROUTE, router, (task,), inputs=told) for task in wanted])
+        found = await self.run_steps([Step(ROUTE, router, (task,), inputs=told) for task in wanted])
         known |= {n: int(o.notes[ROUTE]) for n, o in zip(wanted, found, strict=True) if o.notes}
         if faults := [each.detail for each in found if each.notes and each.detail]:
             self.remark(f"The router was unreadable on {len(faults)} of {len(found)}: {faults[0]}")

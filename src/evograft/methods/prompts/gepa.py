@@ -109,10 +109,10 @@ class Gepa(Routine[GepaState]):
         parent = candidate.proposal.artifact
         if not isinstance(self.problem.propose, Reflector):
             worst = min(rollouts, key=lambda each: each.reward)
-            diff = (await self.do(Step(PROPOSE, parent, evidence=(worst,)))).diff
+            diff = (await self.run_step(Step(PROPOSE, parent, evidence=(worst,)))).diff
             self.check(child := parent.apply(diff) if diff else parent)
             return child
-        keys = [*self.problem.strategy.initial()] or [self.problem.home]
+        keys = [*self.problem.strategy.initial()] or [self.problem.default_key]
         key = keys[candidate.rewrites % len(keys)]
         candidate.rewrites += 1
         part = f' part="{key}"' if len(keys) > 1 else ""

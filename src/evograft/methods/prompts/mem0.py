@@ -65,7 +65,7 @@ class Mem0Routine(Routine[Mem0State]):
         if state.facts:
             asked = {"asked": [fact, NEIGHBOURS, "paper"]}
             step = Step(NEAREST, state.latest.artifact, inputs=asked)
-            near = (await self.do(step)).notes[FACTS].splitlines()
+            near = (await self.run_step(step)).notes[FACTS].splitlines()
         change = await reconcile_fact(self.ask, fact, near, self.settings.mode)
         reject_private_data(self.start.artifact, Artifact({FACTS: change.text}), self.problem.tasks)
         self.problem.refuse_new_columns(change.text)
@@ -79,8 +79,10 @@ class Mem0Routine(Routine[Mem0State]):
             raise Rejected("unreadable", f"{change.fault}, so the fact was added as new")
 
     def _artifact(self) -> Artifact:
-        prompt = self.start.artifact[self.problem.home]
-        return self.problem.as_recipe({PROMPT: prompt, FACTS: "\n".join(self.state.facts)})
+        prompt = self.start.artifact[self.problem.default_key]
+        return self.problem.make_solver_artifact(
+            {PROMPT: prompt, FACTS: "\n".join(self.state.facts)}
+        )
 
 
 def wrapper(model: Any, settings: Mem0Settings) -> FactRetrievalSolver:

@@ -187,7 +187,11 @@ class PromptBreeder(Routine[PromptBreederState]):
     async def begin(self) -> None:
         """The paper's sizes, unless the budget could not then measure the population four times."""
         state, settings = self.state, self.settings
-        left = POPULATION * SAMPLE * AFFORDED_POPULATIONS if self.left is None else self.left
+        left = (
+            POPULATION * SAMPLE * AFFORDED_POPULATIONS
+            if self.steps_left is None
+            else self.steps_left
+        )
         sample = settings.sample or min(SAMPLE, max(FEWEST_TASKS, math.isqrt(left)))
         state.sample = min(sample, len(self.training))
         afforded = left // (state.sample * AFFORDED_POPULATIONS)
@@ -195,9 +199,9 @@ class PromptBreeder(Routine[PromptBreederState]):
         genes = PromptGenome(self.start.artifact, self.random.choice(MUTATION_PROMPTS))
         state.units.append(await self._measured(genes, self.start))
 
-    def width(self, limits: RunLimits) -> int:
+    def max_open_turns(self, limits: RunLimits) -> int:
         """The tournaments of one generation share no unit, so they can all run at once."""
-        return min(self.state.size // 2, limits.n_workers) if self.standing.begun else 1
+        return min(self.state.size // 2, limits.n_workers) if self.status.begun else 1
 
     async def turn(self) -> None:
         state = self.state
@@ -258,11 +262,11 @@ class PromptBreeder(Routine[PromptBreederState]):
         return unit
 
     def _key(self) -> str:
-        keys: list[str] = [*self.start.artifact] or [self.problem.home]
+        keys: list[str] = [*self.start.artifact] or [self.problem.default_key]
         return self.random.choice(keys)
 
     def _artifact(self, genes: PromptGenome) -> Artifact:
-        home = self.problem.home
+        home = self.problem.default_key
         text = reduce(insert_example_block, genes.examples, genes.prompts.get(home, ""))
         return genes.prompts.apply(Diff({home: text}))
 

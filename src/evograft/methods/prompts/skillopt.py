@@ -89,7 +89,7 @@ class SkillOpt(Routine[SkillOptState]):
     async def turn(self) -> None:
         state, settings = self.state, self.settings
         epoch = math.ceil(len(self.training) / settings.batch)
-        share = max(state.step / (settings.epochs * epoch), self.spent)
+        share = max(state.step / (settings.epochs * epoch), self.budget_used)
         await self.catch_rejection(
             self._step(edit_budget(share, settings.most_edits, settings.fewest_edits))
         )
@@ -105,7 +105,7 @@ class SkillOpt(Routine[SkillOptState]):
         state, size = self.state, self.settings.minibatch
         batch = state.deck.next_batch(self.settings.batch, self.training, self.random)
         rollouts = await self.run(state.current.artifact, batch)
-        body, protected = split_protected(state.current.artifact.get(self.problem.home, ""))
+        body, protected = split_protected(state.current.artifact.get(self.problem.default_key, ""))
         document = f"<document>\n{body}\n</document>"
         sides = {"wrong": [r for r in rollouts if r.reward < 1]}
         sides["right"] = [r for r in rollouts if r.reward == 1]
@@ -159,7 +159,7 @@ class SkillOpt(Routine[SkillOptState]):
         sample = self.random.sample(tasks, min(self.settings.review, len(tasks)))
         versions = dict.fromkeys([self.state.opening, now])
         runs = await together(self.run(each, sample) for each in versions)
-        body, protected = split_protected(now.get(self.problem.home, ""))
+        body, protected = split_protected(now.get(self.problem.default_key, ""))
         guidance = await self.ask_for(
             parse_new_text,
             f"<document>\n{body}\n</document>",
@@ -189,7 +189,9 @@ class SkillOpt(Routine[SkillOptState]):
         return True
 
     def _with(self, body: str, protected: str) -> Artifact:
-        return self.start.artifact.apply(Diff({self.problem.home: join_protected(body, protected)}))
+        return self.start.artifact.apply(
+            Diff({self.problem.default_key: join_protected(body, protected)})
+        )
 
 
 def _edits_in(reply: str) -> list[str]:

@@ -78,7 +78,7 @@ def outcome_of(step, operators, context):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", SETTINGS)
 def test_restoring_at_any_moment_changes_nothing(name, seed, monkeypatch):
-    monkeypatch.setattr(routine, "LONGEST_LOG", 40)
+    monkeypatch.setattr(routine, "MAX_LOG_EVENTS", 40)
     random, parts = Random(seed), parts_of(name, seed)
     search, twin, operators = parts.search, parts_of(name, seed).search, {**parts.operators}
     operators[MEASURE], flying, left = measure, [], 400
