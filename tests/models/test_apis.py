@@ -159,3 +159,42 @@ def test_a_tool_dialogue_is_translated_for_anthropic(sonnet, server):
     assert [block["input"] for block in calls["content"]] == [{"x": 1}, {}]
     assert results["role"] == "user"
     assert [block["tool_use_id"] for block in results["content"]] == ["1", "2"]
+
+
+def picture(size):
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{'A' * size}"}}
+    return [{"role": "user", "content": [image, {"type": "text", "text": "What is it?"}]}]
+
+
+def test_images_are_sent_in_each_apis_shape_and_in_order(gpt, sonnet, server):
+    gpt.chat(picture(4))
+    sonnet.chat(picture(4))
+    source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": "What is it?"}]
+    assert server.requests[0].body["messages"] == picture(4)
+    assert server.requests[1].body["messages"] == [{"role": "user", "content": blocks}]
+
+
+def test_an_image_reserves_a_fixed_number_of_tokens(gpt):
+    small, large = (gpt.worst_case(Request(tuple(picture(size)))) for size in (4, 10**6))
+    assert small == large
+    assert 16_384 < small.input_tokens < 17_000
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("Invalid content type. image_url is only supported by certain models.", "fatal"),
+        ("m is not a multimodal model", "fatal"),
+        ("This model does not support image input.", "fatal"),
+        ("You uploaded an unsupported image.", "request"),
+    ],
+)
+def test_a_model_without_vision_stops_the_run_but_one_bad_image_does_not(
+    gpt, server, message, kind
+):
+    server.inject(error(400, message))
+    with pytest.raises(ProviderError) as caught:
+        gpt.chat(picture(4))
+    assert caught.value.kind == kind
+    assert ("cannot take images" in str(caught.value)) == (kind == "fatal")

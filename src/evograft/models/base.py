@@ -1,85 +1,46 @@
-"""The base class of every model, and helpers for messages and replies."""
+"""The base class of every model, and the helpers that providers share."""
 
 from __future__ import annotations
 
 import math
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
+from evograft.core.attachments import check_content, image_urls, message_text
 from evograft.core.chat import Message, Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import CutOff, InputError, ProviderError
-from evograft.core.metering import Meter, current_meter, is_unattributed, select_meter
+from evograft.core.metering import current_meter, is_unattributed, select_meter
 from evograft.core.parsing import split_reasoning
 from evograft.core.retries import Retries
+from evograft.core.secrets import redact_error
+from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.prices import ListPrice, Price, TokenCounts
 
-LARGEST_REPLY = 16 * 2**20  # bytes
-
 DEFAULT_MAX_TOKENS = 4096
-
-
-def content_text(content: Any) -> str:
-    """A message's content may be text, a list of parts, or null."""
-    if isinstance(content, list | tuple):
-        return "".join(part["text"] for part in content if part.get("type") == "text")
-    return "" if content is None else str(content)
-
-
-def join_messages(request: Request) -> str:
-    return "\n\n".join(content_text(message.get("content")) for message in request.messages)
-
-
-def parse_finish_reason(
-    reported: object, calls: tuple[ToolCall, ...]
-) -> Literal["stop", "length", "tool_calls", "refusal"]:
-    """Ours for OpenAI's or Anthropic's. One that we do not know counts as a normal stop."""
-    if reported in ("length", "max_tokens", "model_context_window_exceeded"):
-        return "length"
-    if reported in ("content_filter", "refusal", "schema_enforcement_failed"):
-        return "refusal"
-    return "tool_calls" if calls else "stop"
-
-
-def clean_reply(reply: Reply) -> Reply:
-    """Move inline reasoning out of the answer, and make both safe to save as UTF-8."""
-    answer, thought = split_reasoning(reply.text)
-    reasoning = "\n".join(part for part in (reply.reasoning, thought) if part)
-    return replace(reply, text=replace_surrogates(answer), reasoning=replace_surrogates(reasoning))
-
-
-def replace_surrogates(text: str) -> str:
-    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
-    return text.encode(errors="replace").decode()
-
-
-def reply_size_error(name: str) -> ProviderError:
-    return ProviderError(
-        f"The reply from {name} is over the limit of {LARGEST_REPLY // 2**20} MiB. "
-        "Ask for a shorter one.",
-        "request",
-        maybe_billed=True,
-    )
-
-
-def timeout_error(name: str, timeout: float) -> ProviderError:
-    return ProviderError(
-        f"{name} did not answer within {timeout:g} s. "
-        "If it is only slow, raise the model's `timeout`.",
-        maybe_billed=True,
-    )
+MAX_REPLY_BYTES = 16 * 2**20
 
 
 class Model(ABC):
-    """A model, callable as `str -> str`. Inside a run, its requests reach the run's budget.
+    """A language model, callable as `str -> str`.
 
-    A new kind of model implements `send`, and `worst_case` if it can tell.
+    Inside a run, every request is budgeted, recorded, and replayed on a resume. To add a provider,
+    subclass `HostedModel`.
+
+    Example:
+        model = openai_compatible("gpt-5-mini")
+        text = model("Name a colour.")
     """
 
     calls_tools = True
+    """Whether `chat` takes `tools`. If not, an agent describes its tools in the prompt."""
+    reads_images = False
+    """Whether a message may hold `image_url` parts."""
     _price: Price | ListPrice | None = None
 
     def __init__(
@@ -104,6 +65,7 @@ class Model(ABC):
         return f"<{type(self).__name__} {self.name}>"
 
     def __call__(self, prompt: str) -> str:
+        """Return the text of the reply to a prompt."""
         if not isinstance(prompt, str):
             raise InputError(
                 f"A model is called with text, not {type(prompt).__name__}. "
@@ -111,8 +73,22 @@ class Model(ABC):
             )
         return self.answer([{"role": "user", "content": prompt}])
 
+    async def acall(self, prompt: str) -> str:
+        """Call the model on a thread, so that the event loop is not blocked."""
+        import asyncio
+
+        attributed = not is_unattributed()
+
+        def call() -> str:
+            # A request that the main thread makes outside every run must stay outside them here.
+            if attributed:
+                current_meter.set(current_meter.get())
+            return self(prompt)
+
+        return await asyncio.wrap_future(run_in_thread(call))
+
     def answer(self, messages: Iterable[Message]) -> str:
-        """The text of the reply to a chat."""
+        """Return the text of the reply to a chat. Raise `CutOff` if it ended before any answer."""
         reply = self.chat(messages)
         if reply.finish_reason == "length" and not reply.text.strip():
             raise CutOff(
@@ -120,18 +96,6 @@ class Model(ABC):
                 "answered. Raise the model's max_tokens (--reply-tokens)."
             )
         return reply.text
-
-    async def acall(self, prompt: str) -> str:
-        import asyncio
-
-        attributed = not is_unattributed()
-
-        def call() -> str:
-            if attributed:  # a request of the main thread stays outside the runs on this one too
-                current_meter.set(current_meter.get())
-            return self(prompt)
-
-        return await asyncio.wrap_future(run_in_thread(call))
 
     def chat(
         self,
@@ -141,41 +105,39 @@ class Model(ABC):
         max_tokens: int | None = None,
         temperature: float | None = None,
     ) -> Reply:
-        """Send messages and tools in OpenAI's shape, retrying failures that may pass."""
-        request = Request(tuple(messages), tuple(tools), max_tokens, temperature)
-        _check_messages(request.messages)
-        _check_sampling(self._token_limit(request), temperature)
-        with select_meter(self, request) as meter:
-            return self._with_retries(request, meter)
+        """Send messages and tools in OpenAI's shape, and retry transient failures.
 
-    def _with_retries(self, request: Request, meter: Meter | None) -> Reply:
-        attempt = 0
-        while True:
-            try:
-                if meter is None:
-                    return self.send(request)
-                return meter.send(self, request, retry=attempt > 0)
-            except ProviderError as error:
-                attempt += 1
-                if error.kind != "transient" or attempt >= self.retries.attempts:
-                    raise
-                wait = self.retries.wait_after(attempt, error)
-            if wait:
-                time.sleep(wait)
+        `max_tokens` and `temperature` replace the model's own for this request.
+        """
+        request = Request(tuple(messages), tuple(tools), max_tokens, temperature)
+        self._check_messages(request.messages)
+        _check_sampling(self._token_limit(request), temperature)
+        failures = 0
+        with select_meter(self, request) as meter:
+            while True:
+                try:
+                    if meter is None:
+                        return self.send(request)
+                    return meter.send(self, request, retry=failures > 0)
+                except ProviderError as error:
+                    failures += 1
+                    if error.kind != "transient" or failures >= self.retries.attempts:
+                        raise
+                    time.sleep(self.retries.wait_after(failures, error))
 
     @abstractmethod
     def send(self, request: Request) -> Reply:
         """Make exactly one attempt, or raise `ProviderError`."""
 
     def get_ready(self) -> None:  # noqa: B027 (most models have nothing to do)
-        """Begin, in the background and with no request, what would delay the first one."""
+        """Start slow set-up in the background, so that the first request need not wait for it."""
 
     def worst_case(self, request: Request) -> ReplyUsage:
-        """The most that one attempt at this request can use."""
+        """Return the most that one attempt at this request can use. Budgets reserve that much."""
         return ReplyUsage()
 
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
-        """The US dollars that so many tokens cost, or None if the price is unknown."""
+        """Return the US dollars that so many tokens cost, or None if the price is unknown."""
         return self._price.cost(TokenCounts(input_tokens, output_tokens)) if self._price else None
 
     def _token_limit(self, request: Request) -> int:
@@ -184,11 +146,16 @@ class Model(ABC):
     def _temperature(self, request: Request) -> float | None:
         return self.temperature if request.temperature is None else request.temperature
 
-
-def check_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
-        raise InputError(f"timeout must be in seconds, above 0 and up to a day, not {timeout!r}.")
-    return timeout
+    def _check_messages(self, messages: tuple[Message, ...]) -> None:
+        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+            raise InputError(
+                'chat takes a list of messages such as {"role": "user", "content": "Hello"}. '
+                "For a plain prompt, call model(prompt)."
+            )
+        for message in messages:
+            check_content(message)
+        if image_urls(messages) and not self.reads_images:
+            raise InputError(f"{self.name} cannot take images. Use a model that can.")
 
 
 def _check_sampling(max_tokens: int, temperature: float | None) -> None:
@@ -200,14 +167,59 @@ def _check_sampling(max_tokens: int, temperature: float | None) -> None:
         raise InputError(f"temperature must be a number from 0 upwards, not {temperature!r}.")
 
 
-def _check_messages(messages: tuple[Message, ...]) -> None:
-    if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
-        raise InputError(
-            'chat takes a list of messages such as {"role": "user", "content": "Hello"}. '
-            "For a plain prompt, call model(prompt)."
-        )
-    for content in (message.get("content") for message in messages):
-        # Other parts, such as images, have no bound on their tokens that a budget could rely on.
-        parts = content if isinstance(content, list | tuple) else ()
-        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
-            raise InputError("A message's content must be text, or a list of text parts.")
+def check_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
+        raise InputError(f"timeout must be in seconds, above 0 and up to a day, not {timeout!r}.")
+    return timeout
+
+
+def join_messages(request: Request) -> str:
+    """Return the text of all of a request's messages as one prompt."""
+    return "\n\n".join(map(message_text, request.messages))
+
+
+def parse_finish_reason(
+    reported: object, calls: tuple[ToolCall, ...]
+) -> Literal["stop", "length", "tool_calls", "refusal"]:
+    """Translate OpenAI's or Anthropic's finish reason. An unknown one counts as a normal stop."""
+    if reported in ("length", "max_tokens", "model_context_window_exceeded"):
+        return "length"
+    if reported in ("content_filter", "refusal", "schema_enforcement_failed"):
+        return "refusal"
+    return "tool_calls" if calls else "stop"
+
+
+def clean_reply(reply: Reply) -> Reply:
+    """Move inline reasoning out of the answer, and make both safe to save as UTF-8."""
+    answer, thought = split_reasoning(reply.text)
+    reasoning = "\n".join(part for part in (reply.reasoning, thought) if part)
+    return replace(reply, text=replace_surrogates(answer), reasoning=replace_surrogates(reasoning))
+
+
+def replace_surrogates(text: str) -> str:
+    """Replace each unpaired surrogate, which JSON can carry but UTF-8 cannot, with `?`."""
+    return text.encode(errors="replace").decode()
+
+
+def describe_exception(error: Exception) -> str:
+    """Describe an error in a provider's code on one line, with its place and without keys."""
+    text = one_line(redact_error(f"{type(error).__name__}: {error}"), 500).rstrip(".")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
+
+
+def reply_size_error(name: str) -> ProviderError:
+    return ProviderError(
+        f"The reply from {name} is over the limit of {MAX_REPLY_BYTES // 2**20} MiB. "
+        "Ask for a shorter one.",
+        "request",
+        maybe_billed=True,
+    )
+
+
+def timeout_error(name: str, timeout: float) -> ProviderError:
+    return ProviderError(
+        f"{name} did not answer within {timeout:g} s. "
+        "If it is only slow, raise the model's `timeout`.",
+        maybe_billed=True,
+    )

@@ -21,35 +21,35 @@ T = TypeVar("T")
 
 
 class PrefixTree:
-    """Gives each distinct prefix a slot, so prompts that start alike share their first slots.
+    """Assigns a KV cache slot to each distinct prefix, so that prompts share their first slots.
 
-    A path is the slots of one text, and holds them until it is released. The slot that has been
-    idle longest is reused first. It is always a leaf, because paths are released from the tip.
-    Each version of a network has a `root` of its own, below 0, since they can share nothing.
+    A path is the list of slots of one text, and holds them until it is released. The slot that has
+    been idle longest is reused first. It is always a leaf, because paths are released from the end.
+    Each adapter has its own negative `root`, since adapters cannot share keys and values.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._slots: dict[tuple[int, int], int] = {}
         self._edges: dict[int, tuple[int, int]] = {}
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def held(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
-    def held_prefix(self, tokens: list[int], root: int = -1) -> int:
-        """How many of the leading tokens are in slots that some path holds already."""
+    def count_held_prefix(self, tokens: list[int], root: int = -1) -> int:
+        """Count the leading tokens whose slots some path holds already."""
         slot = root
         for count, token in enumerate(tokens):
             slot = self._slots.get((slot, token), root)
-            if slot not in self._holders:
+            if slot not in self._ref_counts:
                 return count
         return len(tokens)
 
     def extend(self, path: list[int], token: int, root: int = -1) -> bool:
-        """Add the token's slot to the path, and say whether the slot has yet to be filled."""
+        """Add the token's slot to the path, and return whether the slot has yet to be filled."""
         edge = path[-1] if path else root, token
         new = edge not in self._slots
         if new:
@@ -57,15 +57,15 @@ class PrefixTree:
             self._slots[edge], self._edges[slot] = slot, edge
         slot = self._slots[edge]
         self._idle.pop(slot, None)
-        self._holders[slot] = self._holders.get(slot, 0) + 1
+        self._ref_counts[slot] = self._ref_counts.get(slot, 0) + 1
         path.append(slot)
         return new
 
     def release(self, path: list[int]) -> None:
         for slot in reversed(path):
-            self._holders[slot] -= 1
-            if not self._holders[slot]:
-                del self._holders[slot]
+            self._ref_counts[slot] -= 1
+            if not self._ref_counts[slot]:
+                del self._ref_counts[slot]
                 self._idle[slot] = None
 
     def _free_slot(self) -> int:
@@ -77,7 +77,7 @@ class PrefixTree:
 
 
 class AdaptedNetwork(NamedTuple):
-    """The network, with an adapter or without. `root` is below 0, and no other has it."""
+    """A network with or without an adapter, and its own root in the `PrefixTree`."""
 
     network: Any
     root: int = -1
@@ -85,11 +85,14 @@ class AdaptedNetwork(NamedTuple):
 
 @dataclass(eq=False)
 class GenerationJob:
-    """`tokens` grows from the prompt, up to `longest`. `path` holds their slots in the cache."""
+    """One request that is being decoded.
 
-    version: AdaptedNetwork
+    `tokens` starts as the prompt, and grows up to `max_length`. `path` holds their cache slots.
+    """
+
+    adapted: AdaptedNetwork
     tokens: list[int]
-    longest: int
+    max_length: int
     temperature: float
     generator: Any = None
     path: list[int] = field(default_factory=list)
@@ -98,6 +101,8 @@ class GenerationJob:
 
 
 class Decoder(Protocol):
+    """Generates the tokens of waiting jobs, one step at a time."""
+
     def step(self, jobs: list[GenerationJob]) -> None:
         """Do some of the work, and set `done` on each job that it finishes."""
 
@@ -106,7 +111,11 @@ class Decoder(Protocol):
 
 
 def can_pack(network: Any) -> bool:
-    """Sliding windows, recurrent state and position biases all need a text's tokens in order."""
+    """Return whether a network can run several texts as one packed sequence.
+
+    It cannot if it has sliding windows, recurrent state or position biases, which all need a text's
+    tokens in order.
+    """
     from transformers import DynamicCache, DynamicLayer
 
     layers = DynamicCache(config=network.config).layers
@@ -134,12 +143,12 @@ class PackedDecoder:
 
     def reset(self, room: int = 0) -> None:
         self._tree = PrefixTree(max(self._capacity, room))
-        self._cache = _slotted_cache(self._depth, self._tree.capacity)
+        self._cache = _make_slotted_cache(self._depth, self._tree.capacity)
 
     def step(self, jobs: list[GenerationJob]) -> None:
         running = self._admit(jobs)
-        for version in dict.fromkeys(job.version for job in running):
-            self._advance(version.network, [job for job in running if job.version == version])
+        for adapted in dict.fromkeys(job.adapted for job in running):
+            self._advance(adapted.network, [job for job in running if job.adapted == adapted])
 
     def _advance(self, network: Any, running: list[GenerationJob]) -> None:
         share = max(STEP_TOKENS // len(running), 32)
@@ -150,26 +159,26 @@ class PackedDecoder:
             self._schedule(job, share, rows)
         ready = [job for job in running if len(job.path) == len(job.tokens)]
         row_of = {slot: row for row, slot in enumerate(rows)}
-        # The network wants at least one row to score, even when no prompt is complete yet.
+        # The network needs at least one row to score, even when no prompt is complete yet.
         logits = self._forward(network, rows, [row_of[job.path[-1]] for job in ready] or [0])
         for job, scores in zip(ready, logits, strict=False):
-            job.tokens.append(_choose(scores, job))
-            if job.tokens[-1] in self._stop_tokens or len(job.tokens) == job.longest:
+            job.tokens.append(_sample_token(scores, job))
+            if job.tokens[-1] in self._stop_tokens or len(job.tokens) == job.max_length:
                 self._tree.release(job.path)
                 job.done.set()
 
     def _admit(self, jobs: list[GenerationJob]) -> list[GenerationJob]:
         """Start waiting jobs in order, while there is room for all that they may write."""
         running = [job for job in jobs if job.path]
-        if not running and jobs[0].longest > self._tree.capacity:
-            self.reset(room=jobs[0].longest)
+        if not running and jobs[0].max_length > self._tree.capacity:
+            self.reset(room=jobs[0].max_length)
         room = self._tree.capacity
         if self._network.device.type == "cpu":
             room = min(room, CPU_WORKING_TOKENS)
-        promised = self._tree.held + sum(job.longest - len(job.path) for job in running)
+        reserved = self._tree.held + sum(job.max_length - len(job.path) for job in running)
         for job in jobs[len(running) :]:
-            promised += job.longest - self._tree.held_prefix(job.tokens, job.version.root)
-            if running and promised > room:
+            reserved += job.max_length - self._tree.count_held_prefix(job.tokens, job.adapted.root)
+            if running and reserved > room:
                 break
             running.append(job)
         return running
@@ -180,7 +189,7 @@ class PackedDecoder:
         last = len(job.tokens) - 1
         for position in range(len(job.path), last + 1):
             # The last token runs even if it is cached, since its logits are not.
-            new = self._tree.extend(job.path, job.tokens[position], job.version.root)
+            new = self._tree.extend(job.path, job.tokens[position], job.adapted.root)
             if new or position == last:
                 rows.setdefault(job.path[-1], (job, position))
                 share -= 1
@@ -218,7 +227,7 @@ class PackedDecoder:
 
 
 class SequentialDecoder:
-    """Plain `generate`, for networks that cannot be packed."""
+    """Runs one job at a time with `generate`, for networks that cannot be packed."""
 
     def __init__(self, network: Any, stop_tokens: frozenset[int]) -> None:
         from transformers import GenerationConfig
@@ -230,7 +239,7 @@ class SequentialDecoder:
         )
 
     def reset(self) -> None:
-        """Nothing is kept between steps."""
+        """Do nothing, since no state is kept between steps."""
 
     def step(self, jobs: list[GenerationJob]) -> None:
         import torch
@@ -240,24 +249,24 @@ class SequentialDecoder:
         sampling = {"do_sample": True, "temperature": float(job.temperature), "top_k": 0}
         if job.generator:
             torch.manual_seed(job.generator.initial_seed())
-        job.tokens = job.version.network.generate(
+        job.tokens = job.adapted.network.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=job.longest - len(job.tokens),
+            max_new_tokens=job.max_length - len(job.tokens),
             **(sampling if job.temperature else {}),
         )[0].tolist()
         job.done.set()
 
 
-def _choose(scores: Any, job: GenerationJob) -> int:
+def _sample_token(scores: Any, job: GenerationJob) -> int:
     if not job.temperature:
         return int(scores.argmax())
-    chances = (scores.float() / job.temperature).softmax(-1)
-    return int(chances.multinomial(1, generator=job.generator))
+    probabilities = (scores.float() / job.temperature).softmax(-1)
+    return int(probabilities.multinomial(1, generator=job.generator))
 
 
-def _slotted_cache(depth: int, capacity: int) -> Any:
-    """A cache that writes a pass's tokens to the `filled` slots and returns the `visible` ones."""
+def _make_slotted_cache(depth: int, capacity: int) -> Any:
+    """Make a cache that writes a pass's tokens to `filled` slots, and returns `visible` ones."""
     from transformers import Cache, DynamicLayer
 
     class SlottedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
@@ -279,55 +288,59 @@ def _slotted_cache(depth: int, capacity: int) -> Any:
 
 
 class _QueuedWork(NamedTuple):
+    """A function, such as a training step, that waits for the inference thread."""
+
     work: Callable[[], Any]
     future: Future[Any]
 
 
 class InferenceThread:
+    """The one thread that runs a network, for every caller's requests and for training."""
+
     def __init__(self, network: Any, decoder: Decoder) -> None:
         import torch
 
         self._decoder = decoder
-        self._arrivals: queue.SimpleQueue[GenerationJob | _QueuedWork | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[GenerationJob | _QueuedWork | None] = queue.SimpleQueue()
         self._closing = False
-        self._errand: _QueuedWork | None = None
+        self._current: _QueuedWork | None = None
         for module in network.modules():
             if isinstance(module, torch.nn.ModuleList):
                 for block in module:
                     # Unlike a method, a lambda is not duplicated by a copy of the network.
-                    block.register_forward_pre_hook(lambda *_: self._stop_if_unwanted())
+                    block.register_forward_pre_hook(lambda *_: self._stop_if_cancelled())
         self._thread = threading.Thread(target=self._serve, name="evograft-local", daemon=True)
         self._thread.start()
         atexit.register(self._close)
 
     def generate(self, job: GenerationJob) -> list[int]:
         given = len(job.tokens)
-        self._arrivals.put(job)
+        self._inbox.put(job)
         job.done.wait()
         if job.error:
             raise ProviderError(f"The local model failed: {job.error}", "request")
         return job.tokens[given:]
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        """Does `work` when no request is waiting. To cancel the future stops it at any time."""
-        self._arrivals.put(errand := _QueuedWork(work, Future()))
-        return errand.future
+        """Run `work` when no request is waiting. Cancelling the future stops it at any time."""
+        self._inbox.put(item := _QueuedWork(work, Future()))
+        return item.future
 
     def _serve(self) -> None:
         jobs: list[GenerationJob] = []
-        errands: deque[_QueuedWork] = deque()
+        queued: deque[_QueuedWork] = deque()
         while not self._closing:
-            while not (jobs or errands) or not self._arrivals.empty():
-                if (arrival := self._arrivals.get()) is None:
+            while not (jobs or queued) or not self._inbox.empty():
+                if (arrival := self._inbox.get()) is None:
                     return
                 if isinstance(arrival, GenerationJob):
                     jobs.append(arrival)
                 else:
-                    errands.append(arrival)
+                    queued.append(arrival)
             if jobs:
                 jobs = self._step(jobs)
             else:
-                self._run(errands.popleft())
+                self._run(queued.popleft())
 
     def _step(self, jobs: list[GenerationJob]) -> list[GenerationJob]:
         import torch
@@ -335,36 +348,36 @@ class InferenceThread:
         try:
             with torch.inference_mode():
                 self._decoder.step(jobs)
-        except Exception as error:  # out of memory, say: callers must not wait for ever
+        except Exception as error:  # such as out of memory; callers must not wait for ever
             self._decoder.reset()
             for job in (job for job in jobs if not job.done.is_set()):
                 job.error = f"{type(error).__name__}: {error}"
                 job.done.set()
         return [job for job in jobs if not job.done.is_set()]
 
-    def _run(self, errand: _QueuedWork) -> None:
-        self._errand, value, fault = errand, None, None
+    def _run(self, item: _QueuedWork) -> None:
+        self._current, value, failure = item, None, None
         try:
-            self._stop_if_unwanted()
-            value = errand.work()
+            self._stop_if_cancelled()
+            value = item.work()
         except Exception as error:
-            fault = error
-        self._errand = None
-        if not errand.future.set_running_or_notify_cancel():
+            failure = error
+        self._current = None
+        if not item.future.set_running_or_notify_cancel():
             return
-        if fault:
-            errand.future.set_exception(fault)
+        if failure:
+            item.future.set_exception(failure)
         else:
-            errand.future.set_result(value)
+            item.future.set_result(value)
 
-    def _stop_if_unwanted(self) -> None:
+    def _stop_if_cancelled(self) -> None:
         if self._closing:
-            raise SystemExit  # ends this thread alone, in silence
-        if self._errand and self._errand.future.cancelled():
+            raise SystemExit  # ends only this thread, and prints nothing
+        if self._current and self._current.future.cancelled():
             raise InterruptedError
 
     def _close(self) -> None:
-        """A daemon thread that is inside torch when Python shuts down aborts the process."""
+        """Stop the thread: one that is inside torch when Python shuts down aborts the process."""
         self._closing = True
-        self._arrivals.put(None)
+        self._inbox.put(None)
         self._thread.join()

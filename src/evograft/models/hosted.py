@@ -1,4 +1,4 @@
-"""The base classes of models behind an HTTP API."""
+"""The base classes of models behind an API: deadlines, rate limits, errors and prices."""
 
 from __future__ import annotations
 
@@ -9,38 +9,69 @@ import re
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl, urlsplit
 
-from evograft.core.chat import Reply, ReplyUsage, Request
-from evograft.core.errors import InputError, ProviderError
-from evograft.core.retries import Retries
+from evograft.core.attachments import content_parts, image_urls
+from evograft.core.chat import Message, Reply, ReplyUsage, Request
+from evograft.core.errors import EvograftError, InputError, ProviderError
+from evograft.core.retries import (
+    GATEWAY_TIMEOUTS,
+    TRANSIENT_STATUSES,
+    Retries,
+    classify_failure,
+    read_retry_after,
+    read_status,
+)
 from evograft.core.secrets import redact_error, redact_url, remember_env_secrets, remember_secret
 from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.base import (
-    LARGEST_REPLY,
+    DEFAULT_MAX_TOKENS,
+    MAX_REPLY_BYTES,
     Model,
     check_timeout,
     clean_reply,
+    describe_exception,
+    parse_finish_reason,
     replace_surrogates,
     reply_size_error,
     timeout_error,
 )
-from evograft.models.prices import ListPrice, Price, TokenCounts, check_price, price_tokens
+from evograft.models.prices import (
+    ListPrice,
+    Price,
+    TokenCounts,
+    bound_usage,
+    check_price,
+    price_tokens,
+)
 
-# Never the word "quota" alone: Gemini uses it for limits that pass within a minute.
+TEMPLATE_TOKENS, TOOL_TEMPLATE_TOKENS = 256, 1024
+DEFAULT_TIMEOUT = 300.0
+CONNECT_TIMEOUT = 5.0
+_RESERVED_PARAMETERS = {"model", "messages", "max_tokens", "max_completion_tokens", "n", "stream"}
+# Class names in the standard library, httpx and requests: of errors for a reply that arrived
+# broken, and of errors for a request that never left.
+_BROKEN_REPLY = {"HTTPException", "JSONDecodeError", "RequestError", "RequestException"}
+_NOT_SENT = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror"}
+
+# The word "quota" alone is not enough: Gemini uses it for limits that pass within a minute.
 _NO_CREDIT_CODES = re.compile(r"insufficient_quota|enforced_spend_limit_reached")
 _NO_CREDIT_WORDS = re.compile(r"credit balance is too low|specified (\w+ )?API usage limits", re.I)
 _BAD_KEY = re.compile(r"API_KEY_INVALID|invalid_api_key|API key (not valid|expired)", re.I)
 _NO_MODEL = re.compile(r"model_not_found|model not exist|not a valid model|invalid model", re.I)
-_RETRY_DELAY = re.compile(r"retryDelay\W+([\d.]+)s")
-_STATUS_OF_TYPE = {
+_NO_VISION = re.compile(
+    r"not a multimodal|not support (image|vision|multimodal)|image_url is only supported"
+    r"|(images?|vision|multimodal)( inputs?)? (is|are) (not |un)supported|variant .image_url",
+    re.I,
+)
+_RETRY_DELAY = re.compile(r"retryDelay\W+(\d{1,9}(\.\d+)?)s")
+_STATUS_BY_TYPE = {
     "invalid_request_error": 400,
     "authentication_error": 401,
     "billing_error": 402,
@@ -50,95 +81,135 @@ _STATUS_OF_TYPE = {
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,
 }
-
-DEFAULT_TIMEOUT = 300.0
-CONNECT_TIMEOUT = 5.0
-# What a server's template may add to a request, in tokens: its own preamble, and one for tools.
-TEMPLATE_TOKENS, TOOL_TEMPLATE_TOKENS = 256, 1024
-_OURS_TO_SET = {"model", "messages", "max_tokens", "max_completion_tokens", "n", "stream"}
-_connecting = threading.Lock()
+_client_lock = threading.Lock()
 
 
-@dataclass(frozen=True)
-class ErrorResponse:
-    """`detail` is the error object in the body, and `headers` have lower-case names."""
+class HostedModel(Model):
+    """The base class of a provider. A subclass implements `generate`.
 
-    status: int
-    detail: Mapping[str, Any]
-    headers: Mapping[str, str]
-    inside_200: bool = False
+    This class adds the deadline, retries, the reaction to rate limits, prices, and the worst case
+    that a budget reserves.
 
-    @classmethod
-    def read(cls, status: int, body: Any, headers: Mapping[str, str]) -> ErrorResponse:
-        if isinstance(body, list) and body:
-            body = body[0]
-        if isinstance(body, dict):
-            body = body.get("error") or body
-        detail = body if isinstance(body, dict) else {"message": body or ""}
-        if status != 200:
-            return cls(status, detail, headers)
-        code = str(detail.get("code"))
-        named = _STATUS_OF_TYPE.get(code) or _STATUS_OF_TYPE.get(str(detail.get("type")), 502)
-        return cls(int(code) if re.fullmatch(r"[45]\d\d", code) else named, detail, headers, True)
+    Args:
+        name: The model's name, as in `--model PROVIDER:NAME`.
+        max_tokens: The limit on a reply.
+        temperature: None leaves it to the server.
+        timeout: Seconds for one whole attempt.
+        price: By default, the list price of a model of this name, if there is one.
+        retries: How transient failures are retried.
 
-    @property
-    def message(self) -> str:
-        return str(self.detail.get("message", self.detail))
+    Example:
+        class Echo(HostedModel):
+            def generate(self, request):
+                return Reply(request.messages[-1]["content"], usage=self.usage(1, 1))
+    """
 
-    def names(self, parameter: str) -> bool:
-        named = self.detail.get("param") == parameter or parameter in self.message
-        return self.status in (400, 422) and named
+    calls_tools = False
 
-    def error(self, model: str, key_variable: str) -> ProviderError:
-        said = f"{model} answered {self.status}: {one_line(redact_error(self.message), 500)}"
-        if remedy := self._remedy(key_variable):
-            return ProviderError(f"{said.rstrip('. ')}. {remedy}", "fatal")
-        passing = self.status in (402, 408, 409, 429) or self.status >= 500
-        if not {"true": True, "false": False}.get(self.headers.get("x-should-retry", ""), passing):
-            return ProviderError(said, "request")
-        limited = self.status in (402, 429)
-        return ProviderError(
-            said,
-            maybe_billed=not limited and (self.inside_200 or self.status in (504, 524)),
-            rate_limited=limited,
-            retry_after=self._retry_after(),
-        )
+    def __init__(
+        self,
+        name: str,
+        *,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        temperature: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        price: Price | None = None,
+        retries: Retries | None = None,
+    ) -> None:
+        super().__init__(name, max_tokens=max_tokens, temperature=temperature, retries=retries)
+        self.timeout = check_timeout(timeout)
+        self._price = check_price(price) or ListPrice(name)
+        self._limiter = ConcurrencyLimiter()
+        self._extra_body: dict[str, Any] = {}
 
-    def _remedy(self, key_variable: str) -> str | None:
-        """What the user must do, if no request can succeed until they have."""
-        # Wording is trusted only where the status leaves the cause open.
-        wording = str(self.detail) if self.status == 400 else ""
-        unpaid = self.status == 402 and "retry-after" not in self.headers
-        if unpaid or _NO_CREDIT_CODES.search(str(self.detail)) or _NO_CREDIT_WORDS.search(wording):
-            return "The account's quota or credit is used up: add credit, or raise its limit."
-        if self.status == 401 or _BAD_KEY.search(wording):
-            return f"The key was refused: check {key_variable}."
-        if self.status == 403:
-            return f"Access was refused: check that {key_variable} may use this model."
-        if self.status in (404, 405) or _NO_MODEL.search(wording):
-            return "Check the model's name and the base URL."
-        return None
+    @abstractmethod
+    def generate(self, request: Request) -> Reply:
+        """Make one attempt. `request.max_tokens` is always set, and has to limit the reply."""
 
-    def _retry_after(self) -> float | None:
-        header = self.headers.get("retry-after", "")
-        in_body = _RETRY_DELAY.search(str(self.detail))
-        readings: tuple[Callable[[], float], ...] = (
-            lambda: float(self.headers.get("retry-after-ms", "")) / 1000,
-            lambda: float(header),
-            lambda: parsedate_to_datetime(header).timestamp() - time.time(),
-            lambda: float(in_body[1] if in_body else ""),
-        )
-        for reading in readings:
-            with suppress(ValueError):
-                if 0 <= (seconds := reading()) < math.inf:
-                    return seconds
-        return None
+    def usage(
+        self, input_tokens: int, output_tokens: int, *, cache_read: int = 0, cache_write: int = 0
+    ) -> ReplyUsage:
+        """Price a reply's tokens. `input_tokens` includes the cached ones."""
+        tokens = TokenCounts(input_tokens, output_tokens, cache_read, cache_write)
+        return price_tokens(tokens, self._price)
+
+    def send(self, request: Request) -> Reply:
+        if request.tools and not self.calls_tools:
+            raise ProviderError(f"{self.name} cannot be given tools. Use another model.", "request")
+        limit, temperature = self._token_limit(request), self._temperature(request)
+        request = replace(request, max_tokens=limit, temperature=temperature)
+        with self._limiter.slot():
+            try:
+                # A client's own timeout restarts at every byte, so the deadline is kept out here.
+                reply = run_in_thread(lambda: self.generate(request)).result(self.timeout)
+            except Exception as error:
+                failure = self._translate_error(error)
+                # Otherwise every task with an image would score 0, and nothing would say why.
+                if image_urls(request.messages) and _NO_VISION.search(str(failure)):
+                    message = f"{self.name} cannot take images. Use a model that can. {failure}"
+                    failure = ProviderError(message, "fatal")
+                raise failure from None
+        if not (isinstance(reply, Reply) and isinstance(reply.text, str)):
+            shown = one_line(redact_error(repr(reply)), 60)
+            raise self._provider_bug(f"returned {shown}, which is not a Reply that holds text")
+        calls = tuple(reply.tool_calls)
+        finish_reason = parse_finish_reason(reply.finish_reason, calls)
+        return clean_reply(replace(reply, finish_reason=finish_reason, tool_calls=calls))
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        images = len(image_urls(request.messages))
+        messages = [*map(_without_images, request.messages)] if images else request.messages
+        sent = _to_json([messages, request.tools, self._extra_body])
+        limit, has_tools = self._token_limit(request), bool(request.tools)
+        return bound_usage(sent, limit, self._price, has_tools=has_tools, images=images)
+
+    def _translate_error(self, error: Exception) -> Exception:
+        """Turn whatever `generate` raised into one of our errors, with no key in its message."""
+        remember_env_secrets(os.environ)
+        if isinstance(error, EvograftError):
+            error.args = (redact_error(str(error)),)
+            return error
+        if isinstance(error, TimeoutError):
+            return timeout_error(self.name, self.timeout)
+        if status := read_status(error):
+            return ErrorResponse.from_exception(status, error).to_error(self.name, "its API key")
+        if classify_failure(error) != "transient" and not _class_names(error) & _BROKEN_REPLY:
+            return self._provider_bug(f"raised {describe_exception(error)}")
+        cause = one_line(redact_error(str(error)), 500)
+        message = f"The connection for {self.name} failed: {cause}"
+        return ProviderError(message, maybe_billed=_may_have_been_sent(error))
+
+    def _provider_bug(self, problem: str) -> ProviderError:
+        """Return a fatal error, so that a fault in the provider is not scored as a candidate's."""
+        message = f"{type(self).__name__}.generate {problem}. Fix the provider."
+        return ProviderError(message, "fatal", maybe_billed=True)
+
+
+def _class_names(error: BaseException) -> set[str]:
+    return {kind.__name__ for kind in type(error).__mro__}
+
+
+def _may_have_been_sent(error: BaseException | None) -> bool:
+    for _ in range(8):  # a chain of causes may be a cycle
+        if error is not None and _class_names(error) & _NOT_SENT:
+            return False
+        error = error and (error.__cause__ or error.__context__)
+    return True
+
+
+def _without_images(message: Message) -> Message:
+    parts = content_parts(message.get("content"))
+    return {**message, "content": [part for part in parts if part["type"] == "text"]}
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=dict)
 
 
 class ConcurrencyLimiter:
     """Caps the requests in flight, from the first rate limit onwards.
 
-    A rate limit cuts the cap by a quarter, and each capful of successes raises it by one.
+    A rate limit cuts the cap by a quarter. It rises by one for every `cap` successes.
     """
 
     def __init__(self) -> None:
@@ -175,32 +246,106 @@ class ConcurrencyLimiter:
 
 
 @dataclass(frozen=True)
+class ErrorResponse:
+    """An error that a model's server sent. `detail` is the error object in its body."""
+
+    status: int
+    detail: Mapping[str, Any]
+    headers: Mapping[str, str]
+    inside_200: bool = False
+
+    @classmethod
+    def parse(cls, status: int, body: Any, headers: Mapping[str, str]) -> ErrorResponse:
+        """Read a decoded body. An error inside a 200 gets the status of its code or type."""
+        if isinstance(body, list) and body:
+            body = body[0]
+        if isinstance(body, dict):
+            body = body.get("error") or body
+        detail = body if isinstance(body, dict) else {"message": body or ""}
+        if status != 200:
+            return cls(status, detail, headers)
+        code = str(detail.get("code"))
+        named = _STATUS_BY_TYPE.get(code) or _STATUS_BY_TYPE.get(str(detail.get("type")), 502)
+        return cls(int(code) if re.fullmatch(r"[45]\d\d", code) else named, detail, headers, True)
+
+    @classmethod
+    def from_exception(cls, status: int, error: Any) -> ErrorResponse:
+        """Read the error that urllib, httpx, requests or an SDK raised for a response."""
+        response, body = getattr(error, "response", error), str(error)
+        with suppress(Exception):  # the body may be missing, unreadable or not JSON
+            body = response.text if hasattr(response, "text") else response.read(100_000).decode()
+            body = json.loads(body)
+        return cls.parse(status, body, getattr(response, "headers", None) or {})
+
+    @property
+    def message(self) -> str:
+        return str(self.detail.get("message", self.detail))
+
+    def rejects(self, parameter: str) -> bool:
+        """Return whether the request was refused because of this parameter."""
+        is_named = self.detail.get("param") == parameter or parameter in self.message
+        return self.status in (400, 422) and is_named
+
+    def to_error(self, model: str, key_name: str) -> ProviderError:
+        """Classify the response. `key_name` tells the user where the key came from."""
+        message = f"{model} answered {self.status}: {one_line(redact_error(self.message), 500)}"
+        if fix := self._find_fix(key_name):
+            return ProviderError(f"{message.rstrip('. ')}. {fix}", "fatal")
+        # Model servers also send 409 for a lock timeout, and 402 with Retry-After for a rate limit.
+        is_transient = self.status in TRANSIENT_STATUSES or self.status in (402, 409)
+        advice = self.headers.get("x-should-retry", "")
+        if not {"true": True, "false": False}.get(advice, is_transient):
+            return ProviderError(message, "request")
+        wait = read_retry_after(self.headers)
+        if wait is None and (in_body := _RETRY_DELAY.search(str(self.detail))):
+            wait = float(in_body[1])
+        limited = self.status in (402, 429)
+        billed = not limited and (self.inside_200 or self.status in GATEWAY_TIMEOUTS)
+        return ProviderError(message, maybe_billed=billed, rate_limited=limited, retry_after=wait)
+
+    def _find_fix(self, key_name: str) -> str | None:
+        """Return what the user must do, if no request can succeed until they have done it."""
+        # The wording is trusted only where the status leaves the cause open.
+        wording = str(self.detail) if self.status == 400 else ""
+        unpaid = self.status == 402 and "retry-after" not in self.headers
+        if unpaid or _NO_CREDIT_CODES.search(str(self.detail)) or _NO_CREDIT_WORDS.search(wording):
+            return "The account's quota or credit is used up: add credit, or raise its limit."
+        if self.status == 401 or _BAD_KEY.search(wording):
+            return f"The key was refused: check {key_name}."
+        if self.status == 403:
+            return f"Access was refused: check that {key_name} may use this model."
+        if self.status in (404, 405) or _NO_MODEL.search(wording):
+            return "Check the model's name and the base URL."
+        return None
+
+
+@dataclass(frozen=True)
 class ServerConfig:
+    """A server's address, and the key and headers that are sent to it."""
+
     url: str
     key: str = field(repr=False)
     key_variable: str
-    timeout: float
     headers: Mapping[str, str] = field(repr=False)
 
     @classmethod
-    def find(
+    def resolve(
         cls,
         prefix: str,
         default_url: str,
         url: str | None,
         key: str | None,
-        timeout: float,
         headers: Mapping[str, str] | None,
     ) -> ServerConfig:
-        """Fill in what was not given from PREFIX_BASE_URL and PREFIX_API_KEY."""
+        """Fill in what was not given from the variables PREFIX_BASE_URL and PREFIX_API_KEY."""
         variable = f"{prefix}_API_KEY"
         url = (url or os.environ.get(f"{prefix}_BASE_URL") or default_url).strip()
         key = (key or os.environ.get(variable, "")).strip()
-        server = cls(url, key, variable, check_timeout(timeout), dict(headers or {}))
         if not re.match(r"https?://([^/@\s]*@)?([\w.-]+|\[[\w:.]+\])(:\d+)?([/?]\S*)?$", url):
             raise InputError(f"base_url, or {prefix}_BASE_URL, must be like {default_url}.")
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"api_key, or {variable}, holds a character that no key has.")
+        server = cls(url, key, variable, dict(headers or {}))
         server.remember_secrets()
         return server
 
@@ -216,131 +361,107 @@ class ServerConfig:
             raise InputError(f"No API key was found. Set {self.key_variable}, or pass api_key.")
 
 
-class HostedModel(Model):
+class SdkModel(HostedModel):
+    """A hosted model that is called through OpenAI's or Anthropic's SDK, which share a design."""
+
+    calls_tools = reads_images = True
     sdk: ClassVar[str]
     client_class: ClassVar[str]
     route: ClassVar[str]
     """A pattern for the end of a base URL that the SDK would add a second time."""
 
     def __init__(
-        self,
-        name: str,
-        server: ServerConfig,
-        *,
-        max_tokens: int,
-        temperature: float | None,
-        price: Price | None,
-        retries: Retries | None,
-        extra_body: Mapping[str, Any] | None,
+        self, name: str, server: ServerConfig, extra_body: Mapping[str, Any] | None, **settings: Any
     ) -> None:
-        super().__init__(name, max_tokens=max_tokens, temperature=temperature, retries=retries)
+        super().__init__(name, **settings)
         self._extra_body = dict(extra_body or {})
-        if clash := sorted(_OURS_TO_SET & self._extra_body.keys()):
+        if clash := sorted(_RESERVED_PARAMETERS & self._extra_body.keys()):
             raise InputError(f"extra_body cannot set {clash[0]}: budgets rely on it. Remove it.")
         self._server = server
-        self._price = check_price(price) or ListPrice(name, server.url)
-        self._throttle = ConcurrencyLimiter()
+        self._price = settings["price"] or ListPrice(name, server.url)
         self._refused: set[str] = set()  # parameters that this server does not take
         self._client: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}
 
-    def send(self, request: Request) -> Reply:
-        body = self._body(request)
-        optional = {"temperature": self._temperature(request)} | self._extra_body
-        optional = {k: v for k, v in optional.items() if v is not None and k not in self._refused}
-        with self._throttle.slot():
-            answer = self._exchange(_encodable(body), optional)
-            if isinstance(answer, ErrorResponse):
-                raise self._error(answer, body | optional)
-        try:
-            return clean_reply(self._reply(answer))
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise self._unreadable(json.dumps(answer)) from None
+    @abstractmethod
+    def _get_resource(self, client: Any) -> Any:
+        """Return the part of the SDK's client whose `create` makes a request."""
+
+    @abstractmethod
+    def _build_body(self, request: Request) -> dict[str, Any]:
+        """Return the parameters that a request cannot do without."""
+
+    @abstractmethod
+    def _parse_reply(self, answer: dict[str, Any]) -> Reply: ...
+
+    def _find_refused(self, error: ErrorResponse, sent: Mapping[str, Any]) -> str | None:
+        """Return a parameter that the server refused, and that later requests can do without."""
+        return "temperature" if "temperature" in sent and error.rejects("temperature") else None
 
     def get_ready(self) -> None:
-        run_in_thread(lambda: self._resource(self._connect()))  # importing the SDK takes a second
+        run_in_thread(self._connect)
 
-    def worst_case(self, request: Request) -> ReplyUsage:
-        # No token is shorter than a byte, and the JSON around a message outweighs its markers.
-        sent = [request.messages, request.tools, self._extra_body]
-        size = len(json.dumps(sent, ensure_ascii=False, default=dict).encode(errors="replace"))
-        size += TEMPLATE_TOKENS + (TOOL_TEMPLATE_TOKENS if request.tools else 0)
-        limit = self._token_limit(request)
-        plain = price_tokens(TokenCounts(size, limit), self._price)
-        cached = price_tokens(TokenCounts(size, limit, cache_write=size), self._price)
-        return max(plain, cached, key=lambda usage: usage.cost or 0)
+    def send(self, request: Request) -> Reply:
+        self._connect()  # importing the SDK takes a second, which must not count towards `timeout`
+        return super().send(request)
 
-    @abstractmethod
-    def _body(self, request: Request) -> dict[str, Any]:
-        """The parameters that a request cannot do without."""
-
-    @abstractmethod
-    def _resource(self, client: Any) -> Any:
-        """The part of the SDK's client that creates a reply."""
-
-    @abstractmethod
-    def _reply(self, answer: dict[str, Any]) -> Reply: ...
-
-    def _refused_parameter(self, failure: ErrorResponse, sent: Mapping[str, Any]) -> str | None:
-        return "temperature" if "temperature" in sent and failure.names("temperature") else None
-
-    def _error(self, failure: ErrorResponse, sent: Mapping[str, Any]) -> ProviderError:
-        error = failure.error(self.name, self._server.key_variable)
-        if error.kind == "request" and (parameter := self._refused_parameter(failure, sent)):
-            self._refused.add(parameter)
-            return ProviderError(str(error), retry_after=0)
-        return error
-
-    def _exchange(
-        self, body: dict[str, Any], optional: dict[str, Any]
-    ) -> dict[str, Any] | ErrorResponse:
-        """The SDK's timeout restarts at every byte, so the deadline is kept from outside."""
-        resource = self._resource(self._connect())
-        deadline = time.monotonic() + self._server.timeout
+    def generate(self, request: Request) -> Reply:
+        body = json.loads(replace_surrogates(_to_json(self._build_body(request))))
+        optional = {"temperature": request.temperature} | self._extra_body
+        optional = {k: v for k, v in optional.items() if v is not None and k not in self._refused}
+        answer = self._post(body, optional)
+        if isinstance(answer, ErrorResponse):
+            error = answer.to_error(self.name, self._server.key_variable)
+            if error.kind == "request" and (refused := self._find_refused(answer, body | optional)):
+                self._refused.add(refused)
+                raise ProviderError(str(error), retry_after=0)
+            raise error
         try:
-            posting = run_in_thread(lambda: self._post(resource, body, optional, deadline))
-            return posting.result(self._server.timeout)
-        except TimeoutError:
-            raise timeout_error(self.name, self._server.timeout) from None
+            return self._parse_reply(answer)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise self._unreadable_error(json.dumps(answer)) from None
+
+    def _translate_error(self, error: Exception) -> Exception:
+        """Leave alone the errors that `_post` does not know: they come from a malformed chat."""
+        is_known = isinstance(error, EvograftError | TimeoutError)
+        return super()._translate_error(error) if is_known else error
 
     def _post(
-        self, resource: Any, body: dict[str, Any], optional: dict[str, Any], deadline: float
+        self, body: dict[str, Any], optional: dict[str, Any]
     ) -> dict[str, Any] | ErrorResponse:
+        """Stream the response, so that one that is too large or too slow can be dropped."""
         import httpx2
 
-        sdk, received = import_module(self.sdk), bytearray()
+        sdk, create = import_module(self.sdk), self._connect().with_streaming_response.create
+        deadline, received = time.monotonic() + self.timeout, bytearray()
         try:
-            with resource.with_streaming_response.create(**body, extra_body=optional) as response:
+            with create(**body, extra_body=optional) as response:
                 for chunk in response.iter_bytes():
                     received += chunk
-                    if len(received) > LARGEST_REPLY:
+                    if len(received) > MAX_REPLY_BYTES:
                         raise reply_size_error(self.name)
                     if time.monotonic() > deadline:
                         raise TimeoutError
         except sdk.APIStatusError as error:
-            return ErrorResponse.read(error.status_code, error.body, error.response.headers)
+            return ErrorResponse.parse(error.status_code, error.body, error.response.headers)
         except (sdk.APIConnectionError, httpx2.RequestError) as error:
             cause = error.__cause__ if isinstance(error, sdk.APIConnectionError) else error
             if isinstance(cause, httpx2.ReadTimeout):
                 raise TimeoutError from None
             host = urlsplit(self._server.url).netloc.rpartition("@")[2]
-            raise ProviderError(
-                redact_error(f"The connection to {host} for {self.name} failed: {cause or error}"),
-                maybe_billed=not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout),
-            ) from None
-        return self._parse(received.decode(errors="replace"), response.headers)
-
-    def _parse(self, text: str, headers: Mapping[str, str]) -> dict[str, Any] | ErrorResponse:
+            message = f"The connection to {host} for {self.name} failed: {cause or error}"
+            raise ProviderError(message, maybe_billed=_may_have_been_sent(error)) from None
+        text = received.decode(errors="replace")
         try:
             answer: dict[str, Any] = json.loads(text)
-            error = answer.get("error") or (answer.get("choices") or [{}])[0].get("error")
+            failure = answer.get("error") or (answer.get("choices") or [{}])[0].get("error")
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            raise self._unreadable(text) from None
-        return ErrorResponse.read(200, error, headers) if error else answer
+            raise self._unreadable_error(text) from None
+        return ErrorResponse.parse(200, failure, response.headers) if failure else answer
 
-    def _unreadable(self, text: str) -> ProviderError:
+    def _unreadable_error(self, text: str) -> ProviderError:
         return ProviderError(
             f"The server for {self.name} sent something that is not a reply. Check the base URL. "
             f"It sent: {one_line(redact_error(text), 200)!r}",
@@ -348,7 +469,8 @@ class HostedModel(Model):
         )
 
     def _connect(self) -> Any:
-        with _connecting:
+        """Create the SDK's client if need be, and return its resource."""
+        with _client_lock:
             if self._client is None:
                 sdk, server = import_module(self.sdk), self._server
                 server.remember_secrets()  # again, since this may be another process
@@ -358,11 +480,7 @@ class HostedModel(Model):
                     api_key=server.key or "none",
                     default_headers=server.headers,
                     default_query=dict(parse_qsl(query)),
-                    timeout=sdk.Timeout(server.timeout, connect=CONNECT_TIMEOUT),
+                    timeout=sdk.Timeout(self.timeout, connect=CONNECT_TIMEOUT),
                     max_retries=0,
                 )
-            return self._client
-
-
-def _encodable(body: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(replace_surrogates(json.dumps(body, ensure_ascii=False, default=dict))))
+            return self._get_resource(self._client)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 CHARACTERS_PER_TOKEN = 4  # roughly, in English
 # The tokens that a server's chat template may add to a request: a preamble, and one for tools.
 TEMPLATE_TOKENS, TOOL_TEMPLATE_TOKENS = 256, 1024
+IMAGE_TOKENS = 16_384  # reserved for each image, since servers scale large ones down
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,11 @@ def price_tokens(tokens: TokenCounts | None, price: Price | ListPrice | None) ->
 
 
 def bound_usage(
-    sent: str, max_tokens: int, price: Price | ListPrice | None, *, has_tools: bool
+    sent: str, max_tokens: int, price: Price | ListPrice | None, *, has_tools: bool, images: int = 0
 ) -> ReplyUsage:
-    """Return the most that a request can use, given `sent`, its messages and tools as JSON."""
+    """Return the most that a request can use, given `sent`, its text and tools as JSON."""
     # No token is shorter than a byte, and the JSON around a message outweighs its role markers.
-    size = len(sent.encode(errors="replace")) + TEMPLATE_TOKENS
+    size = len(sent.encode(errors="replace")) + TEMPLATE_TOKENS + images * IMAGE_TOKENS
     size += TOOL_TEMPLATE_TOKENS if has_tools else 0
     cases = (TokenCounts(size, max_tokens, cache_write=written) for written in (0, size))
     return max((price_tokens(each, price) for each in cases), key=lambda usage: usage.cost or 0)

@@ -1,4 +1,4 @@
-"""Models that run in this process, on `transformers`."""
+"""The provider for models that run in this process, on `transformers`, with LoRA adapters."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from evograft.core.attachments import message_text
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, missing_extra
 from evograft.core.parsing import THINK_OPEN
-from evograft.core.paths import FileDependency
+from evograft.core.paths import FileDependency, user_path
 from evograft.core.secrets import redact
 from evograft.core.text import one_line
 from evograft.dataloader import read_text
-from evograft.models.base import Model, clean_reply, content_text, join_messages, replace_surrogates
+from evograft.models.base import Model, clean_reply, join_messages, replace_surrogates
 from evograft.models.decoding import (
     AdaptedNetwork,
     GenerationJob,
@@ -37,34 +38,62 @@ from evograft.models.decoding import (
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
-HELD = 16  # adapters that stay loaded
-_roots = count(-2, -1)
-_adapter_lock = threading.Lock()
+MAX_LOADED_ADAPTERS = 16
+_cache_roots = count(-2, -1)
+_adapter_lock, _model_lock = threading.Lock(), threading.Lock()
+_loaded_models: dict[tuple[str, str], LoadedModel] = {}
+
+
+def local_model(
+    name: str | os.PathLike[str],
+    *,
+    max_tokens: int = 256,
+    temperature: float = 0.0,
+    device: str | None = None,
+) -> LocalModel:
+    """Create a causal language model that runs in this process. It needs the `local` extra.
+
+    Concurrent requests are batched, and a prefix that a prompt shares with a recent one is not
+    computed again.
+
+    Args:
+        name: A name on the Hugging Face Hub, a model's folder, or a LoRA adapter's folder.
+            An adapter is applied to the model that it was trained on.
+        max_tokens: The limit on a reply.
+        temperature: At 0, decoding is greedy.
+        device: By default CUDA if there is one, and otherwise the CPU.
+
+    Example:
+        model = local_model("HuggingFaceTB/SmolLM2-360M-Instruct")
+    """
+    return LocalModel(os.fspath(name), max_tokens, temperature, device)
 
 
 class LocalModel(Model):
+    """A causal language model in this process. Its weights load at the first request."""
+
     calls_tools = False
     adapter: Path | None = None
     seed: int | None = None
 
     def __init__(self, name: str, max_tokens: int, temperature: float, device: str | None) -> None:
         super().__init__(name, max_tokens=max_tokens, temperature=temperature)
-        self._source = _source_of(name)
+        self._source = _resolve_source(name)
         if isinstance(self._source, Path) and not (self._source / "config.json").is_file():
             self.adapter = check_adapter(self._source)
-            self._source = _source_of(read_base_model(self.adapter))
-        self.base_name = str(self._source)  # as an adapter names it, even one trained elsewhere
+            self._source = _resolve_source(_read_base_model(self.adapter))
+        self.base_name = str(self._source)  # the base model's name in an adapter's config
         if not (find_spec("torch") and find_spec("transformers")):
             raise missing_extra("A local model", "local")
         self.device = device
 
     def load(self) -> Self:
         """Load the weights now, rather than at the first request."""
-        apply_adapter(load_model(str(self._source), self.device).network, self.adapter)
+        apply_adapter(_load_model(str(self._source), self.device).network, self.adapter)
         return self
 
     def with_adapter(self, adapter: Path | None, seed: int | None = None) -> Self:
-        """The same model with another adapter, if one is given. `seed` fixes its samples."""
+        """Return a copy with another adapter, if one is given. `seed` fixes its samples."""
         other = copy.copy(self)
         other.adapter, other.seed = adapter or self.adapter, seed
         return other
@@ -88,8 +117,10 @@ class LocalModel(Model):
                 f"takes from 1 to {loaded.window - 1:,}.",
                 "request",
             )
-        longest = min(len(tokens) + self._token_limit(request), loaded.window)
-        job = GenerationJob(self._version(), [*tokens], longest, self._temperature(request) or 0.0)
+        with _fatal_on_input_error():
+            network = apply_adapter(loaded.network, self.adapter)
+        max_length = min(len(tokens) + self._token_limit(request), loaded.window)
+        job = GenerationJob(network, [*tokens], max_length, self._temperature(request) or 0.0)
         if self.seed is not None:
             import torch
 
@@ -110,19 +141,11 @@ class LocalModel(Model):
         return 0.0
 
     def loaded(self) -> LoadedModel:
-        try:
-            return load_model(str(self._source), self.device)
-        except InputError as error:  # in mid-run, this must stop the run and not fail one task
-            raise ProviderError(str(error), "fatal") from error
-
-    def _version(self) -> AdaptedNetwork:
-        try:
-            return apply_adapter(self.loaded().network, self.adapter)
-        except InputError as error:
-            raise ProviderError(str(error), "fatal") from error
+        with _fatal_on_input_error():
+            return _load_model(str(self._source), self.device)
 
     def encode(self, request: Request) -> tuple[str, list[int]]:
-        """The prompt as the network is given it, in text and in tokens."""
+        """Return the prompt after the chat template, as text and as tokens."""
         from jinja2 import TemplateError
 
         if request.tools:
@@ -133,9 +156,7 @@ class LocalModel(Model):
             )
         tokenizer, prompt = self.loaded().tokenizer, join_messages(request)
         if tokenizer.chat_template:
-            chat = [
-                {**each, "content": content_text(each.get("content"))} for each in request.messages
-            ]
+            chat = [{**each, "content": message_text(each)} for each in request.messages]
             try:
                 prompt = tokenizer.apply_chat_template(
                     chat, add_generation_prompt=True, tokenize=False
@@ -148,24 +169,17 @@ class LocalModel(Model):
         )
 
 
-def local_model(
-    name: str | os.PathLike[str],
-    *,
-    max_tokens: int = 256,
-    temperature: float = 0.0,
-    device: str | None = None,
-) -> LocalModel:
-    """A causal language model from the Hugging Face Hub or a folder, run in this process.
-
-    The folder may be that of a LoRA adapter, which is put on the model that it was trained on.
-    Concurrent requests are batched, and what a prompt shares with the start of a recent one is
-    not computed again. `device` defaults to CUDA if there is one, and otherwise to the CPU.
-    """
-    return LocalModel(os.fspath(name), max_tokens, temperature, device)
+@contextmanager
+def _fatal_on_input_error() -> Iterator[None]:
+    """Make weights that cannot be loaded stop the run, rather than fail one task."""
+    try:
+        yield
+    except InputError as error:
+        raise ProviderError(str(error), "fatal") from error
 
 
-def _source_of(name: str) -> str | Path:
-    folder = Path(name).expanduser()
+def _resolve_source(name: str) -> str | Path:
+    folder = user_path(name)
     if any(os.path.isfile(folder / each) for each in ("config.json", ADAPTER_CONFIG)):
         return folder.resolve()
     if folder.is_dir() or not _HUB_ID.fullmatch(name):
@@ -178,6 +192,8 @@ def _source_of(name: str) -> str | Path:
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A network in memory, with its tokenizer, its thread and its context window in tokens."""
+
     network: Any
     tokenizer: Any
     worker: InferenceThread
@@ -185,38 +201,35 @@ class LoadedModel:
     stop_tokens: frozenset[int]
 
 
-_loading = threading.Lock()
-_loaded: dict[tuple[str, str], LoadedModel] = {}
-
-
-def load_model(source: str, device: str | None) -> LoadedModel:
-    with _loading:
+def _load_model(source: str, device: str | None) -> LoadedModel:
+    """Load a model once for each source and device."""
+    with _model_lock:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         import torch
 
         key = source, device or ("cuda" if torch.cuda.is_available() else "cpu")
-        if key not in _loaded:
+        if key not in _loaded_models:
             try:
                 with silence_transformers():
-                    _loaded[key] = _load(*key)
+                    _loaded_models[key] = _load_from_source(*key)
             except Exception as error:  # the loaders share no error class
                 cause = one_line(redact(str(error)), 400)
                 raise InputError(
                     f"Could not load the model {source!r} on {key[1]}. Check the name and the "
                     f"device, and set HF_TOKEN if the model is private. The cause: {cause}"
                 ) from error
-        return _loaded[key]
+        return _loaded_models[key]
 
 
-def _load(source: str, device: str) -> LoadedModel:
+def _load_from_source(source: str, device: str) -> LoadedModel:
     import torch
 
     on_cpu = torch.device(device).type == "cpu"
     # Few CPUs have fast half-precision arithmetic.
-    network, tokenizer = _pretrained(source, torch.float32 if on_cpu else "auto")
+    network, tokenizer = _load_pretrained(source, torch.float32 if on_cpu else "auto")
     network.to(device).requires_grad_(False)
     if on_cpu:
-        _multiply_with_onednn(network)
+        _use_onednn(network)
     declared = network.generation_config.eos_token_id
     stops = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     stop_tokens = frozenset(token for token in stops if token is not None)
@@ -225,8 +238,8 @@ def _load(source: str, device: str) -> LoadedModel:
     return LoadedModel(network, tokenizer, InferenceThread(network, decoder), window, stop_tokens)
 
 
-def _pretrained(source: str, dtype: Any) -> tuple[Any, Any]:
-    """What is already on disk loads without a look-up on the Hub."""
+def _load_pretrained(source: str, dtype: Any) -> tuple[Any, Any]:
+    """Load a network and its tokenizer, with no look-up on the Hub if they are on disk."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = partial(AutoTokenizer.from_pretrained, source, trust_remote_code=False)
@@ -238,8 +251,8 @@ def _pretrained(source: str, dtype: Any) -> tuple[Any, Any]:
     return network(dtype=dtype), fetched
 
 
-def _multiply_with_onednn(network: Any) -> None:
-    """Torch's default matrix product is slow on the few rows that one step has."""
+def _use_onednn(network: Any) -> None:
+    """Run linear layers on oneDNN, since torch's default is slow on the few rows of a step."""
     import torch
 
     def forward(layer: Any, inputs: Any) -> Any:
@@ -268,7 +281,8 @@ def silence_transformers() -> Iterator[None]:
 
 
 def check_adapter(given: str | os.PathLike[str]) -> Path:
-    folder = Path(given).expanduser().resolve()
+    """Return the absolute path of an adapter's folder, or raise `InputError` if it is none."""
+    folder = user_path(given).resolve()
     if not all(os.path.isfile(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)):
         raise InputError(
             f"There is no adapter in {folder}, which needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}. "
@@ -279,8 +293,8 @@ def check_adapter(given: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def read_base_model(adapter: Path) -> str:
-    """The model that it was trained on."""
+def _read_base_model(adapter: Path) -> str:
+    """Return the name of the model that an adapter was trained on."""
     try:
         return str(json.loads(read_text(adapter / ADAPTER_CONFIG))["base_model_name_or_path"])
     except (ValueError, LookupError, TypeError, RecursionError):
@@ -291,12 +305,13 @@ def read_base_model(adapter: Path) -> str:
 
 
 def copy_sharing_weights(network: Any) -> Any:
+    """Copy a network's modules but not its tensors, so that the copy can take an adapter."""
     shared = (*network.parameters(), *network.buffers())
     return copy.deepcopy(network, {id(each): each for each in shared})
 
 
 def load_adapter(network: Any, adapter: Path, trainable: bool = False) -> Any:
-    """A `PeftModel` of its own."""
+    """Return a new `PeftModel`: the adapter on a copy of the network that shares its weights."""
     from peft import PeftModel
 
     try:
@@ -312,6 +327,7 @@ def load_adapter(network: Any, adapter: Path, trainable: bool = False) -> Any:
 
 
 def apply_adapter(network: Any, adapter: Path | None) -> AdaptedNetwork:
+    """Return the network with this adapter, which stays loaded until its file changes."""
     if adapter is None:
         return AdaptedNetwork(network)
     with _adapter_lock:
@@ -320,6 +336,6 @@ def apply_adapter(network: Any, adapter: Path | None) -> AdaptedNetwork:
         )
 
 
-@lru_cache(maxsize=HELD)
-def _cached_adapter(network: Any, adapter: Path, _: float) -> AdaptedNetwork:
-    return AdaptedNetwork(load_adapter(network, adapter).get_base_model(), next(_roots))
+@lru_cache(maxsize=MAX_LOADED_ADAPTERS)
+def _cached_adapter(network: Any, adapter: Path, _modified: float) -> AdaptedNetwork:
+    return AdaptedNetwork(load_adapter(network, adapter).get_base_model(), next(_cache_roots))

@@ -1,4 +1,4 @@
-"""A model that says what a test tells it to."""
+"""A model for tests, whose replies are given in advance."""
 
 from __future__ import annotations
 
@@ -22,10 +22,35 @@ from evograft.models.prices import (
 ScriptedReply = str | Reply | BaseException
 Script = str | Sequence[ScriptedReply] | Callable[[str], str | Reply]
 
-_turns = threading.Lock()  # not on the model, which must pickle
+_requests_lock = threading.Lock()  # not an attribute, since the model has to be picklable
+
+
+def scripted(
+    replies: Script,
+    *,
+    name: str = "scripted",
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    price: Price | None = None,
+) -> ScriptedModel:
+    """Create a model for tests. Its `requests` attribute holds what it was sent.
+
+    Args:
+        replies: One fixed reply, a list that is used in order, or a function of the prompt.
+            An exception in the list is raised.
+        name: The name under which a run records the model.
+        max_tokens: The limit on a reply. Four characters count as a token.
+        price: By default, tokens are free.
+
+    Example:
+        model = scripted(["Paris", "Rome"])
+        assert model("France?") == "Paris"
+    """
+    return ScriptedModel(replies, name, max_tokens, check_price(price) or Price(0, 0))
 
 
 class ScriptedModel(Model):
+    reads_images = True
+
     def __init__(self, replies: Script, name: str, max_tokens: int, price: Price) -> None:
         super().__init__(name, max_tokens=max_tokens, retries=Retries(longest_wait=0))
         if not (isinstance(replies, Sequence) or callable(replies)):
@@ -35,29 +60,31 @@ class ScriptedModel(Model):
         self._price = price
 
     def send(self, request: Request) -> Reply:
-        with _turns:
+        with _requests_lock:
             turn = len(self.requests)
             self.requests.append(request)
         prompt = join_messages(request)
-        line = self._line(turn, prompt)
-        if isinstance(line, BaseException):
-            raise line
-        if not isinstance(line, str | Reply):
-            raise InputError(f"A scripted reply must be text or a Reply, not {line!r}.")
-        reply = Reply(line) if isinstance(line, str) else line
-        room = self._token_limit(request) * CHARACTERS_PER_TOKEN
-        if len(reply.text) > room:
-            reply = replace(reply, text=reply.text[:room], finish_reason="length")
-        usage = price_tokens(TokenCounts(_count(prompt), _count(reply.text)), self._price)
+        scripted_reply = self._get_reply(turn, prompt)
+        if isinstance(scripted_reply, BaseException):
+            raise scripted_reply
+        if not isinstance(scripted_reply, str | Reply):
+            raise InputError(f"A scripted reply must be text or a Reply, not {scripted_reply!r}.")
+        reply = Reply(scripted_reply) if isinstance(scripted_reply, str) else scripted_reply
+        max_characters = self._token_limit(request) * CHARACTERS_PER_TOKEN
+        if len(reply.text) > max_characters:
+            reply = replace(reply, text=reply.text[:max_characters], finish_reason="length")
+        usage = price_tokens(
+            TokenCounts(_count_tokens(prompt), _count_tokens(reply.text)), self._price
+        )
         return clean_reply(replace(reply, usage=usage))
 
     def worst_case(self, request: Request) -> ReplyUsage:
         output = self._token_limit(request)
         if isinstance(self._replies, str):
-            output = min(output, _count(self._replies))
-        return price_tokens(TokenCounts(_count(join_messages(request)), output), self._price)
+            output = min(output, _count_tokens(self._replies))
+        return price_tokens(TokenCounts(_count_tokens(join_messages(request)), output), self._price)
 
-    def _line(self, turn: int, prompt: str) -> ScriptedReply:
+    def _get_reply(self, turn: int, prompt: str) -> ScriptedReply:
         if isinstance(self._replies, str):
             return self._replies
         if callable(self._replies):
@@ -71,20 +98,5 @@ class ScriptedModel(Model):
         return self._replies[turn]
 
 
-def scripted(
-    replies: Script,
-    *,
-    name: str = "scripted",
-    max_tokens: int = DEFAULT_MAX_TOKENS,
-    price: Price | None = None,
-) -> ScriptedModel:
-    """A model for tests: one fixed reply, a list used in order, or a function of the prompt.
-
-    An exception in the list is raised. `.requests` holds what was sent. Four characters count
-    as a token, and tokens are free unless `price` is given.
-    """
-    return ScriptedModel(replies, name, max_tokens, check_price(price) or Price(0, 0))
-
-
-def _count(text: str) -> int:
+def _count_tokens(text: str) -> int:
     return -(-len(text) // CHARACTERS_PER_TOKEN)
