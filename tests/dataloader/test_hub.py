@@ -1,3 +1,5 @@
+import time
+from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,7 @@ TOKEN = "hf_not_a_real_token_0123"
 def waits(monkeypatch):
     waits = []
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(hub, "time", SimpleNamespace(sleep=waits.append, time=lambda: 0))
+    monkeypatch.setattr(hub, "time", SimpleNamespace(sleep=waits.append))
     return waits
 
 
@@ -41,12 +43,13 @@ def test_passing_faults_are_retried_with_a_ceiling_on_the_wait(waits):
         (500, {"X-Error-Code": "ResponseNotReady"}, {}),
         (429, {"Retry-After": "7"}, {}),
         (429, {"Retry-After": "86400"}, {}),
-        (503, {"Retry-After": "Thu, 01 Jan 1970 00:00:09 GMT"}, {}),
+        (503, {"Retry-After": formatdate(time.time() + 3600, usegmt=True)}, {}),
         (200, {"Content-Length": "999"}, {}),
     ]
     with RowsServer(ROWS, faults=faults) as server:
         assert fetch(server, limit=3) == ROWS[:3]
-    assert waits == [1, 7, 60, 9, 16]
+    bounds = [(0.25, 0.5), (7, 8.75), (60, 60), (60, 60), (3, 6)]
+    assert all(low <= wait <= high for wait, (low, high) in zip(waits, bounds, strict=True))
 
 
 def test_class_labels_come_as_names():
@@ -67,7 +70,7 @@ def test_a_partial_data_set_serves_only_a_limit_that_it_can_meet():
     [
         ({"faults": [(401, {}, {"error": f"Bad token {TOKEN}"})]}, "set HF_TOKEN"),
         ({"faults": [(404, {}, {"error": "No such config"})]}, "No such config.*config="),
-        ({"faults": [(500, {}, {})] * 6}, "answered 500.*attempt 6"),
+        ({"faults": [(500, {}, {})] * 10}, "answered 500.*attempt 10"),
         ({"faults": [(200, {}, "<html>")]}, "not a page of rows"),
         ({"faults": [(200, {}, {"rows": [], "num_rows_total": 5})]}, "stopped at row 0"),
         ({"faults": [(200, {}, {"rows": [], "num_rows_total": 10**7})]}, "Pass limit="),

@@ -18,7 +18,7 @@ CASES = {
     "exact": [
         (
             "Paris",
-            [" paris. ", '**"Paris"**.', "```\nParis\n```", "“Paris”"],
+            [" paris. ", '**"Paris"**.', "```\nParis\n```", "~~~\nParis\n~~~", "“Paris”"],
             ["Paris, France", ""],
         ),
         ("C++", ["c++"], ["C", "C#"]),
@@ -213,3 +213,32 @@ def test_numbers_match_only_when_equal(gold, other):
 @given(st.dictionaries(st.text('a{}"`'), st.none() | st.integers() | st.lists(st.text("[]`"))))
 def test_json_is_found_in_prose(gold):
     assert scorer("json")(Task("?", gold), f"Here: {json.dumps(gold)} Done.").reward == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "saved"),
+    [
+        ("exact", {}, "exact()"),
+        ("contains", {}, "contains()"),
+        ("number", {}, "number(tolerance=0.0)"),
+        ("near", {}, "near(tolerance=0.0)"),
+        ("f1", {}, "f1()"),
+        (
+            "choice",
+            {"choices": ["Y", "N"]},
+            "choice(choices=['Y', 'N'], _labels={'y': 'Y', 'n': 'N'})",
+        ),
+        ("regex", {}, "regex(pattern=None)"),
+        ("json", {}, "json()"),
+        ("judge", {"model": str}, "judge(rubric=None)"),
+    ],
+)
+def test_the_identity_is_the_one_that_released_runs_saved(name, options, saved):
+    assert scorer(name, **options).identity == saved
+
+
+def test_the_identity_of_a_subclass_keeps_its_whole_name():
+    class MyScorer(type(scorer("exact"))):
+        pass
+
+    assert MyScorer().identity == "myscorer()"

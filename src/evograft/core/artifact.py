@@ -1,4 +1,4 @@
-"""The thing that evolves, and a change to it."""
+"""The artifact, which is what evolves, and a change to it."""
 
 from __future__ import annotations
 
@@ -10,40 +10,47 @@ from functools import cached_property
 from typing import Any
 
 METHOD_KEY = "evograft.method"
-"""The key, in a result that is more than a prompt, of the method that uses it and its settings."""
+"""The artifact key that names the method, and its settings, if the result is more than a prompt."""
 ADAPTER_KEY = "evograft.adapter"
-"""The key of a trained adapter's name, which is the hash of its weights."""
+"""The artifact key that holds a trained adapter's name, which is the hash of its weights."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 """The files of an adapter, as `peft` names them."""
 INSTRUCTIONS_FILE = "AGENTS.md"
-"""The file of an agent's instructions, in the folder that equips it."""
+"""The file that holds the instructions in an agent's harness folder."""
 
 
 def digest(value: Any) -> str:
-    """A short name for a JSON value."""
+    """Return a 16-character hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Artifact(Mapping[str, str]):
-    """An immutable map of key to text, in key order, named by its content."""
+    """One version of what evolves: an immutable mapping of key to text, sorted by key.
+
+    >>> Artifact({"plan": "List.", "act": "Do."}).apply(Diff({"plan": None}))
+    Artifact({'act': 'Do.'})
+    """
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self._texts = dict(sorted(texts.items()))
 
     @cached_property
     def id(self) -> str:
+        """The hash of the content, so equal artifacts have equal ids."""
         return digest(self._texts)
 
     @property
     def size(self) -> int:
+        """The number of characters in all texts."""
         return sum(map(len, self._texts.values()))
 
     @property
     def harness(self) -> Artifact:
-        """All but the weights."""
+        """This artifact without its trained adapter."""
         return self.apply(Diff({ADAPTER_KEY: None})) if ADAPTER_KEY in self else self
 
     def apply(self, diff: Diff) -> Artifact:
+        """Return a new artifact with the changes in `diff`."""
         texts = {**self._texts, **diff.changes}
         return Artifact({key: text for key, text in texts.items() if text is not None})
 
@@ -65,10 +72,14 @@ class Artifact(Mapping[str, str]):
 
 @dataclass(frozen=True)
 class Diff:
-    """The new text of each changed key, or None to delete it.
+    """A change to an artifact. A strategy gives `changes`, and the engine fills in the rest.
 
-    The other fields are its evidence, which the engine fills in: the id of the version that it
-    was written against, the tasks that it was written for, and the operator that wrote it.
+    Args:
+        changes: The new text of each changed key, or None to delete the key.
+        reason: Why the change was proposed.
+        base: The id of the artifact that it was written against.
+        tasks: The indices of the tasks that it was written for.
+        author: The operator that wrote it.
     """
 
     changes: Mapping[str, str | None]

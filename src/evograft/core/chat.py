@@ -11,17 +11,17 @@ from typing import Any, Literal
 from evograft.core.text import as_text, one_line
 
 Message = Mapping[str, Any]
-"""A chat message in OpenAI's shape: `role`, `content` and, around tools, the call fields."""
+"""A chat message in OpenAI's format: `role`, `content` and any tool-call fields."""
 
-BRIEF_CHARS = 600
+MAX_DESCRIPTION_CHARS = 600
 
-current_sampling_params: ContextVar[Any] = ContextVar("evograft_steering", default=None)
-"""How a learner samples its policy. A copy goes with each call, and comes back to `absorb`."""
+current_sampling_params: ContextVar[Any] = ContextVar("evograft_sampling", default=None)
+"""The sampling parameters of a policy in training. A remote call takes a copy, and returns it."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """`tools` are in OpenAI's shape. A setting left at None takes the model's own."""
+    """A request to a model. `tools` are in OpenAI's format, and None means the model's default."""
 
     messages: tuple[Message, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
@@ -31,7 +31,7 @@ class Request:
 
 @dataclass(frozen=True)
 class ReplyUsage:
-    """One request's tokens, cached and reasoning ones included, and its cost in US dollars.
+    """The tokens of one request, including cached and reasoning ones, and its cost in US dollars.
 
     None means unknown, never zero.
     """
@@ -49,7 +49,7 @@ class ReplyUsage:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`arguments` is the JSON text that the model wrote, which may be malformed."""
+    """A model's call of a tool. `arguments` is the JSON text as written, which may be malformed."""
 
     id: str
     name: str
@@ -58,9 +58,9 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` is the answer alone. Reasoning is kept apart, so that it is never scored.
+    """A model's reply. `text` excludes the `reasoning`, so that reasoning is never scored.
 
-    `tokens` are all that a local model wrote, which is what a learner trains on.
+    `tokens` holds the ids of all tokens that a local model generated, for a learner to train on.
     """
 
     text: str
@@ -73,7 +73,10 @@ class Reply:
 
 @dataclass(frozen=True)
 class Tool:
-    """`parameters` is a JSON schema. `use` takes the arguments as one mapping."""
+    """A function that a model may call.
+
+    `parameters` is a JSON schema, and `use` takes the arguments as one mapping.
+    """
 
     name: str
     description: str
@@ -85,27 +88,29 @@ class Tool:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
     def named(self, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        """Arguments that were given by position take their names."""
+        """Return all arguments by name, matching the positional `values` to the parameters."""
         names = [*self.parameters.get("properties", ())]
         if len(values) > len(names):
             raise ValueError(f"Too many arguments for {self}")
         return {**dict(zip(names, values, strict=False)), **named}
 
     def __str__(self) -> str:
-        needed = self.parameters.get("required", ())
+        required = self.parameters.get("required", ())
         parts = [
-            f"{name}: {_kind(schema)}{'' if name in needed else ' (optional)'}"
+            f"{name}: {_format_type(schema)}{'' if name in required else ' (optional)'}"
             for name, schema in self.parameters.get("properties", {}).items()
         ]
-        return f"{self.name}({', '.join(parts)}): {one_line(self.description, BRIEF_CHARS)}"
+        return (
+            f"{self.name}({', '.join(parts)}): {one_line(self.description, MAX_DESCRIPTION_CHARS)}"
+        )
 
 
-def _kind(schema: Any) -> str:
+def _format_type(schema: Any) -> str:
     if not isinstance(schema, Mapping):
         return "any"
     if "enum" in schema:
         return " | ".join(map(json.dumps, schema["enum"]))
-    return " | ".join(map(_kind, schema.get("anyOf", ()))) or str(schema.get("type", "any"))
+    return " | ".join(map(_format_type, schema.get("anyOf", ()))) or str(schema.get("type", "any"))
 
 
 def format_tool_result(value: Any) -> str:

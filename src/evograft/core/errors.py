@@ -1,35 +1,40 @@
-"""Every error that evograft raises on purpose."""
+"""The errors that evograft raises, and helpers that word the common ones."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any, Literal
 
-UNBOUNDED = 1e15  # the upper limit of a number that needs none
+UNBOUNDED = 1e15  # the `high` of `check_number` for a number with no upper limit
 
 
 class EvograftError(Exception):
-    """The base of our errors. The message names the cause and the fix."""
+    """The base class of evograft's errors. The message names the cause and the fix."""
 
 
 class InputError(EvograftError, ValueError):
-    """A bad argument, file or set-up, found before it could cost anything."""
+    """An argument, file or set-up is invalid. It is raised before anything is spent on it."""
 
 
 class InitialProgramError(InputError):
-    """The first evaluation of a program shows that its run is not set up right."""
+    """The evaluation of the initial program shows that the run is set up wrongly."""
 
 
 class RunStopped(EvograftError):
-    """A fault ended a run early. What was paid for is saved, and the run can be resumed."""
+    """An error ended a run early. Paid work is saved, and the run can be resumed."""
 
 
 class ProviderError(EvograftError):
     """A model request failed.
 
-    A `transient` failure may pass on another attempt. A `request` failure is this request's own,
-    such as a prompt past the context window. After a `fatal` one, such as a bad key or an empty
-    account, no request can succeed.
+    Args:
+        message: The cause and the fix.
+        kind: `transient` if a retry may succeed. `request` if only this request is at fault, as
+            with a prompt past the context window. `fatal` if no request can succeed, as with a
+            bad key or an empty account.
+        maybe_billed: No response arrived, so the server may have done the work.
+        rate_limited: The server refused the request because of a rate limit.
+        retry_after: The seconds that the server asked the client to wait.
     """
 
     def __init__(
@@ -43,25 +48,28 @@ class ProviderError(EvograftError):
     ) -> None:
         super().__init__(message)
         self.kind = kind
-        self.maybe_billed = maybe_billed  # no answer came, so the server may have done the work
+        self.maybe_billed = maybe_billed
         self.rate_limited = rate_limited
         self.retry_after = retry_after
 
 
 class WorkerLost(EvograftError):
-    """The process or the machine that ran a call is gone, through no fault of the call."""
+    """The process or machine that ran a call died, through no fault of the call."""
 
 
 class CutOff(EvograftError):
-    """A reply ran into its token limit."""
+    """A reply reached its token limit."""
 
 
 class Crashed(EvograftError):
-    """Sandboxed code raised an error or passed a limit."""
+    """Sandboxed code raised an error or exceeded a limit. The class name is saved in errors."""
 
 
 class Rejected(EvograftError):
-    """A proposal that cannot be tried. `reason` is the name that `outcomes()` counts it under."""
+    """A proposal cannot be tried, as in `raise Rejected("too_long", "it has 900 words")`.
+
+    `Result.outcomes()` counts the proposal under `reason`, and `detail` says what was wrong.
+    """
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(detail or reason)
@@ -70,13 +78,15 @@ class Rejected(EvograftError):
 
 
 def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
-    kinds = int if whole else int | float
-    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
+    """Raise `InputError` unless `value` is a number from `low` to `high`, and whole if asked."""
+    types = int if whole else int | float
+    if isinstance(value, bool) or not isinstance(value, types) or not low <= value <= high:
         span = "above 0" if high == UNBOUNDED and low else f"from {low:g} to {high:g}"
         raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.")
 
 
 def missing_extra(what: str, extra: str) -> InputError:
+    """Return the error that tells the user to install an optional dependency."""
     return InputError(
         f"{what} needs the `{extra}` extra. "
         f'In your clone of evograft, run: pip install ".[{extra}]"'
@@ -84,7 +94,7 @@ def missing_extra(what: str, extra: str) -> InputError:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a misspelt name: it lists the right ones and suggests the closest."""
+    """Return the error for a misspelt name, which lists the known ones and suggests the closest."""
     from difflib import get_close_matches
 
     names = list(known)

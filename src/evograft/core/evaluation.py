@@ -17,7 +17,7 @@ MEAN_OBJECTIVE = "mean of the metrics"
 """The objective of an evaluator that names none, and has no `combined_score` or `score`."""
 DEFAULT_OBJECTIVES = ("combined_score", "score")
 DEFAULT_THRESHOLDS = (0.5, 0.75, 0.9)
-"""The scores that pass the stages of a cascade, unless others are given."""
+"""The score that a program needs to pass each stage of a cascade."""
 _MORE_IS_BETTER = re.compile(
     r"(?:(?:test|val|mean|avg|total)_)?"
     r"(?:accuracy|auc|correct|f1|fitness|pass_rate|passed|precision|recall|reward|speedup|throughput)",
@@ -29,17 +29,23 @@ Rank = tuple[int, int, float]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`failure` names what went wrong, such as `timeout`. A failed program has no score.
+    """An evaluator's result for one program.
 
-    The first of `objectives` decides. `stages` counts the stages of a cascade that were completed,
-    and `error` may also be that of the stage after them. `private` names the metrics that no prompt
-    may show. `remarks` holds the evaluator's values that are not numbers.
+    Args:
+        metrics: The numbers that the evaluator returned.
+        objectives: The metrics to optimise, with their directions. The first is the score.
+        stages: How many stages of a cascade were completed.
+        partial: Whether the cascade has more stages.
+        failure: What went wrong, such as `timeout`. A failed program has no score.
+        error: The message of the failure, or of the stage after the completed ones.
+        private: The metrics that no prompt may show.
+        remarks: The evaluator's values that are not numbers.
     """
 
     metrics: Mapping[str, float] = field(default_factory=dict)
     objectives: Mapping[str, Direction] = field(default_factory=dict)
     stages: int = 0
-    partial: bool = False  # there are more stages
+    partial: bool = False
     failure: str | None = None
     error: str = ""
     feedback: str = ""
@@ -58,12 +64,12 @@ class Evaluation:
 
     @property
     def has_direction(self) -> bool:
-        """Whether it is known which way is better: a mean of accuracy and latency has no way."""
+        """Whether the better direction is known. For a mean of accuracy and latency it is not."""
         names = [
             name for name in self.metrics if name != MEAN_OBJECTIVE and name not in self.private
         ]
-        is_plain = len(names) == 1 and _MORE_IS_BETTER.fullmatch(names[0]) is not None
-        return MEAN_OBJECTIVE not in self.objectives or is_plain
+        is_known = len(names) == 1 and _MORE_IS_BETTER.fullmatch(names[0]) is not None
+        return MEAN_OBJECTIVE not in self.objectives or is_known
 
     @property
     def score(self) -> float:
@@ -75,15 +81,15 @@ class Evaluation:
 
     @property
     def fitness(self) -> float:
-        """The score, turned so that more is better."""
+        """The score, negated if it is minimised, so that higher is always better."""
         return self.sign * self.score
 
     @property
     def standing(self) -> tuple[int, int]:
-        """Scores compare only at equal standing.
+        """The tier of this evaluation. Scores are comparable only within a tier.
 
-        A cascade that got further stands higher. So does an objective of the evaluator's own,
-        since it may answer a bad program with a bare `score` of 0.
+        A cascade that completed more stages is in a higher tier. So is an objective that the
+        evaluator named, because an evaluator may return only `score=0` for a bad program.
         """
         if self.failure:
             return -1, 0
@@ -94,46 +100,51 @@ class Evaluation:
 
     @cached_property
     def rank(self) -> Rank:
+        """The sort key: the tier, and then the fitness."""
         return *self.standing, 0.0 if self.failure else self.fitness
 
     def dominates(self, other: Evaluation) -> bool:
+        """Test Pareto dominance, or compare ranks if the tiers or the objectives differ."""
         if self.standing != other.standing or self.objectives != other.objectives:
             return self.rank > other.rank
-        leads = [
+        margins = [
             (self.metrics[name] - other.metrics[name]) * (1 if direction == "max" else -1)
             for name, direction in self.objectives.items()
         ]
-        return min(leads) >= 0 and max(leads) > 0
+        return min(margins) >= 0 and max(margins) > 0
 
     def repeats(self, other: Evaluation) -> bool:
-        """Whether two evaluations of one program agree on every objective."""
+        """Return whether two evaluations of one program agree on every objective."""
         return (self.standing, self.objectives) == (other.standing, other.objectives) and all(
             math.isclose(self.metrics[name], other.metrics[name], rel_tol=1e-12)
             for name in self.objectives
         )
 
     def public(self) -> str:
-        """The metrics as a prompt may show them."""
+        """Format the metrics that a prompt may show."""
         shown = (name for name in self.metrics if name not in self.private)
         return ", ".join(f"{name} = {self.metrics[name]:.10g}" for name in shown)
 
 
 def average_evaluations(evaluations: Sequence[Evaluation]) -> Evaluation:
-    """The mean of one program's evaluations or, if they differ in standing, of the lowest."""
-    low = min(evaluations, key=lambda each: each.standing)
-    alike = [e for e in evaluations if (e.standing, e.objectives) == (low.standing, low.objectives)]
+    """Average one program's evaluations. If their tiers differ, use only those of the lowest."""
+    lowest = min(evaluations, key=lambda each: each.standing)
+    comparable = [
+        e for e in evaluations if (e.standing, e.objectives) == (lowest.standing, lowest.objectives)
+    ]
     means = {
-        name: mean(each.metrics[name] for each in alike if name in each.metrics)
-        for name in alike[-1].metrics
+        name: mean(each.metrics[name] for each in comparable if name in each.metrics)
+        for name in comparable[-1].metrics
     }
-    return replace(alike[-1], metrics=means)
+    return replace(comparable[-1], metrics=means)
 
 
 @dataclass(frozen=True)
 class SealedTestResult:
-    """`interval` is the 95% interval of the result's score less the start's, in its own units.
+    """An evaluator's comparison of the result with the start, on its sealed test data.
 
-    `highlights` are lines for the summary, by a title of one word. `metrics` join the result's.
+    `interval` is the 95% interval of the difference in score, in the score's units. `highlights`
+    maps one-word titles to lines for the summary. `metrics` are added to those of the result.
     """
 
     verdict: Verdict = "unclear"

@@ -1,9 +1,8 @@
 """Finds the run that pays for a model request.
 
-Finds the run that pays for a model's request.
-
-A call of a run sets `current_meter`, but the threads that it starts do not inherit that, and Python
-does not say who gave a pool its work. So each run also registers a fallback meter for the process.
+Each call of a run sets `current_meter`. Threads that the call starts do not inherit it, and Python
+does not record who submitted a pool's work. So each run also registers a process-wide fallback
+meter.
 """
 
 from __future__ import annotations
@@ -22,11 +21,11 @@ from typing import Any, Protocol
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, ProviderError
 
-MOST_OBJECTS = 200_000  # that are searched for a run's models, which takes about a second
+MAX_SEARCHED_OBJECTS = 200_000  # searching this many for a run's models takes about a second
 
 
 class Endpoint(Protocol):
-    """The side of a model that a meter sees."""
+    """The interface through which a meter sends a model's requests."""
 
     @property
     def name(self) -> str: ...
@@ -35,41 +34,43 @@ class Endpoint(Protocol):
     def temperature(self) -> float | None: ...
 
     def send(self, request: Request) -> Reply:
-        """Make one attempt, or raise `ProviderError`."""
+        """Make one attempt at the request, or raise `ProviderError`."""
 
     def worst_case(self, request: Request) -> ReplyUsage:
-        """The most that one attempt at this request can use."""
+        """Return the most that one attempt at this request can use."""
 
 
 class Meter(Protocol):
+    """Charges model requests to a run."""
+
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
-        """Budget, make and record one attempt. `retry` marks all but a request's first."""
+        """Budget, make and record one attempt. `retry` is true for all attempts but the first."""
 
 
 current_meter: ContextVar[Meter | None] = ContextVar("evograft_meter", default=None)
-"""Set around every call that a run makes, so a model inside a user's lambda finds the run."""
+"""The meter of the run that made this call, so that a model inside a user's function finds it."""
 
 
 class RefusedByOtherRun(ProviderError):
-    """One of the runs that a request is charged to has refused it, which must not stop the rest."""
+    """One of several runs charged for a request refused it. The other runs must not stop."""
 
 
 class FallbackMeterProtocol(Protocol):
-    """A run's meter for requests that come with no context."""
+    """A run's meter for requests from threads that have no `current_meter`."""
 
     def may_start_threads(self) -> bool:
-        """Whether the run calls any code but evograft's own."""
+        """Return whether the run calls any code other than evograft's."""
 
     def may_use(self, model: Endpoint) -> bool:
-        """Whether the run's functions refer to this model."""
+        """Return whether the run's functions refer to this model."""
 
     def send(
         self, endpoint: Endpoint, request: Request, *, retry: bool, shared: bool = False
     ) -> Reply:
-        """As `Meter.send`. A `shared` request may be another run's, and is charged there too."""
+        """Send as `Meter.send` does. A `shared` request is charged to other runs as well."""
 
     def gave_up(self, request: Request, error: Exception) -> None:
-        """The request has failed, and will not be tried again."""
+        """Record that the request failed and will not be retried."""
 
 
 _fallbacks: list[FallbackMeterProtocol] = []
@@ -88,9 +89,9 @@ def register_fallback_meter(fallback: FallbackMeterProtocol) -> Iterator[None]:
 
 @contextmanager
 def unmetered() -> Iterator[None]:
-    """Keep the requests that this thread makes inside the block out of every run's budget.
+    """Keep the requests that this thread makes in a `with unmetered():` block out of all budgets.
 
-    It is for threads that do other work, such as serving users, while a run is going.
+    Use it in threads that do other work, such as serving users, while a run is in progress.
     """
     token = current_meter.set(None)
     try:
@@ -100,7 +101,7 @@ def unmetered() -> Iterator[None]:
 
 
 def is_unattributed() -> bool:
-    """Whether a run may have started this thread without its context. None starts the main one."""
+    """Return whether this thread has no meter, and is not the main one, so a run may own it."""
     return current_meter.get(False) is False and (
         threading.current_thread() is not threading.main_thread()
     )
@@ -108,7 +109,7 @@ def is_unattributed() -> bool:
 
 @contextmanager
 def select_meter(model: Endpoint, request: Request) -> Iterator[Meter | None]:
-    """The meter for all attempts at one request. If several runs may have made it, all pay."""
+    """Yield the meter for all attempts at one request. Every run that may have made it pays."""
     runs = [run for run in [*_fallbacks] if run.may_start_threads()] if is_unattributed() else []
     if len(runs) > 1:
         runs = [run for run in runs if run.may_use(model)] or runs
@@ -122,6 +123,8 @@ def select_meter(model: Endpoint, request: Request) -> Iterator[Meter | None]:
 
 @dataclass(frozen=True)
 class _MultiRunMeter:
+    """Charges each request to several runs."""
+
     runs: Sequence[FallbackMeterProtocol]
 
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
@@ -132,7 +135,7 @@ class _MultiRunMeter:
 
 
 class _MeteredEndpoint:
-    """An endpoint behind one more run's meter."""
+    """An endpoint that sends through one more run's meter."""
 
     def __init__(self, run: FallbackMeterProtocol, endpoint: Endpoint, retry: bool) -> None:
         self._run, self._endpoint, self._retry = run, endpoint, retry
@@ -151,44 +154,45 @@ class _MeteredEndpoint:
 
 
 def references_model(functions: Iterable[Any], model: object) -> bool:
-    """Whether closures, attributes or the globals that their code names lead to `model`."""
+    """Return whether the functions reach `model` by closures, attributes or globals they name."""
     return _reaches(functions, lambda each: each is model)
 
 
 def reaches_user_code(functions: Iterable[Any]) -> bool:
+    """Return whether the functions reach one from outside evograft and the standard library."""
     return _reaches(
-        functions, lambda each: type(each) is FunctionType and _is_users(each.__module__)
+        functions, lambda each: type(each) is FunctionType and _is_user_module(each.__module__)
     )
 
 
 def _reaches(roots: Iterable[Any], is_wanted: Callable[[Any], bool]) -> bool:
-    """Past `MOST_OBJECTS`, the answer is yes."""
+    """Search the object graph from `roots`. Assume a match past `MAX_SEARCHED_OBJECTS`."""
     seen: dict[int, Any] = {}
-    waiting = [*roots]
-    while waiting:
-        if is_wanted(each := waiting.pop()) or len(seen) > MOST_OBJECTS:
+    pending = [*roots]
+    while pending:
+        if is_wanted(each := pending.pop()) or len(seen) > MAX_SEARCHED_OBJECTS:
             return True
         if id(each) not in seen:
             seen[id(each)] = each
-            waiting += filter(gc.is_tracked, _referents(each))
+            pending += filter(gc.is_tracked, _list_referents(each))
     return False
 
 
-def _referents(value: Any) -> list[Any]:
+def _list_referents(value: Any) -> list[Any]:
     kind = type(value)
-    if str(kind.__module__).startswith("evograft.models."):  # its SDK is large, and holds no model
+    if str(kind.__module__).startswith("evograft.models."):  # an SDK is large and holds no model
         return []
     if issubclass(kind, ModuleType | FrameType | threading.Thread):
         return []
-    if issubclass(kind, type) and not _is_users(value.__module__):
+    if issubclass(kind, type) and not _is_user_module(value.__module__):
         return []
     if kind is not FunctionType:
         return gc.get_referents(value)
     found = [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
-    if _is_users(value.__module__):
-        names = {*_names(value.__code__)}
+    if _is_user_module(value.__module__):
+        names = {*_list_global_names(value.__code__)}
         spaces = [value.__globals__, sys.modules]
-        for space in spaces:  # it grows by the modules that are named, as in `config.model`
+        for space in spaces:  # each module that is named, as in `config.model`, is appended
             for each in (space[name] for name in names if name in space):
                 found.append(each)
                 if type(each) is ModuleType and not any(vars(each) is old for old in spaces):
@@ -196,13 +200,13 @@ def _referents(value: Any) -> list[Any]:
     return found
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _list_global_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from _list_global_names(inner)
 
 
-def _is_users(module: object) -> bool:
+def _is_user_module(module: object) -> bool:
     package = str(module).partition(".")[0]
     return package != "evograft" and package not in sys.stdlib_module_names

@@ -1,9 +1,7 @@
 """Reads model replies: reasoning, tags, code fences, verdicts, ratings, JSON and Python.
 
-Reads what chat models write: tags, fences, verdicts, ratings, choices and JSON.
-
-Each reader accepts the prose and Markdown that models put around an answer. Where it finds no
-answer it returns None or an empty list, and never a default.
+Each reader accepts the prose and Markdown that models put around an answer. If it finds no answer,
+it returns None or an empty list, and never a default.
 """
 
 from __future__ import annotations
@@ -19,51 +17,47 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+# Reasoning
+
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-_BLOCK = re.compile(rf"\s*{THINK_OPEN}(.*?)(?:{THINK_CLOSE}|\Z)", re.DOTALL)
-
-# Tags
-
-_ATTRIBUTES = r"""(?:\s(?:="[^"\n]{0,1000}"|='[^'\n]{0,1000}'|[^<>]){0,1000}+|/)?"""
-_NEXT = r"(?=\s+[\w-]{1,40} ?=|$)"
-_ATTRIBUTE = re.compile(
-    rf"""\b([\w-]{{1,40}}) ?= ?"""
-    rf"""(?:["“](.*?)["”]{_NEXT}|'(.*?)'{_NEXT}|"([^"]*)"|(.+?){_NEXT})"""
-)
-_CODE_SPAN = r"(?<!`)`[^`\n]++`(?!`)"
-_CDATA = r"<!\[CDATA\[((?s:(?!<!\[CDATA\[).)*?)\]\]>"
-_ENTITIES = {"&lt;": "<", "&gt;": ">", "&amp;": "&", "&quot;": '"', "&#34;": '"'}
-
-# Python 3.11's parser keeps its depth in state that threads share, and raises SystemError if one
-# interrupts another. The filters of warnings are shared too.
-_ONE_AT_A_TIME = threading.RLock()
+_THINK_BLOCK = re.compile(rf"\s*{THINK_OPEN}(.*?)(?:{THINK_CLOSE}|\Z)", re.DOTALL)
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The answer and the reasoning of a reply. Text with no reasoning comes back unchanged.
+    """Split a reply into its answer and its `<think>` reasoning. Other text is left unchanged.
 
-    Some chat templates supply the opening tag themselves, so a closing tag alone ends reasoning
-    too. A reply that opens its reasoning and never closes it has no answer. Tags that come after
-    the answer has begun are part of the answer: it may be a prompt that speaks of them. So is
-    a closing tag alone inside fenced code.
+    A closing tag alone also ends the reasoning, because some chat templates supply the opening tag.
+    Reasoning that is never closed leaves no answer. Tags after the start of the answer belong to
+    the answer, which may be a prompt that mentions them. So does a closing tag in fenced code.
     """
-    thoughts = []
+    reasoning = []
     position = 0
     if (
         THINK_OPEN not in (head := text.partition(THINK_CLOSE)[0])
         and head != text
         and head.count("```") % 2 == 0
     ):
-        thoughts.append(head)
+        reasoning.append(head)
         position = len(head) + len(THINK_CLOSE)
-    while block := _BLOCK.match(text, position):
-        thoughts.append(block[1])
+    while block := _THINK_BLOCK.match(text, position):
+        reasoning.append(block[1])
         position = block.end()
-    if not thoughts:
+    if not reasoning:
         return text, ""
-    return text[position:].strip(), "\n".join(thoughts).strip()
+    return text[position:].strip(), "\n".join(reasoning).strip()
 
 
+# Tags
+
+_ATTRIBUTES = r"""(?:\s(?:="[^"\n]{0,1000}"|='[^'\n]{0,1000}'|[^<>]){0,1000}+|/)?"""
+_VALUE_END = r"(?=\s+[\w-]{1,40} ?=|$)"
+_ATTRIBUTE = re.compile(
+    rf"""\b([\w-]{{1,40}}) ?= ?"""
+    rf"""(?:["“](.*?)["”]{_VALUE_END}|'(.*?)'{_VALUE_END}|"([^"]*)"|(.+?){_VALUE_END})"""
+)
+_CODE_SPAN = r"(?<!`)`[^`\n]++`(?!`)"
+_CDATA = r"<!\[CDATA\[((?s:(?!<!\[CDATA\[).)*?)\]\]>"
+_ENTITIES = {"&lt;": "<", "&gt;": ">", "&amp;": "&", "&quot;": '"', "&#34;": '"'}
 _ENTITIES |= dict.fromkeys(("&apos;", "&#39;", "&#x27;"), "'")
 _ENTITY = re.compile("|".join(_ENTITIES))
 _ABOUT_ENTITIES = re.compile(r"(?i)<|\b(?:(?:un)?escap(?:e|ed|ing)|html entit(?:y|ies))\b")
@@ -71,9 +65,9 @@ _ABOUT_ENTITIES = re.compile(r"(?i)<|\b(?:(?:un)?escap(?:e|ed|ing)|html entit(?:
 
 @dataclass(frozen=True)
 class XmlTag:
-    """`body` is as written, and `start` and `end` enclose the whole element in the reply.
+    """An element of a reply. `body` is as written, and `start` and `end` span the whole element.
 
-    `inline` is true if the tag stands in a sentence, where it may be a mere mention.
+    `inline` is true if the tag is inside a sentence, where the model may only be mentioning it.
     """
 
     name: str
@@ -84,23 +78,23 @@ class XmlTag:
     inline: bool = False
 
     def text(self, source: str = "") -> str:
-        """The body without XML escapes. `source` is the text that the model was editing."""
+        """Return the body without XML escapes. `source` is the text that the model was editing."""
         return unescape_xml(self.body, source).strip("\r\n")
 
 
 def find_tags(reply: str, *names: str, empty: Collection[str] = ()) -> list[XmlTag]:
-    """Every complete tag with one of these names, in order, except those inside another.
+    """List the complete tags with one of these names, in order, except those inside another.
 
-    A tag that is only mentioned, as in "I will use `<add>`" or "<add>...</add>", is left out.
-    The names in `empty` need no closing tag.
+    Skip a tag that is only mentioned, as in "I will use `<add>`" or "<add>...</add>". The names in
+    `empty` need no closing tag.
     """
     token = rf"<(?P<close>/?)(?P<name>{'|'.join(map(re.escape, names))})(?P<rest>{_ATTRIBUTES})>"
     spans = re.finditer(f"{_CDATA}|{_CODE_SPAN}", reply)
     hidden = [each for each in spans if each[0][0] == "<" or each[0][1] + each[0][-2] == "<>"]
     for masked in (hidden, [each for each in hidden if each[0][0] == "<"]):
-        tokens = re.finditer(token, _blanked(reply, masked), re.IGNORECASE)
+        tokens = re.finditer(token, _mask_spans(reply, masked), re.IGNORECASE)
         found: list[XmlTag] = []
-        for tag in sorted(_pairs(reply, [*tokens], empty), key=lambda each: each.start):
+        for tag in sorted(_pair_tags(reply, [*tokens], empty), key=lambda each: each.start):
             if not found or tag.start >= found[-1].end:
                 found.append(tag)
         if found:  # otherwise the model may have put its real tags in backticks
@@ -109,41 +103,41 @@ def find_tags(reply: str, *names: str, empty: Collection[str] = ()) -> list[XmlT
 
 
 def find_last_tag(reply: str, *names: str, empty: Collection[str] = ()) -> XmlTag | None:
-    """The last complete tag, since earlier ones are drafts."""
+    """Return the last complete tag, because earlier ones are drafts. Prefer one not inline."""
     found = find_tags(reply, *names, empty=empty)
     return next(reversed([tag for tag in found if not tag.inline] or found), None)
 
 
 def read_tag(reply: str, name: str, source: str = "") -> str | None:
-    """The text of the last complete tag with this name."""
+    """Return the text of the last complete tag with this name."""
     return tag.text(source) if (tag := find_last_tag(reply, name)) else None
 
 
 def remove_tags(reply: str, found: Sequence[XmlTag]) -> str:
-    """The reply with a line break in place of each of these tags."""
+    """Replace each of these tags in the reply with a line break."""
     starts, ends = [tag.start for tag in found], [tag.end for tag in found]
     return "\n".join(reply[a:b] for a, b in zip([0, *ends], [*starts, len(reply)], strict=True))
 
 
 def find_unclosed_tag(prose: str, *names: str) -> str | None:
-    """The name of a tag that opens a line of `prose`, which holds no complete tag."""
+    """Return the name of a tag that opens a line of `prose`, which must hold no complete tag."""
     opening = rf"(?m)^[ \t]*+<({'|'.join(names)}){_ATTRIBUTES}>(?! [a-z])"
     return found[1] if (found := re.search(opening, prose)) else None
 
 
 def unescape_xml(text: str, source: str = "") -> str:
-    """Removes CDATA markers and entities, unless `source` uses them or `text` is about them."""
+    """Remove CDATA markers and entities, unless `source` uses them or `text` discusses them."""
     if "<![CDATA[" not in source and re.search(_CDATA, text):
         return re.sub(_CDATA, lambda found: found[1], text.strip())
     if _ABOUT_ENTITIES.search(text):
         return text
     literal = source + "&amp;" * ("&" in _ENTITY.sub("", text))
-    meant = {name: sign for name, sign in _ENTITIES.items() if name not in literal}
-    return _ENTITY.sub(lambda found: meant.get(found[0], found[0]), text)
+    entities = {name: sign for name, sign in _ENTITIES.items() if name not in literal}
+    return _ENTITY.sub(lambda found: entities.get(found[0], found[0]), text)
 
 
-def _blanked(text: str, spans: Sequence[re.Match[str]]) -> str:
-    """The text with these spans overwritten, so that positions stay the same."""
+def _mask_spans(text: str, spans: Sequence[re.Match[str]]) -> str:
+    """Overwrite the spans with backticks, so that positions in the text stay the same."""
     pieces, position = [], 0
     for span in spans:
         if text[span.start() - 2 : span.start()] != '="':  # an attribute may quote a tag
@@ -152,8 +146,8 @@ def _blanked(text: str, spans: Sequence[re.Match[str]]) -> str:
     return "".join([*pieces, text[position:]])
 
 
-def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> Iterator[XmlTag]:
-    """Matches each closing tag with the nearest opening tag that is more than a mention."""
+def _pair_tags(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> Iterator[XmlTag]:
+    """Pair each closing tag with the nearest opening tag that is not only a mention."""
     closings = Counter(each["name"].lower() for each in tokens if each["close"])
     openings = Counter(e["name"].lower() for e in tokens if not e["close"] and e[0][-2] != "/")
     ends = (each for each in tokens if each["close"] and _starts_line(reply, each))
@@ -165,19 +159,19 @@ def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> I
         stack = stacks.setdefault(name, [])
         if not token["close"]:
             if rest.endswith("/"):
-                yield _tag(reply, token, token)
+                yield _build_tag(reply, token, token)
                 continue
             openings[name] -= 1
             if not rest or "=" in rest:
                 stack.append(token)
             continue
-        # If the tags do not balance, those within a line are text, such as a string in code.
-        spare = closings[name] - openings[name]
+        # If the tags do not balance, treat those inside a line as text, such as a string in code.
+        surplus = closings[name] - openings[name]
         closings[name] -= 1
         is_block = bool(stack) and _starts_line(reply, stack[0]) and reply[stack[0].end()] == "\n"
-        if is_block and spare > len(stack) and last[name] > token.start():
+        if is_block and surplus > len(stack) and last[name] > token.start():
             continue
-        while len(stack) > max(1, spare) and (
+        while len(stack) > max(1, surplus) and (
             _is_inline(reply, stack[-1])
             or (is_block and _starts_line(reply, token) and not _starts_line(reply, stack[-1]))
         ):
@@ -185,13 +179,13 @@ def _pairs(reply: str, tokens: list[re.Match[str]], empty: Collection[str]) -> I
         if stack:
             opening = stack.pop()
             if _is_inline(reply, opening) and latest.get(name, -1) > opening.start():
-                continue  # two mentions, on either side of the real tag
-            tag = _tag(reply, opening, token)
+                continue  # these two only mention the tag, on either side of the real one
+            tag = _build_tag(reply, opening, token)
             if tag.body.strip() not in ("..", "...", "…") and tag.body not in (" and ", "/"):
                 latest[name] = tag.start
                 yield tag
     for name in empty:
-        yield from (_tag(reply, token, token) for token in stacks.get(name, ()))
+        yield from (_build_tag(reply, token, token) for token in stacks.get(name, ()))
 
 
 def _starts_line(reply: str, token: re.Match[str]) -> bool:
@@ -205,14 +199,14 @@ def _is_inline(reply: str, token: re.Match[str]) -> bool:
     return bool(closes and re.fullmatch(r"[\w,] ", before))
 
 
-def _tag(reply: str, opening: re.Match[str], closing: re.Match[str]) -> XmlTag:
+def _build_tag(reply: str, opening: re.Match[str], closing: re.Match[str]) -> XmlTag:
     rest = reply[opening.start("rest") : opening.end("rest")].removesuffix("/").strip()
-    given = {name.lower(): "".join(value).strip() for name, *value in _ATTRIBUTE.findall(rest)}
+    attributes = {name.lower(): "".join(value).strip() for name, *value in _ATTRIBUTE.findall(rest)}
     body, inline = reply[opening.end() : closing.start()], _is_inline(reply, opening)
-    return XmlTag(opening["name"].lower(), given, body, opening.start(), closing.end(), inline)
+    return XmlTag(opening["name"].lower(), attributes, body, opening.start(), closing.end(), inline)
 
 
-# Fences
+# Code fences
 
 _FENCE = re.compile(r"([ \t]*+)(`{3,}+|~{3,}+)([^`]*)")
 _FILE = r"\w[\w./+-]{0,200}"
@@ -220,12 +214,12 @@ _FILE_LINE = re.compile(
     r"(?i)(?:\d\. )?(?:(?:new|updated|create) )?(?:file(?:name)?(?::|:? ))?"
     r"([^\s:]+):?(?: \([^()]*\))?"
 )
-_NOT_CONTENT = re.compile(r"(?i)\b(?:run|call|use|usage|test|import|example|output)s?\b(?![./_])")
+_USAGE_LABEL = re.compile(r"(?i)\b(?:run|call|use|usage|test|import|example|output)s?\b(?![./_])")
 
 
 @dataclass(frozen=True)
 class CodeFence:
-    """A fenced block. `label` is the last line of prose before it, and `info` follows its fence."""
+    """A fenced block. `label` is the last line of prose before it; `info` follows its backticks."""
 
     label: str
     info: str
@@ -241,10 +235,10 @@ def is_fence(line: str) -> bool:
 
 
 def find_fences(reply: str, prose: bool = False) -> list[CodeFence]:
-    """The closed blocks of a reply. One inside another is part of the outer block.
+    """List the closed fenced blocks of a reply. A nested block is part of the outer one.
 
-    A fence that names a language opens an inner block. In `prose`, such as a prompt, so does a
-    bare fence if what follows it does not introduce another block.
+    A fence that names a language opens a nested block. If the content is `prose`, such as a prompt,
+    so does a bare fence, unless the text after it introduces another block.
     """
     lines = reply.replace("\r\n", "\n").split("\n")
     marks = [(at, mark) for at, line in enumerate(lines) if (mark := _FENCE.fullmatch(line))]
@@ -277,7 +271,7 @@ def _opens_bare_block(lines: list[str], marks: list[tuple[int, re.Match[str]]]) 
 
 
 def strip_fence(text: str) -> str:
-    """What is inside the fence, if the whole text is one fenced block, and otherwise the text."""
+    """Return the body if the whole text is one fenced block, and otherwise the text."""
     first, _, rest = text.strip("\r\n").lstrip().partition("\n")
     if is_fence(first) and is_fence(rest.rstrip().rpartition("\n")[2]):
         found = find_fences(text, prose=True)
@@ -286,13 +280,13 @@ def strip_fence(text: str) -> str:
 
 
 def read_file_name(label: str, known: Collection[str] = (), info: str = "") -> str | None:
-    """The file that a line such as "**New file: `a.py`**", or a fence's info string, names."""
+    """Read a file name from a line such as "**New file: `a.py`**", or from a fence's `info`."""
     label = label[:500]
     if (bare := label.strip("#*`: ")) in known:
         return bare
     line = _FILE_LINE.fullmatch(" ".join(re.sub(r"^#+|[*`]", " ", label).split()).strip(": "))
     names = [line[1]] if line else []
-    if not names and label.rstrip("* ").endswith(":") and not _NOT_CONTENT.search(label):
+    if not names and label.rstrip("* ").endswith(":") and not _USAGE_LABEL.search(label):
         marked = re.findall(rf"[`*]({_FILE})[`*]", label)
         names = [name for name in marked if name in known or re.search(r"\.[a-z]{1,4}$", name)]
     names = names if len(names) == 1 else []
@@ -310,9 +304,9 @@ _NEGATION = re.compile(
     r"(?i)n't\b|\b(?:not|never|cannot|than|instead of|before|until|(?:would|will) be)\b"
 )
 _CONDITION = re.compile(r"(?i)^\W*(?:\?|no\b\W*$|(?:only )?(?:if|once|after|when|provided)\b)|^\?")
-_SUPPOSING = re.compile(r"(?i)\W*+(?:if|once|when|unless)\b")
+_HYPOTHETICAL = re.compile(r"(?i)\W*+(?:if|once|when|unless)\b")
 _YES_NO = re.compile(r"(?i)\W*+(?:(yes|true)|no|false)\b(?! or | ?/)")
-_CHATTER = re.compile(
+_SMALL_TALK = re.compile(
     r"(?i)\W{0,3}(?:sure|certainly|of course|okay|ok|yes|hello|hi|thanks|thank you|sorry|happy to"
     r"|glad to|here is|here are|here's|as an ai|no changes?|none|n/a|i|let me|unfortunately"
     r"|got it|understood|great|absolutely|could you)(?![\w-])"
@@ -344,20 +338,20 @@ _NO_EDIT = re.compile(
 )
 
 
-def _sentences(reply: str) -> list[str]:
+def _split_sentences(reply: str) -> list[str]:
     plain = re.sub(r"\b_++|(?<=[^\W_])_++\b", "", reply.translate(_MARKUP))
     return [*filter(None, map(str.strip, _SENTENCE.split(plain)))]
 
 
 def states_keyword(reply: str, word: str) -> bool:
-    """Whether the reply gives a keyword, such as APPROVED or NONE, as its verdict.
+    """Return whether the reply gives a keyword, such as APPROVED or NONE, as its verdict.
 
-    The word counts in capitals, or as a sentence of its own, unless it is negated or conditional.
+    The word counts in capitals or as a sentence of its own, unless it is negated or conditional.
     """
     alone = rf"(?i)\W*+(?:[\w ]{{1,20}}:\W*+)?({word})(?=\W*$| with| ?[,:;(\u2013\u2014]| - )"
-    for sentence in _sentences(reply):
+    for sentence in _split_sentences(reply):
         found = re.match(alone, sentence) or re.search(rf"\b({word})\b", sentence)
-        if found and not _SUPPOSING.match(sentence):
+        if found and not _HYPOTHETICAL.match(sentence):
             before = _CLAUSE.split(sentence[: found.start(1)])[-1]
             if not _NEGATION.search(before) and not _CONDITION.match(sentence[found.end() :]):
                 return True
@@ -365,26 +359,26 @@ def states_keyword(reply: str, word: str) -> bool:
 
 
 def read_yes_no(reply: str, name: str) -> bool | None:
-    """The answer in the tag `name`, after "name:", or as the reply's first or last sentence."""
+    """Read yes or no from the tag `name`, after "name:", or from the first or last sentence."""
     if (given := read_tag(reply, name)) is not None:
         places = [given]
     else:
         stated = re.findall(rf"(?i)\b{name} ?[:=](.{{0,40}})", reply.translate(_MARKUP))
-        ends = [*(sentences := _sentences(reply))[-1:], *sentences[:1]]
+        ends = [*(sentences := _split_sentences(reply))[-1:], *sentences[:1]]
         places = stated[::-1] + [each for each in ends if re.match(r"\w+(?:$|[^\w ]| \W)", each)]
     found = next(filter(None, map(_YES_NO.match, places)), None)
     return bool(found[1]) if found else None
 
 
 def declines_to_edit(reply: str) -> bool:
-    """Whether the reply says that nothing should change, as "No edit is warranted" does."""
-    stated = (each for each in _sentences(reply) if not _SUPPOSING.match(each))
+    """Return whether the reply says that nothing should change, as in "No edit is warranted"."""
+    stated = (each for each in _split_sentences(reply) if not _HYPOTHETICAL.match(each))
     return any(map(_NO_EDIT.search, stated))
 
 
 def is_small_talk(reply: str) -> bool:
-    """Whether the reply opens by addressing the person who asked, as in "Happy to help!"."""
-    return bool(_CHATTER.match(reply.strip()))
+    """Return whether the reply opens by addressing the user, as in "Happy to help!"."""
+    return bool(_SMALL_TALK.match(reply.strip()))
 
 
 # Ratings and choices
@@ -406,9 +400,9 @@ _REFUSED = re.compile(
 
 
 def parse_rating(text: str, top: float, rescale: bool = True) -> float | None:
-    """The first number of a text such as "95/100" or "0.9 (high)", on a scale from 0 to `top`.
+    """Read the first number of a text such as "95/100" or "0.9 (high)", on a scale of 0 to `top`.
 
-    One that is given on another scale, as in "9/10" or "90%", is converted if `rescale` is true.
+    A rating on another scale, such as "9/10" or "90%", is converted if `rescale` is true.
     """
     if not (found := _RATING.search(text)):
         return None
@@ -420,7 +414,7 @@ def parse_rating(text: str, top: float, rescale: bool = True) -> float | None:
 
 
 def read_rating(reply: str, name: str, top: float, rescale: bool = True) -> float | None:
-    """The rating in the tag `name`, or the last after "name:". A quoted one does not count."""
+    """Read the last rating after "name:", or the one in the tag `name`. Ignore quoted ratings."""
     label = rf"""{name}(?: \([^()\n]{{0,30}}\))?"""
     value = r"(?=\.?\d)([^\n]{0,40})"
     forms = (
@@ -438,21 +432,19 @@ def read_rating(reply: str, name: str, top: float, rescale: bool = True) -> floa
 
 
 def read_choice(reply: str, noun: str, count: int) -> int | None:
-    """The one of `count` numbered options that the reply chooses, counted from 1.
+    """Read which of `count` numbered options the reply chooses, counting from 1.
 
-    If it names several, as "Expert 1 fits; Expert 2 is for others", the words around each decide.
+    If it names several, as in "Expert 1 fits; Expert 2 is for others", the nearby words decide.
     """
     named = rf"(?i)\b{noun}\W{{0,3}}(?:number )?(\d{{1,3}})\b"
     alone = rf"(?i)\W*+(?:(?:\w+ )?(?:answer|choice)(?: is)?\W*+)?(?:{noun}\W*+)?(\d{{1,3}})\W*+"
     pattern = named if re.search(named, reply) else r"(?<![\w.])(\d{1,3})\b(?![.,]\d)"
     weights: dict[int, int] = {}
-    sentences = _sentences(reply)
+    sentences = _split_sentences(reply)
     for place, sentence in enumerate(sentences):
         if whole := re.fullmatch(alone, sentence):
-            is_last, is_stated = (
-                place == len(sentences) - 1,
-                re.search("(?i)answer|choice", whole[0]),
-            )
+            is_last = place == len(sentences) - 1
+            is_stated = re.search("(?i)answer|choice", whole[0])
             if is_last or is_stated or (place == 0 and not re.search(r"\d\.$|:$", sentence)):
                 weights[int(whole[1])] = 5 if is_last or is_stated else 3
                 continue
@@ -473,39 +465,40 @@ def read_choice(reply: str, noun: str, count: int) -> int | None:
 
 # JSON
 
-FALSE_STARTS = 100  # each one can cost a pass over the text
-_OPENING = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"{\[\]]|true|false|null)')
+MAX_JSON_FAILURES = 100  # each failed parse can cost a pass over the text
+_JSON_START = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"{\[\]]|true|false|null)')
 
 
 def find_json_values(reply: str) -> list[Any]:
-    """The whole reply if it is JSON, or else its fenced blocks, or else what its prose holds."""
+    """Parse the whole reply as JSON, or else its fenced blocks, or else the values in its prose."""
     blocks = (re.sub(r"\A[A-Za-z]\w*\n", "", block) for block in reply.split("```")[1::2])
     return (
-        list(_parsed(reply))
-        or [value for block in blocks for value in _parsed(block)]
-        or list(_embedded(reply))
+        list(_parse_json(reply))
+        or [value for block in blocks for value in _parse_json(block)]
+        or list(_find_embedded_json(reply))
     )
 
 
 def read_json_object(reply: str) -> dict[str, Any] | None:
-    """The last JSON object of a reply. It may be written as Python would, or with a last comma."""
+    """Read the last JSON object of a reply. Python syntax and trailing commas are accepted."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if not [*_parsed(text := strip_fence(reply).strip())]:
+        if not [*_parse_json(text := strip_fence(reply).strip())]:
             reply = json.dumps(parse_literal(text))
     return next((value for value in find_json_values(reply)[::-1] if isinstance(value, dict)), None)
 
 
-def _parsed(text: str) -> Iterator[Any]:
+def _parse_json(text: str) -> Iterator[Any]:
+    """Yield the value if the text is JSON, and otherwise nothing, since None is a JSON value."""
     try:
         yield json.loads(text)
     except (ValueError, RecursionError):
         return
 
 
-def _embedded(text: str) -> Iterator[Any]:
+def _find_embedded_json(text: str) -> Iterator[Any]:
     decoder = json.JSONDecoder()
     position = failures = 0
-    while failures < FALSE_STARTS and (opening := _OPENING.search(text, position)):
+    while failures < MAX_JSON_FAILURES and (opening := _JSON_START.search(text, position)):
         try:
             value, position = decoder.raw_decode(text, opening.start())
         except json.JSONDecodeError as error:
@@ -516,13 +509,21 @@ def _embedded(text: str) -> Iterator[Any]:
             yield value
 
 
+# Python
+
+# Python 3.11's parser keeps its depth in state that threads share, and raises SystemError if one
+# thread interrupts another. The warning filters are shared too.
+_PARSER_LOCK = threading.RLock()
+
+
 def parse_module(source: str | bytes) -> ast.Module:
-    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
+    """Parse Python source. Unlike `ast.parse`, this is thread-safe and emits no warnings."""
+    with _PARSER_LOCK, warnings.catch_warnings(action="ignore"):
         return ast.parse(source)
 
 
 def parse_expression(source: str) -> ast.expr:
-    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
+    with _PARSER_LOCK, warnings.catch_warnings(action="ignore"):
         return ast.parse(source, mode="eval").body
 
 

@@ -20,7 +20,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def matches_patterns(name: str, patterns: Iterable[str]) -> bool:
-    """As in `.gitignore`, a pattern matches at any depth, and a folder stands for all in it."""
+    """Match a name as `.gitignore` does: at any depth, and a folder matches everything in it."""
     for pattern in patterns:
         bare = pattern.removeprefix("./").removeprefix("**/").strip("/")
         if fnmatchcase(f"/{name}/", f"*/{bare}/*"):
@@ -29,7 +29,7 @@ def matches_patterns(name: str, patterns: Iterable[str]) -> bool:
 
 
 def check_new_file(name: str, existing: Iterable[str]) -> None:
-    """It must lie inside, be no hidden file, and clash with nothing even if case is ignored."""
+    """Reject a new file that is outside the folder, hidden, or clashes when case is ignored."""
     own, others = f"{name.lower()}/", (f"{each.lower()}/" for each in existing if each != name)
     if not _NEW_NAME.fullmatch(name) or any(o.startswith(own) or own.startswith(o) for o in others):
         raise Rejected("bad_path", f"{name!r} cannot be the name of a new file")
@@ -37,10 +37,11 @@ def check_new_file(name: str, existing: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class FileDependency:
-    """A file or a folder, less `apart`. If `only` is given, no more of the folder than that.
+    """A file or folder that a call needs when it runs on another machine.
 
-    An object names its own in a method, `travels_with()`. When it is copied to a machine that lacks
-    them, they are copied too, and every absolute `Path` to them leads to the copy.
+    An object lists its own in a `file_dependencies()` method. They are copied to any machine that
+    lacks them, and each absolute `Path` to them then points to the copy. Of a folder, the paths in
+    `apart` are left out, and if `only` is given, only those paths are copied.
     """
 
     root: Path

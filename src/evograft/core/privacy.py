@@ -10,9 +10,9 @@ from evograft.core.secrets import BEARER_TOKEN, PROVIDER_KEY, URL_PASSWORD, WEB_
 from evograft.core.task import Task
 
 _SEPARATORS = re.compile(r"[\s().\-+/]")
-_START, _END = r"(?<![\w+/-])(?<!\d[.,])", r"(?![\w/]|[.,-]\d)"  # of a whole number
+_START, _END = r"(?<![\w+/-])(?<!\d[.,])", r"(?![\w/]|[.,-]\d)"  # the boundaries of a number
 _FILLER = r"(?:[\s_:=#.\"'-]|number|num|no|is|me|us|at|on|back){1,12}"
-# An invoice or a parcel may have a number of any shape, and one in ten passes the Luhn check.
+# An invoice or parcel number may have any format, and one in ten passes the Luhn check.
 _REFERENCE = re.compile(
     r"(?i)\b(?:invoice|inv|order|tracking|ticket|serial|part|sku|po|ref|reference|isbn|ean)"
     r"(?:[\s_:#.\"']|number|no|id|is){1,6}$"
@@ -27,17 +27,20 @@ _IBAN_COUNTRIES = (
     "HU|IE|IL|IQ|IS|IT|JO|KW|KZ|LB|LC|LI|LT|LU|LV|LY|MC|MD|ME|MK|MR|MT|MU|NL|NO|OM|PK|PL|PS|PT|QA|"
     "RO|RS|RU|SA|SC|SD|SE|SI|SK|SM|ST|SV|TL|TN|TR|UA|VA|VG|XK"
 )
-_PHONE_DIGITS = 9  # the last ones, which are the same with and without a country code
+_PHONE_DIGITS = 9  # the last nine digits are the same with and without a country code
 
-_Check = Callable[[re.Match[str]], str | None]
+_Validator = Callable[[re.Match[str]], str | None]
+"""Returns the private value in a match, or None if the match is a false positive."""
 
 
 def find_private_values(task: Task) -> dict[str, str]:
-    """Map each private value in a row's input, gold or columns to its kind, such as "an IBAN".
+    """Map each private value in a task's input, gold or columns to its kind, such as "an IBAN".
 
-    The values are as `normalised` leaves them. A row with none may be quoted.
+    The values are normalised. A task that has none may be quoted in a result.
     """
-    return {value: kind for text in _texts(task) for value, kind in scan_for_private_values(text)}
+    return {
+        value: kind for text in _list_texts(task) for value, kind in scan_for_private_values(text)
+    }
 
 
 def scan_for_private_values(text: str) -> Iterator[tuple[str, str]]:
@@ -58,8 +61,8 @@ def normalise_private_value(text: str) -> str:
     return _SEPARATORS.sub("", text).casefold()
 
 
-def _texts(task: Task) -> Iterator[str]:
-    """A value follows its name, since only a column such as `phone` marks out bare digits."""
+def _list_texts(task: Task) -> Iterator[str]:
+    """Yield each value after its column's name, as only a name like `phone` marks bare digits."""
     yield task.prompt
     pending: list[tuple[Any, Any]] = [("", task.gold), *task.fields.items()]
     while pending:
@@ -72,125 +75,125 @@ def _texts(task: Task) -> Iterator[str]:
             yield f"{name}: {value}"
 
 
-def _before(found: re.Match[str]) -> str:
+def _text_before(found: re.Match[str]) -> str:
     return found.string[max(0, found.start() - 40) : found.start()]
 
 
-def _digits(text: str) -> str:
+def _keep_digits(text: str) -> str:
     return re.sub(r"\D", "", text)
 
 
-def _value(found: re.Match[str]) -> str:
+def _accept(found: re.Match[str]) -> str:
     return found[found.lastindex or 0]
 
 
-def _unless_reference(found: re.Match[str]) -> str | None:
+def _accept_unless_reference(found: re.Match[str]) -> str | None:
     is_sum = _OPERATOR_AFTER.match(found.string, found.end())
-    return None if is_sum or _REFERENCE.search(_before(found)) else found[0]
+    return None if is_sum or _REFERENCE.search(_text_before(found)) else found[0]
 
 
-def _card(found: re.Match[str]) -> str | None:
-    """The pattern only looks ahead, so that a number just before the card does not hide it."""
-    digits = _digits(found[1])
+def _validate_card(found: re.Match[str]) -> str | None:
+    """Apply the Luhn check. The pattern is a lookahead, so a preceding number hides no card."""
+    digits = _keep_digits(found[1])
     for number in (digits, digits[:16]):  # a security code may follow the number
         luhn = sum(sum(divmod(int(d) * (1 + i % 2), 10)) for i, d in enumerate(number[::-1]))
         if luhn % 10 == 0 and _CARD_ISSUERS.fullmatch(number):
-            return None if _REFERENCE.search(_before(found)) else number
+            return None if _REFERENCE.search(_text_before(found)) else number
         if found[1].isdigit():
             break
     return None
 
 
-def _iban(found: re.Match[str]) -> str | None:
-    """The pattern also takes in the words that follow, so each space may be the end."""
+def _validate_iban(found: re.Match[str]) -> str | None:
+    """Apply the mod-97 check at each space, because the match may include the following words."""
     number = ""
     for group in found[1].split():
         number += group
         moved = "".join(str(int(character, 36)) for character in number[4:] + number[:4])
-        if len(number) >= 15 and len(_digits(number)) >= 10 and int(moved) % 97 == 1:
+        if len(number) >= 15 and len(_keep_digits(number)) >= 10 and int(moved) % 97 == 1:
             return number
     return None
 
 
-def _phone(found: re.Match[str], fewest: int = 10) -> str | None:
-    text = _value(found)
-    digits = _digits(text)
+def _validate_phone(found: re.Match[str], min_digits: int = 10) -> str | None:
+    text = _accept(found)
+    digits = _keep_digits(text)
     is_amount = re.fullmatch(r"\+?\d+\.\d+", text)
-    is_phone = len(digits) >= fewest and not is_amount and not _DATE.match(text)
+    is_phone = len(digits) >= min_digits and not is_amount and not _DATE.match(text)
     return digits[-_PHONE_DIGITS:] if is_phone else None
 
 
-def _unlabelled_phone(found: re.Match[str]) -> str | None:
-    is_term = _OPERATOR_BEFORE.search(_before(found)) and re.fullmatch(r"[\d +]+", found[0])
+def _validate_unlabelled_phone(found: re.Match[str]) -> str | None:
+    is_term = _OPERATOR_BEFORE.search(_text_before(found)) and re.fullmatch(r"[\d +]+", found[0])
     if is_term and not re.match(r"\+\d{1,3} ", found[0]):
         return None
-    return _unless_reference(found) and _phone(found)
+    return _accept_unless_reference(found) and _validate_phone(found)
 
 
-def _national_id(found: re.Match[str]) -> str | None:
-    return found[1] if len(_digits(found[1])) >= 6 and not _DATE.match(found[1]) else None
+def _validate_national_id(found: re.Match[str]) -> str | None:
+    return found[1] if len(_keep_digits(found[1])) >= 6 and not _DATE.match(found[1]) else None
 
 
-def _provider_key(found: re.Match[str]) -> str | None:
-    return found[0] if _digits(found[0]) or found[0].isupper() else None
+def _validate_provider_key(found: re.Match[str]) -> str | None:
+    return found[0] if _keep_digits(found[0]) or found[0].isupper() else None
 
 
-def _password(found: re.Match[str]) -> str | None:
-    """A plain word is prose, as in "my password is wrong"."""
+def _validate_password(found: re.Match[str]) -> str | None:
+    """Require a letter and a digit or symbol, so that "my password is wrong" is not a match."""
     value = found[1].rstrip(".!?)")
     return value if re.search(r"[\d!@#$%^&*]", value) and re.search("[A-Za-z]", value) else None
 
 
-_PATTERNS: tuple[tuple[str, str, _Check], ...] = (
+_PATTERNS: tuple[tuple[str, str, _Validator], ...] = (
     (
         "an e-mail address",
         r"(?<![\w.+-])[\w.+-]{1,64}@(?!\dx\.)(?:[\w-]{1,63}\.){1,8}[A-Za-z]{2,24}",
-        _value,
+        _accept,
     ),
     (
         "a card number",
         r"(?<![A-Za-z\d])(?<!\d\.)(?=(\d{14,19}|\d{4}[ -]\d{6}[ -]\d{4,5}"
         r"|[2-6]\d{3}(?:[ -]\d{4}){3}(?:[ -]\d{3})?)(?![A-Za-z\d]))",
-        _card,
+        _validate_card,
     ),
-    ("an IBAN", rf"(?ai)\b(?=((?:{_IBAN_COUNTRIES})\d\d(?: ?[A-Z\d]){{11,30}}))", _iban),
+    ("an IBAN", rf"(?ai)\b(?=((?:{_IBAN_COUNTRIES})\d\d(?: ?[A-Z\d]){{11,30}}))", _validate_iban),
     (
         "a phone number",
         rf"{_START}(?:\+[1-9](?:[ .()-]{{0,2}}\d){{9,14}}"
         r"|(?:1[ .-]?)?(?:\([2-9]\d\d\) ?|[2-9]\d\d[ .-])[2-9]\d\d[ .-]\d{4}"
         r"|\(?0[1-9]\d{0,3}\)?[ -]\d{3,4}[ -]?\d{3,4}|0[1-9](?:[ .]\d\d){4})" + _END,
-        _unlabelled_phone,
+        _validate_unlabelled_phone,
     ),
     (
         "a phone number",
         r"(?i)(?<![a-z])(?:(?:tele|cell)?phone|tel|mobile|cell|fax|whatsapp|call|text me|reach me)"
         rf"{_FILLER}(\+?\(?\d(?:[ .()-]{{0,2}}\d){{6,14}})(?!\d)",
-        lambda found: _phone(found, fewest=7),
+        lambda found: _validate_phone(found, min_digits=7),
     ),
     (
-        "a national id",  # the forms of the US, Brazil, the UK and China
+        "a national id",  # the formats of the US, Brazil, the UK and China
         rf"{_START}(?:(?!000|666)\d{{3}}-\d\d-\d{{4}}|\d{{3}}\.\d{{3}}\.\d{{3}}-\d\d"
         r"|[A-Z]{2} \d\d \d\d \d\d [A-D]|\d{6}(?:19|20)\d\d[01]\d[0-3]\d{4}[\dX])" + _END,
-        _unless_reference,
+        _accept_unless_reference,
     ),
     (
         "a national id",
         r"(?i)(?<![a-z])(?:ssn|social[ _]security|passport|national[ _](?:id|insurance)|nino"
         rf"|aadhaar|cpf|dni|driv(?:er'?s?|ing)[ _]licen[cs]e){_FILLER}"
         r"([a-z]{0,3}\d(?:[ .-]?\d|[a-z]){5,19})",
-        _national_id,
+        _validate_national_id,
     ),
-    ("a secret", PROVIDER_KEY, _provider_key),
-    ("a secret", WEB_TOKEN, _value),
-    ("a secret", r"PRIVATE KEY-----(?:\s|\\n){0,4}([\w+/]{16,64})", _value),
-    ("a secret", URL_PASSWORD, _value),
-    ("a secret", BEARER_TOKEN, _password),
+    ("a secret", PROVIDER_KEY, _validate_provider_key),
+    ("a secret", WEB_TOKEN, _accept),
+    ("a secret", r"PRIVATE KEY-----(?:\s|\\n){0,4}([\w+/]{16,64})", _accept),
+    ("a secret", URL_PASSWORD, _accept),
+    ("a secret", BEARER_TOKEN, _validate_password),
     (
         "a secret",
         r"(?i)(?<![a-z])(?:password|passwd|pwd|passcode|secret|(?:api|access|secret)[ _-]?key"
         r"|(?:access|auth|api)[ _-]?token)[\"']?(?: ?[:=] ?| is:? )"
         r"[\"']?([^\s\"',;]{6,200})",
-        _password,
+        _validate_password,
     ),
 )
 # With `re.ASCII`, a number that directly follows Chinese or Japanese text still starts a word.

@@ -1,4 +1,4 @@
-"""The seams that carry every method."""
+"""The interfaces between the engine and its parts: strategies, searches, operators, executors."""
 
 from __future__ import annotations
 
@@ -16,26 +16,26 @@ Reward = Callable[[Task, str], Any]
 
 @runtime_checkable
 class Strategy(Protocol):
-    """The shape of an artifact.
+    """Defines what evolves: the initial artifact, how it is rendered and how it is changed.
 
-    A strategy may also have `check(artifact) -> None`, which raises `Rejected` for an artifact
-    that must never be tried. It is asked about every proposal and every merge of proposals.
+    A strategy may also define `check(artifact) -> None`, which raises `Rejected` for an artifact
+    that must never be tried. It is called for every proposal and every merge of proposals.
     """
 
     def initial(self) -> Mapping[str, str]:
-        """The start. Text that no key is named for goes to its last key."""
+        """Return the initial texts. An edit that names no key goes to the last key."""
 
     def render(self, artifact: Artifact) -> Any:
-        """What `run` and `propose` receive."""
+        """Return the value that `run` and `propose` receive."""
 
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
-        """The change that a reply of `propose` asks for. Raises `Rejected` if it is unusable."""
+        """Convert a reply of `propose` to a diff, or raise `Rejected` if it is unusable."""
 
 
 class Search(Protocol):
     """Decides what to try and what to keep, with no I/O, clock or unseeded randomness.
 
-    The same asks and tells must always lead to the same state: that is how a run is resumed.
+    The same asks and tells must always lead to the same state, because a resume replays them.
     """
 
     def ask(self, progress: RunProgress) -> Step | Wait | SearchDone: ...
@@ -43,34 +43,34 @@ class Search(Protocol):
     def tell(self, step: Step, outcome: StepOutcome) -> Sequence[Decision]: ...
 
     def best(self) -> Artifact:
-        """The result, were the run to end now."""
+        """Return the artifact that would be the result if the run ended now."""
 
     def state(self) -> str:
-        """Everything that it has learned, as JSON."""
+        """Return everything that the search has learned, as JSON for `restore`."""
 
     def restore(self, state: str) -> None: ...
 
     def recover(self, past: Sequence[PastStep]) -> None:
-        """Take over from an earlier release, whose state or choices it cannot repeat.
+        """Continue a run of an earlier release, whose state or choices this one cannot reproduce.
 
-        The search is as it was built. `past` is in the order of telling, with the open steps last.
-        Those are run and told next, with the notes that the earlier release gave them.
+        It is called on a new search. `past` is in the order of `tell`, with the open steps last.
+        The engine runs and tells those next, with the notes that the earlier release gave them.
         """
 
 
 @runtime_checkable
 class RecoverableSearch(Protocol):
-    """A search that rebuilds work in progress from its state, and needs that to recover."""
+    """A search that rebuilds its work in progress from its state, and needs that for `recover`."""
 
     def is_waiting_for(self, step: Step) -> bool:
-        """Whether this open step is one that it is waiting for."""
+        """Return whether the search expects the outcome of this open step."""
 
     def prepare_recovery(self, state: str) -> None:
-        """Called before `recover`, with the latest state that was reached, which may not load."""
+        """Receive the latest saved state, which may not load. It is called before `recover`."""
 
 
 class SolverContext(Protocol):
-    """What a solver may call, within a run or outside one."""
+    """Gives a solver the models, the user's functions and the reward, inside or outside a run."""
 
     async def model(self, role: str, messages: Sequence[Message]) -> Reply: ...
 
@@ -78,11 +78,11 @@ class SolverContext(Protocol):
         """Call the user's function of this name, such as `run`."""
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
-        """By the run's reward, unless another is given."""
+        """Score an output with `reward`, or by default with the run's reward."""
 
 
 class OperatorContext(SolverContext, Protocol):
-    """The door: an operator's only way to the world. All that passes is budgeted and recorded."""
+    """An operator's only access to models and user code. Every call is budgeted and recorded."""
 
     @property
     def tasks(self) -> Sequence[Task]:
@@ -94,23 +94,23 @@ class OperatorContext(SolverContext, Protocol):
     async def evaluate(
         self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
     ) -> tuple[Rollout, ...]:
-        """`tidy` is given each output before it is scored."""
+        """Run and score the artifact on these tasks. `tidy` transforms each output first."""
 
     async def solve(self, artifact: Artifact, task: Task) -> str:
-        """An output, unscored. A resume runs the solver again, and replays its model requests."""
+        """Return an unscored output. A resume reruns the solver and replays its model requests."""
 
     async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A call that costs only the model requests inside it, which a resume replays."""
+        """Call a function whose only cost is its model requests, which a resume replays."""
 
 
 Operator = Callable[[Step, OperatorContext], Awaitable[StepOutcome]]
-"""Does one step's work: proposes, repairs, measures or trains. Many run at once."""
+"""Does one step's work, such as proposing, measuring or training. Many run at once."""
 
 Solver = Callable[[Artifact, Task, SolverContext], Awaitable[str]]
-"""Puts an artifact to use on a task."""
+"""Produces the output for a task, using an artifact."""
 
 ArtifactCheck = Callable[[Artifact], None]
-"""Raises `Rejected` for an artifact that breaks the frozen layer."""
+"""Raises `Rejected` for an artifact that changes protected text or is too large."""
 
 
 PoolName = Literal["rollouts", "evaluations", "training"]
@@ -118,7 +118,10 @@ PoolName = Literal["rollouts", "evaluations", "training"]
 
 @dataclass(frozen=True)
 class Need:
-    """Up to `slots` calls run in a pool at once. Most use some of `cargo`, which is by name."""
+    """What a run needs from one pool: `slots` concurrent calls, and the named objects in `cargo`.
+
+    Most calls use some of those objects, so an executor can send them to each worker once.
+    """
 
     slots: int
     cargo: Mapping[str, Any]
@@ -126,16 +129,16 @@ class Need:
 
 @runtime_checkable
 class Executor(Protocol):
-    """Where functions run. `evograft.testing.ExecutorContract` checks one."""
+    """Runs functions, in threads or on other machines. `testing.ExecutorContract` checks one."""
 
     async def open(self, needs: Mapping[PoolName, Need]) -> None:
-        """Called before anything is spent. Raises `InputError` if the cargo cannot be run."""
+        """Start the pools before anything is spent. Raise `InputError` if the cargo cannot run."""
 
     async def call(self, pool: PoolName, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a plain or `async` function, whose model requests reach the caller's meter.
+        """Run a plain or `async` function, charging its model requests to the caller's meter.
 
-        Raises `WorkerLost` to have the call made again.
+        Raise `WorkerLost` to have the call made again.
         """
 
     async def close(self) -> None:
-        """Called last, even if `open` failed. It stops what work it can."""
+        """Stop whatever work can be stopped. It is called last, even if `open` failed."""

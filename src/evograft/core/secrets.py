@@ -1,4 +1,4 @@
-"""Redacts keys and passwords, and recognises the files that hold them."""
+"""Keeps keys and passwords out of everything that is saved, shown or sent to a model."""
 
 from __future__ import annotations
 
@@ -12,12 +12,7 @@ from urllib.parse import quote, unquote, unquote_plus
 
 from evograft.core.errors import Rejected
 
-REDACTED = "[redacted]"
-SHORTEST_SECRET = 12  # shorter values may be placeholders such as "none", and occur in any text
-SHORTEST_RANDOM = 8  # a key of letters and digits this long does not occur by chance
-SHORTEST_KEY = 3
-
-# Patterns for credentials that are told by their form, in a row or in a file.
+# Credentials that are recognised by their format, in a row or in a file.
 PROVIDER_KEY = (
     r"(?<![\w-])(?:(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AIza)[\w-]{20,200}"
     r"|A[KS]IA[A-Z\d]{16})"
@@ -25,6 +20,14 @@ PROVIDER_KEY = (
 WEB_TOKEN = r"(?<![\w-])eyJ[\w-]{10,200}\.eyJ[\w-]{10,200}"
 URL_PASSWORD = r"://[^\s:/@]{0,200}:([^\s/@]{4,200})@"
 BEARER_TOKEN = r"(?i:(?<![a-z])bearer) [\"']?([^\s\"',;]{6,200})"
+
+
+# Redaction
+
+REDACTED = "[redacted]"
+MIN_SECRET_CHARS = 12  # shorter values may be placeholders such as "none", and occur in any text
+MIN_RANDOM_CHARS = 8  # a key of letters and digits this long does not occur by chance
+MIN_KEY_CHARS = 3
 
 _SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)($|_)", re.IGNORECASE)
 _CREDENTIAL_NAME = re.compile(r"(^|_)(API_?KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
@@ -37,17 +40,113 @@ _SETTING_NAME = re.compile(
         |POLICY|MODE|MODEL|METHOD|STRATEGY|ALGORITHM|SCOPES?|ISSUER|AUDIENCE|VERSION|LIMIT)$""",
     re.IGNORECASE | re.VERBOSE,
 )
-_WORD = re.compile(r"[A-Za-z]?[a-z]{0,15}([A-Z][a-z]{2,15}){0,3}|[A-Z]{1,15}|\d{1,8}|\w{1,4}")
+_PLAIN_WORD = re.compile(r"[A-Za-z]?[a-z]{0,15}([A-Z][a-z]{2,15}){0,3}|[A-Z]{1,15}|\d{1,8}|\w{1,4}")
 _URL_PASSWORD = re.compile(r"(://[^/?@:\s]*:)([^/?@\s]+)(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]([^?&=\s]+)=)([^&\s]+)")
 _KEY_PARAMETER = re.compile(r"key|token|secret|passw|auth|credential|^(sig|signature|code)$", re.I)
 
-_known: list[str] = []  # the longest first, lest a part of one be left
-_short: frozenset[str] = frozenset()  # keys that only error messages are searched for
+_known: list[str] = []  # longest first, so that redacting one never leaves part of another
+_short: frozenset[str] = frozenset()  # short keys, which are redacted only in error messages
 
-SCANNED_BYTES = 2**21  # of a file: more than the longest text that a model can be shown
-SHORTEST_PASSWORD, SHORTEST_GENERATED = 8, 16
-MOST_KEYS = 5  # more values under a name such as `key` or `token` are a column of data
+
+def remember_secret(secret: str | None) -> None:
+    """Redact this key from now on: everywhere, or only in errors if it is short and plain."""
+    global _short
+    if not secret or len(secret) < MIN_KEY_CHARS:
+        return
+    encodings = {secret, repr(secret)[1:-1], quote(secret, safe="", errors="replace")}
+    for _ in range(2):  # a reply is saved as JSON, and may itself be JSON
+        encodings |= {json.dumps(text)[1:-1] for text in encodings}
+    if len(secret) >= MIN_SECRET_CHARS or (
+        len(secret) >= MIN_RANDOM_CHARS and looks_random(secret)
+    ):
+        add_known_secrets(encodings)
+    else:
+        _short |= encodings
+
+
+def remember_env_secrets(environment: Mapping[str, str]) -> None:
+    """Remember the values of variables that are named like secrets, except for plain settings."""
+    for name, value in environment.items():
+        if not is_secret_name(name) or value.startswith("/"):
+            continue
+        if is_setting_name(name) and _is_plain_text(value):
+            continue
+        if len(value) >= MIN_SECRET_CHARS or _CREDENTIAL_NAME.search(name):
+            remember_secret(value)
+
+
+def known_secrets() -> list[str]:
+    """List every encoding of every secret, for `add_known_secrets` in another process."""
+    return [*_known]
+
+
+def add_known_secrets(secrets: Iterable[str]) -> None:
+    global _known
+    _known = sorted({*_known, *secrets}, key=len, reverse=True)
+
+
+def redact(text: str) -> str:
+    for secret in _known:
+        text = text.replace(secret, REDACTED)
+    return text
+
+
+def redact_error(message: str) -> str:
+    """Redact an error message, including short keys, since servers often repeat a refused key."""
+    if not _short:
+        return redact(message)
+    keys = "|".join(map(re.escape, sorted(_short, key=len, reverse=True)))
+    return re.sub(rf"(?<![^\W_])(?:{keys})(?![^\W_])", REDACTED, redact(message))
+
+
+def redact_bytes(data: bytes) -> bytes:
+    return redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def redact_url(url: str) -> str:
+    """Remember the password and the keys in a URL, and return the URL with them redacted."""
+
+    def hide(prefix: str, key: str) -> str:
+        for form in (key, unquote(key), unquote_plus(key)):
+            remember_secret(form)
+        return prefix + REDACTED
+
+    url = _URL_PASSWORD.sub(lambda found: hide(found[1], found[2]), url)
+    return _URL_PARAMETER.sub(
+        lambda found: hide(found[1], found[3]) if _KEY_PARAMETER.search(found[2]) else found[0],
+        url,
+    )
+
+
+def reject_if_secret(proposal: str) -> None:
+    """Reject a proposal that holds a secret, since redacting it would change what is measured."""
+    if redact(proposal) != proposal:
+        raise Rejected("private_data", "it holds a key, or a password from the environment")
+
+
+def is_secret_name(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable))
+
+
+def is_setting_name(variable: str) -> bool:
+    return bool(_SETTING_NAME.search(variable))
+
+
+def looks_random(value: str) -> bool:
+    return any(map(str.isalpha, value)) and not _is_plain_text(value)
+
+
+def _is_plain_text(value: str) -> bool:
+    """Return whether a value consists of words, small numbers and separators."""
+    return all(_PLAIN_WORD.fullmatch(part) for part in re.split(r"[\W_]+", value))
+
+
+# Files that hold credentials
+
+SCANNED_BYTES = 2**21  # per file; more than the longest text that a model can be shown
+MIN_PASSWORD_CHARS, MIN_GENERATED_CHARS = 8, 16
+MAX_KEYS_PER_NAME = 5  # more values under a name such as `key` or `token` are a column of data
 
 _SECRET_FILE = re.compile(
     r"""\.env.* | .+\.env(\.(?!py$|[cm]?[jt]s$|d\.ts$)\w+)?
@@ -64,8 +163,8 @@ _SECRET_FILE = re.compile(
 )
 _SECRET_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube", ".azure"}
 _SETTINGS_FILE = re.compile(r"|\.(json|ya?ml|toml|ini|cfg|conf(ig)?|properties|sh)", re.IGNORECASE)
-_ROWS = (".csv", ".tsv", ".jsonl", ".ndjson")  # a task may well be about a password
-_DATABASES = (".sqlite", ".sqlite3", ".db", "-wal", "-shm")
+_DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")  # a task may well be about a password
+_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db", "-wal", "-shm")
 # A header alone is not a key: code that reads keys holds it too.
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
@@ -73,13 +172,13 @@ _PRIVATE_KEY = re.compile(
 )
 _PROVIDER_KEY = re.compile(PROVIDER_KEY, re.ASCII)
 _URL_PASSWORD_IN_FILE = re.compile(URL_PASSWORD, re.ASCII)
-# Each with a word that it needs, in lower case, since a search for that is far quicker.
+# Each pattern is keyed by a lower-case word that it requires, which is far quicker to search for.
 _TOKENS = {
     "bearer": re.compile(BEARER_TOKEN, re.ASCII),
     ".eyj": re.compile(f"({WEB_TOKEN})", re.ASCII),
     "basic ": re.compile(r"Basic ([A-Za-z\d+/]{16,200})"),
 }
-# For text in lower case. The value is only looked ahead at, since it may hold another assignment.
+# Matches lower-case text. The value is in a lookahead, because it may hold another assignment.
 _ASSIGNMENT = re.compile(
     r"""(?P<word>key|token|secret|pass(?:word|wd|phrase)?|pwd|auth(?:orization)?|credentials?)
     (?:_?\d|_(?:base|prod|production|staging|dev|live|value))?
@@ -115,7 +214,7 @@ _SERVICE = re.compile(
 _HEXADECIMAL = re.compile(r"([a-z]{1,12}[_:])?[\da-f-]+", re.IGNORECASE)
 _KEY_CHARACTERS = re.compile(r"[\w+/=.:~-]+", re.ASCII)
 _PLACEHOLDER = re.compile(r"example|your|dummy|change_?me|x{6}|\*{4}|\.{3}", re.IGNORECASE)
-_SAMPLE = re.compile(  # of the kind that tests and docs make up
+_SAMPLE = re.compile(  # values that tests and docs make up
     r"test|fake|mock|sample|placeholder|s[e3]cr[e3]t|p[a4@]ssw[o0]rd|token|abcde|abc123|12345",
     re.IGNORECASE,
 )
@@ -128,106 +227,17 @@ _REFERENCE = re.compile(
     re.VERBOSE,
 )
 _EXPRESSION = re.compile(r"[(\[{]|^(\w{1,15}\.)+\w{1,15}\W*$")
-_WORDS = re.compile(r"(?:[A-Z]?[a-z]{2,}+|_)++")
-_CHANGE = re.compile(r"[a-z](?=[A-Z])|[A-Za-z](?=\d)|\d(?=[A-Za-z])|[!@#$%^&*?](?=\w)")
-
-
-def remember_secret(secret: str | None) -> None:
-    """Have a key redacted from now on: everywhere, or only in errors if it is short and plain."""
-    global _short
-    if not secret or len(secret) < SHORTEST_KEY:
-        return
-    forms = {secret, repr(secret)[1:-1], quote(secret, safe="", errors="replace")}
-    for _ in range(2):  # a reply is saved as JSON, and may itself be JSON
-        forms |= {json.dumps(form)[1:-1] for form in forms}
-    if len(secret) >= SHORTEST_SECRET or (len(secret) >= SHORTEST_RANDOM and looks_random(secret)):
-        add_known_secrets(forms)
-    else:
-        _short |= forms
-
-
-def known_secrets() -> list[str]:
-    """Each in all its forms, for `add_known_secrets` in another process."""
-    return [*_known]
-
-
-def add_known_secrets(forms: Iterable[str]) -> None:
-    global _known
-    _known = sorted({*_known, *forms}, key=len, reverse=True)
-
-
-def is_secret_name(variable: str) -> bool:
-    return bool(_SECRET_NAME.search(variable))
-
-
-def is_setting_name(variable: str) -> bool:
-    return bool(_SETTING_NAME.search(variable))
-
-
-def remember_env_secrets(environment: Mapping[str, str]) -> None:
-    """Remember the values of variables that are named like secrets, but for plain settings."""
-    for name, value in environment.items():
-        if not is_secret_name(name) or value.startswith("/"):
-            continue
-        if is_setting_name(name) and _is_plain(value):
-            continue
-        if len(value) >= SHORTEST_SECRET or _CREDENTIAL_NAME.search(name):
-            remember_secret(value)
-
-
-def redact_url(url: str) -> str:
-    """Remember the password and the keys in a URL, and return it without them."""
-
-    def hidden(opening: str, key: str) -> str:
-        for form in (key, unquote(key), unquote_plus(key)):
-            remember_secret(form)
-        return opening + REDACTED
-
-    url = _URL_PASSWORD.sub(lambda found: hidden(found[1], found[2]), url)
-    return _URL_PARAMETER.sub(
-        lambda found: hidden(found[1], found[3]) if _KEY_PARAMETER.search(found[2]) else found[0],
-        url,
-    )
-
-
-def redact(text: str) -> str:
-    for secret in _known:
-        text = text.replace(secret, REDACTED)
-    return text
-
-
-def reject_if_secret(proposal: str) -> None:
-    """Reject a reply that holds a secret. Redacted, it would be measured as nobody wrote it."""
-    if redact(proposal) != proposal:
-        raise Rejected("private_data", "it holds a key, or a password from the environment")
-
-
-def redact_error(message: str) -> str:
-    """Redact short keys too, since a server that refuses a key often repeats it."""
-    if not _short:
-        return redact(message)
-    keys = "|".join(map(re.escape, sorted(_short, key=len, reverse=True)))
-    return re.sub(rf"(?<![^\W_])(?:{keys})(?![^\W_])", REDACTED, redact(message))
-
-
-def redact_bytes(data: bytes) -> bytes:
-    return redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-
-
-def _is_plain(value: str) -> bool:
-    """Whether a value is made of words, small numbers and separators."""
-    return all(_WORD.fullmatch(part) for part in re.split(r"[\W_]+", value))
-
-
-def looks_random(value: str) -> bool:
-    return any(map(str.isalpha, value)) and not _is_plain(value)
+_IDENTIFIER = re.compile(r"(?:[A-Z]?[a-z]{2,}+|_)++")
+_CHARACTER_CLASS_CHANGE = re.compile(
+    r"[a-z](?=[A-Z])|[A-Za-z](?=\d)|\d(?=[A-Za-z])|[!@#$%^&*?](?=\w)"
+)
 
 
 def is_secret_file(path: Path) -> bool:
-    """Whether a file holds credentials, by its name, that of the file it links to, or its content.
+    """Return whether a file holds credentials, judging by its name, link target and content.
 
-    The content counts if it has a private key or a provider's key or, unless it is rows of data, a
-    password or token that is written out and is not plain words.
+    The content counts if it has a private key or a provider's key. Except in rows of data, it also
+    counts if it has a literal password or token that is not plain words.
     """
     if os.path.exists(path / "__init__.py"):  # a package, whatever its name
         return False
@@ -236,22 +246,22 @@ def is_secret_file(path: Path) -> bool:
         _SECRET_FILE.fullmatch(each.name) or _is_in_secret_folder(each) for each in (path, real)
     ):
         return True
-    text = _opening_text(real)
-    if _PRIVATE_KEY.search(text) or any(map(_is_issued, _PROVIDER_KEY.findall(text))):
+    text = _read_start(real)
+    if _PRIVATE_KEY.search(text) or any(map(_is_real_provider_key, _PROVIDER_KEY.findall(text))):
         return True
-    if path.suffix.lower() in _ROWS:
+    if path.suffix.lower() in _DATA_SUFFIXES:
         return False
     is_settings = bool(_SETTINGS_FILE.fullmatch(path.suffix))
     return any(
-        value.isascii()  # or it is a label in a translation
+        value.isascii()  # other text is a label in a translation file
         and not (_PLACEHOLDER.search(value) or _REFERENCE.search(value))
         and (is_settings or not _SAMPLE.search(value))
-        for value in _credentials(text, is_settings)
+        for value in _find_credentials(text, is_settings)
     )
 
 
-def _credentials(text: str, is_settings: bool) -> Iterator[str]:
-    """Yield the values that stand where a credential does and look like one."""
+def _find_credentials(text: str, is_settings: bool) -> Iterator[str]:
+    """Yield the values that look like a credential and appear where one would."""
     lower = text.lower()
     yield from filter(_is_password, _URL_PASSWORD_IN_FILE.findall(text))
     for word, pattern in _TOKENS.items():
@@ -260,7 +270,7 @@ def _credentials(text: str, is_settings: bool) -> Iterator[str]:
     keys: dict[str, str] = {}
     for found in _ASSIGNMENT.finditer(lower):
         value = text[slice(*found.span("quoted" if found["quote"] else "bare"))]
-        written = _name_before(text, found.end("word"))
+        written = _read_name_before(text, found.end("word"))
         name = _NAME_BREAK.sub("_", written).lower()
         if found["bare"] and _EXPRESSION.search(value) and not (is_settings and _is_key(value)):
             continue
@@ -281,48 +291,55 @@ def _credentials(text: str, is_settings: bool) -> Iterator[str]:
                 is_credential &= not is_digest or bool(_SERVICE.search(name))
             if is_credential:
                 keys[value] = name
-    yield from (key for key, name in keys.items() if len(values[name]) <= MOST_KEYS)
+    yield from (key for key, name in keys.items() if len(values[name]) <= MAX_KEYS_PER_NAME)
 
 
-def _name_before(text: str, end: int) -> str:
+def _read_name_before(text: str, end: int) -> str:
     backwards = _NAME_END.match(text[max(0, end - 60) : end][::-1])
     return backwards[0][::-1] if backwards else ""
 
 
-def _is_issued(key: str) -> bool:
-    """A name such as `hf_wav2vec2_base_model_id` only opens like a provider's key."""
+def _is_real_provider_key(key: str) -> bool:
+    """Tell a key from a name that only starts like one, such as `hf_wav2vec2_base_model_id`."""
     is_name = key.startswith(("hf_", "sk_", "rk_", "rk-")) and not _is_generated(key)
     return looks_random(key) and not is_name and not _PLACEHOLDER.search(key)
 
 
 def _is_password(value: str) -> bool:
-    return len(value) >= SHORTEST_PASSWORD and (looks_random(value) or _is_key(value))
+    return len(value) >= MIN_PASSWORD_CHARS and (looks_random(value) or _is_key(value))
 
 
 def _is_key(value: str) -> bool:
-    return len(value) >= SHORTEST_GENERATED and _is_generated(value)
+    return len(value) >= MIN_GENERATED_CHARS and _is_generated(value)
 
 
 def _is_generated(value: str) -> bool:
-    """Random text changes its kind of character about every second one, and a name far less."""
-    changes = len(_CHANGE.findall(value))
-    return changes >= min(len(value) / 5, 12) and not _WORDS.fullmatch(value)
+    """Detect random text, which changes character class about every second character.
+
+    An identifier does so far less often.
+    """
+    changes = len(_CHARACTER_CLASS_CHANGE.findall(value))
+    return changes >= min(len(value) / 5, 12) and not _IDENTIFIER.fullmatch(value)
 
 
 def _is_in_secret_folder(path: Path) -> bool:
-    if path.parent.name.lower() in ("secrets", "credentials"):  # which may be a package's name
+    if path.parent.name.lower() in ("secrets", "credentials"):  # a package may have this name
         return bool(_SETTINGS_FILE.fullmatch(path.suffix.replace(".txt", "")))
     named = path.parent.name in (".secrets", ".env", ".envs", ".docker")
     return named or not _SECRET_FOLDERS.isdisjoint(path.parts)
 
 
-def _opening_text(path: Path) -> str:
-    """The ASCII in a file, whether it is UTF-8 or UTF-16."""
+def _read_start(path: Path) -> str:
+    """Read the start of a file so that its ASCII is searchable, whether it is UTF-8 or UTF-16."""
     # Closing a database would drop the locks that SQLite holds on it in this process.
-    if not os.path.isfile(path) or path.name.endswith(_DATABASES) or os.path.exists(f"{path}-wal"):
+    if (
+        not os.path.isfile(path)
+        or path.name.endswith(_DATABASE_SUFFIXES)
+        or os.path.exists(f"{path}-wal")
+    ):
         return ""
     try:
         with path.open("rb") as stream:
             return stream.read(SCANNED_BYTES).replace(b"\0", b"").decode("latin-1")
-    except OSError:  # whoever reads it next says why it cannot be read
+    except OSError:  # the caller reports the error when it reads the file
         return ""

@@ -26,7 +26,7 @@ from typing import (
 from evograft.core.artifact import Artifact
 
 T = TypeVar("T")
-_Build = Callable[[Any], Any]
+_Decoder = Callable[[Any], Any]
 _COLLECTIONS: dict[Any, Any] = {
     **{kind: kind for kind in (list, set, frozenset, tuple, deque)},
     **dict.fromkeys((abc.Sequence, abc.Collection, abc.Iterable), tuple),
@@ -38,7 +38,7 @@ _MAPPINGS = dict, abc.Mapping, abc.MutableMapping, OrderedDict, Counter, default
 _SCALARS = str, int, float, bool, types.NoneType
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = value.__dataclass_fields__.items()
         return {name: getattr(value, name) for name, field in fields if field.init}
@@ -57,44 +57,46 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be saved as JSON")
 
 
-_encode = json.JSONEncoder(default=_plain, allow_nan=False, separators=(",", ":")).encode
+_encode = json.JSONEncoder(default=_to_json_value, allow_nan=False, separators=(",", ":")).encode
 
 
 def dumps(value: Any) -> str:
-    """Strict JSON for dataclasses, mappings, sets, sequences and bytes, less `init=False` fields.
+    """Serialise dataclasses, mappings, sets, sequences and bytes as strict JSON.
 
-    A key that JSON does not take, such as a tuple, is written as its own JSON text.
+    Fields with `init=False` are left out. A key that JSON does not allow, such as a tuple, is
+    written as its own JSON text.
     """
     try:
         return _encode(value)
     except TypeError:
-        return _encode(_with_text_keys(value))
+        return _encode(_stringify_keys(value))
 
 
-def _with_text_keys(value: Any) -> Any:
+def _stringify_keys(value: Any) -> Any:
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, list | tuple):
-        return [*map(_with_text_keys, value)]
+        return [*map(_stringify_keys, value)]
     if not isinstance(value, dict):
-        return _with_text_keys(_plain(value))
+        return _stringify_keys(_to_json_value(value))
     return {
-        k if isinstance(k, _SCALARS) else dumps(k): _with_text_keys(v) for k, v in value.items()
+        k if isinstance(k, _SCALARS) else dumps(k): _stringify_keys(v) for k, v in value.items()
     }
 
 
 def loads(kind: type[T], text: str) -> T:
+    """Parse the output of `dumps` as a value of type `kind`."""
     return from_json_data(kind, json.loads(text))
 
 
 def from_json_data(kind: type[T], data: Any) -> T:
-    """Parsed JSON as the type that it was dumped from."""
-    return cast(T, _builder(cast(Any, kind))(data))
+    """Convert parsed JSON to the type `kind` that it was dumped from."""
+    return cast(T, _make_decoder(cast(Any, kind))(data))
 
 
 @cache
-def _builder(kind: Any) -> _Build:
-    kind = _resolved(kind)
+def _make_decoder(kind: Any) -> _Decoder:
+    kind = _resolve_alias(kind)
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if kind is Artifact:
         return Artifact
@@ -103,24 +105,24 @@ def _builder(kind: Any) -> _Build:
     if isinstance(kind, type) and issubclass(kind, Enum):
         return kind
     if _has_fields(origin):
-        return _record_builder(origin, arguments)
+        return _make_record_decoder(origin, arguments)
     if origin in (Union, types.UnionType):
-        return _union_builder(arguments)
+        return _make_union_decoder(arguments)
     if origin in _MAPPINGS:
-        return _mapping_builder(origin, *(*arguments, Any, Any)[:2])
+        return _make_mapping_decoder(origin, *(*arguments, Any, Any)[:2])
     if origin is tuple and arguments and arguments[-1] is not ...:
-        parts = [*map(_builder, arguments)]
+        parts = [*map(_make_decoder, arguments)]
         return lambda data: tuple(part(each) for part, each in zip(parts, data, strict=True))
     if origin in _COLLECTIONS:
-        container, item = _COLLECTIONS[origin], _builder(arguments[0] if arguments else Any)
+        container, item = _COLLECTIONS[origin], _make_decoder(arguments[0] if arguments else Any)
         return lambda data: container(map(item, data))
     return lambda data: data
 
 
-def _resolved(kind: Any) -> Any:
-    """What a `NewType` or a `type` statement stands for."""
+def _resolve_alias(kind: Any) -> Any:
+    """Return the type behind a `NewType` or a `type` statement."""
     inner = getattr(kind, "__supertype__", None) or getattr(kind, "__value__", None)
-    return kind if inner is None else _resolved(inner)
+    return kind if inner is None else _resolve_alias(inner)
 
 
 def _has_fields(kind: Any) -> bool:
@@ -130,79 +132,81 @@ def _has_fields(kind: Any) -> bool:
     )
 
 
-def _record_builder(kind: Any, arguments: tuple[Any, ...]) -> _Build:
-    """For a dataclass, a named tuple or a `TypedDict`, which may be generic or recursive."""
+def _make_record_decoder(kind: Any, arguments: tuple[Any, ...]) -> _Decoder:
+    """Make the decoder of a dataclass, named tuple or `TypedDict`, even if generic or recursive."""
     given = dict(zip(getattr(kind, "__parameters__", ()), arguments, strict=False))
 
-    def filled(hint: Any) -> Any:
+    def substitute(hint: Any) -> Any:
         free = getattr(hint, "__parameters__", ()) if get_origin(hint) else ()
         return (
             hint[tuple(given.get(each, each) for each in free)] if free else given.get(hint, hint)
         )
 
     @cache
-    def parts() -> dict[str, _Build]:
+    def parts() -> dict[str, _Decoder]:
         hints = dict.fromkeys(getattr(kind, "_fields", ()), Any) | get_type_hints(kind)
-        return {name: _builder(filled(hint)) for name, hint in hints.items()}
+        return {name: _make_decoder(substitute(hint)) for name, hint in hints.items()}
 
-    def build(data: Any) -> Any:
+    def decode(data: Any) -> Any:
         found = parts()
         items = zip(found, data, strict=True) if issubclass(kind, tuple) else data.items()
         return kind(**{name: found[name](value) for name, value in items})
 
-    return build
+    return decode
 
 
-def _mapping_builder(origin: Any, key_kind: Any, item_kind: Any) -> _Build:
-    key, item = _key_builder(_resolved(key_kind)), _builder(item_kind)
+def _make_mapping_decoder(origin: Any, key_kind: Any, item_kind: Any) -> _Decoder:
+    key, item = _make_key_decoder(_resolve_alias(key_kind)), _make_decoder(item_kind)
 
-    def build(data: Any) -> Any:
+    def decode(data: Any) -> Any:
         found = {key(name): item(value) for name, value in data.items()}
         if origin is defaultdict:
             return defaultdict(get_origin(item_kind) or item_kind, found)
         return origin(found) if origin in (OrderedDict, Counter) else found
 
-    return build
+    return decode
 
 
-def _key_builder(kind: Any) -> _Build:
-    """JSON has made text of every key."""
+def _make_key_decoder(kind: Any) -> _Decoder:
+    """Make the decoder of a mapping's keys, all of which JSON stores as text."""
     if kind in (str, int, float):
-        return cast(_Build, kind)
-    build = _builder(kind)
+        return cast(_Decoder, kind)
+    decode = _make_decoder(kind)
 
     def key(text: str) -> Any:
         if kind is not Any and not isinstance(kind, TypeVar):
             with suppress(ValueError):
-                if not isinstance(data := json.loads(text), str) and _fits(kind, data):
-                    return build(data)
-                if isinstance(data, str) and not _fits(kind, text):
-                    return build(data)
-        return build(text)
+                if not isinstance(data := json.loads(text), str) and _matches_type(kind, data):
+                    return decode(data)
+                if isinstance(data, str) and not _matches_type(kind, text):
+                    return decode(data)
+        return decode(text)
 
     return key
 
 
-def _union_builder(members: tuple[Any, ...]) -> _Build:
+def _make_union_decoder(members: tuple[Any, ...]) -> _Decoder:
     kinds = [each for each in members if each is not types.NoneType]
-    first = _builder(kinds[0])
+    first = _make_decoder(kinds[0])
     if len(kinds) == 1:
         return lambda data: None if data is None else first(data)
 
-    def build(data: Any) -> Any:
+    def decode(data: Any) -> Any:
         if data is None:
             return None
-        return next((_builder(each) for each in kinds if _fits(each, data)), first)(data)
+        return next((_make_decoder(each) for each in kinds if _matches_type(each, data)), first)(
+            data
+        )
 
-    return build
+    return decode
 
 
-def _fits(kind: Any, data: Any) -> bool:
-    """Whether a value of this kind could have been saved as `data`, going by its outer shape."""
-    kind = _resolved(kind)
+def _matches_type(kind: Any, data: Any) -> bool:
+    """Return whether `data` has the outer shape that a value of type `kind` is saved with."""
+    kind = _resolve_alias(kind)
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if origin in (Union, types.UnionType):
-        return any(_fits(each, data) for each in arguments)
+        return any(_matches_type(each, data) for each in arguments)
     if origin is Literal:
         return data in arguments
     if not isinstance(origin, type) or origin is Any:

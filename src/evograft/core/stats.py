@@ -1,4 +1,4 @@
-"""The comparisons behind every reported gain."""
+"""The confidence intervals behind every reported gain."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from typing import Literal, NamedTuple
 Verdict = Literal["improved", "unclear", "worse", "unchanged"]
 
 _Z = 1.959964  # the normal quantile of a two-sided 95% interval
-_TIE = 1e-9  # a smaller difference is rounding
-_FEW_GROUPS = 10  # so few say nothing about how large a difference can be
-_MANY_GROUPS = 80  # with so many, a steady gain of 0.05 outweighs an unseen loss of 1
-_SERIES_FREEDOM = 10  # from here up, the series for Student's quantile is right to five digits
+_TIE = 1e-9  # a smaller difference is a rounding error
+_FEW_GROUPS = 10  # this few groups say nothing about how large a difference can be
+_MANY_GROUPS = 80  # with this many, a steady gain of 0.05 outweighs an unseen loss of 1
+_MIN_SERIES_FREEDOM = 10  # from here, the series for Student's quantile is right to five digits
 
 
 class GainEstimate(NamedTuple):
+    """A mean gain and its 95% confidence interval."""
+
     mean: float
     low: float
     high: float
@@ -27,25 +29,25 @@ class GainEstimate(NamedTuple):
 
 
 def paired_gain(groups: Sequence[Sequence[float]]) -> GainEstimate:
-    """The mean of paired differences in [-1, 1], with its 95% interval.
+    """Estimate the mean of paired differences in [-1, 1], with its 95% interval.
 
     Each inner sequence is one group of related tasks, and groups are the independent units. Each
-    end is Gaffke's bound, which allows for one more group that went the other way. For rewards of
-    pass or fail, the verdict is then that of the exact sign test, or very nearly.
+    end is Gaffke's bound, which allows for one more group that went the other way. For pass-or-fail
+    rewards, the verdict is that of the exact sign test, or very nearly.
     """
     sums, sizes = [sum(group) for group in groups], [len(group) for group in groups]
-    mean, unseen = sum(sums) / sum(sizes), _unseen_difference(groups)
+    mean, unseen = sum(sums) / sum(sizes), _bound_unseen_difference(groups)
     low = _lower_bound(sums, sizes, unseen)
     high = -_lower_bound([-each for each in sums], sizes, unseen)
     return GainEstimate(mean, max(-1.0, min(mean, low)), min(1.0, max(mean, high)))
 
 
 def _lower_bound(sums: Sequence[float], sizes: Sequence[int], unseen: float) -> float:
-    """The 2.5% quantile of the mean under Dirichlet weights, with one more group that lost.
+    """Return the 2.5% quantile of the mean under Dirichlet weights, with one more losing group.
 
     The quantile comes from the first three moments, by Wilson and Hilferty's approximation.
     """
-    size = sum(each**2 for each in sizes) / sum(sizes)  # of the group that a random task is in
+    size = sum(each**2 for each in sizes) / sum(sizes)  # of a random task's group, on average
     groups = [*zip(sums, sizes, strict=True), (-unseen * size, size)]
     count, tasks = len(groups), sum(sizes) + size
     centre = sum(total for total, _ in groups) / tasks
@@ -59,12 +61,12 @@ def _lower_bound(sums: Sequence[float], sizes: Sequence[int], unseen: float) -> 
     return centre + deviation * 2 * shift * (3 + 3 * skew * shift + (skew * shift) ** 2)
 
 
-def _unseen_difference(groups: Sequence[Sequence[float]]) -> float:
-    """How large a difference to allow for on a task that the sample lacks.
+def _bound_unseen_difference(groups: Sequence[Sequence[float]]) -> float:
+    """Return how large a difference to allow for on a task that is not in the sample.
 
-    It is 1 for rewards of pass or fail, and for many groups. A smaller sample of graded rewards
-    could then show no small gain, however steady. So it gets the largest difference seen, moved
-    towards 1 as far as ties or few groups leave that in doubt.
+    The bound is 1 for pass-or-fail rewards, and for many groups. With a bound of 1, a smaller
+    sample of graded rewards could never show a small, steady gain. Such a sample gets the largest
+    difference seen, moved towards 1 the more ties and the fewer groups it has.
     """
     sizes = [abs(difference) for group in groups for difference in group]
     untied = sum(size > _TIE for size in sizes) / len(sizes)
@@ -73,7 +75,7 @@ def _unseen_difference(groups: Sequence[Sequence[float]]) -> float:
 
 
 def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> GainEstimate:
-    """The difference of two means, with Welch's 95% interval. Each side needs two values."""
+    """Estimate the difference of two means, with Welch's 95% interval. Each needs two values."""
     gain = mean(after) - mean(before)
     parts = [(variance(side) / len(side), len(side) - 1) for side in (before, after)]
     if not (total := sum(part for part, _ in parts)):
@@ -84,24 +86,24 @@ def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> GainEstima
 
 
 def t_quantile(freedom: float) -> float:
-    """Student's 97.5% quantile, for one degree of freedom or more, whole or not."""
+    """Return Student's 97.5% quantile, for any real number of degrees of freedom from 1 up."""
     quantile = _cornish_fisher(freedom)
-    if freedom < _SERIES_FREEDOM:  # the series falls short there, so refine it by Newton's method
+    if freedom < _MIN_SERIES_FREEDOM:  # the series is too low, so refine it by Newton's method
         angle = math.atan(quantile / math.sqrt(freedom))
         for _ in range(3):
-            angle += (0.475 - _t_mass(angle, freedom)) / _t_density(angle, freedom)
+            angle += (0.475 - _integrate_t_density(angle, freedom)) / _t_density(angle, freedom)
         quantile = math.sqrt(freedom) * math.tan(angle)
     return quantile
 
 
 def _t_density(angle: float, freedom: float) -> float:
-    """Student's density as a function of atan(t / sqrt(freedom))."""
+    """Return Student's density as a function of atan(t / sqrt(freedom))."""
     scale = math.gamma((freedom + 1) / 2) / math.gamma(freedom / 2) / math.sqrt(math.pi)
     return scale * math.pow(math.cos(angle), freedom - 1)
 
 
-def _t_mass(angle: float, freedom: float, strips: int = 200) -> float:
-    """The integral of that density from 0, by the midpoint rule."""
+def _integrate_t_density(angle: float, freedom: float, strips: int = 200) -> float:
+    """Integrate `_t_density` from 0 to `angle` by the midpoint rule."""
     width = angle / strips
     return width * sum(_t_density((n + 0.5) * width, freedom) for n in range(strips))
 

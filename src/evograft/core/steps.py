@@ -10,37 +10,40 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.evaluation import Evaluation
 from evograft.core.task import Rollout
 
-MEASURE = "measure"
-"""The operator that runs a step's artifact on its tasks."""
-EVALUATE = "evaluate"
-"""The operator that gives a step's artifact to the evaluator."""
-RECALL, ADVICE = "recall", "advice"
-"""The effects that search the run's memory, and read what a person has advised. Both are free."""
-NEAREST = "nearest"
-"""The free effect that ranks the lines of a text by how near they are to a query."""
-FUSE = "fuse"
-"""The operator that makes one diff of two that overlap."""
-REFLECT, EXAMPLE, TIDY = "reflect", "example", "tidy"
-"""The operators that ask a reflector about many failures, quote one, and shorten a prompt."""
-DECIDE = "decide"
-"""The operator that does nothing and costs nothing. It gives a search a turn to decide."""
+# The names of operators
+MEASURE = "measure"  # runs a step's artifact on its tasks
+EVALUATE = "evaluate"  # gives a step's artifact to the evaluator
+REFLECT = "reflect"  # asks the reflector for edits that fix a batch of failures
+EXAMPLE = "example"  # turns one failure into a worked example
+TIDY = "tidy"  # shortens a prompt
+FUSE = "fuse"  # combines two overlapping diffs into one
+DECIDE = "decide"  # does nothing, at no cost, so that the search is told an outcome and can decide
+
+# The names of effects that cost nothing
+RECALL = "recall"  # searches the run's memory
+ADVICE = "advice"  # reads the user's advice
+NEAREST = "nearest"  # ranks the lines of a text by their similarity to a query
+
+# The kinds of note on a program
+IDEA = "idea"  # what the model wrote before the code
+PLAN = "plan"  # the plan that the program was written from
+RATING = "rating"  # a judge's rating, from 0 to 1
+
 SUSPECT_LABEL = "suspect_label"
-"""The reason of a `noted` decision that a gold answer is wrong. Its tag `task` is an index into
+"""The reason of a `noted` decision that a gold answer is wrong. Its `task` tag is an index into
 the unsealed tasks."""
 
 DecisionKind = Literal[
     "proposed", "rejected", "kept", "committed", "reverted", "promoted", "declined", "noted"
 ]
 
-IDEA, PLAN, RATING = "idea", "plan", "rating"
-"""Notes on a program: what a model said before its code, planned for it, and rated it, 0 to 1."""
-
 
 @dataclass(frozen=True)
 class RunLimits:
-    """Everything that ends a run or bounds its pace. These may change when a run is resumed.
+    """The limits that end a run or bound its concurrency. A resume may change them.
 
-    Limits that differ only in pace are equal: a change of pace is no reason to search again.
+    Concurrency and the timeout are left out of comparisons, because changing them is no reason to
+    reopen a finished search.
     """
 
     n_workers: int = field(default=8, compare=False)
@@ -58,16 +61,18 @@ class RunLimits:
 
     @property
     def evaluators(self) -> int:
-        """In the run of a program, the steps in flight that are not for writing."""
+        """How many steps of a program run may evaluate at once, beside those that write."""
         return self.max_concurrency - self.n_workers
 
 
 @dataclass(frozen=True)
 class RunProgress:
-    """`left` is how many more steps the tightest budget is likely to buy: None with no budget.
+    """The engine's report to a search on each `ask`.
 
-    `reserve` is how many the final measurement may take after that. `spent` is the largest share of
-    any budget that is gone.
+    Args:
+        left: How many more steps the tightest budget is likely to pay for. None with no budget.
+        reserve: How many steps the final evaluation may take after those.
+        spent: The largest share of any budget that has been used.
     """
 
     limits: RunLimits
@@ -79,9 +84,9 @@ class RunProgress:
 
 @dataclass(frozen=True)
 class Step:
-    """Work for the operator of this name. `evidence` and `inputs` are for the operator.
+    """One unit of work for the named operator, which receives `evidence` and `inputs`.
 
-    `note` is for the search, which gets it back with the outcome. Both maps hold JSON values.
+    The search gets `note` back with the outcome. `inputs` and `note` hold only JSON values.
     """
 
     operator: str
@@ -94,22 +99,27 @@ class Step:
 
 @dataclass(frozen=True)
 class Wait:
-    """Nothing to start until a step in flight ends."""
+    """Tells the engine to start nothing until a step in flight ends."""
 
 
 @dataclass(frozen=True)
 class SearchDone:
+    """Tells the engine that the search has ended, and why."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class StepOutcome:
-    """What a step produced. `rejection` names the reason if a proposal came to nothing.
+    """What a step produced.
 
-    `notes` holds what a model said beside a diff or in place of one, such as a plan. The engine
-    fills in `seconds`, except in lockstep, where nothing may depend on the clock, and `price`: what
-    the step cost, in usual rollouts. `refused` holds lines of the diff that may not be used, each
-    with a reason and its detail. `suspects` holds tasks whose gold is said to be wrong, with why.
+    Args:
+        rejection: The reason, if a proposal could not be used. `detail` explains it.
+        notes: What the model wrote beside a diff or in place of one, such as a plan.
+        seconds: The step's duration. The engine leaves it at 0 in lockstep, which uses no clock.
+        price: The step's cost as a multiple of a typical rollout's, filled in by the engine.
+        refused: The lines of the diff that may not be used, each with a reason and a detail.
+        suspects: The tasks whose gold answer the model says is wrong, each with its explanation.
     """
 
     rollouts: tuple[Rollout, ...] = ()
@@ -128,11 +138,12 @@ class StepOutcome:
 class Decision:
     """One entry in a run's history.
 
-    `reason` is the name under which `outcomes()` counts the proposal numbered `edit`. `artifact`
-    is the new `dev` after a commit or a revert, and the new `stable` after a promotion. In a
-    population, `parent` is the proposal that this one was made from, where the start is 0. What is
-    `noted`, with that as its `reason` too, goes into the run's memory: its `evidence`, under its
-    `tags`.
+    Args:
+        reason: The name under which `outcomes()` counts the proposal numbered `edit`.
+        evidence: Why it was decided. If both `kind` and `reason` are `noted`, this text is stored
+            in the run's memory, with `tags`.
+        artifact: The new `dev` after a commit or a revert, or the new `stable` after a promotion.
+        parent: In a population, the proposal that this one was made from. The start is 0.
     """
 
     kind: DecisionKind
@@ -151,7 +162,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class PastStep:
-    """A step of an earlier release, with what telling it decided. An open one has no `outcome`."""
+    """A step that an earlier release ran, with its decisions. An open step has no `outcome`."""
 
     step: Step
     outcome: StepOutcome | None
@@ -161,19 +172,19 @@ class PastStep:
 def latest_artifact(
     decisions: Sequence[Decision], kinds: tuple[DecisionKind, ...], start: Artifact
 ) -> Artifact:
-    """The artifact of the last decision of these kinds, or `start` if there is none."""
+    """Return the artifact of the last decision of these kinds, or `start` if there is none."""
     found = (each.artifact for each in reversed(decisions) if each.kind in kinds)
     return next((artifact for artifact in found if artifact is not None), start)
 
 
 @dataclass(frozen=True)
 class Note:
-    """`tags` scope a note: a search sees only the notes that have all the tags it names."""
+    """A text in a memory. A search sees only the notes that have all the `tags` that it names."""
 
     text: str
     tags: Mapping[str, str] = field(default_factory=dict)
 
 
 def make_unrated_note(number: int) -> Note:
-    """The history's line for a program whose judge gave no rating, even when asked again."""
+    """Return the note for a program that the judge did not rate, even when asked again."""
     return Note(f"The judge gave no usable rating of program {number}.", {"kind": RATING})

@@ -1,4 +1,4 @@
-"""Small jobs on text that several rooms share."""
+"""Shortens, splits and formats text."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def truncate(text: str, limit: int) -> str:
-    """Both ends of a long text, with the cut marked."""
+    """Cut the middle out of a text that is longer than `limit`, and mark the cut."""
     if len(text) <= limit:
         return text
     half = limit // 2
@@ -17,35 +17,38 @@ def truncate(text: str, limit: int) -> str:
 
 
 def tag_block(tag: str, text: str, limit: int = 12_000) -> str:
-    """Material for a prompt, or nothing if there is none."""
+    """Wrap a text in a tag for a prompt, truncated to `limit`. Return "" for a blank text."""
     return text.strip() and f"<{tag}>\n{truncate(text.strip(), limit)}\n</{tag}>"
 
 
 def as_text(value: object) -> str:
+    """Return a string unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def one_line(text: str, limit: int = 72) -> str:
+    """Collapse whitespace, and shorten the text to `limit` characters."""
     flat = " ".join(text.split())
     return flat if len(flat) <= limit else flat[: limit - 3] + "..."
 
 
 def split_words(text: str) -> list[str]:
-    """What is left to compare once letter case, spacing and punctuation are set aside."""
+    """Split a text into words, dropping letter case, spacing and punctuation."""
     return re.findall(r"\w+", text.casefold())
 
 
 def format_count(number: int, noun: str) -> str:
+    """Format a number with its noun, as in "1 task" or "1,200 tasks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def append_lines(text: str, addition: str) -> str:
-    """`addition` on lines of its own after `text`, which keeps its final line break."""
+    """Add lines to the end of a text, keeping its final line break if it has one."""
     if not text:
         return addition
     return f"{text}{addition}\n" if text.endswith("\n") else f"{text}\n{addition}"
 
 
 def as_list(given: Any) -> list[Any]:
-    """One name where several may be given is a list of one, not a list of its letters."""
+    """Convert an iterable to a list. A string or any other single value becomes a list of one."""
     return [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]

@@ -1,4 +1,4 @@
-"""Blocking work that can be abandoned."""
+"""Runs blocking work in threads that can be abandoned."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
-IDLE_SECONDS = 2.0  # a thread waits this long for more work, since starting one is not cheap
+IDLE_SECONDS = 2.0  # a thread waits this long for more work, because starting one is slow
 
 _idle: list[SimpleQueue[Callable[[], None]]] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
 def run_in_thread(work: Callable[[], T]) -> Future[T]:
-    """Start `work` at once, with the caller's context variables.
+    """Start `work` in a thread at once, with the caller's context variables.
 
-    Unlike those of the standard library's pool, the threads are daemons and have no limit, so work
-    that hangs neither holds up other work nor keeps the process alive.
+    Unlike the threads of `ThreadPoolExecutor`, these are daemons and unlimited in number, so work
+    that hangs neither delays other work nor keeps the process alive.
     """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
@@ -49,6 +49,6 @@ def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
             inbox.get(timeout=IDLE_SECONDS)()
             _idle.append(inbox)
         except Empty:
-            with suppress(ValueError):  # it has just been taken, so work is on its way
+            with suppress(ValueError):  # a caller has just taken this thread, so keep waiting
                 _idle.remove(inbox)
                 return

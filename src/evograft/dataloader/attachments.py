@@ -1,4 +1,4 @@
-"""The files that a row names in its `files` column."""
+"""Finds, checks and copies the files that a task names in its `files` column."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from evograft.core.task import Task, column_value
 from evograft.core.text import one_line
 from evograft.dataloader.source import MAX_SOURCE_BYTES, walk_all_files
 
-COLUMN = "files"
-MAX_NAMED = 1_000
+FILES_COLUMN = "files"
+MAX_ATTACHMENTS = 1_000
 
 
 @dataclass(frozen=True)
 class TaskFiles:
-    """`base` is what the tasks' names are relative to, and `named` all that they lead to."""
+    """The paths that a run's tasks name, and the folder `base` that their names are relative to."""
 
     base: Path
     named: set[Path] = field(default_factory=set)
@@ -41,28 +41,30 @@ class TaskFiles:
 
 
 def find_attachments(task: Task, base: Path) -> dict[str, Path]:
-    """Each file or folder, under the relative name that it has in the task's copy."""
+    """Map the relative name of each file or folder in the task's working copy to its real path."""
     found = {}
-    for written in _names(column_value(task, COLUMN), base):
+    for written in _parse_file_names(column_value(task, FILES_COLUMN), base):
         name = PurePosixPath(written.replace("\\", "/"))
         if not _exists(path := base / name):
             raise InputError(
                 f"The task {one_line(task.prompt)!r} names the file {one_line(written)!r}, "
                 f"which is not in {base}."
             )
-        plain = not name.is_absolute() and ".." not in name.parts
-        found[str(name) if plain else name.name] = path.resolve()
+        is_inside = not name.is_absolute() and ".." not in name.parts
+        found[str(name) if is_inside else name.name] = path.resolve()
     return found
 
 
-def _names(value: object, base: Path) -> list[str]:
+def _parse_file_names(value: object, base: Path) -> list[str]:
     if isinstance(value, str):
         text = value.strip()
         value = [text] if text and _exists(base / text) else re.split(r"[;,\n]", text)
         with suppress(ValueError, RecursionError):
             value = json.loads(text) if text.startswith("[") else value
-    if not isinstance(value, list | tuple | None) or len(value or ()) > MAX_NAMED:
-        raise InputError(f"The column {COLUMN!r} must list up to {MAX_NAMED:,} names of files.")
+    if not isinstance(value, list | tuple | None) or len(value or ()) > MAX_ATTACHMENTS:
+        raise InputError(
+            f"The column {FILES_COLUMN!r} must list up to {MAX_ATTACHMENTS:,} names of files."
+        )
     return [name for each in value or () if (name := str(each).strip())]
 
 
@@ -72,29 +74,30 @@ def _exists(path: Path) -> bool:
     return False
 
 
-def _files(path: Path) -> Iterable[Path]:
+def _list_files(path: Path) -> Iterable[Path]:
     return walk_all_files(path, ()) if path.is_dir() else [path]
 
 
-def secret_files(named: Mapping[str, Path]) -> list[str]:
-    """List the files with keys in the tasks' folders, and refuse one that a task names."""
+def check_attached_secrets(named: Mapping[str, Path]) -> list[str]:
+    """Refuse an attached file that holds a key, and list such files in attached folders."""
     for name, path in named.items():
         if path.is_file() and is_secret_file(path):
             raise InputError(
                 f"A task names the file {name}, which holds a key or is named like one that does. "
-                f"It would reach the model. Rename it, or take it out of the column {COLUMN!r}."
+                "It would reach the model. Rename it, or take it out of the column "
+                f"{FILES_COLUMN!r}."
             )
     return [
         f"{name}/{file.relative_to(path)}"
         for name, path in named.items()
         if path.is_dir()
-        for file in filter(is_secret_file, _files(path))
+        for file in filter(is_secret_file, _list_files(path))
     ]
 
 
-def attach(named: Mapping[str, Path], folder: Path) -> None:
+def copy_attachments(named: Mapping[str, Path], folder: Path) -> None:
     for name, path in named.items():
-        for file in filterfalse(is_secret_file, _files(path)):
+        for file in filterfalse(is_secret_file, _list_files(path)):
             (target := folder / name / file.relative_to(path)).parent.mkdir(
                 parents=True, exist_ok=True
             )
@@ -102,11 +105,11 @@ def attach(named: Mapping[str, Path], folder: Path) -> None:
             shutil.copy(file, target)
 
 
-def fingerprint(paths: Iterable[Path]) -> str:
+def hash_attachments(paths: Iterable[Path]) -> str:
     hashes = []
     for path in paths:
         size = 0
-        for file in _files(path):
+        for file in _list_files(path):
             if (size := size + file.stat().st_size) > MAX_SOURCE_BYTES:
                 raise InputError(
                     f"{path} is past the limit of {MAX_SOURCE_BYTES:,} bytes for a task."

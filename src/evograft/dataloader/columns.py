@@ -1,4 +1,4 @@
-"""Decides which column is which, and makes tasks of rows."""
+"""Infers the prompt and gold columns, and turns rows into tasks."""
 
 from __future__ import annotations
 
@@ -16,17 +16,26 @@ from evograft.core.text import one_line
 from evograft.dataloader.limits import check_cells
 from evograft.dataloader.roles import NO_COLUMN
 
-REQUESTS = {"question", "prompt", "instruction", "problem"}
-PROMPTS = REQUESTS | {"input", "text", "query", "sentence", "utterance", "message"}
-ANSWERS = {"answer", "gold", "output", "target", "expected", "reference", "completion"} | {
+QUESTION_NAMES = {"question", "prompt", "instruction", "problem"}
+PROMPT_NAMES = QUESTION_NAMES | {"input", "text", "query", "sentence", "utterance", "message"}
+ANSWER_NAMES = {"answer", "gold", "output", "target", "expected", "reference", "completion"} | {
     "correct answer",
     "expected answer",
     "expected output",
     "gold answer",
     "ground truth",
 }
-LABELS = {"label", "label text", "category", "intent", "class", "sentiment", "solution", "response"}
-"""Gold only where no column is named like an answer: beside one, they describe it."""
+LABEL_NAMES = {
+    "label",
+    "label text",
+    "category",
+    "intent",
+    "class",
+    "sentiment",
+    "solution",
+    "response",
+}
+"""Names of the gold column only if none is in `ANSWER_NAMES`, which these would only describe."""
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -34,45 +43,55 @@ Rows = Iterable[Mapping[str, Any]]
 def infer_columns(
     rows: Rows, prompt: str | None = None, gold: str | None = None
 ) -> tuple[str, str | None]:
-    """The prompt and gold columns, as the rows spell them. Refuses if either is in doubt.
+    """Return the names of the prompt and gold columns. Raise `InputError` if either is unclear.
 
-    The gold column is None if no column looks like one.
+    A name that is given is matched whatever its case. The gold is None if no column looks like one.
+
+    >>> infer_columns([{"Question": "2 + 2?", "Answer": "4"}])
+    ('Question', 'Answer')
     """
-    columns = _columns(_listed(rows))
-    prompt, golds = _candidates(columns, prompt, gold)
+    columns = _list_columns(_check_rows(rows))
+    prompt, golds = _find_prompt_and_golds(columns, prompt, gold)
     if len(golds) > 1:
-        raise _in_doubt("gold", columns)
+        raise _unclear_column("gold", columns)
     return prompt, golds[0] if golds else None
 
 
 def tasks_from(
     rows: Rows, *, prompt: str | None = None, gold: str | None = None, group: str | None = None
 ) -> list[Task]:
-    """One task for each row. `prompt`, `gold` and `group` name columns.
+    """Make one task from each row.
 
-    A prompt or gold column that is left out is inferred. With no clear gold column, the tasks
-    have no gold answers. `group="none"` makes each row a group of its own, so that a run does not
-    split by identifiers or by date.
+    Args:
+        rows: Mappings of column name to value, such as those from `read_rows`.
+        prompt: The column of inputs. By default it is inferred.
+        gold: The column of right answers. By default it is inferred. If no column is clearly the
+            gold one, the tasks have no gold answers.
+        group: The column whose equal values keep rows on one side of the split. "none" puts each
+            row in its own group, so that the run does not split by identifiers or by date.
+
+    >>> tasks_from([{"question": "2 + 2?", "answer": "4"}])[0].gold
+    '4'
     """
-    listed = _listed(rows)
-    columns = _columns(listed)
-    prompt, golds = _candidates(columns, prompt, gold)
+    listed = _check_rows(rows)
+    columns = _list_columns(listed)
+    prompt, golds = _find_prompt_and_golds(columns, prompt, gold)
     gold = golds[0] if len(golds) == 1 else None
-    apart = group == NO_COLUMN and NO_COLUMN not in columns
-    group = None if group is None or apart else _named(group, columns)
-    tasks = [_task(row, number, prompt, gold, group) for number, row in enumerate(listed, 1)]
-    return (
-        [replace(t, group=digest([n, t.prompt])) for n, t in enumerate(tasks)] if apart else tasks
-    )
+    is_ungrouped = group == NO_COLUMN and NO_COLUMN not in columns
+    group = None if group is None or is_ungrouped else _resolve_column(group, columns)
+    tasks = [_build_task(row, number, prompt, gold, group) for number, row in enumerate(listed, 1)]
+    if is_ungrouped:
+        return [replace(task, group=digest([n, task.prompt])) for n, task in enumerate(tasks)]
+    return tasks
 
 
 def is_header(cells: Sequence[str]) -> bool:
-    """Whether these are the usual names of a prompt column and a gold one."""
-    names = set(map(_folded, cells))
-    return bool(names & PROMPTS and names & (ANSWERS | LABELS))
+    """Return whether the cells include the usual names of a prompt column and a gold column."""
+    names = set(map(_normalise_name, cells))
+    return bool(names & PROMPT_NAMES and names & (ANSWER_NAMES | LABEL_NAMES))
 
 
-def _listed(rows: Rows) -> list[Mapping[str, Any]]:
+def _check_rows(rows: Rows) -> list[Mapping[str, Any]]:
     listed = list(rows) if isinstance(rows, Iterable) else [rows]
     if not listed:
         raise InputError("There are no rows to make tasks from.")
@@ -85,49 +104,55 @@ def _listed(rows: Rows) -> list[Mapping[str, Any]]:
     return listed
 
 
-def _columns(rows: Rows) -> list[str]:
+def _list_columns(rows: Rows) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row))
 
 
-def _folded(name: object) -> str:
+def _normalise_name(name: object) -> str:
     text = unicodedata.normalize("NFC", str(name))
     return " ".join(text.replace("_", " ").casefold().split())
 
 
-def _named(name: str, columns: Sequence[str]) -> str:
+def _resolve_column(name: str, columns: Sequence[str]) -> str:
     if name in columns:
         return name
-    matches = [column for column in columns if _folded(column) == _folded(name)]
+    matches = [column for column in columns if _normalise_name(column) == _normalise_name(name)]
     if len(matches) != 1:
         raise unknown_name("column", name, map(str, columns))
     return matches[0]
 
 
-def _candidates(
+def _find_prompt_and_golds(
     columns: Sequence[str], prompt: str | None, gold: str | None
 ) -> tuple[str, list[str]]:
-    """The prompt column, and every column that may be the gold one."""
+    """Return the prompt column, and every column that may be the gold one."""
 
-    def among(names: set[str]) -> list[str]:
-        return [name for name in columns if _folded(name) in names and name not in (prompt, gold)]
+    def find_named(names: set[str]) -> list[str]:
+        return [
+            name
+            for name in columns
+            if _normalise_name(name) in names and name not in (prompt, gold)
+        ]
 
-    gold = None if gold is None else _named(gold, columns)
+    gold = None if gold is None else _resolve_column(gold, columns)
     if prompt is None:
-        prompts = among(PROMPTS)
+        prompts = find_named(PROMPT_NAMES)
         if len(prompts) != 1:
-            raise _in_doubt("prompt", columns)
+            raise _unclear_column("prompt", columns)
         prompt = prompts[0]
-    prompt = _named(prompt, columns)
+    prompt = _resolve_column(prompt, columns)
     if prompt == gold:
         raise InputError(f"The column {gold!r} cannot be both prompt and gold. Name two columns.")
     if gold is not None:
         return prompt, [gold]
     # A question's category is its topic, not its answer.
-    labels = LABELS - {"category"} if _folded(prompt) in REQUESTS else LABELS
-    return prompt, among(ANSWERS) or among(labels)
+    labels = (
+        LABEL_NAMES - {"category"} if _normalise_name(prompt) in QUESTION_NAMES else LABEL_NAMES
+    )
+    return prompt, find_named(ANSWER_NAMES) or find_named(labels)
 
 
-def _in_doubt(role: str, columns: Sequence[str]) -> InputError:
+def _unclear_column(role: str, columns: Sequence[str]) -> InputError:
     listed = one_line(", ".join(map(repr, columns)), 600)
     return InputError(
         f"It is not clear which column is the {role}. The columns are: {listed}. "
@@ -135,7 +160,7 @@ def _in_doubt(role: str, columns: Sequence[str]) -> InputError:
     )
 
 
-def _task(
+def _build_task(
     row: Mapping[str, Any], number: int, prompt: str, gold: str | None, group: str | None
 ) -> Task:
     check_cells(row.items(), f"Row {number}")
@@ -147,21 +172,23 @@ def _task(
             )
     answer = None if gold is None else row[gold]
     return Task(
-        prompt=_as_text(row[prompt]),
-        gold=_as_text(answer) if isinstance(answer, str) else answer,
-        group=None if group is None or _is_empty(row.get(group)) else _as_text(row[group]).strip(),
+        prompt=_cell_to_text(row[prompt]),
+        gold=_cell_to_text(answer) if isinstance(answer, str) else answer,
+        group=None
+        if group is None or _is_empty(row.get(group))
+        else _cell_to_text(row[group]).strip(),
         fields={name: value for name, value in row.items() if name != gold},
     )
 
 
 def _is_empty(value: object) -> bool:
-    """0, false and an empty list are answers."""
+    """Return whether a cell is blank or missing. 0, false and an empty list are valid answers."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _as_text(value: object) -> str:
+def _cell_to_text(value: object) -> str:
     if isinstance(value, dict | list | tuple | bool):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return unicodedata.normalize("NFC", str(value))

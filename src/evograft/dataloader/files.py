@@ -43,62 +43,41 @@ if TYPE_CHECKING:
 
 EXTENSIONS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx")
 
-Record = tuple[int, list[str]]
-"""A line or row number, as the user's editor shows it, and the cells there."""
-
-SAMPLE = 50  # the records that decide the separator and the header
-
-SEPARATORS = ",\t;|"
-SAMPLE_CHARACTERS = 1_000_000
-_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n ])"?[,;\t ]*(?=\n)', re.IGNORECASE)
-_QUOTED = re.compile(r' *"((?:[^"]|"")*+)" *')
-
-_OBJECT = re.compile(r'\{\s*+["}]')  # inside a string, the quote would be escaped
-_GAP = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-_SHAPE = 'Write each row as an object, such as {"question": "...", "answer": "..."}.'
-_TOO_DEEP = f"is past the limit of {MAX_DEPTH} levels of nesting. Flatten it."
-
-_FILLED_COLUMN = re.compile(rb' r="([A-Z]{1,7})\d++"[^<>/]*+>')
-_FILLED_ROW = re.compile(rb' r="[A-Z]++(\d{1,10})"[^<>/]*+>')
-_SHARED_TEXT = re.compile(rb"<(?:\w+:)?si[ />]")
-_SHARED_USE = re.compile(rb' t="s"[^<>]*+>\s*+<[\w:]++>(\d{1,10})<')
-_STRAY_CELLS = "Use a part of the data, and delete stray cells far from the table."
-
 
 def read_rows(path: str | os.PathLike[str], *, sheet: str | None = None) -> list[Row]:
-    """The rows of a CSV, TSV, JSON, JSON Lines or xlsx file.
+    """Read the rows of a CSV, TSV, JSON, JSON Lines or xlsx file, as in `read_rows("data.csv")`.
 
-    A table's cells are text, and JSON values keep their types. `sheet` names the worksheet of a
-    workbook that holds several tables.
+    Each row is a dict of column name to value. The cells of a table are text, and JSON values keep
+    their types. `sheet` names the worksheet, if a workbook has several with data.
     """
-    with _reading(path) as file:
+    with _explain_errors(path) as file:
         extension = file.suffix.lower()
         if extension not in EXTENSIONS:
             raise InputError(
                 f"Its extension is not one of {', '.join(EXTENSIONS)}. Save it as one of these."
             )
         if extension == ".xlsx":
-            rows = workbook_rows(_bytes(file), sheet)
+            rows = _read_workbook(_read_bytes(file), sheet)
         elif sheet is not None:
             raise InputError("Only an xlsx workbook has sheets. Leave the sheet name out.")
         elif extension in (".csv", ".tsv"):
-            rows = delimited_rows(_text(file), "," if extension == ".csv" else "\t")
+            rows = _read_delimited(_read_normalised(file), "," if extension == ".csv" else "\t")
         else:
-            rows = json_rows(_text(file), lines=extension != ".json")
+            rows = _read_json(_read_normalised(file), lines=extension != ".json")
         if not rows:
             raise InputError("It holds no rows of data. Add some, or name another file.")
         return rows
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A file's text, with `\\n` for every kind of line end."""
-    with _reading(path) as file:
-        return _text(file)
+    """Read a file in UTF-8, UTF-16 or Windows-1252, with every kind of line end as `\\n`."""
+    with _explain_errors(path) as file:
+        return _read_normalised(file)
 
 
 @contextmanager
-def _reading(path: str | os.PathLike[str]) -> Iterator[Path]:
+def _explain_errors(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield the file's path, and turn any failure into an `InputError` that names the file."""
     file = user_path(path)
     try:
         if not file.exists():
@@ -114,16 +93,16 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise InputError(f"Cannot read {path}. Memory ran out. Use a part of it.") from None
 
 
-def _bytes(file: Path) -> bytes:
+def _read_bytes(file: Path) -> bytes:
     check_limit(file.stat().st_size, MAX_BYTES, "bytes")
     with file.open("rb") as stream:
-        data = stream.read(MAX_BYTES + 1)  # a pipe has no size to ask for
+        data = stream.read(MAX_BYTES + 1)  # a pipe reports no size
     check_limit(len(data), MAX_BYTES, "bytes")
     return data
 
 
-def _text(file: Path) -> str:
-    text = str(decoded(_bytes(file))).replace("\r\n", "\n").replace("\r", "\n")
+def _read_normalised(file: Path) -> str:
+    text = str(detect_encoding(_read_bytes(file))).replace("\r\n", "\n").replace("\r", "\n")
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1
         raise InputError(
@@ -132,7 +111,7 @@ def _text(file: Path) -> str:
     return text
 
 
-def decoded(data: bytes) -> CharsetMatch:
+def detect_encoding(data: bytes) -> CharsetMatch:
     from charset_normalizer import from_bytes
 
     # With nothing sampled, the first encoding that fits wins: a byte-order mark's, then UTF-8,
@@ -149,24 +128,34 @@ def decoded(data: bytes) -> CharsetMatch:
     return match
 
 
-def table_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[Row]:
-    """`unit` is what a record is called, and `overflow_fix` the cure for a cell with no column."""
-    records = ((number, _tidied(cells, unit, number)) for number, cells in records)
-    sample = list(islice(dropwhile(lambda record: not any(record[1]), records), SAMPLE))
+# Tables: a header and the records below it
+
+Record = tuple[int, list[str]]
+"""A line or row number, as the user's editor shows it, and its cells."""
+SAMPLE_RECORDS = 50  # the records that decide the separator and the header
+
+
+def _build_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[Row]:
+    """Find the header, and make a row of each record below it.
+
+    Errors call a record a `unit`, and suggest `overflow_fix` for a cell that has no column.
+    """
+    records = ((number, _strip_cells(cells, unit, number)) for number, cells in records)
+    sample = list(islice(dropwhile(lambda record: not any(record[1]), records), SAMPLE_RECORDS))
     if not sample:
         return []
-    start = _header_index([cells for _, cells in sample])
+    start = _find_header([cells for _, cells in sample])
     number, header = sample[start]
     heading = f"header ({unit.lower()} {number})"
-    names = _column_names(header, heading)
+    names = _read_column_names(header, heading)
     if not names[0] and any(cells and cells[0] for _, cells in sample[start + 1 :]):
         names[0] = "(index)"  # data frames are saved with an unnamed first column
     rows: list[Row] = []
     for number, cells in chain(sample[start + 1 :], records):
-        if not any(cells) or cells == header:  # joined files repeat their header
+        if not any(cells) or cells == header:  # concatenated files repeat their header
             continue
         if len(cells) != len(names) or "" in names:
-            _check_fit(cells, names, f"{unit} {number}", heading, overflow_fix)
+            _check_row_width(cells, names, f"{unit} {number}", heading, overflow_fix)
             cells += [""] * (len(names) - len(cells))
         row = dict(zip(names, cells, strict=False))
         row.pop("", None)
@@ -176,42 +165,44 @@ def table_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[
     return rows
 
 
-def _tidied(cells: list[str], unit: str, number: int) -> list[str]:
-    """A cell of several lines may be code, so it keeps its indentation."""
+def _strip_cells(cells: list[str], unit: str, number: int) -> list[str]:
+    """Strip each cell, except one of several lines, which may be indented code."""
     if sum(map(len, cells)) > MAX_CELL_CHARS:
         check_cells(enumerate(cells, 1), f"{unit} {number}")
     return [cell if "\n" in cell and not cell.isspace() else cell.strip() for cell in cells]
 
 
-def _reach(cells: list[str]) -> int:
-    """The number of cells up to the last that holds something."""
+def _measure_width(cells: list[str]) -> int:
+    """Count the cells up to the last that is not empty."""
     return next((at for at in range(len(cells), 0, -1) if cells[at - 1]), 0)
 
 
-def _header_index(sample: list[list[str]]) -> int:
-    """The first row with the usual names, if it opens a block. Failing that, skips what is
-    narrower than the table, if it is a lone cell or an empty row sets it apart.
+def _find_header(sample: list[list[str]]) -> int:
+    """Return the index of the header: the first row with the usual names, if a blank precedes it.
+
+    Failing that, skip the rows that are narrower than the table, if they have one cell or an empty
+    row separates them from it.
     """
     named = next((index for index, cells in enumerate(sample) if is_header(cells)), 0)
     if named and not any(sample[named - 1]):
         return named
-    reaches = [_reach(cells) for cells in sample]
+    widths = [_measure_width(cells) for cells in sample]
     for index, cells in enumerate(sample):
         if not any(cells):
             continue
-        below = reaches[index + 1 :]
-        width = median_high([reach for reach in below if reach] or [0])
-        if reaches[index] >= width:
+        below = widths[index + 1 :]
+        width = median_high([each for each in below if each] or [0])
+        if widths[index] >= width:
             return index
-        set_apart = 0 in below[: below.index(width)]
-        if sum(map(bool, cells)) > 1 and not set_apart:
+        is_separated = 0 in below[: below.index(width)]
+        if sum(map(bool, cells)) > 1 and not is_separated:
             return index
     return 0
 
 
-def _column_names(header: list[str], heading: str) -> list[str]:
-    check_columns(_reach(header))
-    names = [" ".join(cell.split()) for cell in header[: _reach(header)]]
+def _read_column_names(header: list[str], heading: str) -> list[str]:
+    check_columns(_measure_width(header))
+    names = [" ".join(cell.split()) for cell in header[: _measure_width(header)]]
     for name, count in Counter(names).items():
         if name and count > 1:
             raise InputError(
@@ -221,7 +212,7 @@ def _column_names(header: list[str], heading: str) -> list[str]:
     return names
 
 
-def _check_fit(
+def _check_row_width(
     cells: list[str], names: list[str], where: str, heading: str, overflow_fix: str
 ) -> None:
     if len(cells) == 1 < len(names):
@@ -238,43 +229,51 @@ def _check_fit(
             )
 
 
-def delimited_rows(text: str, usual_separator: str) -> list[Row]:
+# CSV and TSV
+
+SEPARATORS = ",\t;|"
+SAMPLE_CHARACTERS = 1_000_000
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n ])"?[,;\t ]*(?=\n)', re.IGNORECASE)
+_QUOTED = re.compile(r' *"((?:[^"]|"")*+)" *')
+
+
+def _read_delimited(text: str, usual_separator: str) -> list[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     head = text[:SAMPLE_CHARACTERS]
     if declared := _SEPARATOR_LINE.match(text):
         separator, text = declared[1], text[declared.end() :]
     else:
-        separator = _separator(head, usual_separator)
-    for cells in _sample(head, separator):
+        separator = _detect_separator(head, usual_separator)
+    for cells in _sample_records(head, separator):
         check_columns(sum(map(bool, cells)))
     lines = text.count("\n")
     if lines > MAX_ROWS:  # a cell may have many lines, so count rows, but keep none
-        filled = filter(any, csv.reader(_lines(text), delimiter=separator))
+        filled = filter(any, csv.reader(_iterate_lines(text), delimiter=separator))
         check_limit(sum(1 for _ in islice(filled, 1, MAX_ROWS + 2)), MAX_ROWS, "rows")
     check_limit(lines + text.count(separator), MAX_CELLS, "cells")
     plain = separator == "\t" and _is_plain_tsv(text)
-    return table_rows(
-        _plain_records(text) if plain else _records(text, separator),
+    return _build_rows(
+        _parse_plain_tsv(text) if plain else _parse_quoted(text, separator),
         "Line",
         f"Name that column, or put double quotes around a cell that contains {separator!r}.",
     )
 
 
-def _lines(text: str) -> Iterator[str]:
-    """Lazily, and only at `\\n`: `splitlines` also breaks at characters that cells may hold."""
+def _iterate_lines(text: str) -> Iterator[str]:
+    """Split only at `\\n`, because `splitlines` also splits at characters that cells may hold."""
     return map(re.Match.group, re.finditer(r".*\n|.+", text))
 
 
-def _sample(head: str, separator: str) -> Iterator[list[str]]:
-    reader = csv.reader(_lines(head), delimiter=separator, skipinitialspace=True)
-    return islice(filter(None, reader), SAMPLE)
+def _sample_records(head: str, separator: str) -> Iterator[list[str]]:
+    reader = csv.reader(_iterate_lines(head), delimiter=separator, skipinitialspace=True)
+    return islice(filter(None, reader), SAMPLE_RECORDS)
 
 
-def _separator(head: str, usual: str) -> str:
-    """The one that splits most lines, and splits them most evenly."""
+def _detect_separator(head: str, usual: str) -> str:
+    """Return the separator that splits most lines, and splits them most evenly."""
 
     def evenness(separator: str) -> tuple[int, int]:
-        widths = [len(cells) for cells in _sample(head, separator)]
+        widths = [len(cells) for cells in _sample_records(head, separator)]
         split = Counter(width for width in widths if width > 1)
         if 2 * split.total() <= len(widths):
             return 0, 0
@@ -283,8 +282,10 @@ def _separator(head: str, usual: str) -> str:
     return max(usual + SEPARATORS, key=evenness)
 
 
-def _records(text: str, separator: str) -> Iterator[Record]:
-    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True, strict=True)
+def _parse_quoted(text: str, separator: str) -> Iterator[Record]:
+    reader = csv.reader(
+        _iterate_lines(text), delimiter=separator, skipinitialspace=True, strict=True
+    )
     line = 1
     try:
         for cells in reader:
@@ -298,31 +299,43 @@ def _records(text: str, separator: str) -> Iterator[Record]:
 
 
 def _is_plain_tsv(text: str) -> bool:
-    """Whether each line is a whole row. Many programs write TSV with no quoting at all."""
-    tabs = {line.count("\t") for line in _lines(text) if line.strip(" \n")}
+    """Return whether each line is a whole row. Many programs write TSV with no quoting at all."""
+    tabs = {line.count("\t") for line in _iterate_lines(text) if line.strip(" \n")}
     return len(tabs) == 1 and tabs != {0}
 
 
-def _plain_records(text: str) -> Iterator[Record]:
-    def unquoted(cell: str) -> str:
+def _parse_plain_tsv(text: str) -> Iterator[Record]:
+    def unquote(cell: str) -> str:
         quoted = _QUOTED.fullmatch(cell)
         return quoted[1].replace('""', '"') if quoted else cell
 
-    for number, line in enumerate(_lines(text), 1):
-        yield number, [unquoted(cell) for cell in line.removesuffix("\n").split("\t")]
+    for number, line in enumerate(_iterate_lines(text), 1):
+        yield number, [unquote(cell) for cell in line.removesuffix("\n").split("\t")]
 
 
-def json_rows(text: str, *, lines: bool) -> list[Row]:
-    """`lines` settles only whether a lone object is a row or a wrapper around the rows."""
+# JSON and JSON Lines
+
+_OBJECT = re.compile(r'\{\s*+["}]')  # inside a string, the quote would be escaped
+_GAP = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_ROW_FORMAT = 'Write each row as an object, such as {"question": "...", "answer": "..."}.'
+_TOO_DEEP = f"is past the limit of {MAX_DEPTH} levels of nesting. Flatten it."
+
+
+def _read_json(text: str, *, lines: bool) -> list[Row]:
+    """Read JSON or JSON Lines, whichever the text is.
+
+    `lines` decides only whether a single object is a row or a wrapper around the rows.
+    """
     _check_json_size(text)
-    values = _values(text)
+    values = _parse_json_values(text)
     first = list(islice(values, 2))
-    found = _unwrapped(first[0], lines) if len(first) == 1 else chain(first, values)
+    found = _unwrap_rows(first[0], lines) if len(first) == 1 else chain(first, values)
     rows = []
     columns: set[str] = set()
     for number, row in enumerate(found, 1):
         if not isinstance(row, dict):
-            raise InputError(f"Row {number} is not a JSON object. {_SHAPE}")
+            raise InputError(f"Row {number} is not a JSON object. {_ROW_FORMAT}")
         columns.update(row)
         check_columns(len(columns))
         _check_values(row, number, 1)
@@ -333,7 +346,7 @@ def json_rows(text: str, *, lines: bool) -> list[Row]:
 
 
 def _check_json_size(text: str) -> None:
-    """Counts punctuation, because parsing takes many times the memory of the text."""
+    """Check the limits by counting punctuation, as parsing takes many times the text's memory."""
     objects = sum(1 for _ in islice(_OBJECT.finditer(text), MAX_ROWS + 1))
     check_limit(objects, MAX_ROWS, "rows, nested objects included")
     keys = text.count('":') - text.count('\\":')
@@ -341,14 +354,14 @@ def _check_json_size(text: str) -> None:
     check_limit(keys + text.count(",") + text.count("["), MAX_CELLS, "keys and values")
 
 
-def _values(text: str) -> Iterator[Any]:
-    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant)
+def _parse_json_values(text: str) -> Iterator[Any]:
+    decoder = json.JSONDecoder(object_pairs_hook=_build_object, parse_constant=_parse_constant)
     position = 0
     while (gap := _GAP.match(text, position)) and (start := gap.end()) < len(text):
         try:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(_syntax_message(error, start)) from None
+            raise InputError(_describe_syntax_error(error, start)) from None
         except (ValueError, RecursionError) as error:
             line = text.count("\n", 0, start) + 1
             cause = _TOO_DEEP if isinstance(error, RecursionError) else f"is unreadable: {error}"
@@ -356,7 +369,7 @@ def _values(text: str) -> Iterator[Any]:
         yield value
 
 
-def _syntax_message(error: json.JSONDecodeError, start: int) -> str:
+def _describe_syntax_error(error: json.JSONDecodeError, start: int) -> str:
     near = one_line(error.doc[max(start, error.pos - 30) : error.pos + 30])
     return (
         f"Line {error.lineno}, column {error.colno} is not valid JSON, near {near!r}: "
@@ -365,7 +378,7 @@ def _syntax_message(error: json.JSONDecodeError, start: int) -> str:
     )
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Row:
+def _build_object(pairs: list[tuple[str, Any]]) -> Row:
     result = dict(pairs)
     if len(result) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -373,11 +386,11 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     return result
 
 
-def _constant(name: str) -> float | None:
+def _parse_constant(name: str) -> float | None:
     return None if name == "NaN" else math.inf  # data frames write NaN for a missing value
 
 
-def _unwrapped(value: Any, lines: bool) -> list[Any]:
+def _unwrap_rows(value: Any, lines: bool) -> list[Any]:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     nested = [key for key, item in value.items() if isinstance(item, list | dict)]
@@ -395,11 +408,11 @@ def _unwrapped(value: Any, lines: bool) -> list[Any]:
             f"It holds several arrays of rows: {one_line(', '.join(map(repr, arrays)))}. "
             "Save the one that you want as a file of its own."
         )
-    raise InputError(f"It holds no array of objects. {_SHAPE}")
+    raise InputError(f"It holds no array of objects. {_ROW_FORMAT}")
 
 
 def _check_values(value: Any, row: int, depth: int) -> None:
-    """Refuses what a run could not save."""
+    """Refuse the values that a run could not save."""
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
             raise InputError(
@@ -415,7 +428,16 @@ def _check_values(value: Any, row: int, depth: int) -> None:
         raise InputError(f"Row {row} holds an infinite number. Write it as text, or as null.")
 
 
-def workbook_rows(data: bytes, sheet: str | None) -> list[Row]:
+# xlsx workbooks
+
+_FILLED_COLUMN = re.compile(rb' r="([A-Z]{1,7})\d++"[^<>/]*+>')
+_FILLED_ROW = re.compile(rb' r="[A-Z]++(\d{1,10})"[^<>/]*+>')
+_SHARED_TEXT = re.compile(rb"<(?:\w+:)?si[ />]")
+_SHARED_USE = re.compile(rb' t="s"[^<>]*+>\s*+<[\w:]++>(\d{1,10})<')
+_STRAY_CELLS = "Use a part of the data, and delete stray cells far from the table."
+
+
+def _read_workbook(data: bytes, sheet: str | None) -> list[Row]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     if not data:
@@ -424,7 +446,7 @@ def workbook_rows(data: bytes, sheet: str | None) -> list[Row]:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             _check_workbook_size(archive)
         with CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
-            chosen = _chosen_sheet(book, sheet)
+            chosen = _choose_sheet(book, sheet)
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
         raise InputError(
             "It is not an xlsx workbook, or it is damaged or has a password. "
@@ -433,11 +455,11 @@ def workbook_rows(data: bytes, sheet: str | None) -> list[Row]:
     if chosen is None:
         return []
     grid = chosen.to_python(skip_empty_area=False)
-    records = ((number, list(map(_as_text, cells))) for number, cells in enumerate(grid, 1))
-    return table_rows(records, "Row", f"Name or clear that column of sheet {chosen.name!r}.")
+    records = ((number, list(map(_format_cell, cells))) for number, cells in enumerate(grid, 1))
+    return _build_rows(records, "Row", f"Name or clear that column of sheet {chosen.name!r}.")
 
 
-def _chosen_sheet(book: CalamineWorkbook, name: str | None) -> CalamineSheet | None:
+def _choose_sheet(book: CalamineWorkbook, name: str | None) -> CalamineSheet | None:
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
     if name is not None:
@@ -462,7 +484,7 @@ def _chosen_sheet(book: CalamineWorkbook, name: str | None) -> CalamineSheet | N
     return tables[0] if tables else None
 
 
-def _as_text(value: object) -> str:
+def _format_cell(value: object) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
@@ -471,7 +493,7 @@ def _as_text(value: object) -> str:
 
 
 def _check_workbook_size(archive: zipfile.ZipFile) -> None:
-    """A small file can ask for any amount of memory, so measure it before the reader sees it.
+    """Check the limits before the reader runs, because a small file can need any amount of memory.
 
     The reader fills in the whole rectangle up to the furthest cell, and copies a shared text into
     every cell that uses it.
@@ -480,16 +502,16 @@ def _check_workbook_size(archive: zipfile.ZipFile) -> None:
     check_limit(sum(part.file_size for part in parts), MAX_UNPACKED_BYTES, "bytes once unpacked")
     sheets = [part for part in parts if "worksheets/" in part.filename.lower()]
     for part in sheets:  # counting is quick, so a long sheet is refused before the full scan
-        rows = sum(xml.count(b"</c></row>") for xml in _pieces(archive, part))
+        rows = sum(xml.count(b"</c></row>") for xml in _read_xml_chunks(archive, part))
         check_limit(rows - 1, MAX_ROWS, "rows")
     shared = [part for part in parts if part.filename.lower().endswith("sharedstrings.xml")]
     lengths = [len(text) for part in shared for text in _SHARED_TEXT.split(archive.read(part))[1:]]
     cells = expanded = 0
     for part in sheets:
         height = width = 0
-        for xml in _pieces(archive, part):
+        for xml in _read_xml_chunks(archive, part):
             height = max([height, *map(int, _FILLED_ROW.findall(xml))])
-            width = max([width, *map(_column_number, set(_FILLED_COLUMN.findall(xml)))])
+            width = max([width, *map(_parse_column_letters, set(_FILLED_COLUMN.findall(xml)))])
             uses = map(int, _SHARED_USE.findall(xml))
             expanded += sum(lengths[use] for use in uses if use < len(lengths))
             check_limit(width, MAX_COLUMNS, "columns", _STRAY_CELLS)
@@ -499,8 +521,8 @@ def _check_workbook_size(archive: zipfile.ZipFile) -> None:
         cells += height * width
 
 
-def _pieces(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> Iterator[bytes]:
-    """The XML a megabyte at a time, cut between rows."""
+def _read_xml_chunks(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Yield the XML a megabyte at a time, split between rows."""
     pending: list[bytes] = []
     with archive.open(part) as stream:
         while block := stream.read(1 << 20):
@@ -512,5 +534,5 @@ def _pieces(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> Iterator[bytes]:
     yield b"".join(pending)
 
 
-def _column_number(letters: bytes) -> int:
+def _parse_column_letters(letters: bytes) -> int:
     return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(letters[::-1]))

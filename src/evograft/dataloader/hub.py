@@ -1,4 +1,4 @@
-"""Rows from the Hugging Face dataset viewer's `/rows` API."""
+"""Fetches rows from the Hugging Face dataset viewer's `/rows` API."""
 
 from __future__ import annotations
 
@@ -6,23 +6,21 @@ import json
 import os
 import time
 import urllib.request
-from email.message import Message
-from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, ProviderError
+from evograft.core.retries import TRANSIENT_STATUSES, Retries, read_retry_after
 from evograft.core.secrets import redact_error, remember_secret
 from evograft.core.text import one_line
 from evograft.dataloader.limits import MAX_BYTES, MAX_ROWS, Row, check_cells, check_limit
 
 DEFAULT_URL = "https://datasets-server.huggingface.co"
-PAGE = 100  # the most that the server allows
-ATTEMPTS = 6
+MAX_PAGE_ROWS = 100  # the most that the server allows
 TIMEOUT = 60.0
-LONGEST_WAIT = 60.0
+RETRIES = Retries()
 _SIGN_IN = "If it is private or gated, set HF_TOKEN to a token that has access."
 _CHECK_NAMES = "Check the names of the data set, its config (config=) and the split."
 _FIXES = {401: _SIGN_IN, 403: _SIGN_IN, 404: f"{_CHECK_NAMES} {_SIGN_IN}", 422: _CHECK_NAMES}
@@ -30,7 +28,7 @@ _DOWNLOAD = "Download the data set, and read it with read_rows."
 
 
 class _PageTooBig(InputError):
-    """A smaller page may come whole."""
+    """The server refused or truncated a page, so a smaller one should be requested."""
 
 
 def hf_rows(
@@ -41,9 +39,16 @@ def hf_rows(
     limit: int | None = None,
     base_url: str | None = None,
 ) -> list[Row]:
-    """The first `limit` rows of a split, or all of them. Class labels come as their names.
+    """Fetch the rows of a Hugging Face data set, as in `hf_rows("org/name", "test", limit=200)`.
 
-    `base_url`, or else HF_DATASETS_SERVER, replaces the server's address.
+    Class labels are returned as their names.
+
+    Args:
+        dataset: The name of the data set.
+        split: The name of the split.
+        config: The name of the config, if it is not `default`.
+        limit: How many rows to fetch from the start. By default, all.
+        base_url: Another server's address. HF_DATASETS_SERVER sets it too.
     """
     if limit is not None and (type(limit) is not int or not 1 <= limit <= MAX_ROWS):
         raise InputError(f"limit must be a whole number from 1 to {MAX_ROWS:,}, not {limit!r}.")
@@ -53,7 +58,7 @@ def hf_rows(
     config = config or "default"
     query = urlencode({"dataset": dataset, "config": config, "split": split})
     try:
-        return _all_rows(f"{server.rstrip('/')}/rows?{query}", limit)
+        return _fetch_rows(f"{server.rstrip('/')}/rows?{query}", limit)
     except InputError as error:
         cause = str(error)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -61,14 +66,14 @@ def hf_rows(
     raise InputError(f"Cannot read {dataset} (config {config!r}, split {split!r}). {cause}")
 
 
-def _all_rows(url: str, limit: int | None) -> list[Row]:
+def _fetch_rows(url: str, limit: int | None) -> list[Row]:
     rows: list[Row] = []
-    length, wanted = PAGE, limit or MAX_ROWS
+    length, wanted = MAX_PAGE_ROWS, limit or MAX_ROWS
     while len(rows) < wanted:
         length = min(length, wanted - len(rows))
         try:
-            page = _fetch(f"{url}&offset={len(rows)}&length={length}")
-            fresh = _page_rows(page, len(rows))
+            page = _fetch_json(f"{url}&offset={len(rows)}&length={length}")
+            new_rows = _parse_page(page, len(rows))
         except _PageTooBig:
             if length == 1:
                 raise
@@ -83,13 +88,13 @@ def _all_rows(url: str, limit: int | None) -> list[Row]:
         check_limit(wanted, MAX_ROWS, "rows", "Pass limit=.")
         if not total:
             raise InputError("It holds no rows of data. Choose another split.")
-        if not fresh:
+        if not new_rows:
             raise InputError(f"The server stopped at row {len(rows):,} of {total:,}. Try again.")
-        rows += fresh
+        rows += new_rows
     return rows[:wanted]
 
 
-def _page_rows(page: Any, offset: int) -> list[Row]:
+def _parse_page(page: Any, offset: int) -> list[Row]:
     labels = {
         feature["name"]: dict(enumerate(feature["type"]["names"]))
         for feature in page.get("features", ())
@@ -106,7 +111,7 @@ def _page_rows(page: Any, offset: int) -> list[Row]:
     return rows
 
 
-def _request(url: str) -> urllib.request.Request:
+def _build_request(url: str) -> urllib.request.Request:
     request = urllib.request.Request(url, headers={"User-Agent": "evograft"})
     if token := os.environ.get("HF_TOKEN", "").strip():
         remember_secret(token)
@@ -116,45 +121,38 @@ def _request(url: str) -> urllib.request.Request:
     return request
 
 
-def _fetch(url: str) -> Any:
-    for attempt in range(1, ATTEMPTS + 1):
-        wait = None
+def _fetch_json(url: str) -> Any:
+    for attempt in range(1, RETRIES.attempts + 1):
         try:
-            with urllib.request.urlopen(_request(url), timeout=TIMEOUT) as response:
+            with urllib.request.urlopen(_build_request(url), timeout=TIMEOUT) as response:
                 body = response.read(MAX_BYTES + 1)
                 if len(body) > MAX_BYTES:
                     raise _PageTooBig(f"A row is larger than {MAX_BYTES:,} bytes. {_DOWNLOAD}")
                 response.read()  # raises if the connection broke before the end
             return json.loads(body)
         except HTTPError as error:
-            cause, wait = _passing_cause(error), _retry_after(error.headers)
+            failure = _read_transient_failure(error)
         except (OSError, HTTPException) as error:
-            cause = f"The server did not answer ({one_line(redact_error(str(error)), 200)})."
-        if attempt < ATTEMPTS:
-            time.sleep(min(2.0 ** (attempt - 1) if wait is None else wait, LONGEST_WAIT))
-    raise InputError(f"{cause} That was attempt {ATTEMPTS}. Check the connection, or try later.")
+            detail = one_line(redact_error(str(error)), 200)
+            failure = ProviderError(f"The server did not answer ({detail}).")
+        if attempt < RETRIES.attempts:
+            time.sleep(RETRIES.wait_after(attempt, failure))
+    raise InputError(f"{failure} That was attempt {attempt}. Check the connection, or try later.")
 
 
-def _passing_cause(error: HTTPError) -> str:
-    """Describes a failure that another attempt may cure, and raises any other."""
+def _read_transient_failure(error: HTTPError) -> ProviderError:
+    """Return the failure if a retry may succeed, and otherwise raise `InputError`."""
     code = error.headers.get("X-Error-Code", "")
     try:
         with error:
-            said = str(json.loads(error.read(100_000))["error"])
+            message = str(json.loads(error.read(100_000))["error"])
     except (OSError, HTTPException, ValueError, LookupError, TypeError):
-        said = ""
-    detail = one_line(redact_error(f"{code} {said}"), 300)
+        message = ""
+    detail = one_line(redact_error(f"{code} {message}"), 300)
     cause = f"The server answered {error.code}" + (f": {detail!r}." if detail else ".")
     if code == "TooBigContentError":
         raise _PageTooBig(f"{cause} {_DOWNLOAD}")
-    if error.code in (408, 429) or (error.code >= 500 and error.code != 501):
-        return cause
+    if error.code in TRANSIENT_STATUSES:
+        wait = read_retry_after(error.headers)
+        return ProviderError(cause, rate_limited=error.code == 429, retry_after=wait)
     raise InputError(f"{cause} {_FIXES.get(error.code, _DOWNLOAD)}")
-
-
-def _retry_after(headers: Message) -> float | None:
-    value = headers.get("Retry-After", "").strip()
-    if value.replace(".", "", 1).isdecimal():
-        return float(value)
-    date = parsedate_tz(value)
-    return max(0.0, mktime_tz(date) - time.time()) if date else None

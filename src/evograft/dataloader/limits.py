@@ -1,4 +1,4 @@
-"""How much data is read, and the refusal past that."""
+"""The limits on the size of input data, and the checks that enforce them."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def check_columns(count: int) -> None:
 
 
 def check_cells(cells: Iterable[tuple[Any, Any]], where: str) -> None:
-    """`cells` are pairs of a column's name and a value. A list or an object counts as one cell."""
+    """Refuse a (column, value) pair that is too long. A list or an object counts as one cell."""
     for name, value in cells:
-        if max(len(str(name)), _length(value, MAX_DEPTH)) > MAX_CELL_CHARS:
+        if max(len(str(name)), _count_chars(value, MAX_DEPTH)) > MAX_CELL_CHARS:
             raise InputError(
                 f"{where} is past the limit of {MAX_CELL_CHARS:,} characters in a cell, in "
                 f"column {name!r:.40}. Shorten that cell, or delete the row."
@@ -44,11 +44,11 @@ def check_tasks(tasks: Iterable[Task]) -> None:
         check_cells((*own, *task.fields.items()), f"Task {number}")
 
 
-def _length(value: Any, depth: int) -> int:
+def _count_chars(value: Any, depth: int) -> int:
     if isinstance(value, str):
         return len(value)
     if depth and isinstance(value, Mapping):
-        return sum(_length(pair, depth - 1) for pair in value.items())
+        return sum(_count_chars(pair, depth - 1) for pair in value.items())
     if depth and isinstance(value, list | tuple):
-        return sum(_length(item, depth - 1) for item in value)
+        return sum(_count_chars(item, depth - 1) for item in value)
     return 1

@@ -1,4 +1,4 @@
-"""Recognises the columns that relate rows to each other: identifiers and dates."""
+"""Detects the columns that relate rows to each other: identifiers and dates."""
 
 from __future__ import annotations
 
@@ -14,67 +14,67 @@ from itertools import islice
 from typing import Any
 
 NO_COLUMN = "none"
-"""In place of a column's name, it turns the recognition off."""
+"""Given in place of a column's name, this turns the detection off."""
 FEW_PEOPLE, FEW_VALUES, MANY_VALUES = 5, 10, 20  # with fewer values, a column is a category
-FEWEST_GROUPS = 12  # half of them are the six sealed groups that a verdict takes
-DATED_SHARE = 0.9  # of a column's cells
+MIN_GROUPS = 12  # a verdict needs six sealed groups, and half of the groups are sealed
+MIN_DATED_SHARE = 0.9  # this share of a date column's cells must be dates
 
 
-def _names(text: str) -> frozenset[str]:
+def _word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ID = _names("id ids uid uuid guid key no nr num number ref reference hash")
-_OWNERS = _names(
+_ID = _word_set("id ids uid uuid guid key no nr num number ref reference hash")
+_OWNERS = _word_set(
     "customer cust client user username patient account member person participant student "
     "employee author sender speaker household family company conversation thread session dialog "
     "dialogue email mrn driver respondent requester subscriber buyer seller borrower applicant "
     "passenger player donor"
 )
-# These name a topic or a make as often as an individual, so their values have to tell which.
-_UNITS = _names("subject device machine sensor vehicle animal specimen")
-_HANDLERS = _names(
+# These name a topic or a make as often as an individual, so their values decide.
+_UNITS = _word_set("subject device machine sensor vehicle animal specimen")
+_HANDLERS = _word_set(
     "labeler labeller labeled labelled annotator annotated rater grader graded moderator assigned "
     "assignee handler handled resolver resolved approver approved"
 )
-_AFTER_OWNER = _ID | _names("code name address")
-_DOCUMENTS = _names("document doc context passage article paragraph contract story file files")
-_CATEGORIES = _names(
+_AFTER_OWNER = _ID | _word_set("code name address")
+_DOCUMENTS = _word_set("document doc context passage article paragraph contract story file files")
+_CATEGORIES = _word_set(
     "category class label type kind status intent topic tag answer target gold team queue "
     "department language lang locale priority level tier region country state channel genre "
     "sentiment code"
 )
-_TIMES = _names("date datetime time timestamp ts at on day week month created sent received")
-_EVENTS = _names("created sent received opened submitted posted logged timestamp")
-_OTHER_DATES = _names("birth birthday birthdate born dob due deadline expiry expires expiration")
-_BOOKKEEPING_DATES = _names(
+_TIMES = _word_set("date datetime time timestamp ts at on day week month created sent received")
+_EVENTS = _word_set("created sent received opened submitted posted logged timestamp")
+_OTHER_DATES = _word_set("birth birthday birthdate born dob due deadline expiry expires expiration")
+_BOOKKEEPING_DATES = _word_set(
     "label labeled labelled labeling labelling annotated annotation graded tagged checked verified "
     "updated modified edited export exported import imported ingested loaded synced scraped"
 )
-_MISSING = _names("na n/a #n/a nan none null unknown anonymous guest - -- ? 0 -1")
+_MISSING = _word_set("na n/a #n/a nan none null unknown anonymous guest - -- ? 0 -1")
 _WORD = re.compile(r"[A-Z]{2,}+(?![a-z])|[^\W_][^\W_A-Z]*+")
 _CODE = re.compile(r"[^\s@]++@\S++|(?=\S*?\d{3})(?=\S*?[A-Za-z])[\w#-]{4,64}")
 _DIGITS = re.compile(r"\d++")
-_ISO = re.compile(r"\d{4}-\d\d-\d\d")
-_NUMERIC = re.compile(
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_NUMERIC_DATE = re.compile(
     r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T,]+(\d\d?):(\d\d)(?::(\d\d))? ?([AaPp][Mm])?)?"
 )
-_SPELLED = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%Y-%m")
+_SPELLED_DATES = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%Y-%m")
 
 
-def _words(name: object) -> list[str]:
-    """`customerID`, `Customer ID` and `customer_id` have the same words."""
+def _split_name(name: object) -> list[str]:
+    """Split a name into words, the same for `customerID`, `Customer ID` and `customer_id`."""
     return [word.casefold() for word in _WORD.findall(str(name))] or [""]
 
 
 def is_bookkeeping_column(name: object) -> bool:
-    """Whether a column's name says that it numbers or dates the rows."""
-    words = _words(name)
+    """Return whether a column's name says that it numbers or dates the rows."""
+    words = _split_name(name)
     return words[-1] in _ID | _TIMES or words[-1] in ("index", "row", "place")
 
 
 def normalise_identifier(value: Any) -> str:
-    """The text by which identifiers are compared. It is empty for a missing one."""
+    """Return the text by which identifiers are compared, or "" for a missing one."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     text = " ".join(str(value).casefold().split())
@@ -84,13 +84,14 @@ def normalise_identifier(value: Any) -> str:
 def find_identifier_columns(
     columns: Mapping[str, Sequence[Any]], by_value: bool = True
 ) -> list[str]:
-    """The columns whose repeated values name a person, a document or the like. People come first.
+    """List the columns whose repeated values identify a person, a document or the like.
 
-    A column of e-mail addresses counts whatever its name, and with `by_value` so does one of codes.
+    People come first. A column of e-mail addresses counts whatever its name. With `by_value`, so
+    does a column of codes.
     """
     found = []
     for name, cells in columns.items():
-        words = _parted(_words(name))
+        words = _split_suffix(_split_name(name))
         *_, before, last = "", *words
         suffixed = last in _AFTER_OWNER and before in _OWNERS | _UNITS
         if _CATEGORIES.intersection(words[:-1] if suffixed else words):
@@ -109,8 +110,8 @@ def find_identifier_columns(
             continue
         counts = Counter(filter(None, map(normalise_identifier, cells)))
         owned |= is_unit and (numbered or len({_DIGITS.sub("0", text) for text in counts}) == 1)
-        fewest = MANY_VALUES if not owned else FEW_PEOPLE if numbered else FEW_VALUES
-        if fewest <= len(counts) < counts.total() and (
+        minimum = MANY_VALUES if not owned else FEW_PEOPLE if numbered else FEW_VALUES
+        if minimum <= len(counts) < counts.total() and (
             named or owned or all(map(_CODE.fullmatch, counts))
         ):
             found.append((not owned, len(counts), str(name), name))
@@ -121,8 +122,8 @@ def _is_code(text: str) -> bool:
     return bool(_CODE.fullmatch(text)) and _read_iso(text) is None
 
 
-def _parted(words: list[str]) -> list[str]:
-    """`patientnumber` is two words."""
+def _split_suffix(words: list[str]) -> list[str]:
+    """Split a last word such as `patientnumber` in two."""
     for suffix in _AFTER_OWNER:
         stem = words[-1].removesuffix(suffix)
         if stem != words[-1] and stem in _OWNERS | _UNITS | _DOCUMENTS:
@@ -131,38 +132,41 @@ def _parted(words: list[str]) -> list[str]:
 
 
 def is_handler_column(name: object) -> bool:
-    """Whether a column says who handled or labelled a row, and not whom the row is about."""
-    return not _HANDLERS.isdisjoint(_words(name))
+    """Return whether a column names who handled or labelled a row, not whom it is about."""
+    return not _HANDLERS.isdisjoint(_split_name(name))
 
 
 def has_few_values(cells: Iterable[Any]) -> bool:
-    """Whether an identifier is in effect a category."""
-    return len({*map(normalise_identifier, cells)} - {""}) < FEWEST_GROUPS
+    """Return whether an identifier has so few values that it acts as a category."""
+    return len({*map(normalise_identifier, cells)} - {""}) < MIN_GROUPS
 
 
 def find_date_column(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[float]] | None:
-    """The column that says when each row happened, with its times. An undated row is earliest."""
+    """Return the column that says when each row happened, and its times. Undated rows get -inf."""
     likeliest = sorted(
-        columns, key=lambda n: (_EVENTS.isdisjoint(_words(n)), _TIMES.isdisjoint(_words(n)))
+        columns,
+        key=lambda n: (_EVENTS.isdisjoint(_split_name(n)), _TIMES.isdisjoint(_split_name(n))),
     )
     for name in likeliest:
-        words = _words(name)
+        words = _split_name(name)
         if (_OTHER_DATES | _BOOKKEEPING_DATES).isdisjoint(words):
-            times = _times(columns[name], words[-1])
+            times = _parse_times(columns[name], words[-1])
             if times and len({*times} - {-math.inf}) >= FEW_VALUES:
                 return name, times
     return None
 
 
-def _times(cells: Sequence[Any], last_word: str) -> list[float] | None:
-    """None unless nearly all are dates, and every way to read them gives one order."""
+def _parse_times(cells: Sequence[Any], last_word: str) -> list[float] | None:
+    """Return timestamps, or None unless nearly all cells are dates whose order is unambiguous."""
     sample = [str(cell).strip() for cell in islice(filter(normalise_identifier, cells), 5)]
-    readers = [r for r in _readers(last_word) if any(_attempt(r, t) is not None for t in sample)]
+    readers = [
+        r for r in _list_date_readers(last_word) if any(_try_read(r, t) is not None for t in sample)
+    ]
     if not readers:
         return None
     texts = [str(cell).strip() for cell in cells]
     readings = [
-        {text: time for text in {*texts} if (time := _attempt(read, text)) is not None}
+        {text: time for text in {*texts} if (time := _try_read(read, text)) is not None}
         for read in readers
     ]
     most = max(map(len, readings))
@@ -171,16 +175,16 @@ def _times(cells: Sequence[Any], last_word: str) -> list[float] | None:
     ]
     if len({tuple(sorted(range(len(texts)), key=each.__getitem__)) for each in columns}) > 1:
         columns = [each for each in columns if sorted(each) in (each, each[::-1])]
-    if columns and columns[0].count(-math.inf) <= (1 - DATED_SHARE) * len(texts):
+    if columns and columns[0].count(-math.inf) <= (1 - MIN_DATED_SHARE) * len(texts):
         return columns[0]
     return None
 
 
-def _readers(last_word: str) -> Iterable[Callable[[str], datetime | None]]:
-    """A number is a date only if the last word of its column's name says so."""
+def _list_date_readers(last_word: str) -> Iterable[Callable[[str], datetime | None]]:
+    """Yield a reader for each date format. Numbers count only if the column's name says so."""
     yield _read_iso
     yield from (partial(_read_numeric, day_first=first) for first in (True, False))
-    yield from (partial(_read_spelled, form=form) for form in _SPELLED)
+    yield from (partial(_read_spelled, form=form) for form in _SPELLED_DATES)
     yield parsedate_to_datetime
     if last_word in _TIMES:
         yield _read_number
@@ -188,7 +192,7 @@ def _readers(last_word: str) -> Iterable[Callable[[str], datetime | None]]:
         yield _read_serial
 
 
-def _attempt(read: Callable[[str], datetime | None], text: str) -> float | None:
+def _try_read(read: Callable[[str], datetime | None], text: str) -> float | None:
     with suppress(ValueError, OverflowError):
         if len(text) < 50 and (moment := read(text)):
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
@@ -197,13 +201,13 @@ def _attempt(read: Callable[[str], datetime | None], text: str) -> float | None:
 
 def _read_iso(text: str) -> datetime | None:
     with suppress(ValueError):
-        if _ISO.match(text):
+        if _ISO_DATE.match(text):
             return datetime.fromisoformat(text.upper().removesuffix(" UTC"))
     return None
 
 
 def _read_numeric(text: str, day_first: bool) -> datetime | None:
-    if not (found := _NUMERIC.fullmatch(text)) or _ISO.match(text):
+    if not (found := _NUMERIC_DATE.fullmatch(text)) or _ISO_DATE.match(text):
         return None
     first, second, third, hour, minute, seconds = (int(n or 0) for n in found.groups()[:6])
     if found[7]:
@@ -222,7 +226,7 @@ def _read_spelled(text: str, form: str) -> datetime:
 
 
 def _read_number(text: str) -> datetime | None:
-    """Such as 20240131, or seconds or milliseconds since 1970."""
+    """Read a date such as 20240131, or seconds or milliseconds since 1970."""
     if len(text) == 8 and text.isdecimal() and text[:2] in ("19", "20"):
         return datetime.fromisoformat(text)
     seconds = float(text) / (1000 if float(text) > 1e11 else 1)
@@ -230,6 +234,6 @@ def _read_number(text: str) -> datetime | None:
 
 
 def _read_serial(text: str) -> datetime | None:
-    """A spreadsheet's count of days, from 1982 to 2064."""
+    """Read a spreadsheet's serial day number, from 1982 to 2064."""
     days = float(text)
     return datetime(1899, 12, 30, tzinfo=UTC) + timedelta(days) if 3e4 < days < 6e4 else None

@@ -20,27 +20,23 @@ from evograft.core.merge import diff_lines
 from evograft.core.paths import matches_patterns
 from evograft.core.secrets import is_secret_file
 from evograft.core.text import one_line
-from evograft.dataloader.files import decoded, read_text
+from evograft.dataloader.files import detect_encoding, read_text
 
 HOUR = 3600
 MAX_FILES = 2_000
 MAX_SOURCE_BYTES = 200_000_000
-_LITTER = ("__pycache__", "node_modules", "openevolve_output", ".DS_Store", ".*_cache", ".*.swp")
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_LINE_END = re.compile(r"(\r\n|\r|\n)")
-_NON_ASCII = re.compile(r"([^\x00-\x7f]+)")
 
 
 @dataclass(frozen=True)
 class SourceSnapshot:
-    """`files` holds the bytes and mode of each file. The model sees and edits only `texts`."""
+    """A file or folder as it was read at the start of a run.
+
+    Args:
+        texts: The files that the model sees and may edit.
+        files: The bytes and the mode of every file, editable or not.
+        frozen: The patterns of the files that the user has frozen.
+        secret_files: The files that were left out because they hold credentials.
+    """
 
     name: str
     is_folder: bool
@@ -48,11 +44,11 @@ class SourceSnapshot:
     files: Mapping[str, tuple[bytes, int]] = field(default_factory=dict)
     path: Path | None = None
     frozen: Sequence[str] = ()
-    secret_files: Sequence[str] = ()  # they were left out
+    secret_files: Sequence[str] = ()
 
     @property
     def notes(self) -> list[str]:
-        return left_out_notes(self.secret_files)
+        return describe_secret_files(self.secret_files)
 
     @property
     def uneditable(self) -> list[str]:
@@ -65,11 +61,12 @@ class SourceSnapshot:
         }
 
     def with_texts(self, texts: Mapping[str, str]) -> SourceSnapshot:
+        """Return a snapshot whose editable files are `texts`, such as a run's recorded start."""
         files = {
             name: (
                 data
                 if texts.get(name) == self.texts.get(name)
-                else rewritten_or_utf8(data or b"", texts[name]),
+                else _rewrite_or_use_utf8(data or b"", texts[name]),
                 mode,
             )
             for name, (data, mode) in self.files.items()
@@ -81,14 +78,14 @@ class SourceSnapshot:
         return EditableFiles(self, texts) if self.is_folder else texts[self.name]
 
     def stage(self, texts: Mapping[str, str], target: Path) -> None:
-        """Write a candidate as the file or folder `target`. What it left alone is byte for byte.
+        """Write a candidate as the file or folder `target`. Unchanged files keep their bytes.
 
-        Changed files are the newest and binaries the oldest, so that `make` builds them again.
+        Changed files get the newest timestamps and binaries the oldest, so that `make` rebuilds.
         """
         for name in dict.fromkeys([*self.uneditable, *texts]):
             data, mode = self.files.get(name) or (None, choose_file_mode(texts[name]))
             if data is None or texts.get(name) != self.texts.get(name):
-                data, age = rewritten_or_utf8(data or b"", texts[name]), 0
+                data, age = _rewrite_or_use_utf8(data or b"", texts[name]), 0
             else:
                 age = 2 * HOUR if b"\0" in data[:1024] else HOUR
             file = target / name if self.is_folder else target
@@ -96,7 +93,74 @@ class SourceSnapshot:
             write_file(file, data, mode, age=age if self.is_folder else 0)
 
 
-def left_out_notes(secret_files: Sequence[str]) -> list[str]:
+class EditableFiles(dict[str, str]):
+    """A folder's editable texts by name, which can be written out with the folder's other files."""
+
+    def __init__(self, source: SourceSnapshot, texts: Mapping[str, str]) -> None:
+        super().__init__(texts)
+        self._source = source
+
+    def with_frozen(self) -> dict[str, str]:
+        """Return the texts of the frozen files as well as the editable ones."""
+        source = self._source
+        frozen = (name for name in source.uneditable if matches_patterns(name, source.frozen))
+        return {n: source.files[n][0].decode("utf-8-sig", "replace") for n in frozen} | self
+
+    def write_to(self, target: Path) -> None:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(
+                f"{target} is not an empty folder. Name a new one, or merge with `evograft apply`."
+            )
+        self._source.stage(self, target)
+
+
+def read_source(path: Path, frozen: Sequence[str], excluded: Sequence[Path]) -> SourceSnapshot:
+    """Read a file or folder, leaving out the `excluded` paths and files that hold credentials."""
+    if not path.is_dir():
+        if frozen:
+            raise InputError("Only a folder has files to freeze. In one file, use evolve blocks.")
+        text = read_text(path)
+        return SourceSnapshot(
+            path.name,
+            False,
+            {path.name: text},
+            {path.name: _read_bytes_and_mode(path)},
+            path.resolve(),
+        )
+    root, size = path.resolve(), 0
+    texts: dict[str, str] = {}
+    files: dict[str, tuple[bytes, int]] = {}
+    secret_files = []
+    for file in walk_all_files(root, excluded, hidden=True):
+        if is_secret_file(file):
+            secret_files.append(file.relative_to(root).as_posix())
+            continue
+        if len(files) == MAX_FILES or (size := size + file.stat().st_size) > MAX_SOURCE_BYTES:
+            raise InputError(
+                f"{path} is past the limit of {MAX_FILES:,} files or {MAX_SOURCE_BYTES:,} bytes. "
+                "Keep data beside the evaluator, and name only the program's folder."
+            )
+        files[name := file.relative_to(root).as_posix()] = _read_bytes_and_mode(file)
+        if not matches_patterns(name, [*frozen, ".*"]) and not file.is_symlink():
+            with suppress(InputError):  # it is not text
+                texts[name] = read_text(file)
+    for pattern in frozen:
+        if not any(matches_patterns(name, [pattern]) for name in [*files, *secret_files]):
+            raise InputError(f"The pattern to freeze, {pattern!r}, matches no file in {path}.")
+    if not texts:
+        cause = f"{path} holds no text file that may be edited."
+        raise InputError(" ".join([cause, *describe_secret_files(secret_files)]))
+    return SourceSnapshot(root.name, True, texts, files, root, frozen, secret_files)
+
+
+def _read_bytes_and_mode(file: Path) -> tuple[bytes, int]:
+    try:
+        return file.read_bytes(), file.stat().st_mode
+    except OSError as error:
+        raise InputError(f"Cannot read {file}. {error.strerror}.") from None
+
+
+def describe_secret_files(secret_files: Sequence[str]) -> list[str]:
     names = one_line(", ".join(secret_files), 2_000)
     return [f"Left out, since they hold keys or are named like it: {names}."] if names else []
 
@@ -111,70 +175,23 @@ def write_file(file: Path, data: bytes, mode: int, *, age: float) -> None:
     os.utime(file, (then := time.time() - age, then))
 
 
-class EditableFiles(dict[str, str]):
-    """A folder's editable texts by name, which can be written out with all its other files."""
+# Walking a folder
 
-    def __init__(self, source: SourceSnapshot, texts: Mapping[str, str]) -> None:
-        super().__init__(texts)
-        self._source = source
-
-    def with_frozen(self) -> dict[str, str]:
-        source = self._source
-        held = (name for name in source.uneditable if matches_patterns(name, source.frozen))
-        return {n: source.files[n][0].decode("utf-8-sig", "replace") for n in held} | self
-
-    def write_to(self, target: Path) -> None:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(
-                f"{target} is not an empty folder. Name a new one, or merge with `evograft apply`."
-            )
-        self._source.stage(self, target)
+_IGNORED = ("__pycache__", "node_modules", "openevolve_output", ".DS_Store", ".*_cache", ".*.swp")
 
 
-def read_source(path: Path, frozen: Sequence[str], apart: Sequence[Path]) -> SourceSnapshot:
-    """`apart` are paths that are no part of the program, even if they lie in its folder."""
-    if not path.is_dir():
-        if frozen:
-            raise InputError("Only a folder has files to freeze. In one file, use evolve blocks.")
-        text = read_text(path)
-        return SourceSnapshot(
-            path.name, False, {path.name: text}, {path.name: _held(path)}, path.resolve()
-        )
-    root, size = path.resolve(), 0
-    texts: dict[str, str] = {}
-    files: dict[str, tuple[bytes, int]] = {}
-    secret_files = []
-    for file in walk_all_files(root, apart, hidden=True):
-        if is_secret_file(file):
-            secret_files.append(file.relative_to(root).as_posix())
-            continue
-        if len(files) == MAX_FILES or (size := size + file.stat().st_size) > MAX_SOURCE_BYTES:
-            raise InputError(
-                f"{path} is past the limit of {MAX_FILES:,} files or {MAX_SOURCE_BYTES:,} bytes. "
-                "Keep data beside the evaluator, and name only the program's folder."
-            )
-        files[name := file.relative_to(root).as_posix()] = _held(file)
-        if not matches_patterns(name, [*frozen, ".*"]) and not file.is_symlink():
-            with suppress(InputError):  # it is not text
-                texts[name] = read_text(file)
-    for pattern in frozen:
-        if not any(matches_patterns(name, [pattern]) for name in [*files, *secret_files]):
-            raise InputError(f"The pattern to freeze, {pattern!r}, matches no file in {path}.")
-    if not texts:
-        cause = f"{path} holds no text file that may be edited."
-        raise InputError(" ".join([cause, *left_out_notes(secret_files)]))
-    return SourceSnapshot(root.name, True, texts, files, root, frozen, secret_files)
+def walk_files(root: Path, excluded: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
+    """Yield the files of `walk_all_files` that hold no credentials."""
+    return filterfalse(is_secret_file, walk_all_files(root, excluded, hidden))
 
 
-def walk_files(root: Path, apart: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
-    """Nearest first, less environments, caches, run folders and the files that hold keys."""
-    return filterfalse(is_secret_file, walk_all_files(root, apart, hidden))
+def walk_all_files(root: Path, excluded: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
+    """Yield files breadth first, skipping virtual environments, caches and run folders.
 
-
-def walk_all_files(root: Path, apart: Sequence[Path], hidden: bool = False) -> Iterator[Path]:
-    """With the files that hold keys, for a caller that names those and reads none of them."""
-    skipped = [*_LITTER, *([".git", ".hg", ".evograft"] if hidden else [".*"])]
-    left_out = {path.resolve() for path in apart}
+    Files that hold credentials are included, so the caller must not pass their content on.
+    """
+    skipped = [*_IGNORED, *([".git", ".hg", ".evograft"] if hidden else [".*"])]
+    left_out = {path.resolve() for path in excluded}
     folders = [root]
     for folder in folders:
         with suppress(PermissionError):
@@ -187,62 +204,70 @@ def walk_all_files(root: Path, apart: Sequence[Path], hidden: bool = False) -> I
                     folders.append(entry)
 
 
+def _is_generated(folder: Path) -> bool:
+    markers = "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "journal.sqlite"
+    return any(os.path.lexists(folder / marker) for marker in markers)
+
+
 def is_too_broad(folder: Path) -> bool:
-    """Whether a folder holds too much to be opened without being named."""
+    """Return whether a folder contains the home or temporary folder, so must be opened by name."""
     wide = Path.home(), Path(tempfile.gettempdir())
     return any(each.resolve().is_relative_to(folder.resolve()) for each in wide)
 
 
-def _is_generated(folder: Path) -> bool:
-    signs = "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "journal.sqlite"
-    return any(os.path.lexists(folder / sign) for sign in signs)
+# Keeping a file's encoding and line ends
 
-
-def _held(file: Path) -> tuple[bytes, int]:
-    try:
-        return file.read_bytes(), file.stat().st_mode
-    except OSError as error:
-        raise InputError(f"Cannot read {file}. {error.strerror}.") from None
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose mark it starts with
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_LINE_END = re.compile(r"(\r\n|\r|\n)")
+_NON_ASCII = re.compile(r"([^\x00-\x7f]+)")
 
 
 def rewrite_bytes(original: bytes, text: str) -> bytes:
-    """Return `original` edited so that it reads as `text`.
+    """Edit the bytes `original` so that they decode to `text`, changing only the edited lines.
 
-    A line that stays keeps its bytes and its line end, and a new line takes the end of the line
-    that it replaces or follows. Raises `UnicodeEncodeError` if the encoding lacks a character.
+    An unchanged line keeps its bytes and its line end. A new line takes the line end of the line
+    that it replaces or follows. Raise `UnicodeEncodeError` if the encoding lacks a character.
     """
-    mark, encoding = _encoding(original)
+    mark, encoding = _read_encoding(original)
     pieces = _LINE_END.split(original[len(mark) :].decode(encoding))
     lines, ends = pieces[::2], pieces[1::2] or ["\n"]
     new_lines = text.split("\n")
-    sources = [*range(len(lines))]  # for each new line, the old one whose end it takes
+    sources = [*range(len(lines))]  # for each new line, the old line whose line end it takes
     for start, end, added in reversed(diff_lines(lines, new_lines)):
         last = max(end - 1, 0)
         sources[start:end] = [min(start + offset, last) for offset in range(len(added))]
     breaks = [ends[min(source, len(ends) - 1)] for source in sources[:-1]]
     whole = "".join(line + end for line, end in zip(new_lines, [*breaks, ""], strict=True))
     if encoding == "cp1252" and _is_mostly_utf8(original):
-        return _beside_stray_bytes(whole, original)
+        return _encode_mixed(whole, original)
     return mark + whole.encode(encoding)
 
 
-def rewritten_or_utf8(original: bytes, text: str) -> bytes:
-    """For a copy, which may change its encoding if the edit needs that."""
+def _rewrite_or_use_utf8(original: bytes, text: str) -> bytes:
+    """Rewrite a copy of a file, converting it to UTF-8 if its encoding lacks a character."""
     try:
         return rewrite_bytes(original, text)
     except UnicodeEncodeError:
-        as_utf8 = str(decoded(original)).encode() if original else b""
+        as_utf8 = str(detect_encoding(original)).encode() if original else b""
         return rewrite_bytes(as_utf8, text.encode(errors="replace").decode())
 
 
 @lru_cache(maxsize=64)
-def _encoding(original: bytes) -> tuple[bytes, str]:
-    """The byte-order mark, if any, and the encoding that the rest is read in."""
+def _read_encoding(original: bytes) -> tuple[bytes, str]:
+    """Return the byte-order mark, if any, and the encoding of the bytes after it."""
     if not original:
         return b"", "utf-8"
-    encoding = decoded(original).encoding
-    mark = next(filter(original.startswith, _MARKS), b"") if encoding != "cp1252" else b""
-    return mark, _MARKS.get(mark, encoding)
+    encoding = detect_encoding(original).encoding
+    mark = (
+        next(filter(original.startswith, _BYTE_ORDER_MARKS), b"") if encoding != "cp1252" else b""
+    )
+    return mark, _BYTE_ORDER_MARKS.get(mark, encoding)
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
@@ -250,7 +275,10 @@ def _is_mostly_utf8(data: bytes) -> bool:
     return 2 * sum("\udc80" <= c <= "\udcff" for c in characters) <= len(characters)
 
 
-def _beside_stray_bytes(text: str, original: bytes) -> bytes:
-    """UTF-8 with a stray byte is read as Windows-1252. Old text stays, and new text is UTF-8."""
+def _encode_mixed(text: str, original: bytes) -> bytes:
+    """Encode a UTF-8 file that a stray byte made us read as Windows-1252.
+
+    Old text keeps its bytes, and new text is written as UTF-8.
+    """
     old = {*_NON_ASCII.findall(original.decode("cp1252"))}
     return b"".join(p.encode("cp1252" if p in old else "utf-8") for p in _NON_ASCII.split(text))

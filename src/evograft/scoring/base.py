@@ -9,11 +9,85 @@ from collections.abc import Iterable
 from typing import Any
 
 from evograft.core.errors import InputError
-from evograft.core.parsing import split_reasoning
+from evograft.core.parsing import split_reasoning, strip_fence
 from evograft.core.task import Score, Task
 from evograft.core.text import as_text, one_line
 
 CORRECT = Score(1.0, "Correct.")
+
+
+class Scorer(ABC):
+    """The base class of the built-in rewards. Call one with a task and an output to get a `Score`.
+
+    It removes inline reasoning and scores an empty answer 0. A subclass does the comparison.
+    """
+
+    def __call__(self, task: Task, output: str) -> Score:
+        expected = self._expected(task)
+        answer, reasoning = split_reasoning("" if output is None else as_text(output))
+        if not answer.strip():
+            cause = "holds only reasoning, with no answer after it" if reasoning else "is empty"
+            wanted = f" Expected {quote_text(task.gold_text)}." if task.gold_text else ""
+            return Score(0.0, f"The reply {cause}.{wanted}")
+        return self._compare(expected, answer.strip())
+
+    @property
+    def identity(self) -> str:
+        """The scorer's name and options, which a run saves and a resume must match."""
+        name = type(self).__name__
+        if type(self).__module__.startswith("evograft.scoring."):
+            name = name.removesuffix("Scorer")
+        options = [f"{key}={value!r}" for key, value in vars(self).items() if not callable(value)]
+        return f"{name.lower()}({', '.join(options)})"
+
+    def check(self, tasks: Iterable[Task]) -> None:
+        """Raise `InputError`, before anything is spent, if any task cannot be scored."""
+        for number, task in enumerate(tasks, 1):
+            try:
+                self._expected(task)
+            except InputError as error:
+                raise InputError(
+                    f"Task {number} ({quote_text(task.prompt, 50)}) cannot be scored. {error}"
+                ) from None
+
+    @abstractmethod
+    def _expected(self, task: Task) -> Any:
+        """Return what `_compare` needs from the task, or raise `InputError`."""
+
+    @abstractmethod
+    def _compare(self, expected: Any, answer: str) -> Score: ...
+
+
+def list_gold_answers(task: Task) -> list[str]:
+    """List a task's right answers. A gold that is a list means any of its items."""
+    items = task.gold if isinstance(task.gold, list | tuple) else [task.gold]
+    texts = [as_text(item).strip() for item in items if item is not None]
+    if not any(texts):
+        raise missing_gold()
+    return [text for text in texts if text]
+
+
+def missing_gold() -> InputError:
+    return InputError(
+        "It has no gold answer. Name the gold column with --gold (gold= in Python), "
+        "or use the 'judge' scorer, which needs none."
+    )
+
+
+def quote_text(text: str, limit: int = 120) -> str:
+    return repr(one_line(text, limit))
+
+
+def score_mismatch(
+    expected: list[str], found: str | None, why: str = "", reward: float = 0.0
+) -> Score:
+    """Return a score whose feedback says what was expected and what was found."""
+    wanted = " or ".join(map(quote_text, expected[:5]))
+    seen = "" if found is None else f", found {quote_text(found)}"
+    return Score(reward, f"Expected {wanted}{seen}. {why}".strip())
+
+
+# Normalising text
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han, and Hangul, whose particles join the word.
 _UNSPACED = (
@@ -26,85 +100,21 @@ LETTER = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])"
 _TOKEN = re.compile(
     rf"(?:(?<!\w)-)?\d++(?:[.,]\d++)*+{LETTER}*+|{LETTER}++(?:\+\+|#)?|[{_UNSPACED}]"
 )
-_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2212\u2013", '\'\'"""--')
-_FENCE = re.compile(r"```[\w+-]*\n(.*)\n```", re.DOTALL)
+_TO_ASCII = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2212\u2013", '\'\'"""--')
 QUOTES = ('""', "''", "«»", "「」")
 EMPHASIS = ("**", "__", "``")
-DEEPEST_WRAPPING = 8
+MAX_WRAPPERS = 8
 
 
-class Scorer(ABC):
-    """A reward: call it with a task and an output."""
-
-    def __call__(self, task: Task, output: str) -> Score:
-        expected = self._expected(task)
-        answer, reasoning = split_reasoning("" if output is None else as_text(output))
-        if not answer.strip():
-            cause = "holds only reasoning, with no answer after it" if reasoning else "is empty"
-            wanted = f" Expected {shown(task.gold_text)}." if task.gold_text else ""
-            return Score(0.0, f"The reply {cause}.{wanted}")
-        return self._compare(expected, answer.strip())
-
-    @property
-    def identity(self) -> str:
-        """Its kind and options, which a resumed run has to keep."""
-        options = [f"{name}={value!r}" for name, value in vars(self).items() if not callable(value)]
-        return f"{type(self).__name__.removesuffix('Scorer').lower()}({', '.join(options)})"
-
-    def check(self, tasks: Iterable[Task]) -> None:
-        """Refuse, before anything is spent, a task that cannot be scored."""
-        for number, task in enumerate(tasks, 1):
-            try:
-                self._expected(task)
-            except InputError as error:
-                raise InputError(
-                    f"Task {number} ({shown(task.prompt, 50)}) cannot be scored. {error}"
-                ) from None
-
-    @abstractmethod
-    def _expected(self, task: Task) -> Any:
-        """What `_check_cut` needs from the task, or an `InputError`."""
-
-    @abstractmethod
-    def _compare(self, expected: Any, answer: str) -> Score: ...
+def normalise_text(text: str) -> str:
+    """Normalise letter case, spacing and typography."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_TO_ASCII).lower().split())
 
 
-def list_gold_answers(task: Task) -> list[str]:
-    """The answers that are right. A list means any of its items."""
-    items = task.gold if isinstance(task.gold, list | tuple) else [task.gold]
-    texts = [as_text(item).strip() for item in items if item is not None]
-    if not any(texts):
-        raise no_gold()
-    return [text for text in texts if text]
-
-
-def no_gold() -> InputError:
-    return InputError(
-        "It has no gold answer. Name the gold column with --gold (gold= in Python), "
-        "or use the 'judge' scorer, which needs none."
-    )
-
-
-def shown(text: str, limit: int = 120) -> str:
-    return repr(one_line(text, limit))
-
-
-def wrong(expected: list[str], found: str | None, why: str = "", reward: float = 0.0) -> Score:
-    wanted = " or ".join(map(shown, expected[:5]))
-    seen = "" if found is None else f", found {shown(found)}"
-    return Score(reward, f"Expected {wanted}{seen}. {why}".strip())
-
-
-def folded(text: str) -> str:
-    """Sets aside letter case, spacing and typography."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_PLAIN).lower().split())
-
-
-def layers(text: str, wrappers: tuple[str, ...] = QUOTES + EMPHASIS) -> list[str]:
-    """The folded text, then what is left as each wrapper or final full stop comes off."""
-    fenced = _FENCE.fullmatch(text)
-    found = [folded(fenced[1] if fenced else text)]
-    while len(found) <= DEEPEST_WRAPPING and len(text := found[-1]) > 1:
+def unwrap_text(text: str, wrappers: tuple[str, ...] = QUOTES + EMPHASIS) -> list[str]:
+    """List the normalised text, then what remains as each wrapper or final full stop is removed."""
+    found = [normalise_text(strip_fence(text))]
+    while len(found) <= MAX_WRAPPERS and len(text := found[-1]) > 1:
         if text[-1] in ".。" and text[-2] != ".":
             found.append(text[:-1].strip())
         elif text[0] + text[-1] in wrappers and text[1:-1].strip():
@@ -115,17 +125,17 @@ def layers(text: str, wrappers: tuple[str, ...] = QUOTES + EMPHASIS) -> list[str
 
 
 def normalise_gold(gold: str) -> str:
-    """A gold answer keeps its stars and underscores: `__init__` is not `init`."""
-    return layers(gold, QUOTES)[-1]
+    """Normalise a gold answer, keeping its stars and underscores: `__init__` is not `init`."""
+    return unwrap_text(gold, QUOTES)[-1]
 
 
-def whole(phrases: Iterable[str]) -> re.Pattern[str]:
-    """Finds the folded phrases where they are not part of a longer word, number or phrase."""
-    return re.compile("|".join(map(_bounded, sorted(phrases, key=len, reverse=True))))
+def compile_phrases(phrases: Iterable[str]) -> re.Pattern[str]:
+    """Compile a pattern for normalised phrases that are not part of a longer word or number."""
+    return re.compile("|".join(map(_add_boundaries, sorted(phrases, key=len, reverse=True))))
 
 
-def _bounded(phrase: str) -> str:
-    # The guards on the left look back over the phrase, so that a search can skip to its text.
+def _add_boundaries(phrase: str) -> str:
+    # The left boundary is a lookbehind placed after the phrase, so that a search can skip to it.
     text = re.escape(phrase)
     before, after = [], []
     if re.match(LETTER, phrase[0]) or re.match(r"[-.]\d", phrase):
@@ -140,6 +150,6 @@ def _bounded(phrase: str) -> str:
     return text + "".join(guards)
 
 
-def tokens(text: str) -> list[str]:
-    """Words and numbers, and single characters where a script has no spaces."""
-    return _TOKEN.findall(folded(text))
+def tokenise(text: str) -> list[str]:
+    """Split a text into words and numbers, or into characters where the script has no spaces."""
+    return _TOKEN.findall(normalise_text(text))

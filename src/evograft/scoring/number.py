@@ -12,10 +12,17 @@ from typing import NamedTuple
 
 from evograft.core.errors import InputError
 from evograft.core.task import Score, Task
-from evograft.scoring.base import CORRECT, Scorer, layers, list_gold_answers, shown, wrong
+from evograft.scoring.base import (
+    CORRECT,
+    Scorer,
+    list_gold_answers,
+    quote_text,
+    score_mismatch,
+    unwrap_text,
+)
 
-LONGEST_NUMBER = 400
-ROUNDING = Fraction(1, 10**12)  # a gold answer with decimals may have been through a float
+MAX_NUMBER_CHARS = 400
+ROUNDING = Fraction(1, 10**12)  # a gold answer with decimals may have a float's rounding error
 _NUMBER = re.compile(
     r"""(?<![A-Za-z\d^])
     (?P<minus>(?<![)%])-)? (?:[$€£¥₹]\ ?(?P<inner_minus>-)?)?
@@ -35,20 +42,23 @@ _TYPESET = (
 )
 _AFTER_HASHES = re.compile(r"####(?!#) *+(?!\d++[.)] )(.*)")  # not a numbered Markdown heading
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){0,200}+)\}")
-
 _DECLARED = re.compile(r"(?i)\banswer(?: is\b:?|\**:)[ *]*+(\S.*)")
-_WEIGHTS = {t: 1 / (1 + 20 * t) for t in map(Fraction, ("0", "0.01", "0.025", "0.05", "0.1"))}
+_TOLERANCE_WEIGHTS = {
+    t: 1 / (1 + 20 * t) for t in map(Fraction, ("0", "0.01", "0.025", "0.05", "0.1"))
+}
 
 
 class ParsedNumber(NamedTuple):
+    """A number as written, its exact value, and whether a percent sign follows it."""
+
     text: str
     value: Fraction
     percent: bool
 
 
 @dataclass(frozen=True)
-class Number(Scorer):
-    """`tolerance` is the largest absolute difference that is still right."""
+class NumberScorer(Scorer):
+    """Gives 1 if the reply's final number is within the absolute `tolerance` of the gold."""
 
     tolerance: float = 0.0
 
@@ -59,9 +69,9 @@ class Number(Scorer):
     def _expected(self, task: Task) -> list[ParsedNumber]:
         expected = []
         for gold in list_gold_answers(task):
-            if (quantity := gold_number(gold)) is None:
+            if (quantity := _parse_gold(gold)) is None:
                 raise InputError(
-                    f"Its gold answer, {shown(gold)}, is not a number. Write it like 1234.5, "
+                    f"Its gold answer, {quote_text(gold)}, is not a number. Write it like 1234.5, "
                     "with no unit, or choose another scorer."
                 )
             expected.append(quantity)
@@ -69,69 +79,61 @@ class Number(Scorer):
 
     def _compare(self, expected: list[ParsedNumber], answer: str) -> Score:
         texts = [gold.text for gold in expected]
-        match, where = _final_number(_plain(answer))
-        found = _quantity(match) if match else None
+        match, where = _find_final_number(_remove_typesetting(answer))
+        found = _parse_number(match) if match else None
         if found is None:
-            return wrong(texts, match[0] if match else answer, f"No number can be read {where}.")
-        if any(self._close(gold, found) for gold in expected):
+            return score_mismatch(
+                texts, match[0] if match else answer, f"No number can be read {where}."
+            )
+        if any(self._is_close(gold, found) for gold in expected):
             return CORRECT
-        return wrong(texts, found.text, f"The answer was read {where}.")
+        return score_mismatch(texts, found.text, f"The answer was read {where}.")
 
-    def _close(self, gold: ParsedNumber, found: ParsedNumber) -> bool:
-        """With a percent sign on one side only, 50% is both 50 and 0.5."""
+    def _is_close(self, gold: ParsedNumber, found: ParsedNumber) -> bool:
+        """Compare two numbers. If only one has a percent sign, 50% equals both 50 and 0.5."""
         rescaled = found.value * 100**gold.percent / 100**found.percent
         noise = 0 if gold.value.denominator == 1 else abs(gold.value) * ROUNDING
         difference = min(abs(found.value - gold.value), abs(rescaled - gold.value))
         return difference <= Fraction(str(float(self.tolerance))) + noise
 
 
-class Near(Number):
-    """Part marks: the share of five relative tolerances that hold, the tight ones weighing more."""
+class NearScorer(NumberScorer):
+    """Gives part marks: the weighted share of five relative tolerances that the number meets."""
 
     def __init__(self) -> None:
         super().__init__()
 
     def _compare(self, expected: list[ParsedNumber], answer: str) -> Score:
-        exact, match = super()._compare(expected, answer), _final_number(_plain(answer))[0]
-        if exact.reward or not (found := match and _quantity(match)):
+        exact, match = (
+            super()._compare(expected, answer),
+            _find_final_number(_remove_typesetting(answer))[0],
+        )
+        if exact.reward or not (found := match and _parse_number(match)):
             return exact
         held = (
             weight
-            for share, weight in _WEIGHTS.items()
+            for share, weight in _TOLERANCE_WEIGHTS.items()
             if any(abs(found.value - gold.value) <= share * abs(gold.value) for gold in expected)
         )
-        return Score(float(sum(held) / sum(_WEIGHTS.values())), exact.feedback)
+        return Score(float(sum(held) / sum(_TOLERANCE_WEIGHTS.values())), exact.feedback)
 
 
-def gold_number(gold: str) -> ParsedNumber | None:
-    """A gold answer that is a number and no more, or a worked solution that ends `#### 18`."""
-    text = _plain(gold.rpartition("####")[2]).strip().removesuffix(".").strip("+ €")
+def _parse_gold(gold: str) -> ParsedNumber | None:
+    """Parse a gold answer that is only a number, or a worked solution that ends `#### 18`."""
+    text = _remove_typesetting(gold.rpartition("####")[2]).strip().removesuffix(".").strip("+ €")
     match = _NUMBER.fullmatch(text)
     # Where 3,5 has a decimal comma, 1,234 may have one too, so neither could be trusted.
-    return _quantity(match) if match and _GROUPED.fullmatch(match["digits"] or "") else None
+    return _parse_number(match) if match and _GROUPED.fullmatch(match["digits"] or "") else None
 
 
-def final_part(reply: str) -> str:
-    """What is marked as its answer, or else all of it."""
-    for pattern in (_AFTER_HASHES, _BOXED, _DECLARED):
-        if marked := pattern.findall(reply):
-            return str(marked[-1])
-    return reply
-
-
-def closing_number(text: str) -> Fraction | None:
-    last = deque(_NUMBER.finditer(plain := _plain(text)), maxlen=1)
-    found = _quantity(last[0]) if last and not plain[last[0].end() :].strip(" $") else None
-    return found.value if found else None
-
-
-def _plain(text: str) -> str:
+def _remove_typesetting(text: str) -> str:
     for pattern, replacement in _TYPESET:
         text = pattern.sub(replacement, text)
     return text
 
 
-def _final_number(text: str) -> tuple[re.Match[str] | None, str]:
+def _find_final_number(text: str) -> tuple[re.Match[str] | None, str]:
+    """Return the match of the reply's final number, and a phrase for where it was looked for."""
     for line in reversed(_AFTER_HASHES.findall(text)):
         if match := _NUMBER.match(line):
             return match, "after ####"
@@ -144,8 +146,8 @@ def _final_number(text: str) -> tuple[re.Match[str] | None, str]:
     return (last[0], "from the last number in the reply") if last else (None, "in the reply")
 
 
-def _quantity(match: re.Match[str]) -> ParsedNumber | None:
-    if len(match[0]) > LONGEST_NUMBER:
+def _parse_number(match: re.Match[str]) -> ParsedNumber | None:
+    if len(match[0]) > MAX_NUMBER_CHARS:
         return None
     digits, exponent = match["digits"], match["exponent"] or ""
     if digits is None:
@@ -162,14 +164,31 @@ def _quantity(match: re.Match[str]) -> ParsedNumber | None:
     return ParsedNumber(match[0], -value if negative else value, bool(match["percent"]))
 
 
-def extract_answer(reply: str) -> str:
-    """What it comes to: its marked answer, or the number that it ends with, or else all of it."""
-    text = layers(final_part(reply).strip())[-1]
-    return text if (number := closing_number(text)) is None else str(number)
+# Majority votes, for tasks with no gold answer
 
 
 def majority_vote(replies: Sequence[str]) -> tuple[str, float]:
-    """The commonest answer and its share. An empty reply is a vote for nothing."""
+    """Return the commonest answer and its share of all the replies. Empty replies do not vote."""
     votes = Counter(filter(None, map(extract_answer, replies)))
     answer, count = votes.most_common(1)[0] if votes else ("", 0)
     return answer, count / max(1, len(replies))
+
+
+def extract_answer(reply: str) -> str:
+    """Return the normalised answer: the marked part or the whole, or the number that ends it."""
+    text = unwrap_text(_find_marked_answer(reply).strip())[-1]
+    return text if (number := _read_closing_number(text)) is None else str(number)
+
+
+def _find_marked_answer(reply: str) -> str:
+    """Return the part of the reply that is marked as its answer, or else the whole reply."""
+    for pattern in (_AFTER_HASHES, _BOXED, _DECLARED):
+        if marked := pattern.findall(reply):
+            return str(marked[-1])
+    return reply
+
+
+def _read_closing_number(text: str) -> Fraction | None:
+    last = deque(_NUMBER.finditer(plain := _remove_typesetting(text)), maxlen=1)
+    found = _parse_number(last[0]) if last and not plain[last[0].end() :].strip(" $") else None
+    return found.value if found else None

@@ -9,32 +9,44 @@ from typing import Any
 
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.task import Task
-from evograft.scoring.base import Scorer, tokens
+from evograft.scoring.base import Scorer, tokenise
 from evograft.scoring.judge import JudgeScorer
-from evograft.scoring.number import Near, Number
-from evograft.scoring.text import F1, ChoiceScorer, Contains, Exact, JsonScorer, Regex
+from evograft.scoring.number import NearScorer, NumberScorer
+from evograft.scoring.text import (
+    ChoiceScorer,
+    ContainsScorer,
+    ExactScorer,
+    F1Scorer,
+    JsonScorer,
+    RegexScorer,
+)
 
 _SCORERS: dict[str, type[Scorer]] = {
-    "exact": Exact,
-    "contains": Contains,
-    "number": Number,
-    "near": Near,
-    "f1": F1,
+    "exact": ExactScorer,
+    "contains": ContainsScorer,
+    "number": NumberScorer,
+    "near": NearScorer,
+    "f1": F1Scorer,
     "choice": ChoiceScorer,
-    "regex": Regex,
+    "regex": RegexScorer,
     "json": JsonScorer,
     "judge": JudgeScorer,
 }
 SCORER_NAMES = tuple(_SCORERS)
-SHORT_ANSWER = 5  # words
-LONGEST_LABEL = 100  # characters
+SHORT_ANSWER_WORDS = 5
+MAX_LABEL_CHARS = 100
 
 
 def scorer(name: str, **options: Any) -> Scorer:
-    """A built-in reward, by name.
+    """Return a built-in reward, which gives a `Score` for a task and an output.
 
-    The names, with their options: `exact`, `contains`, `number` (`tolerance`), `near`, `f1`,
-    `choice` (`choices`), `regex` (`pattern`), `json` and `judge` (`model`, `rubric`).
+    Args:
+        name: `exact`, `contains`, `number`, `near`, `f1`, `choice`, `regex`, `json` or `judge`.
+        options: `tolerance` for `number`, `choices` for `choice`, `pattern` for `regex`, and
+            `model` and `rubric` for `judge`.
+
+    >>> scorer("number", tolerance=0.01)(Task("What is pi?", "3.14"), "About 3.1416.").reward
+    1.0
     """
     if name not in SCORER_NAMES:
         raise unknown_name("scorer", name, SCORER_NAMES)
@@ -48,7 +60,7 @@ def scorer(name: str, **options: Any) -> Scorer:
 
 
 def get_scorer_arguments(reward: object) -> dict[str, Any] | None:
-    """What `scorer` would make this reward from, if it is built in and needs no model."""
+    """Return the arguments that `scorer` makes this reward from, if it is built in and no judge."""
     for name, kind in _SCORERS.items():
         if type(reward) is kind and kind is not JudgeScorer:
             options = inspect.signature(kind).parameters
@@ -57,32 +69,36 @@ def get_scorer_arguments(reward: object) -> dict[str, Any] | None:
 
 
 def infer_scorer(tasks: Iterable[Task]) -> str:
-    """The name of the scorer that the gold answers call for. Refuses if they leave doubt."""
+    """Return the name of the scorer that suits the gold answers. Raise `InputError` if unclear.
+
+    >>> infer_scorer([Task("How many eggs are left?", "18")])
+    'number'
+    """
     tasks = list(tasks)
     texts = [task.gold_text.strip() for task in tasks]
     if not texts or not all(texts):
-        raise _in_doubt("Not every task has a gold answer (--gold names their column)")
+        raise _unclear_scorer("Not every task has a gold answer (--gold names their column)")
     if any(_may_be_alternatives(task.gold) for task in tasks):
-        raise _in_doubt("A list of texts may be alternative answers or one JSON array")
-    if all(text[0] in "{[" for text in texts) and _suits(JsonScorer(), tasks):
+        raise _unclear_scorer("A list of texts may be alternative answers or one JSON array")
+    if all(text[0] in "{[" for text in texts) and _can_score(JsonScorer(), tasks):
         return "json"
-    if not any(re.match(r"\+|0\d", text) for text in texts) and _suits(Number(), tasks):
+    if not any(re.match(r"\+|0\d", text) for text in texts) and _can_score(NumberScorer(), tasks):
         return "number"  # 007 and +4420 are codes
-    if _suits(ChoiceScorer(), tasks):
+    if _can_score(ChoiceScorer(), tasks):
         return "choice"
     distinct = set(texts)
-    short = sum(len(tokens(text)) <= SHORT_ANSWER for text in texts) >= 0.9 * len(texts)
+    short = sum(len(tokenise(text)) <= SHORT_ANSWER_WORDS for text in texts) >= 0.9 * len(texts)
     repeated = 3 * len(distinct) <= len(texts)
-    if (short or repeated) and max(map(len, distinct)) <= LONGEST_LABEL:
+    if (short or repeated) and max(map(len, distinct)) <= MAX_LABEL_CHARS:
         return "exact"
-    raise _in_doubt("The gold answers are free text")
+    raise _unclear_scorer("The gold answers are free text")
 
 
 def _may_be_alternatives(gold: object) -> bool:
     return isinstance(gold, list) and bool(gold) and all(isinstance(item, str) for item in gold)
 
 
-def _suits(candidate: Scorer, tasks: list[Task]) -> bool:
+def _can_score(candidate: Scorer, tasks: list[Task]) -> bool:
     try:
         candidate.check(tasks)
     except InputError:
@@ -90,7 +106,7 @@ def _suits(candidate: Scorer, tasks: list[Task]) -> bool:
     return True
 
 
-def _in_doubt(cause: str) -> InputError:
+def _unclear_scorer(cause: str) -> InputError:
     return InputError(
         f"{cause}, so it is not clear how to score them. "
         f"Choose with --score: {', '.join(SCORER_NAMES)}."

@@ -1,4 +1,4 @@
-"""The shapes that an artifact can take."""
+"""Strategies define what evolves: a prompt, a list of rules, a folder or a program."""
 
 from evograft.core.protocols import Strategy
 from evograft.strategies.program import Program

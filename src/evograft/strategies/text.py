@@ -19,7 +19,14 @@ _KEYED = re.compile(r"\s*(?:[-*]\s+)?([^:\n]{1,80}?)\s*:\s*(.*?)\s*", re.DOTALL)
 NOTES = "notes"
 
 
+def check_size(artifact: Artifact, max_chars: int) -> None:
+    if artifact.size > max_chars:
+        raise Rejected("too_long", f"{artifact.size:,} characters; the cap is {max_chars:,}")
+
+
 class TextConstraints:
+    """Rejects an artifact that loses a placeholder or protected text, or exceeds `max_chars`."""
+
     def __init__(
         self,
         start: Mapping[str, str],
@@ -41,7 +48,7 @@ class TextConstraints:
                 f"The start has {size:,} characters, more than max_chars={self.max_chars:,}. "
                 "Shorten it or raise max_chars."
             )
-        self._kept = {
+        self._required = {
             (key, found.group()): "placeholder_lost"
             for key, text in start.items()
             for found in PLACEHOLDER.finditer(text)
@@ -50,54 +57,54 @@ class TextConstraints:
         pieces = [protect] if isinstance(protect, str) else [*protect]
         self.settings = f"max_chars={max_chars}, protect={sorted(pieces)}"
         for piece in pieces:
-            forms = piece, normalize("NFC", piece), normalize("NFD", piece)  # accents vary
+            forms = (
+                piece,
+                normalize("NFC", piece),
+                normalize("NFD", piece),
+            )  # accents have two encodings
             places = [(key, form) for key, text in start.items() for form in forms if form in text]
             if not places:
                 raise InputError(
                     f"The text to protect, {one_line(piece)!r}, is not in the start. "
                     "Copy it from there exactly."
                 )
-            self._kept.update(dict.fromkeys(places, "protected_text"))
+            self._required.update(dict.fromkeys(places, "protected_text"))
 
     def check(self, artifact: Artifact) -> None:
-        if artifact.size > self.max_chars:
-            raise Rejected(
-                "too_long", f"{artifact.size:,} characters; the cap is {self.max_chars:,}"
-            )
-        for (key, piece), reason in self._kept.items():
+        check_size(artifact, self.max_chars)
+        for (key, piece), reason in self._required.items():
             if piece not in artifact.get(key, ""):
                 raise Rejected(reason, f"{one_line(piece)!r} has to stay")
 
 
 class _TextStrategy:
-    """Template placeholders and the texts in `protect` survive every edit.
-
-    `max_chars` caps the artifact's size. By default it may grow by 20,000 characters.
-    """
+    """The base class of strategies whose artifact is a set of named texts, with constraints."""
 
     def __init__(
         self, start: Mapping[str, str], protect: str | Iterable[str], max_chars: int | None
     ) -> None:
         self._start, self.max_chars = dict(start), max_chars
-        self._frozen = TextConstraints(start, protect, max_chars)
+        self._constraints = TextConstraints(start, protect, max_chars)
 
     @property
     def identity(self) -> str:
-        """What a resume may not change."""
-        return f"{type(self).__name__}({self._frozen.settings})"
+        """The strategy's name and settings, which a resume must match."""
+        return f"{type(self).__name__}({self._constraints.settings})"
 
     def initial(self) -> Mapping[str, str]:
         return dict(self._start)
 
     def check(self, artifact: Artifact) -> None:
-        if strangers := [key for key in artifact if key not in self._start]:
-            raise Rejected("unknown_key", str(unknown_name("part", strangers[0], self._start)))
+        if unknown := [key for key in artifact if key not in self._start]:
+            raise Rejected("unknown_key", str(unknown_name("part", unknown[0], self._start)))
         if len(artifact) < len(self._start):
             raise Rejected("missing_key", "a part can be emptied but not deleted")
-        self._frozen.check(artifact)
+        self._constraints.check(artifact)
 
 
 class _SingleTextStrategy(_TextStrategy):
+    """The base class of strategies whose artifact is one text, under `key`."""
+
     key: ClassVar[str]
 
     def __init__(
@@ -114,28 +121,38 @@ class _SingleTextStrategy(_TextStrategy):
 
 
 class SingleSlot(_SingleTextStrategy):
-    """One text. `propose` returns the whole new text."""
+    """Evolves one text, as in `SingleSlot("Be brief.")`. `propose` returns the whole new text.
+
+    Args:
+        initial_value: The text to start from. Its `{placeholders}` survive every edit.
+        protect: Passages of that text that no edit may change.
+        max_chars: The limit on its size. By default it may grow by 20,000 characters.
+    """
 
     key = "prompt"
 
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
-        return Diff({self.key: _text(reply)})
+        return Diff({self.key: _require_text(reply)})
 
 
 class AppendRules(_SingleTextStrategy):
-    """A growing list of lessons under a start text. `propose` returns one new lesson."""
+    """Evolves a list of lessons under a start text. `propose` returns one new lesson.
+
+    It takes the same arguments as `SingleSlot`, as in `AppendRules("Label the ticket.")`.
+    """
 
     key = "rules"
 
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
-        return Diff({self.key: append_lines(artifact[self.key], _text(reply).strip())})
+        return Diff({self.key: append_lines(artifact[self.key], _require_text(reply).strip())})
 
 
 class KeyedRules(_TextStrategy):
-    """One rule for each topic, rendered as `topic: rule` lines.
+    """Evolves one rule for each topic, as in `KeyedRules({"tone": "Be brief."})`.
 
-    `propose` returns `"topic: rule"` or a mapping of topics to rules. An empty rule deletes its
-    topic. Text under `notes`, where lessons with no topic go, is rendered last and bare.
+    The rules are rendered as `topic: rule` lines. `propose` returns `"topic: rule"` or a mapping of
+    topics to rules, and an empty rule deletes its topic. Lessons with no topic go under `notes`,
+    which is rendered last and without its name. `protect` and `max_chars` are as in `SingleSlot`.
     """
 
     def __init__(
@@ -150,7 +167,7 @@ class KeyedRules(_TextStrategy):
         super().__init__({**rules, NOTES: notes}, protect, max_chars)
 
     def check(self, artifact: Artifact) -> None:
-        self._frozen.check(artifact)
+        self._constraints.check(artifact)
 
     def render(self, artifact: Artifact) -> str:
         rules = [f"{key}: {rule}" for key, rule in artifact.items() if rule and key != NOTES]
@@ -159,15 +176,16 @@ class KeyedRules(_TextStrategy):
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
         if isinstance(reply, str) and not _KEYED.fullmatch(reply):
             return Diff({NOTES: append_lines(artifact.get(NOTES, ""), reply.strip())})
-        spelling = {key.casefold(): key for key in artifact}
-        rules = _keyed(reply).items()
-        return Diff({spelling.get(key.casefold(), key): rule or None for key, rule in rules})
+        existing = {key.casefold(): key for key in artifact}
+        rules = _parse_keyed(reply).items()
+        return Diff({existing.get(key.casefold(), key): rule or None for key, rule in rules})
 
 
 class Components(_TextStrategy):
-    """Several named prompts. `run` and `propose` receive a mapping of name to text.
+    """Evolves several named prompts, as in `Components({"plan": "List.", "act": "Do."})`.
 
-    `propose` returns a mapping of the names that it changes, or `"name: new text"`.
+    `run` and `propose` receive a mapping of name to text. `propose` returns a mapping of the names
+    that it changes, or `"name: new text"`. `protect` and `max_chars` are as in `SingleSlot`.
     """
 
     def __init__(
@@ -187,18 +205,18 @@ class Components(_TextStrategy):
         return {name: artifact[name] for name in self._start}
 
     def to_diff(self, artifact: Artifact, reply: Any) -> Diff:
-        return Diff(_keyed(reply))
+        return Diff(_parse_keyed(reply))
 
 
-def _text(reply: Any) -> str:
+def _require_text(reply: Any) -> str:
     if not isinstance(reply, str):
         raise Rejected("unreadable", f"a text was due, not a {type(reply).__name__}")
     return reply
 
 
-def _keyed(reply: Any) -> dict[str, str]:
+def _parse_keyed(reply: Any) -> dict[str, str]:
     if isinstance(reply, Mapping):
-        return {key: _text("" if text is None else text) for key, text in reply.items()}
-    if found := _KEYED.fullmatch(_text(reply)):
+        return {key: _require_text("" if text is None else text) for key, text in reply.items()}
+    if found := _KEYED.fullmatch(_require_text(reply)):
         return {found[1]: found[2]}
     raise Rejected("unreadable", f"`name: text` was due, not {one_line(reply)!r}")

@@ -17,24 +17,29 @@ from evograft.core.task import Task
 from evograft.core.text import as_list
 from evograft.dataloader.attachments import (
     TaskFiles,
-    attach,
+    check_attached_secrets,
+    copy_attachments,
     find_attachments,
-    fingerprint,
-    secret_files,
+    hash_attachments,
 )
-from evograft.dataloader.source import EditableFiles, SourceSnapshot, left_out_notes, read_source
+from evograft.dataloader.source import (
+    EditableFiles,
+    SourceSnapshot,
+    describe_secret_files,
+    read_source,
+)
 from evograft.strategies.program import apply_reply
 from evograft.strategies.skills import SKILL_FILE, find_skill_faults, read_front_matter
 from evograft.strategies.text import MAX_CHARS, TextConstraints
 
-_HOMES = (SKILL_FILE, "AGENTS.md", "CLAUDE.md")
+_INSTRUCTION_FILES = (SKILL_FILE, "AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = {"claude": ".claude/skills", "codex": ".agents/skills"}
 """Where each coding agent looks for skills, by its command's name."""
 Location = str | os.PathLike[str]
 
 
 class FolderVersion(EditableFiles):
-    """One version of the folder: its editable texts, by file name."""
+    """One version of a `FileTree`: its editable texts by file name, ready to write to disk."""
 
     def __init__(
         self, source: SourceSnapshot, texts: Mapping[str, str], task_files: TaskFiles
@@ -43,29 +48,37 @@ class FolderVersion(EditableFiles):
         self._task_files = task_files
 
     def stage(self, scratch: Path, task: Task, agent: str = "") -> Path:
-        """Writes a copy under `scratch`, with the task's files. Returns the folder to work in."""
+        """Write a copy under `scratch`, with the task's files. Return the folder to work in."""
         work = home = scratch / self._source.name
         if agent in SKILL_FOLDERS and SKILL_FILE in self._source.files:
             work = scratch / "work"
             home = work / SKILL_FOLDERS[agent] / self._source.name
         home.mkdir(parents=True)
         self._source.stage(self, home)
-        attach(find_attachments(task, self._task_files.base), work)
+        copy_attachments(find_attachments(task, self._task_files.base), work)
         return work
 
     @contextmanager
     def staged(self, task: Task, agent: str = "") -> Iterator[Path]:
+        """Yield the working folder of a temporary copy."""
         with tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True) as scratch:
             yield self.stage(Path(scratch), task, agent)
 
 
 class FileTree:
-    """A folder. `run` receives the path of a fresh copy, with any files that the task names.
+    """Evolves the text files of a folder, as in `FileTree("my-skill", frozen=["tests"])`.
 
-    `propose` receives a mapping of file name to text, and returns a mapping of the files that it
-    changes, with None for one to delete. Files that match `frozen` go with every copy but are
-    neither shown nor edited. The paths in `exclude`, and files that hold keys, are left out. The
-    names in a task's `files` column are relative to `task_files`.
+    `run` receives the path of a fresh copy, with any files that the task names. `propose` receives
+    a mapping of file name to text, and returns a mapping of the files that it changes, with None
+    for a file to delete. Files that hold credentials are left out.
+
+    Args:
+        folder: The folder to start from.
+        frozen: Patterns of the files that go with every copy, but are neither shown nor edited.
+        exclude: Paths to leave out altogether.
+        task_files: The folder that the names in a task's `files` column are relative to.
+        protect: Passages that no edit may change.
+        max_chars: The limit on the editable texts. By default they may grow by 20,000 characters.
     """
 
     def __init__(
@@ -87,26 +100,32 @@ class FileTree:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
         self._source = source if _recorded is None else source.with_texts(_recorded)
         self._task_files = TaskFiles(user_path(task_files).resolve())
-        self._frozen = TextConstraints(self._source.texts, protect, max_chars, placeholders=False)
-        self.identity = f"FileTree({self._frozen.settings})"
+        self._constraints = TextConstraints(
+            self._source.texts, protect, max_chars, placeholders=False
+        )
+        self.identity = f"FileTree({self._constraints.settings})"
         self.max_chars = max_chars
         self.uneditable = self._source.uneditable_digests
         self.notes = self._source.notes
         self.names = {*self._source.files, *self._source.texts}
 
     def initial(self) -> Mapping[str, str]:
-        """The file that an agent reads first comes last, where text that names no file goes."""
+        """Return the texts, with the main instructions last, where edits that name no file go."""
 
-        def claim(name: str) -> tuple[bool, bool, int]:
-            return PurePosixPath(name).name in _HOMES, name.endswith(".md"), -name.count("/")
+        def priority(name: str) -> tuple[bool, bool, int]:
+            return (
+                PurePosixPath(name).name in _INSTRUCTION_FILES,
+                name.endswith(".md"),
+                -name.count("/"),
+            )
 
-        return {name: self._source.texts[name] for name in sorted(self._source.texts, key=claim)}
+        return {name: self._source.texts[name] for name in sorted(self._source.texts, key=priority)}
 
     def uncapped(self) -> FileTree:
-        """For methods that fill a library. Only a cap that the user set still holds."""
+        """Return a copy with no size limit but the user's, for methods that build a library."""
         other = copy(self)
-        other._frozen = copy(self._frozen)
-        other._frozen.max_chars = self.max_chars or MAX_CHARS
+        other._constraints = copy(self._constraints)
+        other._constraints.max_chars = self.max_chars or MAX_CHARS
         return other
 
     def render(self, artifact: Artifact) -> FolderVersion:
@@ -123,7 +142,7 @@ class FileTree:
 
     def check(self, artifact: Artifact) -> None:
         source = self._source
-        self._frozen.check(artifact)
+        self._constraints.check(artifact)
         for name in sorted({*artifact, *source.texts}):
             if (text := artifact.get(name)) == (old := source.texts.get(name)):
                 continue
@@ -135,14 +154,14 @@ class FileTree:
                 _check_skill(name, PurePosixPath(source.name, name).parent.name, old, text)
 
     def check_tasks(self, tasks: Iterable[Task]) -> str:
-        """Refuses files that are missing or misplaced. Returns what a resume may not change."""
+        """Refuse missing or misplaced task files. Return a hash that a resume must match."""
         base = self._task_files.base
         named = {
             name: path for task in tasks for name, path in find_attachments(task, base).items()
         }
         self._task_files.named.update(named.values())
-        hidden = [*self._source.secret_files, *secret_files(named)]
-        self.notes = left_out_notes(hidden)
+        hidden = [*self._source.secret_files, *check_attached_secrets(named)]
+        self.notes = describe_secret_files(hidden)
         root = self._source.path or Path()
         for name, path in named.items():
             inside = (str(path.relative_to(root)),) if path.is_relative_to(root) else ()
@@ -153,11 +172,11 @@ class FileTree:
                     f"A task's file, {name}, is also part of the folder that evolves. "
                     "Rename or move it, or leave it out with exclude=."
                 )
-        return fingerprint(named.values())
+        return hash_attachments(named.values())
 
 
 def _check_skill(name: str, folder: str, old: str | None, text: str | None) -> None:
-    """Faults that the start has are let be, since agents accept fields of their own."""
+    """Reject new faults in a SKILL.md. Allow the start's, as agents accept fields of their own."""
     if text is None:
         raise Rejected("invalid_skill", f"{name} cannot be deleted")
     known = [] if old is None else [*find_skill_faults(old, folder)]
@@ -165,10 +184,10 @@ def _check_skill(name: str, folder: str, old: str | None, text: str | None) -> N
         if fault not in known:
             raise Rejected("invalid_skill", f"in {name}, {fault}")
     before, after = (read_front_matter(each or "") for each in (old, text))
-    if before is None and old is not None:  # it cannot be compared, so it has to stay
+    if before is None and old is not None:  # unparsed fields cannot be compared
         if text.split("\n---", 1)[0] != old.split("\n---", 1)[0] and old.startswith("---"):
             raise Rejected("invalid_skill", f"the front matter of {name} has to stay")
         return
     for key in {*(before or {}), *(after or {})} - {"name", "description", "metadata"}:
-        if (before or {}).get(key) != (after or {}).get(key):  # some grant permissions
+        if (before or {}).get(key) != (after or {}).get(key):  # some fields grant permissions
             raise Rejected("invalid_skill", f"in {name}, {key} has to stay as it is")
