@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from evograft.core.errors import CutOff, ProviderError
-from evograft.core.task import Task
+from evograft.core.errors import CutOff, InputError, ProviderError
+from evograft.core.task import Output, Task
+from evograft.models import scripted
 from evograft.scoring import scorer
 
 
@@ -55,3 +56,18 @@ def test_a_reply_cannot_close_its_own_tag_and_requests_repeat_exactly():
 
 def test_an_empty_reply_costs_no_call():
     assert scorer("judge", model=Scripted())(Task("?"), " ").reward == 0
+
+
+def test_with_no_gold_the_judge_sees_the_files_of_the_task(tmp_path):
+    (file := tmp_path / "bill.txt").write_text("Total: 41.50")
+    task = Task("What is the total?", files=[file])
+    model = scripted(lambda prompt: f"Score: {10 * ('Total: 41.50' in prompt)}")
+    assert scorer("judge", model=model)(task, "41.50").reward == 1
+    with pytest.raises(InputError, match="has to see the task's images and files"):
+        scorer("judge", model=Scripted()).check([task])
+
+
+def test_an_output_with_no_trajectory_is_judged_by_its_text():
+    model = Scripted("Score: 5")
+    assert scorer("judge", model=model)(Task("When?"), Output("Once", trace="hm")).reward == 0.5
+    assert "Its calls" not in model.prompts[0]

@@ -1,6 +1,16 @@
 import pytest
 
-from evograft import AppendRules, Components, Diff, InputError, KeyedRules, SingleSlot
+from evograft import (
+    AppendRules,
+    Artifact,
+    Components,
+    Diff,
+    FileTree,
+    InputError,
+    KeyedRules,
+    SingleSlot,
+    Task,
+)
 from tests import toy
 
 RULES = ["Handle blue.", "Handle green.", "Handle red."]
@@ -98,3 +108,15 @@ def test_the_cap_holds_for_edits_together():
 def test_a_bad_start_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_a_task_s_own_files_go_into_its_copy_of_a_folder_and_replace_nothing(tmp_path):
+    (folder := tmp_path / "skill").mkdir()
+    for file in (folder / "notes.md", tmp_path / "notes.md", tmp_path / "bill.txt"):
+        file.write_text(file.parent.name)
+    tree, task = FileTree(folder), Task("Total?", files=[tmp_path / "bill.txt"])
+    tree.check_tasks([task])
+    with tree.render(Artifact(tree.initial())).staged(task) as copy:
+        assert (copy / "bill.txt").read_text() == tmp_path.name
+    with pytest.raises(InputError, match=r"notes\.md, is also part of the folder"):
+        tree.check_tasks([Task("Total?", files=[tmp_path / "notes.md"])])

@@ -40,8 +40,11 @@ _SCALARS = str, int, float, bool, types.NoneType
 
 def _to_json_value(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        fields = value.__dataclass_fields__.items()
-        return {name: getattr(value, name) for name, field in fields if field.init}
+        return {
+            name: getattr(value, name)
+            for name, field in value.__dataclass_fields__.items()
+            if field.init and ("omit_if_empty" not in field.metadata or getattr(value, name))
+        }
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, set | frozenset):
@@ -63,8 +66,8 @@ _encode = json.JSONEncoder(default=_to_json_value, allow_nan=False, separators=(
 def dumps(value: Any) -> str:
     """Serialise dataclasses, mappings, sets, sequences and bytes as strict JSON.
 
-    Fields with `init=False` are left out. A key that JSON does not allow, such as a tuple, is
-    written as its own JSON text.
+    Fields with `init=False` are left out, and so are empty ones with `omit_if_empty` in their
+    metadata. A key that JSON does not allow, such as a tuple, is written as its own JSON text.
     """
     try:
         return _encode(value)
@@ -214,8 +217,9 @@ def _matches_type(kind: Any, data: Any) -> bool:
     if issubclass(origin, Enum):
         return any(each.value == data for each in origin)
     if dataclasses.is_dataclass(origin):
-        names = {each.name for each in dataclasses.fields(origin) if each.init}
-        return isinstance(data, dict) and data.keys() == names
+        fields = {each.name: each for each in dataclasses.fields(origin) if each.init}
+        required = {name for name, each in fields.items() if "omit_if_empty" not in each.metadata}
+        return isinstance(data, dict) and required <= data.keys() <= fields.keys()
     if issubclass(origin, Mapping):
         return isinstance(data, dict)
     if origin is tuple and arguments and arguments[-1] is not ...:

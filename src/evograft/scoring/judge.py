@@ -7,10 +7,11 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from evograft.core.errors import CutOff, InputError, ProviderError
 from evograft.core.parsing import read_rating, split_reasoning
-from evograft.core.task import Output, Score, Task, format_actions
+from evograft.core.task import Output, Score, Task
 from evograft.core.text import one_line, truncate
 from evograft.scoring.base import Scorer, list_gold_answers, quote_text
 
@@ -50,17 +51,22 @@ class JudgeScorer(Scorer):
 
     def __call__(self, task: Task, output: str) -> Score:
         """Grade the output. For an agent, show the judge its tool calls as well as its answer."""
-        if isinstance(output, Output) and (actions := output.trajectory.actions):
-            output = f"Its calls:\n{format_actions(actions)}\n\nIts answer:\n{output}"
+        if isinstance(output, Output) and output.trajectory and output.trajectory.actions:
+            output = f"Its calls:\n{output.trace}\n\nIts answer:\n{output}"
         return super().__call__(task, output)
 
     def _expected(self, task: Task) -> Task:
+        if _needs_attachments(task) and not hasattr(self.model, "answer"):
+            raise InputError(
+                "With no gold answer, the judge has to see the task's images and files. "
+                "Give it a model such as openai_compatible(...), not a plain function."
+            )
         return task
 
     def _compare(self, expected: Task, answer: str) -> Score:
         prompt = self._build_prompt(expected, answer)
         for request in (prompt, prompt + REMINDER):
-            reply = self._ask(request)
+            reply = self._ask(request, expected)
             # A score on another scale is asked for again: the judge has misread the request.
             if (score := read_rating(reply, "score", 10, rescale=False)) is not None:
                 reasons = one_line(_SCORE_LINE.sub("", reply).strip("* \n"), 600)
@@ -71,15 +77,19 @@ class JudgeScorer(Scorer):
             "transient",
         )
 
-    def _ask(self, request: str) -> str:
-        assert self.model is not None
+    def _ask(self, request: str, task: Task) -> str:
+        model: Any = self.model
         try:
-            return split_reasoning(self.model(request) or "")[0]
+            if _needs_attachments(task):
+                reply = model.answer(task.with_prompt(request).to_messages())
+            else:
+                reply = model(request)
         except CutOff:  # the judge's failure must not count against the candidate
             return ""
+        return split_reasoning(reply or "")[0]
 
     def _build_prompt(self, task: Task, answer: str) -> str:
-        references = list_gold_answers(task) if task.gold_text.strip() and task.gold != [] else []
+        references = list_gold_answers(task) if _has_gold(task) else []
         parts = [("task", task.prompt), *(("reference", gold) for gold in references)]
         parts.append(("response", answer))
         # A text cannot contain its own hash, so it cannot close its tag. A random mark would do
@@ -91,3 +101,12 @@ class JudgeScorer(Scorer):
         )
         rubric = self.rubric or (WITH_GOLD if references else WITHOUT_GOLD)
         return JUDGE_PROMPT.format(rubric=rubric, mark=mark, material=material)
+
+
+def _has_gold(task: Task) -> bool:
+    return bool(task.gold_text.strip()) and task.gold != []
+
+
+def _needs_attachments(task: Task) -> bool:
+    """Return whether the task has images or files, and no gold answer to grade against."""
+    return bool(task.attachments_id) and not _has_gold(task)

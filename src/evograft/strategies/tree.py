@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path, PurePosixPath
@@ -56,6 +56,9 @@ class FolderVersion(EditableFiles):
         home.mkdir(parents=True)
         self._source.stage(self, home)
         copy_attachments(find_attachments(task, self._task_files.base), work)
+        for each in (*task.files, *task.images):
+            (target := work / each.name).unlink(missing_ok=True)  # an edit may have added it
+            target.write_bytes(each.read_bytes())
         return work
 
     @contextmanager
@@ -153,7 +156,7 @@ class FileTree:
             if PurePosixPath(name).name == SKILL_FILE:
                 _check_skill(name, PurePosixPath(source.name, name).parent.name, old, text)
 
-    def check_tasks(self, tasks: Iterable[Task]) -> str:
+    def check_tasks(self, tasks: Sequence[Task]) -> str:
         """Refuse missing or misplaced task files. Return a hash that a resume must match."""
         base = self._task_files.base
         named = {
@@ -163,7 +166,8 @@ class FileTree:
         hidden = [*self._source.secret_files, *check_attached_secrets(named)]
         self.notes = describe_secret_files(hidden)
         root = self._source.path or Path()
-        for name, path in named.items():
+        own = [(each.name, Path(each.path)) for t in tasks for each in (*t.files, *t.images)]
+        for name, path in dict.fromkeys([*named.items(), *own]):
             inside = (str(path.relative_to(root)),) if path.is_relative_to(root) else ()
             if any(
                 f"{f}/".startswith(f"{n}/") for n in (name, *inside) for f in self._source.files

@@ -7,6 +7,7 @@ import pytest
 
 from evograft.core.artifact import Artifact
 from evograft.core.serialization import dumps, loads
+from evograft.core.task import Score, Task
 from evograft.methods.routine import Proposal
 
 T = TypeVar("T")
@@ -69,3 +70,9 @@ class Box(Generic[T]):
 def test_a_state_comes_back_as_it_was_saved(kind, value):
     again = loads(kind, dumps(value))
     assert (again, type(again)) == (value, type(value))
+
+
+def test_a_task_of_plain_text_is_saved_without_its_empty_attachments():
+    saved = '{"prompt":"Why?","gold":"So.","group":null,"fields":{}}'
+    assert dumps(Task("Why?", "So.")) == saved
+    assert loads(Score | Task, saved) == Task("Why?", "So.")
