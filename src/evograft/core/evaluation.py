@@ -85,7 +85,7 @@ class Evaluation:
         return self.sign * self.score
 
     @property
-    def standing(self) -> tuple[int, int]:
+    def tier(self) -> tuple[int, int]:
         """The tier of this evaluation. Scores are comparable only within a tier.
 
         A cascade that completed more stages is in a higher tier. So is an objective that the
@@ -101,11 +101,11 @@ class Evaluation:
     @cached_property
     def rank(self) -> Rank:
         """The sort key: the tier, and then the fitness."""
-        return *self.standing, 0.0 if self.failure else self.fitness
+        return *self.tier, 0.0 if self.failure else self.fitness
 
     def dominates(self, other: Evaluation) -> bool:
         """Test Pareto dominance, or compare ranks if the tiers or the objectives differ."""
-        if self.standing != other.standing or self.objectives != other.objectives:
+        if self.tier != other.tier or self.objectives != other.objectives:
             return self.rank > other.rank
         margins = [
             (self.metrics[name] - other.metrics[name]) * (1 if direction == "max" else -1)
@@ -113,24 +113,30 @@ class Evaluation:
         ]
         return min(margins) >= 0 and max(margins) > 0
 
-    def repeats(self, other: Evaluation) -> bool:
+    def agrees_with(self, other: Evaluation) -> bool:
         """Return whether two evaluations of one program agree on every objective."""
-        return (self.standing, self.objectives) == (other.standing, other.objectives) and all(
+        return (self.tier, self.objectives) == (other.tier, other.objectives) and all(
             math.isclose(self.metrics[name], other.metrics[name], rel_tol=1e-12)
             for name in self.objectives
         )
 
-    def public(self) -> str:
+    def format_public_metrics(self) -> str:
         """Format the metrics that a prompt may show."""
         shown = (name for name in self.metrics if name not in self.private)
         return ", ".join(f"{name} = {self.metrics[name]:.10g}" for name in shown)
 
+    repeats, public = agrees_with, format_public_metrics
+
+    @property
+    def standing(self) -> tuple[int, int]:
+        return self.tier
+
 
 def average_evaluations(evaluations: Sequence[Evaluation]) -> Evaluation:
     """Average one program's evaluations. If their tiers differ, use only those of the lowest."""
-    lowest = min(evaluations, key=lambda each: each.standing)
+    lowest = min(evaluations, key=lambda each: each.tier)
     comparable = [
-        e for e in evaluations if (e.standing, e.objectives) == (lowest.standing, lowest.objectives)
+        e for e in evaluations if (e.tier, e.objectives) == (lowest.tier, lowest.objectives)
     ]
     means = {
         name: mean(each.metrics[name] for each in comparable if name in each.metrics)

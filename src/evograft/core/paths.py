@@ -40,10 +40,14 @@ class FileDependency:
     """A file or folder that a call needs when it runs on another machine.
 
     An object lists its own in a `file_dependencies()` method. They are copied to any machine that
-    lacks them, and each absolute `Path` to them then points to the copy. Of a folder, the paths in
-    `apart` are left out, and if `only` is given, only those paths are copied.
+    lacks them, and each absolute `Path` to them then points to the copy. Of a folder, the
+    `excluded` paths are left out, and if `only` is given, only those paths are copied.
     """
 
     root: Path
     only: tuple[Path, ...] | None = None
-    apart: tuple[Path, ...] = ()
+    excluded: tuple[Path, ...] = ()
+
+    @property
+    def apart(self) -> tuple[Path, ...]:
+        return self.excluded
