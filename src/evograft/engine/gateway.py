@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from evograft.core.artifact import digest
+from evograft.core.chat import ReplyUsage
 from evograft.core.errors import InputError, ProviderError, Rejected, RunStopped, WorkerLost
 from evograft.core.metering import current_meter
 from evograft.core.protocols import Executor, Reward, Solver
@@ -20,7 +21,7 @@ from evograft.core.retries import Retries, classify_failure
 from evograft.core.secrets import redact, redact_error, reject_if_secret
 from evograft.core.serialization import dumps
 from evograft.core.steps import EVALUATE, Note
-from evograft.core.task import Task, Trajectory
+from evograft.core.task import Output, Task, Trajectory
 from evograft.core.text import truncate
 from evograft.engine.budget import OverBudget
 from evograft.engine.meter import (
@@ -167,8 +168,9 @@ class Gateway:
         call = tracker.begin(step, request, name, ONE_CALL)
         meter = CallMeter(tracker, step, name, call)
 
-        def end(status: CallStatus, reply: str) -> None:
-            tracker.end(step, call, status, Spend() if meter.prepaid is None else ONE_CALL, reply)
+        def end(status: CallStatus, reply: str, **reported: Any) -> None:
+            charge = Spend() if meter.prepaid is None else ONE_CALL
+            tracker.end(step, call, status, charge, reply, **reported)
 
         try:
             value = await self._call(meter, self.runtime.effects[name], arguments)
@@ -183,9 +185,16 @@ class Gateway:
             else:
                 end("waived" if meter.prepaid is None else "lost", str(error))
             raise
-        end("returned" if meter.requests else "unmetered", redact(reply))
-        if value is not None and not meter.requests and not tracker.is_metered(name):
-            tracker.require_known(None, None, f"`{name}`, which calls no evograft model,")
+        if isinstance(value, Output) and value.usage and not meter.has_metered(value.usage):
+            # The usage goes on the function's own row, so a replay cannot count it twice.
+            given: Mapping[str, Any] = value.usage
+            usage = ReplyUsage(given.get("tokens"), 0, given.get("cost"))
+            end("reported", redact(reply), usage=usage, calls=given.get("calls", 1))
+            tracker.require_known(usage.tokens, usage.cost, f"the Output of `{name}`")
+        else:
+            end("returned" if meter.requests else "unmetered", redact(reply))
+            if value is not None and not meter.requests and not tracker.is_metered(name):
+                tracker.require_known(None, None, f"`{name}`, which calls no evograft model,")
         return json.loads(reply)
 
     async def _call(
@@ -293,7 +302,9 @@ async def _retry_on_lost_worker(work: Callable[[], Awaitable[Any]]) -> Any:
 
 
 def _identify_argument(argument: Any) -> Any:
-    return argument.prompt if isinstance(argument, Task) else type(argument).__name__
+    if not isinstance(argument, Task):
+        return type(argument).__name__
+    return argument.prompt if argument.is_plain_text else [argument.prompt, argument.attachments_id]
 
 
 def dump_reply(name: str, value: Any) -> str:
@@ -302,13 +313,25 @@ def dump_reply(name: str, value: Any) -> str:
     The checks come before the reply is stored, so that a resume does not replay a bad one.
     """
     if name == "run" and not isinstance(value, str | Trajectory | None):
-        raise InputError(f"`run` must return text, not {value!r:.60}. Wrap it in str().")
-    if isinstance(value, str) and len(value) > MAX_REPLY_CHARS:
-        raise CallFailed(f"`{name}` returned more than the limit of {MAX_REPLY_CHARS:,} characters")
+        raise InputError(
+            f"`run` must return text, not {value!r:.60}. Wrap it in str(). "
+            "To return more, use Output(text, data=...)."
+        )
+    is_output = name == "run" and isinstance(value, Output)
     try:
-        return dumps(value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"`{name}` must return text, but {error}.") from error
+        reply = dumps(value.to_record() if is_output else value)
+    except (TypeError, ValueError, RecursionError) as error:
+        rule = (
+            "The data of an Output must be a JSON value"
+            if is_output
+            else f"`{name}` must return text"
+        )
+        raise InputError(f"{rule}, but {error}.") from error
+    # A `ToolAgent` limits its own trajectory.
+    limited = reply if is_output and not value.trajectory else value
+    if isinstance(limited, str) and len(limited) > MAX_REPLY_CHARS:
+        raise CallFailed(f"`{name}` returned more than the limit of {MAX_REPLY_CHARS:,} characters")
+    return reply
 
 
 def classify_error(error: Exception) -> Exception:

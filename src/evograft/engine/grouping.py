@@ -22,7 +22,8 @@ from evograft.engine.duplicates import (
     normalize_text,
 )
 
-ALWAYS_INPUT = ("files", "seed", "demonstrations")  # columns that evograft itself hands on
+ATTACHED = "images and files"  # a column of each task's `attachments_id`
+ALWAYS_INPUT = ("files", "seed", "demonstrations", ATTACHED)  # evograft itself passes these on
 TEXT_WORDS = 4  # a column of longer cells holds material, and not a property of the row
 TELLING = 0.2  # the share of the gap between chance and certainty that an identifier closes
 IN_PROMPT = "the customer or account that the prompt names"
@@ -142,7 +143,8 @@ class TaskGroups:
         }
         for column in (*self.inputs, None):
             texts = self._essence(column)
-            if roles.MANY_VALUES <= len({*texts}) < len(texts) and _is_text(texts):
+            repeats = roles.MANY_VALUES <= len({*texts}) < len(texts)
+            if repeats and (column == ATTACHED or _is_text(texts)):
                 found[repr(column) if column else "their prompt"] = texts
         named = [each[1] if (each := _OWNER.search(task.prompt)) else "" for task in self._tasks]
         if roles.find_identifier_columns({"customer": named}):
@@ -219,6 +221,8 @@ def _columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
                     columns[column] = [""] * len(tasks)
                 if column in columns and each is not None:
                     columns[column][i] = each
+    if any(attached := [task.attachments_id for task in tasks]):
+        columns[ATTACHED] = attached
     return {
         name: cells for name, cells in columns.items() if not all(map(_is_prompt, cells, tasks))
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, count, takewhile
@@ -27,6 +27,7 @@ from evograft.engine.budget import MARGIN, Budget, OverBudget
 from evograft.engine.resume import model_label, refuse_another_model
 from evograft.models.base import join_messages
 from evograft.storage.calls import (
+    BILLED,
     NO_STEP,
     CallLog,
     CallStatus,
@@ -131,16 +132,20 @@ class UsageTracker:
 
     def end(
         self, step: StepUsage, call: int, status: CallStatus, worst: Spend, reply: str,
-        usage: ReplyUsage = _NO_USAGE, model: str = "",
+        usage: ReplyUsage = _NO_USAGE, model: str = "", calls: int | None = None,
     ) -> None:  # fmt: skip
-        """Record how a call ended, and replace its hold of `worst` with what it really used."""
+        """Record how a call ended, and replace its hold of `worst` with what it really used.
+
+        `calls` is the number that a function reports. They replace the one that it was charged.
+        """
         tokens, cost = usage.tokens, usage.cost
-        used = Spend(worst.calls, tokens or 0, cost or 0)
+        used = Spend(worst.calls if calls is None else calls, tokens or 0, cost or 0)
         if status == "lost":
             used = self.budget.with_excess(worst, model)
             tokens, cost = int(used.tokens), used.cost
         try:
-            self.calls.end(call, status, tokens, cost, reply, self.budget.seconds)
+            extra_calls = int(used.calls - worst.calls)
+            self.calls.end(call, status, extra_calls, tokens, cost, reply, self.budget.seconds)
             if self._in_final_eval and status == "lost":
                 self._release_holds()
         finally:
@@ -148,7 +153,7 @@ class UsageTracker:
         with self._lock:
             step.used = step.used.plus(used)
             step.answered = step.answered.plus(used, status not in ("lost", "refused"))
-        if status == "answered":
+        if status in BILLED:
             self._spend_file.write(self.budget.charged)
 
     def _release_holds(self) -> None:
@@ -197,7 +202,8 @@ class UsageTracker:
 
 _UNKNOWN_USAGE_FIX = (
     "Make its requests through an evograft model, and give that a price if it has none "
-    "(--price, or price=Price(...) in Python). Or start again with max_calls as the only cap."
+    "(--price, or price=Price(...) in Python). Or start again with max_calls as the only cap. "
+    'Or report it, as Output(text, usage={"tokens": ..., "cost": ...}).'
 )
 
 
@@ -214,7 +220,7 @@ class CallMeter:
     def __init__(
         self, tracker: UsageTracker, step: StepUsage, purpose: str, prepaid: int | None
     ) -> None:
-        self._accounts, self.step, self.purpose = tracker, step, purpose
+        self._tracker, self.step, self.purpose = tracker, step, purpose
         self._lock = threading.Lock()
         self._function_call = prepaid
         self.prepaid = prepaid  # the function's own charge, until a request replaces it
@@ -223,6 +229,7 @@ class CallMeter:
         )
         self.suspected_error: Exception | None = None  # of a request that may be this call's
         self.requests = 0
+        self._metered = Spend()  # the tokens and cost of those requests
         self.open = True
         self.cut_off = False
         self.had_failure = False  # a request failed, even if the function caught the error
@@ -246,6 +253,14 @@ class CallMeter:
         found = [*self._errors.values()]
         return max(found, key=lambda each: isinstance(each, OverBudget), default=None)
 
+    def has_metered(self, reported: Mapping[str, float]) -> bool:
+        """Return whether a function reports only the requests that this meter has counted."""
+        if "tokens" in reported:
+            return bool(self.requests) and reported["tokens"] == self._metered.tokens
+        if "cost" in reported:
+            return bool(self.requests) and math.isclose(reported["cost"], self._metered.cost)
+        return reported["calls"] == self.requests
+
     def suspect(self, error: Exception, counts: bool) -> None:
         """Note a failed request that this call may have made. One call `counts` it as its own."""
         self.suspected_error = error
@@ -266,10 +281,10 @@ class CallMeter:
         with other._lock:
             other.requests -= 1
             if other.open and other._function_call is not None and not other.requests:
-                self._accounts.move_charge(self.step, call, other.step, other._function_call)
+                self._tracker.move_charge(self.step, call, other.step, other._function_call)
                 other.prepaid = other._function_call
             else:
-                self._accounts.waive(call)
+                self._tracker.waive(call)
 
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
         had_failed, self.had_failure = self.had_failure and not retry, True
@@ -282,7 +297,7 @@ class CallMeter:
                 reply = paid.pop(0) if (paid := self._repeatable.get(key)) else None
             if reply is None:
                 if (prepaid := self.count_request()) is not None:
-                    self._accounts.waive(prepaid)
+                    self._tracker.waive(prepaid)
                 reply = self.attempt(endpoint, request, key, retry, self.purpose)
                 self._replies.append((key, reply))
         except OverBudget as refusal:
@@ -302,21 +317,26 @@ class CallMeter:
         """Replay the request or pay for it. An error that every request would get stops the run."""
         with self._lock:
             recorded = self.step.replay(key, self.purpose)
-        if recorded:
-            return loads(Reply, recorded.reply)
         try:
-            self._accounts.check_model(purpose, endpoint)
-            return self._send_paid(endpoint, request, key, retry)
+            if recorded:
+                reply = loads(Reply, recorded.reply)
+            else:
+                self._tracker.check_model(purpose, endpoint)
+                reply = self._send_paid(endpoint, request, key, retry)
         except (InputError, RunStopped) as fault:
-            self._accounts.abort(fault)
+            self._tracker.abort(fault)
             raise
         except ProviderError as error:
             if error.kind == "fatal":
-                self._accounts.abort(RunStopped(str(error)))
+                self._tracker.abort(RunStopped(str(error)))
             raise
+        with self._lock:
+            used = Spend(0, reply.usage.tokens or 0, reply.usage.cost or 0)
+            self._metered = self._metered.plus(used)
+        return reply
 
     def _send_paid(self, endpoint: Endpoint, request: Request, key: str, retry: bool) -> Reply:
-        tracker, step, name = self._accounts, self.step, endpoint.name
+        tracker, step, name = self._tracker, self.step, endpoint.name
         bound = endpoint.worst_case(request)
         tracker.require_known(bound.tokens, bound.cost, name)
         worst = Spend(int(not retry), bound.tokens or 0, bound.cost or 0)
@@ -351,7 +371,7 @@ class FallbackMeter:
     """
 
     def __init__(self, tracker: UsageTracker, functions: Sequence[Any]) -> None:
-        self._accounts, self._functions = tracker, functions
+        self._tracker, self._functions = tracker, functions
         self._lock, self._clock = threading.Lock(), count()
         self._open: dict[CallMeter, _OpenCall] = {}
         # The call charged for each request that several may have made, by the request's time.
@@ -415,15 +435,15 @@ class FallbackMeter:
                 suspects, key=lambda each: (each.prepaid is None, each.requests), default=None
             )
             meter = meter or CallMeter(
-                self._accounts, StepUsage(NO_STEP, self._in_final_eval), THREADS, None
+                self._tracker, StepUsage(NO_STEP, self._in_final_eval), THREADS, None
             )
             if (prepaid := meter.count_request()) is not None:
-                self._accounts.waive(prepaid)
+                self._tracker.waive(prepaid)
             if len(suspects) > 1 and not retry:
                 self._assigned[next(self._clock)] = meter
         purpose = meter.purpose if len(purposes) == 1 and not shared else THREADS
         if shared:
-            self._accounts.record_sharing()
+            self._tracker.record_sharing()
         reply = meter.attempt(endpoint, request, key, retry, purpose)
         if suspects == [meter] and not shared:
             meter.cut_off = reply.finish_reason == "length"
@@ -438,7 +458,7 @@ class FallbackMeter:
         outage = is_transient and not isinstance(error, RefusedByOtherRun)
         with self._lock:
             for meter in self._open:
-                meter.had_failure |= self._accounts.fault is not None
+                meter.had_failure |= self._tracker.fault is not None
             if is_transient or isinstance(error, OverBudget | RunAborted):
                 for number, meter in enumerate(self._find_suspects(request)):
                     meter.suspect(error, counts=outage and not number)

@@ -76,7 +76,7 @@ def check_identity(journal: Journal, tasks: Sequence[Task], identity: Mapping[st
                 for name in was
                 if was[name] != now[name]
             ]
-            change = [*changes, "its group or another column has changed"][0]
+            change = [*changes, "an image, a file, its group or another column has changed"][0]
             raise InputError(f"{where} had another task {number}: {change}. {_FIX}")
 
 

@@ -17,6 +17,7 @@ from evograft.core.task import Rollout, Task
 from evograft.engine.final_eval import SEALED
 from evograft.engine.result import SavedRun
 from evograft.search.archive import START
+from evograft.storage.calls import BILLED
 from evograft.storage.journal import HistoryEntry, Journal
 
 SHOWN_REJECTIONS = 160  # shared equally among the reasons
@@ -92,7 +93,7 @@ class SpendCurve:
     def __init__(self, journal: Journal, in_dollars: bool) -> None:
         self.in_dollars, self._calls, self._spent = in_dollars, [0], [0.0]
         self._steps: dict[int, float] = {}
-        sql = "SELECT step, calls, iif(status = 'answered', cost, 0) FROM calls ORDER BY id"
+        sql = f"SELECT step, calls, iif(status IN {BILLED}, cost, 0) FROM calls ORDER BY id"
         for step, calls, cost in journal.query(sql):
             self._calls.append(self._calls[-1] + calls)
             self._spent.append(self._spent[-1] + ((cost or 0) if in_dollars else calls))

@@ -6,6 +6,7 @@ as:
 - `answered`: a model's reply, with its real tokens and cost;
 - `returned` or `failed`: what a user's function returned or raised;
 - `unmetered`: like `returned`, from a function that used no evograft model;
+- `reported`: like `returned`, with the usage that the function reported in its `Output`;
 - `evaluated`: an evaluation of a program, which is free;
 - `looked_up`: a search of the run's memory or a read of its advice, which are free too;
 - `refused`: a request that the provider rejected, at no cost;
@@ -37,11 +38,13 @@ from evograft.storage.journal import Journal
 
 CallStatus = Literal[
     "open", "answered", "returned", "unmetered", "evaluated", "looked_up", "failed", "refused",
-    "lost", "waived",
+    "lost", "waived", "reported",
 ]  # fmt: skip
 NO_STEP = 0  # in place of a step, for spend that belongs to none
 QUICK_SECONDS = 5.0  # an attempt that fails so soon was not cut off for the length of its reply
-_REPLAYABLE = "status IN ('answered', 'returned', 'unmetered', 'evaluated', 'looked_up', 'failed')"
+BILLED = "answered", "reported"  # the rows whose tokens and cost are real, and not a worst case
+_FUNCTION_ENDS = "returned", "unmetered", "reported", "failed"
+_REPLAYABLE = f"status IN {('answered', 'evaluated', 'looked_up', *_FUNCTION_ENDS)}"
 
 SPEND = "spend"
 _LINE_BYTES, _FAULT_BYTES = 256, 3_840
@@ -81,9 +84,10 @@ class InheritedCall(NamedTuple):
 class Usage:
     """What a run has spent, over all its resumes. None means unknown, never zero.
 
-    `tokens` and `cost` (US dollars) cover the requests that evograft's models answered. `unmetered`
-    counts the calls that used no such model, `failed` those that raised, and `lost` the attempts
-    that got no answer. `evaluations` counts evaluations of programs, which are not calls.
+    `tokens` and `cost` (US dollars) cover the requests that evograft's models answered, and the
+    usage that an `Output` reported. `unmetered` counts the calls with neither, `failed` those that
+    raised, and `lost` the attempts that got no answer. `evaluations` counts evaluations of
+    programs, which are not calls.
     """
 
     calls: int = 0
@@ -99,7 +103,7 @@ class Usage:
 class CallLog:
     """The journal's table of calls, with running totals. Any thread may write to it.
 
-    `latest` is the id of the last row. `tokens` and `cost` are those of answered requests.
+    `latest` is the id of the last row. `tokens` and `cost` are those of the `BILLED` rows.
     """
 
     def __init__(self, journal: Journal) -> None:
@@ -120,7 +124,7 @@ class CallLog:
 
     def _count(self, status: CallStatus, rows: int, tokens: int | None, cost: float | None) -> None:
         self._statuses[status] += rows
-        if status == "answered":
+        if status in BILLED:
             self.tokens = None if self.tokens is None or tokens is None else self.tokens + tokens
             self.cost = None if self.cost is None or cost is None else self.cost + cost
 
@@ -132,7 +136,7 @@ class CallLog:
 
     def usage(self, seconds: float) -> Usage:
         rows = self._statuses
-        is_known = rows["answered"] or not (rows["unmetered"] or rows["lost"])
+        is_known = rows["answered"] or rows["reported"] or not (rows["unmetered"] or rows["lost"])
         return Usage(
             self.calls,
             self.tokens if is_known else None,
@@ -163,12 +167,14 @@ class CallLog:
         self._journal.execute(sql, target, source, target)
 
     def end(
-        self, call: int, status: CallStatus, tokens: int | None, cost: float | None, reply: str,
-        time: float,
+        self, call: int, status: CallStatus, extra_calls: int, tokens: int | None,
+        cost: float | None, reply: str, time: float,
     ) -> None:  # fmt: skip
-        sql = "UPDATE calls SET status = ?, tokens = ?, cost = ?, reply = ?, ended = ? WHERE id = ?"
-        self._journal.execute(sql, status, tokens, cost, reply, time, call)
+        sql = """UPDATE calls SET status = ?, calls = calls + ?, tokens = ?, cost = ?, reply = ?,
+            ended = ? WHERE id = ?"""
+        self._journal.execute(sql, status, extra_calls, tokens, cost, reply, time, call)
         with self.lock:
+            self.calls += extra_calls
             self._count(status, 1, tokens, cost)
 
     def finished(self, step: int) -> dict[str, list[RecordedCall]]:
@@ -195,7 +201,7 @@ class CallLog:
             step,
             self._journal.fact("inherited_calls") or 0,
         )
-        functions = [row for row in rows if row[2] in ("returned", "unmetered", "failed")]
+        functions = [row for row in rows if row[2] in _FUNCTION_ENDS]
         finished = functions or [row for row in rows if row[2] == "answered"]
         replied = {row[0] for row in finished}
         found: list[InheritedCall] = []
