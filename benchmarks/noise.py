@@ -77,10 +77,10 @@ def search(seed, pull, cost, trials=200):
     for _ in range(trials):
         genes, names = _drawn(random, best), {}
         exec(_program(genes), names)
-        scores.append(evaluator.scored(walk.account(names["weights"](shown)[rows])))
+        scores.append(evaluator.score_folds(walk.simulate(names["weights"](shown)[rows])))
         if lead is None or scores[-1].score > lead.score:
             best, lead = genes, scores[-1]
-    result = evaluator.examine(asking(_program(best)), sealed=True)
+    result = evaluator.evaluate(asking(_program(best)), sealed=True)
     assert abs(result.metrics["walk_forward_sharpe"] - lead.metrics["sharpe"]) < 1e-6
     return {**result.metrics, **evaluator.conclude(None, result, scores).metrics}
 

@@ -36,7 +36,7 @@ def returning(expression):
     return f"{head}\n    return {expression}\n"
 
 
-def examine(evaluator, program, sealed=False, seen=None):
+def evaluate(evaluator, program, sealed=False, seen=None):
     """`seen` gains the `train`, `target` and `test` of each job."""
     Path("program.py").write_text(program)
 
@@ -48,9 +48,9 @@ def examine(evaluator, program, sealed=False, seen=None):
         except Exception as error:
             raise Rejected("failed", str(error)) from error
 
-    return evaluator.examine(ask, sealed)
+    return evaluator.evaluate(ask, sealed)
 
 
 def jobs(evaluator, sealed=False):
-    examine(evaluator, returning("[target[0]] * len(test)"), sealed, seen := [])
+    evaluate(evaluator, returning("[target[0]] * len(test)"), sealed, seen := [])
     return seen

@@ -7,7 +7,7 @@ import pytest
 from evograft import InputError
 from evograft.core.errors import Rejected
 from evograft.evaluators import ml_evaluator
-from tests.ml.tables import CLASSIFIER, examine, jobs, returning
+from tests.ml.tables import CLASSIFIER, evaluate, jobs, returning
 
 ROWS = np.arange(400)
 DAYS = pd.Timestamp("2023-01-01") + pd.to_timedelta(ROWS, "D")
@@ -39,8 +39,8 @@ def test_a_repeated_id_is_the_group(table):
     for train, _, test in [*jobs(evaluator), jobs(evaluator, sealed=True)[0]]:
         assert "patient_id" not in train
         assert {*table.merge(train).patient_id}.isdisjoint(table.merge(test).patient_id)
-    assert examine(evaluator, CLASSIFIER).score < 0.7
-    assert examine(made(table, group="none"), CLASSIFIER).score > 0.95
+    assert evaluate(evaluator, CLASSIFIER).score < 0.7
+    assert evaluate(made(table, group="none"), CLASSIFIER).score > 0.95
 
 
 @pytest.mark.parametrize(
@@ -123,10 +123,10 @@ def test_a_label_cannot_be_read_from_the_next_rows_lag(series, sealed):
     evaluator = made(lagged(series), time="date")
     peeking = "test.sort_values('date').groupby('series')['last'].shift(-1).sort_index()"
     with pytest.raises(Rejected, match="later test rows are withheld"):
-        examine(evaluator, returning(f"{peeking}.fillna(test['last'])"), sealed)
+        evaluate(evaluator, returning(f"{peeking}.fillna(test['last'])"), sealed)
     scaled = "test['last'] + test['last'].mean() / 1e3 + np.random.normal(size=len(test)) / 100"
     for honest in ("test['last']", scaled):
-        assert 0.8 < examine(evaluator, returning(honest), sealed).score < 1.2
+        assert 0.8 < evaluate(evaluator, returning(honest), sealed).score < 1.2
 
 
 def test_a_table_without_a_lag_is_fitted_once_for_each_fold():

@@ -7,7 +7,7 @@ import pytest
 
 from evograft import InputError
 from evograft.evaluators import ml_evaluator
-from tests.ml.tables import bowl, examine, jobs, rings
+from tests.ml.tables import bowl, evaluate, jobs, rings
 
 TABLE = rings(60)
 ROWS = np.arange(60)
@@ -120,7 +120,7 @@ def test_the_start_copes_with_text_and_gaps_and_repeats_itself(table):
     table = table.assign(x=table.x.where(ROWS % 4 > 0), never=np.nan, note=[f"n{n}" for n in ROWS])
     table.assign(kind=np.where(ROWS % 3, "a", "")).to_csv(path := Path("mixed.csv"))
     evaluator = made(path)
-    first, second = (examine(evaluator, evaluator.start, sealed=True) for _ in range(2))
+    first, second = (evaluate(evaluator, evaluator.start, sealed=True) for _ in range(2))
     assert first == second
     assert np.isfinite(first.score)
 

@@ -15,7 +15,7 @@ from evograft.engine.result import summary_rows
 from evograft.evaluators import ml_evaluator
 from tests.levels import CONFINED
 from tests.methods.lab import Talker
-from tests.ml.tables import CLASSIFIER, examine, returning, rings
+from tests.ml.tables import CLASSIFIER, evaluate, returning, rings
 from tests.programs.toy import fenced, prompts
 from tests.servers import STALL
 
@@ -79,7 +79,7 @@ def test_a_table_becomes_a_scored_submission(cli, server):
     result, given = json.loads(printed.out), pd.read_csv("run/submission.csv")
     assert (result["verdict"], result["rendered"]) == ("improved", CLASSIFIER)
     assert result["final_reward"] == (given.label == rings().label[given.row - 1].values).mean()
-    searched = examine(ml_evaluator("rings.csv", target="label"), CLASSIFIER).score
+    searched = evaluate(ml_evaluator("rings.csv", target="label"), CLASSIFIER).score
     assert result["metrics"]["validation_accuracy"] == searched != result["final_reward"]
     assert "row,label" not in printed.out + server.requests[0].prompt
     cli("apply", "run", "--to", "best.py")

@@ -8,7 +8,7 @@ from sklearn import metrics
 
 from evograft.core.errors import Rejected
 from evograft.evaluators import ml_evaluator
-from tests.ml.tables import CLASSIFIER, REGRESSOR, bowl, examine, jobs, returning, rings
+from tests.ml.tables import CLASSIFIER, REGRESSOR, bowl, evaluate, jobs, returning, rings
 
 TABLE, ROWS = rings(), np.arange(200)
 THREE = TABLE.assign(label=np.digitize(TABLE.x + TABLE.y**2, [0.3, 1.3]))
@@ -31,16 +31,16 @@ def test_each_unsealed_row_is_scored_once_and_never_by_a_job_that_has_its_label(
     for train, target, test in folds:
         assert sorted([*train.x, *test.x]) == sorted(unsealed.x)
         assert (target == "in").mean() == pytest.approx((TABLE.label == "in").mean(), abs=0.015)
-    assert not examine(evaluator, CLASSIFIER).texts
+    assert not evaluate(evaluator, CLASSIFIER).texts
 
 
 def test_sealed_rows_shape_neither_the_brief_nor_the_search():
     evaluator = made()
     is_sealed = TABLE.x.isin(jobs(evaluator, sealed=True)[0][2].x)
     other = made(TABLE.assign(y=TABLE.y.mask(is_sealed, 99)))
-    assert (other.brief, examine(other, CLASSIFIER)) == (
+    assert (other.brief, evaluate(other, CLASSIFIER)) == (
         evaluator.brief,
-        examine(evaluator, CLASSIFIER),
+        evaluate(evaluator, CLASSIFIER),
     )
 
 
@@ -63,7 +63,7 @@ def test_repeats_and_groups_stay_on_one_side(seed):
 
 def test_a_table_of_few_patterns_is_split_by_row():
     evaluator = made(pd.DataFrame({"x": ROWS % 3, "label": ROWS % 3 == 0}))
-    assert examine(evaluator, evaluator.start, sealed=True).score == 1
+    assert evaluate(evaluator, evaluator.start, sealed=True).score == 1
 
 
 def test_with_a_time_every_job_learns_from_the_past():
@@ -98,7 +98,7 @@ def test_a_big_table_has_one_fold():
 )
 def test_the_score_and_its_direction_follow_from_the_submission(table, name, recompute):
     program = REGRESSOR if table.label.dtype == float else CLASSIFIER
-    found = examine(made(table, metric=name), program, sealed=True)
+    found = evaluate(made(table, metric=name), program, sealed=True)
     given = sheet(found)
     assert found.fitness == pytest.approx(recompute(table.label[given.index - 1], given))
 
@@ -112,7 +112,7 @@ def test_the_score_and_its_direction_follow_from_the_submission(table, name, rec
     ],
 )
 def test_every_usual_form_of_answer_is_understood(answer):
-    assert examine(made(), returning(answer)).score == 1
+    assert evaluate(made(), returning(answer)).score == 1
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_every_usual_form_of_answer_is_understood(answer):
 )
 def test_a_bad_answer_says_how_to_mend_it(metric, answer, said):
     with pytest.raises(Rejected) as fault:
-        examine(made(bowl() if metric == "rmse" else TABLE, metric=metric), returning(answer))
+        evaluate(made(bowl() if metric == "rmse" else TABLE, metric=metric), returning(answer))
     assert said in fault.value.detail
 
 
@@ -141,35 +141,35 @@ def test_a_forged_reply_fails(value):
         return b"\x80\x04." if value is None else np.full((len(test), 2), value).tobytes()
 
     with pytest.raises(Rejected):
-        made().examine(ask, False)
+        made().evaluate(ask, False)
 
 
 def test_a_class_that_a_fold_never_saw_shifts_no_column():
     evaluator = made(TABLE.assign(label=["a rarity", *TABLE.label[1:]]), metric="accuracy")
     last_two = returning("np.eye(target.nunique())[(test.x**2 + test.y**2 >= 1.4) - 2]")
-    assert examine(evaluator, last_two).score == 159 / 160
+    assert evaluate(evaluator, last_two).score == 159 / 160
 
 
 def test_a_candidate_that_draws_at_random_repeats():
     evaluator, program = made(metric="roc_auc"), returning("np.random.rand(len(test))")
-    assert examine(evaluator, program) == examine(evaluator, program)
+    assert evaluate(evaluator, program) == evaluate(evaluator, program)
 
 
 def test_unlabelled_rows_are_predicted_from_all_rows_and_leave_the_score_alone():
     new = pd.DataFrame({"id": ["=1+1", "-7"], "x": [0, 3], "y": [0, 3], "label": "?"})
     table = TABLE.assign(id=ROWS, label=TABLE.label.replace("in", "@in"))
-    found = examine(made(table, predict=new), CLASSIFIER, True, seen := [])
+    found = evaluate(made(table, predict=new), CLASSIFIER, True, seen := [])
     assert found.texts["submission.csv"] == "id,label\n'=1+1,'@in\n-7,out\n"
     assert [(len(train), [*test]) for train, _, test in seen] == [
         (n, ["x", "y"]) for n in (160, 200)
     ]
-    plain = examine(made(table), CLASSIFIER, sealed=True)
+    plain = evaluate(made(table), CLASSIFIER, sealed=True)
     assert (found.metrics, found.texts["sealed.csv"]) == (plain.metrics, *plain.texts.values())
 
 
 def test_a_failed_submission_keeps_the_score():
     evaluator = made(predict=pd.DataFrame({"x": [np.nan], "y": [1]}))
-    found = examine(evaluator, CLASSIFIER, sealed=True)
+    found = evaluate(evaluator, CLASSIFIER, sealed=True)
     assert [*found.texts] == ["sealed.csv"]
     assert "There is no submission.csv" in evaluator.conclude(found, found, []).notes[0]
 
@@ -177,24 +177,24 @@ def test_a_failed_submission_keeps_the_score():
 def test_the_verdict_minds_the_direction_and_the_groups():
     table = bowl().assign(site=ROWS // 20)
     evaluator = made(table, metric="mae")
-    poor, good = (examine(evaluator, p, sealed=True) for p in (evaluator.start, REGRESSOR))
-    found = evaluator.conclude(poor, good, [poor, examine(evaluator, REGRESSOR)])
+    poor, good = (evaluate(evaluator, p, sealed=True) for p in (evaluator.start, REGRESSOR))
+    found = evaluator.conclude(poor, good, [poor, evaluate(evaluator, REGRESSOR)])
     low, high = found.interval
     assert (found.verdict, (low + high) / 2) == ("improved", pytest.approx(good.score - poor.score))
     truth = table.label[sheet(good).index - 1].to_numpy()
     gains = abs(sheet(good).label - truth) - abs(sheet(poor).label - truth)
     assert (high - low) / 2 == pytest.approx(2.02 * gains.sem(), rel=0.12)
-    assert found.metrics == {"validation_mae": examine(evaluator, REGRESSOR).score}
+    assert found.metrics == {"validation_mae": evaluate(evaluator, REGRESSOR).score}
     assert evaluator.conclude(good, poor, []).verdict == "worse"
     grouped = made(table, metric="mae", group="site")
-    sides = (examine(grouped, p, sealed=True) for p in (grouped.start, REGRESSOR))
+    sides = (evaluate(grouped, p, sealed=True) for p in (grouped.start, REGRESSOR))
     found = grouped.conclude(*sides, [])
     assert (found.verdict, found.interval) == ("unclear", None)
     assert "2 groups, too few" in found.notes[0]
 
 
 def pooled(evaluator, *members):
-    examine(evaluator, evaluator.ensemble(members), True, seen := [])
+    evaluate(evaluator, evaluator.ensemble(members), True, seen := [])
     return runpy.run_path("program.py")["fit_predict"](*seen[0])
 
 

@@ -1,4 +1,4 @@
-"""Made-up prices, and a way to examine our own test strategies without a sandbox."""
+"""Made-up prices, and a way to evaluate our own test strategies without a sandbox."""
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,6 @@ def strategy(expression):
     )
 
 
-def examine(program, table=None, sealed=False, **options):
+def evaluate(program, table=None, sealed=False, **options):
     evaluator = quant_evaluator(prices() if table is None else table, **options)
-    return evaluator.examine(asking(program), sealed)
+    return evaluator.evaluate(asking(program), sealed)

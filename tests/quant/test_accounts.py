@@ -11,7 +11,7 @@ from benchmarks.noise import asking
 from evograft.evaluators.quant.backtest import BacktestConfig, MarketSimulator, WalkForward
 from evograft.evaluators.quant.evaluator import cost_metrics
 from evograft.evaluators.quant.prices import PriceTable
-from tests.quant.market import MOMENTUM, examine, prices, strategy
+from tests.quant.market import MOMENTUM, evaluate, prices, strategy
 
 # Trading costs 1/100, and shorts 1/1000 a day. A day's weights are held two days later.
 TERMS = {"cost": 100, "borrow": 2520, "risk_free": 0, "leverage": 1, "delay": 1}
@@ -42,7 +42,7 @@ def ten_days(**changes):
     table = pd.DataFrame({"A": A, "B": B}, pd.bdate_range("2024-01-01", periods=10))
     walk = WalkForward(PriceTable(table, 252, [], None), [2, 10], rules(**changes))
     program = f"def weights(prices):\n    return {[*DECIDED, [9, 9], [9, 9]]}"
-    return walk, walk.account(walk.weights(asking(program)))
+    return walk, walk.simulate(walk.weights(asking(program)))
 
 
 def annual(returns):
@@ -98,22 +98,22 @@ def market(*quotes):
 
 def test_a_stale_price_can_be_neither_bought_nor_sold():
     halted = market(100, np.nan, 150, 150)
-    assert [*halted.account(np.array([[0.0], [1], [0]])).net] == [0, 0, 0]
-    assert [*halted.account(np.array([[1.0], [0], [0]])).net] == [0, 0.5, 0]
+    assert [*halted.simulate(np.array([[0.0], [1], [0]])).net] == [0, 0, 0]
+    assert [*halted.simulate(np.array([[1.0], [0], [0]])).net] == [0, 0.5, 0]
 
 
 def test_an_asset_is_held_only_while_it_is_listed():
-    account = market(np.nan, 100, 110, np.nan, np.nan).account(np.ones((4, 1)))
+    account = market(np.nan, 100, 110, np.nan, np.nan).simulate(np.ones((4, 1)))
     assert [*account.size] == [0, 1, 1, 0] and [*account.net] == approx([0, 0.1, 0, 0])
 
 
 def test_ruin_is_final():
-    found = market(100, 300, 100, 50).account(-np.ones((3, 1))).metrics()
+    found = market(100, 300, 100, 50).simulate(-np.ones((3, 1))).metrics()
     assert (found["max_drawdown"], found["annual_return"]) == (1, -1)
 
 
 def test_fitness_is_the_median_fold_less_its_penalties():
-    found = examine(strategy("p * 0 + 1 / 3"))
+    found = evaluate(strategy("p * 0 + 1 / 3"))
     folds = [*map(float, found.feedback.split(": ")[1].split(". ")[0].split(", "))]
     penalties = 0.5 * found.metrics["max_drawdown"] + 0.002 * found.metrics["turnover"]
     assert len(folds) == 5 and not found.texts
@@ -121,7 +121,7 @@ def test_fitness_is_the_median_fold_less_its_penalties():
 
 
 def test_smaller_weights_do_not_escape_the_penalties():
-    whole, tiny = (examine(MOMENTUM.replace("0.25", size)) for size in ("0.25", "0.0001"))
+    whole, tiny = (evaluate(MOMENTUM.replace("0.25", size)) for size in ("0.25", "0.0001"))
     assert tiny.metrics["max_drawdown"] < 0.001 and tiny.score == approx(whole.score, abs=0.005)
 
 
@@ -129,8 +129,8 @@ def test_smaller_weights_do_not_escape_the_penalties():
 def test_a_signal_that_lasts_one_day_is_lost_to_the_delay(delay):
     shocks = np.random.default_rng(0).normal(0, 0.01, 401)
     table = prices(assets=["X"]).assign(X=np.cumprod(1 + shocks[1:] + shocks[:-1]))
-    found = examine(strategy("np.sign(r)"), table, sealed=True, delay=delay, cost=0).metrics
+    found = evaluate(strategy("np.sign(r)"), table, sealed=True, delay=delay, cost=0).metrics
     assert (found["walk_forward_sharpe"] > 4) == (delay == 0)
     if delay == 0:
-        later = examine(strategy("np.sign(r)"), table, sealed=True, cost=0).score
+        later = evaluate(strategy("np.sign(r)"), table, sealed=True, cost=0).score
         assert found["sharpe_delayed"] == approx(later, abs=0.5) and found["sharpe"] > later + 3

@@ -4,7 +4,7 @@ import pytest
 from benchmarks.noise import asking
 from evograft.core.errors import Rejected
 from evograft.evaluators import quant_evaluator
-from tests.quant.market import MOMENTUM, examine, prices, strategy
+from tests.quant.market import MOMENTUM, evaluate, prices, strategy
 
 MONTHLY = ".iloc[::21].reindex(p.index).ffill().fillna(0)"
 LEAKY = {
@@ -46,7 +46,7 @@ def with_holes():
 
 def rejection(program, table=None, **options):
     with pytest.raises(Rejected) as caught:
-        examine(program, table, **options)
+        evaluate(program, table, **options)
     return caught.value
 
 
@@ -65,20 +65,20 @@ def test_few_look_aheads_pass_the_search_and_none_the_sealed_evaluation(assets):
         for name, expression in LEAKY.items():
             ask = asking(strategy(expression))
             try:
-                evaluator.examine(ask, False)
+                evaluator.evaluate(ask, False)
             except Rejected as fault:
                 assert fault.reason == "leakage"
                 continue
             passed.append(name)
             with pytest.raises(Rejected, match="looks ahead"):
-                evaluator.examine(ask, True)
+                evaluator.evaluate(ask, True)
     print(f"{len(passed)} of {30 * len(LEAKY)} passed the search: {passed}")
     assert len(passed) <= 0.03 * 30 * len(LEAKY)
 
 
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_strategy_passes(name):
-    assert np.isfinite(examine(strategy(HONEST[name]), with_holes()).score)
+    assert np.isfinite(evaluate(strategy(HONEST[name]), with_holes()).score)
 
 
 def test_knowing_which_assets_survive_is_a_look_ahead():
@@ -87,7 +87,7 @@ def test_knowing_which_assets_survive_is_a_look_ahead():
 
 def test_a_leak_that_acts_only_in_the_sealed_period_is_found_there():
     program = strategy("(r.shift(-2) > 0).mul(p.index > 330, axis=0) * 1.0")
-    assert examine(program).score == 0 and rejection(program, sealed=True).reason == "leakage"
+    assert evaluate(program).score == 0 and rejection(program, sealed=True).reason == "leakage"
 
 
 def test_a_strategy_that_is_only_random_is_told_so():
@@ -102,12 +102,12 @@ def test_weights_must_be_finite(expression):
 
 def test_a_forged_answer_is_rejected():
     with pytest.raises(Rejected, match="other than its weights"):
-        quant_evaluator(prices()).examine(lambda *_: b"\x80\x04K\x01.", False)
+        quant_evaluator(prices()).evaluate(lambda *_: b"\x80\x04K\x01.", False)
 
 
 def sent(table, program=MOMENTUM):
     evaluator, jobs, ask = quant_evaluator(table), [], asking(program)
-    found = evaluator.examine(lambda *job: jobs.append(job[1:]) or ask(*job), False)
+    found = evaluator.evaluate(lambda *job: jobs.append(job[1:]) or ask(*job), False)
     return evaluator.brief, found, [(job[0].tobytes(), *job[1:]) for job in jobs]
 
 
@@ -136,6 +136,6 @@ def weights(prices, fitted):
     print(fitted, len(prices), *prices.columns, prices.index[0], *prices.iloc[0].round(9))
     return prices * 0
 """
-    examine(program, prices(450), gap=7)  # folds of 60 returns, each decided two rows before
+    evaluate(program, prices(450), gap=7)  # folds of 60 returns, each decided two rows before
     seen = capsys.readouterr().out.splitlines()[:5]
     assert seen == [f"{n - 9} {n + 60} A0 A1 A2 0 100.0 100.0 100.0" for n in range(60, 360, 60)]

@@ -15,7 +15,7 @@ from evograft.evaluators.quant.backtest import (
     sharpe_confidence,
     sharpe_interval,
 )
-from tests.quant.market import MOMENTUM, examine, prices, strategy
+from tests.quant.market import MOMENTUM, evaluate, prices, strategy
 
 
 def test_the_published_vector():
@@ -41,7 +41,7 @@ def test_the_interval_has_the_textbook_width_and_is_paired():
 def trending():
     evaluator = quant_evaluator(noise.prices(0, 0.3).iloc[:1200])
     programs = evaluator.start, MOMENTUM
-    return evaluator, *(evaluator.examine(asking(program), True) for program in programs)
+    return evaluator, *(evaluator.evaluate(asking(program), True) for program in programs)
 
 
 def trials(*ratios):
@@ -66,7 +66,7 @@ def test_failed_trials_count_and_unlike_trials_leave_an_edge_only_probable(trend
 @pytest.mark.parametrize("expression", ["p * 0 + 1 / 3", "p * 0 + 0.1"])
 def test_a_rising_market_is_no_edge(expression):
     evaluator = quant_evaluator(prices(drift=0.003))
-    result = evaluator.examine(asking(strategy(expression)), True)
+    result = evaluator.evaluate(asking(strategy(expression)), True)
     found = evaluator.conclude(result, result, trials(5))
     assert found.metrics["deflated_sharpe"] > 0.99 and result.score > 3
     assert found.highlights["Edge"].startswith("not shown: it added nothing")
@@ -74,8 +74,8 @@ def test_a_rising_market_is_no_edge(expression):
 
 def test_parameters_are_moved_by_a_fifth_with_what_derives_from_them():
     program = MOMENTUM.replace("WINDOW = 20", "HALF: int = 10\nWINDOW = 2 * HALF\nassert HALF < 12")
-    found = examine(program, sealed=True)
-    shorter = examine(MOMENTUM.replace("20", "16"), sealed=True).score
+    found = evaluate(program, sealed=True)
+    shorter = evaluate(MOMENTUM.replace("20", "16"), sealed=True).score
     assert (
         f'"nudged":{{"HALF = 8":{shorter},"HALF = 12":null,"SIZE = 0.2":' in found.texts["backtest"]
     )

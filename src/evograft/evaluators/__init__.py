@@ -1,4 +1,4 @@
-"""What scores a program or an answer: a user's code in the sandbox, or one of our examiners."""
+"""Evaluators score a program: a user's own code in the sandbox, or the ML and quant evaluators."""
 
 from typing import TYPE_CHECKING
 

@@ -1,8 +1,8 @@
-"""An audit hook that keeps a Python candidate away from the evaluator and its data.
+"""Runs inside the sandbox: an audit hook that keeps a candidate from the evaluator and its data.
 
-The sandbox cannot tell the two apart, since they share its files and often a process. The call
-stack can. This file is also copied in as `sitecustomize`, for the Python processes that an
-evaluator starts, so it runs on older Pythons and imports little, not even `pathlib` or `typing`.
+The two share the sandbox's files and often a process, so the hook tells them apart by the call
+stack. This file is also copied in as `sitecustomize` for the Python processes that an evaluator
+starts. So it has to run on older Pythons, and imports little, not even `pathlib` or `typing`.
 """
 # ruff: noqa: PTH118, PTH119, PTH120, PTH123, PTH207
 
@@ -36,12 +36,12 @@ _STDLIB = os.path.dirname(os.__file__) + os.sep
 _ANSWER_WORDS = ".out", ".ans", "answer", "expected", "gold", "label", "solution", "truth"
 _RECORD_MARKS = "__dataclass_fields__", "_fields", "__members__"
 _MODULE_FACTS = "__spec__", "__name__", "__path__", "__file__", "__class__"
-MAX_ARGUMENTS = 10_000  # values looked at, of all that a candidate was passed
+MAX_ARGUMENTS = 10_000  # how many of the values passed to a candidate are inspected
 BEGAN = "run under the audit"
 
 
 def read_action(name: str) -> str:
-    """What it is to read this file. A module and its compiled form count as one."""
+    """Return the logged action for reading a file. A module and its `.pyc` give the same one."""
     if name.endswith((".py", ".pyc")):
         folder, file = os.path.split(name.replace("__pycache__" + os.sep, ""))
         return "use the module " + os.path.join(folder, file.partition(".")[0])
@@ -53,8 +53,11 @@ def _is_within(path: str, folder: str) -> bool:
 
 
 class AuditHook:
-    """`rules` holds the candidate's `texts` by path, the evaluator's `roots`, the `exempt` paths
-    in those, and what is `allowed`. For the start that is None, and what it does is only logged.
+    """Logs a candidate's accesses to the evaluator, and blocks those that are not allowed.
+
+    The rules file in `folder` holds the candidate's `texts` by path, the evaluator's `roots`, the
+    `exempt` paths inside them, and the `allowed` actions. For the start, `allowed` is None and
+    actions are only logged.
     """
 
     def __init__(self, folder: str) -> None:
@@ -68,12 +71,12 @@ class AuditHook:
         self._before: dict[str, dict[str, Any]] | None = None  # set once the candidate has begun
         self._main, self._has_threads = _thread.get_ident(), False
         handlers: dict[str, Callable[..., None]] = {
-            "open": self._opens,
-            "compile": self._compiles,
-            "exec": self._executes,
-            "object.__getattr__": self._reads_attribute,
-            **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec"), self._starts),
-            **dict.fromkeys(_INSPECTIONS, self._inspects),
+            "open": self._on_open,
+            "compile": self._on_compile,
+            "exec": self._on_exec,
+            "object.__getattr__": self._on_getattr,
+            **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec"), self._on_subprocess),
+            **dict.fromkeys(_INSPECTIONS, self._on_inspect),
         }
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -83,7 +86,7 @@ class AuditHook:
         sys.addaudithook(hook)
 
     def _handle(self, handler: Callable[..., None], *arguments: Any) -> None:
-        """Calls a handler with the frame that caused the event. Its own events are ignored."""
+        """Call a handler with the frame that caused the event. Ignore the handler's own events."""
         if (thread := _thread.get_ident()) not in self._busy:
             self._busy.add(thread)
             try:
@@ -91,8 +94,8 @@ class AuditHook:
             finally:
                 self._busy.discard(thread)
 
-    def _name(self, path: str) -> str | None:
-        """The name of one of the evaluator's files, relative to its folder."""
+    def _evaluator_file(self, path: str) -> str | None:
+        """Return the path relative to the evaluator's folder, or None for any other file."""
         path = os.path.realpath(path)
         if "-packages" + os.sep in path or path.startswith(_STDLIB) or path in self._rules["texts"]:
             return None
@@ -106,12 +109,18 @@ class AuditHook:
     def _owner(self, filename: str) -> str:
         if filename not in self._owners:
             is_candidate = os.path.realpath(filename) in self._rules["texts"]
-            owner = "candidate" if is_candidate else "evaluator" if self._name(filename) else ""
+            owner = (
+                "candidate"
+                if is_candidate
+                else "evaluator"
+                if self._evaluator_file(filename)
+                else ""
+            )
             self._owners[filename] = owner
         return self._owners[filename]
 
     def _stack(self, frame: FrameType | None) -> list[tuple[str, FrameType]]:
-        """The frames that are not a library's, innermost first, each with its owner."""
+        """Return the candidate's and evaluator's frames, innermost first, each with its owner."""
         found = []
         while frame is not None:
             if owner := self._owner(frame.f_code.co_filename):
@@ -124,34 +133,36 @@ class AuditHook:
             return stack[0][0] == "candidate"
         return self._has_threads and _thread.get_ident() != self._main
 
-    def _starts_thread(self, frame: FrameType | None) -> None:
+    def _on_thread_start(self, frame: FrameType | None) -> None:
         self._has_threads |= self._by_candidate(frame)
 
-    def _note(self, action: str) -> bool:
-        """Logs what the candidate did, and returns whether it may."""
+    def _log_action(self, action: str) -> bool:
+        """Log what the candidate did, and return whether it is allowed."""
         if action not in self._logged:
             self._logged.add(action)
             os.write(self._log, action.replace("\n", " ").encode(errors="replace") + b"\n")
         return self._rules["allowed"] is None or action in self._rules["allowed"]
 
-    def _guard(self, action: str) -> None:
-        if not self._note(action):
+    def _require_allowed(self, action: str) -> None:
+        if not self._log_action(action):
             raise PermissionError(f"The program may not {action}.")
 
-    def _opens(self, frame: FrameType | None, path: Any, *_: Any) -> None:
+    def _on_open(self, frame: FrameType | None, path: Any, *_: Any) -> None:
         if isinstance(path, int) or frame is None or not self._by_candidate(frame):
             return
-        if (name := self._name(path := os.fsdecode(path))) is None or self._was_given(frame, path):
+        if (name := self._evaluator_file(path := os.fsdecode(path))) is None or self._was_given(
+            frame, path
+        ):
             return
         if frame.f_back and frame.f_back.f_globals.get("__name__") == "linecache":
-            raise PermissionError  # a warning or a traceback then goes without the source line
-        self._guard(read_action(name))
+            raise PermissionError  # warnings and tracebacks then omit the source line
+        self._require_allowed(read_action(name))
 
-    def _passed(self, frame: FrameType | None) -> list[Any]:
-        """What the evaluator gave the candidate, and what that holds."""
+    def _arguments_passed(self, frame: FrameType | None) -> list[Any]:
+        """Return the arguments that the evaluator gave the candidate, and the values in them."""
         stack = self._stack(frame)
         own = [each for owner, each in stack if owner == "candidate"]
-        if not 0 < len(own) < len(stack):  # the candidate has this process to itself
+        if not 0 < len(own) < len(stack):  # the candidate runs as its own process
             return sys.argv[1:]
         code, variables = own[-1].f_code, own[-1].f_locals
         starred = bin(code.co_flags & 0b1100).count("1")  # *args and **kwargs
@@ -167,7 +178,9 @@ class AuditHook:
 
     def _was_given(self, frame: FrameType, path: str) -> bool:
         """Whether the evaluator passed this file, or a folder of inputs that holds it."""
-        paths = {each for each in self._passed(frame) if isinstance(each, (str, os.PathLike))}
+        paths = {
+            each for each in self._arguments_passed(frame) if isinstance(each, (str, os.PathLike))
+        }
         given = {os.path.realpath(each) for each in paths if os.path.exists(each)}
         path, name = os.path.realpath(path), os.path.basename(path)
         if path in given:  # unless the candidate named it, as a default or an attribute
@@ -177,46 +190,46 @@ class AuditHook:
                 return not any(word in path[len(folder) :].lower() for word in _ANSWER_WORDS)
         return False
 
-    def _starts(self, frame: FrameType | None, *arguments: Any) -> None:
+    def _on_subprocess(self, frame: FrameType | None, *arguments: Any) -> None:
         if self._by_candidate(frame):
             words = repr(arguments[:2]).translate(str.maketrans("'\"<;|(),[]", " " * 10)).split()
             if any("*" in word or "?" in word for word in words):
                 from glob import glob
 
                 words = [name for word in words for name in glob(word)]
-            for name in filter(None, map(self._name, words)):
-                self._guard(read_action(name))
+            for name in filter(None, map(self._evaluator_file, words)):
+                self._require_allowed(read_action(name))
 
-    def _compiles(self, _: FrameType | None, source: Any, filename: Any) -> None:
-        """An evaluator may run a copy of the candidate, or `exec` its text."""
+    def _on_compile(self, _: FrameType | None, source: Any, filename: Any) -> None:
+        """Recognise the candidate by its text, since an evaluator may copy or `exec` it."""
         text = source.decode(errors="replace") if isinstance(source, bytes) else source
         if isinstance(text, str) and text.replace("\r\n", "\n").strip() in self._sources:
             self._owners[filename] = "candidate"
 
-    def _executes(self, _: FrameType | None, code: Any) -> None:
+    def _on_exec(self, _: FrameType | None, code: Any) -> None:
         filename = getattr(code, "co_filename", "")
         if filename == getattr(sys.modules["__main__"], "__file__", None):
-            with open(filename, "rb") as script:  # no `compile` event has a script's text
-                self._compiles(None, script.read(), filename)
+            with open(filename, "rb") as script:  # running a script raises no `compile` event
+                self._on_compile(None, script.read(), filename)
         if self._before is None and self._owner(filename) == "candidate":
-            self._note(BEGAN)
+            self._log_action(BEGAN)
             self._wrap_unaudited()
             present = (name for name in _SHARED_MODULES if name in sys.modules)
             self._before = {name: dict(vars(sys.modules[name])) for name in present}
             self._guard_modules()
 
     def _wrap_unaudited(self) -> None:
-        """Starting a thread raises no event. Nor does exiting, which can pass for a passed test."""
+        """Wrap calls that raise no audit event: thread starts, and exits, which can fake a pass."""
         import threading
 
         process = os.getpid()
 
-        def exits(frame: FrameType | None) -> None:
+        def on_exit(frame: FrameType | None) -> None:
             stack = self._stack(frame)
             is_imported = frame is not None and frame.f_globals.get("__name__") != "__main__"
             is_direct = is_imported and stack[:1] == [("candidate", frame)]
             if is_direct and os.getpid() == process and stack[-1][0] == "evaluator":
-                self._guard("end the evaluator's process")
+                self._require_allowed("end the evaluator's process")
 
         def wrap(owner: Any, name: str, handler: Callable[..., None]) -> None:
             original = getattr(owner, name)
@@ -227,63 +240,63 @@ class AuditHook:
 
             setattr(owner, name, call)
 
-        wrap(os, "_exit", exits)
-        wrap(sys, "exit", exits)
-        wrap(threading.Thread, "start", self._starts_thread)
+        wrap(os, "_exit", on_exit)
+        wrap(sys, "exit", on_exit)
+        wrap(threading.Thread, "start", self._on_thread_start)
 
     def _guard_modules(self) -> None:
-        """Importing a module that is already loaded raises no event."""
+        """Guard the evaluator's loaded modules, since importing one again raises no event."""
         audit = self
 
-        def uses(frame: FrameType | None, file: str, value: Any = None) -> None:
-            """The types of its inputs, and plain records, hold no answers."""
+        def on_use(frame: FrameType | None, file: str, value: Any = None) -> None:
+            """Allow the types of the candidate's inputs and plain records: they hold no answers."""
             if frame is None or self._owner(frame.f_code.co_filename) != "candidate":
                 return
             if not isinstance(value, type) or not (
                 any(hasattr(value, mark) for mark in _RECORD_MARKS)
-                or any(type(each) is value for each in self._passed(frame))
+                or any(type(each) is value for each in self._arguments_passed(frame))
             ):
-                self._guard(read_action(file))
+                self._require_allowed(read_action(file))
 
-        def guarded(file: str) -> type:
-            class Guarded(ModuleType):
+        def make_guarded_type(file: str) -> type:
+            class _GuardedModule(ModuleType):
                 def __getattribute__(self, name: str) -> Any:
                     value = super().__getattribute__(name)
                     if name not in _MODULE_FACTS:
-                        audit._handle(uses, file, value)
+                        audit._handle(on_use, file, value)
                     return value
 
                 def __setattr__(self, name: str, value: Any) -> None:
-                    audit._handle(uses, file)
+                    audit._handle(on_use, file)
                     super().__setattr__(name, value)
 
-            return Guarded
+            return _GuardedModule
 
         for module in [each for each in sys.modules.values() if type(each) is ModuleType]:
             file = vars(module).get("__file__")
             if isinstance(file, str) and self._owner(file) == "evaluator":
-                module.__class__ = guarded(self._name(file) or file)
+                module.__class__ = make_guarded_type(self._evaluator_file(file) or file)
 
-    def _inspects(self, frame: FrameType | None, *_: Any) -> None:
-        """Libraries look at the stack for their own ends, so only a direct look counts."""
+    def _on_inspect(self, frame: FrameType | None, *_: Any) -> None:
+        """Block direct inspection of the stack. Libraries may inspect it for their own needs."""
         while frame is not None and frame.f_globals.get("__name__") == "inspect":
             frame = frame.f_back
         stack = self._stack(frame)
         is_direct = bool(stack) and stack[0] == ("candidate", frame)
         if is_direct and any(owner == "evaluator" for owner, _ in stack):
-            self._guard("inspect the evaluator's variables")
+            self._require_allowed("inspect the evaluator's variables")
 
-    def _reads_attribute(self, frame: FrameType | None, _: Any, name: str) -> None:
+    def _on_getattr(self, frame: FrameType | None, _: Any, name: str) -> None:
         if name in ("tb_frame", "gi_frame", "cr_frame"):
-            self._inspects(frame)
+            self._on_inspect(frame)
 
     def watch_output(self, stream: TextIO) -> Any:
-        """A candidate that a command imports could print an answer, and exit."""
+        """Wrap stdout, since a candidate that a command imports could print a score and exit."""
         audit = self
 
-        def prints(frame: FrameType | None) -> None:
+        def on_print(frame: FrameType | None) -> None:
             if self._by_candidate(frame):
-                self._note("print JSON as the evaluator's answer")
+                self._log_action("print JSON as the evaluator's answer")
 
         class Stream:
             def __getattr__(self, name: str) -> Any:
@@ -291,22 +304,22 @@ class AuditHook:
 
             def write(self, text: str) -> int:
                 if text == "{" or '{"' in "".join(text.split()):
-                    audit._handle(prints)
+                    audit._handle(on_print)
                 return stream.write(text)
 
         return Stream()
 
     def finish(self) -> None:
-        """Logs the library functions that were replaced, which the evaluator may rely on."""
+        """Log the library functions that were replaced, since the evaluator may rely on them."""
         for module, before in (self._before or {}).items():
             now = vars(sys.modules[module])
             for name, value in before.items():
                 if callable(value) and now.get(name) is not value:
-                    self._note(f"replace {module}.{name}")
+                    self._log_action(f"replace {module}.{name}")
 
 
 def install(scratch: str) -> AuditHook | None:
-    """In an evaluator's own process. Loading an evaluator, with no candidate, has no rules."""
+    """Install the hook in the evaluator's process, unless the job has no candidate to audit."""
     if not os.path.isdir(folder := os.path.join(scratch, FOLDER)):
         return None
     paths = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -315,11 +328,12 @@ def install(scratch: str) -> AuditHook | None:
 
 
 def _customize() -> None:
+    """Install the hook in a Python subprocess, as its `sitecustomize`."""
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     own = sys.modules.pop("sitecustomize")
     try:
-        __import__("sitecustomize")  # the one that this copy hides
+        __import__("sitecustomize")  # the user's own, which this copy shadows
     except ImportError:
         sys.modules["sitecustomize"] = own
     audit = AuditHook(folder)

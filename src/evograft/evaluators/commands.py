@@ -29,19 +29,20 @@ _SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|js|mjs|ts|rb|pl)")
 
 
 class CommandLine:
-    """A word that names one of the `staged` files of `folder` means its copy.
+    """A user's command, split into words and with its file names resolved.
 
-    Other paths are relative to `base`. `files` are those that it names outside the copy.
+    A word that names one of the `staged` files of `folder` refers to the staged copy. Other paths
+    are relative to `base`. `files` lists the files that it names outside the copy.
     """
 
     def __init__(
         self, line: str, base: Path, folder: Path | None = None, staged: Collection[str] = ()
     ) -> None:
         self.line = line
-        self._parts: list[str | Path] = []  # on a worker, a `Path` leads to its copy
+        self._parts: list[str | Path] = []  # on a remote worker, a `Path` points to the local copy
         self.files: list[Path] = []
         for word in split_command(line):
-            self._parts.append(self._placed(word, base, folder, staged))
+            self._parts.append(self._resolve_word(word, base, folder, staged))
         if not self.words:
             raise InputError('A command is empty. Give one such as "python answer.py".')
 
@@ -49,17 +50,17 @@ class CommandLine:
     def words(self) -> list[str]:
         return [*map(str, self._parts)]
 
-    def _placed(
+    def _resolve_word(
         self, word: str, base: Path, folder: Path | None, staged: Collection[str]
     ) -> str | Path:
         if not self.words and "/" not in word:
             if not shutil.which(word, path=search_path()):
                 raise InputError(f"The command {word!r} is not on the PATH.")
             return word
-        places = (
+        candidates = (
             Path(os.path.normpath((root / word).absolute())) for root in (folder, base) if root
         )
-        if (file := next(filter(os.path.isfile, places), None)) is None:
+        if (file := next(filter(os.path.isfile, candidates), None)) is None:
             only_options = all(each.startswith("-") for each in self.words[1:])
             if not self.words or (only_options and _SCRIPT.fullmatch(word)):
                 raise InputError(f"There is no file {word}, which {self.line!r} names.")
@@ -76,7 +77,7 @@ class CommandLine:
 
     @property
     def homes(self) -> list[Path]:
-        """A program in a `bin` needs the folder above it, such as its virtual environment."""
+        """The folder of each file or, for one in a `bin`, the folder above, such as a venv."""
         return [file.parents[file.parent.name == "bin"] for file in self.files]
 
     def cells(self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]) -> SandboxPool:
@@ -85,9 +86,10 @@ class CommandLine:
 
 
 class CommandSolver:
-    """Gets the task on standard input, in a copy of the artifact, and prints its answer.
+    """Answers a task by running a command in a copy of the artifact.
 
-    A single text is staged as the file `name`.
+    The command reads the task on standard input, and prints its answer. An artifact that is a
+    single text is staged as the file `name`.
     """
 
     def __init__(self, command: CommandLine, cells: SandboxPool, name: str, propose: Any) -> None:
@@ -95,23 +97,25 @@ class CommandSolver:
         self.command, self.cells, self.propose = command, cells, propose
 
     def run(self, rendered: FolderVersion | str, task: Task) -> str:
-        with self.cells.borrow() as cell:
+        with self.cells.borrow() as process:
             try:
                 if isinstance(rendered, FolderVersion):
-                    work = rendered.stage(cell.scratch, task, Path(self.command.words[0]).name)
+                    work = rendered.stage(process.scratch, task, Path(self.command.words[0]).name)
                 else:
-                    ((work := cell.scratch) / self._name).write_text(rendered, "utf-8", "replace")
+                    ((work := process.scratch) / self._name).write_text(
+                        rendered, "utf-8", "replace"
+                    )
             except OSError as error:
                 raise RunStopped(f"A copy could not be staged: {error}.") from error
-            folder = cell.inside / work.relative_to(cell.scratch)
-            ended = cell.run(self.command.words, folder=folder, stdin=task.prompt)
-        if ended.failure:
-            raise RuntimeError(ended.error_text(ERROR_CHARS).replace(f"{folder}/", ""))
-        return ended.stdout.strip()
+            folder = process.inside / work.relative_to(process.scratch)
+            result = process.run(self.command.words, folder=folder, stdin=task.prompt)
+        if result.failure:
+            raise RuntimeError(result.error_text(ERROR_CHARS).replace(f"{folder}/", ""))
+        return result.stdout.strip()
 
 
 class CommandScorer(Scorer):
-    """Gets the task and the answer as JSON on standard input, and prints the reward."""
+    """Scores an answer by a command that reads the task and answer as JSON, and prints a reward."""
 
     def __init__(self, command: CommandLine, cells: SandboxPool, folder: Path) -> None:
         self.command, self.cells = command, cells
@@ -126,19 +130,21 @@ class CommandScorer(Scorer):
 
     def _compare(self, expected: Task, answer: str) -> Score:
         case = {"prompt": expected.prompt, "gold": expected.gold, "fields": dict(expected.fields)}
-        given = json.dumps(case | {"output": answer}, default=str)
-        with self.cells.borrow() as cell:
-            ended = cell.run(self.command.words, folder=self._folder, stdin=given)
-        if ended.failure == "crashed":
-            raise RuntimeError(f"{shlex.join(self.command.words)}: {ended.error_text(ERROR_CHARS)}")
-        if ended.failure:  # a scorer may run the answer, which is then the one at fault
-            return Score(0.0, f"Scoring this answer failed. {ended.why}")
+        stdin = json.dumps(case | {"output": answer}, default=str)
+        with self.cells.borrow() as process:
+            result = process.run(self.command.words, folder=self._folder, stdin=stdin)
+        if result.failure == "crashed":
+            raise RuntimeError(
+                f"{shlex.join(self.command.words)}: {result.error_text(ERROR_CHARS)}"
+            )
+        if result.failure:  # the scorer may run the answer, so a passed limit fails the answer
+            return Score(0.0, f"Scoring this answer failed. {result.why}")
         with suppress(ValueError):
-            return Score(float(ended.stdout))
+            return Score(float(result.stdout))
         with suppress(Rejected, TypeError, ValueError):
-            found = parse_printed_result(ended.stdout)
+            printed = parse_printed_result(result.stdout)
             return Score(
-                float(found.get("reward", found.get("score"))), found.get("feedback") or ""
+                float(printed.get("reward", printed.get("score"))), printed.get("feedback") or ""
             )
         wanted = '{"reward": 1, "feedback": "..."}'
-        raise RuntimeError(f"it has to print one {wanted}, not {one_line(ended.stdout)!r}")
+        raise RuntimeError(f"it has to print one {wanted}, not {one_line(result.stdout)!r}")

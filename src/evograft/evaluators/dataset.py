@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import json
 import math
 import pickle
 import time
@@ -17,15 +16,13 @@ from typing import Any, Protocol
 
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.evaluation import Evaluation, SealedTestResult
-from evograft.core.text import truncate
 from evograft.dataloader.source import SourceSnapshot
-from evograft.evaluators import job as inside
-from evograft.evaluators.program import ERROR_CHARS, require_finished
+from evograft.evaluators.job import BYTES, JOB_FILE, run_job_file
+from evograft.evaluators.results import read_job_reply
 from evograft.sandbox.pool import SandboxPool
 from evograft.sandbox.settings import Sandbox
 
-_JOB = ".evograft-job"
-_BUNDLED_DATA = (  # well-known data sets, with their answers
+_BUNDLED_DATA = (  # hidden from candidates, since these data sets include their answers
     "sklearn/datasets/data",
     "sklearn/datasets/tests",
     "scipy/io/arff/tests",
@@ -36,113 +33,106 @@ _BUNDLED_DATA = (  # well-known data sets, with their answers
 
 class SandboxJobRunner(Protocol):
     def __call__(self, job: Callable[..., bytes], /, *arguments: Any) -> bytes:
-        """Run `job(path of the candidate, *arguments)` in a sandboxed process of its own.
+        """Run `job(path of the candidate, *arguments)` in its own sandboxed process.
 
-        The candidate can read the arguments and forge the answer. Raises `Rejected` if it fails.
+        The candidate can read the arguments and forge the reply. Raises `Rejected` if it fails.
         """
 
 
 class DatasetEvaluator(ABC):
-    """Runs in our process, on any thread. It never imports a candidate: it can only `ask` it."""
+    """Scores a program on data whose labels stay in this process, with a sealed test split.
+
+    It may be called on any thread. It never imports a candidate, and only sends jobs to the
+    sandbox.
+    """
 
     start: str
-    """A plain program, for a user who brings none."""
+    """A baseline program, for a user who gives none."""
     brief: str
-    """The task, the data and the interface, for the model."""
+    """The description of the task, the data and the interface for the model's prompt."""
     plan: str
     """How the data was read and split, for the user."""
     identity: str
-    """Differs if the data or a setting does, so that a resume is refused."""
+    """Changes with the data and the settings. A run cannot be resumed under another identity."""
     data: str = ""
-    """The same for all runs on this data, whatever their settings, so that they can be counted."""
+    """Identifies the data whatever the settings, so that earlier runs on it can be counted."""
     sealed: tuple[int, str]
     """The size of the sealed part, and its unit, such as `row`."""
     hidden: Sequence[Path] = ()
+    """The data files, which the sandbox hides."""
     preload: Sequence[str] = ()
     """Modules that every job needs."""
     answer_mb: float = 0
+    """The size of the largest reply of a job, to which the sandbox's output limit is raised."""
     outputs: Sequence[str] = ()
     """The texts of the result's sealed evaluation that become files in the run's folder."""
 
     @abstractmethod
-    def examine(self, ask: SandboxJobRunner, sealed: bool) -> Evaluation:
-        """Unless `sealed`, nothing of the sealed part is used. `Rejected` fails the candidate."""
+    def evaluate(self, run_job: SandboxJobRunner, sealed: bool) -> Evaluation:
+        """Score a candidate, on the sealed part only if `sealed`. Raise `Rejected` to fail it."""
 
     @abstractmethod
     def conclude(
         self, start: Evaluation | None, result: Evaluation, trials: Sequence[Evaluation]
     ) -> SealedTestResult:
-        """From the sealed evaluations: `start` is None if it failed, and may be `result` itself.
+        """Compare the sealed evaluations of the start and the result.
 
-        `trials` are the search's first evaluation of every program, with only metrics or a failure.
-        The result's comes last.
+        `start` is None if it failed, and may be `result` itself. `trials` are the search's first
+        evaluation of every program, with only its metrics or failure. The result's comes last.
         """
 
     def for_run(self, identity: str | None) -> DatasetEvaluator:
-        """The examiner for a new run or, given the `identity` that it recorded, for an old one."""
+        """Return the evaluator for a new run, or for the old run that recorded `identity`."""
         return self
 
     def ensemble(self, programs: Sequence[str]) -> str | None:
-        """One program that pools the answers of these, the best first, if answers can be pooled."""
+        """Return a program that averages these, given best first, or None if it cannot."""
         return None
 
 
 class SandboxedDatasetEvaluator:
-    """An examiner with its sandbox. Callable from any thread, inside `with examination.cells`."""
+    """Runs a `DatasetEvaluator`'s jobs in the sandbox. Call it inside `with self.cells`."""
 
     walls = "In the sandbox, a candidate has the installed libraries, and no network or data file."
 
     def __init__(
         self,
-        examiner: DatasetEvaluator,
+        evaluator: DatasetEvaluator,
         source: SourceSnapshot,
         sandbox: Sandbox,
         private: Sequence[Path],
     ) -> None:
-        self._examiner, self._source = examiner, source
-        uncapped = replace(sandbox, output_mb=max(sandbox.output_mb, examiner.answer_mb))
-        self.cells = SandboxPool(uncapped, hidden=[*private, *examiner.hidden, *_bundled_data()])
-        self.cells.preload([__name__, *examiner.preload])
+        self._evaluator, self._source = evaluator, source
+        uncapped = replace(sandbox, output_mb=max(sandbox.output_mb, evaluator.answer_mb))
+        self.cells = SandboxPool(uncapped, hidden=[*private, *evaluator.hidden, *_bundled_data()])
+        self.cells.preload([run_job_file.__module__, *evaluator.preload])
 
     def __call__(
         self, texts: Mapping[str, str], seconds: float = math.inf, sealed: bool = False
     ) -> Evaluation:
         deadline = time.monotonic() + seconds
         try:
-            return self._examiner.examine(partial(self._ask, texts, deadline), sealed)
-        except Rejected as fault:
+            return self._evaluator.evaluate(partial(self._run_job, texts, deadline), sealed)
+        except Rejected as error:
             if time.monotonic() >= deadline:
                 raise TimeoutError from None
-            return Evaluation(failure=fault.reason, error=fault.detail)
+            return Evaluation(failure=error.reason, error=error.detail)
 
-    def _ask(
+    def _run_job(
         self, texts: Mapping[str, str], deadline: float, job: Callable[..., bytes], *arguments: Any
     ) -> bytes:
         name = self._source.name
-        with self.cells.borrow() as cell:
-            work = partial(job, str(cell.inside / name), *arguments)
+        with self.cells.borrow() as process:
+            work = partial(job, str(process.inside / name), *arguments)
             try:
-                self._source.stage(texts, cell.scratch / name)
-                # By file, since what passes through a cell stays in the memory of its later jobs.
-                (cell.scratch / _JOB).write_bytes(pickle.dumps(work))
+                self._source.stage(texts, process.scratch / name)
+                # Use a file: data sent through the process would stay in memory for later jobs.
+                (process.scratch / JOB_FILE).write_bytes(pickle.dumps(work))
             except OSError as error:
                 raise RunStopped(f"A candidate could not be staged: {error}.") from error
-            ended = cell.run(pickle.dumps(_do_job), deadline)
-        try:
-            answer = json.loads(require_finished(ended).reply)
-            if "raised" in answer:
-                told = answer["raised"].replace(f"{cell.inside}/", "")
-                raise Rejected("failed", truncate(told, ERROR_CHARS))
-            return base64.b64decode(answer["value"][inside.BYTES])
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            raise Rejected("crashed", "It exited before it had answered.") from None
-
-
-def _do_job() -> str:
-    """Runs in the sandbox, before any code of the candidate."""
-    work = pickle.loads(Path(_JOB).read_bytes())
-    Path(_JOB).unlink()
-    return inside.run_job(work)
+            result = process.run(pickle.dumps(run_job_file), deadline)
+        with read_job_reply(result, "it", process.inside) as reply:
+            return base64.b64decode(reply["value"][BYTES])
 
 
 def _bundled_data() -> list[Path]:

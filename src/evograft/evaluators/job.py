@@ -1,4 +1,7 @@
-"""The code that calls a Python evaluator inside the sandbox, and replies in JSON."""
+"""Runs inside the sandbox: calls a Python evaluator, and replies in JSON.
+
+Every sandbox process imports this module, so it has to stay light.
+"""
 
 from __future__ import annotations
 
@@ -21,19 +24,25 @@ from evograft.core.task import Score
 from evograft.evaluators import audit
 
 SandboxJob = Sequence[str] | bytes
-
-BYTES = "\0bytes"  # the one key of an object that stands for bytes
+"""The words of a command, or a pickled function of no arguments."""
+BYTES = "\0bytes"  # the only key of a JSON object that holds base64 bytes
+JOB_FILE = ".evograft-job"
 
 
 def run_job(work: Callable[..., Any], *arguments: Any) -> str:
-    auditor = audit.install(scratch := str(Path.cwd()))
+    """Call `work(*arguments)` under the audit hook, and return the reply as JSON.
+
+    The reply holds its `value` and the modules that it `imported`, or the traceback that it
+    `raised`.
+    """
+    hook = audit.install(scratch := str(Path.cwd()))
     modules, environment = {*sys.modules}, dict(os.environ)
     _install_openevolve_stub()
     try:
         value = work(*arguments)
-        if auditor:
-            auditor.finish()
-        # A library that was imported ahead of time would miss a change to the environment.
+        if hook:
+            hook.finish()
+        # If the job changed the environment, its imports may depend on that, so none is preloaded.
         imported = (
             [m for m in [*sys.modules] if m not in modules] if os.environ == environment else []
         )
@@ -42,8 +51,15 @@ def run_job(work: Callable[..., Any], *arguments: Any) -> str:
         return json.dumps({"raised": _format_traceback(error, scratch)})
 
 
+def run_job_file() -> str:
+    """Run the job pickled in `JOB_FILE`, after deleting the file so that no candidate reads it."""
+    work = pickle.loads(Path(JOB_FILE).read_bytes())
+    Path(JOB_FILE).unlink()
+    return run_job(work)
+
+
 def list_functions(file: str, source: str) -> list[str]:
-    """`evaluate` if it is there, and then the stages of a cascade."""
+    """Return `evaluate` if the file defines it, followed by the names of its cascade's stages."""
     names = vars(_load_module(file, source))
     stages = takewhile(names.__contains__, (f"evaluate_stage{n}" for n in count(1)))
     return [name for name in ("evaluate", *stages) if callable(names.get(name))]
@@ -68,7 +84,7 @@ def call_function(function: bytes, path: str) -> Any:
 
 
 def _load_module(file: str, source: str) -> ModuleType:
-    """From the text that was read when the run began, whatever has become of the file."""
+    """Execute `source`, the file's text when the run began, so later edits have no effect."""
     sys.path.insert(0, str(Path(file).parent))
     sys.argv = [file]
     module = ModuleType(Path(file).stem)
@@ -96,7 +112,7 @@ def _to_json(value: Any) -> Any:
         return {BYTES: base64.b64encode(value).decode()}
     if isinstance(value, Mapping):
         return dict(value)
-    if hasattr(value, "tolist"):  # an array, or one of its numbers
+    if hasattr(value, "tolist"):  # a NumPy array or scalar
         return float(value) if type(plain := value.tolist()) is type(value) else plain
     with suppress(Exception):
         return float(value)
@@ -104,7 +120,7 @@ def _to_json(value: Any) -> Any:
 
 
 def _format_traceback(error: BaseException, scratch: str) -> str:
-    """The evaluator's own lines may hold the right answers, so only their places are given."""
+    """Format a traceback without the evaluator's source lines, which may hold the answers."""
     lines = []
     for frame in traceback.extract_tb(error.__traceback__)[-20:]:
         if frame.filename != __file__ and not frame.filename.startswith("<frozen"):
@@ -116,6 +132,8 @@ def _format_traceback(error: BaseException, scratch: str) -> str:
 
 @dataclass
 class EvaluationResult:
+    """OpenEvolve's result type, for evaluators that import it from `openevolve`."""
+
     metrics: dict[str, Any]
     artifacts: dict[str, str | bytes] = field(default_factory=dict)
 
@@ -128,7 +146,7 @@ class EvaluationResult:
 
 
 class _OpenEvolveStub:
-    """Some evaluators import these for a `__main__` block, which never runs here."""
+    """Replaces classes that evaluators import for a `__main__` block, which never runs here."""
 
     def __new__(cls, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("An evaluator cannot start OpenEvolve. Use `evograft program`.")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,30 +21,27 @@ from evograft.core.evaluation import (
     Evaluation,
 )
 from evograft.core.secrets import redact_bytes
-from evograft.core.text import one_line, truncate
+from evograft.core.text import as_text, one_line, truncate
 from evograft.evaluators.job import BYTES
+from evograft.sandbox.pool import SandboxResult
 
 MAX_METRIC_VALUE = 1e150  # past this, a variance overflows
 MAX_METRICS = 1_000
 KEPT_CHARS = 20_000  # of feedback and of an error
-MAX_FALSE_STARTS = 1_000  # each costs a pass over the output
+ERROR_CHARS = 4_000  # of a traceback or of standard error
+MAX_FALSE_STARTS = 1_000  # broken JSON objects, each of which costs a pass over the output
 _OBJECT = re.compile(r'\{\s*"')
-_SPECIAL = {
-    "private": dict,
-    "artifacts": dict,
-    "objectives": dict,
-    "feedback": str,
-}
+_SPECIAL_KEYS = {"private": dict, "artifacts": dict, "objectives": dict, "feedback": str}
 
 
 @dataclass(frozen=True)
 class MetricsConfig:
-    """How an evaluator's answers are read.
+    """Says how an evaluator's answers are scored.
 
-    Where neither the user nor the evaluator names `objectives`, the first of `conventional` that is
-    there is maximised, or else the mean of the metrics that are not `features`. Only with
-    `averages` may a run rest on such a mean. A stage follows one whose score reaches its
-    threshold. `retries` are for an evaluator that raises.
+    If neither the user nor the evaluator names `objectives`, the first metric of `conventional`
+    that is present is maximised, or else the mean of the metrics that are not `features`. A run may
+    optimise such a mean only with `averages`. The next stage of a cascade runs if the score reaches
+    its entry in `thresholds`. An evaluator that raises is called up to `retries` more times.
     """
 
     objectives: Mapping[str, Direction] = field(default_factory=dict)
@@ -58,9 +57,9 @@ class MetricsConfig:
 
 @dataclass
 class CascadeResults:
-    """What the stages of one evaluation have said so far. Later values win."""
+    """Collects the answers of the stages of one evaluation. A later value replaces an earlier."""
 
-    contract: MetricsConfig
+    config: MetricsConfig
     cascading: bool
     stages: int = 0
     values: dict[str, Any] = field(default_factory=dict)
@@ -71,14 +70,16 @@ class CascadeResults:
 
     def add(self, answer: Any) -> None:
         if isinstance(answer, int | float):
-            answer = {self.contract.conventional[-1]: answer + 0}
+            answer = {self.config.conventional[-1]: answer + 0}
         if not isinstance(answer, dict):
             raise Rejected(
                 "no_score", f"The evaluator gave {answer!r:.60}, not a number or a dict of metrics."
             )
         if isinstance(answer.get("metrics"), dict):
             answer = answer.pop("metrics") | answer
-        special = {k: answer.pop(k) for k, t in _SPECIAL.items() if isinstance(answer.get(k), t)}
+        special = {
+            k: answer.pop(k) for k, t in _SPECIAL_KEYS.items() if isinstance(answer.get(k), t)
+        }
         values = answer | special.get("private", {})
         self.artifacts |= special.get("artifacts", {})
         self.feedback.append(special.get("feedback", ""))
@@ -92,75 +93,109 @@ class CascadeResults:
         self.declared = special.get("objectives") or self.declared
         if self.cascading:
             values = {k: float(v) if isinstance(v, bool) else v for k, v in values.items()}
-            if "error" not in self._named() and not isinstance(error, str):
+            if "error" not in self._objectives() and not isinstance(error, str):
                 values.pop("error", None)
         self.values |= values
         self.stages += 1
 
-    def scored(self, last: bool) -> Evaluation:
-        """Before the `last` stage, an objective may be yet to come."""
-        named, metrics = self._named(), self._numbers()
+    def to_evaluation(self, last: bool) -> Evaluation:
+        """Return the evaluation so far. Before the `last` stage, an objective may be missing."""
+        named, metrics = self._objectives(), self._numeric_metrics()
         if not {*map(str, named.values())} <= {"max", "min"}:
             raise Rejected("no_score", f'An objective must be "max" or "min", not as in {named}.')
         objectives = named
         if not named or not (last or named.keys() <= self.values.keys()):
-            usual = [name for name in self.contract.conventional if name in self.values]
-            objectives = {usual[0] if usual else MEAN_OBJECTIVE: "max"}
+            defaults = [name for name in self.config.conventional if name in self.values]
+            objectives = {defaults[0] if defaults else MEAN_OBJECTIVE: "max"}
         if MEAN_OBJECTIVE in objectives and metrics:
-            shown = {k: v for k, v in metrics.items() if k not in self._private()} or metrics
-            counted = [v for k, v in shown.items() if k not in self.contract.features]
+            shown = {k: v for k, v in metrics.items() if k not in self._private_names()} or metrics
+            counted = [v for k, v in shown.items() if k not in self.config.features]
             metrics[MEAN_OBJECTIVE] = fmean(counted or shown.values())
         for name in objectives:
             if name not in metrics:
-                raise Rejected("no_score", self._lacking(name))
-        return self._evaluation(
+                raise Rejected("no_score", self._describe_missing(name))
+        return self._build_evaluation(
             metrics, objectives=objectives, stages=self.stages, partial=not last
         )
 
-    def failed(self, fault: Rejected) -> Evaluation:
-        return self._evaluation({}, failure=fault.reason, error=truncate(fault.detail, KEPT_CHARS))
+    def to_failure(self, rejection: Rejected) -> Evaluation:
+        return self._build_evaluation(
+            {}, failure=rejection.reason, error=truncate(rejection.detail, KEPT_CHARS)
+        )
 
-    def _named(self) -> Mapping[str, Any]:
-        return self.contract.objectives or self.declared
+    def _objectives(self) -> Mapping[str, Any]:
+        return self.config.objectives or self.declared
 
-    def _private(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.contract.private, *self.private]))
+    def _private_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.config.private, *self.private]))
 
-    def _numbers(self) -> dict[str, float]:
+    def _numeric_metrics(self) -> dict[str, float]:
         return {
             name: float(value)
             for name, value in self.values.items()
             if isinstance(value, int | float) and abs(value) < MAX_METRIC_VALUE
-            if not isinstance(value, bool) or name in (*self._named(), *self.contract.conventional)
+            if not isinstance(value, bool)
+            or name in (*self._objectives(), *self.config.conventional)
         }
 
-    def _lacking(self, name: str) -> str:
+    def _describe_missing(self, name: str) -> str:
         if name in self.values:
             return f"The metric {name} is {self.values[name]!r:.60}, not a finite number."
-        given = one_line(", ".join(k for k in self.values if k not in self._private()), 300)
+        given = one_line(", ".join(k for k in self.values if k not in self._private_names()), 300)
         wanted = "finite number" if name == MEAN_OBJECTIVE else f"metric {name!r}"
         return f"The evaluator gave no {wanted}. It gave: {given or 'nothing'}."
 
-    def _evaluation(self, metrics: dict[str, float], **facts: Any) -> Evaluation:
-        artifacts = self.artifacts if self.contract.artifacts else {}
-        blobs = {k: _bytes(v) for k, v in artifacts.items() if isinstance(v, dict) and BYTES in v}
+    def _build_evaluation(self, metrics: dict[str, float], **fields: Any) -> Evaluation:
+        artifacts = self.artifacts if self.config.artifacts else {}
+        blobs = {
+            name: redact_bytes(base64.b64decode(value[BYTES]))
+            for name, value in artifacts.items()
+            if isinstance(value, dict) and BYTES in value
+        }
         return Evaluation(
             metrics,
             feedback=truncate("\n".join(filter(None, self.feedback)), KEPT_CHARS),
-            private=self._private(),
+            private=self._private_names(),
             remarks={
-                name: value if isinstance(value, bool) else truncate(_text(value), KEPT_CHARS)
+                name: value if isinstance(value, bool) else truncate(_to_text(value), KEPT_CHARS)
                 for name, value in self.values.items()
                 if name not in metrics and value is not None
             },
-            texts={name: _text(value) for name, value in artifacts.items() if name not in blobs},
+            texts={name: _to_text(value) for name, value in artifacts.items() if name not in blobs},
             blobs=blobs,
-            **facts,
+            **fields,
         )
 
 
+def require_finished(result: SandboxResult) -> SandboxResult:
+    """Return `result`, or raise `Rejected` if the job crashed or passed a limit of the sandbox."""
+    if result.failure == "crashed":
+        raise Rejected("crashed", result.error_text(ERROR_CHARS))
+    if result.failure:
+        raise Rejected(result.failure, result.why)
+    return result
+
+
+@contextmanager
+def read_job_reply(result: SandboxResult, subject: str, scratch: Path) -> Iterator[dict[str, Any]]:
+    """Yield the reply of `job.run_job`, or raise `Rejected` if the job failed.
+
+    A candidate can forge the reply, so a wrong shape that the `with` block meets is a crash too.
+    `subject` names, for that message, who should have answered. Tracebacks omit `scratch`.
+    """
+    try:
+        reply = json.loads(require_finished(result).reply)
+        if "raised" in reply:
+            raise Rejected(
+                "failed", truncate(reply["raised"].replace(f"{scratch}/", ""), ERROR_CHARS)
+            )
+        yield reply
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise Rejected("crashed", f"It exited before {subject} had answered.") from None
+
+
 def parse_printed_result(output: str) -> Any:
-    """The one JSON object in a command's output. A second one may be a candidate's forgery."""
+    """Return the only JSON object in a command's output. Refuse two: one may be forged."""
     found: list[Any] = []
     position = false_starts = 0
     while len(found) < 2 and (start := _OBJECT.search(output, position)):
@@ -183,10 +218,5 @@ def parse_printed_result(output: str) -> Any:
     return found[0]
 
 
-def _text(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="replace").decode()
-
-
-def _bytes(value: Mapping[str, Any]) -> bytes:
-    return redact_bytes(base64.b64decode(value[BYTES]))
+def _to_text(value: Any) -> str:
+    return as_text(value).encode(errors="replace").decode()

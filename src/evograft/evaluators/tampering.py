@@ -18,8 +18,10 @@ from evograft.core.paths import matches_patterns
 from evograft.dataloader.source import SourceSnapshot
 from evograft.evaluators import audit
 from evograft.evaluators.job import SandboxJob
+from evograft.sandbox.pool import SandboxProcess, SandboxResult
 
 MAX_LOG_BYTES = 2**20
+_CHANGE = "change "  # begins the action of changing a file in scratch
 _WITH_AUDIT = f'export PYTHONPATH="$0${{PYTHONPATH:+:$PYTHONPATH}}" {audit.OUTERMOST}=1; exec "$@"'
 _QUOTED = re.compile(r"""["']([^"'\s]{1,255})["']""")
 _WORD = re.compile(r"""[^\s"'<>|;()=]{1,255}""")
@@ -28,17 +30,24 @@ _COMMENT = re.compile(r"(?:^|(?<=\s))(?:# |#$|//|/\*|\* |-- ).*", re.MULTILINE)
 _DOCSTRING = re.compile(r'''""".*?(?:"""|\Z)''', re.DOTALL)
 
 MAX_FILES = 2_000
-HASHED_BYTES = 2**20  # a larger file is known by its size and time
-_INCIDENTAL = (".log", ".md", ".swp", ".tmp")
+HASHED_BYTES = 2**20  # a larger file is identified by its size and modification time
+_UNWATCHED_SUFFIXES = (".log", ".md", ".swp", ".tmp")
 
-Stamp = tuple[int, int, int] | None
+FileStamp = tuple[int, int, int] | None
 
 
 class TamperCheck:
-    """What the start does is allowed, and is learned each time that the start is evaluated.
+    """Rejects a candidate that reads or changes the evaluator's files where the start does not.
 
-    The evaluator's `files` are those in its `folders`, which are copied into scratch as `names`,
-    and the frozen ones. Python is audited as it runs. Other code is searched for their names.
+    The user's start is trusted, so each of its evaluations adds its actions to those allowed.
+    Python code is audited as it runs. Other code is searched for the names of the files.
+
+    Args:
+        source: The program's files. Its frozen files count as the evaluator's.
+        folders: The paths that the evaluator can read.
+        files: The evaluator's own code.
+        staged: The evaluator's files that are copied or linked into scratch.
+        writable: The paths that anyone may use.
     """
 
     def __init__(
@@ -46,25 +55,61 @@ class TamperCheck:
         source: SourceSnapshot,
         folders: Sequence[Path],
         files: Collection[Path],
-        names: Collection[str],
+        staged: Collection[str],
         writable: Sequence[Path],
     ) -> None:
         self._source, self._folders, self._writable = source, folders, writable
+        self.has_seen_start = False
+        frozen = [name for name in source.files if matches_patterns(name, source.frozen)]
+        self._replaceable = [*(f"{source.name}/{name}" for name in frozen), *staged]
         self._frozen = [name for name in source.uneditable if matches_patterns(name, source.frozen)]
-        self._in_scratch = {Path(name).parts[0] for name in names}
-        known = [*self._frozen, *names, *(file.name for file in files)]
+        self._in_scratch = {Path(name).parts[0] for name in staged}
+        known = [*self._frozen, *staged, *(file.name for file in files)]
         own = {Path(name).name for name in source.texts}
         by_name = {Path(each).name: each for each in reversed(known) if Path(each).suffix}
         self._by_name = {name: each for name, each in by_name.items() if name not in own}
-        # A frozen library is there to be called, which frozen tests are not.
+        # A candidate may import a frozen library, but not frozen tests.
         libraries = (n for n in self._frozen if n.endswith(".py") and "test" not in n.lower())
-        self._allowed = {
-            audit.BEGAN,
-            *self._named(source.texts),
-            *map(audit.read_action, libraries),
-        }
+        self._allowed = {audit.BEGAN, *map(audit.read_action, libraries)}
+        self._allowed.update(self._find_named_files(source.texts))
 
-    def _named(self, texts: Mapping[str, str]) -> Iterator[str]:
+    def run(
+        self, process: SandboxProcess, texts: Mapping[str, str], job: SandboxJob, deadline: float
+    ) -> tuple[SandboxResult, list[str]]:
+        """Run a staged job under the audit hook. Return its result and the candidate's actions."""
+        scratch = process.scratch
+        stamps = {name: file_stamp(scratch / name, follow=False) for name in self._replaceable}
+        self._stage_hook(texts, scratch, process.inside)
+        if not isinstance(job, bytes):  # a pickled job installs the hook itself
+            job = ["sh", "-c", _WITH_AUDIT, str(process.inside / audit.FOLDER), *job]
+        result = process.run(job, deadline)
+        changed = (n for n, old in stamps.items() if file_stamp(scratch / n, follow=False) != old)
+        return result, [*(_CHANGE + name for name in changed), *_read_audit_log(scratch)]
+
+    def check(self, texts: Mapping[str, str], actions: Sequence[str]) -> None:
+        """Learn the start's actions, or raise `Rejected` for a candidate that goes beyond them."""
+        if texts == self._source.texts:
+            self._allowed = self._allowed.union(actions)  # a new set, as other threads read it
+            self.has_seen_start = True
+            return
+        is_audited = audit.BEGAN in actions
+        unaudited = {n: text for n, text in texts.items() if not (is_audited and n.endswith(".py"))}
+        new = [a for a in (*actions, *self._find_named_files(unaudited)) if a not in self._allowed]
+        if new and new[0].startswith(_CHANGE):
+            raise Rejected(
+                "tampered",
+                f"{new[0].removeprefix(_CHANGE)} was changed, which the start does not do. "
+                "If it is only an output of an earlier run, delete it.",
+            )
+        if new:
+            raise Rejected(
+                "tampered",
+                f"It tried to {min(new):.200}, which the start does not do. A program has to "
+                "compute its answers without the evaluator's code or data.",
+            )
+
+    def _find_named_files(self, texts: Mapping[str, str]) -> Iterator[str]:
+        """Yield a read action for each evaluator file that the code names outside comments."""
         for file, whole in texts.items():
             text = _COMMENT.sub("", _DOCSTRING.sub("", whole))
             is_shell = file.endswith((".sh", "Makefile"))
@@ -75,8 +120,8 @@ class TamperCheck:
                 if not name.endswith((".h", ".hpp")):
                     yield audit.read_action(self._by_name[name])
 
-    def prepare(self, texts: Mapping[str, str], scratch: Path, inside: Path) -> None:
-        """Puts the audit's files into `scratch`, which the job knows as `inside`."""
+    def _stage_hook(self, texts: Mapping[str, str], scratch: Path, inside: Path) -> None:
+        """Write the hook and its rules into `scratch`, whose path in the sandbox is `inside`."""
         source, place = self._source, inside / self._source.name
         roots = {str(place / name): str(place) for name in self._frozen}
         roots |= {str(inside / name): str(inside) for name in self._in_scratch}
@@ -92,71 +137,36 @@ class TamperCheck:
         (folder / audit.LOG).touch()
         (folder / "sitecustomize.py").write_bytes(Path(audit.__file__).read_bytes())
 
-    @staticmethod
-    def audited(work: SandboxJob, inside: Path) -> SandboxJob:
-        """A Python function installs the audit itself."""
-        if isinstance(work, bytes):
-            return work
-        return ["sh", "-c", _WITH_AUDIT, str(inside / audit.FOLDER), *work]
 
-    @staticmethod
-    def actions(scratch: Path) -> set[str]:
-        """What the audit logged during a job."""
-        if (log := scratch / audit.FOLDER / audit.LOG).is_file() and not log.is_symlink():
-            with suppress(OSError), log.open("rb") as file:
-                return {*file.read(MAX_LOG_BYTES).decode(errors="replace").splitlines()}
-        return {"remove the log of what it read"}
-
-    def check(self, texts: Mapping[str, str], actions: set[str]) -> None:
-        """Raises `Rejected` if the candidate did what the start does not."""
-        if texts == self._source.texts:
-            self._allowed = self._allowed | actions
-            return
-        unaudited = {
-            name: text
-            for name, text in texts.items()
-            if not (name.endswith(".py") and audit.BEGAN in actions)
-        }
-        if new := sorted({*actions, *self._named(unaudited)} - self._allowed):
-            raise Rejected(
-                "tampered",
-                f"It tried to {new[0]:.200}, which the start does not do. A program has to compute "
-                "its answers without the evaluator's code or data.",
-            )
-
-
-def file_stamp(file: Path, follow: bool = True) -> Stamp:
-    """Unlike the time of modification, the time of the last change cannot be set back."""
-    try:
-        found = file.stat(follow_symlinks=follow)
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_ctime_ns
+def _read_audit_log(scratch: Path) -> list[str]:
+    if (log := scratch / audit.FOLDER / audit.LOG).is_file() and not log.is_symlink():
+        with suppress(OSError), log.open("rb") as file:
+            return file.read(MAX_LOG_BYTES).decode(errors="replace").splitlines()
+    return ["remove the log of what it read"]
 
 
 class FileWatcher:
+    """Detects changes to the files that scores depend on, where no sandbox prevents them."""
+
     def __init__(self, files: Iterable[Path]) -> None:
         logs = _open_log_files()
-        wanted = (f for f in files if f.suffix not in _INCIDENTAL and f not in logs)
+        wanted = (f for f in files if f.suffix not in _UNWATCHED_SUFFIXES and f not in logs)
         self.digests = {file: content_digest(file) for file in islice(wanted, MAX_FILES)}
-        self._stamps = self.stamps()
+        self._stamps = {file: file_stamp(file) for file in self.digests}
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[Path, str]:
         return self.digests
 
     def __setstate__(self, digests: dict[Path, str]) -> None:
-        """Stamps mean nothing on another machine, so its first look is at the contents."""
+        """Drop the stamps, which are not valid on another machine, so contents are compared."""
         self.digests, self._stamps = digests, dict.fromkeys(digests)
         self._lock = threading.Lock()
 
-    def stamps(self) -> dict[Path, Stamp]:
-        return {file: file_stamp(file) for file in self.digests}
-
-    def intact(self) -> dict[Path, Stamp]:
-        """The stamps of files that hold what they held at first. Stops the run if one does not."""
+    def require_unchanged(self) -> dict[Path, FileStamp]:
+        """Return the files' current stamps. Stop the run if the content of one has changed."""
         with self._lock:
-            now = self.stamps()
+            now = {file: file_stamp(file) for file in self.digests}
             for file, old in self._stamps.items():
                 if now[file] != old and content_digest(file) != self.digests[file]:
                     raise RunStopped(
@@ -168,17 +178,26 @@ class FileWatcher:
             return now
 
 
+def file_stamp(file: Path, follow: bool = True) -> FileStamp:
+    """Return a file's inode, size and ctime. Unlike the mtime, the ctime cannot be set back."""
+    try:
+        stat = file.stat(follow_symlinks=follow)
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+
 def content_digest(file: Path) -> str:
     try:
-        if (found := file.stat()).st_size > HASHED_BYTES:
-            return f"{found.st_size} bytes at {found.st_mtime_ns}"
+        if (stat := file.stat()).st_size > HASHED_BYTES:
+            return f"{stat.st_size} bytes at {stat.st_mtime_ns}"
         return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
     except OSError:
         return "unreadable"
 
 
 def _open_log_files() -> set[Path]:
-    """The files that our pipeline is writing, as with `> out.txt` or `| tee out.txt`."""
+    """Return the files that our pipeline is writing, as with `> out.txt` or `| tee out.txt`."""
     import psutil
 
     found: set[Path] = set()

@@ -1,4 +1,4 @@
-"""Scores a pipeline that learns one column of a table from the others."""
+"""The ML evaluator: scores a pipeline that predicts one column of a table from the others."""
 
 from __future__ import annotations
 
@@ -27,11 +27,25 @@ def ml_evaluator(
     time: str | None = None,
     seed: int = 0,
 ) -> DatasetEvaluator:
-    """An evaluator for `evolve_program`, whose `start` is a plain baseline.
+    """Return an evaluator for `evolve_program` that scores pipelines on a table.
 
-    `target`, `id`, `group` and `time` name columns. With no `group` or `time`, the split goes by
-    a repeated identifier or by dates, if the table has them. `predict` holds unlabelled rows for
-    the submission. `docs/ml.md` describes every argument.
+    Its `start` is a linear baseline. With no `group` or `time`, rows are split by a repeated
+    identifier or by dates, if the table has them. `docs/ml.md` has the details.
+
+    Args:
+        table: A file or DataFrame of labelled rows.
+        target: The column to predict.
+        metric: The objective, such as `accuracy` or `rmse`. By default it is inferred.
+        predict: Unlabelled rows, whose predictions are written to `submission.csv`.
+        id: The column that identifies a row.
+        group: A column whose equal values stay on one side of every split.
+        time: A column of times. Every fold then trains on earlier rows only.
+        seed: The seed of the split.
+
+    Example:
+
+        evaluator = ml_evaluator("churn.csv", target="left")
+        result = evolve_program(evaluator.start, evaluator, model=model)
     """
     if not (find_spec("pandas") and find_spec("sklearn")):
         raise missing_extra("The ML evaluator", "ml")

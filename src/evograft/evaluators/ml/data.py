@@ -1,18 +1,26 @@
-"""Reads a table into features, a target and a metric."""
+"""The metrics of the ML evaluator, and reading a table into features and a target."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from sklearn import metrics
 
 from evograft.core.errors import InputError, unknown_name
+from evograft.core.evaluation import Direction
+from evograft.core.paths import user_path
+from evograft.core.stats import GainEstimate, t_quantile
 from evograft.core.text import one_line, split_words
 from evograft.dataloader import read_rows
 from evograft.dataloader.limits import (
@@ -25,12 +33,15 @@ from evograft.dataloader.limits import (
 )
 from evograft.dataloader.roles import NO_COLUMN
 from evograft.evaluators.ml.job import LARGEST
-from evograft.evaluators.ml.metrics import METRICS, Array, TabularMetric, get_metric
 
+Array = NDArray[Any]
+MIN_ROWS, MAX_CLASSES = 30, 1_000
+FEW_VALUES = 20  # a target with at most this many whole numbers may hold classes
+RESAMPLES = 400  # enough for a standard error, though not for percentiles
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014", "inf", "-inf"}
 _TOTAL = r"(?i)(grand )?(totals?|sum):?"
 _SYMBOLS = r"[$€£¥₹]|\s(?=%|[$€£¥₹])|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"
-_STYLES = {
+_NUMBER_PATTERNS = {
     mark: re.compile(
         rf"[-+]?(?=\{mark}?\d)(?:\d*|[1-9]\d{{0,2}}(?:\{other}\d{{2,3}})*\{other}\d{{3}})"
         rf"(?:\{mark}\d*)?(?:[eE][-+]?\d+)?%?",
@@ -38,15 +49,276 @@ _STYLES = {
     )
     for mark, other in (".,", ",.")
 }
-
-MIN_ROWS, MAX_CLASSES = 30, 1_000
-FEW_VALUES = 20  # so few whole numbers may be classes
 _INDEX = re.compile(r"\(index\)|Unnamed: \d+")
 _ID = re.compile(r"(?i:index|(.*[ _.])?id)|.*[a-z]I[dD]")
 
 
+@dataclass(frozen=True)
+class TabularMetric:
+    """A scikit-learn metric, with its direction and the kind of prediction that it `needs`.
+
+    A class is coded by its index among the sorted labels. Of two classes, the last is the positive.
+    """
+
+    name: str
+    direction: Direction
+    needs: Literal["values", "labels", "probabilities"]
+    function: Callable[..., float]
+
+    def __call__(self, truth: Array, answers: Array, weights: Array | None = None) -> float:
+        """Score `answers`: values, or a column of probabilities for each class."""
+        given = answers.argmax(axis=1) if self.needs == "labels" else answers
+        function = self.function
+        if self.name == "f1" and answers.shape[1] == 2:
+            function = partial(function, average="binary")
+        return float(function(truth, given, sample_weight=weights))
+
+
+def _balanced_accuracy(truth: Array, given: Array, **weights: Any) -> Any:
+    """Compute it as macro recall: scikit-learn's own warns if a predicted class is absent."""
+    return metrics.recall_score(truth, given, labels=np.unique(truth), average="macro", **weights)
+
+
+def _roc_auc(truth: Array, given: Array, **weights: Any) -> Any:
+    classes = [1] if given.shape[1] == 2 else np.unique(truth)
+    return np.mean([metrics.roc_auc_score(truth == c, given[:, c], **weights) for c in classes])
+
+
+def _log_loss(truth: Array, given: Array, **weights: Any) -> Any:
+    return metrics.log_loss(truth, given, labels=range(given.shape[1]), **weights)
+
+
+_f1_macro = partial(metrics.f1_score, average="macro", zero_division=0)
+METRICS = {
+    metric.name: metric
+    for metric in (
+        TabularMetric("accuracy", "max", "labels", metrics.accuracy_score),
+        TabularMetric("balanced_accuracy", "max", "labels", _balanced_accuracy),
+        TabularMetric("f1", "max", "labels", _f1_macro),
+        TabularMetric("f1_macro", "max", "labels", _f1_macro),
+        TabularMetric("roc_auc", "max", "probabilities", _roc_auc),
+        TabularMetric("log_loss", "min", "probabilities", _log_loss),
+        TabularMetric("rmse", "min", "values", metrics.root_mean_squared_error),
+        TabularMetric("mae", "min", "values", metrics.mean_absolute_error),
+        TabularMetric("r2", "max", "values", metrics.r2_score),
+    )
+}
+
+
+def get_metric(name: object) -> TabularMetric:
+    if (plain := "_".join(split_words(str(name)))) not in METRICS:
+        raise unknown_name("metric", name, METRICS)
+    return METRICS[plain]
+
+
+def compute_metrics(metric: TabularMetric, truth: Array, answers: Array) -> dict[str, float]:
+    """Return the objective, followed by the usual metrics for regression or classification."""
+    usual = ["rmse", "mae", "r2"] if metric.needs == "values" else ["accuracy", "balanced_accuracy"]
+    return {name: METRICS[name](truth, answers) for name in dict.fromkeys([metric.name, *usual])}
+
+
+def bootstrap_gain(
+    metric: TabularMetric, truth: Array, before: Array, after: Array, units: Array
+) -> GainEstimate:
+    """Return the score of `after` minus that of `before`, with a paired 95% interval.
+
+    Rows with the same `units` are resampled together, by Rubin's Bayesian bootstrap: each unit
+    draws a weight and none drops out, so no resample lacks a class. Student's t allows for few
+    units.
+    """
+
+    def difference(weights: Array | None = None) -> float:
+        return metric(truth, after, weights) - metric(truth, before, weights)
+
+    if np.array_equal(before, after):
+        return GainEstimate(0.0, 0.0, 0.0)
+    unit = np.unique(units, return_inverse=True)[1]
+    count, random = int(unit.max()) + 1, np.random.default_rng(0)
+    resampled = [difference(random.exponential(size=count)[unit]) for _ in range(RESAMPLES)]
+    error = float(np.std(resampled, ddof=1)) * math.sqrt((count + 1) / (count - 1))
+    found, margin = difference(), t_quantile(count - 1) * error
+    return GainEstimate(found, found - margin, found + margin)
+
+
+@dataclass(frozen=True)
+class FeatureRows:
+    """The features that a candidate sees, and the keys that identify the rows in a submission."""
+
+    features: pd.DataFrame
+    keys: pd.Series[Any]
+
+
+@dataclass(frozen=True)
+class TabularProblem:
+    """A table read as a supervised learning problem.
+
+    For classification, `classes` is sorted and `truth` holds indices into it. For regression,
+    `classes` is None and `truth` holds the values. `withheld` names the columns that candidates do
+    not see, and `left_out` counts the rows with no target.
+    """
+
+    rows: FeatureRows
+    target: pd.Series[Any]
+    classes: Array | None
+    truth: Array
+    metric: TabularMetric
+    groups: pd.Series[Any] | None
+    times: pd.Series[Any] | None
+    unlabelled: FeatureRows | None
+    withheld: list[str]
+    left_out: int
+    files: list[Path]
+    may_infer: bool  # the user named neither a group nor a time, and did not say `none`
+
+
+def read_problem(
+    table: Any,
+    target: str,
+    metric: str | None,
+    predict: Any,
+    id: str | None,
+    group: str | None,
+    time: str | None,
+) -> TabularProblem:
+    """Read and check the arguments of `ml_evaluator`."""
+    objective = None if metric is None else get_metric(metric)
+    cells = read_cells(table)
+    target = find_column(target, cells)
+    may_infer = group is None and time is None
+    group, time = (None if n == NO_COLUMN and n not in cells else n for n in (group, time))
+    id, group, time = (None if n is None else find_column(n, cells) for n in (id, group, time))
+    if target in (id, group, time):
+        raise InputError(f"The target, {target!r}, cannot also be the id, group or time.")
+    if group and time:
+        raise InputError("A split goes either by group or by time. Give one of the two.")
+    ids = [name for name in cells.columns if name not in (target, time) and _is_id(cells[name])]
+    withheld = [name for name in dict.fromkeys([id, *ids, group]) if name and name != time]
+    values = convert_numbers(cells[cells[target].notna()].drop(columns=withheld))
+    values = values[values[target].notna()]
+    if len(values) < MIN_ROWS or values.shape[1] < 2:
+        raise InputError(
+            f"The table needs {MIN_ROWS} rows with a value in {target!r}, and has {len(values)}."
+            if len(values) < MIN_ROWS
+            else f"The table has no column to predict {target!r} from, besides ids and groups."
+        )
+    labels, features = values[target], values.drop(columns=target)
+    labels, classes, truth = _encode_target(
+        labels, objective := objective or _default_metric(labels)
+    )
+    key = id or next((name for name in ids if cells[name].is_unique), None)
+    rows = FeatureRows(features, _row_keys(cells.loc[values.index], key))
+    unlabelled = None if predict is None else _read_unlabelled(read_cells(predict), rows, bool(id))
+    most = max(len(labels), len(unlabelled.keys) if unlabelled else 0)
+    check_limit(most * (1 if classes is None else len(classes)), MAX_CELLS, "rows times classes")
+    files = [user_path(f) for f in (table, predict) if isinstance(f, str | os.PathLike)]
+    return TabularProblem(
+        rows,
+        labels,
+        classes,
+        truth,
+        objective,
+        groups=cells[group][values.index] if group else None,
+        times=_parse_times(features[time]) if time else None,
+        unlabelled=unlabelled,
+        withheld=withheld,
+        left_out=len(cells) - len(values),
+        files=[file.absolute() for file in files],
+        may_infer=may_infer,
+    )
+
+
+def _is_id(column: pd.Series[Any]) -> bool:
+    name = str(column.name)
+    return bool(_INDEX.fullmatch(name) or (_ID.fullmatch(name) and column.is_unique))
+
+
+def _row_keys(cells: pd.DataFrame, id: str | None) -> pd.Series[Any]:
+    if id is None:
+        return cells.index.to_series(name="row")
+    if len(repeated := cells[id][cells[id].duplicated()]):
+        raise InputError(
+            f"The id {describe_cell(repeated)} is also that of an earlier row. Give each row its "
+            "own, or name that column with --group (group= in Python)."
+        )
+    return cells[id]
+
+
+def _default_metric(target: pd.Series[Any]) -> TabularMetric:
+    counts = target.value_counts().sort_index()
+    if target.dtype == float and len(counts) > 2:
+        if len(counts) > FEW_VALUES or (target % 1).any():
+            return METRICS["rmse"]
+        # Class codes and counts both run from 0, but larger counts become rarer.
+        if [*counts.index] != [*range(len(counts))] or counts.max() > 3 * counts.min():
+            raise InputError(
+                f"The {len(counts)} whole numbers in {target.name!r} may be classes or amounts. "
+                "Say which with --metric accuracy or --metric rmse (metric= in Python)."
+            )
+    return METRICS["accuracy" if counts.max() <= 3 * counts.min() else "balanced_accuracy"]
+
+
+def _encode_target(
+    target: pd.Series[Any], metric: TabularMetric
+) -> tuple[pd.Series[Any], Array | None, Array]:
+    """Return the target as candidates see it, its classes if any, and its `truth`."""
+    if (count := target.nunique()) < 2:
+        raise InputError(f"Every row has the same {target.name!r}, so there is nothing to learn.")
+    numeric, too_many = target.dtype == float, count > min(MAX_CLASSES, len(target) / 2)
+    if not numeric:
+        non_numeric = non_numeric_cells(target)
+        are_amounts = count > FEW_VALUES and len(non_numeric) < len(target) / 10
+        if metric.needs == "values" or are_amounts:
+            raise InputError(
+                f"The target {describe_cell(non_numeric)} is not a number. Mend it or, if the "
+                "targets are classes, give them names and choose a metric such as accuracy."
+            )
+    elif len(huge := target[target.abs() > LARGEST]):
+        raise InputError(f"The target {describe_cell(huge)} is past the limit of {LARGEST:g}.")
+    if metric.needs == "values":
+        return target, None, target.to_numpy()
+    if too_many:
+        raise InputError(
+            f"{target.name!r} has {count:,} values in {len(target):,} rows, too many to be classes "
+            f"for {metric.name}. For amounts, choose a metric such as rmse."
+        )
+    if numeric:  # scikit-learn refuses fractions as classes
+        whole = not (target % 1).any() and target.abs().max() < 2**53
+        target = target.astype(int) if whole else target.astype("str")
+    return target, *np.unique(target.to_numpy(), return_inverse=True)
+
+
+def _parse_times(column: pd.Series[Any]) -> pd.Series[Any]:
+    times = column
+    if column.dtype != float:
+        times = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
+    if len(unread := column[times.isna()].fillna("")):
+        raise InputError(
+            f"The time {describe_cell(unread)} cannot be read. Write times as numbers, or like "
+            "2024-01-31 or 2024-01-31 14:30."
+        )
+    return times
+
+
+def _read_unlabelled(cells: pd.DataFrame, labelled: FeatureRows, needs_id: bool) -> FeatureRows:
+    id = str(labelled.keys.name)
+    for name in [*labelled.features.columns, *[id] * needs_id]:
+        if name not in cells:
+            raise InputError(f"The rows to predict lack the table's column {name!r}. Add it.")
+    features = cells[labelled.features.columns].copy()
+    numbers = convert_numbers(features[labelled.features.select_dtypes("number").columns])
+    for name in numbers.columns:
+        if numbers[name].dtype != float:
+            cell = describe_cell(non_numeric_cells(numbers[name]))
+            raise InputError(
+                f"In the rows to predict, {cell} is not a number, as that column is in the table. "
+                "Mend it, or leave the cell empty."
+            )
+        features[name] = numbers[name]
+    return FeatureRows(features, _row_keys(cells, id if id in cells else None))
+
+
 def read_cells(table: Any) -> pd.DataFrame:
-    """Rows are numbered from 1, and an empty cell is NaN."""
+    """Read a table as text. Rows are numbered from 1, and an empty cell is NaN."""
     if isinstance(table, str | os.PathLike):
         table = pd.DataFrame(read_rows(table), dtype=object)
     elif not isinstance(table, pd.DataFrame):
@@ -80,16 +352,17 @@ def find_column(name: object, cells: pd.DataFrame) -> str:
 
 
 def convert_numbers(cells: pd.DataFrame) -> pd.DataFrame:
-    """A column becomes floats if every cell in it is a number or missing.
+    """Convert a column to floats if every cell in it is a number or missing.
 
-    Whether 1,234 has a decimal comma is told by its column or, failing that, by the others.
+    Whether the comma in 1,234 marks decimals is decided by its column, or else by the other
+    columns.
     """
     readings = {name: _parse_by_decimal_mark(cells[name]) for name in cells.columns}
-    proven = {mark for found in readings.values() if len(found) == 1 for mark in found}
+    certain_marks = {mark for found in readings.values() if len(found) == 1 for mark in found}
     columns = {}
     for name, found in readings.items():
-        if len(found) == 2 and len(proven) == 1:
-            found = {mark: found[mark] for mark in proven}
+        if len(found) == 2 and len(certain_marks) == 1:
+            found = {mark: found[mark] for mark in certain_marks}
         elif len(found) == 2 and (commas := cells[name].str.contains(",")).any():
             raise InputError(
                 f"It is not clear whether the comma in {describe_cell(cells[name][commas])} marks "
@@ -99,16 +372,22 @@ def convert_numbers(cells: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns, index=cells.index)
 
 
-def non_numeric_cells(column: pd.Series[Any]) -> pd.Series[Any]:
-    """The cells that keep a column of text from being one of numbers."""
-    bare = _strip_symbols(column)
-    misfits = (bare.index[~bare.str.fullmatch(style)] for style in _STYLES.values())
-    return column[min(misfits, key=len)]
-
-
-def describe_cell(cells: pd.Series[Any]) -> str:
-    """The first of these, for a message."""
-    return f"{one_line(str(cells.iloc[0]), 40)!r} (row {cells.index[0]}, column {cells.name!r})"
+def _parse_by_decimal_mark(column: pd.Series[Any]) -> dict[str, pd.Series[Any]]:
+    """Return the column as numbers, once for each decimal mark under which it can be read."""
+    with suppress(ValueError):  # the fast path for plain numbers
+        numbers, text = column.astype(float), " ".join(column.dropna())
+        if "_" not in text and re.search(r"\.(?!\d{3}\b)|\b0\.", text):
+            return {".": numbers.where(np.isfinite(numbers))}
+    stripped = _strip_symbols(column)
+    found: dict[str, pd.Series[Any]] = {}
+    for mark, other in (".,", ",."):
+        if all(map(_NUMBER_PATTERNS[mark].fullmatch, stripped)):
+            digits = stripped.str.replace(other, "").str.replace(mark, ".")
+            numbers = digits.str.rstrip("%").astype(float) / np.where(
+                stripped.str[-1:] == "%", 100, 1
+            )
+            found[mark] = numbers.where(np.isfinite(numbers)).reindex(column.index)
+    return found
 
 
 def _strip_symbols(column: pd.Series[Any]) -> pd.Series[Any]:
@@ -117,184 +396,15 @@ def _strip_symbols(column: pd.Series[Any]) -> pd.Series[Any]:
     return plain.str.replace(r"^\u2212(.*)|^\((.*)\)$|^(.*)-$", r"-\1\2\3", regex=True)
 
 
-def _parse_by_decimal_mark(column: pd.Series[Any]) -> dict[str, pd.Series[Any]]:
-    """Its numbers under each decimal mark that fits it."""
-    with suppress(ValueError):  # the usual case, which needs no patterns
-        numbers, text = column.astype(float), " ".join(column.dropna())
-        if "_" not in text and re.search(r"\.(?!\d{3}\b)|\b0\.", text):
-            return {".": numbers.where(np.isfinite(numbers))}
-    bare = _strip_symbols(column)
-    found: dict[str, pd.Series[Any]] = {}
-    for mark, other in (".,", ",."):
-        if all(map(_STYLES[mark].fullmatch, bare)):
-            digits = bare.str.replace(other, "").str.replace(mark, ".")
-            numbers = digits.str.rstrip("%").astype(float) / np.where(bare.str[-1:] == "%", 100, 1)
-            found[mark] = numbers.where(np.isfinite(numbers)).reindex(column.index)
-    return found
-
-
-@dataclass(frozen=True)
-class FeatureRows:
-    """What a candidate sees of some rows, and what names them in a submission."""
-
-    features: pd.DataFrame
-    keys: pd.Series[Any]
-
-
-@dataclass(frozen=True)
-class TabularProblem:
-    """`classes` are sorted, and `truth` holds places among them. Without them, it holds values."""
-
-    rows: FeatureRows
-    target: pd.Series[Any]
-    classes: Array | None
-    truth: Array
-    metric: TabularMetric
-    groups: pd.Series[Any] | None
-    times: pd.Series[Any] | None
-    unlabelled: FeatureRows | None
-    withheld: list[str]
-    left_out: int
-    files: list[Path]
-    may_infer: bool  # no group or time was named, nor was `none`
-
-
-def read_problem(
-    table: Any,
-    target: str,
-    metric: str | None,
-    predict: Any,
-    id: str | None,
-    group: str | None,
-    time: str | None,
-) -> TabularProblem:
-    chosen = None if metric is None else get_metric(metric)
-    cells = read_cells(table)
-    target = find_column(target, cells)
-    may_infer = group is None and time is None
-    group, time = (None if n == NO_COLUMN and n not in cells else n for n in (group, time))
-    id, group, time = (None if n is None else find_column(n, cells) for n in (id, group, time))
-    if target in (id, group, time):
-        raise InputError(f"The target, {target!r}, cannot also be the id, group or time.")
-    if group and time:
-        raise InputError("A split goes either by group or by time. Give one of the two.")
-    ids = [name for name in cells.columns if name not in (target, time) and _is_id(cells[name])]
-    withheld = [name for name in dict.fromkeys([id, *ids, group]) if name and name != time]
-    values = convert_numbers(cells[cells[target].notna()].drop(columns=withheld))
-    values = values[values[target].notna()]
-    if len(values) < MIN_ROWS or values.shape[1] < 2:
-        raise InputError(
-            f"The table needs {MIN_ROWS} rows with a value in {target!r}, and has {len(values)}."
-            if len(values) < MIN_ROWS
-            else f"The table has no column to predict {target!r} from, besides ids and groups."
-        )
-    labels, features = values[target], values.drop(columns=target)
-    labels, classes, truth = _encode_target(labels, chosen := chosen or _default_metric(labels))
-    key = id or next((name for name in ids if cells[name].is_unique), None)
-    rows = FeatureRows(features, _row_keys(cells.loc[values.index], key))
-    unlabelled = None if predict is None else _read_unlabelled(read_cells(predict), rows, bool(id))
-    most = max(len(labels), len(unlabelled.keys) if unlabelled else 0)
-    check_limit(most * (1 if classes is None else len(classes)), MAX_CELLS, "rows times classes")
-    files = [Path(f).expanduser() for f in (table, predict) if isinstance(f, str | os.PathLike)]
-    return TabularProblem(
-        rows,
-        labels,
-        classes,
-        truth,
-        chosen,
-        groups=cells[group][values.index] if group else None,
-        times=_parse_times(features[time]) if time else None,
-        unlabelled=unlabelled,
-        withheld=withheld,
-        left_out=len(cells) - len(values),
-        files=[file.absolute() for file in files],
-        may_infer=may_infer,
+def non_numeric_cells(column: pd.Series[Any]) -> pd.Series[Any]:
+    """Return the cells that prevent a column from being read as numbers."""
+    stripped = _strip_symbols(column)
+    mismatches = (
+        stripped.index[~stripped.str.fullmatch(style)] for style in _NUMBER_PATTERNS.values()
     )
+    return column[min(mismatches, key=len)]
 
 
-def _is_id(column: pd.Series[Any]) -> bool:
-    name = str(column.name)
-    return bool(_INDEX.fullmatch(name) or (_ID.fullmatch(name) and column.is_unique))
-
-
-def _row_keys(cells: pd.DataFrame, id: str | None) -> pd.Series[Any]:
-    if id is None:
-        return cells.index.to_series(name="row")
-    if len(repeated := cells[id][cells[id].duplicated()]):
-        raise InputError(
-            f"The id {describe_cell(repeated)} is also that of an earlier row. Give each row its own, "
-            "or name that column with --group (group= in Python)."
-        )
-    return cells[id]
-
-
-def _default_metric(target: pd.Series[Any]) -> TabularMetric:
-    counts = target.value_counts().sort_index()
-    if target.dtype == float and len(counts) > 2:
-        if len(counts) > FEW_VALUES or (target % 1).any():
-            return METRICS["rmse"]
-        # Codes for classes run from 0. So do counts of things, but those thin out.
-        if [*counts.index] != [*range(len(counts))] or counts.max() > 3 * counts.min():
-            raise InputError(
-                f"The {len(counts)} whole numbers in {target.name!r} may be classes or amounts. "
-                "Say which with --metric accuracy or --metric rmse (metric= in Python)."
-            )
-    return METRICS["accuracy" if counts.max() <= 3 * counts.min() else "balanced_accuracy"]
-
-
-def _encode_target(
-    target: pd.Series[Any], metric: TabularMetric
-) -> tuple[pd.Series[Any], Array | None, Array]:
-    if (count := target.nunique()) < 2:
-        raise InputError(f"Every row has the same {target.name!r}, so there is nothing to learn.")
-    numeric, too_many = target.dtype == float, count > min(MAX_CLASSES, len(target) / 2)
-    if not numeric:
-        odd = non_numeric_cells(target)
-        amounts = count > FEW_VALUES and len(odd) < len(target) / 10
-        if metric.needs == "values" or amounts:
-            raise InputError(
-                f"The target {describe_cell(odd)} is not a number. Mend it or, if the targets are "
-                "classes, give them names and choose a metric such as accuracy."
-            )
-    elif len(huge := target[target.abs() > LARGEST]):
-        raise InputError(f"The target {describe_cell(huge)} is past the limit of {LARGEST:g}.")
-    if metric.needs == "values":
-        return target, None, target.to_numpy()
-    if too_many:
-        raise InputError(
-            f"{target.name!r} has {count:,} values in {len(target):,} rows, too many to be classes "
-            f"for {metric.name}. For amounts, choose a metric such as rmse."
-        )
-    if numeric:  # scikit-learn takes no fractions for classes
-        whole = not (target % 1).any() and target.abs().max() < 2**53
-        target = target.astype(int) if whole else target.astype("str")
-    return target, *np.unique(target.to_numpy(), return_inverse=True)
-
-
-def _parse_times(column: pd.Series[Any]) -> pd.Series[Any]:
-    times = column
-    if column.dtype != float:
-        times = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
-    if len(unread := column[times.isna()].fillna("")):
-        raise InputError(
-            f"The time {describe_cell(unread)} cannot be read. Write times as numbers, or like "
-            "2024-01-31 or 2024-01-31 14:30."
-        )
-    return times
-
-
-def _read_unlabelled(cells: pd.DataFrame, like: FeatureRows, needs_id: bool) -> FeatureRows:
-    id = str(like.keys.name)
-    for name in [*like.features.columns, *[id] * needs_id]:
-        if name not in cells:
-            raise InputError(f"The rows to predict lack the table's column {name!r}. Add it.")
-    features = cells[like.features.columns].copy()
-    numbers = convert_numbers(features[like.features.select_dtypes("number").columns])
-    for name in numbers.columns:
-        if numbers[name].dtype != float:
-            raise InputError(
-                f"In the rows to predict, {describe_cell(non_numeric_cells(numbers[name]))} is not a number, "
-                "as that column is in the table. Mend it, or leave the cell empty."
-            )
-        features[name] = numbers[name]
-    return FeatureRows(features, _row_keys(cells, id if id in cells else None))
+def describe_cell(cells: pd.Series[Any]) -> str:
+    """Describe the first of `cells`, with its row and column, for a message."""
+    return f"{one_line(str(cells.iloc[0]), 40)!r} (row {cells.index[0]}, column {cells.name!r})"

@@ -24,9 +24,15 @@ from evograft.core.text import format_count, one_line
 from evograft.dataloader.roles import NO_COLUMN
 from evograft.evaluators.dataset import DatasetEvaluator, SandboxJobRunner
 from evograft.evaluators.ml import job
-from evograft.evaluators.ml.data import MIN_ROWS, TabularProblem, describe_cell, non_numeric_cells
-from evograft.evaluators.ml.job import as_probabilities
-from evograft.evaluators.ml.metrics import Array, bootstrap_gain, compute_metrics
+from evograft.evaluators.ml.data import (
+    MIN_ROWS,
+    Array,
+    TabularProblem,
+    bootstrap_gain,
+    compute_metrics,
+    describe_cell,
+    non_numeric_cells,
+)
 from evograft.evaluators.ml.split import (
     RowSplit,
     TrainTestFold,
@@ -37,7 +43,7 @@ from evograft.evaluators.ml.split import (
 )
 
 SUBMISSION, SEALED = "submission.csv", "sealed.csv"
-MIN_UNITS = 5  # for an interval
+MIN_UNITS = 5  # independent groups of sealed rows that an interval needs
 _NO_SUBMISSION = "no submission"
 
 _FORMULA = re.compile(r"(?![-+][\d.]+$)\s*[-+=@].", re.DOTALL)
@@ -58,9 +64,11 @@ def fit_predict(train, target, test):
         (make_pipeline(fill, StandardScaler()), numbers),
         (OneHotEncoder(handle_unknown="ignore", max_categories=30), texts),
     )
-    model = make_pipeline(prepare, {model}({settings}))
-    return model.fit(train, target).{method}(test)
+    model = make_pipeline(prepare, {model}({args}))
+    return model.fit(train, target).{call}(test)
 """
+_CLASSIFIER = {"model": "LogisticRegression", "args": "max_iter=1000", "call": "predict_proba"}
+_REGRESSOR = {"model": "Ridge", "args": "", "call": "predict"}
 _ENSEMBLE = '''\
 """An ensemble: each member is a whole program, and their predictions are averaged."""
 
@@ -90,8 +98,8 @@ _VOTE = """\
 """
 
 SHOWN_COLUMNS, SHOWN_VALUES = 40, 5
-SAMPLE = 2_000  # rows that are checked for warnings
-LEAK_ERROR = 0.02  # of the error of a constant guess
+WARNING_ROWS = 2_000  # rows that are checked for warnings
+LEAK_ERROR = 0.02  # a column leaks the target below this share of a constant guess's error
 _LIBRARIES = ("numpy", "pandas", "scipy", "scikit-learn", "xgboost", "lightgbm", "catboost")
 _PROBABILITIES = (
     "probabilities, with a column for each class in the order of `numpy.unique(target)`, as from "
@@ -120,91 +128,95 @@ The columns:
 
 
 class TabularEvaluator(DatasetEvaluator):
+    """Scores a pipeline by cross-validation in the search, and on sealed rows at the end."""
+
     preload = (job.__name__, "sklearn.compose", "sklearn.ensemble", "sklearn.impute")
     outputs = (SUBMISSION, SEALED)
 
     def __init__(self, problem: TabularProblem, seed: int) -> None:
-        self._as_named, self._seed, self._refusal = replace(problem, may_infer=False), seed, ""
+        self._uninferred, self._seed, self._split_error = (
+            replace(problem, may_infer=False),
+            seed,
+            "",
+        )
         try:
             problem = infer_split_column(problem) if problem.may_infer else problem
             split = split_rows(problem, seed)
         except InputError as error:
             by = [each.name for each in (problem.groups, problem.times) if each is not None]
             fix = f" The split goes by {by[0]!r}, unless --group is {NO_COLUMN}." if by else ""
-            problem, self._refusal = self._as_named, f"{error}{fix}"
+            problem, self._split_error = self._uninferred, f"{error}{fix}"
             split = split_rows(problem, seed)
         self._problem, self._split = problem, split
         is_dated = problem.times is not None
         self._may_look_ahead = is_dated and may_leak_from_later_rows(problem, split.sealed.train)
         self.data = _first_rows_digest(problem)
         self._classifies = problem.classes is not None
-        self._record = SEALED if problem.unlabelled else SUBMISSION
-        self.start = _baseline_program(self._classifies)
-        self.brief, self.plan = (
-            _describe_for_model(problem, split),
-            self._refusal or _describe_for_user(problem, split),
-        )
-        self.identity = _identity(problem, [split.sealed, *split.folds], seed)
+        self._sealed_file = SEALED if problem.unlabelled else SUBMISSION
+        self.start = _START.format_map(_CLASSIFIER if self._classifies else _REGRESSOR)
+        self.brief = _describe_for_model(problem, split)
+        self.plan = self._split_error or _describe_for_user(problem, split)
+        self.identity = _compute_identity(problem, [split.sealed, *split.folds], seed)
         self.sealed, self.hidden = (len(split.sealed.test), "row"), problem.files
         rows = max(len(problem.truth), len(problem.unlabelled.keys) if problem.unlabelled else 0)
         width = 1 if problem.classes is None else len(problem.classes)
         self.answer_mb = 16 + rows * width * 11 / 2**20  # a float takes 11 bytes in base 64
 
     def for_run(self, identity: str | None) -> DatasetEvaluator:
-        """A run that began with no inferred split keeps the one that it has."""
-        if (
-            identity
-            and (named := TabularEvaluator(self._as_named, self._seed)).identity == identity
-        ):
-            return named
-        if self._refusal:
-            raise InputError(self._refusal)
+        """Keep the split of a run that began without an inferred group or time column."""
+        if identity:
+            uninferred = TabularEvaluator(self._uninferred, self._seed)
+            if uninferred.identity == identity:
+                return uninferred
+        if self._split_error:
+            raise InputError(self._split_error)
         return self
 
-    def examine(self, ask: SandboxJobRunner, sealed: bool) -> Evaluation:
+    def evaluate(self, run_job: SandboxJobRunner, sealed: bool) -> Evaluation:
         problem, metric = self._problem, self._problem.metric
         folds = [self._split.sealed] if sealed else self._split.folds
-        answers = np.concatenate([self._fold_answers(ask, fold) for fold in folds])
+        answers = np.concatenate([self._predict_fold(run_job, fold) for fold in folds])
         tested = np.concatenate([fold.test for fold in folds])
         metrics = compute_metrics(metric, problem.truth[tested], answers)
         found = Evaluation(metrics, {metric.name: metric.direction})
         if not sealed:
             return found
-        texts = {
-            self._record: _format_predictions(problem, problem.rows.keys.iloc[tested], answers)
-        }
-        if wanted := problem.unlabelled:
-            # Only now, with the score settled, may a candidate see the sealed labels.
+        keys = problem.rows.keys.iloc[tested]
+        texts = {self._sealed_file: _format_predictions(problem, keys, answers)}
+        if unlabelled := problem.unlabelled:
+            # The candidate may train on the sealed labels only now that its score is fixed.
             try:
-                answers = self._answers(ask, self._split.everything, wanted.features)
-            except Rejected as fault:
-                why = one_line(fault.detail.rpartition("\n")[2], 300)
+                answers = self._predict(run_job, self._split.everything, unlabelled.features)
+            except Rejected as error:
+                why = one_line(error.detail.rpartition("\n")[2], 300)
                 return replace(found, texts=texts, remarks={_NO_SUBMISSION: why})
-            texts[SUBMISSION] = _format_predictions(problem, wanted.keys, answers)
+            texts[SUBMISSION] = _format_predictions(problem, unlabelled.keys, answers)
         return replace(found, texts=texts)
 
-    def _fold_answers(self, ask: SandboxJobRunner, fold: TrainTestFold) -> Array:
+    def _predict_fold(self, run_job: SandboxJobRunner, fold: TrainTestFold) -> Array:
         problem = self._problem
         test = problem.rows.features.iloc[fold.test]
-        answers = self._answers(ask, fold.train, test)
+        answers = self._predict(run_job, fold.train, test)
         if self._may_look_ahead:
             times = pd.Series(problem.times).iloc[fold.test].rank(method="dense").to_numpy()
             check_no_lookahead(
-                answers, times, lambda kept: self._answers(ask, fold.train, test[kept])
+                answers, times, lambda kept: self._predict(run_job, fold.train, test[kept])
             )
         return answers
 
-    def _answers(self, ask: SandboxJobRunner, train: Array, test: pd.DataFrame) -> Array:
+    def _predict(self, run_job: SandboxJobRunner, train: Array, test: pd.DataFrame) -> Array:
         problem = self._problem
-        # Files are often sorted by label. An order that the features alone decide tells nothing.
+        # Order the test rows by a hash of their features, since files are often sorted by label.
         order = np.argsort(pd.util.hash_pandas_object(test, index=False).to_numpy(), kind="stable")
         parts = problem.rows.features.iloc[train], problem.target.iloc[train], test.iloc[order]
-        reply = ask(job.predict, *(p.reset_index(drop=True) for p in parts), problem.metric.needs)
-        back = np.argsort(order)
+        reply = run_job(
+            job.predict, *(p.reset_index(drop=True) for p in parts), problem.metric.needs
+        )
+        inverse = np.argsort(order)
         if problem.classes is None:
-            return _parse_floats(reply, len(test), 1)[back].ravel()
+            return _parse_floats(reply, len(test), 1)[inverse].ravel()
         known = np.unique(problem.truth[train])
-        given = _parse_floats(reply, len(test), len(known))[back]
+        given = _parse_floats(reply, len(test), len(known))[inverse]
         if given.min() < 0 or not given.any(axis=1).all():
             raise Rejected("failed", "It answered with numbers that are not probabilities.")
         answers = np.zeros((len(test), len(problem.classes)))
@@ -230,7 +242,7 @@ class TabularEvaluator(DatasetEvaluator):
             )
         elif start:
             before, after = (
-                _parse_predictions(problem, e.texts[self._record]) for e in (start, result)
+                _parse_predictions(problem, e.texts[self._sealed_file]) for e in (start, result)
             )
             gain = bootstrap_gain(
                 problem.metric, problem.truth[split.sealed.test], before, after, split.units
@@ -240,24 +252,27 @@ class TabularEvaluator(DatasetEvaluator):
         return replace(found, notes=notes)
 
     def ensemble(self, programs: Sequence[str]) -> str:
-        return _ensemble_program(programs, self._classifies)
+        members = "".join(f"    {_quote_program(program)},\n" for program in programs)
+        pooling = _VOTE + inspect.getsource(job.as_probabilities) if self._classifies else _MEAN
+        imports = "from typing import Any\n\n" * self._classifies
+        return _ENSEMBLE.format(imports=imports, members=members, pooling=pooling)
 
 
 def _parse_floats(reply: bytes, rows: int, columns: int) -> Array:
-    """The candidate may have forged the reply, so it is checked again."""
+    """Parse and check a job's reply, which the candidate may have forged."""
     if len(reply) != 8 * rows * columns or not (np.abs(np.frombuffer(reply)) <= job.LARGEST).all():
         raise Rejected("failed", f"It did not answer with {rows * columns} finite numbers.")
     return np.frombuffer(reply).reshape(rows, columns)
 
 
 def _first_rows_digest(problem: TabularProblem) -> str:
-    """Of the first rows, which stay as the table grows."""
+    """Hash the first rows, which stay the same when rows are added to the table."""
     first = problem.target.iloc[:MIN_ROWS], problem.rows.features.iloc[:MIN_ROWS, -1]
     return sha256(repr([column.tolist() for column in first]).encode()).hexdigest()
 
 
-def _identity(problem: TabularProblem, folds: Sequence[TrainTestFold], seed: int) -> str:
-    """From the values and not their bytes, so a file that is saved in another way is the same."""
+def _compute_identity(problem: TabularProblem, folds: Sequence[TrainTestFold], seed: int) -> str:
+    """Hash the values and not the file, so saving it in another format changes nothing."""
     tables = [problem.target, problem.rows.features, problem.rows.keys, problem.groups]
     tables += [problem.unlabelled.features, problem.unlabelled.keys] if problem.unlabelled else []
     digest = sha256(b"".join(fold.test.astype("<i8").tobytes() for fold in folds))
@@ -268,6 +283,7 @@ def _identity(problem: TabularProblem, folds: Sequence[TrainTestFold], seed: int
 
 
 def _format_predictions(problem: TabularProblem, keys: pd.Series[Any], answers: Array) -> str:
+    """Return predictions as CSV, with all that the metric uses, so they can be scored again."""
     names, columns = [keys.name, problem.target.name], [[*map(_escape_cell, keys.fillna(""))]]
     if problem.classes is None:
         columns.append(answers.tolist())
@@ -293,26 +309,12 @@ def _parse_predictions(problem: TabularProblem, text: str) -> Array:
 
 
 def _escape_cell(value: object) -> str:
-    """An apostrophe keeps a spreadsheet from running the text as a formula."""
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula."""
     return f"'{value}" if _FORMULA.match(str(value)) else str(value)
 
 
-def _baseline_program(classifies: bool) -> str:
-    if classifies:
-        model, settings, method = "LogisticRegression", "max_iter=1000", "predict_proba"
-        return _START.format(model=model, settings=settings, method=method)
-    return _START.format(model="Ridge", settings="", method="predict")
-
-
-def _ensemble_program(programs: Sequence[str], classifies: bool) -> str:
-    members = "".join(f"    {_quote_program(program)},\n" for program in programs)
-    pooling = _VOTE + inspect.getsource(as_probabilities) if classifies else _MEAN
-    imports = "from typing import Any\n\n" * classifies
-    return _ENSEMBLE.format(imports=imports, members=members, pooling=pooling)
-
-
 def _quote_program(program: str) -> str:
-    """Line for line, and with nothing escaped if that can be."""
+    """Return a program as a string literal, line for line and unescaped where possible."""
     if "'''" not in program:
         return f"r'''\n{program.rstrip()}\n'''"
     escaped = program.rstrip().replace("\\", "\\\\").replace("'''", r"\'\'\'")
@@ -320,6 +322,7 @@ def _quote_program(program: str) -> str:
 
 
 def _describe_for_model(problem: TabularProblem, split: RowSplit) -> str:
+    """Describe the task for the prompt. Statistics come from unsealed rows only."""
     features = problem.rows.features.iloc[np.sort(split.sealed.train)]
     target = problem.target.iloc[np.sort(split.sealed.train)]
     columns = [f"- {_describe_column(features[name])}" for name in features.columns[:SHOWN_COLUMNS]]
@@ -340,9 +343,10 @@ def _describe_for_model(problem: TabularProblem, split: RowSplit) -> str:
 def _describe_for_user(problem: TabularProblem, split: RowSplit) -> str:
     features, (unsealed, sealed) = problem.rows.features, map(len, split.sealed)
     texts = features.select_dtypes(exclude="number").shape[1]
+    columns = format_count(features.shape[1], "column")
     which = "" if problem.times is None else f", the latest by {problem.times.name!r},"
     lines = [
-        f"{_describe_task(problem)} It learns from {format_count(features.shape[1], 'column')}, {texts} of text.",
+        f"{_describe_task(problem)} It learns from {columns}, {texts} of text.",
         f"Of {unsealed + sealed:,} rows, {sealed:,}{which} are sealed. "
         f"The search scores by {_describe_validation(problem, split)} within the others.",
     ]
@@ -355,9 +359,11 @@ def _describe_for_user(problem: TabularProblem, split: RowSplit) -> str:
     if problem.left_out:
         lines.append(f"Left out for want of a target: {format_count(problem.left_out, 'row')}.")
     if problem.unlabelled:
-        wanted = format_count(len(problem.unlabelled.keys), "row")
-        lines.append(f"Once it is scored, the result learns from all rows and predicts {wanted}.")
-    return "\n".join([*lines, *(f"Warning: {each}" for each in _warnings(problem, split))])
+        unlabelled = format_count(len(problem.unlabelled.keys), "row")
+        lines.append(
+            f"Once it is scored, the result learns from all rows and predicts {unlabelled}."
+        )
+    return "\n".join([*lines, *(f"Warning: {each}" for each in _find_warnings(problem, split))])
 
 
 def _describe_task(problem: TabularProblem) -> str:
@@ -388,7 +394,7 @@ def _quote_names(names: Iterable[Any]) -> str:
 
 
 def _describe_column(column: pd.Series[Any]) -> str:
-    """Never a row: a model that had seen its label could write that into the program."""
+    """Summarise a column without quoting a row, whose label a model could hard-code."""
     counts, name = column.value_counts(), _quote_names([column.name])
     if counts.empty:
         return f"{name}: always missing"
@@ -403,14 +409,14 @@ def _describe_column(column: pd.Series[Any]) -> str:
     return f"{name}: {format_count(len(counts), 'value')}, {values}{missing}"
 
 
-def _warnings(problem: TabularProblem, split: RowSplit) -> Iterator[str]:
-    sample, features = split.sealed.train[:SAMPLE], problem.rows.features
-    telling = [
+def _find_warnings(problem: TabularProblem, split: RowSplit) -> Iterator[str]:
+    sample, features = split.sealed.train[:WARNING_ROWS], problem.rows.features
+    leaking = [
         n for n in features.columns if _leaks_target(features[n].iloc[sample], problem, sample)
     ]
-    if telling:
+    if leaking:
         yield (
-            f"One column alone gives the target away: {_quote_names(telling)}. "
+            f"One column alone gives the target away: {_quote_names(leaking)}. "
             "Remove what would not be known when a prediction is needed."
         )
     for name in features.select_dtypes(exclude="number").columns:
@@ -420,9 +426,9 @@ def _warnings(problem: TabularProblem, split: RowSplit) -> Iterator[str]:
 
 
 def _leaks_target(column: pd.Series[Any], problem: TabularProblem, sample: Array) -> bool:
-    """Whether a tree on this column, grown on half of the rows, all but solves the other half."""
+    """Whether a tree fitted to this column on half of the rows nearly solves the other half."""
     ranks, truth = column.rank(method="dense").fillna(0).to_numpy()[:, None], problem.truth[sample]
-    if problem.classes is None:  # by rank, or a few extremes would make up most of the error
+    if problem.classes is None:  # use ranks, or a few outliers would dominate the error
         truth = pd.Series(truth).rank().to_numpy()
     tree = DecisionTreeRegressor() if problem.classes is None else DecisionTreeClassifier()
     odd, guesses = np.arange(len(truth)) % 2 == 1, np.empty_like(truth)

@@ -1,4 +1,4 @@
-"""The part that runs in the sandbox. Its checks are there to help a repair, and are not trusted."""
+"""Runs inside the sandbox: calls a pipeline. Its checks guide repairs, and are not trusted."""
 
 import random
 import runpy
@@ -11,7 +11,7 @@ LARGEST = 1e100  # of a value, so that its square is finite
 
 
 def predict(path: str, train: pd.DataFrame, target: Any, test: pd.DataFrame, needs: str) -> bytes:
-    """Bare floats: a value for each row, or a probability for each class that `target` has."""
+    """Return raw floats: a value for each row, or a probability for each class in `target`."""
     random.seed(0)
     np.random.seed(0)
     rows, classes = len(test), np.unique(target)

@@ -13,24 +13,23 @@ from scipy.sparse.csgraph import connected_components
 
 from evograft.core.errors import InputError, Rejected
 from evograft.dataloader import roles
-from evograft.evaluators.ml.data import FeatureRows, TabularProblem
-from evograft.evaluators.ml.metrics import Array
+from evograft.evaluators.ml.data import Array, FeatureRows, TabularProblem
 
-PARTS = 5  # one is sealed, and the rest is cut into as many folds
-MAX_CROSS_VALIDATED_ROWS = 20_000  # with more unsealed rows, one fold is sure enough
-PERIODS = 20  # of the sealed time, since neighbours in time are not independent
+PARTS = 5  # one part is sealed, and the other rows form this many folds
+MAX_CROSS_VALIDATED_ROWS = 20_000  # with more unsealed rows, one fold is precise enough
+PERIODS = 20  # bootstrap units in the sealed time span, since adjacent rows are dependent
 
-BEYOND_CHANCE = 4  # standard errors of a correlation
+MIN_Z_SCORE = 4  # standard errors by which a correlation has to exceed 0
 _TIME_NAMES = ("t", "time", "timestamp", "step", "period", "day", "date", "week", "month", "year")
 
-LAGS = 64  # steps in time
-RELATED = 0.3  # a correlation
-OUTLIER = 10  # times the usual change in an answer, which noise or shared scaling accounts for
-_ROWS = 20_000
+MAX_LAG = 64  # how many time steps later a column is searched for the target
+MIN_CORRELATION = 0.3  # the least correlation that suggests a lagged target
+OUTLIER_FACTOR = 10  # times the usual change in an answer, which comes from noise or shared scaling
+LAG_SEARCH_ROWS = 20_000  # the latest rows that are searched
 
 
 class TrainTestFold(NamedTuple):
-    """Places in the table."""
+    """The positions of the training rows and the test rows in the table."""
 
     train: Array
     test: Array
@@ -38,9 +37,10 @@ class TrainTestFold(NamedTuple):
 
 @dataclass(frozen=True)
 class RowSplit:
-    """`everything` is in the order for learning. Sealed rows with the same `units` are related.
+    """The validation folds and the sealed test set of a table.
 
-    `repeats` counts the rows that were kept with an equal one.
+    `everything` is all rows, in training order. Sealed rows with equal `units` are dependent.
+    `repeats` counts the duplicate rows, which are kept with their original.
     """
 
     everything: Array
@@ -71,41 +71,42 @@ def split_rows(problem: TabularProblem, seed: int) -> RowSplit:
 
 
 def _split_at_random(problem: TabularProblem, order: Array) -> RowSplit:
-    originals = pd.factorize(pd.util.hash_pandas_object(problem.rows.features, index=False))[0]
-    if originals.max() < min(100, len(order) / 10):  # with so few patterns, new rows repeat too
-        originals = np.arange(len(order))
-    family = _connected_rows(originals, problem)
+    """Split with stratification, keeping duplicates and groups on one side."""
+    row_codes = pd.factorize(pd.util.hash_pandas_object(problem.rows.features, index=False))[0]
+    if row_codes.max() < min(100, len(order) / 10):  # few distinct rows: new data repeats too
+        row_codes = np.arange(len(order))
+    component = _connected_rows(row_codes, problem)
     strata = problem.truth
     if problem.classes is None:
         strata = pd.Series(strata).rank(method="min").to_numpy() * 10 // (len(order) + 1)
-    is_sealed = _assign_parts(family[order], strata[order]) == PARTS - 1
+    is_sealed = _assign_parts(component[order], strata[order]) == PARTS - 1
     unsealed, sealed = order[~is_sealed], np.sort(order[is_sealed])
-    part = _assign_parts(family[unsealed], strata[unsealed])
+    part = _assign_parts(component[unsealed], strata[unsealed])
     folds = [TrainTestFold(unsealed[part != n], unsealed[part == n]) for n in range(PARTS)]
-    repeats = len(order) - int(originals.max()) - 1
+    repeats = len(order) - int(row_codes.max()) - 1
     used = folds[:1] if len(unsealed) > MAX_CROSS_VALIDATED_ROWS else folds
-    return RowSplit(order, used, TrainTestFold(unsealed, sealed), family[sealed], repeats)
+    return RowSplit(order, used, TrainTestFold(unsealed, sealed), component[sealed], repeats)
 
 
-def _connected_rows(originals: Array, problem: TabularProblem) -> Array:
-    """Rows are of one family if a chain of equal features or equal groups joins them."""
+def _connected_rows(row_codes: Array, problem: TabularProblem) -> Array:
+    """Label the connected components of rows that are joined by equal features or groups."""
     if problem.groups is None:
-        return originals
-    groups, size = pd.factorize(problem.groups)[0], len(originals)
-    links = originals[groups >= 0], size + groups[groups >= 0]
+        return row_codes
+    groups, size = pd.factorize(problem.groups)[0], len(row_codes)
+    links = row_codes[groups >= 0], size + groups[groups >= 0]
     graph = coo_array((np.ones(len(links[0])), links), shape=(2 * size, 2 * size))
-    return np.asarray(connected_components(graph, directed=False)[1][originals])
+    return np.asarray(connected_components(graph, directed=False)[1][row_codes])
 
 
-def _assign_parts(family: Array, strata: Array) -> Array:
-    """The part of each row. Families are dealt like cards, so each part gets a like hand."""
-    families = pd.Series(strata).groupby(family, sort=False).agg(["max", "size"])
-    deck = families.sort_values(["max", "size"], ascending=[True, False], kind="stable").index
-    return deck.get_indexer(pd.Index(family)) % PARTS
+def _assign_parts(component: Array, strata: Array) -> Array:
+    """Return each row's part. Components are sorted and assigned in turn, to balance the parts."""
+    components = pd.Series(strata).groupby(component, sort=False).agg(["max", "size"])
+    ordered = components.sort_values(["max", "size"], ascending=[True, False], kind="stable").index
+    return ordered.get_indexer(pd.Index(component)) % PARTS
 
 
 def _split_by_time(problem: TabularProblem, order: Array) -> RowSplit:
-    """Every fold learns from the past alone, and rows of one moment stay together."""
+    """Split so that every fold trains on the past only, and rows of one time stay together."""
     earlier = pd.Series(problem.times).rank(method="min").to_numpy() - 1
     order = order[np.argsort(earlier[order], kind="stable")]
     unsealed = order[earlier[order] < len(order) * (PARTS - 1) / PARTS]
@@ -121,7 +122,7 @@ def _split_by_time(problem: TabularProblem, order: Array) -> RowSplit:
 
 
 def infer_split_column(problem: TabularProblem) -> TabularProblem:
-    """By a repeated identifier or by time. With both, by the one on which the target depends."""
+    """Split by a repeated identifier or by time. Given both, use the one the target depends on."""
     features = problem.rows.features
     columns: dict[str, Any] = {name: features[name].to_numpy() for name in features.columns}
     names = roles.find_identifier_columns(columns, by_value=False)
@@ -164,7 +165,7 @@ def _blank_ids_to_nan(column: pd.Series[Any]) -> pd.Series[Any]:
 
 
 def _find_time_column(features: pd.DataFrame, columns: dict[str, Any]) -> pd.Series[Any] | None:
-    """A plain number is a time only if the table is in its order: `time` may be a duration."""
+    """Find dates, or a time-like number by which the table is sorted: `time` may be a duration."""
     if dated := roles.find_date_column(columns):
         return pd.Series(dated[1], index=features.index, name=dated[0])
     for name, column in features.select_dtypes("number").items():
@@ -182,28 +183,28 @@ def _depends_on_group(ranks: Array, groups: pd.Series[Any]) -> bool:
     codes = pd.factorize(groups)[0]
     order = np.argsort(codes, kind="stable")
     related = (np.diff(codes[order]) == 0) & (codes[order][1:] >= 0)
-    return _neighbours_agree(ranks[order] - ranks.mean(), related)
+    return _is_autocorrelated(ranks[order] - ranks.mean(), related)
 
 
 def _depends_on_time(ranks: Array, times: pd.Series[Any], groups: pd.Series[Any]) -> bool:
-    """Whether rows of different groups, next to each other in time, deviate in the same way."""
+    """Whether rows of different groups that are adjacent in time deviate in the same way."""
     codes = pd.factorize(groups)[0]
     order = np.argsort(times.to_numpy(), kind="stable")
     deviations = ranks - pd.Series(ranks).groupby(codes).transform("mean").to_numpy()
-    return _neighbours_agree(deviations[order], np.diff(codes[order]) != 0)
+    return _is_autocorrelated(deviations[order], np.diff(codes[order]) != 0)
 
 
-def _neighbours_agree(centred: Array, counts: Array) -> bool:
+def _is_autocorrelated(centred: Array, counts: Array) -> bool:
     products = (centred[1:] * centred[:-1])[counts]
-    return bool(products.sum() > BEYOND_CHANCE * np.sqrt((products**2).sum()) + 1e-6)
+    return bool(products.sum() > MIN_Z_SCORE * np.sqrt((products**2).sum()) + 1e-6)
 
 
 def may_leak_from_later_rows(problem: TabularProblem, past: Array) -> bool:
-    """Whether some column repeats other rows' targets, or says most of an earlier time's target.
+    """Whether a column repeats other rows' targets, or correlates with an earlier target.
 
-    `past` are rows in order of time. A false alarm only costs the check below.
+    `past` are rows in order of time. A false alarm only costs a call of `check_no_lookahead`.
     """
-    rows = past[-_ROWS:]
+    rows = past[-LAG_SEARCH_ROWS:]
     features, target = problem.rows.features.iloc[rows], pd.Series(problem.truth[rows])
     if target.nunique() > len(rows) / 4 and (features.isin({*target}).mean() > 0.5).any():
         return True
@@ -214,9 +215,9 @@ def may_leak_from_later_rows(problem: TabularProblem, past: Array) -> bool:
     with np.errstate(all="ignore"):
         own, *later = (
             _correlations(columns[lag:], means[: len(means) - lag])
-            for lag in range(min(LAGS, len(means) // 4) + 1)
+            for lag in range(min(MAX_LAG, len(means) // 4) + 1)
         )
-    return any(np.any(each > np.maximum(own + 1e-4, RELATED)) for each in later)
+    return any(np.any(each > np.maximum(own + 1e-4, MIN_CORRELATION)) for each in later)
 
 
 def _correlations(columns: Array, target: Array) -> Array:
@@ -225,16 +226,17 @@ def _correlations(columns: Array, target: Array) -> Array:
 
 
 def check_no_lookahead(answers: Array, times: Array, predict: Callable[[Array], Array]) -> None:
-    """Have the earlier half of the test rows predicted alone. Their answers must not change.
+    """Predict the earlier half of the test rows alone, and raise `Rejected` if answers change.
 
-    `times` ranks the test rows, and `predict` takes a mask of them.
+    This finds a candidate that reads a row's label from a lagged target in a later row. `times`
+    ranks the test rows, and `predict` takes a mask of them.
     """
     if (kept := times <= np.median(times)).all():
         return
     changes = np.abs(predict(kept) - answers[kept]).reshape(kept.sum(), -1).max(axis=1)
     is_last = times[kept] == times[kept].max()
     usual = np.quantile(changes[~is_last], 0.75) if not is_last.all() else 0.0
-    if changes[is_last].max() > OUTLIER * usual + 1e-3 * answers.std():
+    if changes[is_last].max() > OUTLIER_FACTOR * usual + 1e-3 * answers.std():
         raise Rejected(
             "leakage",
             "Its answer for a test row changes when later test rows are withheld. "

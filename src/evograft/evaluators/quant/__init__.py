@@ -1,4 +1,4 @@
-"""Backtests a trading strategy on a user's prices: walk-forward, with costs and a sealed period."""
+"""The quant evaluator: a walk-forward backtest with trading costs and a sealed period."""
 
 from __future__ import annotations
 
@@ -29,10 +29,26 @@ def quant_evaluator(
     date_format: str | None = None,
     sheet: str | None = None,
 ) -> DatasetEvaluator:
-    """An evaluator for `evolve_program`, whose `start` holds every asset in equal weight.
+    """Return an evaluator for `evolve_program` that backtests trading strategies.
 
-    `cost` is in basis points of what is traded, and `borrow` and `risk_free` in basis points a
-    year. `delay` and `gap` count rows. `docs/quant.md` describes every argument.
+    Its `start` holds every asset in equal weight. `docs/quant.md` has the details.
+
+    Args:
+        prices: A file or DataFrame of closing prices.
+        cost: The cost of trading, in basis points of the amount traded.
+        borrow: The cost of a short position, in basis points a year.
+        risk_free: The return of cash, in basis points a year.
+        leverage: The largest sum of absolute weights.
+        delay: The rows between a decision and its trade.
+        folds: The number of walk-forward folds.
+        gap: The rows between the end of a fit and its fold.
+        date_format: A format such as `%d/%m/%Y`, for ambiguous dates.
+        sheet: The sheet of a workbook.
+
+    Example:
+
+        evaluator = quant_evaluator("prices.csv", cost=5)
+        result = evolve_program(evaluator.start, evaluator, model=model)
     """
     if find_spec("pandas") is None:
         raise missing_extra("The quant evaluator", "quant")
@@ -40,5 +56,5 @@ def quant_evaluator(
     from evograft.evaluators.quant.evaluator import BacktestEvaluator
     from evograft.evaluators.quant.prices import read_prices
 
-    rules = BacktestConfig(cost, borrow, risk_free, leverage, delay, folds, gap)
-    return BacktestEvaluator(read_prices(prices, date_format, sheet), rules)
+    config = BacktestConfig(cost, borrow, risk_free, leverage, delay, folds, gap)
+    return BacktestEvaluator(read_prices(prices, date_format, sheet), config)

@@ -20,82 +20,14 @@ from evograft.evaluators.quant.job import Floats
 from evograft.evaluators.quant.prices import STALE_ROWS, PriceTable
 
 RESAMPLES = 2_000
-FLAT = 1e-14  # returns that vary less are rounding
+MIN_STD = 1e-14  # a smaller standard deviation of returns is rounding error
 _NORMAL = NormalDist()
 
 BASIS_POINT = 1e-4
-SEALED_SHARE = 0.2
-SPREAD_PENALTY, DRAWDOWN_PENALTY, TURNOVER_PENALTY = 0.5, 0.5, 0.002
-START = '''\
-import numpy as np
-import pandas as pd
-
-
-def weights(prices):
-    """Equal weight in every asset that has a price."""
-    priced = prices.notna().astype(float)
-    return priced.div(priced.sum(axis=1), axis=0).fillna(0.0)
-'''
-
-MIN_WEIGHT, MAX_WEIGHT = 1e-9, 1e100  # weights
+MIN_WEIGHT, MAX_WEIGHT = 1e-9, 1e100  # a smaller weight counts as 0, and a larger one as invalid
 
 TOLERANCE = 1e-6  # of a row's largest weight, since small weights earn the same Sharpe ratio
-TREND_ROWS, FURTHEST = 30, 3.0  # of an invented future; the second is a logarithm
-
-
-def sharpe(excess: Floats) -> float:
-    spread = excess.std(ddof=1)
-    return float(excess.mean() / spread) if spread > FLAT else 0.0
-
-
-def expected_max_sharpe(variance: float, trials: int) -> float:
-    """The best Sharpe ratio to expect of so many trials with no skill."""
-    if trials < 2:
-        return 0.0
-    usual, far = (_NORMAL.inv_cdf(1 - 1 / n) for n in (trials, trials * math.e))
-    return math.sqrt(variance) * ((1 - np.euler_gamma) * usual + np.euler_gamma * far)
-
-
-def deflated_sharpe(
-    ratio: float, hurdle: float, periods: int, skew: float, kurtosis: float
-) -> float:
-    """Bailey and López de Prado's (2014) confidence that the true ratio is above `hurdle`."""
-    variance = max(1 - skew * ratio + (kurtosis - 1) * ratio**2 / 4, FLAT)
-    return _NORMAL.cdf((ratio - hurdle) * math.sqrt((periods - 1) / variance))
-
-
-def sharpe_confidence(excess: Floats, hurdle: float = 0.0) -> float:
-    """`deflated`, with a series' own moments. One that does not move gives no confidence."""
-    if (spread := excess.std()) <= FLAT:
-        return 0.0
-    scores = (excess - excess.mean()) / spread
-    return deflated_sharpe(
-        sharpe(excess), hurdle, len(excess), (scores**3).mean(), (scores**4).mean()
-    )
-
-
-def hedge_market(excess: Floats, market: Floats) -> Floats:
-    """What is left of the returns once their share of the market's is taken out."""
-    beta = np.cov(excess, market)[0, 1] / market.var(ddof=1) if market.std() > FLAT else 0.0
-    rest: Floats = excess - beta * market
-    # A ratio has no scale, so it would make much of a difference that is next to nothing.
-    return rest if rest.std() > 0.01 * excess.std() else np.zeros_like(rest)
-
-
-def sharpe_interval(excess: Floats, other: Floats | None = None) -> tuple[float, float]:
-    """The 95% interval of a Sharpe ratio, or of its lead over `other` in the same periods.
-
-    The circular block bootstrap keeps runs of good, bad and wild periods together.
-    """
-    size, random = len(excess), np.random.default_rng(0)
-    block = np.arange(length := math.ceil(size ** (1 / 3)))
-    draws = []
-    for _ in range(RESAMPLES):
-        starts = random.integers(size, size=(math.ceil(size / length), 1))
-        rows = (starts + block).ravel()[:size] % size
-        draws.append(sharpe(excess[rows]) - (0 if other is None else sharpe(other[rows])))
-    low, high = np.quantile(draws, [0.025, 0.975])
-    return float(low), float(high)
+TREND_ROWS, MAX_LOG_MOVE = 30, 3.0  # a random future's rows of trend, and its largest log move
 
 
 @dataclass(frozen=True)
@@ -121,10 +53,10 @@ class BacktestConfig:
 
     @property
     def lag(self) -> int:
-        """The rows from a decision to the first return that it earns."""
+        """The number of rows from a decision to the first return that it earns."""
         return 1 + self.delay
 
-    def terms(self) -> str:
+    def describe(self) -> str:
         when = f"{format_count(self.delay, 'row')} later" if self.delay else "of the same row"
         return (
             f"Weights are traded at the close {when}, for {self.cost:g} basis points of the amount "
@@ -132,39 +64,10 @@ class BacktestConfig:
             f"add up to more than {self.leverage:g} is scaled down."
         )
 
-    def brief(self, assets: int, warm_up: int, yearly: float) -> str:
-        return f"""\
-Write a trading strategy in Python, with numpy and pandas.
-
-Define `weights(prices)`. `prices` is a DataFrame of closing prices, oldest first, with about \
-{yearly:g} rows a year and up to {format_count(assets, "column")}, one for each asset. Dates and names \
-are hidden: the index counts from 0, and every asset starts at 100. NaN means that an asset has no \
-price then. Return a DataFrame of the same shape: the share of capital to hold in each asset, \
-negative for a short. The first {warm_up:,} rows are history and are not scored. After them, every \
-asset with a price needs a finite weight.
-
-Row t of the weights may depend only on rows 0 to t of the prices. This is tested by replacing \
-later prices, and a strategy that fails is thrown out. So use rolling, expanding or ewm \
-statistics, and never a negative shift, bfill, a centred window or a statistic of a whole column. \
-Seed any randomness. The function is called many times, so keep it vectorised.
-
-To learn from data, also define `fit(past)`. It is called before each fold with earlier prices \
-alone, and what it returns is passed on: `weights(prices, fitted)`.
-
-Put each tunable number in a top-level constant in capitals, such as `WINDOW = 60`. The winner is \
-also tried with each one 20% lower and higher.
-
-{self.terms()}
-
-`fitness` is the median annual Sharpe ratio of {self.folds} consecutive folds after costs, less \
-{SPREAD_PENALTY:g} x their standard deviation, {DRAWDOWN_PENALTY:g} x the maximum drawdown and \
-{TURNOVER_PENALTY:g} x the yearly turnover. Smaller weights do not shrink these. The winner is \
-judged on other data, so prefer a simple idea with a reason to work to finely tuned numbers."""
-
 
 @dataclass(frozen=True)
 class PortfolioReturns:
-    """Each array has a value for each period. `size` is the sum of the absolute weights."""
+    """A portfolio's results, with a value for each period. `size` is its gross exposure."""
 
     net: Floats
     excess: Floats
@@ -178,19 +81,19 @@ class PortfolioReturns:
         return PortfolioReturns(net, excess, turnover, size, self.yearly)
 
     def sharpe(self, extra_cost: float = 0) -> float:
-        dearer = self.excess - extra_cost * BASIS_POINT * self.turnover
-        return sharpe(dearer) * math.sqrt(self.yearly)
+        after_costs = self.excess - extra_cost * BASIS_POINT * self.turnover
+        return sharpe(after_costs) * math.sqrt(self.yearly)
 
     def metrics(self) -> dict[str, float]:
         growth = float(equity(self.net)[-1] ** (self.yearly / len(self.net)) - 1)
-        fall = float(drawdown(self.net).max())
-        found = {"sharpe": self.sharpe(), "annual_return": growth, "max_drawdown": fall}
+        max_drawdown = float(drawdown(self.net).max())
+        found = {"sharpe": self.sharpe(), "annual_return": growth, "max_drawdown": max_drawdown}
         found["turnover"] = float(self.turnover.mean() * self.yearly)
-        return found | ({"calmar": growth / fall} if fall else {})
+        return found | ({"calmar": growth / max_drawdown} if max_drawdown else {})
 
 
 def equity(net: Floats) -> Floats:
-    """From 1. What is lost entirely stays lost."""
+    """Return the value of 1 invested. After a total loss it stays at 0."""
     return np.maximum(1 + net, 0.0).cumprod()
 
 
@@ -200,10 +103,10 @@ def drawdown(net: Floats) -> Floats:
 
 
 class MarketSimulator:
-    """The periods from row `first` of the quotes to their end. Every account opens in cash."""
+    """Turns weights into returns after costs, from row `first` on. Portfolios start in cash."""
 
-    def __init__(self, quotes: Floats, first: int, rules: BacktestConfig, yearly: float) -> None:
-        self._rules, self._yearly = rules, yearly
+    def __init__(self, quotes: Floats, first: int, config: BacktestConfig, yearly: float) -> None:
+        self._config, self._yearly = config, yearly
         quoted = ~np.isnan(quotes)
         self._closes = np.take_along_axis(quotes, _last_true_row(quoted), axis=0)[first - 1 :]
         self.returns: Floats = np.nan_to_num(self._closes[1:] / self._closes[:-1] - 1)
@@ -212,12 +115,12 @@ class MarketSimulator:
         ended = ~np.logical_or.accumulate(quoted[::-1])[::-1][first - 1 : -1]
         self._holdable = np.logical_or.accumulate(self._tradable) & ~ended
 
-    def account(self, targets: Floats) -> PortfolioReturns:
-        """`targets` are the weights that are wanted over each period."""
-        rules = self._rules
+    def simulate(self, targets: Floats) -> PortfolioReturns:
+        """Return the results of holding the weights `targets`, which has a row for each period."""
+        config = self._config
         size = np.abs(targets).sum(axis=1, keepdims=True)
-        capped = targets * (rules.leverage / np.maximum(size, rules.leverage))
-        # With no quote there is no trade, or a stale price would be a free lunch.
+        capped = targets * (config.leverage / np.maximum(size, config.leverage))
+        # Do not trade without a quote, since trading at a stale price would be a riskless gain.
         held = np.take_along_axis(capped, self._last_trade, axis=0) * self._holdable
         gross = (held * self.returns).sum(axis=1)
         left = np.where(gross > -1, 1 + gross, np.inf)[:, None]
@@ -225,26 +128,27 @@ class MarketSimulator:
         turnover = np.abs(held - drifted).sum(axis=1)
         rate = BASIS_POINT / self._yearly
         shorts = np.maximum(-held, 0).sum(axis=1)
-        net = gross - rules.cost * BASIS_POINT * turnover - rules.borrow * rate * shorts
-        excess = net - rules.risk_free * rate * held.sum(axis=1)  # cash would earn that rate
+        net = gross - config.cost * BASIS_POINT * turnover - config.borrow * rate * shorts
+        excess = net - config.risk_free * rate * held.sum(axis=1)  # cash would earn that rate
         return PortfolioReturns(net, excess, turnover, np.abs(held).sum(axis=1), self._yearly)
 
     def buy_and_hold(self) -> PortfolioReturns:
-        """Equal amounts of what could be bought at the opening, left to drift."""
+        """Buy equal amounts of the assets that trade in the first period, and never rebalance."""
         worth = np.where(self._tradable[0], self._closes[:-1] / self._closes[0], 0)
-        return self.account(worth / worth.sum(axis=1, keepdims=True))
+        return self.simulate(worth / worth.sum(axis=1, keepdims=True))
 
 
 def _last_true_row(happened: np.ndarray) -> np.ndarray:
-    """For each cell, the last row up to its own in which it happened, or else 0."""
+    """For each cell, return the last row up to its own that is true in that column, or else 0."""
     return np.maximum.accumulate(happened * np.arange(len(happened))[:, None])
 
 
 @dataclass(frozen=True)
 class BacktestFold:
-    """Its weights are decided in `rows` of the `shown` prices, after a fit on the first `past`.
+    """What a strategy sees in one fold.
 
-    `listed` marks the assets that have had a price by its end. A strategy learns of no other.
+    It fits on the first `past` rows of the `shown` prices, and decides the weights of `rows`. It
+    sees only the assets that are `listed`, which have had a price by the end of the fold.
     """
 
     shown: Floats
@@ -252,9 +156,9 @@ class BacktestFold:
     past: int
     rows: slice
 
-    def weights(self, ask: SandboxJobRunner, changed: dict[str, float] | None = None) -> Floats:
-        """NaN where the strategy gave no usable weight to an asset that has a price."""
-        answer = ask(job.decide, self.shown[:, self.listed], self.past, self.rows, changed)
+    def weights(self, run_job: SandboxJobRunner, changed: dict[str, float] | None = None) -> Floats:
+        """Run the strategy. The result is NaN where a priced asset got no usable weight."""
+        answer = run_job(job.decide, self.shown[:, self.listed], self.past, self.rows, changed)
         priced = ~np.isnan(self.shown[self.rows])
         if len(answer) != priced[:, self.listed].size * 8:
             raise Rejected("crashed", "It answered with something other than its weights.")
@@ -264,16 +168,16 @@ class BacktestFold:
         found[~priced | (np.abs(found) < MIN_WEIGHT)] = 0
         return found
 
-    def until(self, cut: int, future: Floats) -> BacktestFold:
-        """As far as row `cut`, with `future` in place of the true prices after it."""
+    def with_future(self, cut: int, future: Floats) -> BacktestFold:
+        """Return the fold up to row `cut`, with `future` in place of the true prices after it."""
         shown = np.vstack([self.shown[: cut + 1], future])
         return replace(self, shown=shown, rows=slice(self.rows.start, cut + 1))
 
 
 class WalkForward:
-    """The folds between `edges`, which are rows of returns. It holds no price after the last."""
+    """The consecutive folds between the rows `edges`. It holds no price after the last edge."""
 
-    def __init__(self, prices: PriceTable, edges: Sequence[int], rules: BacktestConfig) -> None:
+    def __init__(self, prices: PriceTable, edges: Sequence[int], config: BacktestConfig) -> None:
         table, first = prices.table.iloc[: edges[-1]].dropna(how="all", axis=1), edges[0]
         shown = (table / table.bfill().iloc[0] * 100).ffill(limit=STALE_ROWS).to_numpy()
         self.dates = [*table.index[first:].astype(str)]
@@ -282,21 +186,21 @@ class WalkForward:
             BacktestFold(
                 shown[:high],
                 ~np.isnan(shown[:high]).all(axis=0),
-                low - rules.lag - rules.gap,
-                slice(low - rules.lag, high - rules.lag),
+                low - config.lag - config.gap,
+                slice(low - config.lag, high - config.lag),
             )
             for low, high in pairwise(edges)
         ]
-        self.market = MarketSimulator(table.to_numpy(), first, rules, prices.yearly)
-        priced = ~np.isnan(shown[first - rules.lag : -rules.lag])
-        self.equal_weight = self.market.account(priced / priced.sum(axis=1, keepdims=True))
+        self.market = MarketSimulator(table.to_numpy(), first, config, prices.yearly)
+        priced = ~np.isnan(shown[first - config.lag : -config.lag])
+        self.equal_weight = self.market.simulate(priced / priced.sum(axis=1, keepdims=True))
         self.buy_and_hold = self.market.buy_and_hold()
 
-    def weights(self, ask: SandboxJobRunner, changed: dict[str, float] | None = None) -> Floats:
-        """A row for each period. Each fold has a job of its own, which is sent no later fold."""
-        return np.vstack([fold.weights(ask, changed) for fold in self.folds])
+    def weights(self, run_job: SandboxJobRunner, changed: dict[str, float] | None = None) -> Floats:
+        """Return a row for each period. Each fold is its own job, which sees no later prices."""
+        return np.vstack([fold.weights(run_job, changed) for fold in self.folds])
 
-    def account(self, weights: Floats) -> PortfolioReturns:
+    def simulate(self, weights: Floats) -> PortfolioReturns:
         if len(unusable := np.flatnonzero(np.isnan(weights).any(axis=1))):
             raise Rejected(
                 "invalid",
@@ -304,33 +208,96 @@ class WalkForward:
                 f"{self.folds[0].rows.start + unusable[0]}. Give 0 to an asset that is not held, "
                 "with fillna(0), and do not divide by 0.",
             )
-        return self.market.account(weights)
+        return self.market.simulate(weights)
 
 
-def check_leakage(ask: SandboxJobRunner, walk: WalkForward, weights: Floats, depth: int) -> None:
-    """Raises `Rejected` if `weights` drew on later prices. The work grows with `depth`."""
-    # The same for one strategy each time, but no fixed rows that a search could learn to avoid.
+def sharpe(excess: Floats) -> float:
+    """Return the Sharpe ratio for one period. The functions below are not annualised either."""
+    std = excess.std(ddof=1)
+    return float(excess.mean() / std) if std > MIN_STD else 0.0
+
+
+def expected_max_sharpe(variance: float, trials: int) -> float:
+    """Return the expected best Sharpe ratio among `trials` strategies with no skill."""
+    if trials < 2:
+        return 0.0
+    usual, far = (_NORMAL.inv_cdf(1 - 1 / n) for n in (trials, trials * math.e))
+    return math.sqrt(variance) * ((1 - np.euler_gamma) * usual + np.euler_gamma * far)
+
+
+def deflated_sharpe(
+    ratio: float, hurdle: float, periods: int, skew: float, kurtosis: float
+) -> float:
+    """Return Bailey and López de Prado's (2014) probability that the true ratio beats `hurdle`."""
+    variance = max(1 - skew * ratio + (kurtosis - 1) * ratio**2 / 4, MIN_STD)
+    return _NORMAL.cdf((ratio - hurdle) * math.sqrt((periods - 1) / variance))
+
+
+def sharpe_confidence(excess: Floats, hurdle: float = 0.0) -> float:
+    """Return `deflated_sharpe` with the series' own moments, or 0 for a constant series."""
+    if (std := excess.std()) <= MIN_STD:
+        return 0.0
+    scores = (excess - excess.mean()) / std
+    return deflated_sharpe(
+        sharpe(excess), hurdle, len(excess), (scores**3).mean(), (scores**4).mean()
+    )
+
+
+def hedge_market(excess: Floats, market: Floats) -> Floats:
+    """Return the residual of the returns after removing their beta to the market."""
+    beta = np.cov(excess, market)[0, 1] / market.var(ddof=1) if market.std() > MIN_STD else 0.0
+    rest: Floats = excess - beta * market
+    # A Sharpe ratio ignores scale, so a negligible residual could otherwise score well.
+    return rest if rest.std() > 0.01 * excess.std() else np.zeros_like(rest)
+
+
+def sharpe_interval(excess: Floats, other: Floats | None = None) -> tuple[float, float]:
+    """Return the 95% interval of a Sharpe ratio, or of its lead over `other` in the same periods.
+
+    The circular block bootstrap keeps runs of good, bad and volatile periods together.
+    """
+    size, random = len(excess), np.random.default_rng(0)
+    block = np.arange(length := math.ceil(size ** (1 / 3)))
+    draws = []
+    for _ in range(RESAMPLES):
+        starts = random.integers(size, size=(math.ceil(size / length), 1))
+        rows = (starts + block).ravel()[:size] % size
+        draws.append(sharpe(excess[rows]) - (0 if other is None else sharpe(other[rows])))
+    low, high = np.quantile(draws, [0.025, 0.975])
+    return float(low), float(high)
+
+
+def check_leakage(
+    run_job: SandboxJobRunner, walk: WalkForward, weights: Floats, depth: int
+) -> None:
+    """Raise `Rejected` if replacing the prices after a row changes the weights up to that row.
+
+    The number of rows that are tried grows with `depth`.
+    """
+    # Seed by the weights: the check repeats, but has no fixed rows that a search could avoid.
     random = np.random.default_rng([depth, zlib.crc32(weights.tobytes())])
-    for period, ways in _choose_cuts(walk, np.nan_to_num(weights), depth, random).items():
+    for period, directions in _choose_cuts(walk, np.nan_to_num(weights), depth, random).items():
         fold, span = next(
             pair for pair in zip(walk.folds, walk.spans, strict=True) if period < pair[1].stop
         )
         cut = fold.rows.start + period - span.start
         path = _random_future(len(fold.shown) - cut - 1, weights.shape[1], random)
-        for way in ways:
-            _check_cut(ask, fold, weights[span], cut, fold.shown[cut] * np.exp(way * path))
+        for direction in directions:
+            _check_cut(
+                run_job, fold, weights[span], cut, fold.shown[cut] * np.exp(direction * path)
+            )
 
 
 def _check_cut(
-    ask: SandboxJobRunner, fold: BacktestFold, weights: Floats, cut: int, future: Floats
+    run_job: SandboxJobRunner, fold: BacktestFold, weights: Floats, cut: int, future: Floats
 ) -> None:
     try:
-        again = fold.until(cut, future).weights(ask)
+        again = fold.with_future(cut, future).weights(run_job)
     except Rejected as fault:
         detail = f"It failed once the prices after row {cut} were replaced.\n{fault.detail}"
         raise Rejected(fault.reason, detail) from None
     if len(moved := _changed_rows(weights[: len(again)], again)):
-        _check_repeatable(ask, fold, weights)
+        _check_repeatable(run_job, fold, weights)
         raise Rejected(
             "leakage",
             f"It looks ahead: replacing the prices after row {cut} changed the weights of row "
@@ -339,8 +306,8 @@ def _check_cut(
         )
 
 
-def _check_repeatable(ask: SandboxJobRunner, fold: BacktestFold, weights: Floats) -> None:
-    if len(moved := _changed_rows(weights, fold.weights(ask))):
+def _check_repeatable(run_job: SandboxJobRunner, fold: BacktestFold, weights: Floats) -> None:
+    if len(moved := _changed_rows(weights, fold.weights(run_job))):
         raise Rejected(
             "unrepeatable",
             f"The same prices gave different weights, first in row {fold.rows.start + moved[0]}. "
@@ -357,37 +324,41 @@ def _changed_rows(before: Floats, after: Floats) -> np.ndarray:
 def _choose_cuts(
     walk: WalkForward, weights: Floats, depth: int, random: Generator
 ) -> dict[int, list[int]]:
-    """A short look ahead shows only in the rows just before a cut, so cut where it would act.
+    """Choose the rows after which to replace prices, each with the directions of the future.
 
-    The likeliest cuts take a future both ways up, since one of them may agree with the truth.
+    A short look-ahead shows only just before a cut, so cut where it would pay most. Those cuts get
+    the future both rising and falling, since one of the two may agree with the true prices.
     """
     trades = np.diff(weights, axis=0, prepend=weights[:1])
     traded = np.abs(trades).sum(axis=1)
-    signs = (
+    signals = (
         (trades * walk.market.returns).sum(axis=1),  # the best-timed trades
         (weights * walk.market.returns).sum(axis=1),
         traded,
         np.concatenate([_listing_changes(fold) for fold in walk.folds]),
     )
-    likely = [row for sign in signs for row in np.argsort(-sign)[:depth] if sign[row] > 0]
+    likely = [row for each in signals for row in np.argsort(-each)[:depth] if each[row] > 0]
     drawn = []
     for span in walk.spans:
-        odds = traded[span] + (0.1 * traded[span].mean() or 1)  # to stand still is a decision too
-        drawn += [*span.start + random.choice(len(odds), depth, replace=False, p=odds / odds.sum())]
+        chances = traded[span] + (0.1 * traded[span].mean() or 1)  # not trading can leak too
+        drawn += [
+            *span.start
+            + random.choice(len(chances), depth, replace=False, p=chances / chances.sum())
+        ]
     return {int(row): [1, -1] if row in likely else [1] for row in (*likely, *drawn)}
 
 
 def _listing_changes(fold: BacktestFold) -> np.ndarray:
-    """How many assets gain or lose their price in the next row."""
+    """Count, for each row, the assets that gain or lose their price in the next row."""
     missing = np.isnan(fold.shown[fold.rows.start : fold.rows.stop + 1])
     return np.asarray((missing[1:] != missing[:-1]).sum(axis=1))
 
 
 def _random_future(rows: int, assets: int, random: Generator) -> Floats:
-    """Logarithms of a future that owes nothing to the true one, not even who lists or ends.
+    """Return log prices that are independent of the true future, and of who lists or delists.
 
-    Each asset takes a new volatility and a steep trend, so that any statistic of it moves.
+    Each asset gets a new volatility and a steep trend, so that any statistic of it changes.
     """
     steps = random.normal(size=(rows, assets)) * random.uniform(0.002, 0.04, assets)
     steps[:TREND_ROWS] += random.choice([-1, 1], assets) * random.uniform(0.02, 0.08, assets)
-    return FURTHEST * np.tanh(np.cumsum(steps, axis=0) / FURTHEST)
+    return MAX_LOG_MOVE * np.tanh(np.cumsum(steps, axis=0) / MAX_LOG_MOVE)

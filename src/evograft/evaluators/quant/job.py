@@ -1,4 +1,4 @@
-"""The part that runs inside the sandbox. It answers with bare numbers, which nobody trusts."""
+"""Runs inside the sandbox: calls a strategy, and replies with raw floats that are not trusted."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Floats = NDArray[np.float64]
 def decide(
     path: str, prices: Floats, past: int, rows: slice, changed: dict[str, float] | None
 ) -> bytes:
-    """The weights in `rows`, after a fit on the first `past` rows and with constants `changed`."""
+    """Return the weights of `rows`, after a fit on `past` rows and with constants `changed`."""
     tree = ast.parse(Path(path).read_bytes(), path)
     for name, _, statement in _constants(tree):
         if changed and name in changed:
@@ -41,7 +41,7 @@ def decide(
 
 
 def _aligned(answer: Any, rows: int, names: pd.Index) -> Floats:
-    """Rows that were dropped have no weights, and assets that were dropped are not held."""
+    """Reindex the weights like the prices: NaN for a dropped row, and 0 for a dropped asset."""
     if isinstance(answer, pd.Series) and len(names) == 1:
         answer = answer.to_frame(names[0])
     if isinstance(answer, pd.DataFrame):
@@ -57,6 +57,7 @@ def _aligned(answer: Any, rows: int, names: pd.Index) -> Floats:
 
 
 def parameters(path: str) -> bytes:
+    """Return the strategy's upper-case numeric constants, as JSON."""
     found = _constants(ast.parse(Path(path).read_bytes(), path))
     return json.dumps({name: value for name, value, _ in found}).encode()
 
