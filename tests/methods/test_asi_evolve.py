@@ -32,12 +32,12 @@ def test_a_failure_is_analysed_and_its_analysis_reaches_a_later_prompt():
 def test_visits_rise_from_the_first_draw_and_give_the_published_bound():
     lab = Lab(AsiEvolveArchive(AsiEvolveSettings(sample_size=1)))
     lab.grow(4)
-    assert lab.archive.visits == {0: 1}
+    assert lab.archive.state.visits == {0: 1}
     assert [choice.parent for choice in lab.grow(1, 2)] == [1, 2]  # unvisited first
     lab.on_no_child(lab.choose())
     bonus = 1.414 * math.sqrt(math.log(3))
     expected = {0: bonus, 1: 1 + bonus, 2: 0.25 + bonus, 3: math.inf}
-    assert lab.archive.bounds(lab.population) == pytest.approx(expected)
+    assert lab.archive.ucb1_scores(lab.population) == pytest.approx(expected)
 
 
 def test_a_bad_diff_is_followed_by_a_call_for_a_rewrite():

@@ -22,11 +22,11 @@ def test_an_increasing_rescaling_of_scores_leaves_the_choices_unchanged(seed):
 
 def test_a_crash_counts_as_a_node_and_every_ancestor_gains_a_visit():
     lab = Lab(EraArchive())
-    assert lab.archive.worths(lab.population) == {0: 0.5 + 1 / 2}
+    assert lab.archive.puct_scores(lab.population) == {0: 0.5 + 1 / 2}
     lab.grow(1, None)  # the start has 3 visits, its child 2, and the crash 1
     prior = math.sqrt(6) / 3
     expected = {2: 0 + prior / 2, 0: 0.5 + prior / 4, 1: 1 + prior / 3}
-    assert lab.archive.worths(lab.population) == pytest.approx(expected)
+    assert lab.archive.puct_scores(lab.population) == pytest.approx(expected)
 
 
 def test_an_interior_node_is_expanded_again():

@@ -28,7 +28,7 @@ def test_planted_families_separate_into_islands():
     for score, each in enumerate(family, 1):
         lab.answer(lab.next_child(), score, FAMILIES[each].format(score))
     lab.next_child()
-    found = [[family[n - 1] for n in island if n] for island in lab.archive.islands]
+    found = [[family[n - 1] for n in island if n] for island in lab.archive.state.islands]
     assert sorted(found) == [[each] * 3 for each in range(4)]
 
 
@@ -77,6 +77,6 @@ def test_a_rating_reorders_close_programs_and_leaders_migrate():
     lab.grow(100, 99, 1, 2)
     for number, rating in ((1, "0.1"), (2, "0.9")):
         lab.population[number].notes["rating"] = rating
-    assert lab.archive.mixed_order(lab.population)[:2] == [2, 1]
+    assert lab.archive.rank_by_mixed_score(lab.population)[:2] == [2, 1]
     lab.grow(0)
-    assert all(1 in island for island in lab.archive.islands)
+    assert all(1 in island for island in lab.archive.state.islands)

@@ -65,7 +65,7 @@ def test_a_child_has_the_published_weight(score, weight):
     lab = Lab(LoongFlowArchive(LoongFlowSettings()), 0.5)
     lab.population.spent = 0.25
     lab.on_no_child(rounds_of(lab, [score])[1])
-    assert lab.archive.solutions[1].weight == pytest.approx(weight)
+    assert lab.archive.state.solutions[1].weight == pytest.approx(weight)
 
 
 def test_selection_follows_the_published_formulas():

@@ -80,7 +80,7 @@ def test_migrants_reach_only_the_neighbours_and_only_once():
     star = pond.add(9, f=0)
     for turn in range(40):
         pond.add(0, home=turn % 5, f=0)
-    homes = [n for n, island in enumerate(pond.archive.ring.islands) if star in island.members]
+    homes = [n for n, island in enumerate(pond.archive.state.islands) if star in island.members]
     assert homes == [0, 1, 4]
 
 

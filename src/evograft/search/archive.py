@@ -10,29 +10,29 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from evograft.core.artifact import Artifact
 from evograft.core.evaluation import Evaluation
-from evograft.core.serialization import dumps, loads
 from evograft.core.steps import Note
 from evograft.core.text import one_line
 
 START = 0
-"""The number of the program that the user brought."""
+"""The number of the user's initial program."""
 NOT_EVALUATED = "waiting"
 """The `failure` of a member that has not been evaluated yet."""
 EDIT, REWRITE, REPAIR = "edit", "rewrite", "repair"
 """The operators that have a model write a program."""
 GRAFT = "graft"
-"""The author of a program that took no call."""
+"""The author of a `MergedChild`."""
 
-REWRITE_CHARS = 8_000  # a rewrite this long is taken to cost twice as much as an edit
+REWRITE_CHARS = 8_000  # a rewrite of this length is assumed to cost twice as much as an edit
 MAX_REWRITE_CHARS = 12_000
-_PRIOR_USABLE = {EDIT: 4, REWRITE: 12}  # usable replies for each unusable one: quoting is harder
+# The assumed usable replies for each unusable one. An edit has to quote exactly, which is harder.
+_PRIOR_USABLE = {EDIT: 4, REWRITE: 12}
 
 State = TypeVar("State")
 
 
 @dataclass(frozen=True)
 class ChildAttempt:
-    """What became of one child, in words that a prompt may show."""
+    """One line for later prompts about a child of a program, and whether the child got a score."""
 
     text: str
     scored: bool
@@ -40,10 +40,12 @@ class ChildAttempt:
 
 @dataclass
 class PopulationMember:
-    """`evaluation` is the mean of the `rechecks` once there are any.
+    """A program with its parent and its evaluations.
 
-    The first evaluation is left out of that mean, since its luck is why the program was rechecked.
-    `home` is where the archive wanted it, such as an island. `notes` is what models said of it.
+    `evaluation` is the mean of the `rechecks` once there are any. It leaves out the first
+    evaluation, whose luck is why the program was rechecked. `home` comes from the `Choice` that
+    asked for it, and `notes` holds what models wrote about it. `displaced` lists the members that
+    it pushed off the Pareto front, which return if its score does not hold.
     """
 
     number: int
@@ -54,18 +56,29 @@ class PopulationMember:
     home: int = 0
     evaluation: Evaluation = field(default_factory=lambda: Evaluation(failure=NOT_EVALUATED))
     rechecks: list[Evaluation] = field(default_factory=list)
-    displaced: list[int] = field(default_factory=list)  # from the front, lest its score not hold
+    displaced: list[int] = field(default_factory=list)
     attempts: list[ChildAttempt] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def code(self) -> str:
+        return "".join(self.artifact.values())
+
+    @property
+    def result(self) -> str:
+        """Its public metrics or the last line of its error, for a prompt."""
+        if self.evaluation.failure:
+            return one_line(self.evaluation.error.rpartition("\n")[2], 200)
+        return self.evaluation.public()
 
 
 @dataclass
 class Population:
-    """`best` is the member that is believed to be best.
+    """The programs that a search still holds, by number, with the `best` and the Pareto `front`.
 
-    `front` lists the members that no other dominates, if there are several objectives. `usable`
-    counts, for each form of reply, the first replies that could be used and those that could not.
-    `spent` is the share of the run that is over, and `room` how many children may yet be asked for.
+    `usable` counts, for edits and for rewrites, the first replies that could be used and those that
+    could not. `spent` is the share of the run that is over, and `room` is how many more children
+    may be requested.
     """
 
     members: dict[int, PopulationMember]
@@ -79,82 +92,71 @@ class Population:
         return self.members[number]
 
     def ranked(self, numbers: Iterable[int]) -> list[int]:
-        """The best first and, among equals, the newest, so that a search can cross a plateau."""
+        """Sort best first. Among equals the newest is first, so a search can cross a plateau."""
         return sorted(numbers, key=lambda n: (self[n].evaluation.rank, n), reverse=True)
 
     def working(self, numbers: Iterable[int]) -> list[int]:
+        """Return the members whose evaluation did not fail."""
         return [number for number in numbers if not self[number].evaluation.failure]
 
     def beats(self, number: int, other: int, margin: float = 0.0) -> bool:
-        found, rank = self[number].evaluation, self[other].evaluation.rank
-        return not found.failure and (*found.standing, found.fitness - margin) > rank
+        evaluation, rank = self[number].evaluation, self[other].evaluation.rank
+        return not evaluation.failure and (*evaluation.standing, evaluation.fitness - margin) > rank
 
     def scaled(self, numbers: Iterable[int]) -> dict[int, float]:
-        """From 0 for the worst to 1 for the best. A failure, or a lower standing, is 0 too."""
-        found = {number: self[number].evaluation for number in numbers}
-        top = max((each.standing for each in found.values() if not each.failure), default=None)
-        return dict.fromkeys(found, 0.0) | min_max_scale(
-            {number: each.fitness for number, each in found.items() if each.standing == top}
-        )
+        """Scale fitness from 0 (worst) to 1 (best). A failure or a lower standing is 0 too."""
+        results = {number: self[number].evaluation for number in numbers}
+        top = max((each.standing for each in results.values() if not each.failure), default=None)
+        fitness = {number: each.fitness for number, each in results.items() if each.standing == top}
+        return dict.fromkeys(results, 0.0) | min_max_scale(fitness)
+
+    def is_rewritable(self, number: int) -> bool:
+        """Whether a program fits in a reply. If not, even a method that rewrites asks for edits."""
+        return self[number].artifact.size <= MAX_REWRITE_CHARS
+
+    def prefers_rewrite(self, number: int, random: Random) -> bool:
+        """Choose a rewrite or an edit, by Thompson sampling on usable replies per unit of cost."""
+
+        def draw(operator: str) -> float:
+            usable, unusable = self.usable.get(operator, (0, 0))
+            return random.betavariate(usable + _PRIOR_USABLE[operator], unusable + 1)
+
+        cost = 1 + self[number].artifact.size / REWRITE_CHARS
+        return self.is_rewritable(number) and draw(EDIT) < draw(REWRITE) / cost
 
     def update_front(self, number: int) -> None:
         displaced, self[number].displaced = self[number].displaced, []
         for each in (number, *displaced, self.best):
             if each in self.members:
-                self._offer(each)
+                self._offer_to_front(each)
 
-    def _offer(self, number: int) -> None:
-        found = self[number].evaluation
+    def _offer_to_front(self, number: int) -> None:
+        evaluation = self[number].evaluation
         others = {n: self[n].evaluation for n in self.front if n != number}
-        matched = (each.dominates(found) or each.repeats(found) for each in others.values())
-        if len(found.objectives) > 1 and not any(matched):
-            for beaten in [n for n, each in others.items() if found.dominates(each)]:
+        matched = (
+            each.dominates(evaluation) or each.repeats(evaluation) for each in others.values()
+        )
+        if len(evaluation.objectives) > 1 and not any(matched):
+            for beaten in [n for n, each in others.items() if evaluation.dominates(each)]:
                 self[number].displaced.append(beaten)
                 del others[beaten]
-            others[number] = found
+            others[number] = evaluation
         self.front = [*others]
-
-
-def sample_by_rank(numbers: Sequence[int], random: Random) -> int:
-    """One of them, with the weight 1 / its place."""
-    return random.choices(numbers, [1 / place for place in range(1, len(numbers) + 1)])[0]
-
-
-def min_max_scale(values: Mapping[int, float]) -> dict[int, float]:
-    low, high = min(values.values(), default=0), max(values.values(), default=0)
-    return {n: (value - low) / (high - low) if high > low else 1.0 for n, value in values.items()}
-
-
-def is_rewritable(population: Population, parent: int) -> bool:
-    """A longer program may not fit in a reply, so it is edited even by a method that rewrites."""
-    return population[parent].artifact.size <= MAX_REWRITE_CHARS
-
-
-def choose_operator(population: Population, parent: int, random: Random) -> str:
-    size = population[parent].artifact.size
-
-    def worth(form: str) -> float:
-        usable, unusable = population.usable.get(form, (0, 0))
-        cost = 1 + size / REWRITE_CHARS if form == REWRITE else 1
-        return random.betavariate(usable + _PRIOR_USABLE[form], unusable + 1) / cost
-
-    return max(_PRIOR_USABLE, key=worth) if is_rewritable(population, parent) else EDIT
-
-
-def describe_result(evaluation: Evaluation) -> str:
-    """Its metrics, or the last line of its error."""
-    if evaluation.failure:
-        return one_line(evaluation.error.rpartition("\n")[2], 200)
-    return evaluation.public()
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The next work for a model: a child of `parent` or, on an `errand`, only notes about it.
+    """An archive's request for a child of `parent`, such as `Choice("edit", 3, others=[5])`.
 
-    `others` are shown beside the parent. With `recall`, the model is also told how the parent's
-    earlier children scored. With `whole`, it is asked for whole files rather than edits. `told`
-    joins the step's inputs. `home` comes back with the child.
+    Args:
+        operator: "edit", "rewrite", "repair", or one of the method's own.
+        parent: The number of the program to change.
+        others: Programs that the prompt shows beside the parent.
+        home: A tag that comes back with the child, such as its island.
+        recall: Whether the prompt shows how the parent's earlier children scored.
+        whole: Whether to ask for whole files rather than edits.
+        errand: Whether the step returns only notes about the parent, and no child.
+        told: More inputs for the operator.
     """
 
     operator: str
@@ -168,7 +170,7 @@ class Choice:
 
 
 class MergedChild(NamedTuple):
-    """A child that takes no model call. One that is `pooled` holds whole programs, unchanged."""
+    """A child made with no model call: a merge or, if `pooled`, an ensemble."""
 
     artifact: Artifact
     parent: int
@@ -177,44 +179,56 @@ class MergedChild(NamedTuple):
 
 
 ArchiveOutput = Sequence[MergedChild | Note]
-"""What an archive hands back: children to evaluate, and notes for the run's memory."""
+"""Children to evaluate, and notes for the run's memory."""
 
 
 class Archive(ABC, Generic[State]):
-    """Holds members by number. All that it learns is in `state`, a dataclass of JSON values."""
+    """Selects parents and decides which programs to keep. A program method subclasses it.
+
+    It refers to programs by number, and keeps all that it learns in `state`, a dataclass of JSON
+    values, which is saved for a resume. `docs/writing-a-method.md` has an example.
+    """
 
     state: State
 
     @abstractmethod
     def choose(self, population: Population, random: Random) -> Choice | None:
-        """Asked only while it holds a member that works. None waits for a step in flight."""
+        """Return the next request, or None to wait. Called only while a held program works."""
 
     @abstractmethod
     def admit(
         self, population: Population, member: PopulationMember, random: Random
     ) -> ArchiveOutput:
-        """Told of every evaluated program: failures too, and repairs that it did not choose."""
+        """Take in an evaluated program. It may have failed, or be a repair that was not chosen."""
 
     @abstractmethod
     def held(self) -> Collection[int]:
-        """The members that it may yet use. The population forgets the others."""
+        """Return the programs that it may still use. The population drops the others."""
 
     def on_no_child(
         self, population: Population, choice: Choice, notes: Mapping[str, str]
     ) -> ArchiveOutput:
-        """Told of each choice that left no child, its own or not. A failed one has no `notes`."""
+        """Handle a choice, its own or not, that gave no child. A failed step has no `notes`."""
         return ()
 
     def remove(self, number: int) -> None:
-        """The member has failed a recheck, and its evaluation now says so."""
+        """Drop a program that has failed a recheck."""
         return
 
     def conclude(self, population: Population) -> Sequence[MergedChild]:
-        """Last children, once no more are asked for. It must not change the state."""
+        """Return final children once no more are requested, without changing the state."""
         return ()
 
-    def checkpoint(self) -> str:
-        return dumps(self.state)
 
-    def restore(self, state: str) -> None:
-        self.state = loads(type(self.state), state)
+def sample_by_rank(numbers: Sequence[int], random: Random) -> int:
+    """Draw one of `numbers`, which are ranked best first, with a weight of 1 / rank."""
+    return random.choices(numbers, [1 / place for place in range(1, len(numbers) + 1)])[0]
+
+
+def sample_up_to(numbers: Sequence[int], size: int, random: Random) -> list[int]:
+    return random.sample(numbers, min(size, len(numbers)))
+
+
+def min_max_scale(values: Mapping[int, float]) -> dict[int, float]:
+    low, high = min(values.values(), default=0), max(values.values(), default=0)
+    return {n: (value - low) / (high - low) if high > low else 1.0 for n, value in values.items()}

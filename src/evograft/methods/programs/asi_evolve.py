@@ -19,19 +19,19 @@ from evograft.methods.programs.openevolve import (
     IslandArchiveState,
     OpenEvolveSettings,
 )
-from evograft.operators.programs import USER_NOTES, rate_program, recall_notes
+from evograft.operators.programs import rate_program, recall_notes
 from evograft.search.archive import (
     Archive,
     ArchiveOutput,
     Choice,
     Population,
     PopulationMember,
-    describe_result,
+    sample_up_to,
 )
 
 MANAGE, DESIGN, ANALYSE = "manage", "design", "analyse"
 BRIEF, ANALYSIS = "brief", "analysis"
-JUDGE_SHARE = 0.2
+JUDGE_SHARE = 0.2  # the weight of the judge's rating in a program's value
 _ISLAND_SETTINGS = OpenEvolveSettings(num_islands=5, exploitation_ratio=0.3, migration_interval=10)
 
 _MANAGE = """\
@@ -61,7 +61,7 @@ class AsiEvolveSettings:
 
 @dataclass
 class _OpenExperiment:
-    """One that is under way. `sampled` is what its design was shown."""
+    """An experiment that is not yet analysed. `sampled` are the programs shown to its designer."""
 
     sampled: list[int]
     island: int = 0
@@ -71,23 +71,21 @@ class _OpenExperiment:
 @dataclass
 class _AsiEvolveArchiveState:
     ring: IslandArchiveState
-    visits: dict[int, int] = field(default_factory=dict)  # of those that have been analysed
+    visits: dict[int, int] = field(default_factory=dict)  # of each analysed program
     open: dict[int, _OpenExperiment] = field(default_factory=dict)
     begun: int = 0
-    due: list[Choice] = field(default_factory=list)
+    due: list[Choice] = field(default_factory=list)  # requests that go before any new design
     brief: str | None = None
 
 
 class AsiEvolveArchive(Archive[_AsiEvolveArchiveState]):
+    """Has every experiment analysed, failures too, and samples parents by UCB1 by default."""
+
     def __init__(self, settings: AsiEvolveSettings) -> None:
         self._settings = settings
         self.state = _AsiEvolveArchiveState(
-            IslandArchive(_ISLAND_SETTINGS).ring, brief=None if settings.manager else ""
+            IslandArchive(_ISLAND_SETTINGS).state, brief=None if settings.manager else ""
         )
-
-    @property
-    def visits(self) -> Mapping[int, int]:
-        return self.state.visits
 
     @property
     def _islands(self) -> IslandArchive:
@@ -110,13 +108,13 @@ class AsiEvolveArchive(Archive[_AsiEvolveArchiveState]):
         for number in experiment.sampled:
             state.visits[number] += 1
         notes = [population[number].notes for number in experiment.sampled]
-        told = {
+        inputs = {
             "queries": [each.get(ANALYSIS) or each.get(IDEA, "") for each in notes],
             "shown_notes": [IDEA, ANALYSIS],
             BRIEF: state.brief,
         }
         parent, *others = experiment.sampled
-        return Choice(DESIGN, parent, others, self._begin(experiment), told=told)
+        return Choice(DESIGN, parent, others, self._begin(experiment), told=inputs)
 
     def _begin(self, experiment: _OpenExperiment) -> int:
         self.state.begun += 1
@@ -124,28 +122,29 @@ class AsiEvolveArchive(Archive[_AsiEvolveArchiveState]):
         return self.state.begun
 
     def _sample(self, population: Population, random: Random) -> _OpenExperiment:
-        how, size, known = self._settings.sampling, self._settings.sample_size, [*self.visits]
-        if how == "islands" and self._islands.held():
+        sampling, size = self._settings.sampling, self._settings.sample_size
+        known = [*self.state.visits]
+        if sampling == "islands" and self._islands.held():
             choice = self._islands.choose(population, random)
             return _OpenExperiment([choice.parent, *choice.others][:size], choice.home)
-        if how == "random":
-            return _OpenExperiment(random.sample(known, min(size, len(known))))
-        worths = self.bounds(population) if how == "ucb1" else self._values(population)
-        return _OpenExperiment(sorted(population.ranked(known), key=lambda n: -worths[n])[:size])
+        if sampling == "random":
+            return _OpenExperiment(sample_up_to(known, size, random))
+        scores = self.ucb1_scores(population) if sampling == "ucb1" else self._values(population)
+        return _OpenExperiment(sorted(population.ranked(known), key=lambda n: -scores[n])[:size])
 
     def _values(self, population: Population) -> dict[int, float]:
-        values = population.scaled(self.visits)
+        values = population.scaled(self.state.visits)
         for number in population.working(values) if self._settings.judge else ():
             rating = float(population[number].notes.get(RATING, values[number]))
             values[number] += JUDGE_SHARE * (rating - values[number])
         return values
 
-    def bounds(self, population: Population) -> dict[int, float]:
-        """UCB1. An experiment that was never sampled comes first."""
-        spread = math.log(max(1, sum(self.visits.values())))
+    def ucb1_scores(self, population: Population) -> dict[int, float]:
+        """Return each experiment's UCB1 score, which is infinite if it was never sampled."""
+        spread = math.log(max(1, sum(self.state.visits.values())))
         return {
             number: value + self._settings.exploration * math.sqrt(spread / visits)
-            if (visits := self.visits[number])
+            if (visits := self.state.visits[number])
             else math.inf
             for number, value in self._values(population).items()
         }
@@ -159,8 +158,8 @@ class AsiEvolveArchive(Archive[_AsiEvolveArchiveState]):
         home = member.home or self._begin(_OpenExperiment([]))
         state.open[home].member = member.number
         best = population.ranked(state.open[home].sampled)[:1]
-        told = {"shown_notes": [IDEA, ANALYSIS]}
-        state.due.append(Choice(ANALYSE, member.number, best, home, errand=True, told=told))
+        inputs = {"shown_notes": [IDEA, ANALYSIS]}
+        state.due.append(Choice(ANALYSE, member.number, best, home, errand=True, told=inputs))
         return ()
 
     def on_no_child(
@@ -181,40 +180,38 @@ class AsiEvolveArchive(Archive[_AsiEvolveArchiveState]):
             del state.visits[worst := population.ranked(state.visits)[-1]]
             self._islands.remove(worst)
         is_unrated = self._settings.judge and not member.evaluation.failure and RATING not in notes
-        remarks = [make_unrated_note(member.number)] if is_unrated else []
+        warnings = [make_unrated_note(member.number)] if is_unrated else []
         if not notes.get(ANALYSIS):
-            return remarks
-        text = f"Tried: {member.summary}\nResult: {describe_result(member.evaluation)}\n{notes[ANALYSIS]}"
-        return [Note(text, {"kind": ANALYSIS}), *remarks]
+            return warnings
+        text = f"Tried: {member.summary}\nResult: {member.result}\n{notes[ANALYSIS]}"
+        return [Note(text, {"kind": ANALYSIS}), *warnings]
 
 
 async def manage(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
-    return StepOutcome(notes={BRIEF: await problem.coder.say(step, context, _MANAGE)})
+    return StepOutcome(notes={BRIEF: await problem.coder.ask(step, context, _MANAGE)})
 
 
 async def design(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
     settings, cognition = problem.settings, ""
     if problem.has_notes:
         queries = [query or problem.coder.goal for query in step.inputs["queries"]]
-        how = {"by": "meaning", "min_similarity": settings.min_similarity}
-        cognition = await recall_notes(
-            context, queries, settings.cognition_items, USER_NOTES, **how
-        )
+        search = {"by": "meaning", "min_similarity": settings.min_similarity}
+        cognition = await recall_notes(context, queries, settings.cognition_items, **search)
     sections = {"The brief": step.inputs[BRIEF], "What is known of this field": cognition}
     return await problem.coder.write(step, context, _DESIGN, sections, then_whole=True)
 
 
 async def analyse(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
-    notes = {ANALYSIS: await problem.coder.say(step, context, _ANALYSE)}
+    notes = {ANALYSIS: await problem.coder.ask(step, context, _ANALYSE)}
     if problem.settings.judge and step.inputs["metrics"]:
-        with suppress(Rejected):  # the analysis is paid for
+        with suppress(Rejected):  # keep the analysis, which is already paid for
             notes |= (await rate_program(problem.coder, step, context)).notes
     return StepOutcome(notes=notes)
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:
-    roles = {MANAGE: manage, DESIGN: design, ANALYSE: analyse}
-    operators = {name: partial(role, problem) for name, role in roles.items()}
+    functions = {MANAGE: manage, DESIGN: design, ANALYSE: analyse}
+    operators = {name: partial(function, problem) for name, function in functions.items()}
     return ProgramParts(AsiEvolveArchive(problem.settings), operators)
 
 

@@ -1,7 +1,7 @@
-"""The default archive: it spends its calls on the leader, and grafts other gains onto it.
+"""The default program archive: it mostly improves the leader, and merges other gains into it.
 
-Programs that differ only in their numbers have one *shape*. A new idea seldom wins before it has
-been tuned, so each shape keeps its best program, and a shape that has stopped gaining gives way.
+Programs that differ only in their numbers have the same *structure*. A new idea seldom wins before
+it is tuned, so each structure keeps its best program, and is chosen less as it stops gaining.
 """
 
 from __future__ import annotations
@@ -25,28 +25,30 @@ from evograft.search.archive import (
     MergedChild,
     Population,
     PopulationMember,
-    choose_operator,
+    sample_up_to,
 )
 
 MAX_STRUCTURES, RUNNERS_UP = 24, 8
-RANK_EXPONENT = 5.0  # a shape's weight falls with this power of its place,
-IDLE_SCALE = 4.0  # and by a factor of e with so many children that gained little
-MIN_GAIN = 0.25  # of the usual difference between a child and its parent
-FRONT_SHARE = 0.5  # of parents, if there are several objectives
+RANK_EXPONENT = 5.0  # a structure's weight as a parent falls with this power of its rank
+IDLE_SCALE = 4.0  # it also falls by a factor of e for so many children without a gain
+MIN_GAIN = 0.25  # a gain is this share of the median difference between a child and its parent
+DIFFERENCE_WINDOW = 30  # recent children over which that median is taken
+FRONT_SHARE = 0.5  # of parents that come from the Pareto front, if there are several objectives
 _REPAIRABLE = ("failed", "crashed")
 _NUMBER = re.compile(r"-?\b\d[\d.]*(e-?\d+)?")
-DIFFERENCE_WINDOW = 30  # children over which that difference is followed
 
 
 @dataclass
 class _EliteArchiveState:
-    elites: dict[int, str] = field(default_factory=dict)  # with the shape of each
-    idle: dict[str, int] = field(default_factory=dict)  # children since a shape last gained
+    elites: dict[int, str] = field(default_factory=dict)  # with the structure of each
+    idle: dict[str, int] = field(default_factory=dict)  # children since a structure gained
     differences: list[float] = field(default_factory=list)
     broken: list[int] = field(default_factory=list)  # each gets one repair
 
 
 class EliteArchive(Archive[_EliteArchiveState]):
+    """Keeps the best program of each structure, and gives each broken child one repair."""
+
     def __init__(self) -> None:
         self.state = _EliteArchiveState()
 
@@ -56,70 +58,71 @@ class EliteArchive(Archive[_EliteArchiveState]):
     def remove(self, number: int) -> None:
         self.state.elites.pop(number, None)
 
-    def _holders(self, population: Population) -> dict[str, int]:
-        """The best program of each shape, the best first."""
-        holders: dict[str, int] = {}
+    def _best_by_structure(self, population: Population) -> dict[str, int]:
+        """Return the best program of each structure, best first."""
+        leaders: dict[str, int] = {}
         for number in population.ranked(self.state.elites):
-            holders.setdefault(self.state.elites[number], number)
-        return holders
+            leaders.setdefault(self.state.elites[number], number)
+        return leaders
 
     def choose(self, population: Population, random: Random) -> Choice:
         state = self.state
         if state.broken:
             parent = state.broken.pop()
-            return Choice(
-                REPAIR, parent, whole=choose_operator(population, parent, random) == REWRITE
-            )
-        holders = self._holders(population)
+            return Choice(REPAIR, parent, whole=population.prefers_rewrite(parent, random))
+        leaders = self._best_by_structure(population)
         if len(population.front) > 1 and random.random() < FRONT_SHARE:
             parent = random.choice(population.front)
         else:
-            freshest = min(state.idle.values())
+            least_idle = min(state.idle.values())
             weights = [
-                place**-RANK_EXPONENT * math.exp((freshest - state.idle[shape]) / IDLE_SCALE)
-                for place, shape in enumerate(holders, 1)
+                place**-RANK_EXPONENT * math.exp((least_idle - state.idle[structure]) / IDLE_SCALE)
+                for place, structure in enumerate(leaders, 1)
             ]
-            (shape,) = random.choices([*holders], weights)
-            parent = holders[shape]
-            state.idle[shape] += 1
-        rest = [number for number in holders.values() if number != parent]
-        others = rest[:1] + random.sample(rest[1:], min(1, len(rest[1:])))
-        return Choice(choose_operator(population, parent, random), parent, others, recall=True)
+            (structure,) = random.choices([*leaders], weights)
+            parent = leaders[structure]
+            state.idle[structure] += 1
+        rest = [number for number in leaders.values() if number != parent]
+        others = rest[:1] + sample_up_to(rest[1:], 1, random)
+        operator = REWRITE if population.prefers_rewrite(parent, random) else EDIT
+        return Choice(operator, parent, others, recall=True)
 
     def admit(
         self, population: Population, member: PopulationMember, random: Random
     ) -> Sequence[MergedChild]:
-        state, found = self.state, member.evaluation
-        if found.failure:
-            if found.failure in _REPAIRABLE and member.author in (EDIT, REWRITE):
+        state, evaluation = self.state, member.evaluation
+        if evaluation.failure:
+            if evaluation.failure in _REPAIRABLE and member.author in (EDIT, REWRITE):
                 state.broken.append(member.number)
             return ()
-        leader = next(iter(self._holders(population).values()), None)
+        leader = next(iter(self._best_by_structure(population).values()), None)
         self._place(population, member)
         if member.parent is None or leader in (None, member.parent):
             return ()
         parent = population[member.parent]
-        if parent.evaluation.failure or found.rank <= parent.evaluation.rank:
+        if parent.evaluation.failure or evaluation.rank <= parent.evaluation.rank:
             return ()
-        grafted = _merge_artifacts(parent.artifact, population[leader].artifact, member.artifact)
+        merged = _merge_artifacts(parent.artifact, population[leader].artifact, member.artifact)
         summary = f"Graft #{member.number} onto #{leader}"
-        return [MergedChild(grafted, leader, summary)] if grafted else ()
+        return [MergedChild(merged, leader, summary)] if merged else ()
 
     def _place(self, population: Population, member: PopulationMember) -> None:
-        state, found = self.state, member.evaluation
-        shape = digest([_NUMBER.sub("0", text) for text in member.artifact.values()])
+        state, evaluation = self.state, member.evaluation
+        structure = digest([_NUMBER.sub("0", text) for text in member.artifact.values()])
         parent = population[member.parent or START].evaluation
-        if parent.standing == found.standing and (difference := found.fitness - parent.fitness):
+        if parent.standing == evaluation.standing and (
+            difference := evaluation.fitness - parent.fitness
+        ):
             state.differences = [*state.differences[-DIFFERENCE_WINDOW:], abs(difference)]
-        holder = self._holders(population).get(shape)
+        incumbent = self._best_by_structure(population).get(structure)
         margin = MIN_GAIN * median(state.differences or [0])
-        if holder is None or population.beats(member.number, holder, margin):
-            state.idle[shape] = 0
-        state.elites[member.number] = shape
-        holders = [*self._holders(population).values()][:MAX_STRUCTURES]
-        kept = [*holders, *population.ranked(state.elites)[:RUNNERS_UP]]
+        if incumbent is None or population.beats(member.number, incumbent, margin):
+            state.idle[structure] = 0
+        state.elites[member.number] = structure
+        leaders = [*self._best_by_structure(population).values()][:MAX_STRUCTURES]
+        kept = [*leaders, *population.ranked(state.elites)[:RUNNERS_UP]]
         state.elites = {number: state.elites[number] for number in kept}
-        state.idle = {shape: state.idle[shape] for shape in state.elites.values()}
+        state.idle = {structure: state.idle[structure] for structure in state.elites.values()}
 
 
 def _merge_artifacts(base: Artifact, ours: Artifact, theirs: Artifact) -> Artifact | None:

@@ -17,13 +17,52 @@ from evograft.search.archive import (
     Choice,
     Population,
     PopulationMember,
-    is_rewritable,
 )
 
 
 @dataclass(frozen=True)
 class EraSettings:
     exploration: float = real(1.0, 0, 1_000)
+
+
+@dataclass
+class _EraArchiveState:
+    visits: dict[int, int] = field(default_factory=dict)
+
+
+class EraArchive(Archive[_EraArchiveState]):
+    """Keeps every program, and picks parents by PUCT on ranks. A failure ranks below the rest."""
+
+    def __init__(self, exploration: float = 1.0) -> None:
+        self._exploration, self.state = exploration, _EraArchiveState()
+
+    def held(self) -> Collection[int]:
+        return self.state.visits.keys()
+
+    def puct_scores(self, population: Population) -> dict[int, float]:
+        visits = self.state.visits
+        size = len(visits)
+        prior = self._exploration / size * math.sqrt(sum(visits.values()))
+        return {
+            number: (rank / (size - 1) if size > 1 else 0.5) + prior / (1 + visits[number])
+            for rank, number in enumerate(reversed(population.ranked(visits)))
+        }
+
+    def choose(self, population: Population, random: Random) -> Choice:
+        scores = self.puct_scores(population)
+        parent = max(scores, key=scores.__getitem__)
+        # Count the visit now, not when the child arrives, so that workers spread over the tree.
+        ancestor: int | None = parent
+        while ancestor is not None:
+            self.state.visits[ancestor] += 1
+            ancestor = population[ancestor].parent
+        return Choice(REWRITE if population.is_rewritable(parent) else EDIT, parent)
+
+    def admit(
+        self, population: Population, member: PopulationMember, random: Random
+    ) -> ArchiveOutput:
+        self.state.visits[member.number] = 1
+        return ()
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:
@@ -42,43 +81,3 @@ METHOD = Method(
     settings=EraSettings,
     on_programs=assemble,
 )
-
-
-@dataclass
-class _EraArchiveState:
-    visits: dict[int, int] = field(default_factory=dict)
-
-
-class EraArchive(Archive[_EraArchiveState]):
-    """It keeps every program. One that failed ranks below all that work."""
-
-    def __init__(self, exploration: float = 1.0) -> None:
-        self._exploration, self.state = exploration, _EraArchiveState()
-
-    def held(self) -> Collection[int]:
-        return self.state.visits.keys()
-
-    def worths(self, population: Population) -> dict[int, float]:
-        visits = self.state.visits
-        size = len(visits)
-        prior = self._exploration / size * math.sqrt(sum(visits.values()))
-        return {
-            number: (rank / (size - 1) if size > 1 else 0.5) + prior / (1 + visits[number])
-            for rank, number in enumerate(reversed(population.ranked(visits)))
-        }
-
-    def choose(self, population: Population, random: Random) -> Choice:
-        worths = self.worths(population)
-        parent = max(worths, key=worths.__getitem__)
-        # Counted now and not when the child arrives, so that workers spread over the tree.
-        ancestor: int | None = parent
-        while ancestor is not None:
-            self.state.visits[ancestor] += 1
-            ancestor = population[ancestor].parent
-        return Choice(REWRITE if is_rewritable(population, parent) else EDIT, parent)
-
-    def admit(
-        self, population: Population, member: PopulationMember, random: Random
-    ) -> ArchiveOutput:
-        self.state.visits[member.number] = 1
-        return ()

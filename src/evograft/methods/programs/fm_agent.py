@@ -16,31 +16,25 @@ from evograft.core.settings import real, whole
 from evograft.core.steps import IDEA, RATING, Step, StepOutcome, make_unrated_note
 from evograft.core.text import split_words
 from evograft.methods.base import Method, ProgramParts, ProgramProblem
-from evograft.operators.programs import USER_NOTES, rate_program, recall_notes
+from evograft.operators.programs import rate_program, recall_notes
 from evograft.search.archive import (
-    REWRITE,
     START,
     Archive,
     ArchiveOutput,
     Choice,
     Population,
     PopulationMember,
-    choose_operator,
-    is_rewritable,
     min_max_scale,
     sample_by_rank,
 )
 
 SEED, MUTATE, CROSSOVER, JUDGE = "seed", "mutate", "crossover", "judge"
-STRATEGIES = 4
 COLD_START = -1  # the `home` of a child of the cold start
-CLUSTERS_PER_ISLAND = 3  # clusters within an island
-
-CODE_WEIGHT = 0.7  # of a distance; the rest is in what their authors said of them
-K_MEDOIDS_ROUNDS = 10  # rounds of k-medoids
+CLUSTERS_PER_ISLAND, K_MEDOIDS_ROUNDS = 3, 10
+CODE_WEIGHT = 0.7  # of the code in the distance between programs; the rest is their stated ideas
+RECALLED = 2  # notes in a prompt
 _TOKEN = re.compile(r"\w+|[^\w\s]")
 
-RECALLED = 2
 _STRATEGIES = (
     "Use the best established method for this kind of problem.",
     "Use the simplest construction that could beat the current program.",
@@ -67,25 +61,23 @@ class FmAgentSettings:
 
 @dataclass
 class _FmAgentArchiveState:
-    founders: list[int] = field(default_factory=list)
+    founders: list[int] = field(default_factory=list)  # the start and seeds, until islands form
     islands: list[list[int]] = field(default_factory=list)
-    asked: int = 0  # for the cold start
-    awaited: int = 0
+    asked: int = 0  # seeds requested in the cold start
+    awaited: int = 0  # seeds still in flight
     turn: int = 0
     children: int = 0
     unjudged: list[int] = field(default_factory=list)
 
 
 class FmAgentArchive(Archive[_FmAgentArchiveState]):
+    """Clusters the seeds of a cold start into islands, and explores more as an island converges."""
+
     def __init__(self, settings: FmAgentSettings) -> None:
         self._settings, self.state = settings, _FmAgentArchiveState()
 
-    @property
-    def islands(self) -> Sequence[Sequence[int]]:
-        return self.state.islands
-
     def held(self) -> Collection[int]:
-        return {*self.state.founders, *(number for each in self.islands for number in each)}
+        return {*self.state.founders, *(number for each in self.state.islands for number in each)}
 
     def remove(self, number: int) -> None:
         for group in (self.state.founders, *self.state.islands):
@@ -97,52 +89,51 @@ class FmAgentArchive(Archive[_FmAgentArchiveState]):
         if unjudged := [number for number in state.unjudged if number in held]:
             state.unjudged = unjudged[1:]
             return Choice(JUDGE, unjudged[0], errand=True)
-        if state.asked < STRATEGIES * self._settings.seeds:
-            variant, strategy = divmod(state.asked, STRATEGIES)
+        if state.asked < len(_STRATEGIES) * self._settings.seeds:
+            variant, strategy = divmod(state.asked, len(_STRATEGIES))
             state.asked, state.awaited, base = state.asked + 1, state.awaited + 1, state.founders[0]
-            told = {"strategy": strategy, "variant": variant}
-            return Choice(
-                SEED, base, home=COLD_START, whole=is_rewritable(population, base), told=told
-            )
+            inputs = {"strategy": strategy, "variant": variant}
+            whole = population.is_rewritable(base)
+            return Choice(SEED, base, home=COLD_START, whole=whole, told=inputs)
         if state.awaited:
             return None
         if not state.islands:
-            # The base is equally far from all its seeds, and would take an island for itself.
+            # Cluster only the seeds: the base is equally far from all, so it would fill an island.
             (base, *seeds), state.founders = state.founders, []
-            ranked, apart = population.ranked(seeds), _distance_function(population)
-            state.islands = k_medoids(ranked, self._settings.islands, apart) if seeds else [[]]
+            ranked, distance = population.ranked(seeds), _distance_function(population)
+            state.islands = k_medoids(ranked, self._settings.islands, distance) if seeds else [[]]
             state.islands[-1].append(base)
-        return self._offspring(population, random)
+        return self._choose_parent(population, random)
 
-    def _offspring(self, population: Population, random: Random) -> Choice:
+    def _choose_parent(self, population: Population, random: Random) -> Choice:
         state = self.state
-        peopled = [home for home, island in enumerate(state.islands) if island]
-        home, state.turn = peopled[state.turn % len(peopled)], state.turn + 1
-        order = self.mixed_order(population)
-        natives = [number for number in order if number in state.islands[home]]
-        apart = _distance_function(population)
-        if random.random() < exploration_rate(natives, apart):
-            parent = random.choice(random.choice(k_medoids(natives, CLUSTERS_PER_ISLAND, apart)))
+        occupied = [home for home, island in enumerate(state.islands) if island]
+        home, state.turn = occupied[state.turn % len(occupied)], state.turn + 1
+        order = self.rank_by_mixed_score(population)
+        local = [number for number in order if number in state.islands[home]]
+        distance = _distance_function(population)
+        if random.random() < exploration_rate(local, distance):
+            parent = random.choice(random.choice(k_medoids(local, CLUSTERS_PER_ISLAND, distance)))
         else:
-            parent = sample_by_rank(natives[: self._settings.elites], random)
+            parent = sample_by_rank(local[: self._settings.elites], random)
         mates = [number for number in order[: self._settings.elites] if number != parent]
-        whole = choose_operator(population, parent, random) == REWRITE
+        whole = population.prefers_rewrite(parent, random)
         if mates and random.random() < self._settings.crossover:
             return Choice(CROSSOVER, parent, [sample_by_rank(mates, random)], home, whole=whole)
         return Choice(MUTATE, parent, home=home, recall=True, whole=whole)
 
-    def mixed_order(self, population: Population) -> list[int]:
-        """By fitness, the judge's rating and the further objectives, each scaled from 0 to 1."""
+    def rank_by_mixed_score(self, population: Population) -> list[int]:
+        """Rank by a mix of fitness, the judge's rating and other objectives, each from 0 to 1."""
         held, settings = population.ranked(self.held()), self._settings
         fitness, domain = population.scaled(held), _secondary_scores(population, held)
-        rated = {n: float(said) for n in held if (said := population[n].notes.get(RATING))}
-        usual = fmean(rated.values() or [0])
+        rated = {n: float(text) for n in held if (text := population[n].notes.get(RATING))}
+        mean_rating = fmean(rated.values() or [0])
 
         def mixed(number: int) -> float:
             rest = 1 - settings.judge_weight - settings.domain_weight
-            judged = settings.judge_weight * rated.get(number, usual)
-            further = settings.domain_weight * domain.get(number, fitness[number])
-            return rest * fitness[number] + judged + further
+            judged = settings.judge_weight * rated.get(number, mean_rating)
+            secondary = settings.domain_weight * domain.get(number, fitness[number])
+            return rest * fitness[number] + judged + secondary
 
         return sorted(held, key=mixed, reverse=True)
 
@@ -151,11 +142,8 @@ class FmAgentArchive(Archive[_FmAgentArchiveState]):
     ) -> ArchiveOutput:
         self.state.awaited -= choice.home == COLD_START
         population[choice.parent].notes.update(notes)
-        return (
-            [make_unrated_note(choice.parent)]
-            if choice.operator == JUDGE and RATING not in notes
-            else ()
-        )
+        is_unrated = choice.operator == JUDGE and RATING not in notes
+        return [make_unrated_note(choice.parent)] if is_unrated else ()
 
     def admit(
         self, population: Population, member: PopulationMember, random: Random
@@ -179,8 +167,8 @@ class FmAgentArchive(Archive[_FmAgentArchiveState]):
         return ()
 
 
-def exploration_rate(island: Sequence[int], apart: Callable[[int, int], float]) -> float:
-    diversity = fmean([apart(a, b) for a, b in combinations(island, 2)] or [0])
+def exploration_rate(island: Sequence[int], distance: Callable[[int, int], float]) -> float:
+    diversity = fmean([distance(a, b) for a, b in combinations(island, 2)] or [0])
     return min(0.7, max(0.1, 1 - diversity))
 
 
@@ -190,21 +178,21 @@ def _distance_function(population: Population) -> Callable[[int, int], float]:
 
 
 def _secondary_scores(population: Population, ranked: Sequence[int]) -> dict[int, float]:
-    """The mean of the objectives after the first. Empty if there are none."""
+    """Return the mean of the scaled objectives after the first, or nothing if there are none."""
     objectives = population[ranked[0]].evaluation.objectives
-    alike = [n for n in ranked if population[n].evaluation.objectives == objectives]
+    comparable = [n for n in ranked if population[n].evaluation.objectives == objectives]
     scales = [
-        min_max_scale({n: population[n].evaluation.metrics[name] * sign for n in alike})
+        min_max_scale({n: population[n].evaluation.metrics[name] * sign for n in comparable})
         for name, sign in [(k, 1 if way == "max" else -1) for k, way in objectives.items()][1:]
     ]
-    return {number: fmean(scale[number] for scale in scales) for number in alike if scales}
+    return {number: fmean(scale[number] for scale in scales) for number in comparable if scales}
 
 
 def program_distance(a: PopulationMember, b: PopulationMember, start: Artifact) -> float:
-    """From 0 to 1. Lines of the start are left out, or its fixed parts would make all alike."""
+    """Return a distance from 0 to 1. Ignore the start's lines, which all programs share."""
     code = _jaccard_distance(_new_trigrams(a.artifact, start), _new_trigrams(b.artifact, start))
-    said = _jaccard_distance(*({*split_words(each.notes.get(IDEA, ""))} for each in (a, b)))
-    return CODE_WEIGHT * code + (1 - CODE_WEIGHT) * said
+    idea = _jaccard_distance(*({*split_words(each.notes.get(IDEA, ""))} for each in (a, b)))
+    return CODE_WEIGHT * code + (1 - CODE_WEIGHT) * idea
 
 
 @lru_cache(maxsize=256)
@@ -221,39 +209,43 @@ def _jaccard_distance(a: Set[object], b: Set[object]) -> float:
 
 
 def k_medoids(
-    numbers: Sequence[int], k: int, apart: Callable[[int, int], float]
+    numbers: Sequence[int], k: int, distance: Callable[[int, int], float]
 ) -> list[list[int]]:
-    """k-medoids, begun from the first number and those farthest from the medoids so far."""
+    """Cluster by k-medoids, seeded with the first number and then by farthest-first."""
     medoids = [numbers[0]]
     while len(medoids) < min(k, len(numbers)):
         rest = (number for number in numbers if number not in medoids)
-        medoids.append(max(rest, key=lambda n: min(apart(n, each) for each in medoids)))
+        medoids.append(max(rest, key=lambda n: min(distance(n, each) for each in medoids)))
     for _ in range(K_MEDOIDS_ROUNDS):
         groups = {medoid: [medoid] for medoid in medoids}
         for number in numbers:
             if number not in groups:
-                groups[min(groups, key=lambda medoid: apart(number, medoid))].append(number)
-        medoids = [min(g, key=lambda n: sum(apart(n, each) for each in g)) for g in groups.values()]
+                groups[min(groups, key=lambda medoid: distance(number, medoid))].append(number)
+        medoids = [
+            min(g, key=lambda n: sum(distance(n, each) for each in g)) for g in groups.values()
+        ]
         if medoids == [*groups]:
             break
     return [*groups.values()]
 
 
 async def vary(
-    order: str, problem: ProgramProblem, step: Step, context: OperatorContext
+    request: str, problem: ProgramProblem, step: Step, context: OperatorContext
 ) -> StepOutcome:
-    told, knowledge = step.inputs, ""
+    inputs, knowledge = step.inputs, ""
     if problem.has_notes:
-        query = "\n".join([problem.coder.goal, *told["notes"].values(), told["feedback"], order])
-        knowledge = await recall_notes(context, [query], RECALLED, USER_NOTES)
-    return await problem.coder.write(step, context, order, {"From the knowledge base": knowledge})
+        query = "\n".join(
+            [problem.coder.goal, *inputs["notes"].values(), inputs["feedback"], request]
+        )
+        knowledge = await recall_notes(context, [query], RECALLED)
+    return await problem.coder.write(step, context, request, {"From the knowledge base": knowledge})
 
 
 async def seed(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
-    order = _SEED.format(strategy=_STRATEGIES[step.inputs["strategy"]])
+    request = _SEED.format(strategy=_STRATEGIES[step.inputs["strategy"]])
     if variant := step.inputs["variant"]:
-        order += _VARIANT.format(count=variant + 1)
-    return await vary(order, problem, step, context)
+        request += _VARIANT.format(count=variant + 1)
+    return await vary(request, problem, step, context)
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:

@@ -1,8 +1,7 @@
 """MLEvolve: Monte Carlo tree search over programs, with references across branches.
 
-MLEvolve's graph search: a tree that carries the rewards, and references across its branches.
-
-A worker goes on from its own child until a reward is backpropagated, and then selects again.
+A worker keeps expanding its own latest child, which forms a *chain*. When the chain ends, a reward
+is backpropagated and the worker selects a node again.
 """
 
 from __future__ import annotations
@@ -25,7 +24,7 @@ from evograft.core.steps import IDEA, PLAN, Note, Step, StepOutcome
 from evograft.core.text import truncate
 from evograft.methods.base import Method, ProgramParts, ProgramProblem
 from evograft.operators.ask import unreadable_error
-from evograft.operators.programs import USER_NOTES, ProgramWriter, recall_notes
+from evograft.operators.programs import ProgramWriter, recall_notes
 from evograft.search.archive import (
     GRAFT,
     START,
@@ -35,27 +34,24 @@ from evograft.search.archive import (
     MergedChild,
     Population,
     PopulationMember,
-    describe_result,
-    is_rewritable,
     sample_by_rank,
 )
 from evograft.strategies.program import has_search_replace
 
-FROM_ARCHIVE = 1  # the `home` of a child that this archive asked for
-MAX_MISSES = 3  # at beating a chain's best; the next ends the chain
-CHAIN_DEBUGS, MAX_DEBUGS = 3, 20
-FIRST_C, LAST_C, C_STEP, C_HELD = 1.414, 0.5, 0.01, 45
-ENSEMBLE_AT = 0.85  # of the run, since a run that its time ends has none left for an ensemble
-
 DRAFT, DEBUG, IMPROVE = "draft", "debug", "improve"
 EVOLUTION, FUSION, AGGREGATION = "evolution", "fusion", "aggregation"
+SUCCESS, NEUTRAL, REGRESSION, FIX = "success", "neutral", "regression", "fix"  # kinds of lesson
+FROM_ARCHIVE = 1  # the `home` of a child that this archive requested
+MAX_MISSES = 3  # children that may fail to beat a chain's best; one more ends the chain
+CHAIN_DEBUGS, MAX_DEBUGS = 3, 20  # failed debugs in a row that end a chain, and that close a node
+FIRST_C, LAST_C, C_STEP, C_HELD = 1.414, 0.5, 0.01, 45  # UCT's constant decays after C_HELD nodes
+ENSEMBLE_AT = 0.85  # of the run, since a run that ends on its time limit has no time left for it
 FUSION_CHANCE, MAX_REFERENCES, MAX_STEPS, MAX_AGGREGATIONS = 0.3, 5, 10, 2
+RECALLED = 2  # notes in a prompt
+PLAN_CHARS = PATCH_CHARS = 800
+Ensembler = Callable[[Sequence[str]], str | None]
 _PLANS = {"shown_notes": [PLAN]}
 
-SUCCESS, NEUTRAL, REGRESSION, FIX = "success", "neutral", "regression", "fix"
-PLAN_CHARS = PATCH_CHARS = 800
-
-RECALLED = 2
 _STAGES = "its stages, such as the preparation of data, the model and its training"
 _DRAFT = f"""\
 Write a new solution with the current program's interface, by an approach that no earlier draft \
@@ -76,9 +72,22 @@ score false, such as a wrong call or training on what it is tested on. If it has
 APPROVED and nothing else. Otherwise mend them."""
 
 
+@dataclass(frozen=True)
+class MlEvolveSettings:
+    drafts: int = whole(5, 1, 1_000)
+    children: int = whole(3, 1, 1_000)
+    top_children: int = whole(10, 1, 1_000)
+    margin: float = real(0.0001, 0, 1e12)
+    review: bool = True
+    ensemble: int = whole(5, 0, 20)
+
+
 @dataclass
 class MctsNode:
-    """`champion` is the best node on the way here, and counts the `misses` at beating it."""
+    """A program's place and statistics in the tree.
+
+    `champion` is the best node on the path to it. `misses` counts the failures to beat this node.
+    """
 
     parent: int | None = None
     branch: int = START
@@ -93,7 +102,9 @@ class MctsNode:
 
 @dataclass
 class MctsTree:
-    nodes: dict[int, MctsNode] = field(default_factory=dict)  # in the order of their arrival
+    """The tree of programs. Each child of the root begins a branch."""
+
+    nodes: dict[int, MctsNode] = field(default_factory=dict)  # in order of arrival
 
     def __getitem__(self, number: int) -> MctsNode:
         return self.nodes[number]
@@ -112,7 +123,7 @@ class MctsTree:
         return found
 
     def lineage(self, number: int | None) -> Iterator[int]:
-        """The node, its parent and so on, up to the root."""
+        """Yield the node, its parent and so on, up to the root."""
         while number is not None:
             yield number
             number = self[number].parent
@@ -132,7 +143,7 @@ class MctsTree:
     def descend(
         self, exploration: float, expandable: Callable[[int], bool], locked: Collection[int]
     ) -> int | None:
-        """The first expandable node on the path of highest UCT, backing out of dead ends."""
+        """Find the first expandable node on the path of highest UCT, backing out of dead ends."""
         stack = [START]
         while stack:
             if expandable(number := stack.pop()):
@@ -142,33 +153,21 @@ class MctsTree:
         return None
 
 
-@dataclass(frozen=True)
-class MlEvolveSettings:
-    drafts: int = whole(5, 1, 1_000)
-    children: int = whole(3, 1, 1_000)
-    top_children: int = whole(10, 1, 1_000)
-    margin: float = real(0.0001, 0, 1e12)
-    review: bool = True
-    ensemble: int = whole(5, 0, 20)
-
-
 @dataclass
 class _MlEvolveArchiveState:
     tree: MctsTree = field(default_factory=MctsTree)
-    expanding: list[int] = field(default_factory=list)
-    continuing: list[int] = field(default_factory=list)
+    expanding: list[int] = field(default_factory=list)  # the parent of each child in flight
+    continuing: list[int] = field(default_factory=list)  # nodes whose chain goes on
     ensembles: list[int] = field(default_factory=list)
     cooled_from: int | None = None  # the size of the tree when exploration began to fall
     aggregations: int = 0
-    pooled: bool = False
+    pooled: bool = False  # whether ensembles were made at ENSEMBLE_AT
 
 
 class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
-    def __init__(
-        self,
-        settings: MlEvolveSettings,
-        ensemble: Callable[[Sequence[str]], str | None] | None = None,
-    ) -> None:
+    """Selects nodes by UCT at first, and more and more from the best programs later in the run."""
+
+    def __init__(self, settings: MlEvolveSettings, ensemble: Ensembler | None = None) -> None:
         self._settings, self._ensemble, self.state = settings, ensemble, _MlEvolveArchiveState()
 
     @property
@@ -186,15 +185,15 @@ class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
         state, size = self.state, len(self.tree.nodes)
         if state.cooled_from is None and (size >= C_HELD or population.spent >= 0.3):
             state.cooled_from = size
-        if choice := self._next(population, random):
+        if choice := self._select(population, random):
             state.expanding.append(choice.parent)
         return choice and replace(choice, home=FROM_ARCHIVE)
 
-    def _next(self, population: Population, random: Random) -> Choice | None:
+    def _select(self, population: Population, random: Random) -> Choice | None:
         state, tree = self.state, self.tree
         if state.continuing:
-            return expand(tree, population, state.continuing.pop(0), random)
-        if choice := aggregate(tree, population, state.aggregations):
+            return _choose_expansion(tree, population, state.continuing.pop(0), random)
+        if choice := _choose_aggregation(tree, population, state.aggregations):
             state.aggregations += 1
             return choice
         top = self.top(population)
@@ -202,30 +201,34 @@ class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
             locked = {tree[number].branch for number in state.expanding}
             found = tree.descend(self.exploration(), partial(self._has_room, population), locked)
             if found is not None:
-                return expand(tree, population, found, random)
+                return _choose_expansion(tree, population, found, random)
             if state.expanding:
                 return None
-        top = top or population.ranked(tree.nodes)[:1]  # every limit is reached, so lift one
-        return expand(tree, population, sample_by_rank(top, random), random, from_top=True)
+        top = top or population.ranked(tree.nodes)[:1]  # every node is full: expand the best
+        return _choose_expansion(
+            tree, population, sample_by_rank(top, random), random, from_top=True
+        )
 
-    def _children(self, number: int) -> int:
+    def _count_children(self, number: int) -> int:
         return len(self.tree[number].children) + self.state.expanding.count(number)
 
     def _has_room(self, population: Population, number: int) -> bool:
         limit = 1 if population[number].evaluation.failure else self._settings.children
         limit = self._settings.drafts if number == START else limit
-        return self._children(number) < limit and not self.tree[number].terminal
+        return self._count_children(number) < limit and not self.tree[number].terminal
 
     def top(self, population: Population) -> list[int]:
-        """The leaders that may have more children, with a cap on those of one branch."""
+        """Return the best nodes that may have more children, with a cap for each branch."""
         size, cap = (5, 3) if population.spent < 0.7 else (3, 2)
         found: list[int] = []
         taken = Counter[int]()
-        for number in population.ranked(population.working(self.tree.nodes.keys() - {START})):
+        for number in _rank_working(population, self.tree.nodes.keys() - {START}):
             taken[branch := self.tree[number].branch] += 1
             if taken[branch] <= cap and len(found) < size:
                 found.append(number)
-        return [number for number in found if self._children(number) < self._settings.top_children]
+        return [
+            number for number in found if self._count_children(number) < self._settings.top_children
+        ]
 
     def on_no_child(
         self, population: Population, choice: Choice, notes: Mapping[str, str]
@@ -241,27 +244,32 @@ class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
         if member.author == GRAFT:
             state.ensembles.append(number)
             return ()
-        record = all(population.beats(number, other) for other in self.tree.nodes)
-        # The search's own repair, when nothing works any more, may be of an ensemble.
+        is_best = all(population.beats(number, other) for other in self.tree.nodes)
+        # If nothing works any more, the search itself may repair an ensemble, which has no node.
         self.tree.add(number, START if member.parent in state.ensembles else member.parent)
         if member.parent is None:
             return ()
         if member.home == FROM_ARCHIVE:
             state.expanding.remove(member.parent)
-        if self._ends_chain(population, number) or self._is_forced(population, number, random):
-            self.tree.backpropagate(number, _node_reward(population, member, record))
+        if self._ends_chain(population, number) or self._ends_chain_early(
+            population, number, random
+        ):
+            self.tree.backpropagate(number, _node_reward(population, member, is_best))
         else:
             state.continuing.append(number)
-        pools = population.spent >= ENSEMBLE_AT and not state.pooled
-        state.pooled |= pools
-        return [*_write_lesson(population, member), *(self.conclude(population) if pools else ())]
+        is_ensemble_due = population.spent >= ENSEMBLE_AT and not state.pooled
+        state.pooled |= is_ensemble_due
+        return [
+            *_write_lesson(population, member),
+            *(self.conclude(population) if is_ensemble_due else ()),
+        ]
 
     def _ends_chain(self, population: Population, number: int) -> bool:
         node = self.tree[number]
-        above = self.tree[node.parent or START]
-        node.champion = above.champion
+        parent = self.tree[node.parent or START]
+        node.champion = parent.champion
         if population[number].evaluation.failure:
-            node.debugs = (above.debugs + 1) * (population[number].author == DEBUG)
+            node.debugs = (parent.debugs + 1) * (population[number].author == DEBUG)
             node.terminal = node.debugs >= MAX_DEBUGS
             return node.debugs >= CHAIN_DEBUGS
         if node.champion is None or population.beats(number, node.champion, self._settings.margin):
@@ -271,8 +279,8 @@ class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
             node.terminal = self.tree[node.champion].misses > MAX_MISSES
         return node.terminal
 
-    def _is_forced(self, population: Population, number: int, random: Random) -> bool:
-        """Late in a run, a chain that does not lead gives up its worker sooner."""
+    def _ends_chain_early(self, population: Population, number: int, random: Random) -> bool:
+        """Late in a run, end a chain that is not improving, to free its worker."""
         branch = self.tree.branches()[self.tree[number].branch]
         if all(population.beats(number, other) for other in branch[-4:-1]):
             return False
@@ -281,74 +289,72 @@ class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
         return population.spent >= 0.4 and len(branch) % 3 == 0
 
     def conclude(self, population: Population) -> Sequence[MergedChild]:
-        """Ensembles of the best two, three and so on, which are evaluated like any child."""
-        best = population.ranked(population.working(self.tree.nodes))[: self._settings.ensemble]
-        grafts = []
+        """Return ensembles of the best two, three and so on, to be evaluated like any child."""
+        best = _rank_working(population, self.tree.nodes)[: self._settings.ensemble]
+        ensembles = []
         for size in range(2, len(best) + 1):
             files = [file for number in best[:size] for file in population[number].artifact.items()]
             if self._ensemble and (text := self._ensemble([code for _, code in files])):
                 names = ", ".join(f"#{number}" if number else "the start" for number in best[:size])
-                grafts.append(
-                    MergedChild(Artifact({files[0][0]: text}), best[0], f"Pool {names}", True)
-                )
-        return grafts
+                artifact = Artifact({files[0][0]: text})
+                ensembles.append(MergedChild(artifact, best[0], f"Pool {names}", pooled=True))
+        return ensembles
 
 
-def _node_reward(population: Population, member: PopulationMember, record: bool) -> float:
+def _node_reward(population: Population, member: PopulationMember, is_best: bool) -> float:
     if member.evaluation.failure:
         return -1.0
     if not member.parent:
-        return 1.5 * record
-    return 1.5 * record + (1.5 if population[member.parent].evaluation.failure else 1.0)
+        return 1.5 * is_best
+    return 1.5 * is_best + (1.5 if population[member.parent].evaluation.failure else 1.0)
 
 
-def expand(
+def _choose_expansion(
     tree: MctsTree, population: Population, number: int, random: Random, from_top: bool = False
 ) -> Choice:
+    """Choose the operator that expands a node, and the other nodes that its prompt shows."""
     if number == START:
         drafts = _describe_steps(population, tree[START].children[-MAX_STEPS:])
-        return Choice(DRAFT, START, whole=is_rewritable(population, START), told={"steps": drafts})
+        return Choice(DRAFT, START, whole=population.is_rewritable(START), told={"steps": drafts})
     if population[number].evaluation.failure:
         return Choice(DEBUG, number, told={"shown_notes": [IDEA]})
     branches = tree.branches()
     since = _since_best(population, branches.pop(tree[number].branch))
     trailing = len(population.working(since))
     if trailing < (6 if from_top else 3):
-        told = {**_PLANS, "bold": trailing >= 2 or len(since) >= 5}
-        return Choice(IMPROVE, number, recall=True, told=told)
-    leaders = [n for branch in branches.values() for n in _leaders(population, branch)[:2]]
+        inputs = {**_PLANS, "bold": trailing >= 2 or len(since) >= 5}
+        return Choice(IMPROVE, number, recall=True, told=inputs)
+    leaders = [n for branch in branches.values() for n in _rank_working(population, branch)[:2]]
     if leaders and population.spent >= 0.5 and random.random() < FUSION_CHANCE:
         return Choice(FUSION, number, population.ranked(leaders)[:MAX_REFERENCES], told=_PLANS)
     path = [*islice(tree.lineage(number), MAX_STEPS)][::-1]
     return Choice(EVOLUTION, number, recall=True, told={"steps": _describe_steps(population, path)})
 
 
-def aggregate(tree: MctsTree, population: Population, done: int) -> Choice | None:
-    """A new branch from the best of every other, if the whole search has stalled past half-time."""
+def _choose_aggregation(tree: MctsTree, population: Population, done: int) -> Choice | None:
+    """Start a branch from the best of every other, if the search has stalled past half-time."""
     if done >= MAX_AGGREGATIONS or not 6 / 12 <= population.spent <= 10 / 12:
         return None
-    leaders = [_leaders(population, branch) for branch in tree.branches().values()]
-    proven = sum(len(each) >= 2 for each in leaders)
-    if proven < 2 or len(_since_best(population, [*tree.nodes])) < 4:
+    leaders = [_rank_working(population, branch) for branch in tree.branches().values()]
+    established = sum(len(each) >= 2 for each in leaders)
+    if established < 2 or len(_since_best(population, [*tree.nodes])) < 4:
         return None
     best = population.ranked(each[0] for each in leaders if each)[:MAX_STEPS]
-    return Choice(AGGREGATION, START, best, whole=is_rewritable(population, START), told=_PLANS)
+    return Choice(AGGREGATION, START, best, whole=population.is_rewritable(START), told=_PLANS)
 
 
-def _leaders(population: Population, numbers: Iterable[int]) -> list[int]:
+def _rank_working(population: Population, numbers: Iterable[int]) -> list[int]:
     return population.ranked(population.working(numbers))
 
 
 def _since_best(population: Population, numbers: Sequence[int]) -> Sequence[int]:
-    record = max(numbers, key=lambda number: population[number].evaluation.rank)
-    return numbers[numbers.index(record) + 1 :]
+    best = max(numbers, key=lambda number: population[number].evaluation.rank)
+    return numbers[numbers.index(best) + 1 :]
 
 
 def _describe_steps(population: Population, numbers: Iterable[int]) -> str:
     members = map(population.__getitem__, numbers)
-    return "\n".join(
-        f"- {_describe_plan(each)} -> {describe_result(each.evaluation)}" for each in members
-    )
+    return "\n".join(f"- {_describe_plan(each)} -> {each.result}" for each in members)
 
 
 def _describe_plan(member: PopulationMember) -> str:
@@ -356,7 +362,7 @@ def _describe_plan(member: PopulationMember) -> str:
 
 
 def _write_lesson(population: Population, member: PopulationMember) -> list[Note]:
-    """A child that failed has none."""
+    """Return a note for the run's memory on what a child changed. A failed child gives none."""
     if member.evaluation.failure:
         return []
     parent = population[member.parent or START]
@@ -365,21 +371,19 @@ def _write_lesson(population: Population, member: PopulationMember) -> list[Note
         kind = FIX if parent.evaluation.failure else SUCCESS
     lines = [
         f"Plan: {_describe_plan(member)}",
-        f"Before: {describe_result(parent.evaluation)}",
-        f"After: {describe_result(member.evaluation)}",
+        f"Before: {parent.result}",
+        f"After: {member.result}",
         truncate(format_diff(parent.artifact, member.artifact), PATCH_CHARS),
     ]
     return [Note("\n".join(lines), {"kind": kind})]
 
 
 async def draft(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
-    coder, hints = problem.coder, ""
+    writer, hints = problem.coder, ""
     if problem.has_notes:
-        hints = await recall_notes(
-            context, [coder.goal or step.inputs["metrics"]], 2 * RECALLED, USER_NOTES
-        )
+        hints = await recall_notes(context, [writer.goal or step.inputs["metrics"]], 2 * RECALLED)
     sections = {"Hints": hints, "Earlier drafts": step.inputs["steps"]}
-    return await coder.write(step, context, _DRAFT, sections)
+    return await writer.write(step, context, _DRAFT, sections)
 
 
 async def debug(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
@@ -389,49 +393,48 @@ async def debug(problem: ProgramProblem, step: Step, context: OperatorContext) -
 
 
 async def plan_and_write(
-    order: str, problem: ProgramProblem, step: Step, context: OperatorContext
+    request: str, problem: ProgramProblem, step: Step, context: OperatorContext
 ) -> StepOutcome:
-    """Improvement, evolution and fusion: a plan that draws on the memory, and then a diff."""
-    coder, told = problem.coder, step.inputs
-    query = ["\n".join([*told["notes"].values(), told["feedback"], told["metrics"]])]
+    """Ask for a plan that draws on the run's lessons, and then for a diff that follows it."""
+    writer, inputs = problem.coder, step.inputs
+    query = ["\n".join([*inputs["notes"].values(), inputs["feedback"], inputs["metrics"]])]
     sections = {
         "Changes that helped": await recall_notes(context, query, RECALLED, {"kind": SUCCESS}),
         "Changes that did harm": await recall_notes(context, query, RECALLED, {"kind": REGRESSION}),
-        "The steps that led to the current program": told.get("steps", ""),
+        "The steps that led to the current program": inputs.get("steps", ""),
     }
-    orders = filter(None, [order, told.get("bold") and _BOLD, _PLAN_ONLY])
-    plan = await coder.say(step, context, " ".join(orders), sections)
-    step = replace(step, inputs={**told, "shown_notes": []})
-    written = await coder.write(step, context, _FOLLOW, {"The plan": plan})
+    requests = filter(None, [request, inputs.get("bold") and _BOLD, _PLAN_ONLY])
+    plan = await writer.ask(step, context, " ".join(requests), sections)
+    step = replace(step, inputs={**inputs, "shown_notes": []})
+    written = await writer.write(step, context, _FOLLOW, {"The plan": plan})
     return replace(written, notes={**written.notes, PLAN: plan})
 
 
-async def aggregation(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
-    return await problem.coder.write(step, context, _AGGREGATION)
-
-
 async def write_and_review(
-    generate: Operator, coder: ProgramWriter, step: Step, context: OperatorContext
+    generate: Operator, writer: ProgramWriter, step: Step, context: OperatorContext
 ) -> StepOutcome:
-    """A review that fails or cannot be applied leaves the child as it was written."""
+    """Have a new child reviewed. If the review fails or cannot be applied, keep the child as is."""
     outcome = await generate(step, context)
     if (diff := outcome.diff) and diff.changes:
         child = Step(step.operator, step.artifact.apply(diff))
-        read, order = partial(_parse_review, coder, child.artifact), coder.form(whole=False)
+        read, request = (
+            partial(_parse_review, writer, child.artifact),
+            writer.reply_format(whole=False),
+        )
         try:
-            mended = await coder.ask_for(read, child, context, f"{_REVIEW}\n{order}")
-            diff = replace(diff, changes={**diff.changes, **mended})
-        except Rejected as fault:
-            if fault.reason not in ("budget", "lost", "failed"):
-                reason = f"{diff.reason} (Its review could not be used: {fault.reason}.)"
+            fixes = await writer.ask_and_parse(read, child, context, f"{_REVIEW}\n{request}")
+            diff = replace(diff, changes={**diff.changes, **fixes})
+        except Rejected as error:
+            if error.reason not in ("budget", "lost", "failed"):
+                reason = f"{diff.reason} (Its review could not be used: {error.reason}.)"
                 diff = replace(diff, reason=reason.strip())
         return replace(outcome, diff=diff)
     return outcome
 
 
-def _parse_review(coder: ProgramWriter, child: Artifact, reply: str) -> Mapping[str, str | None]:
+def _parse_review(writer: ProgramWriter, child: Artifact, reply: str) -> Mapping[str, str | None]:
     if has_search_replace(reply):
-        return coder.read(child, reply).changes
+        return writer.parse_diff(child, reply).changes
     if not states_keyword(reply, "APPROVED") and not declines_to_edit(reply):
         raise unreadable_error("APPROVED or SEARCH/REPLACE block", reply)
     return {}
@@ -444,15 +447,13 @@ def assemble(problem: ProgramProblem) -> ProgramParts:
         IMPROVE: partial(plan_and_write, _IMPROVE, problem),
         EVOLUTION: partial(plan_and_write, _EVOLUTION, problem),
         FUSION: partial(plan_and_write, _FUSION, problem),
-        AGGREGATION: partial(aggregation, problem),
+        AGGREGATION: partial(problem.coder.write, request=_AGGREGATION),
     }
     if problem.settings.review:
-        operators = {
-            k: partial(write_and_review, each, problem.coder) for k, each in operators.items()
-        }
-    return ProgramParts(
-        MlEvolveArchive(problem.settings, problem.ensemble), operators, recalls=True
-    )
+        for name, operator in operators.items():
+            operators[name] = partial(write_and_review, operator, problem.coder)
+    archive = MlEvolveArchive(problem.settings, problem.ensemble)
+    return ProgramParts(archive, operators, recalls=True)
 
 
 METHOD = Method(

@@ -15,23 +15,22 @@ from evograft.search.archive import (
     REWRITE,
     START,
     Archive,
+    ArchiveOutput,
     Choice,
-    MergedChild,
     Population,
     PopulationMember,
+    sample_up_to,
 )
 
 MAX_ISLANDS, MAX_PROGRAMS, MAX_SHOWN = 1_000, 10_000_000, 100
-
 BUILT_IN_FEATURES = ("complexity", "diversity", "score")
-
-MIN_WEIGHT = 0.001
-NEARBY_BINS = 2  # bins
+MIN_WEIGHT = 0.001  # of a program, when parents are drawn by fitness
+NEARBY_BINS = 2  # the distance within which a cell is near the parent's
 
 
 @dataclass(frozen=True)
 class OpenEvolveSettings:
-    """The names and defaults are OpenEvolve's."""
+    """The settings of an `IslandArchive`, with OpenEvolve's names and defaults."""
 
     population_size: int = 1000
     archive_size: int = 100
@@ -64,34 +63,16 @@ class OpenEvolveSettings:
             raise InputError(f"feature_dimensions must be a list of names, not {features!r:.60}.")
 
 
-def code_distance(a: str, b: str) -> float:
-    lines = abs(a.count("\n") - b.count("\n"))
-    return 0.1 * abs(len(a) - len(b)) + 10 * lines + 0.5 * len(set(a) ^ set(b))
-
-
-def count_bins(
-    features: Sequence[str], bins: int | Mapping[str, int], archive_size: int
-) -> dict[str, int]:
-    """A grid has room for the whole archive, unless bins are given for each feature."""
-    least = math.ceil(archive_size ** (1 / len(features)) - 1e-9)
-    if isinstance(bins, int):
-        return dict.fromkeys(features, max(bins, least))
-    return {name: bins.get(name, max(10, least)) for name in features}
-
-
 @dataclass
 class FeatureRanges:
-    """The lowest and highest value that each feature has had."""
+    """Maps programs to grid cells, by the lowest and highest value seen for each feature."""
 
     extremes: dict[str, list[float]] = field(default_factory=dict)
 
     def cell(
-        self,
-        member: PopulationMember,
-        references: Sequence[PopulationMember],
-        bins: Mapping[str, int],
+        self, member: PopulationMember, references: list[PopulationMember], bins: dict[str, int]
     ) -> list[int] | None:
-        """None for a program that lacks a feature, as one that left a cascade early may."""
+        """Return None for a program that lacks a feature, as after leaving a cascade early."""
         values = {name: _feature_value(name, member, references) for name in bins}
         found = [self._bin(k, value, bins[k]) for k, value in values.items() if value is not None]
         return found if len(found) == len(bins) else None
@@ -102,24 +83,21 @@ class FeatureRanges:
         return min(bins - 1, int(bins * ((value - low) / (high - low) if high > low else 0.5)))
 
 
-def _feature_value(
-    name: str, member: PopulationMember, references: Sequence[PopulationMember]
-) -> float | None:
-    if name in member.evaluation.metrics or name not in BUILT_IN_FEATURES:
-        return member.evaluation.metrics.get(name)
-    if name == "diversity":
-        code = "".join(member.artifact.values())
-        return fmean([code_distance(code, "".join(r.artifact.values())) for r in references] or [0])
-    return member.artifact.size if name == "complexity" else member.evaluation.fitness
-
-
 @dataclass
 class Island:
-    """`members` gives each one's cell, and `grid` each cell's holder."""
+    """One MAP-Elites grid. `members` maps programs to cells, and `grid` cells to their best."""
 
     members: dict[int, list[int] | None] = field(default_factory=dict)
     grid: dict[str, int] = field(default_factory=dict)
     children: int = 0
+
+    def add(self, population: Population, number: int, cell: list[int] | None) -> None:
+        """Add a program. The loser of a contest for a cell stays on the island, off the grid."""
+        self.members[number] = cell
+        if cell is not None:
+            holder = self.grid.setdefault(str(cell), number)
+            if population[number].evaluation.rank > population[holder].evaluation.rank:
+                self.grid[str(cell)] = number
 
 
 @dataclass
@@ -134,80 +112,86 @@ class IslandArchiveState:
 
 
 class IslandArchive(Archive[IslandArchiveState]):
-    """Another archive can keep its members here, by passing a `ring` from its own state."""
+    """Keeps MAP-Elites grids on a ring of islands, and one list of the fittest programs.
 
-    def __init__(self, layout: OpenEvolveSettings, ring: IslandArchiveState | None = None) -> None:
-        self._layout = layout
-        self._bins = count_bins(layout.feature_dimensions, layout.feature_bins, layout.archive_size)
-        self.state = ring or IslandArchiveState([Island() for _ in range(layout.num_islands)])
+    Another archive can use it by passing a `state` that is part of its own.
+    """
 
-    @property
-    def ring(self) -> IslandArchiveState:
-        return self.state
+    def __init__(
+        self, settings: OpenEvolveSettings, state: IslandArchiveState | None = None
+    ) -> None:
+        self._settings = settings
+        self._bins = count_bins(
+            settings.feature_dimensions, settings.feature_bins, settings.archive_size
+        )
+        self.state = state or IslandArchiveState([Island() for _ in range(settings.num_islands)])
 
     def held(self) -> Collection[int]:
-        return {number for island in self.ring.islands for number in island.members}
+        return {number for island in self.state.islands for number in island.members}
 
     def choose(self, population: Population, random: Random) -> Choice:
-        ring, layout = self.ring, self._layout
-        home, ring.turn = ring.turn % layout.num_islands, ring.turn + 1
-        island = ring.islands[home]
-        natives = population.ranked(island.members) or population.ranked(self.held())[:1]
-        if (draw := random.random()) < layout.exploration_ratio:
-            parent = random.choice(natives)
-        elif draw < layout.exploration_ratio + layout.exploitation_ratio and ring.fittest:
-            parent = random.choice([n for n in ring.fittest if n in island.members] or ring.fittest)
+        state, settings = self.state, self._settings
+        home, state.turn = state.turn % settings.num_islands, state.turn + 1
+        island = state.islands[home]
+        local = population.ranked(island.members) or population.ranked(self.held())[:1]
+        if (draw := random.random()) < settings.exploration_ratio:
+            parent = random.choice(local)
+        elif draw < settings.exploration_ratio + settings.exploitation_ratio and state.fittest:
+            parent = random.choice(
+                [n for n in state.fittest if n in island.members] or state.fittest
+            )
         else:
-            weights = [max(population[n].evaluation.fitness, MIN_WEIGHT) for n in natives]
-            (parent,) = random.choices(natives, weights)
-        top, rest = natives[: layout.num_top_programs], natives[layout.num_top_programs :]
-        diverse = random.sample(rest, min(len(rest), layout.num_diverse_programs))
-        shown = dict.fromkeys(
-            [*top, *diverse, *self._inspirations(island, natives, parent, random)]
-        )
-        operator = EDIT if layout.diff_based_evolution else REWRITE
+            weights = [max(population[n].evaluation.fitness, MIN_WEIGHT) for n in local]
+            (parent,) = random.choices(local, weights)
+        top, rest = local[: settings.num_top_programs], local[settings.num_top_programs :]
+        diverse = sample_up_to(rest, settings.num_diverse_programs, random)
+        inspirations = self._inspirations(island, local, parent, random)
+        shown = dict.fromkeys([*top, *diverse, *inspirations])
+        operator = EDIT if settings.diff_based_evolution else REWRITE
         return Choice(operator, parent, [n for n in shown if n != parent], home)
 
     def _inspirations(
         self, island: Island, ranked: list[int], parent: int, random: Random
     ) -> list[int]:
-        """The island's best, its elite, the holders of cells near the parent's, then anyone."""
-        wanted, cell = self._layout.num_diverse_programs, island.members.get(parent)
-        elite = ranked[: max(1, int(wanted * self._layout.elite_selection_ratio))]
+        """Pick the island's elite, then programs in cells near the parent's, then any."""
+        wanted, cell = self._settings.num_diverse_programs, island.members.get(parent)
+        elite = ranked[: max(1, int(wanted * self._settings.elite_selection_ratio))]
         near = [
             holder
             for holder in island.grid.values()
             if cell and (other := island.members[holder])
             if all(abs(a - b) <= NEARBY_BINS for a, b in zip(cell, other, strict=True))
         ]
-        drawn = (random.sample(pool, min(len(pool), wanted + 1)) for pool in (near, ranked))
+        drawn = (sample_up_to(pool, wanted + 1, random) for pool in (near, ranked))
         offered = dict.fromkeys([*elite, *(number for pool in drawn for number in pool)])
         return [number for number in offered if number != parent][:wanted]
 
     def admit(
         self, population: Population, member: PopulationMember, random: Random
-    ) -> Sequence[MergedChild]:
+    ) -> ArchiveOutput:
         self.place(population, member, member.home)
         return ()
 
     def place(self, population: Population, member: PopulationMember, home: int) -> None:
-        ring, layout = self.ring, self._layout
-        island = ring.islands[home]
+        state, settings = self.state, self._settings
+        island = state.islands[home]
         island.children += member.number != START
         if not member.evaluation.failure:
-            cell = ring.scales.cell(member, [population[n] for n in ring.references], self._bins)
+            cell = state.scales.cell(member, [population[n] for n in state.references], self._bins)
             if cell is None and member.number == START:
-                raise self._no_feature(member)
-            _add_to_island(population, island, member.number, cell)
-            ring.fittest = population.ranked([*ring.fittest, member.number])[: layout.archive_size]
-            if len(ring.references) < layout.diversity_reference_size:
-                ring.references.append(member.number)
-        if island.children - ring.migrated_at >= layout.migration_interval:
-            ring.migrated_at = island.children
+                raise self._missing_feature_error(member)
+            island.add(population, member.number, cell)
+            state.fittest = population.ranked([*state.fittest, member.number])[
+                : settings.archive_size
+            ]
+            if len(state.references) < settings.diversity_reference_size:
+                state.references.append(member.number)
+        if island.children - state.migrated_at >= settings.migration_interval:
+            state.migrated_at = island.children
             self._migrate(population)
         self._evict(population)
 
-    def _no_feature(self, start: PopulationMember) -> InitialProgramError:
+    def _missing_feature_error(self, start: PopulationMember) -> InitialProgramError:
         known = [*BUILT_IN_FEATURES, *start.evaluation.metrics]
         missing = next(name for name in self._bins if name not in known)
         return InitialProgramError(
@@ -216,46 +200,58 @@ class IslandArchive(Archive[IslandArchiveState]):
         )
 
     def _migrate(self, population: Population) -> None:
-        """A program migrates once, so its copies never reach past the neighbours."""
-        ring = self.ring
+        """Copy each island's best to both neighbours. A program migrates only once."""
+        state = self.state
         leaving = []
-        for home, island in enumerate(ring.islands):
-            share = max(1, int(len(island.members) * self._layout.migration_rate))
+        for home, island in enumerate(state.islands):
+            share = max(1, int(len(island.members) * self._settings.migration_rate))
             top = population.ranked(island.members)[:share]
-            leaving += [(home, n, island.members[n]) for n in top if n not in ring.migrated]
+            leaving += [(home, n, island.members[n]) for n in top if n not in state.migrated]
         for home, number, cell in leaving:
-            ring.migrated.add(number)
+            state.migrated.add(number)
             for step in (-1, 1):
-                _add_to_island(
-                    population, ring.islands[(home + step) % len(ring.islands)], number, cell
-                )
+                state.islands[(home + step) % len(state.islands)].add(population, number, cell)
 
     def _evict(self, population: Population) -> None:
-        if (excess := len(held := self.held()) - self._layout.population_size) > 0:
-            holders = {number for island in self.ring.islands for number in island.grid.values()}
+        if (excess := len(held := self.held()) - self._settings.population_size) > 0:
+            holders = {number for island in self.state.islands for number in island.grid.values()}
             worst_first = population.ranked(held)[:0:-1]
             for number in sorted(worst_first, key=holders.__contains__)[:excess]:
                 self.remove(number)
 
     def remove(self, number: int) -> None:
-        ring = self.ring
-        for island in ring.islands:
+        state = self.state
+        for island in state.islands:
             if island.grid.get(cell := str(island.members.pop(number, None))) == number:
                 del island.grid[cell]
-        ring.fittest = [each for each in ring.fittest if each != number]
-        ring.references = [each for each in ring.references if each != number]
-        ring.migrated.discard(number)
+        state.fittest = [each for each in state.fittest if each != number]
+        state.references = [each for each in state.references if each != number]
+        state.migrated.discard(number)
 
 
-def _add_to_island(
-    population: Population, island: Island, number: int, cell: list[int] | None
-) -> None:
-    """The loser of a cell stays on the island without one."""
-    island.members[number] = cell
-    if cell is not None:
-        holder = island.grid.setdefault(str(cell), number)
-        if population[number].evaluation.rank > population[holder].evaluation.rank:
-            island.grid[str(cell)] = number
+def count_bins(
+    features: Sequence[str], bins: int | Mapping[str, int], archive_size: int
+) -> dict[str, int]:
+    """Return each feature's bins: enough for the whole archive, unless given for each feature."""
+    fewest = math.ceil(archive_size ** (1 / len(features)) - 1e-9)
+    if isinstance(bins, int):
+        return dict.fromkeys(features, max(bins, fewest))
+    return {name: bins.get(name, max(10, fewest)) for name in features}
+
+
+def _feature_value(
+    name: str, member: PopulationMember, references: list[PopulationMember]
+) -> float | None:
+    if name in member.evaluation.metrics or name not in BUILT_IN_FEATURES:
+        return member.evaluation.metrics.get(name)
+    if name == "diversity":
+        return fmean([code_distance(member.code, each.code) for each in references] or [0])
+    return member.artifact.size if name == "complexity" else member.evaluation.fitness
+
+
+def code_distance(a: str, b: str) -> float:
+    lines = abs(a.count("\n") - b.count("\n"))
+    return 0.1 * abs(len(a) - len(b)) + 10 * lines + 0.5 * len(set(a) ^ set(b))
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:
