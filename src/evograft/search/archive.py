@@ -69,7 +69,7 @@ class PopulationMember:
         """Its public metrics or the last line of its error, for a prompt."""
         if self.evaluation.failure:
             return one_line(self.evaluation.error.rpartition("\n")[2], 200)
-        return self.evaluation.public()
+        return self.evaluation.format_public_metrics()
 
 
 @dataclass
@@ -101,13 +101,13 @@ class Population:
 
     def beats(self, number: int, other: int, margin: float = 0.0) -> bool:
         evaluation, rank = self[number].evaluation, self[other].evaluation.rank
-        return not evaluation.failure and (*evaluation.standing, evaluation.fitness - margin) > rank
+        return not evaluation.failure and (*evaluation.tier, evaluation.fitness - margin) > rank
 
     def scaled(self, numbers: Iterable[int]) -> dict[int, float]:
-        """Scale fitness from 0 (worst) to 1 (best). A failure or a lower standing is 0 too."""
+        """Scale fitness from 0 (worst) to 1 (best). A failure or a lower tier is 0 too."""
         results = {number: self[number].evaluation for number in numbers}
-        top = max((each.standing for each in results.values() if not each.failure), default=None)
-        fitness = {number: each.fitness for number, each in results.items() if each.standing == top}
+        top = max((each.tier for each in results.values() if not each.failure), default=None)
+        fitness = {number: each.fitness for number, each in results.items() if each.tier == top}
         return dict.fromkeys(results, 0.0) | min_max_scale(fitness)
 
     def is_rewritable(self, number: int) -> bool:
@@ -134,7 +134,7 @@ class Population:
         evaluation = self[number].evaluation
         others = {n: self[n].evaluation for n in self.front if n != number}
         matched = (
-            each.dominates(evaluation) or each.repeats(evaluation) for each in others.values()
+            each.dominates(evaluation) or each.agrees_with(evaluation) for each in others.values()
         )
         if len(evaluation.objectives) > 1 and not any(matched):
             for beaten in [n for n, each in others.items() if evaluation.dominates(each)]:

@@ -73,7 +73,7 @@ class RecheckPolicy:
     noisy: bool = False
 
     def observe(self, member: PopulationMember, evaluation: Evaluation) -> None:
-        self.noisy |= not evaluation.repeats(member.evaluation)
+        self.noisy |= not evaluation.agrees_with(member.evaluation)
         member.rechecks.append(evaluation)
         # One failed recheck fails a candidate, but not the start, which is the only baseline.
         kept = [e for e in member.rechecks if not (e.failure and member.number == START)]
@@ -458,7 +458,7 @@ class PopulationSearch:
             return
         old, new = population[population.best].evaluation, population[winner]
         population.best = winner
-        comparable = old.standing == new.evaluation.standing
+        comparable = old.tier == new.evaluation.tier
         effect = new.evaluation.score - old.score if comparable else None
         decision = _make_decision(new, "committed", "committed", artifact=new.artifact)
         summary = "Go back to the start" if winner == START else new.summary
@@ -514,7 +514,7 @@ def _build_inputs(population: Population, choice: Choice) -> dict[str, Any]:
     return {
         "objectives": {k: way for k, way in best.objectives.items() if k not in best.private},
         "whole": choice.whole or choice.operator == REWRITE,
-        "metrics": parent.evaluation.public(),
+        "metrics": parent.evaluation.format_public_metrics(),
         "feedback": parent.evaluation.feedback,
         "error": parent.evaluation.error,
         "notes": {**parent.notes},

@@ -285,7 +285,8 @@ def _describe_anomalies(table: pd.DataFrame, dates: pd.DatetimeIndex) -> Iterato
     if count := int((steps > max(5, 1.6 * np.median(steps))).sum()):
         yield (
             f"{format_count(count, 'gap')} in the calendar, the longest of {steps.max():,} days "
-            f"after {dates[int(steps.argmax())]:%Y-%m-%d}. The move across a gap counts as one row's."
+            f"after {dates[int(steps.argmax())]:%Y-%m-%d}. "
+            "The move across a gap counts as one row's."
         )
     ratios = table / table.ffill().shift()
     jumps = (ratios > SPLIT_FACTOR) | (ratios < 1 / SPLIT_FACTOR)

@@ -110,9 +110,7 @@ class EliteArchive(Archive[_EliteArchiveState]):
         state, evaluation = self.state, member.evaluation
         structure = digest([_NUMBER.sub("0", text) for text in member.artifact.values()])
         parent = population[member.parent or START].evaluation
-        if parent.standing == evaluation.standing and (
-            difference := evaluation.fitness - parent.fitness
-        ):
+        if parent.tier == evaluation.tier and (difference := evaluation.fitness - parent.fitness):
             state.differences = [*state.differences[-DIFFERENCE_WINDOW:], abs(difference)]
         incumbent = self._best_by_structure(population).get(structure)
         margin = MIN_GAIN * median(state.differences or [0])
