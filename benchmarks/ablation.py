@@ -35,21 +35,21 @@ class AlwaysConfirm:
 
 # A key is a policy slot, or with a dot, a name in `evograft.search.edits` to replace.
 ABLATIONS = {
-    "batches": {"proposals.MOST_FAILURES": 1},
+    "minibatches": {"proposals.MAX_BATCH_SIZE": 1},
     "splitting": {"aggregator.split_diff": diff_as_one_edit},
-    "additive-model": {"posterior.BETTER": 0},
+    "additive-model": {"posterior.ADDITIVE_NOISE_RATIO": 0},
     "leading-reflection": {"proposal": UniformOperators()},
-    "own-tasks": {"effects.TASKS_PER_OWN": 0},
+    "source-tasks": {"effects.SOURCE_TASK_WEIGHT": 0},
     "pooling": {"acceptance": Pooled(pool=1)},
     "screen": {"board.Edit.needs_screen": False},
-    "weighted-chances": {"posterior.RAREST": 0.5, "posterior.MOST_OFTEN": 0.5},
-    "early-drops": {"acceptance.FAIR_CHANCE": 1e6},
-    "telling-tasks": {"acceptance": Pooled(shortlist=1)},
+    "weighted-inclusion": {"posterior.MIN_INCLUSION": 0.5, "posterior.MAX_INCLUSION": 0.5},
+    "early-drops": {"acceptance.DROP_SDS": 1e6},
+    "informative-tasks": {"acceptance": Pooled(shortlist=1)},
     "unsolved-tasks": {"task_sampler": UniformTasks()},
     "optimism": {"selection": Head()},
     "stale-diffs": {"staleness": MaxLag(0)},
     "races": {"conflict": OnOverlap("drop")},
-    "duel": {"promotion": AlwaysConfirm()},
+    "promotion-test": {"promotion": AlwaysConfirm()},
 }
 
 

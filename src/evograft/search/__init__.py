@@ -1,4 +1,8 @@
-"""What to try next and what to keep. These names are for choosing and writing policies."""
+"""Decides what to try next and what to keep. The names here are for choosing and writing policies.
+
+`edits/` is the default search on tasks, `routine.py` runs the published methods, `population.py`
+searches over programs, and `stopping.py` holds the stopping rules of all three.
+"""
 
 from evograft.core.steps import Wait
 from evograft.search.edits.acceptance import Pooled

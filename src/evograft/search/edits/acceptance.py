@@ -1,4 +1,4 @@
-"""The default acceptance: every rollout carries a random subset of the edits."""
+"""The default acceptance policy, which runs each trial with a random subset of the edits."""
 
 from __future__ import annotations
 
@@ -13,48 +13,54 @@ from evograft.core.steps import EXAMPLE, REFLECT, TIDY, Wait
 from evograft.core.task import Rollout
 from evograft.core.text import format_count
 from evograft.search.edits.board import Board, Edit, Ruling, Trial
-from evograft.search.edits.posterior import TaskPosterior
 
-SURE = 0.9  # an edit this likely to pay is committed
-HOPE = 1.5  # penalties that an edit must still have a fair chance of earning, to keep its place
-FAIR_CHANCE = 0.5  # ... which is this many standard deviations above its value
-RIVAL_CHANCE = 0.6  # rivals take turns, and an even chance tells most about each
-RIVAL_CROWDING = 0.2  # of its value, given up for each trial of its own that is still out
-RIVAL_ROLLOUTS = 4  # in flight for each rival: more would land after the race is decided
-FIRST_WAVE = 64  # edits written before any can be tried: more would swamp the trials
-FEWEST_TRIALS = 4  # with an edit on, and with it off, before it can be called useless
-LONGEST_TRIAL = 2_000  # trials, after which an edit is ruled on as it stands
-RARE_GAIN, RARE_HARM = 0.02, 0.4
-CLEAR_LOSS = 2.5  # standard errors
-TOLERANCE = 0.01  # the loss that noise may show for a tidy-up that is then kept
-SLACK = 0.04  # of all steps: trials that may run ahead of their share while a reply is awaited
-MOST_DEBT = 30  # probes past their share, which trials make up for before the next ones
-LARGEST_SETTING = 1_000
-WEAR = 0.2  # a task's worth falls with each observation: at temperature 0, a repeat is little news
+MAX_SETTING = 1_000
 
-PER_UNSOLVED = 1.3  # the share of steps that probe, for each share of tasks that is unsolved
-WIDE_GAP = 0.7  # where a fix adds less than this, an unsolved task counts for less
-POLISH = 0.2  # the worth of seeking broad edits, against that of edits that fix a task
-BROAD_STEPS = 16_000  # that it takes to tell small broad effects apart, for each unit of noise
-MOST_IF_ADDITIVE = 0.25
-SHORTFALL = 3
-SINGLE_YIELD = 0.7  # to a `propose` that reads one failure, unless there are many causes
-PER_PART = 0.5  # a reply of many edits repays more probes
-EXAMPLE_PARTS = 4
-EARLY, EARLY_STEPS = 5, 100  # a reflector gets more at first: an early edit shares all the trials
-PATIENCE = 10  # misses in a row that halve the share
-STEPS_PER_PROPOSAL = 25  # the slowest pace, in a run that is counted in rounds
-RIVAL_LOAD = 5  # rival edits take turns, so each one fills more of the pool
-YOUNG = 600  # trials, after which an undecided edit no longer counts against the pool
-YOUNG_AMONG_MANY = 12  # ... where there are many causes
-QUIET = 0.02  # a variance
-CLEAN_STREAK = 25  # passing probes, by when all slots go to learning that the run can stop
+# Accepting and dropping edits.
+CONFIDENCE = 0.9  # commit an edit once P(net gain) exceeds this
+DROP_SDS, DROP_PENALTIES = 0.5, 1.5  # drop it if net gain + 0.5 SD is below 1.5 length penalties
+MIN_TRIALS = 4  # with an edit on, and with it off, before it can be dropped as useless
+MAX_TRIALS = 2_000  # after which its present estimate decides
+RARE_GAIN, RARE_HARM = 0.02, 0.4  # a gain that is worth keeping a rule for, at this P(harm)
+REVERT_Z = 2.5  # revert an edit if `dev` does better without it by this many standard errors
+TIDY_TOLERANCE = 0.01  # the largest estimated loss with which a tidy edit is kept
+
+# Choosing trials.
+EXCLUSIVE_INCLUSION = 0.6  # only one of conflicting edits can be on, and near 0.5 informs most
+IN_FLIGHT_DISCOUNT = 0.2  # lowers an edit's priority, for each of its trials in flight
+ROLLOUTS_PER_EXCLUSIVE = 4  # in flight: more would end after the conflict is decided
+MAX_UNSCREENED = 64  # edits written before any can be tried: more would swamp the trials
+REPEAT_DISCOUNT = 0.2  # lowers a task's weight for each rollout: a repeat may give the same answer
+
+# Dividing the steps between trials and minibatch rollouts, which collect failures for new edits.
+MAX_TRIAL_LEAD = 0.04  # of all steps: how far trials may exceed their share during a reflection
+MAX_MINIBATCH_LEAD = 30  # rollouts over their share, which trials make up before the next ones
+SHARE_PER_UNSOLVED = 1.3  # the minibatch share, as a multiple of the share of unsolved tasks
+FULL_GAP = 0.7  # if a fix adds less than this, an unsolved task counts for less
+BROAD_WEIGHT = 0.2  # the value of seeking broad effects, relative to fixes
+BROAD_STEPS = 16_000  # needed to tell small broad effects apart, for each unit of noise
+ADDITIVE_WEIGHT, MAX_ADDITIVE_HEADROOM = 3, 0.25
+PROPOSE_YIELD = 0.7  # the value of a failure to a plain `propose`, unless edits are narrow
+YIELD_PER_EDIT = 0.5  # and to a reflector, for each edit in its typical reply
+EXAMPLE_EDITS = 4  # the edits that a minibatch of worked examples counts as
+EARLY_YIELD, EARLY_STEPS = 5, 100  # a reflector gets more at first: an early edit is in more trials
+HALVING_MISSES = 10  # this many misses in a row halve the share
+MAX_STEPS_PER_PROPOSAL = 25  # in a run that is limited by `rounds`
+EXCLUSIVE_LOAD = 5  # an exclusive edit shares no trials, so it fills this many places in the pool
+POOL_TRIALS = 600  # after this many, a pending edit no longer counts against the pool
+MANY_CAUSES_POOL_TRIALS = 12
+LOW_NOISE = 0.02  # a variance
+PASS_STREAK = 25  # after this many passes in a row, every step checks whether the run can stop
 
 
 @dataclass(frozen=True)
 class Pooled:
-    """`pool` caps the undecided edits. Each subset is run on `reuse` tasks, which suits servers
-    that cache prompts, and a larger `shortlist` chooses those from more candidates.
+    """The default acceptance policy. Every trial is evidence about all the pending edits.
+
+    `pool` caps the pending edits. Each random subset of them is run on `reuse` tasks, which suits
+    servers that cache prompts. A larger `shortlist` picks those tasks from more candidates.
+
+        evolve(..., policies={"acceptance": Pooled(pool=8)})
     """
 
     pool: int = 24
@@ -63,60 +69,64 @@ class Pooled:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            check_number(name, value, 1, LARGEST_SETTING, whole=True)
+            check_number(name, value, 1, MAX_SETTING, whole=True)
 
     def trial(self, board: Board) -> Trial | Wait | None:
+        """Screen a new edit, leave the step to a minibatch, or draw a randomised trial."""
         memory = _memory(board)
         ready = []
         for edit in board.edits.values():
-            if edit.crashed or (edit.needs_screen and edit.reply not in memory["passed"]):
-                waiting = (board.edits.get(number) for number in memory["screening"])
-                if edit.id not in memory["screening"] and (
-                    edit.crashed or all(not each or each.reply != edit.reply for each in waiting)
-                ):
-                    memory["screening"].append(edit.id)
-                    return _screen(board, edit)
-            else:
+            if not _awaits_screening(board, edit):
                 ready.append(edit)
-        if not ready and len(board.edits) + board.drafts >= max(FIRST_WAVE, self.pool):
+            elif edit.id not in memory["screening"]:
+                replies = {board.edits[n].reply for n in memory["screening"] if n in board.edits}
+                if edit.crashed or edit.reply not in replies:
+                    memory["screening"].append(edit.id)
+                    return _screening_trial(board, edit)
+        if not ready and len(board.edits) + board.drafts >= max(MAX_UNSCREENED, self.pool):
             return Wait()
         if not ready or (board.collecting and board.may_propose):
             return None
-        share, slack = probe_share(board, self.pool), board.total * SLACK + 2
+        share, slack = _minibatch_share(board, self.pool), board.total_steps * MAX_TRIAL_LEAD + 2
         owed = memory["owed"] = min(slack, memory["owed"] - (board.probes - memory["probes"]))
         memory["probes"] = board.probes
         if board.may_propose and share and (owed >= 1 or share >= 1):
             return None
         # A reply can take as long as many trials, which would leave no budget for the next one.
-        if board.reflecting and not board.timed and (owed >= slack or board.spare <= 0):
+        if board.reflecting and not board.timed and (owed >= slack or board.spare_steps <= 0):
             return Wait()
-        needed = _needed(board, ready)
-        if _saturated(board, [edit for edit in ready if edit.id not in needed]):
+        required = _required_edits(board, ready)
+        if _is_saturated(board, [edit for edit in ready if edit.id not in required]):
             return Wait()
-        memory["owed"] = max(owed, -MOST_DEBT) + min(9, share / max(0.1, 1 - share))
+        memory["owed"] = max(owed, -MAX_MINIBATCH_LEAD) + min(9, share / max(0.1, 1 - share))
         if not memory["uses"]:
-            memory["on"], memory["chances"] = _draw(board, ready, needed)
+            memory["on"], memory["chances"] = _draw_subset(board, ready, required)
         memory["uses"] = (memory["uses"] + 1) % self.reuse
         usable = {edit.id for edit in ready}
         on = frozenset(usable.intersection(memory["on"]))
         chances = {edit: chance for edit, chance in memory["chances"] if edit in usable}
-        return Trial(self._task(board, on, chances), on, chances)
+        return Trial(self._choose_task(board, on, chances), on, chances)
 
-    def _task(self, board: Board, on: frozenset[int], chances: dict[int, float]) -> int:
+    def _choose_task(self, board: Board, on: frozenset[int], chances: dict[int, float]) -> int:
+        """Sample a shortlist for each new subset, and use its most informative tasks in turn."""
         effects, memory = board.effects, _memory(board)
+
+        def repeats(task: int) -> float:
+            return 1 + REPEAT_DISCOUNT * len(effects.panel[task].observations)
+
         drawn: list[int] = [task for task in memory["drawn"] if task in effects.panel]
         if not drawn or memory["uses"] == 1 % self.reuse:  # the subset is new
-            weights = {task: case.interest / _wear(case) for task, case in effects.panel.items()}
-            board.make_way(weights)
-            many = self.shortlist * self.reuse
-            tasks = board.random.choices([*weights], [*weights.values()], k=2 * many - self.reuse)
-            board.make_way(fresh := {task: 1 / _wear(effects.panel[task]) for task in tasks})
-            drawn = sorted(fresh, key=lambda t: -effects.insight(t, on, chances) * fresh[t])
+            weights = {task: each.interest / repeats(task) for task, each in effects.panel.items()}
+            board.downweight_busy(weights)
+            count = (2 * self.shortlist - 1) * self.reuse
+            tasks = board.random.choices([*weights], [*weights.values()], k=count)
+            novelty = board.downweight_busy({task: 1 / repeats(task) for task in tasks})
+            drawn = sorted(novelty, key=lambda t: -effects.information(t, on, chances) * novelty[t])
         memory["drawn"] = drawn[1 : self.reuse]
         return drawn[0]
 
     def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
-        """An edit has to raise the task that it was written for. That earns it no credit."""
+        """Drop a screened edit if it crashes or does not raise its source task's reward."""
         memory = _memory(board)
         memory["screening"] = [number for number in memory["screening"] if number != trial.screens]
         if (edit := board.edits.get(trial.screens or 0)) is None:
@@ -132,19 +142,18 @@ class Pooled:
         return []
 
     def review(self, board: Board, final: bool) -> Sequence[Ruling]:
+        """Accept or drop each edit whose estimate is clear, once for each fit of the model."""
         memory, effects = _memory(board), board.effects
         if not final and effects.due == memory["due"]:
             return []
         memory["due"] = effects.due
         replies = {edit.reply for edit in board.edits.values()}
         memory["passed"] = [number for number in memory["passed"] if number in replies]
-        if (conflict := _conflict(board)) and not final:
-            return [conflict]
-        rulings = [conflict] if conflict else []
+        rulings = _revert_harmful(board)
+        if rulings and not final:
+            return rulings
         for edit in sorted(board.edits.values(), key=lambda edit: -effects.edits[edit.id].value):
-            if edit.crashed or (edit.needs_screen and edit.reply not in memory["passed"]):
-                continue
-            keep = _keeps(board, edit, final)
+            keep = None if _awaits_screening(board, edit) else _should_keep(board, edit, final)
             if keep is not None and not (keep and edit.accepted):
                 rulings.append(Ruling(edit.id, keep, evidence=effects.edits[edit.id].evidence()))
         return rulings
@@ -158,12 +167,12 @@ def _memory(board: Board) -> dict[str, Any]:
     return memory
 
 
-def _wear(case: TaskPosterior) -> float:
-    return 1 + WEAR * len(case.observations)
+def _awaits_screening(board: Board, edit: Edit) -> bool:
+    return edit.crashed or (edit.needs_screen and edit.reply not in _memory(board)["passed"])
 
 
-def _screen(board: Board, edit: Edit) -> Trial:
-    """A reply is screened whole, unless it crashed: then each part is run without the others."""
+def _screening_trial(board: Board, edit: Edit) -> Trial:
+    """Screen the whole of a reply or, if it crashed, this edit without the reply's others."""
     parts = {each.id for each in board.edits.values() if each.reply == edit.reply}
     base = {number for number in edit.base & board.edits.keys() if board.edits[number].ran}
     on = base | edit.needs | ({edit.id} if edit.crashed else parts)
@@ -172,8 +181,8 @@ def _screen(board: Board, edit: Edit) -> Trial:
     return Trial(task, frozenset(on), screens=edit.id)
 
 
-def _needed(board: Board, ready: list[Edit]) -> set[int]:
-    """Accepted edits that others build on. They stay on, or a chain would never be tried whole."""
+def _required_edits(board: Board, ready: list[Edit]) -> set[int]:
+    """Return the accepted edits that others build on. They stay on, so that chains get tried."""
     return {
         number
         for edit in ready
@@ -182,117 +191,126 @@ def _needed(board: Board, ready: list[Edit]) -> set[int]:
     }
 
 
-def _saturated(board: Board, contested: list[Edit]) -> bool:
-    """Additions share every trial, but replacements advance one at a time and can use only few."""
-    if not all(edit.takes_turns for edit in contested):
+def _is_saturated(board: Board, randomised: list[Edit]) -> bool:
+    """Whether enough rollouts are in flight: exclusive edits are tried one at a time."""
+    if not all(edit.is_exclusive for edit in randomised):
         return False
-    return sum(board.busy.values()) >= RIVAL_ROLLOUTS * (1 + len(contested))
+    return sum(board.busy.values()) >= ROLLOUTS_PER_EXCLUSIVE * (1 + len(randomised))
 
 
-def _draw(
-    board: Board, ready: list[Edit], needed: set[int]
+def _draw_subset(
+    board: Board, ready: list[Edit], required: set[int]
 ) -> tuple[list[int], list[tuple[int, float]]]:
-    """Each edit that is not needed is on by chance. Of rivals, only the most promising may be."""
+    """Include each edit at random. Of conflicting edits, only the most promising is eligible."""
     effects = board.effects.edits
     on: set[int] = set()
     chances: dict[int, float] = {}
 
-    def turn(edit: Edit) -> tuple[int, float]:
-        out = board.on_trial.get(edit.id, 0)
-        return len(edit.needs), -effects[edit.id].value / (1 + RIVAL_CROWDING * out)
+    def priority(edit: Edit) -> tuple[int, float]:
+        in_flight = board.on_trial.get(edit.id, 0)
+        return len(edit.needs), -effects[edit.id].value / (1 + IN_FLIGHT_DISCOUNT * in_flight)
 
-    for edit in sorted(ready, key=turn):
-        if edit.id in needed:
+    for edit in sorted(ready, key=priority):
+        if edit.id in required:
             on.add(edit.id)
         elif edit.needs <= on and edit.rivals.isdisjoint(chances):
-            chances[edit.id] = RIVAL_CHANCE if edit.takes_turns else effects[edit.id].chance
+            chances[edit.id] = EXCLUSIVE_INCLUSION if edit.is_exclusive else effects[edit.id].chance
             if board.random.random() < chances[edit.id]:
                 on.add(edit.id)
     return sorted(on), list(chances.items())
 
 
-def _conflict(board: Board) -> Ruling | None:
-    """The accepted edit, if any, that `dev` clearly does better without."""
-    found = board.effects.differences(board.head)
-    leads = {n: sum(ds) / math.sqrt(0.01 + sum(d * d for d in ds)) for n, ds in found.items()}
-    worst = min(leads, key=leads.__getitem__, default=None)
-    if worst is None or leads[worst] > -CLEAR_LOSS:
-        return None
-    change, tasks = fmean(found[worst]), format_count(len(found[worst]), "task")
-    return Ruling(
-        worst, False, evidence=f"With the other edits on, it adds {change:+.3f} on {tasks}."
-    )
+def paired_z_score(differences: Sequence[float]) -> float:
+    """Return the sum of paired differences in standard errors, if their true mean is 0.
+
+    The small constant keeps graded rewards that hardly differ from looking decisive.
+    """
+    return sum(differences) / math.sqrt(0.01 + sum(each * each for each in differences))
 
 
-def _keeps(board: Board, edit: Edit, final: bool) -> bool | None:
-    """None while it is too early to say."""
+def _revert_harmful(board: Board) -> list[Ruling]:
+    """Revert the worst accepted edit, if `dev` clearly does better without it."""
+    differences = board.effects.paired_differences(board.head)
+    worst = min(differences, key=lambda edit: paired_z_score(differences[edit]), default=None)
+    if worst is None or paired_z_score(differences[worst]) > -REVERT_Z:
+        return []
+    change, tasks = fmean(differences[worst]), format_count(len(differences[worst]), "task")
+    evidence = f"With the other edits on, it adds {change:+.3f} on {tasks}."
+    return [Ruling(worst, False, evidence=evidence)]
+
+
+def _should_keep(board: Board, edit: Edit, final: bool) -> bool | None:
+    """Return whether to keep an edit, or None if it is too early to say."""
     effects = board.effects.edits
     effect = effects[edit.id]
-    above = sum(max(0.0, effects[other.id].value) for other in board.dependants(edit.id))
-    profit = effect.value + above - effect.penalty
     if edit.author == TIDY:  # it is not meant to gain, so it only has to lose nothing
         if final:
-            return bool(effect.on.count and effect.off.count) and effect.value > -TOLERANCE
-        return False if effect.harm > SURE else None
-    # A deletion passed no screen, and the line may serve a purpose that the tasks do not show.
-    worthy = profit > 0 and (edit.accepted or not edit.removes_only or effect.pays > SURE)
-    # With partial credit, a rule for a rare case adds too little to the mean to be told from
-    # nothing, while harm is plain to see. So a reflector's rule stays until it is ruled out.
+            return bool(effect.on.count and effect.off.count) and effect.value > -TIDY_TOLERANCE
+        return False if effect.harm > CONFIDENCE else None
+    dependent = sum(max(0.0, effects[other.id].value) for other in board.dependants(edit.id))
+    net_gain = effect.value + dependent - effect.penalty
+    # A deletion was not screened, and the line may serve a purpose that the tasks do not show.
+    gains = net_gain > 0 and (edit.accepted or not edit.removes_only or effect.pays > CONFIDENCE)
+    # With partial credit, a rule for a rare case adds too little to the mean to be detected,
+    # while harm is easy to detect. So a reflector's rule stays until a gain is ruled out.
     is_rule = edit.author == REFLECT and not edit.removes_only and board.effects.levels.is_additive
     unrefuted = is_rule and effect.ceiling > RARE_GAIN and effect.harm < RARE_HARM
     if board.effects.has_many_causes and not (edit.removes_only or edit.is_example):  # likewise
         unrefuted |= effect.works > 0.5 and effect.harm < 0.6
-    worthy |= unrefuted
+    keep = gains or unrefuted
     if final:  # one that falls short stays pending, in case the run is extended
-        return worthy if edit.accepted or (worthy and edit.ran) else None
-    untried = min(effect.trials_on, effect.trials - effect.trials_on) < FEWEST_TRIALS
-    if effect.trials < FEWEST_TRIALS or ((unrefuted or untried) and effect.pays <= SURE):
+        return keep if edit.accepted or (keep and edit.ran) else None
+    untried = min(effect.trials_on, effect.trials - effect.trials_on) < MIN_TRIALS
+    if effect.trials < MIN_TRIALS or ((unrefuted or untried) and effect.pays <= CONFIDENCE):
         return None
-    if not edit.accepted and effect.trials > LONGEST_TRIAL:
-        return worthy
-    if effect.pays > SURE:
+    if not edit.accepted and effect.trials > MAX_TRIALS:
+        return keep
+    if effect.pays > CONFIDENCE:
         return True
-    bar = 0 if board.spare <= 0 else HOPE * effect.penalty * (2 if edit.takes_turns else 1)
-    return False if profit + FAIR_CHANCE * effect.spread < bar else None
+    threshold = DROP_PENALTIES * effect.penalty * (2 if edit.is_exclusive else 1)
+    if board.spare_steps <= 0:  # no new edit could use its place in the pool
+        threshold = 0
+    return False if net_gain + DROP_SDS * effect.spread < threshold else None
 
 
-def probe_share(board: Board, pool: int) -> float:
-    """The share of steps that should look for failures. It may be over 1."""
-    if board.spare <= 0:
+def _minibatch_share(board: Board, pool: int) -> float:
+    """Return the share of steps that should collect failures. It may exceed 1."""
+    if board.spare_steps <= 0:
         return 0.0
-    if board.counts_rounds and board.steps > STEPS_PER_PROPOSAL * (board.proposed + 1):
+    if board.counts_rounds and board.steps > MAX_STEPS_PER_PROPOSAL * (board.proposed + 1):
         return 1.0
     effects, levels = board.effects, board.effects.levels
-    age = YOUNG_AMONG_MANY if effects.has_many_causes else YOUNG
-    young = [edit for edit in board.pending if effects.edits[edit.id].trials < age]
-    loads = [RIVAL_LOAD if edit.takes_turns else 1 for edit in young]
+    limit = MANY_CAUSES_POOL_TRIALS if effects.has_many_causes else POOL_TRIALS
+    pooled = [edit for edit in board.pending if effects.edits[edit.id].trials < limit]
+    loads = [EXCLUSIVE_LOAD if edit.is_exclusive else 1 for edit in pooled]
     if sum(loads) + board.drafts * fmean(loads or [1]) >= pool:
         return 0.0
-    time = 1 if board.left is None else min(1, board.left / levels.noise / BROAD_STEPS)
-    worth = 1 if REFLECT in board.records else min(1, levels.gap / WIDE_GAP)
-    headroom = _yield(board) * (effects.unsolved * worth + POLISH * time * max(0, 1 - levels.high))
-    if levels.is_additive:
-        headroom = min(MOST_IF_ADDITIVE, _shortfall(board))
-    streak = 0 if loads else (len(board.passed) / CLEAN_STREAK) ** 2
-    if not loads and levels.noise < QUIET:  # more trials could not change a ruling
-        streak = max(streak, 0.5)
-    return max(streak, PER_UNSOLVED * headroom / (1 + board.misses / PATIENCE))
+    floor = 0 if loads else (len(board.passed) / PASS_STREAK) ** 2
+    if not loads and levels.noise < LOW_NOISE:  # more trials could not change a decision
+        floor = max(floor, 0.5)
+    headroom = _additive_headroom(board) if levels.is_additive else _headroom(board)
+    return max(floor, SHARE_PER_UNSOLVED * headroom / (1 + board.misses / HALVING_MISSES))
 
 
-def _shortfall(board: Board) -> float:
-    """With partial credit, a task that an edit has raised may lack more. That is worth seeking
-    for as long as edits pay.
-    """
-    accepted = sum(record.accepted for record in board.records.values())
-    paying = accepted + sum(board.effects.edits[edit.id].pays for edit in board.pending)
-    tried = sum(record.tried for record in board.records.values())
-    return SHORTFALL * (1 - fmean(board.recent or [0])) * ((1 + paying) / (1 + tried)) ** 2
+def _headroom(board: Board) -> float:
+    """Estimate the gain from new edits, which grows with the edits that one request yields."""
+    effects, levels, stats = board.effects, board.effects.levels, board.records
+    if REFLECT in stats:
+        uses_examples = EXAMPLE in stats and stats[EXAMPLE].proposed
+        edits = max(stats[REFLECT].parts or 0, EXAMPLE_EDITS if uses_examples else 0)
+        early = EARLY_YIELD / (1 + (board.steps / EARLY_STEPS) ** 2)
+        edit_yield, unsolved = max(0.8, YIELD_PER_EDIT * edits, early), effects.unsolved
+    else:
+        edit_yield = 1.0 if effects.are_narrow else PROPOSE_YIELD
+        unsolved = effects.unsolved * min(1, levels.gap / FULL_GAP)
+    power = 1 if board.left is None else min(1, board.left / levels.noise / BROAD_STEPS)
+    return edit_yield * (unsolved + BROAD_WEIGHT * power * max(0, 1 - levels.high))
 
 
-def _yield(board: Board) -> float:
-    """What a probe is worth, which grows with the edits that come of one request."""
-    if REFLECT not in board.records:
-        return 1.0 if board.effects.are_narrow else SINGLE_YIELD
-    quotes = EXAMPLE in board.records and board.records[EXAMPLE].proposed
-    parts = max(board.records[REFLECT].parts or 0, EXAMPLE_PARTS if quotes else 0)
-    return max(0.8, PER_PART * parts, EARLY / (1 + (board.steps / EARLY_STEPS) ** 2))
+def _additive_headroom(board: Board) -> float:
+    """Estimate it with partial credit, where a task can gain again for as long as edits succeed."""
+    accepted = sum(stats.accepted for stats in board.records.values())
+    successes = accepted + sum(board.effects.edits[edit.id].pays for edit in board.pending)
+    success_rate = (1 + successes) / (1 + sum(stats.tried for stats in board.records.values()))
+    shortfall = 1 - fmean(board.recent or [0])
+    return min(MAX_ADDITIVE_HEADROOM, ADDITIVE_WEIGHT * shortfall * success_rate**2)

@@ -1,4 +1,4 @@
-"""Takes diffs onto the board, and carries out rulings on them."""
+"""Splits proposed diffs into edits on the board, and commits, reverts or rejects those edits."""
 
 from __future__ import annotations
 
@@ -33,31 +33,32 @@ from evograft.core.steps import (
 from evograft.core.text import format_count, one_line, truncate
 from evograft.search.edits.board import Board, Edit, OperatorStats, Ruling
 
-REMEMBERED_REJECTIONS = 12  # shown to a reflector; more would crowd out the failures
-MISSES_AFTER_COMMIT = 10  # at most: what was a duplicate of the old version may now be news
+MAX_REJECTIONS = 12  # that are shown to a reflector: more would crowd out the failures
+MAX_MISSES_AFTER_COMMIT = 10  # a proposal that duplicated the old version may now be new
 PATCH_CHARS = 4_000
-_FINDINGS = {
+RECOVERY_FITS = 10  # for the effect model to converge on all the rollouts at once
+_DROP_EXPLANATIONS = {
     "failed_own_task": "the case that it was written for scored no better with it",
     "crashed": "the program that uses the text crashed with it",
     "no_room": "there is no room for it",
 }
-_TELLING = ("copied_answer", "private_data", "placeholder_lost", "protected_text", "too_long",
-            "frozen_file", "bad_path", "invalid_skill", "unknown_key", "missing_key")  # fmt: skip
-_UNJUDGED = ("outraced", "orphaned", "duplicate", "fused", "conflict")
-
-FITS = 10  # for the model to settle on all the rollouts at once
+_SHOWN_TO_REFLECTOR = (
+    "copied_answer", "private_data", "placeholder_lost", "protected_text", "too_long",
+    "frozen_file", "bad_path", "invalid_skill", "unknown_key", "missing_key",
+)  # fmt: skip
+_UNJUDGED = ("outraced", "orphaned", "duplicate")  # reasons that say nothing of an edit's effect
 
 
 @dataclass(frozen=True)
 class ProposedDiff:
-    """A diff as it arrives. `on` are the edits that made up `base`."""
+    """An operator's diff, before it is split into edits."""
 
     number: int
     base: Artifact
-    on: frozenset[int]
+    on: frozenset[int]  # the edits that made up `base`
     diff: Diff
     before: float = 0.0  # the reward of the first task that it was written for
-    refused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    refused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # leaking lines, and why
     divisible: bool = True
 
     @classmethod
@@ -70,114 +71,114 @@ class ProposedDiff:
 
 @dataclass
 class EditAggregator:
+    """Adds edits to the board and removes them, and returns the decisions for the history."""
+
     board: Board
-    version: int = 0  # how many times `dev` has moved
-    numbered: int = 0  # proposals, and their parts
-    tried: set[str] = field(default_factory=set)  # fingerprints that may not come again
-    screened_out: set[str] = field(default_factory=set)
-    rejections: list[str] = field(default_factory=list)
+    version: int = 0  # how many times `dev` has changed
+    numbered: int = 0  # the last id given to a proposal or to a part of one
+    tried: set[str] = field(default_factory=set)  # fingerprints that may not be proposed again
+    screened_out: set[str] = field(default_factory=set)  # those that have used their one retry
+    rejections: list[str] = field(default_factory=list)  # the latest, in words for a reflector
 
     def next_number(self) -> int:
         self.numbered += 1
         return self.numbered
 
-    def admit(self, draft: ProposedDiff) -> tuple[list[Edit], list[Decision]]:
-        """Merge each part of a diff in as a pending edit, or else reject that part."""
-        board, base, diff = self.board, draft.base, draft.diff
-        pieces = self._pieces(draft)
-        count = len({part for piece in pieces for part in piece.parts})
-        numbers = [draft.number, *(self.next_number() for _ in range(count - 1))]
-        pieces = [each._replace(parts=frozenset(numbers[n] for n in each.parts)) for each in pieces]
+    def admit(self, proposal: ProposedDiff) -> tuple[list[Edit], list[Decision]]:
+        """Add each part of a diff as a pending edit, or else reject that part."""
+        board, diff = self.board, proposal.diff
+        hunks = self._split(proposal)
+        count = len({part for hunk in hunks for part in hunk.parts})
+        numbers = [proposal.number, *(self.next_number() for _ in range(count - 1))]
+        hunks = [each._replace(parts=frozenset(numbers[n] for n in each.parts)) for each in hunks]
         usable, decisions = {}, []
         for number in numbers:
-            own = [piece for piece in pieces if number in piece.parts]
             try:
-                usable[number] = self._checked(draft, own)
+                usable[number] = self._validate(proposal, [h for h in hunks if number in h.parts])
             except Rejected as rejection:
-                decisions.append(self.refusal(number, diff.author, rejection))
-        pieces = [each._replace(parts=each.parts.intersection(usable)) for each in pieces]
-        overlaps = board.weave.add(base, pieces, draft.on.intersection(board.edits))
+                decisions.append(self.reject(number, diff.author, rejection))
+        hunks = [each._replace(parts=each.parts.intersection(usable)) for each in hunks]
+        overlaps = board.weave.add(proposal.base, hunks, proposal.on.intersection(board.edits))
         stale = Rejected("stale", "it changes a line that has since been withdrawn")
         edits = []
-        for number, found in usable.items():
+        for number, changes in usable.items():
             if number not in overlaps:
-                self.tried.discard(_fingerprint(found))
-                decisions.append(self.refusal(number, diff.author, stale))
+                self.tried.discard(_fingerprint(changes))
+                decisions.append(self.reject(number, diff.author, stale))
                 continue
-            edits.append(edit := self._enter(number, draft, found, overlaps[number]))
-            board.effects.add(number, diff.author, diff.tasks, _growth(found))
+            edits.append(edit := self._add_edit(number, proposal, changes, overlaps[number]))
             about = edit.summary, edit.why, number, edit.author
             decisions.append(Decision("proposed", "undecided", *about, patch=edit.patch))
         for edit in edits:
             shorter = f"Edit {edit.id} adds the same, and leaves a shorter text."
-            for duplicate in self._duplicates(edit.lines):
-                is_settled = duplicate.accepted or board.dependants(duplicate.id)
-                if duplicate.reply != edit.reply and not is_settled:
+            for duplicate in self._find_duplicates(edit.lines):
+                is_needed = duplicate.accepted or board.dependants(duplicate.id)
+                if duplicate.reply != edit.reply and not is_needed:
                     decisions += self.drop(duplicate, "duplicate", shorter)
         return edits, decisions
 
-    def _pieces(self, draft: ProposedDiff) -> list[EditHunk]:
-        """The parts, unless they pass the frozen layer only together."""
-        base, after = draft.base, draft.base.apply(draft.diff)
-        pieces = split_diff(base, after) if draft.divisible else diff_as_one_edit(base, after)
-        parts = {part for piece in pieces for part in piece.parts}
-        alone = (apply_hunks(base, [each for each in pieces if n in each.parts]) for n in parts)
-        if len(parts) > 1 and self.board.permits(after) and not all(map(self.board.permits, alone)):
+    def _split(self, proposal: ProposedDiff) -> list[EditHunk]:
+        """Split a diff into parts, unless they meet the run's constraints only together."""
+        base, after = proposal.base, proposal.base.apply(proposal.diff)
+        hunks = split_diff(base, after) if proposal.divisible else diff_as_one_edit(base, after)
+        parts, is_valid = {part for hunk in hunks for part in hunk.parts}, self.board.is_valid
+        alone = (apply_hunks(base, [each for each in hunks if n in each.parts]) for n in parts)
+        if len(parts) > 1 and is_valid(after) and not all(map(is_valid, alone)):
             return diff_as_one_edit(base, after)
-        return pieces
+        return hunks
 
-    def _checked(self, draft: ProposedDiff, pieces: Sequence[EditHunk]) -> list[LineChange]:
-        found = describe_hunks(draft.base, pieces)
-        if not any(line.strip() for change in found for line in change.removed + change.added):
+    def _validate(self, proposal: ProposedDiff, hunks: Sequence[EditHunk]) -> list[LineChange]:
+        """Return one part's changes. Raise `Rejected` if it is empty, invalid or a duplicate."""
+        changes = describe_hunks(proposal.base, hunks)
+        if not any(line.strip() for change in changes for line in change.removed + change.added):
             raise Rejected("no_change", "the proposal changes nothing")
-        for line in (line for change in found for line in change.added if line in draft.refused):
-            raise Rejected(*draft.refused[line])
-        self.board.check(apply_hunks(draft.base, pieces))
-        sizes = (
-            self.board.effects.edits[duplicate.id].size
-            for duplicate in self._duplicates(_lines(found))
-        )
-        longer = any(size <= _growth(found) for size in sizes)
-        if longer or _fingerprint(found) in self.tried or _repeats(draft.base, found):
-            raise Rejected("duplicate", f"already tried: {_summary(found)}")
-        self.tried.add(_fingerprint(found))
-        return found
+        for line in (line for each in changes for line in each.added if line in proposal.refused):
+            raise Rejected(*proposal.refused[line])
+        self.board.check(apply_hunks(proposal.base, hunks))
+        effects, duplicates = self.board.effects.edits, self._find_duplicates(_added_prose(changes))
+        is_no_shorter = any(effects[each.id].size <= _growth(changes) for each in duplicates)
+        fingerprint = _fingerprint(changes)
+        if is_no_shorter or fingerprint in self.tried or _only_repeats(proposal.base, changes):
+            raise Rejected("duplicate", f"already tried: {_summarise(changes)}")
+        self.tried.add(fingerprint)
+        return changes
 
-    def _duplicates(self, lines: tuple[str, ...]) -> list[Edit]:
-        """Live edits that add just these lines. Of such edits, only the shortest is kept."""
+    def _find_duplicates(self, lines: tuple[str, ...]) -> list[Edit]:
+        """Return the live edits that add just these lines. Of such edits, the shortest is kept."""
         return [edit for edit in self.board.edits.values() if lines and edit.lines == lines]
 
-    def _enter(
-        self, number: int, draft: ProposedDiff, found: list[LineChange], overlaps: EditOverlaps
+    def _add_edit(
+        self, number: int, proposal: ProposedDiff, changes: list[LineChange], overlaps: EditOverlaps
     ) -> Edit:
-        board, diff, (needs, rivals) = self.board, draft.diff, overlaps
-        if diff.author == TIDY:  # any of them may be why a line could go
-            needs.update(draft.on & board.edits.keys())
+        board, diff, (needs, rivals) = self.board, proposal.diff, overlaps
+        if diff.author == TIDY:  # any of them may be the reason why a line could be removed
+            needs.update(proposal.on & board.edits.keys())
         needs.update(*(board.edits[need].needs for need in needs))
         for rival in rivals:
             board.edits[rival].rivals.add(number)
         board.records.setdefault(diff.author, OperatorStats()).tried += 1
         board.edits[number] = Edit(
-            number, diff.author, _summary(found), _patch(found), diff.reason, diff.tasks,
-            draft.on.intersection(board.edits), needs, rivals, _fingerprint(found),
-            adds_only=not rivals and not any(change.removed for change in found),
-            removes_only=not any(change.added for change in found),
-            is_example=_example(found) is not None,
-            reply=draft.number, lines=_lines(found), before=draft.before,
+            number, diff.author, _summarise(changes), _format_patch(changes), diff.reason,
+            diff.tasks, proposal.on.intersection(board.edits), needs, rivals, _fingerprint(changes),
+            adds_only=not rivals and not any(change.removed for change in changes),
+            removes_only=not any(change.added for change in changes),
+            is_example=_find_lone_example(changes) is not None,
+            reply=proposal.number, lines=_added_prose(changes), before=proposal.before,
         )  # fmt: skip
+        board.effects.add(number, diff.author, diff.tasks, _growth(changes))
         return board.edits[number]
 
-    def refusal(self, number: int, author: str, rejection: Rejected) -> Decision:
-        """For a proposal that gets no trial."""
-        if rejection.reason in _TELLING and rejection.detail:
-            self.remember(rejection.detail)
+    def reject(self, number: int, author: str, rejection: Rejected) -> Decision:
+        """Reject a proposal that gets no trial."""
+        if rejection.reason in _SHOWN_TO_REFLECTOR and rejection.detail:
+            self._remember(rejection.detail)
         return Decision("rejected", rejection.reason, rejection.detail, "", number, author)
 
-    def carry_out(self, rulings: Iterable[Ruling]) -> list[Decision]:
+    def apply(self, rulings: Iterable[Ruling]) -> list[Decision]:
         decisions: list[Decision] = []
         for ruling in rulings:
             if (edit := self.board.edits.get(ruling.edit)) is None:
-                continue  # an earlier ruling took it along
+                continue  # it was dropped along with an earlier one
             if not ruling.accept:
                 decisions += self.drop(edit, ruling.reason, ruling.evidence)
             elif not edit.accepted:
@@ -185,192 +186,188 @@ class EditAggregator:
         return decisions
 
     def _accept(self, edit: Edit, evidence: str) -> list[Decision]:
+        """Commit an edit and those that it needs, and drop the edits that conflict with them."""
         board = self.board
         needed = [board.edits[number] for number in sorted(edit.needs - board.head)]
-        if board.allowed(board.head | edit.needs | {edit.id}) is None:
+        if not board.is_valid(board.weave.compose(board.head | edit.needs | {edit.id})):
             return self.drop(edit, "no_room", "with the accepted edits, it breaks the frozen layer")
         decisions = []
         for each in [*needed, edit]:
-            each.accepted, board.misses = True, min(board.misses, MISSES_AFTER_COMMIT)
-            self._record(each).accepted += 1
-            if each.takes_turns:  # it was off in the probes so far
+            each.accepted, board.misses = True, min(board.misses, MAX_MISSES_AFTER_COMMIT)
+            board.records[each.author].accepted += 1
+            if each.is_exclusive:  # it was off in the minibatches so far
                 board.recent.clear()
             self.version += 1
             reason = evidence if each is edit else f"Edit {edit.id} builds on it."
             decisions.append(self._decision("committed", "committed", each, reason))
             beaten = f"Edit {each.id} changes the same lines and proved itself first."
-            decisions += self.carry_out(
-                [Ruling(rival, False, "outraced", beaten) for rival in sorted(each.rivals)]
+            decisions += self.apply(
+                [Ruling(n, False, "outraced", beaten) for n in sorted(each.rivals)]
             )
         return decisions
 
     def drop(self, edit: Edit, reason: str, evidence: str) -> list[Decision]:
-        board = self.board
-        fell = f"It builds on edit {edit.id}, which was dropped."
-        above = reversed(board.dependants(edit.id))
-        decisions = self.carry_out([Ruling(each.id, False, "orphaned", fell) for each in above])
+        """Reject or revert an edit, after the edits that need it."""
+        board, stats = self.board, self.board.records[edit.author]
+        orphaned = f"It builds on edit {edit.id}, which was dropped."
+        dependants = reversed(board.dependants(edit.id))
+        decisions = self.apply(
+            [Ruling(each.id, False, "orphaned", orphaned) for each in dependants]
+        )
         if edit.accepted:
             edit.accepted = False
-            self._record(edit).accepted -= 1
+            stats.accepted -= 1
             self.version += 1
             decisions.append(self._decision("reverted", "reverted", edit, evidence))
         else:
             decisions.append(self._decision("rejected", reason, edit, evidence))
-        self._bar(edit, reason)
+        if self._may_return(edit, reason):
+            self.tried.discard(edit.fingerprint)
+        if reason not in (*_UNJUDGED, "fused", "conflict"):
+            explanation = _DROP_EXPLANATIONS.get(reason) or self.describe_effect(edit)
+            self._remember(f"{edit.summary}: {explanation}")
         del board.edits[edit.id]
         board.weave.remove(edit.id)
         board.passed -= board.effects.remove(edit.id)
-        self._record(edit).crashed += reason == "crashed"
+        stats.crashed += reason == "crashed"
         for rival in edit.rivals:
             board.edits[rival].rivals.discard(edit.id)
         return decisions
 
-    def _bar(self, edit: Edit, reason: str) -> None:
-        """An edit may come back if it was never judged. It may once if a single rollout judged
-        it, or if it fixed its own task: to be written again for another shows that it generalises.
+    def _may_return(self, edit: Edit, reason: str) -> bool:
+        """Decide whether a dropped edit may be proposed again. An unjudged one always may.
+
+        It gets one retry if a single rollout judged it, or if it fixed its source task: being
+        written again for another task shows that it generalises.
         """
         effect = self.board.effects.edits[edit.id]
         was_narrow = reason in ("no_gain", "reverted") and effect.works > 0.9 and effect.harm < 0.5
-        retry = (
+        if (
             reason == "failed_own_task" or was_narrow
-        ) and edit.fingerprint not in self.screened_out
-        if retry:
+        ) and edit.fingerprint not in self.screened_out:
             self.screened_out.add(edit.fingerprint)
-        if retry or reason in ("outraced", "orphaned", "duplicate"):
-            self.tried.discard(edit.fingerprint)
-        if reason not in _UNJUDGED:
-            self.remember(f"{edit.summary}: {_FINDINGS.get(reason) or self.measured(edit)}")
+            return True
+        return reason in _UNJUDGED
 
-    def measured(self, edit: Edit) -> str:
-        """In words for a reflector."""
+    def describe_effect(self, edit: Edit) -> str:
+        """Put an edit's estimated effect in words for a reflector."""
         effect = self.board.effects.edits[edit.id]
-        if not (trials := effect.trials):
+        if not effect.trials:
             return "not measured yet"
         figures = f"{effect.value:+.3f} (sd {effect.spread:.3f})"
-        return (
-            f"it changes the mean reward by about {figures}, from {format_count(trials, 'trial')}"
-        )
+        trials = format_count(effect.trials, "trial")
+        return f"it changes the mean reward by about {figures}, from {trials}"
 
-    def remember(self, rejection: str) -> None:
+    def _remember(self, rejection: str) -> None:
         if rejection not in self.rejections:
-            self.rejections = [*self.rejections, rejection][-REMEMBERED_REJECTIONS:]
-
-    def _record(self, edit: Edit) -> OperatorStats:
-        return self.board.records.setdefault(edit.author, OperatorStats())
+            self.rejections = [*self.rejections, rejection][-MAX_REJECTIONS:]
 
     def _decision(self, kind: DecisionKind, reason: str, edit: Edit, evidence: str) -> Decision:
-        board = self.board
-        head = None if kind == "rejected" else board.weave.compose(board.head)
+        dev = None if kind == "rejected" else self.board.dev
         evidence = "\n".join(filter(None, [evidence, edit.why and f"Written because: {edit.why}"]))
-        value = round(board.effects.edits[edit.id].value, 4)
+        value = round(self.board.effects.edits[edit.id].value, 4)
         return Decision(
-            kind, reason, edit.summary, evidence, edit.id, edit.author, value, head, edit.patch
+            kind, reason, edit.summary, evidence, edit.id, edit.author, value, dev, edit.patch
         )
 
+    def recover(self, past: Sequence[PastStep]) -> None:
+        """Rebuild the board from a run's steps, when another release saved the search's state.
 
-def _plain(lines: Iterable[str]) -> list[str]:
-    """Lines as they read, without bullets, letter case, spacing or a closing full stop."""
+        Accepted and pending edits keep their ids, and every rollout counts as evidence again.
+        """
+        board, start = self.board, self.board.dev
+        decisions = [decision for each in past for decision in each.decisions]
+        kinds = {each.edit: each.kind for each in decisions if each.edit is not None}
+        self.numbered = max([0, *kinds, *(each.step.note.get("edit", 0) for each in past)])
+        proposals = [
+            replace(ProposedDiff.of(each.step, each.outcome, each.outcome.diff), divisible=False)
+            for each in past
+            if each.step.note["role"] == "propose" and each.outcome and each.outcome.diff
+        ]
+        for proposal in proposals:
+            if kinds.get(proposal.number) in ("proposed", "committed"):
+                self.admit(proposal)
+        self.apply([Ruling(number, True) for number, kind in kinds.items() if kind == "committed"])
+        if board.dev != (dev := latest_artifact(decisions, ("committed", "reverted"), start)):
+            self._restart_as_one_edit(start, dev)
+            for proposal in proposals:
+                if kinds.get(proposal.number) == "proposed":
+                    self.admit(replace(proposal, on=board.head))
+        for each in past:
+            step, outcome = each.step, each.outcome
+            if step.note["role"] == "propose":
+                stats = board.records.setdefault(step.operator, OperatorStats())
+                stats.proposed += outcome is not None
+                board.drafts += outcome is None
+            elif step.operator == MEASURE and outcome is None:
+                board.count_in_flight(step, 1)
+            elif outcome and outcome.rollouts and "on" in step.note:
+                board.observe(step, outcome.rollouts[0])
+        board.steps = len(past)
+        for _ in range(RECOVERY_FITS):
+            board.effects.fit()
+
+    def _restart_as_one_edit(self, start: Artifact, dev: Artifact) -> None:
+        """Replace all edits by one that gives `dev`, when the accepted ones no longer give it."""
+        self.apply([Ruling(number, False, "orphaned") for number in self.board.edits])
+        diff = Diff({key: dev.get(key) for key in {*start, *dev}}, author="earlier")
+        self.admit(ProposedDiff(self.next_number(), start, frozenset(), diff, divisible=False))
+        self.apply([Ruling(number, True) for number in self.board.edits])
+
+
+def _normalise(lines: Iterable[str]) -> list[str]:
+    """Remove bullets, letter case, extra spacing, closing full stops and blank lines."""
     bare = (" ".join(line.casefold().split()).removeprefix("- ").rstrip(".") for line in lines)
     return [line for line in bare if line]
 
 
-def _lines(found: list[LineChange]) -> tuple[str, ...]:
-    prose = (change for change in found if not is_code_file(change.key))
-    return tuple(f"{change.key}: {line}" for change in prose for line in _plain(change.added))
+def _added_prose(changes: list[LineChange]) -> tuple[str, ...]:
+    prose = (change for change in changes if not is_code_file(change.key))
+    return tuple(f"{change.key}: {line}" for change in prose for line in _normalise(change.added))
 
 
-def _growth(found: list[LineChange]) -> int:
-    return sum(len("".join(change.added)) - len("".join(change.removed)) for change in found)
+def _growth(changes: list[LineChange]) -> int:
+    return sum(len("".join(change.added)) - len("".join(change.removed)) for change in changes)
 
 
-def _fingerprint(found: list[LineChange]) -> str:
-    return digest([[change.key, _plain(change.removed), _plain(change.added)] for change in found])
+def _fingerprint(changes: list[LineChange]) -> str:
+    return digest(
+        [[key, _normalise(removed), _normalise(added)] for key, removed, added in changes]
+    )
 
 
-def _repeats(base: Artifact, found: list[LineChange]) -> bool:
-    """Whether it only adds lines that are already there. In code, that can be a real change."""
+def _only_repeats(base: Artifact, changes: list[LineChange]) -> bool:
+    """Whether they only add lines that are already there. In code, that can be a real change."""
     return all(
         not change.removed
         and not is_code_file(change.key)
-        and set(_plain(change.added)) <= set(_plain(base.get(change.key, "").split("\n")))
-        for change in found
+        and set(_normalise(change.added)) <= set(_normalise(base.get(change.key, "").split("\n")))
+        for change in changes
     )
 
 
-def _example(found: list[LineChange]) -> tuple[str, str] | None:
-    """Its input and output, if all that the change does is add one worked example."""
-    instructions, examples = split_examples(
-        "\n".join(line for change in found for line in change.added)
-    )
-    alone = len(examples) == 1 and not instructions and not any(c.removed for c in found)
-    return examples[0] if alone else None
+def _find_lone_example(changes: list[LineChange]) -> tuple[str, str] | None:
+    """Return the input and the output, if the changes only add one worked example."""
+    text, examples = split_examples("\n".join(line for each in changes for line in each.added))
+    is_alone = len(examples) == 1 and not text and not any(each.removed for each in changes)
+    return examples[0] if is_alone else None
 
 
-def _summary(found: list[LineChange]) -> str:
-    if len(keys := dict.fromkeys(change.key for change in found)) > 1:
-        each = (f"{key}: {_summary([c for c in found if c.key == key])}" for key in keys)
+def _summarise(changes: list[LineChange]) -> str:
+    if len(keys := dict.fromkeys(change.key for change in changes)) > 1:
+        each = (f"{key}: {_summarise([c for c in changes if c.key == key])}" for key in keys)
         return one_line("; ".join(each), 300)
-    if example := _example(found):
+    if example := _find_lone_example(changes):
         return 'Add the example "{}" -> "{}"'.format(*(one_line(side, 60) for side in example))
-    added = one_line(" ".join(line for change in found for line in change.added), 100)
-    removed = one_line(" ".join(line for change in found for line in change.removed), 100)
+    added = one_line(" ".join(line for change in changes for line in change.added), 100)
+    removed = one_line(" ".join(line for change in changes for line in change.removed), 100)
     if added and removed:
         return f'Replace "{one_line(removed, 40)}" with "{added}"'
     return f'Add "{added}"' if added else f'Remove "{removed}"'
 
 
-def _patch(found: list[LineChange]) -> str:
+def _format_patch(changes: list[LineChange]) -> str:
     lines = []
-    for key, removed, added in found:
+    for key, removed, added in changes:
         lines += [f"@ {key}", *(f"-{line}" for line in removed), *(f"+{line}" for line in added)]
     return truncate("\n".join(lines), PATCH_CHARS)
-
-
-def rebuild_board(aggregator: EditAggregator, past: Sequence[PastStep]) -> None:
-    """Accepted and pending edits keep their numbers, and every rollout counts as evidence again."""
-    board = aggregator.board
-    start = board.dev
-    decisions = [decision for each in past for decision in each.decisions]
-    fates = {each.edit: each.kind for each in decisions if each.edit is not None}
-    aggregator.numbered = max([0, *fates, *(each.step.note.get("edit", 0) for each in past)])
-    drafts = [draft for each in past if (draft := _recover_diff(each))]
-    for draft in drafts:
-        if fates.get(draft.number) in ("proposed", "committed"):
-            aggregator.admit(draft)
-    committed = (number for number, fate in fates.items() if fate == "committed")
-    aggregator.carry_out([Ruling(number, True) for number in committed])
-    if board.dev != (dev := latest_artifact(decisions, ("committed", "reverted"), start)):
-        _adopt_whole(aggregator, start, dev)
-        for draft in drafts:
-            if fates.get(draft.number) == "proposed":
-                aggregator.admit(replace(draft, on=board.head))
-    for each in past:
-        step, outcome = each.step, each.outcome
-        if step.note["role"] == "propose":
-            board.records.setdefault(step.operator, OperatorStats()).proposed += outcome is not None
-            board.drafts += outcome is None
-        elif step.operator == MEASURE and outcome is None:
-            board.count(step, 1)
-        elif outcome and outcome.rollouts and "on" in step.note:
-            board.learn(step, outcome.rollouts[0])
-    board.steps = len(past)
-    for _ in range(FITS):
-        board.effects.fit()
-
-
-def _recover_diff(past: PastStep) -> ProposedDiff | None:
-    step, outcome = past.step, past.outcome
-    if step.note["role"] != "propose" or not (outcome and outcome.diff):
-        return None
-    return replace(ProposedDiff.of(step, outcome, outcome.diff), divisible=False)
-
-
-def _adopt_whole(aggregator: EditAggregator, start: Artifact, dev: Artifact) -> None:
-    """The accepted edits no longer merge into `dev`, so it becomes one edit."""
-    edits = aggregator.board.edits
-    aggregator.carry_out([Ruling(number, False, "orphaned") for number in edits])
-    diff = Diff({key: dev.get(key) for key in {*start, *dev}}, author="earlier")
-    aggregator.admit(
-        ProposedDiff(aggregator.next_number(), start, frozenset(), diff, divisible=False)
-    )
-    aggregator.carry_out([Ruling(number, True) for number in edits])

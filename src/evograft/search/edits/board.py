@@ -1,4 +1,4 @@
-"""What every policy of `EditSearch` can see: the live edits and the evidence about them."""
+"""The state that the policies of `EditSearch` see: the live edits and the evidence about them."""
 
 from __future__ import annotations
 
@@ -16,56 +16,66 @@ from evograft.core.steps import MEASURE, REFLECT, TIDY, Step
 from evograft.core.task import Rollout
 from evograft.search.edits.effects import EditEffectModel
 
-CROWDING = 6  # a task's weight is divided by this for each rollout that it already has out
-LAST_SHARE, LAST_STEPS = 0.04, 10  # of the search, kept for trying the last edits
+BUSY_TASK_DIVISOR = 6  # divides a task's sampling weight, once for each rollout in flight or lost
+RESERVE_SHARE, RESERVE_STEPS = 0.04, 10  # the end of the search, kept for trying the last edits
 
 
 @dataclass
 class Edit:
-    """A proposal that is being tried or has been accepted."""
+    """One part of a proposal, which is being tried or has been accepted.
+
+    `author` names the operator that wrote it, `summary` and `patch` say what it changes, and
+    `tasks` are the indices of the tasks that it was written for.
+    """
 
     id: int
     author: str
     summary: str
     patch: str
     why: str
-    tasks: tuple[int, ...]  # what it was written for
+    tasks: tuple[int, ...]
     base: frozenset[int]  # the edits that were on in the version that it was written against
-    needs: set[int]  # edits whose lines it changes, and what they need in turn
-    rivals: set[int]  # edits that change the same lines; never on together with it
+    needs: set[int]  # the edits whose lines it changes, and those that they need
+    rivals: set[int]  # conflicting edits: they change the same lines, so are never on with it
     fingerprint: str
     adds_only: bool
     removes_only: bool
     is_example: bool
-    reply: int  # the first edit that came of the same reply
-    lines: tuple[str, ...] = ()  # those that it adds, as they read
+    reply: int  # the id of the first edit of the same reply
+    lines: tuple[str, ...] = ()  # the lines that it adds, normalised
     before: float = 0.0  # the reward of the failure that it was written for
     accepted: bool = False
     ran: bool = False  # a rollout with it on has ended without an error
-    crashed: bool = False  # one ended with an error, before any had run
+    crashed: bool = False  # a rollout with it on has ended with an error, and none without
 
     @property
-    def takes_turns(self) -> bool:
-        """Whether it competes for its lines, as a plain `propose` that rewrites always does."""
+    def is_exclusive(self) -> bool:
+        """Whether it competes for its lines, as a rewrite from a plain `propose` always does."""
         return bool(self.rivals) or not (self.adds_only or self.author in (REFLECT, TIDY))
 
     @property
     def needs_screen(self) -> bool:
-        """A reflector's edit is not screened, since it may be about any of its cases.
+        """Whether it must raise the reward of its source task before it gets trials.
 
-        A deletion teaches no answer. A strong model copies a worked example, and a weak one misses
-        it on just the hard tasks that most need examples.
+        A reflector's edit may be about any task of its minibatch, and a deletion teaches no answer.
+        A strong model copies a worked example, and a weak one fails with it on the hard tasks that
+        most need examples. So those three are not screened.
         """
         exempt = self.author == REFLECT or self.removes_only or self.is_example or self.accepted
         return bool(self.tasks) and not exempt
 
+    def is_compatible(self, on: Set[int]) -> bool:
+        return self.needs <= on and self.rivals.isdisjoint(on)
+
 
 @dataclass(frozen=True)
 class Trial:
-    """One rollout of `task` with `edits` on.
+    """Asks for one rollout of the task with index `task`, with the edits whose ids are in `edits`.
 
-    `chances` holds, for each edit that chance switched on or off, its probability of being on.
-    `screens` names the edit that this trial tests on the task that it was written for.
+    `chances` holds the inclusion probability of each edit that was switched on or off at random.
+    `screens` is the id of an edit that this trial tests on the task that it was written for.
+
+        Trial(0, board.head | {edit.id})
     """
 
     task: int
@@ -76,7 +86,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class Ruling:
-    """Accept an edit, or drop it for a named reason. To drop an accepted edit reverts it."""
+    """A decision to accept or drop the edit whose id is `edit`. A drop reverts an accepted edit.
+
+    `reason` labels a drop in `Result.outcomes()`, and `evidence` goes into the history.
+
+        Ruling(edit.id, False, "wordy", "It adds 900 characters.")
+    """
 
     edit: int
     accept: bool
@@ -86,112 +101,120 @@ class Ruling:
 
 @dataclass
 class OperatorStats:
-    """How one operator's proposals have fared."""
+    """Counts what became of one operator's proposals."""
 
     proposed: int = 0  # edits, and replies that held none
-    tried: int = 0  # of those, the edits that were worth a trial
+    tried: int = 0  # those of the edits that were admitted to trials
     accepted: int = 0
     crashed: int = 0
-    ran: bool = False  # one of its edits has
-    parts: float | None = None  # the usual number of edits in a reply
+    ran: bool = False  # one of its edits has run without an error
+    parts: float | None = None  # a moving average of the number of edits in a reply
     retested: int = 0  # failures that were run again with its reply's edits on
     raised: int = 0  # those of them that then scored higher
-    price: float = 1.0  # of a reply, in rollouts
+    price: float = 1.0  # the cost of a reply, in rollouts
 
 
 @dataclass
 class Board:
-    """Policies read this, and write only to `memory`, which holds JSON and survives a resume."""
+    """The state of the search, which is passed to every policy.
+
+    `edits` holds the live edits by id, and `effects.edits` their estimated effects. A policy draws
+    from `random`, and writes only to `memory`, which holds JSON and is saved with the run.
+
+        best = max(board.pending, key=lambda edit: board.effects.edits[edit.id].value)
+    """
 
     tasks: int
     weave: EditComposer
     effects: EditEffectModel
     edits: dict[int, Edit] = field(default_factory=dict)
     records: dict[str, OperatorStats] = field(default_factory=dict)
-    attempts: dict[int, float] = field(default_factory=dict)  # edits tried in vain for each task
-    busy: dict[int, int] = field(default_factory=dict)  # rollouts in flight on each task
-    on_trial: dict[int, int] = field(
-        default_factory=dict
-    )  # those in which chance decides each edit
-    lost: dict[int, int] = field(default_factory=dict)  # rollouts in a row that got no answer
-    passed: set[int] = field(default_factory=set)  # with full reward, since the last failure
-    recent: list[float] = field(default_factory=list)  # the rewards of the latest probes
+    attempts: dict[int, float] = field(default_factory=dict)  # by task: edits that did not help
+    busy: dict[int, int] = field(default_factory=dict)  # by task: rollouts in flight
+    on_trial: dict[int, int] = field(default_factory=dict)  # by edit: randomised trials in flight
+    lost: dict[int, int] = field(default_factory=dict)  # by task: rollouts in a row with no answer
+    passed: set[int] = field(default_factory=set)  # tasks with full reward since the last failure
+    recent: list[float] = field(default_factory=list)  # the latest minibatch rollouts' rewards
     crashing: set[int] = field(default_factory=set)  # tasks that crash with no new edit on
     memory: dict[str, Any] = field(default_factory=dict)
     steps: int = 0  # started so far
-    left: int | None = None  # steps that the search is likely to get still
-    drafts: int = 0  # proposals under way
+    left: int | None = None  # the estimated number of steps that remain
+    drafts: int = 0  # proposals in progress, from the start of the minibatch to the reply
     misses: int = 0  # attempts in a row at a new edit whose task passed, or whose diff was unusable
     counts_rounds: bool = False
     budgeted: bool = False
     timed: bool = False
     promoted: bool = False  # `stable` is no longer the start
     may_propose: bool = True
-    collecting: bool = False  # a batch of failures is short of probes
-    reflecting: bool = False  # the next batch has to wait for a reply
-    probes: int = 0  # started so far
+    collecting: bool = False  # a minibatch needs more rollouts
+    reflecting: bool = False  # the next minibatch has to wait for a reply
+    probes: int = 0  # minibatch rollouts started so far
     random: Random = field(init=False)
     check: ArtifactCheck = field(init=False)
 
     @property
     def head(self) -> frozenset[int]:
+        """The ids of the accepted edits."""
         return frozenset(edit.id for edit in self.edits.values() if edit.accepted)
 
     @property
     def dev(self) -> Artifact:
+        """The start with the accepted edits applied."""
         return self.weave.compose(self.head)
 
     @property
     def pending(self) -> list[Edit]:
+        """The edits that are neither accepted nor dropped yet."""
         return [edit for edit in self.edits.values() if not edit.accepted]
 
     @property
     def proposed(self) -> int:
-        return sum(record.proposed for record in self.records.values())
+        return sum(stats.proposed for stats in self.records.values())
 
     @property
-    def total(self) -> int:
+    def total_steps(self) -> int:
         """The steps of the whole search, as far as is known."""
         return self.steps + (self.left or 0)
 
     @property
-    def spare(self) -> float:
-        """Steps left before it is too late to test a new edit."""
+    def spare_steps(self) -> float:
+        """The steps that remain before it is too late to test a new edit."""
         if self.left is None:
             return math.inf
-        return self.left - max(LAST_SHARE * self.total, min(LAST_STEPS, self.total / 8))
+        total = self.total_steps
+        return self.left - max(RESERVE_SHARE * total, min(RESERVE_STEPS, total / 8))
 
-    def count(self, step: Step, change: int) -> None:
-        """Note that a rollout has started, with 1, or ended, with -1."""
-        coins = [edit for edit, _ in step.note.get("chances", ())]
-        for counts, keys in ((self.busy, step.tasks), (self.on_trial, coins)):
+    def count_in_flight(self, step: Step, change: int) -> None:
+        """Record that a rollout has started, with 1, or ended, with -1."""
+        randomised = [edit for edit, _ in step.note.get("chances", ())]
+        for counts, keys in ((self.busy, step.tasks), (self.on_trial, randomised)):
             for key in keys:
                 if number := counts.pop(key, 0) + change:
                     counts[key] = number
 
-    def ended(self, step: Step, rollout: Rollout) -> None:
-        self.count(step, -1)
-        task = rollout.task
-        lost = self.lost.pop(task, 0)
+    def end_rollout(self, step: Step, rollout: Rollout) -> None:
+        self.count_in_flight(step, -1)
+        lost = self.lost.pop(rollout.task, 0)
         if rollout.status == "lost":
-            self.lost[task] = lost + 1
+            self.lost[rollout.task] = lost + 1
 
-    def make_way(self, weights: dict[int, float]) -> None:
-        """Weigh down the tasks that are in use or getting no answer, lest one take every slot."""
+    def downweight_busy(self, weights: dict[int, float]) -> dict[int, float]:
+        """Lower the weights of tasks that are running or unanswered, so none takes every worker."""
         for counts in (self.busy, self.lost):
             for task in counts.keys() & weights.keys():
-                weights[task] /= CROWDING ** min(counts[task], 20)
+                weights[task] /= BUSY_TASK_DIVISOR ** min(counts[task], 20)
+        return weights
 
-    def learn(self, step: Step, rollout: Rollout) -> bool:
-        """Take in a rollout. Returns whether it crashed, perhaps for an edit that has never run."""
+    def observe(self, step: Step, rollout: Rollout) -> bool:
+        """Pass a rollout to the effect model. Return whether a new edit may have crashed it."""
         on = frozenset(step.note["on"])
-        crashed = self._note_crash(on, rollout)
+        crashed = self._attribute_crash(on, rollout)
         if rollout.status != "lost" and not crashed:
             chances = dict(step.note.get("chances", ()))
             self.effects.observe(rollout.task, on, chances, rollout.reward)
         return crashed
 
-    def _note_crash(self, on: Set[int], rollout: Rollout) -> bool:
+    def _attribute_crash(self, on: Set[int], rollout: Rollout) -> bool:
         new = [edit for edit in self.edits.values() if edit.id in on and not edit.ran]
         if rollout.status == "ok":
             self.crashing.discard(rollout.task)
@@ -208,39 +231,31 @@ class Board:
     def dependants(self, edit: int) -> list[Edit]:
         return [other for other in self.edits.values() if edit in other.needs]
 
-    def together(self, wanted: Iterable[int]) -> tuple[frozenset[int], Artifact]:
-        """As many of these edits as can be on at once, earlier ones first, and their artifact."""
+    def combine(self, wanted: Iterable[int]) -> tuple[frozenset[int], Artifact]:
+        """Switch on as many of these edits as can go together, in order. Return ids and text."""
         order = [self.edits[number] for number in wanted if number in self.edits]
         on: set[int] = set()
         for edit in order:
-            if self.fits(edit, on):
+            if edit.is_compatible(on):
                 on.add(edit.id)
-        if (artifact := self.allowed(on)) is not None:
+        if self.is_valid(artifact := self.weave.compose(on)):
             return frozenset(on), artifact
         on = set()
         for edit in order:
-            if self.fits(edit, on) and self.allowed(on | {edit.id}) is not None:
+            if edit.is_compatible(on) and self.is_valid(self.weave.compose(on | {edit.id})):
                 on.add(edit.id)
         return frozenset(on), self.weave.compose(on)
 
-    def step_for(self, trial: Trial) -> Step:
+    def trial_step(self, trial: Trial) -> Step:
         screened = self.edits.get(trial.screens or 0)
         first = [*sorted(screened.needs), screened.id] if screened else []
-        on, artifact = self.together([*first, *sorted(trial.edits)])
+        on, artifact = self.combine([*first, *sorted(trial.edits)])
         chances = [*map(list, trial.chances.items())]
         note = {"role": "trial", "on": sorted(on), "chances": chances, "screens": trial.screens}
         return Step(MEASURE, artifact, (trial.task,), note=note)
 
-    @staticmethod
-    def fits(edit: Edit, on: Set[int]) -> bool:
-        return edit.needs <= on and edit.rivals.isdisjoint(on)
-
-    def allowed(self, on: Set[int]) -> Artifact | None:
-        """The artifact with these edits on, unless together they break the frozen layer."""
-        artifact = self.weave.compose(on)
-        return artifact if self.permits(artifact) else None
-
-    def permits(self, artifact: Artifact) -> bool:
+    def is_valid(self, artifact: Artifact) -> bool:
+        """Whether an artifact meets the run's constraints, such as protected text and length."""
         try:
             self.check(artifact)
         except Rejected:

@@ -1,15 +1,4 @@
-"""The estimators of the effect model: mean-field updates and two regressions.
-
-Infers which edit fixes which task, by mean-field updates of one edit at a time.
-
-Before a task's rollouts are counted, the start fixes it with probability `easy`. Otherwise each
-edit does, at its own odds against nothing doing so.
-
-The model for partial credit: each edit adds its own part to a task's reward.
-
-It is a linear regression on the differences between rollouts of one task. At temperature 0 those
-are exact, so the only noise is that an edit adds more to some tasks than to others.
-"""
+"""The estimators of the effect model: mean-field updates for fixes, and two regressions."""
 
 from __future__ import annotations
 
@@ -20,7 +9,8 @@ from typing import NamedTuple
 
 from evograft.search.edits.posterior import (
     MEMORISES,
-    REACHES,
+    MIN_NOISE,
+    ODDS_MULTIPLIERS,
     EditPosterior,
     EditSourceTask,
     FixProbabilities,
@@ -29,26 +19,29 @@ from evograft.search.edits.posterior import (
     TaskPosterior,
 )
 
-SUCCESS = 0.9  # the chance that an edit that works fixes the task that it is meant for
-SUREST = 0.95  # that it fixes one of its own tasks, before that task's rollouts are counted
-LARGEST_SCALE = 3.0
-USUAL_ODDS, ODDS_SPREAD = 0.4, 1.0  # the median and the sigma of a log-normal prior
-ODDS_STEPS = 1, 0.5, 0.8, 1.25, 2
+Tasks = Mapping[int, TaskPosterior]
+Edits = Mapping[int, EditPosterior]
 
-LIKELY_FIX = 0.2  # an edit's share of a task, past which it may well be what fixes it
-MODEL_ERROR = 0.03  # in a reward, even without noise: effects do not add up exactly
+P_FIX_INTENDED = 0.9  # that an edit that works fixes the task that it is meant for
+MAX_P_FIX = 0.95  # that it fixes one of its source tasks, before that task's rollouts are counted
+MAX_SCALE = 3.0
+PRIOR_ODDS, PRIOR_ODDS_SIGMA = 0.4, 1.0  # the median and the sigma of a log-normal prior
+ODDS_STEPS = 1, 0.5, 0.8, 1.25, 2  # the factors that the line search tries
+
+LIKELY_FIX = 0.2  # above this probability, an edit is treated as a task's fix
+MODEL_ERROR = 0.03  # the SD of a reward even without noise, since effects do not add up exactly
 NARROW_MODEL_ERROR = 0.4
-PRIOR_ROWS = 4
+DISPERSION_PRIOR_ROWS = 4
 
-FEWEST_FREE = 6  # degrees of freedom
-MOST_EDITS = 64  # with more, solving would be slow, and each has too small a part to tell
-RIDGE = 0.1  # rollouts' worth of belief that an edit does nothing, which the estimates leave out
-DESIGN_EFFECT = 1.5  # on the variances: rollouts of one task share what an edit adds to it
+MIN_DEGREES_OF_FREEDOM = 6
+MAX_ADDITIVE_EDITS = 64  # with more, solving would be slow, and each effect too small to detect
+RIDGE = 0.1  # a penalty in units of rollouts, which the returned estimates leave out
+DESIGN_EFFECT = 1.5  # inflates the variances: rollouts of one task share an edit's effect on it
 
 
 @dataclass(slots=True)
 class _FixOddsSums:
-    """One task's. The sums over the edits count nothing's weight of 1 too."""
+    """One task's odds of being fixed, summed over the edits. Each sum has 1 for "nothing"."""
 
     start: float
     prior: float = 1.0
@@ -61,227 +54,208 @@ class _FixOddsSums:
 
 @dataclass
 class FixAttributionModel:
-    easy: float = 0.2  # the share of tasks that the start solves
-    odds: float = USUAL_ODDS  # that a usual general edit fixes a task
+    """Infers which edit fixes which task, by mean-field updates of one edit at a time.
 
-    def shares(
-        self, task: int, case: TaskPosterior, edits: Mapping[int, EditPosterior]
-    ) -> FixProbabilities:
-        weights = {
-            number: each.origins[task].odds if task in each.origins else each.odds
+    A priori, the start fixes a task with probability `easy`. Otherwise each edit does, at its own
+    odds against nothing doing so.
+    """
+
+    easy: float = 0.2
+    odds: float = PRIOR_ODDS  # that a typical edit that generalises fixes a task
+
+    def probabilities(self, index: int, task: TaskPosterior, edits: Edits) -> FixProbabilities:
+        odds = {
+            number: each.origins[index].odds if index in each.origins else each.odds
             for number, each in edits.items()
         }
-        start = self._start(case) * (1 + sum(weights.values()))
-        for number, evidence in case.edits.items():
-            weights[number] *= evidence
-        total = 1 + start + sum(weights.values())
-        return FixProbabilities(
-            {number: weight / total for number, weight in weights.items()}, start / total
-        )
+        start = self._start_odds(task) * (1 + sum(odds.values()))
+        for number, ratio in task.edits.items():
+            odds[number] *= ratio
+        total = 1 + start + sum(odds.values())
+        return FixProbabilities({number: x / total for number, x in odds.items()}, start / total)
 
-    def introduce(
-        self,
-        effect: EditPosterior,
-        prior: OperatorPrior,
-        cases: Mapping[int, TaskPosterior],
-        edits: Mapping[int, EditPosterior],
+    def add_edit(
+        self, edit: EditPosterior, prior: OperatorPrior, sources: Tasks, edits: Edits
     ) -> None:
-        """Give a new edit its origins. It is likelier meant for a task that nothing else fixes.
+        """Give a new edit its source tasks. It is likelier meant for one that nothing else fixes.
 
-        Those tasks were chosen for failing, so only their later rollouts count as evidence.
+        Those tasks were selected for failing, so only their later rollouts count as evidence.
         """
-        weights = self._weights(cases, edits)
-        scales = {task: each.likelihood * each.prior for task, each in weights.items()}
+        sums = self._sum_odds(sources, edits)
+        scales = {index: each.likelihood * each.prior for index, each in sums.items()}
         total = sum([1 / scale for scale in scales.values()])
-        for task, scale in scales.items():
-            likelihood, intended = weights[task].likelihood, 1 / scale / total
-            effect.origins[task] = EditSourceTask(intended, likelihood, min(LARGEST_SCALE, scale))
-        self._fit_edit(effect, prior, [], dict.fromkeys(cases, 1.0), 2 + len(edits) / 2)
+        for index, scale in scales.items():
+            likelihood, intended = sums[index].likelihood, 1 / scale / total
+            edit.origins[index] = EditSourceTask(intended, likelihood, min(MAX_SCALE, scale))
+        self._fit_edit(edit, prior, [], dict.fromkeys(sources, 1.0), 2 + len(edits) / 2)
 
-    def fit(
-        self,
-        cases: Mapping[int, TaskPosterior],
-        edits: Mapping[int, EditPosterior],
-        priors: Mapping[str, OperatorPrior],
-    ) -> None:
-        weights = self._weights(cases, edits)
-        for number, effect in edits.items():
-            _count(weights, cases, number, effect, -1)
-            others, own = [], dict.fromkeys(effect.origins, 1.0)
-            for task, each in weights.items():
-                evidence = cases[task].edits.get(number, 1.0)
-                if origin := effect.origins.get(task):
-                    ratio = evidence * origin.likelihood / each.likelihood
-                    own[task] = SUCCESS * ratio + 1 - SUCCESS
+    def fit(self, tasks: Tasks, edits: Edits, priors: Mapping[str, OperatorPrior]) -> None:
+        sums = self._sum_odds(tasks, edits)
+        for number, edit in edits.items():
+            _add_odds(sums, tasks, number, edit, -1)
+            others, own = [], dict.fromkeys(edit.origins, 1.0)
+            for index, each in sums.items():
+                ratio = tasks[index].edits.get(number, 1.0)
+                if source := edit.origins.get(index):
+                    ratio = ratio * source.likelihood / each.likelihood
+                    own[index] = P_FIX_INTENDED * ratio + 1 - P_FIX_INTENDED
                 else:
-                    others.append((each, evidence))
+                    others.append((each, ratio))
             total = 1 + sum([each.odds for each in edits.values()])
-            self._fit_edit(effect, priors[effect.author], others, own, total)
-            _count(weights, cases, number, effect, 1)
-        self._fit_odds(cases, edits, weights)
+            self._fit_edit(edit, priors[edit.author], others, own, total)
+            _add_odds(sums, tasks, number, edit, 1)
+        self._fit_typical_odds(tasks, edits, sums)
 
     def _fit_edit(
         self,
-        effect: EditPosterior,
+        edit: EditPosterior,
         prior: OperatorPrior,
         others: Sequence[tuple[_FixOddsSums, float]],
         own: Mapping[int, float],
         total: float,
     ) -> None:
-        """An edit that works fixes one of its own tasks, and a general one may fix more.
+        """Update one edit's kind, and its odds of fixing each source task.
 
-        `own` holds the likelihood ratio that it fixes each. `total` is all edits' odds, plus 1.
+        An edit that works fixes one source task, and one that generalises may fix more. `own` and
+        `others` hold the likelihood ratio that it fixes each source task and each other task.
+        `total` is the sum of all edits' odds, plus 1.
         """
-        apart: list[float] = []
-        together = []
-        for kind, reach in enumerate(REACHES):
-            odds = self.odds * reach
-            terms = [w.start + (w.posterior + odds * x) / (w.prior + odds) for w, x in others]
-            apart.append(sum(map(math.log, terms)))
+        on_others: list[float] = []
+        on_all = []
+        for kind, multiplier in enumerate(ODDS_MULTIPLIERS):
+            odds = self.odds * multiplier
+            terms = [s.start + (s.posterior + odds * x) / (s.prior + odds) for s, x in others]
+            on_others.append(sum(map(math.log, terms)))
             more = {task: 1 + odds / (total + odds) * (ratio - 1) for task, ratio in own.items()}
-            meant = sum([o.intended * own[task] / more[task] for task, o in effect.origins.items()])
-            works = math.log(meant or 1) + sum(map(math.log, more.values()))
-            together.append(apart[-1] + works * (kind >= MEMORISES))
-        effect.fit_kinds(prior, self.odds, apart)
-        works = effect.works  # leaving out its own tasks, whose rollouts must not count twice
-        effect.fit_kinds(prior, self.odds, together)
-        meant = sum([origin.intended * own[task] for task, origin in effect.origins.items()])
-        by_reach = effect.odds / (total + effect.odds) * (len(own) > 1)
-        for task, origin in effect.origins.items():
-            rest = works * (meant + origin.intended * (1 - own[task])) + 1 - works
-            chance = min(SUREST, SUCCESS * works * origin.intended / rest + by_reach)
-            origin.odds = origin.scale * chance / (1 - chance)
+            meant = sum([s.intended * own[task] / more[task] for task, s in edit.origins.items()])
+            on_own = math.log(meant or 1) + sum(map(math.log, more.values()))
+            on_all.append(on_others[-1] + on_own * (kind >= MEMORISES))
+        edit.fit_kinds(prior, self.odds, on_others)
+        works = edit.works  # without the source tasks, whose rollouts must not count twice
+        edit.fit_kinds(prior, self.odds, on_all)
+        meant = sum([source.intended * own[task] for task, source in edit.origins.items()])
+        by_generalising = edit.odds / (total + edit.odds) * (len(own) > 1)
+        for task, source in edit.origins.items():
+            rest = works * (meant + source.intended * (1 - own[task])) + 1 - works
+            p = min(MAX_P_FIX, P_FIX_INTENDED * works * source.intended / rest + by_generalising)
+            source.odds = source.scale * p / (1 - p)
 
-    def _fit_odds(
-        self,
-        cases: Mapping[int, TaskPosterior],
-        edits: Mapping[int, EditPosterior],
-        weights: dict[int, _FixOddsSums],
-    ) -> None:
-        """The scale that all general edits share: small where there are many causes of failure."""
+    def _fit_typical_odds(self, tasks: Tasks, edits: Edits, sums: dict[int, _FixOddsSums]) -> None:
+        """Update `odds` by a line search. They are small if failures have many causes."""
         rows = []
-        for task, each in weights.items():
-            evidence = cases[task].edits
+        for index, each in sums.items():
+            ratios = tasks[index].edits
             pairs = [
-                (e.odds, evidence.get(n, 1.0)) for n, e in edits.items() if task not in e.origins
+                (e.odds, ratios.get(n, 1.0)) for n, e in edits.items() if index not in e.origins
             ]
             rows.append((each, sum([w for w, _ in pairs]), sum([w * x for w, x in pairs])))
 
         def log_posterior(factor: float) -> float:
             terms = [
-                w.start + (w.posterior + (factor - 1) * after) / (w.prior + (factor - 1) * before)
-                for w, before, after in rows
+                s.start + (s.posterior + (factor - 1) * after) / (s.prior + (factor - 1) * before)
+                for s, before, after in rows
             ]
-            distance = math.log(factor * self.odds / USUAL_ODDS) / ODDS_SPREAD
-            return sum(map(math.log, terms)) - distance**2 / 2
+            z = math.log(factor * self.odds / PRIOR_ODDS) / PRIOR_ODDS_SIGMA
+            return sum(map(math.log, terms)) - z**2 / 2
 
         factor = max(ODDS_STEPS, key=log_posterior)
         self.odds *= factor
-        for effect in edits.values():
-            effect.odds *= factor
+        for edit in edits.values():
+            edit.odds *= factor
 
-    def _weights(
-        self, cases: Mapping[int, TaskPosterior], edits: Mapping[int, EditPosterior]
-    ) -> dict[int, _FixOddsSums]:
-        weights = {task: _FixOddsSums(self._start(case)) for task, case in cases.items()}
-        for number, effect in edits.items():
-            _count(weights, cases, number, effect, 1)
-        return weights
+    def _sum_odds(self, tasks: Tasks, edits: Edits) -> dict[int, _FixOddsSums]:
+        sums = {index: _FixOddsSums(self._start_odds(task)) for index, task in tasks.items()}
+        for number, edit in edits.items():
+            _add_odds(sums, tasks, number, edit, 1)
+        return sums
 
-    def _start(self, case: TaskPosterior) -> float:
-        return case.start * self.easy / (1 - self.easy)
+    def _start_odds(self, task: TaskPosterior) -> float:
+        return task.start * self.easy / (1 - self.easy)
 
 
-def _count(
-    weights: dict[int, _FixOddsSums],
-    cases: Mapping[int, TaskPosterior],
-    number: int,
-    effect: EditPosterior,
-    sign: int,
+def _add_odds(
+    sums: dict[int, _FixOddsSums], tasks: Tasks, number: int, edit: EditPosterior, sign: int
 ) -> None:
-    """Add an edit to the sums, or take it out. Rounding must not lose nothing's weight."""
-    for task, each in weights.items():
-        odds = sign * (effect.origins[task].odds if task in effect.origins else effect.odds)
+    """Add an edit's odds to every task's sums, or subtract them if `sign` is -1."""
+    for index, each in sums.items():
+        odds = sign * (edit.origins[index].odds if index in edit.origins else edit.odds)
         each.prior += odds
-        posterior = each.posterior + odds * cases[task].edits.get(number, 1.0)
-        each.posterior = posterior if posterior > 1 else 1.0
+        posterior = each.posterior + odds * tasks[index].edits.get(number, 1.0)
+        each.posterior = posterior if posterior > 1 else 1.0  # rounding must not lose the 1
 
 
-def fit_broad(
-    cases: Mapping[int, TaskPosterior],
-    shares: Mapping[int, FixProbabilities],
-    edits: Mapping[int, EditPosterior],
+def fit_broad_effects(
+    tasks: Tasks,
+    fixes: Mapping[int, FixProbabilities],
+    edits: Edits,
     priors: Mapping[str, OperatorPrior],
     levels: RewardLevels,
     are_narrow: bool,
 ) -> None:
-    """Each edit in turn, on what the fixes and the other edits leave unexplained.
+    """Regress the residuals on whether each edit was included, one edit at a time (backfitting).
 
-    Among many narrow edits, a task's fix is often mistaken. Those errors would pass for broad
-    effects, and each good edit that was dropped for one would cause more.
+    Among many narrow edits, a task's fix is often misattributed. Those errors would look like
+    broad effects, and each good edit dropped for one would cause more. So with `are_narrow`, the
+    regression allows for a larger model error.
     """
     model_error = NARROW_MODEL_ERROR if are_narrow else MODEL_ERROR
     rows = [
-        (task, observation, *error)
-        for task, case in cases.items()
+        (index, observation, *error)
+        for index, task in tasks.items()
         for observation, error in zip(
-            case.observations, case.predict(levels, shares[task]), strict=True
+            task.observations, task.predict(levels, fixes[index]), strict=True
         )
         if observation.chances
     ]
     residuals = [residual for _, _, residual, _ in rows]
     squares = sum([residual**2 / variance for _, _, residual, variance in rows])
-    dispersion = (PRIOR_ROWS + squares) / (PRIOR_ROWS + len(rows))
+    dispersion = (DISPERSION_PRIOR_ROWS + squares) / (DISPERSION_PRIOR_ROWS + len(rows))
     draws: dict[int, list[tuple[int, float, float, float]]] = {number: [] for number in edits}
-    for row, (task, observation, _, variance) in enumerate(rows):
-        weight, share = 1 / (variance * dispersion + model_error**2), shares[task].edits
-        for number, chance in observation.chances.items():
-            # A task that the edit fixes cannot tell its broad effect from the fix.
-            if task not in edits[number].origins or share[number] < LIKELY_FIX:
-                draw = (number in observation.on) - chance
-                draws[number].append((row, observation.level, draw, weight * (1 - share[number])))
-    for number, effect in edits.items():
-        # Tasks are chosen to suit the draw, so draws are centred again. Otherwise an error in the
-        # levels would pass for an effect, and the two would feed each other.
+    for row, (index, observation, _, variance) in enumerate(rows):
+        weight, p_fix = 1 / (variance * dispersion + model_error**2), fixes[index].edits
+        for number, inclusion in observation.chances.items():
+            # On a task that the edit fixes, its broad effect is confounded with the fix.
+            if index not in edits[number].origins or p_fix[number] < LIKELY_FIX:
+                draw = (number in observation.on) - inclusion
+                draws[number].append((row, observation.level, draw, weight * (1 - p_fix[number])))
+    for number, edit in edits.items():
+        # Tasks are chosen to suit the draw, so the draws are centred again. Otherwise an error in
+        # the levels would look like an effect, and each would amplify the other.
         total = sum([w * level * level for _, level, _, w in draws[number]]) + 1e-9
         mean = sum([w * level * level * draw for _, level, draw, w in draws[number]]) / total
         slopes = [(row, level * (draw - mean), w) for row, level, draw, w in draws[number]]
         curvature = sum([slope * slope * w for _, slope, w in slopes])
         score = sum([residuals[row] * slope * w for row, slope, w in slopes])
-        before = effect.shift
-        effect.fit_broad(priors[effect.author], score + before * curvature, curvature, levels)
+        before = edit.shift
+        edit.fit_broad(priors[edit.author], score + before * curvature, curvature, levels)
         for row, slope, _ in slopes:
-            residuals[row] -= (effect.shift - before) * slope
-
-
-class EffectLikelihood(NamedTuple):
-    """The slope and the curvature, at 0, of an edit's log-likelihood."""
-
-    score: float
-    information: float
+            residuals[row] -= (edit.shift - before) * slope
 
 
 class AdditiveRegressionFit(NamedTuple):
-    noise: float
-    edits: dict[int, EffectLikelihood]
+    noise: float  # the residual variance
+    edits: dict[int, tuple[float, float]]  # the slope and curvature of each log-likelihood at 0
 
 
-def fit_additive(
-    cases: Mapping[int, TaskPosterior], edits: Mapping[int, EditPosterior], level: float
-) -> AdditiveRegressionFit | None:
-    """Effects are relative to `level`. None while there are too few differences."""
-    if len(edits) > MOST_EDITS:
+def fit_additive(tasks: Tasks, edits: Edits, level: float) -> AdditiveRegressionFit | None:
+    """Fit the model for partial credit, in which each edit adds its own part to a task's reward.
+
+    It is a ridge regression on the differences between rollouts of one task. At temperature 0
+    those are exact, so the only noise is that an edit adds more to some tasks than to others.
+    Effects are relative to `level`. Returns None if there are too few differences.
+    """
+    if len(edits) > MAX_ADDITIVE_EDITS:
         return None
-    place = {number: i for i, number in enumerate(edits)}
+    column = {number: i for i, number in enumerate(edits)}
     own = {(number, *each.origins) for number, each in edits.items() if len(each.origins) == 1}
-    gram = [[RIDGE * (i == j) for j in place.values()] for i in place.values()]
-    moments, squares, free = [0.0] * len(place), 0.0, 0
-    for task, case in cases.items():
+    gram = [[RIDGE * (i == j) for j in column.values()] for i in column.values()]
+    moments, squares, freedom = [0.0] * len(column), 0.0, 0
+    for index, task in tasks.items():
         # A repeat is no new evidence, and nor is the one task that an edit was written for.
         rows = dict.fromkeys(
             (observation.on, observation.reward - level * observation.dropped)
-            for observation in case.observations
-            if not any((number, task) in own for number in observation.on)
+            for observation in task.observations
+            if not any((number, index) in own for number in observation.on)
         )
         if len(rows) < 2:
             continue
@@ -289,32 +263,30 @@ def fit_additive(
         varied = sorted(frozenset.union(*sets) - frozenset.intersection(*sets))
         shares = [sum([number in on for on in sets]) / len(sets) for number in varied]
         for on, reward in rows:
-            xs = [(place[n], (n in on) - share) for n, share in zip(varied, shares, strict=True)]
+            xs = [(column[n], (n in on) - share) for n, share in zip(varied, shares, strict=True)]
             squares += (reward - mean) ** 2
             for i, x in xs:
                 moments[i] += x * (reward - mean)
                 for j, y in xs:
                     gram[i][j] += x * y
-        free += len(rows) - 1
-    inverse = _inverse(gram)
+        freedom += len(rows) - 1
+    inverse = _invert(gram)
     effects = [sum([a * b for a, b in zip(row, moments, strict=True)]) for row in inverse]
-    if (left := free - sum([1 - RIDGE * row[i] for i, row in enumerate(inverse)])) < FEWEST_FREE:
+    residual_freedom = freedom - sum([1 - RIDGE * row[i] for i, row in enumerate(inverse)])
+    if residual_freedom < MIN_DEGREES_OF_FREEDOM:
         return None
     explained = sum([b * (m + RIDGE * b) for b, m in zip(effects, moments, strict=True)])
-    noise = max(1e-4, (squares - explained) / left)
+    noise = max(MIN_NOISE, (squares - explained) / residual_freedom)
     scale = level / (noise * DESIGN_EFFECT)
-    estimates = {
-        number: EffectLikelihood(
-            scale * effects[i] / inverse[i][i],
-            scale * level * max(0.0, 1 / inverse[i][i] - RIDGE),
-        )
-        for number, i in place.items()
+    likelihoods = {
+        n: (scale * effects[i] / inverse[i][i], scale * level * max(0.0, 1 / inverse[i][i] - RIDGE))
+        for n, i in column.items()
     }
-    return AdditiveRegressionFit(noise, estimates)
+    return AdditiveRegressionFit(noise, likelihoods)
 
 
-def _inverse(matrix: list[list[float]]) -> list[list[float]]:
-    """Of a positive definite matrix, by Gauss-Jordan elimination. The core has no dependencies."""
+def _invert(matrix: list[list[float]]) -> list[list[float]]:
+    """Invert a positive definite matrix by Gauss-Jordan elimination: `evolve` needs no NumPy."""
     size = len(matrix)
     rows = [[*row, *(float(i == j) for j in range(size))] for i, row in enumerate(matrix)]
     for i in range(size):

@@ -1,7 +1,7 @@
-"""The eight policy slots of `EditSearch`, and the small policies that fill them.
+"""The eight policies of `EditSearch`: their protocols, and the built-in ones other than `Pooled`.
 
-A policy is settings, not state: what it must remember goes in `board.memory`, and its random
-numbers come from `board.random`.
+A policy holds settings and no state. It keeps state in `board.memory`, and draws from
+`board.random`.
 """
 
 from __future__ import annotations
@@ -17,107 +17,110 @@ from evograft.core.errors import UNBOUNDED, InputError, check_number, unknown_na
 from evograft.core.protocols import OperatorContext
 from evograft.core.steps import REFLECT, Wait
 from evograft.core.task import Rollout
-from evograft.search.edits.acceptance import SURE, Pooled
+from evograft.search.edits.acceptance import CONFIDENCE, Pooled, paired_z_score
 from evograft.search.edits.board import Board, Edit, Ruling, Trial
 
-FOCUS = 5  # a task half as likely to be unsolved is probed a 32nd as often: most probes must fail
-NOVELTY = 0.4  # a task that was never run counts as at least this likely to be unsolved
-SUSPECT, SUSPICION = 0.22, 1.5  # a chance of harm, which must also be this many times its prior
-REFLECTION_PRIOR, OTHER_PRIOR = (1.5, 1.0), (10.0, 8.0)  # imaginary successes and failures
-EDITS_PER_RETEST = 3  # as evidence: whether an edit pays is only an estimate
-LIKELY = 0.85
-LEADING_ODDS = 0.62  # of success, with which a reflector gets every batch
-BATCH_ROLLOUTS = 200  # against which a reply's price counts: at this price, success counts half
+UNSOLVED_EXPONENT = 5  # half the P(unsolved) gives a 32nd of the weight: most samples should fail
+UNSEEN_UNSOLVED = 0.4  # the least P(unsolved) of a task that has never run
+MAX_HARM, MAX_HARM_RATIO = 0.22, 1.5  # an edit looks harmful above this P(harm) and ratio to prior
 
-CLEAR = 2.0  # a lead of this many standard errors ends the duel early
-GATE = 0.5  # the lead needed at the end: a useless dev passes about a third of the time
-COMBINED_GATE = 1.0  # ... or the lead needed together with that on new tasks
-POWER = 2  # pairs times the squared gain, for a dev that is as good as it seems to pass
-PLAIN = 3.0  # a lead on tasks that were run for the first time, which needs no duel
-FEWEST = 6  # pairs, under a budget
-FEWEST_UNBOUNDED = 20  # with none: enough to meet the tasks of an edit that fixes one in seven
-SHARE = 0.11  # of the search's steps, at most
+REFLECTION_PRIOR, OTHER_PRIOR = (1.5, 1.0), (10.0, 8.0)  # pseudo-counts of successes and failures
+EDITS_PER_RETEST = 3  # edits that weigh as much as one retest, since their gain is an estimate
+LIKELY_GAIN = 0.85  # a P(net gain)
+REFLECTION_ODDS = 0.62  # above these odds of success, the reflector gets every minibatch
+MINIBATCH_ROLLOUTS = 200  # if a reply costs this many rollouts, its successes count half
+
+EARLY_STOP_Z = 2.0  # the z-score that ends the promotion test early
+FINAL_Z = 0.5  # the z-score needed at its end: a useless `dev` passes about a third of the time
+COMBINED_Z = 1.0  # or the one needed in combination with the z-score on new tasks
+SKIP_TEST_Z = 3.0  # the z-score on new tasks that makes the test unnecessary
+POWER = 2  # the pairs times the squared gain at which a `dev` as good as its estimate passes
+MIN_PAIRS = 6  # under a budget
+MIN_PAIRS_UNBUDGETED = 20  # enough to meet the tasks of an edit that fixes one in seven
+MAX_TEST_SHARE = 0.11  # of the search's steps
 
 
 @runtime_checkable
 class TaskSampler(Protocol):
     def sample(self, board: Board, candidates: Sequence[int]) -> int:
-        """The task to try next. If it fails, a proposal is written for it."""
+        """Return the task to run next. If it fails, a proposal is written for it."""
 
 
 @runtime_checkable
 class SelectionPolicy(Protocol):
     def select(self, board: Board) -> Iterable[int]:
-        """The edits that are on in the version that the next proposal is written against."""
+        """Return the edits that are on in the version that the next proposal is written against."""
 
 
 @runtime_checkable
 class ProposalPolicy(Protocol):
     def choose(self, board: Board, operators: Sequence[str]) -> str:
-        """The operator that writes the next proposal."""
+        """Return the operator that writes the next proposal."""
 
 
 @runtime_checkable
 class StalenessPolicy(Protocol):
     def judge(self, lag: int) -> Literal["use", "verify", "drop"]:
-        """The fate of a diff while whose writing `dev` moved `lag` times, at least once.
+        """Decide on a diff if `dev` changed `lag` times, at least once, while it was written.
 
-        To verify it is to run its task again, and drop it if that now passes without it.
+        "verify" runs its task again, and drops the diff if the task now passes without it.
         """
 
 
 @runtime_checkable
 class ConflictPolicy(Protocol):
     def resolve(self, board: Board, edit: Edit, rival: Edit) -> Literal["race", "fuse", "drop"]:
-        """The fate of a new edit that changes the same lines as a live one."""
+        """Decide on a new edit that changes the same lines as the live edit `rival`."""
 
 
 @runtime_checkable
 class FusionPolicy(Protocol):
     async def fuse(self, base: str, ours: str, theirs: str, context: OperatorContext) -> str | None:
-        """One text that carries two overlapping changes to `base`. It is then measured."""
+        """Merge two overlapping changes to `base` into one text, which is then measured."""
 
 
 @runtime_checkable
 class AcceptancePolicy(Protocol):
     def trial(self, board: Board) -> Trial | Wait | None:
-        """The next rollout. None leaves the slot to a new proposal, and `Wait` leaves it idle."""
+        """Return the next trial, None to leave the step to a new proposal, or `Wait` to idle."""
 
     def observe(self, board: Board, trial: Trial, rollout: Rollout) -> Sequence[Ruling]:
-        """Take in the result of one of its trials."""
+        """Receive the result of one of its trials."""
 
     def review(self, board: Board, final: bool) -> Sequence[Ruling]:
-        """Called after every step, and with `final` once before promotion."""
+        """Accept or drop edits. It is called after every step, and with `final` at the end."""
 
 
 @runtime_checkable
 class PromotionPolicy(Protocol):
     def pairs(self, board: Board) -> int:
-        """On how many tasks, at most, to run both `dev` and `stable`."""
+        """Return the largest number of tasks on which to run both `dev` and `stable`."""
 
     def confirms(self, board: Board, gains: Sequence[float], final: bool) -> bool | None:
-        """Whether `dev` becomes `stable`, given its gain on each task so far; None for more."""
+        """Decide from its gain on each task whether `dev` becomes `stable`, or None to go on."""
 
 
 class Unsolved:
-    """Favours tasks that no live edit is likely to fix, and tires of those tried in vain."""
+    """The default task sampler. It prefers tasks that no live edit is likely to fix.
+
+    A task's weight falls with each edit that was written for it and did not help.
+    """
 
     def sample(self, board: Board, candidates: Sequence[int]) -> int:
         def weight(task: int) -> float:
-            case = board.effects.panel[task]
-            unsolved = max(case.unsolved, 0 if case.seen else NOVELTY)
-            return (unsolved / (1 + board.attempts.get(task, 0.0))) ** FOCUS + 1e-12
+            posterior = board.effects.panel[task]
+            unsolved = max(posterior.unsolved, 0 if posterior.seen else UNSEEN_UNSOLVED)
+            return (unsolved / (1 + board.attempts.get(task, 0.0))) ** UNSOLVED_EXPONENT + 1e-12
 
-        weights = {task: weight(task) for task in candidates}
-        board.make_way(weights)
+        weights = board.downweight_busy({task: weight(task) for task in candidates})
         return board.random.choices(candidates, [*weights.values()])[0]
 
 
 class Optimistic:
-    """`dev`, with the pending edits that show no sign of harm.
+    """The default selection policy. It adds to `dev` the pending edits that do not look harmful.
 
-    A task that a pending edit already fixes then earns no second proposal. A deletion stays off,
-    and so does a replacement that takes turns, since an edit written on top of it may fall with it.
+    A task that a pending edit already fixes then gets no second proposal. Deletions and exclusive
+    edits stay off, because an edit written on top of one may be dropped with it.
     """
 
     def select(self, board: Board) -> Iterable[int]:
@@ -127,53 +130,58 @@ class Optimistic:
             for edit in board.edits.values()
             if (edit.accepted and not edit.adds_only)
             or (
-                effects[edit.id].harm < max(SUSPECT, SUSPICION * effects[edit.id].prior_harm)
-                and not (edit.crashed or edit.removes_only or edit.takes_turns)
+                effects[edit.id].harm < max(MAX_HARM, MAX_HARM_RATIO * effects[edit.id].prior_harm)
+                and not (edit.crashed or edit.removes_only or edit.is_exclusive)
             )
         ]
 
 
 class Head:
-    """`dev` as it stands."""
+    """A selection policy that has proposals written against the accepted edits only."""
 
     def select(self, board: Board) -> Iterable[int]:
         return sorted(board.head)
 
 
 class Bandit:
-    """The reflector while it does well for its price, and otherwise Thompson sampling.
+    """The default proposal policy: Thompson sampling, unless the reflector does well for its cost.
 
-    An operator succeeds when an edit of its own pays. A reflector also does when a failure that it
-    was shown scores higher after its reply, which is known sooner. One with an edit that is
-    likely to pay gets at least every other batch, however hard the remaining failures are.
+    An operator succeeds when one of its edits has a net gain. A reflector also succeeds when a
+    failure that it saw scores higher after its reply, which is known sooner. If one of its edits
+    is likely to gain, it gets at least every other minibatch, however hard the failures are.
     """
 
     def choose(self, board: Board, operators: Sequence[str]) -> str:
-        def tally(operator: str) -> tuple[float, float]:
-            record = board.records[operator]
-            own = [board.effects.edits[e.id] for e in board.pending if e.author == operator]
-            paying = record.accepted + sum(effect.pays for effect in own)
-            good, bad = REFLECTION_PRIOR if operator == REFLECT else OTHER_PRIOR
-            good += record.raised + paying / EDITS_PER_RETEST
-            bad += record.retested - record.raised
-            bad += max(0.0, record.proposed - paying) / EDITS_PER_RETEST
-            return good / (1 + record.price / BATCH_ROLLOUTS), bad
+        effects = board.effects.edits
 
-        chosen = max(operators, key=lambda operator: board.random.betavariate(*tally(operator)))
+        def beta_parameters(operator: str) -> tuple[float, float]:
+            stats = board.records[operator]
+            pending = [effects[edit.id] for edit in board.pending if edit.author == operator]
+            gaining = stats.accepted + sum(effect.pays for effect in pending)
+            successes, failures = REFLECTION_PRIOR if operator == REFLECT else OTHER_PRIOR
+            successes += stats.raised + gaining / EDITS_PER_RETEST
+            failures += stats.retested - stats.raised
+            failures += max(0.0, stats.proposed - gaining) / EDITS_PER_RETEST
+            return successes / (1 + stats.price / MINIBATCH_ROLLOUTS), failures
+
+        chosen = max(operators, key=lambda name: board.random.betavariate(*beta_parameters(name)))
         if REFLECT in operators:
-            own = [e for e in board.edits.values() if e.author == REFLECT]
-            has_paid = any(e.accepted or board.effects.edits[e.id].pays > LIKELY for e in own)
-            is_due = has_paid and board.memory.get("bandit") != REFLECT
-            chosen = REFLECT if is_due or truediv(*tally(REFLECT)) > LEADING_ODDS else chosen
+            own = [edit for edit in board.edits.values() if edit.author == REFLECT]
+            has_gained = any(edit.accepted or effects[edit.id].pays > LIKELY_GAIN for edit in own)
+            is_due = has_gained and board.memory.get("bandit") != REFLECT
+            if is_due or truediv(*beta_parameters(REFLECT)) > REFLECTION_ODDS:
+                chosen = REFLECT
         board.memory["bandit"] = chosen
         return chosen
 
 
 @dataclass(frozen=True)
 class MaxLag:
-    """Use a diff up to `lag` commits old; verify or drop an older one.
+    """A staleness policy that uses a diff up to `lag` commits old, and does `then` to an older one.
 
-    The default uses every diff that still merges, because it is measured on today's `dev` anyway.
+    The default uses every diff that still merges, because it is measured on the present `dev`.
+
+        evolve(..., policies={"staleness": MaxLag(0, "verify")})
     """
 
     lag: int | None = None
@@ -182,8 +190,8 @@ class MaxLag:
     def __post_init__(self) -> None:
         if self.lag is not None:
             check_number("lag", self.lag, 0, UNBOUNDED, whole=True)
-        if self.then not in (fates := ("verify", "drop")):
-            raise unknown_name("fate for a stale diff called", self.then, fates)
+        if self.then not in (actions := ("verify", "drop")):
+            raise unknown_name("action for a stale diff called", self.then, actions)
 
     def judge(self, lag: int) -> Literal["use", "verify", "drop"]:
         return "use" if self.lag is None or lag <= self.lag else self.then
@@ -191,41 +199,59 @@ class MaxLag:
 
 @dataclass(frozen=True)
 class OnOverlap:
-    """Treat every overlap alike. In a race, the first edit to prove itself wins."""
+    """A conflict policy that does `then` to every new edit that overlaps a live one.
+
+    "race" tries both and keeps the first to be accepted, "fuse" has them merged, and "drop" drops
+    the new one.
+    """
 
     then: Literal["race", "fuse", "drop"] = "race"
 
     def __post_init__(self) -> None:
-        if self.then not in (fates := ("race", "fuse", "drop")):
-            raise unknown_name("fate for an overlap called", self.then, fates)
+        if self.then not in (actions := ("race", "fuse", "drop")):
+            raise unknown_name("action for an overlap called", self.then, actions)
 
     def resolve(self, board: Board, edit: Edit, rival: Edit) -> Literal["race", "fuse", "drop"]:
         return self.then
 
 
 class Duel:
+    """The default promotion policy: a sequential paired test of `dev` against `stable`."""
+
     def pairs(self, board: Board) -> int:
-        """The larger the gain seems, the fewer pairs it takes to confirm."""
-        if _lead_on_new_tasks(board) > PLAIN:
+        """Size the test: the larger the estimated gain, the fewer pairs it needs."""
+        if _z_on_new_tasks(board) > SKIP_TEST_Z:
             return 0
         gain = board.effects.mean - fmean(board.effects.opening or [0])
-        steps = board.total
-        fewest = min(FEWEST, 1 + steps // 10) if board.budgeted else FEWEST_UNBOUNDED
-        return int(max(fewest, min(SHARE * steps / 2, POWER / max(gain, 0.01) ** 2)))
+        steps = board.total_steps
+        fewest = min(MIN_PAIRS, 1 + steps // 10) if board.budgeted else MIN_PAIRS_UNBUDGETED
+        return int(max(fewest, min(MAX_TEST_SHARE * steps / 2, POWER / max(gain, 0.01) ** 2)))
 
     def confirms(self, board: Board, gains: Sequence[float], final: bool) -> bool | None:
-        earlier = _lead_on_new_tasks(board)
-        if final and not any(gains):  # no pair told them apart, so the trials have the last word
+        earlier = _z_on_new_tasks(board)
+        if final and not any(gains):  # no pair differed, so the trials decide
             effects = board.effects.edits
-            return earlier > CLEAR or any(effects[edit].pays > SURE for edit in board.head)
-        # The small constant keeps graded rewards that hardly differ from looking decisive.
-        lead = sum(gains) / math.sqrt(0.01 + sum(gain * gain for gain in gains))
-        if lead > CLEAR:
+            return earlier > EARLY_STOP_Z or any(effects[n].pays > CONFIDENCE for n in board.head)
+        if (z := paired_z_score(gains)) > EARLY_STOP_Z:
             return True
-        # The leads are combined by Stouffer's method. The earlier one is of versions that had
-        # fewer edits, so it cannot overrule a duel that dev won.
-        combined = (lead + earlier) / math.sqrt(2)
-        return (lead > GATE or combined > COMBINED_GATE) if final else None
+        # Stouffer's method combines the two. The earlier z-score is of versions with fewer edits,
+        # so it cannot overrule a paired test that `dev` passed.
+        combined = (z + earlier) / math.sqrt(2)
+        return (z > FINAL_Z or combined > COMBINED_Z) if final else None
+
+
+def _z_on_new_tasks(board: Board) -> float:
+    """Return the two-sample z-score of edited versions over the start, on tasks' first rollouts.
+
+    No edit was written or selected for those tasks, so the test is unbiased, and it costs nothing.
+    """
+    sides = board.effects.opening, board.effects.fresh
+    if board.promoted or min(map(len, sides)) < MIN_PAIRS:
+        return 0.0
+    before, after = map(fmean, sides)
+    squares = sum((x - before) ** 2 for x in sides[0]) + sum((x - after) ** 2 for x in sides[1])
+    variance = 0.001 + squares / (sum(map(len, sides)) - 2)
+    return (after - before) / math.sqrt(variance * sum(1 / len(side) for side in sides))
 
 
 @dataclass(frozen=True)
@@ -241,6 +267,7 @@ class EditSearchPolicies:
 
     @classmethod
     def of(cls, chosen: Mapping[str, Any]) -> EditSearchPolicies:
+        """Check the user's `policies=`, and fill the other slots with the defaults."""
         slots = {**get_type_hints(cls), "fusion": FusionPolicy}
         for slot, policy in chosen.items():
             if slot not in slots:
@@ -251,17 +278,3 @@ class EditSearchPolicies:
                     f"The {slot} policy must be an object with {methods}, but it is {policy!r}."
                 )
         return cls(**chosen)
-
-
-def _lead_on_new_tasks(board: Board) -> float:
-    """Of the trials over the start, in standard errors, on tasks that ran for the first time.
-
-    No edit was written or chosen for those, so they are a fair test, and one that is paid for.
-    """
-    sides = board.effects.opening, board.effects.fresh
-    if board.promoted or min(map(len, sides)) < FEWEST:
-        return 0.0
-    before, after = map(fmean, sides)
-    squares = sum((x - before) ** 2 for x in sides[0]) + sum((x - after) ** 2 for x in sides[1])
-    variance = 0.001 + squares / (sum(map(len, sides)) - 2)
-    return (after - before) / math.sqrt(variance * sum(1 / len(side) for side in sides))
