@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evograft import Components, LLMAgent, Score, SingleSlot, Task, reflector, scripted
+from evograft import Components, LLMAgent, Output, Score, SingleSlot, Task, reflector, scripted
 from evograft.core.chat import Reply
 from evograft.operators.edits import insert_example
 from tests import toy
@@ -158,3 +158,33 @@ def test_the_agent_stands_in_for_run_and_propose():
     agent = LLMAgent(scripted(toy.answer))
     result = toy.go(agent=agent, run=None, propose=None, strategy=SingleSlot(), max_calls=400)
     assert result.final_reward == 1
+
+
+def test_it_sees_a_chat_and_the_names_of_attachments_only_if_there_are_any(tmp_path):
+    (tmp_path / "terms.txt").write_text("Thirty days.")
+    chat = [
+        {"role": "user", "content": "Where is my parcel?"},
+        {"role": "assistant", "content": "It was lost."},
+        {"role": "user", "content": "What now?"},
+    ]
+    model = scripted("<no_edit/>")
+    for task in (TASK, Task(messages=chat, gold="refund", files=[tmp_path / "terms.txt"])):
+        reflector(model)(TEXT, task, "", 0.0)
+    plain, rich = prompts(model)
+    assert all(message["content"] in rich for message in chat)
+    assert "not shown here: terms.txt\n" in rich
+    assert "Attached" not in plain
+
+
+def test_it_sees_the_trace_of_an_output():
+    model = scripted("<no_edit/>")
+    reflected(model, run=lambda *_: Output("no", trace="Searched twice."), max_calls=40)
+    assert "Answer given: no\n" in prompts(model)[0]
+    assert "Trace: Searched twice." in prompts(model)[0]
+
+
+def test_a_task_with_an_attachment_is_not_made_a_worked_example(tmp_path):
+    (tmp_path / "terms.txt").write_text("Thirty days.")
+    tasks = [Task(each.prompt, "yes", files=[tmp_path / "terms.txt"]) for each in toy.tasks()]
+    result = toy.go(tasks=tasks, run=lambda *_: "no", propose=reflector(scripted("Sorry.")))
+    assert {each.author for each in result.history} - {""} == {"reflect"}

@@ -1,7 +1,7 @@
 """The default method.
 
-On tasks it is `EditSearch`, fed by a reflector or by the user's own `propose`. On a program it is a
-greedy archive, with repairs and with grafts that cost no call.
+On tasks it is `EditSearch`, with edits from a reflector or from the user's own `propose`. On a
+program it is a greedy archive, which repairs children and merges improvements without a call.
 """
 
 from __future__ import annotations
@@ -10,12 +10,20 @@ from typing import Any
 
 from evograft.core.errors import InputError
 from evograft.core.protocols import Operator
-from evograft.core.steps import FUSE
+from evograft.core.steps import EXAMPLE, FUSE, REFLECT, TIDY
 from evograft.methods.base import Method, MethodParts, ProgramParts, ProgramProblem, TaskProblem
 from evograft.methods.programs.default import EliteArchive
 from evograft.operators.ask import REFLECTOR_ROLE
 from evograft.operators.basic import ProposeOperator
-from evograft.operators.reflect import FuseOperator, ModelFusion, ReflectOperator, Reflector
+from evograft.operators.reflect import (
+    FewShotOperator,
+    FuseOperator,
+    ModelFusion,
+    ReflectOperator,
+    Reflector,
+    TidyOperator,
+    example_answer,
+)
 from evograft.search.edits.policies import EditSearchPolicies, OnOverlap
 from evograft.search.edits.search import EditSearch
 from evograft.strategies import FileTree
@@ -29,8 +37,10 @@ def on_tasks(problem: TaskProblem) -> MethodParts:
     models: dict[str, Any] = {}
     authors: dict[str, Operator] = {"propose": ProposeOperator(strategy)}
     if isinstance(propose, Reflector):
-        reflect = ReflectOperator(problem.home, propose.goal, isinstance(strategy, FileTree))
-        authors = propose.operators(reflect, problem.start, problem.tasks)
+        reflect = ReflectOperator(problem.default_key, propose.goal, isinstance(strategy, FileTree))
+        authors = {REFLECT: reflect, TIDY: TidyOperator(reflect, problem.start)}
+        if propose.examples and any(map(example_answer, problem.tasks)):
+            authors[EXAMPLE] = FewShotOperator(problem.default_key)
         models[REFLECTOR_ROLE] = propose.model
         chosen.setdefault("fusion", ModelFusion(propose.model))
     policies = EditSearchPolicies.of(chosen)

@@ -1,4 +1,4 @@
-"""Asks a model one question, and asks once more if the reply cannot be read."""
+"""Sends a model one request, parses the reply, and asks once more if it cannot be parsed."""
 
 from __future__ import annotations
 
@@ -24,34 +24,46 @@ from evograft.core.parsing import (
 from evograft.core.protocols import OperatorContext
 from evograft.core.steps import Step, StepOutcome
 from evograft.core.text import one_line, tag_block
-from evograft.operators.edits import REASON_CHARS, fenced_prompt, whole_prompt
+from evograft.operators.edits import REASON_CHARS, choose_fenced_text, parse_whole_text
 
-ASK, REPLY = "ask", "reply"
-ECHOED_CHARS = 4_000
+REFLECTOR_ROLE = "reflector"
+ASK, REPLY = "ask", "reply"  # the name of the `ask` operator, and the key of its note
+ECHOED_CHARS = 4_000  # of an unusable reply, when it is shown back to the model
 T = TypeVar("T")
 Ask = Callable[..., Awaitable[str]]
-"""Takes the paragraphs of a request, and gives the reply."""
+"""A function that takes the paragraphs of a request, and returns the reply."""
 _NOTHING = re.compile(
     r"(?i)\b(?:i (?:see|find|found|have)|there (?:is|are)) no (?:\w+ )?(?:lesson|fact|bullet)s?\b"
     r"|\bnothing (?:here )?(?:is )?worth \w+ing\b|\bno (?:new )?tool is needed\b"
 )
 _REPAIR = "Your earlier reply could not be used: {detail}. Reply again, in the form asked for."
 
-REFLECTOR_ROLE = "reflector"
-
 
 async def ask(step: Step, context: OperatorContext) -> StepOutcome:
-    chat = [{"role": "user", "content": step.inputs["prompt"]}]
-    reply = await context.model(step.inputs.get("role", REFLECTOR_ROLE), chat)
-    return StepOutcome(
-        notes={REPLY: split_reasoning(require_complete(reply))[0].replace("\r\n", "\n")}
-    )
+    """The operator that sends the step's `prompt`, and notes the reply without its reasoning."""
+    text = await ask_model(context, step.inputs.get("role", REFLECTOR_ROLE), step.inputs["prompt"])
+    return StepOutcome(notes={REPLY: split_reasoning(text)[0].replace("\r\n", "\n")})
+
+
+async def ask_model(context: OperatorContext, role: str, *paragraphs: str) -> str:
+    """Send one user message to the model that has this role, and return its complete reply."""
+    chat = [{"role": "user", "content": "\n\n".join(paragraphs)}]
+    return require_complete(await context.model(role, chat))
+
+
+def require_complete(reply: Reply) -> str:
+    """Return a reply's text, or raise `Rejected` if it was cut off or refused."""
+    if reply.finish_reason == "length":
+        raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
+    if reply.finish_reason == "refusal":
+        raise Rejected("refused", "the model declined to answer")
+    return reply.text
 
 
 async def ask_for(read: Callable[[str], T], ask: Ask, *paragraphs: str) -> T:
-    """Returns `read(reply)`. If that raises `Rejected`, the model is told why and asked once more.
+    """Return `read(reply)`. If that raises `Rejected`, tell the model why and ask once more.
 
-    A second failure is raised. So is a first "no_edit", which is an answer and needs no repair.
+    A second `Rejected` is raised. So is a first "no_edit", which is a valid answer.
     """
     reply = await ask(*paragraphs)
     try:
@@ -73,7 +85,7 @@ def unreadable_error(wanted: str, reply: str) -> Rejected:
 
 
 def require_tag(reply: str, name: str, source: str = "") -> str:
-    """The text of the last tag of this name, which must be there and not be empty."""
+    """Return the text of the last tag of this name. Raise `Rejected` if it is absent or empty."""
     if not (text := read_tag(reply, name, source)) or not text.strip():
         raise unreadable_error(f"<{name}>...</{name}>", reply)
     return text
@@ -86,31 +98,31 @@ def parse_verdict(reply: str, name: str = "verdict") -> bool:
 
 
 def is_empty_answer(reply: str) -> bool:
-    """Whether a reply without the tags that were asked for says that it has nothing to give."""
+    """Whether a reply without the requested tags says that it has nothing to give."""
     is_stated = states_keyword(reply, "NONE") or declines_to_edit(reply) or _NOTHING.search(reply)
     return bool(is_stated or find_tags(reply, "none", "no_edit"))
 
 
 def parse_new_text(reply: str, old: str = "") -> str:
-    """The whole text that is to replace `old`: inside <new>, or in a fence, or the bare reply."""
+    """Return the text that is to replace `old`: inside <new>, in a fence, or the bare reply."""
     if tag := find_last_tag(reply, "new"):
-        text = whole_prompt(tag.body, old)
+        text = parse_whole_text(tag.body, old)
     elif find_unclosed_tag(reply, "new"):  # a small model may stop before the closing tag
-        text = whole_prompt(reply.rpartition("<new>")[2].strip(), old)
+        text = parse_whole_text(reply.rpartition("<new>")[2].strip(), old)
     else:
-        text = _untagged(reply.strip(), old)
+        text = _parse_untagged(reply.strip(), old)
     if not text.strip(". \n"):
         raise unreadable_error("new text", reply)
     return text
 
 
-def _untagged(reply: str, old: str) -> str:
-    """A bare prompt may hold fences of its own, so a fence counts only if it is the new text."""
+def _parse_untagged(reply: str, old: str) -> str:
+    """Read a fence only if it is the new text, because a bare prompt may hold fences itself."""
     first, blocks = reply.partition("\n")[0], find_fences(reply, prose=True)
     if old.strip() and first == old.strip().partition("\n")[0]:
         return reply
     if blocks and (is_fence(first) or is_small_talk(first) or blocks[0].label == first or old):
-        if (text := fenced_prompt(blocks, old)) is not None:
+        if (text := choose_fenced_text(blocks, old)) is not None:
             return text
         if not declines_to_edit(reply):
             raise unreadable_error("whole new text", reply)
@@ -118,12 +130,4 @@ def _untagged(reply: str, old: str) -> str:
         raise Rejected("no_edit", one_line(reply, REASON_CHARS))
     if is_small_talk(reply) or find_tags(reply, "add", "replace", "remove"):
         raise unreadable_error("<new>...</new>", reply)
-    return whole_prompt(reply, old)
-
-
-def require_complete(reply: Reply) -> str:
-    if reply.finish_reason == "length":
-        raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
-    if reply.finish_reason == "refusal":
-        raise Rejected("refused", "the model declined to answer")
-    return reply.text
+    return parse_whole_text(reply, old)

@@ -1,4 +1,4 @@
-"""Operators that only call the user's own functions."""
+"""Operators do the work of a step. The two here only call the user's own functions."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from evograft.operators.leakage import reject_copied_answers
 
 
 async def measure(step: Step, context: OperatorContext) -> StepOutcome:
+    """Run the step's artifact on the step's tasks."""
     return StepOutcome(await context.evaluate(step.artifact, step.tasks))
 
 
 @dataclass(frozen=True)
 class ProposeOperator:
-    """Shows one failure to the user's `propose`, and has the strategy read the reply."""
+    """Passes one failure to the user's `propose`, and has the strategy make a diff of the reply."""
 
     strategy: Strategy
 

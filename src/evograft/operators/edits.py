@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from textwrap import dedent
 
@@ -25,16 +25,15 @@ from evograft.core.parsing import (
     unescape_xml,
 )
 from evograft.core.prompts import EXAMPLE_START, PLACEHOLDER, format_example, split_examples
-from evograft.core.task import Rollout
 from evograft.core.text import append_lines, one_line, split_words
 
-LONGEST_REPLY = 200_000  # characters
-MOST_EDITS = 200
-LONGEST_BARE = 400  # past this, untagged text is an essay rather than a rule
+MAX_REPLY_CHARS = 200_000
+MAX_EDITS = 200
+MAX_UNTAGGED_CHARS = 400  # longer untagged text is commentary, not a rule
 REASON_CHARS = 600
 SNIPPET_LINES = 2
-EDITS = ("add", "remove", "replace", "insert", "delete", "rewrite")
-_REMARKS = ("why", "no_edit", "wrong_label")
+EDIT_TAGS = ("add", "remove", "replace", "insert", "delete", "rewrite")
+_REMARK_TAGS = ("why", "no_edit", "wrong_label")
 _ANCHORS = ("after", "under", "section")
 _ADDITION = re.compile(r"(?i)\b(?:add|adding|append|appending|insert|inserting)\b")
 _WHOLE = re.compile(
@@ -45,13 +44,13 @@ _ELISION = re.compile(
     r"(?im)^\W{0,8}(?:the )?(?:rest|remainder|everything else|other \w+|existing \w+)"
     r"[\w ]{0,40}(?:unchanged|the same|as before)\W{0,8}$"
 )
-_COMMENT = re.compile(  # a sentence about the reflector's work, and not a rule for the assistant
+_COMMENTARY = re.compile(  # a sentence about the reflector's work, and not a rule for the assistant
     r"(?i)\b(?:(?:the|this|these) (?:current )?(?:prompt|instructions|failures?|gold)"
     r"|(?:an|any|no) edit|mislabell?ed|labell?ing error|label noise)\b"
 )
 
-_REPLACED, _ADDED = -1, -2
-_ALIKE = (
+_REPLACED, _ADDED = -1, -2  # the origins of characters that are not from the original
+_VARIANTS = (  # a quotation may use any sign of a group for another
     ("'", "\u2018", "\u2019", "&apos;", "&#39;", "&#x27;"),
     ('"', "“", "”", "&quot;", "&#34;"),
     ("-", "\u2013", "\u2014"),
@@ -60,61 +59,62 @@ _ALIKE = (
     (">", "&gt;"),
     ("&amp;", "&"),
 )
-_PATTERNS = {sign: f"(?:{'|'.join(map(re.escape, signs))})" for signs in _ALIKE for sign in signs}
+_PATTERNS = {
+    sign: f"(?:{'|'.join(map(re.escape, signs))})" for signs in _VARIANTS for sign in signs
+}
 _TOKEN = re.compile("|".join([*map(re.escape, _PATTERNS), r"\s+", "."]))
 
 _HEADING = re.compile(r"(#{1,6}) |\*\*[^*]+\*\*:? *$")
 _BOLD_LEVEL = 7
 
 
-def parse_edits(artifact: Artifact, reply: str, home: str, files: bool = False) -> Diff:
-    """Applies every edit in the reply, and raises `Rejected` if any of them cannot be made.
+def parse_edits(artifact: Artifact, reply: str, default_key: str, files: bool = False) -> Diff:
+    """Apply every edit in a reply, or raise `Rejected` if any of them cannot be applied.
 
-    `home` is the part that takes new text if the edit names none. With `files`, parts can be made
-    and deleted. A reply that declines to edit is rejected as "no_edit", with the model's reason.
+    `default_key` takes new text if an edit names no part. With `files`, parts can be created and
+    deleted. A reply that declines to edit is rejected as "no_edit", with the model's reason.
     """
     reply = split_reasoning(reply)[0].replace("\r\n", "\n").strip()
-    if len(reply) > LONGEST_REPLY:
-        raise Rejected("too_long", f"the reply is over {LONGEST_REPLY:,} characters")
-    found = find_tags(reply, *EDITS, *_REMARKS, empty=("delete", "no_edit"))
+    if len(reply) > MAX_REPLY_CHARS:
+        raise Rejected("too_long", f"the reply is over {MAX_REPLY_CHARS:,} characters")
+    found = find_tags(reply, *EDIT_TAGS, *_REMARK_TAGS, empty=("delete", "no_edit"))
     prose, edits = remove_tags(reply, found).strip(), [tag for tag in found if _is_edit(tag)]
-    edits = edits or [
-        tag for tag in find_tags(prose, *EDITS) if _is_edit(tag)
-    ]  # those in backticks
-    if len(edits) > MOST_EDITS:
-        raise Rejected("too_long", f"the reply has more than {MOST_EDITS} edits")
-    if name := find_unclosed_tag(prose, *EDITS):
+    if not edits:  # they may be in backticks
+        edits = [tag for tag in find_tags(prose, *EDIT_TAGS) if _is_edit(tag)]
+    if len(edits) > MAX_EDITS:
+        raise Rejected("too_long", f"the reply has more than {MAX_EDITS} edits")
+    if name := find_unclosed_tag(prose, *EDIT_TAGS):
         raise Rejected("unreadable", f"<{name}> is never closed")
     why = one_line(" ".join(tag.text() for tag in found if tag.name == "why"), REASON_CHARS)
-    drafts = {key: TextEditBuffer(text) for key, text in artifact.items()}
+    buffers = {key: TextEditBuffer(text) for key, text in artifact.items()}
     for tag in {(tag.name, str(tag.attributes), tag.body): tag for tag in edits}.values():
-        _apply(drafts, tag, home, files)
-    if not edits and not _apply_untagged(drafts, prose, home, found):
+        _apply_tag(buffers, tag, default_key, files)
+    if not edits and not _apply_untagged(buffers, prose, default_key, found):
         remarks = " ".join(tag.text() for tag in found if tag.name != "why")
         raise Rejected("no_edit", why or one_line(f"{prose} {remarks}", REASON_CHARS))
-    texts = {key: draft.text for key, draft in drafts.items()}
+    texts = {key: buffer.text for key, buffer in buffers.items()}
     changed = {k: texts.get(k) for k in {**artifact, **texts} if texts.get(k) != artifact.get(k)}
     return Diff(changed, why)
 
 
-def whole_prompt(body: str, old: str) -> str:
-    """The text of a tag that holds a whole prompt, without a fence that the model put round it."""
+def parse_whole_text(body: str, old: str) -> str:
+    """Read a tag's body as a new version of `old`, without a fence that the model put round it."""
     text = unescape_xml(body, old).strip("\n")
-    return _complete(strip_fence(text) if strip_fence(old) == old else text, old)
+    return _reject_elision(strip_fence(text) if strip_fence(old) == old else text, old)
 
 
-def fenced_prompt(blocks: list[CodeFence], old: str) -> str | None:
-    """The last block that is a whole new version of `old`. A lone block may be wholly new."""
+def choose_fenced_text(blocks: list[CodeFence], old: str) -> str | None:
+    """Return the last block that is a new version of `old`. A lone block need not resemble it."""
     blocks = [each for each in blocks if each.language != "diff"]
     changed = [each for each in blocks if each.body.strip() not in old] or blocks
-    wholes = [each for each in changed if _is_whole(each, old)]
-    if not wholes and len(blocks) == 1 and not _ADDITION.search(blocks[0].label):
-        wholes = [each for each in blocks if not each.label or 2 * len(each.body) >= len(old)]
-    wholes.sort(key=lambda each: (_kept(old, each.body) > 0.5, each.language != "json"))
-    return _complete(wholes[-1].body, old) if wholes else None
+    rewrites = [each for each in changed if _is_whole_text(each, old)]
+    if not rewrites and len(blocks) == 1 and not _ADDITION.search(blocks[0].label):
+        rewrites = [each for each in blocks if not each.label or 2 * len(each.body) >= len(old)]
+    rewrites.sort(key=lambda each: (_word_overlap(old, each.body) > 0.5, each.language != "json"))
+    return _reject_elision(rewrites[-1].body, old) if rewrites else None
 
 
-def _complete(text: str, old: str) -> str:
+def _reject_elision(text: str, old: str) -> str:
     if _ELISION.search(text) and not _ELISION.search(old):
         raise Rejected("unreadable", "the new text leaves parts out; write all of it")
     return text
@@ -122,103 +122,120 @@ def _complete(text: str, old: str) -> str:
 
 def _is_edit(tag: XmlTag) -> bool:
     if tag.name == "delete" or not tag.body:
-        return tag.name in EDITS and (bool(tag.attributes or tag.body) or not tag.inline)
+        return tag.name in EDIT_TAGS and (bool(tag.attributes or tag.body) or not tag.inline)
     is_refusal = (
         tag.name == "add" and len(split_words(tag.body)) <= 4 and declines_to_edit(tag.body)
     )
-    return tag.name in EDITS and not is_refusal
+    return tag.name in EDIT_TAGS and not is_refusal
 
 
-def _apply(drafts: dict[str, TextEditBuffer], tag: XmlTag, home: str, files: bool) -> None:
+def _apply_tag(
+    buffers: dict[str, TextEditBuffer], tag: XmlTag, default_key: str, files: bool
+) -> None:
     part = tag.attributes.get("part", "")
-    if part not in drafts:
-        part = next((key for key in drafts if key.casefold() == part.casefold()), part)
-    named = {part: drafts[part]} if part in drafts else drafts
+    if part not in buffers:
+        part = next((key for key in buffers if key.casefold() == part.casefold()), part)
+    named = {part: buffers[part]} if part in buffers else buffers
     inner = find_tags(tag.body, "old", "after", "new")
     if tag.name == "delete" and not tag.body.strip():
-        if not files or drafts.pop(part, None) is None:
+        if not files or buffers.pop(part, None) is None:
             raise Rejected("unreadable", f"there is no file {part!r} to delete")
     elif tag.name in ("remove", "delete"):
-        replace_quoted([*named.values()], read_tag(tag.body, "old") or tag.body, "")
+        _replace_quoted([*named.values()], read_tag(tag.body, "old") or tag.body, "")
     elif tag.name == "replace" or (tag.name == "insert" and inner):
         quoting = "old" if tag.name == "replace" else "after"
         olds, news = ([each.body for each in inner if each.name == n] for n in (quoting, "new"))
         if not olds or len(olds) != len(news):
             raise Rejected("unreadable", f"<{tag.name}> needs one <{quoting}> and one <new>")
         for old, new in zip(olds, news, strict=True):
-            replace_quoted([*named.values()], old, new, keep=tag.name == "insert")
+            _replace_quoted([*named.values()], old, new, keep=tag.name == "insert")
     elif not tag.text().strip(". \n"):
         raise Rejected("unreadable", f"<{tag.name}> holds no text")
-    elif files and part and part not in drafts:
-        drafts[part] = TextEditBuffer(f"{tag.text()}\n")
+    elif files and part and part not in buffers:
+        buffers[part] = TextEditBuffer(f"{tag.text()}\n")
     else:
-        key = part if part and len(drafts) > 1 else home
+        key = part if part and len(buffers) > 1 else default_key
         anchor = next(filter(None, map(tag.attributes.get, _ANCHORS)), "")
         if anchor and not part:
-            holders = (k for k in (home, *drafts) if k in drafts and _holds(drafts[k], anchor))
-            key = next(holders, home)
-        draft = drafts.setdefault(key, TextEditBuffer(""))
+            holders = (
+                k
+                for k in (default_key, *buffers)
+                if k in buffers and _has_anchor(buffers[k], anchor)
+            )
+            key = next(holders, default_key)
+        buffer = buffers.setdefault(key, TextEditBuffer(""))
         if tag.name == "rewrite":
-            draft.rewrite(whole_prompt(tag.body, draft.original))
+            buffer.rewrite(parse_whole_text(tag.body, buffer.original))
         else:
-            draft.add(tag.text(draft.original), anchor)
+            buffer.add(tag.text(buffer.original), anchor)
 
 
-def _holds(draft: TextEditBuffer, anchor: str) -> bool:
-    return any(line_quoted(text, anchor) is not None for text in (draft.text, draft.original))
+def _has_anchor(buffer: TextEditBuffer, anchor: str) -> bool:
+    return any(_find_line(text, anchor) is not None for text in (buffer.text, buffer.original))
 
 
 def _apply_untagged(
-    drafts: dict[str, TextEditBuffer], prose: str, home: str, found: list[XmlTag]
+    buffers: dict[str, TextEditBuffer], prose: str, default_key: str, found: list[XmlTag]
 ) -> bool:
-    """Reads a fenced prompt, a fenced snippet or a bare sentence. False if it declines to edit."""
-    draft, names = drafts.setdefault(home, TextEditBuffer("")), {tag.name for tag in found}
+    """Apply a fenced prompt, a fenced snippet or a bare sentence. Return False for no edit."""
+    buffer, names = buffers.setdefault(default_key, TextEditBuffer("")), {tag.name for tag in found}
     if "no_edit" in names or (names and not prose):
         return False
-    if draft.text.strip() and prose.startswith(draft.text.strip()):
-        draft.rewrite(prose)
+    if buffer.text.strip() and prose.startswith(buffer.text.strip()):
+        buffer.rewrite(prose)
         return True
     blocks = [b for b in find_fences(prose, prose=True) if b.body.strip() and b.language != "diff"]
-    if len(blocks) > MOST_EDITS:
-        raise Rejected("too_long", f"the reply has more than {MOST_EDITS} blocks")
-    wholes: dict[str, list[CodeFence]] = {}
+    if len(blocks) > MAX_EDITS:
+        raise Rejected("too_long", f"the reply has more than {MAX_EDITS} blocks")
+    rewrites: dict[str, list[CodeFence]] = {}
     for block in blocks:
-        key = max(drafts, key=lambda k: (_kept(drafts[k].text, block.body) > 0.5, k == home))
-        if block.body.strip() != drafts[key].text.strip() and _is_whole(block, drafts[key].text):
-            wholes.setdefault(key, []).append(block)
-    for key, versions in wholes.items():
-        drafts[key].rewrite(fenced_prompt(versions, drafts[key].text) or "")
-    if wholes:
+        key = max(
+            buffers,
+            key=lambda k: (_word_overlap(buffers[k].text, block.body) > 0.5, k == default_key),
+        )
+        if block.body.strip() != buffers[key].text.strip() and _is_whole_text(
+            block, buffers[key].text
+        ):
+            rewrites.setdefault(key, []).append(block)
+    for key, versions in rewrites.items():
+        buffers[key].rewrite(choose_fenced_text(versions, buffers[key].text) or "")
+    if rewrites:
         return True
     if "wrong_label" in names or declines_to_edit(prose):
         return False
-    if len(blocks) == 1 and blocks[0].body.strip() == draft.text.strip():
+    if len(blocks) == 1 and blocks[0].body.strip() == buffer.text.strip():
         return True
     if blocks:
-        if len(blocks) > 1 or not _is_snippet(blocks[0], draft.text):
+        if len(blocks) > 1 or not _is_snippet(blocks[0], buffer.text):
             detail = "a fenced block is neither the whole text nor plainly an addition; use tags"
             raise Rejected("unreadable", detail)
-        draft.add(blocks[0].body)
+        buffer.add(blocks[0].body)
         return True
-    sentence = "\n" not in prose and len(prose) <= LONGEST_BARE and not prose.startswith("<")
+    sentence = "\n" not in prose and len(prose) <= MAX_UNTAGGED_CHARS and not prose.startswith("<")
     one_word = prose.isascii() and " " not in prose
-    is_remark = is_small_talk(prose) or _COMMENT.search(prose) or prose.endswith(("?", ":"))
+    is_remark = is_small_talk(prose) or _COMMENTARY.search(prose) or prose.endswith(("?", ":"))
     if not sentence or one_word or is_remark:
         raise Rejected("unreadable", f"no edit in {one_line(prose)!r}")
-    draft.add(prose)
+    buffer.add(prose)
     return True
 
 
-def _kept(text: str, block: str) -> float:
-    """The share of the words of a prompt's instructions that a block repeats."""
-    every = set(split_words(split_examples(text)[0]))
-    telling = {word for word in every if len(word) > 3} or every
-    return len(telling & set(split_words(block))) / max(1, len(telling))
+def content_words(text: str) -> frozenset[str]:
+    """Return the words of more than three letters or, if there are none, all the words."""
+    words = split_words(text)
+    return frozenset([word for word in words if len(word) > 3] or words)
 
 
-def _is_whole(block: CodeFence, text: str) -> bool:
+def _word_overlap(text: str, block: str) -> float:
+    """Return the share of the content words of a prompt's instructions that a block repeats."""
+    words = content_words(split_examples(text)[0])
+    return len(words.intersection(split_words(block))) / max(1, len(words))
+
+
+def _is_whole_text(block: CodeFence, text: str) -> bool:
+    """Whether a block is a new version of the whole text, not a quotation or an addition."""
     instructions, body = split_examples(text)[0].strip(), block.body.strip()
-    kept, is_short = _kept(text, body), body.count("\n") < SNIPPET_LINES
+    kept, is_short = _word_overlap(text, body), body.count("\n") < SNIPPET_LINES
     called_whole, share = _WHOLE.search(block.label), len(body) / max(1, len(instructions))
     if instructions in body:
         return True
@@ -235,7 +252,7 @@ def _is_whole(block: CodeFence, text: str) -> bool:
 
 
 def _is_snippet(block: CodeFence, text: str) -> bool:
-    """A block that rewords lines of the prompt is no addition: it would contradict them."""
+    """Whether a block is an addition. One that rewords existing lines would contradict them."""
     lines, known = block.body.strip().split("\n"), [line[:300] for line in text.split("\n")]
     if _ADDITION.search(block.label):
         return True
@@ -245,32 +262,35 @@ def _is_snippet(block: CodeFence, text: str) -> bool:
 
 
 class TextEditBuffer:
-    """A text under edit. It records where in the original each of its characters came from."""
+    """Applies a series of edits to a text. Each may quote the original or the edited text.
+
+    To allow that, it records the position in the original of each of its characters.
+    """
 
     def __init__(self, text: str) -> None:
         self.original = self.text = text
         self._origins = [*range(len(text))]
 
     def rewrite(self, text: str) -> None:
-        """Replaces all of the text, and keeps its final line breaks."""
+        """Replace all of the text, but keep its final line breaks."""
         self._splice(0, len(self.text.rstrip("\n")), text.strip("\n"))
 
     def add(self, lines: str, anchor: str = "") -> None:
-        """Adds lines after the line that `anchor` quotes or, without one, in the usual place."""
-        lines, number = _tidy(lines), self._line_of(anchor)
+        """Add lines after the line that `anchor` quotes or, without one, by `insert_line`."""
+        lines, number = _trim(lines), self._find_anchor(anchor)
         old = self.text
-        new = insert_line(old, lines) if number is None else with_line_after(old, lines, number)
+        new = insert_line(old, lines) if number is None else _insert_after(old, lines, number)
         grown = len(new) - len(old)
-        start = _shared(old, new)
+        start = _common_prefix_length(old, new)
         while start and old[start - 1] == new[start - 1 + grown] and old[start - 1] != "\n":
-            start -= 1  # the addition begins as the next line does
+            start -= 1  # the addition starts with the same characters as the next line
         self.text = new
         self._origins[start:start] = [_ADDED] * grown
 
-    def _line_of(self, anchor: str) -> int | None:
-        """Earlier additions below a line are passed over, so that additions keep their order."""
-        number = line_quoted(self.text, anchor)
-        if number is None and (was := line_quoted(self.original, anchor)) is not None:
+    def _find_anchor(self, anchor: str) -> int | None:
+        """Return the line to insert after. Skip earlier additions, so that they stay in order."""
+        number = _find_line(self.text, anchor)
+        if number is None and (was := _find_line(self.original, anchor)) is not None:
             end = len("\n".join(self.original.split("\n")[: was + 1]))
             below = (at for at, origin in enumerate(self._origins) if origin >= end)
             number = self.text.count("\n", 0, next(below, len(self.text)))
@@ -278,15 +298,15 @@ class TextEditBuffer:
             return None
         lines = self.text.split("\n")
         position = len("\n".join(lines[: number + 1])) + 1
-        while not lines[number].startswith("#") and self._origins[position : position + 1] == [
-            _ADDED
-        ]:
+        while (
+            not lines[number].startswith("#") and _ADDED in self._origins[position : position + 1]
+        ):
             number += 1
             position += len(lines[number]) + 1
         return number
 
     def replace(self, start: int, end: int, new: str) -> None:
-        """Replaces a span of the present text. Removing whole lines leaves no blank line."""
+        """Replace a span of the edited text. Removing whole lines leaves no blank line."""
         text = self.text
         opening = text.rfind("\n", 0, start) + 1
         starts_line = not text[opening:start].strip()
@@ -299,10 +319,10 @@ class TextEditBuffer:
         self._splice(start, end, new)
 
     def replace_original(self, start: int, end: int, new: str) -> None:
-        """Replaces a span of the original, and keeps what earlier edits did in and around it."""
+        """Replace a span of the original, and keep what earlier edits did in and around it."""
         olds, news = (re.findall(r"\w+|\W", t) for t in (self.original[start:end], new.lstrip()))
-        head = _shared(olds, news)
-        tail = _shared(olds[head:][::-1], news[head:][::-1])
+        head = _common_prefix_length(olds, news)
+        tail = _common_prefix_length(olds[head:][::-1], news[head:][::-1])
         first = start + len("".join(olds[:head]))
         last = start + len("".join(olds[: len(olds) - tail]))
         changed = "".join(news[head : len(news) - tail])
@@ -325,15 +345,17 @@ class TextEditBuffer:
         self._origins[start:end] = [_REPLACED] * len(new)
 
 
-def replace_quoted(
-    drafts: Sequence[TextEditBuffer], old: str, new: str, keep: bool = False
+def _replace_quoted(
+    buffers: Sequence[TextEditBuffer], old: str, new: str, keep: bool = False
 ) -> None:
-    """Replaces the one place that `old` quotes. With `keep`, `new` goes below it instead."""
-    source = "\n".join(draft.original for draft in drafts)
+    """Replace the one passage that `old` quotes. With `keep`, put `new` below it instead."""
+    source = "\n".join(buffer.original for buffer in buffers)
     if not (old := old.strip()) or not (quoted := unescape_xml(old, source).strip()):
         raise Rejected("unreadable", "an edit does not quote the text that it changes")
-    now = _places([draft.text for draft in drafts], old, quoted)
-    before = now if len(now) == 1 else _places([draft.original for draft in drafts], old, quoted)
+    now = _find_quote([buffer.text for buffer in buffers], old, quoted)
+    before = (
+        now if len(now) == 1 else _find_quote([buffer.original for buffer in buffers], old, quoted)
+    )
     if len(before) != 1:
         if count := len(now or before):
             raise Rejected("ambiguous", f"{one_line(old)!r} occurs {count} times; quote more")
@@ -341,15 +363,17 @@ def replace_quoted(
         hint = f"; the nearest line is {one_line(nearest[0], 200)!r}" if nearest else ""
         raise Rejected("text_not_found", f"{one_line(old)!r} is not in the text{hint}")
     ((number, start, end),) = before
-    draft, new = drafts[number], _tidy(unescape_xml(new, source))
+    buffer, new = buffers[number], _trim(unescape_xml(new, source))
     text, replace = (
-        (draft.text, draft.replace) if len(now) == 1 else (draft.original, draft.replace_original)
+        (buffer.text, buffer.replace)
+        if len(now) == 1
+        else (buffer.original, buffer.replace_original)
     )
     replace(start, end, f"{text[start:end]}\n{new}" if keep else new)
 
 
-def _places(texts: Sequence[str], old: str, quoted: str) -> list[tuple[int, int, int]]:
-    """Exact matches or, if there are none, matches up to typography, entities and spacing."""
+def _find_quote(texts: Sequence[str], old: str, quoted: str) -> list[tuple[int, int, int]]:
+    """Return (text number, start, end) of exact matches, or else ignore typography and spacing."""
     loose = (
         r"\s++" if token.isspace() else _PATTERNS.get(token, re.escape(token))
         for token in _TOKEN.findall(quoted)
@@ -362,45 +386,39 @@ def _places(texts: Sequence[str], old: str, quoted: str) -> list[tuple[int, int,
     return places
 
 
-def _shared(one: Sequence[str], other: Sequence[str]) -> int:
-    """The length of the start that two sequences have in common."""
+def _common_prefix_length(one: Sequence[str], other: Sequence[str]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
 
 
-def _tidy(lines: str) -> str:
-    """Drops blank lines at both ends, and the single space that may follow a tag.
+def _trim(lines: str) -> str:
+    """Remove blank lines at both ends, and the single space that may follow a tag.
 
-    If the closing tag is indented, the indentation is the XML's and not the text's.
+    If the closing tag is indented, the indentation belongs to the XML, so remove that too.
     """
     lines = dedent(lines) if lines.rpartition("\n")[2].isspace() else lines
     return re.sub(r"\A(?:[ \t]*\n)+|\A (?=\S)", "", lines.rstrip())
 
 
-def part_blamed(failure: Rollout, parts: Container[str], otherwise: str) -> str:
-    named = failure.score and failure.score.component
-    return named if named and named in parts else otherwise
-
-
 def insert_line(text: str, line: str) -> str:
+    """Add a line at the end of a prompt's instructions, before its examples and its input."""
     examples = f"\n\n{text}".find(f"\n\n{EXAMPLE_START}")
-    spot = examples if examples >= 0 else _input_paragraph(text)
-    if spot is None:
+    position = examples if examples >= 0 else _find_input_paragraph(text)
+    if position is None:
         return append_lines(text, line)
-    above = text[:spot].rstrip("\n")
+    above = text[:position].rstrip("\n")
     return append_lines(above, line) + (text[len(above) :] if above else f"\n\n{text}")
 
 
-def line_quoted(text: str, anchor: str) -> int | None:
-    """The number, from 0, of the line that `anchor` quotes in whole, by its start or in part.
+def _find_line(text: str, anchor: str) -> int | None:
+    """Return the index of the line that `anchor` quotes in whole, by its start or in part.
 
     Letter case, punctuation and Markdown are ignored, and a heading wins a tie.
     """
-    if not (
-        wanted := " ".join(split_words(unescape_xml(anchor, text).strip().rpartition("\n")[2]))
-    ):
+    last_line = unescape_xml(anchor, text).strip().rpartition("\n")[2]
+    if not (wanted := " ".join(split_words(last_line))):
         return None
-    lines, levels, ranks = text.split("\n"), _headings(text), []
+    lines, levels, ranks = text.split("\n"), _heading_levels(text), []
     for number, line in enumerate(lines):
         if f" {wanted}" in f" {(said := ' '.join(split_words(line)))}":
             is_exact, is_prefix = line.strip() == anchor, said.startswith(wanted)
@@ -408,16 +426,16 @@ def line_quoted(text: str, anchor: str) -> int | None:
     return -max(ranks)[-1] if ranks else None
 
 
-def with_line_after(text: str, line: str, number: int) -> str:
-    """Puts `line` below the line of this number or, if that is a heading, at its section's end.
+def _insert_after(text: str, line: str, number: int) -> str:
+    """Put `line` below the line with this index or, if that is a heading, at its section's end.
 
-    A rule goes before any subsection, since it would be read as part of that. A new heading goes
+    A rule goes before any subsection, or it would be read as part of that. A new heading goes
     after the subsections.
     """
-    lines, levels = text.split("\n"), _headings(text)
+    lines, levels = text.split("\n"), _heading_levels(text)
     if number not in levels:
         return "\n".join([*lines[: number + 1], line, *lines[number + 1 :]])
-    own = _headings(line).get(0)
+    own = _heading_levels(line).get(0)
     deepest = max(levels[number], own or 6)
     end = next((n for n, level in levels.items() if n > number and level <= deepest), len(lines))
     section, line = "\n".join(lines[number:end]), f"\n{line}" if own else line
@@ -427,8 +445,8 @@ def with_line_after(text: str, line: str, number: int) -> str:
     return "\n".join([*lines[:number], grown + section[len(body) :], *lines[end:]])
 
 
-def _headings(text: str) -> dict[int, int]:
-    """The level of each heading outside fences and worked examples, by its line's number."""
+def _heading_levels(text: str) -> dict[int, int]:
+    """Map the line index of each heading outside fences and worked examples to its level."""
     levels, fenced, example = {}, False, False
     for number, line in enumerate(text.split("\n")):
         example = line == "<example>" or (example and line != "</example>")
@@ -443,14 +461,15 @@ def insert_example(text: str, prompt: str, answer: str) -> str:
 
 
 def insert_example_block(text: str, example: str) -> str:
-    spot = _input_paragraph(text, fallback=0)
-    if spot is None:
+    """Add a formatted example after a prompt's instructions and examples, before its input."""
+    position = _find_input_paragraph(text, fallback=0)
+    if position is None:
         return append_lines(text, f"\n{example}") if text else example
-    return f"{text[:spot]}{example}\n\n{text[spot:]}"
+    return f"{text[:position]}{example}\n\n{text[position:]}"
 
 
-def _input_paragraph(text: str, fallback: int | None = None) -> int | None:
-    """Where the last paragraph starts, if it has a placeholder; `fallback` if it is alone."""
+def _find_input_paragraph(text: str, fallback: int | None = None) -> int | None:
+    """Return where the last paragraph starts, if it has a placeholder, or `fallback` if alone."""
     last = text.rstrip("\n").rfind("\n\n")
     paragraph = text[last + 2 :] if last >= 0 else text
     if paragraph.startswith(EXAMPLE_START) or not PLACEHOLDER.search(paragraph):

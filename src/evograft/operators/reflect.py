@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from evograft.core.artifact import Artifact, Diff
@@ -14,20 +15,27 @@ from evograft.core.merge import list_changes, three_way_merge, word_similarity
 from evograft.core.parsing import find_last_tag, find_tags
 from evograft.core.privacy import find_private_values
 from evograft.core.prompts import PLACEHOLDER, split_examples
-from evograft.core.protocols import Operator, OperatorContext
-from evograft.core.steps import EXAMPLE, REFLECT, TIDY, Step, StepOutcome
+from evograft.core.protocols import OperatorContext
+from evograft.core.steps import Step, StepOutcome
 from evograft.core.task import Rollout, Score, Task
 from evograft.core.text import as_text, format_count, one_line, split_words, truncate
-from evograft.operators.ask import REFLECTOR_ROLE, ask_for, require_complete, unreadable_error
-from evograft.operators.edits import insert_example, parse_edits, part_blamed, whole_prompt
+from evograft.operators.ask import (
+    REFLECTOR_ROLE,
+    ask_for,
+    ask_model,
+    require_complete,
+    unreadable_error,
+)
+from evograft.operators.edits import content_words, insert_example, parse_edits, parse_whole_text
 from evograft.operators.leakage import find_leaking_lines
 
-SHOWN_CHARS = 2_000  # of each input, answer, feedback and trace, however many cases there are
-CASES_CHARS = 60_000  # shared by the cases of one request, if that gives each fact more
-FOLDER_CHARS = 60_000  # shown in all, beside the file that is read first
-LABEL_CHARS = 40  # answers this short are grouped by what was mistaken for what
-REPEATS, CONTRADICTS = 0.7, 0.5  # the share of their words that two lines have in common
-Case = tuple[Task, Rollout]
+SHOWN_CHARS = 2_000  # of each input, answer, feedback and trace, at least
+CASES_CHARS = 60_000  # shared by the cases of one request, if that gives each field more
+FOLDER_CHARS = 60_000  # of all a folder's files, other than the main one
+MAX_EXAMPLE_CHARS = 2_000  # a longer example costs more than a page of instructions
+LABEL_CHARS = 40  # a right answer this short is a label, by which failures are grouped
+REPEAT_SIMILARITY, SUBJECT_SIMILARITY = 0.7, 0.5  # the share of words that two lines have in common
+TaskRollout = tuple[Task, Rollout]
 
 _OPENING = (
     "An assistant works from the instructions below. After them come cases that it has just run "
@@ -70,16 +78,12 @@ _FILES = (
     "The parts are the files of a folder. Adding to a name that is new makes that file, and "
     '<delete part="its name"/> deletes one. Keep front matter valid.'
 )
-_EDITS = {
+_EDIT_HEADINGS = {
     "shown": "These edits are in the instructions above:",
     "pending": "These are being measured, and are not above. Do not write them again:",
     "rejected": "These were tried and dropped. If the cause remains, fix it in another way:",
 }
 _REPAIR = "That could not be used: {detail}. Reply again with all your edits, in the forms given."
-
-MAX_EXAMPLE_CHARS = (
-    2_000  # characters: past this, one example costs more than a page of instructions
-)
 
 _FUSE_PROMPT = """\
 Two editors changed the same passage of a prompt. Write one version that keeps what each of them \
@@ -102,38 +106,37 @@ Reply with the whole text between <merged> and </merged>."""
 
 @dataclass(frozen=True)
 class Reflector:
+    """The model and the settings with which methods propose edits. `reflector` makes one."""
+
     model: Any
     goal: str = ""
     examples: bool = True
 
-    def operators(
-        self, reflect: ReflectOperator, start: Artifact, tasks: Sequence[Task]
-    ) -> dict[str, Operator]:
-        operators: dict[str, Operator] = {REFLECT: reflect, TIDY: TidyOperator(reflect, start)}
-        if self.examples and any(map(example_answer, tasks)):
-            operators[EXAMPLE] = FewShotOperator(reflect.home)
-        return operators
-
     def __call__(
         self, rendered: str | Mapping[str, str], task: Task, output: str, reward: float
     ) -> str | dict[str, str] | None:
-        """As a plain `propose`, for wrapping: one failure in, the whole new text out."""
+        """Act as a plain `propose`, so that it can be wrapped: return the whole new text."""
         texts = {"prompt": rendered} if isinstance(rendered, str) else rendered
         artifact, failure = Artifact(texts), Rollout(0, "ok", output, Score(reward))
         reflect = ReflectOperator([*texts][-1], self.goal)
         reply = self.model(reflect.request(artifact, {"": [(task, failure)]}))
         try:
-            edited = artifact.apply(reflect.read(artifact, reply, reflect.home))
+            edited = artifact.apply(reflect.parse_reply(artifact, reply, reflect.default_key))
         except Rejected:
             return None
         return edited["prompt"] if isinstance(rendered, str) else dict(edited)
 
 
 def reflector(model: Any, *, goal: str | None = None, examples: bool = True) -> Reflector:
-    """A `propose` that has `model` edit the artifact, given failures and their feedback.
+    """Make a `propose` that has `model` edit the artifact, given failures and their feedback.
 
-    `goal` says what the artifact is for. With `examples`, failed tasks are proposed as worked
-    examples when the model's own edits do not pay.
+    Args:
+        model: The model that writes the edits, or a function from a prompt to a reply.
+        goal: What the artifact is for, which the model is told.
+        examples: Whether to propose failed tasks as worked examples if the edits do not help.
+
+    Example:
+        evolve(tasks, reward, run=run, propose=reflector(openai_compatible("gpt-5-mini")))
     """
     if not callable(model):
         raise InputError(
@@ -144,53 +147,56 @@ def reflector(model: Any, *, goal: str | None = None, examples: bool = True) -> 
 
 @dataclass(frozen=True)
 class ReflectOperator:
-    """`home` takes an addition when nothing names another key."""
+    """Asks the reflector for edits that fix every cause of a minibatch of failures.
 
-    home: str
+    An addition goes to `default_key`, unless the edit or the feedback names another part. With
+    `files`, the parts are the files of a folder.
+    """
+
+    default_key: str
     goal: str = ""
     files: bool = False
 
     async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
+        artifact = step.artifact
         cases = [(context.tasks[rollout.task], rollout) for rollout in step.evidence]
-        groups = _by_symptom(cases[: len(step.tasks)])
-        prompt = self.request(step.artifact, groups, cases[len(step.tasks) :], step.inputs)
-        home = part_blamed(step.evidence[0], step.artifact, self.home)
+        groups = _group_by_symptom(cases[: len(step.tasks)])
+        failures = [case for group in groups.values() for case in group]
+        prompt = self.request(artifact, groups, cases[len(step.tasks) :], step.inputs)
+        key = _blamed_key(step.evidence[0], artifact, self.default_key)
         messages: list[Message] = [{"role": "user", "content": prompt}]
         suspects: dict[int, str] = {}
         while True:
             text = require_complete(await context.model(REFLECTOR_ROLE, messages))
-            suspects |= _suspects(text, [case for group in groups.values() for case in group])
+            suspects |= _parse_wrong_labels(text, failures)
             try:
-                diff = self.read(step.artifact, text, home)
+                diff = self.parse_reply(artifact, text, key)
                 break
-            except Rejected as fault:
-                if fault.reason == "no_edit" or len(messages) > 1:
+            except Rejected as error:
+                if error.reason == "no_edit" or len(messages) > 1:
                     return StepOutcome(
-                        rejection=fault.reason, detail=fault.detail, suspects=suspects
+                        rejection=error.reason, detail=error.detail, suspects=suspects
                     )
                 messages.append({"role": "assistant", "content": text.strip() or "..."})
-                messages.append({"role": "user", "content": _REPAIR.format(detail=fault.detail)})
-        copied = find_leaking_lines(step.artifact, diff, [task for task, _ in cases], context.tasks)
-        return StepOutcome(
-            diff=replace(
-                diff,
-                base=step.artifact.id,
-                tasks=tuple(rollout.task for group in groups.values() for _, rollout in group),
-            ),
-            refused={line: (fault.reason, fault.detail) for line, fault in copied.items()},
-            suspects=suspects,
-        )
+                messages.append({"role": "user", "content": _REPAIR.format(detail=error.detail)})
+        leaks = find_leaking_lines(artifact, diff, [task for task, _ in cases], context.tasks)
+        refused = {line: (error.reason, error.detail) for line, error in leaks.items()}
+        diff = replace(diff, base=artifact.id, tasks=tuple(rollout.task for _, rollout in failures))
+        return StepOutcome(diff=diff, refused=refused, suspects=suspects)
 
     def request(
         self,
         artifact: Artifact,
-        failures: Mapping[str, Sequence[Case]],
-        passes: Sequence[Case] = (),
+        failures: Mapping[str, Sequence[TaskRollout]],
+        passes: Sequence[TaskRollout] = (),
         edits: Mapping[str, Sequence[str]] | None = None,
     ) -> str:
-        """`failures` are by symptom. What changes least comes first, for servers' caches."""
-        sections = [_OPENING, *self.instructions(artifact)]
-        for name, heading in _EDITS.items():
+        """Write the prompt, with what changes least first, so that servers can cache it.
+
+        `failures` are grouped by symptom, and `edits` by the keys of `_EDIT_HEADINGS`.
+        """
+        sections = [_OPENING, *self.format_artifact(artifact)]
+        for name, heading in _EDIT_HEADINGS.items():
             if listed := (edits or {}).get(name):
                 sections.append("\n- ".join([heading, *listed]))
         count = sum(map(len, failures.values())) + len(passes)
@@ -201,34 +207,36 @@ class ReflectOperator:
             sections.append(f"{heading} ({format_count(len(group), 'case')}):")
             for task, rollout in group:
                 number += 1
-                given = referenced_columns(artifact, task)
+                given = _referenced_columns(artifact, task)
                 sections.append(f"Case {number}\n{format_case(task, rollout, given, limit)}")
-        return "\n\n".join([*sections, "\n".join([_CLOSING, *self.naming(artifact)])])
+        return "\n\n".join([*sections, "\n".join([_CLOSING, *self.explain_parts(artifact)])])
 
-    def instructions(self, artifact: Artifact) -> list[str]:
-        """A folder's other files are cut if they are long."""
+    def format_artifact(self, artifact: Artifact) -> list[str]:
+        """Return the goal and each part. In a large folder, all but the main file are truncated."""
         sections = [f"What the assistant is for: {self.goal}"] if self.goal else []
         for key in artifact:
-            name = f' part="{key}"' if self.naming(artifact) else ""
-            sections.append(f"<instructions{name}>\n{self._shown(artifact, key)}\n</instructions>")
+            name = f' part="{key}"' if self.explain_parts(artifact) else ""
+            sections.append(
+                f"<instructions{name}>\n{self._visible_text(artifact, key)}\n</instructions>"
+            )
         return sections
 
-    def _shown(self, artifact: Artifact, key: str) -> str:
-        if not self.files or key == self.home or artifact.size <= FOLDER_CHARS:
+    def _visible_text(self, artifact: Artifact, key: str) -> str:
+        if not self.files or key == self.default_key or artifact.size <= FOLDER_CHARS:
             return artifact[key]
         return truncate(artifact[key], max(SHOWN_CHARS // 4, FOLDER_CHARS // len(artifact)))
 
-    def naming(self, artifact: Artifact) -> list[str]:
+    def explain_parts(self, artifact: Artifact) -> list[str]:
         return [_PARTS, _FILES] if self.files else [_PARTS] * (len(artifact) > 1)
 
-    def read(self, artifact: Artifact, reply: str, home: str) -> Diff:
-        """A rewrite that leaves out all the worked examples keeps them: each was measured."""
-        diff = parse_edits(artifact, reply, home, self.files)
+    def parse_reply(self, artifact: Artifact, reply: str, default_key: str) -> Diff:
+        """Parse the edits. Restore worked examples that a rewrite omits: each was measured."""
+        diff = parse_edits(artifact, reply, default_key, self.files)
         texts, quotes = dict(diff.changes), find_tags(reply, "replace", "remove")
         for key, text in diff.changes.items():
             if text is None or key not in artifact:
                 continue
-            old, shown = artifact[key], self._shown(artifact, key)
+            old, shown = artifact[key], self._visible_text(artifact, key)
             if shown != old and old[len(old) // 2 :][:200] not in text:
                 raise Rejected("unreadable", f"{key} was shown in part, so edit it in place")
             if not (quotes or split_examples(text)[1]):
@@ -237,63 +245,16 @@ class ReflectOperator:
         return replace(diff, changes=texts)
 
 
-@dataclass(frozen=True)
-class TidyOperator:
-    """Has the reflector remove repeats and contradictions. The start's other lines have to stay."""
-
-    reflect: ReflectOperator
-    start: Artifact
-
-    async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
-        reflect, artifact = self.reflect, step.artifact
-        added = [line for each in list_changes(self.start, artifact) for line in each.added]
-        new = truncate(split_examples("\n".join(filter(str.strip, added)))[0], FOLDER_CHARS // 4)
-        sections = [_TIDY, *reflect.instructions(artifact), f"Added or changed:\n{new}"]
-        prompt = "\n\n".join([*sections, "\n".join([_TIDY_CLOSING, *reflect.naming(artifact)[:1]])])
-        reply = await context.model(REFLECTOR_ROLE, [{"role": "user", "content": prompt}])
-        diff = reflect.read(artifact, require_complete(reply), reflect.home)
-        tidied = artifact.apply(diff)
-        if tidied == artifact or tidied.size > artifact.size + 20:  # moving lines may add a few
-            raise Rejected("no_edit")
-        kept = [line for text in tidied.values() for line in text.split("\n")]
-        for key, removed, _ in list_changes(artifact, tidied):
-            for line in filter(str.strip, removed):
-                if line in self.start.get(key, "") and not _is_echoed(line, kept, added):
-                    raise Rejected("protected_text", f"{one_line(line)!r} repeats no other line")
-        return StepOutcome(diff=replace(diff, base=artifact.id, reason="It tidies the edits."))
-
-
-def _is_echoed(line: str, kept: Sequence[str], added: Sequence[str]) -> bool:
-    """Whether a line that stays says much the same, or an added one is on the same subject."""
-
-    def telling(text: str) -> frozenset[str]:
-        return frozenset([word for word in split_words(text) if len(word) > 3] or split_words(text))
-
-    said = telling(line)
-    repeated = (
-        said <= each or word_similarity(said, each) >= REPEATS for each in map(telling, kept)
-    )
-    return any(repeated) or any(
-        word_similarity(said, telling(each)) >= CONTRADICTS for each in added
-    )
-
-
-def referenced_columns(artifact: Artifact, task: Task) -> dict[str, str]:
-    """The row's columns that a placeholder names, beside its input. The rest stay private."""
-    found = (each for text in artifact.values() for each in PLACEHOLDER.finditer(text))
-    named = {each[1] or each[2] for each in found}
-    placed = {name: as_text(value) for name, value in task.fields.items() if name in named}
-    return {
-        name: text for name, text in placed.items() if split_words(text) != split_words(task.prompt)
-    }
-
-
 def format_case(
     task: Task, rollout: Rollout, columns: Mapping[str, str] | None = None, limit: int = SHOWN_CHARS
 ) -> str:
+    """Describe one rollout for a reflector, with up to `limit` characters of each field."""
     score = rollout.score
-    facts = {
-        "Input": task.prompt,
+    fields = {
+        "Input": task.prompt,  # for a chat, its transcript
+        "Attached, but not shown here": ", ".join(
+            each.name for each in (*task.images, *task.files)
+        ),
         **{f"Column {one_line(str(name))}": text for name, text in (columns or {}).items()},
         "Answer given": rollout.output,
         "Right answer": task.gold_text,
@@ -303,17 +264,26 @@ def format_case(
         "Part at fault": score and score.component,
         "Trace": score and score.trace,
     }
-    lines = [f"{name}: {truncate(fact, limit)}" for name, fact in facts.items() if fact]
+    lines = [f"{name}: {truncate(text, limit)}" for name, text in fields.items() if text]
     return "\n".join(
         ["<case>", *(line.replace("</case>", "< /case>") for line in lines), "</case>"]
     )
 
 
-def _by_symptom(failures: Sequence[Case]) -> dict[str, list[Case]]:
-    """Failures that look alike, largest group first. Those like no other come last, together."""
-    groups: dict[str, list[Case]] = {}
+def _referenced_columns(artifact: Artifact, task: Task) -> dict[str, str]:
+    """Return the columns that a placeholder names, other than the input. The rest stay private."""
+    found = (each for text in artifact.values() for each in PLACEHOLDER.finditer(text))
+    named = {each[1] or each[2] for each in found}
+    placed = {name: as_text(value) for name, value in task.fields.items() if name in named}
+    prompt = split_words(task.prompt)
+    return {name: text for name, text in placed.items() if split_words(text) != prompt}
+
+
+def _group_by_symptom(failures: Sequence[TaskRollout]) -> dict[str, list[TaskRollout]]:
+    """Group similar failures, largest group first. Those like no other form a last group."""
+    groups: dict[str, list[TaskRollout]] = {}
     for case in failures:
-        groups.setdefault(_symptom(*case), []).append(case)
+        groups.setdefault(_describe_symptom(*case), []).append(case)
     shared = sorted(
         (each for each in groups if each and groups[each][1:]), key=lambda each: -len(groups[each])
     )
@@ -322,7 +292,7 @@ def _by_symptom(failures: Sequence[Case]) -> dict[str, list[Case]]:
     return found | ({" in other ways" if shared else "": rest} if rest else {})
 
 
-def _symptom(task: Task, rollout: Rollout) -> str:
+def _describe_symptom(task: Task, rollout: Rollout) -> str:
     if rollout.error:
         return f"with the error {one_line(rollout.error.partition(':')[0], LABEL_CHARS)!r}"
     if rollout.score and rollout.score.component:
@@ -334,7 +304,8 @@ def _symptom(task: Task, rollout: Rollout) -> str:
     return pattern and f"with feedback like {one_line(pattern, 120)!r}"
 
 
-def _suspects(reply: str, failures: Sequence[Case]) -> dict[int, str]:
+def _parse_wrong_labels(reply: str, failures: Sequence[TaskRollout]) -> dict[int, str]:
+    """Map each task whose gold the reply calls wrong to the reason that it gives."""
     return {
         failures[int(number) - 1][1].task: one_line(tag.text(), 400)
         for tag in find_tags(reply, "wrong_label")
@@ -343,25 +314,71 @@ def _suspects(reply: str, failures: Sequence[Case]) -> dict[int, str]:
     }
 
 
+def _blamed_key(failure: Rollout, artifact: Artifact, default_key: str) -> str:
+    """Return the part that the feedback names, if the artifact has it."""
+    named = failure.score and failure.score.component
+    return named if named and named in artifact else default_key
+
+
+@dataclass(frozen=True)
+class TidyOperator:
+    """Has the reflector remove repeats and contradictions, but no other line of the start."""
+
+    reflect: ReflectOperator
+    start: Artifact
+
+    async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
+        reflect, artifact = self.reflect, step.artifact
+        added = [line for each in list_changes(self.start, artifact) for line in each.added]
+        new = truncate(split_examples("\n".join(filter(str.strip, added)))[0], FOLDER_CHARS // 4)
+        sections = [_TIDY, *reflect.format_artifact(artifact), f"Added or changed:\n{new}"]
+        closing = "\n".join([_TIDY_CLOSING, *reflect.explain_parts(artifact)[:1]])
+        reply = await ask_model(context, REFLECTOR_ROLE, *sections, closing)
+        diff = reflect.parse_reply(artifact, reply, reflect.default_key)
+        tidied = artifact.apply(diff)
+        if tidied == artifact or tidied.size > artifact.size + 20:  # moving lines may add a few
+            raise Rejected("no_edit")
+        kept = [line for text in tidied.values() for line in text.split("\n")]
+        for key, removed, _ in list_changes(artifact, tidied):
+            for line in filter(str.strip, removed):
+                if line in self.start.get(key, "") and not _is_redundant(line, kept, added):
+                    raise Rejected("protected_text", f"{one_line(line)!r} repeats no other line")
+        return StepOutcome(diff=replace(diff, base=artifact.id, reason="It tidies the edits."))
+
+
+def _is_redundant(line: str, kept: Sequence[str], added: Sequence[str]) -> bool:
+    """Whether a line that stays says much the same, or an added one is on the same subject."""
+    words = content_words(line)
+    return any(
+        words <= other or word_similarity(words, other) >= REPEAT_SIMILARITY
+        for other in map(content_words, kept)
+    ) or any(word_similarity(words, content_words(each)) >= SUBJECT_SIMILARITY for each in added)
+
+
 def example_answer(task: Task) -> str:
-    """The answer to show for a task, or nothing if it is too long or holds private data."""
+    """Return the answer for a worked example, or "" if the task is too long or is private.
+
+    A task with a chat or an attachment has none either: its text alone would teach a false pair.
+    """
     alternatives = isinstance(task.gold, list) and all(isinstance(g, str) for g in task.gold)
     answer: str = task.gold[0] if alternatives and task.gold else task.gold_text
-    fits = len(task.prompt) + len(answer) <= MAX_EXAMPLE_CHARS
+    fits = task.is_plain_text and len(task.prompt) + len(answer) <= MAX_EXAMPLE_CHARS
     return answer if fits and not find_private_values(task) else ""
 
 
 @dataclass(frozen=True)
 class FewShotOperator:
-    home: str  # the key that takes it when feedback names none
+    """Proposes a failed task as a worked example. It makes no model call."""
+
+    default_key: str
 
     async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
         failure = step.evidence[0]
         task = context.tasks[failure.task]
         if not (answer := example_answer(task)):
             raise Rejected("no_example")
-        key = part_blamed(failure, step.artifact, self.home)
-        columns = referenced_columns(step.artifact, task)
+        key = _blamed_key(failure, step.artifact, self.default_key)
+        columns = _referenced_columns(step.artifact, task)
         given = "\n".join([task.prompt, *(f"{name}: {text}" for name, text in columns.items())])
         if len(given) + len(answer) > MAX_EXAMPLE_CHARS:
             raise Rejected("no_example")
@@ -371,28 +388,27 @@ class FewShotOperator:
 
 @dataclass(frozen=True)
 class ModelFusion:
-    """A fusion policy that asks `model` for the merged text."""
+    """A fusion policy that asks `model` to merge two edits that change the same lines.
+
+    Example:
+        evolve(..., policies={"fusion": ModelFusion(openai_compatible("gpt-5-mini"))})
+    """
 
     model: Any
 
     async def fuse(self, base: str, ours: str, theirs: str, context: OperatorContext) -> str | None:
-        prompt = _FUSE_PROMPT.format(base=base, ours=ours, theirs=theirs)
-
-        async def ask(*paragraphs: str) -> str:
-            chat = [{"role": "user", "content": "\n\n".join(paragraphs)}]
-            return require_complete(await context.model("fusion", chat))
-
         def read(reply: str) -> str:
             if not (tag := find_last_tag(reply, "merged")) or not tag.body.strip():
                 raise unreadable_error("<merged>...</merged>", reply)
-            return whole_prompt(tag.body, base + ours + theirs)
+            return parse_whole_text(tag.body, base + ours + theirs)
 
-        return await ask_for(read, ask, prompt)
+        prompt = _FUSE_PROMPT.format(base=base, ours=ours, theirs=theirs)
+        return await ask_for(read, partial(ask_model, context, "fusion"), prompt)
 
 
 @dataclass(frozen=True)
 class FuseOperator:
-    """The step's artifact is our side. Only the keys that truly overlap go to the policy."""
+    """Merges the input `theirs` into the step's artifact, and calls `fuse` only for conflicts."""
 
     fuse: Callable[[str, str, str, OperatorContext], Awaitable[str | None]]
 
