@@ -1,4 +1,7 @@
-"""Reads and edits an agent's folder: its instructions, skills, functions, tools and lessons."""
+"""Reads and edits an agent's folder: its instructions, skills, functions, tools and lessons.
+
+Model-written code is handled here as text alone. Only the sandbox imports it.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-from unicodedata import normalize
 
-from evograft.agents.llm import LLMAgent
+from evograft.agents.llm import LLMAgent, repeats_question
 from evograft.core.artifact import INSTRUCTIONS_FILE
+from evograft.core.attachments import add_text
+from evograft.core.chat import Message
 from evograft.core.errors import InputError, Rejected
 from evograft.core.parsing import parse_module
 from evograft.core.prompts import get_fillable_fields
@@ -24,7 +29,14 @@ from evograft.core.text import one_line
 from evograft.dataloader.source import EditableFiles
 from evograft.strategies.skills import SKILL_FILE, read_front_matter
 
-_TYPES = {
+# The files and folders of a harness, beside its instructions.
+SKILLS, TOOLS, LIBRARY, CODE, RETRIEVAL = "skills", "tools", "library.py", "agent.py", "recall.json"
+EXPERIENCE = "experience.md"
+LESSONS_SHOWN, LESSON_CHARS = 3, 1_000
+
+_EXPERIENCE_BLOCK = re.compile(r"<experience>\n(?:- [^\n]*\n)+</experience>\n")
+_EXPERIENCE_TAG = re.compile(r"<(?=[\s/]*experience)", re.IGNORECASE)
+_JSON_TYPES = {
     "str": "string",
     "int": "integer",
     "float": "number",
@@ -32,167 +44,12 @@ _TYPES = {
     "list": "array",
     "dict": "object",
 }
-_KEPT = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign
-
-LESSONS_SHOWN, LESSON_CHARS = 3, 1_000
-_BLOCK = re.compile(r"<experience>\n(?:- [^\n]*\n)+</experience>\n")
-_TAG = re.compile(r"<(?=[\s/]*experience)", re.IGNORECASE)
-
-SKILLS, TOOLS, LIBRARY, CODE, RETRIEVAL = "skills", "tools", "library.py", "agent.py", "recall.json"
-EXPERIENCE = "experience.md"
-
-
-class FunctionInfo(NamedTuple):
-    """`parameters` holds each one's JSON schema."""
-
-    name: str
-    about: str
-    parameters: dict[str, dict[str, Any]]
-    required: list[str]
-    source: str
-
-    def schema(self, skip: int = 0) -> dict[str, Any]:
-        properties = dict([*self.parameters.items()][skip:])
-        required = [name for name in self.required if name in properties]
-        return {"type": "object", "properties": properties, "required": required}
-
-
-def parse_statements(source: str) -> list[ast.stmt]:
-    try:
-        return parse_module(source.encode(errors="replace")).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise Rejected("syntax", f"{type(error).__name__}: {error}") from None
-
-
-def parse_functions(source: str) -> dict[str, FunctionInfo]:
-    """The public ones, in order."""
-    lines, found = _lines(source), {}
-    for node in parse_statements(source):
-        if isinstance(node, ast.FunctionDef) and node.name.isascii() and node.name[0] != "_":
-            given = node.args
-            every = [*given.posonlyargs, *given.args]
-            needed = every[: len(every) - len(given.defaults)]
-            needed += [a for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True) if not d]
-            found[node.name] = FunctionInfo(
-                node.name,
-                ast.get_docstring(node) or "",
-                {each.arg: _schema(each.annotation) for each in (*every, *given.kwonlyargs)},
-                [each.arg for each in needed],
-                "".join(lines[_span(node)]).rstrip(),
-            )
-    return found
-
-
-def exported_functions(source: str) -> dict[str, FunctionInfo]:
-    """Those that `__all__` lists, if it is there."""
-    found = parse_functions(source)
-    for node in parse_statements(source):
-        if isinstance(node, ast.Assign) and _name(node) == "__all__":
-            with suppress(ValueError, TypeError):
-                return {name: found[name] for name in ast.literal_eval(node.value) if name in found}
-    return found
-
-
-def set_exports(source: str, names: list[str]) -> str:
-    return add_definitions(source, f"__all__ = {json.dumps(names)}")
-
-
-def add_definitions(source: str, code: str) -> str:
-    """Each definition in `code` replaces the one of its name, or is added. Calls are left out."""
-    for node in parse_statements(code):
-        if not isinstance(node, _KEPT):
-            continue
-        text, lines = "".join(_lines(code)[_span(node)]).rstrip() + "\n", _lines(source)
-        held = parse_statements(source)
-        if same := [each for each in held if _name(each) == _name(node)]:
-            lines[_span(same[-1])] = [text]
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            first = next((each for each in held if not _opens(each)), None)
-            opening = held[: held.index(first)] if first else held
-            future = getattr(node, "module", "") == "__future__"
-            opening = [each for each in opening if isinstance(each, ast.Expr) or not future]
-            lines.insert(_span(opening[-1]).stop if opening else 0, text)
-        else:
-            lines = [source.rstrip(), "\n\n\n" if source.strip() else "", text]
-        source = "".join(lines)
-    parse_statements(source)
-    return source
-
-
-def remove_uses(source: str, name: str) -> str:
-    """Less the statements at the top level that use this function."""
-    lines = _lines(source)
-    for node in reversed(parse_statements(source)):
-        mentions = any(getattr(each, "id", None) == name for each in ast.walk(node))
-        if mentions and not isinstance(node, ast.FunctionDef | ast.ClassDef):
-            del lines[_span(node)]
-    return "".join(lines).rstrip() + "\n"
-
-
-def _lines(source: str) -> list[str]:
-    return [f"{line}\n" for line in re.split(r"\r\n?|\n", source.rstrip())] if source else []
-
-
-def _span(node: ast.stmt) -> slice:
-    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-    return slice(first - 1, node.end_lineno)
-
-
-def _opens(node: ast.stmt) -> bool:
-    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_text or isinstance(node, ast.Import | ast.ImportFrom)
-
-
-def _name(node: ast.stmt) -> str:
-    if isinstance(node, ast.Assign | ast.AnnAssign):
-        return ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return ast.unparse(node)
-    return str(getattr(node, "name", ""))
-
-
-def _schema(hint: ast.expr | None) -> dict[str, Any]:
-    inner = hint.slice if isinstance(hint, ast.Subscript) else None
-    outer = hint.value if isinstance(hint, ast.Subscript) else hint
-    kind = _TYPES.get(getattr(outer, "id", "").lower())
-    if kind == "array":
-        return {"type": kind, "items": _schema(inner)}
-    return {"type": kind} if kind else {}
-
-
-def parse_lessons(text: str) -> list[str]:
-    lines = (one_line(line, LESSON_CHARS).removeprefix("- ") for line in text.split("\n"))
-    return [*filter(None, lines)]
-
-
-def experience_block(lessons: Sequence[str]) -> str:
-    lines = "".join(f"- {_TAG.sub('&lt;', lesson)}\n" for lesson in lessons)
-    return lines and f"<experience>\n{lines}</experience>\n"
-
-
-def strip_experience(text: str) -> str:
-    """A message as it would be with no lessons. A later block is the task's own text, and stays."""
-    return _BLOCK.sub("", text, count=1)
-
-
-def guided_chat(instructions: str, task: Task, block: str) -> list[dict[str, str]]:
-    """The chat of an agent with no tools, with `block` where the task's text first stands."""
-    chat = LLMAgent.messages(instructions, task)
-    if block:
-        prompt = normalize("NFC", task.prompt)
-        fields = {
-            name: block + str(value) if normalize("NFC", str(value)) == prompt else value
-            for name, value in get_fillable_fields(task).items()
-        }
-        marked = LLMAgent.messages(instructions, Task(block + task.prompt, fields=fields))
-        place, text = marked[-1]["content"].index(block), chat[-1]["content"]
-        chat[-1]["content"] = text[:place] + block + text[place:]
-    return chat
+_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 
 
 @dataclass(frozen=True)
 class RetrievalSettings:
-    """Which functions and tools a task is offered: the `top` nearest, or all past `threshold`."""
+    """Which functions and tools a task is offered: the `top` nearest, or all above `threshold`."""
 
     top: int = whole(5)
     threshold: float | None = real(None)
@@ -200,11 +57,15 @@ class RetrievalSettings:
 
 
 class SkillInfo(NamedTuple):
+    """Says when a skill applies, and where its files are."""
+
     description: str
     folder: str  # with its closing slash, or empty
 
 
 class Harness:
+    """The files that an agent works from. A plain text stands for its instructions."""
+
     def __init__(self, given: str | Mapping[str, str]) -> None:
         texts = given.with_frozen() if isinstance(given, EditableFiles) else given
         self.files = {INSTRUCTIONS_FILE: texts} if isinstance(texts, str) else dict(texts)
@@ -221,12 +82,12 @@ class Harness:
 
     @cached_property
     def functions(self) -> dict[str, FunctionInfo]:
-        """Each takes the environment first."""
+        """The library's functions, each of which takes the environment as its first argument."""
         return exported_functions(self.files.get(LIBRARY, ""))
 
     @cached_property
     def tools(self) -> dict[str, FunctionInfo]:
-        """Each is alone in a file of its name."""
+        """The tools, each of which is the function in the file of its name."""
         found = {}
         for file, text in sorted(self.files.items()):
             if file == tool_file(name := PurePosixPath(file).stem):
@@ -236,7 +97,8 @@ class Harness:
 
     @cached_property
     def lessons(self) -> list[str]:
-        return parse_lessons(self.files.get(EXPERIENCE, ""))
+        lines = self.files.get(EXPERIENCE, "").split("\n")
+        return [*filter(None, (one_line(line, LESSON_CHARS).removeprefix("- ") for line in lines))]
 
     @cached_property
     def retrieval(self) -> RetrievalSettings | None:
@@ -248,7 +110,7 @@ class Harness:
             raise Rejected("syntax", f'{RETRIEVAL} must be like {{"top": 5}}. {error}') from None
 
     def check(self) -> None:
-        """For a folder that a user gives."""
+        """Refuse a user's folder that is malformed, or that holds nothing an agent reads."""
         for file, text in self.files.items():
             if PurePosixPath(file).name == SKILL_FILE and not read_front_matter(text):
                 raise InputError(f"{file} must open with plain YAML between two lines of ---.")
@@ -263,9 +125,7 @@ class Harness:
             used = self.skills, self.tools, self.retrieval
         except Rejected as fault:
             raise InputError(fault.detail) from None
-        if not any(used) and self.files.keys().isdisjoint(
-            (INSTRUCTIONS_FILE, CODE, LIBRARY, EXPERIENCE)
-        ):
+        if not any(used) and not self.files.keys() & {INSTRUCTIONS_FILE, CODE, LIBRARY, EXPERIENCE}:
             raise InputError(
                 f"The folder holds nothing that an agent reads. Add {INSTRUCTIONS_FILE}, a skill, "
                 f"{LIBRARY}, {tool_file('NAME')}, {EXPERIENCE} or {CODE}."
@@ -279,6 +139,7 @@ class Harness:
 
     def read_skill(self, name: str, file: str = SKILL_FILE) -> str:
         """Read a skill's instructions, or another of its files."""
+        # The model is shown the docstring above.
         if file not in (files := self.skill_files(name)):
             raise ValueError(f"Its files are: {', '.join(files)}.")
         others = (
@@ -287,8 +148,156 @@ class Harness:
         return files[file] + (others and f"\n\nIts other files: {others}")
 
     def skill_index(self) -> str:
+        """List each skill's name and description, for a prompt."""
         return "\n".join(f"- {name}: {skill.description}" for name, skill in self.skills.items())
 
 
 def tool_file(name: str) -> str:
     return f"{TOOLS}/{name}.py"
+
+
+def experience_block(lessons: Sequence[str]) -> str:
+    """Put lessons between tags that none of them can close, or return "" if there are none."""
+    lines = "".join(f"- {_EXPERIENCE_TAG.sub('&lt;', lesson)}\n" for lesson in lessons)
+    return lines and f"<experience>\n{lines}</experience>\n"
+
+
+def strip_experience(text: str) -> str:
+    """Return a message as it would be with no lessons. A later block is the task's, and stays."""
+    return _EXPERIENCE_BLOCK.sub("", text, count=1)
+
+
+def chat_with_lessons(instructions: str, task: Task, lessons: Sequence[str]) -> list[Message]:
+    """Return `LLMAgent`'s chat for a task, with the lessons where the task's text first stands."""
+    *earlier, last = LLMAgent.messages(instructions, task)
+    block = experience_block(lessons)
+    if not block or not task.is_plain_text:
+        return [*earlier, add_text(last, before=block)]
+    # Mark every slot that holds the input, to find the first. The block goes in there alone.
+    fields = {
+        name: block + str(value) if repeats_question(str(value), task) else value
+        for name, value in get_fillable_fields(task).items()
+    }
+    marked = LLMAgent.messages(instructions, Task(block + task.prompt, fields=fields))
+    place, text = marked[-1]["content"].index(block), last["content"]
+    return [*earlier, {**last, "content": text[:place] + block + text[place:]}]
+
+
+class FunctionInfo(NamedTuple):
+    """A function, as read from source. `parameters` maps each name to its JSON schema."""
+
+    name: str
+    about: str
+    parameters: dict[str, dict[str, Any]]
+    required: list[str]
+    source: str
+
+    def schema(self, skip: int = 0) -> dict[str, Any]:
+        """Return the JSON schema of the arguments, without the first `skip`."""
+        properties = dict([*self.parameters.items()][skip:])
+        required = [name for name in self.required if name in properties]
+        return {"type": "object", "properties": properties, "required": required}
+
+
+def parse_statements(source: str) -> list[ast.stmt]:
+    """Return a module's top-level statements, or raise `Rejected` if it is not valid Python."""
+    try:
+        return parse_module(source.encode(errors="replace")).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise Rejected("syntax", f"{type(error).__name__}: {error}") from None
+
+
+def parse_functions(source: str) -> dict[str, FunctionInfo]:
+    """Return a module's public functions, in order."""
+    lines, found = _split_lines(source), {}
+    for node in parse_statements(source):
+        if isinstance(node, ast.FunctionDef) and node.name.isascii() and node.name[0] != "_":
+            given = node.args
+            every = [*given.posonlyargs, *given.args]
+            needed = every[: len(every) - len(given.defaults)]
+            needed += [a for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True) if not d]
+            found[node.name] = FunctionInfo(
+                node.name,
+                ast.get_docstring(node) or "",
+                {each.arg: _hint_schema(each.annotation) for each in (*every, *given.kwonlyargs)},
+                [each.arg for each in needed],
+                "".join(lines[_line_span(node)]).rstrip(),
+            )
+    return found
+
+
+def exported_functions(source: str) -> dict[str, FunctionInfo]:
+    """Return the functions that `__all__` lists or, if there is none, all the public ones."""
+    found = parse_functions(source)
+    for node in parse_statements(source):
+        if isinstance(node, ast.Assign) and _defined_name(node) == "__all__":
+            with suppress(ValueError, TypeError):
+                return {name: found[name] for name in ast.literal_eval(node.value) if name in found}
+    return found
+
+
+def set_exports(source: str, names: list[str]) -> str:
+    """Return the module with its `__all__` set to `names`."""
+    return add_definitions(source, f"__all__ = {json.dumps(names)}")
+
+
+def add_definitions(source: str, code: str) -> str:
+    """Add the definitions in `code`, replacing those of the same name. Skip other statements."""
+    for node in parse_statements(code):
+        if not isinstance(node, _DEFINITIONS):
+            continue
+        text, lines = "".join(_split_lines(code)[_line_span(node)]).rstrip() + "\n", _split_lines(source)
+        existing = parse_statements(source)
+        if same := [each for each in existing if _defined_name(each) == _defined_name(node)]:
+            lines[_line_span(same[-1])] = [text]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            header = [*takewhile(_is_docstring_or_import, existing)]
+            future = getattr(node, "module", "") == "__future__"
+            header = [each for each in header if isinstance(each, ast.Expr) or not future]
+            lines.insert(_line_span(header[-1]).stop if header else 0, text)
+        else:
+            lines = [source.rstrip(), "\n\n\n" if source.strip() else "", text]
+        source = "".join(lines)
+    parse_statements(source)
+    return source
+
+
+def remove_uses(source: str, name: str) -> str:
+    """Remove the top-level statements that use the function `name`."""
+    lines = _split_lines(source)
+    for node in reversed(parse_statements(source)):
+        mentions = any(getattr(each, "id", None) == name for each in ast.walk(node))
+        if mentions and not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            del lines[_line_span(node)]
+    return "".join(lines).rstrip() + "\n"
+
+
+def _split_lines(source: str) -> list[str]:
+    return [f"{line}\n" for line in re.split(r"\r\n?|\n", source.rstrip())] if source else []
+
+
+def _line_span(node: ast.stmt) -> slice:
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    return slice(first - 1, node.end_lineno)
+
+
+def _is_docstring_or_import(node: ast.stmt) -> bool:
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_text or isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def _defined_name(node: ast.stmt) -> str:
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        return ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return ast.unparse(node)
+    return str(getattr(node, "name", ""))
+
+
+def _hint_schema(hint: ast.expr | None) -> dict[str, Any]:
+    inner = hint.slice if isinstance(hint, ast.Subscript) else None
+    outer = hint.value if isinstance(hint, ast.Subscript) else hint
+    kind = _JSON_TYPES.get(getattr(outer, "id", "").lower())
+    if kind == "array":
+        return {"type": kind, "items": _hint_schema(inner)}
+    return {"type": kind} if kind else {}

@@ -9,25 +9,38 @@ from typing import Any
 from unicodedata import normalize
 
 from evograft.core.artifact import METHOD_KEY
+from evograft.core.attachments import image_urls
+from evograft.core.chat import Message
 from evograft.core.errors import InputError
 from evograft.core.prompts import (
     PLACEHOLDER,
     PromptLayout,
+    find_input_columns,
     find_placeholders,
     get_fillable_fields,
     split_examples,
 )
-from evograft.core.task import Task
+from evograft.core.task import SYSTEM_ROLES, Task
+from evograft.core.text import one_line
 from evograft.models import Model
 from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.reflect import reflector
 from evograft.strategies.tree import FolderVersion
 
-_NOTATION = re.compile(r"(\\[A-Za-z]+|[\^$])\Z")  # as before the braces of \boxed{x} or ${HOME}
+# What stands before braces that are notation and not a slot, as in \boxed{x} or ${HOME}.
+_NOTATION = re.compile(r"(\\[A-Za-z]+|[\^$])\Z")
 
 
 class LLMAgent:
-    """Stands in for both `run` and `propose`. Without a `propose`, `model` also reflects."""
+    """An agent that answers each task with one request, and supplies `run` and `propose`.
+
+    Args:
+        model: Answers the tasks. It also proposes the edits, unless `propose` is given.
+        propose: Proposes the edits, as `reflector(another_model)` does.
+
+    Example:
+        evolve(tasks, scorer("exact"), agent=LLMAgent(openai_compatible("gpt-5-mini")))
+    """
 
     def __init__(self, model: Model, *, propose: Callable[..., Any] | None = None) -> None:
         if not isinstance(model, Model):
@@ -39,72 +52,104 @@ class LLMAgent:
         self.propose = propose or reflector(model)
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> str:
+        """Return the model's answer to `task`, given `rendered` as its instructions."""
         if isinstance(rendered, FolderVersion) and isinstance(self.model, CodingAgent):
             with rendered.staged(task, self.model.command[0]) as folder:
-                return self.model.with_folder(folder)(task.prompt).strip()
+                # The task's files are in the folder, so the message need not repeat them.
+                chat = replace(task, files=()).to_messages()
+                return self.model.with_folder(folder).answer(chat).strip()
         return self.model.answer(self.messages(rendered, task)).strip()
 
     @staticmethod
-    def messages(rendered: str | Mapping[str, str], task: Task) -> list[dict[str, str]]:
-        """The chat that is sent for a task.
+    def messages(rendered: str | Mapping[str, str], task: Task) -> list[Message]:
+        """Return the chat that is sent for a task, with `{input}` and `{column}` filled in.
 
-        `{input}` and `{column}` are filled in. If that places the input, the text is sent as one
-        message. Otherwise each worked example becomes a turn of its own before the task's, and the
-        instructions open the first. Small models follow that far better than examples inside one
-        message, or instructions in a system prompt.
+        If a slot places the input, the whole text becomes the user's last turn. Otherwise each
+        worked example becomes a pair of turns before the task's, and the instructions open the
+        first turn. Small models follow that far better than examples inside one message, or
+        instructions in a system prompt. A task that is a chat keeps its own turns, and gets the
+        instructions as the system prompt, as a chat app would send them.
         """
         text = as_template(rendered)
-        values, (instructions, examples) = _values(task), split_examples(text)
-        if any(_places(values.get(f[1] or f[2]), task) for f in PLACEHOLDER.finditer(instructions)):
-            return [{"role": "user", "content": fill_slots(text, task)}]
-        chat = []
-        for prompt, answer in [*examples, (task.prompt, "")]:
-            chat.append({"role": "user", "content": f"Input: {prompt}\nOutput:"})
-            chat.append({"role": "assistant", "content": answer})
+        instructions, examples = split_examples(text)
+        values = _slot_values(task)
+        placed = find_placeholders(instructions) & values.keys()
+        if any(repeats_question(values[name], task) for name in placed):
+            return task.to_messages(fill_slots(text, task))
+        if task.messages:
+            chat = task.to_messages(system=fill_slots(instructions, task))
+            first = next(n for n, each in enumerate(chat) if each["role"] not in SYSTEM_ROLES)
+            return [*chat[:first], *_as_turns(examples), *chat[first:]]
+        questions = [prompt for prompt, _ in examples] + [task.prompt]
+        questions = [f"Input: {each}\nOutput:" for each in questions]
         if instructions:
-            chat[0]["content"] = f"{fill_slots(instructions, task)}\n\n{chat[0]['content']}"
-        return chat[:-1]
+            questions[0] = f"{fill_slots(instructions, task)}\n\n{questions[0]}"
+        solved = zip(questions[:-1], (answer for _, answer in examples), strict=True)
+        return [*_as_turns(solved), *task.to_messages(questions[-1])]
+
+
+def _as_turns(examples: Iterable[tuple[str, str]]) -> list[Message]:
+    return [
+        {"role": role, "content": text}
+        for example in examples
+        for role, text in zip(("user", "assistant"), example, strict=True)
+    ]
 
 
 def as_template(rendered: str | Mapping[str, str]) -> str:
-    """Several parts, or the files of a folder, as the one text whose slots are filled."""
+    """Join several parts, or the files of a folder, into the one text whose slots are filled."""
     if isinstance(rendered, FolderVersion):
         rendered = {name: f"# {name}\n{text}" for name, text in rendered.items()}
     return rendered if isinstance(rendered, str) else "\n\n".join(rendered.values())
 
 
 def fill_slots(text: str, task: Task) -> str:
-    values = _values(task)
+    """Replace `{input}` and each `{column}` with the task's value, and leave other braces alone."""
+    values = _slot_values(task)
     return PLACEHOLDER.sub(lambda found: values.get(found[1] or found[2], found[0]), text)
 
 
-def _values(task: Task) -> dict[str, str]:
-    return {
-        name: str(value)
-        for name, value in {**get_fillable_fields(task), "input": task.prompt}.items()
-    }
+def _slot_values(task: Task) -> dict[str, str]:
+    values = {**get_fillable_fields(task), "input": task.question}
+    return {name: str(value) for name, value in values.items()}
 
 
-def _places(value: str | None, task: Task) -> bool:
-    """A task's prompt is its column's text, normalised."""
-    return value is not None and normalize("NFC", value) == normalize("NFC", task.prompt)
+def repeats_question(value: str, task: Task) -> bool:
+    """Whether a column holds the task's input, which is that column's text, normalised."""
+    return normalize("NFC", value) == normalize("NFC", task.question)
+
+
+def check_attachments(agent: Any, tasks: Iterable[Task]) -> None:
+    """Refuse images that the agent's model cannot take, before anything is spent."""
+    model = getattr(agent, "model", None)
+    if isinstance(model, Model) and not model.reads_images:
+        for task in tasks:
+            if task.images or image_urls(task.messages):
+                raise InputError(
+                    f"The task {one_line(task.prompt)!r} has an image, and {model.name} cannot "
+                    "take images. Use a model that can, through openai_compatible or claude."
+                )
 
 
 def measured_layout(
     agent: Any, solver: Any, tasks: Sequence[Task], rendered: Any
 ) -> PromptLayout | None:
-    """Return how `agent` puts `rendered` to its model, or None if the user's own code does that."""
+    """Return how `agent` sends `rendered` to its model, or None if the user's own code does that.
+
+    The layout holds messages only if one chat, with its slots unfilled, stands for every request.
+    """
     if not hasattr(agent, "model") or not isinstance(rendered, str | Mapping):
         return None
     texts = [rendered] if isinstance(rendered, str) else [*map(str, rendered.values())]
     columns = {name for task in tasks for name in task.fields} - {"input"}
     slots = {name for text in texts for name in find_placeholders(split_examples(text)[0])}
     fields = tuple(sorted(slots & columns))
-    inputs = tuple(name for name in fields if all(_is_input(task, name) for task in tasks))
+    inputs = tuple(sorted(find_input_columns(tasks).intersection(fields))) if fields else ()
     layout = PromptLayout((), fields, inputs, solver and type(solver).__name__)
+    is_llm_agent = getattr(type(agent), "run", None) is LLMAgent.run
     in_a_folder = isinstance(rendered, FolderVersion) and isinstance(agent.model, CodingAgent)
-    is_recipe = not isinstance(rendered, str) and METHOD_KEY in rendered
-    if getattr(type(agent), "run", None) is not LLMAgent.run or in_a_folder or is_recipe:
+    names_its_method = not isinstance(rendered, str) and METHOD_KEY in rendered
+    if not is_llm_agent or in_a_folder or names_its_method or any(t.messages for t in tasks):
         return layout
     slot = f"{{{inputs[0] if inputs else 'input'}}}"
     chat = agent.messages(rendered, Task(slot, fields=dict.fromkeys(inputs, slot)))
@@ -112,7 +157,7 @@ def measured_layout(
 
 
 def assumed_layout(texts: Iterable[str]) -> PromptLayout:
-    """For a file, which does not say what its run's columns were: every slot is taken for one."""
+    """Guess the layout of a prompt file, which does not name its run's columns, from its slots."""
     names: set[str] = set()
     for text in texts:
         notation_ends = -1
@@ -137,7 +182,3 @@ def with_fields(task: Task, layout: PromptLayout, given: Mapping[str, Any]) -> T
             "instead of the file."
         )
     return replace(task, fields=fields)
-
-
-def _is_input(task: Task, name: str) -> bool:
-    return normalize("NFC", str(task.fields.get(name))) == normalize("NFC", task.prompt)

@@ -14,13 +14,14 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Literal
 
+from evograft.agents.context import InitialPrompt
 from evograft.agents.harness import SKILLS, Harness
 from evograft.agents.solvers import as_task
 from evograft.agents.tool_agent import Spent, ToolAgent, ToolCallingModel, ToolLoop, tools_by_name
 from evograft.core.artifact import INSTRUCTIONS_FILE
 from evograft.core.chat import Tool
 from evograft.core.errors import InputError, Rejected, check_number
-from evograft.core.paths import check_new_file
+from evograft.core.paths import check_new_file, user_path
 from evograft.core.serialization import dumps, from_json_data
 from evograft.core.task import Task, Trajectory, format_actions
 from evograft.core.text import truncate
@@ -37,9 +38,9 @@ from evograft.strategies.skills import (
     read_front_matter,
 )
 
-LONGEST_SKILL, LARGEST_FILE = 100_000, 2**20
+MAX_SKILL_CHARS, MAX_FILE_BYTES = 100_000, 2**20
 REVIEW_STEPS, SHOWN_CHARS = 16, 40_000
-OWN = {"written-by": "agent"}
+AGENT_WRITTEN = {"written-by": "agent"}
 _REVIEW = (
     "You keep an agent's library of skills. Look through its conversation for a procedure worth "
     "using again: one found by trial and error, or one that the user corrected. Improve a skill "
@@ -52,8 +53,143 @@ IDLE, UPKEEP_EVERY, STALE_AFTER, ARCHIVED_AFTER = 2 * HOUR, 7 * DAY, 30 * DAY, 9
 USAGE, ARCHIVE = ".usage.json", ".archive"
 
 
+@dataclass
+class _SkillUsage:
+    """The contents of `USAGE`: when the agent, the upkeep and each skill were last active."""
+
+    rounds: int = 0
+    active: float = 0.0
+    kept_up: float = 0.0
+    used: dict[str, float] = field(default_factory=dict)
+    stale: list[str] = field(default_factory=list)
+
+
+class SkillKeeper:
+    """Wraps a `ToolAgent` so that it uses, writes and improves skills as it works, with no run.
+
+    Skills that the agent wrote become stale after 30 days unused, and are archived after 90.
+
+    Args:
+        agent: Does the tasks.
+        folder: Holds the skills. Only one process at a time may use it.
+        reviewer: Looks for new skills in the background. It defaults to the agent's model.
+        every: The rounds of tool calls between reviews, or 0 for no reviews.
+        clock: Returns the time in seconds.
+
+    Example:
+        keeper = SkillKeeper(ToolAgent(model, "shop"), "skills")
+        keeper("Cancel order 101.")
+        keeper.wait()
+    """
+
+    def __init__(
+        self,
+        agent: ToolAgent,
+        folder: str | os.PathLike[str],
+        *,
+        reviewer: Model | None = None,
+        every: int = 10,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        if not isinstance(agent, ToolAgent) or not isinstance(reviewer, Model | None):
+            raise InputError("SkillKeeper takes a ToolAgent, and a model as its reviewer.")
+        check_number("every", every, 0, 1_000_000, whole=True)
+        self._agent, self._reviewer = agent, reviewer or agent.model
+        self._folder, self._every, self._clock = user_path(folder), every, clock
+        if self._folder.exists() and not self._folder.is_dir():
+            raise InputError(f"{folder} is a file. Name a folder for the skills.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / INSTRUCTIONS_FILE).touch()
+        self._lock = threading.RLock()
+        self._reviews: list[Future[None]] = []
+        file = self._folder / USAGE
+        try:
+            self._usage = from_json_data(
+                _SkillUsage, json.loads(read_text(file)) if file.exists() else {}
+            )
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{file} is damaged. Delete it: no skill is lost.") from None
+
+    @property
+    def stale(self) -> list[str]:
+        """The skills that had gone unused for 30 days at the last upkeep."""
+        return [*self._usage.stale]
+
+    def __call__(self, task: str | Task) -> str:
+        """Answer a task, save the agent's changes to its skills, and start a review if one is due."""
+        task, usage = as_task(task), self._usage
+        with self._lock:
+            self._archive_unused(self._clock())
+            editor = SkillEditor(before := self._read_files())
+        trajectory = editor.run_episode(self._agent, task)
+        with self._lock:
+            usage.active, usage.rounds = (
+                self._clock(),
+                count_rounds_since_edit(usage.rounds, trajectory),
+            )
+            for action in trajectory.actions:
+                if action.tool.endswith("_skill") and not action.failed:
+                    usage.used[str(action.arguments.get("name"))] = usage.active
+            if self._every and usage.rounds >= self._every:
+                usage.rounds = 0
+                self._reviews.append(run_in_thread(lambda: self._review(task, trajectory)))
+            self._save(before, editor.files)
+        return trajectory.answer
+
+    def wait(self) -> None:
+        """Wait for the reviews to end, and raise any error of theirs. Call it before you exit."""
+        while self._reviews:
+            self._reviews.pop(0).result()
+
+    def _review(self, task: Task, trajectory: Trajectory) -> None:
+        with self._lock:
+            editor = SkillEditor(before := self._read_files())
+        editor.review(self._reviewer, task.prompt, trajectory)
+        with self._lock:
+            self._save(before, editor.files)
+
+    def _read_files(self) -> dict[str, str]:
+        return dict(read_source(self._folder, (), ()).texts)
+
+    def _save(self, before: Mapping[str, str], after: Mapping[str, str]) -> None:
+        """Write the changes, except to a file that someone else has changed in the meantime."""
+        now = self._read_files()
+        for name in {*before, *after}:
+            if after.get(name) != before.get(name) == now.get(name):
+                file = self._folder / name
+                if name in after:
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(file, after[name])
+                else:
+                    file.unlink()
+        for name in Harness(after).skills:
+            self._usage.used.setdefault(name, self._clock())
+        write_atomically(self._folder / USAGE, dumps(self._usage))
+
+    def _archive_unused(self, now: float) -> None:
+        """Mark and archive unused skills, at most weekly and only after the agent has been idle."""
+        usage = self._usage
+        if now - usage.active < IDLE or now - usage.kept_up < UPKEEP_EVERY:
+            return
+        usage.kept_up, usage.stale, files = now, [], self._read_files()
+        for name, skill in Harness(files).skills.items():
+            if not skill.folder or not is_agent_written(files[skill.folder + SKILL_FILE]):
+                continue
+            if (unused := now - usage.used.get(name, now)) >= ARCHIVED_AFTER:
+                (archive := self._folder / ARCHIVE).mkdir(exist_ok=True)
+                folder = self._folder / skill.folder
+                taken = (archive / folder.name).exists()
+                folder.rename(Path(mkdtemp(dir=archive) if taken else archive, folder.name))
+                del usage.used[name]
+            elif unused >= STALE_AFTER:
+                usage.stale.append(name)
+
+
 class SkillEditor:
-    """A library, as one conversation sees and changes it."""
+    """Gives a model the tools to read and change a copy of a skill library.
+
+    The docstrings of `read_skill` and `manage_skill` are what the model is shown.
+    """
 
     def __init__(self, files: Mapping[str, str]) -> None:
         self.files = dict(files)
@@ -105,7 +241,7 @@ class SkillEditor:
             if not text.strip():
                 raise ValueError("Give the skill's steps as text.")
             about = description or (skill.description if skill else "")
-            text = format_skill({"name": name, "description": about, "metadata": OWN}, text)
+            text = format_skill({"name": name, "description": about, "metadata": AGENT_WRITTEN}, text)
         self._write(name, path, text, file == SKILL_FILE)
 
     def _write(self, name: str, path: str, text: str, is_skill: bool) -> None:
@@ -113,11 +249,11 @@ class SkillEditor:
             check_new_file(path, self.files)
         except Rejected as fault:
             raise ValueError(fault.detail) from None
-        if not is_skill and (path.endswith(SKILL_FILE) or len(text.encode()) > LARGEST_FILE):
+        if not is_skill and (path.endswith(SKILL_FILE) or len(text.encode()) > MAX_FILE_BYTES):
             raise ValueError(f"A supporting file is at most 1 MiB, and is not named {SKILL_FILE}.")
         if is_skill:
-            if len(text) > LONGEST_SKILL:
-                raise ValueError(f"A skill is limited to {LONGEST_SKILL:,} characters.")
+            if len(text) > MAX_SKILL_CHARS:
+                raise ValueError(f"A skill is limited to {MAX_SKILL_CHARS:,} characters.")
             if found := "; ".join(find_skill_faults(text, name)):
                 raise ValueError(found)
             if (read_front_matter(text) or {}).keys() != {"name", "description", "metadata"}:
@@ -126,154 +262,37 @@ class SkillEditor:
         self._read.add(path)
 
     def run_episode(self, agent: ToolAgent, task: Task) -> Trajectory:
-        """The agent does a task, and may change its skills as it goes."""
+        """Have the agent do a task, with the tools to change its skills as it goes."""
         with agent.episode(task, Harness(self.files)) as episode:
             episode.tools.update(self.tools)
             return episode.trajectory(episode.solve())
 
     def review(self, model: Model, prompt: str, trajectory: Trajectory, remark: str = "") -> None:
-        """On a copy of the conversation, with no environment, and so with no further review."""
-        said = [
+        """Have `model` look for a skill in a transcript. It gets no tools of the environment."""
+        turns = [
             f"User: {prompt}",
             format_actions(trajectory.actions),
             f"Agent: {trajectory.answer}",
         ]
-        copy = truncate("\n".join([*said, remark and f"User: {remark}"]), SHOWN_CHARS)
+        transcript = truncate("\n".join([*turns, remark and f"User: {remark}"]), SHOWN_CHARS)
         index = Harness(self.files).skill_index() or "none"
-        request = f"<skills>\n{index}\n</skills>\n\n<conversation>\n{copy}\n</conversation>"
+        request = f"<skills>\n{index}\n</skills>\n\n<conversation>\n{transcript}\n</conversation>"
         with suppress(Spent):
-            talk = ToolLoop(ToolCallingModel(model, model.calls_tools), REVIEW_STEPS)
-            talk.work(_REVIEW, request, self.tools)
+            loop = ToolLoop(ToolCallingModel(model, model.calls_tools), REVIEW_STEPS)
+            loop.run(InitialPrompt(_REVIEW, Task(), request, self.tools, model.calls_tools))
 
 
 def is_agent_written(text: str) -> bool:
     """Whether a SKILL.md was written by the agent, and has not been pinned since."""
-    marks = (read_front_matter(text) or {}).get("metadata")
-    if not isinstance(marks, dict) or str(marks.get("pinned", "false")).lower() != "false":
+    metadata = (read_front_matter(text) or {}).get("metadata")
+    if not isinstance(metadata, dict) or str(metadata.get("pinned", "false")).lower() != "false":
         return False
-    return OWN.items() <= marks.items()
+    return AGENT_WRITTEN.items() <= metadata.items()
 
 
 def count_rounds_since_edit(rounds: int, trajectory: Trajectory) -> int:
-    """The rounds of tool calls since a skill was last managed."""
+    """Update the count of rounds of tool calls since a skill was last changed."""
     names = [each.tool for each in trajectory.actions]
     if SkillEditor.manage_skill.__name__ in names:
         return min(names[::-1].index(SkillEditor.manage_skill.__name__), trajectory.rounds)
     return rounds + trajectory.rounds
-
-
-@dataclass
-class _SkillUsage:
-    rounds: int = 0
-    active: float = 0.0
-    kept_up: float = 0.0
-    used: dict[str, float] = field(default_factory=dict)
-    stale: list[str] = field(default_factory=list)
-
-
-class SkillKeeper:
-    """Call it with a task. It answers with the skills in `folder`, and writes new ones there.
-
-    After `every` rounds of tool calls, `reviewer` looks for a lesson in the background. One
-    process at a time may keep a folder.
-    """
-
-    def __init__(
-        self,
-        agent: ToolAgent,
-        folder: str | os.PathLike[str],
-        *,
-        reviewer: Model | None = None,
-        every: int = 10,
-        clock: Callable[[], float] = time.time,
-    ) -> None:
-        if not isinstance(agent, ToolAgent) or not isinstance(reviewer, Model | None):
-            raise InputError("SkillKeeper takes a ToolAgent, and a model as its reviewer.")
-        check_number("every", every, 0, 1_000_000, whole=True)
-        self._agent, self._reviewer = agent, reviewer or agent.model
-        self._folder, self._every, self._clock = Path(folder).expanduser(), every, clock
-        if self._folder.exists() and not self._folder.is_dir():
-            raise InputError(f"{folder} is a file. Name a folder for the skills.")
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / INSTRUCTIONS_FILE).touch()
-        self._lock = threading.RLock()
-        self._reviews: list[Future[None]] = []
-        file = self._folder / USAGE
-        try:
-            self._usage = from_json_data(
-                _SkillUsage, json.loads(read_text(file)) if file.exists() else {}
-            )
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{file} is damaged. Delete it: no skill is lost.") from None
-
-    @property
-    def stale(self) -> list[str]:
-        """The skills that had gone unused for 30 days at the last upkeep."""
-        return [*self._usage.stale]
-
-    def __call__(self, task: str | Task) -> str:
-        task, usage = as_task(task), self._usage
-        with self._lock:
-            self._keep_up(self._clock())
-            curator = SkillEditor(before := self._files())
-        trajectory = curator.run_episode(self._agent, task)
-        with self._lock:
-            usage.active, usage.rounds = (
-                self._clock(),
-                count_rounds_since_edit(usage.rounds, trajectory),
-            )
-            for action in trajectory.actions:
-                if action.tool.endswith("_skill") and not action.failed:
-                    usage.used[str(action.arguments.get("name"))] = usage.active
-            if self._every and usage.rounds >= self._every:
-                usage.rounds = 0
-                self._reviews.append(run_in_thread(lambda: self._review(task, trajectory)))
-            self._save(before, curator.files)
-        return trajectory.answer
-
-    def wait(self) -> None:
-        """Until the reviews have ended. Call it before you exit. It raises what they raised."""
-        while self._reviews:
-            self._reviews.pop(0).result()
-
-    def _review(self, task: Task, trajectory: Trajectory) -> None:
-        with self._lock:
-            curator = SkillEditor(before := self._files())
-        curator.review(self._reviewer, task.prompt, trajectory)
-        with self._lock:
-            self._save(before, curator.files)
-
-    def _files(self) -> dict[str, str]:
-        return dict(read_source(self._folder, (), ()).texts)
-
-    def _save(self, before: Mapping[str, str], after: Mapping[str, str]) -> None:
-        """A file that somebody else has changed meanwhile is left to them."""
-        now = self._files()
-        for name in {*before, *after}:
-            if after.get(name) != before.get(name) == now.get(name):
-                file = self._folder / name
-                if name in after:
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    write_atomically(file, after[name])
-                else:
-                    file.unlink()
-        for name in Harness(after).skills:
-            self._usage.used.setdefault(name, self._clock())
-        write_atomically(self._folder / USAGE, dumps(self._usage))
-
-    def _keep_up(self, now: float) -> None:
-        usage = self._usage
-        if now - usage.active < IDLE or now - usage.kept_up < UPKEEP_EVERY:
-            return
-        usage.kept_up, usage.stale, files = now, [], self._files()
-        for name, skill in Harness(files).skills.items():
-            if not skill.folder or not is_agent_written(files[skill.folder + SKILL_FILE]):
-                continue
-            if (unused := now - usage.used.get(name, now)) >= ARCHIVED_AFTER:
-                (archive := self._folder / ARCHIVE).mkdir(exist_ok=True)
-                folder = self._folder / skill.folder
-                taken = (archive / folder.name).exists()
-                folder.rename(Path(mkdtemp(dir=archive) if taken else archive, folder.name))
-                del usage.used[name]
-            elif unused >= STALE_AFTER:
-                usage.stale.append(name)

@@ -14,20 +14,16 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from evograft.agents.context import (
-    LONGEST_PIECE,
-    ClippingHistory,
+    MAX_SECTION_TOKENS,
+    TEMPLATES,
     ContextWindow,
     InitialPrompt,
     LinearHistory,
-    NoteTakingHistory,
-    ThinkingHistory,
     TokenCounter,
     TooLarge,
     ToolTurn,
-    as_window,
-    user_message,
 )
-from evograft.agents.harness import CODE, LIBRARY, Harness, experience_block, guided_chat, tool_file
+from evograft.agents.harness import CODE, LIBRARY, Harness, chat_with_lessons, experience_block, tool_file
 from evograft.agents.llm import fill_slots
 from evograft.agents.solvers import as_task
 from evograft.agents.tool_calls import (
@@ -48,6 +44,7 @@ from evograft.core.errors import (
     check_number,
     unknown_name,
 )
+from evograft.core.paths import user_path
 from evograft.core.task import Action, Output, Score, Task, Trajectory
 from evograft.core.text import as_list, format_count, one_line, truncate
 from evograft.dataloader.source import EditableFiles, read_source
@@ -65,316 +62,35 @@ from evograft.sandbox.guest import WORLD
 from evograft.sandbox.host import GuestResult, HostServices, Service
 from evograft.sandbox.settings import Sandbox
 
-RESULT_CHARS = 30_000
-MOST_ACTIONS = 1_000
-HISTORIES = {
-    "linear": LinearHistory,
-    "thinking": ThinkingHistory,
-    "clipping": ClippingHistory,
-    "memory": NoteTakingHistory,
-}
+CODE_SECONDS = 30.0  # the default for scripts and model-written code
+MAX_STEPS, MAX_STEPS_LIMIT = 20, 10_000  # model calls for one task: the default, and the highest
+MAX_TOOL_CALLS = 1_000  # for one task
+RESULT_CHARS = 30_000  # of a tool's result, as the model sees it
+TOOL_CALLS = "auto", "native", "text"
 
+HarnessSource = str | os.PathLike[str] | Mapping[str, str]
+_PACKAGE = Path(__file__).parents[1]
 _SKILLS = "You have these skills. When one fits the task, read it first with read_skill."
 _INTERPRETERS = {"py": "python", "sh": "sh"}
 
-CODE_SECONDS = 30.0
-MAX_STEPS, MOST_STEPS = 20, 10_000
-TOOL_CALLS = "auto", "native", "text"
-HarnessSource = str | os.PathLike[str] | Mapping[str, str]
-_PACKAGE = Path(__file__).parents[1]
-
-
-class Spent(Crashed):
-    """An episode has made all the calls that it may."""
-
-
-class ToolLoopLimitReached(Spent):
-    """The same, in the middle of work with tools. What has been done so far still counts."""
-
-
-@dataclass
-class ToolCallingModel:
-    """A model, and whether it takes tools natively. A server that refuses them gets text."""
-
-    model: Model
-    native: bool
-    insists: bool = False
-
-
-@dataclass
-class ToolLoop:
-    """One episode's use of a model and of tools, within its limits."""
-
-    speaker: ToolCallingModel
-    max_steps: int
-    is_over: Callable[[], bool] = bool
-    window: ContextWindow = field(default_factory=ContextWindow)
-    actions: list[Action] = field(default_factory=list)
-    steps: int = 0
-    rounds: int = 0
-
-    @property
-    def ruler(self) -> TokenCounter:
-        return TokenCounter(self.speaker.model, self.window.tokens)
-
-    def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
-        self._check_steps()
-        self.steps += 1
-        reply = self.speaker.model.chat(messages, **options)
-        if reply.finish_reason == "length" and not (reply.text.strip() or reply.tool_calls):
-            raise CutOff("The model ran out of tokens. Raise its max_tokens (--reply-tokens).")
-        return reply
-
-    def use(self, tools: Mapping[str, Tool], call: ParsedToolCall) -> Action:
-        if len(self.actions) >= MOST_ACTIONS:
-            raise Spent(f"It passed the limit of {MOST_ACTIONS:,} tool calls for one task.")
-        if call.name not in tools:
-            names = one_line(", ".join(tools), 2_000) or "none"
-            return self._note(call, f"There is no such tool. The tools are: {names}.", True)
-        if call.fault or self.is_over():
-            return self._note(call, call.fault or "The episode has ended.", True)
-        try:
-            return self._note(call, format_tool_result(tools[call.name].use(call.arguments)), False)
-        except Exception as error:
-            ours = isinstance(error, EvograftError) and type(error) is not Crashed
-            if ours or isinstance(error, ConnectionError):
-                raise
-            plain = type(error) in (ValueError, Crashed)
-            return self._note(call, str(error) if plain else repr(error), True)
-
-    def work(
-        self, instructions: str, prompt: str, tools: Mapping[str, Tool], lessons: Sequence[str] = ()
-    ) -> str:
-        """The model's answer, once it calls no more tools."""
-        speaker = self.speaker
-        if speaker.native:
-            began = self.rounds
-            try:
-                return self._go_on(InitialPrompt(instructions, prompt, tools, native=True), lessons)
-            except ProviderError as error:
-                refused = error.kind == "request" and "tool" in str(error).lower()
-                if speaker.insists or not refused or self.rounds > began:
-                    raise
-                speaker.native = False
-        return self._go_on(InitialPrompt(instructions, prompt, tools, native=False), lessons)
-
-    def history(self, opening: InitialPrompt) -> LinearHistory:
-        return HISTORIES[self.window.template](opening, self.window, self.speaker.model)
-
-    def _go_on(self, opening: InitialPrompt, lessons: Sequence[str]) -> str:
-        try:
-            with closing(self.history(opening)) as history:
-                return self._converse(history, lessons)
-        except Spent as spent:
-            raise ToolLoopLimitReached(str(spent)) from None
-
-    def _converse(self, history: LinearHistory, lessons: Sequence[str]) -> str:
-        tools, specs = history.opening.tools, history.opening.specs
-        while not self.is_over():
-            self._check_steps()  # first, since building a request can cost a call
-            if not (messages := history.request(lessons)):
-                raise Spent(f"It filled its window of {self.window.tokens:,} tokens.")
-            reply = self.chat(messages, tools=specs)
-            said = history.heed(reply.text)
-            if reply.tool_calls:
-                calls = [parse_json_call(each.name, each.arguments) for each in reply.tool_calls]
-            elif call := parse_text_call(said, tools, strict=bool(specs)):
-                said, calls = said[: call.end], [call]
-            elif said.strip() or said == reply.text:
-                return said.strip() if specs else parse_answer(said)
-            else:
-                continue  # notes alone are no answer
-            actions = tuple(self.use(tools, call) for call in calls)
-            self.rounds += 1
-            results = tuple(each.result for each in actions)
-            history.add(ToolTurn(self.rounds, said, reply.tool_calls, actions, results))
-        return ""
-
-    def _check_steps(self) -> None:
-        if self.steps == self.max_steps:
-            raise Spent(
-                f"It passed the limit of {format_count(self.steps, 'model call')} for one task."
-            )
-
-    def _note(self, call: ParsedToolCall, result: str, failed: bool) -> Action:
-        text = truncate(f"Error: {result}" if failed else result, RESULT_CHARS)
-        self.actions.append(action := Action(call.name, call.arguments, text, failed))
-        return action
-
-
-class Episode:
-    def __init__(
-        self,
-        task: Task,
-        harness: Harness,
-        environment: Environment,
-        conversation: ToolLoop,
-        tool_runtime: ToolRuntime,
-    ) -> None:
-        self.task, self.harness, self.environment = task, harness, environment
-        self.conversation, self._workshop = conversation, tool_runtime
-        self.base_tools = tools_by_name(
-            [*map(self._stepping, environment.tools()), *tool_runtime.tools]
-        )
-
-    @cached_property
-    def tools(self) -> dict[str, Tool]:
-        """What a model wrote never replaces what the user gave."""
-        return tools_by_name([*self._written(), *self._for_skills()]) | self.base_tools
-
-    @cached_property
-    def lessons(self) -> list[str]:
-        return self._workshop.lessons(self.harness, self.task.prompt)
-
-    def solve(self) -> str:
-        with suppress(ToolLoopLimitReached):
-            if CODE not in self.harness.files:
-                return self.act(self.task.prompt)
-            values = self.task.prompt, WORLD
-            answer = self._call((CODE, "solve"), values, {}, self.offer(self.tools)).value
-            return "" if answer is None else format_tool_result(answer)
-        return ""
-
-    def act(self, prompt: str) -> str:
-        if not self.tools:
-            return self.conversation.chat(self._lone_chat(prompt)).text.strip()
-        return self.conversation.work(*self._opening(prompt), self.tools, self.lessons)
-
-    def briefing(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
-        """The instructions, the task with its lessons and what can be seen, and the tools."""
-        instructions, task = self._opening(prompt)
-        return instructions, experience_block(self.lessons) + task, self.tools
-
-    def check_room(self) -> None:
-        """Raises `TooLarge` if the first request would."""
-        talk, prompt = self.conversation, self.task.prompt
-        if self.tools:
-            talk.history(
-                InitialPrompt(*self._opening(prompt), self.tools, talk.speaker.native)
-            ).close()
-        else:
-            self._lone_chat(prompt)
-
-    def seen(self) -> str:
-        with stop_on_environment_error("observe"):
-            return str(self.environment.observe())
-
-    def trajectory(self, answer: str, scored: bool = True) -> Trajectory:
-        with stop_on_environment_error("evaluate"):
-            given = self.environment.evaluate(self.task, answer) if scored else None
-            score = given if given is None or isinstance(given, Score) else Score(float(given))
-        if score and not 0 <= score.reward <= 1:
-            raise RunStopped(f"The environment's `evaluate` gave {score.reward}, not 0 to 1.")
-        talk = self.conversation
-        return Trajectory(answer, tuple(talk.actions), score, talk.rounds)
-
-    def run_function(self, name: str, arguments: Mapping[str, Any]) -> GuestResult:
-        """One of the library's. It has the environment's tools, and no model."""
-        offer = HostServices({"call": partial(self._use, self.base_tools)})
-        return self._call((LIBRARY, name), [WORLD], arguments, offer)
-
-    def offer(self, tools: Mapping[str, Tool]) -> HostServices:
-        services: dict[str, Service] = {
-            "ask": self._ask,
-            "act": self._act,
-            "call": partial(self._use, tools),
-        }
-        return HostServices(
-            services, self.harness.instructions, [each.spec for each in tools.values()]
-        )
-
-    def run_skill_script(self, name: str, file: str, arguments: Sequence[str] = ()) -> str:
-        """Run a Python or shell script of a skill, and see what it prints."""
-        files, interpreter = self.harness.skill_files(name), _INTERPRETERS.get(file[-2:])
-        if file not in files or not interpreter:
-            raise ValueError(f"Name a .py or .sh file among: {', '.join(files)}.")
-        return self._workshop.host.script(files, [interpreter, f"./{file}", *arguments])
-
-    def _opening(self, prompt: str) -> tuple[str, str]:
-        harness, window = self.harness, self.conversation.window
-        skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
-        own = fill_slots(harness.instructions, Task(prompt, fields=self.task.fields)).strip()
-        guidance = HISTORIES[window.template].guidance if self.tools else ""
-        instructions = "\n\n".join(filter(None, [own, skills, guidance])).strip()
-        seen = self.seen()
-        if window.tokens:
-            seen = self.conversation.ruler.cut(seen, min(window.tokens // 4, LONGEST_PIECE))
-        return instructions, f"{prompt}\n\n{seen}".strip()
-
-    def _lone_chat(self, prompt: str) -> list[dict[str, str]]:
-        """The one request of an agent with no tools, with as many lessons as fit."""
-        task, ruler = Task(prompt, fields=self.task.fields), self.conversation.ruler
-        for number in range(len(self.lessons), -1, -1):
-            block = experience_block(self.lessons[:number])
-            if ruler.fits(chat := guided_chat(self.harness.instructions, task, block)):
-                break
-        ruler.require(chat)
-        return chat
-
-    def _stepping(self, tool: Tool) -> Tool:
-        return replace(tool, use=partial(self.environment.step, tool.name))
-
-    def _for_skills(self) -> Iterable[Tool]:
-        harness = self.harness
-        if harness.skills:
-            yield make_tool(harness.read_skill)
-        if any(f.endswith((".py", ".sh")) for s in harness.skills for f in harness.skill_files(s)):
-            yield make_tool(self.run_skill_script)
-
-    def _written(self) -> Iterable[Tool]:
-        harness = self.harness
-        for each in self._workshop.recall(harness, self.task.prompt):
-            skip = each.name not in harness.tools
-            use = partial(self._function if skip else self._tool, each.name)
-            yield Tool(each.name, each.about, each.schema(skip), use)
-
-    def _function(self, name: str, arguments: Mapping[str, Any]) -> str:
-        value = self.run_function(name, arguments).value
-        return f"{format_tool_result(value)}\n{self.seen()}".strip()
-
-    def _tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
-        return self._call((tool_file(name), name), (), arguments, HostServices()).value
-
-    def _call(
-        self,
-        place: tuple[str, str],
-        values: Sequence[Any],
-        named: Mapping[str, Any],
-        offer: HostServices,
-    ) -> GuestResult:
-        return self._workshop.host.call(self.harness.files, place, values, named, offer)
-
-    def _ask(self, prompt: str, temperature: float | None) -> tuple[bool, str]:
-        if temperature is not None and not 0 <= temperature <= 2:
-            raise Crashed("It asked for a temperature outside 0 to 2.")
-        self.conversation.ruler.require(messages := [user_message(prompt)])
-        return False, self.conversation.chat(messages, temperature=temperature).text
-
-    def _act(self, prompt: str) -> tuple[bool, str]:
-        return False, self.act(prompt)
-
-    def _use(
-        self, tools: Mapping[str, Tool], name: str, values: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[bool, str]:
-        try:
-            call = ParsedToolCall(name, tools[name].named(values, named) if name in tools else {})
-        except ValueError as error:
-            call = ParsedToolCall(name, {}, str(error))
-        action = self.conversation.use(tools, call)
-        return action.failed, action.result
-
-
-def tools_by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
-    return {each.name: each for each in tools}
-
 
 class ToolAgent:
-    """Stands in for `run` and `propose`, and also answers tasks with no run.
+    """An agent that calls tools until it has an answer, and supplies `run` and `propose`.
 
-    `environment` is a subclass of `Environment`, a function that makes one, or a name. `tools` are
-    plain functions, and `mcp` commands or URLs of servers. `max_steps` caps the model calls for one
-    task. `tool_calls="auto"` uses native calls where the model has them, and otherwise text.
-    `context` is a `ContextWindow`, or the name of its template.
+    Args:
+        model: Chooses the calls. It also proposes the edits, unless `propose` is given.
+        environment: A subclass of `Environment`, a function that makes one, or a name.
+        tools: Plain functions, which all episodes share.
+        mcp: The commands or URLs of MCP servers.
+        max_steps: The most model calls for one task.
+        tool_calls: "native", "text", or "auto", which is native if the model has such calls.
+        context: A `ContextWindow`, or the name of its template.
+        sandbox: Confines skills' scripts and model-written code.
+        propose: Proposes the edits, as `reflector(another_model)` does.
+
+    Example:
+        agent = ToolAgent(openai_compatible("gpt-5-mini"), "shop")
+        agent("Cancel order 101.")
     """
 
     def __init__(
@@ -391,66 +107,81 @@ class ToolAgent:
         propose: Callable[..., Any] | None = None,
     ) -> None:
         _check_model(model)
-        check_number("max_steps", max_steps, 1, MOST_STEPS, whole=True)
+        check_number("max_steps", max_steps, 1, MAX_STEPS_LIMIT, whole=True)
         if tool_calls not in TOOL_CALLS:
             raise unknown_name("kind of tool_calls", tool_calls, TOOL_CALLS)
         if not isinstance(sandbox, Sandbox | None):
             raise InputError(f"sandbox must be like Sandbox(timeout=60), not {sandbox!r:.60}.")
-        self.model, self.max_steps, self.context = model, max_steps, as_window(context)
+        if not isinstance(context, str | ContextWindow):
+            raise InputError(
+                'context must be like "memory" or ContextWindow("memory", 4000), '
+                f"not {context!r:.60}."
+            )
+        self.model, self.max_steps = model, max_steps
+        self.context = ContextWindow(context) if isinstance(context, str) else context
         self.environment = Environment if environment is None else resolve_environment(environment)
         native = model.calls_tools if tool_calls == "auto" else tool_calls == "native"
-        self._speaker = ToolCallingModel(model, native, insists=tool_calls == "native")
-        self._native = tool_calls != "text"  # for a model that speaks in place of its own
+        self._caller = ToolCallingModel(model, native, native_only=tool_calls == "native")
+        self._allows_native = tool_calls != "text"
         functions = [*map(make_tool, as_list(tools))]
         servers = [*mcp] if isinstance(mcp, list | tuple) else [mcp]
+        self.has_tools = bool(environment or functions or servers)
+        self.propose = propose or reflector(model, examples=not self.has_tools)
         self.tool_runtime = ToolRuntime(
             functions, servers, sandbox or Sandbox(timeout=CODE_SECONDS)
         )
-        self.has_tools = bool(environment or functions or servers)
-        self.propose = propose or reflector(model, examples=not self.has_tools)
         self.tool_runtime.hidden += [_PACKAGE / "environments", _PACKAGE / "demos"]
-        if isinstance(environment, str):
-            self.tool_runtime.hidden += filter(None, parse_file_spec(environment)[:1])
+        if isinstance(environment, str) and (file := parse_file_spec(environment)[0]):
+            self.tool_runtime.hidden.append(file)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Stops its servers and its sandbox. They start again if it is used again."""
+        """Stop the agent's servers and its sandbox. They start again if it is used again."""
         self.tool_runtime.close()
 
     def __call__(self, task: str | Task, harness: HarnessSource = "") -> str:
+        """Return the answer to one task. The arguments are those of `solve`."""
         return self.solve(task, harness).answer
 
-    def using(self, model: Model) -> Self:
-        """The same agent, with the same workshop and `propose`, but `model` speaks for it."""
-        _check_model(model)
-        twin = copy(self)
-        twin.model, twin._speaker = model, replace(self._speaker, model=model)
-        return twin
-
     def solve(self, task: str | Task, harness: HarnessSource = "") -> Trajectory:
-        """`harness` is instructions as text, a folder as a `Path`, or a result's `rendered`."""
-        (given := Harness(_read(harness))).check()
+        """Do one task outside any run, and return the answer, the tool calls and the score.
+
+        Args:
+            task: The task, or its prompt.
+            harness: Instructions as text, a folder as a `Path`, or a result's `rendered`.
+        """
+        if isinstance(harness, os.PathLike):
+            source = read_source(user_path(harness), (), ())
+            harness = source.render(source.texts)
+        if not isinstance(harness, str | Mapping):
+            raise InputError(
+                f"A harness is text, a Path or a result's rendered, not {harness!r:.60}."
+            )
+        (given := Harness(harness)).check()
         try:
             return self.solved(as_task(task), given)
         except TooLarge as error:
             raise InputError(str(error)) from None
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> Trajectory:
+        """Do one task for a run, with `rendered` as the instructions or the agent's folder."""
         if not isinstance(rendered, str | EditableFiles):
             rendered = "\n\n".join(rendered.values())
         return self.solved(task, Harness(rendered))
 
-    @property
-    def scores(self) -> bool:
-        """Whether its environment has an `evaluate`."""
-        return type(self._fresh()).evaluate is not Environment.evaluate
+    def solved(self, task: Task, harness: Harness) -> Trajectory:
+        """Run one episode to its end, and have the environment score it."""
+        with self.episode(task, harness) as episode:
+            return episode.trajectory(episode.solve())
 
-    def tasks(self) -> list[Task]:
-        """The environment's own."""
-        with stop_on_environment_error("tasks"):
-            return list(self._fresh().tasks())
+    def using(self, model: Model) -> Self:
+        """Return a copy that calls `model`, and shares this agent's servers, sandbox and `propose`."""
+        _check_model(model)
+        other = copy(self)
+        other.model, other._caller = model, replace(self._caller, model=model)
+        return other
 
     @contextmanager
     def episode(
@@ -460,37 +191,46 @@ class ToolAgent:
         after: Iterable[Action] = (),
         model: Model | None = None,
     ) -> Iterator[Episode]:
-        """It starts in the state that `after` leads to.
+        """Open an episode, in the state that the actions in `after` lead to.
 
-        `model` speaks in place of the agent's, and is not held to its window.
+        If `model` is given, it acts in place of the agent's own, and has no limit on its window.
         """
+        caller, window = self._caller, self.context
+        if model:
+            caller = ToolCallingModel(model, self._allows_native and model.calls_tools)
+            window = ContextWindow()
         with replayed(self.environment, task, after) as environment:
-            speaker = (
-                ToolCallingModel(model, self._native and model.calls_tools)
-                if model
-                else self._speaker
-            )
-            window = ContextWindow() if model else self.context
-            talk = ToolLoop(speaker, self.max_steps, lambda: environment.done, window)
-            yield Episode(task, harness, environment, talk, self.tool_runtime)
+            loop = ToolLoop(caller, self.max_steps, lambda: environment.done, window)
+            yield Episode(task, harness, environment, loop, self.tool_runtime)
+
+    @property
+    def scores(self) -> bool:
+        """Whether the environment has an `evaluate` of its own."""
+        return type(self._new_environment()).evaluate is not Environment.evaluate
+
+    def tasks(self) -> list[Task]:
+        """Return the environment's own tasks."""
+        with stop_on_environment_error("tasks"):
+            return list(self._new_environment().tasks())
 
     def check(self, task: Task, scores: bool) -> str:
-        """Finds a fault in the set-up before it can cost anything. Returns what a resume keeps."""
-        kind = type(self._fresh())
+        """Refuse a faulty set-up before it costs anything, and describe it for a run's identity.
+
+        `scores` says that the run relies on the environment for its reward.
+        """
+        kind = type(self._new_environment())
         if scores and not self.scores:
             raise InputError("Give a reward (--score), or an environment that has `evaluate`.")
-        with suppress(TypeError, OSError):  # it has no file
+        with suppress(TypeError, OSError):  # the class has no source file
             self.tool_runtime.hidden.append(Path(inspect.getfile(kind)))
         try:
-            with self, replayed(self.environment, task) as environment:
-                names = Counter(
-                    each.name for each in (*environment.tools(), *self.tool_runtime.tools)
-                )
+            with self, self.episode(task, Harness("")) as episode:
+                tools = *episode.environment.tools(), *self.tool_runtime.tools
                 if self.context.tokens:
-                    talk = ToolLoop(self._speaker, self.max_steps, window=self.context)
-                    Episode(task, Harness(""), environment, talk, self.tool_runtime).check_room()
+                    episode.check_room()
         except (RunStopped, OSError, TooLarge) as error:
             raise InputError(f"On the task {one_line(task.prompt)!r}: {error}") from error
+        names = Counter(each.name for each in tools)
         if self.has_tools and not names:
             raise InputError("The agent was given no tools. Mark an environment's with @tool.")
         if twice := [name for name, count in names.items() if count > 1]:
@@ -500,7 +240,7 @@ class ToolAgent:
             f"{kind.__name__}, {self.max_steps} steps, {context}tools: {', '.join(sorted(names))}"
         )
 
-    def _fresh(self) -> Environment:
+    def _new_environment(self) -> Environment:
         try:
             made = self.environment()
         except TypeError as error:
@@ -511,13 +251,9 @@ class ToolAgent:
             raise InputError(f"An environment is a subclass of Environment, not {made!r:.60}.")
         return made
 
-    def solved(self, task: Task, harness: Harness) -> Trajectory:
-        with self.episode(task, harness) as episode:
-            return episode.trajectory(episode.solve())
-
 
 def environment_reward(task: Task, output: str) -> Score:
-    """The reward of a run that is given none."""
+    """Return the environment's score, which is the reward of a run that is given none."""
     if isinstance(output, Output) and output.trajectory and output.trajectory.score:
         score: Score = output.trajectory.score
         return score
@@ -534,10 +270,295 @@ def _check_model(model: Any) -> None:
         )
 
 
-def _read(harness: Any) -> str | Mapping[str, str]:
-    if isinstance(harness, os.PathLike):
-        source = read_source(Path(harness).expanduser(), (), ())
-        return source.render(source.texts)
-    if not isinstance(harness, str | Mapping):
-        raise InputError(f"A harness is text, a Path or a result's rendered, not {harness!r:.60}.")
-    return harness
+class Episode:
+    """One attempt at a task, with an environment of its own and the tools that a harness adds.
+
+    `base_tools` are those that the user gave: the environment's, functions and MCP servers'.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        harness: Harness,
+        environment: Environment,
+        loop: ToolLoop,
+        runtime: ToolRuntime,
+    ) -> None:
+        self.task, self.harness, self.environment = task, harness, environment
+        self._loop, self._runtime = loop, runtime
+        steps = (replace(t, use=partial(environment.step, t.name)) for t in environment.tools())
+        self.base_tools = tools_by_name([*steps, *runtime.tools])
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        """Every tool on offer. One that a model wrote never replaces one that the user gave."""
+        return tools_by_name([*self._harness_tools(), *self._skill_tools()]) | self.base_tools
+
+    @cached_property
+    def lessons(self) -> list[str]:
+        return self._runtime.lessons(self.harness, self.task.prompt)
+
+    def solve(self) -> str:
+        """Answer the task, with the harness's own `solve` if it has one."""
+        with suppress(ToolLoopLimitReached):
+            if CODE not in self.harness.files:
+                return self.act(self.task.prompt)
+            values = self.task.prompt, WORLD
+            answer = self._call_code((CODE, "solve"), values, {}, self.offer(self.tools)).value
+            return "" if answer is None else format_tool_result(answer)
+        return ""
+
+    def act(self, prompt: str) -> str:
+        """Have the model call tools until it answers `prompt`."""
+        if not self.tools:
+            return self._loop.chat(self._toolless_chat(prompt)).text.strip()
+        return self._loop.run(self._initial_prompt(prompt), self.lessons)
+
+    def briefing(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
+        """Return the first request's instructions, its question with any lessons, and the tools."""
+        first = self._initial_prompt(prompt)
+        return first.instructions, experience_block(self.lessons) + first.question, self.tools
+
+    def check_room(self) -> None:
+        """Raise `TooLarge` if the first request would not fit the window."""
+        if self.tools:
+            self._loop.new_history(self._initial_prompt(self.task.prompt)).close()
+        else:
+            self._toolless_chat(self.task.prompt)
+
+    def seen(self) -> str:
+        """Return what the environment shows without a tool call."""
+        with stop_on_environment_error("observe"):
+            return str(self.environment.observe())
+
+    def trajectory(self, answer: str, scored: bool = True) -> Trajectory:
+        """Return the episode so far, with the environment's score if `scored`."""
+        with stop_on_environment_error("evaluate"):
+            given = self.environment.evaluate(self.task, answer) if scored else None
+            score = given if given is None or isinstance(given, Score) else Score(float(given))
+        if score and not 0 <= score.reward <= 1:
+            raise RunStopped(f"The environment's `evaluate` gave {score.reward}, not 0 to 1.")
+        return Trajectory(answer, tuple(self._loop.actions), score, self._loop.rounds)
+
+    def run_function(self, name: str, arguments: Mapping[str, Any]) -> GuestResult:
+        """Run a function of the harness's library, which gets the base tools and no model."""
+        services = HostServices({"call": partial(self._serve_call, self.base_tools)})
+        return self._call_code((LIBRARY, name), [WORLD], arguments, services)
+
+    def offer(self, tools: Mapping[str, Tool]) -> HostServices:
+        """Return what sandboxed agent code may ask for: the model, the tool loop and `tools`."""
+        services: dict[str, Service] = {
+            "ask": self._serve_ask,
+            "act": lambda prompt: (False, self.act(prompt)),
+            "call": partial(self._serve_call, tools),
+        }
+        specs = [each.spec for each in tools.values()]
+        return HostServices(services, self.harness.instructions, specs)
+
+    def run_skill_script(self, name: str, file: str, arguments: Sequence[str] = ()) -> str:
+        """Run a Python or shell script of a skill, and see what it prints."""
+        # The model is shown the docstring above.
+        files, interpreter = self.harness.skill_files(name), _INTERPRETERS.get(file[-2:])
+        if file not in files or not interpreter:
+            raise ValueError(f"Name a .py or .sh file among: {', '.join(files)}.")
+        return self._runtime.host.script(files, [interpreter, f"./{file}", *arguments])
+
+    def _task_for(self, prompt: str) -> Task:
+        """Return the task itself or, for another prompt, one that has the task's attachments."""
+        return self.task if prompt == self.task.prompt else self.task.with_prompt(prompt)
+
+    def _initial_prompt(self, prompt: str) -> InitialPrompt:
+        task, harness, window = self._task_for(prompt), self.harness, self._loop.window
+        own = fill_slots(harness.instructions, task).strip()
+        skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
+        guidance = TEMPLATES[window.template].guidance if self.tools else ""
+        instructions = "\n\n".join(filter(None, [own, skills, guidance])).strip()
+        observation = self.seen()
+        if window.tokens:
+            tokens = min(window.tokens // 4, MAX_SECTION_TOKENS)
+            observation = self._loop.counter.truncate(observation, tokens)
+        question = f"{task.question}\n\n{observation}".strip()
+        return InitialPrompt(instructions, task, question, self.tools, self._loop.caller.native)
+
+    def _toolless_chat(self, prompt: str) -> list[Message]:
+        """Return the one request of an agent with no tools, with as many lessons as fit."""
+        task, counter = self._task_for(prompt), self._loop.counter
+        for number in range(len(self.lessons), -1, -1):
+            chat = chat_with_lessons(self.harness.instructions, task, self.lessons[:number])
+            if counter.fits(chat):
+                break
+        counter.require(chat)
+        return chat
+
+    def _skill_tools(self) -> Iterator[Tool]:
+        harness = self.harness
+        if harness.skills:
+            yield make_tool(harness.read_skill)
+        if any(f.endswith((".py", ".sh")) for s in harness.skills for f in harness.skill_files(s)):
+            yield make_tool(self.run_skill_script)
+
+    def _harness_tools(self) -> Iterator[Tool]:
+        """Yield the model-written tools and library functions that suit this task."""
+        for each in self._runtime.recall(self.harness, self.task.prompt):
+            in_library = each.name not in self.harness.tools
+            use = partial(self._use_function if in_library else self._use_tool_file, each.name)
+            # The first parameter of a library function is the environment, which we supply.
+            yield Tool(each.name, each.about, each.schema(skip=int(in_library)), use)
+
+    def _use_function(self, name: str, arguments: Mapping[str, Any]) -> str:
+        value = self.run_function(name, arguments).value
+        return f"{format_tool_result(value)}\n{self.seen()}".strip()
+
+    def _use_tool_file(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        return self._call_code((tool_file(name), name), (), arguments, HostServices()).value
+
+    def _call_code(
+        self,
+        function: tuple[str, str],
+        values: Sequence[Any],
+        named: Mapping[str, Any],
+        services: HostServices,
+    ) -> GuestResult:
+        """Call a function of the harness, given as its file and its name, in the sandbox."""
+        return self._runtime.host.call(self.harness.files, function, values, named, services)
+
+    def _serve_ask(self, prompt: str, temperature: float | None) -> tuple[bool, str]:
+        if temperature is not None and not 0 <= temperature <= 2:
+            raise Crashed("It asked for a temperature outside 0 to 2.")
+        self._loop.counter.require(messages := self._task_for(prompt).to_messages())
+        return False, self._loop.chat(messages, temperature=temperature).text
+
+    def _serve_call(
+        self, tools: Mapping[str, Tool], name: str, values: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[bool, str]:
+        try:
+            call = ParsedToolCall(name, tools[name].named(values, named) if name in tools else {})
+        except ValueError as error:
+            call = ParsedToolCall(name, {}, str(error))
+        action = self._loop.use(tools, call)
+        return action.failed, action.result
+
+
+def tools_by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    return {each.name: each for each in tools}
+
+
+class Spent(Crashed):
+    """An episode has made all the model calls or tool calls that it may.
+
+    The class's name is part of the error that is recorded, and shown to the reflector.
+    """
+
+
+class ToolLoopLimitReached(Spent):
+    """An episode reached a limit inside the tool loop. What it has done so far is still scored."""
+
+
+@dataclass
+class ToolCallingModel:
+    """A model, and whether it is sent tools through its API (`native`) or in text.
+
+    If the server refuses native tools, `native` is switched off, unless `native_only` is set.
+    """
+
+    model: Model
+    native: bool
+    native_only: bool = False
+
+
+@dataclass
+class ToolLoop:
+    """Asks the model, makes its tool calls and shows it the results, within an episode's limits.
+
+    `steps` counts the model's replies, and `rounds` those of them that called tools.
+    """
+
+    caller: ToolCallingModel
+    max_steps: int
+    is_done: Callable[[], bool] = lambda: False
+    window: ContextWindow = field(default_factory=ContextWindow)
+    actions: list[Action] = field(default_factory=list)
+    steps: int = 0
+    rounds: int = 0
+
+    @property
+    def counter(self) -> TokenCounter:
+        return TokenCounter(self.caller.model, self.window.tokens)
+
+    def run(self, prompt: InitialPrompt, lessons: Sequence[str] = ()) -> str:
+        """Return the model's answer, once it calls no more tools."""
+        rounds_before = self.rounds
+        try:
+            with closing(self.new_history(prompt)) as history:
+                return self._run_until_answer(history, lessons)
+        except Spent as spent:
+            raise ToolLoopLimitReached(str(spent)) from None
+        except ProviderError as error:
+            refused = prompt.native and error.kind == "request" and "tool" in str(error).lower()
+            if self.caller.native_only or not refused or self.rounds > rounds_before:
+                raise
+        self.caller.native = False
+        return self.run(replace(prompt, native=False), lessons)
+
+    def new_history(self, prompt: InitialPrompt) -> LinearHistory:
+        return TEMPLATES[self.window.template](prompt, self.window, self.caller.model)
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
+        """Make one model call, which counts as a step."""
+        self._check_steps()
+        self.steps += 1
+        reply = self.caller.model.chat(messages, **options)
+        if reply.finish_reason == "length" and not (reply.text.strip() or reply.tool_calls):
+            raise CutOff("The model ran out of tokens. Raise its max_tokens (--reply-tokens).")
+        return reply
+
+    def use(self, tools: Mapping[str, Tool], call: ParsedToolCall) -> Action:
+        """Make one tool call. A tool's own error becomes its result, for the model to read."""
+        if len(self.actions) >= MAX_TOOL_CALLS:
+            raise Spent(f"It passed the limit of {MAX_TOOL_CALLS:,} tool calls for one task.")
+        if call.name not in tools:
+            names = one_line(", ".join(tools), 2_000) or "none"
+            return self._record(call, f"There is no such tool. The tools are: {names}.", True)
+        if call.fault or self.is_done():
+            return self._record(call, call.fault or "The episode has ended.", True)
+        try:
+            result = format_tool_result(tools[call.name].use(call.arguments))
+        except Exception as error:
+            is_ours = isinstance(error, EvograftError) and type(error) is not Crashed
+            if is_ours or isinstance(error, ConnectionError):
+                raise
+            is_readable = type(error) in (ValueError, Crashed)
+            return self._record(call, str(error) if is_readable else repr(error), True)
+        return self._record(call, result, False)
+
+    def _run_until_answer(self, history: LinearHistory, lessons: Sequence[str]) -> str:
+        tools, specs = history.prompt.tools, history.prompt.specs
+        while not self.is_done():
+            self._check_steps()  # first, since building a request can cost a call
+            if not (messages := history.build_request(lessons)):
+                raise Spent(f"It filled its window of {self.window.tokens:,} tokens.")
+            reply = self.chat(messages, tools=specs)
+            text = history.read_reply(reply.text)
+            if reply.tool_calls:
+                calls = [parse_json_call(each.name, each.arguments) for each in reply.tool_calls]
+            elif call := parse_text_call(text, tools, strict=bool(specs)):
+                text, calls = text[: call.end], [call]
+            elif text.strip() or text == reply.text:
+                return text.strip() if specs else parse_answer(text)
+            else:
+                continue  # the reply held only notes or reasoning, which are no answer
+            actions = tuple(self.use(tools, call) for call in calls)
+            self.rounds += 1
+            results = tuple(each.result for each in actions)
+            history.add(ToolTurn(self.rounds, text, reply.tool_calls, actions, results))
+        return ""
+
+    def _check_steps(self) -> None:
+        if self.steps == self.max_steps:
+            steps = format_count(self.steps, "model call")
+            raise Spent(f"It passed the limit of {steps} for one task.")
+
+    def _record(self, call: ParsedToolCall, result: str, failed: bool) -> Action:
+        text = truncate(f"Error: {result}" if failed else result, RESULT_CHARS)
+        self.actions.append(action := Action(call.name, call.arguments, text, failed))
+        return action

@@ -17,12 +17,11 @@ from typing import Any
 from evograft.core.chat import Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import InputError, ProviderError, missing_extra
 from evograft.core.metering import Meter, current_meter
-from evograft.core.retries import Retries
+from evograft.core.retries import GATEWAY_TIMEOUTS, Retries
 from evograft.core.secrets import redact_error, redact_url, remember_secret
 from evograft.core.text import one_line
 from evograft.models.base import Model, parse_finish_reason, replace_surrogates
-from evograft.models.hosted import TEMPLATE_TOKENS, TOOL_TEMPLATE_TOKENS
-from evograft.models.prices import ListPrice, Price, TokenCounts, price_tokens
+from evograft.models.prices import ListPrice, Price, TokenCounts, bound_usage, price_tokens
 
 _TEXT_PARTS = {"text", "thinking", "tool_call", "tool_result", "data", "refusal", "citation"}
 _FINISHES = {"tool_calls": "tool_call", "refusal": "content_filter"}
@@ -95,12 +94,8 @@ class DspyRequestAdapter(Model):
     def worst_case(self, request: Request) -> ReplyUsage:
         bound = ReplyUsage()
         if self._limit and self._only_text:
-            size = len(self._sent.encode(errors="replace")) + TEMPLATE_TOKENS
-            size += TOOL_TEMPLATE_TOKENS if getattr(self._prompt, "tools", ()) else 0
-            either = (TokenCounts(size, self._limit, cache_write=cached) for cached in (0, size))
-            bound = max(
-                (price_tokens(each, self._price) for each in either), key=lambda u: u.cost or 0
-            )
+            has_tools = bool(getattr(self._prompt, "tools", ()))
+            bound = bound_usage(self._sent, self._limit, self._price, has_tools=has_tools)
         if self._capped and bound.tokens is None:
             fix = "Give its dspy.LM a max_tokens." if self._only_text else "Cap max_calls alone."
             why = "its replies have no limit" if self._only_text else "it is sent more than text"
@@ -148,7 +143,7 @@ def _classified(error: Any) -> ProviderError:
     if library.is_retryable_lm_error(error):
         return ProviderError(
             said,
-            maybe_billed=error.status in (None, 504, 524),
+            maybe_billed=error.status is None or error.status in GATEWAY_TIMEOUTS,
             rate_limited=isinstance(error, library.LMRateLimitError),
             retry_after=error.retry_after,
         )
