@@ -1,4 +1,4 @@
-"""Ways to put an artifact to use."""
+"""Agents and solvers, which answer tasks with an artifact as their instructions."""
 
 from evograft.agents.llm import LLMAgent
 from evograft.agents.solvers import Reflexion, SelfRefine

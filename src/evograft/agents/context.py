@@ -291,7 +291,7 @@ class LinearHistory:
         """Drop or shorten turns, before a request is built."""
 
     def footer(self) -> str:
-        """Return the text that changes at each step. It goes last, so servers can cache the rest."""
+        """Return the text that changes at each step. It goes last, for servers' caches."""
         return ""
 
     def close(self) -> None:

@@ -44,7 +44,14 @@ _JSON_TYPES = {
     "list": "array",
     "dict": "object",
 }
-_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
+_DEFINITIONS = (
+    ast.Import,
+    ast.ImportFrom,
+    ast.FunctionDef,
+    ast.ClassDef,
+    ast.Assign,
+    ast.AnnAssign,
+)
 
 
 @dataclass(frozen=True)
@@ -246,7 +253,10 @@ def add_definitions(source: str, code: str) -> str:
     for node in parse_statements(code):
         if not isinstance(node, _DEFINITIONS):
             continue
-        text, lines = "".join(_split_lines(code)[_line_span(node)]).rstrip() + "\n", _split_lines(source)
+        text, lines = (
+            "".join(_split_lines(code)[_line_span(node)]).rstrip() + "\n",
+            _split_lines(source),
+        )
         existing = parse_statements(source)
         if same := [each for each in existing if _defined_name(each) == _defined_name(node)]:
             lines[_line_span(same[-1])] = [text]

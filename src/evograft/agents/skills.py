@@ -116,7 +116,7 @@ class SkillKeeper:
         return [*self._usage.stale]
 
     def __call__(self, task: str | Task) -> str:
-        """Answer a task, save the agent's changes to its skills, and start a review if one is due."""
+        """Answer a task, save any changes to the skills, and start a review if one is due."""
         task, usage = as_task(task), self._usage
         with self._lock:
             self._archive_unused(self._clock())
@@ -241,7 +241,9 @@ class SkillEditor:
             if not text.strip():
                 raise ValueError("Give the skill's steps as text.")
             about = description or (skill.description if skill else "")
-            text = format_skill({"name": name, "description": about, "metadata": AGENT_WRITTEN}, text)
+            text = format_skill(
+                {"name": name, "description": about, "metadata": AGENT_WRITTEN}, text
+            )
         self._write(name, path, text, file == SKILL_FILE)
 
     def _write(self, name: str, path: str, text: str, is_skill: bool) -> None:

@@ -23,7 +23,14 @@ from evograft.agents.context import (
     TooLarge,
     ToolTurn,
 )
-from evograft.agents.harness import CODE, LIBRARY, Harness, chat_with_lessons, experience_block, tool_file
+from evograft.agents.harness import (
+    CODE,
+    LIBRARY,
+    Harness,
+    chat_with_lessons,
+    experience_block,
+    tool_file,
+)
 from evograft.agents.llm import fill_slots
 from evograft.agents.solvers import as_task
 from evograft.agents.tool_calls import (
@@ -165,11 +172,11 @@ class ToolAgent:
         except TooLarge as error:
             raise InputError(str(error)) from None
 
-    def run(self, rendered: str | Mapping[str, str], task: Task) -> Trajectory:
+    def run(self, rendered: str | Mapping[str, str], task: Task) -> Output:
         """Do one task for a run, with `rendered` as the instructions or the agent's folder."""
         if not isinstance(rendered, str | EditableFiles):
             rendered = "\n\n".join(rendered.values())
-        return self.solved(task, Harness(rendered))
+        return Output.of(self.solved(task, Harness(rendered)))
 
     def solved(self, task: Task, harness: Harness) -> Trajectory:
         """Run one episode to its end, and have the environment score it."""
@@ -177,7 +184,7 @@ class ToolAgent:
             return episode.trajectory(episode.solve())
 
     def using(self, model: Model) -> Self:
-        """Return a copy that calls `model`, and shares this agent's servers, sandbox and `propose`."""
+        """Return a copy that calls `model`, with the same servers, sandbox and `propose`."""
         _check_model(model)
         other = copy(self)
         other.model, other._caller = model, replace(self._caller, model=model)
@@ -255,8 +262,7 @@ class ToolAgent:
 def environment_reward(task: Task, output: str) -> Score:
     """Return the environment's score, which is the reward of a run that is given none."""
     if isinstance(output, Output) and output.trajectory and output.trajectory.score:
-        score: Score = output.trajectory.score
-        return score
+        return output.trajectory.score
     raise RunStopped(
         f"The environment gave no score on the task {one_line(task.prompt)!r}. "
         "Give the task its gold, or the run a reward."

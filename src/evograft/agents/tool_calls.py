@@ -125,4 +125,8 @@ def _read_arguments(node: ast.expr, tool: Tool) -> dict[str, Any]:
 
 def _read_value(node: ast.expr) -> Any:
     """Read a literal. A bare word is taken as text."""
-    return _JSON_CONSTANTS.get(node.id, node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
+    return (
+        _JSON_CONSTANTS.get(node.id, node.id)
+        if isinstance(node, ast.Name)
+        else ast.literal_eval(node)
+    )

@@ -85,7 +85,9 @@ class ToolRuntime:
             return []
         settings = harness.retrieval or RetrievalSettings(top=LESSONS_SHOWN)
         lines = "\n".join(harness.lessons)
-        return self.shelf(settings).nearest(lines, truncate(query, QUERY_CHARS), settings.top, "paper")
+        return self.shelf(settings).nearest(
+            lines, truncate(query, QUERY_CHARS), settings.top, "paper"
+        )
 
     def shelf(self, settings: RetrievalSettings) -> FactIndex:
         """Return the index for these settings, or refuse settings that it cannot serve."""
@@ -106,7 +108,7 @@ class ToolRuntime:
 
 @contextmanager
 def connect_mcp_servers(servers: Sequence[Any]) -> Iterator[list[Tool]]:
-    """Yield the tools of servers, each a command, a URL or anything that the SDK's `Client` takes."""
+    """Yield the servers' tools. Each is a command, a URL, or what the SDK's `Client` takes."""
     try:
         from anyio.from_thread import start_blocking_portal
         from mcp import Client

@@ -300,7 +300,7 @@ class Output(str):
         return str(self)
 
     @property
-    def trajectory(self) -> Any:
+    def trajectory(self) -> Trajectory | None:
         """What a `ToolAgent` did, if one gave this output."""
         return self.data if isinstance(self.data, Trajectory) else None
 

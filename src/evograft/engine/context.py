@@ -17,22 +17,26 @@ from evograft.core.secrets import redact, reject_if_secret
 from evograft.core.task import Output, Rollout, Score, Task, read_output
 from evograft.core.text import one_line, truncate
 from evograft.engine.gateway import SOLVER_ROLES, CallFailed, Gateway, dump_reply
-from evograft.engine.meter import CallMeter, StepUsage
+from evograft.engine.meter import StepUsage
 
 KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
 
 
 class StepContext:
-    def __init__(self, door: Gateway, tab: StepUsage, tasks: Sequence[Task], seed: int) -> None:
-        self._door, self._tab = door, tab
+    """The `OperatorContext` of one step. Each call is charged to that step, and recorded."""
+
+    def __init__(
+        self, gateway: Gateway, usage: StepUsage, tasks: Sequence[Task], seed: int
+    ) -> None:
+        self._gateway, self._usage, self._runtime = gateway, usage, gateway.runtime
         self.tasks, self.seed = tasks, seed
 
     async def effect(self, name: str, *arguments: Any) -> Any:
-        value = await self._door.effect(self._tab, name, arguments)
+        value = await self._gateway.effect(self._usage, name, arguments)
         return read_output(value) if name == "run" else value
 
     async def model(self, role: str, messages: Sequence[Message]) -> Reply:
-        model = self._door.world.models[role]
+        model = self._runtime.models[role]
         if not hasattr(model, "chat"):  # a plain function from text to text
             return Reply(str(await self.effect(role, join_as_text(messages)) or ""))
         reply: Reply = await self.work(role, model.chat, messages)
@@ -41,12 +45,11 @@ class StepContext:
         return reply
 
     async def work(self, role: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        meter = CallMeter(self._door.accounts, self._tab, role, None)
-        return await self._door.call(self._tab, role, meter, function, *arguments)
+        return await self._gateway.call_function(self._usage, role, function, *arguments)
 
     async def solve(self, artifact: Artifact, task: Task) -> str:
-        again = _UnrecordedRunContext(self._door, self._tab, self.tasks, self.seed)
-        return await self._door.world.solver(artifact, task, again)
+        context = _UnrecordedRunContext(self._gateway, self._usage, self.tasks, self.seed)
+        return await self._runtime.solver(artifact, task, context)
 
     async def evaluate(
         self, artifact: Artifact, cases: Sequence[int], tidy: Callable[[str], str] | None = None
@@ -60,23 +63,24 @@ class StepContext:
     ) -> Rollout:
         task = self.tasks[case]
         try:
-            output = await self._door.world.solver(artifact, task, self)
+            output = await self._runtime.solver(artifact, task, self)
             if tidy:
                 text = tidy(output)
                 output = output.with_text(text) if isinstance(output, Output) else text
             score = await self.score(task, output)
         except Rejected as fault:
             return Rollout(case, "failed" if fault.reason == "failed" else "lost", error=str(fault))
-        return Rollout(case, "ok", truncate(redact(str(output)), KEPT_CHARS), score)
+        return Rollout(case, "ok", _for_journal(output), score)
 
     async def score(self, task: Task, output: str, reward: Reward | None = None) -> Score:
-        safe = redact(output)
+        """Score an output, and stop the run if the reward function fails or returns nonsense."""
+        redacted = redact(output)
 
         def where() -> str:
-            return f"on the task {one_line(task.prompt)!r} and the output {one_line(safe)!r}"
+            return f"on the task {one_line(task.prompt)!r} and the output {one_line(redacted)!r}"
 
         try:
-            given = await self.work("reward", reward or self._door.world.reward, task, output)
+            given = await self.work("reward", reward or self._runtime.reward, task, output)
         except CallFailed as fault:
             raise RunStopped(f"`reward` raised {fault}, {where()}. Mend it.") from fault.__cause__
         score = given if isinstance(given, Score) else Score(given)
@@ -93,19 +97,25 @@ class StepContext:
                 f"`reward` returned the metrics {score.metrics!r:.60} {where()}. "
                 "They must map names to numbers, or to None. Put text in `feedback`."
             ) from None
-        done = output.trace if isinstance(output, Output) else ""
-        feedback, trace = (
-            truncate(redact("" if t is None else str(t)), KEPT_CHARS)
-            for t in (score.feedback, score.trace or done)
-        )
-        if safe != output:  # the feedback may quote a part of the secret, which redaction misses
+        feedback = _for_journal(score.feedback)
+        if redacted != output:  # feedback may quote a part of the secret, which redaction misses
             feedback = "The output holds a secret."
+        trace = _for_journal(score.trace or (output.trace if isinstance(output, Output) else ""))
         return Score(float(score.reward), feedback, metrics, trace, score.component)
 
 
 class _UnrecordedRunContext(StepContext):
+    """A context that does not record what `run` returns, so that a resume calls it again.
+
+    The model requests inside `run` are still replayed. A learner needs to see them go by.
+    """
+
     async def effect(self, name: str, *arguments: Any) -> Any:
         if name != "run":
             return await super().effect(name, *arguments)
-        value = await self.work(name, self._door.world.effects[name], *arguments)
+        value = await self.work(name, self._runtime.effects[name], *arguments)
         return read_output(json.loads(redact(dump_reply(name, value))))
+
+
+def _for_journal(text: object) -> str:
+    return truncate(redact("" if text is None else str(text)), KEPT_CHARS)

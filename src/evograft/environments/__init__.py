@@ -1,4 +1,4 @@
-"""Worlds that an agent acts in: the protocol, three that are bundled, and two adapters."""
+"""What an agent acts in: the base class, three bundled environments and two adapters."""
 
 from evograft.environments.base import Environment, replayed, tool
 from evograft.environments.browser import Browser, Website

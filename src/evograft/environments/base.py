@@ -1,4 +1,4 @@
-"""The protocol of an environment."""
+"""`Environment`, the base class of what an agent acts in, and how functions become tools."""
 
 from __future__ import annotations
 
@@ -14,92 +14,104 @@ from evograft.core.errors import EvograftError, InputError, RunStopped
 from evograft.core.task import Action, Score, Task
 
 F = TypeVar("F", bound=Callable[..., Any])
-_MARK = "_is_a_tool"
-_SHAPES: WeakKeyDictionary[Any, tuple[Any, Mapping[str, Any]]] = WeakKeyDictionary()
+_TOOL_MARK = "_is_a_tool"
+_VALIDATORS: WeakKeyDictionary[Any, tuple[Any, Mapping[str, Any]]] = WeakKeyDictionary()
 
 
 def tool(method: F) -> F:
-    """Offers a method of an `Environment` to the agent, with its docstring and type hints."""
-    setattr(method, _MARK, True)
+    """Mark a method of an `Environment` as a tool. The model sees its docstring and type hints."""
+    setattr(method, _TOOL_MARK, True)
     return method
 
 
 class Environment:
-    """One episode. Mark methods with `@tool`, and override what you need of the rest.
+    """The world that a `ToolAgent` acts in for one episode. Mark its tools with `@tool`.
 
-    What a tool raises is shown to the agent. Set `done` to end the episode. The same task and the
-    same calls should lead to the same state: that is how a state is returned to.
+    Every other method is optional. What a tool raises is shown to the agent. Set `done` to end the
+    episode. The same task and calls should lead to the same state, since a resume repeats them.
+
+    Example:
+        class Tally(Environment):
+            total = 0
+
+            @tool
+            def add(self, amount: int) -> int:
+                "Add to the total."
+                self.total += amount
+                return self.total
     """
 
     done = False
 
     def tasks(self) -> list[Task]:
-        """Tasks of its own, if it has any."""
+        """Return the environment's own tasks, if it has any."""
         return []
 
     def create(self, task: Task) -> None:
-        """Sets up the state that the task starts from."""
+        """Set up the state that the task starts from."""
 
     def observe(self) -> str:
-        """What can be seen without calling a tool."""
+        """Return what the agent can see without calling a tool."""
         return ""
 
     def tools(self) -> list[Tool]:
-        return [make_tool(getattr(self, name)) for name in _marked(self.__class__)]  # type: ignore[arg-type]
+        """Return the tools on offer, which are by default the methods marked with `@tool`."""
+        return [make_tool(getattr(self, name)) for name in _tool_names(self.__class__)]  # type: ignore[arg-type]
 
     def step(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """Make one tool call, and return its result."""
         return {each.name: each for each in self.tools()}[name].use(arguments)
 
     def evaluate(self, task: Task, answer: str) -> float | Score | None:
-        """From 0 to 1, by the state or the agent's last words. None leaves it to a `reward`."""
+        """Score the state or the answer from 0 to 1. Return None to leave that to a `reward`."""
         return None
 
     def release(self) -> None:
-        """Frees what `create` took."""
+        """Release what `create` acquired."""
 
 
 EnvironmentFactory = Callable[[], Environment]
 
 
 @lru_cache(maxsize=256)
-def _marked(kind: type[Environment]) -> list[str]:
+def _tool_names(kind: type[Environment]) -> list[str]:
     names = dict.fromkeys(name for each in reversed(kind.__mro__) for name in vars(each))
-    return [name for name in names if getattr(getattr(kind, name, None), _MARK, False) is True]
+    return [name for name in names if getattr(getattr(kind, name, None), _TOOL_MARK, False) is True]
 
 
 def make_tool(function: Callable[..., Any]) -> Tool:
-    """Arguments are checked against the type hints, and converted to them."""
+    """Make a tool that checks its arguments against the type hints, and converts them."""
     is_plain = inspect.isroutine(function) and hasattr(function, "__name__")  # a partial has none
     if not is_plain or inspect.iscoroutinefunction(function):
         raise InputError(f"A tool must be a plain function or method, not {function!r:.60}.")
-    if (key := getattr(function, "__func__", function)) not in _SHAPES:
+    if (key := getattr(function, "__func__", function)) not in _VALIDATORS:
         try:
-            _SHAPES[key] = _shape_of(function)
-        except Exception as error:  # pydantic's share no base with NameError
+            _VALIDATORS[key] = _make_validator(function)
+        except Exception as error:  # pydantic's errors share no base class with NameError
             raise InputError(
                 f"The tool {function.__name__} needs parameters of JSON types, such as int, str "
                 f"or list[str]. {str(error).splitlines()[0]}"
             ) from None
-    adapter, schema = _SHAPES[key]
+    adapter, schema = _VALIDATORS[key]
     about = inspect.getdoc(function) or ""
     return Tool(
-        function.__name__, about, schema, lambda given: function(**_checked(adapter, given))
+        function.__name__, about, schema, lambda given: function(**_validate(adapter, given))
     )
 
 
-def _shape_of(function: Callable[..., Any]) -> tuple[Any, Mapping[str, Any]]:
-    """What checks its arguments without calling it, and their schema."""
+def _make_validator(function: Callable[..., Any]) -> tuple[Any, Mapping[str, Any]]:
+    """Return a validator of the function's arguments that does not call it, and their schema."""
     from pydantic import ConfigDict, TypeAdapter
 
     parameters = inspect.signature(function, eval_str=True).parameters.values()
-    stand_in: Any = lambda **given: given  # noqa: E731
-    stand_in.__signature__ = inspect.Signature([*parameters])
-    stand_in.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation != p.empty}
-    adapter = TypeAdapter[Any](stand_in, config=ConfigDict(coerce_numbers_to_str=True))
+    stub: Any = lambda **given: given  # noqa: E731
+    stub.__signature__ = inspect.Signature([*parameters])
+    stub.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation != p.empty}
+    adapter = TypeAdapter[Any](stub, config=ConfigDict(coerce_numbers_to_str=True))
     return adapter, adapter.json_schema()
 
 
-def _checked(adapter: Any, arguments: Mapping[str, Any]) -> Any:
+def _validate(adapter: Any, arguments: Mapping[str, Any]) -> Any:
     from pydantic import ValidationError
 
     try:
@@ -111,7 +123,7 @@ def _checked(adapter: Any, arguments: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def stop_on_environment_error(method: str) -> Iterator[None]:
-    """A fault of the environment itself is not the agent's, and must not be scored as such."""
+    """Stop the run if the environment itself fails, since that must not count against the agent."""
     try:
         yield
     except (EvograftError, ConnectionError, TimeoutError):
@@ -124,7 +136,17 @@ def stop_on_environment_error(method: str) -> Iterator[None]:
 def replayed(
     maker: EnvironmentFactory, task: Task, actions: Iterable[Action] = ()
 ) -> Iterator[Environment]:
-    """A new environment, in the state that these actions lead to. Other tools' are passed over."""
+    """Open a new environment in the state that some actions lead to, and release it afterwards.
+
+    Args:
+        maker: The environment's class, or a function that makes one.
+        task: The task to set up.
+        actions: The calls to repeat. Those of tools that are not the environment's are skipped.
+
+    Example:
+        with replayed(Shop, task, trajectory.actions) as shop:
+            print(shop.get_stock("mug"))
+    """
     with stop_on_environment_error("create"):
         environment = maker()
         environment.create(task)

@@ -19,21 +19,30 @@ from evograft.core.threads import run_in_thread
 from evograft.environments.base import Environment, tool
 
 T = TypeVar("T")
-PATIENCE_MS = 15_000
+TIMEOUT_MS = 15_000
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
-_QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-quic")
+_NO_BACKGROUND_TRAFFIC = (
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+)
 _driver = ThreadPoolExecutor(1)  # Playwright's objects belong to the thread that made them
 
 SHELVES = ("To read", "Reading", "Finished")
 OWNED = ("Tides", "Bridges", "Mosses", "Clocks", "Comets", "Rivers")
 WANTED = ("Bees", "Glass", "Knots", "Maps", "Salt", "Owls", "Paper", "Wind")
-_START = dict.fromkeys(OWNED, SHELVES[0])
+_INITIAL_BOOKS = dict.fromkeys(OWNED, SHELVES[0])
 
 
 class Browser(Environment):
-    """Subclass it, and set `url`. Only its host and those in `hosts` can be reached.
+    """A website as an environment, in real Chromium. Subclass it, and set `url`.
 
-    Each episode has cookies of its own. The agent sees the page's accessibility tree.
+    The agent sees the page's accessibility tree. Each episode has its own cookies. Only the host of
+    `url`, and those in `hosts`, can be reached.
+
+    Example:
+        class Wiki(Browser):
+            url = "http://localhost:8000"
     """
 
     url = ""
@@ -44,14 +53,14 @@ class Browser(Environment):
             raise InputError(f"Set the `url` of {type(self).__name__}, like http://localhost:8000.")
         self._page = _driver.submit(lambda: _chromium(host, *self.hosts).new_page()).result()
         try:
-            self.on_page(lambda page: page.set_default_timeout(PATIENCE_MS))
+            self.on_page(lambda page: page.set_default_timeout(TIMEOUT_MS))
             self.on_page(lambda page: page.goto(self.url))
         except Exception:
             Browser.release(self)
             raise
 
     def on_page(self, work: Callable[[Any], T]) -> T:
-        """Calls `work` with Playwright's page, as in an `evaluate` of your own."""
+        """Call `work` with Playwright's page, on its thread. Use it in your own `evaluate`."""
         return _driver.submit(work, self._page).result()
 
     def observe(self) -> str:
@@ -69,12 +78,12 @@ class Browser(Environment):
     @tool
     def click(self, name: str) -> str:
         """Click the link, button or checkbox of this name."""
-        return self._use(name, ("link", "button", "checkbox", "radio"), lambda it: it.click())
+        return self._act_on(name, ("link", "button", "checkbox", "radio"), lambda it: it.click())
 
     @tool
     def fill(self, name: str, text: str) -> str:
         """Type into the field of this name."""
-        return self._use(name, ("textbox", "searchbox", "spinbutton"), lambda it: it.fill(text))
+        return self._act_on(name, ("textbox", "searchbox", "spinbutton"), lambda it: it.fill(text))
 
     @tool
     def select(self, name: str, option: str) -> str:
@@ -85,12 +94,12 @@ class Browser(Environment):
                 raise ValueError(f"{name} has no option {option!r}.")
             menu.select_option(label=option)
 
-        return self._use(name, ("combobox", "listbox"), choose)
+        return self._act_on(name, ("combobox", "listbox"), choose)
 
     def release(self) -> None:
         self.on_page(lambda page: page.context.close())
 
-    def _use(self, name: str, roles: Sequence[str], act: Callable[[Any], object]) -> str:
+    def _act_on(self, name: str, roles: Sequence[str], act: Callable[[Any], object]) -> str:
         def work(page: Any) -> None:
             found = (page.get_by_role(role, name=name, exact=True) for role in roles)
             if (element := next((each for each in found if each.count()), None)) is None:
@@ -122,12 +131,15 @@ def _chromium(*hosts: str) -> Any:
             "path in EVOGRAFT_BROWSER."
         )
     rules = ", ".join(["MAP * ~NOTFOUND", *(f"EXCLUDE {host}" for host in hosts)])
-    flags = [*_QUIET, "--no-proxy-server", f"--host-resolver-rules={rules}"]
+    flags = [*_NO_BACKGROUND_TRAFFIC, "--no-proxy-server", f"--host-resolver-rules={rules}"]
     return driver.launch(executable_path=program, args=flags)
 
 
 class Website(Browser):
-    """Gold is the new shelf, or None, of each book that changes: `{"Bees": "Reading"}`."""
+    """A bundled reading list, which each episode serves for itself on the loopback interface.
+
+    A task's gold gives the new shelf, or None, of each book that changes: `{"Bees": "Reading"}`.
+    """
 
     def tasks(self) -> list[Task]:
         add, move = product(WANTED, SHELVES), product(OWNED, SHELVES[1:])
@@ -139,7 +151,7 @@ class Website(Browser):
 
     def create(self, task: Task) -> None:
         self._server = _WebsiteServer(("127.0.0.1", 0), _WebsiteHandler)
-        self._server.books = dict(_START)
+        self._server.books = dict(_INITIAL_BOOKS)
         self.url = f"http://127.0.0.1:{self._server.server_port}/"
         run_in_thread(lambda: self._server.serve_forever(0.02))
         try:
@@ -153,7 +165,7 @@ class Website(Browser):
             return None
         if not isinstance(task.gold, Mapping):
             raise InputError(f'Gold here is like {{"Bees": "Reading"}}, not {task.gold!r:.60}.')
-        wanted = {book: shelf for book, shelf in {**_START, **task.gold}.items() if shelf}
+        wanted = {book: shelf for book, shelf in {**_INITIAL_BOOKS, **task.gold}.items() if shelf}
         return Score(float(self._server.books == wanted), f"The list is {self._server.books}.")
 
     def release(self) -> None:
@@ -162,6 +174,8 @@ class Website(Browser):
 
 
 class _WebsiteServer(ThreadingHTTPServer):
+    """Serves one episode's reading list. `books` maps each title to its shelf."""
+
     books: dict[str, str]
 
     def stop(self) -> None:
@@ -169,7 +183,7 @@ class _WebsiteServer(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_: Any) -> None:
-        """A browser may drop a connection at any time."""
+        """Ignore errors, since a browser may drop a connection at any time."""
 
 
 class _WebsiteHandler(BaseHTTPRequestHandler):
@@ -178,10 +192,14 @@ class _WebsiteHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         books, title = self.server.books, unquote(self.path.removeprefix("/books/"))
         if self.path == "/new":
-            body = _form("New book", "<label>Title <input name=title required></label>", "", "")
+            body = _form_html(
+                "New book", "<label>Title <input name=title required></label>", "", ""
+            )
         elif title in books:
             field = f'<input type=hidden name=title value="{escape(title)}">'
-            body = _form(title, field, books[title], "<button name=remove value=1>Remove</button>")
+            body = _form_html(
+                title, field, books[title], "<button name=remove value=1>Remove</button>"
+            )
         else:
             rows = "".join(
                 f'<li><a href="/books/{quote(book, "")}">{escape(book)}</a> {shelf}'
@@ -207,7 +225,7 @@ class _WebsiteHandler(BaseHTTPRequestHandler):
         return
 
 
-def _form(heading: str, title: str, shelf: str, more: str) -> str:
+def _form_html(heading: str, title: str, shelf: str, more: str) -> str:
     options = "".join(f"<option{' selected' * (each == shelf)}>{each}" for each in SHELVES)
     return (
         f"<h1>{escape(heading)}</h1><a href=/>Home</a><form method=post action=/>{title}"

@@ -1,4 +1,4 @@
-"""A world of things to gather and craft, where each tool unlocks the next."""
+"""A bundled environment of items to gather and craft, in which each tool unlocks the next."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from evograft.core.errors import InputError, check_number
 from evograft.core.task import Score, Task
 from evograft.environments.base import Environment, tool
 
-MOST_AT_ONCE = 64
+MAX_COUNT = 64
 
 
 class CraftingRecipe(NamedTuple):
-    """What uses nothing up is gathered. `needs` is held, and not used up."""
+    """What making an item `uses` up, and what it `needs` held. One with no `uses` is gathered."""
 
     uses: Mapping[str, int]
     needs: str | None = None
@@ -38,22 +38,22 @@ RECIPES = {
 
 
 class Crafting(Environment):
-    """A task's gold is what has to be held at the end, like `{"torch": 2}`."""
+    """A crafting game. A task's gold is what must be held at the end, such as `{"torch": 2}`."""
 
     def tasks(self) -> list[Task]:
         return [Task(f"Get {n} {item}.", {item: n}) for item in RECIPES for n in range(1, 7)]
 
     def create(self, task: Task) -> None:
-        self._held: Counter[str] = Counter()
+        self._inventory: Counter[str] = Counter()
 
     def observe(self) -> str:
-        held = ", ".join(f"{count} {item}" for item, count in self._held.items() if count)
+        held = ", ".join(f"{count} {item}" for item, count in self._inventory.items() if count)
         return f"You hold: {held or 'nothing'}. The items are {', '.join(RECIPES)}."
 
     @tool
     def recipe(self, item: str) -> str:
         """Look up how an item is made."""
-        uses, needs = _recipe(item)
+        uses, needs = _find_recipe(item)
         parts = " and ".join(f"{count} {part}" for part, count in uses.items())
         way = f"Craft it from {parts}" if uses else "Gather it"
         return f"{way}, while you hold a {needs}." if needs else f"{way}."
@@ -61,7 +61,7 @@ class Crafting(Environment):
     @tool
     def count(self, item: str) -> str:
         """Say how many of an item you hold."""
-        return str(self._held[item])
+        return str(self._inventory[item])
 
     @tool
     def gather(self, item: str, count: int = 1) -> str:
@@ -82,21 +82,25 @@ class Crafting(Environment):
             )
         for item, count in task.gold.items():
             check_number(f"The count of {item}", count, 1, 10_000, whole=True)
-        return Score(float(self._held >= Counter(task.gold)), self.observe())
+        return Score(float(self._inventory >= Counter(task.gold)), self.observe())
 
     def _make(self, item: str, count: int, crafted: bool) -> str:
-        uses, needs = _recipe(item)
-        if not 1 <= count <= MOST_AT_ONCE:
-            raise ValueError(f"count is from 1 to {MOST_AT_ONCE}.")
+        uses, needs = _find_recipe(item)
+        if not 1 <= count <= MAX_COUNT:
+            raise ValueError(f"count is from 1 to {MAX_COUNT}.")
         cost = Counter({part: each * count for part, each in uses.items()})
-        if crafted != bool(uses) or (needs and not self._held[needs]) or cost - self._held:
+        if (
+            crafted != bool(uses)
+            or (needs and not self._inventory[needs])
+            or cost - self._inventory
+        ):
             raise ValueError(f"You cannot. For each {item}: {self.recipe(item)}")
-        self._held -= cost
-        self._held[item] += count
-        return f"You hold {self._held[item]} {item}."
+        self._inventory -= cost
+        self._inventory[item] += count
+        return f"You hold {self._inventory[item]} {item}."
 
 
-def _recipe(item: str) -> CraftingRecipe:
+def _find_recipe(item: str) -> CraftingRecipe:
     if item not in RECIPES:
         raise ValueError(f"The items are {', '.join(RECIPES)}.")
     return RECIPES[item]

@@ -15,10 +15,17 @@ SEEDS = 100
 
 
 class Gym(Environment):
-    """Give an agent `partial(Gym, "FrozenLake-v1")`. `options` go to `gymnasium.make`.
+    """A Gymnasium game as an environment. A task's `seed` column seeds it.
 
-    `actions` names those of a discrete space. `describe` turns an observation into text. The sum
-    of rewards is scaled so that `returns` become 0 and 1. A task's `seed` column seeds it.
+    Args:
+        name: The game's id.
+        actions: A name for each action of a discrete space.
+        describe: Turns an observation into text.
+        returns: The total rewards that score 0 and 1. They default to 0 and the game's threshold.
+        **options: Passed to `gymnasium.make`.
+
+    Example:
+        ToolAgent(model, partial(Gym, "FrozenLake-v1", actions=["left", "down", "right", "up"]))
     """
 
     def __init__(
@@ -35,15 +42,15 @@ class Gym(Environment):
         except ImportError:
             raise missing_extra("A Gymnasium environment", "gym") from None
         try:
-            self._world: Any = gymnasium.make(name, **options)
+            self._env: Any = gymnasium.make(name, **options)
         except (gymnasium.error.Error, TypeError, ImportError) as error:
             raise InputError(f"Gymnasium cannot make {name!r}. {error}") from None
         self._name, self._actions, self._describe = name, [*actions], describe
-        self._space: Any = self._world.action_space
+        self._space: Any = self._env.action_space
         self._discrete = isinstance(self._space, gymnasium.spaces.Discrete)
         if actions and not (self._discrete and len(actions) == getattr(self._space, "n", 0)):
             raise InputError(f"actions must give one name to each action of {self._space}.")
-        self._returns = returns or (0, getattr(self._world.spec, "reward_threshold", 0) or 0)
+        self._returns = returns or (0, getattr(self._env.spec, "reward_threshold", 0) or 0)
         if self._returns[0] >= self._returns[1]:
             raise InputError(
                 f"{name} does not say what a good total reward is. "
@@ -56,14 +63,15 @@ class Gym(Environment):
 
     def create(self, task: Task) -> None:
         seed = int(column_value(task, "seed", zlib.crc32(task.prompt.encode())))
-        self._seen, self._total = self._world.reset(seed=seed)[0], 0.0
+        self._observation, self._total = self._env.reset(seed=seed)[0], 0.0
 
     def observe(self) -> str:
         if self._describe:
-            return self._describe(self._seen)
-        if self._world.render_mode == "ansi":
-            return str(self._world.render())
-        return f"Observation: {format_tool_result(self._world.observation_space.to_jsonable([self._seen]))}"
+            return self._describe(self._observation)
+        if self._env.render_mode == "ansi":
+            return str(self._env.render())
+        plain = self._env.observation_space.to_jsonable([self._observation])
+        return f"Observation: {format_tool_result(plain)}"
 
     def tools(self) -> list[Tool]:
         shape: dict[str, Any] = {"enum": self._actions} if self._actions else {}
@@ -78,7 +86,7 @@ class Gym(Environment):
         return Score(scaled, f"The total reward was {self._total:g}.", {"return": self._total})
 
     def release(self) -> None:
-        self._world.close()
+        self._env.close()
 
     def _move(self, arguments: Mapping[str, Any]) -> str:
         given = arguments.get("action")
@@ -91,7 +99,7 @@ class Gym(Environment):
             allowed = False
         if not allowed:
             raise ValueError(f"The action must be in {self._actions or self._space}.")
-        self._seen, reward, ended, cut, _ = self._world.step(action)
+        self._observation, reward, terminated, truncated, _ = self._env.step(action)
         self._total += float(reward)
-        self.done = bool(ended or cut)
+        self.done = bool(terminated or truncated)
         return f"{self.observe()}\nReward: {float(reward):g}"

@@ -9,23 +9,27 @@ from types import ModuleType
 from typing import Any
 
 from evograft.core.errors import InputError, unknown_name
-from evograft.core.paths import FileDependency
+from evograft.core.paths import FileDependency, user_path
 from evograft.dataloader import read_text
 from evograft.dataloader.source import is_too_broad
-from evograft.environments import Crafting, Environment, Gym, Shop, Website
-from evograft.environments.base import EnvironmentFactory
+from evograft.environments.base import Environment, EnvironmentFactory
+from evograft.environments.browser import Website
+from evograft.environments.crafting import Crafting
+from evograft.environments.gym import Gym
+from evograft.environments.shop import Shop
 
 BUNDLED: dict[str, EnvironmentFactory] = {"shop": Shop, "crafting": Crafting, "website": Website}
-_FORMS = "gym:ID", "FILE.py", "FILE.py:NAME"
+_SPEC_FORMS = "gym:ID", "FILE.py", "FILE.py:NAME"
 
 
 def parse_file_spec(spec: str) -> tuple[Path | None, str]:
-    """The Python file that it names, if any, and the name in that file."""
+    """Split `FILE.py` or `FILE.py:NAME` into the file and the name. Other specs give no file."""
     file, _, name = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
-    return (Path(file).expanduser().absolute(), name) if file.endswith(".py") else (None, "")
+    return (user_path(file).absolute(), name) if file.endswith(".py") else (None, "")
 
 
 def resolve_environment(given: Any) -> EnvironmentFactory:
+    """Return a function that makes the environment, from its class, a function or a spec."""
     if not isinstance(given, str):
         if isinstance(given, Environment) or not callable(given):
             raise InputError(
@@ -39,15 +43,15 @@ def resolve_environment(given: Any) -> EnvironmentFactory:
     if file:
         return _EnvironmentFileLoader(file, name)
     if given not in BUNDLED:
-        raise unknown_name("environment", given, [*BUNDLED, *_FORMS])
+        raise unknown_name("environment", given, [*BUNDLED, *_SPEC_FORMS])
     return BUNDLED[given]
 
 
 class _EnvironmentFileLoader:
-    """Its module cannot be imported by name, so a worker reads the file for itself."""
+    """Makes environments from a file. A worker loads the file again, as it cannot import it."""
 
     def __init__(self, file: Path, name: str) -> None:
-        self._file, self._name, self._make = file, name, _maker_in(file, name)
+        self._file, self._name, self._make = file, name, _load_from_file(file, name)
 
     def __call__(self) -> Environment:
         return self._make()
@@ -60,7 +64,7 @@ class _EnvironmentFileLoader:
         return [FileDependency(folder, (self._file,) if is_too_broad(folder) else None)]
 
 
-def _maker_in(file: Path, name: str) -> EnvironmentFactory:
+def _load_from_file(file: Path, name: str) -> EnvironmentFactory:
     source, module = read_text(file), ModuleType(f"{file.stem}_environment")
     module.__file__, sys.modules[module.__name__] = str(file), module
     sys.path.append(str(file.parent))  # for the modules beside it

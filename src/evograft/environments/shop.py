@@ -1,4 +1,4 @@
-"""The back office of a shop, in SQLite. A task is done if the tables end as they should."""
+"""A bundled environment: a shop's orders and stock, in SQLite."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ _ORDERS = [
 
 
 class Shop(Environment):
-    """A task's gold is a list of `[tool, arguments]` that does it. Any way to that state counts.
+    """A shop's back office. A task is solved if the tables end in the right state.
 
-    One house rule is written nowhere: the units of a cancelled order go back into stock.
+    A task's gold is a list of `[tool, arguments]` that reaches that state, but any calls may be
+    used. One rule is not told to the agent: the units of a cancelled order go back into stock.
     """
 
     def tasks(self) -> list[Task]:
@@ -68,41 +69,41 @@ class Shop(Environment):
     @tool
     def find_orders(self, customer: str) -> list[dict[str, Any]]:
         """List a customer's orders."""
-        return self._rows("SELECT * FROM orders WHERE customer = ?", customer)
+        return self._query("SELECT * FROM orders WHERE customer = ?", customer)
 
     @tool
     def set_address(self, order_id: int, address: str) -> dict[str, Any]:
         """Change where a pending order is sent."""
-        self._order(order_id, "pending")
-        self._rows("UPDATE orders SET address = ? WHERE id = ?", address, order_id)
-        return self._order(order_id, "pending")
+        self._require_order(order_id, "pending")
+        self._query("UPDATE orders SET address = ? WHERE id = ?", address, order_id)
+        return self._require_order(order_id, "pending")
 
     @tool
     def cancel_order(self, order_id: int) -> dict[str, Any]:
         """Cancel a pending order."""
-        return self._move(order_id, "pending", "cancelled")
+        return self._change_status(order_id, "pending", "cancelled")
 
     @tool
     def receive_return(self, order_id: int) -> dict[str, Any]:
         """Record that a delivered order has come back."""
-        return self._move(order_id, "delivered", "returned")
+        return self._change_status(order_id, "delivered", "returned")
 
     @tool
     def refund_order(self, order_id: int) -> dict[str, Any]:
         """Pay an order back."""
-        return self._move(order_id, "returned", "refunded")
+        return self._change_status(order_id, "returned", "refunded")
 
     @tool
     def get_stock(self, product: str) -> int:
         """Count the units of a product in stock."""
-        if not (found := self._rows("SELECT units FROM stock WHERE product = ?", product)):
+        if not (found := self._query("SELECT units FROM stock WHERE product = ?", product)):
             raise ValueError(f"The products are {', '.join(PRODUCTS)}.")
         return int(found[0]["units"])
 
     @tool
     def add_stock(self, product: str, units: int) -> int:
         """Add units of a product to the stock."""
-        self._rows("UPDATE stock SET units = units + ? WHERE product = ?", units, product)
+        self._query("UPDATE stock SET units = units + ? WHERE product = ?", units, product)
         return self.get_stock(product)
 
     def evaluate(self, task: Task, answer: str) -> Score | None:
@@ -117,30 +118,30 @@ class Shop(Environment):
             ) from None
         with replayed(Shop, task, actions) as wanted:
             assert isinstance(wanted, Shop)
-            pairs = zip(self._everything(), wanted._everything(), strict=True)
+            pairs = zip(self._all_rows(), wanted._all_rows(), strict=True)
             faults = [f"{row} should be {right}." for row, right in pairs if row != right]
         return Score(float(not faults), " ".join(faults[:5]))
 
     def release(self) -> None:
         self._db.close()
 
-    def _everything(self) -> list[dict[str, Any]]:
-        return [*self._rows("SELECT * FROM stock"), *self._rows("SELECT * FROM orders")]
+    def _all_rows(self) -> list[dict[str, Any]]:
+        return [*self._query("SELECT * FROM stock"), *self._query("SELECT * FROM orders")]
 
-    def _rows(self, query: str, *values: Any) -> list[dict[str, Any]]:
+    def _query(self, query: str, *values: Any) -> list[dict[str, Any]]:
         return [dict(row) for row in self._db.execute(query, values)]
 
-    def _order(self, number: int, status: str) -> dict[str, Any]:
-        if not (found := self._rows("SELECT * FROM orders WHERE id = ?", number)):
+    def _require_order(self, number: int, status: str) -> dict[str, Any]:
+        if not (found := self._query("SELECT * FROM orders WHERE id = ?", number)):
             raise ValueError(f"There is no order {number}.")
         if found[0]["status"] != status:
             raise ValueError(f"Order {number} is {found[0]['status']}, not {status}.")
         return found[0]
 
-    def _move(self, number: int, old: str, new: str) -> dict[str, Any]:
-        self._order(number, old)
-        self._rows("UPDATE orders SET status = ? WHERE id = ?", new, number)
-        return self._order(number, new)
+    def _change_status(self, number: int, old: str, new: str) -> dict[str, Any]:
+        self._require_order(number, old)
+        self._query("UPDATE orders SET status = ? WHERE id = ?", new, number)
+        return self._require_order(number, new)
 
 
 def _task(category: str, prompt: str, calls: Any) -> Task:

@@ -1,4 +1,4 @@
-"""Notes that outlast a run, searched by keyword and by meaning."""
+"""Stores notes and facts beyond one run, and searches them by keyword and by meaning."""
 
 from evograft.agents.memory.documents import read_notes
 from evograft.agents.memory.mem0 import Mem0

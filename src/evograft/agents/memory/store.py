@@ -22,10 +22,10 @@ from evograft.core.steps import Note
 
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 MAX_TERMS = 512
-# Thai and Lao, Burmese, Khmer, kana, Han, and Hangul, whose particles cling to its words.
+# Thai and Lao, Burmese, Khmer, kana, Han, and Hangul, whose particles join their words.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_RUN = re.compile(rf"([{_UNSPACED}]+)|([^\W{_UNSPACED}][^\s{_UNSPACED}]*)")
-_COMMON = """
+_WORD_OR_RUN = re.compile(rf"([{_UNSPACED}]+)|([^\W{_UNSPACED}][^\s{_UNSPACED}]*)")
+_STOP_WORD_LIST = """
     a about after again all also am an and any are as at be because been before being both but by
     can could d did didn do does doesn doing don each for from had has have having he her here hers
     him his how i if in into is isn it its just ll m me more most my no nor not of on once only or
@@ -33,25 +33,25 @@ _COMMON = """
     there these they this those through to too until ve very was wasn we were what when where which
     while who whom whose why will with would you your yours
 """
-_STOP_WORDS = frozenset(_COMMON.split())
+_STOP_WORDS = frozenset(_STOP_WORD_LIST.split())
 
 FORMAT = 1
-APPLICATION = int.from_bytes(b"egmm")
-WAIT_SECONDS = 60
-_OF_A_NOTE = "note INTEGER NOT NULL REFERENCES notes ON DELETE CASCADE"
+APPLICATION_ID = int.from_bytes(b"egmm")
+LOCK_TIMEOUT = 60
+_NOTE_COLUMN = "note INTEGER NOT NULL REFERENCES notes ON DELETE CASCADE"
 SCHEMA = (
-    # A number is never used twice, and an update takes a new one, so no cached vector goes stale.
+    # A number is never reused, and an update takes a new one, so no cached vector goes stale.
     """CREATE TABLE notes (
         number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE,
         digest TEXT NOT NULL UNIQUE, first_number INTEGER, tags TEXT NOT NULL,
         text TEXT NOT NULL)""",
-    f"CREATE TABLE tags ({_OF_A_NOTE}, name TEXT, value TEXT, PRIMARY KEY (note, name))",
+    f"CREATE TABLE tags ({_NOTE_COLUMN}, name TEXT, value TEXT, PRIMARY KEY (note, name))",
     "CREATE INDEX scopes ON tags (name, value, note)",
-    f"CREATE TABLE vectors ({_OF_A_NOTE}, model TEXT, vector BLOB, PRIMARY KEY (note, model))",
+    f"CREATE TABLE vectors ({_NOTE_COLUMN}, model TEXT, vector BLOB, PRIMARY KEY (note, model))",
     f'CREATE VIRTUAL TABLE keywords USING fts5 (terms, tokenize = "{TOKENIZER}")',
     """CREATE TRIGGER unindex AFTER DELETE ON notes
         BEGIN DELETE FROM keywords WHERE rowid = old.number; END""",
-    f"PRAGMA application_id = {APPLICATION}",
+    f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
 
@@ -60,34 +60,141 @@ MAX_CHARACTERS = 1_000_000
 MAX_TAGS = 100
 
 
-def index_terms(text: str) -> str:
-    """A text as the index takes it. Lone characters of unspaced scripts can be words too."""
-    return " ".join([*_terms(text), *re.findall(f"[{_UNSPACED}]", text)])
+@dataclass(read_only=True)
+class StoredNote(Note):
+    """A note with the id that a memory gave it."""
+
+    id: str = field(kw_only=True)
 
 
-def match_expression(query: str) -> str:
-    """Matches any telling word of `query`, or all of it as a phrase if it has none."""
-    terms = list(_terms(query))
-    telling = [term for term in dict.fromkeys(terms) if term not in _STOP_WORDS]
-    if len(telling) > MAX_TERMS:  # a traceback or a log says most at its ends
-        del telling[MAX_TERMS // 2 : -MAX_TERMS // 2]
-    return " OR ".join(f'"{term}"' for term in telling or [" ".join(terms[:MAX_TERMS])])
+class NoteStore:
+    """Writes and reads notes. Users know a note by its id, and this package by its row number."""
+
+    def __init__(self, database: MemoryDatabase) -> None:
+        self._database = database
+
+    def add(self, notes: Iterable[Note]) -> list[str]:
+        clean = [_clean_note(note) for note in notes]
+        with self._database.writing() as db:
+            ids = [_find_id(db, note) or _insert(db, note, _new_id(db, note)) for note in clean]
+            (newest,) = db.execute("SELECT max(number) FROM notes").fetchone()
+            # Counting reads a whole index, so it is done only near the limit.
+            if (newest or 0) > MAX_NOTES < db.execute("SELECT count(*) FROM notes").fetchone()[0]:
+                raise InputError(f"A memory holds up to {MAX_NOTES:,} notes. Delete some.")
+            return ids
+
+    def update(self, id: str, text: str) -> int:
+        """Replace a note's text, and return the row number that it had."""
+        text = _clean_note_text(text)
+        with self._database.writing() as db:
+            sql = "SELECT number, coalesce(first_number, number), tags FROM notes WHERE id = ?"
+            if not (row := db.execute(sql, [id]).fetchone()):
+                raise InputError(f"There is no note {id!r}. Use an id that `add` or `search` gave.")
+            note = Note(text, json.loads(row[2]))
+            db.execute("DELETE FROM notes WHERE id = ? OR digest = ?", [id, _digest(note)])
+            _insert(db, note, id, first_number=row[1])
+            return int(row[0])
+
+    def delete(self, id: str) -> int | None:
+        """Delete a note, and return its row number, or None if there was no such note."""
+        with self._database.writing() as db:
+            row = db.execute("SELECT number FROM notes WHERE id = ?", [id]).fetchone()
+            db.execute("DELETE FROM notes WHERE id = ?", [id])
+            return int(row[0]) if row else None
+
+    def count(self) -> int:
+        return int(self._database.rows("SELECT count(*) FROM notes")[0][0])
+
+    def note(self, number: int) -> StoredNote | None:
+        return next(iter(self._select("number = ?", number)), None)
+
+    def notes(self, tags: Mapping[str, str]) -> list[StoredNote]:
+        return self._select(*_tag_condition(tags, "number"))
+
+    def _select(self, condition: str, *values: object) -> list[StoredNote]:
+        sql = f"SELECT id, text, tags FROM notes WHERE {condition}"
+        rows = self._database.rows(f"{sql} ORDER BY coalesce(first_number, number)", *values)
+        return [StoredNote(text, json.loads(tags), id=id) for id, text, tags in rows]
+
+    def ids(self, tags: Mapping[str, str]) -> dict[int, str]:
+        condition, *values = _tag_condition(tags, "number")
+        return dict(self._database.rows(f"SELECT number, id FROM notes WHERE {condition}", *values))
+
+    def bm25(self, query: str, tags: Mapping[str, str]) -> dict[int, float]:
+        """Return the score of each note that shares a word with `query`. Higher is better."""
+        condition, *values = _tag_condition(tags, "+rowid")  # without the +, FTS5 starts anew at each row
+        sql = f"SELECT rowid, -bm25(keywords) FROM keywords WHERE keywords MATCH ? AND {condition}"
+        return dict(self._database.rows(sql, match_expression(query), *values))
 
 
-def _terms(text: str) -> Iterator[str]:
-    """Words, with overlapping pairs of characters for the scripts that have no spaces."""
-    plain = re.sub(r"[^\w\s]|_", _space_unless_mark, unicodedata.normalize("NFKC", text).casefold())
-    for run, word in _RUN.findall(plain):
-        yield from map("".join, pairwise(run)) if len(run) > 1 else [run or word]
+def clean_text(what: str, text: object) -> str:
+    """Check a text, redact its secrets, and replace the lone surrogates that UTF-8 cannot hold."""
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a string, not {type(text).__name__}.")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{what} is past the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+    return redact(text).encode(errors="replace").decode()
 
 
-def _space_unless_mark(match: re.Match[str]) -> str:
-    """Python's `\\w` leaves out the vowel signs of scripts such as Hindi's."""
-    return match[0] if unicodedata.category(match[0]).startswith("M") else " "
+def _clean_note(note: Note) -> Note:
+    if not isinstance(note, Note):
+        raise InputError(f"Expected a Note, not {type(note).__name__}. Give plain text to `add`.")
+    return Note(_clean_note_text(note.text), _clean_tags(note.tags))
+
+
+def _clean_note_text(text: str) -> str:
+    if not (text := clean_text("A note", text)).strip():
+        raise InputError("A note is blank. Give it some text.")
+    return text
+
+
+def _clean_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(tags, Mapping) or len(tags) > MAX_TAGS:
+        raise InputError(f"Give up to {MAX_TAGS} tags, as in {{'user': 'u1'}}.")
+    return {clean_text("A tag's name", n): clean_text(f"The tag {n!r}", v) for n, v in tags.items()}
+
+
+def _tag_condition(tags: Mapping[str, str], column: str) -> tuple[str, *tuple[str, ...]]:
+    """Return the SQL condition that a note has all of `tags`, followed by its values."""
+    pairs = _clean_tags(tags).items()
+    each = f"{column} IN (SELECT note FROM tags WHERE name = ? AND value = ?)"
+    return " AND ".join([each] * len(pairs)) or "1", *chain.from_iterable(pairs)
+
+
+def _digest(note: Note) -> str:
+    return _hash(json.dumps([note.text, note.tags], sort_keys=True))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def _find_id(db: sqlite3.Connection, note: Note) -> str | None:
+    row = db.execute("SELECT id FROM notes WHERE digest = ?", [_digest(note)]).fetchone()
+    return str(row[0]) if row else None
+
+
+def _new_id(db: sqlite3.Connection, note: Note) -> str:
+    id = _digest(note)
+    while db.execute("SELECT 1 FROM notes WHERE id = ?", [id]).fetchone():
+        id = _hash(id)  # the id is taken by a note that once had this text
+    return id
+
+
+def _insert(db: sqlite3.Connection, note: Note, id: str, first_number: int | None = None) -> str:
+    row = id, _digest(note), first_number, json.dumps(note.tags), note.text
+    number = db.execute("INSERT INTO notes VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+    db.executemany("INSERT INTO tags VALUES (?, ?, ?)", [(number, *t) for t in note.tags.items()])
+    terms = index_terms(note.text)
+    db.execute("INSERT INTO keywords (rowid, terms) VALUES (?, ?)", [number, terms])
+    return id
 
 
 class MemoryDatabase:
-    """A file has a connection to read and another to write, so that no search delays a write."""
+    """Opens a memory's SQLite file, which threads and processes may share.
+
+    Reads and writes use separate connections, so that a search never delays a write.
+    """
 
     def __init__(self, path: Path | None, *, write: bool) -> None:
         self._name = str(path or "in this process")
@@ -116,7 +223,7 @@ class MemoryDatabase:
                     db.execute(statement)
         sql = "SELECT * FROM pragma_application_id, pragma_user_version"
         application, version = db.execute(sql).fetchone()
-        if application != APPLICATION:
+        if application != APPLICATION_ID:
             raise InputError(f"{self._name} is not a memory of evograft's. Name another file.")
         if version > FORMAT:
             raise InputError(
@@ -124,19 +231,19 @@ class MemoryDatabase:
                 f"{FORMAT}. Upgrade evograft."
             )
         if write:
-            with suppress(sqlite3.OperationalError):  # whoever is in the way makes the same switch
+            with suppress(sqlite3.OperationalError):  # the lock's holder makes the same switch
                 db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = NORMAL")
             db.execute("PRAGMA foreign_keys = ON")
 
     def rows(self, sql: str, *values: Any) -> list[Any]:
-        with self._reading, self._explained():
+        with self._reading, self._explaining_errors():
             return self._reader.execute(sql, values).fetchall()
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """What is written inside commits as one, or not at all."""
-        with self._writing, self._explained(), self._writer:
+        """Open a transaction, which commits all of its writes or none."""
+        with self._writing, self._explaining_errors(), self._writer:
             self._writer.execute("BEGIN IMMEDIATE")
             yield self._writer
 
@@ -147,7 +254,7 @@ class MemoryDatabase:
             self._writer.close()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
@@ -161,16 +268,16 @@ def _connect(path: Path | None, write: bool) -> sqlite3.Connection:
     if path is None:
         uri = ":memory:"
     elif write:
-        if path.is_file() and path.stat().st_size == 1:  # SQLite would take it for empty
+        if path.is_file() and path.stat().st_size == 1:  # SQLite would treat it as empty
             raise sqlite3.DatabaseError("file is not a database")
         path.parent.mkdir(parents=True, exist_ok=True)
         uri = f"{path.resolve().as_uri()}?mode=rwc"
     else:
         # SQLite reads through a log beside the file, and cannot make one in a read-only folder.
-        frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
-        uri = f"{path.resolve().as_uri()}?mode=ro&immutable={frozen:d}"
+        read_only = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
+        uri = f"{path.resolve().as_uri()}?mode=ro&immutable={read_only:d}"
     return sqlite3.connect(
-        uri, timeout=WAIT_SECONDS, uri=True, isolation_level=None, check_same_thread=False
+        uri, timeout=LOCK_TIMEOUT, uri=True, isolation_level=None, check_same_thread=False
     )
 
 
@@ -178,131 +285,27 @@ def _is_blank(db: sqlite3.Connection) -> bool:
     return db.execute("SELECT 1 FROM sqlite_master").fetchone() is None
 
 
-@dataclass(frozen=True)
-class StoredNote(Note):
-    """A note that a memory holds."""
-
-    id: str = field(kw_only=True)
+def index_terms(text: str) -> str:
+    """Prepare a text for FTS5. In scripts without spaces, each character is also a term."""
+    return " ".join([*_split_terms(text), *re.findall(f"[{_UNSPACED}]", text)])
 
 
-class NoteStore:
-    """Within the package, a note goes by the number of its row."""
-
-    def __init__(self, database: MemoryDatabase) -> None:
-        self._database = database
-
-    def add(self, notes: Iterable[Note]) -> list[str]:
-        clean = [_clean_note(note) for note in notes]
-        with self._database.writing() as db:
-            ids = [_id_of(db, note) or _insert(db, note, _new_id(db, note)) for note in clean]
-            (newest,) = db.execute("SELECT max(number) FROM notes").fetchone()
-            # Counting reads a whole index, which only a memory near its limit need do.
-            if (newest or 0) > MAX_NOTES < db.execute("SELECT count(*) FROM notes").fetchone()[0]:
-                raise InputError(f"A memory holds up to {MAX_NOTES:,} notes. Delete some.")
-            return ids
-
-    def update(self, id: str, text: str) -> int:
-        """Returns the number that the note had."""
-        text = _clean_note_text(text)
-        with self._database.writing() as db:
-            sql = "SELECT number, coalesce(first_number, number), tags FROM notes WHERE id = ?"
-            if not (row := db.execute(sql, [id]).fetchone()):
-                raise InputError(f"There is no note {id!r}. Use an id that `add` or `search` gave.")
-            note = Note(text, json.loads(row[2]))
-            db.execute("DELETE FROM notes WHERE id = ? OR digest = ?", [id, _digest(note)])
-            _insert(db, note, id, first_number=row[1])
-            return int(row[0])
-
-    def delete(self, id: str) -> int | None:
-        """Returns the number that the note had."""
-        with self._database.writing() as db:
-            row = db.execute("SELECT number FROM notes WHERE id = ?", [id]).fetchone()
-            db.execute("DELETE FROM notes WHERE id = ?", [id])
-            return int(row[0]) if row else None
-
-    def count(self) -> int:
-        return int(self._database.rows("SELECT count(*) FROM notes")[0][0])
-
-    def note(self, number: int) -> StoredNote | None:
-        return next(iter(self._notes("number = ?", number)), None)
-
-    def notes(self, tags: Mapping[str, str]) -> list[StoredNote]:
-        return self._notes(*_having(tags, "number"))
-
-    def _notes(self, condition: str, *values: object) -> list[StoredNote]:
-        sql = f"SELECT id, text, tags FROM notes WHERE {condition}"
-        rows = self._database.rows(f"{sql} ORDER BY coalesce(first_number, number)", *values)
-        return [StoredNote(text, json.loads(tags), id=id) for id, text, tags in rows]
-
-    def ids(self, tags: Mapping[str, str]) -> dict[int, str]:
-        condition, *values = _having(tags, "number")
-        return dict(self._database.rows(f"SELECT number, id FROM notes WHERE {condition}", *values))
-
-    def bm25(self, query: str, tags: Mapping[str, str]) -> dict[int, float]:
-        """The score of each note that shares a word with `query`. Higher is better."""
-        condition, *values = _having(tags, "+rowid")  # without the +, FTS5 starts anew at each row
-        sql = f"SELECT rowid, -bm25(keywords) FROM keywords WHERE keywords MATCH ? AND {condition}"
-        return dict(self._database.rows(sql, match_expression(query), *values))
+def match_expression(query: str) -> str:
+    """Build an FTS5 query for any word but the stop words or, if none is left, for the phrase."""
+    terms = list(_split_terms(query))
+    keywords = [term for term in dict.fromkeys(terms) if term not in _STOP_WORDS]
+    if len(keywords) > MAX_TERMS:  # keep both ends, where a traceback or a log says most
+        del keywords[MAX_TERMS // 2 : -MAX_TERMS // 2]
+    return " OR ".join(f'"{term}"' for term in keywords or [" ".join(terms[:MAX_TERMS])])
 
 
-def clean_text(what: str, text: object) -> str:
-    """Less secrets, and less the halves of characters that UTF-8 cannot hold."""
-    if not isinstance(text, str):
-        raise InputError(f"{what} must be a string, not {type(text).__name__}.")
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{what} is past the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-    return redact(text).encode(errors="replace").decode()
+def _split_terms(text: str) -> Iterator[str]:
+    """Yield the words or, in scripts that have no spaces, overlapping pairs of characters."""
+    plain = re.sub(r"[^\w\s]|_", _space_unless_mark, unicodedata.normalize("NFKC", text).casefold())
+    for run, word in _WORD_OR_RUN.findall(plain):
+        yield from map("".join, pairwise(run)) if len(run) > 1 else [run or word]
 
 
-def _clean_note(note: Note) -> Note:
-    if not isinstance(note, Note):
-        raise InputError(f"Expected a Note, not {type(note).__name__}. Give plain text to `add`.")
-    return Note(_clean_note_text(note.text), _clean_tags(note.tags))
-
-
-def _clean_note_text(text: str) -> str:
-    if not (text := clean_text("A note", text)).strip():
-        raise InputError("A note is blank. Give it some text.")
-    return text
-
-
-def _clean_tags(tags: Mapping[str, str]) -> dict[str, str]:
-    if not isinstance(tags, Mapping) or len(tags) > MAX_TAGS:
-        raise InputError(f"Give up to {MAX_TAGS} tags, as in {{'user': 'u1'}}.")
-    return {clean_text("A tag's name", n): clean_text(f"The tag {n!r}", v) for n, v in tags.items()}
-
-
-def _having(tags: Mapping[str, str], column: str) -> tuple[str, *tuple[str, ...]]:
-    """The SQL condition that a note has all of `tags`, followed by its values."""
-    pairs = _clean_tags(tags).items()
-    each = f"{column} IN (SELECT note FROM tags WHERE name = ? AND value = ?)"
-    return " AND ".join([each] * len(pairs)) or "1", *chain.from_iterable(pairs)
-
-
-def _digest(note: Note) -> str:
-    return _hash(json.dumps([note.text, note.tags], sort_keys=True))
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
-
-
-def _id_of(db: sqlite3.Connection, note: Note) -> str | None:
-    row = db.execute("SELECT id FROM notes WHERE digest = ?", [_digest(note)]).fetchone()
-    return str(row[0]) if row else None
-
-
-def _new_id(db: sqlite3.Connection, note: Note) -> str:
-    id = _digest(note)
-    while db.execute("SELECT 1 FROM notes WHERE id = ?", [id]).fetchone():
-        id = _hash(id)  # a note that once had this text keeps its id
-    return id
-
-
-def _insert(db: sqlite3.Connection, note: Note, id: str, first_number: int | None = None) -> str:
-    row = id, _digest(note), first_number, json.dumps(note.tags), note.text
-    number = db.execute("INSERT INTO notes VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
-    db.executemany("INSERT INTO tags VALUES (?, ?, ?)", [(number, *t) for t in note.tags.items()])
-    terms = index_terms(note.text)
-    db.execute("INSERT INTO keywords (rowid, terms) VALUES (?, ?)", [number, terms])
-    return id
+def _space_unless_mark(match: re.Match[str]) -> str:
+    """Keep combining marks, such as Hindi's vowel signs, which Python's `\\w` does not match."""
+    return match[0] if unicodedata.category(match[0]).startswith("M") else " "

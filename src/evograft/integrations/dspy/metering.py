@@ -1,4 +1,4 @@
-"""DSPy, loaded when it is first needed."""
+"""Sends each request of a DSPy language model through the run's meter."""
 
 from __future__ import annotations
 
@@ -24,14 +24,15 @@ from evograft.models.base import Model, parse_finish_reason, replace_surrogates
 from evograft.models.prices import ListPrice, Price, TokenCounts, bound_usage, price_tokens
 
 _TEXT_PARTS = {"text", "thinking", "tool_call", "tool_result", "data", "refusal", "citation"}
-_FINISHES = {"tool_calls": "tool_call", "refusal": "content_filter"}
+_DSPY_FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}
 
-# One of DSPy's settings: those reach the threads of `dspy.Parallel`, and context variables do not.
-_SETTING = "evograft_send"
+# The meter is a DSPy setting, since context variables do not reach the threads of `dspy.Parallel`.
+_SEND_SETTING = "evograft_send"
 
 
 @cache
 def dspy() -> Any:
+    """Import DSPy on first use."""
     if not find_spec("dspy"):
         raise missing_extra("The DSPy optimiser", "dspy")
     if not hasattr(module := import_module("dspy"), "lm15"):
@@ -39,8 +40,123 @@ def dspy() -> Any:
     return module
 
 
+class DspyMeter:
+    """Routes DSPy's requests to the run's meter. `capped` names the caps on tokens and cost."""
+
+    def __init__(self, prices: Mapping[str, Price] | None, capped: Collection[str]) -> None:
+        prices = prices or {}
+        if not isinstance(prices, Mapping) or not all(type(p) is Price for p in prices.values()):
+            raise InputError(
+                f'prices must be like {{"openai/NAME": Price(0.5, 2.0)}}, not {prices!r:.60}.'
+            )
+        self._prices, self._capped = prices, capped
+        self._caller_settings = dict(dspy().settings.copy())
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """Apply the caller's DSPy settings to one call of a run, with its own meter and trace."""
+        send = partial(self._send, current_meter.get())
+        ours = {_SEND_SETTING: send, "trace": [], "max_trace_size": 10_000}
+        with _lm_patch.active(), dspy().context(**self._caller_settings | ours):
+            yield
+
+    def as_function(self, lm: Any) -> Callable[[str], str]:
+        """Return a DSPy LM as a metered function from text to text."""
+
+        def ask(prompt: str) -> str:
+            with self.context():
+                output = lm(prompt, n=1)[0]
+            return str((output.get("text") if isinstance(output, dict) else output) or "")
+
+        return ask
+
+    def _send(
+        self, meter: Meter | None, call: Callable[..., Any], lm: Any, prompt: Any, options: Any
+    ) -> Any:
+        def unmetered(copy: Any, **chosen: Any) -> Any:
+            """Send without DSPy's cache, whose reply would make one sample count as two."""
+            current_meter.set(None)
+            with dspy().context(**{_SEND_SETTING: None}, disable_history=False, max_history_size=1):
+                return call(copy, prompt, **options | chosen | {"cache": False})
+
+        def once(**chosen: Any) -> Any:
+            def attempt(copy: Any) -> Any:
+                return contextvars.copy_context().run(unmetered, copy, **chosen)
+
+            price = self._prices.get(lm.model)
+            token = current_meter.set(meter)
+            try:
+                return DspyRequestAdapter(
+                    lm, prompt, options, attempt, price, self._capped
+                ).result()
+            finally:
+                current_meter.reset(token)
+
+        if not isinstance(prompt, str):
+            return once()
+        samples = (lm.kwargs | options).get("n") or 1
+        return [output for _ in range(samples) for output in once(n=1)]
+
+
+class _DspyLMPatch:
+    """Wraps `BaseLM.__call__` and `acall` for as long as any call of a run is under way.
+
+    Replacing a program's own LMs would not be enough, since `forward` or a metric may use any LM.
+    DSPy's callbacks can watch a request, but cannot refuse it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._methods: list[tuple[str, Any, Any]] = []  # the name, DSPy's method and its wrapper
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        base = dspy().BaseLM
+        with self._lock:
+            if not self._users:
+                plain = base.__call__, base.acall
+                self._methods = [
+                    *zip(("__call__", "acall"), plain, _wrap_lm_methods(*plain), strict=True)
+                ]
+                for name, _, wrapper in self._methods:
+                    setattr(base, name, wrapper)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                for name, method, wrapper in () if self._users else self._methods:
+                    if getattr(base, name) is wrapper:  # else another library has wrapped it since
+                        setattr(base, name, method)
+
+
+_lm_patch = _DspyLMPatch()
+
+
+def _wrap_lm_methods(plain_call: Any, plain_acall: Any) -> tuple[Any, Any]:
+    """Return wrappers that meter a run's requests, and pass all others straight through."""
+
+    @wraps(plain_call)
+    def call(lm: Any, prompt: Any = None, **options: Any) -> Any:
+        if send := dspy().settings.get(_SEND_SETTING):
+            return send(plain_call, lm, prompt, options)
+        return plain_call(lm, prompt, **options)
+
+    @wraps(plain_acall)
+    async def acall(lm: Any, prompt: Any = None, **options: Any) -> Any:
+        if dspy().settings.get(_SEND_SETTING):
+            return await asyncio.to_thread(call, lm, prompt, **options)
+        return await plain_acall(lm, prompt, **options)
+
+    return call, acall
+
+
 class DspyRequestAdapter(Model):
-    """`prompt` is a text or DSPy's own request. `attempt(lm)` sends it as DSPy would, once."""
+    """Presents one DSPy request as a `Model`, so that a meter can budget, retry and replay it.
+
+    `prompt` is a text or DSPy's own request. `attempt(lm)` sends it once, as DSPy would.
+    """
 
     def __init__(
         self,
@@ -66,30 +182,30 @@ class DspyRequestAdapter(Model):
             self._sent = json.dumps(asdict(prompt), ensure_ascii=False, default=str)
             self._only_text = all(_is_text(p) for each in prompt.messages for p in each.parts)
             self._limit = prompt.config.max_tokens
-        self._fresh: Any = None
+        self._live_result: Any = None
         self._error: Exception | None = None
 
     def result(self) -> Any:
-        """What DSPy's call returns. After a resume, it may be rebuilt from the journal."""
+        """Return what DSPy's call returns. After a resume, that may be rebuilt from the journal."""
         try:
             reply = self.chat([{"role": "user", "content": replace_surrogates(self._sent)}])
         except ProviderError as error:
             if error.kind != "request" or self._error is None:
                 raise
-            raise self._error from None  # a program may catch it, to shorten its prompt say
-        if self._fresh is not None:
-            return self._fresh
-        return [reply.text] if isinstance(self._prompt, str) else self._response(reply)
+            raise self._error from None  # DSPy's own, which a program may catch and act on
+        if self._live_result is not None:
+            return self._live_result
+        return [reply.text] if isinstance(self._prompt, str) else self._to_dspy_response(reply)
 
     def send(self, request: Request) -> Reply:
-        lm = self._lm.copy(num_retries=0)  # each attempt has to pass the meter
+        lm = self._lm.copy(num_retries=0)  # every attempt has to go through the meter
         try:
-            self._fresh = self._attempt(lm)
+            self._live_result = self._attempt(lm)
         except dspy().LMError as error:
             self._error = error
-            raise _classified(error) from None
+            raise _to_provider_error(error) from None
         text_call = isinstance(self._prompt, str)
-        return self._reply(lm.history[-1]["response"] if text_call else self._fresh)
+        return self._to_reply(lm.history[-1]["response"] if text_call else self._live_result)
 
     def worst_case(self, request: Request) -> ReplyUsage:
         bound = ReplyUsage()
@@ -107,7 +223,7 @@ class DspyRequestAdapter(Model):
             )
         return bound
 
-    def _reply(self, response: Any) -> Reply:
+    def _to_reply(self, response: Any) -> Reply:
         used, tokens, parts = response.usage, None, response.message.parts
         if used.input_tokens and used.output_tokens is not None:
             cached = used.cache_read_tokens or 0, used.cache_write_tokens or 0
@@ -122,14 +238,14 @@ class DspyRequestAdapter(Model):
             calls,
         )
 
-    def _response(self, reply: Reply) -> Any:
+    def _to_dspy_response(self, reply: Reply) -> Any:
         lm15 = dspy().lm15
         parts = [lm15.ThinkingPart(reply.reasoning)] if reply.reasoning else []
         parts += [lm15.TextPart(reply.text)] if reply.text or not reply.tool_calls else []
         parts += [
             lm15.ToolCallPart(c.id, c.name, json.loads(c.arguments)) for c in reply.tool_calls
         ]
-        finish = _FINISHES.get(reply.finish_reason, reply.finish_reason)
+        finish = _DSPY_FINISH_REASONS.get(reply.finish_reason, reply.finish_reason)
         usage = lm15.Usage(reply.usage.input_tokens, reply.usage.output_tokens)
         return lm15.Response(None, self.name, lm15.Message("assistant", (*parts,)), finish, usage)
 
@@ -138,7 +254,7 @@ def _is_text(part: Any) -> bool:
     return part.type in _TEXT_PARTS and all(map(_is_text, getattr(part, "content", ())))
 
 
-def _classified(error: Any) -> ProviderError:
+def _to_provider_error(error: Any) -> ProviderError:
     library, said = dspy(), one_line(redact_error(str(error)), 500)
     if library.is_retryable_lm_error(error):
         return ProviderError(
@@ -147,120 +263,12 @@ def _classified(error: Any) -> ProviderError:
             rate_limited=isinstance(error, library.LMRateLimitError),
             retry_after=error.retry_after,
         )
-    hopeless = (
+    fatal = (
         library.LMAuthError,
         library.LMBillingError,
         library.LMConfigurationError,
         library.LMUnsupportedModelError,
     )
-    if isinstance(error, hopeless) or error.status in (403, 404, 405):
+    if isinstance(error, fatal) or error.status in (403, 404, 405):
         return ProviderError(f"{said} Check the dspy.LM's name, api_base and key.", "fatal")
     return ProviderError(said, "request", maybe_billed=isinstance(error, library.LMUnexpectedError))
-
-
-class DspyMeter:
-    """`capped` names the run's caps on tokens and cost."""
-
-    def __init__(self, prices: Mapping[str, Price] | None, capped: Collection[str]) -> None:
-        prices = prices or {}
-        if not isinstance(prices, Mapping) or not all(type(p) is Price for p in prices.values()):
-            raise InputError(
-                f'prices must be like {{"openai/NAME": Price(0.5, 2.0)}}, not {prices!r:.60}.'
-            )
-        self._prices, self._capped = prices, capped
-        self._callers = dict(dspy().settings.copy())
-
-    @contextmanager
-    def context(self) -> Iterator[None]:
-        """For one call of a run: the caller's settings, with a meter and a trace of its own."""
-        send = partial(self._send, current_meter.get())
-        ours = {_SETTING: send, "trace": [], "max_trace_size": 10_000}
-        with _interception.active(), dspy().context(**self._callers | ours):
-            yield
-
-    def as_function(self, lm: Any) -> Callable[[str], str]:
-        def ask(prompt: str) -> str:
-            with self.context():
-                output = lm(prompt, n=1)[0]
-            return str((output.get("text") if isinstance(output, dict) else output) or "")
-
-        return ask
-
-    def _send(
-        self, meter: Meter | None, call: Callable[..., Any], lm: Any, prompt: Any, options: Any
-    ) -> Any:
-        def unmetered(copy: Any, **chosen: Any) -> Any:
-            """The cache is passed by: a reply from it would pass one sample off as two."""
-            current_meter.set(None)
-            with dspy().context(**{_SETTING: None}, disable_history=False, max_history_size=1):
-                return call(copy, prompt, **options | chosen | {"cache": False})
-
-        def once(**chosen: Any) -> Any:
-            def attempt(copy: Any) -> Any:
-                return contextvars.copy_context().run(unmetered, copy, **chosen)
-
-            price = self._prices.get(lm.model)
-            token = current_meter.set(meter)
-            try:
-                return DspyRequestAdapter(
-                    lm, prompt, options, attempt, price, self._capped
-                ).result()
-            finally:
-                current_meter.reset(token)
-
-        if not isinstance(prompt, str):
-            return once()
-        samples = (lm.kwargs | options).get("n") or 1
-        return [output for _ in range(samples) for output in once(n=1)]
-
-
-class _DspyLMPatch:
-    """Wraps the two methods that every LM is called by, while any call of a run is under way.
-
-    No copy of a program would do: `forward` or a metric may use an LM from anywhere, and DSPy's
-    callbacks can watch a request but not refuse it.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._methods: list[tuple[str, Any, Any]] = []  # the name, DSPy's method and its wrapper
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        base = dspy().BaseLM
-        with self._lock:
-            if not self._users:
-                plain = base.__call__, base.acall
-                self._methods = [*zip(("__call__", "acall"), plain, _wrapped(*plain), strict=True)]
-                for name, _, wrapper in self._methods:
-                    setattr(base, name, wrapper)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                for name, method, wrapper in () if self._users else self._methods:
-                    if getattr(base, name) is wrapper:  # else another library has wrapped it since
-                        setattr(base, name, method)
-
-
-_interception = _DspyLMPatch()
-
-
-def _wrapped(plain_call: Any, plain_acall: Any) -> tuple[Any, Any]:
-    """Outside a run's own calls, these do as the plain methods do."""
-
-    @wraps(plain_call)
-    def call(lm: Any, prompt: Any = None, **options: Any) -> Any:
-        if send := dspy().settings.get(_SETTING):
-            return send(plain_call, lm, prompt, options)
-        return plain_call(lm, prompt, **options)
-
-    @wraps(plain_acall)
-    async def acall(lm: Any, prompt: Any = None, **options: Any) -> Any:
-        if dspy().settings.get(_SETTING):
-            return await asyncio.to_thread(call, lm, prompt, **options)
-        return await plain_acall(lm, prompt, **options)
-
-    return call, acall
