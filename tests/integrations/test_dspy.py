@@ -6,11 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from evograft import InputError, Price, RunStopped, scripted
+from evograft.core.serialization import dumps
 from evograft.integrations.dspy import Evograft
 from tests.servers import BAD_KEY, ModelServer, error, rate_limit
 
@@ -227,6 +229,29 @@ def test_a_stopped_run_resumes_and_pays_for_nothing_twice(lm, server, triage, ex
     examples[0].team = "another desk"
     with pytest.raises(InputError, match="had another task 1"):
         compiled("stopped")
+
+
+def test_a_run_resumes_whose_journal_packs_each_score_into_the_answer(
+    lm, server, triage, examples, monkeypatch
+):
+    """Releases before `Output` stored rollouts in that way."""
+
+    def compiled(run_dir):
+        optimiser = Evograft(right, rounds=3, n_workers=1, asynchronous=False, run_dir=run_dir)
+        return optimiser.compile(triage(), trainset=examples).dump_state()
+
+    def packed(text, trace, data):
+        return dumps({"answer": text, "score": replace(data, trace=trace)})
+
+    whole, needed = compiled("whole"), server.answered
+    with monkeypatch.context() as patch:
+        patch.setattr("evograft.integrations.dspy.Output", packed)
+        patch.setattr("evograft.integrations.dspy._recorded_score", lambda task, output: None)
+        with pytest.raises(RunStopped, match="`reward` returned None"):
+            compiled("stopped")
+    assert server.answered > needed
+    assert compiled("stopped") == whole
+    assert server.answered == 2 * needed
 
 
 def test_a_program_can_catch_dspys_own_errors(dspy, lm, server, triage, examples):

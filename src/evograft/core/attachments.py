@@ -83,8 +83,9 @@ def load_image(source: Any) -> Attachment:
     if isinstance(source, bytes):
         content = source
     elif isinstance(source, str) and source.startswith(("data:", "http://", "https://")):
+        _, encoded = split_data_url(source)
         try:
-            content = base64.b64decode(split_data_url(source)[1])
+            content = base64.b64decode(encoded)
         except ValueError:
             raise InputError(f"The image {source!r:.60} is not valid base64.") from None
     else:

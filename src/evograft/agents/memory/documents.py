@@ -83,7 +83,11 @@ def read_notes(path: str | os.PathLike[str], *, on_skip: OnSkip = warnings.warn)
 
 
 def _read_folder(root: Path, skip: OnSkip) -> Iterator[Note]:
-    found = (f for f in walk_all_files(root, ()) if not matches_patterns(_relative_name(f, root), _IGNORED_FILES))
+    found = (
+        f
+        for f in walk_all_files(root, ())
+        if not matches_patterns(_relative_name(f, root), _IGNORED_FILES)
+    )
     files = list(islice(found, MAX_FILES + 1))
     if len(files) > MAX_FILES or sum(file.stat().st_size for file in files) > MAX_BYTES:
         raise InputError(
@@ -172,7 +176,7 @@ def _pdf_text(file: Path, skip: OnSkip) -> str:
 
 
 def split_passages(text: str, suffix: str) -> Iterator[str]:
-    """Yield passages that each start with their headings. The file's `suffix` gives their syntax."""
+    """Yield passages that start with their headings, whose syntax the file's `suffix` gives."""
     text = "\n".join(line.rstrip() for line in text.splitlines())
     if suffix == ".tex":
         text = re.sub(r"(?m)^[ \t]*%.*\n?", "", text).split("\\begin{document}", 1)[-1]
@@ -181,7 +185,10 @@ def split_passages(text: str, suffix: str) -> Iterator[str]:
         while len(titles) > 1 and _byte_size(" > ".join(titles)) > MAX_HEADINGS_BYTES:
             del titles[0]
         context = " > ".join(titles)
-        pieces = [p.strip("\n").rstrip() for p in _split_text(body, max(SHORT_BYTES, MAX_PASSAGE_BYTES - _byte_size(context)))]
+        pieces = [
+            p.strip("\n").rstrip()
+            for p in _split_text(body, max(SHORT_BYTES, MAX_PASSAGE_BYTES - _byte_size(context)))
+        ]
         for piece in [piece for piece in pieces if piece] or [""]:
             if passage := f"{context}\n{piece}".strip("\n"):
                 yield passage

@@ -150,7 +150,9 @@ class Mem0:
     async def _learn(self, lines: list[str], where: dict[str, str]) -> list[FactChange]:
         memory, changes = self._memory, []
         chat_tags = {**dict.fromkeys(_SCOPES, ""), **where}
-        messages, summaries = (memory.notes(**chat_tags | {"kind": kind}) for kind in ("message", "summary"))
+        messages, summaries = (
+            memory.notes(**chat_tags | {"kind": kind}) for kind in ("message", "summary")
+        )
         summary = "".join(f"<summary>\n{each.text}\n</summary>" for each in summaries[-1:])
         try:
             facts = await extract_facts(
@@ -169,19 +171,25 @@ class Mem0:
                 memory.add(change.text, **where)
             if change.action == "delete":
                 memory.delete(nearest[str(change.old)])
-        for number, line in enumerate(lines, int(messages[-1].tags["number"]) + 1 if messages else 0):
+        for number, line in enumerate(
+            lines, int(messages[-1].tags["number"]) + 1 if messages else 0
+        ):
             tags = chat_tags | {"kind": "message", "number": str(number)}
             memory.add(truncate(line, CONTEXT_CHARS), **tags)
         await self._summarise_old_messages(chat_tags, summary, summaries)
         return changes
 
-    async def _summarise_old_messages(self, chat_tags: dict[str, str], summary: str, summaries: list[StoredNote]) -> None:
+    async def _summarise_old_messages(
+        self, chat_tags: dict[str, str], summary: str, summaries: list[StoredNote]
+    ) -> None:
         """Delete older messages, ten or more at a time. The paper's mode summarises them first."""
         old = self._memory.notes(**chat_tags | {"kind": "message"})[:-RECENT_MESSAGES]
         if len(old) < RECENT_MESSAGES:
             return
         new = ""
-        if self._mode == "paper" and (text := await self._ask(summary, _earlier_block(old), _SUMMARISE)):
+        if self._mode == "paper" and (
+            text := await self._ask(summary, _earlier_block(old), _SUMMARISE)
+        ):
             text = truncate(text.strip() or "Nothing yet.", CONTEXT_CHARS)
             new = self._memory.add(text, **chat_tags | {"kind": "summary"})
         for note in [*old, *(each for each in summaries if new and each.id != new)]:
@@ -223,8 +231,8 @@ def _earlier_block(messages: Sequence[StoredNote]) -> str:
 class FactChange:
     """What one new fact does to the memory.
 
-    `old` is the fact that an update rewrote, or that a delete replaced with `text`. `fault` says why
-    the model's reply could not be read, if the fact was added for that reason.
+    `old` is the fact that an update rewrote, or that a delete replaced with `text`. `fault` says
+    why the model's reply could not be read, if the fact was added for that reason.
     """
 
     action: Literal["add", "update", "delete", "none"]
@@ -235,7 +243,9 @@ class FactChange:
 
 async def extract_facts(ask: Ask, exchange: str, *context: str) -> list[str]:
     """Ask for the facts in an exchange. The paragraphs of `context` are shown before it."""
-    return await ask_for(_parse_facts, ask, *context, f"<exchange>\n{exchange}\n</exchange>", _EXTRACT)
+    return await ask_for(
+        _parse_facts, ask, *context, f"<exchange>\n{exchange}\n</exchange>", _EXTRACT
+    )
 
 
 def _parse_facts(reply: str) -> list[str]:

@@ -78,9 +78,7 @@ class Memory:
     ) -> None:
         self._embedder = chosen = choose_embedder(embedder)
         self.embedder = chosen.name if chosen else None
-        self._database = MemoryDatabase(
-            None if path is None else user_path(path), write=True
-        )
+        self._database = MemoryDatabase(None if path is None else user_path(path), write=True)
         self._store = NoteStore(self._database)
         self._vectors = VectorIndex(self._database, chosen) if chosen else None
 
@@ -173,7 +171,7 @@ class Memory:
 
 
 def _rank(scores: dict[int, float], then: dict[int, float], ids: dict[int, str]) -> list[int]:
-    """Sort by `scores`, `then` and id, so that the order in which notes were added is irrelevant."""
+    """Sort by `scores`, `then` and id, so that the order of adding notes does not matter."""
     return sorted(scores, key=lambda n: (-scores[n], -then.get(n, 0), ids[n]))
 
 
@@ -336,7 +334,9 @@ def _pack_vector(vector: Iterable[float]) -> bytes:
 
 
 def _same_vector(one: bytes, other: bytes) -> bool:
-    return one == other or (len(one) == len(other) and next(_cosines(one, [other])) > SAME_VECTOR_COSINE)
+    return one == other or (
+        len(one) == len(other) and next(_cosines(one, [other])) > SAME_VECTOR_COSINE
+    )
 
 
 def _cosines(wanted: bytes, vectors: Sequence[bytes]) -> Iterator[float]:

@@ -60,7 +60,7 @@ MAX_CHARACTERS = 1_000_000
 MAX_TAGS = 100
 
 
-@dataclass(read_only=True)
+@dataclass(frozen=True)
 class StoredNote(Note):
     """A note with the id that a memory gave it."""
 
@@ -122,7 +122,9 @@ class NoteStore:
 
     def bm25(self, query: str, tags: Mapping[str, str]) -> dict[int, float]:
         """Return the score of each note that shares a word with `query`. Higher is better."""
-        condition, *values = _tag_condition(tags, "+rowid")  # without the +, FTS5 starts anew at each row
+        condition, *values = _tag_condition(
+            tags, "+rowid"
+        )  # without the +, FTS5 starts anew at each row
         sql = f"SELECT rowid, -bm25(keywords) FROM keywords WHERE keywords MATCH ? AND {condition}"
         return dict(self._database.rows(sql, match_expression(query), *values))
 
