@@ -1,4 +1,4 @@
-"""Compares texts as a reader would: finds near-duplicates, and the texts that another quotes."""
+"""Normalizes texts, finds near-duplicates, and finds which texts another one quotes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import html
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from itertools import chain, pairwise
@@ -48,7 +48,7 @@ _SIGNATURE = re.compile(
     r"|(?i:(?:many )?thanks(?: in advance)?|thank you|thx|cheers|best(?: wishes|(?=,))|yours(?=,)))"
     rf")[\s,.!-]++(?:{_NAME}[\s,.]*+){{1,6}}\Z"
 )
-_REFERENCE = re.compile(  # in an essence; `order` can be a verb, with an amount after it
+_REFERENCE = re.compile(  # in normalized text; `order` can also be a verb before an amount
     r"(?<!\S)((?:ticket|case|ref|reference|invoice|inv|booking|confirmation|tracking|transaction"
     r"|receipt|claim|ord|(?:^|my |our |your |the |for |on |about )order"
     r"|order(?! (?:\d{4}|\d+0) [^\W\d]))"
@@ -57,28 +57,25 @@ _REFERENCE = re.compile(  # in an essence; `order` can be a verb, with an amount
 )
 _NUMBERED = re.compile(r"#\d{4,}+")
 _OPERATORS = frozenset("+-*/^<>=\xd7\xf7\u2212")
+_ROW_TOKEN = re.compile(r"[^\W\u2e80-\u9fff]+|\S")  # keeps punctuation, unlike `_TOKEN`
 _COMMA_IN_NUMBER = re.compile(r"\d,\d")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
-SHORT, LONG = 4, 16  # words that two texts have to share
-MOST_COPIES = 100  # of one text: a word in more of them belongs to a template
-SIGNATURE = 200  # characters at the end of a text
-HEAD = 40  # tokens of a long text that stand for it, since a quotation may be cut short
-
-_ROW_CJK = "\u2e80-\u9fff"  # these scripts have no spaces, so each character counts as a word
-_ROW_TOKEN = re.compile(rf"[^\W{_ROW_CJK}]+|\S")
-_ROW_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
+SHORT, LONG = 4, 16  # words that a short and a long pair of near-duplicates must share
+MAX_COPIES = 100  # of one text: a word in more of them belongs to a template
+SIGNATURE_CHARS = 200  # at the end of a text, searched for a signature
+FIRST_TOKENS = 40  # of a long text, which stand for it, since a quotation may be cut short
 
 
-def _plain(text: str) -> str:
+def _fold(text: str) -> str:
     return _INVISIBLE.sub("", normalize("NFKC", html.unescape(text)).casefold())
 
 
 def normalize_text(text: str) -> str:
-    """A text's words, numbers and operators, less reply marks, greetings and punctuation."""
-    signature = _SIGNATURE.search(text, max(1, len(text) - SIGNATURE))
+    """Return a text's words, numbers and operators, without greetings, `Re:` or punctuation."""
+    signature = _SIGNATURE.search(text, max(1, len(text) - SIGNATURE_CHARS))
     body = _ADDRESSEE.sub("", text[: signature.start()] if signature else text)
-    plain = _plain(body if any(map(str.isalnum, body)) else text)
+    plain = _fold(body if any(map(str.isalnum, body)) else text)
     opening = _OPENING.match(plain)
     tokens = _TOKEN.findall(plain[opening.end() :] if opening else plain)
     while len(tokens) > 1 and tokens[-1] in _LAST_WORDS:
@@ -89,19 +86,24 @@ def normalize_text(text: str) -> str:
     return " ".join(tokens or _TOKEN.findall(plain) or plain.split())
 
 
-def most_copies(texts: int) -> int:
-    """How many of so many texts may be versions of one. More are instances of a template."""
-    return min(MOST_COPIES, max(4, texts // 10))
+def first_tokens(normalized: str) -> str:
+    return " ".join(normalized.split(" ", FIRST_TOKENS)[:FIRST_TOKENS])
 
 
-def near_duplicates(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """Pairs among distinct essences that differ by a typo, a small addition or a reference number.
+def max_copies(texts: int) -> int:
+    """Return how many of so many texts may be copies of one. More are instances of a template."""
+    return min(MAX_COPIES, max(4, texts // 10))
 
-    Each is compared with its neighbours in three orders, so the time is that of sorting.
+
+def find_near_duplicates(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """Yield pairs of distinct normalized texts that differ by a typo, an addition or a reference.
+
+    Each text is compared only with its neighbours in three sort orders, so this takes as long as
+    sorting.
     """
     texts = [_REFERENCE.sub(r"\1#", text) for text in texts]
     counts = Counter(chain.from_iterable({*text.split()} for text in texts))
-    cap = most_copies(len(texts))
+    cap = max_copies(len(texts))
     versions = defaultdict(list)
     for i, text in enumerate(texts):
         if "#" in text:
@@ -117,19 +119,19 @@ def near_duplicates(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
     }
     orders = texts.__getitem__, lambda i: texts[i][::-1], rarest.__getitem__
     for a, b in dict.fromkeys(chain(*(pairwise(sorted(rarest, key=key)) for key in orders))):
-        if _alike(texts[a].split(), texts[b].split(), rare):
+        if _are_near_duplicates(texts[a].split(), texts[b].split(), rare):
             yield a, b
 
 
-def _alike(a: list[str], b: list[str], rare: dict[str, int]) -> bool:
-    """Texts with other numbers, or another word in one place, are instances of a template."""
+def _are_near_duplicates(a: list[str], b: list[str], rare: dict[str, int]) -> bool:
+    """Compare two texts. Other numbers, or another word in one place, indicate a template."""
     first, second = {*a}, {*b}
     shared = first & second
     if len(shared) < SHORT or 3 * len(shared) < len(first) + len(second) - 2:
         return False
     own = len(rare.keys() & shared)
     words = sum(word[0].isalpha() for word in shared)
-    if not own or words < SHORT or _figures(a) != _figures(b):
+    if not own or words < SHORT or _signed_numbers(a) != _signed_numbers(b):
         return False
     ours, theirs = ([w for w in side if w not in shared and w[0] != "#"] for side in (a, b))
     if words >= LONG and own >= SHORT and 4 * (len(ours) + len(theirs)) <= len(shared):
@@ -143,8 +145,8 @@ def _alike(a: list[str], b: list[str], rare: dict[str, int]) -> bool:
     return short and SequenceMatcher(None, *spellings).ratio() >= 0.75
 
 
-def _figures(tokens: list[str]) -> list[tuple[str, str]]:
-    """The numbers, each with any sign or operator before it."""
+def _signed_numbers(tokens: list[str]) -> list[tuple[str, str]]:
+    """Return the numbers, each with any sign or operator before it."""
     return [
         (before if before in _OPERATORS else "", token)
         for before, token in pairwise(["", *tokens])
@@ -153,84 +155,65 @@ def _figures(tokens: list[str]) -> list[tuple[str, str]]:
 
 
 class QuotationIndex:
-    """Says whether some texts hold an essence, also inside a JSON string."""
+    """Finds whether any of some passages contains a phrase. Both are tokens joined by spaces."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
-        passages = [_TOKEN.findall(_plain(each)) for text in texts for each in _readings(text)]
-        self._text = " " + " \n ".join(map(" ".join, passages)) + " "
-        self._words = set(chain.from_iterable(passages))
-        self._pairs = set(chain.from_iterable(map(pairwise, passages)))
+    def __init__(self, passages: Iterable[str]) -> None:
+        passages = [*passages]
+        self._text = " " + " \n ".join(passages) + " "
+        self._ngrams = {
+            gram for each in passages for size in (1, 2, 3) for gram in _ngrams(each.split(), size)
+        }
 
-    def __contains__(self, essence: str) -> bool:
-        """Words and pairs of words rule out almost every text, so there is seldom a search."""
-        tokens = essence.split()
-        if not tokens or not self._words.issuperset(tokens):
+    def __contains__(self, phrase: str) -> bool:
+        # The n-grams rule out almost every phrase, so the text is seldom searched.
+        tokens = phrase.split()
+        if not tokens or not self._ngrams.issuperset(_ngrams(tokens, min(3, len(tokens)))):
             return False
-        return self._pairs.issuperset(pairwise(tokens)) and f" {essence} " in self._text
+        return f" {phrase} " in self._text
 
 
-def head(essence: str) -> str:
-    return " ".join(essence.split(" ", HEAD)[:HEAD])
+def _ngrams(tokens: list[str], size: int) -> Iterable[tuple[str, ...]]:
+    return zip(*(tokens[skipped:] for skipped in range(size)), strict=False)
 
 
-def _readings(text: str) -> Iterator[str]:
-    """The text itself, with commas as the ends of cells, and the JSON strings in it."""
-    yield text
-    if _COMMA_IN_NUMBER.search(text):
-        yield text.replace(",", ", ")
-    for line in text.split("\n"):
-        for found in _JSON_STRING.findall(line) if "\\" in line else ():
-            with suppress(ValueError):
-                yield json.loads(found)
+def index_texts(texts: Iterable[str]) -> QuotationIndex:
+    """Index texts for normalized phrases, also reading them as CSV and for JSON strings."""
+    readings = []
+    for text in texts:
+        readings += [text, *_find_json_strings(text)]
+        if _COMMA_IN_NUMBER.search(text):
+            readings.append(text.replace(",", ", "))
+    return QuotationIndex(" ".join(_TOKEN.findall(_fold(each))) for each in readings)
 
 
 def count_quoted_rows(
     start: Mapping[str, str], result: Mapping[str, str], tasks: Iterable[Task]
 ) -> int:
-    """Count the inputs that `result` holds whole and `start` does not, ignoring case and spacing.
+    """Count the inputs that `result` quotes whole and `start` does not, ignoring case and spacing.
 
-    Rows with one input count once. An input of one word counts only as a worked example, since a
-    rule may well name it.
+    Rows with the same input count once. A one-word input counts only as a worked example, since a
+    rule may well name that word.
     """
     if start == result:
         return 0
-    before, after = _QuotedRowIndex(start), _QuotedRowIndex(result)
-    inputs = {_joined(task.prompt) for task in tasks}
-    return sum(after.quotes(each) and not before.quotes(each) for each in inputs if each)
+    rows = {_tokenize_row(task.prompt) for task in tasks} - {""}
+
+    def find_quoted(texts: Collection[str]) -> set[str]:
+        examples = {_tokenize_row(given) for text in texts for given, _ in split_examples(text)[1]}
+        readings = (each for text in texts for each in (text, *_find_json_strings(text)))
+        index = QuotationIndex(map(_tokenize_row, readings))
+        return {row for row in rows if row in examples or (" " in row and row in index)}
+
+    return len(find_quoted(result.values()) - find_quoted(start.values()))
 
 
-class _QuotedRowIndex:
-    def __init__(self, texts: Mapping[str, str]) -> None:
-        self._examples = {
-            _joined(given) for text in texts.values() for given, _ in split_examples(text)[1]
-        }
-        passages = [_joined(each) for text in texts.values() for each in (text, *_escaped(text))]
-        self._text = " " + " \n ".join(passages) + " "
-        self._ngrams = set(_ngrams(self._text.split()))
-
-    def quotes(self, row: str) -> bool:
-        """The n-grams rule out almost every row, so the text is seldom searched."""
-        if row in self._examples:
-            return True
-        tokens = row.split()
-        if len(tokens) < 3:
-            return len(tokens) == 2 and (tokens[0], tokens[1]) in self._ngrams
-        return self._ngrams.issuperset(_ngrams(tokens)) and f" {row} " in self._text
-
-
-def _ngrams(tokens: list[str]) -> Iterable[tuple[str, ...]]:
-    """Each run of three tokens, and of two."""
-    yield from zip(tokens, tokens[1:], tokens[2:], strict=False)
-    yield from pairwise(tokens)
-
-
-def _joined(text: str) -> str:
+def _tokenize_row(text: str) -> str:
     return " ".join(_ROW_TOKEN.findall(text.casefold().strip().rstrip(".?!")))
 
 
-def _escaped(text: str) -> Iterable[str]:
-    """The strings that a text holds as JSON, as a pool of demonstrations does."""
+def _find_json_strings(text: str) -> Iterable[str]:
+    """Yield the escaped JSON strings in a text, such as a pool of demonstrations holds."""
     for line in text.split("\n"):
-        for found in _ROW_JSON_STRING.findall(line) if "\\" in line else ():
+        for found in _JSON_STRING.findall(line) if "\\" in line else ():
             with suppress(ValueError):
                 yield json.loads(found)

@@ -380,15 +380,15 @@ class _ReevaluationState(_FinalEvalState):
 
 
 class _FreshEvaluations:
-    """One side's evaluations. `typical` holds the working ones of the most common standing."""
+    """One side's evaluations. `typical` holds the working ones of the most common tier."""
 
     def __init__(self, evaluations: Sequence[Evaluation]) -> None:
         self.count = len(evaluations)
         self.failed = [each for each in evaluations if each.failure]
         self.worked = [each for each in evaluations if not each.failure]
         # Scores at different stages of a cascade, or for different objectives, have no mean.
-        standing = mode([each.standing for each in self.worked] or [None])
-        self.typical = [each for each in self.worked if each.standing == standing]
+        tier = mode([each.tier for each in self.worked] or [None])
+        self.typical = [each for each in self.worked if each.tier == tier]
 
     @property
     def last_error(self) -> str:
@@ -481,7 +481,7 @@ class Reevaluation(FinalEval):
         state.open -= 1
         if (found := outcome.evaluation) is not None:
             if side := self._search.population.members.get(number):
-                state.noisy |= not found.repeats(side.evaluation)
+                state.noisy |= not found.agrees_with(side.evaluation)
             earlier = [replace(each, texts={}, blobs={}) for each in state.fresh.get(number, ())]
             state.fresh[number] = [*earlier, found]
 
@@ -492,7 +492,7 @@ class Reevaluation(FinalEval):
         population, sides = self._search.population, self._evaluations()
         start, result = sides[0], sides[-1]
         final = average_evaluations(result.typical) if result.typical else None
-        comparable = [each for each in start.worked if not final or each.standing == final.standing]
+        comparable = [each for each in start.worked if not final or each.tier == final.tier]
         baseline = average_evaluations(comparable or start.typical) if start.worked else None
         gain, verdict = self._compare(start, result)
         if start is result:
@@ -527,7 +527,7 @@ class Reevaluation(FinalEval):
             return None, "improved" if result.worked and start.failed else "unclear"
         if start is result:
             return GainEstimate(0.0, 0.0, 0.0), "unchanged"
-        old, new = ({each.standing for each in side} for side in sides)
+        old, new = ({each.tier for each in side} for side in sides)
         if len(old | new) > 1:
             return None, "improved" if min(new) > max(old) else "unclear"
         before, after = map(average_evaluations, sides)

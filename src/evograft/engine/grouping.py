@@ -1,4 +1,4 @@
-"""Finds the tasks that are not independent of each other. It never reads a gold answer."""
+"""Groups the tasks that are not independent of each other, so that no group is split."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
 from evograft.dataloader import roles
 from evograft.engine.duplicates import (
-    QuotationIndex,
-    head,
-    most_copies,
-    near_duplicates,
+    find_near_duplicates,
+    first_tokens,
+    index_texts,
+    max_copies,
     normalize_text,
 )
 
 ATTACHED = "images and files"  # a column of each task's `attachments_id`
 ALWAYS_INPUT = ("files", "seed", "demonstrations", ATTACHED)  # evograft itself passes these on
-TEXT_WORDS = 4  # a column of longer cells holds material, and not a property of the row
-TELLING = 0.2  # the share of the gap between chance and certainty that an identifier closes
+TEXT_WORDS = 4  # a column with longer cells holds input text, not an attribute of the row
+PREDICTIVE_SHARE = 0.2  # of the gap between chance and certainty, for a column to predict the gold
 IN_PROMPT = "the customer or account that the prompt names"
 _OWNER = re.compile(
     r"(?i)\b(?:customer|client|patient|account|member|user)[ _]?(?:id|no\.?|number)?[ :=#]{0,3}"
@@ -34,11 +34,11 @@ _OWNER = re.compile(
 
 
 class TaskGroups:
-    """Groups tasks by their input, their `group` and their repeated identifiers.
+    """Groups tasks by duplicate input, by their `group` and by repeated identifiers (union-find).
 
-    `family[i]` is shared by all tasks that are related to task i. `inputs` are the columns that
-    make up a task together with its prompt. `reads_columns` says that the agent may read any
-    column, and not only those that the start places. `findings` are sentences for the plan.
+    `group_ids[i]` is shared by all tasks that are related to task i. `inputs` are the columns that,
+    with the prompt, make up a task. `reads_columns` says that the agent may read any column, and
+    not only those that the start has placeholders for. `findings` are sentences for the plan.
     """
 
     def __init__(
@@ -46,32 +46,36 @@ class TaskGroups:
     ) -> None:
         self._tasks, self._start = tasks, start
         self._parent, self._size = [*range(len(tasks))], [1] * len(tasks)
-        self.columns = _columns(tasks)
-        self._essences: dict[str | None, list[str]] = {None: _essences([t.prompt for t in tasks])}
-        self.inputs = self._inputs(reads_columns)
+        self.columns = _collect_columns(tasks)
+        self._normalized_columns: dict[str | None, list[str]] = {
+            None: _normalize_all([t.prompt for t in tasks])
+        }
+        self.inputs = self._find_inputs(reads_columns)
         self.is_declared = any(task.group is not None for task in tasks)
         self.by_identifier = False
         self.findings: list[str] = []
         if self.inputs:
-            self.findings.append(f"A task is its prompt together with {_listed(self.inputs)}.")
+            self.findings.append(
+                f"A task is its prompt together with {_format_names(self.inputs)}."
+            )
         self._join_duplicates()
         if self.is_declared:
             self._join(None if task.group is None else str(task.group) for task in tasks)
         else:
             self._join_identifiers()
-        self.family = self._roots()
+        self.group_ids = self._roots()
 
     def keys(self, columns: Sequence[str]) -> list[str]:
-        """What identifies each task, if these columns are its input."""
-        return [*map("\n".join, zip(*map(self._essence, (None, *columns)), strict=True))]
+        """Return the text that identifies each task, if these columns are its input."""
+        return [*map("\n".join, zip(*map(self._normalized, (None, *columns)), strict=True))]
 
-    def quoted(self) -> list[bool]:
-        """Whether the start holds each task: all of its input, or a part that few others have."""
-        quotations, cap = QuotationIndex(self._start.values()), most_copies(len(self._tasks))
-        whole, telling = [True] * len(self._tasks), [False] * len(self._tasks)
+    def find_quoted(self) -> list[bool]:
+        """Return whether the start quotes each task: all its input, or a distinctive part."""
+        quotations, cap = index_texts(self._start.values()), max_copies(len(self._tasks))
+        whole, distinctive = [True] * len(self._tasks), [False] * len(self._tasks)
         for column in (None, *self.inputs):
-            texts = self._essence(column)
-            heads = {text: head(text) for text in texts}
+            texts = self._normalized(column)
+            heads = {text: first_tokens(text) for text in texts}
             uses = Counter(map(heads.__getitem__, texts))
             held = {text for text in heads if text in quotations}
             begun = {
@@ -83,26 +87,26 @@ class TaskGroups:
             }
             for i, text in enumerate(texts):
                 whole[i] &= text in held or (not text and column is not None)
-                telling[i] |= text in begun
-        return [a or b for a, b in zip(whole, telling, strict=True)]
+                distinctive[i] |= text in begun
+        return [a or b for a, b in zip(whole, distinctive, strict=True)]
 
-    def most_quoting(self) -> tuple[str, int]:
-        """The part of the start that holds the most prompts, and how many."""
-        prompts = {*self._essence(None)}
-        parts = ((name, QuotationIndex([text])) for name, text in self._start.items())
+    def most_quoting_part(self) -> tuple[str, int]:
+        """Return the key of the start that quotes the most prompts, and how many it quotes."""
+        prompts = {*self._normalized(None)}
+        parts = ((name, index_texts([text])) for name, text in self._start.items())
         return max(((n, sum(p in q for p in prompts)) for n, q in parts), key=lambda each: each[1])
 
-    def unsent(self) -> list[str]:
-        """The columns that would tell the tasks apart, if the agent read them."""
-        return [name for name in self._inputs(reads_columns=True) if name not in self.inputs]
+    def unsent_columns(self) -> list[str]:
+        """Return the columns that would tell the tasks apart, if the agent read them."""
+        return [name for name in self._find_inputs(reads_columns=True) if name not in self.inputs]
 
-    def _essence(self, column: str | None) -> list[str]:
-        if column not in self._essences:
+    def _normalized(self, column: str | None) -> list[str]:
+        if column not in self._normalized_columns:
             cells = self.columns.get(column or "", [""] * len(self._tasks))
-            self._essences[column] = _essences([*map(str, cells)])
-        return self._essences[column]
+            self._normalized_columns[column] = _normalize_all([*map(str, cells)])
+        return self._normalized_columns[column]
 
-    def _inputs(self, reads_columns: bool) -> list[str]:
+    def _find_inputs(self, reads_columns: bool) -> list[str]:
         placed = {
             n
             for text in self._start.values()
@@ -116,7 +120,7 @@ class TaskGroups:
         if len({*self.keys(found)}) < min(roles.FEW_VALUES, len(self._tasks) / 2):
             shared = roles.find_identifier_columns({name: self.columns[name] for name in others})
             found += [n for n in others if n in shared or not roles.is_bookkeeping_column(n)]
-        found = [name for name in dict.fromkeys(found) if len({*self._essence(name)}) > 1]
+        found = [name for name in dict.fromkeys(found) if len({*self._normalized(name)}) > 1]
         # A row's number or date may be sent too, but does not make it another task.
         plain = [name for name in found if not roles.is_bookkeeping_column(name)]
         return plain if len({*self.keys(plain)}) >= roles.FEW_VALUES else found
@@ -124,13 +128,13 @@ class TaskGroups:
     def _join_duplicates(self) -> None:
         self._join(keys := self.keys(self.inputs))
         places = dict(zip(keys, range(len(keys)), strict=True))
-        rows, cap = [*places.values()], most_copies(len(places))
+        rows, cap = [*places.values()], max_copies(len(places))
         versions = dict.fromkeys(map(self._root, rows), 1)
-        for pair in near_duplicates([*places]):
+        for pair in find_near_duplicates([*places]):
             a, b = (self._root(rows[each]) for each in pair)
             # Small steps can chain the instances of a template together, so a group is bounded.
             if a != b and (together := versions[a] + versions[b]) <= cap:
-                versions[self._unite(a, b)] = together
+                versions[self._union(a, b)] = together
         if copies := len(keys) - len({*self._roots()}):
             self.findings.append(
                 f"Duplicates and near-duplicates ({format_count(copies, 'task')}) stay on one side "
@@ -142,7 +146,7 @@ class TaskGroups:
             repr(name): self.columns[name] for name in roles.find_identifier_columns(self.columns)
         }
         for column in (*self.inputs, None):
-            texts = self._essence(column)
+            texts = self._normalized(column)
             repeats = roles.MANY_VALUES <= len({*texts}) < len(texts)
             if repeats and (column == ATTACHED or _is_text(texts)):
                 found[repr(column) if column else "their prompt"] = texts
@@ -165,13 +169,13 @@ class TaskGroups:
                 self.by_identifier = True
                 self.findings.append(f"Tasks that share {name} stay on one side.")
 
-    def _join(self, marks: Iterable[Hashable | None]) -> None:
+    def _join(self, keys: Iterable[Hashable | None]) -> None:
         first: dict[Hashable, int] = {}
-        for i, mark in enumerate(marks):
-            if mark is not None and (other := first.setdefault(mark, i)) != i:
-                self._unite(self._root(other), self._root(i))
+        for i, key in enumerate(keys):
+            if key is not None and (other := first.setdefault(key, i)) != i:
+                self._union(self._root(other), self._root(i))
 
-    def _unite(self, a: int, b: int) -> int:
+    def _union(self, a: int, b: int) -> int:
         if a != b:
             a, b = (a, b) if self._size[a] >= self._size[b] else (b, a)
             self._parent[b] = a
@@ -188,7 +192,11 @@ class TaskGroups:
 
 
 def _why_no_group(name: str, cells: Sequence[Any], tasks: Sequence[Task]) -> str | None:
-    """Few values that give the gold away do group. They allow no verdict, so the run is refused."""
+    """Return why an identifier column should not group tasks, or None if it should.
+
+    A column with few values still groups if it predicts the gold. That allows no verdict, so the
+    run is refused.
+    """
     if roles.is_handler_column(name):
         return "which says who handled them"
     if roles.has_few_values(cells) and not _predicts_gold(cells, tasks):
@@ -197,18 +205,20 @@ def _why_no_group(name: str, cells: Sequence[Any], tasks: Sequence[Task]) -> str
 
 
 def _predicts_gold(cells: Sequence[Any], tasks: Sequence[Task]) -> bool:
-    """Whether two tasks with one value share their gold far more often than any two do."""
+    """Return whether two tasks with one value share their gold far more often than any two do."""
 
-    def pairs(marks: Iterable[Hashable]) -> int:
-        return sum(comb(count, 2) for count in Counter(marks).values())
+    def pairs(keys: Iterable[Hashable]) -> int:
+        return sum(comb(count, 2) for count in Counter(keys).values())
 
     values, golds = [*map(roles.normalise_identifier, cells)], [task.gold_text for task in tasks]
     usual = pairs(golds) / comb(len(golds), 2)
-    return pairs(zip(values, golds, strict=True)) > pairs(values) * (usual + TELLING * (1 - usual))
+    return pairs(zip(values, golds, strict=True)) > pairs(values) * (
+        usual + PREDICTIVE_SHARE * (1 - usual)
+    )
 
 
-def _columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
-    """All but the prompt's own. The keys of a nested object, such as `meta.user`, count too."""
+def _collect_columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
+    """Return all columns but the prompt's, with nested keys such as `meta.user` as columns too."""
     columns: dict[str, list[Any]] = {}
     for i, task in enumerate(tasks):
         for name, value in task.fields.items():
@@ -234,8 +244,8 @@ def _is_prompt(cell: Any, task: Task) -> bool:
     return normalize("NFC", str(cell)) in ("", normalize("NFC", task.prompt))
 
 
-def _essences(texts: Sequence[str]) -> list[str]:
-    """Where only punctuation tells most of the texts apart, it is what they are about."""
+def _normalize_all(texts: Sequence[str]) -> list[str]:
+    """Normalize texts, but keep the punctuation if it alone tells most of them apart."""
     found = {text: normalize_text(text) for text in dict.fromkeys(texts)}
     for common, uses in Counter(found.values()).most_common(1):
         if uses > max(roles.MANY_VALUES, len(found) / 2):
@@ -248,5 +258,5 @@ def _is_text(cells: Sequence[Any]) -> bool:
     return fmean(normalize_text(str(cell)[:200]).count(" ") + 1 for cell in sample) > TEXT_WORDS
 
 
-def _listed(names: Iterable[str]) -> str:
+def _format_names(names: Iterable[str]) -> str:
     return one_line(", ".join(map(repr, names)), 200)

@@ -340,7 +340,7 @@ class CallMeter:
         bound = endpoint.worst_case(request)
         tracker.require_known(bound.tokens, bound.cost, name)
         worst = Spend(int(not retry), bound.tokens or 0, bound.cost or 0)
-        with tracker.budget.first_bill(name, worst):
+        with tracker.budget.await_first_bill(name, worst):
             call = tracker.begin(step, key, name, worst)
             try:
                 reply = endpoint.send(request)

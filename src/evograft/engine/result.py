@@ -31,8 +31,7 @@ from evograft.storage.folder import AdapterStore, copy_adapter, is_running, open
 from evograft.storage.journal import HistoryEntry, Journal
 
 NOTEBOOK_CHARS = 10_000  # of any one text
-AGENT_FILE = "agent.json"  # beside an adapter, a result that is neither one text nor a folder
-
+AGENT_FILE = "agent.json"  # beside an adapter, holds a result that is not a text or a folder
 SHOWN_FRONT, SHOWN_LABELS = 10, 3
 _VERDICTS = {
     "improved": "improved",
@@ -40,7 +39,7 @@ _VERDICTS = {
     "worse": "worse than the start",
     "unchanged": "unchanged: no edit proved itself, so the start is the result",
 }
-_STOPS = {
+_STOP_REASONS = {
     "solved": "every task that was tried has full reward, so there is no failure to learn from",
     "exhausted": "the failures that remain got no edit that helps",
     "stalled": "the proposals were unusable or repeated themselves",
@@ -56,58 +55,12 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 @dataclass(frozen=True)
 class SuspectLabel:
-    """`row` counts the user's tasks from 1, `gold` is as text, and `reason` is the reflector's."""
+    """A task whose gold answer the reflector believes to be wrong. Rows count from 1."""
 
     row: int
     prompt: str
     gold: str
     reason: str
-
-
-def with_row(decision: Decision, rows: Sequence[int]) -> Decision:
-    """Add the tag `row` to a suspect label. `rows` are the numbers of the unsealed tasks."""
-    task = decision.tags.get("task", "")
-    if decision.reason != SUSPECT_LABEL or not task.isdecimal() or int(task) >= len(rows):
-        return decision
-    return replace(decision, tags={**decision.tags, "row": str(rows[int(task)])})
-
-
-def suspect_labels(journal: Journal, history: Iterable[Decision]) -> tuple[SuspectLabel, ...]:
-    """One for each row, in the order of the rows, with the latest reason."""
-    reasons = {
-        int(each.tags["row"]): each.evidence or each.summary
-        for each in history
-        if each.reason == SUSPECT_LABEL and "row" in each.tags
-    }
-    tasks = {row: Task(**json.loads(journal.task(row))) for row in sorted(reasons)}
-    return tuple(SuspectLabel(row, t.prompt, t.gold_text, reasons[row]) for row, t in tasks.items())
-
-
-def as_json(rendered: Any) -> str:
-    return json.dumps(rendered, indent=2, ensure_ascii=False) + "\n"
-
-
-def write_with_adapter(rendered: Any, adapter: Path, target: Path) -> None:
-    """A PEFT folder, which also holds the instructions that the adapter was trained under."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} is not an empty folder. Name a new one for the adapter.")
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        if hasattr(rendered, "write_to"):
-            rendered.write_to(target)
-        elif isinstance(rendered, str):
-            (target / INSTRUCTIONS_FILE).write_text(rendered, encoding="utf-8", newline="")
-        else:
-            (target / AGENT_FILE).write_text(as_json(rendered), encoding="utf-8")
-        copy_adapter(adapter, target)
-    except OSError as error:
-        where = error.filename or target
-        raise EvograftError(f"The adapter was not written. {where}: {error.strerror}.") from error
-
-
-def count_outcomes(history: Iterable[Decision]) -> dict[str, int]:
-    fates = {decision.edit: decision.reason for decision in history if decision.edit is not None}
-    return dict(Counter(fates.values()).most_common())
 
 
 @dataclass(frozen=True)
@@ -121,25 +74,30 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Result:
-    """`baseline_reward` and `final_reward` are means over the same `sealed_tasks` sealed tasks.
+    """What a run found, how it scored on data that the search never saw, and what it spent.
 
-    `gain_interval` is the 95% interval of their difference. All three are None if no sealed task
-    could be measured. `notes` holds what a reader of these figures should know. `forgetting`
-    is, for each earlier run that a learner went on from, its best score less its present one.
-    With no gold, `measure` is "agreement": the rewards are how often two samples agree.
+    Attributes:
+        rendered: The best artifact, as `run` receives it.
+        baseline_reward, final_reward: The mean rewards of the start and the result on the same
+            `sealed_tasks`, or None if none was measured. With skewed labels, they are means over
+            the `label_scores`. For a program, they are its first objective, in its own units.
+        gain_interval: The 95% interval of their difference.
+        no_verdict: Why the measured tasks could not have shown any gain, if that is so.
+        notes: What a reader of these figures should know.
+        measure: "agreement" if there is no gold. The rewards are then how often two samples agree.
+        earlier_runs: How many other runs of the project were scored on any of the sealed tasks.
+        forgetting: For each run that a learner continued from, its best score less its score now.
+        request_tokens: The mean input tokens of a request on the sealed tasks, with the start and
+            with the result, or None if the calls are unmetered.
+        quoted_rows: How many rows' whole input the result quotes and the start did not.
+        baseline, final: A program's means over its `fresh_evaluations` or, if the evaluator has a
+            `sealed_part`, its scores on that.
+        files: The names of further files in `run_dir`.
 
-    `request_tokens` is the mean input tokens of a request with the start and with the result, on
-    the sealed tasks, or None if the calls are unmetered. `quoted_rows` counts the rows whose whole
-    input the result holds and the start did not. `suspect_labels` are the rows whose gold the
-    reflector believes to be wrong.
-
-    With skewed labels, the rewards are means over the labels, which `label_scores` lists.
-    `earlier_runs` counts the project's other runs that were scored on any of the sealed tasks.
-    `no_verdict` says why the tasks that were measured could not have shown any gain.
-
-    For a program, the rewards are the first objective in its own units, and the fields from
-    `baseline` on are set: `baseline` and `final` are the means of the `fresh_evaluations` or, if
-    the evaluator has a `sealed_part`, the scores on that. `files` are in `run_dir`.
+    Example:
+        result = evolve(tasks, ...)
+        if result.verdict == "improved":
+            result.write_to("prompt.txt")
     """
 
     rendered: Any
@@ -190,7 +148,7 @@ class Result:
         return self.final.artifacts if self.final else {}
 
     def outcomes(self) -> dict[str, int]:
-        """How many proposals met each fate, such as `committed` or `no_gain`."""
+        """Count the proposals by their outcome, such as `committed` or `no_gain`."""
         return count_outcomes(self.history)
 
     def write_to(self, path: str | os.PathLike[str]) -> Path:
@@ -203,17 +161,17 @@ class Result:
         if self.adapter:
             write_with_adapter(self.rendered, self.adapter, target)
             return target
-        shipped = self.layout.messages if self.layout and self.layout.has_turns else self.rendered
-        if hasattr(shipped, "write_to"):
-            shipped.write_to(target)
+        content = self.layout.messages if self.layout and self.layout.has_turns else self.rendered
+        if hasattr(content, "write_to"):
+            content.write_to(target)
             return target
         target.parent.mkdir(parents=True, exist_ok=True)
-        text = shipped if isinstance(shipped, str) else as_json(shipped)
+        text = content if isinstance(content, str) else as_json(content)
         target.write_text(text, encoding="utf-8", newline="")
         return target
 
     def _repr_html_(self) -> str:
-        """The summary and the diff, as a notebook shows them."""
+        """Return the summary and the diff, for a notebook."""
 
         def shown(text: str) -> str:
             return html.escape(truncate(escape_controls(text), NOTEBOOK_CHARS))
@@ -229,8 +187,41 @@ class Result:
         return f"{opening}<table>{rows}</table>{diff}</div>"
 
 
+def count_outcomes(history: Iterable[Decision]) -> dict[str, int]:
+    """Count the proposals by the reason of their latest decision, most common first."""
+    latest = {decision.edit: decision.reason for decision in history if decision.edit is not None}
+    return dict(Counter(latest.values()).most_common())
+
+
+def as_json(rendered: Any) -> str:
+    return json.dumps(rendered, indent=2, ensure_ascii=False) + "\n"
+
+
+def write_with_adapter(rendered: Any, adapter: Path, target: Path) -> None:
+    """Write a PEFT folder that also holds the instructions that the adapter was trained with."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is not an empty folder. Name a new one for the adapter.")
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        if hasattr(rendered, "write_to"):
+            rendered.write_to(target)
+        elif isinstance(rendered, str):
+            (target / INSTRUCTIONS_FILE).write_text(rendered, encoding="utf-8", newline="")
+        else:
+            (target / AGENT_FILE).write_text(as_json(rendered), encoding="utf-8")
+        copy_adapter(adapter, target)
+    except OSError as error:
+        where = error.filename or target
+        raise EvograftError(f"The adapter was not written. {where}: {error.strerror}.") from error
+
+
 @dataclass(frozen=True)
 class SavedRun:
+    """A finished, stopped or running run, as read from its folder.
+
+    `dev` is the artifact with all accepted edits, and `fault` is why the run stopped early.
+    """
+
     run_dir: Path
     state: Literal["running", "finished", "stopped"]
     start: Artifact
@@ -238,7 +229,7 @@ class SavedRun:
     history: list[HistoryEntry]
     usage: Usage
     limits: RunLimits
-    result: Result | None  # the last one, which an unfinished extension leaves standing
+    result: Result | None  # the latest one, which stays valid during an unfinished extension
     fault: str | None
     command: dict[str, Any] | None
     is_folder: bool  # the artifact's keys are the names of files
@@ -246,7 +237,7 @@ class SavedRun:
 
     @property
     def best(self) -> Artifact:
-        """The result or, until there is one, `dev`, which nothing has confirmed."""
+        """The result or, until there is one, the unconfirmed `dev`."""
         return self.result.artifact if self.result else self.dev
 
 
@@ -254,13 +245,10 @@ def read_run(run_dir: Path) -> SavedRun:
     running = is_running(run_dir)  # first, so that a run that ends meanwhile is not called stopped
     spend = read_spend(run_dir)
     with open_journal(run_dir) as journal, journal.parsing("the run's summary"):
-        journal.execute("BEGIN")  # one view of a journal that may be growing
+        journal.execute("BEGIN")  # read one snapshot, since the run may be writing
         result = None if journal.fact("result") is None else read_result(journal)
-        start, history, finished = (
-            _read_start(journal),
-            _read_history(journal),
-            journal.fact("finished"),
-        )
+        start, history = _read_start(journal), _read_history(journal)
+        decisions, finished = [entry.decision for entry in history], journal.fact("finished")
         seconds = (journal.fact("pace") or {}).get("seconds", 0.0)
         calls, fault = CallLog(journal), journal.fact("fault") or read_fault(spend)
         if not running and (lost := find_lost_records(journal, calls, spend)):
@@ -270,7 +258,7 @@ def read_run(run_dir: Path) -> SavedRun:
             run_dir,
             "finished" if finished else "running" if running else "stopped",
             start,
-            latest_artifact([each.decision for each in history], ("committed", "reverted"), start),
+            latest_artifact(decisions, ("committed", "reverted"), start),
             history,
             result.usage if result and finished else calls.usage(seconds),
             from_json_data(RunLimits, journal.fact("limits") or {}),
@@ -278,37 +266,51 @@ def read_run(run_dir: Path) -> SavedRun:
             fault,
             journal.fact("command"),
             bool(journal.fact("identity").get(START_IS_FOLDER)),
-            suspect_labels(journal, (entry.decision for entry in history)),
+            _find_suspect_labels(journal, decisions),
         )
 
 
 def read_result(journal: Journal) -> Result:
     saved, start = journal.fact("result"), _read_start(journal)
-    history = _read_history(journal)[: saved.pop("decisions")]
-    found = {
-        "start": start,
-        "artifact": latest_artifact([each.decision for each in history], ("promoted",), start),
-        "run_dir": journal.path.parent,
-        "history": (),
-    }
-    decisions = tuple(entry.decision for entry in history)
-    suspects = suspect_labels(journal, decisions)
-    return replace(
-        from_json_data(Result, saved | found), history=decisions, suspect_labels=suspects
-    )
+    history = tuple(entry.decision for entry in _read_history(journal)[: saved.pop("decisions")])
+    artifact = latest_artifact(history, ("promoted",), start)
+    saved |= {"start": start, "artifact": artifact, "run_dir": journal.path.parent, "history": ()}
+    suspects = _find_suspect_labels(journal, history)
+    return replace(from_json_data(Result, saved), history=history, suspect_labels=suspects)
 
 
 def _read_history(journal: Journal) -> list[HistoryEntry]:
     rows = (journal.fact("split") or {}).get("unsealed", ())
-    return [replace(entry, decision=with_row(entry.decision, rows)) for entry in journal.history()]
+    return [
+        replace(entry, decision=tag_with_row(entry.decision, rows)) for entry in journal.history()
+    ]
 
 
 def _read_start(journal: Journal) -> Artifact:
     return Artifact(journal.fact("identity")["start"])
 
 
+def tag_with_row(decision: Decision, rows: Sequence[int]) -> Decision:
+    """Add the tag `row` to a suspect label. `rows` are the rows of the unsealed tasks."""
+    task = decision.tags.get("task", "")
+    if decision.reason != SUSPECT_LABEL or not task.isdecimal() or int(task) >= len(rows):
+        return decision
+    return replace(decision, tags={**decision.tags, "row": str(rows[int(task)])})
+
+
+def _find_suspect_labels(journal: Journal, history: Iterable[Decision]) -> tuple[SuspectLabel, ...]:
+    """Return one for each row, in the order of the rows, with the latest reason."""
+    reasons = {
+        int(each.tags["row"]): each.evidence or each.summary
+        for each in history
+        if each.reason == SUSPECT_LABEL and "row" in each.tags
+    }
+    tasks = {row: Task(**journal.task(row)) for row in sorted(reasons)}
+    return tuple(SuspectLabel(row, t.prompt, t.gold_text, reasons[row]) for row, t in tasks.items())
+
+
 def escape_controls(text: str) -> str:
-    """Text from a model or a file must not drive a terminal, or reorder what is around it."""
+    """Redact a text, and escape the characters that control a terminal or reorder text."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], redact(text).replace("\r\n", "\n"))
 
 
@@ -334,11 +336,11 @@ def format_outcomes(outcomes: dict[str, int]) -> str:
 
 
 def format_stop_reason(reason: str) -> str:
-    return _STOPS.get(reason, f"{reason} is spent")
+    return _STOP_REASONS.get(reason, f"{reason} is spent")
 
 
 def format_scores(before: float | None, after: float) -> tuple[str, str]:
-    """Two scores, with as many digits as it takes to show that they differ."""
+    """Format two scores, with as many digits as it takes to show that they differ."""
     if before is None:
         return "none", f"{after:.6g}"
     digits = next((n for n in range(6, 18) if f"{before:.{n}g}" != f"{after:.{n}g}"), 6)
@@ -346,37 +348,43 @@ def format_scores(before: float | None, after: float) -> tuple[str, str]:
 
 
 def summary_rows(result: Result) -> list[tuple[str, str]]:
-    measured = (result.gain_interval and not result.no_verdict) or result.verdict != "unclear"
-    rows = [("Verdict", _VERDICTS[result.verdict] if measured else "unclear")]
-    if agreement := result.measure == "agreement":
-        rows = [("Verdict", f"{rows[0][1]}, in agreement. Accuracy is unknown")]
-    rows = [("Verdict", ". ".join([rows[0][1], *verdict_caveats(result)]))]
-    before, after, interval = result.baseline_reward, result.final_reward, result.gain_interval
-    if result.sandbox:
-        rows += _program_rows(result)
-    elif before is not None and after is not None and interval is not None:
-        sealed = format_count(result.sealed_tasks, "sealed task")
-        sealed += ", with equal weight for each label" * bool(result.label_scores)
-        rows.append(
-            ("Agreement" if agreement else "Score", f"{before:.3f} -> {after:.3f} on {sealed}")
-        )
-        if result.verdict != "unchanged":
-            span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
-            rows.append(("Gain", f"{after - before:+.3f} ({span})"))
-        rows += label_score_rows(result)
-    rows += [] if result.sandbox else [*size_rows(result), *_label_rows(result)]
-    rows += [("Adapter", str(result.adapter))] if result.adapter else []
-    rows += [("File", str(result.run_dir / name)) for name in result.files]
-    stop = format_stop_reason(result.stop_reason)
-    rows += [
+    """Return the summary that a terminal or a notebook shows, as titles with their texts."""
+    has_interval = result.gain_interval and not result.no_verdict
+    verdict = (
+        _VERDICTS[result.verdict] if has_interval or result.verdict != "unclear" else "unclear"
+    )
+    if result.measure == "agreement":
+        verdict += ", in agreement. Accuracy is unknown"
+    return [
+        ("Verdict", ". ".join([verdict, *verdict_caveats(result)])),
+        *(_program_rows(result) if result.sandbox else _task_rows(result)),
+        *([("Adapter", str(result.adapter))] if result.adapter else []),
+        *(("File", str(result.run_dir / name)) for name in result.files),
         ("Spend", format_usage(result.usage)),
         ("Proposals", format_outcomes(result.outcomes())),
+        ("Stopped", format_stop_reason(result.stop_reason)),
+        *(("Note", note) for note in result.notes),
     ]
-    return [*rows, ("Stopped", stop), *(("Note", note) for note in result.notes)]
+
+
+def _task_rows(result: Result) -> Iterator[tuple[str, str]]:
+    before, after, interval = result.baseline_reward, result.final_reward, result.gain_interval
+    if before is not None and after is not None and interval is not None:
+        title = "Agreement" if result.measure == "agreement" else "Score"
+        sealed = format_count(result.sealed_tasks, "sealed task")
+        if result.label_scores:
+            sealed += ", with equal weight for each label"
+        yield title, f"{before:.3f} -> {after:.3f} on {sealed}"
+        if result.verdict != "unchanged":
+            span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
+            yield "Gain", f"{after - before:+.3f} ({span})"
+        yield from label_score_rows(result)
+    yield from size_rows(result)
+    yield from _suspect_label_rows(result)
 
 
 def verdict_caveats(result: Result) -> Iterator[str]:
-    """Sentences, with no full stop, that belong with the verdict wherever it is shown."""
+    """Yield sentences, with no full stop, that must accompany the verdict wherever it is shown."""
     if result.no_verdict:
         yield f"There is no verdict: {result.no_verdict}"
     if result.earlier_runs and (result.gain_interval or result.sealed_part):
@@ -387,14 +395,12 @@ def verdict_caveats(result: Result) -> Iterator[str]:
 def label_score_rows(result: Result) -> Iterator[tuple[str, str]]:
     for each in result.label_scores:
         scores = f"{each.baseline:.3f} -> {each.final:.3f}" if each.tasks else "no score"
-        yield (
-            "Label",
-            f"{one_line(each.label, 40)!r}: {scores} on {format_count(each.tasks, 'task')}",
-        )
+        tasks = format_count(each.tasks, "task")
+        yield "Label", f"{one_line(each.label, 40)!r}: {scores} on {tasks}"
 
 
 def size_rows(result: Result) -> Iterator[tuple[str, str]]:
-    """What a result on tasks adds to each request, and how much of the user's data it holds."""
+    """Yield what a result on tasks adds to each request, and how many of the rows it quotes."""
     if result.request_tokens:
         before, after = result.request_tokens
         yield "Size", f"{before:,} -> {after:,} input tokens per request"
@@ -408,7 +414,7 @@ def size_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "Quotes", f"{format_count(result.quoted_rows, 'row')} of your data, word for word"
 
 
-def _label_rows(result: Result) -> Iterator[tuple[str, str]]:
+def _suspect_label_rows(result: Result) -> Iterator[tuple[str, str]]:
     if not (suspects := result.suspect_labels):
         return
     doubted = f"The reflector doubts the gold of {format_count(len(suspects), 'row')}."
@@ -434,14 +440,14 @@ def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield from result.highlights.items()
         others = {k: v for k, v in final.metrics.items() if k != final.objective}
         if others and not result.highlights:
-            yield "Metrics", one_line(_metrics(others), 300)
+            yield "Metrics", one_line(_format_metrics(others), 300)
         for candidate in result.pareto_front[:SHOWN_FRONT]:
             objectives = {k: v for k, v in candidate.metrics.items() if k in final.objectives}
-            yield "Front", f"#{candidate.number}: {_metrics(objectives)}"
+            yield "Front", f"#{candidate.number}: {_format_metrics(objectives)}"
         if len(result.pareto_front) > SHOWN_FRONT:
             yield "Front", f"and {len(result.pareto_front) - SHOWN_FRONT} more, in --json"
     yield "Sandbox", str(result.sandbox)
 
 
-def _metrics(metrics: Mapping[str, float]) -> str:
+def _format_metrics(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())

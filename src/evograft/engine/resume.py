@@ -1,10 +1,7 @@
 """Checks that a resumed run is the same run, and saves and restores its search.
 
-Keeps a search, its journal and the git mirror in step.
-
-The search's state is saved now and then. Between saves the journal lists each ask and tell, and
-a resume repeats those on the saved state. After an upgrade it may not be able to, and the search
-then recovers from the steps themselves.
+A run's identity is everything that its recorded scores depend on, so a resume may change none of
+it.
 """
 
 from __future__ import annotations
@@ -21,7 +18,7 @@ from typing import Any
 
 from evograft.core import VERSION
 from evograft.core.artifact import Artifact, digest
-from evograft.core.errors import EvograftError, InputError
+from evograft.core.errors import InputError
 from evograft.core.metering import Endpoint
 from evograft.core.protocols import RecoverableSearch, Search
 from evograft.core.secrets import redact
@@ -40,21 +37,20 @@ from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.engine.budget import Budget
 from evograft.storage.calls import CallLog
-from evograft.storage.folder import RunFolder, open_journal
+from evograft.storage.folder import RunFolder, read_fact
 from evograft.storage.journal import AskOrTell, HistoryEntry, Journal
 
-START_IS_FOLDER = "a folder as the start"
+START_IS_FOLDER = "a folder as the start"  # a key of the identity
 _FIX = "Put it back to resume, or start a new run folder."
-
-SAVE_EVERY = 4_000  # turns: saving then costs little per call, and a replay about a second
+SAVE_EVERY = 4_000  # asks and tells: saving costs little per call, and a replay about a second
 MIRROR_EVERY = 0.5  # seconds between git processes
 
 
 def check_identity(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, Any]) -> None:
-    """Record a new run's identity, or refuse by name what differs from an old one's."""
-    digests = [digest(_as_text(vars(task))) for task in tasks]
+    """Record a new run's identity, or raise `InputError` naming what differs from the recorded."""
+    digests = [digest(_dump_fields(vars(task))) for task in tasks]
     if not journal.format:
-        rows = map(_row, tasks)
+        rows = map(_dump_row, tasks)
         journal.create(zip(digests, rows, strict=True), identity=identity, created=time.time())
         return
     where = f"The run in {journal.path.parent}"
@@ -63,16 +59,16 @@ def check_identity(journal: Journal, tasks: Sequence[Task], identity: Mapping[st
         if (old := recorded.get(name)) != value:
             applied = " After `evograft apply`, use `evograft resume`." * (name == "start")
             raise InputError(
-                f"{where} had {name} {_shown(old)}, but now has {_shown(value)}. {_FIX}{applied}"
+                f"{where} had {name} {_brief(old)}, but now has {_brief(value)}. {_FIX}{applied}"
             )
     old_digests = journal.task_digests()
     if len(old_digests) != len(digests):
         raise InputError(f"{where} had {len(old_digests):,} tasks, not {len(digests):,}. {_FIX}")
     for number, (task, old, new) in enumerate(zip(tasks, old_digests, digests, strict=True), 1):
         if old != new:
-            was, now = json.loads(journal.task(number)), json.loads(redact(_row(task)))
+            was, now = journal.task(number), json.loads(redact(_dump_row(task)))
             changes = [
-                f"its {name} was {_shown(was[name])}, and is now {_shown(now[name])}"
+                f"its {name} was {_brief(was[name])}, and is now {_brief(now[name])}"
                 for name in was
                 if was[name] != now[name]
             ]
@@ -81,14 +77,12 @@ def check_identity(journal: Journal, tasks: Sequence[Task], identity: Mapping[st
 
 
 def read_identity(run_dir: Path) -> Mapping[str, Any]:
-    """Empty for a new run, and for a folder that the run itself will find fault with."""
-    with suppress(EvograftError), open_journal(run_dir) as journal:
-        return journal.fact("identity") or {}
-    return {}
+    """Return the identity of the run in a folder. It is empty for a new run."""
+    return read_fact(run_dir, "identity", dict)
 
 
-def note_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str]:
-    """What may bear on scores, but is too often harmless to refuse a resume for."""
+def record_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str]:
+    """Record and return changes that may affect scores, but are too often harmless to refuse."""
     old = journal.fact("circumstances") or {}
     changed = [name for name, value in old.items() if circumstances.get(name) != value]
     ever = sorted({*changed, *(journal.fact("changed") or ())})
@@ -97,12 +91,12 @@ def note_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str
 
 
 def model_label(endpoint: Endpoint) -> str:
-    warmth = "" if endpoint.temperature is None else f" at temperature {endpoint.temperature:g}"
-    return endpoint.name + warmth
+    suffix = "" if endpoint.temperature is None else f" at temperature {endpoint.temperature:g}"
+    return endpoint.name + suffix
 
 
 def refuse_another_model(used: Mapping[str, list[str]], purpose: str, endpoint: Endpoint) -> None:
-    """Scores from one model say nothing about another, so a resume may not swap it."""
+    """Raise `InputError` if a resume swaps a model, since its scores say nothing of another."""
     if (known := used.get(purpose)) and (model := model_label(endpoint)) not in known:
         raise InputError(
             f"This run's `{purpose}` used the model {known[0]}, and now uses {model}. "
@@ -110,13 +104,13 @@ def refuse_another_model(used: Mapping[str, list[str]], purpose: str, endpoint: 
         )
 
 
-def _row(task: Task) -> str:
-    return _as_text({"prompt": task.prompt, "gold": task.gold})
+def _dump_row(task: Task) -> str:
+    return _dump_fields({"prompt": task.prompt, "gold": task.gold})
 
 
-def _as_text(fields: Mapping[str, Any]) -> str:
+def _dump_fields(fields: Mapping[str, Any]) -> str:
     def other(value: Any) -> Any:
-        """An object with no text of its own prints its address, which differs every time."""
+        """Name an object by its class if its text holds its address, which differs every time."""
         if isinstance(value, Mapping):
             return dict(value)
         return type(value).__name__ if " at 0x" in str(value) else str(value)
@@ -124,30 +118,37 @@ def _as_text(fields: Mapping[str, Any]) -> str:
     return json.dumps(fields, default=other)
 
 
-def _shown(value: Any) -> str:
+def _brief(value: Any) -> str:
     return one_line(repr(value), 100)
 
 
 class SearchRecorder:
+    """Passes each ask and tell to the search, and writes it to the journal and the git mirror.
+
+    The search's state is saved now and then. Between saves the journal lists each ask and tell,
+    which a resume replays on the saved state. If an upgrade makes that impossible, the search
+    recovers from the recorded steps.
+    """
+
     def __init__(self, folder: RunFolder, search: Search) -> None:
         self._journal, self._repository, self._search = folder.journal, folder.repository, search
         self._turns = 0
-        self._committed = True  # false while the search is ahead of the journal
+        self._is_committed = True  # false while the search is ahead of the journal
         self._unmirrored: list[HistoryEntry] = []
         self._mirroring: Future[None] | None = None
         self._mirrored_at = time.monotonic()
 
     def open(self, start: Artifact, limits: RunLimits) -> None:
-        """Bring the search and the mirror up to the journal, which from now on holds `limits`."""
+        """Restore the search and the mirror from the journal, and record the new `limits`."""
         journal = self._journal
         earlier = bool(journal.fact("state_format")) or journal.fact("version") != VERSION
         if (state := journal.fact("state")) is not None:
             if earlier:
-                self._take_over(state)
+                self._restore_from_other_release(state)
             else:
                 with journal.parsing("the search's state"):
                     self._search.restore(state)
-                if not all(self._repeats(journal.turns(), wording=True)):
+                if not all(self._replay_turns(journal.turns(), with_inputs=True)):
                     raise InputError(
                         "The search does not repeat the choices that this run recorded. Resume it "
                         "with the policies that started it. A policy has to keep its state in "
@@ -160,37 +161,37 @@ class SearchRecorder:
             self._save()
         self._repository.rewrite(start, journal.fact("created"), journal.history())
 
-    def _take_over(self, state: str) -> None:
-        """From another release: by a replay if that works, and otherwise by `recover`."""
+    def _restore_from_other_release(self, state: str) -> None:
+        """Restore the search by a replay if that works, and otherwise by its `recover`."""
         search, turns = self._search, self._journal.turns()
-        blank, faithful = search.state(), 0
-        with suppress(Exception):  # a state of another shape can fail in any way
+        blank, repeated = search.state(), 0
+        with suppress(Exception):  # another release's state can fail in any way
             search.restore(state)
-            for _ in takewhile(bool, self._repeats(turns, wording=False)):
-                faithful += 1
-            if faithful == len(turns) and self._awaits_its_steps():
+            for _ in takewhile(bool, self._replay_turns(turns, with_inputs=False)):
+                repeated += 1
+            if repeated == len(turns) and self._awaits_open_steps():
                 return
-        if faithful:  # again, and this time short of the turn that went astray
+        if repeated:  # replay again, and stop before the first turn that differed
             search.restore(state)
-            all(self._repeats(turns[:faithful], wording=False))
+            all(self._replay_turns(turns[:repeated], with_inputs=False))
             state = search.state()
         search.restore(blank)
         if isinstance(search, RecoverableSearch):
             search.prepare_recovery(state)
-        search.recover(self._journal.past())
+        search.recover(self._journal.past_steps())
 
-    def _awaits_its_steps(self) -> bool:
+    def _awaits_open_steps(self) -> bool:
         search = self._search
         steps = (step for _, step in self.open_steps())
         return not isinstance(search, RecoverableSearch) or all(map(search.is_waiting_for, steps))
 
-    def _repeats(self, turns: list[AskOrTell], wording: bool) -> Iterator[bool]:
-        """Whether each turn goes as recorded. Without `wording`, a step's inputs may differ."""
+    def _replay_turns(self, turns: list[AskOrTell], with_inputs: bool) -> Iterator[bool]:
+        """Replay each turn, and yield whether it went as recorded, with or without its inputs."""
 
         def shown(step: object) -> str:
             if not isinstance(step, Step):
                 return ""
-            return redact(dumps(step if wording else replace(step, inputs={})))
+            return redact(dumps(step if with_inputs else replace(step, inputs={})))
 
         limits = from_json_data(RunLimits, self._journal.fact("limits"))
         for number, in_flight, left, reserve, spent in turns:
@@ -206,16 +207,16 @@ class SearchRecorder:
         return [(number, self._journal.step(number)[0]) for number in self._journal.open_steps()]
 
     @contextmanager
-    def turn(self, budget: Budget) -> Iterator[None]:
-        """Outcomes, the decisions that they cause and the steps that follow commit together."""
-        self._committed = False
+    def transaction(self, budget: Budget) -> Iterator[None]:
+        """Commit outcomes, the decisions that they cause and the steps that follow, together."""
+        self._is_committed = False
         with self._journal.transaction():
             yield
-            budget.pace.seconds = budget.seconds
-            self._journal.set_facts(pace=budget.pace)
+            budget.forecast.seconds = budget.seconds
+            self._journal.set_facts(pace=budget.forecast)
             if self._turns >= SAVE_EVERY:
                 self._save()
-        self._committed = True
+        self._is_committed = True
         if time.monotonic() > self._mirrored_at + MIRROR_EVERY:
             self._mirror()
 
@@ -251,8 +252,8 @@ class SearchRecorder:
             self._mirrored_at = time.monotonic()
 
     def close(self) -> None:
-        """Save the state, so that a later release need not repeat this one's choices."""
-        if not self._committed:
+        """Save the state, so that a later release need not replay this one's choices."""
+        if not self._is_committed:
             return
         with self._journal.transaction():
             self._save()

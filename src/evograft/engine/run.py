@@ -25,11 +25,11 @@ from evograft.engine.final_eval import SEALED, FinalEval
 from evograft.engine.gateway import Gateway, Runtime, describe_error
 from evograft.engine.meter import UsageTracker
 from evograft.engine.plan import CostModel
-from evograft.engine.result import Result, read_result, with_row
+from evograft.engine.result import Result, read_result, tag_with_row
 from evograft.engine.resume import (
     SearchRecorder,
     check_identity,
-    note_changes,
+    record_changes,
     refuse_another_model,
 )
 from evograft.engine.scheduler import Scheduler
@@ -223,7 +223,9 @@ class _RunSession:
                 reason = await self._scheduler.run(self._report)
             self._recorder.close()
             if self._calls.calls or not (refusal := self._budget.refusal):
-                return self._save_result(self._budget.tightest() if reason == "budget" else reason)
+                return self._save_result(
+                    self._budget.tightest_cap() if reason == "budget" else reason
+                )
         except BaseException as fault:
             self._save_fault(describe_error(fault) if isinstance(fault, Exception) else None)
             if self._calls.calls or not isinstance(fault, InputError):
@@ -251,7 +253,7 @@ class _RunSession:
             if old and old.get(name) != new[name]:
                 was, now = (f"{x:,}" if x else "not set" for x in (old.get(name), new[name]))
                 lines.append(f"{name} was {was}, and is now {now}.")
-        if changed := note_changes(self._journal, self._run.circumstances):
+        if changed := record_changes(self._journal, self._run.circumstances):
             lines.append(f"Changed since the run began: {one_line(', '.join(changed), 300)}.")
         if self._journal.was_torn:
             lines.append("The journal's last record was cut short, so the one before it is used.")
@@ -283,9 +285,9 @@ class _RunSession:
     def _notes(self, usage: Usage, reason: str, unmeasured: bool) -> Iterator[str]:
         """Yield notes on spend and resumes. `unmeasured` says that no sealed task was scored."""
         journal, budget, limits = self._journal, self._budget, self._run.limits
-        overbilled = budget.pace.overbilled if budget.caps_usage else {}
+        overbilled = budget.forecast.overbilled if budget.caps_usage else {}
         if unmeasured and not overbilled:
-            yield f"To get a score, raise {budget.tightest()} and resume the run."
+            yield f"To get a score, raise {budget.tightest_cap()} and resume the run."
         if limits.max_cost is not None and (over := (usage.cost or 0) - limits.max_cost) > 1e-9:
             yield f"The run cost ${usage.cost:,.4f}, which is ${over:,.4f} over max_cost."
         if limits.max_tokens is not None and (over := (usage.tokens or 0) - limits.max_tokens) > 0:
@@ -326,7 +328,7 @@ class _RunSession:
             unmetered = format_count(usage.unmetered, "call")
             yield f"Tokens and cost leave out {unmetered} that used no evograft model."
         if reason in (CAPS[TOKENS], CAPS[COST]):
-            hold = budget.pace.largest_hold[CAPS.index(reason)]
+            hold = budget.forecast.largest_hold[CAPS.index(reason)]
             if hold > _NOTABLE_HOLD * getattr(limits, reason):
                 yield (
                     f"Part of {reason} could not be spent: one request may use up to {hold:.6g}, "
@@ -345,7 +347,7 @@ class _RunSession:
     def _report(self, decisions: list[Decision]) -> None:
         self._update_memory(decisions)
         for decision in decisions:
-            self._emit("decision", decision=with_row(decision, self._rows["unsealed"]))
+            self._emit("decision", decision=tag_with_row(decision, self._rows["unsealed"]))
         self._emit("progress")
 
     def _emit(self, kind: Any, **details: Any) -> None:

@@ -66,7 +66,7 @@ class Scheduler:
             if self._running:
                 ended = await self._collect()
             while True:
-                with self._recorder.turn(self._budget):
+                with self._recorder.transaction(self._budget):
                     decisions = [decision for each in ended for decision in self._tell(each)]
                     steps, done = self._ask()
                 for number, step in steps:
@@ -92,7 +92,7 @@ class Scheduler:
         seconds = time.monotonic() - ended.began
         outcome = ended.outcome
         outcome = replace(outcome, price=self._budget.price(ended.usage.answered, outcome))
-        self._budget.record(ended.usage.used, outcome, seconds)
+        self._budget.record_step(ended.usage.used, outcome, seconds)
         if not ended.usage.sealed:
             self.rewards.extend(
                 r.reward for r in outcome.rollouts if r.score or r.status == "failed"

@@ -1,4 +1,7 @@
-"""Values as percentages of a chart's width or height, so that it fits any screen."""
+"""Computes the report's SVG charts. Each has a bounded number of marks, however long the run.
+
+Positions are percentages of a chart's width or height, so that it fits any screen.
+"""
 
 from __future__ import annotations
 
@@ -22,22 +25,20 @@ from evograft.report.history import (
     StepSpan,
 )
 
-MOST_TICKS = 5
-
 T = TypeVar("T")
 Point = tuple[float, float]
-MOST_MARKS, MOST_POINTS, TIME_SLICES = 600, 50, 120
-FEWEST_TO_AVERAGE = 10
+MAX_TICKS, MAX_MARKS, MAX_POINTS, TIME_SLICES = 5, 600, 50, 120
+MIN_PER_POINT = 10
 _LAYERS = {MEASURE: "measuring", EVALUATE: "measuring", SEALED: "final"}
 
-RUIN = 1e-3  # the lowest equity that is drawn
-BAR = 0.3  # of a fold's width
+MIN_EQUITY = 1e-3  # the lowest equity that is drawn
+BAR_WIDTH = 0.3  # of a fold's width
 _CURVES = {"buy_and_hold": "Buy and hold", "equal_weight": "Equal weight", "strategy": "The result"}
 
 
 @dataclass(frozen=True)
 class Axis:
-    """`form` places a tick's number in its label. A `whole` axis has no tick between integers."""
+    """A linear axis. `form` formats a tick's label, and a `whole` axis has only integer ticks."""
 
     low: float
     high: float
@@ -53,11 +54,11 @@ class Axis:
     def at(self, value: float) -> float:
         return round(100 * (value - self.low) / (self.high - self.low or 1), 2)
 
-    def holds(self, value: float) -> bool:
+    def contains(self, value: float) -> bool:
         return self.low <= value <= self.high
 
     def ticks(self) -> list[tuple[float, str]]:
-        least = max((self.high - self.low) / MOST_TICKS, self.whole, 1e-300)
+        least = max((self.high - self.low) / MAX_TICKS, self.whole, 1e-300)
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * n for n in (1, 2, 5, 10) if power * n >= least * (1 - 1e-9))
         places = max(0, -math.floor(math.log10(step)))
@@ -68,13 +69,13 @@ class Axis:
 
 @dataclass(frozen=True)
 class LabelledAxis(Axis):
-    """With ticks of its own choosing, by their values."""
+    """An axis with the given ticks, each a value with its text."""
 
     labels: tuple[tuple[float, str], ...] = ()
 
     def ticks(self) -> list[tuple[float, str]]:
-        inside = [(self.at(value), text) for value, text in self.labels if self.holds(value)]
-        return inside[:: math.ceil(len(inside) / (MOST_TICKS + 2)) or 1]
+        inside = [(self.at(value), text) for value, text in self.labels if self.contains(value)]
+        return inside[:: math.ceil(len(inside) / (MAX_TICKS + 2)) or 1]
 
 
 class ChartMarker(NamedTuple):
@@ -86,7 +87,7 @@ class ChartMarker(NamedTuple):
 
 @dataclass
 class Chart:
-    """The kinds of paths and marks are classes of the style sheet, and keys of the legend."""
+    """The paths and markers of one chart. A `kind` is a CSS class, and a key of the legend."""
 
     x: Axis
     y: Axis
@@ -96,51 +97,53 @@ class Chart:
     remarks: list[str] = field(default_factory=list)
 
     def draw(self, kind: str, label: str, *lines: Iterable[Point]) -> None:
-        drawn = (" ".join(f"{self.x.at(x):g},{self._down(y):g}" for x, y in line) for line in lines)
+        drawn = (
+            " ".join(f"{self.x.at(x):g},{self._from_top(y):g}" for x, y in line) for line in lines
+        )
         if path := "".join(f"M{line}" for line in drawn if line):
             self.paths.append((kind, path))
             self.legend[kind] = label
 
     def mark(self, kind: str, label: str, x: float, y: float, title: str) -> None:
-        self.marks.append(ChartMarker(kind, self.x.at(x), self._down(y), title))
+        self.marks.append(ChartMarker(kind, self.x.at(x), self._from_top(y), title))
         self.legend[kind] = label
 
-    def thinned(self, items: Sequence[T], what: str) -> Sequence[T]:
-        if (stride := math.ceil(len(items) / MOST_MARKS)) <= 1:
+    def thin(self, items: Sequence[T], what: str) -> Sequence[T]:
+        if (stride := math.ceil(len(items) / MAX_MARKS)) <= 1:
             return items
         self.remarks.append(f"One in {stride} of the {len(items):,} {what} is drawn.")
         return items[::stride]
 
-    def _down(self, value: float) -> float:
+    def _from_top(self, value: float) -> float:
         return round(100 - self.y.at(value), 2)
 
 
-def plot_rewards(run: SavedRun, attempts: list[ScoredRollout], spend: SpendCurve) -> Chart | None:
-    """The running mean of the search's own rollouts, beside what was measured."""
-    trials = [each for each in attempts if each.on is not None]  # not those of a duel with `stable`
-    trials = trials or [each for each in attempts if not each.sealed]
+def plot_rewards(run: SavedRun, rollouts: list[ScoredRollout], spend: SpendCurve) -> Chart | None:
+    """Plot the running mean reward of the search's rollouts, with the final scores."""
+    trials = [each for each in rollouts if each.on is not None]  # not those of a promotion test
+    trials = trials or [each for each in rollouts if not each.sealed]
     seen = sorted(((spend.at_step(t.step), t.reward) for t in trials), key=lambda point: point[0])
     if len(seen) < 2:
         return None
-    chart = Chart(_spent(spend), Axis(0, 1))
-    count = max(2, min(MOST_POINTS, len(seen) // FEWEST_TO_AVERAGE, math.isqrt(len(seen))))
+    chart = Chart(_spend_axis(spend), Axis(0, 1))
+    count = max(2, min(MAX_POINTS, len(seen) // MIN_PER_POINT, math.isqrt(len(seen))))
     groups = [seen[n * len(seen) // count : (n + 1) * len(seen) // count] for n in range(count)]
     means = [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
     label = f"The search's rollouts, about {len(seen) // count:,} to a point"
     chart.draw("search", label, means)
     moves = [entry for entry in run.history if entry.decision.kind in ("committed", "reverted")]
-    for entry in chart.thinned(moves, "decisions"):
+    for entry in chart.thin(moves, "decisions"):
         move = entry.decision
         kind, verb = ("best", "accepted") if move.kind == "committed" else ("undone", "reverted")
         chart.mark(kind, f"Edit {verb}", spend.at_call(entry.calls), 0, f"#{move.edit} {verb}")
-    _add_measured(chart, run, ".3f")
+    _draw_final_scores(chart, run, ".3f")
     return chart
 
 
 def plot_scores(
     run: SavedRun, proposals: ProposalHistory, spend: SpendCurve, measured: bool
 ) -> Chart | None:
-    """Each program's score as the search saw it, beside the final ones if those were `measured`."""
+    """Plot each program's score in the search, and the final scores if `measured` alike."""
     scored = [(each, each.score) for each in proposals.all() if each.score is not None]
     leaders = [
         (spend.at_call(entry.calls), entry.decision.score)
@@ -151,47 +154,47 @@ def plot_scores(
     if not scored:
         return None
     ranked = sorted(score for _, score in scored)
-    tail = len(ranked) // 20  # a few wild programs would flatten all the others
+    tail = len(ranked) // 20  # a few outliers would flatten all the others
     usual = [ranked[tail], ranked[-1 - tail], *(score for _, score in leaders)]
-    usual += _measured(run).values() if measured else ()
-    chart = Chart(_spent(spend), Axis.around(usual))
-    inside = [(each, score) for each, score in scored if chart.y.holds(score)]
+    usual += _final_scores(run).values() if measured else ()
+    chart = Chart(_spend_axis(spend), Axis.around(usual))
+    inside = [(each, score) for each, score in scored if chart.y.contains(score)]
     if outside := len(scored) - len(inside):
         chart.remarks.append(f"Off the scale: {format_count(outside, 'program')}.")
-    for each, score in chart.thinned(inside, "programs"):
+    for each, score in chart.thin(inside, "programs"):
         title = f"#{each.number}: {score:.6g}"
         chart.mark("other", "A program", spend.at_call(each.calls), score, title)
     if leaders:
-        leaders = [*chart.thinned(leaders[:-1], "leaders"), leaders[-1]]
+        leaders = [*chart.thin(leaders[:-1], "leaders"), leaders[-1]]
         ends = [*(x for x, _ in leaders[1:]), spend.total]
         stairs = [p for (x, y), end in zip(leaders, ends, strict=True) for p in ((x, y), (end, y))]
         chart.draw("search", "The search's best", stairs)
     if measured:
-        _add_measured(chart, run, ".6g")
+        _draw_final_scores(chart, run, ".6g")
     return chart
 
 
-def _spent(spend: SpendCurve) -> Axis:
+def _spend_axis(spend: SpendCurve) -> Axis:
     if spend.in_dollars:
         return Axis(0, spend.total, "${}")
     return Axis(0, spend.total or 1, whole=True)
 
 
-def _measured(run: SavedRun) -> dict[str, float]:
+def _final_scores(run: SavedRun) -> dict[str, float]:
     if (result := run.result) is None:
         return {}
     sides = {"start": result.baseline_reward, "result": result.final_reward}
     return {side: score for side, score in sides.items() if score is not None}
 
 
-def _add_measured(chart: Chart, run: SavedRun, form: str) -> None:
-    for side, score in _measured(run).items():
+def _draw_final_scores(chart: Chart, run: SavedRun, form: str) -> None:
+    for side, score in _final_scores(run).items():
         label = f"Measured {side}, {score:{form}}"
         chart.draw(side, label, [(0, score), (chart.x.high, score)])
 
 
 def plot_ancestry(proposals: ProposalHistory, lineage: list[ProposalSummary]) -> Chart | None:
-    """Every program by its number and generation, joined to its parent."""
+    """Plot every program by its number and generation, joined to its parent."""
     depths, children = {0: 0}, [each for each in proposals.all() if each.number]
     if not children:
         return None
@@ -199,23 +202,23 @@ def plot_ancestry(proposals: ProposalHistory, lineage: list[ProposalSummary]) ->
         depths[child.number] = depths.get(child.parent or 0, 0) + 1
     chart = Chart(Axis(0, max(depths), whole=True), Axis(0, max(depths.values()), whole=True))
     chosen = {each.number for each in lineage}
-    others = chart.thinned([each for each in children if each.number not in chosen], "others")
+    others = chart.thin([each for each in children if each.number not in chosen], "others")
     groups = [
         ("other", "twig", "Another program", others),
-        ("best", "search", "The line of the best", chart.thinned(lineage, "ancestors")),
+        ("best", "search", "The line of the best", chart.thin(lineage, "ancestors")),
     ]
     for kind, edge, label, group in groups:
         ends = ((each.parent or 0, each.number) for each in group)
         chart.draw(edge, "", *([(n, depths.get(n, 0)) for n in pair] for pair in ends))
         for each in group:
-            title = f"#{each.number}: {each.fate.replace('_', ' ')}"
+            title = f"#{each.number}: {each.outcome.replace('_', ' ')}"
             chart.mark(kind, label, each.number, depths[each.number], title)
     chart.mark("best", "The line of the best", 0, 0, "The start")
     return chart
 
 
 def plot_slots(spans: list[StepSpan], capacity: int, is_program: bool) -> Chart | None:
-    """The mean number of busy slots in each slice of the run's time, stacked by their work."""
+    """Plot the mean number of busy slots over the run's time, stacked by the kind of work."""
     if not (seconds := max((span.ended for span in spans), default=0)):
         return None
     width = seconds / TIME_SLICES
@@ -239,19 +242,22 @@ def plot_slots(spans: list[StepSpan], capacity: int, is_program: bool) -> Chart 
     for name, heights in busy.items():
         top = [below + height for below, height in zip(floor, heights, strict=True)]
         if any(heights):
-            outline = [*_steps(top, width / unit), *reversed(_steps(floor, width / unit))]
+            outline = [
+                *_step_outline(top, width / unit),
+                *reversed(_step_outline(floor, width / unit)),
+            ]
             chart.draw(name, labels[name], outline)
         floor = top
     return chart
 
 
-def _steps(heights: list[float], width: float) -> list[Point]:
+def _step_outline(heights: list[float], width: float) -> list[Point]:
     return [((n + side) * width, height) for n, height in enumerate(heights) for side in (0, 1)]
 
 
 @dataclass(frozen=True)
 class BacktestCharts:
-    """The last of the `folds` is the sealed period."""
+    """The charts of a trading strategy. The last of the `folds` is the sealed period."""
 
     equity: Chart
     drawdown: Chart
@@ -261,39 +267,41 @@ class BacktestCharts:
 
 
 def plot_backtest(result: Result | None) -> BacktestCharts | None:
-    # Only our own evaluators have a sealed part, so the text is not a user's of the same name.
+    """Plot the backtest that a quant evaluator attached to its sealed evaluation, if it did."""
+    # Only built-in evaluators have a sealed part, so a user's text of this name is never read.
     if not (result and result.sealed_part and result.final and "backtest" in result.final.texts):
         return None
-    sketch = json.loads(result.final.texts["backtest"])
-    days, folds = [*map(_day, sketch["dates"])], sketch["folds"]
-    time = _calendar(days[0], days[-1])
+    data = json.loads(result.final.texts["backtest"])
+    days, folds = [*map(_parse_day, data["dates"])], data["folds"]
+    time = _date_axis(days[0], days[-1])
 
-    logs = {name: [math.log10(max(value, RUIN)) for value in sketch[name]] for name in _CURVES}
-    equity = _by_fold(Chart(time, _multiples([0, *(y for ys in logs.values() for y in ys)])), folds)
+    logs = {name: [math.log10(max(value, MIN_EQUITY)) for value in data[name]] for name in _CURVES}
+    equity = _mark_folds(
+        Chart(time, _log_axis([0, *(y for ys in logs.values() for y in ys)])), folds
+    )
     for name, label in _CURVES.items():
         equity.draw(name, label, zip(days, logs[name], strict=True))
 
-    falls = [-100 * value for value in sketch["drawdown"]]
-    drawdown = _by_fold(Chart(time, Axis(min(-1, *falls), 0, "{}%")), folds)
+    falls = [-100 * value for value in data["drawdown"]]
+    drawdown = _mark_folds(Chart(time, Axis(min(-1, *falls), 0, "{}%")), folds)
     drawdown.legend.clear()
     outline = [(days[0], 0), *zip(days, falls, strict=True), (days[-1], 0)]
     drawdown.draw("fall", "The result, below its peak", outline)
-    return BacktestCharts(equity, drawdown, _ratios(folds), folds, sketch["nudged"])
+    return BacktestCharts(equity, drawdown, _plot_sharpe_ratios(folds), folds, data["nudged"])
 
 
-def _day(text: str) -> int:
+def _parse_day(text: str) -> int:
     return date.fromisoformat(text).toordinal()
 
 
-def _calendar(first: int, last: int) -> Axis:
+def _date_axis(first: int, last: int) -> Axis:
     opens, closes = date.fromordinal(first).year, date.fromordinal(last).year
     months, form = ([1], "%Y") if closes - opens > 2 else (range(1, 13), "%Y-%m")
     ticks = (date(year, month, 1) for year in range(opens, closes + 1) for month in months)
     return LabelledAxis(first, last, labels=tuple((at.toordinal(), f"{at:{form}}") for at in ticks))
 
 
-def _multiples(logs: list[float]) -> Axis:
-    """A logarithmic axis."""
+def _log_axis(logs: list[float]) -> Axis:
     span = Axis.around(logs)
     if span.high - span.low < 1:
         plain = Axis(10**span.low, 10**span.high).ticks()
@@ -307,26 +315,30 @@ def _multiples(logs: list[float]) -> Axis:
     )
 
 
-def _box(left: float, right: float, low: float, high: float) -> list[Point]:
+def _rectangle(left: float, right: float, low: float, high: float) -> list[Point]:
     return [(left, low), (left, high), (right, high), (right, low)]
 
 
-def _by_fold(chart: Chart, folds: list[dict[str, Any]]) -> Chart:
-    *edges, seal = (_day(fold["first"]) for fold in folds)
+def _mark_folds(chart: Chart, folds: list[dict[str, Any]]) -> Chart:
+    *edges, seal = (_parse_day(fold["first"]) for fold in folds)
     low, high = chart.y.low, chart.y.high
-    chart.draw("sealed", "Sealed", _box(seal, chart.x.high, low, high))
+    chart.draw("sealed", "Sealed", _rectangle(seal, chart.x.high, low, high))
     chart.draw("edge", "A fold begins", *([(edge, low), (edge, high)] for edge in edges))
     return chart
 
 
-def _ratios(folds: list[dict[str, Any]]) -> Chart:
+def _plot_sharpe_ratios(folds: list[dict[str, Any]]) -> Chart:
     names = tuple((n, fold["name"].removeprefix("fold ")) for n, fold in enumerate(folds))
     heights = [0, *(fold[side] for fold in folds for side in ("sharpe", "equal_weight"))]
     chart = Chart(LabelledAxis(-0.5, len(folds) - 0.5, labels=names), Axis.around(heights))
-    chart.draw("sealed", "Sealed", _box(chart.x.high - 1, chart.x.high, chart.y.low, chart.y.high))
+    chart.draw(
+        "sealed", "Sealed", _rectangle(chart.x.high - 1, chart.x.high, chart.y.low, chart.y.high)
+    )
     for kind, label, side, width in (
-        ("ratio", "The result", "sharpe", -BAR),
-        ("rival", "Equal weight", "equal_weight", BAR),
+        ("ratio", "The result", "sharpe", -BAR_WIDTH),
+        ("rival", "Equal weight", "equal_weight", BAR_WIDTH),
     ):
-        chart.draw(kind, label, *(_box(n, n + width, 0, f[side]) for n, f in enumerate(folds)))
+        chart.draw(
+            kind, label, *(_rectangle(n, n + width, 0, f[side]) for n, f in enumerate(folds))
+        )
     return chart

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from evograft.core.artifact import Artifact
 from evograft.core.evaluation import Evaluation
@@ -20,8 +20,9 @@ from evograft.search.archive import START
 from evograft.storage.calls import BILLED
 from evograft.storage.journal import HistoryEntry, Journal
 
+T = TypeVar("T")
 SHOWN_REJECTIONS = 160  # shared equally among the reasons
-_REASONS = {
+_REJECTION_REASONS = {
     "no_gain": "Measured, and did not help enough.",
     "failed_own_task": "Did not fix the task that it was written for.",
     "reverted": "Accepted, and taken out again on later evidence.",
@@ -60,11 +61,11 @@ _REASONS = {
 }
 
 SHOWN_SEALED, SHOWN_FOR_AN_EDIT = 20, 2  # of each kind
-NOTABLE = 0.25  # a smaller gap between an edit's two sides is mostly noise
+MIN_EDIT_GAP = 0.25  # a smaller gap between an edit's two sides is mostly noise
 
 
 class ScoredRollout(NamedTuple):
-    """A rollout that got an answer. `on` holds the edits that it ran with, if that was noted."""
+    """A rollout that got an answer. `on` holds the edits that it ran with, if recorded."""
 
     step: int
     sealed: bool
@@ -75,20 +76,22 @@ class ScoredRollout(NamedTuple):
 
 
 class ProposalOrigin(NamedTuple):
-    """What a proposal was written for, and how many times `dev` had moved by then."""
+    """The tasks that a proposal was written for, and the version of `dev` that it edited."""
 
     tasks: list[int]
     version: int
 
 
 class StepSpan(NamedTuple):
+    """The time from a step's first call to the end of its last, in seconds of the run."""
+
     operator: str
     started: float
     ended: float
 
 
 class SpendCurve:
-    """How much had been spent at each point: in dollars if those are known, or else in calls."""
+    """The cumulative spend at each step and call: in dollars if known, or else in calls."""
 
     def __init__(self, journal: Journal, in_dollars: bool) -> None:
         self.in_dollars, self._calls, self._spent = in_dollars, [0], [0.0]
@@ -108,6 +111,7 @@ class SpendCurve:
 
 
 def read_rollouts(journal: Journal) -> list[ScoredRollout]:
+    """Read each rollout's reward, without the texts that make a journal large."""
     rows = journal.query(
         """SELECT id, json_extract(step, '$.operator') AS operator, artifact,
             json_extract(outcome, '$.rollouts[0].task'),
@@ -137,7 +141,7 @@ def read_origins(journal: Journal) -> dict[int, ProposalOrigin]:
 
 
 def read_spans(journal: Journal, run: SavedRun) -> list[StepSpan]:
-    """From each step's first call to the end of its last. A call lost in a crash has no end."""
+    """Read when each step was busy. A call lost in a crash has no end, and is left out."""
     ((latest,),) = journal.query("SELECT max(ifnull(ended, started)) FROM calls")
     rows = journal.query(
         """SELECT json_extract(steps.step, '$.operator'), min(started), max(ifnull(ended, ?))
@@ -150,7 +154,7 @@ def read_spans(journal: Journal, run: SavedRun) -> list[StepSpan]:
 
 
 def read_first_evaluation(journal: Journal) -> Evaluation | None:
-    """The first evaluation that worked, which names the objective before there is a result."""
+    """Read the first evaluation that worked, which names the objective before a result does."""
     for (number,) in journal.query(
         """SELECT id FROM steps WHERE json_extract(step, '$.operator') = ?
             AND json_type(outcome, '$.evaluation.failure') = 'null' ORDER BY id LIMIT 1""",
@@ -163,11 +167,11 @@ def read_first_evaluation(journal: Journal) -> Evaluation | None:
 
 @dataclass
 class ProposalSummary:
-    """Its latest fate, with the evidence for that. `calls` were made before it was first judged."""
+    """A proposal's latest outcome and evidence. `calls` were made before it was first judged."""
 
     number: int
     kind: str = ""
-    fate: str = ""
+    outcome: str = ""
     summary: str = ""
     author: str = ""
     patch: str = ""
@@ -181,13 +185,15 @@ class ProposalSummary:
     def update(self, decision: Decision, calls: int) -> None:
         if self.kind in ("", "proposed"):
             self.calls = calls
-        self.kind, self.fate, self.evidence = decision.kind, decision.reason, decision.evidence
+        self.kind, self.outcome, self.evidence = decision.kind, decision.reason, decision.evidence
         self.effect, self.score, self.parent = decision.effect, decision.score, decision.parent
         self.summary, self.author = self.summary or decision.summary, decision.author
         self.patch = decision.patch or self.patch
 
 
 class RejectionGroup(NamedTuple):
+    """The proposals that were rejected for one reason."""
+
     reason: str
     meaning: str
     total: int
@@ -195,36 +201,38 @@ class RejectionGroup(NamedTuple):
 
 
 class ProposalHistory:
+    """Summarizes each proposal of a run from the decisions about it."""
+
     def __init__(self, run: SavedRun) -> None:
-        self._run, self._found = run, dict[int, ProposalSummary]()
+        self._run, self._proposals = run, dict[int, ProposalSummary]()
         for entry in run.history:
             if (decision := entry.decision).kind not in ("promoted", "declined", "noted"):
                 number = decision.edit or START
-                self._found.setdefault(number, ProposalSummary(number)).update(
+                self._proposals.setdefault(number, ProposalSummary(number)).update(
                     decision, entry.calls
                 )
 
     def get(self, number: int | None) -> ProposalSummary | None:
-        return self._found.get(number or START)
+        return self._proposals.get(number or START)
 
     def all(self) -> list[ProposalSummary]:
-        return sorted(self._found.values(), key=lambda each: each.number)
+        return sorted(self._proposals.values(), key=lambda each: each.number)
 
     def total(self) -> int:
-        return len(self._found.keys() - {START})
+        return len(self._proposals.keys() - {START})
 
     def undecided(self) -> int:
-        return sum(each.kind == "proposed" for each in self._found.values())
+        return sum(each.kind == "proposed" for each in self._proposals.values())
 
     def accepted(self) -> list[ProposalSummary]:
-        """The edits in the result, then those that are only in `dev`, each by their effect."""
-        for number in _head(self._promoted()):
-            self._found[number].confirmed = True
+        """Return the edits in the result, then those only in `dev`, each ordered by effect."""
+        for number in _standing_edits(self._history_to_promotion()):
+            self._proposals[number].confirmed = True
         found = [each for each in self.all() if each.confirmed or each.kind == "committed"]
         return sorted(found, key=lambda each: (not each.confirmed, -(each.effect or 0)))
 
     def versions(self) -> list[tuple[int, HistoryEntry]]:
-        """Each move of `dev` and each ruling on it, with how many times it had then moved."""
+        """Return each change of `dev` and each promotion decision, with the version of `dev`."""
         found, version = [], 0
         for entry in self._run.history:
             if (kind := entry.decision.kind) not in ("proposed", "rejected", "kept", "noted"):
@@ -233,12 +241,16 @@ class ProposalHistory:
         return found
 
     def lineage(self) -> list[ProposalSummary]:
-        """The programs that led from the start to the result or, until then, to the best."""
+        """Return the programs that led from the start to the result, or to the best so far."""
         run, line = self._run, []
-        history = self._promoted() if run.result else [entry.decision for entry in run.history]
+        history = (
+            self._history_to_promotion()
+            if run.result
+            else [entry.decision for entry in run.history]
+        )
         number = next((d.edit for d in reversed(history) if d.kind == "committed"), None)
         while number:
-            line.append(self._found[number])
+            line.append(self._proposals[number])
             number = line[-1].parent
         return line[::-1]
 
@@ -246,26 +258,26 @@ class ProposalHistory:
         groups: dict[str, list[ProposalSummary]] = {}
         for each in self.all():
             if each.number != START and each.kind in ("rejected", "reverted"):
-                groups.setdefault(each.fate, []).append(each)
+                groups.setdefault(each.outcome, []).append(each)
         share = SHOWN_REJECTIONS // max(1, len(groups))
         return [
-            RejectionGroup(reason, _REASONS.get(reason, ""), len(group), group[:share])
+            RejectionGroup(reason, _REJECTION_REASONS.get(reason, ""), len(group), group[:share])
             for reason, group in sorted(groups.items(), key=lambda item: -len(item[1]))
         ]
 
-    def _promoted(self) -> tuple[Decision, ...]:
-        """The history as far as the promotion that made the result."""
+    def _history_to_promotion(self) -> tuple[Decision, ...]:
+        """Return the history up to the promotion that made the result."""
         history = self._run.result.history if self._run.result else ()
         return history[: max((n for n, d in enumerate(history) if d.kind == "promoted"), default=0)]
 
 
-def _head(history: Iterable[Decision]) -> list[int]:
+def _standing_edits(history: Iterable[Decision]) -> list[int]:
     moves = {d.edit: d.kind for d in history if d.edit and d.kind in ("committed", "reverted")}
     return [number for number, kind in moves.items() if kind == "committed"]
 
 
 class RolloutSummary(NamedTuple):
-    """The mean reward of so many rollouts, and one of them."""
+    """The mean reward of one side's rollouts on a task, and a typical one of them."""
 
     mean: float
     runs: int
@@ -273,6 +285,8 @@ class RolloutSummary(NamedTuple):
 
 
 class TaskChange(NamedTuple):
+    """How one task scored before and after a change."""
+
     row: int | None
     task: Task | None
     before: RolloutSummary
@@ -281,20 +295,24 @@ class TaskChange(NamedTuple):
 
     @property
     def flipped(self) -> bool:
-        """One side has full marks, and the other fails more than it passes."""
+        """Whether one side has full reward, and the other fails more often than it passes."""
         low, high = sorted([self.before.mean, self.after.mean])
         return high == 1 and low < 0.5
 
 
-class TaskChanges(NamedTuple):
+class Excerpt(NamedTuple, Generic[T]):
+    """The first items of a list that is too long to show, and its full length."""
+
     total: int
-    shown: list[TaskChange]
+    shown: list[T]
 
 
 class TaskComparison(NamedTuple):
-    fixed: TaskChanges
-    broke: TaskChanges
-    failing: TaskChanges  # level, and short of full marks
+    """The tasks that a change fixed, broke and left failing."""
+
+    fixed: Excerpt[TaskChange]
+    broke: Excerpt[TaskChange]
+    failing: Excerpt[TaskChange]  # the same on both sides, and below full reward
     tasks: int
 
     @property
@@ -304,7 +322,7 @@ class TaskComparison(NamedTuple):
 
 @dataclass
 class _PairedRollouts:
-    """Rollouts of one task. Each entry of `strata` differs only in what is being compared."""
+    """One task's rollouts. The two lists of a stratum differ only in what is being compared."""
 
     strata: list[tuple[list[ScoredRollout], list[ScoredRollout]]] = field(default_factory=list)
 
@@ -322,28 +340,30 @@ class _PairedRollouts:
 
 
 class TaskComparer:
-    def __init__(self, journal: Journal, attempts: list[ScoredRollout]) -> None:
-        self._journal, self._attempts = journal, attempts
+    """Finds the tasks that the result, or one edit, fixed and broke."""
+
+    def __init__(self, journal: Journal, rollouts: list[ScoredRollout]) -> None:
+        self._journal, self._rollouts = journal, rollouts
         self._rows = journal.fact("split") or {}
         self.origins = read_origins(journal)
 
-    def sealed(self, start: Artifact, result: Artifact) -> TaskComparison:
-        return self._compare(self._matches(start, result, True), 0, SHOWN_SEALED, [])
+    def compare_sealed(self, start: Artifact, result: Artifact) -> TaskComparison:
+        return self._compare(self._pair_rollouts(start, result, True), 0, SHOWN_SEALED, [])
 
-    def versions(self, run: SavedRun, shown: list[int]) -> dict[int, TaskComparison]:
-        """For a method that measures whole versions: each commit against the one before it."""
+    def compare_versions(self, run: SavedRun, shown: list[int]) -> dict[int, TaskComparison]:
+        """Compare each commit with the one before, for a method that measures whole versions."""
         found, before = {}, run.start
         for move in (entry.decision for entry in run.history if entry.decision.kind == "committed"):
             after = move.artifact or before
             if move.edit in shown:
-                matches = self._matches(before, after, False)
-                found[move.edit] = self._compare(matches, NOTABLE, SHOWN_FOR_AN_EDIT, [])
+                matches = self._pair_rollouts(before, after, False)
+                found[move.edit] = self._compare(matches, MIN_EDIT_GAP, SHOWN_FOR_AN_EDIT, [])
             before = after
         return found
 
-    def _matches(self, old: Artifact, new: Artifact, sealed: bool) -> list[_PairedRollouts]:
+    def _pair_rollouts(self, old: Artifact, new: Artifact, sealed: bool) -> list[_PairedRollouts]:
         before, after = (
-            {a.task: a for a in self._attempts if a.sealed == sealed and a.artifact == side.id}
+            {a.task: a for a in self._rollouts if a.sealed == sealed and a.artifact == side.id}
             for side in (old, new)
         )
         return [
@@ -351,10 +371,10 @@ class TaskComparer:
             for n in sorted(before.keys() & after.keys())
         ]
 
-    def edits(self, accepted: list[int], most: int) -> dict[int, TaskComparison]:
-        """For the first few: rollouts in which no other accepted edit differed."""
+    def compare_edits(self, accepted: list[int], most: int) -> dict[int, TaskComparison]:
+        """Compare the first `most` edits on rollouts in which no other accepted edit differed."""
         alike: dict[tuple[int, frozenset[int]], list[ScoredRollout]] = defaultdict(list)
-        for each in self._attempts:
+        for each in self._rollouts:
             if each.on is not None:
                 alike[each.task, each.on.intersection(accepted)].append(each)
         found = {}
@@ -364,14 +384,16 @@ class TaskComparer:
                 if edit in on and (without := alike.get((task, on - {edit}))):
                     matches[task].strata.append((without, with_it))
             own = self.origins[edit].tasks if edit in self.origins else []
-            found[edit] = self._compare([*matches.values()], NOTABLE, SHOWN_FOR_AN_EDIT, own)
+            found[edit] = self._compare([*matches.values()], MIN_EDIT_GAP, SHOWN_FOR_AN_EDIT, own)
         return found
 
     def _compare(
         self, matches: list[_PairedRollouts], margin: float, shown: int, own: list[int]
     ) -> TaskComparison:
-        def group(members: list[_PairedRollouts]) -> TaskChanges:
-            return TaskChanges(len(members), [self._pair(match, own) for match in members[:shown]])
+        def group(members: list[_PairedRollouts]) -> Excerpt[TaskChange]:
+            return Excerpt(
+                len(members), [self._describe_task(match, own) for match in members[:shown]]
+            )
 
         ranked = sorted(matches, key=lambda each: (each.runs(0)[0].task in own, -each.weight()))
         return TaskComparison(
@@ -381,16 +403,20 @@ class TaskComparer:
             len(matches),
         )
 
-    def _pair(self, match: _PairedRollouts, own: list[int]) -> TaskChange:
-        attempt = match.runs(0)[0]
-        rows = self._rows.get("sealed" if attempt.sealed else "unsealed")
-        row = rows[attempt.task] if rows else None  # an older run did not record its split
-        task = Task(**json.loads(self._journal.task(row))) if row else None
+    def _describe_task(self, match: _PairedRollouts, own: list[int]) -> TaskChange:
+        rollout = match.runs(0)[0]
+        rows = self._rows.get("sealed" if rollout.sealed else "unsealed")
+        row = rows[rollout.task] if rows else None  # an older run did not record its split
+        task = Task(**self._journal.task(row)) if row else None
         return TaskChange(
-            row, task, self._side(match, 0), self._side(match, 1), attempt.task in own
+            row,
+            task,
+            self._summarize_side(match, 0),
+            self._summarize_side(match, 1),
+            rollout.task in own,
         )
 
-    def _side(self, match: _PairedRollouts, side: int) -> RolloutSummary:
+    def _summarize_side(self, match: _PairedRollouts, side: int) -> RolloutSummary:
         mean, runs = match.mean(side), match.runs(side)
         _, outcome = self._journal.step(min(runs, key=lambda run: abs(run.reward - mean)).step)
         assert outcome is not None

@@ -1,1 +1,1 @@
-"""A run's folder: the journal, which is the record, and the git repository that mirrors it."""
+"""Stores a run in its folder: the SQLite journal, and the git repository that mirrors it."""

@@ -1,4 +1,4 @@
-"""A run's folder, opened for writing by one process at a time, or for reading by any."""
+"""The run folder: its lock, its stop request, its advice, its adapters and its git mirror."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_KEY, ADAPTER_WEIGHTS, Artifact
-from evograft.core.errors import InputError, RunStopped
+from evograft.core.errors import EvograftError, InputError, RunStopped
 from evograft.core.paths import user_path
 from evograft.core.secrets import redact
 from evograft.core.text import truncate
@@ -25,26 +25,28 @@ HOME = Path(".evograft")
 JOURNAL, LEDGER, LOCK = "journal.sqlite", "ledger", "lock"
 LOG, STOP = "log.txt", "stop"  # a background run's output, and a request that the run stop
 MEMORY, ADVICE = "memory.sqlite", "advice.txt"
+ADAPTERS, OPTIMISER = "weights", "optimiser.safetensors"
 IGNORE = ".gitignore"  # the journal holds every row, which `git add -A` must not stage
-LOCK_PATIENCE = 1.0  # seconds: a reader's glance or a killed run's last git process is shorter
-
+LOCK_WAIT_SECONDS = 1.0  # longer than a reader, or a killed run's last git process, holds it
 MAX_ADVICE_CHARS = 20_000
 
-ADAPTERS, OPTIMISER = "weights", "optimiser.safetensors"
+T = TypeVar("T")
 
 
 class RunFolder(NamedTuple):
+    """A run folder that this process has locked for writing."""
+
     path: Path
     journal: Journal
     repository: GitMirror
 
     def discard(self) -> None:
-        """Leaves the folder as if no run had begun in it."""
+        """Delete the run, so that the folder is as it was before."""
         self.journal.close()
         shutil.rmtree(self.path / LEDGER, ignore_errors=True)
         for file in (*self.path.glob("*.sqlite*"), self.path / STOP, self.path / ADVICE):
             file.unlink(missing_ok=True)
-        if (self.path / LOG).exists():  # it will hold the cause, and the lock marks it as ours
+        if (self.path / LOG).exists():  # it will hold the cause, and the lock marks a run folder
             return
         (self.path / IGNORE).unlink(missing_ok=True)
         (self.path / LOCK).unlink()
@@ -53,12 +55,13 @@ class RunFolder(NamedTuple):
 
 
 def new_run_dir() -> Path:
-    """A run that met another's name would resume it, and a job array starts many in a second."""
+    """Return a unique folder name. A job array starts many runs in the same second."""
     return HOME / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}"
 
 
 @contextmanager
 def open_for_writing(path: Path) -> Iterator[RunFolder]:
+    """Create or open a run folder, and hold its lock, which only one process can."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         if not (path / LOCK).exists() and not (path / JOURNAL).exists() and any(path.iterdir()):
@@ -67,8 +70,8 @@ def open_for_writing(path: Path) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"{path} cannot be used as a run folder: {error.strerror}.") from error
     try:
-        deadline = time.monotonic() + LOCK_PATIENCE
-        while not _locks(lock, fcntl.LOCK_EX):
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while not _try_lock(lock, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 raise InputError(f"{path} is being run already. Wait for that run, or stop it.")
             time.sleep(0.02)
@@ -82,6 +85,7 @@ def open_for_writing(path: Path) -> Iterator[RunFolder]:
 
 
 def open_journal(path: Path) -> closing[Journal]:
+    """Open a run's journal for reading, even while the run is going."""
     if (path / JOURNAL).is_file():
         journal = Journal(path / JOURNAL, write=False)
         if journal.format:
@@ -92,8 +96,19 @@ def open_journal(path: Path) -> closing[Journal]:
     raise InputError(f"There is no run in {path}. {hint}")
 
 
+def read_fact(run_dir: Path, name: str, kind: type[T]) -> T:
+    """Return a fact of the run in a folder, or `kind()` if it has none that can be read.
+
+    It is for use before a run starts. The run itself reports what is wrong with the folder.
+    """
+    with suppress(EvograftError), open_journal(run_dir) as journal:
+        if isinstance(value := journal.fact(name), kind):
+            return value
+    return kind()
+
+
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never a part."""
+    """Write a redacted text, so that a reader sees the old text or the new, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(exist_ok=True)
@@ -107,11 +122,11 @@ def is_running(path: Path) -> bool:
     if not os.path.isfile(path / LOCK):
         return False
     with (path / LOCK).open() as lock:
-        return not _locks(lock.fileno(), fcntl.LOCK_SH)
+        return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
 
 
 def request_stop(path: Path) -> None:
-    """A file and not a signal: only the lock's holder acts on it, whatever its process id."""
+    """Ask a run to stop, with a file: a signal could reach another process with the same id."""
     try:
         (path / STOP).touch()
     except OSError as error:
@@ -126,7 +141,7 @@ def take_stop_request(path: Path) -> bool:
     return True
 
 
-def _locks(descriptor: int, mode: int) -> bool:
+def _try_lock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -143,14 +158,23 @@ def read_advice(run_dir: Path) -> str:
 
 
 def advise(run_dir: str | os.PathLike[str], text: str, *, replace: bool = False) -> str:
-    """Add advice to the run of a program, for all its later prompts. Returns all that stands."""
+    """Add advice to a program's run, which all its later prompts show. Returns all its advice.
+
+    Args:
+        run_dir: The folder of a running or stopped run.
+        text: The advice.
+        replace: Whether to discard the earlier advice.
+
+    Example:
+        advise("runs/packing", "Try a hexagonal layout.")
+    """
     folder = user_path(run_dir)
     with open_journal(folder) as journal:
         if journal.query("SELECT 1 FROM tasks LIMIT 1"):
             raise InputError(f"{folder} is a run on tasks. Only a program's run takes advice.")
-    turn = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # two people may advise at once
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # two people may advise at once
         whole = f"{'' if replace else read_advice(folder)}\n\n{text}".strip()
         if len(whole) > MAX_ADVICE_CHARS:
             raise InputError(
@@ -159,24 +183,30 @@ def advise(run_dir: str | os.PathLike[str], text: str, *, replace: bool = False)
             )
         write_atomically(folder / ADVICE, f"{whole}\n")
     finally:
-        os.close(turn)
+        os.close(descriptor)
     return whole
 
 
 @dataclass(frozen=True)
 class AdapterStore:
+    """A run's LoRA adapters. `weights/NAME` is a PEFT folder, with its optimiser's state."""
+
     run_dir: Path
 
     def of(self, artifact: Artifact) -> Path | None:
+        """Return the folder of the adapter that an artifact names, if it names one."""
         return self.named(artifact.get(ADAPTER_KEY))
 
     def named(self, name: str | None) -> Path | None:
-        if name is not None and not name.isalnum():  # a run's folder may be somebody else's
+        if name is not None and not name.isalnum():  # the run folder may come from someone else
             raise InputError(f"{name!r:.60} is not the name of an adapter.")
         return None if name is None else self.run_dir.absolute() / ADAPTERS / name
 
     def add(self, write: Callable[[Path], None]) -> str:
-        """It appears whole or not at all, and is on the disk before the journal names it."""
+        """Store the adapter that `write` puts in a folder, and return its name.
+
+        It appears whole or not at all, and is on the disk before the journal can name it.
+        """
         draft = self.run_dir.absolute() / ADAPTERS / "draft"
         try:
             shutil.rmtree(draft, ignore_errors=True)
@@ -193,7 +223,7 @@ class AdapterStore:
         return name
 
     def forget(self, discarded: Iterable[str], retired: Iterable[str]) -> None:
-        """Of those that are `retired`, only the optimiser's state goes."""
+        """Delete the `discarded` adapters, and the optimiser's state of the `retired` ones."""
         for folder in filter(None, map(self.named, discarded)):
             shutil.rmtree(folder, ignore_errors=True)
         for folder in filter(None, map(self.named, retired)):

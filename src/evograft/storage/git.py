@@ -1,8 +1,4 @@
-"""The git mirror of the journal's commits: bare, written by `fast-import`, with no user config.
-
-A commit's content and time come from the journal, so writing the history again gives the same
-hashes. That is all that it takes to reconcile the two after a crash.
-"""
+"""Mirrors a run's accepted edits in a git repository."""
 
 from __future__ import annotations
 
@@ -28,8 +24,14 @@ def require_git() -> str:
 
 
 class GitMirror:
+    """Writes a run's accepted edits to a bare git repository, ignoring the user's git config.
+
+    A commit's content and time come from the journal, so rewriting the history gives the same
+    hashes. That is how the two are reconciled after a crash. Each git process inherits the run's
+    `lock`, so one that outlives a killed run still keeps the folder locked.
+    """
+
     def __init__(self, path: Path, lock: int) -> None:
-        """Each git process inherits the run's `lock`, so none can outlive a kill unnoticed."""
         self._path, self._lock, self._program = path, lock, require_git()
 
     def rewrite(
@@ -38,13 +40,13 @@ class GitMirror:
         for stale in self._path.rglob("*.lock"):
             stale.unlink()
         self._git("init", "--quiet", "--bare", "--template=", "--initial-branch=stable")
-        self._import(_commit(start, "Start", time) + _PROMOTE, history)
+        self._import(_encode_commit(start, "Start", time) + _PROMOTE, history)
 
     def extend(self, entries: Iterable[HistoryEntry]) -> None:
         self._import(b"reset %s\nfrom %s^0\n\n" % (_DEV, _DEV), entries)
 
     def _import(self, opening: bytes, entries: Iterable[HistoryEntry]) -> None:
-        stream = b"".join([opening, *map(_record, entries), b"done\n"])
+        stream = b"".join([opening, *map(_encode_entry, entries), b"done\n"])
         self._git("fast-import", "--quiet", "--force", "--done", stream=stream)
 
     def _git(self, *arguments: str, stream: bytes = b"") -> None:
@@ -67,7 +69,7 @@ class GitMirror:
             raise RunStopped(f"git could not write {self._path}: {said}")
 
 
-def _record(entry: HistoryEntry) -> bytes:
+def _encode_entry(entry: HistoryEntry) -> bytes:
     decision = entry.decision
     if decision.kind == "promoted":
         return _PROMOTE
@@ -77,26 +79,32 @@ def _record(entry: HistoryEntry) -> bytes:
     trailers = f"Edit: {decision.edit}\nOperator: {decision.author}\nCalls: {entry.calls}"
     message = "\n\n".join(filter(None, [subject, decision.evidence, trailers]))
     printable = "".join(c if c.isprintable() or c == "\n" else " " for c in message)
-    return _commit(decision.artifact, printable, entry.time)
+    return _encode_commit(decision.artifact, printable, entry.time)
 
 
-def _commit(texts: Mapping[str, str], message: str, time: float) -> bytes:
-    parts = [b"commit %s\ncommitter evograft <> %d +0000\n" % (_DEV, time), _data(message + "\n")]
+def _encode_commit(texts: Mapping[str, str], message: str, time: float) -> bytes:
+    parts = [
+        b"commit %s\ncommitter evograft <> %d +0000\n" % (_DEV, time),
+        _encode_data(message + "\n"),
+    ]
     parts.append(b"deleteall\n")
     folders = {key[:at] for key in texts for at, sign in enumerate(key) if sign == "/"}
     nested = folders.isdisjoint(texts)
     for key, text in texts.items():
         names = key.split("/") if nested and all(key.split("/")) else [key]
-        parts += [b"M 100644 inline %s\n" % b"/".join(map(_file_name, names)), _data(text)]
+        parts += [
+            b"M 100644 inline %s\n" % b"/".join(map(_encode_file_name, names)),
+            _encode_data(text),
+        ]
     return b"".join(parts) + b"\n"
 
 
-def _file_name(key: str) -> bytes:
-    """Any key as one safe file name: no separator, and nothing that git would take for `.git`."""
+def _encode_file_name(key: str) -> bytes:
+    """Turn any key into one safe file name, with no separator and nothing like `.git`."""
     name = quote(key, safe="", errors="replace").replace("~", "%7E")
     return ("%2E" + name[1:] if name.startswith(".") else name).encode()
 
 
-def _data(text: str) -> bytes:
+def _encode_data(text: str) -> bytes:
     raw = redact(text).encode(errors="replace")
     return b"data %d\n%s\n" % (len(raw), raw)

@@ -1,4 +1,4 @@
-"""The SQLite journal: a run's calls, steps, decisions and saved state."""
+"""The SQLite journal, which holds a run's facts, tasks, calls, steps, decisions and saved state."""
 
 from __future__ import annotations
 
@@ -39,15 +39,15 @@ SCHEMA = (
         id INTEGER PRIMARY KEY, step INTEGER NOT NULL, time REAL NOT NULL, calls INTEGER NOT NULL,
         decision TEXT NOT NULL)""",
 )
-_NOTHING = Artifact({})
-# Malformed JSON, and a missing table, are plain errors.
-_DAMAGE = sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
+_EMPTY_ARTIFACT = Artifact({})
+# SQLite reports malformed JSON and a missing table as SQLITE_ERROR.
+_DAMAGE_CODES = sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 _LOG_HEADER, _FRAME_HEADER = 32, 24
 
 
 @dataclass(frozen=True)
 class HistoryEntry:
-    """A decision, with the time and the count of calls at which it was made."""
+    """A decision, with the time and the number of calls at which it was made."""
 
     decision: Decision
     time: float
@@ -55,7 +55,10 @@ class HistoryEntry:
 
 
 class AskOrTell(NamedTuple):
-    """An ask, with the progress that it was given; or, with `in_flight` None, a tell."""
+    """One `ask` of the search, with the progress that it was given, or one `tell`.
+
+    `in_flight` is None for a `tell`. `step` is None for an `ask` that returned no step.
+    """
 
     step: int | None
     in_flight: int | None = None
@@ -65,7 +68,12 @@ class AskOrTell(NamedTuple):
 
 
 class Journal:
-    """One connection, shared by all threads. Every write commits before it returns."""
+    """A connection to a run's journal, shared by all threads.
+
+    A write outside `transaction` commits before it returns. A fact is a JSON value stored under a
+    name. `format` is 0 until `create` is called. `was_torn` says that the write-ahead log had lost
+    its last record, and `was_damaged` that it had lost more.
+    """
 
     def __init__(self, path: Path, *, write: bool) -> None:
         self.path = path
@@ -73,7 +81,7 @@ class Journal:
         log = path.with_name(f"{path.name}-wal")
         self.had_log = log.exists() and log.stat().st_size > 0
         self.was_torn = write and _is_torn(log)
-        commits = _commits(log) if write else []
+        commits = _find_commits(log) if write else []
         try:
             self._db, self.format = _connect(path, "rwc") if write else self._connect_to_read()
         except sqlite3.Error as error:
@@ -88,12 +96,12 @@ class Journal:
         dropped = sum(0 <= valid < frame for frame in commits)  # a kill may cut the last one short
         self.was_torn, self.was_damaged = self.was_torn or dropped == 1, dropped > 1
         if write:
-            self.execute("PRAGMA synchronous = OFF")  # only a new, empty file changes its mode
+            self.execute(
+                "PRAGMA synchronous = OFF"
+            )  # only for the switch of a new, empty file to WAL
             self.execute(f"PRAGMA page_size = {PAGE_BYTES}")
             self.execute("PRAGMA journal_mode = WAL")
-            self.execute(
-                "PRAGMA synchronous = NORMAL"
-            )  # safe against a kill, with no wait at a commit
+            self.execute("PRAGMA synchronous = NORMAL")  # survives a kill, and commits do not wait
             if 0 < self.format < FORMAT:
                 self._migrate()
 
@@ -101,18 +109,18 @@ class Journal:
         try:
             return _connect(self.path, "ro")
         except sqlite3.OperationalError:
-            # SQLite could not make its index of the log, as in a read-only folder. A writer would
-            # have made one, so there is none, and no lock is needed.
+            # SQLite could not create the log's index, as in a read-only folder. A writer would have
+            # created it, so there is no writer, and no lock is needed.
             if self.had_log:
                 return _connect(self.path, "ro&vfs=unix-none", "PRAGMA locking_mode = EXCLUSIVE")
             return _connect(self.path, "ro&immutable=1")
 
     def checkpoint(self) -> int:
-        """Copy the log into the main file. Returns how many frames the log has."""
+        """Copy the write-ahead log into the main file, and return the log's number of frames."""
         return int(self.query("PRAGMA wal_checkpoint(PASSIVE)")[0][1])
 
     def _migrate(self) -> None:
-        """The tables are the same. The search's state is not, until a resume has saved it anew."""
+        """Upgrade an older format. Only the search's state differs, and a resume rewrites that."""
         with self.transaction():
             self.set_facts(state_format=self.fact("state_format") or self.format)
             self.execute(f"PRAGMA user_version = {FORMAT}")
@@ -122,17 +130,17 @@ class Journal:
         with self._lock:
             self._db.close()
 
-    def _failure(self, error: sqlite3.Error) -> EvograftError:
+    def _explain_error(self, error: sqlite3.Error) -> EvograftError:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_OK) & 0xFF
         not_utf8 = code == sqlite3.SQLITE_OK and isinstance(error, sqlite3.OperationalError)
         if code == sqlite3.SQLITE_FULL:
             return RunStopped(f"The disk of {self.path} is full. Make room, and resume the run.")
-        if code in _DAMAGE or not_utf8:
-            return self._damaged(one_line(str(error), 100))
+        if code in _DAMAGE_CODES or not_utf8:
+            return self._damage_error(one_line(str(error), 100))
         check = "can be written" if code == sqlite3.SQLITE_READONLY else "has room"
         return RunStopped(f"The journal {self.path} failed: {error}. Check that its disk {check}.")
 
-    def _damaged(self, how: str) -> InputError:
+    def _damage_error(self, how: str) -> InputError:
         return InputError(
             f"{self.path} is damaged: {how}. Restore it from a copy, or start a new run folder. "
             f"The accepted edits are also in the git repository {self.path.parent / 'ledger'}."
@@ -140,39 +148,39 @@ class Journal:
 
     @contextmanager
     def parsing(self, what: str) -> Iterator[None]:
-        """Around code that interprets stored values, which fails in these ways if they are bad."""
+        """Report an error in interpreting the stored value `what` as damage to the journal."""
         try:
             yield
         except EvograftError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise self._damaged(f"{what} cannot be read") from error
+            raise self._damage_error(f"{what} cannot be read") from error
 
     def execute(self, sql: str, *values: Any) -> int:
-        """Write, and return the id of the row that was inserted."""
+        """Run a statement with its text values redacted, and return the inserted row's id."""
         clean = [redact(value) if type(value) is str else value for value in values]
         try:
             with self._lock:
                 return self._db.execute(sql, clean).lastrowid or 0
         except sqlite3.Error as error:
-            raise self._failure(error) from error
+            raise self._explain_error(error) from error
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         try:
             with self._lock:
                 return self._db.execute(sql, values).fetchall()
         except sqlite3.Error as error:
-            raise self._failure(error) from error
+            raise self._explain_error(error) from error
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """What is written inside commits as one, or not at all."""
+        """Commit all the writes in the block together, or none of them."""
         try:
             with self._lock, self._db:
                 self._db.execute("BEGIN IMMEDIATE")
                 yield
         except sqlite3.Error as error:
-            raise self._failure(error) from error
+            raise self._explain_error(error) from error
 
     def create(self, tasks: Iterable[tuple[str, str]], **facts: Any) -> None:
         with self.transaction():
@@ -195,16 +203,16 @@ class Journal:
     def task_digests(self) -> list[str]:
         return [digest for (digest,) in self.query("SELECT digest FROM tasks ORDER BY id")]
 
-    def task(self, number: int) -> str:
+    def task(self, number: int) -> dict[str, Any]:
+        """Return the `prompt` and `gold` of a task. Tasks are numbered from 1."""
         with self.parsing(f"task {number}"):
             ((text,),) = self.query("SELECT task FROM tasks WHERE id = ?", number)
-            json.loads(text).keys()
-            return str(text)
+            return {**json.loads(text)}
 
     def begin_step(self, step: Step) -> int:
         artifact = step.artifact
         self.execute("INSERT OR IGNORE INTO artifacts VALUES (?, ?)", artifact.id, dumps(artifact))
-        bare = dumps(replace(step, artifact=_NOTHING))
+        bare = dumps(replace(step, artifact=_EMPTY_ARTIFACT))
         return self.execute("INSERT INTO steps (artifact, step) VALUES (?, ?)", artifact.id, bare)
 
     def end_step(
@@ -235,49 +243,49 @@ class Journal:
         self.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?)", *turn)
 
     def turns(self) -> list[AskOrTell]:
-        """What the search has been asked and told since its state was last saved."""
+        """Return what the search has been asked and told since its state was last saved."""
         return [AskOrTell(*row[1:]) for row in self.query("SELECT * FROM turns ORDER BY id")]
 
     def save_state(self, state: str) -> None:
         self.set_facts(state=state)
         self.execute("DELETE FROM turns")
 
-    def past(self) -> list[PastStep]:
-        """Every step in the order of telling, and then the open ones.
+    def past_steps(self) -> list[PastStep]:
+        """Return every step in the order in which it was told, followed by the open ones.
 
-        Before the last save, only the order of decisions is recorded. A step that caused none is
-        put before the first that did and that was asked for after it.
+        Before the last save, only the order of decisions is recorded. A step with no decision is
+        therefore put before the first later-asked step that has one.
         """
         decided: dict[int, list[Decision]] = {}
         for number, *row in self.query("SELECT step, id, decision FROM decisions ORDER BY id"):
-            decided.setdefault(number, []).append(self._decision(*row))
+            decided.setdefault(number, []).append(self._parse_decision(*row))
         late = [turn.step for turn in self.turns() if turn.in_flight is None and turn.step]
         late += self.open_steps()
         early = {number for (number,) in self.query("SELECT id FROM steps")}.difference(late)
-        quiet, order = sorted(early - decided.keys(), reverse=True), []
+        undecided, order = sorted(early - decided.keys(), reverse=True), []
         for number in filter(early.__contains__, decided):
-            while quiet and quiet[-1] < number:
-                order.append(quiet.pop())
+            while undecided and undecided[-1] < number:
+                order.append(undecided.pop())
             order.append(number)
         shared: dict[str, Artifact] = {}  # most steps have the artifact of an earlier one
-        past = []
-        for number in (*order, *reversed(quiet), *late):
+        past_steps = []
+        for number in (*order, *reversed(undecided), *late):
             step, outcome = self.step(number)
             step = replace(step, artifact=shared.setdefault(step.artifact.id, step.artifact))
-            past.append(PastStep(step, outcome, tuple(decided.get(number, ()))))
-        return past
+            past_steps.append(PastStep(step, outcome, tuple(decided.get(number, ()))))
+        return past_steps
 
     def history(self) -> list[HistoryEntry]:
         rows = self.query("SELECT time, calls, id, decision FROM decisions ORDER BY id")
-        return [HistoryEntry(self._decision(*row), time, calls) for time, calls, *row in rows]
+        return [HistoryEntry(self._parse_decision(*row), time, calls) for time, calls, *row in rows]
 
-    def _decision(self, number: int, text: str) -> Decision:
+    def _parse_decision(self, number: int, text: str) -> Decision:
         with self.parsing(f"decision {number}"):
             return loads(Decision, text)
 
 
 def _connect(path: Path, mode: str, *pragmas: str) -> tuple[sqlite3.Connection, int]:
-    """A connection, and the journal's format."""
+    """Return a connection, and the journal's format."""
     uri = f"{path.resolve().as_uri()}?mode={mode}"
     db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
     try:
@@ -290,16 +298,16 @@ def _connect(path: Path, mode: str, *pragmas: str) -> tuple[sqlite3.Connection, 
 
 
 def _is_torn(log: Path) -> bool:
-    """Whether SQLite's log ends inside a record. SQLite drops such a record without a word."""
+    """Return whether the write-ahead log ends inside a record, which SQLite silently drops."""
     size = log.stat().st_size if log.exists() else 0
     return max(0, size - _LOG_HEADER) % (_FRAME_HEADER + PAGE_BYTES) != 0
 
 
-def _commits(log: Path) -> list[int]:
-    """The frames of the log that end a transaction. SQLite drops all from a damaged one onwards."""
+def _find_commits(log: Path) -> list[int]:
+    """Return the log's frames that end a transaction. SQLite drops all from a damaged one on."""
     size = _FRAME_HEADER + PAGE_BYTES
     with suppress(OSError), log.open("rb") as file:
-        salt = file.read(_LOG_HEADER)[16:24]  # frames with another are left from an older log
+        salt = file.read(_LOG_HEADER)[16:24]  # frames with another salt are from an older log
         frames = enumerate(iter(lambda: file.read(size), b""), 1)
         return [number for number, frame in frames if frame[8:16] == salt and any(frame[4:8])]
     return []
