@@ -12,8 +12,8 @@ from evograft.cli.progress import showing
 from evograft.core.errors import Rejected
 from evograft.core.prompts import format_example
 from evograft.core.steps import Decision
-from evograft.engine.duplicates import count_quoted_rows
 from evograft.engine.final_eval import SEALED
+from evograft.engine.grouping import count_quoted_rows
 from evograft.engine.result import format_stop_reason, summary_rows
 from evograft.engine.run import execute
 from tests import toy

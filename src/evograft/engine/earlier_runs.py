@@ -13,8 +13,7 @@ from evograft.core.artifact import Artifact, digest
 from evograft.core.errors import EvograftError, InputError, RunStopped
 from evograft.core.serialization import dumps, loads
 from evograft.dataloader.source import is_too_broad
-from evograft.engine.duplicates import normalize_text
-from evograft.engine.grouping import TaskGroups
+from evograft.engine.grouping import TaskGroups, normalize_text
 from evograft.storage.folder import HOME, JOURNAL, open_journal, read_fact, write_atomically
 from evograft.storage.journal import Journal
 

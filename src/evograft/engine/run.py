@@ -20,9 +20,9 @@ from evograft.core.steps import EVALUATE, Decision, Note, RunLimits
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
 from evograft.engine.budget import CAPS, COST, TOKENS, Budget, UsageForecast
-from evograft.engine.duplicates import count_quoted_rows
 from evograft.engine.final_eval import SEALED, FinalEval
 from evograft.engine.gateway import Gateway, Runtime, describe_error
+from evograft.engine.grouping import count_quoted_rows
 from evograft.engine.meter import UsageTracker
 from evograft.engine.plan import CostModel
 from evograft.engine.result import Result, read_result, tag_with_row
