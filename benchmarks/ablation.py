@@ -1,4 +1,4 @@
-"""What each part of the default search is worth: the change in true quality without it."""
+"""Removes one part of the default search at a time, and measures the change in true quality."""
 
 from contextlib import ExitStack
 from functools import partial

@@ -41,7 +41,7 @@ def prices(seed, pull):
 
 
 def asking(text):
-    """An `Ask` for programs that this file wrote, which need no sandbox."""
+    """Runs the programs that this file wrote, which need no sandbox."""
 
     def ask(job, *arguments):
         with tempfile.TemporaryDirectory() as folder:
