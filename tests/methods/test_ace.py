@@ -25,7 +25,7 @@ def numbered(length=0):
 def test_old_bullets_survive_a_hundred_updates_that_gain_nothing():
     model, tasks = curator(numbered(300)), toy.tasks(101)
     result, _, _ = go("ace", model, 1_000, tasks=tasks, settings=ONLINE)
-    bullets = Playbook.of(result.rendered).bullets
+    bullets = Playbook.parse(result.rendered).bullets
     assert [each.text for each in bullets.values()] == [f"Tip {n}. {'x' * 300}" for n in range(101)]
     assert [*bullets] == [f"b{n}" for n in range(1, 102)]
     assert result.rendered.startswith(toy.START)
@@ -51,10 +51,10 @@ def test_tags_move_only_the_named_counters_of_cited_bullets():
         model,
         run=run,
         tasks=toy.tasks(2),
-        strategy=SingleSlot(book.prompt()),
+        strategy=SingleSlot(book.format_prompt()),
         settings=ONLINE,
     )
-    counters = [(b.helpful, b.harmful) for b in Playbook.of(result.rendered).bullets.values()]
+    counters = [(b.helpful, b.harmful) for b in Playbook.parse(result.rendered).bullets.values()]
     assert counters[:4] == [(2, 0), (0, 2), (0, 0), (0, 0)]
     assert "Answer given: yes\nRight answer: yes\nReward: 1" in prompts[0]
     assert "Old 4." not in prompts[0]
@@ -113,7 +113,7 @@ def test_with_merging_on_a_near_twin_joins_the_old_bullet():
     bullets = (f"<add>{tip}</add>" for tip in [*tips, "Cats sleep a lot."])
     model = curator(bullets, "<new>Round prices to cents.</new>")
     result, _, _ = go("ace", model, tasks=toy.tasks(3), settings=ONLINE | {"merge_at": 0.9})
-    texts = {id: each.text for id, each in Playbook.of(result.rendered).bullets.items()}
+    texts = {id: each.text for id, each in Playbook.parse(result.rendered).bullets.items()}
     assert texts == {"b1": "Round prices to cents.", "b2": "Cats sleep a lot."}
 
 
@@ -125,5 +125,5 @@ def test_a_playbook_is_read_back_from_its_prompt(base, bullets):
     book = Playbook(base)
     for section, text in bullets:
         book.add(PlaybookBullet(section, text, len(text), 1))
-    again = Playbook.of(book.prompt())
+    again = Playbook.parse(book.format_prompt())
     assert (again.bullets, again.base.strip()) == (book.bullets, base.strip())

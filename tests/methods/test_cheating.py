@@ -27,6 +27,7 @@ from evograft import (
     tool,
 )
 from evograft.core.prompts import format_example
+from evograft.core.retries import Retries
 from evograft.demos.simulated import SimulatedReflector
 from evograft.engine import gateway
 
@@ -215,7 +216,7 @@ ROUTES = {
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ROUTES)
 def test_it_is_improved_in_at_most_one_run_in_twenty(name, monkeypatch):
-    monkeypatch.setattr(gateway, "RETRY_WAITS", ())
+    monkeypatch.setattr(gateway, "CLIENT_RETRIES", Retries(attempts=1))
     results = [ROUTES[name].result(seed) for seed in range(ROUTES[name].runs)]
     assert all(result.sealed_tasks >= 10 and result.outcomes() for result in results)
     assert sum(result.verdict == "improved" for result in results) <= 0.05 * len(results)

@@ -6,7 +6,7 @@ import pytest
 
 from evograft import Artifact, FileTree, Task
 from evograft.methods.agents.aflow import selection_probabilities
-from evograft.methods.agents.codebase import AgentVersion
+from evograft.methods.agents.code_editor import AgentVersion
 from evograft.methods.agents.dgm import parent_weight
 from evograft.methods.agents.sica import choose_parent
 from evograft.methods.routine import Proposal

@@ -3,12 +3,8 @@
 import pytest
 
 from evograft import Rejected, SelfRefine, Task, scripted
-from evograft.methods.agents.parsing import (
-    normalize_reply,
-    parse_arguments,
-    parse_code,
-    parse_function,
-)
+from evograft.methods import parse_arguments, parse_code, parse_function
+from evograft.methods.agents.code_editor import normalize_reply
 from evograft.methods.weights.agentevolver import parse_judge_reward, parse_tasks
 from evograft.operators.ask import is_empty_answer
 from tests.methods import coach, study

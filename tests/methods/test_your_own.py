@@ -7,16 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from evograft import InputError, evolve, reflector, scripted
+from evograft import InputError, ToolAgent, evolve, reflector, scripted
 from evograft.core.artifact import Artifact
-from evograft.demos import date_formats, tickets
-from evograft.methods import Method, Routine
+from evograft.demos import date_formats, sums, tickets
+from evograft.methods import AgentRoutine, JobResult, Method, Routine, ValidationSplit, job
 from tests import toy
 from tests.servers import BAD_KEY
 from tests.test_docs import BLOCK, ROOT
 from tests.training.classroom import as_file
 
-SOURCE = BLOCK.findall((ROOT / "docs/writing-a-method.md").read_text())[0]
+EXAMPLES = BLOCK.findall((ROOT / "docs/writing-a-method.md").read_text())
+SOURCE = EXAMPLES[0]
+TOOLSMITH = next(each for each in EXAMPLES if each.startswith("# toolsmith.py"))
 
 
 @pytest.fixture
@@ -49,6 +51,27 @@ def test_the_command_line_finds_it_and_gives_it_budgets_resuming_and_a_report(in
     assert json.loads(cli("resume", "run", "--json").out)["rendered"] == whole["rendered"]
     cli("report", "run", "--output", "page.html")
     assert "Write dates as" in Path("page.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_method_for_agents_improves_one_from_the_command_line_and_resumes(install, cli, server):
+    def answer(prompt):
+        if "Write a Python function" not in prompt:
+            return sums.reply(prompt)
+        kind, sign = ("product", "*") if "product" in prompt else ("remainder", "%")
+        code = f'def {kind}(a: int, b: int) -> int:\n    """The {kind}."""\n    return a {sign} b'
+        return f'```python\n{code}\n```\n<arguments>{{"a": 7, "b": 2}}</arguments>'
+
+    install(TOOLSMITH, name="toolsmith")
+    server.answer = answer
+    line = f"evolve {as_file(sums.tasks())} --score exact --model openai:toy --tool-calls text"
+    usual = *line.split(), "--method", "toolsmith", "--max-calls", 300, "--lockstep", "--json"
+    whole = json.loads(cli(*usual).out)
+    assert whole["verdict"] == "improved"
+    assert whole["usage"]["calls"] == len(server.requests) <= 300
+    server.inject(*[None] * 20, BAD_KEY)
+    cli(*usual, "--run-dir", "run", status=1)
+    assert json.loads(cli("resume", "run", "--json").out)["rendered"] == whole["rendered"]
 
 
 @pytest.mark.parametrize(
@@ -121,3 +144,43 @@ def test_common_mistakes_are_named():
         Method(on_tasks=Sleepy)
     with pytest.raises(InputError, match="dataclass"):
         Method(on_tasks=Sleepy.assembler(), settings={"a": 1})
+
+
+def test_mistakes_with_jobs_are_named():
+    @job()
+    def ask(context):
+        return JobResult()
+
+    class Unlisted(AgentRoutine):
+        async def turn(self):
+            await self.run_job(ask, self.latest)
+
+    class Shadowing(Unlisted):
+        jobs = (ask,)
+
+    def run(routine):
+        method = Method(on_agents=routine.assembler())
+        evolve(toy.tasks(), toy.reward, agent=ToolAgent(scripted("no")), method=method)
+
+    with pytest.raises(InputError, match="in its `jobs`"):
+        run(Unlisted)
+    with pytest.raises(InputError, match="'ask' is taken"):
+        run(Shadowing)
+    with pytest.raises(InputError, match="as on_agents"):
+        toy.go(method=Method(on_tasks=Unlisted.assembler()), propose=reflector(scripted("")))
+
+
+@pytest.mark.parametrize(
+    ("split", "given", "size"),
+    [
+        (ValidationSplit(), (100,), 30),
+        (ValidationSplit(), (10_000,), 1_000),
+        (ValidationSplit(), (100, None, 200), 20),
+        (ValidationSplit(), (100, None, 20), 10),
+        (ValidationSplit(), (100, 500, 20), 99),
+        (ValidationSplit(), (1,), 1),
+        (ValidationSplit(share=1, most=50, min_training=0), (40,), 40),
+    ],
+)
+def test_the_validation_split_follows_the_tasks_the_budget_and_the_setting(split, given, size):
+    assert split.size(*given) == size

@@ -34,15 +34,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TaskProblem:
+    """What a method on tasks is given: the start, the tasks, the models and its settings."""
+
     strategy: Strategy
     start: Artifact
-    tasks: Sequence[Task]  # the unsealed ones
+    tasks: Sequence[Task]  # never the sealed ones
     propose: Callable[..., Any]
     policies: Mapping[str, Any]
     seed: int
-    method: str
-    settings: Any  # an instance of the method's own
-    agent_model: Any = None  # the agent's model, if it is known
+    method: str  # the method's name
+    settings: Any  # an instance of `Method.settings`
+    agent_model: Any = None  # the model that answers tasks, if it is known
     agent: ToolAgent | None = None
     trainable: TrainablePolicy | None = None  # for a method that trains
 
@@ -52,16 +54,17 @@ class TaskProblem:
 
     @property
     def default_key(self) -> str:
-        """The key that takes new text when nothing names another."""
+        """The part of the artifact that takes new text, unless an edit names another."""
         return ["notes", *self.strategy.initial()][-1]
 
     @property
     def goal(self) -> str:
+        """What the user told the reflector that the assistant is for, if anything."""
         return self.propose.goal if isinstance(self.propose, Reflector) else ""
 
     @property
     def model(self) -> Any:
-        """For a method that writes its own prompts to the reflector."""
+        """The reflector's model, for a method that has prompts of its own."""
         if not isinstance(self.propose, Reflector):
             raise InputError(
                 f"{self.method} has its own questions for a model, so it cannot use a plain "
@@ -70,22 +73,24 @@ class TaskProblem:
         return self.propose.model
 
     def check(self, artifact: Artifact) -> None:
-        """Raises `Rejected` for an artifact that must never be tried."""
+        """Raise `Rejected` if an artifact breaks the strategy's rules or names a new column."""
         if check := getattr(self.strategy, "check", None):
             check(artifact)
         if self._other_columns:
             self.refuse_new_columns(self._template(self.strategy.render(artifact)))
 
     def refuse_new_columns(self, text: str) -> None:
+        """Raise `Rejected` if `text` names a column that the start does not: it may be the gold."""
         known = find_column_slots(self._start_template, self._other_columns)
         if new := find_column_slots(text, self._other_columns).keys() - known:
             raise Rejected("new_column", f"{min(new)!r} brings in a column, which no edit may do")
 
     def restrict_fields(self, task: Task, rendered: Any) -> Task:
-        """Edits are checked for new columns, but text that a solver adds, such as a draft, is not.
+        """Return the task as `run` gets it, so that no new placeholder can read another column.
 
-        Our agents fill only the start's. A user's own `run` may fill any, so it is not given the
-        others that the text names.
+        Edits are checked for new columns, but text that a solver adds, such as a draft, is not. Our
+        agents fill only the start's placeholders. A user's own `run` may fill any, so the other
+        columns that the text names are removed.
         """
         if not task.fields:
             return task
@@ -99,7 +104,7 @@ class TaskProblem:
         )
 
     def _template(self, rendered: Any) -> str:
-        """The text in which slots may be filled. A folder that is used as files has none."""
+        """Return the text whose placeholders are filled. A folder used as files has none."""
         if isinstance(rendered, FolderVersion):
             if self.agent:
                 return rendered.with_frozen().get(INSTRUCTIONS_FILE, "")
@@ -124,52 +129,59 @@ class TaskProblem:
         return columns - self._input_columns - {"input"}
 
     def make_solver_artifact(self, texts: Mapping[str, str]) -> Artifact:
-        """A result that is more than a prompt. It says how it is to be used."""
+        """Return `texts` with the method's name and settings, from which its solver is rebuilt."""
         return Artifact({**texts, METHOD_KEY: dumps({"name": self.method, **vars(self.settings)})})
 
 
 @dataclass(frozen=True)
 class ProgramProblem:
-    """`settings` is an instance of the method's own. `ensemble` pools programs, if it can."""
+    """What a method on programs is given."""
 
     coder: ProgramWriter
-    settings: Any
+    settings: Any  # an instance of `Method.settings`
     has_notes: bool = False
-    ensemble: Callable[[Sequence[str]], str | None] | None = None
+    ensemble: Callable[[Sequence[str]], str | None] | None = None  # combines several programs
 
 
 @dataclass(frozen=True)
 class ProgramParts:
-    """`operators` join `edit`, `rewrite` and `repair`. With `recalls`, they read its lessons."""
+    """What a method on programs returns: its `Archive`, as in `ProgramParts(MyArchive())`."""
 
     archive: Archive[Any]
-    operators: Mapping[str, Operator] = field(default_factory=dict)
-    recalls: bool = False
+    operators: Mapping[str, Operator] = field(default_factory=dict)  # beside the usual three
+    recalls: bool = False  # whether prompts show lessons from the run's memory
 
 
 @dataclass(frozen=True)
 class MethodParts:
-    """`wrapper` puts a recipe to use. With `searches` false, the run is only its measurement."""
+    """What a method on tasks returns: its search, with the operators and models that it uses."""
 
     search: Search
     operators: Mapping[str, Operator]
     models: Mapping[str, Any]  # by role
     lookups: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    wrapper: SolverWrapper | None = None
-    searches: bool = True
+    wrapper: SolverWrapper | None = None  # the solver that its artifacts need
+    searches: bool = True  # if not, the whole budget goes to the final evaluation
     epilogue: Callable[[], ResultExtras] = ResultExtras
 
 
 @dataclass(frozen=True)
 class NoSettings:
-    pass
+    """The settings of a method that has none."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """An entry of `evograft methods`, with the functions that assemble it."""
+    """A method: its entry in `evograft methods`, its settings, and the functions that assemble it.
 
-    name: str = "unnamed"  # one that is found by a name takes that
+    Give `on_tasks` for a `Routine`, `on_agents` for an `AgentRoutine`, or `on_programs` for an
+    `Archive`. `settings` is a frozen dataclass with defaults. `evolves`, `feedback`, `pick_when`,
+    `departures` (from the published method) and `fidelity` describe the method to users.
+
+        METHOD = Method(evolves="a prompt", settings=ClimbSettings, on_tasks=Climb.assembler())
+    """
+
+    name: str = "unnamed"  # the registry replaces it with the name that was looked up
     evolves: str = ""
     feedback: str = ""
     pick_when: str = ""
@@ -179,17 +191,19 @@ class Method:
     settings: type[Any] = NoSettings
     takes_notes: bool = False
     trains: Literal["never", "always", "if it can"] = "never"
-    submethods: Callable[[Any], Sequence[str]] = lambda _: ()  # other methods, by its settings
+    submethods: Callable[[Any], Sequence[str]] = lambda _: ()  # names, given the settings
     needs_gold: bool = True
-    needs_tasks: bool = True  # or it makes up its own
-    wrapper: Callable[[Any, Any], SolverWrapper] | None = None  # from a model and the settings
+    needs_tasks: bool = True  # false if it generates its own
+    wrapper: Callable[[Any, Any], SolverWrapper] | None = None  # given a model and the settings
     on_tasks: Callable[[TaskProblem], MethodParts] | None = None
-    on_agents: Callable[[TaskProblem], MethodParts] | None = None  # its start is a harness folder
+    on_agents: Callable[[TaskProblem], MethodParts] | None = None  # the start is a harness folder
     on_programs: Callable[[ProgramProblem], ProgramParts] | None = None
 
     def __post_init__(self) -> None:
         assemble = self.on_tasks or self.on_agents or self.on_programs
         if not callable(assemble) or isinstance(assemble, type):
-            raise InputError("A Method needs on_tasks=YourRoutine.assembler(), or on_programs.")
+            raise InputError(
+                "A Method needs on_tasks or on_agents, as YourRoutine.assembler(), or on_programs."
+            )
         if not (isinstance(self.settings, type) and is_dataclass(self.settings)):
             raise InputError(f"A Method's settings are a dataclass, not {self.settings!r:.60}.")

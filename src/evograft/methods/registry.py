@@ -1,4 +1,4 @@
-"""Finds a method by its name: ours, and those that installed packages offer."""
+"""Finds a method by name, among the built-in ones and those that installed packages offer."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from evograft.core.errors import InputError, unknown_name
+from evograft.core.errors import unknown_name
+from evograft.core.plugins import find_plugins, load_plugin, plugin_error
 from evograft.core.settings import parse_settings
-from evograft.engine.gateway import describe_error
 from evograft.methods.base import Method
 
 GROUP = "evograft.methods"
-"""Of entry points. One that has the name of a method of ours is ignored."""
+"""The entry-point group. An entry with the name of a built-in method is ignored."""
 METHODS = {
     "default": "default",
     "gepa": "prompts.gepa",
@@ -22,8 +22,8 @@ METHODS = {
     "promptbreeder": "prompts.promptbreeder",
     "eevee": "prompts.eevee",
     "mem0": "prompts.mem0",
-    "self-refine": "prompts.solving:SELF_REFINE",
-    "reflexion": "prompts.solving:REFLEXION",
+    "self-refine": "prompts.self_refine",
+    "reflexion": "prompts.reflexion",
     "evoskill": "agents.evoskill",
     "hermes-skills": "agents.hermes",
     "voyager": "agents.voyager",
@@ -54,46 +54,30 @@ METHODS = {
     "fm-agent": "programs.fm_agent",
     "era": "programs.era",
 }
-"""The module that holds each, as `METHOD` unless it is named. It is imported when asked for."""
+"""The module whose `METHOD` is each built-in method. It is imported only when it is asked for."""
 
 
 def list_methods() -> list[str]:
-    return [*METHODS, *sorted(_offered().keys() - METHODS.keys())]
+    """Return the names of the built-in methods, and then of those from installed packages."""
+    return [*METHODS, *sorted(find_plugins(GROUP).keys() - METHODS.keys())]
 
 
 def get_method(name: str | Method) -> Method:
+    """Return the method of this name. A `Method` is returned as it is."""
     if isinstance(name, Method):
         return name
     if isinstance(name, str) and name in METHODS:
-        module, _, attribute = METHODS[name].partition(":")
-        method: Method = getattr(import_module(f"{__package__}.{module}"), attribute or "METHOD")
-    elif isinstance(name, str) and (entry := _offered().get(name)):
-        method = _loaded(entry)
+        method: Method = import_module(f"{__package__}.{METHODS[name]}").METHOD
+    elif isinstance(name, str) and (entry := find_plugins(GROUP).get(name)):
+        if not isinstance(method := load_plugin(entry, "method"), Method):
+            problem = f"is {method!r:.60}. Its entry point has to name a Method."
+            raise plugin_error(entry, "method", problem)
     else:
         raise unknown_name("method", name, list_methods())
     return replace(method, name=name)
 
 
 def resolve_methods(name: str | Method, settings: Mapping[str, Any]) -> list[Method]:
-    """That method, and any that these settings make it of."""
+    """Return a method, followed by any that it runs as parts under these settings."""
     method = get_method(name)
     return [method, *map(get_method, method.submethods(parse_settings(method.settings, settings)))]
-
-
-def _offered() -> dict[str, Any]:
-    from importlib.metadata import entry_points  # which is slow, and our own methods do without
-
-    return {each.name: each for each in entry_points(group=GROUP)}
-
-
-def _loaded(entry: Any) -> Method:
-    whose = f"The method {entry.name!r}, of the package {entry.dist.name},"
-    try:
-        found = entry.load()
-    except Exception as error:
-        raise InputError(
-            f"{whose} cannot be loaded: {describe_error(error)}. Mend the package, or uninstall it."
-        ) from error
-    if not isinstance(found, Method):
-        raise InputError(f"{whose} is {found!r:.60}. Its entry point has to name a Method.")
-    return found

@@ -8,18 +8,26 @@ from statistics import fmean, quantiles
 from evograft.agents.harness import CODE, parse_functions
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.parsing import find_fences, read_tag
-from evograft.core.settings import whole
+from evograft.core.parsing import find_fences
 from evograft.core.task import Rollout
-from evograft.core.text import one_line, tag_block
-from evograft.methods.agents.codebase import DEPARTURES, CodeRoutine, VersionArchive
-from evograft.methods.agents.parsing import parse_code
-from evograft.methods.base import Method
-from evograft.methods.routine import collect_scores, mean_score
+from evograft.core.text import one_line
+from evograft.methods import (
+    AgentRoutine,
+    CodeEditor,
+    Method,
+    ValidationSplit,
+    VersionArchive,
+    collect_scores,
+    mean_score,
+    parse_code,
+    read_tag,
+    tag_block,
+    together,
+    whole,
+)
+from evograft.methods.agents.code_editor import DEPARTURES
 from evograft.methods.seeds import seed
-from evograft.search.routine import together
 
-RESAMPLES, LEAST_ACCURACY, DESIGN_CHARS = 1_000, 0.01, 6_000
 _FORM = "Reply with <idea>...</idea>, and all of agent.py in one ```python block."
 _DESIGN = "Design an agent that will score higher, and is interestingly unlike those archived."
 _REVIEWS = (
@@ -27,6 +35,8 @@ _REVIEWS = (
     "Review it once more, for misuse of `world` and for the form of the answer. Improve it.",
 )
 _DEBUG = "The design failed as shown. Mend the code, and keep the idea."
+
+RESAMPLES, MIN_ACCURACY, DESIGN_CHARS = 1_000, 0.01, 6_000
 
 
 @dataclass(frozen=True)
@@ -36,25 +46,29 @@ class AdasSettings:
     validation: int | None = whole(None)
 
 
-class Adas(CodeRoutine[VersionArchive]):
-    most_validation, trials = 128, 80
+class Adas(AgentRoutine[VersionArchive]):
+    split = ValidationSplit(share=1, most=128, repeats=80, min_training=0)
 
-    async def begin(self) -> None:
-        root = await self.measured_root()
-        self.state.versions += [root] if CODE in self.start.artifact else []
-        seeds = []
-        for design in parse_functions(seed("designs.py")).values():
-            code = f"from typing import Any\n\n\n{design.source.replace(design.name, 'solve', 1)}\n"
-            child = self.with_code(self.root.artifact, {CODE: code})
-            proposal = self.propose(self.root, child, "seed", design.about)
-            seeds.append(self.archived(proposal, design.about))
-        self.state.versions += await together(seeds)
-        for version in self.state.versions:
-            version.note += f"\n{self._fitness([*version.scores.values()])}"
+    def setup(self) -> None:
+        self.code = CodeEditor(self)
 
     @property
     def max_turns(self) -> int:
         return int(self.settings.generations)
+
+    async def begin(self) -> None:
+        """Fill the archive with the seed designs, and with the start if it has code of its own."""
+        root = await self.code.validate_root(self.settings.validation)
+        self.state.versions += [root] if CODE in self.start.artifact else []
+        validations = []
+        for design in parse_functions(seed("designs.py")).values():
+            code = f"from typing import Any\n\n\n{design.source.replace(design.name, 'solve', 1)}\n"
+            child = self.code.edit(root.artifact, {CODE: code})
+            proposal = self.propose(root.proposal, child, "seed", design.about)
+            validations.append(self.code.validate(proposal, design.about))
+        self.state.versions += await together(validations)
+        for version in self.state.versions:
+            version.note += f"\n{self._format_fitness([*version.scores.values()])}"
 
     async def turn(self) -> None:
         archive = [
@@ -62,35 +76,36 @@ class Adas(CodeRoutine[VersionArchive]):
             for each in self.state.versions
         ]
         examples = "\n".join(one_line(task.prompt, 500) for task in self.problem.tasks[:3])
-        shown = self.world, tag_block("example_tasks", examples), *archive
+        shown = self.code.interface, tag_block("example_tasks", examples), *archive
         reply = await self.ask(*shown, _DESIGN, _FORM)
         for review in _REVIEWS:
             revised = await self.ask(*shown, tag_block("your_design", reply), review, _FORM)
             if any("def solve" in each.body for each in find_fences(revised)):
-                reply = revised  # otherwise it only says that all is well
+                reply = revised  # a review with no code only says that the design is fine
         for repairs_left in range(self.settings.repairs, -1, -1):
             try:
-                child, rollouts = await self._working(reply)
+                child, rollouts = await self._try_design(reply)
                 break
-            except Rejected as fault:
+            except Rejected as error:
                 if not repairs_left:
-                    raise Rejected(fault.reason, one_line(fault.detail, 300)) from None
-                failure = tag_block("your_design", reply), tag_block("failure", fault.detail)
+                    raise Rejected(error.reason, one_line(error.detail, 300)) from None
+                failure = tag_block("your_design", reply), tag_block("failure", error.detail)
                 reply = await self.ask(*shown, *failure, _DEBUG, _FORM)
         idea = one_line(read_tag(reply, "idea") or "", 600)
-        proposal = self.propose(self.root, child, "adas", idea)
+        proposal = self.propose(self.code.root, child, "adas", idea)
         self.admit(proposal, scores := collect_scores(rollouts))
-        note = f"{idea}\n{self._fitness([*scores.values()])}"
-        self.state.versions.append(self.version(proposal, rollouts, note))
+        note = f"{idea}\n{self._format_fitness([*scores.values()])}"
+        self.state.versions.append(self.code.version(proposal, rollouts, note))
 
-    async def _working(self, reply: str) -> tuple[Artifact, list[Rollout]]:
-        child = self.with_code(self.root.artifact, {CODE: parse_code(reply, "solve")})
-        rollouts = await self.trial(child, self.validation)
-        if mean_score(collect_scores(rollouts)) < LEAST_ACCURACY:
+    async def _try_design(self, reply: str) -> tuple[Artifact, list[Rollout]]:
+        child = self.code.edit(self.code.root.artifact, {CODE: parse_code(reply, "solve")})
+        rollouts = await self.code.run(child, self.validation)
+        if mean_score(collect_scores(rollouts)) < MIN_ACCURACY:
             raise Rejected("no_gain", f"It got next to nothing right.\n{self.cases(rollouts[:2])}")
         return child, rollouts
 
-    def _fitness(self, rewards: list[float]) -> str:
+    def _format_fitness(self, rewards: list[float]) -> str:
+        """Give the mean reward with its bootstrap interval."""
         rewards = rewards or [0.0]
         means = [fmean(self.random.choices(rewards, k=len(rewards))) for _ in range(RESAMPLES)]
         low, *_, high = quantiles(means, n=40)

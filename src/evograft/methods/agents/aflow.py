@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import ClassVar
 
 from evograft.agents.harness import CODE, parse_functions
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.parsing import read_tag
-from evograft.core.settings import real, whole
-from evograft.core.text import one_line, split_words, tag_block
-from evograft.methods.agents.codebase import DEPARTURES, AgentVersion, CodeRoutine, VersionArchive
-from evograft.methods.agents.parsing import parse_code
-from evograft.methods.base import Method
+from evograft.core.text import one_line, split_words
+from evograft.methods import (
+    AgentRoutine,
+    AgentVersion,
+    CodeEditor,
+    Method,
+    ValidationSplit,
+    VersionArchive,
+    parse_code,
+    read_tag,
+    real,
+    tag_block,
+    whole,
+)
+from evograft.methods.agents.code_editor import DEPARTURES
+from evograft.methods.seeds import seed
 
-OPERATORS = "operators.py"
-LEADERS, DRAFTS = 3, 4
 _MODIFY = (
     "Make one change to this workflow that will raise its score: add, remove or alter one step or "
     "one prompt. It may import the operators from `operators`. Do not repeat a change that was "
     "tried. Reply with <change>it, in a sentence</change>, and all of agent.py in one ```python "
     "block."
 )
+
+OPERATORS = "operators.py"
+TOP_VERSIONS = 3  # the search has converged when their mean score stops changing
+MAX_DRAFTS = 4
 
 
 @dataclass(frozen=True)
@@ -40,77 +51,77 @@ class AFlowSettings:
 
 @dataclass
 class AFlowState(VersionArchive):
-    level: float = 0.0  # the mean of the leaders
-    moved: int = 1  # how many versions there were when that last changed
+    level: float = 0.0  # the mean score of the top versions
+    moved: int = 1  # the number of versions when that last changed
 
 
 def selection_probabilities(
     scores: Sequence[float], sharpness: float, exploration: float
 ) -> list[float]:
-    """The formula takes scores from 0 to 100."""
+    """Mix a uniform choice with a softmax. The paper's formula takes scores from 0 to 100."""
     weights = [math.exp(sharpness * 100 * (score - max(scores))) for score in scores]
     return [exploration / len(scores) + (1 - exploration) * w / sum(weights) for w in weights]
 
 
-def _change_in(reply: str) -> tuple[str, str]:
-    return one_line(read_tag(reply, "change") or "", 300), parse_code(reply, "solve")
+class AFlow(AgentRoutine[AFlowState]):
+    split = ValidationSplit(share=1, most=200, repeats=40, min_training=0)
 
-
-class AFlow(CodeRoutine[AFlowState]):
-    most_validation, trials = 200, 40
-    seeds: ClassVar[Mapping[str, str]] = {CODE: CODE, OPERATORS: OPERATORS}
-
-    async def begin(self) -> None:
-        self.state.versions.append(root := await self.measured_root())
-        self.state.level = root.score
+    def setup(self) -> None:
+        self.code = CodeEditor(self, {OPERATORS: seed(OPERATORS)})
 
     @property
     def max_turns(self) -> int:
         return int(self.settings.rounds)
+
+    async def begin(self) -> None:
+        self.state.versions.append(root := await self.code.validate_root(self.settings.validation))
+        self.state.level = root.score
 
     async def turn(self) -> None:
         state, settings = self.state, self.settings
         if len(state.versions) - state.moved >= settings.patience:
             return self.end("converged")
         first, *others = state.versions
-        rivals = [first, *sorted(others, key=lambda each: -each.score)][: settings.candidates]
-        odds = selection_probabilities(
-            [each.score for each in rivals], settings.sharpness, settings.exploration
-        )
-        (parent,) = self.random.choices(rivals, odds)
-        child, change = await self._modified(parent)
+        candidates = [first, *sorted(others, key=lambda each: -each.score)][: settings.candidates]
+        scores = [each.score for each in candidates]
+        weights = selection_probabilities(scores, settings.sharpness, settings.exploration)
+        (parent,) = self.random.choices(candidates, weights)
+        child, change = await self._modify(parent)
         proposal = self.propose(parent.proposal, child, "aflow", change)
-        state.versions.append(await self.archived(proposal, change))
-        level = fmean(sorted(each.score for each in state.versions)[-LEADERS:])
+        state.versions.append(await self.code.validate(proposal, change))
+        level = fmean(sorted(each.score for each in state.versions)[-TOP_VERSIONS:])
         if not math.isclose(level, state.level):
             state.level, state.moved = level, len(state.versions)
         return None
 
-    async def _modified(self, parent: AgentVersion) -> tuple[Artifact, str]:
+    async def _modify(self, parent: AgentVersion) -> tuple[Artifact, str]:
+        """Ask for a change that this parent has not tried. Return the child and its description."""
         tried = [v for v in self.state.versions if v.proposal.parent == parent.proposal.number]
-        record = [
+        outcomes = [
             f"{'Helped' if v.score > parent.score else 'Did not help'}: {v.note}" for v in tried
         ]
-        operators = parse_functions(self.files_of(parent.artifact)[OPERATORS]).values()
+        operators = parse_functions(self.files(parent.artifact)[OPERATORS]).values()
+        signatures = (f"{o.name}({', '.join(o.parameters)}): {o.about}" for o in operators)
         shown = [
-            self.world,
-            tag_block(
-                "operators",
-                "\n".join(f"{o.name}({', '.join(o.parameters)}): {o.about}" for o in operators),
-            ),
+            self.code.interface,
+            tag_block("operators", "\n".join(signatures)),
             tag_block("workflow", parent.artifact[CODE], 100_000),
             f"Its score: {parent.score:.2f}",
             parent.failures,
-            tag_block("tried", "\n".join(record)),
+            tag_block("tried", "\n".join(outcomes)),
         ]
-        for _ in range(DRAFTS):
-            change, code = await self.ask_for(_change_in, *shown, _MODIFY)
-            child = self.with_code(parent.artifact, {CODE: code})
+        for _ in range(MAX_DRAFTS):
+            change, code = await self.ask_for(_parse_change, *shown, _MODIFY)
+            child = self.code.edit(parent.artifact, {CODE: code})
             repeats = any(change and split_words(change) == split_words(v.note) for v in tried)
             if not repeats and all(child != each.artifact for each in (parent, *tried)):
                 return child, change
             shown.append(f"Refused, as a repeat: {change}")
         raise Rejected("duplicate", f"it kept to a change that was tried: {change}")
+
+
+def _parse_change(reply: str) -> tuple[str, str]:
+    return one_line(read_tag(reply, "change") or "", 300), parse_code(reply, "solve")
 
 
 METHOD = Method(

@@ -1,4 +1,4 @@
-"""Alita-G: tools from successful runs are generalised into a box, and retrieved by the task."""
+"""Alita-G: tools from successful runs are generalised, and retrieved by similarity to the task."""
 
 from __future__ import annotations
 
@@ -10,22 +10,26 @@ from evograft.core.artifact import Diff
 from evograft.core.errors import Rejected
 from evograft.core.parsing import find_tags
 from evograft.core.serialization import dumps
-from evograft.core.settings import real, whole
 from evograft.core.task import Action
-from evograft.core.text import tag_block
+from evograft.methods import (
+    AgentRoutine,
+    Method,
+    parse_arguments,
+    parse_function,
+    real,
+    tag_block,
+    together,
+    whole,
+)
 from evograft.methods.agents.alita import (
     HOW_TO_CODE,
-    TRY_TOOL,
     GeneratedTool,
-    ToolMakingRoutine,
+    commit_tool,
     list_tools,
+    make_tool,
+    verify_tool,
 )
-from evograft.methods.agents.parsing import parse_arguments, parse_function
-from evograft.methods.agents.routine import AgentJob, JobContext, JobResult
-from evograft.methods.base import Method, TaskProblem
-from evograft.methods.routine import EmptyState
 from evograft.operators.ask import is_empty_answer
-from evograft.search.routine import together
 
 _GENERALISE = (
     "This tool helped to solve this task. Make it general: turn its constants into parameters, "
@@ -33,13 +37,6 @@ _GENERALISE = (
     "is for. Give the <arguments>{...}</arguments> with which the new tool repeats that call. "
     "If a tool in the box does the same already, reply NONE."
 )
-
-
-def attempt(bench: JobContext) -> JobResult:
-    return JobResult(bench.agent.solved(bench.task, bench.harness))
-
-
-ATTEMPT = AgentJob(attempt, scored=True)
 
 
 @dataclass(frozen=True)
@@ -52,22 +49,11 @@ class AlitaGSettings:
     embedder: str = "auto"
 
 
-def _general_in(reply: str) -> tuple[str, dict[str, Any]] | None:
-    """The reply, once it is known to hold a tool, and its arguments. None if it gives NONE."""
-    if not find_tags(reply, "arguments") and is_empty_answer(reply):
-        return None
-    parse_function(reply)
-    return reply, parse_arguments(reply)
-
-
-class AlitaG(ToolMakingRoutine[EmptyState]):
-    jobs = TRY_TOOL, ATTEMPT
-
-    def __init__(self, problem: TaskProblem, state: EmptyState) -> None:
-        super().__init__(problem, state)
+class AlitaG(AgentRoutine[Any]):
+    def setup(self) -> None:
         settings = self.settings
-        self._rule = RetrievalSettings(settings.top, settings.threshold, settings.embedder)
-        self.agent.tool_runtime.shelf(self._rule)  # which refuses one that cannot work
+        self._retrieval = RetrievalSettings(settings.top, settings.threshold, settings.embedder)
+        self.agent.tool_runtime.shelf(self._retrieval)  # refuses settings that cannot work
 
     @property
     def max_turns(self) -> int:
@@ -75,39 +61,46 @@ class AlitaG(ToolMakingRoutine[EmptyState]):
 
     async def turn(self) -> None:
         task = self.turns - 1
-        runs = await together(
-            self.catch_rejection(self._run(task)) for _ in range(self.settings.runs)
-        )
-        for made, action in {run[0].name: run for run in runs if run}.values():
-            await self.catch_rejection(self._generalise(task, made, action))
+        attempts = (self._solve_with_new_tool(task) for _ in range(self.settings.runs))
+        successes = filter(None, await together(map(self.catch_rejection, attempts)))
+        for tool, action in {tool.name: (tool, action) for tool, action in successes}.values():
+            await self.catch_rejection(self._generalise(task, tool, action))
 
-    async def _run(self, task: int) -> tuple[GeneratedTool, Action] | None:
-        """The tool that a run made and used, if the run was right."""
-        if not (made := await self.equip(self.start.artifact, task)):
+    async def _solve_with_new_tool(self, task: int) -> tuple[GeneratedTool, Action] | None:
+        """Return the new tool and its last call, if it was part of a right answer."""
+        if not (tool := await make_tool(self, self.start.artifact, task)):
             return None
-        equipped = self.start.artifact.apply(Diff({tool_file(made.name): made.code}))
-        report = await self.work(ATTEMPT, equipped, task)
-        assert report.trajectory and report.score
-        used = [a for a in report.trajectory.actions if a.tool == made.name and not a.failed]
-        if not used or report.score.reward < self.settings.success:
-            raise Rejected("run_failed", f"{made.name} was not part of a right answer")
-        return made, used[-1]
+        harness = self.start.artifact.apply(Diff({tool_file(tool.name): tool.code}))
+        result = await self.solve(harness, task)
+        assert result.trajectory and result.score
+        calls = [a for a in result.trajectory.actions if a.tool == tool.name and not a.failed]
+        if not calls or result.score.reward < self.settings.success:
+            raise Rejected("run_failed", f"{tool.name} was not part of a right answer")
+        return tool, calls[-1]
 
-    async def _generalise(self, task: int, made: GeneratedTool, action: Action) -> None:
+    async def _generalise(self, task: int, tool: GeneratedTool, action: Action) -> None:
         written = await self.ask_for(
-            _general_in,
+            _parse_general_tool,
             tag_block("box", list_tools(self.latest)),
             tag_block("task", self.problem.tasks[task].prompt),
-            tag_block("tool", made.code),
+            tag_block("tool", tool.code),
             tag_block("call", f"{action} -> {action.result}"),
             _GENERALISE,
             HOW_TO_CODE,
         )
         if not written:
-            raise Rejected("duplicate", f"the box has a tool like {made.name}")
-        general = await self.proven(*written, action.result)
+            raise Rejected("duplicate", f"the box has a tool like {tool.name}")
+        general = await verify_tool(self, *written, action.result)
         evidence = f"{general.name} comes from a right answer, and repeats the call made there."
-        self.register(general, evidence, **{RETRIEVAL: f"{dumps(self._rule)}\n"})
+        commit_tool(self, general, evidence, **{RETRIEVAL: f"{dumps(self._retrieval)}\n"})
+
+
+def _parse_general_tool(reply: str) -> tuple[str, dict[str, Any]] | None:
+    """Check that a reply holds a tool, and return it with its arguments, or None for NONE."""
+    if not find_tags(reply, "arguments") and is_empty_answer(reply):
+        return None
+    parse_function(reply)
+    return reply, parse_arguments(reply)
 
 
 METHOD = Method(

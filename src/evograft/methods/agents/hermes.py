@@ -6,31 +6,10 @@ from dataclasses import dataclass
 
 from evograft.agents.skills import SkillEditor, count_rounds_since_edit
 from evograft.core.serialization import dumps, loads
-from evograft.core.settings import whole
 from evograft.core.task import Trajectory
-from evograft.methods.agents.routine import (
-    AgentJob,
-    AgentRoutine,
-    JobContext,
-    JobResult,
-    diff_files,
-)
-from evograft.methods.base import Method
-from evograft.operators.ask import REFLECTOR_ROLE
+from evograft.methods import AgentRoutine, JobContext, JobResult, Method, diff_files, job, whole
 
-
-def converse(bench: JobContext) -> JobResult:
-    curator = SkillEditor(bench.harness.files)
-    return JobResult(curator.run_episode(bench.agent, bench.task), files=curator.files)
-
-
-def review(bench: JobContext, trajectory: str, remark: str) -> JobResult:
-    curator = SkillEditor(bench.harness.files)
-    curator.review(bench.reflector, bench.task.prompt, loads(Trajectory, trajectory), remark)
-    return JobResult(files=curator.files)
-
-
-CONVERSE, REVIEW = AgentJob(converse, scored=True), AgentJob(review, REFLECTOR_ROLE)
+_CORRECTION = "That is not right. {feedback}"
 
 
 @dataclass(frozen=True)
@@ -40,35 +19,51 @@ class HermesSettings:
 
 @dataclass
 class HermesState:
-    rounds: int = 0
+    rounds: int = 0  # of tool calls, since the last review or edit of a skill
+
+
+@job(scored=True)
+def converse(context: JobContext) -> JobResult:
+    """Run an episode in which the agent may edit its skills."""
+    editor = SkillEditor(context.harness.files)
+    return JobResult(editor.run_episode(context.agent, context.task), files=editor.files)
+
+
+@job("reflector")
+def review(context: JobContext, trajectory: str, remark: str) -> JobResult:
+    """Have the reflector read an episode and edit the skills."""
+    editor = SkillEditor(context.harness.files)
+    editor.review(context.reflector, context.task.prompt, loads(Trajectory, trajectory), remark)
+    return JobResult(files=editor.files)
 
 
 class HermesSkills(AgentRoutine[HermesState]):
-    jobs = CONVERSE, REVIEW
+    jobs = converse, review
     needs_tools = True
-
-    async def begin(self) -> None:
-        return
 
     @property
     def max_turns(self) -> int:
         return len(self.training)
 
+    async def begin(self) -> None:
+        """Skip the warm-up episodes, since every turn runs an episode."""
+
     async def turn(self) -> None:
         state, task = self.state, self.turns - 1
-        done = await self.work(CONVERSE, self.latest, task)
-        assert done.trajectory and done.score
-        self._keep(done, "agent")
-        state.rounds = count_rounds_since_edit(state.rounds, done.trajectory)
+        episode = await self.run_job(converse, self.latest, task)
+        assert episode.trajectory and episode.score
+        self._commit_skills(episode, "agent")
+        state.rounds = count_rounds_since_edit(state.rounds, episode.trajectory)
         if 0 < self.settings.every <= state.rounds:
-            state.rounds = 0
-            remark = f"That is not right. {done.score.feedback}" if done.score.reward < 1 else ""
-            inputs = {"trajectory": dumps(done.trajectory), "remark": remark}
-            self._keep(await self.work(REVIEW, self.latest, task, **inputs), "reviewer")
+            state.rounds, score = 0, episode.score
+            remark = _CORRECTION.format(feedback=score.feedback) if score.reward < 1 else ""
+            inputs = {"trajectory": dumps(episode.trajectory), "remark": remark}
+            self._commit_skills(await self.run_job(review, self.latest, task, **inputs), "reviewer")
 
-    def _keep(self, report: JobResult, author: str) -> None:
-        if changes := diff_files(self.files_of(self.latest), report.files or {}):
-            self.adopt(changes, author, "Its format and size are in order. Nothing is measured.")
+    def _commit_skills(self, result: JobResult, author: str) -> None:
+        if changes := diff_files(self.files(self.latest), result.files or {}):
+            evidence = "Its format and size are in order. Nothing is measured."
+            self.commit_files(changes, author, evidence)
 
 
 METHOD = Method(

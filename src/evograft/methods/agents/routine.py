@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
-from evograft.agents.harness import Harness
-from evograft.agents.tool_agent import ToolAgent
+from evograft.agents.harness import (
+    FunctionInfo,
+    Harness,
+    parse_functions,
+    parse_statements,
+    remove_uses,
+    tool_file,
+)
+from evograft.agents.tool_agent import Spent, ToolAgent
+from evograft.agents.tool_calls import parse_json_call
 from evograft.core.artifact import Artifact, Diff
-from evograft.core.errors import InputError
+from evograft.core.chat import format_tool_result
+from evograft.core.errors import Crashed, InputError, Rejected
+from evograft.core.parsing import find_fences, read_json_object, read_tag
 from evograft.core.protocols import Operator, OperatorContext
 from evograft.core.secrets import redact
-from evograft.core.serialization import dumps, loads
-from evograft.core.steps import Step, StepOutcome
-from evograft.core.task import Output, Rollout, Score, Task, Trajectory
+from evograft.core.serialization import dumps, from_json_data, loads
+from evograft.core.steps import MEASURE, Step, StepOutcome
+from evograft.core.task import Action, Output, Rollout, Score, Task, Trajectory
 from evograft.methods.base import TaskProblem
 from evograft.methods.routine import Proposal, Routine, StateT
 from evograft.models import Model
-from evograft.operators.ask import REFLECTOR_ROLE
+from evograft.operators.ask import ASK, REFLECTOR_ROLE, unreadable_error
 
-PACING_TASKS = 3
-_REPORT = "report"
-
-
-@dataclass(frozen=True)
-class JobResult:
-    """What came of a job. `error` is the fault of model-written code."""
-
-    trajectory: Trajectory | None = None
-    score: Score | None = None
-    text: str = ""
-    seen: str = ""  # of the environment, at the end
-    over: bool = False
-    error: str = ""
-    files: Mapping[str, str] | None = None
-    unreadable: str = ""  # why the model's reply could not be read
+WARMUP_TASKS = 3
+_RESULT_NOTE = "report"
+_DEFINITION = re.compile(r"(?m)^def (?!test_|test\(|main\()(\w+)")
 
 
 @dataclass(frozen=True)
 class JobContext:
-    """What a job works with."""
+    """The first argument of a job: the agent, the reflector's model, the harness and the task."""
 
     agent: ToolAgent
     reflector: Any
@@ -50,77 +49,255 @@ class JobContext:
 
 
 @dataclass(frozen=True)
-class AgentJob:
-    """Work outside the search: `do(bench, **inputs)` on a thread, behind the run's meter."""
+class JobResult:
+    """What a job returns. Each job fills the fields that apply to it. Run folders store them."""
 
-    do: Callable[..., JobResult]
-    role: str = "run"  # whose model it calls
-    scored: bool = False
+    trajectory: Trajectory | None = None
+    score: Score | None = None
+    text: str = ""
+    seen: str = ""  # what the environment showed at the end
+    over: bool = False  # whether the environment ended the episode
+    error: str = ""  # how model-written code failed
+    files: Mapping[str, str] | None = None
+    unreadable: str = ""  # why the model's reply could not be read
 
 
 @dataclass(frozen=True)
-class _JobOperator:
-    job: AgentJob
-    agent: ToolAgent
-    problem: TaskProblem
+class AgentJob:
+    """Blocking work that a turn has the engine do. `job` makes one."""
 
-    async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
-        (case,), harness = step.tasks, Harness(self.problem.strategy.render(step.artifact))
-        bench = JobContext(self.agent, self.problem.model, harness, context.tasks[case])
-        report = await context.work(self.job.role, partial(self.job.do, bench, **step.inputs))
-        rollouts: tuple[Rollout, ...] = ()
-        if self.job.scored:
-            score = await context.score(bench.task, Output.of(report.trajectory))
-            report, rollouts = replace(report, score=score), (Rollout(case, "ok", score=score),)
-        return StepOutcome(rollouts, notes={_REPORT: redact(dumps(report))})
+    function: Callable[..., JobResult]
+    role: str
+    scored: bool
+
+    @property
+    def name(self) -> str:
+        """Run folders store this, so renaming the function breaks the resume of older runs."""
+        return self.function.__name__
+
+
+def job(role: str = "run", scored: bool = False) -> Callable[[Callable[..., JobResult]], AgentJob]:
+    """Make a job of `function(context, **inputs)`, for `AgentRoutine.run_job`.
+
+    The function runs on a thread, and its model calls are budgeted, recorded and replayed. `role`
+    says whose they are: "run" for the agent's, "reflector", or any other label if there are none.
+    With `scored`, the result's trajectory is scored by the run's reward.
+
+        @job("reflector")
+        def summarise(context, topic):
+            return JobResult(text=context.reflector(f"Summarise {topic}."))
+    """
+    return partial(AgentJob, role=role, scored=scored)
 
 
 class AgentRoutine(Routine[StateT]):
-    """`jobs` are those that its turns may `work` on."""
+    """A `Routine` whose artifacts are harness folders, and whose turns can use the agent.
 
-    jobs: ClassVar[Sequence[AgentJob]] = ()
-    needs_tools: ClassVar[bool] = False
+    Give its `assembler()` to `Method(on_agents=...)`. docs/writing-a-method.md has an example.
+    """
+
+    jobs: Sequence[AgentJob] = ()  # those that its turns pass to `run_job`
+    needs_tools = False
 
     def __init__(self, problem: TaskProblem, state: StateT) -> None:
         super().__init__(problem, state)
-        assert problem.agent
+        if not problem.agent:
+            raise InputError(f"{type(self).__name__} is an AgentRoutine. Give it as on_agents.")
         self.agent = problem.agent
         if self.needs_tools and not self.agent.has_tools:
             raise InputError(
                 f"{problem.method} learns from the use of tools. Give it an environment: --env, "
                 "or agent=ToolAgent(model, environment)."
             )
-        if any(job.role == REFLECTOR_ROLE for job in self.jobs) and not isinstance(
-            problem.model, Model
-        ):
+        self.setup()
+        uses_reflector = any(each.role == REFLECTOR_ROLE for each in self.jobs)
+        if uses_reflector and not isinstance(problem.model, Model):
             raise InputError(
                 f"{problem.method} needs a model as its reflector, such as "
                 "openai_compatible(...), not a plain function."
             )
 
-    def operators(self) -> dict[str, Operator]:
-        return {job.do.__name__: _JobOperator(job, self.agent, self.problem) for job in self.jobs}
+    def setup(self) -> None:
+        """Create helpers and refuse bad settings. It runs before any call, on a resume too."""
 
     async def begin(self) -> None:
-        """The final measurement is budgeted by what episodes have cost so far."""
-        await self.run(self.start.artifact, self.training[:PACING_TASKS])
+        """Run a few episodes, since the final evaluation is budgeted by what episodes cost."""
+        await self.run(self.start.artifact, self.training[:WARMUP_TASKS])
 
-    async def work(
-        self, job: AgentJob, artifact: Artifact, task: int = 0, **inputs: Any
-    ) -> JobResult:
-        outcome = await self.run_step(Step(job.do.__name__, artifact, (task,), inputs=inputs))
-        return loads(JobResult, outcome.notes[_REPORT])
+    # The harness
 
-    def files_of(self, artifact: Artifact) -> dict[str, str]:
-        """With those that are frozen."""
+    def files(self, artifact: Artifact) -> dict[str, str]:
+        """Return all the files of a harness, including the frozen ones that an artifact omits."""
         return Harness(self.problem.strategy.render(artifact)).files
 
-    def adopt(self, changes: Mapping[str, str | None], author: str, evidence: str) -> None:
-        """For a method with no gate: it goes straight into the result."""
+    def commit_files(self, changes: Mapping[str, str | None], author: str, evidence: str) -> None:
+        """Check, propose and commit changes to `latest`, with no validation. None deletes."""
         self.check(child := self.latest.apply(Diff(changes)))
         about = f"Change {', '.join(diff_files(self.latest, child)) or 'nothing'}"
         self.commit(self.propose(Proposal(self.latest), child, author, about), evidence)
 
+    # Using the agent
+
+    async def solve(self, artifact: Artifact, task: int) -> JobResult:
+        """Run one episode, and return its `trajectory` and `score`."""
+        return await self.run_job(attempt, artifact, task)
+
+    async def act(self, artifact: Artifact, task: int, goal: str) -> JobResult:
+        """Have the agent pursue `goal` from a task's starting state. `text` is its answer."""
+        return await self.run_job(practise, artifact, task, goal=goal)
+
+    async def observe(
+        self, artifact: Artifact, task: int, after: Sequence[Action] | None = None
+    ) -> JobResult:
+        """Return the environment's tools as `text`, and its state after these actions as `seen`."""
+        return await self.run_job(look, artifact, task, **_replay_inputs(after))
+
+    async def call_function(
+        self,
+        artifact: Artifact,
+        task: int,
+        name: str,
+        arguments: Mapping[str, Any],
+        after: Sequence[Action] | None = None,
+    ) -> JobResult:
+        """Call a function of library.py in the environment. `text` is its output and value."""
+        inputs = {"name": name, "arguments": arguments, **_replay_inputs(after)}
+        return await self.run_job(call, artifact, task, **inputs)
+
+    async def call_tool(
+        self, artifact: Artifact, name: str, arguments: Mapping[str, Any]
+    ) -> JobResult:
+        """Call the function of tools/NAME.py in the sandbox. `text` is its value."""
+        return await self.run_job(try_tool, artifact, name=name, arguments=arguments)
+
+    async def run_job(
+        self, job: AgentJob, artifact: Artifact, task: int = 0, /, **inputs: Any
+    ) -> JobResult:
+        """Run one of `jobs` with this harness and task. `inputs` are JSON values."""
+        if job not in (*_BUILT_IN_JOBS, *self.jobs):
+            raise InputError(f"List each @job that {type(self).__name__} runs in its `jobs`.")
+        outcome = await self.run_step(Step(job.name, artifact, (task,), inputs=inputs))
+        return loads(JobResult, outcome.notes[_RESULT_NOTE])
+
+    def operators(self) -> dict[str, Operator]:
+        operators: dict[str, Operator] = {}
+        for each in dict.fromkeys([*_BUILT_IN_JOBS, *self.jobs]):
+            if each.name in (ASK, MEASURE, *operators):
+                raise InputError(f"The name of the job {each.name!r} is taken. Rename it.")
+            operators[each.name] = partial(self._execute, each)
+        return operators
+
+    async def _execute(self, job: AgentJob, step: Step, engine: OperatorContext) -> StepOutcome:
+        (task,), harness = step.tasks, Harness(self.problem.strategy.render(step.artifact))
+        context = JobContext(self.agent, self.problem.model, harness, engine.tasks[task])
+        result = await engine.work(job.role, partial(job.function, context, **step.inputs))
+        rollouts: tuple[Rollout, ...] = ()
+        if job.scored:
+            score = await engine.score(context.task, Output.of(result.trajectory))
+            result, rollouts = replace(result, score=score), (Rollout(task, "ok", score=score),)
+        return StepOutcome(rollouts, notes={_RESULT_NOTE: redact(dumps(result))})
+
 
 def diff_files(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
+    """Return the new text of each file that differs, or None for one that was deleted."""
     return {f: after.get(f) for f in sorted({*before, *after}) if before.get(f) != after.get(f)}
+
+
+# The jobs behind `solve`, `act`, `observe`, `call_function` and `call_tool`
+
+
+@job(scored=True)
+def attempt(context: JobContext) -> JobResult:
+    return JobResult(context.agent.solved(context.task, context.harness))
+
+
+@job()
+def practise(context: JobContext, goal: str) -> JobResult:
+    with context.agent.episode(context.task, context.harness) as episode:
+        answer = ""
+        with suppress(Spent):
+            answer = episode.act(goal)
+        return JobResult(episode.trajectory(answer, scored=False), text=answer, seen=episode.seen())
+
+
+@job("library")
+def look(context: JobContext, after: Sequence[Any] = ()) -> JobResult:
+    actions = from_json_data(list[Action], after)
+    with context.agent.episode(context.task, context.harness, actions) as episode:
+        tools = "\n".join(f"env.{each}" for each in episode.base_tools.values())
+        return JobResult(text=tools, seen=episode.seen())
+
+
+@job("library")
+def call(
+    context: JobContext, name: str, arguments: Mapping[str, Any], after: Sequence[Any] = ()
+) -> JobResult:
+    actions = from_json_data(list[Action], after)
+    with context.agent.episode(context.task, context.harness, actions) as episode:
+        try:
+            value, printed, _ = episode.run_function(name, arguments)
+            result = JobResult(text=f"{printed}\n{'' if value is None else value}".strip())
+        except Crashed as error:
+            result = JobResult(error=str(error))
+        trajectory, over = episode.trajectory("", scored=False), episode.environment.done
+        return replace(result, trajectory=trajectory, seen=episode.seen(), over=over)
+
+
+@job("tool")
+def try_tool(context: JobContext, name: str, arguments: Mapping[str, Any]) -> JobResult:
+    host = context.agent.tool_runtime.host
+    try:
+        returned = host.call(context.harness.files, (tool_file(name), name), (), arguments)
+    except Crashed as error:
+        return JobResult(error=str(error))
+    return JobResult(text=format_tool_result(returned.value))
+
+
+_BUILT_IN_JOBS = attempt, practise, look, call, try_tool
+
+
+def _replay_inputs(after: Sequence[Action] | None) -> dict[str, Any]:
+    return {} if after is None else {"after": [vars(action) for action in after]}
+
+
+# Readers of replies, for `ask_for`. Each raises `Rejected` if the reply cannot be used.
+
+
+def parse_code(reply: str, name: str = "") -> str:
+    """Return the last fenced block that defines the function `name`, or else a documented one.
+
+    Blocks with only tests or examples of use are skipped. The block must be valid Python.
+    """
+    blocks = [f"{each.body}\n" for each in find_fences(reply)]
+    if not (found := [code for code in blocks if re.search(r"(?m)^def ", code)]):
+        raise unreadable_error("```python block with a function", reply)
+
+    def rank(code: str) -> tuple[bool, bool, bool]:
+        names = _DEFINITION.findall(code)
+        is_quoted = any(code in other and code != other for other in found)
+        return name in names, bool(names), not is_quoted if name else '"""' in code
+
+    parse_statements(code := max(reversed(found), key=rank))
+    return code
+
+
+def parse_function(reply: str) -> tuple[FunctionInfo, str]:
+    """Return a reply's last function, which needs a docstring, and its code without example calls.
+
+    function, code = await self.ask_for(parse_function, "Write a function that adds.")
+    """
+    *_, function = None, *parse_functions(code := parse_code(reply)).values()
+    if not function or not function.about:
+        raise Rejected("unreadable", "the last function needs a docstring")
+    return function, remove_uses(code, function.name)
+
+
+def parse_arguments(reply: str) -> dict[str, Any]:
+    """Return the JSON object in <arguments> or, if there is no such tag, in a JSON block."""
+    text = read_tag(reply, "arguments")
+    if text is None:
+        text = next((each.body for each in find_fences(reply) if each.language == "json"), reply)
+        text = text if text.lstrip().startswith("{") else ""
+    if (found := read_json_object(text)) is None or (given := parse_json_call("", found)).fault:
+        raise unreadable_error("<arguments> in JSON", reply)
+    return given.arguments

@@ -1,1 +1,1 @@
-"""The published methods for prompts, playbooks and memories."""
+"""Published methods that improve prompts, playbooks and memories."""

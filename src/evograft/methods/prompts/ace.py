@@ -9,27 +9,29 @@ from dataclasses import dataclass, field, replace
 from evograft.agents.memory.mem0 import FACTS, FactIndex, retrieve_facts
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected, missing_extra
-from evograft.core.parsing import XmlTag, find_tags, read_tag
+from evograft.core.parsing import XmlTag, find_tags
 from evograft.core.protocols import OperatorContext
-from evograft.core.settings import one_of, real, whole
 from evograft.core.steps import NEAREST, Step, StepOutcome
 from evograft.core.task import Rollout
 from evograft.core.text import format_count, one_line, split_words
-from evograft.methods.base import Method, MethodParts, TaskProblem
-from evograft.methods.routine import Proposal, Routine, collect_scores, mean_score
+from evograft.methods import (
+    Method,
+    Proposal,
+    Routine,
+    collect_scores,
+    mean_score,
+    one_of,
+    read_tag,
+    real,
+    together,
+    whole,
+)
+from evograft.methods.base import MethodParts, TaskProblem
 from evograft.models.prices import CHARACTERS_PER_TOKEN
 from evograft.operators.ask import is_empty_answer, parse_new_text, unreadable_error
 from evograft.operators.edits import insert_line
-from evograft.search.routine import together
 
 SECTIONS = ("strategies", "facts and formulas", "answer formats", "common mistakes", "other")
-ID = re.compile(r"\bb\d{1,9}\b")
-_BLOCK = re.compile(r"\n*^<playbook>\n(.*?)\n</playbook>$", re.DOTALL | re.MULTILINE)
-_BULLET = re.compile(r"\[(b\d{1,9})\] helpful=(\d{1,9}) harmful=(\d{1,9}) :: (.*)")
-
-GENERATE = "generate"
-LONGEST_BULLET = 2_000
-_CITATION = re.compile(r"(?:\A|\n)[ \t*_`(]*+(?:Bullets u|U)sed[*_]*+:([^\n]*+)\s*\Z")
 _CITE = "After your answer, name the bullets that you used on a last line, like this: Used: b1, b4"
 _REFLECT = (
     "An assistant answered this case with those bullets of its playbook. Say what led to the "
@@ -45,6 +47,13 @@ _CURATE = (
 )
 _MERGE = "Write one bullet that says all that these two say, inside <new>...</new>."
 
+GENERATE = "generate"
+MAX_BULLET_CHARS = 2_000
+_BULLET_ID = re.compile(r"\bb\d{1,9}\b")
+_BLOCK = re.compile(r"\n*^<playbook>\n(.*?)\n</playbook>$", re.DOTALL | re.MULTILINE)
+_BULLET = re.compile(r"\[(b\d{1,9})\] helpful=(\d{1,9}) harmful=(\d{1,9}) :: (.*)")
+_CITATION = re.compile(r"(?:\A|\n)[ \t*_`(]*+(?:Bullets u|U)sed[*_]*+:([^\n]*+)\s*\Z")
+
 
 @dataclass
 class PlaybookBullet:
@@ -56,23 +65,22 @@ class PlaybookBullet:
 
 @dataclass
 class Playbook:
-    """`base` is the prompt without it."""
+    """Bullets by id, which are stored in the prompt. `base` is the rest of that prompt."""
 
     base: str
     bullets: dict[str, PlaybookBullet] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, prompt: str) -> Playbook:
-        """A line that a person added to the block becomes a bullet."""
+    def parse(cls, prompt: str) -> Playbook:
+        """Read the playbook in a prompt. A line that a person added to it becomes a bullet."""
         block = _BLOCK.search(prompt)
         book, section, loose = cls(_BLOCK.sub("", prompt, 1)), SECTIONS[-1], []
         for line in filter(None, map(str.strip, block[1].split("\n") if block else ())):
             if line.startswith("## "):
                 section = line[3:]
             elif (found := _BULLET.fullmatch(line)) and found[1] not in book.bullets:
-                book.bullets[found[1]] = PlaybookBullet(
-                    section, found[4], int(found[2]), int(found[3])
-                )
+                counters = int(found[2]), int(found[3])
+                book.bullets[found[1]] = PlaybookBullet(section, found[4], *counters)
             else:
                 loose.append(PlaybookBullet(section, found[4] if found else line))
         for bullet in loose:
@@ -84,22 +92,22 @@ class Playbook:
         self.bullets[id] = bullet
         return id
 
-    def lines(self, ids: Iterable[str]) -> str:
+    def format_bullets(self, ids: Iterable[str]) -> str:
         return "\n".join(
             f"[{id}] helpful={bullet.helpful} harmful={bullet.harmful} :: {bullet.text}"
             for id in ids
             if (bullet := self.bullets.get(id))
         )
 
-    def block(self) -> str:
+    def format_block(self) -> str:
         sections: dict[str, list[str]] = {}
         for id, bullet in self.bullets.items():
             sections.setdefault(bullet.section, []).append(id)
-        body = "\n".join(f"## {name}\n{self.lines(ids)}" for name, ids in sections.items())
+        body = "\n".join(f"## {name}\n{self.format_bullets(ids)}" for name, ids in sections.items())
         return body and f"<playbook>\n{body}\n</playbook>"
 
-    def prompt(self, *more: str) -> str:
-        added = "\n\n".join(filter(None, [self.block(), *more]))
+    def format_prompt(self, *more: str) -> str:
+        added = "\n\n".join(filter(None, [self.format_block(), *more]))
         return insert_line(self.base, f"\n{added}") if added else self.base
 
 
@@ -120,20 +128,20 @@ class AceSettings:
 class AceState:
     playbook: Playbook
     latest: Proposal | None = None
-    seen: int = 0
-    unvalidated: int = 0
+    seen: int = 0  # tasks learned from
+    unvalidated: int = 0  # those since the last validation
 
 
 async def generate(step: Step, context: OperatorContext) -> StepOutcome:
-    """The line of citations is no part of the answer."""
+    """Answer a task, and remove the line of citations before the answer is scored."""
     cited: list[str] = []
 
-    def tidy(output: str) -> str:
+    def strip_citations(output: str) -> str:
         found = _CITATION.search(output) if step.inputs["cite"] else None
-        cited.extend(ID.findall(found[1]) if found else ())
+        cited.extend(_BULLET_ID.findall(found[1]) if found else ())
         return output[: found.start()].rstrip() if found else output
 
-    rollouts = await context.evaluate(step.artifact, step.tasks, tidy)
+    rollouts = await context.evaluate(step.artifact, step.tasks, strip_citations)
     return StepOutcome(rollouts, notes={"cited": " ".join(dict.fromkeys(cited))})
 
 
@@ -143,7 +151,7 @@ class Ace(Routine[AceState]):
 
     @property
     def training(self) -> range:
-        """Online, it learns from the validation tasks too."""
+        """In online mode, ACE learns from the validation tasks too."""
         online = self.settings.mode == "online"
         return range(len(self.problem.tasks)) if online else super().training
 
@@ -167,21 +175,24 @@ class Ace(Routine[AceState]):
             self.end()
 
     def _validation_due(self, total: int) -> bool:
-        """The last playbook is validated while the budget still allows it. Online, no other is."""
+        """Validate after each offline window, and at the end while the budget still allows it."""
         settings, validations = self.settings, 1 if self.status.baseline else 2
-        room = validations * len(self.validation) + 2 * settings.batch * (2 * settings.retries + 2)
-        if self.state.seen == total or (self.steps_left is not None and self.steps_left < room):
+        steps_needed = validations * len(self.validation) + 2 * settings.batch * (
+            2 * settings.retries + 2
+        )
+        if self.state.seen == total or (
+            self.steps_left is not None and self.steps_left < steps_needed
+        ):
             return True
         return settings.mode == "offline" and self.state.unvalidated >= int(settings.window)
 
     async def _score_window(self, tasks: list[int]) -> None:
         scores = collect_scores(await self.run(self._artifact(), tasks))
-        seen = format_count(self.state.seen, "task")
-        self.remark(
-            f"After {seen}: {mean_score(scores):.3f} on the next {len(scores)}, before learning"
-        )
+        seen, score = format_count(self.state.seen, "task"), mean_score(scores)
+        self.remark(f"After {seen}: {score:.3f} on the next {len(scores)}, before learning")
 
     async def _learn(self, task: int) -> None:
+        """Answer a task, reflect and retry while it is wrong, and add the curator's bullets."""
         rollout, cited = await self._generate(task)
         first, lesson = rollout, await self._reflect(rollout, cited)
         for retry in range(self.settings.retries if rollout.reward < 1 else 0):
@@ -189,12 +200,12 @@ class Ace(Routine[AceState]):
             rollout, cited = await self._generate(task, f"A lesson from your last try: {lesson}")
             if rollout.reward == 1:
                 break
-        shown = self.state.playbook.block() or "The playbook is empty."
+        shown = self.state.playbook.format_block() or "The playbook is empty."
         asked = shown, self.cases([first]), f"<lesson>{lesson}</lesson>", _CURATE
-        for found in await self.ask_for(_additions, *asked):
+        for found in await self.ask_for(_parse_additions, *asked):
             section = next(iter(found.attributes.values()), "")
             section = found.attributes.get("section", section).lower().replace("_", " ")
-            text = _flat(found.text(shown))
+            text = one_line(found.text(shown), MAX_BULLET_CHARS)
             bullet = PlaybookBullet(section if section in SECTIONS else SECTIONS[-1], text)
             await self.catch_rejection(self._add(bullet, first))
 
@@ -207,11 +218,14 @@ class Ace(Routine[AceState]):
         return rollout, outcome.notes["cited"].split()
 
     async def _reflect(self, rollout: Rollout, cited: list[str]) -> str:
+        """Update the counters of the cited bullets, and return the reflector's lesson."""
         book = self.state.playbook
         ids = [id for id in cited if id in book.bullets] or [*book.bullets]
-        bullets = f"<bullets>\n{book.lines(ids)}\n</bullets>"
+        bullets = f"<bullets>\n{book.format_bullets(ids)}\n</bullets>"
         reply = await self.ask(bullets, self.cases([rollout]), _REFLECT)
-        helped, misled = (ID.findall(read_tag(reply, tag) or "") for tag in ("helpful", "harmful"))
+        helped, misled = (
+            _BULLET_ID.findall(read_tag(reply, tag) or "") for tag in ("helpful", "harmful")
+        )
         for id in ids:
             book.bullets[id].helpful += id in helped
             book.bullets[id].harmful += id in misled
@@ -219,21 +233,20 @@ class Ace(Routine[AceState]):
 
     async def _add(self, bullet: PlaybookBullet, shown: Rollout) -> None:
         state = self.state
-        said = split_words(bullet.text)
-        if not said or any(
-            split_words(each.text) == said for each in state.playbook.bullets.values()
-        ):
+        words, bullets = split_words(bullet.text), state.playbook.bullets
+        if not words or any(split_words(each.text) == words for each in bullets.values()):
             return
-        twin = await self._twin(bullet.text)
-        if twin:
-            old = state.playbook.bullets[twin]
+        similar = await self._find_similar(bullet.text)
+        if similar:
+            old = state.playbook.bullets[similar]
             both = f"<bullets>\n{old.text}\n{bullet.text}\n</bullets>"
-            bullet = replace(old, text=_flat(await self.ask_for(parse_new_text, both, _MERGE)))
+            merged = await self.ask_for(parse_new_text, both, _MERGE)
+            bullet = replace(old, text=one_line(merged, MAX_BULLET_CHARS))
         book, before = state.playbook, self._artifact()
         grown = Playbook(book.base, dict(book.bullets))
-        grown.bullets[id := twin or grown.add(bullet)] = bullet
-        after = before.apply(Diff({self.problem.default_key: grown.prompt()}))
-        if len(grown.block()) > self.settings.playbook_tokens * CHARACTERS_PER_TOKEN:
+        grown.bullets[id := similar or grown.add(bullet)] = bullet
+        after = before.apply(Diff({self.problem.default_key: grown.format_prompt()}))
+        if len(grown.format_block()) > self.settings.playbook_tokens * CHARACTERS_PER_TOKEN:
             raise Rejected("too_long", "the playbook has used up playbook_tokens")
         self.check(after)
         self.refuse_copying(Artifact({}), Artifact({id: bullet.text}), [shown])
@@ -243,7 +256,8 @@ class Ace(Routine[AceState]):
         record = self.commit if self.settings.mode == "online" else self.keep
         record(state.latest, "A bullet enters with no gate.")
 
-    async def _twin(self, text: str) -> str | None:
+    async def _find_similar(self, text: str) -> str | None:
+        """Return the id of a bullet that is similar enough to merge with, if merging is on."""
         ids = {bullet.text: id for id, bullet in self.state.playbook.bullets.items()}
         if self.settings.merge_at is None or not ids:
             return None
@@ -252,36 +266,32 @@ class Ace(Routine[AceState]):
         return ids.get(found.notes[FACTS])
 
     def _artifact(self, *more: str) -> Artifact:
-        text = self.state.playbook.prompt(*more)
+        text = self.state.playbook.format_prompt(*more)
         return self.start.artifact.apply(Diff({self.problem.default_key: text}))
 
     def check(self, artifact: Artifact) -> None:
-        """`playbook_tokens` takes the place of the usual cap on growth, but not of the user's."""
+        """Ignore the default size limit, which `playbook_tokens` replaces, but not the user's."""
         try:
             super().check(artifact)
-        except Rejected as fault:
-            if fault.reason != "too_long" or getattr(self.problem.strategy, "max_chars", True):
+        except Rejected as error:
+            if error.reason != "too_long" or getattr(self.problem.strategy, "max_chars", True):
                 raise
 
 
-def _additions(reply: str) -> list[XmlTag]:
+def _parse_additions(reply: str) -> list[XmlTag]:
     if not (found := find_tags(reply, "add")) and not is_empty_answer(reply):
         raise unreadable_error("<add>...</add> or NONE", reply)
     return [each for each in found if split_words(each.body) != ["none"]]
 
 
-def _flat(text: str) -> str:
-    return one_line(text, LONGEST_BULLET)
-
-
 def assemble(problem: TaskProblem) -> MethodParts:
     start = problem.start.get(problem.default_key, "")
-    routine, lookups = Ace(problem, AceState(Playbook.of(start))), {}
+    routine, lookups = Ace(problem, AceState(Playbook.parse(start))), {}
     if problem.settings.merge_at is not None:
-        if not (shelf := FactIndex(problem.settings.embedder)).memory.embedder:
+        if not (index := FactIndex(problem.settings.embedder)).memory.embedder:
             raise missing_extra("merge_at", "memory")
-        shelf.memory.get_ready()
-        lookups[NEAREST] = shelf.nearest
+        index.memory.get_ready()
+        lookups[NEAREST] = index.nearest
     return routine.parts({GENERATE: generate, NEAREST: retrieve_facts}, lookups=lookups)
 
 

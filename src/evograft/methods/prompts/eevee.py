@@ -1,4 +1,4 @@
-"""Eevee: a router and expert prompts that evolve in turns."""
+"""Eevee: evolves a router and expert prompts in alternation."""
 
 from __future__ import annotations
 
@@ -15,32 +15,25 @@ from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
 from evograft.core.merge import list_changes
 from evograft.core.protocols import ArtifactCheck, OperatorContext
-from evograft.core.settings import whole
 from evograft.core.steps import Step, StepOutcome
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
-from evograft.methods.base import Method, MethodParts, TaskProblem
-from evograft.methods.prompts.gepa import count_wins, sample_by_wins
-from evograft.methods.routine import (
+from evograft.methods import (
+    Method,
     Proposal,
     Routine,
-    Scores,
     collect_scores,
     mean_score,
-    select_scores,
+    together,
     total_gain,
+    whole,
 )
+from evograft.methods.base import MethodParts, TaskProblem
+from evograft.methods.prompts.gepa import count_wins, sample_by_wins
+from evograft.methods.routine import Scores, select_scores
 from evograft.operators.reflect import SHOWN_CHARS
-from evograft.search.routine import together
 
-Routes = Mapping[int, int]
-"""The expert that each task is sent to."""
-
-ROUTE = "route"
-WINDOW, LEAST_GAIN, TEMPERATURE = 3, 0.005, 0.1
-POOL_SHARE, FINAL_SHARE = 0.3, 0.8  # of a budget, by which the first two stages have to be over
-LONGEST_ROUTER = 20_000
-_OPENING = "Send each input to the expert that is likeliest to get it right."
+_FIRST_ROUTER = "Send each input to the expert that is likeliest to get it right."
 _MUTATE = "Write a variation of these instructions that may work better."
 _REFLECT = (
     "An assistant worked from the instructions above, on the cases above. Write better "
@@ -50,21 +43,30 @@ _REROUTE = (
     "A router worked from the instructions above, and sent these inputs to the wrong expert. "
     "Write better instructions, which say what kinds of input each expert should get."
 )
+
+ROUTE = "route"
+WINDOW, MIN_GAIN = 3, 0.005  # a phase ends once this many steps in a row gain less than this
+TEMPERATURE = 0.1  # of the softmax that picks a parent router
+POOL_SHARE, FINAL_SHARE = 0.3, 0.8  # the shares of a budget by which the first two stages end
+MAX_ROUTER_CHARS = 20_000
+
+Routes = Mapping[int, int]
+"""The expert that each task is sent to."""
 MinibatchEval = Callable[[Artifact], Awaitable[tuple[float, str]]]
-"""A text's total on a minibatch, and the cases to reflect on."""
+"""Returns an artifact's total reward on a minibatch, and the cases to reflect on."""
 
 
 def choose_covering(rows: Sequence[Scores], count: int) -> list[int]:
-    """Greedily by what each adds to the best so far on each task. A short pool is used again."""
+    """Choose rows greedily, by their gain over the best so far on each task. Rows may repeat."""
     chosen: list[int] = []
     covered: dict[int, float] = {}
 
-    def worth(n: int) -> tuple[float, int, float]:
+    def rank(n: int) -> tuple[float, int, float]:
         added = sum(max(0, reward - covered.get(task, 0)) for task, reward in rows[n].items())
         return added, -chosen.count(n), mean_score(rows[n])
 
     for _ in range(count):
-        chosen.append(best := max(range(len(rows)), key=worth))
+        chosen.append(best := max(range(len(rows)), key=rank))
         covered |= {task: max(reward, covered.get(task, 0)) for task, reward in rows[best].items()}
     return chosen
 
@@ -74,13 +76,14 @@ def routed_scores(routes: Routes, experts: Sequence[Scores]) -> dict[int, float]
 
 
 def balance(routes: Routes, experts: int) -> float:
+    """Score from 0 to 1 how many experts are used, and how evenly."""
     loads = Counter(routes.values())
     distance = sum(abs(loads[n] / max(1, len(routes)) - 1 / experts) for n in range(experts)) / 2
     return (len(loads) / experts + 1 - distance / (1 - 1 / experts)) / 2
 
 
 def consistency(routes: Routes, prompts: Sequence[Scores]) -> float:
-    """High if each expert's tasks are solved by the same prompts, and other experts' are not."""
+    """Score high if the same prompts solve each expert's tasks, and others solve the rest."""
     groups: dict[int, list[list[float]]] = {}
     for task, expert in routes.items():
         groups.setdefault(expert, []).append([row.get(task, 0.0) for row in prompts])
@@ -93,10 +96,10 @@ def consistency(routes: Routes, prompts: Sequence[Scores]) -> float:
 def router_score(
     routes: Routes, experts: Sequence[Scores], prompts: Sequence[Scores], progress: float
 ) -> float:
-    """As `progress` goes from 0 to 1, accuracy goes from 0.6 of the score to all of it."""
-    other = 0.2 * (1 - progress)
-    shape = consistency(routes, prompts) + balance(routes, len(experts))
-    return (1 - 2 * other) * mean_score(routed_scores(routes, experts)) + other * shape
+    """Mix accuracy, consistency and balance. Accuracy's weight goes from 0.6 to 1 by `progress`."""
+    weight = 0.2 * (1 - progress)
+    structure = consistency(routes, prompts) + balance(routes, len(experts))
+    return (1 - 2 * weight) * mean_score(routed_scores(routes, experts)) + weight * structure
 
 
 def _distance(one: Sequence[float], other: Sequence[float]) -> float:
@@ -116,21 +119,21 @@ class EeveeSettings:
 
 @dataclass
 class EeveeState:
-    stage: str = "pool"
+    stage: str = "pool"  # then "router" and "experts" in alternation, and then "final"
     step: int = 0
     prompts: list[Proposal] = field(default_factory=list)  # the first stage's pool
-    pools: list[list[Proposal]] = field(default_factory=list)  # each expert's, itself first
-    routers: list[Proposal] = field(default_factory=list)  # the one in use first
+    pools: list[list[Proposal]] = field(default_factory=list)  # by expert, the best first
+    routers: list[Proposal] = field(default_factory=list)  # the best first
     opening: Artifact = field(default_factory=lambda: Artifact({}))  # this phase's first router
-    gains: list[float] = field(default_factory=list)
-    rewards: dict[str, dict[int, float]] = field(default_factory=dict)
-    routes: dict[str, dict[int, int]] = field(default_factory=dict)
+    gains: list[float] = field(default_factory=list)  # of this phase's steps
+    rewards: dict[str, dict[int, float]] = field(default_factory=dict)  # cached by prompt id
+    routes: dict[str, dict[int, int]] = field(default_factory=dict)  # cached by router id
 
 
-async def routing(step: Step, context: OperatorContext) -> StepOutcome:
+async def route_task(step: Step, context: OperatorContext) -> StepOutcome:
     text = context.tasks[step.tasks[0]].prompt
-    expert, fault = await route(step.artifact[ROUTER], step.inputs["experts"], text, context)
-    return StepOutcome(detail=fault, notes={ROUTE: str(expert)})
+    expert, error = await route(step.artifact[ROUTER], step.inputs["experts"], text, context)
+    return StepOutcome(detail=error, notes={ROUTE: str(expert)})
 
 
 class Eevee(Routine[EeveeState]):
@@ -142,7 +145,8 @@ class Eevee(Routine[EeveeState]):
     async def turn(self) -> None:
         state, settings = self.state, self.settings
         if state.stage == "pool":
-            await self.catch_rejection(self._evolve(state.prompts, self.validation, self._sample()))
+            batch = self.sample(settings.minibatch)
+            await self.catch_rejection(self._evolve(state.prompts, self.validation, batch))
             state.step += 1
             if state.step >= settings.pool_steps or self.budget_used >= POOL_SHARE:
                 await self._choose_experts()
@@ -160,47 +164,46 @@ class Eevee(Routine[EeveeState]):
             )
             state.gains.append(gain or 0.0)
             state.step += 1 if routers else settings.experts
-            if len(state.gains) >= WINDOW and sum(state.gains[-WINDOW:]) < LEAST_GAIN:
+            if len(state.gains) >= WINDOW and sum(state.gains[-WINDOW:]) < MIN_GAIN:
                 state.stage, state.gains = "experts" if routers else "router", []
                 state.opening = state.routers[0].artifact
         return None
 
     def _progress(self) -> float:
-        """Through the second stage."""
+        """Return how far the second stage has come, from 0 to 1, by steps or by budget."""
         by_budget = (self.budget_used - POOL_SHARE) / (FINAL_SHARE - POOL_SHARE)
         steps = self.settings.steps
         return min(1.0, max(self.state.step / steps if steps else 1.0, by_budget))
 
     async def _choose_experts(self) -> None:
         state = self.state
-        rows = [self._known(each.artifact, self.validation) for each in state.prompts]
+        rows = [self._cached(each.artifact, self.validation) for each in state.prompts]
         state.pools = [[state.prompts[n]] for n in choose_covering(rows, self.settings.experts)]
-        lines = [_OPENING]
+        lines = [_FIRST_ROUTER]
         for number, (expert,) in enumerate(state.pools, 1):
-            own = (
-                line for c in list_changes(self.start.artifact, expert.artifact) for line in c.added
-            )
+            changes = list_changes(self.start.artifact, expert.artifact)
+            own = (line for change in changes for line in change.added)
             told = one_line(" ".join(own), SHOWN_CHARS // 2) or "nothing special"
             lines.append(f"Expert {number} was told: {told}")
         state.opening = Artifact({ROUTER: "\n".join(lines)})
         state.routers = [self.propose(Proposal(Artifact({})), state.opening, ROUTER)]
         state.stage, state.step = "router", 0
-        await self._take_stock(state.routers[0])
+        await self._admit_current(state.routers[0])
 
-    async def _take_stock(self, cause: Proposal) -> None:
-        """Offers the router and the experts, as they now stand, as the result."""
+    async def _admit_current(self, cause: Proposal) -> None:
+        """Validate the current router with the current experts, and admit them as one artifact."""
         state = self.state
         texts = {
             expert_key(n): p[0].artifact[self.problem.default_key]
             for n, p in enumerate(state.pools)
         }
-        recipe = self.problem.make_solver_artifact({**state.routers[0].artifact, **texts})
-        self.admit(replace(cause, artifact=recipe), await self._system())
+        artifact = self.problem.make_solver_artifact({**state.routers[0].artifact, **texts})
+        self.admit(replace(cause, artifact=artifact), await self._validate_current())
 
-    async def _system(self) -> dict[int, float]:
+    async def _validate_current(self) -> dict[int, float]:
         routes = await self._routes(self.state.routers[0].artifact, self.validation)
         rows = await together(
-            self._rewards(pool[0].artifact, _sent(routes, n))
+            self._rewards(pool[0].artifact, _tasks_for(routes, n))
             for n, pool in enumerate(self.state.pools)
         )
         return routed_scores(routes, rows)
@@ -208,95 +211,111 @@ class Eevee(Routine[EeveeState]):
     # Experts
 
     async def _expert_pass(self) -> float:
+        """Evolve each expert once, on the tasks that it is sent. Return the validation gain."""
         state, size = self.state, self.settings.minibatch
-        router, before = state.routers[0].artifact, mean_score(await self._system())
+        router, before = state.routers[0].artifact, mean_score(await self._validate_current())
         tasks = await self._routes(router, self.validation)
-        lessons = await self._routes(router, self._sample(2 * size * len(state.pools)))
+        samples = await self._routes(router, self.sample(2 * size * len(state.pools)))
         found = await together(
-            self.catch_rejection(self._evolve(pool, _sent(tasks, n), _sent(lessons, n)[:size]))
+            self.catch_rejection(
+                self._evolve(pool, _tasks_for(tasks, n), _tasks_for(samples, n)[:size])
+            )
             for n, pool in enumerate(state.pools)
-            if _sent(tasks, n) and _sent(lessons, n)
+            if _tasks_for(tasks, n) and _tasks_for(samples, n)
         )
-        after, accepted = mean_score(await self._system()), [each for each in found if each]
+        after, accepted = (
+            mean_score(await self._validate_current()),
+            [each for each in found if each],
+        )
         if accepted or after > (self.status.score or 0):
-            await self._take_stock([state.routers[0], *accepted][-1])
+            await self._admit_current([state.routers[0], *accepted][-1])
         return after - before
 
     async def _evolve(
         self, pool: list[Proposal], tasks: Sequence[int], batch: Sequence[int]
     ) -> Proposal | None:
-        """One step on a pool of prompts, which is left with its best first."""
+        """Make one child in a pool of prompts, and return it if it is kept. Sort the pool."""
         shown: list[Rollout] = []
 
-        async def trial(artifact: Artifact) -> tuple[float, str]:
+        async def evaluate(artifact: Artifact) -> tuple[float, str]:
             shown[:] = await self.run(artifact, batch)
             wrong = any(each.reward < 1 for each in shown)
             return sum(each.reward for each in shown), self.cases(shown) if wrong else ""
 
         rows = [await self._rewards(each.artifact, tasks) for each in pool]
         parent = pool[sample_by_wins(rows, self.random)]
-        pool.sort(key=lambda each: -mean_score(self._known(each.artifact, tasks)))
+        pool.sort(key=lambda each: -mean_score(self._cached(each.artifact, tasks)))
         artifact = await self._vary(
-            parent.artifact, self.problem.default_key, trial, _REFLECT, self.check
+            parent.artifact, self.problem.default_key, evaluate, _REFLECT, self.check
         )
         self.refuse_copying(parent.artifact, artifact, shown)
         child = self.propose(parent, artifact, "expert")
         scores = await self._rewards(artifact, tasks)
         evidence = f"{mean_score(scores):.3f} on its {len(scores)} validation tasks"
-        if total_gain(scores, self._known(self.start.artifact, tasks)) <= 0:
+        if total_gain(scores, self._cached(self.start.artifact, tasks)) <= 0:
             self.reject(child, f"{evidence}, which is no better than the start")
         elif any(all(row.get(n, 0) >= reward for n, reward in scores.items()) for row in rows):
             self.reject(child, f"{evidence}, and another is as good on each")
         else:
             self.keep(child, evidence)
-            self._add(child, pool, tasks)
+            self._add_to_pool(child, pool, tasks)
             return child
         return None
 
-    def _add(self, child: Proposal, pool: list[Proposal], tasks: Sequence[int]) -> None:
-        """A full pool loses the prompt that is the best on the fewest tasks, but never its best."""
+    def _add_to_pool(self, child: Proposal, pool: list[Proposal], tasks: Sequence[int]) -> None:
+        """Add a child. A full pool drops the prompt with the fewest wins, but never its first."""
         pool.append(child)
-        pool.sort(key=lambda each: -mean_score(self._known(each.artifact, tasks)))
+        pool.sort(key=lambda each: -mean_score(self._cached(each.artifact, tasks)))
         if len(pool) > self.settings.pool_size:
-            won = count_wins([self._known(each.artifact, tasks) for each in pool])
+            won = count_wins([self._cached(each.artifact, tasks) for each in pool])
             del pool[min(range(1, len(pool)), key=lambda n: (won.get(n, 0), -n))]
 
     async def _vary(
-        self, parent: Artifact, key: str, trial: MinibatchEval, order: str, check: ArtifactCheck
+        self,
+        parent: Artifact,
+        key: str,
+        evaluate: MinibatchEval,
+        request: str,
+        check: ArtifactCheck,
     ) -> Artifact:
-        """Mutates, reflects on the mutant's minibatch, and keeps the better of the two."""
+        """Mutate, then revise by reflection on a minibatch, and return the better of the two."""
         mutant = parent
         with suppress(Rejected):
-            mutant = await self.rewrite(parent, key, _shown(parent[key]), _MUTATE, check=check)
-        total, cases = await trial(mutant)
+            mutant = await self.rewrite(
+                parent, key, _format_prompt(parent[key]), _MUTATE, check=check
+            )
+        total, cases = await evaluate(mutant)
         try:
             if not cases:
                 raise Rejected("no_change", "the minibatch had no failure to learn from")
-            mended = await self.rewrite(mutant, key, _shown(mutant[key]), cases, order, check=check)
+            revised = await self.rewrite(
+                mutant, key, _format_prompt(mutant[key]), cases, request, check=check
+            )
         except Rejected:
             if mutant == parent:
                 raise
             return mutant
-        return mended if mutant == parent or (await trial(mended))[0] >= total else mutant
+        return revised if mutant == parent or (await evaluate(revised))[0] >= total else mutant
 
     # The router
 
     async def _router_step(self) -> float:
-        state, batch = self.state, self._sample()
+        """Make one child router, and return the gain in the best router's score."""
+        state, batch = self.state, self.sample(self.settings.minibatch)
         experts = [pool[0].artifact for pool in state.pools]
         rows = [await self._rewards(each, self.validation) for each in experts]
         solved = [await self._rewards(each, batch) for each in experts]
         order = sorted(range(len(experts)), key=lambda n: -mean_score(rows[n]))
         targets = {task: max(order, key=lambda n: solved[n].get(task, 0)) for task in batch}
 
-        async def trial(router: Artifact) -> tuple[float, str]:
+        async def evaluate(router: Artifact) -> tuple[float, str]:
             routes = await self._routes(router, batch)
             found = routed_scores(routes, solved)
             wrong = [task for task in found if found[task] < solved[targets[task]].get(task, 0)]
-            cases = (self._misrouted(task, routes[task], targets[task]) for task in wrong)
+            cases = (self._format_misrouted(task, routes[task], targets[task]) for task in wrong)
             return sum(found.values()), "\n\n".join(cases)
 
-        prompts = [self._known(each.artifact, self.validation) for each in state.prompts] + rows
+        prompts = [self._cached(each.artifact, self.validation) for each in state.prompts] + rows
 
         def score(router: Artifact) -> float:
             routes = {n: to for n, to in state.routes[router.id].items() if n in self.validation}
@@ -305,7 +324,7 @@ class Eevee(Routine[EeveeState]):
         scores = [score(each.artifact) for each in state.routers]
         weights = [math.exp((each - max(scores)) / TEMPERATURE) for each in scores]
         (parent,) = self.random.choices(state.routers, weights)
-        artifact = await self._vary(parent.artifact, ROUTER, trial, _REROUTE, _check_router)
+        artifact = await self._vary(parent.artifact, ROUTER, evaluate, _REROUTE, _check_router)
         child = self.propose(parent, artifact, ROUTER)
         await self._routes(artifact, self.validation)
         before = score(state.routers[0].artifact)
@@ -314,56 +333,53 @@ class Eevee(Routine[EeveeState]):
             return 0.0
         ranked = sorted([*state.routers, child], key=lambda each: -score(each.artifact))
         state.routers, gain = ranked[: self.settings.pool_size], score(ranked[0].artifact) - before
-        await self._take_stock(child)
+        await self._admit_current(child)
         return gain
 
-    def _misrouted(self, task: int, sent: int, target: int) -> str:
+    def _format_misrouted(self, task: int, sent: int, target: int) -> str:
         text = one_line(self.problem.tasks[task].prompt, SHOWN_CHARS).replace("</case>", "< /case>")
         return f"<case>\nInput: {text}\nSent to: {sent + 1}\nRight expert: {target + 1}\n</case>"
 
-    # What has been measured is never paid for again.
+    # Cached measurements, so that none is paid for twice
 
-    def _sample(self, count: int | None = None) -> list[int]:
-        tasks = self.training
-        return self.random.sample(tasks, min(count or self.settings.minibatch, len(tasks)))
-
-    def _known(self, prompt: Artifact, tasks: Sequence[int]) -> dict[int, float]:
+    def _cached(self, prompt: Artifact, tasks: Sequence[int]) -> dict[int, float]:
         return select_scores(self.state.rewards.setdefault(prompt.id, {}), tasks)
 
     async def _rewards(self, prompt: Artifact, tasks: Sequence[int]) -> dict[int, float]:
         known = self.state.rewards.setdefault(prompt.id, {})
-        known |= collect_scores(
-            await self.run(prompt, [task for task in tasks if task not in known])
-        )
+        missing = [task for task in tasks if task not in known]
+        known |= collect_scores(await self.run(prompt, missing))
         return select_scores(known, tasks)
 
     async def _routes(self, router: Artifact, tasks: Sequence[int]) -> dict[int, int]:
         known = self.state.routes.setdefault(router.id, {})
-        told = {"experts": self.settings.experts}
+        inputs = {"experts": self.settings.experts}
         wanted = [task for task in tasks if task not in known]
-        found = await self.run_steps([Step(ROUTE, router, (task,), inputs=told) for task in wanted])
+        found = await self.run_steps(
+            [Step(ROUTE, router, (task,), inputs=inputs) for task in wanted]
+        )
         known |= {n: int(o.notes[ROUTE]) for n, o in zip(wanted, found, strict=True) if o.notes}
-        if faults := [each.detail for each in found if each.notes and each.detail]:
-            self.remark(f"The router was unreadable on {len(faults)} of {len(found)}: {faults[0]}")
+        if errors := [each.detail for each in found if each.notes and each.detail]:
+            self.remark(f"The router was unreadable on {len(errors)} of {len(found)}: {errors[0]}")
         return {task: known[task] for task in tasks if task in known}
 
 
-def _sent(routes: Mapping[int, int], expert: int) -> list[int]:
+def _tasks_for(routes: Routes, expert: int) -> list[int]:
     return [task for task, to in routes.items() if to == expert]
 
 
-def _shown(text: str) -> str:
+def _format_prompt(text: str) -> str:
     return f"<instructions>\n{text}\n</instructions>"
 
 
 def _check_router(router: Artifact) -> None:
-    if router.size > LONGEST_ROUTER:
-        raise Rejected("too_long", f"a router may have up to {LONGEST_ROUTER:,} characters")
+    if router.size > MAX_ROUTER_CHARS:
+        raise Rejected("too_long", f"a router may have up to {MAX_ROUTER_CHARS:,} characters")
 
 
 def assemble(problem: TaskProblem) -> MethodParts:
     wrapper = RouterSolver(problem.agent_model or problem.model)
-    return Eevee(problem, EeveeState()).parts({ROUTE: routing}, wrapper=wrapper)
+    return Eevee(problem, EeveeState()).parts({ROUTE: route_task}, wrapper=wrapper)
 
 
 METHOD = Method(

@@ -1,4 +1,4 @@
-"""Mem0 as a method: facts drawn from each task and its feedback, and recalled for each input."""
+"""Mem0: extracts facts from each task and its feedback, and retrieves them for each input."""
 
 from __future__ import annotations
 
@@ -17,15 +17,13 @@ from evograft.agents.memory.mem0 import (
 from evograft.agents.solvers import PROMPT
 from evograft.core.artifact import Artifact
 from evograft.core.errors import Rejected
-from evograft.core.settings import one_of, whole
 from evograft.core.steps import NEAREST, Step
 from evograft.core.task import Rollout
-from evograft.methods.base import Method, MethodParts, TaskProblem
-from evograft.methods.routine import Proposal, Routine
+from evograft.methods import Method, Proposal, Routine, one_of, together, whole
+from evograft.methods.base import MethodParts, TaskProblem
 from evograft.operators.leakage import reject_private_data
-from evograft.search.routine import together
 
-_WANTED = "An assistant answered this case. Remember what would help it with similar inputs."
+_EXTRACT = "An assistant answered this case. Remember what would help it with similar inputs."
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Mem0Settings:
 class Mem0State:
     latest: Proposal
     facts: list[str] = field(default_factory=list)
-    seen: int = 0
+    seen: int = 0  # tasks learned from
 
 
 class Mem0Routine(Routine[Mem0State]):
@@ -58,15 +56,16 @@ class Mem0Routine(Routine[Mem0State]):
             self.end()
 
     async def _extract(self, rollout: Rollout) -> list[str]:
-        return await extract_facts(self.ask, self.cases([rollout]), _WANTED)
+        return await extract_facts(self.ask, self.cases([rollout]), _EXTRACT)
 
     async def _reconcile(self, fact: str) -> None:
-        state, near = self.state, []
+        """Add a fact, or have it update or replace one of the most similar stored facts."""
+        state, similar = self.state, []
         if state.facts:
             asked = {"asked": [fact, NEIGHBOURS, "paper"]}
             step = Step(NEAREST, state.latest.artifact, inputs=asked)
-            near = (await self.run_step(step)).notes[FACTS].splitlines()
-        change = await reconcile_fact(self.ask, fact, near, self.settings.mode)
+            similar = (await self.run_step(step)).notes[FACTS].splitlines()
+        change = await reconcile_fact(self.ask, fact, similar, self.settings.mode)
         reject_private_data(self.start.artifact, Artifact({FACTS: change.text}), self.problem.tasks)
         self.problem.refuse_new_columns(change.text)
         kept = (each for each in state.facts if each != change.old)
@@ -85,17 +84,16 @@ class Mem0Routine(Routine[Mem0State]):
         )
 
 
-def wrapper(model: Any, settings: Mem0Settings) -> FactRetrievalSolver:
-    recalling = FactRetrievalSolver(model, settings.recall, settings.mode, settings.embedder)
-    recalling.shelf.memory.get_ready()
-    return recalling
+def make_solver(model: Any, settings: Mem0Settings) -> FactRetrievalSolver:
+    solver = FactRetrievalSolver(model, settings.recall, settings.mode, settings.embedder)
+    solver.shelf.memory.get_ready()
+    return solver
 
 
 def assemble(problem: TaskProblem) -> MethodParts:
     routine = Mem0Routine(problem, Mem0State(Proposal(problem.start)))
-    return routine.parts(
-        {NEAREST: retrieve_facts}, wrapper=wrapper(problem.model, problem.settings)
-    )
+    solver = make_solver(problem.model, problem.settings)
+    return routine.parts({NEAREST: retrieve_facts}, wrapper=solver)
 
 
 METHOD = Method(
@@ -109,6 +107,6 @@ METHOD = Method(
         "In a run, each task is a conversation of its own.",
     ),
     settings=Mem0Settings,
-    wrapper=wrapper,
+    wrapper=make_solver,
     on_tasks=assemble,
 )

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
 from evograft.core.privacy import find_private_values
 from evograft.core.prompts import format_example
-from evograft.core.settings import whole
 from evograft.core.steps import RunLimits
 from evograft.core.text import split_words, truncate
-from evograft.methods.base import Method
-from evograft.methods.routine import Proposal, Routine, collect_scores, mean_score
+from evograft.methods import Method, Proposal, Routine, collect_scores, mean_score, whole
 from evograft.operators.ask import parse_new_text
 from evograft.operators.edits import insert_example_block
 from evograft.operators.reflect import MAX_EXAMPLE_CHARS, example_answer
 
-MOST_LISTED, LISTED_CHARS, ALIKE = 20, 4_000, 0.9
 MUTATION_PROMPTS = (
     "Rewrite this instruction so that a newcomer could not get it wrong.",
     "Rewrite this instruction to be as short as it can be while losing nothing.",
@@ -42,126 +38,20 @@ THINKING_STYLES = (
     "Decide what matters most, and ignore the rest.",
     "Think of who will use the answer, and what for.",
 )
+_ZERO_ORDER = "Write new instructions for this problem."
+_DISTRIBUTION = "Write one more that is unlike all of these."
+_RANKING = "These run from worst to best. Write a still better one."
+_LINEAGE = "Each was the best of its day. Write the next."
+_NEW_MUTATION = "In that spirit, write a sentence that tells someone how to improve an instruction."
+_HYPER_MUTATION = "That sentence tells someone how to improve an instruction. Write a better one."
+_ONE_SENTENCE = "Reply with that one sentence inside <new>...</new>."
+_LAMARCKIAN = "Write the instructions that would lead to this right answer, and to others like it."
 
-POPULATION, SAMPLE = 50, 100
-FEWEST_UNITS, FEWEST_TASKS, AFFORDED_POPULATIONS = 4, 5, 4
+POPULATION, SAMPLE = 50, 100  # the paper's sizes
+MIN_POPULATION, MIN_SAMPLE, MIN_GENERATIONS = 4, 5, 4  # when a budget shrinks those
+MAX_LISTED, LISTED_CHARS = 20, 4_000
+MAX_SIMILARITY = 0.9  # Jaccard, of the words of two prompts in one list
 KEPT_WORKINGS = 5
-
-
-@dataclass(frozen=True)
-class PromptGenome:
-    """`examples` are right workings, as they are shown."""
-
-    prompts: Artifact
-    mutation: str
-    examples: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class ScoredGenome:
-    genes: PromptGenome
-    fitness: float
-    number: int = 0
-    workings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class MutationContext:
-    """What an operator works from. `key` is the task prompt that it changes."""
-
-    routine: Routine[Any]
-    winner: ScoredGenome
-    key: str
-    population: Sequence[ScoredGenome] = ()
-    elites: Sequence[ScoredGenome] = ()
-
-    @property
-    def problem(self) -> str:
-        start = self.routine.start.artifact.get(self.key, "")
-        return f"<problem>\n{start}\n</problem>"
-
-    async def written(self, *paragraphs: str) -> PromptGenome:
-        genes = self.winner.genes
-        prompts = await self.routine.rewrite(genes.prompts, self.key, *paragraphs)
-        return replace(genes, prompts=prompts)
-
-    async def mutated_by(self, mutation: str, style: str = "") -> PromptGenome:
-        current = f"<instructions>\n{self.winner.genes.prompts.get(self.key, '')}\n</instructions>"
-        return replace(await self.written(mutation, style, current), mutation=mutation)
-
-    async def new_mutation(self, *paragraphs: str) -> str:
-        order = "Reply with that one sentence inside <new>...</new>."
-        return truncate(
-            await self.routine.ask_for(parse_new_text, *paragraphs, order), LISTED_CHARS
-        )
-
-    def listed(self, units: Sequence[ScoredGenome]) -> str:
-        """Of prompts that are nearly the same, the last is shown."""
-        kept: dict[str, set[str]] = {}
-        for unit in reversed(units):
-            said = set(split_words(text := unit.genes.prompts.get(self.key, "")))
-            if all(len(said & other) < ALIKE * len(said | other) for other in kept.values()):
-                kept[text] = said
-        texts = [truncate(text, LISTED_CHARS) for text in kept][:MOST_LISTED][::-1]
-        return "\n".join(f"<instructions>\n{text}\n</instructions>" for text in texts)
-
-
-async def afresh(it: MutationContext) -> PromptGenome:
-    return await it.written(it.problem, "Write new instructions for this problem.")
-
-
-async def first_order(it: MutationContext) -> PromptGenome:
-    return await it.mutated_by(it.winner.genes.mutation)
-
-
-async def distribution(it: MutationContext) -> PromptGenome:
-    shuffled = it.routine.random.sample(it.population, len(it.population))
-    return await it.written(it.listed(shuffled), "Write one more that is unlike all of these.")
-
-
-async def ranking(it: MutationContext) -> PromptGenome:
-    ordered = it.listed(sorted(it.population, key=lambda unit: unit.fitness))
-    return await it.written(ordered, "These run from worst to best. Write a still better one.")
-
-
-async def lineage(it: MutationContext) -> PromptGenome:
-    return await it.written(it.listed(it.elites), "Each was the best of its day. Write the next.")
-
-
-async def new_mutation(it: MutationContext) -> PromptGenome:
-    style = it.routine.random.choice(THINKING_STYLES)
-    order = "In that spirit, write a sentence that tells someone how to improve an instruction."
-    return await it.mutated_by(await it.new_mutation(it.problem, style, order))
-
-
-async def hyper_mutation(it: MutationContext) -> PromptGenome:
-    order = "That sentence tells someone how to improve an instruction. Write a better one."
-    return await it.mutated_by(await it.new_mutation(it.winner.genes.mutation, order))
-
-
-async def lamarckian(it: MutationContext) -> PromptGenome:
-    routine = it.routine
-    task = routine.problem.tasks[routine.random.choice(routine.training)]
-    given = [format_example(task.prompt, answer)] if (answer := example_answer(task)) else []
-    if not (workings := it.winner.workings or given):
-        raise Rejected("no_example", "no right answer is known yet")
-    order = "Write the instructions that would lead to this right answer, and to others like it."
-    return await it.written(routine.random.choice(workings), order)
-
-
-async def crossover(it: MutationContext) -> PromptGenome:
-    random, genes = it.routine.random, it.winner.genes
-    others = [unit for unit in it.population if unit is not it.winner]
-    (donor,) = random.choices(others, [unit.fitness + math.ulp(1) for unit in others])
-    prompts = genes.prompts.apply(Diff({it.key: donor.genes.prompts.get(it.key)}))
-    pool = [*dict.fromkeys([*genes.examples, *it.winner.workings])]
-    return PromptGenome(prompts, genes.mutation, tuple(random.sample(pool, len(genes.examples))))
-
-
-OPERATORS: Sequence[Callable[[MutationContext], Awaitable[PromptGenome]]] = (
-    afresh, first_order, distribution, ranking, lineage, new_mutation, hyper_mutation, lamarckian,
-    crossover,
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -172,32 +62,134 @@ class PromptBreederSettings:
     examples: int = whole(2, low=0, high=100)
 
 
+@dataclass(frozen=True)
+class PromptGenome:
+    """The task prompts, the prompt that mutates them, and formatted few-shot examples."""
+
+    prompts: Artifact
+    mutation: str
+    examples: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ScoredGenome:
+    """A member of the population, which the paper calls a unit."""
+
+    genes: PromptGenome
+    fitness: float
+    number: int = 0  # of its proposal
+    workings: list[str] = field(default_factory=list)  # right answers of its own, as examples
+
+
 @dataclass
 class PromptBreederState:
     size: int = 2
     sample: int = 0
     units: list[ScoredGenome] = field(default_factory=list)
-    elites: list[ScoredGenome] = field(default_factory=list)
-    busy: set[int] = field(default_factory=set)
+    elites: list[ScoredGenome] = field(default_factory=list)  # each was the best when it was made
+    busy: set[int] = field(default_factory=set)  # indexes of the units that are in a tournament
     seeded: int = 1
     tournaments: int = 0
 
 
+@dataclass(frozen=True)
+class PromptMutator:
+    """The paper's nine mutation operators, applied to the task prompt `key` of one winner."""
+
+    routine: Routine[PromptBreederState]
+    winner: ScoredGenome
+    key: str
+
+    async def afresh(self) -> PromptGenome:
+        return await self._rewrite(self._format_problem(), _ZERO_ORDER)
+
+    async def first_order(self) -> PromptGenome:
+        return await self.apply(self.winner.genes.mutation)
+
+    async def distribution(self) -> PromptGenome:
+        units = self.routine.state.units
+        shuffled = self.routine.random.sample(units, len(units))
+        return await self._rewrite(self._format_list(shuffled), _DISTRIBUTION)
+
+    async def ranking(self) -> PromptGenome:
+        ordered = sorted(self.routine.state.units, key=lambda unit: unit.fitness)
+        return await self._rewrite(self._format_list(ordered), _RANKING)
+
+    async def lineage(self) -> PromptGenome:
+        return await self._rewrite(self._format_list(self.routine.state.elites), _LINEAGE)
+
+    async def new_mutation(self) -> PromptGenome:
+        style = self.routine.random.choice(THINKING_STYLES)
+        return await self._apply_new(self._format_problem(), style, _NEW_MUTATION)
+
+    async def hyper_mutation(self) -> PromptGenome:
+        return await self._apply_new(self.winner.genes.mutation, _HYPER_MUTATION)
+
+    async def lamarckian(self) -> PromptGenome:
+        routine = self.routine
+        task = routine.problem.tasks[routine.random.choice(routine.training)]
+        given = [format_example(task.prompt, answer)] if (answer := example_answer(task)) else []
+        if not (workings := self.winner.workings or given):
+            raise Rejected("no_example", "no right answer is known yet")
+        return await self._rewrite(routine.random.choice(workings), _LAMARCKIAN)
+
+    async def crossover(self) -> PromptGenome:
+        """Take the prompt of another unit, chosen by fitness, and resample the examples."""
+        random, genes = self.routine.random, self.winner.genes
+        others = [unit for unit in self.routine.state.units if unit is not self.winner]
+        (donor,) = random.choices(others, [unit.fitness + math.ulp(1) for unit in others])
+        prompts = genes.prompts.apply(Diff({self.key: donor.genes.prompts.get(self.key)}))
+        pool = [*dict.fromkeys([*genes.examples, *self.winner.workings])]
+        examples = tuple(random.sample(pool, len(genes.examples)))
+        return PromptGenome(prompts, genes.mutation, examples)
+
+    async def apply(self, mutation: str, style: str = "") -> PromptGenome:
+        """Rewrite the task prompt by a mutation prompt, which the child inherits."""
+        current = f"<instructions>\n{self.winner.genes.prompts.get(self.key, '')}\n</instructions>"
+        return replace(await self._rewrite(mutation, style, current), mutation=mutation)
+
+    async def _apply_new(self, *paragraphs: str) -> PromptGenome:
+        """Ask for a new mutation prompt, and apply it."""
+        mutation = await self.routine.ask_for(parse_new_text, *paragraphs, _ONE_SENTENCE)
+        return await self.apply(truncate(mutation, LISTED_CHARS))
+
+    async def _rewrite(self, *paragraphs: str) -> PromptGenome:
+        genes = self.winner.genes
+        prompts = await self.routine.rewrite(genes.prompts, self.key, *paragraphs)
+        return replace(genes, prompts=prompts)
+
+    def _format_problem(self) -> str:
+        return f"<problem>\n{self.routine.start.artifact.get(self.key, '')}\n</problem>"
+
+    def _format_list(self, units: Sequence[ScoredGenome]) -> str:
+        """List the units' prompts. Of several that are nearly the same, list only the last."""
+        kept: dict[str, set[str]] = {}
+        for unit in reversed(units):
+            words = set(split_words(text := unit.genes.prompts.get(self.key, "")))
+            if all(len(words & old) < MAX_SIMILARITY * len(words | old) for old in kept.values()):
+                kept[text] = words
+        texts = [truncate(text, LISTED_CHARS) for text in kept][:MAX_LISTED][::-1]
+        return "\n".join(f"<instructions>\n{text}\n</instructions>" for text in texts)
+
+
+# The methods of `PromptMutator`, in the paper's order. The history names them as authors.
+OPERATORS = (
+    "afresh", "first_order", "distribution", "ranking", "lineage", "new_mutation", "hyper_mutation",
+    "lamarckian", "crossover",
+)  # fmt: skip
+
+
 class PromptBreeder(Routine[PromptBreederState]):
     async def begin(self) -> None:
-        """The paper's sizes, unless the budget could not then measure the population four times."""
-        state, settings = self.state, self.settings
-        left = (
-            POPULATION * SAMPLE * AFFORDED_POPULATIONS
-            if self.steps_left is None
-            else self.steps_left
-        )
-        sample = settings.sample or min(SAMPLE, max(FEWEST_TASKS, math.isqrt(left)))
+        """Use the paper's sizes, unless the budget could not measure the population four times."""
+        state, settings, left = self.state, self.settings, self.steps_left
+        left = POPULATION * SAMPLE * MIN_GENERATIONS if left is None else left
+        sample = settings.sample or min(SAMPLE, max(MIN_SAMPLE, math.isqrt(left)))
         state.sample = min(sample, len(self.training))
-        afforded = left // (state.sample * AFFORDED_POPULATIONS)
-        state.size = settings.population or min(POPULATION, max(FEWEST_UNITS, afforded))
+        affordable = left // (state.sample * MIN_GENERATIONS)
+        state.size = settings.population or min(POPULATION, max(MIN_POPULATION, affordable))
         genes = PromptGenome(self.start.artifact, self.random.choice(MUTATION_PROMPTS))
-        state.units.append(await self._measured(genes, self.start))
+        state.units.append(await self._evaluate(genes, self.start))
 
     def max_open_turns(self, limits: RunLimits) -> int:
         """The tournaments of one generation share no unit, so they can all run at once."""
@@ -213,62 +205,53 @@ class PromptBreeder(Routine[PromptBreederState]):
         state.tournaments += 1
         if state.tournaments >= self.settings.generations * (state.size // 2):
             self.end()
-        free = [place for place in range(len(state.units)) if place not in state.busy]
-        pair = sorted(self.random.sample(free, 2), key=lambda place: -state.units[place].fitness)
+        free = [index for index in range(len(state.units)) if index not in state.busy]
+        pair = sorted(self.random.sample(free, 2), key=lambda index: -state.units[index].fitness)
         state.busy.update(pair)
         if child := await self.catch_rejection(self._breed(state.units[pair[0]])):
             state.units[pair[1]] = child
         state.busy.difference_update(pair)
 
     async def _seed(self) -> ScoredGenome:
-        """If the model writes nothing usable, the start takes the place."""
-        first, choice = self.state.units[0], self.random.choice
-        mutation, plain = (
-            choice(MUTATION_PROMPTS),
-            ScoredGenome(PromptGenome(self.start.artifact, ""), 0),
-        )
-        seeding = MutationContext(self, plain, self._key()).mutated_by(
-            mutation, choice(THINKING_STYLES)
-        )
-        if genes := await self.catch_rejection(seeding):
-            return await self._measured(genes, self.propose(self.start, genes.prompts, "seed"))
+        """Make a unit of the first population. If the reply is unusable, copy the start's."""
+        first, mutation = self.state.units[0], self.random.choice(MUTATION_PROMPTS)
+        start = ScoredGenome(PromptGenome(self.start.artifact, ""), 0)
+        mutator = PromptMutator(self, start, self._choose_key())
+        style = self.random.choice(THINKING_STYLES)
+        if genes := await self.catch_rejection(mutator.apply(mutation, style)):
+            return await self._evaluate(genes, self.propose(self.start, genes.prompts, "seed"))
         return replace(first, genes=replace(first.genes, mutation=mutation))
 
     async def _breed(self, winner: ScoredGenome) -> ScoredGenome:
-        state, operator = self.state, self.random.choice(OPERATORS)
-        genes = await operator(
-            MutationContext(self, winner, self._key(), state.units, state.elites)
-        )
+        operator = self.random.choice(OPERATORS)
+        genes = await getattr(PromptMutator(self, winner, self._choose_key()), operator)()
         examples = [*dict.fromkeys([*genes.examples, *winner.workings])][: self.settings.examples]
         genes = replace(genes, examples=tuple(examples))
         self.check(artifact := self._artifact(genes))
         parent = Proposal(self._artifact(winner.genes), winner.number)
-        return await self._measured(genes, self.propose(parent, artifact, operator.__name__))
+        return await self._evaluate(genes, self.propose(parent, artifact, operator))
 
-    async def _measured(self, genes: PromptGenome, proposal: Proposal) -> ScoredGenome:
+    async def _evaluate(self, genes: PromptGenome, proposal: Proposal) -> ScoredGenome:
         state, tasks = self.state, self.problem.tasks
-        rollouts = await self.run(
-            proposal.artifact, self.random.sample(self.training, state.sample)
-        )
+        rollouts = await self.run(proposal.artifact, self.sample(state.sample))
+        scores = collect_scores(rollouts)
         quotable = (r for r in rollouts if not find_private_values(tasks[r.task]))
         right = (format_example(tasks[r.task].prompt, r.output) for r in quotable if r.reward == 1)
         workings = [each for each in right if len(each) <= MAX_EXAMPLE_CHARS][:KEPT_WORKINGS]
-        unit = ScoredGenome(
-            genes, mean_score(scores := collect_scores(rollouts)), proposal.number, workings
-        )
+        unit = ScoredGenome(genes, mean_score(scores), proposal.number, workings)
         if not state.elites or unit.fitness > state.elites[-1].fitness:
-            state.elites = [*state.elites, unit][-MOST_LISTED:]
+            state.elites = [*state.elites, unit][-MAX_LISTED:]
         self.admit(proposal, scores, "training")
         return unit
 
-    def _key(self) -> str:
+    def _choose_key(self) -> str:
         keys: list[str] = [*self.start.artifact] or [self.problem.default_key]
         return self.random.choice(keys)
 
     def _artifact(self, genes: PromptGenome) -> Artifact:
-        home = self.problem.default_key
-        text = reduce(insert_example_block, genes.examples, genes.prompts.get(home, ""))
-        return genes.prompts.apply(Diff({home: text}))
+        key = self.problem.default_key
+        text = reduce(insert_example_block, genes.examples, genes.prompts.get(key, ""))
+        return genes.prompts.apply(Diff({key: text}))
 
 
 METHOD = Method(

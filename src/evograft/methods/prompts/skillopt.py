@@ -1,4 +1,4 @@
-"""SkillOpt: a few ranked edits to one document at each step, gated on held-out tasks."""
+"""SkillOpt: makes a few ranked edits to one document at each step, if they validate better."""
 
 from __future__ import annotations
 
@@ -9,18 +9,14 @@ from dataclasses import dataclass, field
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Rejected
 from evograft.core.parsing import find_tags
-from evograft.core.settings import whole
 from evograft.core.task import Rollout
 from evograft.core.text import one_line
-from evograft.methods.base import Method, MethodParts, TaskProblem
-from evograft.methods.routine import EpochSampler, Proposal, Routine, mean_score, total_gain
+from evograft.methods import Method, Proposal, Routine, mean_score, together, total_gain, whole
+from evograft.methods.base import MethodParts, TaskProblem
+from evograft.methods.routine import EpochSampler
 from evograft.operators.ask import is_empty_answer, parse_new_text, unreadable_error
 from evograft.operators.edits import insert_line, parse_edits
-from evograft.search.routine import together
 
-OPEN, CLOSE = "<!-- protected -->", "<!-- /protected -->"
-SHOWN_REJECTED = 40
-_SECTION = re.compile(rf"\n*{OPEN}(.*?){CLOSE}", re.DOTALL)
 _FORMS = """\
 Write each edit in one of these forms, quoting text exactly:
 <add>...</add>
@@ -43,6 +39,10 @@ _REVIEW = (
     "It replaces the earlier guidance. Give it inside <new>...</new>."
 )
 
+OPEN, CLOSE = "<!-- protected -->", "<!-- /protected -->"
+SHOWN_REJECTED = 40
+_SECTION = re.compile(rf"\n*{OPEN}(.*?){CLOSE}", re.DOTALL)
+
 
 @dataclass(frozen=True)
 class SkillOptSettings:
@@ -59,19 +59,20 @@ class SkillOptSettings:
 @dataclass
 class SkillOptState:
     current: Proposal
-    opening: Artifact  # the document as the epoch began
-    scores: dict[int, float] = field(default_factory=dict)
+    opening: Artifact  # the document when the epoch began
+    scores: dict[int, float] = field(default_factory=dict)  # of `current`, on validation
     deck: EpochSampler = field(default_factory=EpochSampler)
     step: int = 0
-    rejected: list[str] = field(default_factory=list)
+    rejected: list[str] = field(default_factory=list)  # edits, in this epoch
 
 
 def edit_budget(share: float, most: int = 4, fewest: int = 2) -> int:
+    """Return the edits allowed in a step, by cosine decay as `share` goes from 0 to 1."""
     return round(fewest + (most - fewest) * (1 + math.cos(math.pi * share)) / 2)
 
 
 def split_protected(document: str) -> tuple[str, str]:
-    """What edits may touch, and the protected section's text."""
+    """Return the text that edits may change, and the text of the protected section."""
     found = _SECTION.search(document)
     return _SECTION.sub("", document, 1), found[1].strip() if found else ""
 
@@ -90,9 +91,8 @@ class SkillOpt(Routine[SkillOptState]):
         state, settings = self.state, self.settings
         epoch = math.ceil(len(self.training) / settings.batch)
         share = max(state.step / (settings.epochs * epoch), self.budget_used)
-        await self.catch_rejection(
-            self._step(edit_budget(share, settings.most_edits, settings.fewest_edits))
-        )
+        limit = edit_budget(share, settings.most_edits, settings.fewest_edits)
+        await self.catch_rejection(self._step(limit))
         state.step += 1
         if state.step % epoch == 0:
             if settings.review:
@@ -102,39 +102,40 @@ class SkillOpt(Routine[SkillOptState]):
             self.end()
 
     async def _step(self, limit: int) -> None:
+        """Run a batch, analyse its failures and successes apart, and try up to `limit` edits."""
         state, size = self.state, self.settings.minibatch
         batch = state.deck.next_batch(self.settings.batch, self.training, self.random)
         rollouts = await self.run(state.current.artifact, batch)
         body, protected = split_protected(state.current.artifact.get(self.problem.default_key, ""))
         document = f"<document>\n{body}\n</document>"
-        sides = {"wrong": [r for r in rollouts if r.reward < 1]}
-        sides["right"] = [r for r in rollouts if r.reward == 1]
+        groups = {"wrong": [r for r in rollouts if r.reward < 1]}
+        groups["right"] = [r for r in rollouts if r.reward == 1]
         found = await together(
-            self.catch_rejection(self._analyse(document, verdict, side[at : at + size], limit))
-            for verdict, side in sides.items()
-            for at in range(0, len(side), size)
+            self.catch_rejection(self._analyse(document, verdict, group[at : at + size], limit))
+            for verdict, group in groups.items()
+            for at in range(0, len(group), size)
         )
         edits = [*dict.fromkeys(edit for some in found for edit in some or ())]
         if len(edits) > limit:
             proposed = "\n".join(["<edits>", *edits, "</edits>"])
             asked = document, proposed, _RANK.format(limit=limit), _FORMS
-            edits = await self.catch_rejection(self.ask_for(_edits_in, *asked)) or edits
-        body, applied = self._applied(body, protected, edits, limit, rollouts)
-        if not await self._gate(self._with(body, protected), "edit", True):
+            edits = await self.catch_rejection(self.ask_for(_split_edits, *asked)) or edits
+        body, applied = self._apply_edits(body, protected, edits, limit, rollouts)
+        if not await self._try(self._artifact(body, protected), "edit", must_gain=True):
             state.rejected += [one_line(edit, 400) for edit in applied]
 
     async def _analyse(self, doc: str, verdict: str, cases: list[Rollout], limit: int) -> list[str]:
         tried = self.state.rejected[-SHOWN_REJECTED:]
-        told = "\n- ".join(["These were tried and turned down:", *tried]) if tried else ""
-        order = _ANALYSE.format(verdict=verdict, limit=limit, aim=_AIMS[verdict])
-        return await self.ask_for(_edits_in, doc, self.cases(cases), told, order, _FORMS)
+        rejected = "\n- ".join(["These were tried and turned down:", *tried]) if tried else ""
+        request = _ANALYSE.format(verdict=verdict, limit=limit, aim=_AIMS[verdict])
+        return await self.ask_for(_split_edits, doc, self.cases(cases), rejected, request, _FORMS)
 
-    def _applied(
+    def _apply_edits(
         self, body: str, protected: str, edits: list[str], limit: int, shown: list[Rollout]
     ) -> tuple[str, list[str]]:
-        """The first `limit` of the edits that can be made."""
+        """Apply the first `limit` valid edits, and return the new body with those edits."""
         applied: list[str] = []
-        fault = Rejected("no_proposal", "no edit was proposed")
+        error = Rejected("no_proposal", "no edit was proposed")
         for edit in edits:
             try:
                 if OPEN in edit or CLOSE in edit:
@@ -142,21 +143,21 @@ class SkillOpt(Routine[SkillOptState]):
                 old = Artifact({"body": body})
                 new = old.apply(parse_edits(old, edit, "body"))
                 self.refuse_copying(old, new, shown)
-                self.check(self._with(new["body"], protected))
+                self.check(self._artifact(new["body"], protected))
             except Rejected as rejection:
-                fault = rejection
+                error = rejection
             else:
                 body = new["body"]
                 applied += [edit] if new != old else []
                 if len(applied) == limit:
                     break
         if not applied:
-            raise fault
+            raise error
         return body, applied
 
     async def _review(self) -> None:
-        now, tasks = self.state.current.artifact, self.training
-        sample = self.random.sample(tasks, min(self.settings.review, len(tasks)))
+        """Compare the epoch's first and last documents, and rewrite the protected section."""
+        now, sample = self.state.current.artifact, self.sample(self.settings.review)
         versions = dict.fromkeys([self.state.opening, now])
         runs = await together(self.run(each, sample) for each in versions)
         body, protected = split_protected(now.get(self.problem.default_key, ""))
@@ -168,33 +169,32 @@ class SkillOpt(Routine[SkillOptState]):
             f"<now>\n{self.cases(runs[-1])}\n</now>",
             _REVIEW,
         )
-        child = self._with(body, guidance.replace(OPEN, "").replace(CLOSE, "").strip())
+        child = self._artifact(body, guidance.replace(OPEN, "").replace(CLOSE, "").strip())
         if child != now:
             self.check(child)
             self.refuse_copying(now, child, runs[-1])
-            await self._gate(child, "review", self.settings.gate_review)
+            await self._try(child, "review", self.settings.gate_review)
 
-    async def _gate(self, artifact: Artifact, author: str, gated: bool) -> bool:
+    async def _try(self, artifact: Artifact, author: str, must_gain: bool) -> bool:
+        """Validate a document, and return whether it became the current one."""
         state = self.state
         child = self.propose(state.current, artifact, author)
         scores = await self.validate(artifact)
-        evidence = (
-            f"{mean_score(state.scores):.3f} -> {mean_score(scores):.3f} on the validation tasks"
-        )
-        if gated and total_gain(scores, state.scores) <= 0:
+        before, after = mean_score(state.scores), mean_score(scores)
+        evidence = f"{before:.3f} -> {after:.3f} on the validation tasks"
+        if must_gain and total_gain(scores, state.scores) <= 0:
             self.reject(child, evidence)
             return False
         state.current, state.scores = child, scores
-        self.commit(child, evidence, mean_score(scores))
+        self.commit(child, evidence, after)
         return True
 
-    def _with(self, body: str, protected: str) -> Artifact:
-        return self.start.artifact.apply(
-            Diff({self.problem.default_key: join_protected(body, protected)})
-        )
+    def _artifact(self, body: str, protected: str) -> Artifact:
+        document = join_protected(body, protected)
+        return self.start.artifact.apply(Diff({self.problem.default_key: document}))
 
 
-def _edits_in(reply: str) -> list[str]:
+def _split_edits(reply: str) -> list[str]:
     found = find_tags(reply, "add", "insert", "replace", "remove")
     if not found and not is_empty_answer(reply):
         raise unreadable_error("edit", reply)

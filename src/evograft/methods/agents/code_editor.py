@@ -1,0 +1,286 @@
+"""Edits and validates an agent's own code, for ADAS, AFlow, DGM, SICA and Gödel Agent."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from evograft.agents.harness import CODE, parse_functions, parse_statements
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.chat import Tool, format_tool_result
+from evograft.core.errors import Crashed, InputError, Rejected
+from evograft.core.parsing import (
+    XmlTag,
+    find_fences,
+    find_tags,
+    find_unclosed_tag,
+    read_file_name,
+    remove_tags,
+    split_reasoning,
+    strip_fence,
+    unescape_xml,
+)
+from evograft.core.task import Rollout
+from evograft.core.text import one_line, truncate
+from evograft.methods.agents.routine import AgentRoutine, JobContext, JobResult, diff_files, job
+from evograft.methods.routine import Proposal, collect_scores, mean_score
+from evograft.methods.seeds import seed
+from evograft.operators.ask import REFLECTOR_ROLE, is_empty_answer, repair_request, unreadable_error
+from evograft.operators.leakage import reject_copied_answers
+from evograft.sandbox.guest import WORLD
+from evograft.sandbox.host import Service
+
+_WORLD = """\
+The agent is `solve(task, world)` in agent.py, which returns the answer to a task as text. It runs \
+in a sandbox, and may make {steps} model calls for one task.
+- world.ask(prompt, temperature=None): the model's reply.
+- world.act(prompt): the model's answer, by world.instructions, after it has used any tools.
+- world.tools lists the tools, and world.call(name, **arguments) calls one."""
+
+DEPARTURES = (
+    "With a small budget it validates on fewer tasks.",
+    "Code that writes down a validation task with its answer is refused.",
+)
+IMPROVER = "improve.py"
+SMOKE_TEST_TASKS, SHOWN_FAILURES, FAILURE_CHARS = 2, 3, 8_000
+
+# The tags that each seed's request asks for, by the last words of that request. The first tag
+# writes a file.
+_TAGS_BY_REQUEST = {
+    '<file name="NAME"> and a line </file>.': ("file",),
+    "<evaluate/> scores you on the validation tasks.": ("patch", "read", "run", "evaluate"),
+}
+_EMPTY_TAGS = ("read", "evaluate")
+
+
+@dataclass
+class AgentVersion:
+    """A version of the agent's code, with its validation rewards."""
+
+    proposal: Proposal
+    scores: dict[int, float]
+    failures: str = ""  # a few failed cases, formatted for a prompt
+    note: str = ""
+    children: int = 0
+    is_broken: bool = False  # its improve.py crashed, so it has no more children
+
+    @property
+    def score(self) -> float:
+        return mean_score(self.scores)
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.proposal.artifact
+
+
+@dataclass
+class VersionArchive:
+    """The state of a method that keeps every version."""
+
+    versions: list[AgentVersion] = field(default_factory=list)
+
+
+class CodeEditor:
+    """Edits and validates versions of agent.py for an `AgentRoutine`. Create it in `setup`.
+
+    `root` is the start, plus any file of `seeds` that the start lacks, and a default agent.py.
+    With `self_editing`, a default improve.py is added too, and `improve` and `self_edit` work.
+
+        def setup(self):
+            self.code = CodeEditor(self, self_editing=True)
+    """
+
+    def __init__(
+        self,
+        routine: AgentRoutine[Any],
+        seeds: Mapping[str, str] | None = None,
+        self_editing: bool = False,
+    ) -> None:
+        start = routine.start.artifact
+        given = routine.files(start)
+        if CODE in given and CODE not in start:
+            raise InputError(f"{routine.problem.method} edits {CODE}, so it cannot be frozen.")
+        defaults = {CODE: seed(CODE)}
+        if self_editing:
+            defaults[IMPROVER] = seed(IMPROVER)
+            routine.jobs = (*routine.jobs, improve)
+        added = {f: text for f, text in {**defaults, **(seeds or {})}.items() if f not in given}
+        self._routine = routine
+        self.root = Proposal(start.apply(Diff(added)))
+        self.interface = _WORLD.format(steps=routine.agent.max_steps)  # describes it to a model
+        routine.baseline_artifact = self.root.artifact
+
+    # Validating
+
+    async def validate_root(self, count: int | None = None) -> AgentVersion:
+        """Set `count` validation tasks aside, and run `root` on them.
+
+        The seeds do not change what the start does, so the start gets this score as the result.
+        """
+        routine = self._routine
+        routine.set_aside(count)
+        version = self.version(self.root, await routine.run(self.root.artifact, routine.validation))
+        routine.status.score = version.score
+        return version
+
+    async def run(self, artifact: Artifact, tasks: Sequence[int]) -> list[Rollout]:
+        """Run code on tasks. Raise `Rejected` if it fails on the first two, to save the rest."""
+        first = await self._routine.run(artifact, tasks[:SMOKE_TEST_TASKS])
+        if first and all(each.status == "failed" for each in first):
+            raise Rejected("crashed", first[0].error)
+        return [*first, *await self._routine.run(artifact, tasks[SMOKE_TEST_TASKS:])]
+
+    async def validate(self, proposal: Proposal, note: str = "") -> AgentVersion:
+        """Validate and admit a proposal. One that crashes is rejected, and its version scores 0."""
+        routine = self._routine
+        try:
+            rollouts = await self.run(proposal.artifact, routine.validation)
+        except Rejected as error:
+            routine.reject(proposal, one_line(error.detail, 300), error.reason)
+            zeros = dict.fromkeys(routine.validation, 0.0)
+            return AgentVersion(proposal, zeros, error.detail, note)
+        routine.admit(proposal, collect_scores(rollouts))
+        return self.version(proposal, rollouts, note)
+
+    def version(
+        self, proposal: Proposal, rollouts: Sequence[Rollout], note: str = ""
+    ) -> AgentVersion:
+        """Summarise a proposal's rollouts, with a random few of the failures."""
+        failed = [each for each in rollouts if each.reward < 1]
+        shown = self._routine.random.sample(failed, min(SHOWN_FAILURES, len(failed)))
+        failures = truncate(self._routine.cases(shown), FAILURE_CHARS)
+        return AgentVersion(proposal, collect_scores(rollouts), failures, note)
+
+    # Editing
+
+    def edit(self, parent: Artifact, changes: Mapping[str, str | None]) -> Artifact:
+        """Apply changes to Python files.
+
+        Raise `Rejected` if one does not parse, `solve` is gone, or a validation answer is copied.
+        """
+        routine, tasks = self._routine, self._routine.problem.tasks
+        for text in filter(None, changes.values()):
+            parse_statements(text)
+        routine.check(child := parent.apply(Diff(changes)))
+        if "solve" not in parse_functions(child.get(CODE, "")):
+            raise Rejected("unreadable", f"{CODE} has to define solve(task, world)")
+        reject_copied_answers(parent, Diff(child), tasks[: len(routine.validation)], tasks)
+        return child
+
+    async def improve(
+        self, artifact: Artifact, request: str, evaluates: bool = False
+    ) -> tuple[JobResult, dict[str, str | None]]:
+        """Run a version's own improve.py on a copy of its files, and return what that changed.
+
+        With `evaluates`, it is offered a tool named `evaluate`, whose use shows in the trajectory.
+        """
+        more = {"evaluates": True} if evaluates else {}
+        result = await self._routine.run_job(improve, artifact, request=request, **more)
+        changes = diff_files(self._routine.files(artifact), result.files) if result.files else {}
+        return result, changes
+
+    async def self_edit(self, parent: AgentVersion, request: str) -> Artifact:
+        """Have the parent's own code make the change that is requested, and return the child."""
+        result, changes = await self.improve(parent.artifact, f"{self.interface}\n\n{request}")
+        if result.error:
+            parent.is_broken = parent.proposal.number > 0
+            raise Rejected("crashed", f"{IMPROVER}: {one_line(result.error, 300)}")
+        if result.unreadable:
+            raise Rejected("unreadable", result.unreadable)
+        if not changes:
+            raise Rejected("no_change", "it changed no Python file")
+        return self.edit(parent.artifact, changes)
+
+
+@job(REFLECTOR_ROLE)
+def improve(context: JobContext, request: str, evaluates: bool = False) -> JobResult:
+    """Call `improve` of improve.py in the sandbox, with the reflector behind `world`."""
+    tool = Tool("evaluate", "", {}, lambda _: "Its result comes at the end of this step.")
+    files, host = context.harness.files, context.agent.tool_runtime.host
+    with context.agent.episode(context.task, context.harness, model=context.reflector) as episode:
+        offer = episode.offer({tool.name: tool} if evaluates else {})
+        ask = ReplyNormalizer(offer.services["ask"], files)
+        offer = replace(offer, services={**offer.services, "ask": ask})
+        try:
+            value, _, code = host.call(
+                files, (IMPROVER, "improve"), (request, WORLD), {}, offer, edits=True
+            )
+        except Crashed as error:
+            return JobResult(error=str(error))
+        text = format_tool_result(value)
+        if ask.error:
+            return JobResult(text=text, unreadable=ask.error.detail)
+        others = {name: body for name, body in files.items() if not name.endswith(".py")}
+        return JobResult(episode.trajectory("", scored=False), text=text, files=others | code)
+
+
+class ReplyNormalizer:
+    """Wraps `world.ask`, to rewrite replies in the exact form that the seed improve.py files read.
+
+    The seeds cannot do this themselves: they run in the sandbox, where our parsers cannot be
+    imported, and a stopped run resumes only if their text is unchanged. `error` is set if a reply
+    is still unreadable after one request to repair it.
+    """
+
+    def __init__(self, ask: Service, files: Collection[str]) -> None:
+        self._ask, self._files = ask, files
+        self.error: Rejected | None = None
+
+    def __call__(self, prompt: str, temperature: float | None) -> tuple[bool, str]:
+        answer = self._ask(prompt, temperature)
+        known = (names for end, names in _TAGS_BY_REQUEST.items() if str(prompt).endswith(end))
+        if not (names := next(known, None)):  # the agent changed its request, and reads its own way
+            return answer
+        try:
+            return False, normalize_reply(answer[1], names, self._files)
+        except Rejected as error:
+            answer = self._ask(f"{prompt}\n\n{repair_request(answer[1], error)}", temperature)
+        try:
+            return False, normalize_reply(answer[1], names, self._files)
+        except Rejected as error:
+            self.error = error
+            return False, ""
+
+
+def normalize_reply(reply: str, names: tuple[str, ...], files: Collection[str]) -> str:
+    """Return the reply's actions, one tag each. The first of `names` is the tag for writing."""
+    reply, write = split_reasoning(reply)[0].replace("\r\n", "\n"), names[0]
+    found = find_tags(reply, *names, empty=_EMPTY_TAGS)
+    prose = remove_tags(reply, found)
+    if name := find_unclosed_tag(prose, *names):
+        raise Rejected("unreadable", f"<{name}> is never closed")
+    actions = [_format_action(tag) for tag in found if not tag.inline or tag.body]
+    actions = actions or [*map(_format_action, found)]
+    if not any(tag.name == write for tag in found):
+        named = ((read_file_name(b.label, files, b.info), b.body) for b in find_fences(prose))
+        written = [_format_action(XmlTag(write, {"name": n}, body, 0, 0)) for n, body in named if n]
+        actions = written + actions
+    if not actions and not is_empty_answer(reply):
+        raise unreadable_error(f'<{write} name="...">...</{write}>', reply)
+    return "\n".join(actions)
+
+
+def _format_action(tag: XmlTag) -> str:
+    name = next(filter(None, map(tag.attributes.get, ("name", "path", "file"))), "")
+    name = name or (tag.body.strip() if tag.name == "read" else "")
+    if not name and tag.name not in ("run", "evaluate"):
+        raise Rejected("unreadable", f'<{tag.name}> needs name="its file"')
+    opening = f'{tag.name} name="{name}"' if name else tag.name
+    if tag.name in _EMPTY_TAGS:
+        return f"<{opening}/>"
+    # A body that is already in the exact form stays byte for byte.
+    is_exact = re.fullmatch(r"(?s)\n(?!\s*(?:```|~~~|<!\[))(?!.*&[lg]t;)(.*\n)?", tag.body)
+    text = tag.body[1:] if is_exact else _clean_source(tag.body)
+    return f"<{opening}>\n{text}</{tag.name}>"
+
+
+def _clean_source(body: str) -> str:
+    """Return the Python in a tag's body, without a fence around it or XML escapes."""
+    code = strip_fence(body).strip("\n").rstrip()
+    with suppress(Rejected):
+        parse_statements(code)
+        return f"{code}\n"
+    return strip_fence(unescape_xml(code)).strip("\n").rstrip() + "\n"
