@@ -9,52 +9,83 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from typing import Any, ParamSpec, TypeVar
 
-from evograft.build.prepare import prepare_program
-from evograft.build.tasks import prepare
+from evograft.build import build
+from evograft.config import ProgramRunConfig, TaskRunConfig
 from evograft.core.threads import run_in_thread
 from evograft.engine.result import Result
-from evograft.engine.run import Run, execute
+from evograft.engine.run import execute
 
 __all__ = ["evolve", "evolve_async", "evolve_program", "evolve_program_async"]
 
 P = ParamSpec("P")
-F = TypeVar("F", bound=Callable[..., Any])
-
 T = TypeVar("T")
+
+_EVOLVE = """Improve an artifact on `tasks`, and measure the gain on tasks that were held out.
+
+The arguments are the options of `evograft evolve`, and `docs/python.md` describes them. Name the
+files and the model, or give objects of your own:
+
+    evolve("tickets.csv", start="prompt.md", model="openai:gpt-5-mini", max_cost=2)
+    evolve(tasks, reward, run=run, propose=propose, max_calls=200)
+
+`run(rendered, task)` gives an output, `reward(task, output)` scores it from 0 to 1, and
+`propose(rendered, task, output, reward)` answers a failure with a change. Each may be `async`.
+`agent` stands in for `run` and `propose`, and its environment for `reward`. Naming an existing
+`run_dir` resumes it.
+"""
+_EVOLVE_PROGRAM = """Improve a text, file or folder against an evaluator, which runs in the sandbox.
+
+The arguments are the options of `evograft program`, and `docs/programs.md` describes them:
+
+    evolve_program("solver.py", "evaluator.py", model="openai:gpt-5-mini", iterations=50)
+
+`evaluate` is a function of a path, a Python file with `evaluate(path)`, or a command that prints
+JSON. `model` may map several models to their weights. The start and the winner are evaluated
+afresh at the end. Naming an existing `run_dir` resumes it.
+"""
 
 
 def _entry_points(
-    name: str,
-    assemble: Callable[P, Run],
+    name: str, doc: str, config: Callable[P, TaskRunConfig | ProgramRunConfig]
 ) -> tuple[Callable[P, Result], Callable[P, Coroutine[Any, Any, Result]]]:
-    """Both take exactly the arguments of `assemble`, which are written down once."""
+    """Return a blocking and an `async` function that take the public fields of a config."""
+    hidden = {each.name for each in fields(config) if "internal" in each.metadata}  # type: ignore[arg-type]
+    public = [p for p in inspect.signature(config).parameters.values() if p.name not in hidden]
+    signature = inspect.Signature(public, return_annotation="Result")
 
-    def public(function: F) -> F:
-        signature = inspect.signature(assemble).replace(return_annotation="Result")
-        vars(function)["__signature__"] = signature
-        function.__name__ = function.__qualname__ = function.__name__.replace("evolve", name)
-        function.__doc__ = assemble.__doc__
-        return function
+    def configure(*args: P.args, **kwargs: P.kwargs) -> TaskRunConfig | ProgramRunConfig:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{name}() {error}") from None
+        return config(*args, **kwargs)
 
-    @public
-    def evolve(*args: P.args, **kwargs: P.kwargs) -> Result:
-        return block_on(execute(assemble(*args, **kwargs)))
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> Result:
+        return block_on(execute(build(configure(*args, **kwargs))))
 
-    @public
-    async def evolve_async(*args: P.args, **kwargs: P.kwargs) -> Result:
-        return await execute(assemble(*args, **kwargs))
+    async def awaitable(*args: P.args, **kwargs: P.kwargs) -> Result:
+        return await execute(build(configure(*args, **kwargs)))
 
-    return evolve, evolve_async
+    for function, suffix in ((blocking, ""), (awaitable, "_async")):
+        vars(function)["__signature__"], function.__doc__ = signature, doc
+        function.__name__ = function.__qualname__ = name + suffix
+    return blocking, awaitable
 
 
-evolve, evolve_async = _entry_points("evolve", prepare)
-evolve_program, evolve_program_async = _entry_points("evolve_program", prepare_program)
+evolve, evolve_async = _entry_points("evolve", _EVOLVE, TaskRunConfig)
+evolve_program, evolve_program_async = _entry_points(
+    "evolve_program", _EVOLVE_PROGRAM, ProgramRunConfig
+)
 
 
 def block_on(work: Coroutine[Any, Any, T]) -> T:
-    """Runs `work` on a loop of its own. Ctrl-C and SIGTERM cancel it, and let it save."""
+    """Run `work` on an event loop of its own, even if the caller is inside another.
+
+    Ctrl-C and SIGTERM cancel it, and wait for it to save.
+    """
     started: Future[asyncio.Task[T]] = Future()
     notes: list[str] = []
 

@@ -1,96 +1,433 @@
-"""Refuses bad arguments before anything is written or spent."""
+"""Every option of a run, declared once.
+
+The arguments of `evolve` and `evolve_program`, the commands' flags, the keys of `evograft.toml`,
+the MCP server's settings, what `evograft resume` may change and what a resumed run has to keep are
+all derived from these fields. To add an option, add a field and read it in `build/`.
+"""
 
 from __future__ import annotations
 
 import inspect
+import operator
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
-from evograft.core.artifact import Artifact
 from evograft.core.errors import UNBOUNDED, InputError, check_number
-from evograft.core.secrets import redact, remember_env_secrets
-from evograft.core.steps import RunLimits
-from evograft.core.task import Task
-from evograft.engine.budget import CAPS
-from evograft.engine.plan import MIN_CALLS
+from evograft.core.evaluation import DEFAULT_THRESHOLDS, Direction
+from evograft.core.paths import user_path
 
-DEFAULT_ROUNDS = 8  # with no other bound: about a thousand calls at the default workers
-DEFAULT_CALLS = 1_000  # the same for the other methods, whose rounds may take any number
+if TYPE_CHECKING:
+    from evograft.agents.solvers import SolverWrapper
+    from evograft.core.protocols import Executor, Strategy
+    from evograft.core.task import Task
+    from evograft.engine.run import Event
+    from evograft.evaluators.results import MetricsConfig
+    from evograft.methods.base import Method
+    from evograft.models import Price
+    from evograft.operators.programs import CodeJudgeConfig
+    from evograft.sandbox.settings import Sandbox
+    from evograft.search.population import PopulationConfig
+    from evograft.strategies.program import Program
+
+PathLike = str | os.PathLike[str]
+
+DEFAULT_CALLS = 600  # for a run on tasks that is given no limit
+DEFAULT_ITERATIONS = 100  # the same for a program
+DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_START = "You are a helpful assistant."
+SETTINGS_FILE = "evograft.toml"
 MAX_TASKS = 1_000_000
 MAX_WORKERS = 1_024
+MODEL_SPECS = (
+    "openai:NAME, anthropic:NAME, local:HUB_ID_OR_FOLDER, claude-code, codex, or PROVIDER:NAME "
+    "for an installed provider."
+)
+_COUNT, _AMOUNT = (1, UNBOUNDED), (1e-9, UNBOUNDED)
 
 
-def checked_tasks(name: str, tasks: Iterable[Task], needed: bool = True) -> list[Task]:
-    if isinstance(tasks, str) or not isinstance(tasks, Iterable):
-        raise InputError(f"{name} must be a list of Task. Make one with tasks_from(rows).")
-    listed = list(islice(tasks, MAX_TASKS + 1))
-    if needed and not listed:
-        raise InputError(f"{name} is empty. Give it at least one task.")
-    if len(listed) > MAX_TASKS:
-        raise InputError(f"{name} is past the limit of {MAX_TASKS:,} tasks. Take a sample.")
-    for task in listed:
-        if not isinstance(task, Task) or not isinstance(task.prompt, str):
-            raise InputError(
-                f"{name} holds {task!r:.60}, which is not a Task with a text prompt. "
-                "Make tasks with tasks_from(rows)."
-            )
-        if isinstance(task.group, Mapping):  # other tools take an id, the prompt and a dict
-            raise InputError(
-                f"{name} holds {task!r:.60}, whose group is a dict. Write Task(prompt, gold), "
-                "with other columns in fields=."
-            )
-    return listed
+@dataclass(frozen=True)
+class Option:
+    """How one field of a config appears on the command line, and what it accepts."""
+
+    metavar: str
+    help: str
+    flag: str = ""  # if it is not the field's name; a short form may follow, as in "iterations -i"
+    parse: Callable[[Any], Any] | None = None  # from the flag's value to the field's
+    span: tuple[float, float] | None = None  # the least and the greatest number
+    positional: bool = False
+    repeatable: bool = False
+    path: bool = False  # relative to `evograft.toml`, and saved as an absolute path
+    resume: bool = False  # `evograft resume` may change it
+    identity: str = ""  # the name under which a resumed run has to keep its value
+
+
+def option(default: Any, metavar: str, help: str, **details: Any) -> Any:
+    """Declare a field that is also a flag. `details` are the other fields of `Option`."""
+    return field(default=default, metadata={"option": Option(metavar, help, **details)})
+
+
+def internal(default: Any) -> Any:
+    """Declare a field that the commands and integrations set, and `evolve` does not accept."""
+    return field(default=default, metadata={"internal": True})
+
+
+def flag_name(each: Field[Any]) -> str:
+    """Return a field's key in `evograft.toml` and in a saved command."""
+    named = each.metadata["option"].flag if "option" in each.metadata else ""
+    return named.split()[0] if named else each.name
+
+
+def value_type(each: Field[Any]) -> type:
+    """Return the type of a flag's values, from the first alternative of the field's annotation."""
+    name = str(each.type).split(" | ")[0].removeprefix("Sequence[").removesuffix("]")
+    return {"bool": bool, "int": int, "float": float}.get(name, str)
 
 
 def check_function(name: str, function: Any, *parameters: str) -> None:
-    shape = f"{name}({', '.join(parameters)})"
+    """Raise `InputError` unless `function` can be called with those positional arguments."""
+    call = f"{name}({', '.join(parameters)})"
     if not callable(function):
-        raise InputError(f"{name} must be a function, {shape}, not {function!r:.60}.")
+        raise InputError(f"{name} must be a function, {call}, not {function!r:.60}.")
     try:
         inspect.signature(function).bind(*parameters)
     except TypeError as error:
-        raise InputError(f"{name} is called as {shape}, which it cannot take: {error}.") from None
+        raise InputError(f"{name} is called as {call}, which it cannot take: {error}.") from None
     except ValueError:
         return  # some built-in functions have no signature
 
 
-def check_limits(limits: RunLimits) -> None:
-    for name in ("n_workers", "max_concurrency"):
-        check_number(name, getattr(limits, name), 1, MAX_WORKERS, whole=True)
-    for name in ("rounds", "patience", *CAPS, "call_timeout"):
-        if (value := getattr(limits, name)) is not None or name == "call_timeout":
-            whole = name in ("rounds", "patience", "max_calls", "max_tokens")
-            check_number(name, value, 1 if whole else 1e-9, UNBOUNDED, whole)
+def parse_assignments(given: Iterable[str]) -> dict[str, Any]:
+    """Read `NAME=VALUE` pairs. A value is read as in TOML, or else as the text that it is."""
+    import tomllib
+
+    settings: dict[str, Any] = {}
+    for each in given:
+        name, equals, value = map(str.strip, each.partition("="))
+        if not equals:
+            raise InputError(f"--setting is like rounds=3, not {each!r:.60}.")
+        try:
+            found = tomllib.loads(f"value = {value}")["value"]
+        except (ValueError, RecursionError):
+            found = value
+        settings[name.replace("-", "_")] = found
+    return settings
 
 
-def checked_limits(limits: RunLimits, by_rounds: bool) -> RunLimits:
-    """For a run on tasks."""
-    check_limits(limits)
-    if limits.target_reward is not None:
-        check_number("target_reward", limits.target_reward, 0, 1)
-    if limits.max_calls is not None and limits.max_calls < MIN_CALLS:
+def parse_price(text: str) -> Price:
+    from evograft.models import Price
+
+    try:
+        per_input, per_output = map(float, text.split(","))
+    except ValueError:
         raise InputError(
-            f"A budget of {limits.max_calls} calls is too small to buy a result. Trying one edit "
-            f"and measuring it takes {MIN_CALLS}; a useful run takes a few hundred."
+            f"--price takes dollars per million input and output tokens, like 0.5,2, not {text!r}."
+        ) from None
+    return Price(per_input, per_output)
+
+
+def _parse_objectives(given: Sequence[str]) -> dict[str, str]:
+    objectives = {}
+    for text in given:
+        direction, _, name = text.partition(":")
+        if direction not in ("max", "min") or not name:
+            raise InputError(f"--objective is like max:accuracy or min:seconds, not {text!r}.")
+        objectives[name] = direction
+    return objectives
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """The options of every run. `TaskRunConfig` and `ProgramRunConfig` add those of each kind."""
+
+    goal: str = option("", "TEXT", "What the prompt or program is for.")
+    frozen: Iterable[str] = option(
+        (), "GLOB", "Files of a folder that are not shown or edited.", repeatable=True
+    )
+
+    # Models
+    model: Any = option(None, "SPEC", f"{MODEL_SPECS} A small local one by default.")
+    reflector: Any = option(None, "SPEC", "Another model to write the edits.", resume=True)
+    api_base: str | None = option(
+        None, "URL", "The server of every OpenAI-compatible model.", resume=True
+    )
+    reply_tokens: int | None = option(None, "N", "The longest answer of the model.", resume=True)
+    price: Price | None = option(
+        None, "IN,OUT", "The model's USD per million tokens.", parse=parse_price, resume=True
+    )
+
+    # Limits
+    max_calls: int | None = option(None, "N", "Cap on calls.", span=_COUNT, resume=True)
+    max_tokens: int | None = option(None, "N", "Cap on the run's tokens.", span=_COUNT, resume=True)
+    max_cost: float | None = option(
+        None, "USD", "Cap on the run's cost.", span=_AMOUNT, resume=True
+    )
+    max_seconds: float | None = option(
+        None, "S", "Cap on the run's time.", span=_AMOUNT, resume=True
+    )
+    patience: int | None = option(
+        None, "N", "Stop after N rounds or iterations with no gain.", span=_COUNT, resume=True
+    )
+    call_timeout: float = option(
+        600.0, "S", "Abandon a call after this.", span=_AMOUNT, resume=True
+    )
+
+    # The search
+    method: str | Method = option("default", "NAME", "One that `evograft methods` lists.")
+    settings: Mapping[str, Any] | None = option(
+        None, "NAME=VALUE", "One of the method's own.", flag="setting", parse=parse_assignments,
+        repeatable=True,
+    )  # fmt: skip
+    seed: int = option(0, "N", "For the split and the search.", span=(0, 2**64), identity="seed")
+    asynchronous: bool = option(
+        True, "", "Slower, but repeatable.", flag="lockstep", parse=operator.not_
+    )
+
+    # The sandbox. The options after `sandbox` override the fields of a `Sandbox` given there.
+    sandbox: Sandbox | str | None = option(
+        None, "LEVEL", "bubblewrap, landlock, seatbelt, or process for no confinement."
+    )
+    timeout: float | None = option(
+        None, "S", "The time for one job in the sandbox: 300, or 30 for an agent's code.",
+        resume=True,
+    )  # fmt: skip
+    memory: float | None = option(
+        None, "MB", "The memory for one job in the sandbox: 4096.", resume=True
+    )
+    allow_read: Sequence[PathLike] = option(
+        (), "PATH", "Let the sandbox read there.", repeatable=True, path=True, resume=True
+    )
+    allow_write: Sequence[PathLike] = option(
+        (), "PATH", "Let the sandbox write there.", repeatable=True, path=True, resume=True
+    )
+    allow_network: bool = option(False, "", "Let the sandbox use the network.")
+    pass_env: Sequence[str] = option(
+        (), "NAME", "Pass an environment variable to the sandbox.", repeatable=True, resume=True
+    )
+
+    # Where it runs
+    executor: str | Executor = option(
+        "threads", "NAME", "Where calls run: threads, or ray.", resume=True
+    )
+    pool: Sequence[str] = option(
+        (), "POOL.NAME=N", "For ray, such as evaluations.cpus=4.", repeatable=True, resume=True
+    )
+    ship: Sequence[PathLike] = option(
+        (), "PATH", "Copy it to a cluster's nodes.", repeatable=True, path=True, resume=True
+    )
+    run_dir: PathLike | None = None
+    on_event: Callable[[Event], None] | None = None
+
+    command: Mapping[str, Any] | None = internal(None)  # the flags to save for `evograft resume`
+    resumed: bool = internal(False)  # the start is then the saved one: its file may have changed
+    demo_caveat: str = internal("")  # says what is simulated; a demo's split is not recorded
+
+    @classmethod
+    def options(cls) -> Iterator[tuple[Field[Any], Option]]:
+        """Yield each field that is also a flag."""
+        return (
+            (each, each.metadata["option"]) for each in fields(cls) if "option" in each.metadata
         )
-    if any(getattr(limits, name) is not None for name in ("rounds", *CAPS)):
-        return limits
-    if by_rounds:
-        return replace(limits, rounds=DEFAULT_ROUNDS)
-    return replace(limits, max_calls=DEFAULT_CALLS)
+
+    @classmethod
+    def parse_flags(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments that a command's flags stand for, leaving out those not given."""
+        arguments = {}
+        for each in fields(cls):
+            value = flags.get(flag_name(each)) if each.metadata else None
+            is_empty = value in (None, (), []) or (value == "" and each.default == ())
+            if is_empty or (value is False and each.default is not None):
+                continue
+            parse = each.metadata["option"].parse if "option" in each.metadata else None
+            arguments[each.name] = parse(value) if parse else value
+        return arguments
+
+    def changed(self, *names: str) -> list[str]:
+        """Return those of the named options that are not at their defaults."""
+        defaults = {each.name: each.default for each in fields(self)}
+        return [name for name in names if getattr(self, name) not in (defaults[name], [])]
+
+    def check(self) -> None:
+        """Raise `InputError` for a number out of its span, or a switch that is not a bool."""
+        for each, declared in self.options():
+            if (value := getattr(self, each.name)) is None and each.default is None:
+                continue
+            if declared.span:
+                check_number(each.name, value, *declared.span, whole=value_type(each) is int)
+            if value_type(each) is bool and value not in (True, False):
+                raise InputError(f"{each.name} must be True or False, not {value!r:.60}.")
+
+    def identity(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values that a resumed run has to keep, given those that it has recorded.
+
+        A run that was saved before an option existed counts as having used its default.
+        """
+        return {
+            declared.identity: getattr(self, each.name)
+            for each, declared in self.options()
+            if declared.identity
+            and (not recorded or declared.identity in recorded or self.changed(each.name))
+        }
+
+    def with_inferred(self, **values: Any) -> Self:
+        """Return a copy with values that were worked out, which the saved command keeps too."""
+        keys = {each.name: flag_name(each) for each in fields(self)}
+        saved = {keys[name]: value for name, value in values.items()}
+        return replace(self, **values, command=self.command and {**self.command, **saved})
+
+    @property
+    def folder(self) -> Path:
+        """The run's folder. `build` chooses one first, if none was given."""
+        return user_path(self.run_dir or "")
 
 
-def refuse_secrets(start: Artifact, tasks: Iterable[Task] = ()) -> None:
-    remember_env_secrets(os.environ)
-    if any(redact(text) != text for text in start.values()):
-        raise InputError("The start holds a secret key, which the ledger would keep. Take it out.")
-    for number, task in enumerate(tasks, 1):
-        if isinstance(task.gold, str) and redact(task.gold) != task.gold:
-            raise InputError(
-                f"The gold answer of task {number} holds a key, or the value of an environment "
-                "variable named like a secret. A right output would be redacted and score as "
-                "wrong. Take it out, or unset the variable."
-            )
+@dataclass(frozen=True)
+class TaskRunConfig(RunConfig):
+    """The options of `evolve` and `evograft evolve`."""
+
+    tasks: Iterable[Task] | PathLike = option(
+        (), "DATA", "A file of tasks.", flag="data", positional=True, path=True
+    )
+    reward: Callable[[Task, str], Any] | str | None = option(
+        None, "NAME", "exact, contains, number, near, f1, choice, regex, json or judge.",
+        flag="score",
+    )  # fmt: skip
+    _: KW_ONLY
+
+    # Your own functions and objects, in place of those that the options below would make
+    run: Any = None
+    propose: Any = None
+    agent: Any = None
+    strategy: Strategy | None = None
+    policies: Mapping[str, Any] | None = None
+
+    # Tasks
+    prompt: str | None = option(None, "COL", "The column of inputs.")
+    gold: str | None = option(None, "COL", "The column of right answers.")
+    group: str | None = option(
+        None, "COL", "Rows that share its value stay on one side. Inferred, unless none."
+    )
+    sheet: str | None = option(None, "NAME", "The sheet of a workbook.")
+    held_out: Iterable[Task] | PathLike | None = option(
+        None, "FILE", "Your own sealed tasks.", path=True
+    )
+    held_out_frac: float = option(0.3, "SHARE", "The share to seal.")
+
+    # What evolves, and how it is used
+    start: PathLike | None = option(
+        None, "TEXT|FILE|FOLDER", f'What to improve. By default, "{DEFAULT_START}"'
+    )
+    protect: Sequence[str] = option((), "TEXT", "Text that no edit may touch.", repeatable=True)
+    examples: bool | None = option(None, "", "Propose failed tasks as examples.")
+    solver: str | SolverWrapper | None = option(
+        None, "NAME", "Answer every task with self-refine or reflexion."
+    )
+    run_cmd: str | None = option(
+        None, "CMD", "Reads a task in a copy of the start, and prints the answer.",
+        identity="--run-cmd",
+    )  # fmt: skip
+    score_cmd: str | None = option(
+        None, "CMD", "Reads a task and its answer as JSON, and prints a reward."
+    )
+
+    # An agent with tools
+    env: str | None = option(
+        None, "NAME|FILE", "An agent's environment: shop, crafting, website, gym:ID or FILE.py."
+    )
+    mcp: Sequence[str] = option(
+        (), "CMD|URL", "An MCP server whose tools the agent may use.", repeatable=True, resume=True
+    )
+    max_steps: int | None = option(None, "N", "The agent's model calls for one task: 20.")
+    tool_calls: str | None = option(
+        None, "HOW", "native or text. By default, native where the model has them."
+    )
+    context: str | None = option(
+        None, "NAME", "What the agent sees of its past: linear, thinking, clipping or memory."
+    )
+    window: int | None = option(None, "N", "The most tokens in one of the agent's requests.")
+
+    # Limits
+    rounds: int | None = option(
+        None, "N", "Stop after N x workers proposals.", span=_COUNT, resume=True
+    )
+    target_reward: float | None = option(
+        None, "X", "Stop once unsealed tasks score this.", span=(0, 1), resume=True
+    )
+    n_workers: int | None = option(
+        None, "N", "Calls in flight: 8, or 16 for a local model.", flag="workers",
+        span=(1, MAX_WORKERS), resume=True,
+    )  # fmt: skip
+    max_concurrency: int | None = option(
+        None, "N", "Calls in flight, if not as many as workers.", span=(1, MAX_WORKERS), resume=True
+    )
+
+    start_file: str | None = internal(None)  # where `start` was read from
+    is_folder: bool = internal(False)  # `start` is then its path
+    run_base: str = internal(".")  # the folder that paths in `run_cmd` are relative to
+    score_base: str = internal(".")  # the same for `score_cmd`
+
+
+@dataclass(frozen=True)
+class ProgramRunConfig(RunConfig):
+    """The options of `evolve_program`, and of `evograft program`, `ml` and `quant`."""
+
+    start: PathLike | Program = option(
+        MISSING, "INITIAL", "A file or a folder.", flag="initial", parse=user_path,
+        positional=True, path=True,
+    )  # fmt: skip
+    evaluate: Any = option(
+        MISSING, "EVALUATOR", "A Python file or a command.", flag="evaluator", positional=True
+    )
+    _: KW_ONLY
+
+    objectives: Mapping[str, Direction] | None = option(
+        None, "max:NAME|min:NAME", "The first decides.", flag="objective", parse=_parse_objectives,
+        repeatable=True,
+    )  # fmt: skip
+    private: Iterable[str] = option(
+        (), "NAME", "A metric that no prompt may show.", repeatable=True
+    )
+    thresholds: Sequence[float] = option(
+        DEFAULT_THRESHOLDS, "X", "The score that passes a stage.", flag="threshold", repeatable=True
+    )
+    repeats: int = option(
+        3, "N", "Rechecks of a noisy winner.", span=(0, 1_000), identity="repeats"
+    )
+    repair_start: bool = option(False, "", "If the start fails, have it repaired.")
+    notes: PathLike | Iterable[PathLike] = option(
+        (), "PATH", "Notes, papers or an earlier run.", repeatable=True, path=True
+    )
+    embedder: str | Callable[[list[str]], Any] | None = option(
+        "auto", "MODEL", "Searches the notes: a hub id, a folder, or none for keywords.",
+        parse=lambda name: None if name.lower() == "none" else name,
+    )  # fmt: skip
+    evolve_prompts: bool = option(
+        False, "", "Evolve guidance for the model too.", identity="evolve_prompts"
+    )
+
+    # Limits
+    iterations: int | None = option(
+        None, "N", "Programs to ask the model for.", flag="iterations -i", span=(0, UNBOUNDED),
+        resume=True,
+    )  # fmt: skip
+    target_score: float | None = option(
+        None, "X", "Stop once the best program reaches it.", flag="target_score -t", resume=True
+    )
+    n_workers: int = option(
+        4, "N", "Calls in flight.", flag="workers", span=(1, MAX_WORKERS // 2), resume=True
+    )
+    evaluators: int | None = option(
+        None, "N", "Evaluations at once. Use 1 when timing.", span=(1, MAX_WORKERS // 2),
+        resume=True,
+    )  # fmt: skip
+
+    base: str = internal(".")  # the folder that paths in `evaluate` are relative to
+    hidden: Sequence[Path] = internal(())  # files that no candidate may read
+    # What an OpenEvolve project can set besides
+    metrics: MetricsConfig | None = internal(None)
+    population: PopulationConfig | None = internal(None)
+    program_options: Mapping[str, Any] | None = internal(None)
+    judges: Any = internal(None)
+    review: CodeJudgeConfig | None = internal(None)

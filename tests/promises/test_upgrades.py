@@ -64,7 +64,7 @@ def draw_otherwise(monkeypatch):
 
     def changed(self, state):
         restore(self, state)
-        self.random.seed(self.standing.seed + 1)
+        self.random.seed(self.status.seed + 1)
 
     monkeypatch.setattr(routine.Routine, "restore", changed)
 

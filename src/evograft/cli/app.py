@@ -1,28 +1,98 @@
-"""The table of commands, and the exit status."""
+"""The table of commands, the two that concern no run, and the exit status."""
 
 from __future__ import annotations
 
 import sys
+import textwrap
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import click
 
 from evograft.cli import inspect
 from evograft.cli.apply import apply
-from evograft.cli.control import advise, cancel
-from evograft.cli.demo import demo
+from evograft.cli.background import advise, cancel
 from evograft.cli.doctor import doctor
-from evograft.cli.evolve.command import evolve
 from evograft.cli.init import init
 from evograft.cli.inspect import report, status
-from evograft.cli.methods import methods
-from evograft.cli.output import say
-from evograft.cli.program.command import program
-from evograft.cli.program.ml import ml
-from evograft.cli.program.quant import quant
-from evograft.cli.resume import resume
-from evograft.cli.serving import mcp
+from evograft.cli.output import json_flag, put, put_json, say
+from evograft.cli.run import demo, evolve, ml, program, quant, resume
 from evograft.core import VERSION
-from evograft.core.errors import EvograftError, InputError
+from evograft.core.errors import EvograftError, InputError, missing_extra
+from evograft.core.serialization import dumps
+from evograft.methods.registry import get_method, list_methods
+
+WIDTH, INDENT = 100, " " * 11
+_BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when"}
+
+SKILL = Path(__file__).parents[1] / "integrations" / "skills" / "evograft"
+
+
+def _entry(name: str) -> dict[str, Any]:
+    method = get_method(name)
+    commands = {"evolve": method.on_tasks or method.on_agents, "program": method.on_programs}
+    return {
+        "name": name,
+        "kind": method.kind,
+        "evolves": method.evolves,
+        "feedback": method.feedback,
+        "pick_when": method.pick_when,
+        "commands": [command for command, assemble in commands.items() if assemble],
+        "fidelity": method.fidelity,
+        "departures": method.departures,
+        "settings": vars(method.settings()),
+    }
+
+
+def _entries() -> Iterator[dict[str, Any]]:
+    for name in list_methods():
+        try:
+            yield _entry(name)
+        except InputError as error:  # one broken package should not hide the rest
+            say(f"Warning: {error}")
+
+
+@click.command()
+@click.argument("name", required=False)
+@json_flag
+def methods(name: str | None, as_json: bool) -> None:
+    """List the methods, and when to pick each.
+
+    With a NAME, show its settings, and where it departs from the published method.
+    """
+    entries = [_entry(name)] if name else [*_entries()]
+    if as_json:
+        put_json(entries)
+        return
+    for entry in entries:
+        commands = " or ".join(f"evograft {command}" for command in entry["commands"])
+        put(f"{entry['name']}: a {entry['kind']}, for {commands}")
+        rows = [(title, entry[key]) for title, key in _BRIEFLY.items()]
+        if name:
+            settings = " ".join(f"{key}={dumps(value)}" for key, value in entry["settings"].items())
+            rows += [("Fidelity", entry["fidelity"]), ("Settings", settings or "none")]
+            rows += [("Departs", departure) for departure in entry["departures"]]
+        for title, text in (row for row in rows if row[1]):
+            put(textwrap.fill(f"  {title:<9}{text}", WIDTH, subsequent_indent=INDENT))
+        put()
+    put(f"Try {'it' if name else 'one'} offline: evograft demo --method {name or 'NAME'}")
+
+
+@click.command()
+@click.option("--skill", is_flag=True, help="Print the folder of the agent skill, and do no more.")
+def mcp(skill: bool) -> None:
+    """Serve runs to a coding agent, by MCP over stdio."""
+    if skill:
+        put(str(SKILL))
+        return
+    if find_spec("mcp") is None:
+        raise missing_extra("evograft mcp", "mcp")
+    from evograft.integrations.mcp import server
+
+    server([evolve, program, ml, quant], resume).run("stdio")
+
 
 app = click.Group(
     "evograft",
@@ -49,6 +119,7 @@ app = click.Group(
     help="Improve a prompt or a program by measuring every edit, and report a score that is true.",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
 click.version_option(VERSION, prog_name="evograft")(app)
 
 

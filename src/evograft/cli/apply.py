@@ -1,26 +1,56 @@
 """`evograft apply`: carries a run's result into the user's files, keeping their own changes."""
 
+from __future__ import annotations
+
+import json
+import os
 import shlex
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import click
 
 from evograft.cli.inspect import as_text_flag, read_best
-from evograft.cli.next_steps import chat_of_turns, measured_above_start
-from evograft.cli.output import PATH, json_flag, put, put_diff, put_json, run_argument, say
-from evograft.core.artifact import METHOD_KEY
+from evograft.cli.output import (
+    PATH,
+    command_line,
+    json_flag,
+    measured_above_start,
+    measured_chat,
+    put,
+    put_diff,
+    put_json,
+    run_argument,
+    say,
+)
+from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact, digest
 from evograft.core.errors import EvograftError, InputError
-from evograft.core.merge import format_diff
+from evograft.core.merge import diff_lines, format_diff, split_lines, three_way_merge
 from evograft.core.prompts import chat_to_prompt
+from evograft.dataloader.files import read_text
+from evograft.dataloader.source import SourceSnapshot, choose_file_mode, read_source, rewrite_bytes
 from evograft.engine.result import SavedRun, write_with_adapter
 from evograft.engine.result import as_json as json_text
-from evograft.storage.folder import AdapterStore
+from evograft.storage.folder import AdapterStore, write_atomically
 
 _IS_A_CHAT = (
     "This result was measured as a chat, with each worked example as a turn of its own, and may "
     "score far lower as one text. Write the chat with --to chat.json. To merge the text, which "
     "was not measured, add --as-text."
 )
+
+APPLIED = "applied.json"
+"""In the run's folder: the id of the version that each path was last given.
+
+Under "PATH DIGEST", it has the version that the path held when its texts had that digest, so that
+an `apply` that was undone is known to be.
+"""
+Texts = dict[Path, str | None]
+"""None stands for no file."""
 
 
 @click.command()
@@ -34,27 +64,21 @@ def apply(
     run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_text: bool, as_json: bool
 ) -> None:
     """Merge the result into a file or folder, keeping your own changes."""
-    from evograft.cli import apply_merge
-
     run = read_best(run_dir)
     if adapter := AdapterStore(run_dir).of(run.best):
         _check_verdict(run, force or dry_run)
         return _export(run, adapter, to, dry_run, as_json)
     whole = _whole_text(run, to, as_text)
     target = to or _start_file(run)
-    if to is None and apply_merge.is_fresh(target):
+    if to is None and is_missing_or_empty(target):
         raise InputError(
             f"The start, {target}, has been deleted or moved, so nothing was written. "
             "Name a place for the result with --to."
         )
     _check_verdict(run, force or dry_run)
-    plan = (
-        apply_merge.plan_merge(run, target)
-        if whole is None
-        else apply_merge.plan_whole(run, target, whole)
-    )
+    plan = plan_merge(run, target) if whole is None else plan_whole(run, target, whole)
     if not dry_run:
-        apply_merge.carry_out(run, target, plan)
+        write_plan(run, target, plan)
     root = target if run.is_folder and whole is None else target.parent
     sides = plan.before, plan.after
     patch = format_diff(*({str(f.relative_to(root)): t or "" for f, t in s.items()} for s in sides))
@@ -77,7 +101,7 @@ def _whole_text(run: SavedRun, to: Path | None, as_text: bool) -> str | None:
         return json_text(dict(run.best))
     if run.result is None:
         return None
-    if not as_text and (chat := chat_of_turns(run.result, run.command)):
+    if not as_text and (chat := measured_chat(run.result, run.command)):
         if not _takes_a_chat(to or Path((run.command or {}).get("start_file") or ".")):
             raise InputError(_IS_A_CHAT)
         return json_text(chat)
@@ -95,14 +119,14 @@ def _takes_a_chat(path: Path) -> bool:
 
 def _export(run: SavedRun, adapter: Path, to: Path | None, dry_run: bool, as_json: bool) -> None:
     """Weights cannot be merged, so they go to a new folder."""
-    from evograft.cli.apply_merge import start_of
-
     if to is None:
         raise InputError("This result holds an adapter. Give it a new folder: --to adapter.")
     texts = run.best.harness
     if not dry_run:
         one = next(iter(texts.values())) if len(texts) == 1 else dict(texts)
-        write_with_adapter(start_of(run).render(texts) if run.is_folder else one, adapter, to)
+        write_with_adapter(
+            read_start_folder(run).render(texts) if run.is_folder else one, adapter, to
+        )
     if as_json:
         put_json(
             {"path": str(to), "diff": format_diff(run.start, run.best), "written": not dry_run}
@@ -137,3 +161,244 @@ def _check_verdict(run: SavedRun, force: bool) -> None:
             f"The result {fact}, so it was not applied. To apply it all the same, add --force."
         )
     say(f"Warning: the result {fact}.")
+
+
+@dataclass(frozen=True)
+class MergePlan:
+    """What each file that has to change holds now, and what it is to hold."""
+
+    before: Texts
+    after: Texts
+    record: Mapping[str, str] = field(default_factory=dict)  # what to add to `APPLIED`
+    differs: bool = False  # the user has changed the result since it was applied
+
+
+def plan_merge(run: SavedRun, target: Path) -> MergePlan:
+    files, path = _files(run, target), str(target.resolve())
+    held = {key: read_text(file) for file, key in files.items() if file.is_file()}
+    state, applied = f"{path} {digest(held)}", _applied(run)
+    versions = {each.id: each for each in _versions(run)}
+    undone = all(held.get(key) == run.start.get(key) for key in files.values())
+    base = run.start if undone else versions.get(applied.get(state) or applied.get(path, ""))
+    base, fresh = run.start if base is None else base, is_missing_or_empty(target)
+    before: Texts = {}
+    after: Texts = {}
+    for file, key in files.items():
+        current, best = held.get(key), run.best.get(key)
+        merged = best if fresh else _merged(file, base.get(key), current, best)
+        if merged != current:
+            _check_place(file, target)
+            before[file], after[file] = current, merged
+    record = {path: run.best.id} | ({state: base.id} if after and not fresh else {})
+    differs = base == run.best and any(held.get(k) != run.best.get(k) for k in files.values())
+    return MergePlan(before, after, record, differs)
+
+
+def plan_whole(run: SavedRun, target: Path, text: str) -> MergePlan:
+    """For a result that cannot be merged. It is written only over a version of itself."""
+    current = read_text(target) if target.exists() else None
+    if current == text:
+        return MergePlan({}, {})
+    state = f"{target.resolve()} {digest(current)}"
+    if current and state not in _applied(run) and not _is_a_version(run, current):
+        raise InputError(f"{target} holds something else, which would be lost. Name a new file.")
+    _check_place(target, target)
+    record = {f"{target.resolve()} {digest(text)}": run.best.id}
+    return MergePlan({target: current}, {target: text}, record)
+
+
+def write_plan(run: SavedRun, target: Path, plan: MergePlan) -> None:
+    try:
+        if target not in plan.after and is_missing_or_empty(target):
+            read_start_folder(run).stage(run.best, target)
+        else:
+            write_all(plan.after)
+    except OSError as error:
+        where = error.filename or target
+        raise EvograftError(f"{where} could not be written: {error.strerror}.") from error
+    with suppress(EvograftError):  # the run may be somebody else's, and `_repeats` stands in
+        write_atomically(run.run_dir / APPLIED, json.dumps({**_applied(run), **plan.record}))
+
+
+def is_missing_or_empty(target: Path) -> bool:
+    return not target.exists() or (target.is_dir() and not any(target.iterdir()))
+
+
+def _applied(run: SavedRun) -> dict[str, str]:
+    with suppress(OSError, TypeError, ValueError):
+        return dict(json.loads((run.run_dir / APPLIED).read_text()))
+    return {}
+
+
+def _versions(run: SavedRun) -> list[Artifact]:
+    found = (entry.decision.artifact for entry in run.history)
+    return [run.start, run.best, *(each for each in found if each is not None)]
+
+
+def _is_a_version(run: SavedRun, text: str) -> bool:
+    if (prompt := chat_to_prompt(text)) is not None:
+        return [prompt] == [*run.start.values()]
+    with suppress(ValueError, RecursionError):
+        return json.loads(text) in [dict(each) for each in _versions(run)]
+    return False
+
+
+def _files(run: SavedRun, target: Path) -> Mapping[Path, str]:
+    """Each file that the result, or one that was applied before, changes, with its key."""
+    if not run.is_folder:
+        if len(run.start) != 1 or run.best.keys() != run.start.keys():
+            shown = command_line("show", run.run_dir)
+            raise InputError(f"This result has several parts, not one file. See {shown}")
+        if target.is_dir():
+            raise InputError(f"The result is a file, and {target} is a folder. Name a file.")
+        return {target: next(iter(run.start))}
+    if target.exists() and not target.is_dir():
+        raise InputError(f"The result is a folder, and {target} is not. Name one with --to.")
+    ids = {*_applied(run).values(), run.best.id}
+    names = {
+        name
+        for version in _versions(run)
+        if version.id in ids
+        for name in {*version, *run.start}
+        if is_missing_or_empty(target) or version.get(name) != run.start.get(name)
+    }
+    return {target / name: name for name in sorted(names)}
+
+
+def _check_place(file: Path, target: Path) -> None:
+    if not file.resolve().is_relative_to(target.resolve()):
+        raise EvograftError(f"{file} leads out of {target}, so nothing was written.")
+    if file.is_dir() and file != target:
+        raise _conflict(file)
+    if blocker := next((p for p in file.parents if p.exists() and not p.is_dir()), None):
+        raise _conflict(blocker)
+
+
+def _merged(file: Path, base: str | None, current: str | None, best: str | None) -> str | None:
+    if current in (base, best):
+        return best
+    if base == best:
+        return current
+    if base is not None and current is not None and best is not None:
+        # Editors add and drop a file's last line break, which is no change to its last line.
+        texts = [text.removesuffix("\n") for text in (base, current, best)]
+        if not _repeats(*texts) and (merged := three_way_merge(*texts)) is not None:
+            return merged + "\n" * current.endswith("\n")
+    raise _conflict(file)
+
+
+def _repeats(base: str, current: str, best: str) -> bool:
+    """Whether the file has a part of what the result inserts, as an edited copy of it would."""
+    old = split_lines(base)
+    mine = {hunk[:2]: hunk.lines for hunk in diff_lines(old, split_lines(current))}
+    for start, end, theirs in diff_lines(old, split_lines(best)):
+        ours = mine.get((start, end), ())
+        shared = any(line and any(map(str.isalpha, line)) for line in {*ours} & {*theirs})
+        if shared and f"\n{_joined(theirs)}\n" not in f"\n{_joined(ours)}\n":
+            return True
+    return False
+
+
+def _joined(lines: tuple[str | None, ...]) -> str:
+    return "\n".join(line or "" for line in lines)
+
+
+def _conflict(file: Path) -> EvograftError:
+    return EvograftError(
+        f"{file} has changed where the run changed it, so nothing was written. "
+        "Write the result to a new place with --to, and merge the two."
+    )
+
+
+def read_start_folder(run: SavedRun) -> SourceSnapshot:
+    """The journal has only the editable files, so the others come from where the start lies."""
+    command = run.command or {}
+    if (
+        not (origin := command.get("start_file"))
+        or is_missing_or_empty(Path(origin))
+        or not Path(origin).is_dir()
+    ):
+        if [*run.start] != [INSTRUCTIONS_FILE]:  # as when it was made from a text
+            say("The start's folder is not known, so its frozen and binary files are left out.")
+        return SourceSnapshot("", True, run.start)
+    data = [Path(path) for name in ("data", "held_out") if (path := command.get(name))]
+    source = read_source(Path(origin), (), [run.run_dir, *data])
+    for note in source.notes:
+        say(note)
+    evolved = {*run.start, *run.best}
+    source = replace(source, texts={n: text for n, text in source.texts.items() if n in evolved})
+    return source.with_texts(run.start)
+
+
+def encode_for_file(file: Path, text: str) -> bytes:
+    """Return the bytes that make `file` read as `text`, with every other byte as it is now."""
+    try:
+        return rewrite_bytes(file.read_bytes() if file.exists() else b"", text)
+    except UnicodeEncodeError as error:
+        raise EvograftError(
+            f"The result has the character {error.object[error.start]!r}, which the encoding of "
+            f"{file} lacks, so nothing was written. Save the file as UTF-8, and apply again."
+        ) from None
+
+
+def write_all(texts: Mapping[Path, str | None]) -> None:
+    """Write each text, or delete the file for None. After an error, the files are as they were.
+
+    A file is written in place, since a replacement would lose its owner, its hard links and its
+    access list. Until all are written, a copy of each lies beside it, in case of a crash.
+    """
+    contents = {
+        file: encode_for_file(file, text) for file, text in texts.items() if text is not None
+    }
+    copies: list[Path] = []
+    with ExitStack() as undo:
+        for file, text in texts.items():
+            if text is None:
+                copies.append(copy := _name_for_copy(file, undo))
+                file.replace(copy)
+                undo.callback(copy.replace, file)
+            elif file.exists():
+                copies.append(copy := _name_for_copy(file, undo))
+                _overwrite(copy, old := file.read_bytes())
+                file.open("r+b").close()  # if that is refused, there is nothing to undo
+                undo.push(partial(_restore, file, old, copy))
+                _overwrite(file, contents[file])
+            else:
+                _create(file, contents[file], choose_file_mode(text), undo)
+        undo.pop_all()
+    for copy in copies:
+        copy.unlink()
+
+
+def _name_for_copy(file: Path, undo: ExitStack) -> Path:
+    descriptor, name = tempfile.mkstemp(".orig", f".{file.name[:50]}.", file.parent)
+    os.close(descriptor)
+    undo.callback(Path(name).unlink, missing_ok=True)
+    return Path(name)
+
+
+def _overwrite(file: Path, data: bytes) -> None:
+    with file.open("r+b") as stream:  # not truncated first, so the old bytes still fit a full disk
+        stream.write(data)
+        stream.truncate()
+        os.fsync(stream.fileno())
+
+
+def _restore(file: Path, old: bytes, copy: Path, *_: object) -> None:
+    try:
+        _overwrite(file, old)
+    except OSError as error:
+        kept = copy.rename(copy.with_suffix(".kept"))
+        raise EvograftError(
+            f"{file} could not be written: {error.strerror}. What it held is in {kept}."
+        ) from error
+
+
+def _create(file: Path, data: bytes, mode: int, undo: ExitStack) -> None:
+    for folder in reversed([each for each in file.parents if not each.exists()]):
+        folder.mkdir()
+        undo.callback(folder.rmdir)
+    real = file.resolve()  # a link may lead to a file that does not exist yet
+    real.touch(mode, exist_ok=False)
+    undo.callback(real.unlink)
+    _overwrite(real, data)

@@ -1,15 +1,60 @@
-"""`evograft init` and `evograft doctor`."""
+"""`evograft doctor`: checks the set-up by trying each part of it."""
 
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, Literal
 
 import click
 
-from evograft.cli.flags import SPEC, flag
-from evograft.cli.output import PATH, json_flag, put, put_json
+from evograft.build.inputs import names_a_file
+from evograft.cli.flags import flag, load_settings
+from evograft.cli.output import PATH, json_flag, put, put_json, say
+from evograft.cli.run import evolve, program
+from evograft.config import MODEL_SPECS, SETTINGS_FILE, parse_price
+from evograft.core.chat import Request
+from evograft.core.errors import EvograftError, InputError, ProviderError
+from evograft.core.secrets import remember_env_secrets
+from evograft.core.text import one_line
+from evograft.dataloader import read_text
+from evograft.engine.result import format_dollars
+from evograft.models import model_from_spec
+from evograft.models.providers.coding_agents import confine_agents
+from evograft.models.providers.local import LocalModel
+from evograft.sandbox.levels import describe_gaps
+from evograft.sandbox.pool import SandboxPool
+from evograft.sandbox.settings import Sandbox
+from evograft.storage.git import require_git
+
+Status = Literal["ok", "note", "problem"]
+TomlSettings = Mapping[str, Any]
+
+SECONDS = 60.0  # for the sandbox's job, and for a model's reply
+GREETING = Request(({"role": "user", "content": "Reply with the word OK."},), max_tokens=16)
+EXTRAS = {
+    "anthropic": ("anthropic:NAME models", ("anthropic",)),
+    "local": ("local models", ("torch", "transformers")),
+    "mcp": ("`evograft mcp`", ("mcp",)),
+    "dspy": ("the DSPy optimiser", ("dspy",)),
+    "train": ("training", ("peft", "trl")),
+    "memory": ("search by meaning", ("sentence_transformers",)),
+    "ml": ("`evograft ml`", ("pandas", "sklearn")),
+    "quant": ("`evograft quant`", ("pandas",)),
+    "ray": ("--executor ray", ("ray",)),
+    "browser": ("websites as environments", ("playwright",)),
+    "gym": ("--env gym:ID", ("gymnasium",)),
+}
 
 
 @click.command()
-@flag("model", "SPEC", f"{SPEC} It is sent one tiny request.")
+@flag("model", "SPEC", f"{MODEL_SPECS} It is sent one tiny request.")
 @flag("config", "FILE", "Settings, in place of evograft.toml.", type=PATH)
 @json_flag
 def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
@@ -17,10 +62,8 @@ def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
 
     It exits with 1 only for what would stop a run.
     """
-    from evograft.cli.doctor_checks import checkup
-
     checks = []
-    for check in checkup(model, config):
+    for check in run_checks(model, config):
         checks.append(check)
         if not as_json:
             lead = f"\n{'':<20}Fix: " if check.status == "problem" else " "
@@ -31,3 +74,149 @@ def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
     else:
         put("\nNothing here would stop a run." if ready else "\nA run would stop at each problem.")
     return 0 if ready else 1
+
+
+@dataclass(frozen=True)
+class DoctorCheck:
+    """A `problem` would stop a run. A `note` would not."""
+
+    name: str
+    status: Status
+    detail: str
+    fix: str = ""
+
+
+def run_checks(spec: str | None, config: Path | None) -> Iterator[DoctorCheck]:
+    remember_env_secrets(os.environ)
+    settings, found = _check_settings(config)
+    yield _check_git()
+    yield _check_sandbox(settings)
+    yield from map(_check_extra, EXTRAS)
+    yield found
+    spec, author = spec or settings.get("model"), settings.get("reflector")
+    if spec:
+        yield _check_model("model", spec, settings, settings.get("price"))
+    elif not (author and "initial" in settings):
+        default = "A run would use a small local one, which needs the `local` extra."
+        fix = f"To check one, pass --model SPEC or set model in {SETTINGS_FILE}."
+        yield DoctorCheck("model", "note", f"None is set, so nothing was sent. {default}", fix)
+    if author and author != spec:
+        price = settings.get("price") if "initial" in settings else None
+        yield _check_model("reflector", author, settings, price)
+
+
+def _check_git() -> DoctorCheck:
+    fix = "Install git, as in `apt install git` or `brew install git`."
+    try:
+        command = [require_git(), "--version"]
+        done = subprocess.run(command, capture_output=True, timeout=SECONDS, check=True)
+    except InputError:
+        return DoctorCheck(
+            "git", "problem", "It is not on the PATH, and a run's ledger needs it.", fix
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        return DoctorCheck("git", "problem", f"It does not run: {error}", fix)
+    return DoctorCheck("git", "ok", one_line(done.stdout.decode(errors="replace")))
+
+
+def _check_sandbox(settings: TomlSettings) -> DoctorCheck:
+    try:
+        with (
+            SandboxPool(Sandbox(settings.get("sandbox"), SECONDS)) as cells,
+            cells.borrow() as cell,
+        ):
+            ended = cell.run([sys.executable, "-c", "print(6 * 7)"])
+        fault = "" if ended.stdout.strip() == "42" else f"A job failed. {ended.why} {ended.stderr}"
+    except (EvograftError, OSError) as error:
+        fault = str(error)
+    if fault:
+        unused = "data" in settings and not {"run_cmd", "score_cmd"} & settings.keys()
+        fix = 'Mend that, or set sandbox = "process" to run code with your own access.'
+        return DoctorCheck("sandbox", "note" if unused else "problem", one_line(fault, 500), fix)
+    ran = f"A job ran at the level {cells.level}"
+    if cells.level == "process":
+        weak = f"{ran}, where candidates can reach your files and the network."
+        return DoctorCheck("sandbox", "note", weak, "Take sandbox out of the settings.")
+    if gap := describe_gaps(cells.level):
+        return DoctorCheck(
+            "sandbox", "note", f"{ran}.{gap}", "Install bubblewrap, or a newer kernel."
+        )
+    return DoctorCheck("sandbox", "ok", f"{ran}.")
+
+
+def _check_extra(name: str) -> DoctorCheck:
+    purpose, modules = EXTRAS[name]
+    if all(map(find_spec, modules)):
+        return DoctorCheck(name, "ok", f"The extra is installed, for {purpose}.")
+    fix = f'In your clone: pip install ".[{name}]"'
+    return DoctorCheck(name, "note", f"Missing, and only for {purpose}.", fix)
+
+
+def _check_settings(config: Path | None) -> tuple[TomlSettings, DoctorCheck]:
+    """Read as the command that they are for would read them."""
+    if config is None and not os.path.isfile(SETTINGS_FILE):
+        return {}, DoctorCheck(
+            "settings", "note", f"There is no {SETTINGS_FILE} here.", "Run `evograft init`."
+        )
+    path = config or Path(SETTINGS_FILE)
+    try:
+        for_program = re.search(r"^\s*(initial|evaluator)\s*=", read_text(path), re.MULTILINE)
+        load_settings(context := click.Context(program if for_program else evolve), None, path)
+    except InputError as error:
+        return {}, DoctorCheck("settings", "problem", str(error), f"Correct {path}.")
+    settings = context.default_map or {}
+    for name in ("data", "held_out", "initial", "start"):
+        value = settings.get(name)
+        is_path = value is not None and (name != "start" or names_a_file(value, Path()))
+        if is_path and not os.path.lexists(str(value)):
+            lost = f"{name} is {value}, which does not exist."
+            return settings, DoctorCheck(
+                "settings", "problem", lost, f"Create it, or correct {path}."
+            )
+    return settings, DoctorCheck(
+        "settings", "ok", f"{path} can be read, and the files it names exist."
+    )
+
+
+def _check_model(role: str, spec: str, settings: TomlSettings, price: str | None) -> DoctorCheck:
+    timeout, url = None if spec.startswith("local") else SECONDS, settings.get("api_base")
+    try:
+        model = model_from_spec(
+            spec, base_url=url, price=parse_price(price) if price else None, timeout=timeout
+        )
+        confine_agents([model], Sandbox(settings.get("sandbox")))
+        loading = " Its weights are downloaded if need be." if isinstance(model, LocalModel) else ""
+        say(f"Sending one tiny request to {spec}.{loading}")
+        try:
+            reply = model.send(GREETING)
+        except ProviderError as error:
+            if error.retry_after != 0:
+                raise
+            say("The server asks for it again, as when it refuses a parameter.")
+            reply = model.send(GREETING)
+    except InputError as error:
+        return DoctorCheck(role, "problem", str(error), "Do that, or choose another model.")
+    except ProviderError as error:
+        if error.rate_limited:
+            return DoctorCheck(
+                role, "note", str(error), "A run waits and retries. Try again shortly."
+            )
+        fix = "Check the model's name, its key, its base URL and that its server is up."
+        return DoctorCheck(role, "problem", str(error), fix)
+    used, bound = reply.usage, model.worst_case(GREETING)
+    tokens = "unknown tokens" if used.tokens is None else f"{used.tokens:,} tokens"
+    cost = "an unknown cost" if used.cost is None else _small(used.cost)
+    said = f"{spec} answered one request: {tokens}, {cost}."
+    for cap, known in (
+        ("max_tokens", None not in (used.tokens, bound.tokens)),
+        ("max_cost", None not in (used.cost, bound.cost)),
+    ):
+        if cap in settings and not known:
+            priced = 'Set price = "IN,OUT", in USD per million tokens, or cap max_calls alone.'
+            fix = priced if None not in (used.tokens, bound.tokens) else "Cap max_calls alone."
+            return DoctorCheck(role, "problem", f"{said} {cap} cannot be kept with it.", fix)
+    return DoctorCheck(role, "ok", said)
+
+
+def _small(cost: float) -> str:
+    return "under $0.0001" if 0 < cost < 1e-4 else format_dollars(cost)

@@ -1,4 +1,4 @@
-"""The commands that read a run's folder."""
+"""The commands that read a run's folder: `status`, `log`, `diff`, `show` and `report`."""
 
 import sys
 import time
@@ -7,11 +7,12 @@ from pathlib import Path
 
 import click
 
-from evograft.cli.next_steps import chat_of_turns, next_steps
 from evograft.cli.output import (
     PATH,
     decision_line,
     json_flag,
+    measured_chat,
+    next_steps,
     put,
     put_diff,
     put_json,
@@ -57,7 +58,7 @@ def status(run_dir: Path, as_json: bool) -> None:
     steps = next_steps(run)
     if as_json:
         known = {"run_dir": str(run_dir), "usage": run.usage, "outcomes": outcomes}
-        known |= {"accepted": accepted(run), "best_score": _best_score(run)}
+        known |= {"accepted": count_accepted(run), "best_score": _best_score(run)}
         last = {"last_result": run.result and result_fields(run.result)}
         facts = result_fields(final) if final else known | last
         facts |= {"log": log_file, "next": steps}
@@ -101,7 +102,7 @@ def _best_score(run: SavedRun) -> float | None:
     return leaders[-1].score if leaders else None
 
 
-def accepted(run: SavedRun) -> int:
+def count_accepted(run: SavedRun) -> int:
     return count_outcomes(entry.decision for entry in run.history).get("committed", 0)
 
 
@@ -159,7 +160,7 @@ def show(run_dir: Path, messages: bool, as_text: bool, as_json: bool) -> None:
     rendered = run.result.rendered if run.result else dict(texts)
     if not isinstance(rendered, str) and len(texts) == 1:
         (rendered,) = texts.values()
-    chat = chat_of_turns(run.result, run.command) if run.result and not as_text else ()
+    chat = measured_chat(run.result, run.command) if run.result and not as_text else ()
     if messages:
         put_json(_messages(run, rendered))
     elif as_json:

@@ -11,17 +11,18 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from evograft.api import block_on
-from evograft.build.programs import ProgramJob, assemble, contract_of, path_of, slots
+from evograft.build import build
+from evograft.build.programs import find_start
+from evograft.config import ProgramRunConfig
 from evograft.core.errors import EvograftError, InputError
-from evograft.core.evaluation import MEAN_OBJECTIVE
+from evograft.core.evaluation import DEFAULT_THRESHOLDS, MEAN_OBJECTIVE
 from evograft.core.paths import user_path
 from evograft.core.settings import parse_settings
-from evograft.core.steps import RunLimits
 from evograft.core.text import one_line
 from evograft.dataloader import read_text
 from evograft.engine.result import Result, SavedRun, read_run
@@ -30,7 +31,6 @@ from evograft.evaluators.results import MetricsConfig
 from evograft.methods.programs.openevolve import OpenEvolveSettings
 from evograft.models import Model, Retries, model_from_spec
 from evograft.operators.programs import CodeJudgeConfig, fence_language
-from evograft.sandbox.settings import Sandbox
 from evograft.search.archive import GRAFT, START
 from evograft.search.population import PopulationConfig
 from evograft.search.stopping import PatienceConfig
@@ -73,7 +73,13 @@ def run_evolution(
     iterations: int | None = None,
     output_dir: str | os.PathLike[str] | None = None,
 ) -> EvolutionResult:
-    """The program is a path, code or lines. The evaluator is a path, code or a function."""
+    """Run an OpenEvolve project, and write its best program under `output_dir`.
+
+    The program is a path, code or lines. The evaluator is a path, code or a function. `config` is
+    the path of a `config.yaml`, or its contents as a dict:
+
+        run_evolution("initial_program.py", "evaluator.py", "config.yaml", iterations=50)
+    """
     if not isinstance(config, str | os.PathLike | Mapping | None):
         raise InputError(f"config must be the path of a YAML file, or a dict, not {config!r:.60}.")
     settings = (
@@ -82,16 +88,16 @@ def run_evolution(
         else OpenEvolveConfig(config or {})
     )
     given = "\n".join(initial_program) if isinstance(initial_program, list) else initial_program
-    path = path_of(given)
-    folder = user_path(output_dir or beside(path or Path("program")))
-    run_dir, models = new_run_in(folder), models_of(settings)
+    path = find_start(given)
+    folder = user_path(output_dir or default_output(path or Path("program")))
+    run_dir, models = new_run_folder(folder), project_models(settings)
     if isinstance(evaluator, str) and "def evaluate" in evaluator:
         (file := folder / f"evaluator-{run_dir.name}" / "evaluator.py").parent.mkdir(parents=True)
         file.write_text(evaluator, encoding="utf-8")
         evaluator = file
-    job = job_of(settings, path or given, evaluator, models, None)
-    limits = job.limits if iterations is None else replace(job.limits, iterations=iterations)
-    run = assemble(replace(job, limits=limits, run_dir=run_dir, private=[*job.private, folder]))
+    options = {"start": path or given, "evaluate": evaluator, "model": models, "run_dir": run_dir}
+    options |= {} if iterations is None else {"iterations": iterations}
+    run = build(project_config(settings, None, **options, hidden=[folder]))
     if warning := settings.warning():
         warnings.warn(warning.removeprefix("Warning: "), stacklevel=2)
     result = block_on(execute(run))
@@ -186,72 +192,64 @@ class OpenEvolveConfig:
         return f"Warning: these settings have no effect here: {unread}." if unread else None
 
 
-def job_of(
-    config: OpenEvolveConfig,
-    start: Any,
-    evaluate: Any,
-    models: Mapping[Model, float],
-    api_base: str | None,
-) -> ProgramJob:
-    evaluator, prompt = config.section("evaluator"), config.section("prompt")
-    settings = _layout(config)
+def project_config(
+    project: OpenEvolveConfig, judges_url: str | None, **given: Any
+) -> ProgramRunConfig:
+    """Return the config that a project's settings stand for. The options in `given` override them.
+
+    `given` has at least `start`, `evaluate` and `model`.
+    """
+    evaluator, prompt = project.section("evaluator"), project.section("prompt")
+    settings, (patience, watched) = _method_settings(project), _patience(project)
     cascade = evaluator.get("cascade_evaluation", True)
-    gates = evaluator.get("cascade_thresholds", [*MetricsConfig.thresholds])[
-        :2
-    ]  # it has three stages
-    contract = MetricsConfig(
-        thresholds=contract_of(None, (), gates).thresholds,
-        cascade=cascade,
-        retries=0 if cascade else max(0, evaluator.get("max_retries", 3)),
-        conventional=("combined_score",),
-        averages=True,
-        features=parse_settings(OpenEvolveSettings, settings).feature_dimensions,
-        artifacts=os.environ.get("ENABLE_ARTIFACTS", "true").lower() != "false",
-    )
-    patience, watched = _patience(config)
+    thresholds = evaluator.get("cascade_thresholds", [*DEFAULT_THRESHOLDS])
     shown = prompt.get("max_artifact_bytes", 20_480) * prompt.get("include_artifacts", True)
     workers = evaluator.get("parallel_evaluations", 1)
-    limits = RunLimits(
-        workers,
-        slots(workers, workers),
-        patience=patience,
-        iterations=config.get("max_iterations", 10_000),
-    )
-    options = {
-        "enforce_blocks": config.get("enforce_evolve_blocks", False),
-        "max_chars": min(config.get("max_code_length", 10_000), MAX_CHARS),
+    program_options = {
+        "enforce_blocks": project.get("enforce_evolve_blocks", False),
+        "max_chars": min(project.get("max_code_length", 10_000), MAX_CHARS),
     }
-    if not isinstance(start, Path):
-        options["name"] = f"program{config.get('file_suffix', '.py')}"
-    judges, review = None, CodeJudgeConfig()
+    if not isinstance(given["start"], Path):
+        program_options["name"] = f"program{project.get('file_suffix', '.py')}"
+    project.get("language", kind=str)  # `write_best` reads it later
+    options: dict[str, Any] = {
+        "goal": _message(prompt, "system_message"),
+        "method": "openevolve",
+        "seed": abs(project.get("random_seed", 42)),
+        "repair_start": True,
+        "thresholds": thresholds[:2],  # OpenEvolve has three stages
+        "timeout": evaluator.get("timeout", 300.0),
+        "n_workers": workers,
+        "evaluators": workers,
+        "iterations": project.get("max_iterations", 10_000),
+        "patience": patience,
+        "program_options": program_options,
+        "population": PopulationConfig(feedback_chars=max(0, shown), patience=watched),
+        "metrics": MetricsConfig(
+            cascade=cascade,
+            retries=0 if cascade else max(0, evaluator.get("max_retries", 3)),
+            conventional=("combined_score",),
+            averages=True,
+            features=parse_settings(OpenEvolveSettings, settings).feature_dimensions,
+            artifacts=os.environ.get("ENABLE_ARTIFACTS", "true").lower() != "false",
+        ),
+    }
     if evaluator.get("use_llm_feedback", False):
-        llm = config.section("llm")
-        judges = _weighted(llm, llm.entries("evaluator_models"), api_base, {}) or models
-        weight = evaluator.get("llm_feedback_weight", 0.1)
-        review = CodeJudgeConfig(weight=weight, system=_message(prompt, "evaluator_system_message"))
-    config.get("language", kind=str)  # for `best/`
-    holds_key = config.path and _LITERAL_KEY.search(read_text(config.path))
-    return ProgramJob(
-        start,
-        evaluate,
-        models,
-        limits,
-        contract,
-        PopulationConfig(feedback_chars=max(0, shown), patience=watched),
-        Sandbox(timeout=evaluator.get("timeout", 300.0)),
-        goal=_message(prompt, "system_message"),
-        repair_start=True,
-        method="openevolve",
-        settings=settings,
-        seed=abs(config.get("random_seed", 42)),
-        private=[config.path] if config.path and holds_key else [],
-        program_options=options,
-        judges=judges,
-        review=review,
-    )
+        llm = project.section("llm")
+        options["judges"] = _weighted(llm, llm.entries("evaluator_models"), judges_url, {})
+        options["review"] = CodeJudgeConfig(
+            weight=evaluator.get("llm_feedback_weight", 0.1),
+            system=_message(prompt, "evaluator_system_message"),
+        )
+    options |= given
+    if options["method"] == "openevolve":
+        options["settings"] = settings | given.get("settings", {})
+    if project.path and _LITERAL_KEY.search(read_text(project.path)):
+        options["hidden"] = [project.path, *given.get("hidden", ())]
+    return ProgramRunConfig(**options)
 
 
-def _layout(config: OpenEvolveConfig) -> dict[str, Any]:
+def _method_settings(config: OpenEvolveConfig) -> dict[str, Any]:
     homes = {
         "num_top_programs": config.section("prompt"),
         "num_diverse_programs": config.section("prompt"),
@@ -284,7 +282,7 @@ def _message(prompt: OpenEvolveConfig, key: str) -> str:
     return "" if text == key else text
 
 
-def models_of(
+def project_models(
     config: OpenEvolveConfig,
     api_base: str | None = None,
     primary: str | None = None,
@@ -351,22 +349,22 @@ def _model(
     return model_from_spec(f"openai:{name}", **settings | dict(given))
 
 
-def beside(start: Path) -> Path:
+def default_output(start: Path) -> Path:
     return start.parent / DEFAULT
 
 
-def new_run_in(output: Path) -> Path:
+def new_run_folder(output: Path) -> Path:
     return output / f"run-{new_run_dir().name}"
 
 
-def run_in(checkpoint: Path) -> Path:
-    """An output folder stands for its latest run."""
+def find_run(checkpoint: Path) -> Path:
+    """Return the run that a checkpoint names. An output folder stands for its latest run."""
     journals = checkpoint.glob(f"run-*/{JOURNAL}")
     latest = max(journals, key=lambda journal: journal.stat().st_mtime_ns, default=None)
     return latest.parent if latest else checkpoint
 
 
-def iterations_of(run: SavedRun) -> int:
+def count_iterations(run: SavedRun) -> int:
     decisions = (entry.decision for entry in run.history)
     return len({d.edit for d in decisions if d.edit is not None and d.author != GRAFT})
 

@@ -1,0 +1,126 @@
+"""Makes the parts that runs on tasks and on programs share: limits, sandbox, executor, models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from evograft.config import DEFAULT_MODEL, RunConfig, parse_assignments
+from evograft.core.artifact import Artifact
+from evograft.core.errors import InputError, unknown_name
+from evograft.core.protocols import Executor, PoolName
+from evograft.core.secrets import redact
+from evograft.core.steps import RunLimits
+from evograft.core.task import Task
+from evograft.engine.budget import CAPS
+from evograft.engine.result import read_run
+from evograft.executors import resolve_executor
+from evograft.models import model_from_spec
+from evograft.sandbox.settings import Sandbox
+
+Config = TypeVar("Config", bound=RunConfig)
+Notify = Callable[[str], None]
+
+BOUNDS = (*CAPS, "rounds", "iterations")
+"""The limits that are sure to end a run."""
+SANDBOX_OPTIONS = {
+    "timeout": "timeout",
+    "memory": "memory_mb",
+    "allow_read": "read",
+    "allow_write": "write",
+    "allow_network": "network",
+    "pass_env": "env",
+}
+"""The field of `Sandbox` that each option sets."""
+USES_DEFAULT_MODEL = f"No --model was given, so this uses the small local model {DEFAULT_MODEL}."
+
+
+def saved_bounds(run_dir: Path) -> dict[str, Any]:
+    """Return the bounds of the run in a folder, or nothing if it holds none."""
+    with suppress(InputError):
+        limits = vars(read_run(run_dir).limits)
+        return {name: limits[name] for name in BOUNDS if limits[name] is not None}
+    return {}
+
+
+def with_bounds(config: Config, **default: int) -> Config:
+    """Give a config with no bound those of its existing run, or else the default.
+
+    Leaving out the caps of an existing run must not lift them.
+    """
+    if any(getattr(config, name, None) is not None for name in BOUNDS):
+        return config
+    saved = {
+        name: cap for name, cap in saved_bounds(config.folder).items() if hasattr(config, name)
+    }
+    return config.with_inferred(**saved or default)
+
+
+def make_limits(config: RunConfig, n_workers: int, max_concurrency: int) -> RunLimits:
+    names = [each.name for each in fields(RunLimits) if hasattr(config, each.name)]
+    given = {name: getattr(config, name) for name in names}
+    return RunLimits(**given | {"n_workers": n_workers, "max_concurrency": max_concurrency})
+
+
+def make_sandbox(config: RunConfig, **defaults: Any) -> Sandbox:
+    """Combine the sandbox options. `defaults` apply unless a whole `Sandbox` was given."""
+    if not isinstance(given := config.sandbox, Sandbox | str | None):
+        raise InputError(f"sandbox must be like Sandbox(timeout=60), not {given!r:.60}.")
+    overrides = {
+        SANDBOX_OPTIONS[name]: getattr(config, name) for name in config.changed(*SANDBOX_OPTIONS)
+    }
+    level: Any = given
+    return replace(given if isinstance(given, Sandbox) else Sandbox(level, **defaults), **overrides)
+
+
+def make_executor(config: RunConfig) -> Executor:
+    if config.executor != "ray":
+        # A command may name another executor, to override the cluster that a file or a run has.
+        if config.changed("pool", "ship") and not (config.command or {}).get("executor"):
+            raise InputError("--pool and --ship are for a cluster. Add --executor ray.")
+        return resolve_executor(config.executor)
+    from evograft.executors import Pool, Ray
+
+    known = [f"{name}.{each.name}" for name in get_args(PoolName) for each in fields(Pool)]
+    if malformed := next((each for each in config.pool if "=" not in each), None):
+        raise InputError(f"--pool is like evaluations.cpus=4, not {malformed!r:.60}.")
+    asked: dict[str, Any] = {}
+    for key, value in parse_assignments(config.pool).items():
+        if key not in known:
+            raise unknown_name("setting of a pool", key, known)
+        name, _, setting = key.partition(".")
+        asked.setdefault(name, {})[setting] = value
+    pools: dict[str, Any] = {name: Pool(**each) for name, each in asked.items()}
+    return Ray(**pools, ship=config.ship)
+
+
+def make_model(given: Any, **settings: Any) -> Any:
+    """Return the model that a spec names. A model or a function is returned as it is."""
+    if isinstance(given, str):
+        return model_from_spec(given, **settings)
+    if any(value is not None for value in settings.values()):
+        raise InputError(
+            'api_base, reply_tokens and price are for a model that is named, like "openai:NAME". '
+            "Give them to the function that makes your model instead."
+        )
+    return given
+
+
+def check_api_base(config: RunConfig) -> None:
+    if config.api_base and not (config.model or config.reflector):
+        raise InputError("--api-base needs the name of a model there: add --model openai:NAME.")
+
+
+def refuse_secrets(start: Artifact, tasks: Iterable[Task] = ()) -> None:
+    if any(redact(text) != text for text in start.values()):
+        raise InputError("The start holds a secret key, which the ledger would keep. Take it out.")
+    for number, task in enumerate(tasks, 1):
+        if isinstance(task.gold, str) and redact(task.gold) != task.gold:
+            raise InputError(
+                f"The gold answer of task {number} holds a key, or the value of an environment "
+                "variable named like a secret. A right output would be redacted and score as "
+                "wrong. Take it out, or unset the variable."
+            )

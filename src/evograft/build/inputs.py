@@ -1,0 +1,430 @@
+"""Turns the files, model specs and commands that a `TaskRunConfig` names into objects."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from evograft.agents import LLMAgent
+from evograft.agents.context import ContextWindow
+from evograft.agents.tool_agent import CODE_SECONDS, MAX_STEPS, ToolAgent
+from evograft.build.common import (
+    SANDBOX_OPTIONS,
+    USES_DEFAULT_MODEL,
+    Notify,
+    check_api_base,
+    make_model,
+    make_sandbox,
+)
+from evograft.config import DEFAULT_MODEL, DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
+from evograft.core.artifact import digest
+from evograft.core.errors import InputError
+from evograft.core.paths import matches_patterns, user_path
+from evograft.core.prompts import chat_to_prompt
+from evograft.core.protocols import Strategy
+from evograft.core.task import Task
+from evograft.core.text import as_list, format_count, one_line
+from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
+from evograft.dataloader.attachments import find_attachments
+from evograft.dataloader.copies import find_data_copies
+from evograft.dataloader.roles import NO_COLUMN
+from evograft.dataloader.source import is_too_broad
+from evograft.engine.result import read_run
+from evograft.environments.registry import parse_file_spec
+from evograft.evaluators.commands import CommandLine, CommandScorer, CommandSolver
+from evograft.methods.registry import resolve_methods
+from evograft.models.providers.coding_agents import CodingAgent, confine_agents
+from evograft.models.providers.local import LocalModel
+from evograft.operators.reflect import reflector
+from evograft.sandbox.settings import Sandbox
+from evograft.scoring import infer_scorer, scorer
+from evograft.strategies import FileTree, SingleSlot
+
+SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
+TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
+_COLUMN_OPTIONS = ("prompt", "gold", "group", "sheet")
+_TOOL_OPTIONS = ("max_steps", "tool_calls", "context", "window")
+
+
+def names_a_file(start: str, folder: Path) -> bool:
+    """Tell a path from a prompt. What looks like a path is one, so that a typo is not evolved."""
+    return (
+        (bool(start.strip()) and os.path.exists(folder / user_path(start)))
+        or ("/" in start and len(start.split()) == 1)
+        or ("\n" not in start and start.lower().endswith(TEXT_SUFFIXES))
+    )
+
+
+class TaskInputs:
+    """The tasks, strategy, agent and reward of a run, whether they were given or named.
+
+    `config` has what was inferred on the way. `resources` are open while the run goes, a change in
+    the digests of `watched` is noted on a resume, and `plan` holds lines for the run's plan.
+    """
+
+    def __init__(self, config: TaskRunConfig, notify: Notify) -> None:
+        self.config, self._notify = config, notify
+        self.resources: list[AbstractContextManager[Any]] = []
+        self.watched: dict[str, str] = {}
+        self.plan: list[str] = []
+        self._methods = resolve_methods(config.method, config.settings or {})
+        self._data, self._held_out_file = map(_as_path, (config.tasks, config.held_out))
+        self._is_list = self._data is None and config.tasks is not TaskRunConfig.tasks
+        self._makes_agent = config.agent is None and config.run is None
+        if self._is_list and not config.changed("model", "reflector"):
+            self._makes_agent = False  # a forgotten `agent=` should not start a download
+        self._refuse_unused_options()
+        if self._makes_agent or config.start is not None:
+            self._read_start()
+        self._read_tasks()
+        if not config.env:
+            self._infer_scorer()
+        self.model, self.reflector = self._make_models()
+        self.propose = config.propose or self._make_proposer()
+        tool_agent = self._make_tool_agent() if self._makes_agent else None
+        self.strategy = self._make_strategy(tool_agent)
+        self.agent = config.agent
+        if config.run_cmd:
+            self.agent = self._make_command_solver(config.run_cmd)
+        elif self._makes_agent:
+            self.agent = tool_agent or LLMAgent(self.model, propose=self.propose)
+        self.reward = self._make_reward()
+        if self._makes_agent:
+            hidden = [
+                *self._private_paths(),
+                *[Path(str(self.config.start))] * self.config.is_folder,
+            ]
+            self.plan += confine_agents([self.model, self.reflector], make_sandbox(config), hidden)
+
+    @property
+    def all_tasks(self) -> list[Task]:
+        return [*self.tasks, *(self.held_out or ())]
+
+    def announce(self, has_reward: bool) -> None:
+        """Say which columns, scorer and model are used, where they may have been inferred."""
+        config = self.config
+        if not self.tasks:
+            method = self._methods[0].name
+            self._notify(f"No task was given to learn from, so {method} makes up its own.")
+        elif not self._is_list:
+            named = config.score_cmd or ("function" if callable(config.reward) else config.reward)
+            scoring = f"scorer {named!r}" if named else "scored by the environment"
+            scoring = scoring if has_reward else "so it measures agreement"
+            gold = f"gold {config.gold!r}" if config.gold else "no gold"
+            origin = f"prompt {config.prompt!r}, {gold}" if self._data else "the environment's own"
+            count = format_count(len(self.tasks), "row" if self._data else "task")
+            self._notify(f"{count}: {origin}, {scoring}.")
+        if self._makes_agent and not config.model:
+            self._notify(USES_DEFAULT_MODEL)
+
+    def load_models(self, unsealed: Sequence[Task], settings: Any) -> None:
+        """Load the local models, and cut the replies of one whose answers are all short."""
+        config, model = self.config, self.model
+        for each in (model, self.reflector):
+            if isinstance(each, LocalModel):
+                each.load()
+        is_ours = isinstance(config.model, str | None) and isinstance(self.agent, LLMAgent)
+        if not (is_ours and isinstance(model, LocalModel)) or config.reply_tokens is not None:
+            return
+        answers: Iterable[str] = ()
+        if not self._methods[0].needs_gold:  # so not even the gold's length may shape its training
+            answers = getattr(settings, "labels", ())
+        elif config.reward == "exact" and not getattr(settings, "format", ""):
+            answers = {task.gold_text for task in unsealed}
+        if answers:
+            # A longer reply cannot match, and on a CPU it would take most of the run's time.
+            model.max_tokens = max(map(model.count_tokens, answers)) + SPARE_TOKENS
+            self._notify(
+                f"Replies are cut at {model.max_tokens} tokens, past any answer (--reply-tokens)."
+            )
+
+    def _refuse_unused_options(self) -> None:
+        """Refuse an option that describes something which was given ready-made."""
+        config = self.config
+        if config.reward and config.score_cmd:
+            raise InputError("Give either --score or --score-cmd.")
+        agent = ["model", "reply_tokens", "price", "run_cmd", "env", "mcp", *_TOOL_OPTIONS]
+        agent += [] if config.score_cmd else ["sandbox", *SANDBOX_OPTIONS]
+        proposer = ["examples"] if config.reward == "judge" else ["examples", "goal", "reflector"]
+        own_proposer = config.propose or not (self._makes_agent or config.reflector)
+        for given, what, names in (
+            (config.agent or config.run, "your own agent= or run=", agent),
+            (own_proposer, "your own agent= or propose=", proposer),
+            (config.strategy, "your own strategy=", ["start", "protect", "frozen"]),
+            (self._is_list and not self._held_out_file, "a list of tasks", _COLUMN_OPTIONS),
+        ):
+            if given and (unused := config.changed(*names)):
+                raise InputError(f"{unused[0]}= has no effect with {what}. Leave it out.")
+
+    def _read_start(self) -> None:
+        config = self.config
+        if config.resumed or config.strategy is not None:
+            return
+        start = DEFAULT_START if config.start is None else os.fspath(config.start)
+        if start.strip() and os.path.isdir(user_path(start)):
+            folder = str(user_path(start).resolve())
+            self.config = config.with_inferred(start=folder, start_file=folder, is_folder=True)
+            return
+        if config.frozen:
+            raise InputError("--frozen is for the files of a folder. In a text, use --protect.")
+        file = None
+        if isinstance(config.start, os.PathLike) or names_a_file(start, Path()):
+            try:
+                text, file = read_text(start), str(user_path(start).resolve())
+            except InputError as error:
+                if os.path.lexists(start):
+                    raise
+                raise InputError(
+                    f"{error} If that is the prompt itself, put it in a file."
+                ) from None
+            start = chat_to_prompt(text) or text
+        self.config = config.with_inferred(start=start, start_file=file, is_folder=False)
+
+    def _read_tasks(self) -> None:
+        config, needed = self.config, self._methods[0].needs_tasks and not self.config.env
+        if needed and not (self._is_list or self._data):
+            raise InputError(
+                "Name a file of tasks, as in `evograft evolve cases.csv`, or give --env."
+            )
+        self.tasks = self._read_file(self._data) if self._data else []
+        if self._is_list:
+            self.tasks = _check_tasks("tasks", config.tasks, needed)
+        self.held_out = self._read_file(self._held_out_file) if self._held_out_file else None
+        if config.held_out is not None and not self._held_out_file:
+            self.held_out = _check_tasks("held_out", config.held_out, True)
+
+    def _read_file(self, path: Path) -> list[Task]:
+        config, is_data = self.config, path == self._data
+        rows = read_rows(path, sheet=config.sheet if is_data else None)
+        try:
+            prompt, gold = infer_columns(rows, config.prompt, config.gold)
+            group = config.group if is_data or config.group in (*rows[0], NO_COLUMN) else None
+            tasks = tasks_from(rows, prompt=prompt, gold=gold, group=group)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        self.config = config.with_inferred(prompt=prompt, gold=gold)
+        return tasks
+
+    def _infer_scorer(self) -> None:
+        """A method that needs no gold goes by whichever tasks have some, or else has no scorer."""
+        if self.config.reward or self.config.score_cmd or not self._makes_agent:
+            return
+        sides = [self.tasks or self.held_out or []]
+        if not self._methods[0].needs_gold:
+            both = self.held_out or [], self.tasks
+            sides = [side for side in both if any(task.gold_text for task in side)]
+        if sides and sides[0]:
+            self.config = self.config.with_inferred(reward=infer_scorer(sides[0]))
+
+    def _make_models(self) -> tuple[Any, Any]:
+        """Return the model that answers and the one that writes the edits, or None for each."""
+        config = self.config
+        check_api_base(config)
+        model = (config.model or DEFAULT_MODEL) if self._makes_agent else None
+        writer = config.reflector or model
+        compatible = [each for each in (model, writer) if str(each).startswith("openai:")]
+
+        def make(given: Any, **settings: Any) -> Any:
+            url = config.api_base if given in compatible or not compatible else None
+            return given and make_model(given, base_url=url, **settings)
+
+        return (
+            make(model, max_tokens=config.reply_tokens, price=config.price),
+            make(writer, price=None if config.reflector else config.price),
+        )
+
+    def _make_proposer(self) -> Any:
+        config = self.config
+        # A script ignores examples, and an answer alone does not show an agent what to do.
+        usual = not (config.run_cmd or config.env or config.mcp)
+        examples = usual if config.examples is None else config.examples
+        goal = config.goal or None
+        return self.reflector and reflector(self.reflector, goal=goal, examples=examples)
+
+    def _make_tool_agent(self) -> ToolAgent | None:
+        config = self.config
+        if not (config.env or config.mcp or any(each.on_agents for each in self._methods)):
+            for name in config.changed(*_TOOL_OPTIONS):
+                raise InputError(f"--{name.replace('_', '-')} is for an agent. Add --env or --mcp.")
+            return None
+        if config.run_cmd:
+            raise InputError(
+                "--env, --mcp and the methods for agents use evograft's own agent. Drop --run-cmd."
+            )
+        calls: Any = config.tool_calls or "auto"
+        template: Any = config.context or "linear"
+        agent = ToolAgent(
+            self.model,
+            config.env,
+            mcp=as_list(config.mcp),
+            max_steps=MAX_STEPS if config.max_steps is None else config.max_steps,
+            tool_calls=calls,
+            context=ContextWindow(template, config.window, config.reflector and self.reflector),
+            sandbox=make_sandbox(config, timeout=CODE_SECONDS),
+            propose=self.propose,
+        )
+        agent.tool_runtime.hidden += self._private_paths()
+        if config.env:
+            self.tasks = self.tasks or agent.tasks()
+            if not self.tasks and self._methods[0].needs_tasks:
+                raise InputError(f"{config.env} has no tasks of its own. Name a file of them too.")
+            if not agent.scores:
+                self._infer_scorer()
+            if file := parse_file_spec(config.env)[0]:
+                self.watched[file.name] = digest(read_text(file))
+        return agent
+
+    def _make_strategy(self, tool_agent: ToolAgent | None) -> Strategy:
+        config = self.config
+        if config.strategy is not None:
+            return config.strategy
+        if not config.is_folder:
+            return SingleSlot(str(config.start or ""), protect=config.protect)
+        can_open_files = tool_agent or config.run_cmd or isinstance(self.model, CodingAgent)
+        if self._makes_agent and not can_open_files:
+            if self._attachments():
+                raise InputError(
+                    "A plain model cannot open the files that tasks name. Add --run-cmd."
+                )
+            self._notify(
+                "With no --run-cmd, the folder's texts are sent as one prompt, and no script runs."
+            )
+        # What holds answers or does the scoring does not evolve, even if it lies in the folder.
+        folder, scoring = Path(str(config.start)), config.score_cmd
+        scripts = CommandLine(scoring, Path(config.score_base)).files if scoring else []
+        excluded = [*self._private_paths(), *self._attachments(), *scripts, folder / SETTINGS_FILE]
+        return FileTree(
+            folder,
+            frozen=config.frozen,
+            exclude=[*excluded, *self._copies_in_start(folder, excluded)],
+            task_files=self._data_folder,
+            protect=config.protect,
+            _recorded=read_run(config.folder).start if config.resumed else None,
+        )
+
+    def _make_reward(self) -> Any:
+        config = self.config
+        if config.score_cmd:
+            command = CommandLine(config.score_cmd, base := Path(config.score_base))
+            pool = command.cells(make_sandbox(config), [base], [config.folder])
+            return self._sandboxed(CommandScorer(command, pool, base))
+        if config.reward == "judge":
+            if not self.reflector:
+                raise InputError('The judge needs a model. Give scorer("judge", model=...).')
+            return scorer("judge", model=self.reflector, rubric=config.goal or None)
+        return scorer(config.reward) if isinstance(config.reward, str) else config.reward
+
+    def _make_command_solver(self, line: str) -> Any:
+        config, tree = self.config, self.strategy if isinstance(self.strategy, FileTree) else None
+        folder = Path(str(config.start)) if config.is_folder else None
+        command = CommandLine(line, Path(config.run_base), folder, tree.names if tree else set())
+        attached = dict.fromkeys(
+            path if path.parent == self._data_folder else path.parent
+            for path in self._attachments()
+        )
+        # With the original out of sight, nothing can read it in place of the copy by mistake.
+        hidden = [*self._private_paths(), *filter(None, [folder]), *attached]
+        sandbox = make_sandbox(config)
+        pool = command.cells(
+            sandbox, (), [*hidden, *self._copies_in_reach(command, sandbox, hidden)]
+        )
+        name = Path(config.start_file or "prompt.txt").name
+        return self._sandboxed(CommandSolver(command, pool, name, self.propose))
+
+    def _sandboxed(self, user: CommandSolver | CommandScorer) -> CommandSolver | CommandScorer:
+        """Have the run hold a command's sandbox open, and watch its scripts."""
+        if not self.resources:
+            self.plan.append(user.cells.sandbox.describe())
+        self.resources.append(user.cells)
+        self.watched |= user.command.digests()
+        return user
+
+    @property
+    def _data_folder(self) -> Path:
+        return self._data.resolve().parent if self._data else Path.cwd()
+
+    def _data_files(self) -> list[Path]:
+        return [path.resolve() for path in (self._data, self._held_out_file) if path]
+
+    def _private_paths(self) -> list[Path]:
+        """Return the paths that hold gold answers."""
+        return [*self._data_files(), self.config.folder.resolve()]
+
+    def _attachments(self) -> list[Path]:
+        tasks = self.all_tasks if self.config.is_folder else []
+        return [
+            path for task in tasks for path in find_attachments(task, self._data_folder).values()
+        ]
+
+    def _copies_in_start(self, folder: Path, excluded: Sequence[Path]) -> list[Path]:
+        """Find and name the copies of the data that the split never reads, such as a workbook."""
+        copies = {
+            name: file
+            for file in find_data_copies((), self.all_tasks, [folder], excluded)
+            if not matches_patterns(name := file.relative_to(folder).as_posix(), self.config.frozen)
+            and (matches_patterns(name, [".*"]) or not _is_text(file))
+        }
+        if copies:
+            names = one_line(", ".join(copies), 2_000)
+            self._notify(f"Left out as copies of the data (--frozen FILE keeps one): {names}.")
+        return [*copies.values()]
+
+    def _copies_in_reach(
+        self, command: CommandLine, sandbox: Sandbox, hidden: Sequence[Path]
+    ) -> list[Path]:
+        """Find and name the copies of the data in the folders that the command can read."""
+        data = self._data_files()
+        allowed = [Path(path).resolve() for path in (*sandbox.read, *sandbox.write)]
+        above = {folder for file in data for folder in file.parents}
+        imported = [path for entry in sys.path if (path := Path(entry).resolve()) in above]
+        folders = [home.resolve() for home in (*command.homes, *imported) if not is_too_broad(home)]
+        folders += filter(Path.is_dir, allowed)
+        copies = find_data_copies(
+            data, self.all_tasks, folders, [*hidden, *command.files, *allowed]
+        )
+        if copies and sandbox.chosen_level() != "process":
+            names = one_line(", ".join(map(str, copies)), 2_000)
+            self._notify(
+                "Hidden from --run-cmd as copies of the data (--allow-read FILE opens one): "
+                f"{names}."
+            )
+        return copies
+
+
+def _as_path(given: Any) -> Path | None:
+    return user_path(given) if isinstance(given, str | os.PathLike) and given else None
+
+
+def _is_text(file: Path) -> bool:
+    try:
+        read_text(file)
+    except InputError:
+        return False
+    return True
+
+
+def _check_tasks(name: str, tasks: Any, needed: bool) -> list[Task]:
+    if not isinstance(tasks, Iterable):
+        raise InputError(f"{name} must be a list of Task. Make one with tasks_from(rows).")
+    listed = list(islice(tasks, MAX_TASKS + 1))
+    if needed and not listed:
+        raise InputError(f"{name} is empty. Give it at least one task.")
+    if len(listed) > MAX_TASKS:
+        raise InputError(f"{name} is past the limit of {MAX_TASKS:,} tasks. Take a sample.")
+    for task in listed:
+        if not isinstance(task, Task) or not isinstance(task.prompt, str):
+            raise InputError(
+                f"{name} holds {task!r:.60}, which is not a Task with a text prompt. "
+                "Make tasks with tasks_from(rows)."
+            )
+        if isinstance(task.group, Mapping):  # other tools take an id, the prompt and a dict
+            raise InputError(
+                f"{name} holds {task!r:.60}, whose group is a dict. Write Task(prompt, gold), "
+                "with other columns in fields=."
+            )
+    return listed

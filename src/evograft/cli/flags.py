@@ -1,0 +1,155 @@
+"""Makes a command's flags from the fields of a config, and reads `evograft.toml` for them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import Field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from evograft.build.inputs import names_a_file
+from evograft.cli.output import PATH, say
+from evograft.config import SETTINGS_FILE, Option, RunConfig, flag_name, value_type
+from evograft.core.errors import InputError, unknown_name
+from evograft.core.paths import user_path
+from evograft.dataloader import read_text
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+MAX_CHARS = 2_000_000  # of a settings file
+OPENEVOLVE, FOLDER = "evograft.openevolve", "evograft.folder"  # keys of the context's `meta`
+_TYPES: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+
+
+def flag(name: str, metavar: str, help: str, **more: Any) -> Callable[[Command], Command]:
+    """Declare a flag that is no option of a run. A short form may follow, as in "output -o"."""
+    return click.option(*f"--{name}".split(), metavar=metavar, help=help, **more)
+
+
+def config_flags(
+    *configs: type[RunConfig], leave_out: Collection[str] = (), only_resumable: bool = False
+) -> Callable[[Command], Command]:
+    """Give a command a parameter for each option of the configs. One not given is None."""
+
+    def decorate(command: Command) -> Command:
+        shared = {each.name for each, _ in RunConfig.options()}  # these are listed last
+        declared = {
+            flag_name(each): (each, option)
+            for config in configs
+            for each, option in sorted(config.options(), key=lambda pair: pair[0].name in shared)
+            if each.name not in leave_out and (option.resume or not only_resumable)
+        }
+        for each, option in reversed(declared.values()):
+            command = _parameter(each, option)(command)
+        return command
+
+    return decorate
+
+
+def _parameter(each: Field[Any], option: Option) -> Callable[[Command], Command]:
+    kind = PATH if option.path else value_type(each)
+    if option.positional:
+        return click.argument(flag_name(each), type=kind, required=each.default != ())
+    name, *short = (option.flag or each.name).replace("_", "-").split()
+    if kind is bool:
+        spelling = f"--{name}/--no-{name}" if each.default is None else f"--{name}"
+        return click.option(spelling, is_flag=True, default=None, help=option.help)
+    help = option.help + " Repeatable." * option.repeatable
+    if each.default and not option.repeatable:
+        help += f" Default: {each.default}."
+    return flag(
+        " ".join([name, *short]), option.metavar, help, type=kind, multiple=option.repeatable
+    )
+
+
+def saved_flags(config: type[RunConfig], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return flags as a run's folder keeps them, so that it can be resumed from anywhere.
+
+    Paths become absolute, and defaults are written out, since a later release may change them.
+    """
+
+    def portable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: portable(each) for name, each in value.items()}
+        if isinstance(value, tuple | list):
+            return [*map(portable, value)]
+        return os.path.abspath(value) if isinstance(value, Path) else value  # noqa: PTH100
+
+    saved: dict[str, Any] = portable(dict(flags))
+    for each, _ in config.options():
+        # An OpenEvolve project has defaults of its own, and a named executor overrides a cluster.
+        has_default = type(each.default) in (int, float, str) and each.name != "executor"
+        if saved.get(flag_name(each)) is None and has_default and not flags.get("yaml"):
+            saved[flag_name(each)] = each.default
+    return saved
+
+
+def base_folder(name: str) -> Path:
+    """Return the folder that paths inside this flag's value are relative to."""
+    context = click.get_current_context()
+    from_file = context.get_parameter_source(name) is ParameterSource.DEFAULT_MAP
+    return Path(context.meta[FOLDER] if from_file else ".").resolve()
+
+
+def load_settings(context: click.Context, _: click.Parameter | None, path: Path | None) -> None:
+    """Make the values of a settings file the command's defaults, so that a flag still wins."""
+    if path and path.suffix.lower() in (".yaml", ".yml") and context.command.name == "program":
+        context.meta[OPENEVOLVE] = path
+        return
+    if path is None and not Path(SETTINGS_FILE).is_file():
+        return
+    path = path or Path(SETTINGS_FILE)
+    parameters = {
+        each.opts[0].lstrip("-").replace("-", "_"): each
+        for each in context.command.params
+        if each.name != "config"
+    }
+    defaults: dict[str, Any] = {}
+    for key, value in _read_toml(path).items():
+        name = key.strip().lower().replace("-", "_")
+        if name not in parameters:
+            raise InputError(f"{path}: {unknown_name('setting', key, parameters)}")
+        parameter = parameters[name]
+        if parameter.name in defaults:
+            raise InputError(f"{path} sets {name} twice. Keep one.")
+        if name == "setting" and isinstance(value, dict):
+            value = [f"{each}={json.dumps(given, default=str)}" for each, given in value.items()]
+        values = value if parameter.multiple and isinstance(value, list) else [value]
+        kind = _TYPES.get(parameter.type.name, str)
+        if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):
+            raise InputError(f"{path}: {key} must be {_WANTED[kind]}, not {value!r:.60}.")
+        if parameter.type is PATH or (name == "start" and names_a_file(value, path.parent)):
+            values = [str(path.parent / user_path(each)) for each in values]
+        defaults[str(parameter.name)] = values if parameter.multiple else values[0]
+    context.default_map, context.meta[FOLDER] = defaults, path.parent
+    say(f"Using the settings in {path}.")
+
+
+def settings_flag(name: str, help: str) -> Callable[[Command], Command]:
+    return flag(
+        name, "FILE", help, type=PATH, is_eager=True, expose_value=False, callback=load_settings
+    )
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    if len(text := read_text(path)) > MAX_CHARS:
+        raise InputError(f"{path} is past the limit of {MAX_CHARS:,} characters for settings.")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Write each setting as name = "text" or name = 5, '
+            "with straight quotes."
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{path} holds a value that is too deep or too long. Flatten it."
+        ) from None

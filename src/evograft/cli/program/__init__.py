@@ -1,1 +1,0 @@
-"""`evograft program`, and `ml` and `quant`, which bring its evaluator."""

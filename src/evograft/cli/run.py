@@ -1,0 +1,277 @@
+"""The commands that start or resume a run. Each turns its flags into a config for `build`."""
+
+import os
+import shlex
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+import evograft.evaluators
+from evograft.build.common import BOUNDS, saved_bounds
+from evograft.cli.background import detachable
+from evograft.cli.execute import execute_config
+from evograft.cli.flags import (
+    OPENEVOLVE,
+    Command,
+    base_folder,
+    config_flags,
+    flag,
+    saved_flags,
+    settings_flag,
+)
+from evograft.cli.output import PATH, json_flag, run_argument, say
+from evograft.config import DEFAULT_ITERATIONS, ProgramRunConfig, TaskRunConfig, flag_name
+from evograft.core.errors import InputError
+from evograft.core.paths import user_path
+from evograft.core.secrets import REDACTED, redact_url
+from evograft.engine.result import read_run
+from evograft.environments.registry import parse_file_spec
+
+Flags = dict[str, Any]
+
+_LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
+_METRICS = "accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, mae or r2."
+_SETTINGS = "Settings, in place of evograft.toml."
+_run_dir_flag = flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH)
+
+
+def _starts_a_run(command: Command) -> Any:
+    dry_run = click.option("--dry-run", is_flag=True, help="Show the plan, and make no call.")
+    return _run_dir_flag(dry_run(json_flag(detachable(command))))
+
+
+def _uses_our_evaluator(command: Command) -> Any:
+    """Add the flags of `program`, but for those that describe the user's own evaluator."""
+    own = ("start", "evaluate", "objectives", "private", "frozen", "thresholds")
+    start = flag("start", "FILE", "A program of yours, in place of the plain one.", type=PATH)
+    command = settings_flag("config", _SETTINGS)(_starts_a_run(command))
+    return start(config_flags(ProgramRunConfig, leave_out=own)(command))
+
+
+@click.command()
+@config_flags(TaskRunConfig)
+@settings_flag("config", _SETTINGS)
+@_starts_a_run
+def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
+    """Improve a prompt, a folder or an agent on tasks.
+
+    DATA is a CSV, TSV, JSON, JSON Lines or xlsx file. Without it, the tasks are those of --env.
+    """
+    if flags["env"] and parse_file_spec(flags["env"])[0]:
+        flags["env"] = str(base_folder("env") / user_path(flags["env"]))
+    flags["mcp"] = [_locate_server(each, base_folder("mcp")) for each in flags["mcp"]]
+    flags["run_base"] = str(base_folder("run_cmd"))
+    flags["score_base"] = str(base_folder("score_cmd"))
+    execute_config(
+        TaskRunConfig(**_options(TaskRunConfig, flags), run_dir=run_dir), as_json, dry_run
+    )
+
+
+@click.command()
+@config_flags(ProgramRunConfig)
+@settings_flag("config -c", "An evograft.toml, or OpenEvolve's config.yaml.")
+@flag("output -o", "DIR", "Write best/ there, as OpenEvolve does.", type=PATH)
+@flag("checkpoint", "DIR", "Go on with that run, for --iterations more.", type=PATH)
+@flag("primary-model", "NAME", "Replaces the models of a config.yaml.")
+@flag("secondary-model", "NAME", "Drawn a fifth as often as the first.")
+@flag("log-level -l", "LEVEL", "WARNING or above hides progress.", type=_LOG_LEVELS)
+@_starts_a_run
+def program(
+    run_dir: Path | None, checkpoint: Path | None, dry_run: bool, as_json: bool, **flags: Any
+) -> None:
+    """Improve a program against an evaluator.
+
+    INITIAL is a file or a folder. EVALUATOR is a Python file with evaluate(path), or a command
+    that is given the path and prints a JSON object.
+    """
+    from evograft.integrations import openevolve
+
+    if checkpoint and run_dir:
+        raise InputError("--checkpoint and --run-dir both name the run's folder. Give one.")
+    flags["base"] = str(base_folder("evaluator"))
+    flags["yaml"] = click.get_current_context().meta.get(OPENEVOLVE)
+    if flags["output"] is None and (flags["yaml"] or flags["primary_model"] or checkpoint):
+        flags["output"] = openevolve.default_output(flags["initial"])
+    if checkpoint:
+        run_dir = openevolve.find_run(checkpoint)
+    elif flags["output"] and not run_dir:
+        run_dir = openevolve.new_run_folder(flags["output"])
+    _run_program(
+        flags, run_dir, as_json, dry_run, resumed=bool(checkpoint), extend=bool(checkpoint)
+    )
+
+
+@click.command()
+@click.argument("table", type=PATH)
+@flag("target", "COL", "The column to predict.", required=True)
+@flag("metric", "NAME", _METRICS)
+@flag("predict", "FILE", "Unlabelled rows for the submission.", type=PATH)
+@flag("id", "COL", "Names each row in the submission. Candidates do not see it.")
+@flag("group", "COL", "Rows that share its value stay on one side. Inferred, unless none.")
+@flag("time", "COL", "Seal the latest rows, and learn only from the past. Inferred likewise.")
+@_uses_our_evaluator
+def ml(**flags: Any) -> None:
+    """Improve a pipeline that predicts a column of a table.
+
+    TABLE is a CSV, TSV, JSON, JSON Lines or xlsx file. --seed also draws the split.
+    """
+    _run_with_our_evaluator("ml_evaluator", **flags, arguments={"seed": flags["seed"]})
+
+
+@click.command()
+@click.argument("prices", type=PATH)
+@flag("cost", "BPS", "Basis points of the amount traded: 10.", type=float)
+@flag("borrow", "BPS", "Basis points a year on shorts: 50.", type=float)
+@flag("risk-free", "BPS", "Basis points a year that cash earns: 0.", type=float)
+@flag("leverage", "X", "The cap on the sum of absolute weights: 1.", type=float)
+@flag("delay", "ROWS", "From a decision to its trade: 1.", type=int)
+@flag("folds", "N", "Walk-forward folds: 5.", type=int)
+@flag("gap", "ROWS", "Between what fit() sees and its fold: 5.", type=int)
+@flag("date-format", "FORMAT", "Such as %d/%m/%Y, if the dates leave doubt.")
+@flag("sheet", "NAME", "The worksheet of an xlsx file.")
+@_uses_our_evaluator
+def quant(**flags: Any) -> None:
+    """Evolve a trading strategy on a file of prices.
+
+    PRICES has a date and a column for each asset, or the columns date, ticker and close, or one
+    asset's open, high, low and close. Its last fifth is sealed, and scored once at the end.
+    """
+    _run_with_our_evaluator("quant_evaluator", **flags, arguments={})
+
+
+@click.command()
+@run_argument
+@config_flags(TaskRunConfig, ProgramRunConfig, only_resumable=True)
+@json_flag
+@detachable
+def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
+    """Go on with a stopped run, or extend a finished one.
+
+    Caps are totals over all resumes.
+    """
+    if (command := read_run(run_dir).command) is None:
+        raise InputError(
+            f"{run_dir} was not started from the command line, so its functions are not here. "
+            "To resume it, make the same Python call again with that run_dir."
+        )
+    changed = {name: value for name, value in flags.items() if value not in (None, ())}
+    config = ProgramRunConfig if "initial" in command else TaskRunConfig
+    if foreign := sorted(changed.keys() - {flag_name(each) for each, _ in config.options()}):
+        raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to this kind of run.")
+    flags = command | changed
+    for name in ("api_base", "mcp"):
+        if REDACTED in str(saved := flags.get(name)):
+            shown = saved if isinstance(saved, str) else ", ".join(saved or ())
+            raise InputError(
+                f"This run used {shown}, and its folder keeps no key. Give that again with its "
+                f"key: add --{name.replace('_', '-')} to this command."
+            )
+    if config is ProgramRunConfig:
+        _run_program(flags, run_dir, as_json, resumed=True)
+    else:
+        options = _options(TaskRunConfig, flags | {"resumed": True})
+        execute_config(TaskRunConfig(**options, run_dir=run_dir), as_json)
+
+
+@click.command()
+@flag("method", "NAME", "One that `evograft methods` lists.", default="default", show_default=True)
+@click.option("--lockstep", is_flag=True, help="Slower, but repeatable.")
+@_run_dir_flag
+@json_flag
+def demo(method: str, lockstep: bool, run_dir: Path | None, as_json: bool) -> None:
+    """Try a method offline, with a simulated or tiny model."""
+    from evograft.demos import demo_config
+
+    config = demo_config(method, run_dir=run_dir, **{"asynchronous": False} if lockstep else {})
+    say(config.demo_caveat)
+    execute_config(config, as_json)
+
+
+def _options(config: type[TaskRunConfig | ProgramRunConfig], flags: Flags) -> Flags:
+    """Return a config's arguments, with the command to save. A key in a URL is not saved."""
+    command = saved_flags(config, flags)
+    if command.get("api_base"):
+        command["api_base"] = redact_url(command["api_base"])
+    if command.get("mcp"):
+        command["mcp"] = [*map(redact_url, command["mcp"])]
+    return config.parse_flags(flags) | {"command": command}
+
+
+def _locate_server(server: str, base: Path) -> str:
+    """Make the files that an MCP server's command names absolute."""
+    try:
+        words = shlex.split(server)
+    except ValueError as error:
+        raise InputError(f"--mcp is a command or a URL. {error}.") from None
+    if "://" in server and len(words) == 1:
+        return server
+    return shlex.join(str(base / word) if os.path.isfile(base / word) else word for word in words)
+
+
+def _run_with_our_evaluator(
+    evaluator: str,
+    arguments: Flags,
+    start: Path | None,
+    run_dir: Path | None,
+    dry_run: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """The flags that are no options of a run are arguments of the function `evaluator`."""
+    options = {flag_name(each) for each, _ in ProgramRunConfig.options()}
+    arguments |= {name: flags.pop(name) for name in [*flags] if name not in options}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    flags |= {"initial": start or "", "evaluator": evaluator, "exam": given}
+    _run_program(flags, run_dir, as_json, dry_run)
+
+
+def _run_program(
+    flags: Flags,
+    run_dir: Path | None,
+    as_json: bool,
+    dry_run: bool = False,
+    *,
+    resumed: bool = False,
+    extend: bool = False,
+) -> None:
+    """With `extend`, the iterations that are asked for add to those that the run has done."""
+    from evograft.integrations import openevolve
+
+    if os.path.isdir(flags.get("embedder") or ""):
+        flags["embedder"] = os.path.abspath(flags["embedder"])  # noqa: PTH100
+    options = _options(ProgramRunConfig, flags | {"start_file": flags["initial"] or None})
+    options |= {"run_dir": run_dir, "resumed": resumed}
+    if (arguments := flags.get("exam")) is not None:
+        options["evaluate"] = getattr(evograft.evaluators, flags["evaluator"])(**arguments)
+        options["start"] = options["start"] if flags["initial"] else options["evaluate"].start
+    if output := flags.get("output"):
+        options["hidden"] = [Path(output)]
+    project = openevolve.OpenEvolveConfig.read(Path(flags["yaml"])) if flags.get("yaml") else None
+    names = flags.get("primary_model"), flags.get("secondary_model")
+    if not options.keys() & {"model", "reflector"} and (project or names[0]):
+        url, tokens, price = (
+            options.pop(name, None) for name in ("api_base", "reply_tokens", "price")
+        )
+        options["model"] = openevolve.project_models(
+            project or openevolve.OpenEvolveConfig({}), url, *names, max_tokens=tokens, price=price
+        )
+    elif any(names):
+        raise InputError("Give either --model, or --primary-model and --secondary-model.")
+    if project and run_dir and not extend and not options.keys() & BOUNDS:
+        options |= saved_bounds(run_dir)  # or the project's own would lift them
+    if project:
+        config = openevolve.project_config(project, flags.get("api_base"), **options)
+    else:
+        config = ProgramRunConfig(**options)
+    if extend and run_dir:
+        more = DEFAULT_ITERATIONS if config.iterations is None else config.iterations
+        config = replace(config, iterations=openevolve.count_iterations(read_run(run_dir)) + more)
+    level = project.get("log_level", "INFO") if project else "INFO"
+    quiet = (flags.get("log_level") or level).upper() not in ("DEBUG", "INFO")
+    if project and (warning := project.warning()):
+        say(warning)
+    export = partial(openevolve.write_best, Path(output), project) if output else None
+    execute_config(config, as_json, dry_run, quiet=quiet, export=export)
