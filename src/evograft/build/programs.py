@@ -129,7 +129,7 @@ def build_program_run(config: ProgramRunConfig, notify: Notify, load_models: boo
     )
     plan = [_describe_search(config, limits, program), *setup.plan, sandbox.describe()]
     if method.takes_notes:
-        memory = RunMemory(config.folder, notes, config.embedder, parts.recalls)
+        memory = RunMemory(config, notes, parts.recalls)
         runtime, plan = memory.added_to(runtime), [*plan, *memory.plan]
     if limits.iterations != 0:
         _prepare_models([*models.values()], sandbox, load_models)
@@ -362,14 +362,13 @@ class RunMemory:
     Making it reads the notes and loads the embedding model, so that their faults cost nothing.
     """
 
-    def __init__(
-        self, run_dir: Path, notes: Sequence[PathLike], embedder: Any, recalls: bool
-    ) -> None:
-        self._path, self._embedder = run_dir / MEMORY, embedder
+    def __init__(self, config: ProgramRunConfig, notes: Sequence[PathLike], recalls: bool) -> None:
+        self._path, self._embedder = config.folder / MEMORY, config.embedder
+        self._lockstep = not config.asynchronous
         self.plan: list[str] = []
         found = [note for path in notes for note in self._read(path)]
         self._given = [Note(note.text, {**note.tags, **USER_NOTES}) for note in found]
-        with Memory(embedder=embedder) as probe:
+        with Memory(embedder=self._embedder) as probe:
             if notes or recalls:
                 probe.get_ready()
                 by = f"keywords and {probe.embedder}" if probe.embedder else "keywords alone"
@@ -403,7 +402,7 @@ class RunMemory:
         self._memory.extend(notes)
 
     async def _recall(self, query: str, k: int, how: Mapping[str, Any]) -> list[str]:
-        found = await asyncio.wrap_future(
-            run_in_thread(lambda: self._memory.search(query, k, **how))
-        )
+        search = partial(self._memory.search, query, k, **how)
+        # From threads, the steps of a lockstep batch would reach the model in any order.
+        found = search() if self._lockstep else await asyncio.wrap_future(run_in_thread(search))
         return [each.text for each in found]

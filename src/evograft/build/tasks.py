@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from evograft.agents import LLMAgent
 from evograft.agents.harness import Harness
-from evograft.agents.llm import measured_layout
+from evograft.agents.llm import check_attachments, measured_layout
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
 from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
@@ -65,6 +65,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     start = _read_start(strategy)
     split = _split(config, inputs, method, start)
     agent_identity = _check_scoring(config, method, tasks, split)
+    check_attachments(config.agent, tasks)
     refuse_secrets(start, tasks)
 
     policy = None

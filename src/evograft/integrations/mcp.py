@@ -71,7 +71,7 @@ class _McpTools:
         A repeatable setting takes a list.
         """
         given = self._arguments(kind, settings)
-        if not normalised(settings).keys() & CAPS:
+        if not _normalise_keys(settings).keys() & CAPS:
             raise ToolError(
                 f"A run needs a budget. Put one of {', '.join(CAPS)} in the settings. "
                 "The plan tool says what a budget buys."
@@ -147,7 +147,7 @@ def _brief(result: Reply) -> Reply:
 
 
 async def _evograft(verb: str, *given: str, folder: str = ".") -> Reply:
-    """The command's JSON, with its warnings under `messages`."""
+    """Run a command and return its JSON, with its warnings under `messages`."""
     if sum(len(each.encode(errors="replace")) for each in given) > MAX_BYTES:
         raise ToolError(
             f"The arguments are past the limit of {MAX_BYTES:,} bytes. Put long text in a file."
@@ -169,7 +169,7 @@ async def _evograft(verb: str, *given: str, folder: str = ".") -> Reply:
 
 
 def server(starters: Sequence[click.Command], resume: click.Command) -> MCPServer:
-    """The commands' own flags are the settings, so a new flag needs no change here."""
+    """Make the server, whose settings are the commands' flags."""
     tools = _McpTools({str(command.name): command for command in (*starters, resume)})
     served = MCPServer(
         "evograft", instructions=INSTRUCTIONS, version=version("evograft"), log_level="WARNING"
@@ -184,7 +184,7 @@ def server(starters: Sequence[click.Command], resume: click.Command) -> MCPServe
         (tools.resume, None, (resume,)),
         (tools.apply, None, ()),
     ):
-        parts = [cleandoc(tool.__doc__ or ""), *map(described, commands)]
+        parts = [cleandoc(tool.__doc__ or ""), *map(describe_settings, commands)]
         served.add_tool(tool, description="\n\n".join(parts), annotations=hints)
     return served
 
@@ -194,8 +194,8 @@ def _parameters(command: click.Command) -> dict[str, click.Parameter]:
     return {name: each for name, each in named.items() if name not in _OURS}
 
 
-def described(command: click.Command) -> str:
-    """The command's help, and a line for each setting."""
+def describe_settings(command: click.Command) -> str:
+    """Return the command's help, and a line for each setting."""
     lines = [f"Settings of {command.name}. {' '.join((command.help or '').split())}"]
     for name, each in _parameters(command).items():
         if isinstance(each, click.Option):
@@ -206,7 +206,7 @@ def described(command: click.Command) -> str:
     return "\n".join(lines)
 
 
-def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _normalise_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in settings.items():
         if (name := key.strip().lower().replace("-", "_")) in found:
@@ -217,8 +217,11 @@ def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def arguments(command: click.Command, settings: Mapping[str, Any]) -> list[str]:
-    """A value is joined to its flag or follows `--`, so it cannot be taken for another flag."""
-    known, given = _parameters(command), normalised(settings)
+    """Turn settings, with the keys of `evograft.toml`, into a command's arguments.
+
+    A value is joined to its flag or follows `--`, so it cannot be taken for another flag.
+    """
+    known, given = _parameters(command), _normalise_keys(settings)
     if unknown := [name for name in given if name not in known]:
         raise unknown_name("setting", unknown[0], known)
     places = [name for name, each in known.items() if isinstance(each, click.Argument)]
