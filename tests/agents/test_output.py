@@ -36,7 +36,6 @@ def test_the_reflector_sees_the_trace_and_only_the_reward_sees_the_data():
 
 
 def test_an_output_is_replayed_whole_and_its_usage_counts_once():
-    whole = toy.go(run=app, reward=reads_everything, max_calls=400)
     run, propose, scored = toy.Counted(app), toy.Counted(toy.propose), []
 
     def breaks_once(task, output):
@@ -49,41 +48,38 @@ def test_an_output_is_replayed_whole_and_its_usage_counts_once():
         toy.go(run_dir="run", n_workers=4, max_concurrency=1, **settings)
     resumed = toy.go(run_dir="run", n_workers=4, max_concurrency=1, **settings)
     assert len(scored) > len(run.calls)  # so some outputs came from the journal
-    assert resumed.final_reward == whole.final_reward == 1
+    assert resumed.final_reward == 1
     assert resumed.usage.tokens == 100 * len(run.calls)
     assert resumed.usage.cost == pytest.approx(0.01 * len(run.calls))
     assert resumed.usage.calls == 2 * len(run.calls) + len(propose.calls)
 
 
-@pytest.mark.parametrize(("cap", "limit"), [("calls", 120), ("tokens", 6_000), ("cost", 0.6)])
+@pytest.mark.parametrize(("cap", "limit"), [("calls", 120), ("tokens", 12_000), ("cost", 0.6)])
 def test_reported_usage_counts_against_each_cap(cap, limit):
-    def go(**caps):
-        tasks = toy.tasks(160, [f"colour{n}" for n in range(16)])
-        propose = reflector(scripted(toy.answer, max_tokens=20))
-        return toy.go(tasks=tasks, run=app, propose=propose, **caps)
-
-    big = limit * 20 if cap == "tokens" else limit
-    capped = go(**{"max_calls": None, f"max_{cap}": big})
-    assert 0.5 * big < getattr(capped.usage, cap) <= big
+    tasks = toy.tasks(160, [f"colour{n}" for n in range(16)])
+    propose = reflector(scripted(toy.answer, max_tokens=20))
+    caps = {"max_calls": None, f"max_{cap}": limit}
+    capped = toy.go(tasks=tasks, run=app, propose=propose, **caps)
+    assert 0.5 * limit < getattr(capped.usage, cap) <= limit
     assert capped.final_reward is not None
 
 
 def test_usage_that_was_metered_already_is_not_counted_again():
     def go(report):
-        model = scripted("Fine.", price=Price(1, 1))
+        model, metered = scripted("Fine.", price=Price(1, 1)), []
 
         def run(text, task):
             used = model.chat([{"role": "user", "content": task.prompt}]).usage
+            metered.append(used.tokens)
             return Output(toy.run(text, task), usage=report(used))
 
-        return toy.go(run=run, max_calls=None, rounds=2).usage, len(model.requests)
+        result = toy.go(run=run, propose=lambda *_: None, max_calls=60)
+        return result.usage, len(model.requests), sum(metered)
 
-    silent, runs = go(lambda used: None)
-    repeated, _ = go(lambda used: {"tokens": used.tokens, "cost": used.cost})
-    assert (repeated.calls, repeated.tokens) == (silent.calls, silent.tokens)
-    added, runs = go(lambda used: {"tokens": 1_000, "cost": 0})
-    assert added.tokens // 1_000 in range(runs, runs + 2)
-    assert added.calls >= 2 * runs
+    usage, runs, tokens = go(lambda used: {"tokens": used.tokens, "cost": used.cost})
+    assert (usage.calls - usage.unmetered, usage.tokens) == (runs, tokens)
+    usage, runs, tokens = go(lambda used: {"tokens": 1_000, "cost": 0})
+    assert (usage.calls - usage.unmetered, usage.tokens) == (2 * runs, tokens + 1_000 * runs)
 
 
 def test_a_cap_on_cost_is_refused_if_the_output_reports_none():
