@@ -164,6 +164,22 @@ class Budget:
                 self._holds.remove((model, worst))
                 self._settled.notify_all()
 
+    @contextmanager
+    def hold_expected(self, expected: Spend, sealed: bool) -> Iterator[None]:
+        """Set aside what a function is expected to report while it runs, or raise `OverBudget`.
+
+        Unlike `charge`, this never waits, since it is called on the event loop.
+        """
+        with self._settled:
+            if any(expected) and (over := self._find_exceeded_cap(expected, sealed)) is not None:
+                raise self.refuse(CAPS[over], sealed)
+            self.charged = self.charged.plus(expected)
+        try:
+            yield
+        finally:
+            with self._settled:
+                self.charged = self.charged.plus(expected, -1)
+
     def refuse(self, cap: str, sealed: bool, needed: float = 0) -> OverBudget:
         refusal = OverBudget(cap, needed)
         self.refusal = self.refusal or refusal

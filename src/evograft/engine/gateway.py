@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -92,8 +92,9 @@ class Gateway:
 
     def __init__(self, runtime: Runtime, tracker: UsageTracker) -> None:
         self.runtime, self.tracker, self._budget = runtime, tracker, tracker.budget
-        self.world, self.accounts = runtime, tracker  # TEMPORARY
         self.fallback = FallbackMeter(tracker, [*runtime.effects.values(), runtime.reward])
+        # By function, the most that one call has reported, beyond the call that it was charged.
+        self._largest_report: defaultdict[str, Spend] = defaultdict(Spend)
         self._slots = asyncio.Semaphore(self._budget.limits.max_concurrency)
         self._breaker = CircuitBreaker(runtime.max_initial_failures)
         # A built-in scorer runs here, since it takes less time than sending it to a worker would.
@@ -110,25 +111,21 @@ class Gateway:
             return await self._evaluate(step, request, arguments)
         if name in self.runtime.lookups:
             return await self._look_up(step, name, request, arguments)
-        for failures in range(1, CLIENT_RETRIES.attempts):
-            try:
-                return await self._call_paid(step, name, request, arguments)
-            except CallLost as lost:
-                if not lost.retry:
-                    raise
-            await asyncio.sleep(CLIENT_RETRIES.wait_after(failures))
-        return await self._call_paid(step, name, request, arguments)
+        with self._budget.hold_expected(self._largest_report[name], step.sealed):
+            for failures in range(1, CLIENT_RETRIES.attempts):
+                try:
+                    return await self._call_paid(step, name, request, arguments)
+                except CallLost as lost:
+                    if not lost.retry:
+                        raise
+                await asyncio.sleep(CLIENT_RETRIES.wait_after(failures))
+            return await self._call_paid(step, name, request, arguments)
 
     async def call_function(
         self, step: StepUsage, name: str, function: Callable[..., Any], *arguments: Any
     ) -> Any:
         """Call any function. Its model requests are charged and recorded, but its value is not."""
         return await self._call(CallMeter(self.tracker, step, name, None), function, arguments)
-
-    async def call(  # TEMPORARY
-        self, step: Any, name: str, meter: CallMeter, function: Callable[..., Any], *arguments: Any
-    ) -> Any:
-        return await self._call(meter, function, arguments)
 
     async def _evaluate(self, step: StepUsage, request: str, arguments: tuple[Any, ...]) -> Any:
         """Evaluate a program. The sandbox limits its time, so `call_timeout` does not apply."""
@@ -190,6 +187,8 @@ class Gateway:
             given: Mapping[str, Any] = value.usage
             usage = ReplyUsage(given.get("tokens"), 0, given.get("cost"))
             end("reported", redact(reply), usage=usage, calls=given.get("calls", 1))
+            extra = given.get("calls", 1) - 1, usage.tokens or 0, usage.cost or 0
+            self._largest_report[name] = Spend(*map(max, self._largest_report[name], extra))
             tracker.require_known(usage.tokens, usage.cost, f"the Output of `{name}`")
         else:
             end("returned" if meter.requests else "unmetered", redact(reply))
