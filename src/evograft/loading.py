@@ -1,4 +1,4 @@
-"""Puts a run's result to use, with no run."""
+"""`load_agent`: answers new inputs with a run's result."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
 
 
 def _measured_text(found: str | Mapping[str, str], layout: PromptLayout) -> str:
-    """A folder or several parts are read back from the chat, in which `LLMAgent` joined them."""
+    """Return the prompt. `LLMAgent` joined a folder or several parts, so read the chat."""
     if isinstance(found, str):
         return found
     if layout.has_turns:
@@ -73,7 +73,7 @@ def _measured_text(found: str | Mapping[str, str], layout: PromptLayout) -> str:
 
 
 def _prompts(found: str | Mapping[str, str]) -> list[str]:
-    """The texts whose braces are likely to be slots. In an agent's files, they may be code."""
+    """Return the texts whose braces are slots. In an agent's other files, they may be code."""
     if isinstance(found, str):
         return [found]
     if isinstance(found, EditableFiles):
@@ -118,7 +118,7 @@ def _with_adapter(model: Any, adapter: Path) -> Any:
 
 
 def _read(source: Any) -> tuple[str | Mapping[str, str], Path | None, PromptLayout | None]:
-    """The instructions and, where they are known, the adapter and the layout."""
+    """Read the instructions and, where they are known, the adapter and the layout."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Give a result, a run's folder or a file, not {source!r:.60}.")
     if not (path := user_path(source)).is_dir():

@@ -1,4 +1,4 @@
-"""`evograft apply`: carries a run's result into the user's files, keeping their own changes."""
+"""`evograft apply`: merges a run's result into the user's files, keeping their own changes."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def apply(
 
 
 def _whole_text(run: SavedRun, to: Path | None, as_text: bool) -> str | None:
-    """The whole file, for a result that was not measured as the plain text of its parts."""
+    """Return the file to write for a result that cannot be merged as text, or else None."""
     if METHOD_KEY in run.best:
         if to is None:
             raise InputError("This result is more than a prompt. Give it a file: --to agent.json.")
@@ -118,7 +118,7 @@ def _takes_a_chat(path: Path) -> bool:
 
 
 def _export(run: SavedRun, adapter: Path, to: Path | None, dry_run: bool, as_json: bool) -> None:
-    """Weights cannot be merged, so they go to a new folder."""
+    """Write a result that has an adapter to a new folder, since weights cannot be merged."""
     if to is None:
         raise InputError("This result holds an adapter. Give it a new folder: --to adapter.")
     texts = run.best.harness
@@ -165,7 +165,7 @@ def _check_verdict(run: SavedRun, force: bool) -> None:
 
 @dataclass(frozen=True)
 class MergePlan:
-    """What each file that has to change holds now, and what it is to hold."""
+    """The present and the new text of each file that `apply` has to change."""
 
     before: Texts
     after: Texts
@@ -195,7 +195,7 @@ def plan_merge(run: SavedRun, target: Path) -> MergePlan:
 
 
 def plan_whole(run: SavedRun, target: Path, text: str) -> MergePlan:
-    """For a result that cannot be merged. It is written only over a version of itself."""
+    """Plan to write a whole file. It may replace only an earlier version of this result."""
     current = read_text(target) if target.exists() else None
     if current == text:
         return MergePlan({}, {})
@@ -244,7 +244,7 @@ def _is_a_version(run: SavedRun, text: str) -> bool:
 
 
 def _files(run: SavedRun, target: Path) -> Mapping[Path, str]:
-    """Each file that the result, or one that was applied before, changes, with its key."""
+    """Map each file that this result or an earlier applied one changes to its artifact key."""
     if not run.is_folder:
         if len(run.start) != 1 or run.best.keys() != run.start.keys():
             shown = command_line("show", run.run_dir)
@@ -288,7 +288,7 @@ def _merged(file: Path, base: str | None, current: str | None, best: str | None)
 
 
 def _repeats(base: str, current: str, best: str) -> bool:
-    """Whether the file has a part of what the result inserts, as an edited copy of it would."""
+    """Detect a file that already holds an edited copy of lines that the result inserts."""
     old = split_lines(base)
     mine = {hunk[:2]: hunk.lines for hunk in diff_lines(old, split_lines(current))}
     for start, end, theirs in diff_lines(old, split_lines(best)):
@@ -311,7 +311,7 @@ def _conflict(file: Path) -> EvograftError:
 
 
 def read_start_folder(run: SavedRun) -> SourceSnapshot:
-    """The journal has only the editable files, so the others come from where the start lies."""
+    """Rebuild the start's folder: editable files from the journal, and the others from disk."""
     command = run.command or {}
     if (
         not (origin := command.get("start_file"))

@@ -2,7 +2,7 @@
 
 Runs that outlive the terminal: `--detach`.
 
-It repeats the command in a session of its own, and stays to pass on what that says until
+`--detach` repeats the command in a session of its own, and passes on its output until
 the run is under way. So a mistake is reported just as it is in the foreground.
 """
 
@@ -43,16 +43,16 @@ from evograft.engine.run import Event
 from evograft.storage import folder
 from evograft.storage.folder import LOG, is_running, request_stop
 
-PIPE = "EVOGRAFT_LAUNCHER"  # the variable that gives a detached process its way back
+PIPE = "EVOGRAFT_LAUNCHER"  # the variable that holds a detached process's pipe to its launcher
 FIRST_REPLY = 3.0  # seconds to wait for one, since it shows a bad key or model name
 
-STOP_PATIENCE = 30.0  # seconds
+STOP_TIMEOUT = 30.0  # seconds
 
 
 def detachable(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--detach", is_flag=True, help="Go on in the background, once the run has begun.")
     @wraps(command)
-    def either_way(detach: bool, **flags: Any) -> None:
+    def run_or_detach(detach: bool, **flags: Any) -> None:
         if pipe := os.environ.pop(PIPE, None):
             click.get_current_context().meta[PIPE] = output = DetachedOutput(int(pipe))
             sys.stdout = sys.stderr = io.TextIOWrapper(
@@ -64,7 +64,7 @@ def detachable(command: Callable[..., None]) -> Callable[..., None]:
         else:
             command(**flags)
 
-    return either_way
+    return run_or_detach
 
 
 def detached() -> DetachedOutput | None:
@@ -97,7 +97,7 @@ class DetachedOutput(io.BytesIO):
         return len(data)
 
     def fileno(self) -> int:
-        """For libraries that write past Python. That cannot be redacted, so it leads nowhere."""
+        """Return standard error, which is /dev/null: direct writes could not be redacted."""
         return 2
 
     def notice(self, event: Event) -> None:
@@ -106,7 +106,7 @@ class DetachedOutput(io.BytesIO):
         self._called = event.usage.calls > self._started.usage.calls
 
     def is_due(self) -> bool:
-        """Whether to let the launcher go. Until a call is made, the input may yet prove bad."""
+        """Say whether the launcher may exit. It waits for a first call, which shows bad input."""
         if self._log or not self._started:
             return False
         if not self._called and time.monotonic() > self._due:
@@ -115,7 +115,7 @@ class DetachedOutput(io.BytesIO):
         return self._called
 
     def release(self, run_dir: Path) -> bool:
-        """Lets the launcher go. False if it has gone already, and nobody knows of this run."""
+        """Tell the launcher the run's folder. Return False if the launcher has already exited."""
         with self._lock:
             if self._log:
                 return True
@@ -227,12 +227,12 @@ def cancel(run_dir: Path, as_json: bool) -> None:
 
 
 def _stop(run_dir: Path) -> None:
-    deadline = time.monotonic() + STOP_PATIENCE
+    deadline = time.monotonic() + STOP_TIMEOUT
     request_stop(run_dir)
     while is_running(run_dir):
         if time.monotonic() > deadline:
             raise EvograftError(
-                f"{run_dir} was asked to stop, and has not after {STOP_PATIENCE:g} s. Its process "
+                f"{run_dir} was asked to stop, and has not after {STOP_TIMEOUT:g} s. Its process "
                 "may be suspended, or be a Python program: interrupt it there. Nothing is lost."
             )
         time.sleep(0.02)

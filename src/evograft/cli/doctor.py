@@ -78,7 +78,7 @@ def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
 
 @dataclass(frozen=True)
 class DoctorCheck:
-    """A `problem` would stop a run. A `note` would not."""
+    """The outcome of one check. A `problem` would stop a run, and a `note` would not."""
 
     name: str
     status: Status
@@ -153,7 +153,7 @@ def _check_extra(name: str) -> DoctorCheck:
 
 
 def _check_settings(config: Path | None) -> tuple[TomlSettings, DoctorCheck]:
-    """Read as the command that they are for would read them."""
+    """Read the settings file as `evograft evolve` or `evograft program` would."""
     if config is None and not os.path.isfile(SETTINGS_FILE):
         return {}, DoctorCheck(
             "settings", "note", f"There is no {SETTINGS_FILE} here.", "Run `evograft init`."

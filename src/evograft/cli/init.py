@@ -134,12 +134,12 @@ def _write_settings(
 
 
 def _locate_inputs(project: InitOptions, target: str | None, drafting: bool) -> InitOptions:
-    """With `data` and `start` settled."""
+    """Work out `data` and `start` from the target, or from the current folder."""
     if target is None and project.start is None and not (drafting and project.goal):
         target = _find_target()
     data, start = None, project.start
     if target is not None:
-        if not os.path.exists(target := os.path.expanduser(target)):  # noqa: PTH111
+        if not os.path.exists(target := str(user_path(target))):
             raise InputError(f"There is no file or folder {target}. Check the path.")
         if not Path(target).is_dir() and Path(target).suffix.lower() in EXTENSIONS:
             data = target
@@ -177,7 +177,7 @@ def _is_table(file: Path) -> bool:
 
 
 def _find_cases(start: Path | None) -> str | None:
-    """The nearest file with a usual name: in the start's folder, or else in the current one."""
+    """Find a file with a usual name for cases, in the start's folder or the current one."""
     inside = walk_files(start, ()) if start and start.is_dir() else ()
     files = chain(inside, sorted(Path().iterdir()))
     return next((str(f) for f in files if f.stem.lower() in CASE_NAMES and _is_table(f)), None)
@@ -295,7 +295,7 @@ def _path(path: str | Path) -> str:
 
 
 def draft_cases(project: InitOptions, wanted: int, sandbox: Any) -> EvograftError | None:
-    """Writes `CASES`. If a fault cuts the drafting short, it is returned, and the drafts stay."""
+    """Write drafted cases to `CASES`. Return any error that ended the drafting early."""
     check_number("--draft", wanted, 1, MAX_CASES, whole=True)
     if project.model is None:
         raise InputError("--draft needs a model to write the cases. Add --model SPEC.")
@@ -321,10 +321,10 @@ class _CaseDrafter:
         self._model, self._file, self._wanted = model, file, wanted
         self._calls = 0
         self._used: list[ReplyUsage] = []
-        self.inputs: dict[tuple[str, ...], str] = {}  # by what is left of them to compare
+        self.inputs: dict[tuple[str, ...], str] = {}  # by their words, to find duplicates
 
     def fill(self, material: str) -> ProviderError | None:
-        """Every attempt counts against the cap, so nothing here retries out of sight."""
+        """Ask until there are enough cases. Every attempt, retries too, counts against the cap."""
         cap = math.ceil(self._wanted / BATCH) + SPARE_CALLS
         say(f"Drafting with {self._model.name}, in at most {cap} calls.")
         fault = None
@@ -385,7 +385,7 @@ def _prompt(material: str, missing: int, earlier: Sequence[str]) -> str:
 
 
 def _parse_cases(reply: str) -> Iterator[tuple[str, str]]:
-    """Whole objects are taken from wherever they stand: in a fence, a list or a cut-off reply."""
+    """Yield each complete case in a reply, whether in a fence, a list or cut-off text."""
     for opening in re.finditer(r'\{\s*"(?:input|answer)"', reply):
         with suppress(ValueError, KeyError, RecursionError):
             found = json.JSONDecoder().raw_decode(reply, opening.start())[0]
@@ -422,7 +422,7 @@ def _describe_for_drafting(project: InitOptions) -> str:
 
 
 def _read_shown_files(path: Path) -> dict[str, str]:
-    """Instructions first. Settings and data are left out, since that is where keys are kept."""
+    """Read the texts to show, instructions first. Settings and data may hold keys: skip them."""
     source = read_source(path, (), [Path(SETTINGS_FILE)])
     if not source.is_folder:
         if path.name.startswith(".") or _SECRET_FILE.search(path.name):

@@ -95,7 +95,7 @@ def _shares(run: SavedRun) -> Iterator[str]:
 
 
 def _best_score(run: SavedRun) -> float | None:
-    """A program's. A prompt has no honest score until the sealed tasks are measured."""
+    """Return a program's best score so far. A prompt has none until the final evaluation."""
     decisions = [entry.decision for entry in run.history]
     moves = [each for each in decisions if each.kind in ("committed", "reverted")]
     leaders = moves or [each for each in decisions if each.edit is None and each.kind != "noted"]

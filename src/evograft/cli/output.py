@@ -1,4 +1,4 @@
-"""Everything that the commands print goes through here, as plain text and nothing more."""
+"""Prints what the commands say, with control characters escaped, and suggests the next command."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from evograft.engine.result import Result, SavedRun, escape_controls
 
 
 class _UserPath(click.Path):
-    """A shell leaves the `~` of `--to=~/a`, and of a quoted path, as it is."""
+    """A path with `~` expanded, which a shell does not do in `--to=~/a` or inside quotes."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return super().convert(user_path(value), param, ctx)
@@ -36,7 +36,7 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def say(text: str) -> None:
-    """Progress and errors, on standard error."""
+    """Print progress or an error, on standard error."""
     print(escape_controls(text), file=sys.stderr, flush=True)
 
 
@@ -100,7 +100,7 @@ def measured_above_start(result: Result) -> bool:
 
 
 def measured_chat(result: Result, command: Mapping[str, Any] | None) -> Sequence[Mapping[str, str]]:
-    """The chat that was measured, if its worked examples were turns of their own."""
+    """Return the chat that was measured, if its worked examples were turns of their own."""
     if result.layout:
         return result.layout.messages if result.layout.has_turns else ()
     # A run folder of format 1 has no layout, but its command shows whether `LLMAgent` answered.

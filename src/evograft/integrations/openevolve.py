@@ -57,7 +57,10 @@ DEFAULT = "openevolve_output"
 
 @dataclass(frozen=True)
 class EvolutionResult:
-    """`best_score` is None if no program worked. `result` is evograft's own, with the verdict."""
+    """What `run_evolution` returns, under OpenEvolve's names.
+
+    `best_score` is None if no program worked. `result` is evograft's own, with the verdict.
+    """
 
     best_code: str
     best_score: float | None
@@ -108,6 +111,8 @@ def run_evolution(
 
 
 class OpenEvolveConfig:
+    """A `config.yaml`, or a section of one. It warns of the keys that nothing reads."""
+
     def __init__(
         self, values: Mapping[str, Any], path: Path | None = None, prefix: str = ""
     ) -> None:
@@ -141,7 +146,7 @@ class OpenEvolveConfig:
         return key in self._values
 
     def get(self, key: str, default: Any = None, kind: type | None = None) -> Any:
-        """The value must be of the default's type, or of `kind`. A null gives the default."""
+        """Return a value of the default's type, or of `kind`. A null gives the default."""
         self._read.add(key)
         if (value := self._values.get(key)) is None:
             return default
@@ -172,7 +177,7 @@ class OpenEvolveConfig:
         return self._parts.setdefault(key, parts)
 
     def api_key(self) -> str | None:
-        """`${NAME}` stands for that environment variable, if it is the whole value."""
+        """Return the key. A value of the form `${NAME}` stands for that environment variable."""
         key: str | None = self.get("api_key", kind=str)
         if not (variable := re.fullmatch(r"\$\{([^}]+)\}", key or "")):
             return key
@@ -273,7 +278,7 @@ def _patience(config: OpenEvolveConfig) -> tuple[int | None, PatienceConfig]:
 
 
 def _message(prompt: OpenEvolveConfig, key: str) -> str:
-    """The setting is the text itself, or the name of a template."""
+    """Return a system message, which the setting holds or names as a template."""
     text: str = prompt.get(key, key)
     if folder := prompt.get("template_dir", kind=str):
         template = (prompt.path.parent if prompt.path else Path()) / folder / f"{text}.txt"
@@ -289,7 +294,7 @@ def project_models(
     secondary: str | None = None,
     **settings: Any,
 ) -> dict[Model, float]:
-    """The arguments are those of the command line, which override the config for every model."""
+    """Return the project's models with their weights. The other arguments override the config."""
     llm = config.section("llm")
     entries = [] if primary else [*llm.entries("models")]
     for rank, name, weight in (
