@@ -29,7 +29,8 @@ from evograft.operators.ask import Ask, ask_for, is_empty_answer, unreadable_err
 
 Mem0Mode = Literal["paper", "add-only"]
 NEIGHBOURS = 10
-MAX_FACT_CHARS, MAX_FACTS = 1_000, 50  # the second is for one exchange
+MAX_FACT_CHARS = 1_000
+MAX_FACTS = 50  # from one exchange
 # For ranking in add-only mode: candidates from each search, and the BM25 score that counts as 0.5.
 CANDIDATES, HALF_BM25, ENTITY_BONUS = 60, 10.0, 0.5
 _ENTITY = re.compile(r"""(?<=[^.!?\s])\s+([A-Z][\w-]+)|["“]([^"”\n]{2,60})["”]""")

@@ -37,7 +37,7 @@ _model_lock = threading.Lock()  # memories share a model, whose tokenizer is not
 T = TypeVar("T")
 EMBED_BATCH = 128
 MULTIPLY_BATCH = 1024  # vectors that are multiplied at once
-SAME_VECTOR_COSINE = 0.999  # above rounding error, and below what two models agree to
+SAME_VECTOR_COSINE = 0.999  # allows for rounding, but not for another model
 
 SearchBy = Literal["both", "meaning", "keywords"]
 FUSION_OFFSET = 60

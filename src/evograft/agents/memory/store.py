@@ -122,9 +122,8 @@ class NoteStore:
 
     def bm25(self, query: str, tags: Mapping[str, str]) -> dict[int, float]:
         """Return the score of each note that shares a word with `query`. Higher is better."""
-        condition, *values = _tag_condition(
-            tags, "+rowid"
-        )  # without the +, FTS5 starts anew at each row
+        # Without the +, FTS5 starts its search again at each row.
+        condition, *values = _tag_condition(tags, "+rowid")
         sql = f"SELECT rowid, -bm25(keywords) FROM keywords WHERE keywords MATCH ? AND {condition}"
         return dict(self._database.rows(sql, match_expression(query), *values))
 
