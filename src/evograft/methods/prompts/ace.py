@@ -176,13 +176,11 @@ class Ace(Routine[AceState]):
 
     def _validation_due(self, total: int) -> bool:
         """Validate after each offline window, and at the end while the budget still allows it."""
-        settings, validations = self.settings, 1 if self.status.baseline else 2
-        steps_needed = validations * len(self.validation) + 2 * settings.batch * (
-            2 * settings.retries + 2
-        )
-        if self.state.seen == total or (
-            self.steps_left is not None and self.steps_left < steps_needed
-        ):
+        settings, left = self.settings, self.steps_left
+        validations = 1 if self.status.baseline else 2  # the start may still need its own
+        turn_steps = settings.batch * (2 * settings.retries + 2)
+        needed = validations * len(self.validation) + 2 * turn_steps
+        if self.state.seen == total or (left is not None and left < needed):
             return True
         return settings.mode == "offline" and self.state.unvalidated >= int(settings.window)
 
@@ -223,9 +221,8 @@ class Ace(Routine[AceState]):
         ids = [id for id in cited if id in book.bullets] or [*book.bullets]
         bullets = f"<bullets>\n{book.format_bullets(ids)}\n</bullets>"
         reply = await self.ask(bullets, self.cases([rollout]), _REFLECT)
-        helped, misled = (
-            _BULLET_ID.findall(read_tag(reply, tag) or "") for tag in ("helpful", "harmful")
-        )
+        helped = _BULLET_ID.findall(read_tag(reply, "helpful") or "")
+        misled = _BULLET_ID.findall(read_tag(reply, "harmful") or "")
         for id in ids:
             book.bullets[id].helpful += id in helped
             book.bullets[id].harmful += id in misled

@@ -159,9 +159,8 @@ class Eevee(Routine[EeveeState]):
             state.stage, state.step = "final", 0
         else:
             routers = state.stage == "router"
-            gain = await (
-                self.catch_rejection(self._router_step()) if routers else self._expert_pass()
-            )
+            step = self.catch_rejection(self._router_step()) if routers else self._expert_pass()
+            gain = await step
             state.gains.append(gain or 0.0)
             state.step += 1 if routers else settings.experts
             if len(state.gains) >= WINDOW and sum(state.gains[-WINDOW:]) < MIN_GAIN:
@@ -192,11 +191,8 @@ class Eevee(Routine[EeveeState]):
 
     async def _admit_current(self, cause: Proposal) -> None:
         """Validate the current router with the current experts, and admit them as one artifact."""
-        state = self.state
-        texts = {
-            expert_key(n): p[0].artifact[self.problem.default_key]
-            for n, p in enumerate(state.pools)
-        }
+        state, key = self.state, self.problem.default_key
+        texts = {expert_key(n): pool[0].artifact[key] for n, pool in enumerate(state.pools)}
         artifact = self.problem.make_solver_artifact({**state.routers[0].artifact, **texts})
         self.admit(replace(cause, artifact=artifact), await self._validate_current())
 
@@ -216,17 +212,13 @@ class Eevee(Routine[EeveeState]):
         router, before = state.routers[0].artifact, mean_score(await self._validate_current())
         tasks = await self._routes(router, self.validation)
         samples = await self._routes(router, self.sample(2 * size * len(state.pools)))
-        found = await together(
-            self.catch_rejection(
-                self._evolve(pool, _tasks_for(tasks, n), _tasks_for(samples, n)[:size])
-            )
+        children = await together(
+            self.catch_rejection(self._evolve(pool, own_tasks, batch))
             for n, pool in enumerate(state.pools)
-            if _tasks_for(tasks, n) and _tasks_for(samples, n)
+            if (own_tasks := _tasks_for(tasks, n)) and (batch := _tasks_for(samples, n)[:size])
         )
-        after, accepted = (
-            mean_score(await self._validate_current()),
-            [each for each in found if each],
-        )
+        accepted = [child for child in children if child]
+        after = mean_score(await self._validate_current())
         if accepted or after > (self.status.score or 0):
             await self._admit_current([state.routers[0], *accepted][-1])
         return after - before
@@ -245,9 +237,8 @@ class Eevee(Routine[EeveeState]):
         rows = [await self._rewards(each.artifact, tasks) for each in pool]
         parent = pool[sample_by_wins(rows, self.random)]
         pool.sort(key=lambda each: -mean_score(self._cached(each.artifact, tasks)))
-        artifact = await self._vary(
-            parent.artifact, self.problem.default_key, evaluate, _REFLECT, self.check
-        )
+        key = self.problem.default_key
+        artifact = await self._vary(parent.artifact, key, evaluate, _REFLECT, self.check)
         self.refuse_copying(parent.artifact, artifact, shown)
         child = self.propose(parent, artifact, "expert")
         scores = await self._rewards(artifact, tasks)
@@ -279,18 +270,19 @@ class Eevee(Routine[EeveeState]):
         check: ArtifactCheck,
     ) -> Artifact:
         """Mutate, then revise by reflection on a minibatch, and return the better of the two."""
+
+        async def rewrite(old: Artifact, *paragraphs: str) -> Artifact:
+            shown = f"<instructions>\n{old[key]}\n</instructions>"
+            return await self.rewrite(old, key, shown, *paragraphs, check=check)
+
         mutant = parent
         with suppress(Rejected):
-            mutant = await self.rewrite(
-                parent, key, _format_prompt(parent[key]), _MUTATE, check=check
-            )
+            mutant = await rewrite(parent, _MUTATE)
         total, cases = await evaluate(mutant)
         try:
             if not cases:
                 raise Rejected("no_change", "the minibatch had no failure to learn from")
-            revised = await self.rewrite(
-                mutant, key, _format_prompt(mutant[key]), cases, request, check=check
-            )
+            revised = await rewrite(mutant, cases, request)
         except Rejected:
             if mutant == parent:
                 raise
@@ -355,9 +347,8 @@ class Eevee(Routine[EeveeState]):
         known = self.state.routes.setdefault(router.id, {})
         inputs = {"experts": self.settings.experts}
         wanted = [task for task in tasks if task not in known]
-        found = await self.run_steps(
-            [Step(ROUTE, router, (task,), inputs=inputs) for task in wanted]
-        )
+        steps = [Step(ROUTE, router, (task,), inputs=inputs) for task in wanted]
+        found = await self.run_steps(steps)
         known |= {n: int(o.notes[ROUTE]) for n, o in zip(wanted, found, strict=True) if o.notes}
         if errors := [each.detail for each in found if each.notes and each.detail]:
             self.remark(f"The router was unreadable on {len(errors)} of {len(found)}: {errors[0]}")
@@ -366,10 +357,6 @@ class Eevee(Routine[EeveeState]):
 
 def _tasks_for(routes: Routes, expert: int) -> list[int]:
     return [task for task, to in routes.items() if to == expert]
-
-
-def _format_prompt(text: str) -> str:
-    return f"<instructions>\n{text}\n</instructions>"
 
 
 def _check_router(router: Artifact) -> None:
