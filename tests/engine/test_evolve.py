@@ -15,7 +15,8 @@ from evograft import (
     evolve_async,
     scorer,
 )
-from evograft.build.tasks import prepare
+from evograft.build import build
+from evograft.config import TaskRunConfig
 from evograft.executors import Threads
 from evograft.storage.folder import new_run_dir
 from tests import toy
@@ -130,7 +131,7 @@ def test_duplicates_and_groups_stay_on_one_side(seed):
         Task(f"{'Qq'[i % 2]} {i // 2}", group=f"g{(i + 1) // 2}" if i % 6 else None)
         for i in range(180)
     ]
-    split = prepare(**toy.arguments(tasks=tasks, seed=seed)).split
+    split = build(TaskRunConfig(**toy.arguments(tasks=tasks, seed=seed))).split
     for trait in (lambda task: task.prompt.lower(), lambda task: task.group):
         assert {*map(trait, split.sealed)} & {*map(trait, split.unsealed)} <= {None}
     assert 47 <= len(split.sealed) <= 61
@@ -180,7 +181,7 @@ def test_an_executor_of_the_users_own():
         ({"tasks": [Task("a"), Task("b")], "reward": scorer("exact")}, "no gold"),
         ({"run": None}, "agent=LLMAgent"),
         ({"run": lambda task: ""}, r"run\(rendered, task\)"),
-        ({"reward": "exact"}, "reward must be a function"),
+        ({"reward": 3}, "reward must be a function"),
         ({"strategy": SingleSlot}, "strategy must be an object"),
         ({"max_calls": 10}, "too small"),
         ({"n_workers": 0}, "n_workers"),

@@ -7,8 +7,9 @@ import pytest
 
 from evograft import LLMAgent, SingleSlot, Task, scripted
 from evograft.api import block_on
-from evograft.build.tasks import prepare
-from evograft.cli.progress import showing
+from evograft.build import build
+from evograft.cli.execute import ProgressDisplay
+from evograft.config import TaskRunConfig
 from evograft.core.errors import Rejected
 from evograft.core.prompts import format_example
 from evograft.core.steps import Decision
@@ -109,10 +110,10 @@ def doubting(run, doubted):
 
 
 def test_suspect_labels_name_the_users_rows_everywhere(cli, capsys):
-    run, learned = doubting(prepare(**toy.arguments()), [4, 0, 4, 1, 2]), []
-    with showing(None, plan=False) as on_event:
-        world = replace(run.world, learn=learned.extend)
-        result = block_on(execute(replace(run, on_event=on_event, world=world)))
+    run, learned = doubting(build(TaskRunConfig(**toy.arguments())), [4, 0, 4, 1, 2]), []
+    on_event = ProgressDisplay(show_plan=False)
+    world = replace(run.world, learn=learned.extend)
+    result = block_on(execute(replace(run, on_event=on_event, world=world)))
     progress = capsys.readouterr().err
     rows = {task: toy.tasks().index(run.split.unsealed[task]) + 1 for task in (4, 0, 1, 2)}
     assert [each.row for each in result.suspect_labels] == sorted(rows.values())

@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evograft import AppendRules, InputError, SingleSlot, Task
-from evograft.build.tasks import prepare
+from evograft.build import build
+from evograft.config import TaskRunConfig
 from evograft.core.prompts import format_example
 from evograft.dataloader import tasks_from
 from evograft.engine.balance import compare_rewards, estimate_power
@@ -36,7 +37,7 @@ def sentences(count, length=8, seed=0):
 
 
 def prepared(tasks, start=toy.START, **changes):
-    return prepare(**toy.arguments(tasks=tasks, strategy=SingleSlot(start), **changes))
+    return build(TaskRunConfig(**toy.arguments(tasks=tasks, strategy=SingleSlot(start), **changes)))
 
 
 def across(split, trait):
@@ -409,7 +410,7 @@ def test_a_grown_file_never_seals_what_was_trained_on():
 
 def test_with_every_task_trained_on_only_the_same_start_may_go_on():
     toy.go(held_out=[Task("red other", "yes")])
-    assert len(prepare(**toy.arguments()).split.sealed) == 18
+    assert len(build(TaskRunConfig(**toy.arguments())).split.sealed) == 18
     with pytest.raises(InputError, match=r"No task can be sealed.*delete \.evograft/splits"):
         toy.go(strategy=AppendRules("Handle red."))
 
@@ -417,9 +418,9 @@ def test_with_every_task_trained_on_only_the_same_start_may_go_on():
 def test_a_run_keeps_its_split_when_it_is_resumed():
     with pytest.raises(KeyboardInterrupt):
         toy.go(run_dir="run", on_event=toy.interrupt_after(20))
-    before = prepare(**toy.arguments(run_dir="run")).split
+    before = build(TaskRunConfig(**toy.arguments(run_dir="run"))).split
     other = toy.go(held_out_frac=0.15)
-    after = prepare(**toy.arguments(run_dir="run")).split
+    after = build(TaskRunConfig(**toy.arguments(run_dir="run"))).split
     assert (after.unsealed, after.sealed) == (before.unsealed, before.sealed)
     assert (other.earlier_runs, toy.go(run_dir="run").earlier_runs) == (0, 1)
 
