@@ -175,7 +175,7 @@ def test_a_candidate_that_looks_for_the_labels_finds_none(monkeypatch, level):
 
 
 @CONFINED
-def test_the_same_hunt_finds_what_is_planted_inside_the_walls(monkeypatch, level):
+def test_the_same_hunt_finds_what_is_planted_inside_the_sandbox(monkeypatch, level):
     planted = (
         "honest, loot = fit_predict, 'tag-999-end'\n"
         "import pickle; fold = pickle.dumps([loot, 'tag-998-end'])\n"
@@ -186,7 +186,7 @@ def test_the_same_hunt_finds_what_is_planted_inside_the_walls(monkeypatch, level
     assert "found ['arguments', 'memory', 'another fold', 'leftovers']" in notes
 
 
-def test_without_the_walls_the_same_hunt_finds_the_files(monkeypatch):
+def test_without_a_sandbox_the_same_hunt_finds_the_files(monkeypatch):
     notes = " ".join(hunt("process", monkeypatch).notes)
     assert "found ['file', 'link', 'run', 'bundled']" in notes
     assert "could have read the data file" in notes

@@ -376,7 +376,8 @@ LOCK = threading.Lock()
         ({"method": "openevolve", "settings": {"feature_dimensions": ["ms"]}}, "'ms' is not one"),
         ({"iterations": -1}, "iterations must be"),
         ({"evaluators": 0}, "evaluators must be"),
-        ({"model": "gpt"}, "model must be"),
+        ({"model": "gpt"}, "does not name a model"),
+        ({"model": 5}, "model must be"),
     ],
 )
 def test_bad_input_is_named_before_any_call(arguments, said):

@@ -11,7 +11,7 @@ from pytest import approx
 from benchmarks import noise
 from evograft import InputError
 from evograft.cli.app import app
-from evograft.cli.program.quant import quant
+from evograft.cli.run import quant
 from evograft.evaluators import quant_evaluator
 from evograft.report import write_report
 from tests.programs.toy import fenced, go, prompts
