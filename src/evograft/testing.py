@@ -25,11 +25,18 @@ from evograft.training.updates import TrainExample
 __all__ = ["ExecutorContract"]
 
 SLOTS = 4
-PATIENCE = 120.0  # seconds, after which something that has to happen is taken not to
+TIMEOUT_SECONDS = 120.0  # for something that has to happen
 
 
 class ExecutorContract:
-    """Subclass it in your tests, with a fixture named `executor`."""
+    """The tests that every executor has to pass. Subclass it, with a fixture named `executor`.
+
+    Example:
+        class TestMyExecutor(ExecutorContract):
+            @pytest.fixture
+            def executor(self):
+                return MyExecutor()
+    """
 
     def test_every_pool_runs_plain_and_async_functions(self, executor: Executor) -> None:
         step = 10
@@ -44,9 +51,9 @@ class ExecutorContract:
                 assert await executor.call(pool, later, 2) == 12
                 assert await executor.call(pool, lambda: later(3)) == 13
 
-        _within(executor, check, *get_args(PoolName))
+        _run_check(executor, check, *get_args(PoolName))
 
-    def test_errors_are_judged_as_they_would_be_here(self, executor: Executor) -> None:
+    def test_errors_are_classified_as_local_ones_are(self, executor: Executor) -> None:
         class Refusal(Exception):  # as with most clients' errors, a pickle cannot rebuild it
             def __init__(self, *, status_code: int) -> None:
                 super().__init__("refused")
@@ -82,7 +89,7 @@ class ExecutorContract:
                 assert type(verdict := classify_error(raised.value)) is kind, verdict
                 assert text in str(verdict), verdict
 
-        _within(executor, check)
+        _run_check(executor, check)
 
     def test_calls_run_at_once_and_each_reaches_its_own_meter(self, executor: Executor) -> None:
         model, meters = scripted(str.upper), [_RecordingMeter() for _ in range(SLOTS)]
@@ -101,7 +108,7 @@ class ExecutorContract:
         async def check() -> None:
             await asyncio.gather(*(one(*pair) for pair in enumerate(meters)))
 
-        _within(executor, check)
+        _run_check(executor, check)
 
     def test_cancelling_stops_an_async_function(self, executor: Executor) -> None:
         model, meter = scripted("again"), _RecordingMeter()
@@ -123,9 +130,11 @@ class ExecutorContract:
                 await asyncio.sleep(0.3)
             assert await executor.call("rollouts", lambda: "still working") == "still working"
 
-        _within(executor, check)
+        _run_check(executor, check)
 
-    def test_a_learner_steers_its_policy_and_hears_it(self, executor: Executor) -> None:
+    def test_sampling_parameters_reach_the_policy_and_its_samples_return(
+        self, executor: Executor
+    ) -> None:
         policy, heard = PolicyModel(scripted("a reply of several tokens")), list[TrainExample]()
 
         async def check() -> None:
@@ -134,7 +143,7 @@ class ExecutorContract:
                     assert len(await executor.call("rollouts", policy, "Hello")) <= 8
             assert [each.chat[0]["content"] for each in heard] == ["Hello"] * 2
 
-        _within(executor, check)
+        _run_check(executor, check)
 
     def test_a_run_learns_within_its_budget(self, executor: Executor, tmp_path: Path) -> None:
         model = scripted(lambda prompt: "right" if prompt.startswith("mended") else "wrong")
@@ -154,7 +163,7 @@ class ExecutorContract:
 
 
 class _RecordingMeter:
-    """It answers the prompts in `replay` by itself, with yes or no."""
+    """Records the prompts that it sends. It answers those in `replay` itself, with yes or no."""
 
     def __init__(self) -> None:
         self.seen, self.sent = False, list[str]()
@@ -169,12 +178,14 @@ class _RecordingMeter:
         return endpoint.send(request)
 
 
-def _within(executor: Executor, check: Callable[[], Awaitable[None]], *more: PoolName) -> None:
+def _run_check(executor: Executor, check: Callable[[], Awaitable[None]], *more: PoolName) -> None:
+    """Open the executor with the rollouts' pool and any `more`, run `check`, and close it."""
+
     async def checked() -> None:
         try:
             needs = dict.fromkeys(more, Need(1, {}))
             await executor.open(needs | {"rollouts": Need(SLOTS, {})})
-            await asyncio.wait_for(check(), PATIENCE)
+            await asyncio.wait_for(check(), TIMEOUT_SECONDS)
         finally:
             await executor.close()
 

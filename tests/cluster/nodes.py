@@ -92,7 +92,8 @@ class Nodes:
         walls = ["setpriv", "--pdeathsig=KILL", "unshare", "--map-root-user", "--pid"]
         walls += ["--mount-proc", "--kill-child", "sh", "-c", f'{hide}exec "$@"', "node"]
         (scratch := self.folder / name).mkdir(exist_ok=True)
-        env = {k: v for k, v in os.environ.items() if k in ("PATH", "LANG", "OMP_NUM_THREADS")}
+        inherited = "PATH", "LANG", "OMP_NUM_THREADS", "PYTHONPATH"  # the last may select evograft
+        env = {name: value for name, value in os.environ.items() if name in inherited}
         env |= {**self.variables, "HOME": str(self.folder), "NODE": name, "TMPDIR": str(scratch)}
         env |= {"PYTHONUNBUFFERED": "1", "RAY_enable_worker_prestart": "0"}
         env["RAY_worker_niceness"] = "0"  # or the other tests leave its workers no time to start

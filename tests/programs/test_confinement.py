@@ -12,8 +12,8 @@ import cloudpickle
 import pytest
 
 from evograft import InputError, Sandbox
-from evograft.sandbox import seatbelt
 from evograft.sandbox.access import build_rules
+from evograft.sandbox.levels import confine
 from evograft.sandbox.pool import SandboxPool
 from tests.levels import CONFINED, EVERY_LEVEL, NATIVE
 from tests.programs import toy
@@ -31,10 +31,10 @@ for name, attempt in {attempts!r}.items():
 def allowed(attempts, level, read=(), hidden=(), **options):
     """The names of the attempts that succeed."""
     with (
-        SandboxPool(Sandbox(level, **options), read=read, hidden=hidden) as cells,
-        cells.borrow() as cell,
+        SandboxPool(Sandbox(level, **options), read=read, hidden=hidden) as sandboxes,
+        sandboxes.borrow() as sandbox,
     ):
-        ended = cell.run([sys.executable, "-c", TRYING.format(attempts=attempts)])
+        ended = sandbox.run([sys.executable, "-c", TRYING.format(attempts=attempts)])
     assert not ended.failure, ended
     return ended.stdout.splitlines()
 
@@ -178,9 +178,9 @@ if __name__ == "__main__":
 @pytest.mark.thorough
 @CONFINED
 def test_multiprocessing_works(level):
-    with SandboxPool(Sandbox(level)) as cells, cells.borrow() as cell:
-        (cell.scratch / "job.py").write_text(PARALLEL)
-        ended = cell.run([sys.executable, "job.py"])
+    with SandboxPool(Sandbox(level)) as sandboxes, sandboxes.borrow() as sandbox:
+        (sandbox.scratch / "job.py").write_text(PARALLEL)
+        ended = sandbox.run([sys.executable, "job.py"])
     assert ended.stdout == "1000 7\n1000 7\n[1, 2] [3]\n", ended.stderr
 
 
@@ -222,12 +222,12 @@ def in_the_job(code):
 @EVERY_LEVEL
 @pytest.mark.parametrize("hoard", ["memfd", "memfd in a socket", "many memfds", "segments"])
 def test_memory_held_outside_any_process_is_stopped_by_the_limit(level, hoard):
-    with SandboxPool(Sandbox(level, memory_mb=100)) as cells, cells.borrow() as cell:
-        ended = cell.run(in_the_job(FILL + HOARDS[hoard]))
+    with SandboxPool(Sandbox(level, memory_mb=100)) as sandboxes, sandboxes.borrow() as sandbox:
+        ended = sandbox.run(in_the_job(FILL + HOARDS[hoard]))
         refused = (level, hoard) == ("landlock", "segments")
         assert "refused" in ended.stderr if refused else ended.failure == "memory"
         modest = "assert mmap.mmap(fill(os.memfd_create('x'), 20), 0)[:1] == b'x'"
-        assert not cell.run(in_the_job(FILL + modest)).failure
+        assert not sandbox.run(in_the_job(FILL + modest)).failure
 
 
 @pytest.mark.thorough
@@ -237,12 +237,12 @@ def test_files_in_a_tmpfs_count_as_memory_and_are_not_left(level, hoard, monkeyp
     with tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
         if hoard == "scratch":
             monkeypatch.setattr(tempfile, "tempdir", tmpfs)
-        with SandboxPool(Sandbox(level, memory_mb=40)) as cells:
-            with cells.borrow() as cell:
-                assert cell.run(in_the_job(FILL + HOARDS[hoard])).failure == "memory"
-            with cells.borrow() as cell:
+        with SandboxPool(Sandbox(level, memory_mb=40)) as sandboxes:
+            with sandboxes.borrow() as sandbox:
+                assert sandbox.run(in_the_job(FILL + HOARDS[hoard])).failure == "memory"
+            with sandboxes.borrow() as sandbox:
                 left = "import _posixshmem; _posixshmem.shm_open('/hoard0', 0)"
-                assert "FileNotFoundError" in cell.run(in_the_job(left)).stderr
+                assert "FileNotFoundError" in sandbox.run(in_the_job(left)).stderr
 
 
 @pytest.fixture
@@ -282,7 +282,7 @@ def test_a_level_that_fails_the_probe_is_passed_over_or_if_named_refused(bwrap, 
 
 def test_with_no_level_a_run_is_refused_unless_process_is_named(bwrap, monkeypatch):
     bwrap("exit 1")
-    monkeypatch.setattr(seatbelt, "PROGRAM", "/bin/false")
+    monkeypatch.setattr("evograft.sandbox.levels.SEATBELT_PROGRAM", "/bin/false")
     monkeypatch.setattr(sys, "executable", "/bin/false")  # which would set Landlock up
     with pytest.raises(InputError, match=rf"(?s)cannot be confined.*{NATIVE}.*--sandbox process"):
         toy.go(["x = 1"], run_dir="run")
@@ -314,7 +314,7 @@ def test_no_file_name_becomes_part_of_the_seatbelt_profile():
     files(name := 'a")) (allow default/key')
     folder = Path(name).resolve().parent
     access = build_rules([folder], (), [folder / "key"], network=False)
-    _, _, profile, *defined = seatbelt.confine(access, Path.cwd(), False).command
+    _, _, profile, *defined = confine("seatbelt", access, Path.cwd()).command
     text, names = Path(profile).read_text(), dict(d[2:].split("=", 1)[::-1] for d in defined)
     opened, key = (f'(subpath (param "{names[str(p)]}"))' for p in (folder, folder / "key"))
     assert f"(allow file-read* (require-all {opened} (require-not {key})))" in text

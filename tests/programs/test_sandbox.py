@@ -43,11 +43,12 @@ def test_a_job_inherits_nothing_that_an_earlier_one_printed():
     def job(code):
         return cloudpickle.dumps(lambda: exec(code, {}) or "")
 
-    with SandboxPool(Sandbox()) as cells, cells.borrow() as cell:
-        assert "label-9" in cell.run(job("print(*(f'label-{n}' for n in range(999)))")).stdout
-        assert cell.run(job(SEARCH_MEMORY))[:3] == (None, "", "")
+    with SandboxPool(Sandbox()) as sandboxes, sandboxes.borrow() as sandbox:
+        assert "label-9" in sandbox.run(job("print(*(f'label-{n}' for n in range(999)))")).stdout
+        assert sandbox.run(job(SEARCH_MEMORY))[:3] == (None, "", "")
         assert (
-            "label-7" in cell.run(job(f"own = 'label-%d' % len('planted'){SEARCH_MEMORY}")).stdout
+            "label-7"
+            in sandbox.run(job(f"own = 'label-%d' % len('planted'){SEARCH_MEMORY}")).stdout
         )
 
 
@@ -60,8 +61,8 @@ def new_mark():
 
 
 def run(code, level, **options):
-    with SandboxPool(Sandbox(level, **options)) as cells, cells.borrow() as cell:
-        return cell.run([sys.executable, "-c", code])
+    with SandboxPool(Sandbox(level, **options)) as sandboxes, sandboxes.borrow() as sandbox:
+        return sandbox.run([sys.executable, "-c", code])
 
 
 @EVERY_LEVEL
@@ -95,30 +96,30 @@ def test_hostile_candidates_leave_no_process_and_never_stop_the_run(level, each)
     ],
 )
 @pytest.mark.thorough
-def test_a_detached_descendant_is_dead_before_the_cell_is_used_again(level, then, failure):
+def test_a_detached_descendant_is_dead_before_the_sandbox_is_used_again(level, then, failure):
     mark = new_mark()
     code = f"""
 import os, subprocess, time
 sleep = ["sleep", "{mark}"]
 subprocess.run(["sh", "-c", "sleep {mark} &"], start_new_session=True)
 {then}"""
-    with SandboxPool(Sandbox(level)) as cells:
-        with cells.borrow() as cell:
-            assert cell.run([sys.executable, "-c", code]).failure == failure
+    with SandboxPool(Sandbox(level)) as sandboxes:
+        with sandboxes.borrow() as sandbox:
+            assert sandbox.run([sys.executable, "-c", code]).failure == failure
         assert not sleepers(mark)
-        with cells.borrow() as cell:
-            assert cell.run(["echo", "next"]).stdout == "next\n"
+        with sandboxes.borrow() as sandbox:
+            assert sandbox.run(["echo", "next"]).stdout == "next\n"
 
 
 @EVERY_LEVEL
 def test_no_file_is_left_for_the_next_job_or_after_the_end(level):
     litter = 'mkdir -p a/b "$TMPDIR/c"; touch a/b/f "$TMPDIR/c/f"; chmod 0 a/b'
-    with SandboxPool(Sandbox(level)) as cells:
-        with cells.borrow() as cell:
-            assert not cell.run(["sh", "-ec", litter]).failure
-        with cells.borrow() as cell:
-            assert cell.run(["sh", "-c", 'ls; ls "$TMPDIR/c"']).stdout == ""
-    assert not cell.scratch.parent.exists()
+    with SandboxPool(Sandbox(level)) as sandboxes:
+        with sandboxes.borrow() as sandbox:
+            assert not sandbox.run(["sh", "-ec", litter]).failure
+        with sandboxes.borrow() as sandbox:
+            assert sandbox.run(["sh", "-c", 'ls; ls "$TMPDIR/c"']).stdout == ""
+    assert not sandbox.scratch.parent.exists()
 
 
 @EVERY_LEVEL
@@ -143,13 +144,13 @@ def test_each_evaluation_draws_its_own_random_numbers():
 def test_leaving_kills_a_job_that_is_still_running():
     mark = new_mark()
 
-    def hang(cells):
-        with cells.borrow() as cell:
-            cell.run(["sleep", mark])
+    def hang(sandboxes):
+        with sandboxes.borrow() as sandbox:
+            sandbox.run(["sleep", mark])
 
     with ThreadPoolExecutor() as pool:
-        with SandboxPool(Sandbox()) as cells:
-            hanging = pool.submit(hang, cells)
+        with SandboxPool(Sandbox()) as sandboxes:
+            hanging = pool.submit(hang, sandboxes)
             while not sleepers(mark):
                 assert not hanging.done()
         assert not sleepers(mark)

@@ -19,6 +19,7 @@ __all__ = ["Executor", "Need", "Pool", "Ray", "Threads", "WorkerLost"]
 
 
 def resolve_executor(choice: str | Executor) -> Executor:
+    """Return the executor that a name stands for, or check one that was given."""
     if choice == "threads":
         return Threads()
     if choice == "ray":

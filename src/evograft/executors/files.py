@@ -23,209 +23,187 @@ from evograft.core.secrets import known_secrets
 from evograft.dataloader.source import is_too_broad, walk_files
 from evograft.executors.channel import Channel
 
-MAX_FILES, CHUNK_BYTES = 50_000, 2**23
-_PROVIDERS = "OPENAI_", "ANTHROPIC_"
-_SYSTEM = [Path("/", name) for name in ("bin", "sbin", "lib", "dev", "etc", "nix")]
-
-MAX_BYTES = 4_000_000_000
-_PREFIX = "evograft-on-"
-
-_SYSTEM += [Path("/usr", name) for name in ("bin", "sbin", "lib", "share", "local/bin")]
+MAX_FILES, MAX_BYTES, CHUNK_BYTES = 50_000, 4_000_000_000, 2**23
+_PROVIDER_PREFIXES = "OPENAI_", "ANTHROPIC_"
+_SYSTEM_FOLDERS = [Path("/", name) for name in ("bin", "sbin", "lib", "dev", "etc", "nix")]
+_SYSTEM_FOLDERS += [Path("/usr", name) for name in ("bin", "sbin", "lib", "share", "local/bin")]
+_FOLDER_PREFIX = "evograft-on-"
 
 
 class RemoteFileInfo(NamedTuple):
+    """A file on the driver's machine. `modified` is in nanoseconds."""
+
     path: Path
     size: int
     modified: int
     mode: int
 
 
-def installed() -> list[Path]:
-    """What every node has of its own, though perhaps in another place. The innermost come first."""
-    places = site.getuserbase() + "/lib", sys.prefix, sys.base_prefix
-    return [Path(__file__).parents[1], *map(Path, places)]
-
-
-def is_everywhere(path: Path) -> bool:
-    """A Python in /usr does not make a project in /usr/src a part of the system."""
-    if path in (wide := (Path("/usr"), Path("/usr/local"))):
-        return True
-    return any(path.is_relative_to(each) for each in (*_SYSTEM, *installed()) if each not in wide)
-
-
 @dataclass(frozen=True)
 class DriverEnvironment:
-    """`token` is a file that only a worker on the same machine can see.
+    """The driver's folders, modules and variables, which each worker takes on.
 
-    The user's own folders of modules come `before` or `after` the installed ones.
+    `marker` is a file that only a worker on the same machine can see. `path_before` and
+    `path_after` are the user's own folders on `sys.path`, before and after the installed ones.
     """
 
-    token: Path
+    marker: Path
     cwd: Path
-    before: list[Path]
-    after: list[Path]
-    luggage: list[FileDependency]
-    installed: list[Path]
-    version: str
+    path_before: list[Path]
+    path_after: list[Path]
+    files: list[FileDependency]
+    install_folders: list[Path]
     variables: dict[str, str] = field(repr=False)
-    secrets: list[str] = field(repr=False)
+    secrets: list[str] = field(repr=False, default_factory=known_secrets)
+    version: str = field(default_factory=lambda: version("evograft"))
 
     @classmethod
-    def here(cls, token: Path, ship: Iterable[Path], variables: Iterable[str]) -> DriverEnvironment:
+    def capture(cls, marker: Path, ship: Iterable[Path], names: Iterable[str]) -> DriverEnvironment:
+        """Describe this process, with the files in `ship` and the variables in `names`."""
         path = [each for each in (Path(entry).absolute() for entry in sys.path) if each.is_dir()]
-        first = next((at for at, each in enumerate(path) if is_everywhere(each)), len(path))
+        first = next((at for at, each in enumerate(path) if _is_on_every_node(each)), len(path))
+        installed = _install_folders()
         before, after = (
-            [each for each in part if not is_everywhere(each) and each != installed()[0].parent]
+            [each for each in part if not _is_on_every_node(each) and each != installed[0].parent]
             for part in (path[:first], path[first:])
         )
-        luggage = [*map(_modules_in, dict.fromkeys([*before, *after])), *map(FileDependency, ship)]
-        wanted = {*variables}
-        values = {k: v for k, v in os.environ.items() if k in wanted or k.startswith(_PROVIDERS)}
-        return cls(
-            token, Path.cwd(), before, after, luggage, installed(), version("evograft"), values,
-            known_secrets(),
-        )  # fmt: skip
+        files = [*map(_list_modules, dict.fromkeys([*before, *after])), *map(FileDependency, ship)]
+        wanted = {*names, *(name for name in os.environ if name.startswith(_PROVIDER_PREFIXES))}
+        variables = {name: value for name, value in os.environ.items() if name in wanted}
+        return cls(marker, Path.cwd(), before, after, files, installed, variables)
 
 
-def _modules_in(folder: Path) -> FileDependency:
-    """Of a folder as wide as the home, only those that have been imported."""
-    files = {getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()]}
-    paths = (
-        Path(each) for each in files if isinstance(each, str) and each.startswith(f"{folder}/")
-    )
-    found = {each for each in paths if not is_everywhere(each)}
-    if not is_too_broad(folder):
-        found |= {f for f in islice(walk_files(folder, ()), MAX_FILES) if f.suffix == ".py"}
-    return FileDependency(folder, tuple(sorted(found)))
-
-
-def listing(luggage: FileDependency) -> list[RemoteFileInfo]:
-    """It stops just past the limit."""
-    found = ((file, file.stat()) for file in islice(_files(luggage), MAX_FILES + 1))
+def list_files(dependency: FileDependency) -> list[RemoteFileInfo]:
+    """List a dependency's files, and stop just past the limit."""
+    found = ((file, file.stat()) for file in islice(_walk(dependency), MAX_FILES + 1))
     return [
-        RemoteFileInfo(file, it.st_size, it.st_mtime_ns, it.st_mode & 0o777) for file, it in found
+        RemoteFileInfo(file, stat.st_size, stat.st_mtime_ns, stat.st_mode & 0o777)
+        for file, stat in found
     ]
 
 
-def _files(luggage: FileDependency) -> Iterator[Path]:
-    for path in [luggage.root] if luggage.only is None else luggage.only:
+def _walk(dependency: FileDependency) -> Iterator[Path]:
+    for path in [dependency.root] if dependency.only is None else dependency.only:
         if path.is_dir():
-            yield from walk_files(path, luggage.apart, hidden=True)
+            yield from walk_files(path, dependency.excluded, hidden=True)
         elif path.is_file():
             yield path
 
 
-def chunk(file: Path, offset: int) -> bytes:
-    with file.open("rb") as stream:
-        stream.seek(offset)
-        return stream.read(CHUNK_BYTES)
-
-
 class FileMirror:
-    """What the node has already, as on a shared disk, is used where it is."""
+    """A node's copy of the driver's files, shared by the workers of one run.
 
-    def __init__(self, origin: DriverEnvironment, line: Channel) -> None:
-        self._origin, self._line = origin, line
-        self._same_machine = origin.token.exists()
-        self.folder = Path(tempfile.gettempdir(), _PREFIX + origin.token.name[-8:]).resolve()
-        self._claim = _claimed(self.folder)
+    A file that the node already has, as on a shared disk, is used where it is.
+    """
+
+    def __init__(self, driver: DriverEnvironment, channel: Channel) -> None:
+        self._driver, self._channel = driver, channel
+        self._same_machine = driver.marker.exists()
+        name = _FOLDER_PREFIX + driver.marker.name[-8:]
+        self.folder = Path(tempfile.gettempdir(), name).resolve()
+        self._claim = _claim_folder(self.folder)
         self._fetched: set[FileDependency] = set()
         self._copied: set[Path] = set()
         self._lock = threading.Lock()
-        _sweep(self.folder.parent)
+        _remove_unclaimed(self.folder.parent)
 
     def locate(self, text: str) -> Path:
+        """Return the path on this node for a path on the driver's machine."""
         path = Path(text)
-        if not self._copied.isdisjoint((path, *path.parents)) and self._copy_of(path).exists():
-            return self._copy_of(path)
-        for theirs, ours in zip(self._origin.installed, installed(), strict=True):
-            if path.is_relative_to(theirs) and is_everywhere(path):
+        copy = self._to_local_path(path)
+        if not self._copied.isdisjoint((path, *path.parents)) and copy.exists():
+            return copy
+        for theirs, ours in zip(self._driver.install_folders, _install_folders(), strict=True):
+            if path.is_relative_to(theirs) and _is_on_every_node(path):
                 return ours / path.relative_to(theirs)
         return path
 
-    def original_of(self, path: Path) -> Path:
-        top = self._copy_of(Path("/"))
+    def to_driver_path(self, path: Path) -> Path:
+        top = self._to_local_path(Path("/"))
         return Path("/", path.relative_to(top)) if path.is_relative_to(top) else path
 
-    def working_folder(self) -> Path:
-        """The one from which the driver's relative paths lead to its files."""
-        cwd = self._origin.cwd
+    def make_working_folder(self) -> Path:
+        """Return the folder from which the driver's relative paths lead to its files."""
+        cwd, copy = self._driver.cwd, self._to_local_path(self._driver.cwd)
         if not cwd.is_dir():
-            self._copy_of(cwd).mkdir(parents=True, exist_ok=True)
-        return self._copy_of(cwd) if self._copy_of(cwd).is_dir() else cwd
+            copy.mkdir(parents=True, exist_ok=True)
+        return copy if copy.is_dir() else cwd
 
-    def fetch(self, luggage: Iterable[FileDependency]) -> None:
-        for piece in luggage:
-            if piece in self._fetched or (self._same_machine and piece.root.exists()):
+    def fetch(self, dependencies: Iterable[FileDependency]) -> None:
+        for dependency in dependencies:
+            if dependency in self._fetched or (self._same_machine and dependency.root.exists()):
                 continue
-            with self._lock, self._alone():
-                if piece not in self._fetched and not is_everywhere(piece.root):
-                    self._bring(piece)
-                self._fetched.add(piece)
+            with self._lock, self._lock_folder():
+                if dependency not in self._fetched and not _is_on_every_node(dependency.root):
+                    self._copy(dependency)
+                self._fetched.add(dependency)
 
-    def leave(self) -> None:
+    def close(self) -> None:
         os.close(self._claim)
-        _sweep(self.folder.parent)
+        _remove_unclaimed(self.folder.parent)
 
-    def _bring(self, piece: FileDependency) -> None:
-        entries, gone = self._line.ask("list_files", piece, [*self._copied]).result()
+    def _copy(self, dependency: FileDependency) -> None:
+        entries, gone = self._channel.call("list_files", dependency, [*self._copied]).result()
         for root in gone:  # such as the adapters that a learner has discarded
-            shutil.rmtree(self._copy_of(root), ignore_errors=True)
+            shutil.rmtree(self._to_local_path(root), ignore_errors=True)
             self._copied.discard(root)
         too_much = len(entries) > MAX_FILES or sum(each.size for each in entries) > MAX_BYTES
-        if piece.root.exists() and (too_much or all(_holds(e.path, e) for e in entries)):
+        if dependency.root.exists() and (too_much or all(_is_current(e.path, e) for e in entries)):
             return
         if too_much:
             raise InputError(
-                f"{piece.root} is past the limit of {MAX_FILES:,} files or {MAX_BYTES:,} bytes "
-                "for a copy to another machine. Put it on every node, at that same path."
+                f"{dependency.root} is past the limit of {MAX_FILES:,} files or {MAX_BYTES:,} "
+                "bytes for a copy to another machine. Put it on every node, at that same path."
             )
         for entry in entries:
-            if not _holds(self._copy_of(entry.path), entry):
+            if not _is_current(self._to_local_path(entry.path), entry):
                 self._download(entry)
         if not entries:
-            self._copy_of(piece.root).mkdir(parents=True, exist_ok=True)
-        self._copied.add(piece.root)
+            self._to_local_path(dependency.root).mkdir(parents=True, exist_ok=True)
+        self._copied.add(dependency.root)
 
     def _download(self, entry: RemoteFileInfo) -> None:
-        draft, target = self.folder / "draft", self._copy_of(entry.path)
+        draft, target = self.folder / "draft", self._to_local_path(entry.path)
         with draft.open("wb") as stream:
             for offset in range(0, entry.size, CHUNK_BYTES):
-                stream.write(self._line.ask("read_file", entry.path, offset).result())
+                stream.write(self._channel.call("read_chunk", entry.path, offset).result())
         draft.chmod(entry.mode | 0o600)
         os.utime(draft, ns=(entry.modified, entry.modified))
         target.parent.mkdir(parents=True, exist_ok=True)
         draft.replace(target)
 
-    def _copy_of(self, path: Path) -> Path:
+    def _to_local_path(self, path: Path) -> Path:
         return self.folder / "files" / os.path.normpath(path).lstrip("/")
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _lock_folder(self) -> Iterator[None]:
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
 
-def _holds(file: Path, entry: RemoteFileInfo) -> bool:
+def _is_current(file: Path, entry: RemoteFileInfo) -> bool:
     with suppress(OSError):
         return ((found := file.stat()).st_size, found.st_mtime_ns) == (entry.size, entry.modified)
     return False
 
 
-def _claimed(folder: Path) -> int:
-    """The lock goes with its process, however that ends. So a folder with none can be swept."""
+def _claim_folder(folder: Path) -> int:
+    """Create a folder, and return a descriptor that holds a shared lock on it.
+
+    The lock ends with its process, however that ends, so a folder with no lock can be removed.
+    """
     while True:
         folder.mkdir(mode=0o700, exist_ok=True)
-        with suppress(FileNotFoundError):  # it was swept meanwhile
+        with suppress(FileNotFoundError):  # another worker has just removed it
             fcntl.flock(claim := os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
             if os.path.samestat(os.fstat(claim), folder.stat()):
                 return claim
             os.close(claim)
 
 
-def _sweep(place: Path) -> None:
-    for folder in place.glob(f"{_PREFIX}*"):
+def _remove_unclaimed(place: Path) -> None:
+    for folder in place.glob(f"{_FOLDER_PREFIX}*"):
         with suppress(OSError):
             claim = os.open(folder, os.O_RDONLY)
             try:
@@ -233,3 +211,32 @@ def _sweep(place: Path) -> None:
                 shutil.rmtree(folder)
             finally:
                 os.close(claim)
+
+
+def _list_modules(folder: Path) -> FileDependency:
+    """List a folder's Python files. In one as broad as the home, list only the imported ones."""
+    files = {getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()]}
+    paths = (
+        Path(each) for each in files if isinstance(each, str) and each.startswith(f"{folder}/")
+    )
+    found = {each for each in paths if not _is_on_every_node(each)}
+    if not is_too_broad(folder):
+        found |= {f for f in islice(walk_files(folder, ()), MAX_FILES) if f.suffix == ".py"}
+    return FileDependency(folder, tuple(sorted(found)))
+
+
+def _install_folders() -> list[Path]:
+    """List evograft's and Python's folders, innermost first. Every node has its own copies."""
+    places = site.getuserbase() + "/lib", sys.prefix, sys.base_prefix
+    return [Path(__file__).parents[1], *map(Path, places)]
+
+
+def _is_on_every_node(path: Path) -> bool:
+    """Return whether a path belongs to the system or to Python, and so is never copied.
+
+    A Python installed in /usr does not make a project in /usr/src a part of the system.
+    """
+    if path in (wide := (Path("/usr"), Path("/usr/local"))):
+        return True
+    folders = (*_SYSTEM_FOLDERS, *_install_folders())
+    return any(path.is_relative_to(each) for each in folders if each not in wide)

@@ -1,4 +1,4 @@
-"""The driver's side of a pool of workers."""
+"""The driver's side of a pool: it starts workers, sends them calls and replaces lost ones."""
 
 from __future__ import annotations
 
@@ -27,22 +27,29 @@ from evograft.executors.channel import (
     PickledPayload,
     SerializedError,
 )
-from evograft.executors.files import DriverEnvironment, RemoteFileInfo, chunk, listing
+from evograft.executors.files import CHUNK_BYTES, DriverEnvironment, RemoteFileInfo, list_files
 
-MOST = 10_000
-
-FALSE_STARTS = 3  # of one worker's replacements in a row
-PARTING_SECONDS = 2.0
-
-SETTLE_SECONDS = 5.0
+MAX_POOL_SIZE = 10_000
+START_ATTEMPTS = 3  # for one worker, before the run stops
+SHUTDOWN_SECONDS = 2.0  # for workers to flush their output and remove their files
+SETTLE_SECONDS = 5.0  # for the meter to record the requests of a worker that is gone
 
 
 @dataclass(frozen=True)
 class Pool:
-    """`workers` are processes, each of which takes `calls` at once.
+    """The workers for one kind of work on a Ray cluster.
 
-    `cpus`, `gpus` and `memory_mb` are set aside for each worker. What is None is chosen by the kind
-    of work and by the run's number of workers.
+    A setting of None is chosen from the kind of work and the run's number of workers.
+
+    Args:
+        workers: The number of processes.
+        calls: How many calls each process takes at once.
+        cpus: CPUs reserved for each process.
+        gpus: GPUs reserved for each process.
+        memory_mb: Memory reserved for each process.
+
+    Example:
+        executor = Ray(evaluations=Pool(workers=8, cpus=2))
     """
 
     workers: int | None = None
@@ -54,279 +61,287 @@ class Pool:
     def __post_init__(self) -> None:
         for name in ("workers", "calls"):
             if (value := getattr(self, name)) is not None:
-                check_number(f"A pool's {name}", value, 1, MOST, whole=True)
+                check_number(f"A pool's {name}", value, 1, MAX_POOL_SIZE, whole=True)
         if self.cpus is not None:
-            check_number("A pool's cpus", self.cpus, 0, MOST)
-        check_number("A pool's gpus", self.gpus, 0, MOST)
+            check_number("A pool's cpus", self.cpus, 0, MAX_POOL_SIZE)
+        check_number("A pool's gpus", self.gpus, 0, MAX_POOL_SIZE)
         check_number("A pool's memory_mb", self.memory_mb, 0, 1e8)
 
 
 class WorkerPool:
-    """Making it packs the cargo, and so finds what cannot travel. It lives on one event loop."""
+    """Holds a handle for each worker, and replaces dead ones. It is used from one event loop.
 
-    _origin: DriverEnvironment
-    _hire: Callable[[], WorkerTransport]
+    Creating it pickles the run's functions, so one that cannot be copied is reported before a
+    cluster is joined.
+    """
+
+    _driver: DriverEnvironment
+    _launch: Callable[[], WorkerTransport]
 
     def __init__(self, need: Need, patience: float) -> None:
-        self.packer = PayloadSerializer.holding(need.cargo)
-        self._standing = PayloadSerializer().pack(self.packer.standing, "The run's functions")
+        self.serializer = PayloadSerializer.for_functions(need.cargo)
+        self._shared = PayloadSerializer().pack(self.serializer.shared, "The run's functions")
         self._patience = patience
-        self._hired: set[WorkerHandle] = set()
+        self._launched: set[WorkerHandle] = set()
         self._ready: list[WorkerHandle] = []
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._starting: set[asyncio.Task[None]] = set()
-        self._fault: Exception | None = None
-        self._calls, self._wanted = 1, ""
+        self._error: Exception | None = None
+        self._slots, self._advice = 1, ""
 
-    def begin(
+    def configure(
         self,
-        origin: DriverEnvironment,
-        hire: Callable[[], WorkerTransport],
+        driver: DriverEnvironment,
+        launch: Callable[[], WorkerTransport],
         calls: int,
-        wanted: str,
+        advice: str,
     ) -> None:
-        """Each worker takes `calls` at once. `wanted` says what to do if none can be had."""
-        self._origin, self._hire, self._calls, self._wanted = origin, hire, calls, wanted
+        """Set how workers start. Each takes `calls` at once. `advice` is shown if none comes."""
+        self._driver, self._launch, self._slots, self._advice = driver, launch, calls, advice
 
     def add(self, workers: int) -> None:
         for _ in range(workers):
             self._starting.add(task := asyncio.create_task(self._start()))
             task.add_done_callback(self._starting.discard)
 
-    async def staffed(self) -> None:
-        """Until one worker is ready. The others join as the cluster finds room for them."""
+    async def wait_until_ready(self) -> None:
+        """Wait for one worker. The others join as the cluster finds room for them."""
         try:
-            await self._vacancy()
+            await self._wait_for_slot()
         except RunStopped as error:
             raise InputError(str(error)) from None
 
     async def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        steering = current_sampling_params.get()
-        parcel = self.packer.pack((function, arguments, steering), "A call")
-        (hand := await self._vacancy()).busy += 1
+        sampling = current_sampling_params.get()
+        payload = self.serializer.pack((function, arguments, sampling), "A call")
+        (worker := await self._wait_for_slot()).busy += 1
         try:
-            data, fault = await hand.call(parcel)
-        except (asyncio.CancelledError, WorkerLost) as ending:
-            if self._calls == 1 or isinstance(ending, WorkerLost):  # a thread cannot be stopped
-                self._replace(hand)
+            data, failure = await worker.call(payload)
+        except (asyncio.CancelledError, WorkerLost) as error:
+            # A thread cannot be stopped, so a worker with one slot is replaced on a cancellation.
+            if self._slots == 1 or isinstance(error, WorkerLost):
+                self._replace(worker)
             raise
         finally:
-            hand.busy -= 1
+            worker.busy -= 1
             self._wake(1)
-        value, returned = self.packer.unpack(data)
-        if steering is not None:
-            steering.absorb(returned)
-        if fault:
-            raise fault.as_error()
+        value, returned = self.serializer.unpack(data)
+        if sampling is not None:
+            sampling.absorb(returned)
+        if failure:
+            raise failure.to_error()
         return value
 
-    async def disband(self) -> None:
+    async def close(self) -> None:
         self._stop(RunStopped("The run has stopped."))
         for task in self._starting:
             task.cancel()
-        hands, self._hired = self._hired, set()
+        workers, self._launched = self._launched, set()
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(PARTING_SECONDS):
-                    parting = (hand.ask("move_out") for hand in self._ready)
-                    await asyncio.gather(*parting, return_exceptions=True)
+                async with asyncio.timeout(SHUTDOWN_SECONDS):
+                    stopping = (worker.call_method("shut_down") for worker in self._ready)
+                    await asyncio.gather(*stopping, return_exceptions=True)
         finally:
-            for hand in hands:
-                hand.dismiss()
-        await asyncio.gather(*(hand.settled() for hand in hands))
+            for worker in workers:
+                worker.kill()
+        await asyncio.gather(*(worker.wait_until_settled() for worker in workers))
 
     async def _start(self) -> None:
         loop = asyncio.get_running_loop()
 
-        def on_loss(hand: WorkerHandle) -> None:
+        def on_loss(worker: WorkerHandle) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._replace, hand)
+                loop.call_soon_threadsafe(self._replace, worker)
 
-        for _ in range(FALSE_STARTS):
+        for _ in range(START_ATTEMPTS):
             try:
-                self._hired.add(hand := WorkerHandle(self._hire(), on_loss))
-                await hand.ask("move_in", self._origin, self._standing)
+                self._launched.add(worker := WorkerHandle(self._launch(), on_loss))
+                await worker.call_method("set_up", self._driver, self._shared)
             except WorkerLost as loss:
-                why = loss
-                self._hired.discard(hand)
-                hand.dismiss()
-            except Exception as fault:
-                return self._stop(fault)
+                reason = loss
+                self._launched.discard(worker)
+                worker.kill()
+            except Exception as error:
+                return self._stop(error)
             else:
-                self._ready.append(hand)
-                if hand.line.why_cut:
-                    self._replace(hand)
-                return self._wake(self._calls)
+                self._ready.append(worker)
+                if worker.channel.close_reason:
+                    self._replace(worker)
+                return self._wake(self._slots)
         return self._stop(
-            RunStopped(f"Workers end as they start. Install evograft on every node. {why}")
+            RunStopped(f"Workers end as they start. Install evograft on every node. {reason}")
         )
 
-    def _replace(self, hand: WorkerHandle) -> None:
-        if hand in self._ready and hand in self._hired:
-            self._ready.remove(hand)
-            self._hired.remove(hand)
-            hand.dismiss()
+    def _replace(self, worker: WorkerHandle) -> None:
+        if worker in self._ready and worker in self._launched:
+            self._ready.remove(worker)
+            self._launched.remove(worker)
+            worker.kill()
             self.add(1)
             if not self._ready:
-                self._wake(len(self._waiting))  # so that their patience starts to run
+                self._wake(len(self._waiting))  # so that they start their timeouts
 
-    async def _vacancy(self) -> WorkerHandle:
-        while self._fault is None:
-            hand = min(self._ready, key=lambda each: each.busy, default=None)
-            if hand and hand.busy < self._calls:
-                return hand
-            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+    async def _wait_for_slot(self) -> WorkerHandle:
+        """Return the least busy worker, once one has a free slot."""
+        while self._error is None:
+            worker = min(self._ready, key=lambda each: each.busy, default=None)
+            if worker and worker.busy < self._slots:
+                return worker
+            self._waiting.append(waiter := asyncio.get_running_loop().create_future())
             try:
-                await asyncio.wait_for(turn, None if hand else self._patience)
+                await asyncio.wait_for(waiter, None if worker else self._patience)
             except TimeoutError:
                 if not self._ready:
                     self._stop(
-                        RunStopped(f"No worker came in {self._patience:g} s. {self._wanted}")
+                        RunStopped(f"No worker came in {self._patience:g} s. {self._advice}")
                     )
             except asyncio.CancelledError:
-                self._wake(1)  # in case its turn had come
+                self._wake(1)  # pass on a wake-up that may have been this call's
                 raise
-        raise self._fault
+        raise self._error
 
     def _wake(self, most: int) -> None:
         while most and self._waiting:
-            if not (turn := self._waiting.popleft()).done():
-                turn.set_result(None)
+            if not (waiter := self._waiting.popleft()).done():
+                waiter.set_result(None)
                 most -= 1
 
-    def _stop(self, fault: Exception) -> None:
-        self._fault = self._fault or fault
+    def _stop(self, error: Exception) -> None:
+        self._error = self._error or error
         self._wake(len(self._waiting))
 
 
 class WorkerTransport(Protocol):
-    """The way to a process that holds a `Worker`. Once that is gone, all raise `WorkerLost`."""
+    """Carries messages to and from a `RemoteWorker`. Raises `WorkerLost` once that is gone."""
 
     def post(self, messages: list[ChannelMessage]) -> None:
-        """For its line's `deliver`."""
+        """Deliver messages to the worker's channel."""
 
     def fetch(self) -> list[ChannelMessage]:
-        """What its line has `outgoing`."""
+        """Take the outgoing messages of the worker's channel."""
 
     def kill(self) -> None: ...
 
 
 class WorkerHandle:
-    """`on_loss` is called once or twice, on any thread."""
+    """The driver's connection to one worker. `on_loss` is called once or twice, on any thread."""
 
-    def __init__(self, link: WorkerTransport, on_loss: Callable[[WorkerHandle], None]) -> None:
-        self._link, self._on_loss = link, on_loss
-        self._desk = _DriverService()
-        self.line = self._desk.line
-        self._numbers = count()
+    def __init__(self, transport: WorkerTransport, on_loss: Callable[[WorkerHandle], None]) -> None:
+        self._transport, self._on_loss = transport, on_loss
+        self._service = _DriverService()
+        self.channel = self._service.channel
+        self._call_ids = count()
         self.busy = 0
-        run_in_thread(lambda: self._carry(self.line.outgoing, link.post))
-        run_in_thread(lambda: self._carry(link.fetch, self.line.deliver))
+        run_in_thread(lambda: self._pump(self.channel.take_outgoing, transport.post))
+        run_in_thread(lambda: self._pump(transport.fetch, self.channel.deliver))
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self.line.ask(method, *arguments))
+    async def call_method(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self.channel.call(method, *arguments))
 
-    async def call(self, parcel: PickledPayload) -> tuple[bytes, SerializedError | None]:
-        number, meter = next(self._numbers), current_meter.get()
+    async def call(self, payload: PickledPayload) -> tuple[bytes, SerializedError | None]:
+        call_id, meter = next(self._call_ids), current_meter.get()
         if meter:
-            self._desk.calls[number] = _MeteredCall(meter)
-            self._desk.fallback = getattr(meter, "fallback", None)
+            self._service.calls[call_id] = _MeteredCall(meter)
+            self._service.fallback = getattr(meter, "fallback", None)
         try:
-            return await self.ask("call", number, parcel, meter is not None)  # type: ignore[no-any-return]
+            return await self.call_method("call", call_id, payload, meter is not None)  # type: ignore[no-any-return]
         except asyncio.CancelledError:
-            self.line.ask("cancel", number)
+            self.channel.call("cancel", call_id)
             raise
         except WorkerLost:
-            await self.settled()
+            await self.wait_until_settled()
             raise
         finally:
-            self._desk.calls.pop(number, None)
+            self._service.calls.pop(call_id, None)
 
-    def dismiss(self) -> None:
-        self.line.cut("It was dismissed.")
-        self._link.kill()
+    def kill(self) -> None:
+        self.channel.close("It was shut down.")
+        self._transport.kill()
 
-    async def settled(self) -> None:
-        """Once it is gone: until the meter has closed its books on every request."""
-        await asyncio.wrap_future(run_in_thread(self._desk.wait_until_idle))
+    async def wait_until_settled(self) -> None:
+        """Wait until the meter has recorded every request of a worker that is gone."""
+        await asyncio.wrap_future(run_in_thread(self._service.wait_until_idle))
 
-    def _carry(self, take: Callable[[], list[ChannelMessage]], give: Callable[..., None]) -> None:
+    def _pump(self, take: Callable[[], list[ChannelMessage]], give: Callable[..., None]) -> None:
         try:
-            while self.line.why_cut is None:
+            while self.channel.close_reason is None:
                 give(take())
         except Exception as error:
-            self.line.cut(str(error) or repr(error))
+            self.channel.close(str(error) or repr(error))
             self._on_loss(self)
 
 
 @dataclass
 class _MeteredCall:
-    """A meter tells models apart by identity, so each has one stand-in for the whole call."""
+    """A call's meter, with one proxy for each model: a meter tells models apart by identity."""
 
     meter: Meter
     models: dict[tuple[int, str], _RemoteModelProxy] = field(default_factory=dict)
 
 
 class _RemoteModelProxy(threading.local):
-    """For a model on the worker. Each thread has its own request in hand."""
+    """The `Endpoint` for a model on a worker. Each thread sets the fields for its own request."""
 
-    line: Channel
-    ticket: int
+    channel: Channel
+    request_id: int
     name: str
     temperature: float | None
-    worst: ReplyUsage
+    bound: ReplyUsage
 
     def send(self, request: Request) -> Reply:
-        if self.line.why_cut:
-            raise ProviderError(f"Its worker was lost. {self.line.why_cut}")
-        return self.line.ask("send", self.ticket).result()  # type: ignore[no-any-return]
+        if self.channel.close_reason:
+            raise ProviderError(f"Its worker was lost. {self.channel.close_reason}")
+        return self.channel.call("send", self.request_id).result()  # type: ignore[no-any-return]
 
     def worst_case(self, request: Request) -> ReplyUsage:
-        return self.worst
+        return self.bound
 
 
 class _DriverService:
-    """Its public methods are what a worker may ask."""
+    """The methods that a worker may call on the driver."""
 
     def __init__(self) -> None:
-        self.line = Channel(self)
+        self.channel = Channel(self)
         self.calls: dict[int, _MeteredCall] = {}
         self.fallback: FallbackMeterProtocol | None = None
-        self._metering, self._changed = 0, threading.Condition()
+        self._in_flight, self._changed = 0, threading.Condition()
 
-    def request(
-        self, number: int | None, ticket: int, about: Any, request: Request, retry: bool
+    def meter(
+        self, call_id: int | None, request_id: int, description: Any, request: Request, retry: bool
     ) -> Reply:
-        """`number` is that of the call, or None for a request from a thread that one started."""
-        self._count(1)
+        """Meter a model request. `call_id` is None for one from a thread that a call started."""
+        self._add_in_flight(1)
         try:
             unattributed = _MeteredCall(self.fallback) if self.fallback else None
-            call = unattributed if number is None else self.calls.get(number)
-            if self.line.why_cut or call is None:
+            call = unattributed if call_id is None else self.calls.get(call_id)
+            if self.channel.close_reason or call is None:
                 raise RunStopped("The run has given up on this call.")
-            model = call.models.setdefault(about[:2], _RemoteModelProxy())
-            model.line, model.ticket = self.line, ticket
-            _, model.name, model.temperature, model.worst = about
+            model = call.models.setdefault(description[:2], _RemoteModelProxy())
+            model.channel, model.request_id = self.channel, request_id
+            _, model.name, model.temperature, model.bound = description
             return call.meter.send(model, request, retry=retry)
         except Exception as error:
-            if number is None and self.fallback and not isinstance(error, ProviderError):
+            if call_id is None and self.fallback and not isinstance(error, ProviderError):
                 self.fallback.gave_up(request, error)
             raise
         finally:
-            self._count(-1)
+            self._add_in_flight(-1)
 
-    def gave_up(self, request: Request, why: str, kind: Any) -> None:
+    def gave_up(self, request: Request, reason: str, kind: Any) -> None:
         if self.fallback:
-            self.fallback.gave_up(request, ProviderError(why, kind))
+            self.fallback.gave_up(request, ProviderError(reason, kind))
 
     def list_files(
-        self, luggage: FileDependency, held: Iterable[Path]
+        self, dependency: FileDependency, copied: Iterable[Path]
     ) -> tuple[list[RemoteFileInfo], list[Path]]:
-        """Also which of those that it holds are gone."""
-        return listing(luggage), [each for each in held if not each.exists()]
+        """List a dependency's files, and those of the `copied` paths that no longer exist."""
+        return list_files(dependency), [each for each in copied if not each.exists()]
 
-    def read_file(self, file: Path, offset: int) -> bytes:
-        return chunk(file, offset)
+    def read_chunk(self, file: Path, offset: int) -> bytes:
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(CHUNK_BYTES)
 
     def has_file(self, file: Path) -> bool:
         return file.exists()
@@ -336,14 +351,14 @@ class _DriverService:
             return find_spec(name) is not None
         return False
 
-    def show(self, text: str) -> None:
+    def print_output(self, text: str) -> None:
         sys.stderr.write(text)
 
     def wait_until_idle(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._metering, SETTLE_SECONDS)
+            self._changed.wait_for(lambda: not self._in_flight, SETTLE_SECONDS)
 
-    def _count(self, change: int) -> None:
+    def _add_in_flight(self, change: int) -> None:
         with self._changed:
-            self._metering += change
+            self._in_flight += change
             self._changed.notify_all()

@@ -12,7 +12,11 @@ from evograft.core.threads import run_in_thread
 
 
 class Threads:
-    """Plain functions run on a thread each, and `async` ones on the run's event loop."""
+    """Runs plain functions on a thread each, and `async` ones on the run's event loop.
+
+    Example:
+        evolve(tasks, reward, agent=agent, executor=Threads())
+    """
 
     async def open(self, needs: Mapping[PoolName, Need]) -> None:
         pass
@@ -25,14 +29,18 @@ class Threads:
 
 
 async def call_locally(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a plain or `async` function in this process, without blocking the event loop."""
     if inspect.iscoroutinefunction(function):
         result = function(*arguments)
     else:
-        result = await asyncio.wrap_future(run_in_thread(lambda: _guarded(function, arguments)))
-    return await _awaited(result) if inspect.isawaitable(result) else result
+        result = await asyncio.wrap_future(
+            run_in_thread(lambda: _call_guarded(function, arguments))
+        )
+    return await _await_result(result) if inspect.isawaitable(result) else result
 
 
-async def _awaited(result: Awaitable[Any]) -> Any:
+async def _await_result(result: Awaitable[Any]) -> Any:
+    """Await a result. A cancellation that did not come from our caller becomes an error."""
     try:
         return await result
     except asyncio.CancelledError as error:
@@ -41,7 +49,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
         raise RuntimeError("the function awaited something that was cancelled") from error
 
 
-def _guarded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _call_guarded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     try:
         return function(*arguments)
     except (StopIteration, SystemExit) as error:  # these would hang or end the event loop

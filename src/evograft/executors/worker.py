@@ -1,4 +1,4 @@
-"""A worker: it runs calls, and asks the driver's leave for every model request."""
+"""The worker's side of a pool: it runs calls, and has the driver meter every model request."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -23,49 +24,47 @@ from evograft.executors.channel import Channel, PayloadSerializer, PickledPayloa
 from evograft.executors.files import DriverEnvironment, FileMirror
 from evograft.executors.threads import call_locally
 
-LONGEST_LINE = 2**20
+MAX_LINE_CHARS = 2**20
+_request_ids = count()
 
 
 class RemoteWorker:
-    """It has a process to itself. Its public methods are what the driver may ask."""
+    """Runs calls in a process of its own. The driver calls its public methods over `channel`."""
 
     _mirror: FileMirror
-    _packer: PayloadSerializer
+    _serializer: PayloadSerializer
 
     def __init__(self) -> None:
-        self.line = Channel(self)
+        self.channel = Channel(self)
         self._loop = asyncio.new_event_loop()
         self._running: dict[int, Future[Any]] = {}
-        self._requests = _PendingRequests(self.line)
-        self._held = ExitStack()
+        self._pending: dict[int, _PendingRequest] = {}
+        self._resources = ExitStack()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def move_in(self, origin: DriverEnvironment, standing: PickledPayload) -> None:
-        if origin.version != (ours := version("evograft")):
+    def set_up(self, driver: DriverEnvironment, shared: PickledPayload) -> None:
+        """Take on the driver's variables, files and import path, and load the run's functions."""
+        if driver.version != (ours := version("evograft")):
             raise InputError(
-                f"A node has evograft {ours}, and this machine has {origin.version}. "
+                f"A node has evograft {ours}, and this machine has {driver.version}. "
                 "Install the same on all."
             )
-        os.environ.update(origin.variables)
-        add_known_secrets(origin.secrets)
+        os.environ.update(driver.variables)
+        add_known_secrets(driver.secrets)
         remember_env_secrets(os.environ)
         self._relay_output()
-        self._held.enter_context(
-            register_fallback_meter(_RemoteFallbackMeter(self._requests, self.line))
-        )
-        mirror = self._mirror = FileMirror(origin, self.line)
-        mirror.fetch([*origin.luggage, *standing.luggage])
-        tempfile.tempdir = str(mirror.folder)  # so that nothing outlasts a kill for long
-        os.chdir(mirror.working_folder())
-        before, after = (
-            [mirror.locate(str(p)) for p in it] for it in (origin.before, origin.after)
-        )
-        theirs = {"", *map(str, (origin.cwd, *origin.before, *origin.after))}
-        sys.path[:] = map(str, (*before, *(p for p in sys.path if p not in theirs), *after))
+        fallback = _RemoteMeter(self.channel, self._pending, None)
+        self._resources.enter_context(register_fallback_meter(fallback))
+        mirror = self._mirror = FileMirror(driver, self.channel)
+        mirror.fetch([*driver.files, *shared.files])
+        tempfile.tempdir = str(mirror.folder)  # which is removed even after the worker is killed
+        os.chdir(mirror.make_working_folder())
+        before = [mirror.locate(str(path)) for path in driver.path_before]
+        after = [mirror.locate(str(path)) for path in driver.path_after]
+        drivers = {"", *map(str, (driver.cwd, *driver.path_before, *driver.path_after))}
+        sys.path[:] = map(str, (*before, *(p for p in sys.path if p not in drivers), *after))
         try:
-            self._packer = PayloadSerializer(
-                PayloadSerializer().unpack(standing.data, mirror.locate)
-            )
+            objects = PayloadSerializer().unpack(shared.data, mirror.locate)
         except InputError:
             raise
         except Exception as error:  # an import may raise anything
@@ -74,47 +73,54 @@ class RemoteWorker:
                 "Install the same packages on every node, and name files that are needed with "
                 "--ship, or Ray(ship=[...])."
             ) from None
+        self._serializer = PayloadSerializer(objects)
 
     def call(
-        self, number: int, parcel: PickledPayload, metered: bool
+        self, call_id: int, payload: PickledPayload, metered: bool
     ) -> tuple[bytes, SerializedError | None]:
-        """The steering comes back even from a call that fails."""
-        self._mirror.fetch(parcel.luggage)
-        function, arguments, steering = self._packer.unpack(parcel.data, self._mirror.locate)
-        current_sampling_params.set(steering)
-        current_meter.set(_RemoteMeter(self._requests, number) if metered else None)
-        value = fault = None
+        """Run one call. Its sampling parameters, with their samples, return even if it fails."""
+        self._mirror.fetch(payload.files)
+        function, arguments, sampling = self._serializer.unpack(payload.data, self._mirror.locate)
+        current_sampling_params.set(sampling)
+        current_meter.set(_RemoteMeter(self.channel, self._pending, call_id) if metered else None)
+        value = failure = None
         running = asyncio.run_coroutine_threadsafe(call_locally(function, *arguments), self._loop)
-        self._running[number] = running
+        self._running[call_id] = running
         try:
             value = running.result()
         except Exception as error:
-            fault = SerializedError.of(self._explained(error))
+            failure = SerializedError.from_error(self._explain_error(error))
         finally:
-            del self._running[number]
-        return self._packer.pack((value, steering), "What a function returned").data, fault
+            del self._running[call_id]
+        return self._serializer.pack((value, sampling), "What a function returned").data, failure
 
-    def cancel(self, number: int) -> None:
-        if running := self._running.get(number):
+    def cancel(self, call_id: int) -> None:
+        if running := self._running.get(call_id):
             running.cancel()
 
-    def send(self, ticket: int) -> Reply:
-        return self._requests.send(ticket)
+    def send(self, request_id: int) -> Reply:
+        """Send a model request that the driver's meter has approved."""
+        pending = self._pending[request_id]
+        try:
+            return pending.endpoint.send(pending.request)
+        except Exception as error:
+            pending.error = error
+            raise
 
-    def move_out(self) -> None:
+    def shut_down(self) -> None:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        self._held.close()
-        self._mirror.leave()
+        self._resources.close()
+        self._mirror.close()
 
-    def _explained(self, error: Exception) -> Exception:
-        """What only the driver has is a fault of the set-up, and must not count as a failure."""
+    def _explain_error(self, error: Exception) -> Exception:
+        """Blame the set-up, not the candidate, for a module or file that only the driver has."""
         if isinstance(error, ModuleNotFoundError) and error.name:
-            if self.line.ask("has_module", error.name).result():
+            if self.channel.call("has_module", error.name).result():
                 return InputError(f"A worker has no module {error.name}. Install it on every node.")
         elif isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path):
-            file = self._mirror.original_of(Path(error.filename).absolute())
-            if self.line.ask("has_file", file).result():
+            file = self._mirror.to_driver_path(Path(error.filename).absolute())
+            if self.channel.call("has_file", file).result():
                 return InputError(
                     f"A worker has no {file}. Name it with --ship, or Ray(ship=[...]), and open it "
                     "by a relative path or by a Path that your function holds."
@@ -122,61 +128,55 @@ class RemoteWorker:
         return error
 
     def _relay_output(self) -> None:
-        """To the driver, since the cluster would keep it in logs, keys and all."""
+        """Redact what is printed and send it to the driver, or the cluster would log its keys."""
         reading, writing = os.pipe()
         for stream in (1, 2):
             os.dup2(writing, stream)
 
         def relay() -> None:
             with os.fdopen(reading, errors="replace") as lines:
-                while line := lines.readline(LONGEST_LINE):
+                while line := lines.readline(MAX_LINE_CHARS):
                     with suppress(Exception):
-                        self.line.ask("show", redact(line)).result()
+                        self.channel.call("print_output", redact(line)).result()
 
         run_in_thread(relay)
 
 
-class _PendingRequests:
-    """Model requests that wait for the driver. Its meter replays one, refuses it or has it sent."""
+@dataclass
+class _PendingRequest:
+    """A model request that waits for the driver. `error` is what sending it raised."""
 
-    def __init__(self, line: Channel) -> None:
-        self._line, self._tickets = line, count()
-        self._waiting: dict[int, tuple[Endpoint, Request]] = {}
-        self._errors: dict[int, Exception] = {}
-
-    def make(self, call: int | None, endpoint: Endpoint, request: Request, retry: bool) -> Reply:
-        self._waiting[ticket := next(self._tickets)] = endpoint, request
-        about = id(endpoint), endpoint.name, endpoint.temperature, endpoint.worst_case(request)
-        try:
-            reply: Reply = self._line.ask("request", call, ticket, about, request, retry).result()
-        except Exception as copy:
-            raise self._errors.pop(ticket, copy) from copy.__cause__
-        finally:
-            del self._waiting[ticket]
-        return reply
-
-    def send(self, ticket: int) -> Reply:
-        endpoint, request = self._waiting[ticket]
-        try:
-            return endpoint.send(request)
-        except Exception as error:
-            self._errors[ticket] = error
-            raise
+    endpoint: Endpoint
+    request: Request
+    error: Exception | None = None
 
 
+@dataclass(frozen=True)
 class _RemoteMeter:
-    def __init__(self, requests: _PendingRequests, call: int) -> None:
-        self._requests, self._call = requests, call
+    """Passes model requests to the driver's meter, which replays, refuses or approves each.
 
-    def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
-        return self._requests.make(self._call, endpoint, request, retry)
+    With no `call_id`, it is the fallback meter for the threads that calls start. A worker serves
+    one run, so it accepts every such request and lets that run's own fallback meter decide.
+    """
 
+    channel: Channel
+    pending: dict[int, _PendingRequest]
+    call_id: int | None
 
-class _RemoteFallbackMeter:
-    """For the threads that a call starts. A worker serves one run, whose own fallback decides."""
-
-    def __init__(self, requests: _PendingRequests, line: Channel) -> None:
-        self._requests, self._line = requests, line
+    def send(
+        self, endpoint: Endpoint, request: Request, *, retry: bool, shared: bool = False
+    ) -> Reply:
+        model = id(endpoint), endpoint.name, endpoint.temperature, endpoint.worst_case(request)
+        request_id, pending = next(_request_ids), _PendingRequest(endpoint, request)
+        self.pending[request_id] = pending
+        try:
+            metered = self.channel.call("meter", self.call_id, request_id, model, request, retry)
+            reply: Reply = metered.result()
+        except Exception as copy:
+            raise pending.error or copy from copy.__cause__
+        finally:
+            del self.pending[request_id]
+        return reply
 
     def may_start_threads(self) -> bool:
         return True
@@ -184,11 +184,6 @@ class _RemoteFallbackMeter:
     def may_use(self, model: Endpoint) -> bool:
         return True
 
-    def send(
-        self, endpoint: Endpoint, request: Request, *, retry: bool, shared: bool = False
-    ) -> Reply:
-        return self._requests.make(None, endpoint, request, retry)
-
     def gave_up(self, request: Request, error: Exception) -> None:
-        if isinstance(error, ProviderError):  # the driver knows of its own refusals
-            self._line.ask("gave_up", request, str(error), error.kind).result()
+        if isinstance(error, ProviderError):  # the driver already knows of its own refusals
+            self.channel.call("gave_up", request, str(error), error.kind).result()

@@ -14,7 +14,7 @@ from evograft.core.secrets import is_secret_file
 from evograft.dataloader.source import is_too_broad
 
 Mode = Literal["read", "write", "hidden"]
-_SYSTEM = (
+_SYSTEM_PATHS = (
     "usr", "bin", "sbin", "lib", "lib32", "lib64", "nix/store", "sys/devices/system/cpu",
     "etc/alternatives", "etc/ld.so.cache", "etc/localtime", "etc/passwd", "etc/group", "etc/fonts",
     "etc/java*", "etc/R", "etc/python3*", "etc/perl", "etc/timezone", "etc/*-release",
@@ -26,7 +26,7 @@ _SYSTEM = (
     "Library/Frameworks", "Library/Java", "Applications/Xcode*.app", "private/var/select",
     "private/var/db/dyld", "private/var/db/timezone",
 )  # fmt: skip
-_NETWORK = (
+_NETWORK_PATHS = (
     "etc/resolv.conf", "etc/hosts", "etc/nsswitch.conf", "etc/services", "etc/protocols",
     "etc/ssl/certs", "etc/ssl/cert.pem", "etc/pki/tls/certs", "etc/pki/ca-trust",
     "etc/ca-certificates",
@@ -34,9 +34,10 @@ _NETWORK = (
 _PROJECTS = Path("/usr/src")  # container images keep the user's project here
 
 MAX_FOLDERS = 100_000
-MAX_NAMED, MAX_READ = 50_000, 2_000  # entries judged by their name, and files by their content too
-MAX_READ_BYTES, LARGEST_READ = 2**24, 2**18
-_HISTORIES = (".git", ".hg", ".evograft")  # these hold earlier versions of data and keys
+# Limits on the search for secret files: by name, and by content.
+MAX_NAMES, MAX_FILES_READ = 50_000, 2_000
+MAX_READ_BYTES, MAX_FILE_BYTES = 2**24, 2**18
+_HISTORY_FOLDERS = (".git", ".hg", ".evograft")  # these hold earlier versions of data and keys
 # Installed libraries are left whole, since their certificates and tests look like secret files.
 _LIBRARIES = ("site-packages", "dist-packages", "node_modules", "__pycache__")
 _GENERATED = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
@@ -44,9 +45,10 @@ _JOURNAL = "journal.sqlite"
 
 
 class AccessRules(NamedTuple):
-    """`rules` has real paths, parents first. The deepest rule decides, and no rule means hidden.
+    """What confined code may read, write and connect to.
 
-    `links` maps each path that was named through a symbolic link to its real path.
+    `rules` has real paths, parents first. The deepest rule decides, and a path with no rule is
+    hidden. `links` maps each path that was named through a symbolic link to its real path.
     """
 
     rules: dict[Path, Mode]
@@ -55,7 +57,7 @@ class AccessRules(NamedTuple):
 
 
 class ConfinedCommand(NamedTuple):
-    """`command` goes before the confined one, which knows its folders by the paths given here.
+    """The prefix that confines a command, and its folders as the confined command sees them.
 
     `mounts` are the names in `tmp` that belong to the sandbox and not to a job.
     """
@@ -82,37 +84,39 @@ def plan_access(
     tools: Sequence[Path] = (),
     workspaces: Sequence[Path] = (),
 ) -> AccessRules:
-    """Opens the system, Python and the given paths, less the secret files and runs in them.
+    """Open the system, Python and the given paths, except the secret files and runs in them.
 
-    Without `project`, Python has its installed packages but not the user's own modules. `tools`
-    are readable and `workspaces` writable, and neither are searched for secret files.
+    Without `project`, Python has its installed packages but not the user's own modules. `tools` are
+    readable and `workspaces` writable, and neither are searched for secret files.
     """
-    installed, own = _python()
+    installed, own = _list_python_folders()
     read = [*read, *own * project]
     readable, writable = [*installed, *tools, *read], [*write, *workspaces]
     opened = build_rules(readable, write, (), network).rules
     working = [Path.cwd()] * (find_mode(Path.cwd(), opened) != "hidden")
     folders = {path.resolve() for path in (*read, *write, *working)}
-    private = [path for folder in folders for path in private_under(folder, installed)]
+    private = [path for folder in folders for path in _find_private(folder, installed)]
     return build_rules(readable, writable, [*hidden, *private, _PROJECTS], network)
 
 
 def build_rules(
     read: Iterable[Path], write: Iterable[Path], hidden: Iterable[Path], network: bool
 ) -> AccessRules:
-    """Opens the system and exactly these paths. One that is both opened and hidden is opened."""
-    system = [found for name in _SYSTEM + _NETWORK * network for found in Path("/").glob(name)]
-    readable, writable = _real([*system, *read]), _real(write)
-    wanted: dict[Path, Mode] = dict.fromkeys(_real(hidden).values(), "hidden")
+    """Open the system and exactly these paths. A path that is both opened and hidden is opened."""
+    system = [
+        found for name in _SYSTEM_PATHS + _NETWORK_PATHS * network for found in Path("/").glob(name)
+    ]
+    readable, writable = _resolve_existing([*system, *read]), _resolve_existing(write)
+    wanted: dict[Path, Mode] = dict.fromkeys(_resolve_existing(hidden).values(), "hidden")
     wanted |= dict.fromkeys(readable.values(), "read")
     # A readable file in a readable folder must not stay read-only when that is opened to writing.
-    wanted = {p: m for p, m in wanted.items() if m == "hidden"} | _without_repeats(wanted)
-    rules = _without_repeats(wanted | dict.fromkeys(writable.values(), "write"))
+    wanted = {p: m for p, m in wanted.items() if m == "hidden"} | _drop_redundant(wanted)
+    rules = _drop_redundant(wanted | dict.fromkeys(writable.values(), "write"))
     links = {named: real for named, real in (readable | writable).items() if named != real}
     return AccessRules(rules, links, network)
 
 
-def _without_repeats(wanted: Mapping[Path, Mode]) -> dict[Path, Mode]:
+def _drop_redundant(wanted: Mapping[Path, Mode]) -> dict[Path, Mode]:
     rules: dict[Path, Mode] = {}
     for path in sorted(wanted):
         if wanted[path] != find_mode(path, rules):
@@ -120,12 +124,12 @@ def _without_repeats(wanted: Mapping[Path, Mode]) -> dict[Path, Mode]:
     return rules
 
 
-def _real(paths: Iterable[Path]) -> dict[Path, Path]:
+def _resolve_existing(paths: Iterable[Path]) -> dict[Path, Path]:
     return {Path(os.path.normpath(p.absolute())): p.resolve() for p in paths if os.path.exists(p)}
 
 
-def _python() -> tuple[list[Path], list[Path]]:
-    """The folders of the installation, and the user's own folders on the import path."""
+def _list_python_folders() -> tuple[list[Path], list[Path]]:
+    """List the folders of Python's installation, and the user's own folders on `sys.path`."""
     original = Path(getattr(sys, "_base_executable", sys.executable)).parents[1]
     homes = [original, Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]]
     homes += [Path(entry) for entry in sys.path if entry.endswith("-packages")]
@@ -139,15 +143,19 @@ def _python() -> tuple[list[Path], list[Path]]:
 
 
 def is_private(path: Path) -> bool:
-    return path.name in _HISTORIES or os.path.exists(path / _JOURNAL) or is_secret_file(path)
+    """Return whether a path is a secret file, a version history or a run folder."""
+    return path.name in _HISTORY_FOLDERS or os.path.exists(path / _JOURNAL) or is_secret_file(path)
 
 
-def private_under(root: Path, installed: Collection[Path]) -> Iterator[Path]:
-    """The nearest first. To open a folder of keys, such as ~/.aws, is to open what it holds."""
+def _find_private(root: Path, installed: Collection[Path]) -> Iterator[Path]:
+    """Yield the secret files, version histories and run folders under `root`, nearest first.
+
+    If `root` is itself a folder of keys, such as ~/.aws, the user meant to open what it holds.
+    """
     folders = [] if is_secret_file(root / "any") else [root]
     named = read = size = 0
     for folder in folders:
-        entries = _entries(folder)
+        entries = _scan_folder(folder)
         if folder != root and _JOURNAL in entries:
             yield folder
             continue
@@ -156,12 +164,14 @@ def private_under(root: Path, installed: Collection[Path]) -> Iterator[Path]:
         for name, entry in entries.items():
             with suppress(OSError):
                 is_folder, named = entry.is_dir(follow_symlinks=False), named + 1
-                by_name = name in _HISTORIES or (named <= MAX_NAMED and _has_secret_name(name))
+                by_name = name in _HISTORY_FOLDERS or (
+                    named <= MAX_NAMES and _has_secret_name(name)
+                )
                 if by_name and not os.path.exists(folder / name / "__init__.py"):
                     yield folder / name
                 elif is_folder and name not in _LIBRARIES and len(folders) < MAX_FOLDERS:
                     folders.append(folder / name)
-                elif read < MAX_READ and size < MAX_READ_BYTES and _is_small_file(entry):
+                elif read < MAX_FILES_READ and size < MAX_READ_BYTES and _is_small_file(entry):
                     found = entry.stat()
                     read, size = read + 1, size + found.st_size
                     if _holds_secret(entry.path, found.st_ctime_ns, found.st_size):
@@ -169,10 +179,10 @@ def private_under(root: Path, installed: Collection[Path]) -> Iterator[Path]:
 
 
 def _is_small_file(entry: os.DirEntry[str]) -> bool:
-    return entry.is_file() and entry.stat().st_size <= LARGEST_READ
+    return entry.is_file() and entry.stat().st_size <= MAX_FILE_BYTES
 
 
-def _entries(folder: Path) -> dict[str, os.DirEntry[str]]:
+def _scan_folder(folder: Path) -> dict[str, os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
             return {entry.name: entry for entry in found}
@@ -180,11 +190,11 @@ def _entries(folder: Path) -> dict[str, os.DirEntry[str]]:
         return {}
 
 
-@lru_cache(maxsize=MAX_NAMED)
+@lru_cache(maxsize=MAX_NAMES)
 def _has_secret_name(name: str) -> bool:
     return is_secret_file(Path(os.devnull, name))  # a path with no content to read
 
 
-@lru_cache(maxsize=10 * MAX_READ)
+@lru_cache(maxsize=10 * MAX_FILES_READ)
 def _holds_secret(path: str, *_version: int) -> bool:
     return is_secret_file(Path(path))

@@ -1,4 +1,4 @@
-"""The side of a model-written function that is inside the sandbox. It holds no key or answer."""
+"""Runs a model-written function inside the sandbox, where there is no key and no gold answer."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-DOOR = ".door"
+SOCKET_NAME = ".door"
 WORLD = "\0world"  # among a function's arguments, it stands for the `World`
 
 
 class ToolError(Exception):
-    pass
+    """A request to the host failed. Models see this name, and `World`'s, in tracebacks."""
 
 
 class World:
-    """All that the function can reach. Each tool is also a method of it."""
+    """The function's only access to the outside. Each tool is also a method of it."""
 
-    def __init__(self, line: socket.socket, instructions: str, tools: Sequence[Any]) -> None:
+    def __init__(self, connection: socket.socket, instructions: str, tools: Sequence[Any]) -> None:
         self.instructions, self.tools = instructions, tools
-        self._line, self._lock = line.makefile("rw", encoding="ascii"), threading.Lock()
+        self._line, self._lock = connection.makefile("rw", encoding="ascii"), threading.Lock()
 
     def ask(self, prompt: str, temperature: float | None = None) -> str:
         return self._request("ask", str(prompt), temperature)
@@ -55,26 +55,27 @@ def main(
     name: str,
     values: Sequence[Any],
     named: Mapping[str, Any],
-    facts: Sequence[Any],
-    edits: bool,
+    world_arguments: Sequence[Any],
+    return_files: bool,
 ) -> str:
-    home, line = Path.cwd(), socket.socket(socket.AF_UNIX)
-    line.connect(DOOR)
-    world = World(line, *facts)
+    """Call the function `name` in `file`, and return its value or its traceback as JSON."""
+    home, connection = Path.cwd(), socket.socket(socket.AF_UNIX)
+    connection.connect(SOCKET_NAME)
+    world = World(connection, *world_arguments)
     sys.path.insert(0, str(home))
     try:
-        function = _function(home / file, name)
+        function = _load_function(home / file, name)
         value = function(*(world if each == WORLD else each for each in values), **named)
         files = {
             path.relative_to(home).as_posix(): path.read_text("utf-8")
-            for path in (home.rglob("*.py") if edits else ())
+            for path in (home.rglob("*.py") if return_files else ())
         }
         return json.dumps({"value": value, "files": files}, default=str)
     except BaseException as error:
-        return json.dumps({"raised": _told(error, home)})
+        return json.dumps({"raised": _format_error(error, home)})
 
 
-def _function(file: Path, name: str) -> Any:
+def _load_function(file: Path, name: str) -> Any:
     module = ModuleType(file.stem)
     module.__file__ = str(file)
     sys.modules.setdefault(file.stem, module)
@@ -82,8 +83,8 @@ def _function(file: Path, name: str) -> Any:
     return getattr(module, name)
 
 
-def _told(error: BaseException, home: Path) -> str:
-    """With no trace of which cell it ran in, since a resume has to repeat the text."""
+def _format_error(error: BaseException, home: Path) -> str:
+    """Format a traceback without the scratch folder's path, since a resume must repeat the text."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if str(home) in f.filename]
     lines = [*traceback.format_list(frames[-10:]), *traceback.format_exception_only(error)]
     return "".join(lines).replace(f"{home}/", "").replace(f"{__name__}.", "").strip()

@@ -1,4 +1,4 @@
-"""Calls a model-written function in the sandbox, and serves what it asks for while it runs."""
+"""Calls a model-written function in the sandbox, and answers its requests while it runs."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from evograft.sandbox import guest
 from evograft.sandbox.pool import SandboxPool, SandboxProcess, SandboxResult
 from evograft.sandbox.settings import Sandbox
 
-LONGEST_REQUEST = 2_000_000  # bytes
-LONGEST_VISIT = 86_400  # seconds, waiting included
+MAX_REQUEST_BYTES = 2_000_000
+MAX_CALL_SECONDS = 86_400  # waiting for services included
 SHOWN_CHARS = 4_000
 Service = Callable[..., tuple[bool, str]]
-"""Answers one kind of request: whether it failed, and a text. What it raises ends the guest."""
-_SHAPES: dict[str, tuple[Any, ...]] = {
+"""Answers one kind of request with whether it failed, and a text. An exception ends the job."""
+_ARGUMENT_TYPES: dict[str, tuple[Any, ...]] = {
     "ask": (str, int | float | None),
     "act": (str,),
     "call": (str, list, dict),
@@ -35,7 +35,7 @@ _SHAPES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class HostServices:
-    """What a guest's `world` has."""
+    """The services, instructions and tools that a sandboxed function's `world` offers."""
 
     services: Mapping[str, Service] = field(default_factory=dict)
     instructions: str = ""
@@ -43,35 +43,41 @@ class HostServices:
 
 
 class GuestResult(NamedTuple):
+    """What a sandboxed function returned and printed, and its Python files if it may edit them."""
+
     value: Any
     printed: str
-    files: dict[str, str]  # every Python file, if it was let edit them
+    files: dict[str, str]
 
 
 class SandboxHost:
-    """The sandbox's `timeout` is for the code's own time. Waiting for a model does not count."""
+    """Runs model-written functions and scripts in the sandbox. Use it as a context manager.
+
+    The sandbox's `timeout` covers the code's own time. Waiting for a model does not count.
+    """
 
     def __init__(self, sandbox: Sandbox, hidden: Sequence[Path]) -> None:
-        self._patience = sandbox.timeout
-        self._cells = SandboxPool(
-            replace(sandbox, timeout=LONGEST_VISIT), hidden=hidden, project=False
+        self._timeout = sandbox.timeout
+        self._pool = SandboxPool(
+            replace(sandbox, timeout=MAX_CALL_SECONDS), hidden=hidden, project=False
         )
-        self._cells.preload([guest.__name__])
+        self._pool.preload([guest.__name__])
 
     def __enter__(self) -> SandboxHost:
-        self._cells.__enter__()
+        self._pool.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cells.__exit__()
+        self._pool.__exit__()
 
     def script(self, files: Mapping[str, str], command: Sequence[str]) -> str:
-        with self._cells.borrow() as cell:
-            _stage(cell, files)
-            ended = cell.run(command, time.monotonic() + self._patience)
-        if ended.failure == "timeout":
-            raise self._too_slow()
-        return _unless_failed(ended).stdout
+        """Run a command among `files`, and return what it printed."""
+        with self._pool.borrow() as process:
+            _write_files(process, files)
+            result = process.run(command, time.monotonic() + self._timeout)
+        if result.failure == "timeout":
+            raise self._timeout_error()
+        return _check_result(result).stdout
 
     def call(
         self,
@@ -82,107 +88,109 @@ class SandboxHost:
         offer: HostServices | None = None,
         edits: bool = False,
     ) -> GuestResult:
-        """`place` is a file and a function in it. Raises `Crashed` if the code is at fault."""
-        offer, fault = offer or HostServices(), None
-        facts = offer.instructions, offer.tools
-        work = pickle.dumps(partial(guest.main, *place, values, dict(named or {}), facts, edits))
-        with self._cells.borrow() as cell, socket.socket(socket.AF_UNIX) as door:
-            _stage(cell, files)
+        """Call the function at `place`, a file and a name. Raise `Crashed` if the code fails."""
+        offer, failure = offer or HostServices(), None
+        world_arguments = offer.instructions, offer.tools
+        work = pickle.dumps(
+            partial(guest.main, *place, values, dict(named or {}), world_arguments, edits)
+        )
+        with self._pool.borrow() as process, socket.socket(socket.AF_UNIX) as listener:
+            _write_files(process, files)
             try:
-                door.bind(str(cell.scratch / guest.DOOR))
+                listener.bind(str(process.scratch / guest.SOCKET_NAME))
             except OSError as error:
                 raise RunStopped(f"The sandbox has no socket: {error}. Shorten TMPDIR.") from None
-            door.listen(1)
-            job = run_in_thread(lambda: cell.run(work))
+            listener.listen(1)
+            job = run_in_thread(lambda: process.run(work))
             try:
-                self._attend(door, job, offer.services)
+                self._serve(listener, job, offer.services)
             except BaseException as error:
-                fault = error
-                cell.dismiss()
-            ended = job.result()
-        if fault:
-            raise fault
-        return _returned(_unless_failed(ended))
+                failure = error
+                process.close()
+            result = job.result()
+        if failure:
+            raise failure
+        return _parse_result(_check_result(result))
 
-    def _attend(
-        self, door: socket.socket, job: Future[SandboxResult], services: Mapping[str, Service]
+    def _serve(
+        self, listener: socket.socket, job: Future[SandboxResult], services: Mapping[str, Service]
     ) -> None:
-        """Services run on the caller's thread, so the run's meter sees their requests."""
-        if (line := _accepted(door, job)) is None:
+        """Answer the job's requests on the caller's thread, so that the run's meter sees them."""
+        if (connection := _accept(listener, job)) is None:
             return
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
 
-        def left() -> float:
+        def seconds_left() -> float:
             if (seconds := deadline - time.monotonic()) <= 0:
-                raise self._too_slow()
+                raise self._timeout_error()
             return seconds
 
-        with line, line.makefile("rb") as requests:
+        with connection, connection.makefile("rb") as requests:
             reply = b""
             while True:
                 try:
-                    line.settimeout(left())
-                    line.sendall(reply)
-                    request = requests.readline(LONGEST_REQUEST)
+                    connection.settimeout(seconds_left())
+                    connection.sendall(reply)
+                    request = requests.readline(MAX_REQUEST_BYTES)
                 except OSError:
                     break
                 if not request:
                     break
                 began = time.monotonic()
-                reply = json.dumps(_served(request, services)).encode() + b"\n"
+                reply = json.dumps(_answer(request, services)).encode() + b"\n"
                 deadline += time.monotonic() - began
         while not job.done():
             with suppress(TimeoutError):
-                job.result(left())
+                job.result(seconds_left())
 
-    def _too_slow(self) -> Crashed:
-        return Crashed(f"It ran past the time limit of {self._patience:g} s.")
+    def _timeout_error(self) -> Crashed:
+        return Crashed(f"It ran past the time limit of {self._timeout:g} s.")
 
 
-def _stage(cell: SandboxProcess, files: Mapping[str, str]) -> None:
+def _write_files(process: SandboxProcess, files: Mapping[str, str]) -> None:
     for name, text in files.items():
-        (file := cell.scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        (file := process.scratch / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, "utf-8", "replace")
 
 
-def _accepted(door: socket.socket, job: Future[SandboxResult]) -> socket.socket | None:
-    door.settimeout(0.1)
+def _accept(listener: socket.socket, job: Future[SandboxResult]) -> socket.socket | None:
+    listener.settimeout(0.1)
     while not job.done():
         with suppress(TimeoutError):
-            return door.accept()[0]
+            return listener.accept()[0]
     return None
 
 
-def _served(request: bytes, services: Mapping[str, Service]) -> tuple[bool, str]:
+def _answer(request: bytes, services: Mapping[str, Service]) -> tuple[bool, str]:
     try:
-        kind, *given = json.loads(request, parse_constant=_not_json)
-        if not all(isinstance(*pair) for pair in zip(given, _SHAPES[kind], strict=True)):
+        kind, *given = json.loads(request, parse_constant=_reject_constant)
+        if not all(isinstance(*pair) for pair in zip(given, _ARGUMENT_TYPES[kind], strict=True)):
             raise TypeError
     except (ValueError, TypeError, KeyError, RecursionError):
         raise Crashed(
-            f"It sent a request that is malformed, or past {LONGEST_REQUEST:,} bytes."
+            f"It sent a request that is malformed, or past {MAX_REQUEST_BYTES:,} bytes."
         ) from None
     if kind not in services:
         return True, f"`{kind}` is not offered to this code."
     return services[kind](*given)
 
 
-def _not_json(constant: str) -> NoReturn:
+def _reject_constant(constant: str) -> NoReturn:
     raise ValueError(constant)
 
 
-def _unless_failed(ended: SandboxResult) -> SandboxResult:
-    if ended.failure:
-        raise Crashed(ended.error_text(SHOWN_CHARS))
-    return ended
+def _check_result(result: SandboxResult) -> SandboxResult:
+    if result.failure:
+        raise Crashed(result.error_text(SHOWN_CHARS))
+    return result
 
 
-def _returned(ended: SandboxResult) -> GuestResult:
+def _parse_result(result: SandboxResult) -> GuestResult:
     try:
-        reply = json.loads(ended.reply, parse_constant=str)
+        reply = json.loads(result.reply, parse_constant=str)
         if "raised" in reply:
             raise Crashed(truncate(str(reply["raised"]), SHOWN_CHARS))
         files = {name: str(text) for name, text in reply["files"].items()}
-        return GuestResult(reply["value"], truncate(ended.stdout, SHOWN_CHARS), files)
+        return GuestResult(reply["value"], truncate(result.stdout, SHOWN_CHARS), files)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise Crashed("It ended without returning.") from None

@@ -1,4 +1,4 @@
-"""Confinement by Landlock and seccomp, on Linux. As a program, it confines itself and runs another.
+"""A script that confines itself with Landlock and seccomp, on Linux, and then runs a command.
 
 It needs no privilege and no namespace, so it works in containers.
 """
@@ -21,14 +21,14 @@ SIGNALS_SINCE, SOCKETS_SINCE = 6, 9  # versions of Landlock that confine signals
 _CREATE, _ADD_RULE, _RESTRICT = 444, 445, 446
 _EXECUTE, _WRITE, _READ, _LIST, _REMOVE_FOLDER, _REMOVE_FILE = (1 << bit for bit in range(6))
 _MOVE, _TRUNCATE, _CONTROL_DEVICE, _CONNECT = (1 << bit for bit in range(13, 17))
-_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 5: 16, SOCKETS_SINCE: 17}  # how many there are
+_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 5: 16, SOCKETS_SINCE: 17}  # the number of rights
 _FOR_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _CONTROL_DEVICE | _CONNECT
 _GRANTED = {"read": _EXECUTE | _READ | _LIST, "write": -1}
 # A right on a folder holds for all below it, so a folder with a hidden entry cannot have these.
 _REVEALING = _EXECUTE | _READ | _CONNECT | _REMOVE_FOLDER | _REMOVE_FILE | _MOVE
 _SCOPES = 0b11  # abstract Unix sockets, and signals
 # What the user's other processes share through these is not a file, so Landlock cannot guard it.
-_SHARED = (
+_IPC_CALLS = (
     "add_key", "keyctl", "request_key", "mq_open", "msgctl", "msgget", "msgrcv", "msgsnd",
     "semctl", "semget", "semop", "semtimedop", "shmat", "shmctl", "shmget",
 )  # fmt: skip
@@ -36,7 +36,7 @@ _AF_UNIX, _CAPABILITIES_V3 = 1, 0x20080522
 
 
 def version() -> int:
-    """0 if the kernel has no Landlock, or forbids it."""
+    """Return the kernel's version of Landlock, or 0 if it has none or forbids it."""
     try:
         return system_call(_CREATE, None, 0, 1)
     except OSError:
@@ -44,12 +44,12 @@ def version() -> int:
 
 
 def main() -> None:
-    """The arguments are a JSON file of rules, and then the command."""
+    """Confine this process and exec. The arguments are a JSON file of rules, and the command."""
     with open(sys.argv[1], "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
-        order = json.load(file)
+        config = json.load(file)
     try:
-        _restrict(dict(_grants(order["rules"])), _known_rights())
-        seccomp.install(_filters(order["network"]), foreign=ABSENT)
+        _restrict(dict(_list_grants(config["rules"])), _get_known_rights())
+        seccomp.install(_list_seccomp_rules(config["network"]), foreign=ABSENT)
         # Root's capabilities would let it read other processes, and load code into the kernel.
         if seccomp.libc.capset(struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24)):
             raise OSError("capabilities cannot be dropped")
@@ -61,22 +61,25 @@ def main() -> None:
 
 
 def protect_parent() -> None:
-    """From now on, neither this process nor its descendants can signal the ones before it."""
+    """Stop this process and its descendants from sending signals to their ancestors."""
     if version() >= SIGNALS_SINCE:
         _restrict({"/": _MOVE}, _MOVE)  # every layer forbids moving files unless it grants that
 
 
-def _known_rights() -> int:
+def _get_known_rights() -> int:
     if not (found := version()):
         raise OSError("this kernel has no Landlock, or it is switched off")
     return (1 << max(count for since, count in _RIGHTS_BY_VERSION.items() if since <= found)) - 1
 
 
-def _grants(rules: Mapping[str, str]) -> Iterator[tuple[str, int]]:
-    """Landlock can only allow, so a folder that holds a hidden path is opened entry by entry."""
+def _list_grants(rules: Mapping[str, str]) -> Iterator[tuple[str, int]]:
+    """Yield each path with its rights.
+
+    Landlock can only allow, so a folder that holds a hidden path is opened entry by entry.
+    """
     hidden = [path for path, mode in rules.items() if mode == "hidden"]
     above = {path[:end] or "/" for path in hidden for end, c in enumerate(path) if c == "/"}
-    inodes = {_inode(path) for path in hidden}  # a right on a hard link would open the file
+    inodes = {_read_inode(path) for path in hidden}  # a right on a hard link would open the file
     waiting = [(path, _GRANTED[mode]) for path, mode in rules.items() if mode != "hidden"]
     for path, rights in waiting:
         if path not in above:
@@ -85,10 +88,12 @@ def _grants(rules: Mapping[str, str]) -> Iterator[tuple[str, int]]:
         yield path, rights & ~_REVEALING
         with suppress(OSError), os.scandir(path) as entries:
             plain = (each.path for each in entries if not each.is_symlink())
-            waiting += [(p, rights) for p in plain if p not in rules and _inode(p) not in inodes]
+            waiting += [
+                (p, rights) for p in plain if p not in rules and _read_inode(p) not in inodes
+            ]
 
 
-def _inode(path: str) -> tuple[int, int] | None:
+def _read_inode(path: str) -> tuple[int, int] | None:
     try:
         found = os.lstat(path)
     except OSError:
@@ -112,13 +117,13 @@ def _restrict(grants: Mapping[str, int], handled: int) -> None:
     os.close(ruleset)
 
 
-def _filters(network: bool) -> Iterator[SeccompRule]:
-    yield from (SeccompRule(call, ABSENT) for call in _SHARED)
+def _list_seccomp_rules(network: bool) -> Iterator[SeccompRule]:
+    yield from (SeccompRule(call, ABSENT) for call in _IPC_CALLS)
     yield SeccompRule("io_uring_setup", ABSENT)  # its requests do not pass this filter
     if not network:  # Landlock's own rules for the network leave out most protocols
         yield SeccompRule("socket", ALLOW, 0, 0xFFFFFFFF, _AF_UNIX)
         yield SeccompRule("socket", REFUSE)
-    if not _known_rights() & _TRUNCATE:
+    if not _get_known_rights() & _TRUNCATE:
         yield SeccompRule("truncate", REFUSE)
         yield SeccompRule("openat2", ABSENT)
         for call, position in (("open", 1), ("openat", 2)):

@@ -1,4 +1,4 @@
-"""The levels of confinement, and the probe that tests one before it is used."""
+"""The levels of confinement (bubblewrap, Landlock, Seatbelt), and the probe that tests one."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from evograft.core.errors import InputError
 from evograft.core.text import one_line
-from evograft.sandbox import bubblewrap, landlock, seatbelt
-from evograft.sandbox.access import AccessRules, ConfinedCommand, build_rules
+from evograft.sandbox import landlock
+from evograft.sandbox.access import AccessRules, ConfinedCommand, Mode, build_rules, find_mode
 
-_START = """\
+_SCRIPT_LOADER = """\
 import importlib, sys, types
 package = sys.modules["_evograft_sandbox"] = types.ModuleType("_evograft_sandbox")
 package.__path__ = [sys.argv.pop(1)]
@@ -37,22 +37,13 @@ _FIXES = {
     "security modules (in a container, Docker 23 or later).",
     "seatbelt": "Start evograft outside any other sandbox, since Seatbelt cannot be nested.",
 }
-_STARTUP = Path(__file__).with_name("startup")
-# Under Landlock these still seem to exist, so a program that is refused them does not do without.
-_KERNEL = ("/proc", "/sys/fs/cgroup", "/sys/devices/system", "/sys/kernel/mm")
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
-_PROBE = """\
+_PROBE_SCRIPT = """\
 for name in opened/plain opened/hidden outside; do (read -r line <"$1/$name" && echo "$name"); done
 for name in "$2/new" "$1/opened/plain" "$1/outside" "$1/new"; do (echo changed >"$name"); done"""
 
 
-def script_command(module: str, *options: str) -> list[str]:
-    """The module may import only the standard library and, relatively, modules like itself."""
-    return [sys.executable, *options, "-c", _START, str(Path(__file__).parent), module]
-
-
 def choose_level(named: Level | None) -> Level:
-    """The named level, or else the strongest that passes the probe. Never `process` unasked."""
+    """Return the named level, or else the strongest that passes the probe, but never `process`."""
     if named == "process":
         return named
     possible = _BY_PLATFORM.get(sys.platform, ())
@@ -60,7 +51,7 @@ def choose_level(named: Level | None) -> Level:
         raise InputError(f"This system has no sandbox level `{named}`. Leave out --sandbox.")
     causes = []
     for level in [named] if named else possible:
-        if (cause := obstacle(level)) is None:
+        if (cause := find_obstacle(level)) is None:
             return level
         causes.append(f"{cause} {_FIXES[level]}")
     if named:
@@ -76,14 +67,21 @@ def choose_level(named: Level | None) -> Level:
 def confine(
     level: Level, access: AccessRules, home: Path, *, supervised: bool = False
 ) -> ConfinedCommand:
-    """Makes `scratch` and `tmp` in the empty folder `home`, and opens them besides `access`."""
+    """Create `scratch` and `tmp` in the empty folder `home`, and open them besides `access`."""
     for name in ("scratch", "tmp"):
         (home / name).mkdir()
-    return _CONFINERS[level](access, home, supervised)
+    if level == "bubblewrap":
+        return _confine_with_bubblewrap(access, home, supervised)
+    if level == "landlock":
+        return _confine_with_landlock(access, home)
+    if level == "seatbelt":
+        return _confine_with_seatbelt(access, home)
+    assert level == "process"
+    return ConfinedCommand([], home / "scratch", home / "tmp")
 
 
-def obstacle(level: Level) -> str | None:
-    """Why a level does not work here, or None if it does."""
+def find_obstacle(level: Level) -> str | None:
+    """Return why a level does not work here, or None if it does."""
     if level == "bubblewrap" and not shutil.which("bwrap"):
         return "bubblewrap is not installed."
     return _probe(level, shutil.which("bwrap"))
@@ -91,7 +89,7 @@ def obstacle(level: Level) -> str | None:
 
 @cache
 def _probe(level: Level, _bwrap: str | None) -> str | None:
-    """A confined shell has to reach what was opened to it, and no other file of the probe's."""
+    """Check that a confined shell reaches the files opened to it, and no others."""
     with tempfile.TemporaryDirectory(prefix="evograft-") as folder:
         root = Path(folder).resolve()
         for name in ("opened", "home"):
@@ -101,7 +99,15 @@ def _probe(level: Level, _bwrap: str | None) -> str | None:
             file.write_text("as made\n")
         access = build_rules([root / "opened"], (), [root / "opened/hidden"], network=False)
         inside = confine(level, access, root / "home")
-        command = [*inside.command, "/bin/sh", "-c", _PROBE, "sh", str(root), str(inside.scratch)]
+        command = [
+            *inside.command,
+            "/bin/sh",
+            "-c",
+            _PROBE_SCRIPT,
+            "sh",
+            str(root),
+            str(inside.scratch),
+        ]
         try:
             done = subprocess.run(
                 command,
@@ -124,36 +130,171 @@ def _probe(level: Level, _bwrap: str | None) -> str | None:
     return None
 
 
-def _with_landlock(access: AccessRules, home: Path, supervised: bool) -> ConfinedCommand:
-    (shared := home / "shm").mkdir()
-    own = home / "scratch", home / "tmp", shared
-    rules = dict.fromkeys((*_KERNEL, str(_STARTUP.resolve())), "read")
-    rules |= {str(path): mode for path, mode in access.rules.items()}
-    rules |= dict.fromkeys((*_DEVICES, *map(str, own)), "write")
-    (order := home / "rules").write_text(json.dumps({"rules": rules, "network": access.network}))
-    environment = {
-        "EVOGRAFT_SHARED_MEMORY": str(shared),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
-        "GIT_CONFIG_NOSYSTEM": "1",  # git fails on a settings file that it can see but not read
-    }
-    return ConfinedCommand([*script_command("landlock", "-I", "-S"), str(order)], *own, environment)
-
-
-def _unconfined(access: AccessRules, home: Path, supervised: bool) -> ConfinedCommand:
-    return ConfinedCommand([], home / "scratch", home / "tmp")
-
-
 def describe_gaps(level: Level) -> str:
-    """What this kernel's Landlock is too old to stop, as a sentence."""
+    """Return a sentence on what this kernel's Landlock is too old to stop, or an empty string."""
     if level != "landlock" or (version := landlock.version()) >= landlock.SOCKETS_SINCE:
         return ""
     signals = " or signals to your processes" * (version < landlock.SIGNALS_SINCE)
     return f" This kernel cannot stop connections to Unix sockets{signals}; bubblewrap can."
 
 
-_CONFINERS: dict[Level, Callable[[AccessRules, Path, bool], ConfinedCommand]] = {
-    "bubblewrap": bubblewrap.confine,
-    "landlock": _with_landlock,
-    "seatbelt": seatbelt.confine,
-    "process": _unconfined,
-}
+def script_command(module: str, *options: str) -> list[str]:
+    """Return the command that runs `main` of a module here, without the slow import of evograft.
+
+    The module may import only the standard library and, relatively, modules like itself.
+    """
+    return [sys.executable, *options, "-c", _SCRIPT_LOADER, str(Path(__file__).parent), module]
+
+
+SCRATCH, TMP, SHARED_MEMORY = Path("/scratch"), Path("/tmp"), Path("/dev/shm")
+MANY_HIDDEN = 50  # entries in one folder; bubblewrap takes about 3,000 mounts in all
+_BUBBLEWRAP_OPTIONS = ("--unshare-all", "--new-session", "--cap-drop", "ALL")
+
+
+def _confine_with_bubblewrap(access: AccessRules, home: Path, supervised: bool) -> ConfinedCommand:
+    """Confine on Linux with new namespaces, in which only the opened paths are mounted.
+
+    A `supervised` command is the first process of its namespace, and kills its own descendants.
+    """
+    rules = _reduce_mounts(access.rules)
+    sources = {path: path for path in rules}
+    for link, real in sorted(access.links.items()):
+        if find_mode(link, rules) == "hidden":
+            inner = [path for path in sources if real in path.parents]
+            for path in (real, *inner):
+                mirror = link / path.relative_to(real)
+                rules[mirror], sources[mirror] = find_mode(path, rules), path
+    # A folder on the way to a mount could be renamed and replaced, unless it is a mount itself.
+    tops = {TMP / path.parts[2] for path in rules if TMP in path.parents}
+    empty = {top for top in tops if find_mode(top, rules) == "hidden"}
+    mounts: list[tuple[str | Path, ...]] = []
+    for path, mode in rules.items():
+        if mode != "hidden":
+            mounts.append(("--ro-bind" if mode == "read" else "--dev-bind", sources[path], path))
+        elif sources[path].is_dir():
+            empty.add(path)
+        else:
+            mounts.append(("--ro-bind", os.devnull, path))
+    mounts += [("--tmpfs", path) for path in empty]
+    steps: list[tuple[str | Path, ...]] = [
+        ("--proc", "/proc"),
+        ("--dev", "/dev"),
+        ("--bind", home / "scratch", SCRATCH),
+        ("--bind", home / "tmp", TMP),
+        ("--tmpfs", SHARED_MEMORY),
+        *sorted(mounts, key=lambda step: Path(step[-1])),
+        *(("--remount-ro", str(path)) for path in (*empty, "/dev", "/proc", "/")),
+    ]
+    command = [
+        shutil.which("bwrap") or "bwrap",
+        *_BUBBLEWRAP_OPTIONS,
+        *["--share-net"] * access.network,
+    ]
+    command += ["--as-pid-1" if supervised else "--die-with-parent"]
+    command += [str(word) for step in steps for word in step]
+    # What the user mounted in /dev/shm must never be emptied after a job.
+    private = not any(path.is_relative_to(SHARED_MEMORY) for path in rules)
+    private &= find_mode(SHARED_MEMORY, rules) == "hidden"
+    names = frozenset(top.name for top in tops)
+    return ConfinedCommand(command, SCRATCH, TMP, SHARED_MEMORY if private else None, mounts=names)
+
+
+def _reduce_mounts(wanted: dict[Path, Mode]) -> dict[Path, Mode]:
+    """Where most of a read-only folder is hidden, hide it whole and mount the rest again."""
+    rules = dict(wanted)
+    hidden = Counter(path.parent for path, mode in wanted.items() if mode == "hidden")
+    for folder in sorted(folder for folder, count in hidden.items() if count > MANY_HIDDEN):
+        entries = [*folder.iterdir()]
+        if find_mode(folder, wanted) != "read" or len(entries) > 2 * hidden[folder]:
+            continue
+        rules[folder] = "hidden"
+        for entry in entries:
+            if wanted.get(entry) == "hidden":
+                del rules[entry]
+            elif entry.is_symlink() and not entry.is_file():
+                continue  # it would be mounted as its target, with all that is hidden in there
+            elif find_mode(entry.resolve(), wanted) != "hidden":
+                rules.setdefault(entry, "read")
+    return rules
+
+
+_STARTUP = Path(__file__).with_name("startup")
+# Landlock cannot hide that these exist, so a program that is refused them fails on them.
+_KERNEL_PATHS = ("/proc", "/sys/fs/cgroup", "/sys/devices/system", "/sys/kernel/mm")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+
+
+def _confine_with_landlock(access: AccessRules, home: Path) -> ConfinedCommand:
+    """Confine on Linux by starting the command through the script `landlock`."""
+    (shared := home / "shm").mkdir()
+    own = home / "scratch", home / "tmp", shared
+    rules = dict.fromkeys((*_KERNEL_PATHS, str(_STARTUP.resolve())), "read")
+    rules |= {str(path): mode for path, mode in access.rules.items()}
+    rules |= dict.fromkeys((*_DEVICES, *map(str, own)), "write")
+    (rules_file := home / "rules").write_text(
+        json.dumps({"rules": rules, "network": access.network})
+    )
+    environment = {
+        "EVOGRAFT_SHARED_MEMORY": str(shared),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
+        "GIT_CONFIG_NOSYSTEM": "1",  # git fails on a settings file that it can see but not read
+    }
+    return ConfinedCommand(
+        [*script_command("landlock", "-I", "-S"), str(rules_file)], *own, environment
+    )
+
+
+SEATBELT_PROGRAM = "/usr/bin/sandbox-exec"
+_SEATBELT_BASE = """\
+(version 1)
+(deny default)
+(allow process-exec process-fork)
+(allow signal (target same-sandbox))
+(deny process-info*)
+(allow process-info* (target same-sandbox))
+(allow process-info-listpids)
+(allow sysctl-read (require-not (sysctl-name-prefix "kern.procargs")))
+(allow ipc-posix-sem ipc-posix-shm)
+(allow file-read-metadata)
+(allow file-read* (literal "/") (literal "/dev/random") (literal "/dev/urandom"))
+(allow file-read* file-write-data (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
+(allow system-socket (socket-domain AF_UNIX))
+(allow mach-lookup
+  (global-name "com.apple.system.opendirectoryd.libinfo")
+  (global-name "com.apple.system.logger")
+  (global-name "com.apple.logd"))"""
+_SEATBELT_NETWORK = """\
+(allow system-socket)
+(allow network-outbound (remote ip "*:*") (literal "/private/var/run/mDNSResponder"))
+(allow network-bind network-inbound (local ip "*:*"))
+(allow mach-lookup
+  (global-name "com.apple.SecurityServer")
+  (global-name "com.apple.SystemConfiguration.DNSConfiguration")
+  (global-name "com.apple.SystemConfiguration.configd")
+  (global-name "com.apple.networkd")
+  (global-name "com.apple.ocspd")
+  (global-name "com.apple.trustd.agent"))"""
+_SEATBELT_OPERATIONS = {"read": "file-read*", "write": "file-read* file-write* network*"}
+
+
+def _confine_with_seatbelt(access: AccessRules, home: Path) -> ConfinedCommand:
+    """Confine on macOS with a profile for `sandbox-exec`.
+
+    Paths are passed as parameters, so that no file name can be read as part of the profile.
+    """
+    own: dict[Path, Mode] = {home / "scratch": "write", home / "tmp": "write"}
+    rules = access.rules | own
+    within = {path: f'(subpath (param "P{n}"))' for n, path in enumerate(rules)}
+    lines = [_SEATBELT_BASE, *[_SEATBELT_NETWORK] * access.network]
+    for path, mode in rules.items():
+        if mode != "hidden":  # exceptions in place of `deny`, so the order of rules cannot matter
+            inner = [p for p, m in rules.items() if m not in (mode, "write") and path in p.parents]
+            exceptions = "".join(f" (require-not {within[each]})" for each in inner)
+            lines.append(
+                f"(allow {_SEATBELT_OPERATIONS[mode]} (require-all {within[path]}{exceptions}))"
+            )
+    (profile := home / "profile.sb").write_text("\n".join(lines))
+    paths = [f"-DP{n}={path}" for n, path in enumerate(rules)]
+    return ConfinedCommand(
+        [SEATBELT_PROGRAM, "-f", str(profile), *paths], home / "scratch", home / "tmp"
+    )

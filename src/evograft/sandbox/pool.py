@@ -1,4 +1,4 @@
-"""Runs jobs in warm cells: one job in a cell at a time, and nothing of it left for the next."""
+"""A pool of warm sandbox processes. Each runs one job at a time, and is cleared after it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import json
 import math
 import os
 import platform
-import shutil
 import signal
 import subprocess
 import sys
@@ -27,9 +26,10 @@ from evograft.core.text import truncate
 from evograft.sandbox.access import AccessRules, plan_access
 from evograft.sandbox.levels import Level, confine, script_command
 from evograft.sandbox.settings import Sandbox
+from evograft.sandbox.supervisor import empty_folder
 
-START_SECONDS = 120.0  # for a cell to import its libraries
-SPARE_SECONDS = 5.0  # for a cell to answer or leave after its time is up
+START_SECONDS = 120.0  # for a process to import its libraries
+GRACE_SECONDS = 5.0  # for a process to answer or exit after its time is up
 MB = 2**20
 # Importing these starts nothing that a fork would break. Others are imported by each job.
 FORK_SAFE = {"numpy", "scipy", "pandas", "sklearn", "evograft", "cloudpickle"}
@@ -37,7 +37,11 @@ FORK_SAFE |= sys.stdlib_module_names - {"antigravity", "idlelib", "this", "tkint
 
 
 class SandboxResult(NamedTuple):
-    """`failure` is `timeout`, `memory`, `output`, `processes` or `crashed`, and `why` explains."""
+    """How a job ended, and its output.
+
+    `failure` is None, `timeout`, `memory`, `output`, `processes` or `crashed`, and `why` explains
+    it. `reply` is the text that a function returned.
+    """
 
     failure: str | None
     why: str = ""
@@ -46,12 +50,15 @@ class SandboxResult(NamedTuple):
     reply: str = ""
 
     def error_text(self, limit: int) -> str:
-        """Up to `limit` characters of its standard error, and then why it failed."""
+        """Return up to `limit` characters of the standard error, and then why the job failed."""
         return f"{truncate(self.stderr.strip(), limit)}\n{self.why}".strip()
 
 
 class SandboxProcess:
-    """A job's files go in `scratch`, which it knows as `inside` and starts in."""
+    """A confined process that forks once for each job.
+
+    A job's files go in `scratch`. The job starts in that folder, and sees it at the path `inside`.
+    """
 
     def __init__(self, sandbox: Sandbox, level: Level, access: AccessRules) -> None:
         self._sandbox = sandbox
@@ -67,11 +74,11 @@ class SandboxProcess:
             "removed": [str(home if level == "process" else self.inside)],
         }
         environment = {"HOME": tmp, "TMPDIR": tmp, **sandbox.environment(), **confined.environment}
-        self._line, theirs = Pipe()
+        self._connection, theirs = Pipe()
         self.alive = True
         self._imported: int | None = None
         with theirs, (home / "log").open("wb") as log:
-            self._process = subprocess.Popen(
+            self._child = subprocess.Popen(
                 [*confined.command, *script_command("supervisor", "-P"), str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -79,24 +86,24 @@ class SandboxProcess:
                 cwd=self.scratch,
                 env=environment,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the run, which then closes its cells
+                start_new_session=True,  # Ctrl-C goes to the run, which then closes the pool
             )
 
     def warm_up(self, modules: Sequence[str]) -> None:
-        """Has the cell start, and import what has been added to `modules` since last time."""
+        """Finish starting the process, and have it import the `modules` that it lacks."""
         if self._imported == len(modules):
             return
         try:
             if self._imported is None:
                 path = [str(Path(entry).absolute()) for entry in sys.path]
-                self._line.send({"path": path, **self._setup})
-            self._line.send({"preload": modules[self._imported :]})
+                self._connection.send({"path": path, **self._setup})
+            self._connection.send({"preload": modules[self._imported :]})
             self._imported = len(modules)
             self._receive(START_SECONDS)
         except (EOFError, OSError):
             log = self.scratch.with_name("log")
-            said = log.read_text(errors="replace").strip() if log.exists() else ""
-            raise RunStopped(f"The sandbox could not start. {said}") from None
+            output = log.read_text(errors="replace").strip() if log.exists() else ""
+            raise RunStopped(f"The sandbox could not start. {output}") from None
 
     def run(
         self,
@@ -106,9 +113,9 @@ class SandboxProcess:
         folder: Path | None = None,
         stdin: str = "",
     ) -> SandboxResult:
-        """Runs a command, or a pickled function of no arguments, whose text is the `reply`."""
+        """Run a command, or a pickled function that takes no arguments and returns text."""
         box = self._sandbox
-        order = {
+        spec = {
             "work": work if isinstance(work, bytes) else [*work],
             "folder": str(folder or self.inside),
             "stdin": stdin.encode(errors="replace"),
@@ -117,20 +124,20 @@ class SandboxProcess:
             "output": box.output_mb * MB,
         }
         try:
-            self._line.send(order)
-            limit, status = json.loads(self._receive(box.timeout + SPARE_SECONDS))
-            streams = [self._receive(SPARE_SECONDS) for _ in range(3)]
+            self._connection.send(spec)
+            limit, status = json.loads(self._receive(box.timeout + GRACE_SECONDS))
+            streams = [self._receive(GRACE_SECONDS) for _ in range(3)]
         except (EOFError, OSError):
             self.alive = False
             return SandboxResult("crashed", "It brought down the process that was watching it.")
         failure = limit or ("crashed" if status else None)
         return SandboxResult(failure, self._explain(limit, status), *streams)
 
-    def _receive(self, patience: float) -> str:
-        """Only text comes back: a pickle from inside could run code out here."""
-        if not self._line.poll(patience):
+    def _receive(self, timeout: float) -> str:
+        """Receive text. A pickle from inside is never loaded, since it could run code out here."""
+        if not self._connection.poll(timeout):
             raise TimeoutError
-        data = self._line.recv_bytes(int((self._sandbox.output_mb + 4) * MB))
+        data = self._connection.recv_bytes(int((self._sandbox.output_mb + 4) * MB))
         return redact(data.decode(errors="replace"))
 
     def _explain(self, limit: str | None, status: int | None) -> str:
@@ -146,36 +153,29 @@ class SandboxProcess:
             return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
         return f"It exited with status {status}." if status else ""
 
-    def wipe(self) -> None:
-        try:
-            junk = [path for path in self._tmp.iterdir() if path.name not in self._mounts]
-            for path in (*self.scratch.iterdir(), *junk):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
-            self.alive &= all(os.access(f, os.W_OK | os.X_OK) for f in (self.scratch, self._tmp))
-        except (OSError, RecursionError):
-            self.alive = False
+    def clear(self) -> None:
+        """Delete the job's files. If that fails, the process is not used again."""
+        self.alive &= empty_folder(self.scratch) and empty_folder(self._tmp, self._mounts)
 
-    def dismiss(self) -> None:
-        """The keeper then kills everything in the cell. Safe while another thread is in `run`."""
-        if self._process.stdin:
+    def close(self) -> None:
+        """Have the supervisor kill every process inside. It is safe during `run`."""
+        if self._child.stdin:
             with suppress(OSError, ValueError):
-                os.write(self._process.stdin.fileno(), b"\n")  # a fork of ours may hold it open
-            self._process.stdin.close()
+                os.write(self._child.stdin.fileno(), b"\n")  # a fork of ours may hold it open
+            self._child.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(SPARE_SECONDS)
-        self._process.kill()
-        self._process.wait()
+            self._child.wait(GRACE_SECONDS)
+        self._child.kill()
+        self._child.wait()
         with suppress(RecursionError):
             self._home.cleanup()
 
 
 class SandboxPool:
-    """Inside `with`, any thread may `borrow` a cell. Leaving kills whatever still runs.
+    """Lends a `SandboxProcess` to any thread, inside `with`. Leaving kills whatever still runs.
 
-    A confined job sees `read` besides what the sandbox opens, and does not see `hidden`.
+    A job sees `read` besides what the sandbox opens, and does not see `hidden`. Without `project`,
+    it does not see the user's own modules.
     """
 
     def __init__(
@@ -198,7 +198,7 @@ class SandboxPool:
         return {**vars(self), "_lock": None, "_idle": [], "_all": set()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy on a worker is open as long as that lives. It needs bubblewrap if we had it."""
+        """Open a worker's copy for as long as it lives. It needs bubblewrap if we had it."""
         vars(self).update(state, _lock=threading.Lock(), _open=True)
         try:
             named = self.level if self.level == "bubblewrap" else self.sandbox.level
@@ -207,13 +207,14 @@ class SandboxPool:
             raise InputError(f"On the node {platform.node()}: {error}") from None
 
     def file_dependencies(self) -> list[FileDependency]:
-        apart = (*self._hidden, *map(Path, self.sandbox.write))
+        excluded = (*self._hidden, *map(Path, self.sandbox.write))
         return [
-            FileDependency(Path(p).absolute(), None, apart)
+            FileDependency(Path(p).absolute(), None, excluded)
             for p in (*self._read, *self.sandbox.read)
         ]
 
     def preload(self, modules: Iterable[str]) -> None:
+        """Have every process import those of the modules that are safe to import before a fork."""
         safe = [name for name in modules if name.partition(".")[0] in FORK_SAFE]
         with self._lock:
             self._modules = [*dict.fromkeys([*self._modules, *safe])]
@@ -224,9 +225,9 @@ class SandboxPool:
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._open, cells, self._all, self._idle = False, self._all, set(), []
-        for cell in cells:
-            cell.dismiss()
+            self._open, processes, self._all, self._idle = False, self._all, set(), []
+        for process in processes:
+            process.close()
 
     @contextmanager
     def borrow(self) -> Iterator[SandboxProcess]:
@@ -234,21 +235,21 @@ class SandboxPool:
             if not self._open:
                 raise RunStopped("The sandbox has been closed.")
             if not self._idle:
-                self._idle.append(SandboxProcess(self.sandbox, self.level, self._access()))
-            self._all.add(cell := self._idle.pop())
-        cell.warm_up(self._modules)
-        yield cell
-        cell.wipe()
+                self._idle.append(SandboxProcess(self.sandbox, self.level, self._plan_access()))
+            self._all.add(process := self._idle.pop())
+        process.warm_up(self._modules)
+        yield process
+        process.clear()
         with self._lock:
-            if cell not in self._all:  # what the job seemed to do was our own doing
+            if process not in self._all:  # the pool was closed, so the job's failure is not its own
                 raise RunStopped("The sandbox has been closed.")
-            if cell.alive:
-                self._idle.append(cell)
+            if process.alive:
+                self._idle.append(process)
                 return
-            self._all.remove(cell)
-        cell.dismiss()
+            self._all.remove(process)
+        process.close()
 
-    def _access(self) -> AccessRules:
+    def _plan_access(self) -> AccessRules:
         box = self.sandbox
         if self.level == "process":
             return AccessRules({}, {}, network=True)

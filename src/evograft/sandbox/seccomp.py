@@ -54,9 +54,10 @@ def forbid_new_privileges() -> None:
 
 
 def install(rules: Iterable[SeccompRule], foreign: int) -> int:
-    """The first rule that matches decides. `foreign` is the action on calls of 32-bit programs.
+    """Install a filter in which the first matching rule decides.
 
-    If a rule has `NOTIFY`, returns the descriptor on which the calls arrive.
+    `foreign` is the action on the calls of 32-bit programs. If a rule has `NOTIFY`, the result is
+    the descriptor on which those calls arrive.
     """
     if (machine := os.uname().machine) not in _MACHINES:
         raise OSError(errno.ENOSYS, f"system calls cannot be filtered on {machine}")

@@ -1,4 +1,4 @@
-"""What sandboxed code may use and reach."""
+"""The limits on sandboxed code, and what is opened to it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evograft.core.errors import InputError, check_number, unknown_name
+from evograft.core.paths import user_path
 from evograft.core.secrets import is_secret_name, redact
 from evograft.core.text import as_list
 from evograft.sandbox.levels import LEVELS, Level, choose_level, describe_gaps
 
-_INHERITED = (
+_INHERITED_VARIABLES = (
     "LANG", "LC_ALL", "LC_CTYPE", "TZ", "PYTHONPATH", "PYTHONHASHSEED", "LD_LIBRARY_PATH",
     "JAVA_HOME", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -24,12 +25,21 @@ Paths = Iterable[str | os.PathLike[str]]
 
 @dataclass(frozen=True)
 class Sandbox:
-    """The limits on one job, and what is opened to it.
+    """The limits on one job in the sandbox, and what is opened to it.
 
-    `level` is the strongest that works here, unless one is named. `process` confines nothing, and
-    is never chosen for you. `timeout` is in seconds. `memory_mb` is for all the job's processes
-    together, and `output_mb` for what they print. `read` and `write` name paths, and `env`
-    environment variables to pass on.
+    Args:
+        level: By default, the strongest that works here. `process` confines nothing, and is
+            never chosen for you.
+        timeout: The time limit, in seconds.
+        memory_mb: The memory limit, for all of the job's processes together.
+        output_mb: The limit on what the job prints and returns.
+        read: Paths that the job may read.
+        write: Paths that the job may write.
+        network: Whether the job may use the network.
+        env: The names of environment variables to pass on. A secret is refused.
+
+    Example:
+        sandbox = Sandbox(timeout=60, memory_mb=2048, read=["data"])
     """
 
     level: Level | None = None
@@ -48,7 +58,7 @@ class Sandbox:
         check_number("memory_mb", self.memory_mb, 32, 1e8)
         check_number("output_mb", self.output_mb, 0.001, 1024)
         for name in ("read", "write"):
-            object.__setattr__(self, name, tuple(map(_existing, as_list(getattr(self, name)))))
+            object.__setattr__(self, name, tuple(map(_check_exists, as_list(getattr(self, name)))))
         object.__setattr__(self, "env", tuple(as_list(self.env)))
         for name in self.env:
             if "=" in name:
@@ -57,7 +67,7 @@ class Sandbox:
                 raise InputError(f"{name} looks like a secret, and no secret enters the sandbox.")
 
     def chosen_level(self) -> Level:
-        """Raises `InputError` if the level fails its probe, or no level passes it."""
+        """Return the level to use. Raise `InputError` if it fails its probe, or all of them do."""
         return choose_level(self.level)
 
     def describe(self) -> str:
@@ -68,7 +78,8 @@ class Sandbox:
         return f"Sandbox: {level} ({network}, no home folder, {writes}).{describe_gaps(level)}"
 
     def environment(self) -> dict[str, str]:
-        found = {name: os.environ.get(name) for name in (*_INHERITED, *self.env)}
+        """Return a job's environment variables, none of which holds a secret."""
+        found = {name: os.environ.get(name) for name in (*_INHERITED_VARIABLES, *self.env)}
         python = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUSERBASE": site.getuserbase()}
         return {"PATH": search_path(), **python} | {
             name: value for name, value in found.items() if value and redact(value) == value
@@ -76,11 +87,11 @@ class Sandbox:
 
 
 def search_path() -> str:
-    """With our interpreter first, `python` in a command means the environment that we are in."""
+    """Return PATH with our interpreter first, so that `python` means this environment's."""
     return os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
 
 
-def _existing(path: str | os.PathLike[str]) -> Path:
-    if not (found := Path(path).expanduser().absolute()).exists():
+def _check_exists(path: str | os.PathLike[str]) -> Path:
+    if not (found := user_path(path).absolute()).exists():
         raise InputError(f"The sandbox cannot open {path}: there is no such file or folder.")
     return found
