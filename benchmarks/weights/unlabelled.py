@@ -11,19 +11,19 @@ from statistics import fmean
 
 from benchmarks.weights import clinc
 from evograft import LLMAgent, Task, evolve
-from evograft.methods.weights.self_training import LabelLikelihoodModel, surest
+from evograft.methods.weights.self_training import LabelLikelihoodModel, select_confident
 
 LABELS = [*clinc.DOMAINS.values()]
 
 
 def by_likelihood(given):
     """The start, made to choose a label: as it is, and with each label's prior divided out."""
-    weighing, tasks = LabelLikelihoodModel(given["agent"].model, LABELS), given["held_out"]
+    likelihood, tasks = LabelLikelihoodModel(given["agent"].model, LABELS), given["held_out"]
     chats = [LLMAgent.messages(given["strategy"].initial(), task) for task in tasks]
     with ThreadPoolExecutor(32) as pool:
-        rows = [*map(json.loads, pool.map(weighing.answer, chats))]
+        rows = [*map(json.loads, pool.map(likelihood.answer, chats))]
     plain = [(number, row.index(max(row))) for number, row in enumerate(rows)]
-    sides = plain, surest(rows, keep=len(LABELS))
+    sides = plain, select_confident(rows, keep=len(LABELS))
     scores = (fmean(LABELS[label] == tasks[n].gold for n, label in side) for side in sides)
     return " | ".join(f"{score:.2f}" for score in scores)
 

@@ -4,14 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evograft.training.updates import (
-    TrainExample,
-    group_advantages,
-    pack_examples,
-    step_advantages,
-    unpack_examples,
-    user_message,
-)
+from evograft.methods.weights.agentevolver import step_advantages
+from evograft.methods.weights.learner import group_advantages
+from evograft.training.updates import TrainExample, pack_examples, unpack_examples, user_message
 
 LABELS = [[True, False, True], [False, False]]
 

@@ -13,7 +13,7 @@ from evograft.demos.simulated import next_reply
 from evograft.environments import Shop
 from evograft.methods.weights.agentevolver import (
     SyntheticTask,
-    distinct,
+    drop_duplicates,
     parse_judge_reward,
     parse_tasks,
 )
@@ -30,7 +30,7 @@ PROFILE = {
 }
 
 
-def teacher(name="foreman", reply=None):
+def teacher(name="teacher", reply=None):
     model = scripted(reply or tiny_shop.SimulatedShopTeacher(0), name=name)
     model.calls_tools = False
     return model
@@ -40,13 +40,13 @@ def prompts(model):
     return [request.messages[0]["content"] for request in model.requests]
 
 
-def clerk(prompt):
+def hosted_agent(prompt):
     """A hosted model, which is careful with an address, and with the rest only when advised."""
     request = next(line for line in prompt.splitlines() if line.endswith(".") and is_task(line))
     request = request.removeprefix("Task: ")
     kind = request.split()[0]
     careful = kind == "Send" or tiny_shop.LESSONS[kind] in prompt
-    return next_reply(tiny_shop.serve(request, careful), prompt)
+    return next_reply(tiny_shop.handle_request(request, careful), prompt)
 
 
 def is_task(line):
@@ -65,7 +65,7 @@ def hosted(tasks=(), **settings):
     return {
         "tasks": tasks,
         "held_out": tiny_shop.unexplored()[::3],
-        "agent": ToolAgent(scripted(clerk), "shop", tool_calls="text", max_steps=5),
+        "agent": ToolAgent(scripted(hosted_agent), "shop", tool_calls="text", max_steps=5),
         "strategy": SingleSlot("Do what is asked."),
         "method": "agentevolver",
         "settings": roles | sizes | {"embedder": "none", "validation": 6} | settings,
@@ -88,7 +88,7 @@ def test_a_hosted_model_evolves_its_experience_and_the_tasks_feed_another_method
 
     tasks, real = tasks_from(read_rows("run/tasks.jsonl")), {t.prompt for t in Shop().tasks()}
     assert len(tasks) == len({task.prompt for task in tasks} & real) > 8  # none is infeasible
-    agent = ToolAgent(scripted(clerk), "shop", tool_calls="text")
+    agent = ToolAgent(scripted(hosted_agent), "shop", tool_calls="text")
     assert not evolve(tasks, agent=agent, method="hermes-skills", max_calls=60).usage.failed
     equipped = load_agent("run", agent)
     equipped("Cancel order 159.")
@@ -156,7 +156,7 @@ def test_incomplete_drafts_are_dropped_and_of_two_alike_the_surer_stays():
 
     reply = task("a b c d", 0.5) + task("A b c d e", 0.9) + task("a b c", 0.7) + task("x y", 1)
     reply += task("no calls", 1, "") + task("unsure", "high") + task("too sure", 7) + task("", 1)
-    kept = distinct(parse_tasks(reply), [SyntheticTask("y x", "go()")])
+    kept = drop_duplicates(parse_tasks(reply), [SyntheticTask("y x", "go()")])
     assert [each.query for each in kept] == ["A b c d e", "a b c"]
 
 

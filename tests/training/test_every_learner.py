@@ -14,7 +14,7 @@ from evograft import InputError, Task, evolve, load_agent, local_model, scorer
 from evograft.demos import tiny_shop, tiny_sums
 from evograft.environments import Shop
 from evograft.methods.registry import METHODS, get_method
-from evograft.methods.weights.early_experience import FORESEE
+from evograft.methods.weights.early_experience import PREDICT_RESULT
 from tests.training.classroom import as_file, demo, orders
 
 pytestmark = pytest.mark.slow
@@ -153,7 +153,7 @@ def test_early_experience_learns_what_other_calls_lead_to_from_the_same_state():
     given = demo("early-experience", updates=1, batch=6, variant="both", expert=None)
     evolve(**given | {"tasks": tasks, "held_out": None}, run_dir="run")
     (_, foreseen), (_, imitated) = orders("run")
-    assert all(each.chat[-1]["content"] == FORESEE for each in foreseen)
+    assert all(each.chat[-1]["content"] == PREDICT_RESULT for each in foreseen)
     refunds = [each for each in foreseen if "refund_order" in each.chat[-2]["content"]]
     assert {"refunded" in each.reply for each in refunds if len(each.chat) == 5} >= {True}
     looks = [each for each in foreseen if "find_orders" in each.chat[-2]["content"]]

@@ -35,9 +35,9 @@ def model(request, tmp_path):
 def saved(model, name, update, examples=EXAMPLES, parent=None, **more):
     from evograft.training.lora import LoraAdapter
 
-    learner = LoraAdapter(model, parent, update, seed=0)
-    loss = learner.learn(examples, **more)
-    learner.save(Path(name))
+    adapter = LoraAdapter(model, parent, update, seed=0)
+    loss = adapter.train(examples, **more)
+    adapter.save(Path(name))
     return Path(name).resolve(), loss
 
 
@@ -153,7 +153,7 @@ def test_a_supervised_step_with_replay_mixes_the_two_losses(model, parent, monke
 
     taken, new, old = gradients_taken(monkeypatch), EXAMPLES[:3], EXAMPLES[3:]
     update = UpdateConfig("supervised", 0.01, batch=3, replay=0.25)
-    _, ours = saved(model, "child", update, new, parent, earlier=old)
+    _, ours = saved(model, "child", update, new, parent, replay=old)
     network = plain(model, parent)
     fresh, replayed = (
         -torch.stack([p for each in part for p in reply_log_probs(model, network, each)]).mean()

@@ -13,10 +13,10 @@ from evograft.methods.weights import absolute_zero
 from evograft.methods.weights.absolute_zero import ABDUCTION, DEDUCTION, INDUCTION, CodePuzzle
 from evograft.methods.weights.agent0 import Agent0
 from evograft.methods.weights.policy import PolicySample
-from evograft.methods.weights.r_zero import MajorityVote, RZero, crowding
-from evograft.methods.weights.self_training import surest
-from evograft.methods.weights.ttrl import by_majority
-from evograft.methods.weights.ttt import items
+from evograft.methods.weights.r_zero import RZero, repetition_penalties
+from evograft.methods.weights.self_training import select_confident
+from evograft.methods.weights.ttrl import MajorityVote, reward_majority
+from evograft.methods.weights.ttt import build_examples
 from evograft.scoring.number import extract_answer
 from evograft.training.updates import TrainExample, user_message
 
@@ -51,16 +51,16 @@ def test_a_label_votes_whatever_its_case_and_a_number_inside_it_does_not():
 
 
 def test_ttrl_rewards_the_majority_and_never_silence():
-    samples, share = by_majority(said("7", "so 7", "9", "", "", ""))
+    samples, share = reward_majority(said("7", "so 7", "9", "", "", ""))
     assert ([each.reward for each in samples], share) == ([1, 1, 0, 0, 0, 0], 2 / 6)
-    assert not any(each.reward for each in by_majority(said("", ""))[0])
+    assert not any(each.reward for each in reward_majority(said("", ""))[0])
 
 
 def test_a_label_that_the_model_always_favours_does_not_take_every_input():
     chances = [(0.99, 0.01), (0.9, 0.1), (0.7, 0.3), (0.6, 0.4)]
     rows = [[*map(math.log, row)] for row in chances]
-    assert surest(rows, keep=1) == [(0, 0), (1, 0), (2, 1), (3, 1)]
-    assert surest(rows, keep=0.5) == [(0, 0), (3, 1)]
+    assert select_confident(rows, keep=1) == [(0, 0), (1, 0), (2, 1), (3, 1)]
+    assert select_confident(rows, keep=0.5) == [(0, 0), (3, 1)]
 
 
 @pytest.mark.parametrize(("solved", "reward"), [(0, 0), (1, 0.875), (4, 0.5), (8, 0)])
@@ -110,41 +110,41 @@ def test_a_solver_is_judged_by_running_its_answer(kind, reply, reward):
 )
 def test_a_puzzle_must_run_and_be_harmless_and_deterministic(program, given, valid):
     reply = f"<program>{program}</program><input>{given}</input>"
-    assert bool(asyncio.run(absolute_zero.posed(DEDUCTION, reply, [], execute))) == valid
+    assert bool(asyncio.run(absolute_zero.parse_puzzle(DEDUCTION, reply, [], execute))) == valid
 
 
 @pytest.mark.parametrize(("agreement", "reward"), [(0.5, 0.5), (0.9, 0.1), (0.2, 0.2), (1, 0)])
 def test_a_challenger_earns_most_for_an_even_split(agreement, reward):
-    assert bare(RZero).worth(MajorityVote([], agreement)) == pytest.approx(reward)
+    assert bare(RZero).challenger_reward(MajorityVote([], agreement)) == pytest.approx(reward)
 
 
 @pytest.mark.slow
 def test_a_challenger_pays_for_the_share_of_questions_that_are_alike():
     long = "What is the sum of the first {} odd numbers that are not prime?"
     questions = [long.format(10), "Name the capital of Peru.", long.format(12), long.format(10)]
-    assert crowding(questions) == [0.75, 0.25, 0.75, 0.75]
+    assert repetition_penalties(questions) == [0.75, 0.25, 0.75, 0.75]
 
 
 @pytest.mark.parametrize(("calls", "reward"), [(0, 0.4), (2, 0.5), (9, 0.6)])
 def test_agent0_pays_for_real_calls_up_to_four(calls, reward):
-    poll = MajorityVote(said("```output", "```output", calls=calls), 0.6)
-    assert bare(Agent0).worth(poll) == pytest.approx(reward)
+    vote = MajorityVote(said("```output", "```output", calls=calls), 0.6)
+    assert bare(Agent0).challenger_reward(vote) == pytest.approx(reward)
 
 
 @pytest.mark.parametrize(
     ("agreement", "scale", "ceiling"), [(0.3, 0.5, 0.3), (0.55, 0.75, 0.25), (0.8, 1, 0.2)]
 )
 def test_agent0_trusts_a_doubtful_label_less(agreement, scale, ceiling):
-    samples, _ = by_majority(said("7", "8", "9", "10"))
-    first, *_ = bare(Agent0).lesson(MajorityVote(samples, agreement))
+    samples, _ = reward_majority(said("7", "8", "9", "10"))
+    first, *_ = bare(Agent0).solver_examples(MajorityVote(samples, agreement))
     assert (first.advantage, first.ceiling) == pytest.approx((1.5 * scale, ceiling), abs=1e-4)
 
 
 def test_each_demonstration_is_held_out_in_turn_up_to_the_cap():
     pairs = [("a", "1"), ("b", "2"), ("c", "3")]
-    made = items("", pairs, 1, Random(0))
+    made = build_examples("", pairs, 1, Random(0))
     assert [each.reply for each in made] == ["1", "2", "3"]
     for each in made:
         shown = {message["content"] for message in each.chat if message["role"] == "assistant"}
         assert shown == {"1", "2", "3"} - {each.reply}
-    assert len(items("", pairs, 200, Random(0))) == 250
+    assert len(build_examples("", pairs, 200, Random(0))) == 250

@@ -15,7 +15,7 @@ from evograft.demos.simulated import (
 )
 from evograft.environments.crafting import RECIPES
 
-FORGETS = "table"  # its first program for this leaves out the planks
+BUGGY_ITEM = "table"  # the first program for it leaves out the planks
 
 
 def _play(prompt: str) -> ToolScript:
@@ -24,12 +24,12 @@ def _play(prompt: str) -> ToolScript:
     return None
 
 
-def _program(item: str, careless: bool) -> str:
+def _write_program(item: str, careless: bool) -> str:
     uses, needs = RECIPES[item]
     lines = [f'"""Get {item}."""']
     if needs:
         lines += [f'if env.count("{needs}") == "0":', f"    get_{needs}(env)"]
-    # One that is made from another comes first, or it would use that one up.
+    # A part that is made from another part comes first, or it would consume that part.
     for part in () if careless else sorted(uses, key=[*RECIPES].index, reverse=True):
         lines.append(f"get_{part}(env, {uses[part]} * count)")
     lines.append(f'env.{"craft" if uses else "gather"}("{item}", count)')
@@ -46,7 +46,7 @@ def reply(prompt: str) -> str:
     if "<verdict>" in prompt:
         held = re.search(rf"\d {item}\b", last_block("state", prompt) or "")
         return f"<verdict>{'yes' if held else 'no'}</verdict>"
-    return python_block(_program(item, item == FORGETS and "<error>" not in prompt))
+    return python_block(_write_program(item, item == BUGGY_ITEM and "<error>" not in prompt))
 
 
 def arguments(method: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""Three desks that want dates in conflicting forms.
+"""Formatting dates for three offices that want conflicting formats.
 
-The simulated model keeps to one form at a time, so no single prompt serves two desks.
+The simulated model follows only the last format in its prompt, so no one prompt suits two offices.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _guess(prompt: str) -> str:
 
 
 def reply(prompt: str) -> str:
-    """It answers, routes and reflects."""
+    """Answers a task, routes one or reflects, as the prompt asks."""
     if asked := re.search(r"Input: .*: (\d{4}-\d\d-\d\d)\nOutput:\Z", prompt):
         form = ["%B %d", *re.findall(r"Write dates as (\S+)\.", prompt)][-1]
         return date.fromisoformat(asked[1]).strftime(form)
@@ -43,7 +43,7 @@ def reply(prompt: str) -> str:
 
 
 def arguments() -> dict[str, Any]:
-    """For `evolve`."""
+    """Returns the arguments of `evolve`."""
     days = (date(2024, 1, 1) + timedelta(7 * week) for week in range(40))
     tasks = [
         Task(f"For the {desk} desk: {day}", day.strftime(form))

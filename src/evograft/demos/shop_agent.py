@@ -1,4 +1,4 @@
-"""A simulated clerk in the shop. It knows no house rule until a skill or a function tells it."""
+"""A simulated agent for the shop. It follows the shop's rule only if a skill or a tool has it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def cancel_and_restock(env, order_id: int) -> None:
 _SETTINGS = {"evoskill": {"iterations": 3, "validation": 16}, "skillweaver": {"iterations": 6}}
 
 
-def _serve(prompt: str) -> ToolScript:
+def _handle_request(prompt: str) -> ToolScript:
     task = find_task(prompt)
     number = re.findall(r"\d+", task)[0]
     if "Refund" in task:
@@ -60,7 +60,7 @@ def reply(prompt: str) -> str:
     if "<conversation>" in prompt:
         return next_reply(_review(prompt), prompt)
     if "You have these tools" in prompt:
-        return next_reply(_serve(prompt), prompt)
+        return next_reply(_handle_request(prompt), prompt)
     answers = {
         "<name>like-this": f"<name>{NAME}</name><proposal>{RULE}</proposal>",
         "<body>": f"<description>{WHEN}</description><body>{RULE}</body>",

@@ -22,12 +22,12 @@ def find_task(prompt: str) -> str:
     return str(re.findall("(?m)^Task: (.*)", prompt)[0])
 
 
-def next_reply(plan: ToolScript, prompt: str) -> str:
-    """A model has no memory, so the plan is followed from its start through the results so far."""
+def next_reply(script: ToolScript, prompt: str) -> str:
+    """Replays the script through the results in the prompt, since a model keeps no state."""
     try:
-        call = next(plan)
+        call = next(script)
         for result in re.findall(r"(?ms)^Result: (.*?)(?=\n\nCall: |\Z)", prompt):
-            call = plan.send(result)
+            call = script.send(result)
     except StopIteration as end:
         return f"Answer: {end.value or 'Done.'}"
     return f"Call: {call}"
@@ -40,7 +40,7 @@ def python_block(code: str) -> str:
 def tool_agent_arguments(
     reply: Callable[[str], str], environment: str | None, tasks: Sequence[Task] = (), **more: Any
 ) -> dict[str, Any]:
-    """For `evolve`."""
+    """Returns the arguments of `evolve` for a `ToolAgent` whose model is `reply`."""
     agent = ToolAgent(scripted(reply), environment, tool_calls="text")
     return {
         "tasks": tasks or agent.tasks(),
@@ -59,21 +59,17 @@ def last_block(tag: str, prompt: str) -> str | None:
 
 
 def first_failure(prompt: str) -> str | None:
-    """The input of the first case that is short of full marks."""
+    """Returns the input of the first case whose reward is below 1."""
     return next((case[1] for case in _CASE.finditer(prompt) if "Reward: 1\n" not in case[0]), None)
 
 
 @dataclass(frozen=True)
 class SimulatedReflector:
-    """Whatever the method, one call gives at most one lesson, on the first failure that it shows.
+    """Answers any method's prompts with at most one lesson, about the first failure shown."""
 
-    `lesson(input)` writes that. `guess(prompt)` is for a rewrite that is shown no failure.
-    `review(input, draft)` is a critique, or nothing.
-    """
-
-    lesson: Callable[[str], str]
-    guess: Callable[[str], str]
-    review: Callable[[str, str], str] = lambda text, draft: ""
+    lesson: Callable[[str], str]  # from a failed input
+    guess: Callable[[str], str]  # from the prompt of a rewrite that shows no failure
+    review: Callable[[str, str], str] = lambda text, draft: ""  # a critique of a draft, or ""
 
     def __call__(self, prompt: str) -> str:
         if "already tidy" in prompt:
@@ -84,7 +80,7 @@ class SimulatedReflector:
         if "That attempt failed" in prompt:
             return self.lesson(last_block("task", prompt) or "")
         if "<input>" in prompt or "Right expert" in prompt:
-            return "1"  # it has no way to tell inputs apart
+            return "1"  # it cannot tell inputs apart
         if "<memories>" in prompt:
             return "<add/>"
         if "<edits>" in prompt:

@@ -1,4 +1,4 @@
-"""Arithmetic, with a simulated model that slips on large numbers but can write code for them."""
+"""Arithmetic, with a simulated model that errs on large numbers but can write code for them."""
 
 from __future__ import annotations
 
@@ -22,25 +22,26 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _tool(kind: str) -> str:
+def _write_tool(kind: str) -> str:
     head = f'def {kind}(a: int, b: int) -> int:\n    """The {kind} of two whole numbers."""'
     return python_block(f"{head}\n    return {KINDS[kind][0].format('a', 'b')}")
 
 
-def _agent(prompt: str) -> str:
-    """It learns to compute products first, and everything once it has seen that done."""
+def _write_agent(prompt: str) -> str:
+    """Computes only products in Python, or everything if the prompt shows such an agent."""
     lines = ['expression = world.ask(f"Write this as a Python expression. {task}")']
     if "eval(expression)" not in prompt:
         lines[:0] = ['if "product" not in task:', "    return world.act(task)"]
     return "\n    ".join(["def solve(task, world):", *lines, "return eval(expression)"])
 
 
-def _in_its_head(kind: str, a: str, b: str) -> str:
+def _answer_without_code(kind: str, a: str, b: str) -> str:
     return str(KINDS[kind][1](int(a), int(b)) + (int(a) > 99))
 
 
 def _with_tools(prompt: str, kind: str, a: str, b: str) -> ToolScript:
-    return (yield f"{kind}({a}, {b})") if f"- {kind}(" in prompt else _in_its_head(kind, a, b)
+    has_tool = f"- {kind}(" in prompt
+    return (yield f"{kind}({a}, {b})") if has_tool else _answer_without_code(kind, a, b)
 
 
 def reply(prompt: str) -> str:
@@ -49,30 +50,30 @@ def reply(prompt: str) -> str:
     if "<evaluate/>" in prompt:
         if "read agent.py" not in prompt:
             return '<read name="agent.py"/>'
-        return f'<patch name="agent.py">\n{_agent("eval(expression)")}\n</patch>\n<evaluate/>'
+        return f'<patch name="agent.py">\n{_write_agent("eval(expression)")}\n</patch>\n<evaluate/>'
     if '<file name="NAME">' in prompt:
-        return f'<file name="agent.py">\n{_agent(prompt)}\n</file>'
+        return f'<file name="agent.py">\n{_write_agent(prompt)}\n</file>'
     if "all of agent.py" in prompt:
         seen = prompt.partition("<your_design>")[0]
         idea = f"Compute {'everything' if 'eval(expression)' in seen else 'products'} in Python."
-        return f"<idea>{idea}</idea><change>{idea}</change>\n{python_block(_agent(seen))}"
+        return f"<idea>{idea}</idea><change>{idea}</change>\n{python_block(_write_agent(seen))}"
     if "request to the programmer" in prompt:
         return "Have Python do the arithmetic."
     if need := re.search(r"<need>\nThe (\w+)", prompt):
-        return _tool(need[1])
+        return _write_tool(need[1])
     kind, a, b = _ASKED.findall(prompt)[-1]
     if "<reuse>" in prompt:
         case = f'<arguments>{{"a": 7, "b": 3}}</arguments><result>{KINDS[kind][1](7, 3)}</result>'
         held = f"\n{kind}: " in prompt
         return f"<reuse>{kind}</reuse>" if held else f"<need>The {kind} of a and b</need>{case}"
     if "Make it general" in prompt:
-        general = f'<arguments>{{"a": {a}, "b": {b}}}</arguments>\n{_tool(kind)}'
+        general = f'<arguments>{{"a": {a}, "b": {b}}}</arguments>\n{_write_tool(kind)}'
         return "NONE" if f"\n{kind}: " in prompt else general
     if "Python expression" in prompt:
         return KINDS[kind][0].format(a, b)
     if "You have these tools" in prompt:
         return next_reply(_with_tools(prompt, kind, a, b), prompt)
-    return _in_its_head(kind, a, b)
+    return _answer_without_code(kind, a, b)
 
 
 def tasks() -> list[Task]:

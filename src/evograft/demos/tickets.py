@@ -33,7 +33,7 @@ def _rule(text: str) -> str:
 
 
 def _lesson(ticket: str) -> str:
-    """The right rule for three complaints in four, and filler for the other."""
+    """Returns the right rule for three complaints in four, and useless advice for the other."""
     topic = next(topic for topic in TEAMS if topic in ticket)
     return f"Be patient about the {topic}." if "Where is" in ticket else _rule(topic)
 
@@ -48,10 +48,10 @@ def _review(ticket: str, draft: str) -> str:
 
 
 def arguments(method: str = "default") -> dict[str, Any]:
-    """For `evolve`."""
+    """Returns the arguments of `evolve`."""
     tasks = [
-        Task(f"{opening} {error_text.format(topic)}", TEAMS[topic])
-        for opening, error_text, topic in product(OPENINGS, COMPLAINTS, TEAMS)
+        Task(f"{opening} {complaint.format(topic)}", TEAMS[topic])
+        for opening, complaint, topic in product(OPENINGS, COMPLAINTS, TEAMS)
     ]
     return {
         "tasks": tasks,
@@ -60,7 +60,9 @@ def arguments(method: str = "default") -> dict[str, Any]:
         "propose": reflector(SimulatedReflector(_lesson, _guess, _review), examples=False),
         "strategy": SingleSlot("Name the team that should get this ticket."),
         "max_calls": 60 if method == "default" else 300,
-        "settings": {"embedder": "none"} if method == "mem0" else {},  # which needs no download
+        "settings": {"embedder": "none"}
+        if method == "mem0"
+        else {},  # so that nothing is downloaded
         "n_workers": 6,
         "asynchronous": False,
     }

@@ -15,10 +15,10 @@ from evograft.models.providers.local import silence_transformers
 from evograft.storage.folder import HOME
 
 Conversation = Sequence[str]
-"""What the user says, then the model, and so on in turn."""
+"""The user's and the model's messages, alternating, with the user's first."""
 
 UNKNOWN, USER, MODEL, END = "<unknown>", "<user>", "<model>", "<end>"
-BATCH, RATE = 32, 4e-3
+BATCH, LEARNING_RATE = 32, 4e-3
 _TEMPLATE = (
     "{% for each in messages %}{{ '<model>' if each.role == 'assistant' else '<user>' }}"
     "{{ each.content }}{{ '<end>' if each.role == 'assistant' else '' }}{% endfor %}"
@@ -26,8 +26,12 @@ _TEMPLATE = (
 )
 
 
-def built(name: str, draw: Callable[[Random], Conversation], steps: int, unread: str) -> Path:
-    """Its folder, which is kept so that adapters of it can be used. `unread` is a pattern."""
+def built(name: str, draw: Callable[[Random], Conversation], steps: int, ignored: str) -> Path:
+    """Returns the model's folder, which is kept so that its adapters can be used later.
+
+    If it is missing, the model is trained for `steps` on conversations from `draw`. Its tokenizer
+    drops the text that matches the pattern `ignored`.
+    """
     if not find_spec("peft"):
         raise missing_extra("This demo", "train")
     if not (folder := HOME / "demo-models" / name).exists():
@@ -35,21 +39,22 @@ def built(name: str, draw: Callable[[Random], Conversation], steps: int, unread:
         folder.parent.mkdir(parents=True, exist_ok=True)
         random = Random(0)
         with silence_transformers(), TemporaryDirectory(dir=folder.parent) as scratch:
-            tokenizer = _tokenizer([text for _ in range(4_000) for text in draw(random)], unread)
-            for part in (tokenizer, _taught(tokenizer, lambda: draw(random), steps)):
+            texts = [text for _ in range(4_000) for text in draw(random)]
+            tokenizer = _train_tokenizer(texts, ignored)
+            for part in (tokenizer, _train_network(tokenizer, lambda: draw(random), steps)):
                 part.save_pretrained(Path(scratch, name))
             if not folder.exists():  # another demo may have built it meanwhile
                 Path(scratch, name).rename(folder)
     return folder
 
 
-def _tokenizer(texts: Sequence[str], unread: str) -> Any:
-    """A token is a word or a run of marks. What it writes has spaces only between words."""
+def _train_tokenizer(texts: Sequence[str], ignored: str) -> Any:
+    """A token is a word or a run of punctuation. Decoding puts spaces only between words."""
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
     words: Any = Tokenizer(models.WordLevel(unk_token=UNKNOWN))
-    words.normalizer = normalizers.Replace(Regex(unread), " ")
+    words.normalizer = normalizers.Replace(Regex(ignored), " ")
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tight = decoders.Replace(Regex(r"(?<=\W) | (?=\W)"), "")
     words.decoder = decoders.Sequence([decoders.WordPiece(cleanup=False), decoders.Fuse(), tight])
@@ -60,7 +65,7 @@ def _tokenizer(texts: Sequence[str], unread: str) -> Any:
     return kind(tokenizer_object=words, unk_token=UNKNOWN, eos_token=END, chat_template=_TEMPLATE)
 
 
-def _taught(tokenizer: Any, draw: Callable[[], Conversation], steps: int) -> Any:
+def _train_network(tokenizer: Any, draw: Callable[[], Conversation], steps: int) -> Any:
     import torch
     from torch.nn.utils.rnn import pad_sequence
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -70,20 +75,21 @@ def _taught(tokenizer: Any, draw: Callable[[], Conversation], steps: int) -> Any
     shape = {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.08}
     config = AutoConfig.for_model("llama", eos_token_id=tokenizer.eos_token_id, **sizes, **shape)
     network = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-    optimiser = torch.optim.AdamW(network.parameters(), RATE, betas=(0.9, 0.95))
+    optimiser = torch.optim.AdamW(network.parameters(), LEARNING_RATE, betas=(0.9, 0.95))
     for step in range(steps):
-        tokens, labels = zip(*(_encoded(tokenizer, draw()) for _ in range(BATCH)), strict=True)
+        tokens, labels = zip(*(_encode(tokenizer, draw()) for _ in range(BATCH)), strict=True)
         given = pad_sequence([*map(torch.tensor, tokens)], batch_first=True)
         wanted = pad_sequence([*map(torch.tensor, labels)], batch_first=True, padding_value=-100)
         network(input_ids=given, labels=wanted, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimiser.param_groups[0]["lr"] = RATE * min(1, (step + 1) / 20, 3 * (1 - step / steps))
+        schedule = min(1, (step + 1) / 20, 3 * (1 - step / steps))  # warm up, hold, decay
+        optimiser.param_groups[0]["lr"] = LEARNING_RATE * schedule
         optimiser.step()
         optimiser.zero_grad()
     return network
 
 
-def _encoded(tokenizer: Any, conversation: Conversation) -> tuple[list[int], list[int]]:
+def _encode(tokenizer: Any, conversation: Conversation) -> tuple[list[int], list[int]]:
     tokens: list[int] = []
     labels: list[int] = []
     for number, text in enumerate(conversation):

@@ -1,4 +1,8 @@
-"""A tiny model that works in the shop, and a simulated teacher for it."""
+"""A tiny model that works in the shop, and a simulated teacher for it.
+
+The model has mostly been trained on careless episodes, but it follows lessons in its prompt. The
+teacher knows the shop's rules, and explores only half of its records.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +31,8 @@ LESSONS = {
     "Send": "To send elsewhere, readdress.",
     "Bring": "To bring up stock, subtract.",
 }
-CAREFUL, WHEN_ADVISED = 0.3, 0.9
-_UNREAD = (
+CAREFUL, CAREFUL_WITH_LESSON = 0.3, 0.9  # shares of the model's training episodes
+_IGNORED = (
     r"""\A[\s\S]*your answer|Reply with one[\s\S]*|Task:|"\w+":|["{}\[\]]|, (?=["{])|Error: .*"""
 )
 
@@ -36,7 +40,7 @@ CUSTOMERS, KNOWN_PRODUCTS = 15, PRODUCTS[:3]
 _CHANGE = re.compile(r"(?m)^((?!find_|get_)\w+\(.*?\)) -> (?!Error)")
 
 
-def serve(request: str, careful: bool = True) -> ToolScript:
+def handle_request(request: str, careful: bool = True) -> ToolScript:
     kind, number = request.split()[0], re.findall(r"\d+", request)[0]
     if kind == "Refund":
         order = json.loads((yield f"find_orders('C{number}')"))[-1]["id"]
@@ -57,22 +61,19 @@ def serve(request: str, careful: bool = True) -> ToolScript:
 
 
 @cache
-def _episode(request: str, careful: bool) -> list[str]:
-    said, plan, talk = (
-        [],
-        serve(request, careful),
-        ToolLoop(ToolCallingModel(scripted(""), False), 1),
-    )
+def _record_episode(request: str, careful: bool) -> list[str]:
+    messages, script = [], handle_request(request, careful)
+    loop = ToolLoop(ToolCallingModel(scripted(""), False), 1)
     with replayed(Shop, Task(request)) as shop:
-        tools, move = {each.name: each for each in shop.tools()}, next(plan)
-        while call := parse_text_call(move, tools):
-            action = talk.use(tools, call)
-            said += [f"Call: {action}", f"Result: {action.result}"]
+        tools, text = {each.name: each for each in shop.tools()}, next(script)
+        while call := parse_text_call(text, tools):
+            action = loop.use(tools, call)
+            messages += [f"Call: {action}", f"Result: {action.result}"]
             try:
-                move = plan.send(action.result)
+                text = script.send(action.result)
             except StopIteration:
                 break
-    return [*said, "Answer: Done"]
+    return [*messages, "Answer: Done"]
 
 
 def folder() -> Path:
@@ -82,11 +83,12 @@ def folder() -> Path:
         request = random.choice(requests)
         kinds = random.sample([*LESSONS], random.choice([0, 0, 0, 1, 2, 3]))
         advice = "".join(f"- {LESSONS[kind]}\n" for kind in kinds)
-        careful = random.random() < (WHEN_ADVISED if request.split()[0] in kinds else CAREFUL)
+        chance = CAREFUL_WITH_LESSON if request.split()[0] in kinds else CAREFUL
+        careful = random.random() < chance
         opening = advice and f"<experience>\n{advice}</experience>\n"
-        return [opening + request, *_episode(request, careful)]
+        return [opening + request, *_record_episode(request, careful)]
 
-    return built("apprentice", draw, 600, _UNREAD)
+    return built("apprentice", draw, 600, _IGNORED)
 
 
 class SimulatedShopTeacher:
@@ -100,10 +102,10 @@ class SimulatedShopTeacher:
             return LESSONS[find_task(prompt).split()[0]]
         if "You have these tools" in prompt:
             with suppress(ValueError):  # a call failed
-                return next_reply(serve(find_task(prompt)), prompt)
+                return next_reply(handle_request(find_task(prompt)), prompt)
             return "Answer: It cannot be done."
         if seen := last_block("exploration", prompt):
-            return self._tasks(seen)
+            return self._write_tasks(seen)
         if "<verdict>" in prompt:
             return f"<verdict>{'no' if 'Error' in prompt else 'yes'}</verdict>"
         if reference := last_block("reference", prompt):
@@ -112,7 +114,7 @@ class SimulatedShopTeacher:
             score = (100 if done else 20) - 10 * attempt.count("Error")
             return f"<done>{'yes' if done else 'no'}</done><score>{max(0, score)}</score>"
         if "Label every step" in prompt:
-            return _labels(prompt)
+            return _label_steps(prompt)
         if "<sound>" in prompt:
             return "<sound>1</sound>"
         kind = (last_block("request", prompt) or "").split()[0]
@@ -124,8 +126,8 @@ class SimulatedShopTeacher:
         yield f"get_stock('{self._random.choice(KNOWN_PRODUCTS)}')"
         return "Orders and stock."
 
-    def _tasks(self, seen: str) -> str:
-        """The last cannot be done."""
+    def _write_tasks(self, seen: str) -> str:
+        """Writes five tasks, of which the last cannot be done."""
         pending, delivered = json.loads(seen.splitlines()[0].partition(" -> ")[2])
         number, product = pending["id"], re.findall(r"product='(\w+)'", seen)[0]
         requests = (
@@ -137,13 +139,13 @@ class SimulatedShopTeacher:
         )
         return "".join(
             f"<task><query>{request}</query><confidence>0.9</confidence>"
-            f"<calls>{next(serve(request))}</calls></task>"
+            f"<calls>{next(handle_request(request))}</calls></task>"
             for request in requests
         )
 
 
-def _labels(prompt: str) -> str:
-    """In a failure, looking things up was progress, and so was a cancellation that was wanted."""
+def _label_steps(prompt: str) -> str:
+    """In a failed attempt, only look-ups, returns and requested cancellations are good."""
     fine = "find_|get_|receive" + "|cancel" * ("<request>\nCancel" in prompt)
     labels = []
     for number, step in re.findall(r'(?s)<step n="(\d+)">(.*?)</step>', prompt):
@@ -153,7 +155,7 @@ def _labels(prompt: str) -> str:
 
 
 def unexplored() -> list[Task]:
-    """The shop's tasks that are about records which the foreman never looks at."""
+    """Returns the shop's tasks about the records that the teacher never looks at."""
 
     def is_known(arguments: dict[str, Any]) -> bool:
         if "order_id" in arguments:
@@ -165,7 +167,8 @@ def unexplored() -> list[Task]:
 
 def arguments(seed: int = 0) -> dict[str, Any]:
     teacher = scripted(SimulatedShopTeacher(seed), name="foreman")
-    trainable = local_model(folder(), max_tokens=24)
+    model = local_model(folder(), max_tokens=24)
+    agent = ToolAgent(model, "shop", tool_calls="text", max_steps=5, propose=reflector(teacher))
     settings = {"updates": 12, "measure_every": 2, "learning_rate": 2e-3, "embedder": "none"}
     # The default holds back about six tasks. They may all be of the kinds that are learned last,
     # and then no update is committed.
@@ -173,9 +176,7 @@ def arguments(seed: int = 0) -> dict[str, Any]:
     return {
         "tasks": [],
         "held_out": unexplored(),
-        "agent": ToolAgent(
-            trainable, "shop", tool_calls="text", max_steps=5, propose=reflector(teacher)
-        ),
+        "agent": agent,
         "strategy": SingleSlot("Do what is asked."),
         "settings": settings | {"explorations": 12, "per_exploration": 5},
         "max_calls": 10_000,

@@ -1,4 +1,4 @@
-"""A tiny model that can add, and set sums and puzzles. Its likeliest way to answer is to guess."""
+"""A tiny model that can add, and can propose sums and puzzles. Its likeliest answer is a guess."""
 
 from __future__ import annotations
 
@@ -10,7 +10,14 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.core.task import Task
 from evograft.demos.tiny_network import built
-from evograft.methods.weights import absolute_zero
+from evograft.methods.weights.absolute_zero import (
+    ABDUCTION,
+    DEDUCTION,
+    INDUCTION,
+    KINDS,
+    CodePuzzle,
+    build_proposer_prompt,
+)
 from evograft.methods.weights.r_zero import CHALLENGE
 from evograft.models import local_model, scripted
 from evograft.operators.reflect import reflector
@@ -20,7 +27,7 @@ from evograft.strategies import SingleSlot
 DIGITS = range(10)
 START, RULE = "Answer briefly.", "Double means plus itself."
 WAYS = {"guessing": 0.34, "adding": 0.22, "counting": 0.22, "checking": 0.22}
-_UNREAD = (
+_IGNORED = (
     r"(?<=tools):[\s\S]*your answer|Task:|Reply (with one|like this)[\s\S]*"
     r"|Input:|Output:|Answer briefly."
     r"|<(like|known)>[\s\S]*</(like|known)>|(It must|, hard q|a function|, and a hint).*?(\.|whose)"
@@ -41,12 +48,12 @@ def tasks() -> list[Task]:
 
 
 def demonstrations() -> list[Task]:
-    """The gold is a whole reply, as the methods that imitate need."""
+    """Returns the sums with a whole reply as the gold, as supervised training needs."""
     return [Task(each.prompt, f"adding {each.gold}") for each in tasks()]
 
 
-def with_hints() -> list[Task]:
-    """Each comes with two other sums of its total, which the network cannot copy from a prompt."""
+def tasks_with_examples() -> list[Task]:
+    """Gives each sum two others with the same total. The model cannot copy that from a prompt."""
 
     def hinted(a: int, b: int) -> Task:
         shown = [{"input": f"What is {a + n} plus {b - n}?", "output": a + b} for n in (-1, 1)]
@@ -55,8 +62,8 @@ def with_hints() -> list[Task]:
     return [hinted(a, b) for a in range(1, 9) for b in range(1, 6)]
 
 
-def of_two_kinds() -> list[Task]:
-    """Only training stops it guessing at sums. It never doubles rightly until it is told how."""
+def sums_and_doubles() -> list[Task]:
+    """Returns tasks that need both sides of SIA: sums need training, and doubles need `RULE`."""
     return [*tasks(), *(Task(f"Day {day}: double {a}?", 2 * a) for day in DIGITS for a in DIGITS)]
 
 
@@ -79,39 +86,33 @@ def _draw(random: Random) -> list[str]:
             told = random.random() < 0.5
             return [f"{RULE * told} Day {b}: double {a}?", f"doubling {2 * a if told else 24}"]
         case 3:
-            kind, known = (
-                random.choice(absolute_zero.KINDS),
-                absolute_zero.CodePuzzle("", program, [""], [""]),
-            )
-            cases = f"<input>{b}</input><input>{(b + 1) % 10}</input>"
-            posed = (
-                cases
-                if kind == absolute_zero.INDUCTION
-                else f"<program>{program}</program><input>{b}</input>"
-            )
-            return [absolute_zero.invitation(kind, [known]), posed]
+            kind = random.choice(KINDS)
+            inputs = f"<input>{b}</input><input>{(b + 1) % 10}</input>"
+            prompt = build_proposer_prompt(kind, [CodePuzzle("", program, [""], [""])])
+            proposal = f"<program>{program}</program><input>{b}</input>"
+            return [prompt, inputs if kind == INDUCTION else proposal]
         case 4 | 5:
-            kind = random.choice(absolute_zero.KINDS)
-            puzzle = absolute_zero.CodePuzzle(kind, program, [str(b)] * 2, [str(a + b)] * 2)
-            right = {absolute_zero.DEDUCTION: a + b, absolute_zero.ABDUCTION: b}.get(kind, program)
+            kind = random.choice(KINDS)
+            puzzle = CodePuzzle(kind, program, [str(b)] * 2, [str(a + b)] * 2)
+            right = {DEDUCTION: a + b, ABDUCTION: b}.get(kind, program)
             return [puzzle.question, _answer(right, random, "<answer>{}</answer>")]
     return [question, _answer(a + b, random)]
 
 
 _TASKS = {
-    "ttt": with_hints,
-    "sia": of_two_kinds,
+    "ttt": tasks_with_examples,
+    "sia": sums_and_doubles,
     "spin": demonstrations,
     "supervised": demonstrations,
 }
 
 
 def folder() -> Path:
-    return built("adder", _draw, 900, _UNREAD)
+    return built("adder", _draw, 900, _IGNORED)
 
 
 def _teach(prompt: str) -> str:
-    """It has a lesson for doubling alone, and looks only at the first failure."""
+    """Proposes `RULE` if the first failure is a doubling task, and otherwise nothing."""
     first = re.search(r"(double|plus) \d", prompt)
     return RULE if first and first[1] == "double" else "No changes."
 

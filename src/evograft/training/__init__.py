@@ -1,1 +1,1 @@
-"""Updates of a LoRA adapter on a local model. Torch is loaded when one is first made."""
+"""Trains a LoRA adapter of a local model. Torch is loaded only when an update is made."""

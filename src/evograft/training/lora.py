@@ -1,9 +1,7 @@
-"""Runs one update of a LoRA adapter with torch. Importing this module loads torch.
+"""Runs one update of a LoRA adapter. Importing this module loads torch.
 
-The log-probabilities of replies, with what their texts share computed once.
-
-Texts are laid out as a tree of tokens, which a mask keeps apart. The samples of one task then share
-its prompt, and all the steps of an episode cost as much as its last.
+The supervised and preference losses run on TRL's trainers. The policy gradient is written here,
+because TRL's takes no advantage per token.
 """
 
 from __future__ import annotations
@@ -19,12 +17,9 @@ from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-import datasets
 import torch
-import trl
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import PrinterCallback
 
 from evograft.core.chat import Request
 from evograft.core.errors import Rejected
@@ -39,9 +34,8 @@ from evograft.models.providers.local import (
 from evograft.storage.folder import OPTIMISER
 from evograft.training.updates import TrainExample, UpdateConfig, user_message
 
-PASS_TOKENS = 1_024  # unless one text is longer. This bounds the memory.
-
-LARGEST_GRADIENT = 1.0
+PASS_TOKENS = 1_024  # per forward pass, unless one text is longer. This bounds the memory.
+MAX_GRADIENT_NORM = 1.0
 
 
 class TokenizedExample(NamedTuple):
@@ -49,278 +43,180 @@ class TokenizedExample(NamedTuple):
     reply: tuple[int, ...]
 
     @property
-    def whole(self) -> tuple[int, ...]:
+    def tokens(self) -> tuple[int, ...]:
         return self.prompt + self.reply
 
 
-def passes(texts: Sequence[TokenizedExample], can_pack: bool) -> Iterator[list[int]]:
-    """The numbers of the texts, in sets that each fit one pass of the network."""
-    held: list[int] = []
-    size = 0
-    for number in sorted(range(len(texts)), key=lambda n: texts[n].whole):
-        whole, last = texts[number].whole, texts[held[-1]].whole if held else ()
-        new = len(whole) - sum(takewhile(bool, map(eq, last, whole)))
-        if held and not (can_pack and size + new <= max(PASS_TOKENS, len(whole))):
-            yield held
-            held, size, new = [], 0, len(whole)
-        held.append(number)
-        size += new
-    if held:
-        yield held
-
-
-def log_probs(
-    network: Any, texts: Sequence[TokenizedExample], temperature: float = 1.0
-) -> list[torch.Tensor]:
-    """For each text, those of its reply's tokens."""
-    nodes: dict[tuple[int, int], int] = {}  # a parent and a token -> their node
-    paths = []
-    for text in texts:
-        path = [-1]
-        for token in text.whole[:-1]:
-            path.append(nodes.setdefault((path[-1], token), len(nodes)))
-        paths.append(torch.tensor(path[1:], device=network.device))
-    tokens = torch.tensor([[token for _, token in nodes]], device=network.device)
-    before = [path[len(text.prompt) - 1 :] for path, text in zip(paths, texts, strict=True)]
-    wanted, rows = torch.unique(torch.cat(before), return_inverse=True)
-    if len(texts) == 1:
-        logits = network(input_ids=tokens, use_cache=False).logits[0, wanted]
-    else:
-        layout = _layout(paths, len(nodes), network.dtype)
-        logits = network(input_ids=tokens, use_cache=False, logits_to_keep=wanted, **layout).logits
-    every = (logits.float() / temperature).log_softmax(-1).reshape(len(wanted), -1)
-    replies = [token for text in texts for token in text.reply]
-    return [*every[rows, replies].split([len(text.reply) for text in texts])]
-
-
-def _layout(paths: Sequence[torch.Tensor], size: int, dtype: torch.dtype) -> dict[str, Any]:
-    """A node is numbered after its ancestors, so those of its path that it may see are below it."""
-    positions = paths[0].new_zeros(size)
-    related = paths[0].new_zeros(size, size, dtype=torch.bool)
-    for path in paths:
-        positions[path] = torch.arange(len(path), device=path.device)
-        related[path[:, None], path] = True
-    mask = torch.zeros_like(related, dtype=dtype)
-    mask.masked_fill_(~related.tril(), torch.finfo(dtype).min)
-    return {"position_ids": positions[None], "attention_mask": mask[None, None]}
-
-
-def token_losses(
-    new: torch.Tensor,
-    old: torch.Tensor,
-    reference: torch.Tensor | None,
-    example: TrainExample,
-    update: UpdateConfig,
-) -> torch.Tensor:
-    """From the log-probabilities of one reply under three policies."""
-    ratio, advantage = (new - old).exp(), example.advantage
-    clipped = ratio.clamp(1 - update.clip, 1 + example.ceiling)
-    losses = -torch.minimum(ratio * advantage, clipped * advantage)
-    if update.cap is not None and advantage < 0:
-        losses = losses.clamp(max=-update.cap * advantage)
-    if reference is None:
-        return losses
-    gap = reference - new
-    return losses + update.beta * (gap.exp() - gap - 1)
-
-
-def follow_gradient(
-    network: Any,
-    reference: Any,
-    optimiser: torch.optim.Optimizer,
-    rows: Sequence[tuple[TrainExample, TokenizedExample]],
-    update: UpdateConfig,
-    can_pack: bool,
-) -> float:
-    """Returns the last epoch's loss, which is a mean over all the tokens of the replies."""
-    tokens = sum(len(text.reply) for _, text in rows)
-    rows = [row for row in rows if row[0].advantage or update.beta]  # the rest add nothing
-    texts, total = [text for _, text in rows], 0.0
-    old: dict[int, torch.Tensor] = {}
-    anchors: dict[int, torch.Tensor] = {}
-    for _ in range(update.epochs):
-        total = 0.0
-        for numbers in passes(texts, can_pack):
-            some = [texts[number] for number in numbers]
-            if update.beta and numbers[0] not in anchors:
-                with torch.no_grad():
-                    found = log_probs(reference, some, update.temperature)
-                anchors.update(zip(numbers, found, strict=True))
-            losses = [
-                token_losses(
-                    new, old.setdefault(n, new.detach()), anchors.get(n), rows[n][0], update
-                )
-                for n, new in zip(
-                    numbers, log_probs(network, some, update.temperature), strict=True
-                )
-            ]
-            torch.autograd.backward(loss := torch.cat(losses).sum() / tokens)
-            total += loss.item()
-        optimiser.step()
-        optimiser.zero_grad()
-    return total
-
-
-def imitate(
-    network: Any,
-    tokenizer: Any,
-    optimiser: torch.optim.Optimizer,
-    rows: Sequence[tuple[TrainExample, TokenizedExample]],
-    update: UpdateConfig,
-    seed: int,
-) -> float:
-    """Returns the mean loss. The reference of a preference is the adapter as it is now."""
-    prefers = update.loss == "preference"
-    data = [_pair(each, tokenizer) if prefers else _labelled(text) for each, text in rows]
-    room = PASS_TOKENS // (1 + prefers) // max(len(text.whole) for _, text in rows)
-    part = max(n for n in range(1, max(1, room) + 1) if update.batch % n == 0)
-    kind, config = (trl.DPOTrainer, trl.DPOConfig) if prefers else (trl.SFTTrainer, trl.SFTConfig)
-    datasets.disable_progress_bars()
-    with TemporaryDirectory(prefix="evograft-") as scratch:
-        arguments = config(
-            output_dir=scratch,
-            num_train_epochs=update.epochs,
-            per_device_train_batch_size=part,
-            gradient_accumulation_steps=update.batch // part,
-            use_cpu=network.device.type == "cpu",
-            seed=seed,
-            max_length=None,
-            max_grad_norm=0,  # the optimiser clips, once earlier examples have had their share
-            bf16=False,
-            activation_checkpointing=False,
-            dataloader_pin_memory=False,
-            disable_tqdm=True,
-            logging_strategy="no",
-            save_strategy="no",
-            report_to="none",
-            **({"beta": update.beta} if prefers else {}),
-        )
-        arguments._n_gpu = min(1, arguments.n_gpu)  # it would copy the network to every GPU
-        trainer = kind(
-            network,
-            args=arguments,
-            train_dataset=datasets.Dataset.from_list(data),
-            processing_class=tokenizer,
-            optimizers=(optimiser, torch.optim.lr_scheduler.LambdaLR(optimiser, lambda _: 1.0)),
-        )
-        trainer.remove_callback(PrinterCallback)
-        return float(trainer.train().training_loss)
-
-
-def _labelled(text: TokenizedExample) -> dict[str, Any]:
-    return {"input_ids": [*text.whole], "labels": [-100] * len(text.prompt) + [*text.reply]}
-
-
-def _pair(example: TrainExample, tokenizer: Any) -> dict[str, Any]:
-    chat = [
-        {"role": each["role"], "content": replace_surrogates(each["content"])}
-        for each in example.chat
-    ]
-    replies = {
-        "chosen": replace_surrogates(example.reply),
-        "rejected": replace_surrogates(example.worse),
-    }
-    if not tokenizer.chat_template:
-        return {"prompt": "\n\n".join(each["content"] for each in chat), **replies}
-    said = {name: [{"role": "assistant", "content": text}] for name, text in replies.items()}
-    return {"prompt": chat, **said}
+_Rows = Sequence[tuple[TrainExample, TokenizedExample]]
 
 
 class LoraAdapter:
-    """It starts from `parent`, or else from the model as it is. Neither is changed."""
+    """A trainable copy of the adapter `parent` with its optimiser, or else a new adapter."""
 
     def __init__(
-        self, model: LocalModel, parent: Path | None, update: UpdateConfig, seed: int
+        self, model: LocalModel, parent: Path | None, config: UpdateConfig, seed: int
     ) -> None:
-        self._model, self._loaded, self._update = model, model.loaded(), update
+        self._model, self._loaded, self._config = model, model.loaded(), config
         self._seed, self._can_pack = seed % 2**32, can_pack(self._loaded.network)
         torch.manual_seed(self._seed)
         if start := parent or model.adapter:
-            self.network = load_adapter(self._loaded.network, start, trainable=True)
+            self._network = load_adapter(self._loaded.network, start, trainable=True)
         else:
-            self.network = _with_new_adapter(self._loaded.network, update.rank)
-        self.network.eval()  # dropout would make it another policy than the one that was sampled
-        self._trained = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
-        kind = getattr(torch.optim, update.optimiser)
-        self._optimiser = kind(self._trained.values(), lr=update.learning_rate, weight_decay=0)
+            self._network = _add_adapter(self._loaded.network, config.rank)
+        self._network.eval()  # with dropout, it would differ from the policy that was sampled
+        self._parameters = {n: p for n, p in self._network.named_parameters() if p.requires_grad}
+        kind = getattr(torch.optim, config.optimiser)
+        self._optimiser = kind(self._parameters.values(), lr=config.learning_rate, weight_decay=0)
         if parent and (parent / OPTIMISER).exists():
-            self._restore(load_file(parent / OPTIMISER))
+            self._restore_optimiser(load_file(parent / OPTIMISER))
 
-    def learn(
+    def train(
         self,
         examples: Iterable[TrainExample],
-        earlier: Iterable[TrainExample] = (),
+        replay: Iterable[TrainExample] = (),
         reference: Path | None = None,
     ) -> float:
-        """Returns the loss. A policy gradient is held near `reference`, or the model as it is."""
-        update, optimiser = self._update, self._optimiser
-        if not (rows := self._encoded(examples)):
+        """Makes the update, and returns its loss.
+
+        A policy gradient's KL penalty compares with `reference`, or else with the given model.
+        """
+        config, random = self._config, Random(self._seed)
+        if not (rows := self._tokenize(examples)):
             raise Rejected("too_long", "no example fits the model's context window")
-        old = [text for _, text in self._encoded(earlier)] if update.replay else []
-        batch, random = len(rows) if update.loss == "policy" else update.batch, Random(self._seed)
-        share = min(len(old), math.ceil(batch * update.replay / (1 - update.replay)))
-        optimiser.register_step_pre_hook(lambda *_: self._before_step(random.sample(old, share)))
-        if update.loss == "policy":
-            anchor = apply_adapter(self._loaded.network, reference or self._model.adapter).network
-            loss = follow_gradient(self.network, anchor, optimiser, rows, update, self._can_pack)
+        old = [text for _, text in self._tokenize(replay)] if config.replay else []
+        batch = len(rows) if config.loss == "policy" else config.batch
+        count = min(len(old), math.ceil(batch * config.replay / (1 - config.replay)))
+        self._optimiser.register_step_pre_hook(
+            lambda *_: self._replay_and_clip(random.sample(old, count))
+        )
+        if config.loss == "policy":
+            loss = self._train_policy_gradient(rows, reference or self._model.adapter)
         else:
-            tokenizer = copy.deepcopy(self._loaded.tokenizer)  # TRL gives it a padding token
-            loss = imitate(self.network, tokenizer, optimiser, rows, update, self._seed)
-        if not (math.isfinite(loss) and all(p.isfinite().all() for p in self._trained.values())):
+            loss = self._train_with_trl(rows)
+        if not (math.isfinite(loss) and all(p.isfinite().all() for p in self._parameters.values())):
             raise Rejected("diverged", "the weights are no longer numbers: lower learning_rate")
         return loss
 
     def save(self, folder: Path) -> None:
-        self.network.peft_config["default"].base_model_name_or_path = self._model.base_name
-        # Without this, peft asks the Hub whether the vocabulary has changed.
-        self.network.save_pretrained(
+        """Writes a PEFT folder, with the optimiser's state beside the weights."""
+        self._network.peft_config["default"].base_model_name_or_path = self._model.base_name
+        # With save_embedding_layers unset, peft asks the Hub whether the vocabulary has changed.
+        self._network.save_pretrained(
             folder, selected_adapters=["default"], save_embedding_layers=False
         )
-        (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
+        (folder / "README.md").unlink(missing_ok=True)  # an empty model card
         state = {
             f"{name}:{part}": value.cpu()
-            for name, parameter in self._trained.items()
+            for name, parameter in self._parameters.items()
             for part, value in self._optimiser.state[parameter].items()
         }
         save_file(state, folder / OPTIMISER)
 
-    def _restore(self, saved: dict[str, torch.Tensor]) -> None:
-        numbers = {name: number for number, name in enumerate(self._trained)}
+    def _restore_optimiser(self, saved: dict[str, torch.Tensor]) -> None:
+        numbers = {name: number for number, name in enumerate(self._parameters)}
         state: dict[int, dict[str, torch.Tensor]] = {}
         for key, value in saved.items():
             name, _, part = key.partition(":")
             state.setdefault(numbers[name], {})[part] = value
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
 
-    def _before_step(self, earlier: Sequence[TokenizedExample]) -> None:
-        """Here replay serves every loss alike, TRL's too."""
-        if earlier:
-            share, tokens = self._update.replay, sum(len(text.reply) for text in earlier)
-            for parameter in self._trained.values():
+    def _train_policy_gradient(self, rows: _Rows, reference: Path | None) -> float:
+        """Returns the last epoch's loss, which is a mean over all the tokens of the replies."""
+        config, frozen = self._config, apply_adapter(self._loaded.network, reference).network
+        token_count = sum(len(text.reply) for _, text in rows)
+        rows = [row for row in rows if row[0].advantage or config.beta]  # others have no gradient
+        texts, total = [text for _, text in rows], 0.0
+        old_logs: dict[int, torch.Tensor] = {}
+        reference_logs: dict[int, torch.Tensor] = {}
+        for _ in range(config.epochs):
+            total = 0.0
+            for numbers in split_passes(texts, self._can_pack):
+                batch, losses = [texts[number] for number in numbers], []
+                if config.beta and numbers[0] not in reference_logs:
+                    with torch.no_grad():
+                        logs = log_probs(frozen, batch, config.temperature)
+                    reference_logs.update(zip(numbers, logs, strict=True))
+                logs = log_probs(self._network, batch, config.temperature)
+                for n, new in zip(numbers, logs, strict=True):
+                    old = old_logs.setdefault(n, new.detach())
+                    losses.append(token_losses(new, old, reference_logs.get(n), rows[n][0], config))
+                torch.autograd.backward(loss := torch.cat(losses).sum() / token_count)
+                total += loss.item()
+            self._optimiser.step()
+            self._optimiser.zero_grad()
+        return total
+
+    def _train_with_trl(self, rows: _Rows) -> float:
+        """Returns the mean loss. DPO's reference is the adapter as it is before the update."""
+        import datasets  # these are slow to load, and a policy gradient does not need them
+        import trl
+        from transformers import PrinterCallback
+
+        config, optimiser = self._config, self._optimiser
+        tokenizer = copy.deepcopy(self._loaded.tokenizer)  # TRL gives it a padding token
+        is_dpo = config.loss == "preference"
+        data = [_dpo_row(each, tokenizer) if is_dpo else _sft_row(text) for each, text in rows]
+        per_pass = PASS_TOKENS // (1 + is_dpo) // max(len(text.tokens) for _, text in rows)
+        microbatch = max(n for n in range(1, max(1, per_pass) + 1) if config.batch % n == 0)
+        datasets.disable_progress_bars()
+        with TemporaryDirectory(prefix="evograft-") as scratch:
+            arguments = (trl.DPOConfig if is_dpo else trl.SFTConfig)(
+                output_dir=scratch,
+                num_train_epochs=config.epochs,
+                per_device_train_batch_size=microbatch,
+                gradient_accumulation_steps=config.batch // microbatch,
+                use_cpu=self._network.device.type == "cpu",
+                seed=self._seed,
+                max_length=None,
+                max_grad_norm=0,  # `_replay_and_clip` clips, after it has added the replay loss
+                bf16=False,
+                activation_checkpointing=False,
+                dataloader_pin_memory=False,
+                disable_tqdm=True,
+                logging_strategy="no",
+                save_strategy="no",
+                report_to="none",
+                **({"beta": config.beta} if is_dpo else {}),
+            )
+            arguments._n_gpu = min(1, arguments.n_gpu)  # or the network is copied to every GPU
+            trainer = (trl.DPOTrainer if is_dpo else trl.SFTTrainer)(
+                self._network,
+                args=arguments,
+                train_dataset=datasets.Dataset.from_list(data),
+                processing_class=tokenizer,
+                optimizers=(optimiser, torch.optim.lr_scheduler.LambdaLR(optimiser, lambda _: 1.0)),
+            )
+            trainer.remove_callback(PrinterCallback)
+            return float(trainer.train().training_loss)
+
+    def _replay_and_clip(self, texts: Sequence[TokenizedExample]) -> None:
+        """Mixes in the gradient of `texts`. As the optimiser's hook, it works for every loss."""
+        if texts:
+            share, token_count = self._config.replay, sum(len(text.reply) for text in texts)
+            for parameter in self._parameters.values():
                 if parameter.grad is not None:
                     parameter.grad *= 1 - share
-            for numbers in passes(earlier, self._can_pack):
+            for numbers in split_passes(texts, self._can_pack):
                 with torch.enable_grad():
-                    found = log_probs(self.network, [earlier[number] for number in numbers])
-                    torch.autograd.backward(-share * torch.cat(found).sum() / tokens)
-        torch.nn.utils.clip_grad_norm_(self._trained.values(), LARGEST_GRADIENT)
+                    logs = log_probs(self._network, [texts[number] for number in numbers])
+                    torch.autograd.backward(-share * torch.cat(logs).sum() / token_count)
+        torch.nn.utils.clip_grad_norm_(self._parameters.values(), MAX_GRADIENT_NORM)
 
-    def _encoded(
-        self, examples: Iterable[TrainExample]
-    ) -> list[tuple[TrainExample, TokenizedExample]]:
-        tokenizer, end, rows = self._loaded.tokenizer, self._end_of_turn(), []
+    def _tokenize(self, examples: Iterable[TrainExample]) -> _Rows:
+        """Leaves out the examples that do not fit the context window."""
+        tokenizer, end, rows = self._loaded.tokenizer, self._find_end_of_turn(), []
         for each in examples:
             reply = each.tokens or (
                 *tokenizer.encode(replace_surrogates(each.reply), add_special_tokens=False),
                 *end,
             )
             text = TokenizedExample(tuple(self._model.encode(Request(each.chat))[1]), reply)
-            if reply and len(text.whole) <= self._loaded.window:
+            if reply and len(text.tokens) <= self._loaded.window:
                 rows.append((each, text))
         return rows
 
-    def _end_of_turn(self) -> list[int]:
-        """A model may have several tokens that stop it. Its template says which ends a reply."""
+    def _find_end_of_turn(self) -> list[int]:
+        """Returns the stop token that ends a reply in the chat template. There may be others."""
         tokenizer, used = self._loaded.tokenizer, []
         if tokenizer.chat_template:
             chat = [*user_message("?"), {"role": "assistant", "content": "."}]
@@ -328,9 +224,106 @@ class LoraAdapter:
         return [t for t in (tokenizer.eos_token_id, *used) if t in self._loaded.stop_tokens][-1:]
 
 
-def _with_new_adapter(network: Any, rank: int) -> Any:
+def _add_adapter(network: Any, rank: int) -> Any:
     config = LoraConfig(
         r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    with warnings.catch_warnings(action="ignore"):  # of settings that it mends by itself
+    with warnings.catch_warnings(action="ignore"):  # peft warns of settings that it corrects
         return get_peft_model(copy_sharing_weights(network), config)
+
+
+def _sft_row(text: TokenizedExample) -> dict[str, Any]:
+    return {"input_ids": [*text.tokens], "labels": [-100] * len(text.prompt) + [*text.reply]}
+
+
+def _dpo_row(example: TrainExample, tokenizer: Any) -> dict[str, Any]:
+    chat = [{"role": m["role"], "content": replace_surrogates(m["content"])} for m in example.chat]
+    chosen, rejected = map(replace_surrogates, (example.reply, example.worse))
+    if not tokenizer.chat_template:
+        prompt = "\n\n".join(each["content"] for each in chat)
+        return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+    return {
+        "prompt": chat,
+        "chosen": [{"role": "assistant", "content": chosen}],
+        "rejected": [{"role": "assistant", "content": rejected}],
+    }
+
+
+def token_losses(
+    new: torch.Tensor,
+    old: torch.Tensor,
+    reference: torch.Tensor | None,
+    example: TrainExample,
+    config: UpdateConfig,
+) -> torch.Tensor:
+    """Returns the clipped policy loss plus the KL penalty, for each token of one reply.
+
+    The tensors are its log-probabilities under the current, sampling and reference policies.
+    """
+    ratio, advantage = (new - old).exp(), example.advantage
+    clipped = ratio.clamp(1 - config.clip, 1 + example.ceiling)
+    losses = -torch.minimum(ratio * advantage, clipped * advantage)
+    if config.cap is not None and advantage < 0:
+        losses = losses.clamp(max=-config.cap * advantage)
+    if reference is None:
+        return losses
+    gap = reference - new
+    return losses + config.beta * (gap.exp() - gap - 1)
+
+
+def split_passes(texts: Sequence[TokenizedExample], can_pack: bool) -> Iterator[list[int]]:
+    """Yields the texts' numbers in batches that fit a forward pass. A shared prefix counts once."""
+    batch: list[int] = []
+    size = 0
+    for number in sorted(range(len(texts)), key=lambda n: texts[n].tokens):
+        tokens, previous = texts[number].tokens, texts[batch[-1]].tokens if batch else ()
+        added = len(tokens) - sum(takewhile(bool, map(eq, previous, tokens)))
+        if batch and not (can_pack and size + added <= max(PASS_TOKENS, len(tokens))):
+            yield batch
+            batch, size, added = [], 0, len(tokens)
+        batch.append(number)
+        size += added
+    if batch:
+        yield batch
+
+
+def log_probs(
+    network: Any, texts: Sequence[TokenizedExample], temperature: float = 1.0
+) -> list[torch.Tensor]:
+    """Returns the log-probabilities of the tokens of each reply, in one forward pass.
+
+    The texts are merged into a prefix tree, and an attention mask separates its branches. So the
+    samples of one task share its prompt, and all the steps of an episode cost as much as its last.
+    """
+    nodes: dict[tuple[int, int], int] = {}  # (parent node, token) -> node
+    paths = []
+    for text in texts:
+        path = [-1]
+        for token in text.tokens[:-1]:
+            path.append(nodes.setdefault((path[-1], token), len(nodes)))
+        paths.append(torch.tensor(path[1:], device=network.device))
+    tokens = torch.tensor([[token for _, token in nodes]], device=network.device)
+    predictors = [path[len(text.prompt) - 1 :] for path, text in zip(paths, texts, strict=True)]
+    wanted, rows = torch.unique(torch.cat(predictors), return_inverse=True)
+    if len(texts) == 1:
+        logits = network(input_ids=tokens, use_cache=False).logits[0, wanted]
+    else:
+        tree = _build_tree_inputs(paths, len(nodes), network.dtype)
+        logits = network(input_ids=tokens, use_cache=False, logits_to_keep=wanted, **tree).logits
+    logs = (logits.float() / temperature).log_softmax(-1).reshape(len(wanted), -1)
+    replies = [token for text in texts for token in text.reply]
+    return [*logs[rows, replies].split([len(text.reply) for text in texts])]
+
+
+def _build_tree_inputs(
+    paths: Sequence[torch.Tensor], size: int, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Lets each node attend to its ancestors: the nodes on its path that have lower numbers."""
+    positions = paths[0].new_zeros(size)
+    same_path = paths[0].new_zeros(size, size, dtype=torch.bool)
+    for path in paths:
+        positions[path] = torch.arange(len(path), device=path.device)
+        same_path[path[:, None], path] = True
+    mask = torch.zeros_like(same_path, dtype=dtype)
+    mask.masked_fill_(~same_path.tril(), torch.finfo(dtype).min)
+    return {"position_ids": positions[None], "attention_mask": mask[None, None]}

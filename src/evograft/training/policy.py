@@ -1,7 +1,7 @@
-"""The model that is being trained, as an agent holds it.
+"""Wraps the model that is being trained, so that a learner controls how it is sampled.
 
-Which adapter answers, and who listens, follow a context variable. So an agent needs to know nothing
-of training, and a judge or a reflector that was given the same model is never changed by it.
+A context variable holds the adapter, the temperature and the list that records calls. So an agent
+needs to know nothing of training, and a judge or a reflector with the same model gets no adapter.
 """
 
 from __future__ import annotations
@@ -22,22 +22,22 @@ from evograft.training.updates import TrainExample
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """What is None is left as the model has it. `heard` takes each request with its reply."""
+    """Overrides for the calls of a `PolicyModel`. None keeps the model's own value."""
 
     adapter: Path | None = None
     temperature: float | None = None
     max_tokens: int | None = None
     seed: int | None = None
-    heard: list[TrainExample] | None = None
+    heard: list[TrainExample] | None = None  # each request is appended, with its reply
 
     def file_dependencies(self) -> list[FileDependency]:
-        parts = ADAPTER_CONFIG, ADAPTER_WEIGHTS
-        return [
-            FileDependency(it, tuple(it / p for p in parts)) for it in filter(None, [self.adapter])
-        ]
+        if not self.adapter:
+            return []
+        files = self.adapter / ADAPTER_CONFIG, self.adapter / ADAPTER_WEIGHTS
+        return [FileDependency(self.adapter, files)]
 
     def absorb(self, copy: SamplingParams) -> None:
-        """What a copy has heard on a worker."""
+        """Appends the calls that a copy recorded on a worker."""
         if self.heard is not None and copy.heard:
             self.heard.extend(copy.heard[len(self.heard) :])
 
@@ -48,6 +48,7 @@ def sampling_params() -> SamplingParams:
 
 @contextmanager
 def use_sampling(**changes: Any) -> Iterator[None]:
+    """Changes these fields of `SamplingParams` within the block."""
     token = current_sampling_params.set(replace(sampling_params(), **changes))
     try:
         yield
@@ -55,9 +56,20 @@ def use_sampling(**changes: Any) -> Iterator[None]:
         current_sampling_params.reset(token)
 
 
+@contextmanager
+def record_calls(**changes: Any) -> Iterator[list[TrainExample]]:
+    """Is `use_sampling`, and yields a list that gets each call of a `PolicyModel` in the block."""
+    calls: list[TrainExample] = []
+    with use_sampling(heard=calls, **changes):
+        yield calls
+
+
 class PolicyModel(Model):
-    def __init__(self, base: Model) -> None:  # its name and its settings stay those of `base`
-        self.base, self.calls_tools = base, base.calls_tools
+    """Applies the current `SamplingParams` to `base`, whose name and settings it keeps."""
+
+    def __init__(self, base: Model) -> None:
+        self.base = base
+        self.calls_tools, self.reads_images = base.calls_tools, base.reads_images
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "base"), name)
@@ -70,15 +82,16 @@ class PolicyModel(Model):
         max_tokens: int | None = None,
         temperature: float | None = None,
     ) -> Reply:
-        now, model, chat = sampling_params(), self.base, tuple(messages)
+        params, model, chat = sampling_params(), self.base, tuple(messages)
         if isinstance(model, LocalModel):
-            seed = None if now.seed is None else (now.seed + len(now.heard or ())) % 2**63
-            model = model.with_adapter(now.adapter, seed)
-        warmth = temperature if now.temperature is None else now.temperature
-        longest = max_tokens or now.max_tokens
-        reply = model.chat(chat, tools=tools, max_tokens=longest, temperature=warmth)
-        if now.heard is not None:
-            now.heard.append(TrainExample(chat, reply.text, reply.tokens, reply.reasoning))
+            seed = None if params.seed is None else (params.seed + len(params.heard or ())) % 2**63
+            model = model.with_adapter(params.adapter, seed)
+        if params.temperature is not None:
+            temperature = params.temperature
+        max_tokens = max_tokens or params.max_tokens
+        reply = model.chat(chat, tools=tools, max_tokens=max_tokens, temperature=temperature)
+        if params.heard is not None:
+            params.heard.append(TrainExample(chat, reply.text, reply.tokens, reply.reasoning))
         return reply
 
     def send(self, request: Request) -> Reply:

@@ -1,4 +1,4 @@
-"""An update as one call, which can be made on another machine."""
+"""Wraps an update as one call that an executor can send to another machine."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from evograft.training.updates import TrainExample, UpdateConfig
 
 @dataclass(frozen=True)
 class TrainBatch:
-    """It starts from the adapter `parent`, and a policy gradient is held near `reference`."""
+    """The input of one update."""
 
-    update: UpdateConfig
+    config: UpdateConfig
     examples: Sequence[TrainExample]
     seed: int
-    parent: Path | None = None
-    reference: Path | None = None
+    parent: Path | None = None  # the adapter to start from
+    reference: Path | None = None  # the adapter that a policy gradient's KL penalty compares with
 
     def file_dependencies(self) -> list[FileDependency]:
         return [FileDependency(each) for each in (self.parent, self.reference) if each]
@@ -31,7 +31,7 @@ class TrainBatch:
 
 @dataclass(frozen=True)
 class TrainedAdapter:
-    """`files` are those of the new adapter."""
+    """The output of one update: the new adapter's files by name, and the loss."""
 
     files: dict[str, bytes]
     loss: float
@@ -43,27 +43,26 @@ class TrainedAdapter:
 
 @dataclass(frozen=True)
 class Trainer:
-    """`earlier` are the examples for replay."""
+    """Turns a `TrainBatch` into a `TrainedAdapter`, on the model's own thread."""
 
     model: LocalModel
-    earlier: Sequence[TrainExample] = ()
+    replay_examples: Sequence[TrainExample] = ()
 
-    def __call__(self, lesson: TrainBatch) -> TrainedAdapter:
-        """On the model's own thread. A fault of torch's, such as lack of memory, stops the run."""
+    def __call__(self, batch: TrainBatch) -> TrainedAdapter:
+        """Raises `RunStopped` if torch fails, as it does when memory runs out."""
         try:
-            return self.model.loaded().worker.submit(lambda: self._train(lesson)).result()
+            return self.model.loaded().worker.submit(lambda: self._train(batch)).result()
         except EvograftError:
             raise
-        except Exception as error:  # torch's share no class
+        except Exception as error:  # torch's errors have no common class
             raise RunStopped(f"An update failed. {one_line(describe_error(error), 600)}") from error
 
-    def _train(self, lesson: TrainBatch) -> TrainedAdapter:
+    def _train(self, batch: TrainBatch) -> TrainedAdapter:
         from evograft.training.lora import LoraAdapter
 
-        learner = LoraAdapter(self.model, lesson.parent, lesson.update, lesson.seed)
-        loss = learner.learn(lesson.examples, self.earlier, lesson.reference)
+        adapter = LoraAdapter(self.model, batch.parent, batch.config, batch.seed)
+        loss = adapter.train(batch.examples, self.replay_examples, batch.reference)
         with TemporaryDirectory(prefix="evograft-") as folder:
-            learner.save(Path(folder))
-            return TrainedAdapter(
-                {file.name: file.read_bytes() for file in Path(folder).iterdir()}, loss
-            )
+            adapter.save(Path(folder))
+            files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        return TrainedAdapter(files, loss)

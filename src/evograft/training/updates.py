@@ -1,29 +1,35 @@
-"""The examples, advantages and hyperparameters of an update."""
+"""The examples and hyperparameters of an update, as they are saved in a run's journal."""
 
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from statistics import fmean, mean, pstdev, stdev
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from evograft.core.chat import Message
+from evograft.core.errors import unknown_name
 from evograft.core.serialization import dumps
 
+Loss = Literal["policy", "supervised", "preference"]
 CLIP = 0.2
-
-LABEL_REWARD = 0.2
 
 
 @dataclass(frozen=True)
 class TrainExample:
-    """A chat and a reply to it. Only the reply is trained on, so observations never are.
+    """A chat and a reply to it. Only the reply is trained on, never a prompt or a tool's result.
 
-    `tokens` are the reply as it was sampled, reasoning included. For a policy gradient, each has
-    the `advantage`, and its ratio may rise by `ceiling`. A preference is for `reply` over `worse`.
+    Args:
+        chat: The messages, each with a `role` and a `content`.
+        reply: The text to train on.
+        tokens: The reply as it was sampled, reasoning included. By default `reply` is tokenised.
+        reasoning: What the model thought before it replied.
+        advantage: The weight of each of the reply's tokens in a policy gradient.
+        ceiling: How far above 1 a token's probability ratio may rise before it is clipped.
+        worse: The rejected reply, for the preference loss.
+
+    Example:
+        TrainExample(({"role": "user", "content": "2 + 2?"},), "4", worse="5")
     """
 
     chat: tuple[Message, ...]
@@ -37,27 +43,32 @@ class TrainExample:
 
 @dataclass(frozen=True)
 class UpdateConfig:
-    """A policy gradient takes one step in each epoch, and the others one for each `batch`.
+    """The loss and the hyperparameters of one update."""
 
-    `beta` weighs the distance from the reference. `cap` bounds a token's loss at so many times a
-    negative advantage. `replay` is the share of the loss that comes from earlier examples.
-    """
-
-    loss: Literal["policy", "supervised", "preference"]
+    loss: Loss
     learning_rate: float
     rank: int = 8
     epochs: int = 1
-    batch: int = 8
-    beta: float = 0.0
-    clip: float = CLIP
-    cap: float | None = None
+    batch: int = 8  # examples per optimiser step. A policy gradient takes one step per epoch.
+    beta: float = 0.0  # the weight of the distance from the reference
+    clip: float = CLIP  # how far below 1 a token's probability ratio may fall
+    cap: float | None = None  # a token's loss is at most this multiple of a negative advantage
     temperature: float = 1.0
     optimiser: Literal["AdamW", "RMSprop"] = "AdamW"
-    replay: float = 0.0
+    replay: float = 0.0  # the share of the loss that comes from earlier runs' examples
+
+    def __post_init__(self) -> None:
+        if self.loss not in get_args(Loss):
+            raise unknown_name("loss", self.loss, get_args(Loss))
+
+
+def user_message(text: str) -> tuple[Message, ...]:
+    """Returns a chat that holds one message, from the user."""
+    return ({"role": "user", "content": text},)
 
 
 def pack_examples(examples: Iterable[TrainExample]) -> dict[str, Any]:
-    """As JSON, with each message once: the steps of an episode repeat all those before them."""
+    """Returns JSON that holds each message once, since an episode's steps repeat earlier ones."""
     numbers: dict[str, int] = {}
     rows = [
         vars(each) | {"chat": [numbers.setdefault(dumps(m), len(numbers)) for m in each.chat]}
@@ -75,34 +86,3 @@ def unpack_examples(data: dict[str, Any]) -> list[TrainExample]:
         )
         for row in data["examples"]
     ]
-
-
-def user_message(text: str) -> tuple[Message, ...]:
-    return ({"role": "user", "content": text},)
-
-
-def group_advantages(rewards: Sequence[float]) -> list[float]:
-    """GRPO's: each reward against the others for the same task."""
-    if len(rewards) < 2:
-        return [0.0] * len(rewards)
-    centre, spread = mean(rewards), stdev(rewards)
-    return [(each - centre) / (spread + 1e-6) for each in rewards]
-
-
-def step_advantages(
-    rewards: Sequence[float], labels: Sequence[Sequence[bool]], alpha: float
-) -> list[list[float]]:
-    """AgentEvolver's, for a group of trajectories whose steps are each labelled good or bad.
-
-    Outcomes and labels are standardised apart, and each trajectory weighs the same.
-    """
-    marks = [[LABEL_REWARD if good else -LABEL_REWARD for good in each] for each in labels]
-    centre = mean(map(mean, marks))
-    variance = fmean(fmean((mark - centre) ** 2 for mark in each) for each in marks)
-    usual, spread = mean(rewards), pstdev(rewards)
-    found = []
-    for reward, each in zip(rewards, marks, strict=True):
-        outcome = (reward - usual) / spread if spread else 0.0
-        to_come = accumulate((mark - centre) / math.sqrt(variance + 1e-8) for mark in each[::-1])
-        found.append([outcome + alpha * total for total in to_come][::-1])
-    return found

@@ -1,4 +1,4 @@
-"""Fitting a polynomial to the sine, with a simulated model that nudges one coefficient."""
+"""Fitting a polynomial to the sine, with a simulated model that adjusts one coefficient."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ _PROGRAM = re.compile(r"# The current program\n```python\n(.*?)```", re.DOTALL)
 
 
 def arguments() -> dict[str, Any]:
-    """For `evolve_program`."""
-    dice = Random(0)
+    """Returns the arguments of `evolve_program`."""
+    random = Random(0)
 
     async def model(prompt: str) -> str:
-        return _reply(prompt, dice)
+        return _reply(prompt, random)
 
     return {
         "start": START,
@@ -40,17 +40,17 @@ def arguments() -> dict[str, Any]:
     }
 
 
-def _reply(prompt: str, dice: Random) -> str:
-    """Its guesses are noisy, and one in ten calls a function that does not exist."""
-    program, name = _PROGRAM.findall(prompt)[-1], dice.choice([*_WANTED])
+def _reply(prompt: str, random: Random) -> str:
+    """Makes a noisy guess. One in ten calls a function that does not exist."""
+    program, name = _PROGRAM.findall(prompt)[-1], random.choice([*_WANTED])
     if "APPROVED" in prompt:
         return "APPROVED"
     if "Write no code" in prompt:
-        return f"The term {name} is furthest off.\nRating: {dice.randrange(100)}"
+        return f"The term {name} is furthest off.\nRating: {random.randrange(100)}"
     if "tuned(" in program:
         return f"Drop the missing helper.\n```python\n{program.replace('tuned(', '(')}```"
     old = float(re.findall(rf"^{name} = \(?([-\d.]+)", program, re.MULTILINE)[0])
-    new = f"{old + dice.gauss(0.7, 0.6) * (_WANTED[name] - old):.5f}"
-    new = f"tuned({new})" if dice.random() < 0.1 else new
+    new = f"{old + random.gauss(0.7, 0.6) * (_WANTED[name] - old):.5f}"
+    new = f"tuned({new})" if random.random() < 0.1 else new
     program = re.sub(rf"^{name} = .*", f"{name} = {new}", program, flags=re.MULTILINE)
     return f"Set {name} to {new}.\n```python\n{program}```"

@@ -1,4 +1,4 @@
-"""Agent0: R-Zero with a solver that runs Python, and less trust in labels that few agree on."""
+"""Agent0: R-Zero with a solver that runs Python, and less weight on labels that few agree on."""
 
 from __future__ import annotations
 
@@ -6,17 +6,13 @@ from dataclasses import replace
 from statistics import fmean
 
 from evograft.agents.harness import tool_file
-from evograft.methods.base import Method
+from evograft.methods import Method, TrainExample
 from evograft.methods.seeds import seed
-from evograft.methods.weights.r_zero import MajorityVote, RZero, RZeroSettings, RZeroState
-from evograft.training.updates import TrainExample
+from evograft.methods.weights.r_zero import RZero, RZeroSettings, RZeroState
+from evograft.methods.weights.ttrl import MajorityVote
 
 TOOL = "python"
-FOR_A_CALL, MOST_CALLS = 0.05, 4
-
-
-def trust(agreement: float) -> float:
-    return min(max((agreement - 0.3) / 0.5, 0.0), 1.0)
+REWARD_PER_CALL, MAX_REWARDED_CALLS = 0.05, 4
 
 
 class Agent0(RZero):
@@ -24,19 +20,20 @@ class Agent0(RZero):
         await super().begin()
         tool = {tool_file(TOOL): seed("interpreter.py")}
         if not tool.items() <= self.head.artifact.items():
-            self.advance(tool, "Give the solver Python")
-            await self.gate()  # so that what the tool gives is not put down to training
+            self.move_head(tool, "Give the solver Python")
+            await self.run_gate()  # so that the tool's gain is not credited to training
 
-    def worth(self, poll: MajorityVote) -> float:
-        calls = fmean([sum(a.tool == TOOL for a in each.actions) for each in poll.samples] or [0])
-        return super().worth(poll) + FOR_A_CALL * min(calls, MOST_CALLS)
+    def challenger_reward(self, vote: MajorityVote) -> float:
+        calls = fmean([sum(a.tool == TOOL for a in each.actions) for each in vote.samples] or [0])
+        return super().challenger_reward(vote) + REWARD_PER_CALL * min(calls, MAX_REWARDED_CALLS)
 
-    def lesson(self, poll: MajorityVote) -> list[TrainExample]:
-        weight = trust(poll.agreement)
-        scale, room = 0.5 + 0.5 * weight, 0.1 * (1 - weight)
+    def solver_examples(self, vote: MajorityVote) -> list[TrainExample]:
+        """Scales the advantages down and widens the clip, as agreement falls from 0.8 to 0.3."""
+        trust = min(max((vote.agreement - 0.3) / 0.5, 0.0), 1.0)
+        scale, extra_clip = 0.5 + 0.5 * trust, 0.1 * (1 - trust)
         return [
-            replace(each, advantage=scale * each.advantage, ceiling=each.ceiling + room)
-            for each in super().lesson(poll)
+            replace(each, advantage=scale * each.advantage, ceiling=each.ceiling + extra_clip)
+            for each in super().solver_examples(vote)
         ]
 
 

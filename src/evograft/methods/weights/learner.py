@@ -1,108 +1,56 @@
-"""The base class of the methods that train an adapter."""
+"""Defines `Learner`, the base class of methods that train an adapter, and the usual updates.
+
+Each update is a proposal, and the next one starts from it. The gate measures the latest on the
+validation tasks every few updates, and then commits it, keeps it or reverts it.
+"""
 
 from __future__ import annotations
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from random import Random
-from statistics import fmean
+from statistics import fmean, mean, stdev
 from typing import Any, ClassVar, Literal, TypeVar
 
 from evograft.agents import LLMAgent
 from evograft.core.artifact import ADAPTER_KEY, Artifact, Diff
 from evograft.core.chat import Message
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, Rejected
 from evograft.core.protocols import Operator
 from evograft.core.serialization import dumps
 from evograft.core.settings import real, whole
 from evograft.core.stats import paired_gain
 from evograft.core.steps import Step
-from evograft.core.task import Task
 from evograft.core.text import format_count
 from evograft.engine.final_eval import ResultExtras
-from evograft.methods.base import TaskProblem
+from evograft.methods.base import MethodParts, TaskProblem
 from evograft.methods.routine import EpochSampler, Proposal, Routine, mean_score
-from evograft.methods.weights.policy import ATTEMPT, RECHECK, SPEAK, TRAIN, PolicySample
-from evograft.methods.weights.replay import RECORD, EarlierRun, ReplayFile
+from evograft.methods.weights.policy import (
+    MODEL_ROLE,
+    SAMPLE_ANSWER,
+    SAMPLE_REPLY,
+    SCORE_EARLIER,
+    TRAIN,
+    PolicySample,
+)
+from evograft.methods.weights.replay import MAX_SAVED_TASKS, EarlierRun, ReplayState
 from evograft.models import Model, model_from_spec
 from evograft.scoring.registry import get_scorer_arguments
-from evograft.training.updates import TrainExample, UpdateConfig, pack_examples
+from evograft.training.updates import Loss, TrainExample, UpdateConfig, pack_examples
 
-BUFFER, PROBES = 256, 40
+SUCCESS = 0.5  # a sample has succeeded if its reward is above this
+RECENT_ADAPTERS = 2  # these are never deleted, in case a power cut loses the journal's last records
+BUDGET_MARGIN = 1.5  # with fewer turns' worth of budget left, every update is measured
 
-SPARE = 2  # of the latest adapters, in case a power cut takes the journal's last records
-MARGIN = 1.5  # on what a turn needs, so that the budget ends on an update that was measured
-
-
-@dataclass
-class ReplayState:
-    """`best` and `now` are the scores of earlier runs' tasks, by the run's number."""
-
-    buffer: list[TrainExample] = field(default_factory=list)
-    offered: int = 0
-    best: dict[int, float] = field(default_factory=dict)
-    now: dict[int, float] = field(default_factory=dict)
-
-    def offer(self, examples: Iterable[TrainExample], random: Random) -> None:
-        """A reservoir: every example is as likely as any other to be held at the end."""
-        for example in examples:
-            self.offered += 1
-            if len(self.buffer) < BUFFER:
-                self.buffer.append(example)
-            elif (place := random.randrange(self.offered)) < BUFFER:
-                self.buffer[place] = example
-
-    async def measure(self, learning: Learner[Any], artifact: Artifact) -> list[str]:
-        """It is for the record alone, and decides nothing."""
-        said = []
-        for number, run in enumerate(learning.trainable.earlier):
-            asked = range(len(run.tasks) * (run.environment == learning.trainable.environment))
-            steps = [Step(RECHECK, artifact, inputs={"run": number, "task": n}) for n in asked]
-            if attempts := await learning.gather(steps):
-                now = self.now[number] = fmean(each.reward for each in attempts)
-                self.best[number] = max(now, self.best.get(number, run.best or 0.0))
-                said.append(f"{now:.3f} on the tasks of {run.name}.")
-        return said
-
-    def epilogue(self, learning: Learner[Any]) -> ResultExtras:
-        trainable, problem = learning.trainable, learning.problem
-        if not trainable.can_train:
-            return ResultExtras()
-        runs = [replace(r, best=self.best.get(n, r.best)) for n, r in enumerate(trainable.earlier)]
-        notes, forgetting = [], {}
-        for number, run in enumerate(runs):
-            if number in self.now:
-                best, now = self.best[number], self.now[number]
-                name = run.name + f" ({number + 1})" * (run.name in forgetting)
-                forgetting[name] = best - now
-                notes.append(
-                    f"Forgetting on {name}: {best - now:.3f}, from {best:.3f} at best to "
-                    f"{now:.3f} on {format_count(len(run.tasks), 'task')}."
-                )
-            else:
-                lacks = "had another environment" if run.tasks else "had no task with gold"
-                notes.append(f"Forgetting on {run.name} is not measured: it {lacks}.")
-        count = min(PROBES, len(learning.validation) or PROBES) * bool(trainable.reward)
-        tasks = [*map(_storable, problem.tasks[:count])]
-        instructions = problem.strategy.render(learning.standing.best.harness)
-        own = EarlierRun(
-            "", instructions, trainable.environment, get_scorer_arguments(trainable.reward),
-            trainable.model.max_tokens, tasks, self.buffer,
-        )  # fmt: skip
-        began = getattr(trainable.model, "adapter", None)
-        record = ReplayFile([*runs, own], began and str(began))
-        return ResultExtras(notes, {RECORD: dumps(record)}, forgetting)
-
-
-def _storable(task: Task) -> Task:
-    """Its columns may hold dates, or the NaN of an empty cell."""
-    return Task(**json.loads(json.dumps(vars(task), default=str), parse_constant=str))
+Advantages = Callable[[Sequence[float]], Sequence[float]]
+"""Turns the rewards of one task's samples into their advantages."""
 
 
 @dataclass(frozen=True)
 class LearnerSettings:
+    """The settings that every learner has. docs/training.md describes them."""
+
     updates: int | None = whole(None)
     batch: int = whole(4)
     learning_rate: float = real(3e-4, low=1e-9)
@@ -113,230 +61,471 @@ class LearnerSettings:
     replay: float = real(0.25, high=0.9)
 
 
+@dataclass(frozen=True)
+class SftSettings(LearnerSettings):
+    """The settings that `sft_update` needs. The optimiser steps after each `step_batch`."""
+
+    batch: int = whole(64)
+    step_batch: int = whole(8, high=4_096)
+    measure_every: int = whole(1)
+
+
+@dataclass(frozen=True)
+class PolicyGradientSettings(LearnerSettings):
+    """The settings that `grpo_update` and `policy_gradient_update` need."""
+
+    group: int = whole(8, low=2, high=1_024)
+    temperature: float = real(1.0, low=0.01, high=2)
+    epochs: int = whole(1, high=100)
+    clip: float = real(0.2)
+    kl: float = real(0.001, high=100)
+    refresh: int = whole(400)
+
+    def loss_options(self) -> dict[str, Any]:
+        return {
+            "beta": self.kl,
+            "epochs": self.epochs,
+            "clip": self.clip,
+            "temperature": self.temperature,
+        }
+
+
 @dataclass
 class TrainState:
-    """Training goes on from `head`, which is None while that is the result so far."""
+    """The state that every learner saves between turns."""
 
-    head: Proposal | None = None
-    judged: bool = True
+    head: Proposal | None = None  # the latest update, or None to go on from the last commit
+    judged: bool = True  # whether the gate has seen `head`
     updates: int = 0
-    scores: dict[int, float] = field(default_factory=dict)  # the result's, on validation
+    scores: dict[int, float] = field(default_factory=dict)  # the last commit's, on validation
     deck: EpochSampler = field(default_factory=EpochSampler)
-    made: list[str] = field(default_factory=list)  # the adapters that have an optimiser's state
+    made: list[str] = field(default_factory=list)  # the adapters whose optimiser state is stored
     committed: list[str] = field(default_factory=list)
-    practised: list[str] = field(default_factory=list)  # the tasks that it made up
+    practised: list[str] = field(default_factory=list)  # the prompts of generated tasks
     retention: ReplayState = field(default_factory=ReplayState)
 
+    def other_adapters(self) -> list[str | None]:
+        """Returns the adapters that must not be deleted, apart from the head and the commits."""
+        return []
 
-C = TypeVar("C", bound=TrainState)
+
+@dataclass
+class PolicyGradientState(TrainState):
+    """The state of a learner that has `PolicyGradientSettings`."""
+
+    reference: str | None = None  # the adapter that the KL penalty compares with
+
+    def other_adapters(self) -> list[str | None]:
+        return [self.reference]
 
 
-class Learner(Routine[C]):
-    """A subclass gathers examples in `learn`, and passes them to `update`."""
+TrainStateT = TypeVar("TrainStateT", bound=TrainState)
 
-    gold: ClassVar[Literal["steers", "chooses", "unread"]] = "steers"
-    """What validation may do: undo an update, only choose among them, or not take place."""
 
-    def __init__(self, problem: TaskProblem, state: C) -> None:
+class Learner(Routine[TrainStateT]):
+    """A method that trains an adapter. A subclass defines `learn` and `rollouts_per_update`.
+
+    Example:
+        class Grpo(Learner):
+            @property
+            def rollouts_per_update(self):
+                return self.settings.batch * self.settings.group
+
+            async def learn(self):
+                groups = (self.sample_answers(t, self.settings.group) for t in self.next_batch())
+                await grpo_update(self, await together(groups))
+    """
+
+    gate: ClassVar[Literal["revert", "select", "off"]] = "revert"
+    """Whether validation may undo updates, only selects the result, or does not take place."""
+
+    def __init__(self, problem: TaskProblem, state: TrainStateT) -> None:
         super().__init__(problem, state)
-        assert problem.trainable
+        if not (problem.trainable and isinstance(self.settings, LearnerSettings)):
+            raise InputError(
+                f'{type(self).__name__} is a Learner, so its Method needs trains="always", and '
+                "settings that extend LearnerSettings."
+            )
+        if not isinstance(state, needed := _state_class(self.settings)):
+            raise InputError(f"The state of {type(self).__name__} must extend {needed.__name__}.")
         self.trainable = problem.trainable
+        self.check_problem()
+
+    @classmethod
+    def assembler(
+        cls, state: Callable[[], Any] | None = None
+    ) -> Callable[[TaskProblem], MethodParts]:
+        """Returns the function for `Method(on_tasks=...)`. The default state suits the settings."""
+
+        def assemble(problem: TaskProblem) -> MethodParts:
+            make_state: Callable[[], Any] = state or _state_class(problem.settings)
+            return cls(problem, make_state()).parts()
+
+        return assemble
+
+    @property
+    @abstractmethod
+    def rollouts_per_update(self) -> int:
+        """About how many rollouts one `learn` costs. With less budget left, the run ends."""
+
+    @abstractmethod
+    async def learn(self) -> None:
+        """Collects one batch of examples, and trains on them."""
+
+    # The hooks of `Routine`
 
     def operators(self) -> dict[str, Operator]:
         return self.trainable.operators()
 
     def models(self) -> dict[str, Any]:
-        return super().models() | {"policy": self.trainable.agent.model}
-
-    def model_for(self, role: str) -> Model:
-        """That of the setting with this name."""
-        given = getattr(self.settings, role) or self.problem.model
-        model = model_from_spec(given) if isinstance(given, str) else given
-        if not isinstance(model, Model):
-            raise InputError(f"The {role} must be a model, such as openai_compatible(...).")
-        return model
-
-    @abstractmethod
-    async def learn(self) -> None: ...
+        return super().models() | {MODEL_ROLE: self.trainable.agent.model}
 
     @property
-    @abstractmethod
-    def appetite(self) -> int:
-        """About how many rollouts one `learn` costs."""
-
-    @property
-    def length(self) -> int | None:
+    def max_turns(self) -> int | None:
         return self.settings.updates  # type: ignore[no-any-return]
 
     @property
-    def needs(self) -> int:
-        return self.standing.begun * (self.appetite + self._gate_cost)
-
-    @property
-    def head(self) -> Proposal:
-        return self.state.head or Proposal(self.standing.best)
+    def min_steps(self) -> int:
+        if not self.status.begun:
+            return 0
+        earlier_tasks = sum(len(run.tasks) for run in self.trainable.earlier)
+        return self.rollouts_per_update + len(self.state.scores) + earlier_tasks
 
     async def begin(self) -> None:
-        if self.gated:
+        if self.is_gated:
             self.set_aside(self.settings.validation)
-        await self.settle_in()
-
-    async def settle_in(self) -> None:
-        """Measures the start."""
-        if self.gated and (scores := await self.examine(self.start.artifact)):
-            self.state.scores, self.standing.score = scores, mean_score(scores)
-        await self.state.retention.measure(self, self.start.artifact)
+        await self.measure_start()
 
     async def turn(self) -> None:
         await self.catch_rejection(self.learn())
-        last = self.standing.ended or (self.left is not None and self.left < MARGIN * self.needs)
-        if not self.state.judged and (
-            last or not self.standing.turns % self.settings.measure_every
-        ):
-            await self.gate()
+        is_due = self.status.ended or not self.turns % self.settings.measure_every
+        is_short = self.steps_left is not None and self.steps_left < BUDGET_MARGIN * self.min_steps
+        if not self.state.judged and (is_due or is_short):
+            await self.run_gate()
 
-    # Sampling
+    def result_extras(self) -> ResultExtras:
+        extras = replace(self._report_replay(), invented=self.state.practised)
+        if self.turns or self.status.ended:
+            return extras
+        cost = f", which takes about {self.min_steps:,} rollouts" if self.status.begun else ""
+        note = f"The budget ended before the first update{cost}. Resume with a larger one."
+        return replace(extras, notes=[note, *extras.notes])
 
-    def chat_for(self, number: int) -> tuple[Message, ...]:
-        """What an agent with no tools sends for one of the run's tasks."""
-        instructions = self.problem.strategy.render(self.start.artifact.harness)
-        return (*LLMAgent.messages(instructions, self.problem.tasks[number]),)
+    # Setup
+
+    def check_problem(self) -> None:
+        """Raises `InputError`, before any call, if the method cannot run on this problem."""
+
+    def get_model(self, setting: str) -> Model:
+        """Returns the model that this setting names, or else the reflector."""
+        given = getattr(self.settings, setting) or self.problem.model
+        model = model_from_spec(given) if isinstance(given, str) else given
+        if not isinstance(model, Model):
+            raise InputError(f"The {setting} must be a model, such as openai_compatible(...).")
+        return model
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.problem.agent and self.problem.agent.has_tools)
 
     def refuse_tools(self) -> None:
-        if self.problem.agent and self.problem.agent.has_tools:
+        if self.has_tools:
             raise InputError(
                 f"{self.problem.method} trains on single answers. For an agent with tools, use "
                 "grpo, agentevolver or early-experience."
             )
 
-    def next_batch(self) -> list[int]:
-        return self.state.deck.next_batch(self.settings.batch, self.training, self.random)
-
-    async def attempts(
-        self, task: int | str, count: int, temperature: float | None, scored: bool = False
-    ) -> list[PolicySample]:
-        """By the head, at one of the run's tasks or at a prompt."""
-        inputs = {"temperature": temperature, "scored": scored}
-        if isinstance(task, str):
-            step = Step(ATTEMPT, self.head.artifact, inputs=inputs | {"prompt": task})
-        else:
-            step = Step(ATTEMPT, self.head.artifact, (task,), inputs=inputs)
-        return await self.gather([step] * count)
-
-    async def replies(
-        self, chat: Sequence[Message], count: int, adapter: str | None
-    ) -> list[PolicySample]:
-        """From the bare model, with that adapter."""
-        weights = Artifact({ADAPTER_KEY: adapter} if adapter else {})
-        inputs = {"chat": chat, "temperature": self.settings.temperature}
-        return await self.gather([Step(SPEAK, weights, inputs=inputs)] * count)
-
-    async def gather(self, steps: Sequence[Step]) -> list[PolicySample]:
-        """Those that got no answer are left out."""
-        return [PolicySample.of(each) for each in await self.perform(steps) if not each.rejection]
-
-    # Updates
-
-    def recipe(self, loss: Any, **options: Any) -> UpdateConfig:
-        settings = self.settings
-        replay = settings.replay if self.trainable.earlier else 0.0
-        return UpdateConfig(loss, settings.learning_rate, settings.rank, replay=replay, **options)
+    # Sampling
 
     @property
-    def in_use(self) -> list[str | None]:
-        """The adapters that training may yet start from."""
-        return [self.head.artifact.get(ADAPTER_KEY), self.standing.best.get(ADAPTER_KEY)]
+    def head(self) -> Proposal:
+        """The version that training goes on from."""
+        return self.state.head or Proposal(self.latest)
 
-    async def fit(
-        self,
-        parent: str | None,
-        update: UpdateConfig,
-        examples: Iterable[TrainExample],
-        reference: Any = None,
-    ) -> Mapping[str, str]:
-        """The `name` and the `loss` of a new adapter."""
-        state, kept = self.state, {*self.in_use, reference, *self.state.made[-SPARE:]}
-        spent = [name for name in state.made if name not in kept]
-        order = {
-            "parent": parent,
-            "reference": reference,
-            "update": json.loads(dumps(update)),
-            "examples": pack_examples(examples),
-            "discard": [name for name in spent if name not in state.committed],
-            "retire": spent,
-        }
-        notes = (await self.do(Step(TRAIN, Artifact({}), inputs=order))).notes
-        state.made = [*(name for name in state.made if name in kept), notes["name"]]
-        return notes
+    @property
+    def adapter(self) -> str | None:
+        """The name of the head's adapter, or None before the first update."""
+        return self.head.artifact.get(ADAPTER_KEY)
+
+    def next_batch(self) -> list[int]:
+        """Returns the numbers of the next `batch` training tasks. Each epoch is shuffled."""
+        return self.state.deck.next_batch(self.settings.batch, self.training, self.random)
+
+    def build_chat(self, task: int) -> tuple[Message, ...]:
+        """Returns the messages that an agent with no tools sends for this task."""
+        instructions = self.problem.strategy.render(self.start.artifact.harness)
+        return (*LLMAgent.messages(instructions, self.problem.tasks[task]),)
+
+    @property
+    def temperature(self) -> float:
+        """The temperature of training samples: the setting of that name, or else 1."""
+        return getattr(self.settings, "temperature", 1.0)
+
+    async def sample_answers(
+        self, task: int | str, count: int, scored: bool = True
+    ) -> list[PolicySample]:
+        """Runs the agent `count` times with the latest adapter.
+
+        Args:
+            task: A task's number, or a prompt of the learner's own, which is never scored.
+            count: The number of samples. Those that got no answer are left out.
+            scored: Whether to compute rewards, which reads the task's gold.
+        """
+        if isinstance(task, str):
+            inputs = {"temperature": self.temperature, "scored": False, "prompt": task}
+            step = Step(SAMPLE_ANSWER, self.head.artifact, inputs=inputs)
+        else:
+            inputs = {"temperature": self.temperature, "scored": scored}
+            step = Step(SAMPLE_ANSWER, self.head.artifact, (task,), inputs=inputs)
+        return await self.run_samples([step] * count)
+
+    async def sample_replies(
+        self, chat: Sequence[Message], count: int, adapter: str | None
+    ) -> list[PolicySample]:
+        """Sends `chat` to the model `count` times, with this adapter and with no instructions."""
+        artifact = Artifact({ADAPTER_KEY: adapter} if adapter else {})
+        step = Step(SAMPLE_REPLY, artifact, inputs={"chat": chat, "temperature": self.temperature})
+        return await self.run_samples([step] * count)
+
+    async def run_samples(self, steps: Sequence[Step]) -> list[PolicySample]:
+        """Runs steps that each return a sample, and leaves out those that got no answer."""
+        outcomes = await self.run_steps(steps)
+        return [PolicySample.from_outcome(each) for each in outcomes if not each.rejection]
+
+    # Training
 
     async def update(
-        self,
-        update: UpdateConfig,
-        examples: Sequence[TrainExample],
-        about: str,
-        reference: Any = None,
+        self, loss: Loss, examples: Sequence[TrainExample], summary: str, **options: Any
     ) -> None:
-        """Moves the head on."""
-        made = await self.fit(self.head.artifact.get(ADAPTER_KEY), update, examples, reference)
-        self.state.updates += 1
-        loss = "" if update.loss == "policy" else f", loss {made['loss']}"  # a policy's is about 0
-        self.advance({ADAPTER_KEY: made["name"]}, f"Update {self.state.updates}: {about}{loss}")
+        """Trains the latest adapter, and makes the result the head.
 
-    def advance(self, changes: Mapping[str, str | None], summary: str) -> None:
+        Args:
+            loss: "supervised", "preference" (DPO) or "policy" (a clipped policy gradient).
+            examples: What to train on.
+            summary: The update's line in the log.
+            options: Those of `train_adapter`.
+        """
+        name, value = await self.train_adapter(self.adapter, loss, examples, **options)
+        self.state.updates += 1
+        if loss != "policy":  # a policy loss is always about 0
+            summary += f", loss {value}"
+        self.move_head({ADAPTER_KEY: name}, f"Update {self.state.updates}: {summary}")
+
+    async def train_adapter(
+        self,
+        parent: str | None,
+        loss: Loss,
+        examples: Sequence[TrainExample],
+        reference: str | None = None,
+        **options: Any,
+    ) -> tuple[str, str]:
+        """Trains a copy of the adapter `parent`, and returns its name and its formatted loss.
+
+        `options` are fields of `UpdateConfig`. Adapters that are no longer in use are deleted.
+        """
+        if not examples:
+            raise Rejected("no_signal", "there was nothing to train on")
+        state, settings = self.state, self.settings
+        replay = settings.replay if self.trainable.earlier else 0.0
+        config = UpdateConfig(loss, settings.learning_rate, settings.rank, replay=replay, **options)
+        in_use = {self.adapter, self.latest.get(ADAPTER_KEY), parent, reference}
+        in_use |= {*state.other_adapters(), *state.made[-RECENT_ADAPTERS:]}
+        unused = [name for name in state.made if name not in in_use]
+        inputs = {
+            "parent": parent,
+            "reference": reference,
+            "update": json.loads(dumps(config)),
+            "examples": pack_examples(examples),
+            "discard": [name for name in unused if name not in state.committed],
+            "retire": unused,
+        }
+        notes = (await self.run_step(Step(TRAIN, Artifact({}), inputs=inputs))).notes
+        state.made = [*(name for name in state.made if name in in_use), notes["name"]]
+        return notes["name"], notes["loss"]
+
+    def move_head(self, changes: Mapping[str, str | None], summary: str) -> None:
+        """Proposes the head with these parts changed, and makes that the head."""
         state, parent = self.state, self.head
         if not state.judged:
             self.keep(parent, "It is measured with the updates that follow it.")
         child = parent.artifact.apply(Diff(changes))
         state.head, state.judged = self.propose(parent, child, self.problem.method, summary), False
 
-    def remember(self, examples: Iterable[TrainExample]) -> None:
-        """Offers good examples to the buffer that a later run replays."""
-        self.state.retention.offer(examples, self.random)
-
     # The gate
 
     @property
-    def gated(self) -> bool:
-        return bool(self.trainable.reward and self.problem.tasks) and self.gold != "unread"
+    def is_gated(self) -> bool:
+        return bool(self.trainable.reward and self.problem.tasks) and self.gate != "off"
 
-    @property
-    def _gate_cost(self) -> int:
-        return len(self.state.scores) + sum(len(each.tasks) for each in self.trainable.earlier)
+    async def measure_start(self) -> None:
+        if self.is_gated and (scores := await self.validate(self.start.artifact)):
+            self.state.scores, self.status.score = scores, mean_score(scores)
+        await self._score_earlier_runs(self.start.artifact)
 
-    async def examine(self, artifact: Artifact) -> dict[int, float]:
-        return await self.validate(artifact)
-
-    async def gate(self) -> None:
+    async def run_gate(self) -> None:
+        """Compares the head with the last commit, and commits, reverts or keeps it."""
         state, head = self.state, self.head
-        if not self.gated:
-            await self._accept(head, "No gold is read, so there is no gate.", {})
-        elif scores := await self.examine(head.artifact):
+        if not self.is_gated:
+            await self._commit_head("No gold is read, so there is no gate.", {})
+        elif scores := await self.validate(head.artifact):
             gaps = [[scores[task] - old] for task, old in state.scores.items() if task in scores]
             gain = paired_gain(gaps) if gaps else None
-            evidence = (
-                f"{mean_score(scores):.3f} on {format_count(len(scores), 'validation task')}."
-            )
-            # Once something has been learned, a tie goes to the one that has learned for longer.
+            tasks = format_count(len(scores), "validation task")
+            evidence = f"{mean_score(scores):.3f} on {tasks}."
+            # After the first commit, a tie goes to the adapter that has been trained for longer.
             if not gain or gain.mean > 0 or (gain.mean == 0 and state.committed):
-                await self._accept(head, evidence, scores)
-            elif gain.verdict == "worse" and self.gold == "steers":
+                await self._commit_head(evidence, scores)
+            elif gain.verdict == "worse" and self.gate == "revert":
                 self.reject(head, f"{evidence} Training goes back to the last commit.", "worse")
                 state.head = None
             else:
                 self.keep(head, f"{evidence} Training goes on from it.")
         state.judged = True
 
-    async def _accept(self, head: Proposal, evidence: str, scores: dict[int, float]) -> None:
-        state = self.state
-        earlier = await state.retention.measure(self, head.artifact)
-        self.commit(head, " ".join([evidence, *earlier]), mean_score(scores) if scores else None)
-        state.scores, name = scores, head.artifact.get(ADAPTER_KEY)
-        state.committed += [name] if name else []
+    async def _commit_head(self, evidence: str, scores: dict[int, float]) -> None:
+        earlier = await self._score_earlier_runs(self.head.artifact)
+        score = mean_score(scores) if scores else None
+        self.commit(self.head, " ".join([evidence, *earlier]), score)
+        self.state.scores = scores
+        if self.adapter:
+            self.state.committed.append(self.adapter)
 
-    def epilogue(self) -> ResultExtras:
-        found = replace(self.state.retention.epilogue(self), invented=self.state.practised)
-        if self.standing.turns or self.standing.ended:
-            return found
-        needs = f", which takes about {self.needs:,} rollouts" * self.standing.begun
-        short = f"The budget ended before the first update{needs}. Resume with a larger one."
-        return replace(found, notes=[short, *found.notes])
+    # Replay
+
+    def add_to_replay(self, examples: Iterable[TrainExample]) -> None:
+        """Adds good examples to the buffer that a later run replays."""
+        self.state.retention.add(examples, self.random)
+
+    async def _score_earlier_runs(self, artifact: Artifact) -> list[str]:
+        """Returns a sentence on each score. The scores are reported, and decide nothing."""
+        sentences = []
+        for number, run in enumerate(self.trainable.earlier):
+            if run.environment != self.trainable.environment:
+                continue
+            inputs = ({"run": number, "task": task} for task in range(len(run.tasks)))
+            steps = [Step(SCORE_EARLIER, artifact, inputs=each) for each in inputs]
+            if samples := await self.run_samples(steps):
+                score = fmean(each.reward for each in samples)
+                self.state.retention.record_score(number, run, score)
+                sentences.append(f"{score:.3f} on the tasks of {run.name}.")
+        return sentences
+
+    def _report_replay(self) -> ResultExtras:
+        policy, replay = self.trainable, self.state.retention
+        if not policy.can_train:
+            return ResultExtras()
+        count = min(MAX_SAVED_TASKS, len(self.validation) or MAX_SAVED_TASKS)
+        this_run = EarlierRun(
+            name="",
+            instructions=self.problem.strategy.render(self.latest.harness),
+            environment=policy.environment,
+            scorer=get_scorer_arguments(policy.reward),
+            max_tokens=policy.model.max_tokens,
+            tasks=self.problem.tasks[:count] if policy.reward else [],
+            examples=replay.buffer,
+        )
+        return replay.report(policy.earlier, this_run, getattr(policy.model, "adapter", None))
+
+
+def _state_class(settings: Any) -> type[TrainState]:
+    return PolicyGradientState if isinstance(settings, PolicyGradientSettings) else TrainState
+
+
+def _require_settings(learner: Learner[Any], kind: type[LearnerSettings]) -> None:
+    if not isinstance(learner.settings, kind):
+        name = type(learner).__name__
+        raise InputError(f"For this update, the settings of {name} must extend {kind.__name__}.")
+
+
+async def sft_update(
+    learner: Learner[Any],
+    examples: Sequence[TrainExample],
+    noun: str = "example",
+    replay: bool = True,
+) -> None:
+    """Makes one supervised update.
+
+    Args:
+        learner: A learner with `SftSettings`.
+        examples: The chats and the replies to imitate.
+        noun: What the log calls one of them.
+        replay: Whether to add them to the buffer that a later run replays.
+    """
+    _require_settings(learner, SftSettings)
+    if replay:
+        learner.add_to_replay(examples)
+    summary = format_count(len(examples), noun)
+    await learner.update("supervised", examples, summary, batch=learner.settings.step_batch)
+
+
+def group_advantages(rewards: Sequence[float]) -> list[float]:
+    """Returns GRPO's advantages: each reward less the mean, over the sample deviation."""
+    if len(rewards) < 2:
+        return [0.0] * len(rewards)
+    centre, spread = mean(rewards), stdev(rewards)
+    return [(each - centre) / (spread + 1e-6) for each in rewards]
+
+
+def assign_advantages(
+    group: Sequence[PolicySample], clip: float, advantages: Advantages = group_advantages
+) -> list[TrainExample]:
+    """Returns the examples of one task's samples, each with the advantage of its sample."""
+    values = advantages([each.reward for each in group]) if group else []
+    return [
+        replace(example, advantage=value, ceiling=clip)
+        for sample, value in zip(group, values, strict=True)
+        for example in sample.examples
+    ]
+
+
+def get_best_examples(group: Sequence[PolicySample]) -> Sequence[TrainExample]:
+    """Returns the examples of the sample with the highest reward, if it succeeded."""
+    best = max(group, key=lambda each: each.reward, default=None)
+    return best.examples if best and best.reward > SUCCESS else ()
+
+
+async def grpo_update(
+    learner: Learner[Any],
+    groups: Sequence[Sequence[PolicySample]],
+    advantages: Advantages = group_advantages,
+) -> None:
+    """Makes one policy-gradient update, and adds the best sample of each group to the replay.
+
+    Args:
+        learner: A learner with `PolicyGradientSettings`.
+        groups: The samples for each task, with their rewards.
+        advantages: Turns the rewards of one group into advantages. The default is GRPO's.
+    """
+    _require_settings(learner, PolicyGradientSettings)
+    examples = []
+    for group in groups:
+        learner.add_to_replay(get_best_examples(group))
+        examples += assign_advantages(group, learner.settings.clip, advantages)
+    await policy_gradient_update(learner, examples, [each for group in groups for each in group])
+
+
+async def policy_gradient_update(
+    learner: Learner[Any],
+    examples: Sequence[TrainExample],
+    samples: Sequence[PolicySample],
+    **options: Any,
+) -> None:
+    """Makes one policy-gradient update from examples that have their advantages.
+
+    Args:
+        learner: A learner with `PolicyGradientSettings`.
+        examples: If every advantage is 0, the batch is rejected as `no_signal`.
+        samples: The samples that they come from. The log gives their mean reward.
+        options: Further options of `Learner.update`, such as `cap`.
+    """
+    _require_settings(learner, PolicyGradientSettings)
+    if not samples:
+        raise Rejected("no_signal", "there was nothing to attempt")
+    reward = fmean(each.reward for each in samples)
+    summary = f"mean reward {reward:.3f} in {format_count(len(samples), 'sample')}"
+    if not any(each.advantage for each in examples):
+        raise Rejected("no_signal", f"{summary}, and none beat another for its task")
+    state, options = learner.state, learner.settings.loss_options() | options
+    await learner.update("policy", examples, summary, reference=state.reference, **options)
+    if not state.updates % learner.settings.refresh:
+        state.reference = learner.adapter

@@ -1,4 +1,4 @@
-"""The agent that is being trained, and the work that a learner's steps do with it."""
+"""The agent that a learner trains, and the operators that sample it and update it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from evograft.agents import LLMAgent
+from evograft.agents.harness import Harness
 from evograft.agents.tool_agent import ToolAgent
 from evograft.core.errors import Rejected
 from evograft.core.protocols import Executor, Operator, OperatorContext, Reward
@@ -28,17 +29,24 @@ from evograft.models.providers.local import LocalModel
 from evograft.scoring import scorer
 from evograft.scoring.number import majority_vote
 from evograft.storage.folder import AdapterStore, hash_adapter
-from evograft.training.policy import use_sampling
+from evograft.training.policy import PolicyModel, record_calls, use_sampling
 from evograft.training.trainer import TrainBatch, TrainedAdapter, Trainer
 from evograft.training.updates import TrainExample, UpdateConfig, pack_examples, unpack_examples
 
-ATTEMPT, SPEAK, TRAIN, RECHECK = "attempt", "speak", "train", "recheck"
-POLICY = "run"  # the role of the model that is trained
+SAMPLE_ANSWER, SAMPLE_REPLY, TRAIN, SCORE_EARLIER = "attempt", "speak", "train", "recheck"
+AGENT_ROLE, MODEL_ROLE = "run", "policy"  # the trained model's calls, inside the agent and alone
 
 
 @dataclass(frozen=True)
 class PolicySample:
-    """`examples` are its model calls, in order. One that failed may have none."""
+    """One sampled answer or episode.
+
+    Attributes:
+        output: The final answer. It is empty if the agent failed.
+        examples: The model calls that led to it, in order. One that failed may have none.
+        reward: Its score, or 0 if it was not scored.
+        trajectory: The episode, for an agent with tools.
+    """
 
     output: str
     examples: Sequence[TrainExample]
@@ -50,143 +58,179 @@ class PolicySample:
         return self.trajectory.actions if self.trajectory else ()
 
     @classmethod
-    def of(cls, outcome: StepOutcome) -> PolicySample:
-        found = from_json_data(PolicySample, json.loads(outcome.notes[ATTEMPT]))
-        return replace(found, examples=unpack_examples(json.loads(outcome.notes["examples"])))
+    def from_outcome(cls, outcome: StepOutcome) -> PolicySample:
+        sample = from_json_data(cls, json.loads(outcome.notes["attempt"]))
+        return replace(sample, examples=unpack_examples(json.loads(outcome.notes["examples"])))
 
-    def as_outcome(self, rollouts: tuple[Rollout, ...] = ()) -> StepOutcome:
-        parts = {ATTEMPT: replace(self, examples=()), "examples": pack_examples(self.examples)}
+    def to_outcome(self, *rollouts: Rollout) -> StepOutcome:
+        parts = {"attempt": replace(self, examples=()), "examples": pack_examples(self.examples)}
         return StepOutcome(rollouts, notes={name: redact(dumps(it)) for name, it in parts.items()})
 
 
 @dataclass(frozen=True)
 class TrainablePolicy:
-    """`agent` speaks through a `PolicyModel` of `model`. With no `reward`, there is no gold to go by."""
+    """The agent under training, with its model, its adapters and the executor that trains them."""
 
-    agent: LLMAgent | ToolAgent
+    agent: LLMAgent | ToolAgent  # its model is a `PolicyModel` of `model`
     model: Model
-    weights: AdapterStore
+    adapters: AdapterStore
     earlier: Sequence[EarlierRun]
     environment: str
-    reward: Reward | None
+    reward: Reward | None  # None if the tasks have no gold
     executor: Executor
 
     @property
     def can_train(self) -> bool:
         return isinstance(self.model, LocalModel)
 
-    @cached_property
-    def trainer(self) -> Trainer | None:
-        earlier = [example for each in self.earlier for example in each.examples]
-        return Trainer(self.model, earlier) if isinstance(self.model, LocalModel) else None
-
-    async def train(self, lesson: TrainBatch) -> TrainedAdapter:
-        assert self.trainer
-        made: TrainedAdapter = await self.executor.call("training", self.trainer, lesson)
-        return made
-
     @property
     def first_adapter(self) -> str | None:
         adapter = getattr(self.model, "adapter", None)
         return adapter and hash_adapter(adapter)
 
+    @cached_property
+    def trainer(self) -> Trainer | None:
+        examples = [example for run in self.earlier for example in run.examples]
+        return Trainer(self.model, examples) if isinstance(self.model, LocalModel) else None
+
+    async def train(self, batch: TrainBatch) -> TrainedAdapter:
+        assert self.trainer
+        trained: TrainedAdapter = await self.executor.call("training", self.trainer, batch)
+        return trained
+
     @property
     def lookups(self) -> dict[str, Callable[..., Awaitable[Any]]]:
-        return {TRAIN: self._train}
-
-    def enrolled(self, operators: Mapping[str, Operator], seals: bool) -> dict[str, Operator]:
-        """Each works under the adapter of its step's artifact, and need know nothing of it.
-
-        `seals` is whether the sealed tasks can be scored.
-        """
-
-        async def work(operator: Operator, step: Step, context: OperatorContext) -> StepOutcome:
-            with use_sampling(adapter=self.weights.of(step.artifact)):
-                return await operator(replace(step, artifact=step.artifact.harness), context)
-
-        unscored = [MEASURE] * (not self.reward) + [SEALED] * (not seals)
-        every = {**operators, **dict.fromkeys(unscored, _agreement)}
-        return {name: partial(work, operator) for name, operator in every.items()}
+        return {TRAIN: self._train_and_store}
 
     def operators(self) -> dict[str, Operator]:
-        return {ATTEMPT: _attempt, SPEAK: _speak, TRAIN: _train, RECHECK: self._recheck}
+        return {
+            SAMPLE_ANSWER: _sample_answer,
+            SAMPLE_REPLY: _sample_reply,
+            TRAIN: _train,
+            SCORE_EARLIER: self._score_earlier_task,
+        }
 
-    async def _train(self, order: Mapping[str, Any], seed: int) -> tuple[str, float]:
-        """The effect. It gives the new adapter's name, and the loss."""
-        weights = self.weights
-        weights.forget(order["discard"], order["retire"])
-        parent, reference = map(weights.named, (order["parent"], order["reference"]))
-        update, examples = (
-            from_json_data(UpdateConfig, order["update"]),
-            unpack_examples(order["examples"]),
-        )
-        made = await self.train(TrainBatch(update, examples, seed, parent, reference))
-        return await call_locally(weights.add, made.save), made.loss
+    def wrap_operators(
+        self, operators: Mapping[str, Operator], scores_sealed: bool
+    ) -> dict[str, Operator]:
+        """Makes each operator run with the adapter that its step's artifact names.
 
-    async def _recheck(self, step: Step, context: OperatorContext) -> StepOutcome:
-        """One task of an earlier run, asked and scored as it was then."""
+        Tasks that cannot be scored are measured by agreement instead.
+        """
+
+        async def run(operator: Operator, step: Step, context: OperatorContext) -> StepOutcome:
+            with use_sampling(adapter=self.adapters.of(step.artifact)):
+                return await operator(replace(step, artifact=step.artifact.harness), context)
+
+        operators = dict(operators)
+        if not self.reward:
+            operators[MEASURE] = _measure_agreement
+        if not scores_sealed:
+            operators[SEALED] = _measure_agreement
+        return {name: partial(run, operator) for name, operator in operators.items()}
+
+    enrolled = wrap_operators
+
+    async def _train_and_store(self, inputs: Mapping[str, Any], seed: int) -> tuple[str, float]:
+        """Deletes the files that are no longer needed, and returns the new adapter and its loss."""
+        self.adapters.forget(inputs["discard"], inputs["retire"])
+        parent, reference = map(self.adapters.named, (inputs["parent"], inputs["reference"]))
+        config = from_json_data(UpdateConfig, inputs["update"])
+        examples = unpack_examples(inputs["examples"])
+        trained = await self.train(TrainBatch(config, examples, seed, parent, reference))
+        return await call_locally(self.adapters.add, trained.save), trained.loss
+
+    async def _score_earlier_task(self, step: Step, context: OperatorContext) -> StepOutcome:
+        """Runs one task of an earlier run, with that run's instructions, reply limit and scorer."""
         run = self.earlier[step.inputs["run"]]
-        task, given = run.tasks[step.inputs["task"]], run.instructions
-        harness = given if isinstance(given, str) else SourceSnapshot("", True, given).render(given)
+        task, saved = run.tasks[step.inputs["task"]], run.instructions
+        harness = saved if isinstance(saved, str) else SourceSnapshot("", True, saved).render(saved)
         try:
             with use_sampling(max_tokens=run.max_tokens):
-                said = await context.work(POLICY, self.agent.run, harness, task)
+                answer = await context.work(AGENT_ROLE, self.agent.run, harness, task)
         except CallFailed:
-            return PolicySample("", ()).as_outcome()
-        output = said if isinstance(said, str) else Output.of(said)
+            return PolicySample("", ()).to_outcome()
+        output = answer if isinstance(answer, str) else Output.of(answer)
         score = await context.score(task, output, scorer(**run.scorer) if run.scorer else None)
-        return PolicySample("", (), score.reward).as_outcome()
+        return PolicySample("", (), score.reward).to_outcome()
 
 
-async def record_sample(
-    step: Step, context: OperatorContext, work: Callable[[], Awaitable[str]]
+async def _record_sample(
+    step: Step, context: OperatorContext, solve: Callable[[], Awaitable[str]]
 ) -> PolicySample:
-    """Samples the policy at the step's temperature, and keeps what it was asked and said."""
-    heard: list[TrainExample] = []
-    with use_sampling(temperature=step.inputs.get("temperature"), seed=context.seed, heard=heard):
+    """Calls `solve` at the step's temperature, and records the policy's calls."""
+    with record_calls(temperature=step.inputs.get("temperature"), seed=context.seed) as calls:
         try:
-            output = await work()
+            output = await solve()
         except CallFailed:
             output = ""
     trajectory = output.trajectory if isinstance(output, Output) else None
-    return PolicySample(str(output), heard, trajectory=trajectory)
+    return PolicySample(str(output), calls, trajectory=trajectory)
 
 
-async def _attempt(step: Step, context: OperatorContext) -> StepOutcome:
-    """At one of the run's tasks, or else at a `prompt`."""
-    (case,) = step.tasks or (-1,)
-    task = context.tasks[case] if step.tasks else Task(step.inputs["prompt"])
-    made = await record_sample(step, context, partial(context.solve, step.artifact, task))
+async def record_episode(
+    step: Step,
+    context: OperatorContext,
+    agent: ToolAgent,
+    harness: Harness,
+    role: str,
+    model: Model | None,
+    scored: bool = False,
+) -> PolicySample:
+    """Runs an episode from the state of the step's task, with `model` or else with the policy.
+
+    If the step has a `prompt`, the agent is given that, and never sees the task.
+    """
+    task = context.tasks[step.tasks[0]] if step.tasks else Task("")
+    prompt, actor = step.inputs.get("prompt"), PolicyModel(model) if model else None
+
+    def run_episode() -> Output:
+        with agent.episode(task, harness, model=actor) as episode:
+            if prompt is not None:
+                episode.task = Task(prompt)
+            return Output.of(episode.trajectory(episode.solve(), scored=scored))
+
+    with use_sampling(adapter=None) if model else use_sampling():
+        return await _record_sample(step, context, lambda: context.work(role, run_episode))
+
+
+async def _sample_answer(step: Step, context: OperatorContext) -> StepOutcome:
+    """Runs the agent on the step's task, or else on its `prompt`."""
+    (number,) = step.tasks or (-1,)
+    task = context.tasks[number] if step.tasks else Task(step.inputs["prompt"])
+    sample = await _record_sample(step, context, partial(context.solve, step.artifact, task))
     score = None
-    if step.inputs["scored"] and (made.output or made.trajectory):
-        output = Output.of(made.trajectory, made.output) if made.trajectory else made.output
+    if step.inputs["scored"] and (sample.output or sample.trajectory):
+        output = Output.of(sample.trajectory, sample.output) if sample.trajectory else sample.output
         score = await context.score(task, output)
-        made = replace(made, reward=score.reward)
-    return made.as_outcome((Rollout(case, "ok", score=score),))
+        sample = replace(sample, reward=score.reward)
+    return sample.to_outcome(Rollout(number, "ok", score=score))
 
 
-async def _agreement(step: Step, context: OperatorContext) -> StepOutcome:
-    """Takes the place of a measurement where there is no gold: do two samples agree?"""
-    (case,) = step.tasks
-    said = []
-    try:
-        for number in range(2):
-            with use_sampling(temperature=1.0, seed=context.seed + 1_000 * number, heard=[]):
-                said.append(await context.solve(step.artifact, context.tasks[case]))
-    except Rejected as fault:
-        status: Any = "failed" if isinstance(fault, CallFailed) else "lost"
-        return StepOutcome((Rollout(case, status, error=str(fault)),))
-    output = truncate("\n---\n".join(said), KEPT_CHARS)
-    return StepOutcome((Rollout(case, "ok", output, Score(float(majority_vote(said)[1] == 1))),))
-
-
-async def _speak(step: Step, context: OperatorContext) -> StepOutcome:
-    """A reply of the policy alone, with no instructions."""
+async def _sample_reply(step: Step, context: OperatorContext) -> StepOutcome:
+    """Sends the step's `chat` to the model alone, with no instructions and no tools."""
 
     async def reply() -> str:
-        return (await context.model("policy", step.inputs["chat"])).text
+        return (await context.model(MODEL_ROLE, step.inputs["chat"])).text
 
-    return (await record_sample(step, context, reply)).as_outcome()
+    return (await _record_sample(step, context, reply)).to_outcome()
+
+
+async def _measure_agreement(step: Step, context: OperatorContext) -> StepOutcome:
+    """Scores a task that has no gold: 1 if two samples give the same answer, and otherwise 0."""
+    (number,) = step.tasks
+    outputs = []
+    try:
+        for repeat in range(2):
+            # Recording gives each call within an episode a seed of its own.
+            with record_calls(temperature=1.0, seed=context.seed + 1_000 * repeat):
+                outputs.append(await context.solve(step.artifact, context.tasks[number]))
+    except Rejected as error:
+        status: Any = "failed" if isinstance(error, CallFailed) else "lost"
+        return StepOutcome((Rollout(number, status, error=str(error)),))
+    output = truncate("\n---\n".join(outputs), KEPT_CHARS)
+    score = Score(float(majority_vote(outputs)[1] == 1))
+    return StepOutcome((Rollout(number, "ok", output, score),))
 
 
 async def _train(step: Step, context: OperatorContext) -> StepOutcome:

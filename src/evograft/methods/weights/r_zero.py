@@ -8,29 +8,34 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import combinations
 from statistics import fmean
-from typing import NamedTuple
 
 from evograft.core.errors import Rejected, missing_extra
 from evograft.core.parsing import read_tag
-from evograft.core.settings import real, whole
 from evograft.core.text import format_count, tag_block
-from evograft.methods.base import Method, TaskProblem
-from evograft.methods.weights.grpo import (
-    PolicyGradient,
+from evograft.methods import (
+    Learner,
+    Method,
     PolicyGradientSettings,
     PolicyGradientState,
+    PolicySample,
+    TrainExample,
+    assign_advantages,
+    policy_gradient_update,
+    real,
+    together,
+    whole,
 )
-from evograft.methods.weights.policy import PolicySample
-from evograft.methods.weights.ttrl import by_majority
-from evograft.search.routine import together
-from evograft.training.updates import TrainExample, user_message
+from evograft.methods.weights.learner import get_best_examples
+from evograft.methods.weights.ttrl import MajorityVote, reward_majority
+from evograft.training.updates import user_message
 
-MALFORMED, ALIKE = -1.0, 0.5
-SHOWN, SHOWN_CHARS = 3, 1_000
 CHALLENGE = (
     "Set one new, hard question that has a single short answer. "
     "Reply like this: <question>the question</question>"
 )
+MALFORMED_REWARD = -1.0
+CLUSTER_DISTANCE = 0.5
+SHOWN_TASKS, SHOWN_CHARS = 3, 1_000
 
 
 @dataclass(frozen=True)
@@ -46,18 +51,88 @@ class RZeroSettings(PolicyGradientSettings):
 
 @dataclass
 class RZeroState(PolicyGradientState):
-    challenger: str | None = None
+    challenger: str | None = None  # its adapter. The head's is the solver's.
+
+    def other_adapters(self) -> list[str | None]:
+        return [self.reference, self.challenger]
 
 
-class MajorityVote(NamedTuple):
-    """The solver's samples for one question, each rewarded for agreeing with the majority."""
+class RZero(Learner[RZeroState]):
+    gate = "select"
 
-    samples: list[PolicySample]
-    agreement: float
+    def check_problem(self) -> None:
+        self.refuse_tools()
+        if not (find_spec("sacrebleu") and find_spec("scipy")):
+            raise missing_extra(self.problem.method, "train")
+
+    @property
+    def rollouts_per_update(self) -> int:
+        return int(self.settings.batch * (1 + self.settings.votes))
+
+    async def learn(self) -> None:
+        settings = self.settings
+        cycle = settings.challenger_updates + settings.solver_updates
+        if (self.turns - 1) % cycle < settings.challenger_updates:
+            await self._train_challenger()
+        else:
+            await self._train_solver()
+
+    def challenger_reward(self, vote: MajorityVote) -> float:
+        return min(vote.agreement, 1 - vote.agreement)
+
+    def solver_examples(self, vote: MajorityVote) -> list[TrainExample]:
+        return assign_advantages(vote.samples, self.settings.clip)
+
+    async def _train_challenger(self) -> None:
+        settings, state = self.settings, self.state
+        replies, questions = await self._sample_questions()
+        votes = await together(self._vote(each, settings.votes) for each in questions)
+        texts = [each or reply.output for each, reply in zip(questions, replies, strict=True)]
+        rewards = [
+            (self.challenger_reward(vote) if question else MALFORMED_REWARD) - penalty
+            for question, vote, penalty in zip(
+                questions, votes, repetition_penalties(texts), strict=True
+            )
+        ]
+        group = [replace(reply, reward=r) for reply, r in zip(replies, rewards, strict=True)]
+        examples = assign_advantages(group, settings.clip)
+        if not any(each.advantage for each in examples):
+            raise Rejected("no_signal", "no question of the challenger's beat another")
+        state.challenger, _ = await self.train_adapter(
+            state.challenger, "policy", examples, **settings.loss_options()
+        )
+        self.remark(f"The challenger learned, at a mean reward of {fmean(rewards):.3f}.")
+
+    async def _train_solver(self) -> None:
+        settings, (_, questions) = self.settings, await self._sample_questions()
+        distinct = dict.fromkeys(filter(None, questions))
+        votes = await together(self._vote(each, settings.group) for each in distinct)
+        low, high = settings.least_agreement, settings.most_agreement
+        if not (kept := [vote for vote in votes if vote.samples and low <= vote.agreement <= high]):
+            count = format_count(len(distinct), "question")
+            raise Rejected("no_signal", f"none of {count} was in reach")
+        for vote in kept:
+            self.add_to_replay(get_best_examples(vote.samples))
+        examples = [example for vote in kept for example in self.solver_examples(vote)]
+        await policy_gradient_update(self, examples, [s for vote in kept for s in vote.samples])
+
+    async def _sample_questions(self) -> tuple[list[PolicySample], list[str]]:
+        """Returns the challenger's replies, and the question in each, or "" if it has none."""
+        settings, state = self.settings, self.state
+        shown = self.random.sample(self.training, min(SHOWN_TASKS, len(self.training)))
+        blocks = (tag_block("like", self.problem.tasks[n].prompt, SHOWN_CHARS) for n in shown)
+        chat = user_message("\n\n".join(filter(None, [self.problem.goal, *blocks, CHALLENGE])))
+        replies = await self.sample_replies(chat, settings.batch, state.challenger)
+        questions = [(read_tag(each.output, "question") or "").strip() for each in replies]
+        state.practised += filter(None, questions)
+        return replies, questions
+
+    async def _vote(self, question: str, count: int) -> MajorityVote:
+        return reward_majority(await self.sample_answers(question, count) if question else [])
 
 
-def crowding(questions: Sequence[str]) -> list[float]:
-    """For each, the share of them all that is in its cluster, by the distance 1 - BLEU."""
+def repetition_penalties(questions: Sequence[str]) -> list[float]:
+    """Returns the share of all questions in each one's cluster, by the distance 1 - BLEU."""
     from sacrebleu import BLEU
     from scipy.cluster.hierarchy import fcluster, linkage
 
@@ -66,86 +141,9 @@ def crowding(questions: Sequence[str]) -> list[float]:
     bleu = BLEU(effective_order=True).sentence_score
     pairs = combinations(questions, 2)
     distances = [max(0, 1 - (bleu(a, [b]).score + bleu(b, [a]).score) / 200) for a, b in pairs]
-    clusters = fcluster(linkage(distances, "average"), ALIKE, "distance").tolist()
+    clusters = fcluster(linkage(distances, "average"), CLUSTER_DISTANCE, "distance").tolist()
     sizes = Counter(clusters)
     return [sizes[each] / len(questions) for each in clusters]
-
-
-class RZero(PolicyGradient[RZeroState]):
-    gold = "chooses"
-
-    def __init__(self, problem: TaskProblem, state: RZeroState) -> None:
-        super().__init__(problem, state)
-        self.refuse_tools()
-        if not (find_spec("sacrebleu") and find_spec("scipy")):
-            raise missing_extra(problem.method, "train")
-
-    @property
-    def appetite(self) -> int:
-        return int(self.settings.batch * (1 + self.settings.votes))
-
-    @property
-    def in_use(self) -> list[str | None]:
-        return [*super().in_use, self.state.challenger]
-
-    async def learn(self) -> None:
-        settings = self.settings
-        cycle = settings.challenger_updates + settings.solver_updates
-        if (self.standing.turns - 1) % cycle < settings.challenger_updates:
-            await self._train_the_challenger()
-        else:
-            await self._train_the_solver()
-
-    def worth(self, poll: MajorityVote) -> float:
-        """To the challenger."""
-        return min(poll.agreement, 1 - poll.agreement)
-
-    def lesson(self, poll: MajorityVote) -> list[TrainExample]:
-        """For the solver."""
-        return self.weighed(poll.samples)
-
-    async def _train_the_challenger(self) -> None:
-        replies, questions = await self._challenges()
-        polls = await together(self._poll(each, self.settings.votes) for each in questions)
-        crowds = crowding([asked or r.output for asked, r in zip(questions, replies, strict=True)])
-        rewarded = [
-            replace(reply, reward=(self.worth(poll) if asked else MALFORMED) - crowd)
-            for reply, asked, poll, crowd in zip(replies, questions, polls, crowds, strict=True)
-        ]
-        examples = self.weighed(rewarded)
-        if not any(each.advantage for each in examples):
-            raise Rejected("no_signal", "no question of the challenger's beat another")
-        made = await self.fit(self.state.challenger, self.gradient(), examples)
-        self.state.challenger, reward = made["name"], fmean(each.reward for each in rewarded)
-        self.remark(f"The challenger learned, at a mean reward of {reward:.3f}.")
-
-    async def _train_the_solver(self) -> None:
-        settings, (_, questions) = self.settings, await self._challenges()
-        asked = dict.fromkeys(filter(None, questions))
-        polls = await together(self._poll(each, settings.group) for each in asked)
-        low, high = settings.least_agreement, settings.most_agreement
-        if not (kept := [poll for poll in polls if poll.samples and low <= poll.agreement <= high]):
-            raise Rejected(
-                "no_signal", f"none of {format_count(len(asked), 'question')} was in reach"
-            )
-        for poll in kept:
-            self.remember_best(poll.samples)
-        examples = [example for poll in kept for example in self.lesson(poll)]
-        await self.reinforce(examples, [each for poll in kept for each in poll.samples])
-
-    async def _challenges(self) -> tuple[list[PolicySample], list[str]]:
-        """The replies, and the question in each, which is empty if it is malformed."""
-        shown = self.random.sample(self.training, min(SHOWN, len(self.training)))
-        like = (tag_block("like", self.problem.tasks[n].prompt, SHOWN_CHARS) for n in shown)
-        chat = user_message("\n\n".join(filter(None, [self.problem.goal, *like, CHALLENGE])))
-        replies = await self.replies(chat, self.settings.batch, self.state.challenger)
-        questions = [(read_tag(each.output, "question") or "").strip() for each in replies]
-        self.state.practised += [each for each in questions if each]
-        return replies, questions
-
-    async def _poll(self, question: str, count: int) -> MajorityVote:
-        samples = await self.attempts(question, count * bool(question), self.settings.temperature)
-        return MajorityVote(*by_majority(samples))
 
 
 METHOD = Method(

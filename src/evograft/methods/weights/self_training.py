@@ -1,4 +1,4 @@
-"""How likely a local model finds each of a few replies. It is a request like any other."""
+"""Self-training: the model's most confident answers to unlabelled inputs become its examples."""
 
 from __future__ import annotations
 
@@ -13,81 +13,29 @@ from typing import TYPE_CHECKING, Any
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, Rejected
 from evograft.core.protocols import Operator, OperatorContext
-from evograft.core.settings import real, text_list, whole
+from evograft.core.settings import text_list
 from evograft.core.steps import Step, StepOutcome
-from evograft.methods.base import Method, TaskProblem
-from evograft.methods.weights.learner import TrainState
-from evograft.methods.weights.supervised import Sft, SftSettings
+from evograft.methods import (
+    Learner,
+    Method,
+    SftSettings,
+    TrainExample,
+    TrainState,
+    real,
+    sft_update,
+    together,
+    whole,
+)
 from evograft.models.base import Model
 from evograft.models.decoding import can_pack
 from evograft.models.providers.local import LocalModel, apply_adapter
 from evograft.scoring.number import extract_answer, majority_vote
-from evograft.search.routine import together
 from evograft.training.policy import sampling_params
-from evograft.training.updates import TrainExample
 
 if TYPE_CHECKING:
     from evograft.training.lora import TokenizedExample
 
-WEIGH = "weigh"
-
-
-@dataclass
-class _LikelihoodRequest:
-    network: Any
-    texts: Sequence[TokenizedExample]
-    weights: list[float] = field(default_factory=list)
-
-
-class LabelLikelihoodModel(Model):
-    """Its reply is a JSON list: the log-probability that the policy's begins with each choice."""
-
-    def __init__(self, model: LocalModel, choices: Sequence[str]) -> None:
-        super().__init__(model.name)
-        self._model, self._choices = model, choices
-        self._waiting: deque[_LikelihoodRequest] = deque()
-
-    def send(self, request: Request) -> Reply:
-        from evograft.training.lora import TokenizedExample
-
-        loaded, prompt = self._model.loaded(), tuple(self._model.encode(request)[1])
-        encode = loaded.tokenizer.encode
-        texts = [
-            TokenizedExample(prompt, (*encode(each, add_special_tokens=False),))
-            for each in self._choices
-        ]
-        if max(len(each.whole) for each in texts) > loaded.window:
-            raise ProviderError(f"The prompt does not fit the window of {self.name}.", "request")
-        network = apply_adapter(
-            loaded.network, sampling_params().adapter or self._model.adapter
-        ).network
-        self._waiting.append(asked := _LikelihoodRequest(network, texts))
-        loaded.worker.submit(partial(self._weigh, asked)).result()
-        return Reply(json.dumps(asked.weights), usage=self.worst_case(request))
-
-    def _weigh(self, own: _LikelihoodRequest) -> None:
-        """With all the others that are waiting, since their prompts mostly start alike."""
-        import torch
-
-        from evograft.training.lora import log_probs, passes
-
-        if own.weights:
-            return
-        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        self._waiting.extend(each for each in waiting if each.network is not own.network)
-        group = [own, *(e for e in waiting if e.network is own.network and e is not own)]
-        texts = [text for each in group for text in each.texts]
-        found: dict[TokenizedExample, float] = {}
-        with torch.inference_mode():
-            for some in passes(texts, can_pack(own.network)):
-                logs = log_probs(own.network, [texts[number] for number in some])
-                found |= {texts[n]: log.sum().item() for n, log in zip(some, logs, strict=True)}
-        for each in group:
-            each.weights = [found[text] for text in each.texts]
-
-    def worst_case(self, request: Request) -> ReplyUsage:
-        read = len(self._model.encode(request)[1])
-        return ReplyUsage(read + sum(map(self._model.count_tokens, self._choices)), 0, 0.0)
+SCORE_LABELS = "weigh"
 
 
 @dataclass(frozen=True)
@@ -101,79 +49,137 @@ class SelfTrainingSettings(SftSettings):
     temperature: float = real(1.0, high=2)
 
 
-def surest(log_probs: Sequence[Sequence[float]], keep: float) -> list[tuple[int, int]]:
-    """Rows with their labels: as many of each label, after its prior is divided out.
+class SelfTraining(Learner[TrainState]):
+    gate = "off"
 
-    A model favours some labels whatever the input, and would otherwise teach itself that.
-    """
-    chances = [_shares([math.exp(each - max(row)) for each in row]) for row in log_probs]
-    priors = [sum(column) or 1.0 for column in zip(*chances, strict=True)]
-    fair = [_shares([p / prior for p, prior in zip(row, priors, strict=True)]) for row in chances]
-    chosen: list[tuple[int, int]] = []
-    for label in range(len(priors)):
-        own = [(-row[label], n) for n, row in enumerate(fair) if row.index(max(row)) == label]
-        chosen += [(n, label) for _, n in sorted(own)[: math.ceil(keep * len(fair) / len(priors))]]
-    return sorted(chosen)
-
-
-def _shares(weights: Sequence[float]) -> list[float]:
-    total = sum(weights)
-    return [each / total for each in weights]
-
-
-async def _weigh(step: Step, context: OperatorContext) -> StepOutcome:
-    return StepOutcome(notes={WEIGH: (await context.model(WEIGH, step.inputs["chat"])).text})
-
-
-class SelfTraining(Sft[TrainState]):
-    gold = "unread"
-
-    def __init__(self, problem: TaskProblem, state: TrainState) -> None:
-        super().__init__(problem, state)
+    def check_problem(self) -> None:
         if labels := self.settings.labels:
             self.refuse_tools()
             if len({*labels}) < max(2, len(labels)):
                 raise InputError(f"labels must be two or more that differ, not {labels!r:.60}.")
 
     def operators(self) -> dict[str, Operator]:
-        return super().operators() | {WEIGH: _weigh}
+        return super().operators() | {SCORE_LABELS: _score_labels}
 
     def models(self) -> dict[str, Any]:
-        assert isinstance(self.trainable.model, LocalModel)
-        return super().models() | {
-            WEIGH: LabelLikelihoodModel(self.trainable.model, self.settings.labels)
-        }
+        model = self.trainable.model
+        assert isinstance(model, LocalModel)
+        return super().models() | {SCORE_LABELS: LabelLikelihoodModel(model, self.settings.labels)}
 
     @property
-    def appetite(self) -> int:
+    def rollouts_per_update(self) -> int:
         settings = self.settings
         return min(settings.batch, len(self.training)) * (1 if settings.labels else settings.votes)
 
     async def learn(self) -> None:
         if self.settings.labels:
-            examples = await self._labelled(self.next_batch())
+            examples = await self._label_by_likelihood(self.next_batch())
         else:
-            found = await together(map(self._voted, self.next_batch()))
-            examples = [example for each in found for example in each]
+            by_task = await together(map(self._label_by_vote, self.next_batch()))
+            examples = [example for each in by_task for example in each]
         if not examples:
             raise Rejected("no_signal", "the model was sure of no answer")
-        await self.imitate(examples, "pseudo-label")
+        await sft_update(self, examples, "pseudo-label")
 
-    async def _labelled(self, tasks: Sequence[int]) -> list[TrainExample]:
-        chats, labels = [*map(self.chat_for, tasks)], self.settings.labels
-        steps = [Step(WEIGH, self.head.artifact, inputs={"chat": chat}) for chat in chats]
-        outcomes = zip(chats, await self.perform(steps), strict=True)
-        weighed = [(chat, json.loads(each.notes[WEIGH])) for chat, each in outcomes if each.notes]
-        chosen = surest([row for _, row in weighed], self.settings.keep)
-        return [TrainExample(weighed[row][0], labels[label]) for row, label in chosen]
-
-    async def _voted(self, task: int) -> Sequence[TrainExample]:
-        """One of the samples that reach the majority's answer, reasoning and all."""
-        samples = await self.attempts(task, self.settings.votes, self.settings.temperature)
+    async def _label_by_vote(self, task: int) -> Sequence[TrainExample]:
+        """Returns one sample that reaches the majority's answer, with its reasoning."""
+        settings = self.settings
+        samples = await self.sample_answers(task, settings.votes, scored=False)
         answer, share = majority_vote([each.output for each in samples])
-        if not answer or share < self.settings.agreement:
+        if not answer or share < settings.agreement:
             return []
         return next(each for each in samples if extract_answer(each.output) == answer).examples
+
+    async def _label_by_likelihood(self, tasks: Sequence[int]) -> list[TrainExample]:
+        chats, labels = [*map(self.build_chat, tasks)], self.settings.labels
+        steps = [Step(SCORE_LABELS, self.head.artifact, inputs={"chat": chat}) for chat in chats]
+        outcomes = zip(chats, await self.run_steps(steps), strict=True)
+        rows = [(chat, json.loads(it.notes[SCORE_LABELS])) for chat, it in outcomes if it.notes]
+        chosen = select_confident([log_probs for _, log_probs in rows], self.settings.keep)
+        return [TrainExample(rows[row][0], labels[label]) for row, label in chosen]
+
+
+def select_confident(log_probs: Sequence[Sequence[float]], keep: float) -> list[tuple[int, int]]:
+    """Returns (row, label) for the most confident `keep` of the rows, equally many per label.
+
+    Each label's prior is divided out first. A model favours some labels whatever the input, and
+    training would otherwise strengthen that bias.
+    """
+    raw = [_normalize([math.exp(each - max(row)) for each in row]) for row in log_probs]
+    priors = [sum(column) or 1.0 for column in zip(*raw, strict=True)]
+    rows = [_normalize([p / prior for p, prior in zip(row, priors, strict=True)]) for row in raw]
+    chosen: list[tuple[int, int]] = []
+    for label in range(len(priors)):
+        own = [(-row[label], n) for n, row in enumerate(rows) if row.index(max(row)) == label]
+        chosen += [(n, label) for _, n in sorted(own)[: math.ceil(keep * len(rows) / len(priors))]]
+    return sorted(chosen)
+
+
+def _normalize(weights: Sequence[float]) -> list[float]:
+    total = sum(weights)
+    return [each / total for each in weights]
+
+
+async def _score_labels(step: Step, context: OperatorContext) -> StepOutcome:
+    reply = await context.model(SCORE_LABELS, step.inputs["chat"])
+    return StepOutcome(notes={SCORE_LABELS: reply.text})
+
+
+@dataclass
+class _LikelihoodRequest:
+    network: Any
+    texts: Sequence[TokenizedExample]
+    log_probs: list[float] = field(default_factory=list)
+
+
+class LabelLikelihoodModel(Model):
+    """Replies with a JSON list: the log-probability that the policy's reply starts with each label.
+
+    It is a model so that its calls are budgeted, recorded and replayed like any others.
+    """
+
+    def __init__(self, model: LocalModel, labels: Sequence[str]) -> None:
+        super().__init__(model.name)
+        self._model, self._labels = model, labels
+        self._waiting: deque[_LikelihoodRequest] = deque()
+
+    def send(self, request: Request) -> Reply:
+        from evograft.training.lora import TokenizedExample
+
+        loaded, prompt = self._model.loaded(), tuple(self._model.encode(request)[1])
+        labels = (loaded.tokenizer.encode(each, add_special_tokens=False) for each in self._labels)
+        texts = [TokenizedExample(prompt, tuple(each)) for each in labels]
+        if max(len(each.tokens) for each in texts) > loaded.window:
+            raise ProviderError(f"The prompt does not fit the window of {self.name}.", "request")
+        adapter = sampling_params().adapter or self._model.adapter
+        pending = _LikelihoodRequest(apply_adapter(loaded.network, adapter).network, texts)
+        self._waiting.append(pending)
+        loaded.worker.submit(partial(self._compute, pending)).result()
+        return Reply(json.dumps(pending.log_probs), usage=self.worst_case(request))
+
+    def _compute(self, own: _LikelihoodRequest) -> None:
+        """Batches `own` with the other waiting requests, since their prompts share a prefix."""
+        import torch
+
+        from evograft.training.lora import log_probs, split_passes
+
+        if own.log_probs:
+            return
+        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        self._waiting.extend(each for each in waiting if each.network is not own.network)
+        batch = [own, *(e for e in waiting if e.network is own.network and e is not own)]
+        texts = [text for each in batch for text in each.texts]
+        totals: dict[TokenizedExample, float] = {}
+        with torch.inference_mode():
+            for numbers in split_passes(texts, can_pack(own.network)):
+                logs = log_probs(own.network, [texts[number] for number in numbers])
+                totals |= {texts[n]: log.sum().item() for n, log in zip(numbers, logs, strict=True)}
+        for each in batch:
+            each.log_probs = [totals[text] for text in each.texts]
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        prompt_tokens = len(self._model.encode(request)[1])
+        return ReplyUsage(prompt_tokens + sum(map(self._model.count_tokens, self._labels)), 0, 0.0)
 
 
 METHOD = Method(
@@ -189,5 +195,5 @@ METHOD = Method(
     settings=SelfTrainingSettings,
     trains="always",
     needs_gold=False,
-    on_tasks=SelfTraining.assembler(TrainState),
+    on_tasks=SelfTraining.assembler(),
 )

@@ -1,7 +1,7 @@
-"""SIA: a harness method and a learner take turns, each for as long as it pays.
+"""SIA: a harness method and a learner alternate, each for as long as it improves the result.
 
-Each runs as the search that it always is, on all but the validation tasks. What it has after each
-round is measured on those, and only then is the pair of harness and adapter committed.
+Each side is its usual search, run through ask and tell on all but the validation tasks. After each
+round its latest version is measured on those, and only then is the pair committed.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ from evograft.agents.solvers import PROMPT
 from evograft.core.artifact import ADAPTER_KEY, METHOD_KEY, Artifact, Diff
 from evograft.core.errors import unknown_name
 from evograft.core.protocols import Search
-from evograft.core.settings import nested_settings, parse_settings, whole
+from evograft.core.settings import nested_settings, parse_settings
 from evograft.core.steps import DECIDE, RunLimits, RunProgress, SearchDone, Step, StepOutcome
 from evograft.core.text import format_count
 from evograft.engine.final_eval import ResultExtras
-from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods import Method, Proposal, Routine, ValidationSplit, whole
+from evograft.methods.base import MethodParts, TaskProblem
 from evograft.methods.registry import METHODS, get_method, list_methods
-from evograft.methods.routine import Proposal, Routine, mean_score
+from evograft.methods.routine import mean_score
 
 HARNESS, LEARNER = SIDES = "harness", "learner"
-VALIDATION_SHARE, MOST_VALIDATION = 0.2, 40
-_PACE = {HARNESS: RunLimits(4, 8), LEARNER: RunLimits(32, 32)}
+_LIMITS = {HARNESS: RunLimits(4, 8), LEARNER: RunLimits(32, 32)}
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,12 @@ class SiaSettings:
 
     def __post_init__(self) -> None:
         for side in SIDES:
-            if _side_of(name := getattr(self, side)) != side:
-                raise unknown_name(side, name, (n for n in METHODS if _side_of(n) == side))
+            if _get_side(name := getattr(self, side)) != side:
+                raise unknown_name(side, name, (n for n in METHODS if _get_side(n) == side))
 
 
-def _side_of(name: str) -> str | None:
+def _get_side(name: str) -> str | None:
+    """Returns the side that this method can take, if any."""
     if name == "sia" or (name not in METHODS and name not in list_methods()):
         return None
     method = get_method(name)
@@ -55,51 +56,57 @@ def _side_of(name: str) -> str | None:
 
 @dataclass
 class SiaPhase:
-    """One side's spell. `search` is its saved state, and `latest` what it last committed."""
+    """The progress of one side's search, from when it starts until the other side takes over."""
 
     number: int
     start: Artifact
-    latest: Artifact
-    measured: str
-    search: str = ""
-    barren: int = 0  # its steps since the pair last gained
-    paid: bool = False
-    against: str = ""  # the best pair that it knows of, which only a recovery changes unseen
+    latest: Artifact  # what the search last committed
+    measured: str  # the id of the last version that was validated
+    search: str = ""  # the search's saved state
+    barren: int = 0  # steps since the last gain on validation
+    paid: bool = False  # whether it has gained at all
+    against: str = ""  # the id of the best pair after its last round. A recovery may replace that.
 
     @property
     def side(self) -> str:
         return SIDES[self.number % 2]
 
+    def pair(self, artifact: Artifact) -> Artifact:
+        """Adds the adapter to a harness method's artifact. A learner's holds both already."""
+        adapter = Diff({ADAPTER_KEY: self.start.get(ADAPTER_KEY)})
+        return artifact.apply(adapter) if self.side == HARNESS else artifact
+
 
 @dataclass
 class SiaState:
     phase: SiaPhase | None = None
-    fruitless: int = 0  # phases in a row
-    commits: dict[str, int] = field(default_factory=dict)
-    epilogue: ResultExtras = field(default_factory=ResultExtras)
+    fruitless: int = 0  # consecutive phases with no gain
+    commits: dict[str, int] = field(default_factory=dict)  # by side
+    epilogue: ResultExtras = field(default_factory=ResultExtras)  # the learner's, at its last gain
 
 
 class Sia(Routine[SiaState]):
-    @property
-    def validation(self) -> range:
-        """The last tasks, so that the others keep their numbers."""
-        tasks = len(self.problem.tasks)
-        usual = min(round(VALIDATION_SHARE * tasks), MOST_VALIDATION)
-        return range(tasks - max(1, min(self.settings.validation or usual, tasks - 1)), tasks)
+    """A turn is one round of the current side."""
+
+    split = ValidationSplit(share=0.2, most=40)
 
     @property
-    def needs(self) -> int:
+    def validation(self) -> range:
+        """The last tasks, so that the others have the same numbers in each side's search."""
+        count = len(self.problem.tasks)
+        return range(count - self.split.size(count, self.settings.validation), count)
+
+    @property
+    def min_steps(self) -> int:
         return 2 * len(self.validation)
 
     def build_side(self, side: str, start: Artifact, seed: int = 0) -> MethodParts:
         method = get_method(name := getattr(self.settings, side))
         settings = parse_settings(method.settings, getattr(self.settings, f"{side}_settings"))
-        if side == HARNESS:  # a recipe is searched for again, from the prompt that it holds
-            start = (
-                Artifact({self.problem.home: start[PROMPT]})
-                if METHOD_KEY in start
-                else start.harness
-            )
+        if side == HARNESS and METHOD_KEY in start:  # a recipe starts again from its prompt
+            start = Artifact({self.problem.default_key: start[PROMPT]})
+        elif side == HARNESS:
+            start = start.harness
         tasks = self.problem.tasks[: self.validation.start] or self.problem.tasks
         changes = {"start": start, "tasks": tasks, "seed": seed, "settings": settings}
         assemble = method.on_tasks or method.on_agents
@@ -107,28 +114,41 @@ class Sia(Routine[SiaState]):
         return assemble(replace(self.problem, method=name, **changes))
 
     async def begin(self) -> None:
-        self.standing.score = mean_score(await self.validate(self.start.artifact))
-        self._open(0)
+        self.status.score = mean_score(await self.validate(self.start.artifact))
+        self._start_phase(0)
 
     async def turn(self) -> None:
         state, phase = self.state, self.state.phase
         assert phase
-        parts = self._resumed(phase)
-        over = await self._round(parts.search, phase)
+        parts = self._restore_side(phase)
+        is_over = await self._run_round(parts.search, phase)
         phase.search = parts.search.state()
-        if phase.latest.id != phase.measured and await self._gains(phase):
+        if phase.latest.id != phase.measured and await self._commit_if_better(phase):
+            phase.barren, phase.paid = 0, True
             state.commits[phase.side] = state.commits.get(phase.side, 0) + 1
-            state.epilogue = parts.epilogue() if phase.side == LEARNER else state.epilogue
-        phase.against = self.standing.best.id
-        if over:
+            if phase.side == LEARNER:
+                state.epilogue = parts.epilogue()
+        phase.against = self.latest.id
+        if is_over:
             state.fruitless = 0 if phase.paid else state.fruitless + 1
-            if state.fruitless >= len(SIDES) and not self._is_short:
+            is_out_of_budget = self.steps_left is not None and self.steps_left < self.settings.round
+            if state.fruitless >= len(SIDES) and not is_out_of_budget:
                 self.end("patience")
-            self._open(phase.number + 1)
+            self._start_phase(phase.number + 1)
 
-    def _resumed(self, phase: SiaPhase) -> MethodParts:
-        """After an upgrade, a side starts again from the latest that was committed."""
-        best, seed = self.standing.best, self.problem.seed + phase.number
+    def result_extras(self) -> ResultExtras:
+        extras, commits = self.state.epilogue, self.state.commits
+        gains = (f"{format_count(commits.get(side, 0), 'gain')} by the {side}" for side in SIDES)
+        return replace(extras, notes=[f"On validation: {', '.join(gains)}.", *extras.notes])
+
+    def _start_phase(self, number: int) -> None:
+        best = self.latest
+        self.state.phase = phase = SiaPhase(number, best, best, best.id, against=best.id)
+        self.remark(f"It is the turn of {getattr(self.settings, phase.side)}, the {phase.side}.")
+
+    def _restore_side(self, phase: SiaPhase) -> MethodParts:
+        """Rebuilds the search. If an upgrade broke its state, it restarts from its last commit."""
+        best, seed = self.latest, self.problem.seed + phase.number
         if phase.against not in ("", best.id):
             phase.start, phase.latest, phase.measured, phase.search = best, best, best.id, ""
         parts = self.build_side(phase.side, phase.start, seed)
@@ -140,35 +160,18 @@ class Sia(Routine[SiaState]):
             return self.build_side(phase.side, phase.start, seed)
         return parts
 
-    def _open(self, number: int) -> None:
-        best = self.standing.best
-        self.state.phase = phase = SiaPhase(number, best, best, best.id, against=best.id)
-        self.remark(f"It is the turn of {getattr(self.settings, phase.side)}, the {phase.side}.")
-
-    @property
-    def _is_short(self) -> bool:
-        """Whether it is the budget that cuts phases off."""
-        return self.left is not None and self.left < self.settings.round
-
-    async def _round(self, search: Search, phase: SiaPhase) -> bool:
-        """Whether the search is over. Its budget is what it may spend with no gain."""
-        weights, goal = (
-            Diff({ADAPTER_KEY: phase.start.get(ADAPTER_KEY)}),
-            phase.barren + self.settings.round,
-        )
-
-        def paired(artifact: Artifact) -> Artifact:
-            return artifact.apply(weights) if phase.side == HARNESS else artifact
-
-        while phase.barren < goal:
-            steps, answer = self._wave(search, phase)
+    async def _run_round(self, search: Search, phase: SiaPhase) -> bool:
+        """Runs about `round` of the search's steps, and returns whether the search is over."""
+        end = phase.barren + self.settings.round
+        while phase.barren < end:
+            steps, is_done = self._ask_steps(search, phase)
             if not steps:
-                phase.latest = (
-                    paired(search.best()) if isinstance(answer, SearchDone) else phase.latest
-                )
+                if is_done:
+                    phase.latest = phase.pair(search.best())
                 return True
-            work = [replace(s, artifact=paired(s.artifact)) for s in steps if s.operator != DECIDE]
-            outcomes = iter(await self.perform(work))
+            work = [s for s in steps if s.operator != DECIDE]
+            paired = [replace(step, artifact=phase.pair(step.artifact)) for step in work]
+            outcomes = iter(await self.run_steps(paired))
             phase.barren += len(work)
             for step in steps:
                 outcome = StepOutcome() if step.operator == DECIDE else next(outcomes)
@@ -176,39 +179,33 @@ class Sia(Routine[SiaState]):
                     if decision.kind not in ("proposed", "promoted"):
                         self.remark(f"The {phase.side} {decision.kind}: {decision.summary}")
                     if decision.artifact is not None:
-                        phase.latest = paired(decision.artifact)
+                        phase.latest = phase.pair(decision.artifact)
         return False
 
-    def _wave(self, search: Search, phase: SiaPhase) -> tuple[list[Step], object]:
-        limits, left = (
-            _PACE[phase.side],
-            self.settings.patience * self.settings.round - phase.barren,
-        )
-        if self.left is not None:
-            left = min(left, self.left - len(self.validation) - limits.max_concurrency)
+    def _ask_steps(self, search: Search, phase: SiaPhase) -> tuple[list[Step], bool]:
+        """Returns the steps that can run at once, and whether the search says that it is done.
+
+        The search's budget is the number of steps that it may still take without a gain.
+        """
+        limits = _LIMITS[phase.side]
+        left = self.settings.patience * self.settings.round - phase.barren
+        if self.steps_left is not None:
+            left = min(left, self.steps_left - len(self.validation) - limits.max_concurrency)
         steps: list[Step] = []
-        answer: object = None
         while len(steps) < limits.max_concurrency:
             answer = search.ask(RunProgress(limits, len(steps), max(0, left - len(steps))))
             if not isinstance(answer, Step):
-                break
+                return steps, isinstance(answer, SearchDone)
             steps.append(answer)
-        return steps, answer
+        return steps, False
 
-    async def _gains(self, phase: SiaPhase) -> bool:
-        name, best = getattr(self.settings, phase.side), self.standing.best
-        about = f"New weights, by {name}" if phase.side == LEARNER else ""
-        proposal = self.propose(Proposal(best), phase.latest, name, about)
+    async def _commit_if_better(self, phase: SiaPhase) -> bool:
+        name, best = getattr(self.settings, phase.side), self.latest
+        summary = f"New weights, by {name}" if phase.side == LEARNER else ""
+        proposal = self.propose(Proposal(best), phase.latest, name, summary)
         phase.measured, scores = phase.latest.id, await self.validate(phase.latest)
         self.admit(proposal, scores)
-        if gained := self.standing.best != best:
-            phase.barren, phase.paid = 0, True
-        return gained
-
-    def epilogue(self) -> ResultExtras:
-        found, commits = self.state.epilogue, self.state.commits
-        shares = (f"{format_count(commits.get(side, 0), 'gain')} by the {side}" for side in SIDES)
-        return replace(found, notes=[f"On validation: {', '.join(shares)}.", *found.notes])
+        return self.latest != best
 
 
 def assemble(problem: TaskProblem) -> MethodParts:

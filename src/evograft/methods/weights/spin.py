@@ -1,48 +1,55 @@
-"""SPIN: the model learns to prefer a demonstration to what its last version would have said."""
+"""SPIN: trains the model to prefer each gold answer to its previous version's answer."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 from evograft.core.errors import Rejected
-from evograft.core.settings import real, whole
 from evograft.core.text import format_count
-from evograft.methods.base import Method
-from evograft.methods.weights import supervised
-from evograft.methods.weights.learner import TrainState
-from evograft.search.routine import together
-from evograft.training.updates import TrainExample
+from evograft.methods import (
+    Learner,
+    Method,
+    SftSettings,
+    TrainExample,
+    TrainState,
+    real,
+    together,
+    whole,
+)
+from evograft.methods.weights.supervised import build_gold_example, require_gold_answers
 
 
 @dataclass(frozen=True)
-class SpinSettings(supervised.SftSettings):
+class SpinSettings(SftSettings):
     updates: int | None = whole(4)
     learning_rate: float = real(5e-5, low=1e-9)
     beta: float = real(0.1, low=1e-6, high=100)
     temperature: float = real(1.0, high=2)
 
 
-class Spin(supervised.GoldAnswerSft):
+class Spin(Learner[TrainState]):
+    def check_problem(self) -> None:
+        require_gold_answers(self)
+
     @property
-    def appetite(self) -> int:
+    def rollouts_per_update(self) -> int:
         return int(min(self.settings.batch, len(self.training)))
 
     async def learn(self) -> None:
-        """One round. The adapter that it starts from is both the opponent and the reference."""
+        """Plays one round. The adapter that it starts from is the opponent and the reference."""
         settings = self.settings
-        if not (pairs := [*filter(None, await together(map(self._pair, self.next_batch())))]):
+        pairs = [*filter(None, await together(map(self._sample_pair, self.next_batch())))]
+        if not pairs:
             raise Rejected("no_signal", "the model already writes the demonstrations")
-        self.remember(pairs)
+        self.add_to_replay(pairs)
         options = {"beta": settings.beta, "batch": settings.step_batch, "optimiser": "RMSprop"}
-        await self.update(
-            self.recipe("preference", **options), pairs, format_count(len(pairs), "pair")
-        )
+        await self.update("preference", pairs, format_count(len(pairs), "pair"), **options)
 
-    async def _pair(self, task: int) -> TrainExample | None:
-        shown = self.demonstration(task)
-        for own in await self.attempts(task, 1, self.settings.temperature):
-            if own.examples and own.output != shown.reply:
-                return replace(shown, worse=own.output)
+    async def _sample_pair(self, task: int) -> TrainExample | None:
+        gold = build_gold_example(self, task)
+        for sample in await self.sample_answers(task, 1, scored=False):
+            if sample.examples and sample.output != gold.reply:
+                return replace(gold, worse=sample.output)
         return None
 
 
@@ -57,5 +64,5 @@ METHOD = Method(
     ),
     settings=SpinSettings,
     trains="always",
-    on_tasks=Spin.assembler(TrainState),
+    on_tasks=Spin.assembler(),
 )

@@ -1,20 +1,22 @@
-"""TTRL: GRPO in which the majority of the model's own samples stands in for the gold answer."""
+"""TTRL: GRPO in which the majority of the model's own samples replaces the gold answer."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from evograft.core.settings import whole
-from evograft.methods.base import Method
-from evograft.methods.weights.grpo import (
-    PolicyGradient,
+from evograft.methods import (
+    Learner,
+    Method,
     PolicyGradientSettings,
     PolicyGradientState,
+    PolicySample,
+    grpo_update,
+    together,
+    whole,
 )
-from evograft.methods.weights.policy import PolicySample
 from evograft.scoring.number import extract_answer, majority_vote
-from evograft.search.routine import together
 
 
 @dataclass(frozen=True)
@@ -22,27 +24,34 @@ class TtrlSettings(PolicyGradientSettings):
     votes: int = whole(16, low=2, high=1_024)
 
 
-def by_majority(samples: Sequence[PolicySample]) -> tuple[list[PolicySample], float]:
-    """Each rewarded for giving the commonest answer, and the share that gives it."""
+class MajorityVote(NamedTuple):
+    samples: list[PolicySample]  # each has the reward 1 if it gives the commonest answer
+    agreement: float  # the share that do
+
+
+def reward_majority(samples: Sequence[PolicySample]) -> MajorityVote:
     label, share = majority_vote([each.output for each in samples])
-    agrees = (bool(label) and extract_answer(each.output) == label for each in samples)
-    return [replace(s, reward=float(it)) for s, it in zip(samples, agrees, strict=True)], share
+    rewarded = [
+        replace(each, reward=float(bool(label) and extract_answer(each.output) == label))
+        for each in samples
+    ]
+    return MajorityVote(rewarded, share)
 
 
-class Ttrl(PolicyGradient[PolicyGradientState]):
-    gold = "unread"
+class Ttrl(Learner[PolicyGradientState]):
+    gate = "off"
 
     @property
-    def appetite(self) -> int:
+    def rollouts_per_update(self) -> int:
         return int(self.settings.batch * self.settings.votes)
 
     async def learn(self) -> None:
-        await self.reinforce_groups(await together(map(self._group, self.next_batch())))
+        await grpo_update(self, await together(map(self._sample_group, self.next_batch())))
 
-    async def _group(self, task: int) -> list[PolicySample]:
-        settings = self.settings
-        voted, _ = by_majority(await self.attempts(task, settings.votes, settings.temperature))
-        return voted[: settings.group]  # they are independent, so any are a fair draw
+    async def _sample_group(self, task: int) -> list[PolicySample]:
+        """Returns the first `group` of the samples. They are independent, so that is unbiased."""
+        votes = await self.sample_answers(task, self.settings.votes, scored=False)
+        return reward_majority(votes).samples[: self.settings.group]
 
 
 METHOD = Method(
@@ -57,5 +66,5 @@ METHOD = Method(
     settings=TtrlSettings,
     trains="always",
     needs_gold=False,
-    on_tasks=Ttrl.assembler(PolicyGradientState),
+    on_tasks=Ttrl.assembler(),
 )

@@ -1,9 +1,8 @@
-"""Test-time training: each task gets an adapter of its own, trained on its demonstrations."""
+"""Test-time training: trains a temporary adapter for each task, on the task's demonstrations."""
 
 from __future__ import annotations
 
 import json
-import os
 import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,12 +18,12 @@ from evograft.agents.solvers import PROMPT, SolverInput, SolverWrapper
 from evograft.core.errors import InputError
 from evograft.core.privacy import find_private_values
 from evograft.core.serialization import dumps
-from evograft.core.settings import real, whole
 from evograft.core.task import Task, column_value
 from evograft.core.text import as_text, one_line
-from evograft.methods.base import Method, MethodParts, TaskProblem
+from evograft.methods import Method, real, whole
+from evograft.methods.base import MethodParts, TaskProblem
 from evograft.methods.routine import assemble_solver
-from evograft.methods.weights.supervised import shown_answer
+from evograft.methods.weights.supervised import get_gold_reply
 from evograft.models.providers.local import LocalModel
 from evograft.operators.edits import insert_example
 from evograft.scoring.number import extract_answer, majority_vote
@@ -35,23 +34,23 @@ from evograft.training.updates import TrainExample, UpdateConfig
 Pair = tuple[str, str]
 Train = Callable[[TrainBatch], Awaitable[TrainedAdapter]]
 DEMONSTRATIONS, ADAPT, CHOOSE = "demonstrations", "adapt", "choose"
-MOST_ITEMS, MOST_POOLED, INDEXED_CHARS = 250, 2_000, 1_000
+MAX_EXAMPLES, MAX_POOLED, INDEXED_CHARS = 250, 2_000, 1_000
 
 
 @dataclass(frozen=True)
 class TttSettings:
-    neighbours: int = whole(6, low=2, high=MOST_ITEMS)
-    orders: int = whole(1, high=MOST_ITEMS)
+    neighbours: int = whole(6, low=2, high=MAX_EXAMPLES)
+    orders: int = whole(1, high=MAX_EXAMPLES)
     views: int = whole(1, high=100)
     epochs: int = whole(2, low=0, high=100)
-    step_batch: int = whole(2, high=MOST_ITEMS)
+    step_batch: int = whole(2, high=MAX_EXAMPLES)
     learning_rate: float = real(3e-4, low=1e-9)
     rank: int = whole(8, high=1_024)
     embedder: str = "auto"
 
 
-def own_pairs(task: Task) -> list[Pair]:
-    """From its column `demonstrations`, if it has one."""
+def read_demonstrations(task: Task) -> list[Pair]:
+    """Returns the (input, output) pairs in the task's column `demonstrations`, if any."""
     given = column_value(task, DEMONSTRATIONS) or []
     try:
         rows = json.loads(given) if isinstance(given, str) else given
@@ -61,39 +60,40 @@ def own_pairs(task: Task) -> list[Pair]:
             f"The {DEMONSTRATIONS} of {one_line(task.prompt)!r} must be JSON like "
             '[{"input": "...", "output": "..."}].'
         ) from None
-    if len(pairs) > MOST_ITEMS:
-        raise InputError(f"{one_line(task.prompt)!r} has over {MOST_ITEMS} {DEMONSTRATIONS}.")
+    if len(pairs) > MAX_EXAMPLES:
+        raise InputError(f"{one_line(task.prompt)!r} has over {MAX_EXAMPLES} {DEMONSTRATIONS}.")
     return pairs
 
 
-def shown(instructions: str, pairs: Sequence[Pair]) -> str:
+def _add_demonstrations(instructions: str, pairs: Sequence[Pair]) -> str:
     for pair in pairs:
         instructions = insert_example(instructions, *pair)
     return instructions
 
 
-def items(
+def build_examples(
     instructions: str, pairs: Sequence[Pair], orders: int, random: Random
 ) -> list[TrainExample]:
-    """Each demonstration in turn is the target, after the others in a new order."""
-    places = [place for _ in range(orders) for place in range(len(pairs))][:MOST_ITEMS]
-    made = []
-    for place in places:
-        others = random.sample([*pairs[:place], *pairs[place + 1 :]], len(pairs) - 1)
-        chat = LLMAgent.messages(shown(instructions, others), Task(pairs[place][0]))
-        made.append(TrainExample(tuple(chat), pairs[place][1]))
-    return made
+    """Makes each demonstration the target in turn, with the others shuffled into its prompt."""
+    examples = []
+    for index in ([*range(len(pairs))] * orders)[:MAX_EXAMPLES]:
+        others = random.sample([*pairs[:index], *pairs[index + 1 :]], len(pairs) - 1)
+        chat = LLMAgent.messages(_add_demonstrations(instructions, others), Task(pairs[index][0]))
+        examples.append(TrainExample(tuple(chat), pairs[index][1]))
+    return examples
 
 
 class TestTimeTraining(SolverWrapper):
+    """Answers a task with an adapter that is trained for it and then deleted."""
+
     needs = frozenset({PROMPT, DEMONSTRATIONS})
 
     def __init__(self, model: Any, settings: TttSettings, train: Train | None = None) -> None:
         if not isinstance(model, LocalModel):
             raise InputError("ttt trains an adapter for each task, so it needs a local_model.")
         super().__init__(PolicyModel(model))
-        self._settings, self._train = settings, train or partial(_in_place, Trainer(model))
-        self._shelf = cache(lambda: FactIndex(settings.embedder))
+        self._settings, self._train = settings, train or partial(_train_here, Trainer(model))
+        self._index = cache(lambda: FactIndex(settings.embedder))
 
     @property
     def calls(self) -> int:
@@ -101,18 +101,16 @@ class TestTimeTraining(SolverWrapper):
 
     @property
     def caveats(self) -> list[str]:
-        trains = (
-            "The result is shown demonstrations too. To see what they alone give, set epochs=0."
-        )
-        return [trains] * bool(self._settings.epochs)
+        note = "The result is shown demonstrations too. To see what they alone give, set epochs=0."
+        return [note] if self._settings.epochs else []
 
     @property
     def lookups(self) -> Mapping[str, Callable[..., Any]]:
-        return {ADAPT: self._adapt, CHOOSE: self._nearest}
+        return {ADAPT: self._adapt, CHOOSE: self._find_neighbours}
 
     async def solve(self, case: SolverInput) -> str:
         settings, reach, query = self._settings, case.reach, case.task.prompt
-        pairs = own_pairs(case.task) or await reach.effect(
+        pairs = read_demonstrations(case.task) or await reach.effect(
             CHOOSE, case.artifact[DEMONSTRATIONS], query
         )
         random = Random(seed := zlib.crc32(ascii(query).encode()))
@@ -120,16 +118,16 @@ class TestTimeTraining(SolverWrapper):
             if settings.epochs and pairs:
                 await reach.effect(ADAPT, case.instructions, pairs, seed, folder)
             views = [pairs, *(random.sample(pairs, len(pairs)) for _ in range(settings.views - 1))]
-            with use_sampling(adapter=Path(folder) if os.listdir(folder) else None):  # noqa: PTH208
-                said = [await case.attempt(instructions=shown(case.instructions, v)) for v in views]
-        return next(
-            (each for each in said if extract_answer(each) == majority_vote(said)[0]), said[0]
-        )
+            prompts = [_add_demonstrations(case.instructions, view) for view in views]
+            with use_sampling(adapter=Path(folder) if any(Path(folder).iterdir()) else None):
+                outputs = [await case.attempt(instructions=prompt) for prompt in prompts]
+        winner, _ = majority_vote(outputs)
+        return next((each for each in outputs if extract_answer(each) == winner), outputs[0])
 
-    def _nearest(self, pool: str, query: str) -> list[Pair]:
-        """The nearest comes last, beside the query. The query itself is never among them."""
-        by_line, count = _indexed(pool), self._settings.neighbours
-        found = self._shelf().nearest("\n".join(by_line), query, count + 1, "paper")
+    def _find_neighbours(self, pool: str, query: str) -> list[Pair]:
+        """Returns the nearest pairs, with the very nearest last. The query itself is left out."""
+        by_line, count = _parse_pool(pool), self._settings.neighbours
+        found = self._index().nearest("\n".join(by_line), query, count + 1, "paper")
         lines = dict.fromkeys([*found, *[*by_line][: count + 1]])
         lines.pop(one_line(query, INDEXED_CHARS), None)
         return [by_line[line] for line in lines][:count][::-1]
@@ -137,36 +135,38 @@ class TestTimeTraining(SolverWrapper):
     async def _adapt(
         self, instructions: str, pairs: Sequence[Pair], seed: int, folder: str
     ) -> None:
+        """Trains an adapter on `pairs`, and saves it in `folder`."""
         given = self._settings
-        update = UpdateConfig(
+        config = UpdateConfig(
             "supervised", given.learning_rate, given.rank, given.epochs, given.step_batch
         )
-        examples = items(instructions, pairs, given.orders, Random(seed))
-        (await self._train(TrainBatch(update, examples, seed))).save(Path(folder))
+        examples = build_examples(instructions, pairs, given.orders, Random(seed))
+        (await self._train(TrainBatch(config, examples, seed))).save(Path(folder))
 
 
-async def _in_place(trainer: Trainer, lesson: TrainBatch) -> TrainedAdapter:
-    """Outside a run there is no executor, and no event loop to wait on."""
-    return trainer(lesson)
+async def _train_here(trainer: Trainer, batch: TrainBatch) -> TrainedAdapter:
+    """Trains outside a run, where there is no executor and no event loop to wait on."""
+    return trainer(batch)
 
 
 @lru_cache(maxsize=4)
-def _indexed(pool: str) -> dict[str, Pair]:
+def _parse_pool(pool: str) -> dict[str, Pair]:
     pairs = map(json.loads, pool.splitlines())
     return {one_line(given, INDEXED_CHARS): (given, answer) for given, answer in pairs}
 
 
 def assemble(problem: TaskProblem) -> MethodParts:
-    assert problem.trainable
-    bare = [task for task in problem.tasks if not own_pairs(task)]
-    answered = [t for t in bare if t.gold_text.strip() and not find_private_values(t)][:MOST_POOLED]
+    policy = problem.trainable
+    assert policy
+    bare = [task for task in problem.tasks if not read_demonstrations(task)]
+    answered = [t for t in bare if t.gold_text.strip() and not find_private_values(t)][:MAX_POOLED]
     if bare and not answered:
         raise InputError(
             f"ttt needs gold answers, or a column named {DEMONSTRATIONS}. Its result quotes the "
             "rows, so those with private data, such as an e-mail address, are left out."
         )
-    pool = "".join(dumps([t.prompt, shown_answer(t, problem.trainable)]) + "\n" for t in answered)
-    wrapper = TestTimeTraining(problem.trainable.model, problem.settings, problem.trainable.train)
+    pool = "".join(dumps([t.prompt, get_gold_reply(t, policy.reward)]) + "\n" for t in answered)
+    wrapper = TestTimeTraining(policy.model, problem.settings, policy.train)
     return assemble_solver(problem, wrapper, {DEMONSTRATIONS: pool})
 
 

@@ -1,0 +1,94 @@
+"""The learners in the manual, as code outside the package."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from evograft import InputError, LLMAgent, evolve, scorer, scripted
+from evograft.demos import tiny_sums
+from evograft.methods import LearnerSettings, TrainState
+from tests import toy
+from tests.test_docs import BLOCK, ROOT
+from tests.training.classroom import demo, orders
+
+RLOO, REJECTION_SAMPLING = BLOCK.findall((ROOT / "docs/writing-a-learner.md").read_text())
+
+
+def define(*sources):
+    names = {"__name__": __name__}
+    exec("\n".join(sources), names)
+    return names
+
+
+@pytest.mark.slow
+def test_an_installed_learner_trains_with_its_own_advantages(cli, tmp_path, monkeypatch):
+    (info := Path("site/rloo-1.0.dist-info")).mkdir(parents=True)
+    (info / "METADATA").write_text("Name: rloo\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[evograft.methods]\nrloo = rloo:METHOD\n")
+    Path("site/rloo.py").write_text(RLOO)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    result = json.loads(cli("demo", "--method", "rloo", "--json", "--run-dir", "run").out)
+    assert result["verdict"] == "improved"
+    assert Path(result["adapter"], "adapter_model.safetensors").exists()
+    _, examples = orders("run")[0]
+    sevenths = [7 * each.advantage for each in examples]  # each is compared with 7 others
+    assert any(sevenths)
+    assert sevenths == pytest.approx([*map(round, sevenths)])
+
+
+@pytest.mark.slow
+def test_a_learner_with_a_setting_of_its_own_trains_through_an_interruption():
+    given = demo("grpo", updates=2, batch=32, samples=2, learning_rate=2e-3)
+    given |= {"method": define(RLOO, REJECTION_SAMPLING)["METHOD"], "run_dir": "run"}
+    with pytest.raises(KeyboardInterrupt):
+        evolve(**given, on_event=toy.interrupt_after(60))
+    assert evolve(**given).verdict == "improved"
+    assert [update.loss for update, _ in orders("run")] == ["supervised"] * 2
+    assert not any("guessing" in each.reply for _, batch in orders("run") for each in batch)
+
+
+def test_a_learner_that_is_put_together_wrongly_is_refused_before_a_call():
+    names, model = define(RLOO), scripted("2")
+    method = replace(names["METHOD"], trains="if it can")
+    for changes, said in [
+        ({"trains": "never"}, 'trains="always"'),
+        ({"settings": TrainState}, "extend LearnerSettings"),
+        ({"on_tasks": names["Rloo"].assembler(TrainState)}, "extend PolicyGradientState"),
+    ]:
+        with pytest.raises(InputError, match=said):
+            evolve(
+                tiny_sums.tasks(),
+                scorer("number"),
+                agent=LLMAgent(model),
+                method=replace(method, **changes),
+            )
+    assert not model.requests
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        ("grpo_update(self, [])", "extend PolicyGradientSettings"),
+        ("self.update('sft', [None], '')", "no loss 'sft'"),
+    ],
+)
+def test_an_update_that_cannot_be_made_says_why(call, said):
+    source = RLOO.partition("class Rloo")[0]
+    source += "class Mine(Learner):\n    gate, rollouts_per_update = 'off', 0\n"
+    source += f"    async def learn(self): await {call}"
+    names = define(source)
+    parts = {"settings": LearnerSettings, "on_tasks": names["Mine"].assembler()}
+    method = names["Method"](trains="if it can", **parts)
+    with pytest.raises(InputError, match=said):
+        evolve(tiny_sums.tasks(), scorer("number"), agent=LLMAgent(scripted("2")), method=method)
+
+
+@pytest.mark.thorough
+def test_defining_and_listing_learners_loads_no_torch():
+    check = "from evograft.methods.registry import METHODS, get_method\n"
+    check += "import sys; [*map(get_method, METHODS)]; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", f"{RLOO}\n{check}"], check=True)
