@@ -5,11 +5,20 @@ import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from evograft import InputError, evolve, evolve_program, openai_compatible, reflector, scripted
+from evograft import (
+    InputError,
+    Output,
+    evolve,
+    evolve_program,
+    openai_compatible,
+    reflector,
+    scripted,
+)
 from evograft.demos import crafting_agent, shop_agent, sums
 from evograft.executors import Pool, Ray
 from tests import toy
@@ -193,3 +202,20 @@ def test_keys_reach_the_workers_and_never_rays_logs(nodes, server, capfd):
     assert key not in printed
     assert len(kept := [*nodes.logs(), *filter(Path.is_file, Path("run").rglob("*"))]) > 20
     assert not [file for file in kept if key.encode() in file.read_bytes()]
+
+
+def test_a_tasks_image_reaches_a_worker_and_its_output_comes_back(nodes):
+    tasks = toy.tasks()
+    for n, task in enumerate(tasks):
+        Path(f"{n}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + task.prompt.encode())
+        tasks[n] = replace(task, images=[f"{n}.png"])
+
+    def run(text, task):
+        seen = task.images[0].read_bytes()[8:].decode()
+        return Output("", trace="looked", data={"seen": seen}, usage={"tokens": 10, "cost": 0})
+
+    def reward(task, output):
+        return (output.data["seen"], output.trace) == (task.prompt, "looked")
+
+    result = evolve(tasks, reward, run=run, propose=lambda *_: None, rounds=1, executor="ray")
+    assert (result.baseline_reward, result.usage.tokens) == (1, 10 * result.usage.calls)

@@ -141,9 +141,8 @@ class SerializedError(NamedTuple):
         inherited = {(each.__module__, each.__name__) for each in base.__mro__}
         named = [each for each in self.classes if each not in inherited]
         if not (is_ours := issubclass(base, EvograftError)):
-            named = (
-                named or self.classes[:1]
-            )  # a subclass sets the text, which KeyError would quote
+            # A subclass has to set the text, which KeyError would quote again.
+            named = named or self.classes[:1]
         for module, name in reversed(named):
             kind = type(name, (kind,), {"__module__": module, "__str__": lambda _: self.text})
         members = [[each.to_error() for each in self.members]] if self.members else []

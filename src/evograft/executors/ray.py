@@ -318,7 +318,7 @@ def _start_local_head(withheld: Sequence[str]) -> Iterator[str]:
             stderr=log,
             env=given | {"HOME": home},
             text=True,
-            start_new_session=True,  # Ctrl-C is for the run, which then closes it
+            start_new_session=True,  # Ctrl-C goes to the run, which then closes the cluster
         ) as head:
             addresses = (
                 line.split()[1] for line in head.stdout or () if line.startswith("address ")

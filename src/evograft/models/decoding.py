@@ -152,9 +152,8 @@ class PackedDecoder:
 
     def _advance(self, network: Any, running: list[GenerationJob]) -> None:
         share = max(STEP_TOKENS // len(running), 32)
-        rows: dict[
-            int, tuple[GenerationJob, int]
-        ] = {}  # slot to fill -> a job that has it, and where
+        # For each slot to fill: a job whose path has it, and its position there.
+        rows: dict[int, tuple[GenerationJob, int]] = {}
         for job in running:
             self._schedule(job, share, rows)
         ready = [job for job in running if len(job.path) == len(job.tokens)]

@@ -51,7 +51,6 @@ from evograft.models.prices import (
     price_tokens,
 )
 
-TEMPLATE_TOKENS, TOOL_TEMPLATE_TOKENS = 256, 1024
 DEFAULT_TIMEOUT = 300.0
 CONNECT_TIMEOUT = 5.0
 _RESERVED_PARAMETERS = {"model", "messages", "max_tokens", "max_completion_tokens", "n", "stream"}

@@ -219,7 +219,7 @@ def _reduce_mounts(wanted: dict[Path, Mode]) -> dict[Path, Mode]:
 
 
 _STARTUP = Path(__file__).with_name("startup")
-# Landlock cannot hide that these exist, so a program that is refused them fails on them.
+# Under Landlock these seem to exist even if refused, and programs then fail on them.
 _KERNEL_PATHS = ("/proc", "/sys/fs/cgroup", "/sys/devices/system", "/sys/kernel/mm")
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 

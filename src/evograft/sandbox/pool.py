@@ -208,10 +208,8 @@ class SandboxPool:
 
     def file_dependencies(self) -> list[FileDependency]:
         excluded = (*self._hidden, *map(Path, self.sandbox.write))
-        return [
-            FileDependency(Path(p).absolute(), None, excluded)
-            for p in (*self._read, *self.sandbox.read)
-        ]
+        readable = (*self._read, *self.sandbox.read)
+        return [FileDependency(Path(path).absolute(), excluded=excluded) for path in readable]
 
     def preload(self, modules: Iterable[str]) -> None:
         """Have every process import those of the modules that are safe to import before a fork."""

@@ -36,7 +36,7 @@ from typing import Any, NoReturn
 from . import landlock, seccomp
 from .seccomp import ABSENT, ALLOW, NOTIFY, REFUSE, SeccompRule
 
-POLL_SECONDS = 0.05  # seconds between counts of a job's memory and processes
+POLL_SECONDS = 0.05  # between counts of a job's memory and processes
 MAX_PROCESSES = 256
 MAX_FILE_BYTES = 2**30
 _SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
@@ -275,10 +275,8 @@ def _divert_memfds(channel: socket.socket, isolated: bool) -> None:
     listeners = []
     if sys.platform == "linux":
         rules = [SeccompRule("memfd_secret", ABSENT)]
-        rules += [
-            SeccompRule("mount", REFUSE),
-            SeccompRule("fsopen", REFUSE),
-        ] * isolated  # no tmpfs of its own
+        if isolated:  # a job must not mount a tmpfs of its own
+            rules += [SeccompRule("mount", REFUSE), SeccompRule("fsopen", REFUSE)]
         try:
             listeners.append(
                 seccomp.install([*rules, SeccompRule("memfd_create", NOTIFY)], foreign=ALLOW)
@@ -368,9 +366,7 @@ class JobMemory:
         resident = mapped = 0
         for process in processes:
             self.pids.add(process.pid)
-            with suppress(
-                Exception
-            ):  # the process has ended; psutil's errors are not imported here
+            with suppress(Exception):  # it has ended; psutil is not imported here
                 found = process.memory_info()
                 resident, mapped = resident + found.rss, mapped + getattr(found, "shared", 0)
         files = (

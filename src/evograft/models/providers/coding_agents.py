@@ -15,10 +15,11 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple, Self
 
-from evograft.core.chat import Reply, ReplyUsage, Request
+from evograft.core.chat import Reply, Request
 from evograft.core.errors import InputError, ProviderError
 from evograft.core.retries import Retries
 from evograft.core.secrets import is_secret_name, redact_error, remember_env_secrets
@@ -37,33 +38,19 @@ from evograft.models.hosted import ErrorResponse
 from evograft.models.prices import Price, TokenCounts, check_price, price_tokens
 from evograft.models.providers.anthropic import parse_anthropic_tokens
 from evograft.sandbox.access import plan_access
-from evograft.sandbox.levels import Level, confine
+from evograft.sandbox.levels import confine
 from evograft.sandbox.settings import Sandbox
 
-MAX_TOKEN_FILE_BYTES = 2**20
+MAX_LOGIN_BYTES = 2**20
 _CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE")
 _GENERAL_VARIABLES = re.compile(r"USER|LOGNAME|SHELL|TERM|DISABLE_\w+|(?i:(https?|all|no)_proxy)")
 # Not `skills`: an installed copy of the skill that evolves would shadow every candidate.
 _EXTENSIONS = ("agents", "commands", "hooks", "plugins", "rules", "prompts", "local")
-_HISTORY_FILES = re.compile(
-    r".*(\.jsonl|\.log|\.lock|\.sqlite.*|\.db.*)"
-)  # they quote earlier tasks
+# Histories and logs are left out, since they quote earlier tasks.
+_HISTORIES = re.compile(r".*(\.jsonl|\.log|\.lock|\.sqlite.*|\.db.*)")
 _KEYCHAINS = "Library/Keychains"
-
-_SIGNED_OUT_PHRASES = (
-    "not logged in",
-    "/login",
-    "401 unauthorized",
-    "invalid api key",
-    "usage limit",
-)
-_DENIED_PHRASES = (
-    "permission denied",
-    "no such file",
-    "not found",
-    "not permitted",
-    "read-only file",
-)
+_SIGNED_OUT = re.compile("not logged in|/login|401 unauthorized|invalid api key|usage limit", re.I)
+_DENIED = re.compile("permission denied|no such file|not found|not permitted|read-only file", re.I)
 
 
 class CloudLogin(NamedTuple):
@@ -166,32 +153,11 @@ class CodingAgent(Model):
 
     def _make_error(self, cause: str) -> ProviderError:
         message = f"{self.name} failed: {one_line(redact_error(cause), 500)}"
-        if any(phrase in cause.lower() for phrase in _SIGNED_OUT_PHRASES):
+        if _SIGNED_OUT.search(cause):
             return ProviderError(f"{message} Run `{self.command[0]}` to check its login.", "fatal")
-        if self.sandbox.level != "process" and any(
-            phrase in cause.lower() for phrase in _DENIED_PHRASES
-        ):
+        if self.sandbox.level != "process" and _DENIED.search(cause):
             message += " It runs in the sandbox: --allow-read and --pass-env open more to it."
         return ProviderError(message, maybe_billed=True)
-
-    @contextmanager
-    def _prepare_command(self, work: Path) -> Iterator[tuple[list[str], dict[str, str] | None]]:
-        """Yield the whole command and its environment."""
-        try:
-            level = self.sandbox.chosen_level()
-        except InputError as error:
-            raise ProviderError(f"{self.name} could not start. {error}", "fatal") from None
-        if level == "process":
-            yield self._command, None
-            return
-        # Without its own sandbox, the agent's commands have the network, so the user must allow it.
-        is_off = level != "bubblewrap" and self.sandbox.network
-        options = self.no_sandbox_options if is_off else ()
-        program = Path(self._command[0])
-        with _confine_command(
-            program, self.login, self.sandbox, level, work, self._hidden
-        ) as launch:
-            yield [*launch[0], *self._command, *options], launch[1]
 
     def _run(self, prompt: str) -> tuple[str, str]:
         # Files, unlike pipes, neither fill up nor stay open in a child that outlives the agent.
@@ -200,10 +166,7 @@ class CodingAgent(Model):
             tempfile.TemporaryFile() as stdin,
             tempfile.TemporaryFile() as stdout,
             tempfile.TemporaryFile() as stderr,
-            self._prepare_command(work := Path(self._folder or scratch).resolve()) as (
-                command,
-                variables,
-            ),
+            self._confine(work := Path(self._folder or scratch).resolve()) as (command, variables),
         ):
             stdin.write(prompt.encode(errors="replace"))
             stdin.seek(0)
@@ -227,6 +190,45 @@ class CodingAgent(Model):
                 atexit.unregister(kill)
                 child.wait()
             return _read_output(stdout), _read_output(stderr)
+
+    @contextmanager
+    def _confine(self, work: Path) -> Iterator[tuple[list[str], dict[str, str] | None]]:
+        """Yield the whole command and its environment, for one call that works in `work`.
+
+        The agent gets a temporary home with links to the user's settings. Nothing that it adds
+        there is kept, except renewed tokens.
+        """
+        sandbox, login = self.sandbox, self.login
+        try:
+            level = sandbox.chosen_level()
+        except InputError as error:
+            raise ProviderError(f"{self.name} could not start. {error}", "fatal") from None
+        if level == "process":
+            yield self._command, None
+            return
+        # Without its own sandbox, the agent's commands have the network, so the user must allow it.
+        options = self.no_sandbox_options if level != "bubblewrap" and sandbox.network else ()
+        real = Path(os.environ.get(login.variable) or Path.home() / login.folder).absolute()
+        with tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True) as folder:
+            home = Path(folder).resolve() / "home"
+            readable, variables = _make_home(home, login, real)
+            access = plan_access(
+                [*map(Path, sandbox.read)],
+                [*map(Path, sandbox.write)],
+                self._hidden,
+                network=True,
+                project=False,
+                tools=[*_list_program_paths(Path(self._command[0])), *readable],
+                workspaces=[work, home, real / login.tokens, Path.home() / _KEYCHAINS],
+            )
+            inside = confine(level, access, home.parent)
+            # Claude Code ignores TMPDIR.
+            variables |= dict.fromkeys(("TMPDIR", "CLAUDE_CODE_TMPDIR"), str(inside.tmp))
+            environment = {**sandbox.environment(), **variables, **inside.environment}
+            try:
+                yield [*inside.command, *self._command, *options], environment
+            finally:
+                _save_renewed_tokens(home / login.folder / login.tokens, real / login.tokens)
 
     def _wait_for(self, child: subprocess.Popen[Any], *outputs: IO[bytes]) -> None:
         deadline = time.monotonic() + self._timeout
@@ -263,15 +265,12 @@ class ClaudeCode(CodingAgent):
         if result.get("is_error") or result.get("subtype", "success") != "success":
             cause = str(result.get("result") or result.get("subtype"))
             if status := result.get("api_error_status"):
-                raise ErrorResponse.parse(int(status), cause, {}).to_error(
-                    self.name, "the `claude` login"
-                )
+                response = ErrorResponse.parse(int(status), cause, {})
+                raise response.to_error(self.name, "the `claude` login")
             raise self._make_error(cause)
         usage = price_tokens(parse_anthropic_tokens(result.get("usage") or {}), self._price)
         if self._price is None:
-            usage = ReplyUsage(
-                usage.input_tokens, usage.output_tokens, result.get("total_cost_usd")
-            )
+            usage = replace(usage, cost=result.get("total_cost_usd"))
         return Reply(result["result"], usage=usage)
 
 
@@ -317,77 +316,47 @@ def _read_output(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-@contextmanager
-def _confine_command(
-    program: Path,
-    login: CodingAgentLogin,
-    sandbox: Sandbox,
-    level: Level,
-    work: Path,
-    hidden: Sequence[Path],
-) -> Iterator[tuple[list[str], dict[str, str]]]:
-    """Yield the sandbox's command prefix and the environment for one call of an agent.
+def _make_home(
+    home: Path, login: CodingAgentLogin, real: Path
+) -> tuple[list[Path], dict[str, str]]:
+    """Link the settings in `real` into a new home. Return the paths and variables they need."""
+    (own := home / login.folder).mkdir(parents=True)
+    settings = [*_list_settings(real)]
+    links = {own / path.name: path for path in settings}
+    mentioned = _read_setting_words(settings)
+    clouds = [c for c in login.clouds if os.environ.get(c.switch) or c.switch in mentioned]
+    for name in (_KEYCHAINS, *(cloud.folder for cloud in clouds)):
+        if (Path.home() / name).exists():
+            links[home / name] = Path.home() / name
+    for link, target in links.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if target.name == login.state:
+            shutil.copyfile(target, link)
+        else:
+            link.symlink_to(target)
+    if login.state:
+        with suppress(FileNotFoundError):
+            shutil.copyfile(Path.home() / login.state, home / login.state)
 
-    The agent gets a temporary home with links to the user's settings. Nothing that it adds there is
-    kept, except renewed tokens.
-    """
-    with tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True) as folder:
-        root = Path(folder).resolve()
-        (own := root / "home" / login.folder).mkdir(parents=True)
-        home, real = own.parent, Path(os.environ.get(login.variable) or Path.home() / login.folder)
-        settings = [*_list_settings(real := real.absolute())]
-        links = {own / path.name: path for path in settings}
-        mentioned = _read_setting_words(settings)
-        clouds = [c for c in login.clouds if os.environ.get(c.switch) or c.switch in mentioned]
-        for name in (_KEYCHAINS, *(cloud.folder for cloud in clouds)):
-            if (Path.home() / name).exists():
-                links[home / name] = Path.home() / name
-        for link, target in links.items():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if target.name == login.state:
-                shutil.copyfile(target, link)
-            else:
-                link.symlink_to(target)
-        if login.state:
-            with suppress(FileNotFoundError):
-                shutil.copyfile(Path.home() / login.state, home / login.state)
-
-        prefixes = (*login.prefixes, *(prefix for cloud in clouds for prefix in cloud.prefixes))
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(prefixes)
-            or name in _CERTIFICATES
-            or _GENERAL_VARIABLES.fullmatch(name)
-            or (name in mentioned and (is_secret_name(name) or "_" in name))
-        }
-        named = [Path(v) for n, v in variables.items() if os.path.isfile(v) or n in _CERTIFICATES]
-        tools = [*_list_program_paths(program), *links.values(), *filter(Path.is_absolute, named)]
-        write = [work, home, real / login.tokens, Path.home() / _KEYCHAINS]
-        access = plan_access(
-            [*map(Path, sandbox.read)],
-            [*map(Path, sandbox.write)],
-            hidden,
-            network=True,
-            project=False,
-            tools=tools,
-            workspaces=write,
-        )
-        inside = confine(level, access, root)
-        variables |= {"HOME": str(home), "TMPDIR": str(inside.tmp)}
-        variables |= {login.variable: str(own)} if login.variable in variables else {}
-        variables |= {"CLAUDE_CODE_TMPDIR": str(inside.tmp)}  # Claude Code ignores TMPDIR
-        try:
-            yield inside.command, {**sandbox.environment(), **variables, **inside.environment}
-        finally:
-            _save_renewed_tokens(own / login.tokens, real / login.tokens)
+    prefixes = (*login.prefixes, *(prefix for cloud in clouds for prefix in cloud.prefixes))
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(prefixes)
+        or name in _CERTIFICATES
+        or _GENERAL_VARIABLES.fullmatch(name)
+        or (name in mentioned and (is_secret_name(name) or "_" in name))
+    }
+    named = [Path(v) for n, v in variables.items() if os.path.isfile(v) or n in _CERTIFICATES]
+    variables["HOME"] = str(home)
+    if login.variable in variables:
+        variables[login.variable] = str(own)
+    return [*links.values(), *filter(Path.is_absolute, named)], variables
 
 
 def _list_settings(folder: Path) -> Iterator[Path]:
     for entry in folder.iterdir() if folder.is_dir() else ():
-        if entry.name in _EXTENSIONS or (
-            entry.is_file() and not _HISTORY_FILES.fullmatch(entry.name)
-        ):
+        if entry.name in _EXTENSIONS or (entry.is_file() and not _HISTORIES.fullmatch(entry.name)):
             yield entry
 
 
@@ -409,9 +378,7 @@ def _list_program_paths(program: Path) -> Iterator[Path]:
 def _save_renewed_tokens(own: Path, real: Path) -> None:
     """Copy back a token file that has replaced our link, since renewal may void the old one."""
     with suppress(OSError, ValueError, RecursionError):
-        replaced = (
-            own.resolve() == own and own.is_file() and own.stat().st_size < MAX_TOKEN_FILE_BYTES
-        )
+        replaced = own.resolve() == own and own.is_file() and own.stat().st_size < MAX_LOGIN_BYTES
         if replaced and isinstance(json.loads(data := own.read_bytes()), dict):
             # Write in place, since calls that are still running may open only this inode.
             with os.fdopen(os.open(real, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:

@@ -64,19 +64,17 @@ class ScriptedModel(Model):
             turn = len(self.requests)
             self.requests.append(request)
         prompt = join_messages(request)
-        scripted_reply = self._get_reply(turn, prompt)
-        if isinstance(scripted_reply, BaseException):
-            raise scripted_reply
-        if not isinstance(scripted_reply, str | Reply):
-            raise InputError(f"A scripted reply must be text or a Reply, not {scripted_reply!r}.")
-        reply = Reply(scripted_reply) if isinstance(scripted_reply, str) else scripted_reply
+        given = self._get_reply(turn, prompt)
+        if isinstance(given, BaseException):
+            raise given
+        if not isinstance(given, str | Reply):
+            raise InputError(f"A scripted reply must be text or a Reply, not {given!r}.")
+        reply = Reply(given) if isinstance(given, str) else given
         max_characters = self._token_limit(request) * CHARACTERS_PER_TOKEN
         if len(reply.text) > max_characters:
             reply = replace(reply, text=reply.text[:max_characters], finish_reason="length")
-        usage = price_tokens(
-            TokenCounts(_count_tokens(prompt), _count_tokens(reply.text)), self._price
-        )
-        return clean_reply(replace(reply, usage=usage))
+        tokens = TokenCounts(_count_tokens(prompt), _count_tokens(reply.text))
+        return clean_reply(replace(reply, usage=price_tokens(tokens, self._price)))
 
     def worst_case(self, request: Request) -> ReplyUsage:
         output = self._token_limit(request)
