@@ -49,10 +49,6 @@ class TaskProblem:
     trainable: TrainablePolicy | None = None  # for a method that trains
 
     @property
-    def home(self) -> str:  # TEMPORARY
-        return self.default_key
-
-    @property
     def default_key(self) -> str:
         """The part of the artifact that takes new text, unless an edit names another."""
         return ["notes", *self.strategy.initial()][-1]

@@ -182,12 +182,12 @@ class Routine(ABC, Generic[StateT]):
     @property
     def max_turns(self) -> int | None:
         """The number of turns after which the method ends, if it has one."""
-        return self.length
+        return None
 
     @property
     def min_steps(self) -> int:
         """The steps that a turn needs to be of any use. With fewer left, none is started."""
-        return self.needs
+        return 0
 
     def operators(self) -> dict[str, Operator]:
         """Return the operators that the method's own steps name."""
@@ -199,34 +199,7 @@ class Routine(ABC, Generic[StateT]):
 
     def result_extras(self) -> ResultExtras:
         """Return what the method adds to the result, such as notes."""
-        return self.epilogue()
-
-    # TEMPORARY: the earlier names, until methods/weights has moved off them
-
-    @property
-    def length(self) -> int | None:
-        return None
-
-    @property
-    def needs(self) -> int:
-        return 0
-
-    @property
-    def standing(self) -> RoutineState:
-        return self.status
-
-    @property
-    def left(self) -> int | None:
-        return self.steps_left
-
-    def epilogue(self) -> ResultExtras:
         return ResultExtras()
-
-    async def perform(self, steps: Sequence[Step]) -> list[StepOutcome]:
-        return await self.run_steps(steps)
-
-    async def do(self, step: Step) -> StepOutcome:
-        return await self.run_step(step)
 
     # Assembly
 
