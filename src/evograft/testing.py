@@ -19,8 +19,7 @@ from evograft.core.task import Task
 from evograft.engine.gateway import CallFailed, CallLost, classify_error
 from evograft.models import scripted
 from evograft.strategies import SingleSlot
-from evograft.training.policy import PolicyModel, use_sampling
-from evograft.training.updates import TrainExample
+from evograft.training.policy import PolicyModel, record_calls
 
 __all__ = ["ExecutorContract"]
 
@@ -135,13 +134,13 @@ class ExecutorContract:
     def test_sampling_parameters_reach_the_policy_and_its_samples_return(
         self, executor: Executor
     ) -> None:
-        policy, heard = PolicyModel(scripted("a reply of several tokens")), list[TrainExample]()
+        policy = PolicyModel(scripted("a reply of several tokens"))
 
         async def check() -> None:
-            with use_sampling(max_tokens=2, heard=heard):
+            with record_calls(max_tokens=2) as calls:
                 for _ in range(2):
                     assert len(await executor.call("rollouts", policy, "Hello")) <= 8
-            assert [each.chat[0]["content"] for each in heard] == ["Hello"] * 2
+            assert [each.chat[0]["content"] for each in calls] == ["Hello"] * 2
 
         _run_check(executor, check)
 
