@@ -42,12 +42,12 @@ def test_an_installed_learner_trains_with_its_own_advantages(cli, tmp_path, monk
 
 @pytest.mark.slow
 def test_a_learner_with_a_setting_of_its_own_trains_through_an_interruption():
-    given = demo("grpo", updates=2, batch=32, samples=2, learning_rate=2e-3)
+    given = demo("grpo", updates=3, batch=32, samples=2)
     given |= {"method": define(RLOO, REJECTION_SAMPLING)["METHOD"], "run_dir": "run"}
     with pytest.raises(KeyboardInterrupt):
         evolve(**given, on_event=toy.interrupt_after(60))
     assert evolve(**given).verdict == "improved"
-    assert [update.loss for update, _ in orders("run")] == ["supervised"] * 2
+    assert [update.loss for update, _ in orders("run")] == ["supervised"] * 3
     assert not any("guessing" in each.reply for _, batch in orders("run") for each in batch)
 
 
