@@ -28,7 +28,7 @@ class SamplingParams:
     temperature: float | None = None
     max_tokens: int | None = None
     seed: int | None = None
-    heard: list[TrainExample] | None = None  # each request is appended, with its reply
+    calls: list[TrainExample] | None = None  # each request is appended, with its reply
 
     def file_dependencies(self) -> list[FileDependency]:
         if not self.adapter:
@@ -38,8 +38,8 @@ class SamplingParams:
 
     def absorb(self, copy: SamplingParams) -> None:
         """Appends the calls that a copy recorded on a worker."""
-        if self.heard is not None and copy.heard:
-            self.heard.extend(copy.heard[len(self.heard) :])
+        if self.calls is not None and copy.calls:
+            self.calls.extend(copy.calls[len(self.calls) :])
 
 
 def sampling_params() -> SamplingParams:
@@ -58,9 +58,9 @@ def use_sampling(**changes: Any) -> Iterator[None]:
 
 @contextmanager
 def record_calls(**changes: Any) -> Iterator[list[TrainExample]]:
-    """Is `use_sampling`, and yields a list that gets each call of a `PolicyModel` in the block."""
+    """Works as `use_sampling` does, and yields a list of the calls that `PolicyModel`s make."""
     calls: list[TrainExample] = []
-    with use_sampling(heard=calls, **changes):
+    with use_sampling(calls=calls, **changes):
         yield calls
 
 
@@ -84,14 +84,14 @@ class PolicyModel(Model):
     ) -> Reply:
         params, model, chat = sampling_params(), self.base, tuple(messages)
         if isinstance(model, LocalModel):
-            seed = None if params.seed is None else (params.seed + len(params.heard or ())) % 2**63
+            seed = None if params.seed is None else (params.seed + len(params.calls or ())) % 2**63
             model = model.with_adapter(params.adapter, seed)
         if params.temperature is not None:
             temperature = params.temperature
         max_tokens = max_tokens or params.max_tokens
         reply = model.chat(chat, tools=tools, max_tokens=max_tokens, temperature=temperature)
-        if params.heard is not None:
-            params.heard.append(TrainExample(chat, reply.text, reply.tokens, reply.reasoning))
+        if params.calls is not None:
+            params.calls.append(TrainExample(chat, reply.text, reply.tokens, reply.reasoning))
         return reply
 
     def send(self, request: Request) -> Reply:
