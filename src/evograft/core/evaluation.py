@@ -125,12 +125,6 @@ class Evaluation:
         shown = (name for name in self.metrics if name not in self.private)
         return ", ".join(f"{name} = {self.metrics[name]:.10g}" for name in shown)
 
-    repeats, public = agrees_with, format_public_metrics
-
-    @property
-    def standing(self) -> tuple[int, int]:
-        return self.tier
-
 
 def average_evaluations(evaluations: Sequence[Evaluation]) -> Evaluation:
     """Average one program's evaluations. If their tiers differ, use only those of the lowest."""

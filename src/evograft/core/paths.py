@@ -47,7 +47,3 @@ class FileDependency:
     root: Path
     only: tuple[Path, ...] | None = None
     excluded: tuple[Path, ...] = ()
-
-    @property
-    def apart(self) -> tuple[Path, ...]:
-        return self.excluded

@@ -155,7 +155,7 @@ class PopulationStopState:
             return
         value = evaluation.metrics.get(patience.metric or "", evaluation.fitness)
         self.arrived |= value == patience.until
-        key = (*evaluation.standing, value)
+        key = (*evaluation.tier, value)
         if self.height is None or (
             key > self.height and (*key[:-1], value - patience.margin) >= self.height
         ):
