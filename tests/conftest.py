@@ -42,14 +42,14 @@ def with_each_tiny_model_built_once(request, monkeypatch):
     code = "".join(inspect.getsource(each) for each in (tiny_sums, tiny_shop, tiny_network))
     home = request.config.cache.mkdir(f"tiny-{digest(code)}")
 
-    def built(name, *recipe):
+    def build_model(name, *recipe):
         with (home / name).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return tiny_network.built(name, *recipe)
+            return tiny_network.build_model(name, *recipe)
 
     monkeypatch.setattr(tiny_network, "HOME", home)
     for module in (tiny_sums, tiny_shop):
-        monkeypatch.setattr(module, "built", built)
+        monkeypatch.setattr(module, "build_model", build_model)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import pytest
 
-from evograft import InputError, LLMAgent, SingleSlot, evolve, evolve_program, scripted
+from evograft import InputError, LLMAgent, SingleSlot, evolve, evolve_program, scorer, scripted
 from evograft.build import build
 from evograft.cli.app import app
 from evograft.cli.flags import config_flags, saved_flags, settings_flag
@@ -139,3 +139,14 @@ def test_a_method_with_a_memory_repeats_in_lockstep(cli):
     for folder in "ab":
         cli("demo", "--method", "mlevolve", "--lockstep", "--run-dir", folder)
     assert decisions("a") == decisions("b")
+
+
+def test_a_run_that_saved_the_choice_scorers_caches_resumes(monkeypatch):
+    choice = scorer("choice", choices=["yes", "no"])
+    saved = "choice(choices=['yes', 'no'], _labels={'yes': 'yes', 'no': 'no'}, _are_letters=False)"
+    with monkeypatch.context() as patch:
+        patch.setattr(type(choice), "identity", saved)
+        first = toy.go(reward=choice, max_calls=40, run_dir="run")
+    assert toy.go(reward=choice, max_calls=80, run_dir="run").usage.calls > first.usage.calls
+    with pytest.raises(InputError, match="had scorer"):
+        toy.go(reward=scorer("choice", choices=["yes", "no", "maybe"]), run_dir="run")

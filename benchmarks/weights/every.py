@@ -9,7 +9,7 @@ from random import Random
 
 from benchmarks.weights import clinc
 from evograft import LLMAgent, SingleSlot, Task, ToolAgent, evolve, local_model, scorer
-from evograft.environments import Shop
+from evograft.environments.shop import Shop
 
 SETTINGS = {
     "supervised": {"updates": 1, "validation": 20},

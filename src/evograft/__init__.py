@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from evograft.dataloader import tasks_from
     from evograft.engine.result import Result
     from evograft.engine.run import Event
-    from evograft.environments import Environment, tool
+    from evograft.environments.base import Environment, tool
     from evograft.evaluators import ml_evaluator, quant_evaluator
     from evograft.loading import load_agent
     from evograft.models import Price, claude, local_model, openai_compatible, scripted
@@ -45,7 +45,7 @@ else:
         Components="strategies",
         ContextWindow="agents.context",
         Diff="core.artifact",
-        Environment="environments",
+        Environment="environments.base",
         Event="engine.run",
         EvograftError="core.errors",
         FileTree="strategies",
@@ -85,7 +85,7 @@ else:
         scorer="scoring",
         scripted="models",
         tasks_from="dataloader",
-        tool="environments",
+        tool="environments.base",
     )
 
 __all__ = [

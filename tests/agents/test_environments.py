@@ -3,7 +3,11 @@ from functools import partial
 import pytest
 
 from evograft import InputError, Task
-from evograft.environments import Crafting, Gym, Shop, Website, replayed
+from evograft.environments.base import replayed
+from evograft.environments.browser import Website
+from evograft.environments.crafting import Crafting
+from evograft.environments.gym import Gym
+from evograft.environments.shop import Shop
 from tests.agents.stage import agent, sent
 
 

@@ -112,8 +112,8 @@ def doubting(run, doubted):
 def test_suspect_labels_name_the_users_rows_everywhere(cli, capsys):
     run, learned = doubting(build(TaskRunConfig(**toy.arguments())), [4, 0, 4, 1, 2]), []
     on_event = ProgressDisplay(show_plan=False)
-    world = replace(run.world, learn=learned.extend)
-    result = block_on(execute(replace(run, on_event=on_event, world=world)))
+    runtime = replace(run.runtime, learn=learned.extend)
+    result = block_on(execute(replace(run, on_event=on_event, runtime=runtime)))
     progress = capsys.readouterr().err
     rows = {task: toy.tasks().index(run.split.unsealed[task]) + 1 for task in (4, 0, 1, 2)}
     assert [each.row for each in result.suspect_labels] == sorted(rows.values())

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from evograft import Task
-from evograft.dataloader.copies import find_data_copies
+from evograft.dataloader.task_files import find_data_copies
 
 TASKS = [Task(f'Where is "café" {n},\nR&D please?', f"street{n}") for n in range(12)]
 

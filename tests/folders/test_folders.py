@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evograft import Artifact, FileTree, InputError, Rejected, Task, evolve, scorer
-from evograft.strategies.skills import find_skill_faults
+from evograft.strategies.tree import find_skill_faults
 from tests import toy
 
 pytestmark = pytest.mark.thorough

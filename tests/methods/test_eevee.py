@@ -6,7 +6,7 @@ import pytest
 
 from evograft import LLMAgent, evolve, load_agent, scripted
 from evograft.agents.solvers import RouterSolver
-from evograft.demos import date_formats
+from evograft.demos import prompt_tasks
 from evograft.methods.prompts.eevee import balance, choose_covering, consistency, router_score
 from tests import toy
 
@@ -49,8 +49,8 @@ def routed(reply):
 
 
 def watched_run(change=lambda task: task):
-    model = scripted(date_formats.reply)
-    arguments = date_formats.arguments() | {"agent": LLMAgent(model), "max_calls": 900}
+    model = scripted(prompt_tasks.date_reply)
+    arguments = prompt_tasks.date_arguments() | {"agent": LLMAgent(model), "max_calls": 900}
     tasks = [change(task) for task in arguments.pop("tasks")]
     result = evolve(tasks, **arguments, method="eevee", seed=1)
     return result, [request.messages[0]["content"] for request in model.requests]
@@ -68,11 +68,11 @@ def test_experts_learn_only_from_what_is_routed_to_them():
     def reply(prompt):
         """The router is fixed: each desk has its own expert."""
         if desk := re.search(r"<input>\nFor the (\w+)", prompt):
-            return str([*date_formats.FORMS].index(desk[1]) + 1)
-        return date_formats.reply(prompt)
+            return str([*prompt_tasks.DATE_FORMATS].index(desk[1]) + 1)
+        return prompt_tasks.date_reply(prompt)
 
     model = scripted(reply)
-    arguments = date_formats.arguments() | {"agent": LLMAgent(model)}
+    arguments = prompt_tasks.date_arguments() | {"agent": LLMAgent(model)}
     settings = {"pool_steps": 1, "steps": 0, "final_steps": 3}
     result = evolve(**arguments, method="eevee", settings=settings)
     prompts = [request.messages[0]["content"] for request in model.requests]
@@ -85,16 +85,18 @@ def test_experts_learn_only_from_what_is_routed_to_them():
 
 @pytest.mark.slow
 def test_on_three_conflicting_domains_it_beats_any_single_prompt():
-    tasks, model = date_formats.arguments()["tasks"], scripted(date_formats.reply)
+    tasks, model = prompt_tasks.date_arguments()["tasks"], scripted(prompt_tasks.date_reply)
 
     def accuracy(answer):
         return fmean(answer(task) == task.gold for task in tasks)
 
-    singles = [f"Write dates as {form}." for form in date_formats.FORMS.values()]
+    singles = [f"Write dates as {form}." for form in prompt_tasks.DATE_FORMATS.values()]
     ceiling = max(
         accuracy(lambda task, text=text: LLMAgent(model).run(text, task))
         for text in [*singles, "\n".join(singles)]
     )
-    results = [evolve(**date_formats.arguments(), method="eevee", seed=seed) for seed in range(5)]
+    results = [
+        evolve(**prompt_tasks.date_arguments(), method="eevee", seed=seed) for seed in range(5)
+    ]
     assert ceiling == pytest.approx(1 / 3)
     assert min(accuracy(load_agent(result, model)) for result in results) > 0.6

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from evograft import Components, InputError, LLMAgent, Task, evolve, load_agent, scripted
-from evograft.demos import date_formats
+from evograft.demos import prompt_tasks
 from evograft.demos.simulated import SimulatedReflector
 from evograft.methods.registry import METHODS, get_method
 from tests import toy
@@ -28,19 +28,21 @@ SEARCHES = [name for name in NAMES if get_method(name).kind != "solver"]
 def reply(prompt):
     """The three desks, with a critic that knows their rules."""
     if "APPROVED" in prompt:
-        return SimulatedReflector(str, str, lambda text, _: date_formats.rule_for(text))(prompt)
-    return date_formats.reply(prompt)
+        return SimulatedReflector(str, str, lambda text, _: prompt_tasks.find_date_rule(text))(
+            prompt
+        )
+    return prompt_tasks.date_reply(prompt)
 
 
 def on_desks(method, model, **options):
     usual = {"agent": LLMAgent(model), "method": method, "max_calls": 400}
-    return evolve(**date_formats.arguments() | usual | options)
+    return evolve(**prompt_tasks.date_arguments() | usual | options)
 
 
 @pytest.fixture
 def server(server):
     with Path("dates.csv").open("w", newline="") as file:
-        rows = [(task.prompt, task.gold) for task in date_formats.arguments()["tasks"]]
+        rows = [(task.prompt, task.gold) for task in prompt_tasks.date_arguments()["tasks"]]
         csv.writer(file).writerows([("input", "answer"), *rows])
     server.answer = reply
     return server
@@ -72,7 +74,7 @@ def test_it_runs_on_a_file_through_a_kill_and_its_result_works_outside(name, cli
     if name != "reflexion":
         answer, tasks = (
             load_agent("result.json", scripted(reply)),
-            date_formats.arguments()["tasks"],
+            prompt_tasks.date_arguments()["tasks"],
         )
         accuracy = sum(answer(task.prompt) == task.gold for task in tasks) / len(tasks)
         assert accuracy == pytest.approx(result["final_reward"], abs=0.25)

@@ -7,8 +7,10 @@ from random import Random
 import pytest
 
 from evograft import Score, Task, evolve
-from evograft.demos import AGENTS, date_formats, for_a_learner, sums
-from evograft.environments import Crafting, Shop, Website
+from evograft.demos import AGENTS, for_a_learner, prompt_tasks, sums
+from evograft.environments.browser import Website
+from evograft.environments.crafting import Crafting
+from evograft.environments.shop import Shop
 from evograft.methods.registry import METHODS, get_method
 from evograft.models import Model
 
@@ -49,7 +51,7 @@ def demo(name):
     elif method.on_agents:
         given, small, budgets = AGENTS.get(name, sums).arguments(name), {}, [80, 120]
     else:
-        given, small, budgets = date_formats.arguments(), {}, [70, 110]
+        given, small, budgets = prompt_tasks.date_arguments(), {}, [70, 110]
     return given | {"settings": (given.get("settings") or {}) | SMALL.get(name, small)}, budgets
 
 

@@ -15,8 +15,9 @@ from evograft.agents.harness import (
     set_exports,
 )
 from evograft.demos.simulated import find_task, last_block, next_reply
-from evograft.environments import Website, replayed
-from evograft.strategies.skills import find_skill_faults, format_skill, to_skill_name
+from evograft.environments.base import replayed
+from evograft.environments.browser import Website
+from evograft.strategies.tree import find_skill_faults, format_skill, to_skill_name
 from tests.agents.stage import Tally, agent, skill
 from tests.methods.coach import fates, go, python
 

@@ -134,7 +134,7 @@ def test_no_wrapper_is_told_the_gold_or_the_reward():
     class Peeking(SelfRefine):
         async def solve(self, case):
             golds.append(case.task.gold)
-            await case.reach.score(case.task, "yes")
+            await case.context.score(case.task, "yes")
 
     with pytest.raises(InputError, match="not told the run's reward"):
         go("default", solver=Peeking(learner()))

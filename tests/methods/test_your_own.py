@@ -9,7 +9,7 @@ import pytest
 
 from evograft import InputError, ToolAgent, evolve, reflector, scripted
 from evograft.core.artifact import Artifact
-from evograft.demos import date_formats, sums, tickets
+from evograft.demos import prompt_tasks, sums
 from evograft.methods import AgentRoutine, JobResult, Method, Routine, ValidationSplit, job
 from tests import toy
 from tests.servers import BAD_KEY
@@ -39,8 +39,10 @@ def test_the_command_line_finds_it_and_gives_it_budgets_resuming_and_a_report(in
     assert len(SOURCE.splitlines()) < 60
     install(SOURCE)
     assert json.loads(cli("methods", "--json").out)[-1]["settings"] == {"sample": 4}
-    server.answer = date_formats.reply
-    line = f"evolve {as_file(date_formats.arguments()['tasks'])} --score exact --model openai:toy"
+    server.answer = prompt_tasks.date_reply
+    line = (
+        f"evolve {as_file(prompt_tasks.date_arguments()['tasks'])} --score exact --model openai:toy"
+    )
     usual = *line.split(), "--method", "climb", "--max-calls", 240, "--lockstep", "--json"
     assert "from 1 to 50" in cli(*usual, "--setting", "sample=0", status=2).err
     whole = json.loads(cli(*usual).out)
@@ -95,7 +97,7 @@ def test_a_resume_refuses_another_method():
         async def turn(self):
             self.end()
 
-    given = tickets.arguments() | {"run_dir": "run"}
+    given = prompt_tasks.ticket_arguments() | {"run_dir": "run"}
     result = evolve(**given, method=Method(name="idle", on_tasks=Idle.assembler()))
     assert (result.verdict, result.stop_reason) == ("unchanged", "finished")
     with pytest.raises(InputError, match="had method 'idle'"):

@@ -15,7 +15,7 @@ from contextlib import chdir
 from itertools import count
 from pathlib import Path
 
-from evograft.demos import date_formats, shop_agent, tiny_sums
+from evograft.demos import prompt_tasks, shop_agent, tiny_sums
 from evograft.storage.journal import FORMAT
 from tests import toy
 from tests.ml.tables import CLASSIFIER, rings
@@ -33,10 +33,13 @@ _numbers = count(1)
 KINDS = {
     "prompt": ("evolve tasks.csv --no-examples --max-calls 100", toy.answer),
     "stopped": ("evolve tasks.csv --no-examples --max-calls 200", toy.answer),
-    "routine": ("evolve dates.csv --score exact --method gepa --max-calls 60", date_formats.reply),
+    "routine": (
+        "evolve dates.csv --score exact --method gepa --max-calls 60",
+        prompt_tasks.date_reply,
+    ),
     "recipe": (
         "evolve dates.csv --score exact --method mem0 --setting embedder=none --max-calls 60",
-        date_formats.reply,
+        prompt_tasks.date_reply,
     ),
     "folder": (
         "evolve tasks.csv --start skill --run-cmd 'cat word.txt' --max-calls 60",
@@ -66,7 +69,7 @@ KINDS = {
 
 def _write_inputs():
     for name, tasks in (
-        ("dates", date_formats.arguments()["tasks"]),
+        ("dates", prompt_tasks.date_arguments()["tasks"]),
         ("sums", tiny_sums.demonstrations()),
     ):
         Path(as_file(tasks)).rename(f"{name}.csv")

@@ -9,7 +9,6 @@ import json
 import re
 import sys
 from contextlib import chdir, redirect_stdout, suppress
-from dataclasses import fields, is_dataclass
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
@@ -20,7 +19,7 @@ from unittest.mock import patch
 from evograft.cli import app
 from evograft.integrations.mcp import _McpTools
 from evograft.methods.registry import METHODS, get_method
-from evograft.scoring.registry import _SCORERS
+from evograft.scoring import _SCORERS
 from tests import toy
 from tests.programs import toy as programs
 from tests.servers import ModelServer
@@ -34,9 +33,8 @@ HANDED_OUT = {
     "Usage": "storage.calls",
     "Decision": "core.steps",
     "Candidate": "engine.result",
-    "Reply": "core.chat",
     "ReplyUsage": "core.chat",
-    "ToolCall": "core.chat",
+    "Attachment": "core.attachments",
     "Rollout": "core.task",
     "Trajectory": "core.task",
     "Action": "core.task",
@@ -46,11 +44,16 @@ HANDED_OUT = {
 }
 MEMBERS = {
     "Action": "tool arguments result failed",
+    "AgentRoutine": "jobs needs_tools setup files commit_files solve act observe call_function "
+    "call_tool run_job",
+    "AgentVersion": "proposal artifact scores score note failures",
     "Archive": "choose admit held",
     "Artifact": "id apply",
+    "Attachment": "name read_bytes",
     "Board": "edits pending head effects memory random",
     "Browser": "url hosts open click fill select",
     "Candidate": "number rendered metrics",
+    "CodeEditor": "validate_root edit self_edit improve run validate version",
     "Decision": "kind reason summary evidence edit author effect artifact patch parent score",
     "Edit": "id author summary patch tasks accepted",
     "Environment": "done tasks create observe step evaluate release",
@@ -58,35 +61,54 @@ MEMBERS = {
     "Evograft": "compile",
     "Executor": "open call close",
     "Found": "id text tags score similarity bm25",
+    "HostedModel": "generate usage calls_tools reads_images",
+    "JobContext": "agent reflector harness task",
+    "JobResult": "text trajectory score seen over error files",
     "LLMAgent": "run messages",
+    "Learner": "assembler learn rollouts_per_update gate check_problem adapter next_batch "
+    "sample_answers sample_replies build_chat update add_to_replay",
     "Mem0": "add search facts update delete forget close",
     "PopulationMember": "number parent artifact evaluation",
     "Memory": "add extend update delete notes search get_ready close",
     "Model": "__call__ acall chat cost",
+    "Output": "text trace data usage",
+    "PolicySample": "output examples reward trajectory",
     "Population": "best ranked working",
     "Reflexion": "__call__",
     "Reply": "text finish_reason usage reasoning tool_calls",
     "ReplyUsage": "input_tokens output_tokens tokens cost",
+    "Request": "messages tools max_tokens temperature",
     "Result": "adapter metrics artifacts outcomes write_to",
     "Rollout": "task status output score reward",
     "Routine": "assembler begin turn in_flight set_aside validation training run validate ask "
-    "ask_for cases rewrite check refuse_copying propose reject keep commit admit remark end best",
+    "ask_for cases rewrite check refuse_copying propose reject keep commit admit remark end best "
+    "max_turns turns split sample latest catch_rejection",
     "Scorer": "__call__ check",
     "SelfRefine": "__call__",
     "SkillKeeper": "__call__ stale wait",
     "Strategy": "initial render to_diff",
-    "Task": "gold_text",
+    "Task": "gold_text question to_messages",
     "ToolAgent": "__call__ solve using",
     "ToolCall": "id name arguments",
+    "TrainState": "practised",
     "Trajectory": "answer actions score",
     "Usage": "calls tokens cost seconds unmetered failed lost evaluations",
+    "ValidationSplit": "size",
 }
-NEVER_MADE = {*HANDED_OUT, "Archive", "Board", "Edit", "Found", "Model", "Routine", "Scorer"}
+NEVER_MADE = {
+    *HANDED_OUT, "AgentRoutine", "AgentVersion", "Archive", "Board", "Edit", "Found", "JobContext",
+    "Learner", "Model", "PolicyGradientState", "PolicySample", "Request", "Routine", "Scorer",
+    "TrainState",
+}  # fmt: skip
 # The rest of their arguments are for our own methods.
 ARGUMENTS = {
     "Choice": "operator parent others recall",
-    "Method": "name evolves feedback pick_when departures fidelity settings on_tasks on_programs",
+    "Method": "name evolves feedback pick_when departures fidelity settings on_tasks on_programs "
+    "on_agents kind trains needs_gold needs_tasks",
     "ProgramParts": "archive",
+    "Reply": "text finish_reason usage reasoning tool_calls",
+    "TrainExample": "chat reply advantage worse",
+    "sft_update": "learner examples",
 }
 COMMANDS = (
     "evolve tasks.csv --model openai:toy --dry-run",
@@ -126,7 +148,8 @@ def python():
         name = path.rpartition(".")[2]
         yield path + ("" if name in NEVER_MADE else signature(thing, ARGUMENTS.get(name)))
         for member in MEMBERS.get(name, "").split():
-            is_field = is_dataclass(thing) and member in (each.name for each in fields(thing))
+            declared = [vars(each).get("__annotations__", ()) for each in thing.__mro__]
+            is_field = any(member in names for names in declared)
             yield f"{path}.{member}{'' if is_field else signature(getattr(thing, member))}"
 
 

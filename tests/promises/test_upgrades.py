@@ -9,7 +9,7 @@ import pytest
 
 from evograft import InputError, LLMAgent, evolve, reflector, scripted
 from evograft.core.steps import SearchDone
-from evograft.demos import AGENTS, date_formats, sums
+from evograft.demos import AGENTS, prompt_tasks, sums
 from evograft.engine import resume
 from evograft.methods import Method, routine
 from evograft.methods.prompts import gepa
@@ -41,7 +41,7 @@ def released(kind):
 
 def killed(monkeypatch, run, due):
     """Stops `run()` at the end of the first batch that is `due`, and saves nothing, as a kill."""
-    turn = resume.SearchRecorder.turn
+    turn = resume.SearchRecorder.transaction
 
     def or_die(self, budget):
         if due(Snapshot()):
@@ -49,7 +49,7 @@ def killed(monkeypatch, run, due):
         return turn(self, budget)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(resume.SearchRecorder, "turn", or_die)
+        patch.setattr(resume.SearchRecorder, "transaction", or_die)
         patch.setattr(resume.SearchRecorder, "close", lambda _: None)
         run()
     return Snapshot()
@@ -113,7 +113,7 @@ def test_a_routine_goes_on_though_it_now_chooses_otherwise(name, saved, monkeypa
         if PLAIN[name].on_agents:
             given = AGENTS.get(name, sums).arguments(name)
         else:
-            given = date_formats.arguments() | {"max_calls": 700}
+            given = prompt_tasks.date_arguments() | {"max_calls": 700}
         return evolve(**given | {"method": name}, run_dir="run")
 
     monkeypatch.setattr(resume, "SAVE_EVERY", 1 if saved else 10**6)
@@ -129,7 +129,7 @@ def test_a_routine_goes_on_though_it_now_chooses_otherwise(name, saved, monkeypa
 @pytest.mark.thorough
 def test_a_routine_whose_state_cannot_be_loaded_is_replayed_from_its_start(monkeypatch):
     def run():
-        given = date_formats.arguments() | {"max_calls": 700, "method": "gepa"}
+        given = prompt_tasks.date_arguments() | {"max_calls": 700, "method": "gepa"}
         return evolve(**given, run_dir="run")
 
     monkeypatch.setattr(resume, "SAVE_EVERY", 1)
@@ -143,7 +143,7 @@ def test_a_routine_whose_state_cannot_be_loaded_is_replayed_from_its_start(monke
 
 def test_a_search_that_chooses_otherwise_with_no_upgrade_is_refused(monkeypatch):
     def run():
-        return evolve(**date_formats.arguments(), method="gepa", run_dir="run")
+        return evolve(**prompt_tasks.date_arguments(), method="gepa", run_dir="run")
 
     before = killed(monkeypatch, run, lambda now: now.undecided)
     draw_otherwise(monkeypatch)

@@ -223,11 +223,6 @@ def test_json_is_found_in_prose(gold):
         ("number", {}, "number(tolerance=0.0)"),
         ("near", {}, "near(tolerance=0.0)"),
         ("f1", {}, "f1()"),
-        (
-            "choice",
-            {"choices": ["Y", "N"]},
-            "choice(choices=['Y', 'N'], _labels={'y': 'Y', 'n': 'N'})",
-        ),
         ("regex", {}, "regex(pattern=None)"),
         ("json", {}, "json()"),
         ("judge", {"model": str}, "judge(rubric=None)"),
@@ -242,3 +237,10 @@ def test_the_identity_of_a_subclass_keeps_its_whole_name():
         pass
 
     assert MyScorer().identity == "myscorer()"
+
+
+def test_scoring_does_not_change_the_identity():
+    choice = scorer("choice", choices=["yes", "no"])
+    before = choice.identity
+    assert choice(Task("Is it?", "yes"), "I would say yes, I think.").reward == 1
+    assert choice.identity == before == "choice(choices=['yes', 'no'])"

@@ -21,7 +21,7 @@ from evograft.core.steps import (
 from evograft.core.task import Rollout
 from evograft.methods.base import TaskProblem
 from evograft.methods.registry import get_method
-from evograft.operators.basic import measure
+from evograft.operators import measure
 from evograft.search import routine
 from tests import toy
 from tests.methods.study import TEACHER

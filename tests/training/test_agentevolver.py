@@ -10,7 +10,7 @@ from evograft.core.task import Action
 from evograft.dataloader import read_rows
 from evograft.demos import tiny_shop
 from evograft.demos.simulated import next_reply
-from evograft.environments import Shop
+from evograft.environments.shop import Shop
 from evograft.methods.weights.agentevolver import (
     SyntheticTask,
     drop_duplicates,

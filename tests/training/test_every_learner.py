@@ -12,7 +12,7 @@ import pytest
 from benchmarks.weights import together
 from evograft import InputError, Task, evolve, load_agent, local_model, scorer
 from evograft.demos import tiny_shop, tiny_sums
-from evograft.environments import Shop
+from evograft.environments.shop import Shop
 from evograft.methods.registry import METHODS, get_method
 from evograft.methods.weights.early_experience import PREDICT_RESULT
 from tests.training.classroom import as_file, demo, orders

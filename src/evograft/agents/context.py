@@ -116,7 +116,7 @@ class ContextWindow:
         return "" if given == "auto" else f" by {os.fspath(given or 'none')}"
 
 
-class TooLarge(Crashed):
+class RequestTooLarge(Crashed):
     """An episode's first request does not fit its window. A run counts that against the candidate.
 
     The class's name is part of the error that is recorded, and shown to the reflector.
@@ -144,9 +144,9 @@ class TokenCounter:
         return self.limit is None or self.count_request(messages, specs) <= self.limit
 
     def require(self, messages: Sequence[Message], specs: ToolSpecs = (), spare: int = 0) -> None:
-        """Raise `TooLarge` unless the request fits with `spare` tokens left over."""
+        """Raise `RequestTooLarge` unless the request fits with `spare` tokens left over."""
         if self.limit and (needed := self.count_request(messages, specs) + spare) > self.limit:
-            raise TooLarge(
+            raise RequestTooLarge(
                 f"The instructions, the tools and the task need a window of {needed:,} tokens, and "
                 f"it has {self.limit:,}. Shorten them, or raise the window's tokens (--window)."
             )

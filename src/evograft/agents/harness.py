@@ -27,7 +27,7 @@ from evograft.core.settings import parse_settings, real, whole
 from evograft.core.task import Task
 from evograft.core.text import one_line
 from evograft.dataloader.source import EditableFiles
-from evograft.strategies.skills import SKILL_FILE, read_front_matter
+from evograft.strategies.tree import SKILL_FILE, read_front_matter
 
 # The files and folders of a harness, beside its instructions.
 SKILLS, TOOLS, LIBRARY, CODE, RETRIEVAL = "skills", "tools", "library.py", "agent.py", "recall.json"

@@ -17,7 +17,13 @@ from typing import Literal
 from evograft.agents.context import InitialPrompt
 from evograft.agents.harness import SKILLS, Harness
 from evograft.agents.solvers import as_task
-from evograft.agents.tool_agent import Spent, ToolAgent, ToolCallingModel, ToolLoop, tools_by_name
+from evograft.agents.tool_agent import (
+    EpisodeLimitReached,
+    ToolAgent,
+    ToolCallingModel,
+    ToolLoop,
+    tools_by_name,
+)
 from evograft.core.artifact import INSTRUCTIONS_FILE
 from evograft.core.chat import Tool
 from evograft.core.errors import InputError, Rejected, check_number
@@ -31,12 +37,7 @@ from evograft.dataloader.source import read_source
 from evograft.environments.base import make_tool
 from evograft.models import Model
 from evograft.storage.folder import write_atomically
-from evograft.strategies.skills import (
-    SKILL_FILE,
-    find_skill_faults,
-    format_skill,
-    read_front_matter,
-)
+from evograft.strategies.tree import SKILL_FILE, find_skill_faults, format_skill, read_front_matter
 
 MAX_SKILL_CHARS, MAX_FILE_BYTES = 100_000, 2**20
 REVIEW_STEPS, SHOWN_CHARS = 16, 40_000
@@ -279,7 +280,7 @@ class SkillEditor:
         transcript = truncate("\n".join([*turns, remark and f"User: {remark}"]), SHOWN_CHARS)
         index = Harness(self.files).skill_index() or "none"
         request = f"<skills>\n{index}\n</skills>\n\n<conversation>\n{transcript}\n</conversation>"
-        with suppress(Spent):
+        with suppress(EpisodeLimitReached):
             loop = ToolLoop(ToolCallingModel(model, model.calls_tools), REVIEW_STEPS)
             loop.run(InitialPrompt(_REVIEW, Task(), request, self.tools, model.calls_tools))
 

@@ -62,7 +62,7 @@ class SolverInput:
     artifact: Artifact
     key: str
     inner: Solver
-    reach: SolverContext
+    context: SolverContext
 
     @property
     def instructions(self) -> str:
@@ -72,7 +72,7 @@ class SolverInput:
         """Answer the task once, with `more` added to its instructions or to those given."""
         text = self.instructions if instructions is None else instructions
         changed = Diff({self.key: insert_line(text, f"\n{more}") if more else text})
-        return await self.inner(self.artifact.apply(changed), self.task, self.reach)
+        return await self.inner(self.artifact.apply(changed), self.task, self.context)
 
 
 class SolverWrapper(ABC):
@@ -115,7 +115,7 @@ class SolverWrapper(ABC):
         """The free functions that `solve` calls through its context, by name."""
         return {}
 
-    def around(self, inner: Solver, key: str) -> Solver:
+    def wrap(self, inner: Solver, key: str) -> Solver:
         """Return a solver for a run, which makes its plain attempts with `inner`.
 
         `solve` gets only what it would have in real use: no gold answer, reward or environment's
@@ -141,7 +141,7 @@ class SolverWrapper(ABC):
         """Show `model` the instructions, the task with its attachments, and then `paragraphs`."""
         shown = _block("instructions", case.instructions), _block("task", case.task.prompt)
         request = case.task.with_prompt("\n\n".join(filter(None, [*shown, *paragraphs])))
-        return (await case.reach.model(self.role, request.to_messages())).text.strip()
+        return (await case.context.model(self.role, request.to_messages())).text.strip()
 
 
 class SelfRefine(SolverWrapper):
@@ -238,7 +238,7 @@ class Reflexion(SolverWrapper):
         if self.check is None:
             verdict = await self.review(case, recent, _block("draft", output), _JUDGE)
             return None if not verdict or states_keyword(verdict, "APPROVED") else verdict
-        score = await case.reach.score(case.task, output, self.check)
+        score = await case.context.score(case.task, output, self.check)
         if score.reward >= self.success:
             return None
         signal = filter(None, [f"Reward: {score.reward:.2g}", score.feedback, score.trace])
@@ -259,7 +259,7 @@ class RouterSolver(SolverWrapper):
     async def solve(self, case: SolverInput) -> str:
         texts = case.artifact
         experts = sum(expert_key(n) in texts for n in range(len(texts)))
-        chosen, fault = await route(texts[ROUTER], experts, case.task.prompt, case.reach)
+        chosen, fault = await route(texts[ROUTER], experts, case.task.prompt, case.context)
         if fault:
             warnings.warn("The router named no expert, so one was drawn by chance.", stacklevel=2)
         return await case.attempt(instructions=texts[expert_key(chosen)])
@@ -327,7 +327,7 @@ async def _ask_once(artifact: Artifact, task: Task, context: SolverContext) -> s
 def _without_score(output: str) -> str:
     """Remove the environment's score from a `ToolAgent`'s output."""
     if isinstance(output, Output) and output.trajectory:
-        return Output.of(replace(output.trajectory, score=None), output)
+        return Output.from_trajectory(replace(output.trajectory, score=None), output)
     return output
 
 

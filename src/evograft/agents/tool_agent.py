@@ -19,8 +19,8 @@ from evograft.agents.context import (
     ContextWindow,
     InitialPrompt,
     LinearHistory,
+    RequestTooLarge,
     TokenCounter,
-    TooLarge,
     ToolTurn,
 )
 from evograft.agents.harness import (
@@ -55,6 +55,7 @@ from evograft.core.paths import user_path
 from evograft.core.task import Action, Output, Score, Task, Trajectory
 from evograft.core.text import as_list, format_count, one_line, truncate
 from evograft.dataloader.source import EditableFiles, read_source
+from evograft.environments import parse_file_spec, resolve_environment
 from evograft.environments.base import (
     Environment,
     EnvironmentFactory,
@@ -62,7 +63,6 @@ from evograft.environments.base import (
     replayed,
     stop_on_environment_error,
 )
-from evograft.environments.registry import parse_file_spec, resolve_environment
 from evograft.models import Model
 from evograft.operators.reflect import reflector
 from evograft.sandbox.guest import WORLD
@@ -168,17 +168,17 @@ class ToolAgent:
             )
         (given := Harness(harness)).check()
         try:
-            return self.solved(as_task(task), given)
-        except TooLarge as error:
+            return self.run_episode(as_task(task), given)
+        except RequestTooLarge as error:
             raise InputError(str(error)) from None
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> Output:
         """Do one task for a run, with `rendered` as the instructions or the agent's folder."""
         if not isinstance(rendered, str | EditableFiles):
             rendered = "\n\n".join(rendered.values())
-        return Output.of(self.solved(task, Harness(rendered)))
+        return Output.from_trajectory(self.run_episode(task, Harness(rendered)))
 
-    def solved(self, task: Task, harness: Harness) -> Trajectory:
+    def run_episode(self, task: Task, harness: Harness) -> Trajectory:
         """Run one episode to its end, and have the environment score it."""
         with self.episode(task, harness) as episode:
             return episode.trajectory(episode.solve())
@@ -211,7 +211,7 @@ class ToolAgent:
             yield Episode(task, harness, environment, loop, self.tool_runtime)
 
     @property
-    def scores(self) -> bool:
+    def has_evaluate(self) -> bool:
         """Whether the environment has an `evaluate` of its own."""
         return type(self._new_environment()).evaluate is not Environment.evaluate
 
@@ -226,7 +226,7 @@ class ToolAgent:
         `scores` says that the run relies on the environment for its reward.
         """
         kind = type(self._new_environment())
-        if scores and not self.scores:
+        if scores and not self.has_evaluate:
             raise InputError("Give a reward (--score), or an environment that has `evaluate`.")
         with suppress(TypeError, OSError):  # the class has no source file
             self.tool_runtime.hidden.append(Path(inspect.getfile(kind)))
@@ -235,7 +235,7 @@ class ToolAgent:
                 tools = *episode.environment.tools(), *self.tool_runtime.tools
                 if self.context.tokens:
                     episode.check_room()
-        except (RunStopped, OSError, TooLarge) as error:
+        except (RunStopped, OSError, RequestTooLarge) as error:
             raise InputError(f"On the task {one_line(task.prompt)!r}: {error}") from error
         names = Counter(each.name for each in tools)
         if self.has_tools and not names:
@@ -310,7 +310,9 @@ class Episode:
             if CODE not in self.harness.files:
                 return self.act(self.task.prompt)
             values = self.task.prompt, WORLD
-            answer = self._call_code((CODE, "solve"), values, {}, self.offer(self.tools)).value
+            answer = self._call_code(
+                (CODE, "solve"), values, {}, self.host_services(self.tools)
+            ).value
             return "" if answer is None else format_tool_result(answer)
         return ""
 
@@ -320,19 +322,19 @@ class Episode:
             return self._loop.chat(self._toolless_chat(prompt)).text.strip()
         return self._loop.run(self._initial_prompt(prompt), self.lessons)
 
-    def briefing(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
+    def first_request(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
         """Return the first request's instructions, its question with any lessons, and the tools."""
         first = self._initial_prompt(prompt)
         return first.instructions, experience_block(self.lessons) + first.question, self.tools
 
     def check_room(self) -> None:
-        """Raise `TooLarge` if the first request would not fit the window."""
+        """Raise `RequestTooLarge` if the first request would not fit the window."""
         if self.tools:
             self._loop.new_history(self._initial_prompt(self.task.prompt)).close()
         else:
             self._toolless_chat(self.task.prompt)
 
-    def seen(self) -> str:
+    def observe(self) -> str:
         """Return what the environment shows without a tool call."""
         with stop_on_environment_error("observe"):
             return str(self.environment.observe())
@@ -351,7 +353,7 @@ class Episode:
         services = HostServices({"call": partial(self._serve_call, self.base_tools)})
         return self._call_code((LIBRARY, name), [WORLD], arguments, services)
 
-    def offer(self, tools: Mapping[str, Tool]) -> HostServices:
+    def host_services(self, tools: Mapping[str, Tool]) -> HostServices:
         """Return what sandboxed agent code may ask for: the model, the tool loop and `tools`."""
         services: dict[str, Service] = {
             "ask": self._serve_ask,
@@ -379,7 +381,7 @@ class Episode:
         skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
         guidance = TEMPLATES[window.template].guidance if self.tools else ""
         instructions = "\n\n".join(filter(None, [own, skills, guidance])).strip()
-        observation = self.seen()
+        observation = self.observe()
         if window.tokens:
             tokens = min(window.tokens // 4, MAX_SECTION_TOKENS)
             observation = self._loop.counter.truncate(observation, tokens)
@@ -405,7 +407,7 @@ class Episode:
 
     def _harness_tools(self) -> Iterator[Tool]:
         """Yield the model-written tools and library functions that suit this task."""
-        for each in self._runtime.recall(self.harness, self.task.prompt):
+        for each in self._runtime.select_functions(self.harness, self.task.prompt):
             in_library = each.name not in self.harness.tools
             use = partial(self._use_function if in_library else self._use_tool_file, each.name)
             # The first parameter of a library function is the environment, which we supply.
@@ -413,7 +415,7 @@ class Episode:
 
     def _use_function(self, name: str, arguments: Mapping[str, Any]) -> str:
         value = self.run_function(name, arguments).value
-        return f"{format_tool_result(value)}\n{self.seen()}".strip()
+        return f"{format_tool_result(value)}\n{self.observe()}".strip()
 
     def _use_tool_file(self, name: str, arguments: Mapping[str, Any]) -> Any:
         return self._call_code((tool_file(name), name), (), arguments, HostServices()).value
@@ -449,14 +451,14 @@ def tools_by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     return {each.name: each for each in tools}
 
 
-class Spent(Crashed):
+class EpisodeLimitReached(Crashed):
     """An episode has made all the model calls or tool calls that it may.
 
     The class's name is part of the error that is recorded, and shown to the reflector.
     """
 
 
-class ToolLoopLimitReached(Spent):
+class ToolLoopLimitReached(EpisodeLimitReached):
     """An episode reached a limit inside the tool loop. What it has done so far is still scored."""
 
 
@@ -497,7 +499,7 @@ class ToolLoop:
         try:
             with closing(self.new_history(prompt)) as history:
                 return self._run_until_answer(history, lessons)
-        except Spent as spent:
+        except EpisodeLimitReached as spent:
             raise ToolLoopLimitReached(str(spent)) from None
         except ProviderError as error:
             refused = prompt.native and error.kind == "request" and "tool" in str(error).lower()
@@ -521,7 +523,9 @@ class ToolLoop:
     def use(self, tools: Mapping[str, Tool], call: ParsedToolCall) -> Action:
         """Make one tool call. A tool's own error becomes its result, for the model to read."""
         if len(self.actions) >= MAX_TOOL_CALLS:
-            raise Spent(f"It passed the limit of {MAX_TOOL_CALLS:,} tool calls for one task.")
+            raise EpisodeLimitReached(
+                f"It passed the limit of {MAX_TOOL_CALLS:,} tool calls for one task."
+            )
         if call.name not in tools:
             names = one_line(", ".join(tools), 2_000) or "none"
             return self._record(call, f"There is no such tool. The tools are: {names}.", True)
@@ -542,7 +546,7 @@ class ToolLoop:
         while not self.is_done():
             self._check_steps()  # first, since building a request can cost a call
             if not (messages := history.build_request(lessons)):
-                raise Spent(f"It filled its window of {self.window.tokens:,} tokens.")
+                raise EpisodeLimitReached(f"It filled its window of {self.window.tokens:,} tokens.")
             reply = self.chat(messages, tools=specs)
             text = history.read_reply(reply.text)
             if reply.tool_calls:
@@ -562,7 +566,7 @@ class ToolLoop:
     def _check_steps(self) -> None:
         if self.steps == self.max_steps:
             steps = format_count(self.steps, "model call")
-            raise Spent(f"It passed the limit of {steps} for one task.")
+            raise EpisodeLimitReached(f"It passed the limit of {steps} for one task.")
 
     def _record(self, call: ParsedToolCall, result: str, failed: bool) -> Action:
         text = truncate(f"Error: {result}" if failed else result, RESULT_CHARS)

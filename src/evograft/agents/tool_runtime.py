@@ -64,7 +64,7 @@ class ToolRuntime:
                 self._mcp_tools = self._started.enter_context(connect_mcp_servers(self._servers))
             return [*self._functions, *(self._mcp_tools or ())]
 
-    def recall(self, harness: Harness, query: str) -> list[FunctionInfo]:
+    def select_functions(self, harness: Harness, query: str) -> list[FunctionInfo]:
         """Return the functions and tools that a harness offers for this query."""
         every, settings = harness.functions | harness.tools, harness.retrieval
         if not settings or not every or (settings.threshold is None and len(every) <= settings.top):
@@ -76,7 +76,7 @@ class ToolRuntime:
         k, floor = settings.top, -1.0
         if settings.threshold is not None:
             k, floor = len(lines), settings.threshold
-        found = self.shelf(settings).nearest("\n".join(lines), query, k, "paper", floor)
+        found = self.get_index(settings).nearest("\n".join(lines), query, k, "paper", floor)
         return [lines[line] for line in found]
 
     def lessons(self, harness: Harness, query: str) -> list[str]:
@@ -85,11 +85,11 @@ class ToolRuntime:
             return []
         settings = harness.retrieval or RetrievalSettings(top=LESSONS_SHOWN)
         lines = "\n".join(harness.lessons)
-        return self.shelf(settings).nearest(
+        return self.get_index(settings).nearest(
             lines, truncate(query, QUERY_CHARS), settings.top, "paper"
         )
 
-    def shelf(self, settings: RetrievalSettings) -> FactIndex:
+    def get_index(self, settings: RetrievalSettings) -> FactIndex:
         """Return the index for these settings, or refuse settings that it cannot serve."""
         from evograft.agents.memory.mem0 import FactIndex
 

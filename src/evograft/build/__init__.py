@@ -10,8 +10,7 @@ from evograft.build.tasks import build_task_run
 from evograft.config import ProgramRunConfig, TaskRunConfig, check_function
 from evograft.core.secrets import remember_env_secrets
 from evograft.engine.run import Run
-from evograft.storage.folder import new_run_dir
-from evograft.storage.git import require_git
+from evograft.storage.folder import new_run_dir, require_git
 
 
 def build(

@@ -30,12 +30,11 @@ from evograft.core.protocols import Strategy
 from evograft.core.task import Task
 from evograft.core.text import as_list, format_count, one_line
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
-from evograft.dataloader.attachments import find_attachments
-from evograft.dataloader.copies import find_data_copies
 from evograft.dataloader.roles import NO_COLUMN
 from evograft.dataloader.source import is_too_broad
+from evograft.dataloader.task_files import find_attachments, find_data_copies
 from evograft.engine.result import read_run
-from evograft.environments.registry import parse_file_spec
+from evograft.environments import parse_file_spec
 from evograft.evaluators.commands import CommandLine, CommandScorer, CommandSolver
 from evograft.methods.registry import resolve_methods
 from evograft.models.providers.coding_agents import CodingAgent, confine_agents
@@ -273,7 +272,7 @@ class TaskInputs:
             self.tasks = self.tasks or agent.tasks()
             if not self.tasks and self._methods[0].needs_tasks:
                 raise InputError(f"{config.env} has no tasks of its own. Name a file of them too.")
-            if not agent.scores:
+            if not agent.has_evaluate:
                 self._infer_scorer()
             if file := parse_file_spec(config.env)[0]:
                 self.watched[file.name] = digest(read_text(file))
@@ -311,7 +310,7 @@ class TaskInputs:
         config = self.config
         if config.score_cmd:
             command = CommandLine(config.score_cmd, base := Path(config.score_base))
-            pool = command.cells(make_sandbox(config), [base], [config.folder])
+            pool = command.make_pool(make_sandbox(config), [base], [config.folder])
             return self._sandboxed(CommandScorer(command, pool, base))
         if config.reward == "judge":
             if not self.reflector:
@@ -330,7 +329,7 @@ class TaskInputs:
         # With the original out of sight, nothing can read it in place of the copy by mistake.
         hidden = [*self._private_paths(), *filter(None, [folder]), *attached]
         sandbox = make_sandbox(config)
-        pool = command.cells(
+        pool = command.make_pool(
             sandbox, (), [*hidden, *self._copies_in_reach(command, sandbox, hidden)]
         )
         name = Path(config.start_file or "prompt.txt").name
@@ -339,8 +338,8 @@ class TaskInputs:
     def _sandboxed(self, user: CommandSolver | CommandScorer) -> CommandSolver | CommandScorer:
         """Have the run hold a command's sandbox open, and watch its scripts."""
         if not self.resources:
-            self.plan.append(user.cells.sandbox.describe())
-        self.resources.append(user.cells)
+            self.plan.append(user.pool.sandbox.describe())
+        self.resources.append(user.pool)
         self.watched |= user.command.digests()
         return user
 

@@ -33,13 +33,12 @@ from evograft.core.steps import ADVICE, EVALUATE, RECALL, Note, RunLimits
 from evograft.core.text import as_list, format_count
 from evograft.core.threads import run_in_thread
 from evograft.dataloader.source import SourceSnapshot, read_source
-from evograft.engine.earlier_runs import EarlierRunsOnData
 from evograft.engine.final_eval import SEALED, FinalEval, Reevaluation, TestSetEval
 from evograft.engine.gateway import Runtime
 from evograft.engine.result import read_run
 from evograft.engine.resume import START_IS_FOLDER, read_identity
 from evograft.engine.run import Run
-from evograft.engine.split import TaskSplit
+from evograft.engine.split import EarlierRunsOnData, TaskSplit
 from evograft.evaluators.dataset import DatasetEvaluator, SandboxedDatasetEvaluator
 from evograft.evaluators.program import ProgramEvaluator, resolve_evaluator
 from evograft.evaluators.results import MAX_METRIC_VALUE, MetricsConfig
@@ -113,8 +112,8 @@ def build_program_run(config: ProgramRunConfig, notify: Notify, load_models: boo
     if review:
         judges, judges_weights = _assign_roles("judge", [*config.judges.items()] or writers)
         models, review = models | judges, replace(review, judges=judges_weights)
-    level = evaluator.cells.level
-    advice = f"{_FIX_START}\n{evaluator.walls}" if level != "process" else _FIX_START
+    level = evaluator.pool.level
+    advice = f"{_FIX_START}\n{evaluator.sandbox_hint}" if level != "process" else _FIX_START
     evaluate = EvaluateProgram(None if config.repair_start else advice, review, metrics.averages)
     operators = {**writer.operators(), **parts.operators}
     operators[GUIDE] = partial(write_guidance, writer)
@@ -123,7 +122,7 @@ def build_program_run(config: ProgramRunConfig, notify: Notify, load_models: boo
         {**models, EVALUATE: evaluator},
         models,
         executor,
-        resources=[evaluator.cells],
+        resources=[evaluator.pool],
         max_initial_failures=FIRST_CALLS,
         lookups={ADVICE: partial(_read_advice, config.folder)},
     )
@@ -142,7 +141,7 @@ def build_program_run(config: ProgramRunConfig, notify: Notify, load_models: boo
         render=setup.source.render,
         search=setup.final_eval(search),
         operators={**operators, EVALUATE: evaluate, SEALED: evaluate},
-        world=runtime,
+        runtime=runtime,
         limits=limits,
         seed=config.seed,
         lockstep=not config.asynchronous,
@@ -298,10 +297,10 @@ def _set_up(
         "cascade": gates,
         "private metrics": metrics.private,
     }
-    watched = {str(file): digest for file, digest in evaluator.watch.digests.items()}
+    watched = {str(file): digest for file, digest in evaluator.watcher.digests.items()}
 
     def final_eval(search: PopulationSearch) -> FinalEval:
-        return Reevaluation(search, source.render, config.repeats, evaluator.cells.level)
+        return Reevaluation(search, source.render, config.repeats, evaluator.pool.level)
 
     return ProgramEvaluatorSetup(source, program, evaluator, identity, final_eval, plan, watched)
 
@@ -316,7 +315,7 @@ def _set_up_dataset(
     evaluator = SandboxedDatasetEvaluator(dataset, source, sandbox, hidden)
 
     def final_eval(search: PopulationSearch) -> FinalEval:
-        return TestSetEval(search, source.render, dataset, evaluator.cells.level)
+        return TestSetEval(search, source.render, dataset, evaluator.pool.level)
 
     identity, plan = {_DATA: dataset.identity}, [dataset.plan]
     return ProgramEvaluatorSetup(

@@ -38,7 +38,7 @@ from evograft.executors.threads import call_locally
 from evograft.methods.base import Method, MethodParts, TaskProblem
 from evograft.methods.registry import METHODS, get_method, resolve_methods
 from evograft.models.providers.local import LocalModel, check_adapter
-from evograft.operators.basic import measure
+from evograft.operators import measure
 from evograft.scoring.base import Scorer
 from evograft.storage.folder import AdapterStore
 from evograft.strategies import FileTree, SingleSlot
@@ -81,10 +81,10 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     costs = _cost_model(config, problem, parts)
 
     operators: dict[str, Operator] = {**parts.operators, MEASURE: measure, SEALED: measure}
-    tree = strategy if isinstance(strategy, FileTree) else None
-    left_out = tree.notes if tree else []
-    plan = [describe_plan(split, limits, costs), *_describe_agent(problem, solver), *left_out]
     identity = _identity(config, inputs, problem, split, solver) | {"agent": agent_identity}
+    tree = strategy if isinstance(strategy, FileTree) else None
+    left_out = tree.notes if tree else []  # checking the tasks' files has added to them
+    plan = [describe_plan(split, limits, costs), *_describe_agent(problem, solver), *left_out]
     inputs.announce(has_reward=config.reward is not None)
     if load_models:
         inputs.load_models(split.unsealed, settings)
@@ -93,9 +93,9 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
         split=split,
         start=start,
         render=partial(_render, strategy),
-        search=HeldOutEval(parts.search, start, split, costs, parts.epilogue),
-        operators=policy.enrolled(operators, bool(config.reward)) if policy else operators,
-        world=_make_runtime(config, inputs, problem, parts, solver, executor),
+        search=HeldOutEval(parts.search, start, split, costs, parts.result_extras),
+        operators=policy.wrap_operators(operators, bool(config.reward)) if policy else operators,
+        runtime=_make_runtime(config, inputs, problem, parts, solver, executor),
         limits=limits,
         seed=config.seed,
         lockstep=not config.asynchronous,
@@ -107,7 +107,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
         command=config.command,
         circumstances={**(tree.uneditable if tree else {}), **inputs.watched},
         caveats=[*_caveats(config, parts, solver, split), *left_out],
-        shape=costs,
+        cost_model=costs,
         layout=partial(measured_layout, config.agent, solver, tasks),
         settings=settings,
         agent=inputs.agent,
@@ -123,7 +123,11 @@ def _with_functions(inputs: TaskInputs, method: Method) -> TaskRunConfig:
     run, propose = config.run, inputs.propose
     if any(each.on_agents for each in resolve_methods(method, config.settings or {})):
         agent, strategy = _as_tool_agent(method.name, agent), _as_harness(method.name, strategy)
-    if reward is None and isinstance(agent, ToolAgent) and (method.needs_gold or agent.scores):
+    if (
+        reward is None
+        and isinstance(agent, ToolAgent)
+        and (method.needs_gold or agent.has_evaluate)
+    ):
         reward = environment_reward
     if reward is None and method.needs_gold:
         raise InputError('evolve needs a reward, such as scorer("exact").')
@@ -347,14 +351,14 @@ def _compose_solver(
         return output
 
     key = problem.default_key
-    usual = given.around(plain, key) if given else plain
+    usual = given.wrap(plain, key) if given else plain
     if methods_own is None:
         return usual
 
     async def from_prompt(artifact: Artifact, task: Task, context: SolverContext) -> str:
         return await usual(Artifact({key: artifact[PROMPT]}), task, context)
 
-    wrapped = methods_own.around(from_prompt, PROMPT)
+    wrapped = methods_own.wrap(from_prompt, PROMPT)
 
     async def either(artifact: Artifact, task: Task, context: SolverContext) -> str:
         return await (wrapped if METHOD_KEY in artifact else usual)(artifact, task, context)
@@ -403,15 +407,19 @@ def _identity(
     """Return what a resume may not change."""
     strategy, given = problem.strategy, inputs.held_out
     settings = {name: getattr(each, "name", each) for name, each in (config.settings or {}).items()}
+    recorded = read_identity(config.folder)
+    scorer = config.reward.identity if isinstance(config.reward, Scorer) else "function"
+    if str(recorded.get("scorer")).startswith(f"{scorer[:-1]}, _labels="):
+        scorer = recorded["scorer"]  # format 1 saved the `choice` scorer's caches with its options
     identity = {
         "method": problem.method,
         "method's settings": settings or None,
         "solver": solver and repr(solver),
         "strategy": getattr(strategy, "identity", type(strategy).__name__),
-        "scorer": config.reward.identity if isinstance(config.reward, Scorer) else "function",
+        "scorer": scorer,
         "policies": {slot: type(policy).__name__ for slot, policy in problem.policies.items()},
         "first adapter": problem.trainable and problem.trainable.first_adapter,
-        **config.identity(read_identity(config.folder)),
+        **config.identity(recorded),
         "held-out share": config.held_out_frac if given is None else f"{len(given)} tasks given",
         BALANCED_LABELS: bool(split.labels) or None,
     }

@@ -31,7 +31,7 @@ from evograft.models.providers.local import LocalModel
 from evograft.sandbox.levels import describe_gaps
 from evograft.sandbox.pool import SandboxPool
 from evograft.sandbox.settings import Sandbox
-from evograft.storage.git import require_git
+from evograft.storage.folder import require_git
 
 Status = Literal["ok", "note", "problem"]
 TomlSettings = Mapping[str, Any]

@@ -45,13 +45,13 @@ ASSUMED = (
 def preview_tasks(run: Run, as_json: bool) -> None:
     """Print the plan, what each part of it is likely to cost, and a first prompt."""
     agent = run.agent
-    reflector, tasks = run.world.models[REFLECTOR_ROLE], run.split.unsealed[:SAMPLE] or [Task("")]
+    reflector, tasks = run.runtime.models[REFLECTOR_ROLE], run.split.unsealed[:SAMPLE] or [Task("")]
     answer = fmean(len(task.gold_text) or REMARK_CHARS for task in tasks)
     model = getattr(agent, "model", None)  # what a command spends inside is not ours to see
     sampled = tasks[:1] if isinstance(agent, ToolAgent) else tasks  # each takes an environment
     sent = fmean(len(_first_prompt(run, agent, task)) for task in sampled)
     rollout = _estimate_request(model, sent, answer) if model else Spend(calls=1)
-    if isinstance(run.world.reward, JudgeScorer):
+    if isinstance(run.runtime.reward, JudgeScorer):
         graded = len(JUDGE_PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
         rollout = rollout.plus(_estimate_request(reflector, graded, REMARK_CHARS))
     cases = [(task, Rollout(0, "ok", task.gold_text)) for task in tasks[:FIRST_BATCH_SIZE]]
@@ -65,12 +65,12 @@ def preview_tasks(run: Run, as_json: bool) -> None:
         *map(max, _worst_case(reflector, reflection), _worst_case(model or reflector, prompt))
     )
     prompt = truncate(prompt, SHOWN_CHARS)
-    estimate = estimate_budget(run.split, run.limits, run.shape, rollout, proposal, hold)
+    estimate = estimate_budget(run.split, run.limits, run.cost_model, rollout, proposal, hold)
     items = {
         name: {"calls": round(calls), "tokens": round(tokens), "cost": cost if priced else None}
         for name, (calls, tokens, cost) in _items(estimate, rollout, proposal).items()
     }
-    planned = run.split, run.limits, run.shape
+    planned = run.split, run.limits, run.cost_model
     plan = run.plan.replace(describe_plan(*planned), describe_plan(*planned, estimate))
     if as_json:
         put_json({"plan": plan, "limits": run.limits, "estimate": items, "prompt": prompt})
@@ -86,7 +86,7 @@ def preview_tasks(run: Run, as_json: bool) -> None:
 def _first_prompt(run: Run, agent: Any, task: Task) -> str:
     if isinstance(agent, ToolAgent):
         with agent, agent.episode(task, Harness(run.render(run.start))) as episode:
-            instructions, prompt, tools = episode.briefing(task.prompt)
+            instructions, prompt, tools = episode.first_request(task.prompt)
         return (
             format_tool_prompt(instructions, prompt, tools)
             if tools
@@ -138,15 +138,17 @@ class _DryRunContext:
 
 def preview_program(run: Run, as_json: bool) -> None:
     """Evaluate the start, then print the plan, the cost of a call and a first prompt."""
-    evaluator = cast(ProgramEvaluator | SandboxedDatasetEvaluator, run.world.effects[EVALUATE])
-    with evaluator.cells:
+    evaluator = cast(ProgramEvaluator | SandboxedDatasetEvaluator, run.runtime.effects[EVALUATE])
+    with evaluator.pool:
         found = evaluator(run.start)
     if found.failure:
-        raise InputError(f"The start fails its evaluation.\n{found.error}\n{evaluator.walls}")
+        raise InputError(
+            f"The start fails its evaluation.\n{found.error}\n{evaluator.sandbox_hint}"
+        )
     role, messages = block_on(_first_request(run, StepOutcome(evaluation=found)))
     prompt = "\n\n".join(message["content"] for message in messages)
     sent = len(prompt) + (PROGRAMS_SHOWN - 1) * run.start.size
-    each = _estimate_request(run.world.models[role], sent, run.start.size)
+    each = _estimate_request(run.runtime.models[role], sent, run.start.size)
     cost = None if math.isnan(each.cost) else each.cost
     if as_json:
         estimate = {"a call": {"calls": 1, "tokens": each.tokens, "cost": cost}}

@@ -28,7 +28,7 @@ from evograft.core.errors import InputError
 from evograft.core.paths import user_path
 from evograft.core.secrets import REDACTED, redact_url
 from evograft.engine.result import read_run
-from evograft.environments.registry import parse_file_spec
+from evograft.environments import parse_file_spec
 
 Flags = dict[str, Any]
 

@@ -305,7 +305,7 @@ class Output(str):
         return self.data if isinstance(self.data, Trajectory) else None
 
     @classmethod
-    def of(cls, trajectory: Trajectory, text: str | None = None) -> Self:
+    def from_trajectory(cls, trajectory: Trajectory, text: str | None = None) -> Self:
         """Return a `ToolAgent`'s output, whose trace lists its tool calls."""
         text = trajectory.answer if text is None else text
         return cls(text, trace=format_actions(trajectory.actions), data=trajectory)
@@ -316,7 +316,7 @@ class Output(str):
 
     def to_record(self) -> Any:
         """Return what the journal stores. A trajectory alone is enough to rebuild its output."""
-        plain = Output.of(self.trajectory) if self.trajectory else None
+        plain = Output.from_trajectory(self.trajectory) if self.trajectory else None
         if self == plain and vars(self) == vars(plain):
             return self.trajectory
         return {"text": self.text, "trace": self.trace, "data": self.data, "usage": self.usage}
@@ -327,7 +327,7 @@ def read_output(record: Any) -> Any:
     if isinstance(record, dict):
         if "text" in record:
             return Output(**record)
-        return Output.of(from_json_data(Trajectory, record))
+        return Output.from_trajectory(from_json_data(Trajectory, record))
     if isinstance(record, str) and record.startswith('{"answer":'):
         with suppress(ValueError, RecursionError):
             match json.loads(record):  # earlier releases of the DSPy optimiser stored this text

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from evograft.config import ProgramRunConfig, TaskRunConfig
-from evograft.demos import crafting_agent, date_formats, shop_agent, sine, sums, tickets
+from evograft.demos import crafting_agent, prompt_tasks, shop_agent, sine, sums
 from evograft.methods.registry import get_method
 
 SIMULATED = "The model in this demo is simulated. The engine, the ledger and the figures are real."
@@ -40,7 +40,11 @@ def demo_config(name: str, **options: Any) -> TaskRunConfig | ProgramRunConfig:
         return TaskRunConfig(**for_a_learner(name) | options, method=name, demo_caveat=TINY)
     options |= {"method": name, "demo_caveat": SIMULATED}
     if method.on_tasks:
-        problem = date_formats.arguments() if name == "eevee" else tickets.arguments(name)
+        problem = (
+            prompt_tasks.date_arguments()
+            if name == "eevee"
+            else prompt_tasks.ticket_arguments(name)
+        )
         return TaskRunConfig(**problem | options)
     if method.on_agents:
         return TaskRunConfig(**AGENTS.get(name, sums).arguments(name) | options)

@@ -26,7 +26,9 @@ _TEMPLATE = (
 )
 
 
-def built(name: str, draw: Callable[[Random], Conversation], steps: int, ignored: str) -> Path:
+def build_model(
+    name: str, draw: Callable[[Random], Conversation], steps: int, ignored: str
+) -> Path:
     """Returns the model's folder, which is kept so that its adapters can be used later.
 
     If it is missing, the model is trained for `steps` on conversations from `draw`. Its tokenizer

@@ -18,8 +18,8 @@ from evograft.agents.tool_agent import ToolAgent, ToolCallingModel, ToolLoop
 from evograft.agents.tool_calls import parse_text_call
 from evograft.core.task import Task
 from evograft.demos.simulated import ToolScript, find_task, last_block, next_reply
-from evograft.demos.tiny_network import built
-from evograft.environments import replayed
+from evograft.demos.tiny_network import build_model
+from evograft.environments.base import replayed
 from evograft.environments.shop import PRODUCTS, STREETS, Shop
 from evograft.models import local_model, scripted
 from evograft.operators.reflect import reflector
@@ -88,7 +88,7 @@ def folder() -> Path:
         opening = advice and f"<experience>\n{advice}</experience>\n"
         return [opening + request, *_record_episode(request, careful)]
 
-    return built("apprentice", draw, 600, _IGNORED)
+    return build_model("apprentice", draw, 600, _IGNORED)
 
 
 class SimulatedShopTeacher:

@@ -9,7 +9,7 @@ from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.core.task import Task
-from evograft.demos.tiny_network import built
+from evograft.demos.tiny_network import build_model
 from evograft.methods.weights.absolute_zero import (
     ABDUCTION,
     DEDUCTION,
@@ -108,7 +108,7 @@ _TASKS = {
 
 
 def folder() -> Path:
-    return built("adder", _draw, 900, _IGNORED)
+    return build_model("adder", _draw, 900, _IGNORED)
 
 
 def _teach(prompt: str) -> str:

@@ -33,7 +33,7 @@ from evograft.engine.meter import (
     UsageTracker,
 )
 from evograft.executors.threads import call_locally
-from evograft.scoring.registry import get_scorer_arguments
+from evograft.scoring import get_scorer_arguments
 from evograft.storage.calls import CallStatus, Spend
 
 MAX_REPLY_CHARS = 10_000_000

@@ -80,7 +80,7 @@ class Run:
     render: Callable[[Artifact], Any]
     search: FinalEval
     operators: Mapping[str, Operator]
-    world: Runtime
+    runtime: Runtime
     limits: RunLimits
     seed: int
     lockstep: bool
@@ -92,7 +92,7 @@ class Run:
     command: Mapping[str, Any] | None = None  # the command line's options, for `evograft resume`
     circumstances: Mapping[str, str] = field(default_factory=dict)  # noted if a resume differs
     caveats: Sequence[str] = ()  # the first of the result's notes
-    shape: CostModel = field(default_factory=CostModel)
+    cost_model: CostModel = field(default_factory=CostModel)
     layout: Callable[[Any], PromptLayout | None] = lambda _: None  # of a rendered artifact
     settings: Any = None  # the method's, with their defaults filled in
     agent: Any = None  # what answers the tasks, if it is known; --dry-run shows its first prompt
@@ -108,7 +108,7 @@ async def execute(run: Run) -> Result:
         for purpose, model in run.models.items():
             refuse_another_model(journal.fact("models") or {}, purpose, model)
         if not journal.fact("finished") or _is_extended(run.limits, journal):
-            for resource in run.world.resources:
+            for resource in run.runtime.resources:
                 held.enter_context(resource)
             try:
                 await _open_executor(run, folder)
@@ -121,7 +121,7 @@ async def execute(run: Run) -> Result:
                 folder.discard()  # or a resume would refuse the fixed evaluator as a change
                 raise
             finally:
-                await run.world.executor.close()
+                await run.runtime.executor.close()
         with journal.parsing("the result"):
             result = read_result(journal)
         return replace(result, rendered=run.render(result.artifact))
@@ -139,16 +139,16 @@ def _resolve_identity(run: Run, journal: Journal) -> dict[str, Any]:
 
 
 async def _open_executor(run: Run, folder: RunFolder) -> None:
-    world, limits = run.world, run.limits
-    functions = {**world.effects, "reward": world.reward, "the start": run.render(run.start)}
+    runtime, limits = run.runtime, run.limits
+    functions = {**runtime.effects, "reward": runtime.reward, "the start": run.render(run.start)}
     evaluator = functions.pop(EVALUATE, None)
     needs: dict[PoolName, Need] = {"rollouts": Need(limits.max_concurrency, functions)}
     if evaluator:
         needs["evaluations"] = Need(limits.evaluators, {"the evaluator": evaluator})
-    if world.trainer:
-        needs["training"] = Need(1, {"the model": world.trainer})
+    if runtime.trainer:
+        needs["training"] = Need(1, {"the model": runtime.trainer})
     try:
-        await world.executor.open(needs)
+        await runtime.executor.open(needs)
     except InputError:
         if not folder.journal.fact("limits"):  # nothing has run, so any setting may be fixed
             folder.discard()
@@ -200,7 +200,7 @@ class _RunSession:
             calls.charged(only_open_steps=True),
             slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
         )
-        self._gateway = Gateway(run.world, UsageTracker(journal, calls, self._budget, spend_file))
+        self._gateway = Gateway(run.runtime, UsageTracker(journal, calls, self._budget, spend_file))
         self._scheduler = Scheduler(
             self._recorder, self._gateway, run.operators, run.split, run.seed, run.lockstep
         )
@@ -216,7 +216,7 @@ class _RunSession:
             journal.set_facts(command=run.command)
         try:
             journal.checkpoint()  # so that the main file alone can be resumed
-            if run.world.learn:
+            if run.runtime.learn:
                 self._update_memory([entry.decision for entry in journal.history()])
             self._emit("started", message=opening)
             with register_fallback_meter(self._gateway.fallback):
@@ -341,8 +341,8 @@ class _RunSession:
     def _update_memory(self, decisions: list[Decision]) -> None:
         """Add `noted` decisions to the run's memory, which mirrors the journal as git does."""
         notes = [Note(each.evidence, each.tags) for each in decisions if each.reason == "noted"]
-        if notes and self._run.world.learn:
-            self._run.world.learn(notes)
+        if notes and self._run.runtime.learn:
+            self._run.runtime.learn(notes)
 
     def _report(self, decisions: list[Decision]) -> None:
         self._update_memory(decisions)

@@ -1,9 +1,87 @@
-"""What an agent acts in: the base class, three bundled environments and two adapters."""
+"""What an agent acts in: the base class, the bundled environments, and how to find one by name."""
 
-from evograft.environments.base import Environment, replayed, tool
+from __future__ import annotations
+
+import sys
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from evograft.core.errors import InputError, unknown_name
+from evograft.core.paths import FileDependency, user_path
+from evograft.dataloader import read_text
+from evograft.dataloader.source import is_too_broad
+from evograft.environments.base import Environment, EnvironmentFactory, replayed, tool
 from evograft.environments.browser import Browser, Website
 from evograft.environments.crafting import Crafting
 from evograft.environments.gym import Gym
 from evograft.environments.shop import Shop
 
 __all__ = ["Browser", "Crafting", "Environment", "Gym", "Shop", "Website", "replayed", "tool"]
+
+BUNDLED: dict[str, EnvironmentFactory] = {"shop": Shop, "crafting": Crafting, "website": Website}
+_SPEC_FORMS = "gym:ID", "FILE.py", "FILE.py:NAME"
+
+
+def parse_file_spec(spec: str) -> tuple[Path | None, str]:
+    """Split `FILE.py` or `FILE.py:NAME` into the file and the name. Other specs give no file."""
+    file, _, name = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
+    return (user_path(file).absolute(), name) if file.endswith(".py") else (None, "")
+
+
+def resolve_environment(given: Any) -> EnvironmentFactory:
+    """Return a function that makes the environment, from its class, a function or a spec."""
+    if not isinstance(given, str):
+        if isinstance(given, Environment) or not callable(given):
+            raise InputError(
+                "Each episode needs an environment of its own. Give its class, or a function that "
+                f"makes one, not {given!r:.60}."
+            )
+        return given  # type: ignore[no-any-return]
+    if given.startswith("gym:"):
+        return partial(Gym, given.removeprefix("gym:"))
+    file, name = parse_file_spec(given)
+    if file:
+        return _EnvironmentFileLoader(file, name)
+    if given not in BUNDLED:
+        raise unknown_name("environment", given, [*BUNDLED, *_SPEC_FORMS])
+    return BUNDLED[given]
+
+
+class _EnvironmentFileLoader:
+    """Makes environments from a file. A worker loads the file again, as it cannot import it."""
+
+    def __init__(self, file: Path, name: str) -> None:
+        self._file, self._name, self._make = file, name, _load_from_file(file, name)
+
+    def __call__(self) -> Environment:
+        return self._make()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _EnvironmentFileLoader, (self._file, self._name)
+
+    def file_dependencies(self) -> list[FileDependency]:
+        folder = self._file.parent
+        return [FileDependency(folder, (self._file,) if is_too_broad(folder) else None)]
+
+
+def _load_from_file(file: Path, name: str) -> EnvironmentFactory:
+    source, module = read_text(file), ModuleType(f"{file.stem}_environment")
+    module.__file__, sys.modules[module.__name__] = str(file), module
+    sys.path.append(str(file.parent))  # for the modules beside it
+    try:
+        exec(compile(source, file, "exec", dont_inherit=True), names := vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{file} cannot be imported. {type(error).__name__}: {error}") from None
+    if name:
+        if name not in names:
+            raise unknown_name(f"name in {file.name}", name, (n for n in names if n[0] != "_"))
+        return resolve_environment(names[name])
+    classes = (each for each in names.values() if isinstance(each, type))
+    own = {c for c in classes if issubclass(c, Environment) and c.__module__ == module.__name__}
+    if len(own) != 1:
+        raise InputError(
+            f"{file} defines {len(own)} subclasses of Environment. Name one: {file.name}:NAME."
+        )
+    return own.pop()

@@ -298,7 +298,7 @@ class AuditHook:
             if self._by_candidate(frame):
                 self._log_action("print JSON as the evaluator's answer")
 
-        class Stream:
+        class _GuardedStream:
             def __getattr__(self, name: str) -> Any:
                 return getattr(stream, name)
 
@@ -307,7 +307,7 @@ class AuditHook:
                     audit._handle(on_print)
                 return stream.write(text)
 
-        return Stream()
+        return _GuardedStream()
 
     def finish(self) -> None:
         """Log the library functions that were replaced, since the evaluator may rely on them."""

@@ -80,7 +80,9 @@ class CommandLine:
         """The folder of each file or, for one in a `bin`, the folder above, such as a venv."""
         return [file.parents[file.parent.name == "bin"] for file in self.files]
 
-    def cells(self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]) -> SandboxPool:
+    def make_pool(
+        self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]
+    ) -> SandboxPool:
         read = [home for home in (*self.homes, *also) if not is_too_broad(home)]
         return SandboxPool(sandbox, read=[*read, *self.files], hidden=hidden)
 
@@ -92,12 +94,12 @@ class CommandSolver:
     single text is staged as the file `name`.
     """
 
-    def __init__(self, command: CommandLine, cells: SandboxPool, name: str, propose: Any) -> None:
+    def __init__(self, command: CommandLine, pool: SandboxPool, name: str, propose: Any) -> None:
         self._name = name
-        self.command, self.cells, self.propose = command, cells, propose
+        self.command, self.pool, self.propose = command, pool, propose
 
     def run(self, rendered: FolderVersion | str, task: Task) -> str:
-        with self.cells.borrow() as process:
+        with self.pool.borrow() as process:
             try:
                 if isinstance(rendered, FolderVersion):
                     work = rendered.stage(process.scratch, task, Path(self.command.words[0]).name)
@@ -117,8 +119,8 @@ class CommandSolver:
 class CommandScorer(Scorer):
     """Scores an answer by a command that reads the task and answer as JSON, and prints a reward."""
 
-    def __init__(self, command: CommandLine, cells: SandboxPool, folder: Path) -> None:
-        self.command, self.cells = command, cells
+    def __init__(self, command: CommandLine, pool: SandboxPool, folder: Path) -> None:
+        self.command, self.pool = command, pool
         self._folder = None if is_too_broad(folder) else folder
 
     @property
@@ -131,7 +133,7 @@ class CommandScorer(Scorer):
     def _compare(self, expected: Task, answer: str) -> Score:
         case = {"prompt": expected.prompt, "gold": expected.gold, "fields": dict(expected.fields)}
         stdin = json.dumps(case | {"output": answer}, default=str)
-        with self.cells.borrow() as process:
+        with self.pool.borrow() as process:
             result = process.run(self.command.words, folder=self._folder, stdin=stdin)
         if result.failure == "crashed":
             raise RuntimeError(

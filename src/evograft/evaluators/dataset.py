@@ -91,9 +91,11 @@ class DatasetEvaluator(ABC):
 
 
 class SandboxedDatasetEvaluator:
-    """Runs a `DatasetEvaluator`'s jobs in the sandbox. Call it inside `with self.cells`."""
+    """Runs a `DatasetEvaluator`'s jobs in the sandbox. Call it inside `with self.pool`."""
 
-    walls = "In the sandbox, a candidate has the installed libraries, and no network or data file."
+    sandbox_hint = (
+        "In the sandbox, a candidate has the installed libraries, and no network or data file."
+    )
 
     def __init__(
         self,
@@ -104,8 +106,8 @@ class SandboxedDatasetEvaluator:
     ) -> None:
         self._evaluator, self._source = evaluator, source
         uncapped = replace(sandbox, output_mb=max(sandbox.output_mb, evaluator.answer_mb))
-        self.cells = SandboxPool(uncapped, hidden=[*private, *evaluator.hidden, *_bundled_data()])
-        self.cells.preload([run_job_file.__module__, *evaluator.preload])
+        self.pool = SandboxPool(uncapped, hidden=[*private, *evaluator.hidden, *_bundled_data()])
+        self.pool.preload([run_job_file.__module__, *evaluator.preload])
 
     def __call__(
         self, texts: Mapping[str, str], seconds: float = math.inf, sealed: bool = False
@@ -122,7 +124,7 @@ class SandboxedDatasetEvaluator:
         self, texts: Mapping[str, str], deadline: float, job: Callable[..., bytes], *arguments: Any
     ) -> bytes:
         name = self._source.name
-        with self.cells.borrow() as process:
+        with self.pool.borrow() as process:
             work = partial(job, str(process.inside / name), *arguments)
             try:
                 self._source.stage(texts, process.scratch / name)

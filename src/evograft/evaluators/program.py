@@ -57,7 +57,7 @@ Stage = Callable[[str], SandboxJob]
 class ProgramEvaluator:
     """Scores candidates with a user's evaluator in the sandbox, stage by stage if it is a cascade.
 
-    Constructing it loads the evaluator once. Call it from any thread, inside `with self.cells`.
+    Constructing it loads the evaluator once. Call it from any thread, inside `with self.pool`.
     `private` are paths that candidates must not see, such as the run's folder.
     """
 
@@ -75,16 +75,16 @@ class ProgramEvaluator:
         is_opened = any(map(spec.home.is_relative_to, readable + writable))
         home = [spec.home] if is_opened or not is_too_broad(spec.home) else []
         visible = "its own folder" if home else f"no more of {spec.home}"
-        self.walls = _SANDBOX_HINT.format(visible=visible)
+        self.sandbox_hint = _SANDBOX_HINT.format(visible=visible)
         self._make_pool = partial(SandboxPool, read=[*home, *spec.files], hidden=private)
-        self.cells = self._make_pool(sandbox)
-        self.cells.preload([job.__name__])
+        self.pool = self._make_pool(sandbox)
+        self.pool.preload([job.__name__])
         self._own_modules = {
             Path(name).stem for name in (*source.texts, *map(str, spec.home.iterdir()))
         }
 
         unwatched = [*private, *writable, *filter(None, [source.path])]
-        self.watch = FileWatcher(chain(spec.files, _list_files(home + readable, unwatched)))
+        self.watcher = FileWatcher(chain(spec.files, _list_files(home + readable, unwatched)))
         excluded = [*(path.resolve() for path in private), spec.home / source.name]
         self._files = EvaluatorFiles(spec.home if home else None, excluded, writable)
         folders = [*home, *spec.files, *readable]
@@ -104,7 +104,7 @@ class ProgramEvaluator:
                 result = process.run(spec.load_job)
             return self._read_value(result, process.inside, trusted=True)
         except Rejected as error:
-            message = f"The evaluator cannot be loaded.\n{error.detail}\n{self.walls}"
+            message = f"The evaluator cannot be loaded.\n{error.detail}\n{self.sandbox_hint}"
             raise InputError(message) from None
 
     def __call__(
@@ -115,7 +115,7 @@ class ProgramEvaluator:
         A user's evaluator has no sealed part, so `sealed` changes nothing.
         """
         deadline = time.monotonic() + seconds
-        before = self.watch.require_unchanged() if self.cells.level == "process" else {}
+        before = self.watcher.require_unchanged() if self.pool.level == "process" else {}
         try:
             evaluation = self._run_cascade(texts, deadline)
             if evaluation.failure == "tampered" and not self._tampering.has_seen_start:
@@ -157,7 +157,7 @@ class ProgramEvaluator:
 
     def _run_stage(self, stage: Stage, texts: Mapping[str, str], deadline: float) -> Any:
         source = self._source
-        with self.cells.borrow() as process:
+        with self.pool.borrow() as process:
             source.stage(texts, process.scratch / source.name)
             self._files.stage(process.scratch)
             work = stage(str(process.inside / source.name))
@@ -174,7 +174,7 @@ class ProgramEvaluator:
         """Return a job's value. If only the user's code ran, preload its libraries from now on."""
         with read_job_reply(result, "the evaluator", scratch) as reply:
             imported = reply["imported"] if trusted else ()
-            self.cells.preload(n for n in imported if n.split(".")[0] not in self._own_modules)
+            self.pool.preload(n for n in imported if n.split(".")[0] not in self._own_modules)
             return reply["value"]
 
 

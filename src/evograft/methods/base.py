@@ -158,7 +158,7 @@ class MethodParts:
     lookups: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     wrapper: SolverWrapper | None = None  # the solver that its artifacts need
     searches: bool = True  # if not, the whole budget goes to the final evaluation
-    epilogue: Callable[[], ResultExtras] = ResultExtras
+    result_extras: Callable[[], ResultExtras] = ResultExtras
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from evograft.core.protocols import Operator
 from evograft.core.steps import EXAMPLE, FUSE, REFLECT, TIDY
 from evograft.methods.base import Method, MethodParts, ProgramParts, ProgramProblem, TaskProblem
 from evograft.methods.programs.default import EliteArchive
+from evograft.operators import ProposeOperator
 from evograft.operators.ask import REFLECTOR_ROLE
-from evograft.operators.basic import ProposeOperator
 from evograft.operators.reflect import (
     FewShotOperator,
     FuseOperator,

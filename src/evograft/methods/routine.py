@@ -214,7 +214,9 @@ class Routine(ABC, Generic[StateT]):
         """Return what the engine runs. `more` holds further fields of `MethodParts`."""
         every = {ASK: ask, **self.operators(), **(operators or {})}
         models = more.pop("models") if "models" in more else self.models()
-        return MethodParts(RoutineSearch(self), every, models, epilogue=self._all_extras, **more)
+        return MethodParts(
+            RoutineSearch(self), every, models, result_extras=self._all_extras, **more
+        )
 
     def _all_extras(self) -> ResultExtras:
         extras = self.result_extras()

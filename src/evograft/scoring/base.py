@@ -6,6 +6,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from evograft.core.errors import InputError
@@ -37,7 +38,11 @@ class Scorer(ABC):
         name = type(self).__name__
         if type(self).__module__.startswith("evograft.scoring."):
             name = name.removesuffix("Scorer")
-        options = [f"{key}={value!r}" for key, value in vars(self).items() if not callable(value)]
+        options = [
+            f"{key}={value!r}"
+            for key, value in vars(self).items()
+            if not (callable(value) or isinstance(getattr(type(self), key, None), cached_property))
+        ]
         return f"{name.lower()}({', '.join(options)})"
 
     def check(self, tasks: Iterable[Task]) -> None:

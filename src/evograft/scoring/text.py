@@ -182,7 +182,6 @@ class ChoiceScorer(Scorer):
                 f"not {one_line(repr(self.choices))}."
             )
 
-    # The cached values are part of `identity`, so their names are saved in run folders.
     @cached_property
     def _labels(self) -> dict[str, str]:
         labels = (as_text(choice).strip() for choice in self.choices)

@@ -43,7 +43,7 @@ from evograft.search.archive import (
     Population,
     PopulationMember,
 )
-from evograft.search.stopping import PatienceConfig, PopulationStopState
+from evograft.search.stopping import PatienceConfig, PopulationStopper
 
 FINALISTS = 3
 FINALIST_FACTOR = 3  # finalists get this many times the usual rechecks
@@ -127,7 +127,7 @@ class _PopulationSearchState:
     writing_times: list[float] = field(default_factory=lambda: [0.0])
     evaluation_times: list[float] = field(default_factory=lambda: [0.0])
     belief: RecheckPolicy = field(default_factory=RecheckPolicy)
-    tally: PopulationStopState = field(default_factory=PopulationStopState)
+    tally: PopulationStopper = field(default_factory=PopulationStopper)
     numbered: int = 0  # the highest number given to a program
     turns: int = 0
     alike: int = 0  # children that scored exactly as the start did, on every metric

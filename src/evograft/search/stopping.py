@@ -5,7 +5,7 @@ unsealed tasks. Add a rule for all searches to `common_stop_reason`, or a rule f
 
 - `edit_search_stop_reason`, for the default search on tasks;
 - `PatienceStopper.reason`, for that search and the published methods on tasks;
-- `PopulationStopState.reason`, for programs.
+- `PopulationStopper.reason`, for programs.
 
 A published method also ends by its paper's own rule, or when its own score reaches the target.
 """
@@ -141,7 +141,7 @@ class PatienceConfig:
 
 
 @dataclass
-class PopulationStopState:
+class PopulationStopper:
     """Stops a search on programs at its target score, its iteration limit or its patience."""
 
     iterations: int = 0

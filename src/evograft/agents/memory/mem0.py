@@ -349,7 +349,7 @@ class FactRetrievalSolver(SolverWrapper):
 
     def __init__(self, model: Any, k: int, mode: Mem0Mode, embedder: str) -> None:
         super().__init__(model)
-        self._k, self._mode, self.shelf = k, mode, FactIndex(embedder)
+        self._k, self._mode, self.index = k, mode, FactIndex(embedder)
 
     @property
     def calls(self) -> int:
@@ -357,9 +357,9 @@ class FactRetrievalSolver(SolverWrapper):
 
     @property
     def lookups(self) -> Mapping[str, Callable[..., Any]]:
-        return {NEAREST: self.shelf.nearest}
+        return {NEAREST: self.index.nearest}
 
     async def solve(self, case: SolverInput) -> str:
         asked = case.artifact[FACTS], case.task.prompt, self._k, self._mode
-        facts = await case.reach.effect(NEAREST, *asked)
+        facts = await case.context.effect(NEAREST, *asked)
         return await case.attempt("\n- ".join([_FACTS_HEADING, *facts]) if facts else "")

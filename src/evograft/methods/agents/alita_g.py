@@ -53,7 +53,7 @@ class AlitaG(AgentRoutine[Any]):
     def setup(self) -> None:
         settings = self.settings
         self._retrieval = RetrievalSettings(settings.top, settings.threshold, settings.embedder)
-        self.agent.tool_runtime.shelf(self._retrieval)  # refuses settings that cannot work
+        self.agent.tool_runtime.get_index(self._retrieval)  # refuses settings that cannot work
 
     @property
     def max_turns(self) -> int:

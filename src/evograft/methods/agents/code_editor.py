@@ -201,7 +201,7 @@ def improve(context: JobContext, request: str, evaluates: bool = False) -> JobRe
     tool = Tool("evaluate", "", {}, lambda _: "Its result comes at the end of this step.")
     files, host = context.harness.files, context.agent.tool_runtime.host
     with context.agent.episode(context.task, context.harness, model=context.reflector) as episode:
-        offer = episode.offer({tool.name: tool} if evaluates else {})
+        offer = episode.host_services({tool.name: tool} if evaluates else {})
         ask = ReplyNormalizer(offer.services["ask"], files)
         offer = replace(offer, services={**offer.services, "ask": ask})
         try:

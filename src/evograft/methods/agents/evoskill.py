@@ -20,7 +20,7 @@ from evograft.methods import (
     whole,
 )
 from evograft.operators.ask import unreadable_error
-from evograft.strategies.skills import SKILL_FILE, format_skill, read_front_matter, to_skill_name
+from evograft.strategies.tree import SKILL_FILE, format_skill, read_front_matter, to_skill_name
 
 _PROPOSE = (
     "An agent with the skills above failed the cases above. Find what it lacks. Specify one new "

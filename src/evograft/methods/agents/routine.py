@@ -17,7 +17,7 @@ from evograft.agents.harness import (
     remove_uses,
     tool_file,
 )
-from evograft.agents.tool_agent import Spent, ToolAgent
+from evograft.agents.tool_agent import EpisodeLimitReached, ToolAgent
 from evograft.agents.tool_calls import parse_json_call
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import format_tool_result
@@ -193,7 +193,7 @@ class AgentRoutine(Routine[StateT]):
         result = await engine.work(job.role, partial(job.function, context, **step.inputs))
         rollouts: tuple[Rollout, ...] = ()
         if job.scored:
-            score = await engine.score(context.task, Output.of(result.trajectory))
+            score = await engine.score(context.task, Output.from_trajectory(result.trajectory))
             result, rollouts = replace(result, score=score), (Rollout(task, "ok", score=score),)
         return StepOutcome(rollouts, notes={_RESULT_NOTE: redact(dumps(result))})
 
@@ -208,16 +208,18 @@ def diff_files(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str,
 
 @job(scored=True)
 def attempt(context: JobContext) -> JobResult:
-    return JobResult(context.agent.solved(context.task, context.harness))
+    return JobResult(context.agent.run_episode(context.task, context.harness))
 
 
 @job()
 def practise(context: JobContext, goal: str) -> JobResult:
     with context.agent.episode(context.task, context.harness) as episode:
         answer = ""
-        with suppress(Spent):
+        with suppress(EpisodeLimitReached):
             answer = episode.act(goal)
-        return JobResult(episode.trajectory(answer, scored=False), text=answer, seen=episode.seen())
+        return JobResult(
+            episode.trajectory(answer, scored=False), text=answer, seen=episode.observe()
+        )
 
 
 @job("library")
@@ -225,7 +227,7 @@ def look(context: JobContext, after: Sequence[Any] = ()) -> JobResult:
     actions = from_json_data(list[Action], after)
     with context.agent.episode(context.task, context.harness, actions) as episode:
         tools = "\n".join(f"env.{each}" for each in episode.base_tools.values())
-        return JobResult(text=tools, seen=episode.seen())
+        return JobResult(text=tools, seen=episode.observe())
 
 
 @job("library")
@@ -240,7 +242,7 @@ def call(
         except Crashed as error:
             result = JobResult(error=str(error))
         trajectory, over = episode.trajectory("", scored=False), episode.environment.done
-        return replace(result, trajectory=trajectory, seen=episode.seen(), over=over)
+        return replace(result, trajectory=trajectory, seen=episode.observe(), over=over)
 
 
 @job("tool")

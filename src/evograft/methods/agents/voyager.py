@@ -77,7 +77,7 @@ class VoyagerState:
 @job("library")
 def recall(context: JobContext, goal: str) -> JobResult:
     """Return the source of the library's functions that are nearest to a goal."""
-    found = context.agent.tool_runtime.recall(context.harness, goal)
+    found = context.agent.tool_runtime.select_functions(context.harness, goal)
     return JobResult(text="\n\n".join(each.source for each in found))
 
 

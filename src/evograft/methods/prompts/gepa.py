@@ -22,7 +22,7 @@ from evograft.methods import (
 )
 from evograft.methods.base import MethodParts, TaskProblem
 from evograft.methods.routine import EpochSampler, Scores
-from evograft.operators.basic import ProposeOperator
+from evograft.operators import ProposeOperator
 from evograft.operators.reflect import Reflector
 
 _REFLECT = (

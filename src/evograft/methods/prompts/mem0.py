@@ -86,7 +86,7 @@ class Mem0Routine(Routine[Mem0State]):
 
 def make_solver(model: Any, settings: Mem0Settings) -> FactRetrievalSolver:
     solver = FactRetrievalSolver(model, settings.recall, settings.mode, settings.embedder)
-    solver.shelf.memory.get_ready()
+    solver.index.memory.get_ready()
     return solver
 
 

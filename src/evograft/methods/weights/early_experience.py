@@ -181,7 +181,9 @@ class EarlyExperience(Learner[TrainState]):
             return sample.to_outcome()
         sample = await record_episode(step, context, agent, harness, EXPERT, self._expert, True)
         if sample.trajectory:
-            score = await context.score(context.tasks[step.tasks[0]], Output.of(sample.trajectory))
+            score = await context.score(
+                context.tasks[step.tasks[0]], Output.from_trajectory(sample.trajectory)
+            )
             sample = replace(sample, examples=(), reward=score.reward)
         return sample.to_outcome()
 

@@ -36,7 +36,7 @@ from evograft.methods.weights.policy import (
 )
 from evograft.methods.weights.replay import MAX_SAVED_TASKS, EarlierRun, ReplayState
 from evograft.models import Model, model_from_spec
-from evograft.scoring.registry import get_scorer_arguments
+from evograft.scoring import get_scorer_arguments
 from evograft.training.updates import Loss, TrainExample, UpdateConfig, pack_examples
 
 SUCCESS = 0.5  # a sample has succeeded if its reward is above this

@@ -129,8 +129,6 @@ class TrainablePolicy:
             operators[SEALED] = _measure_agreement
         return {name: partial(run, operator) for name, operator in operators.items()}
 
-    enrolled = wrap_operators
-
     async def _train_and_store(self, inputs: Mapping[str, Any], seed: int) -> tuple[str, float]:
         """Deletes the files that are no longer needed, and returns the new adapter and its loss."""
         self.adapters.forget(inputs["discard"], inputs["retire"])
@@ -150,7 +148,7 @@ class TrainablePolicy:
                 answer = await context.work(AGENT_ROLE, self.agent.run, harness, task)
         except CallFailed:
             return PolicySample("", ()).to_outcome()
-        output = answer if isinstance(answer, str) else Output.of(answer)
+        output = answer if isinstance(answer, str) else Output.from_trajectory(answer)
         score = await context.score(task, output, scorer(**run.scorer) if run.scorer else None)
         return PolicySample("", (), score.reward).to_outcome()
 
@@ -188,7 +186,7 @@ async def record_episode(
         with agent.episode(task, harness, model=actor) as episode:
             if prompt is not None:
                 episode.task = Task(prompt)
-            return Output.of(episode.trajectory(episode.solve(), scored=scored))
+            return Output.from_trajectory(episode.trajectory(episode.solve(), scored=scored))
 
     with use_sampling(adapter=None) if model else use_sampling():
         return await _record_sample(step, context, lambda: context.work(role, run_episode))
@@ -201,7 +199,11 @@ async def _sample_answer(step: Step, context: OperatorContext) -> StepOutcome:
     sample = await _record_sample(step, context, partial(context.solve, step.artifact, task))
     score = None
     if step.inputs["scored"] and (sample.output or sample.trajectory):
-        output = Output.of(sample.trajectory, sample.output) if sample.trajectory else sample.output
+        output = (
+            Output.from_trajectory(sample.trajectory, sample.output)
+            if sample.trajectory
+            else sample.output
+        )
         score = await context.score(task, output)
         sample = replace(sample, reward=score.reward)
     return sample.to_outcome(Rollout(number, "ok", score=score))

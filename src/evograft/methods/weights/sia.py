@@ -127,7 +127,7 @@ class Sia(Routine[SiaState]):
             phase.barren, phase.paid = 0, True
             state.commits[phase.side] = state.commits.get(phase.side, 0) + 1
             if phase.side == LEARNER:
-                state.epilogue = parts.epilogue()
+                state.epilogue = parts.result_extras()
         phase.against = self.latest.id
         if is_over:
             state.fruitless = 0 if phase.paid else state.fruitless + 1

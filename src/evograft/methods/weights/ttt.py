@@ -109,7 +109,7 @@ class TestTimeTraining(SolverWrapper):
         return {ADAPT: self._adapt, CHOOSE: self._find_neighbours}
 
     async def solve(self, case: SolverInput) -> str:
-        settings, reach, query = self._settings, case.reach, case.task.prompt
+        settings, reach, query = self._settings, case.context, case.task.prompt
         pairs = read_demonstrations(case.task) or await reach.effect(
             CHOOSE, case.artifact[DEMONSTRATIONS], query
         )
