@@ -22,7 +22,7 @@ from evograft.cli.run import demo, evolve, ml, program, quant, resume
 from evograft.core import VERSION
 from evograft.core.errors import EvograftError, InputError, missing_extra
 from evograft.core.serialization import dumps
-from evograft.methods.registry import get_method, list_methods
+from evograft.methods.registry import METHODS, get_method, list_methods
 
 WIDTH, INDENT = 100, " " * 11
 _BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when"}
@@ -77,7 +77,8 @@ def methods(name: str | None, as_json: bool) -> None:
         for title, text in (row for row in rows if row[1]):
             put(textwrap.fill(f"  {title:<9}{text}", WIDTH, subsequent_indent=INDENT))
         put()
-    put(f"Try {'it' if name else 'one'} offline: evograft demo --method {name or 'NAME'}")
+    if not name or name in METHODS:  # another package's method may need more than a demo has
+        put(f"Try {'it' if name else 'one'} offline: evograft demo --method {name or 'NAME'}")
 
 
 @click.command()

@@ -147,7 +147,7 @@ def find_data_copies(
     A table, an archive or a backup also counts if its name has the stem of a file in `data`.
     """
     stems = [_normalise_words(file.stem) for file in data]
-    matcher = _TaskMatcher(tasks[:: len(tasks) // MAX_SEARCHED_TASKS + 1])
+    matcher = _QuotedTaskFinder(tasks[:: len(tasks) // MAX_SEARCHED_TASKS + 1])
     walks = (walk_all_files(root, excluded, hidden=True) for root in dict.fromkeys(folders))
     copies, read, size = [], 0, 0
     for file in dict.fromkeys(islice(chain.from_iterable(walks), MAX_LISTED_FILES)):
@@ -165,7 +165,7 @@ def find_data_copies(
     return copies
 
 
-class _TaskMatcher:
+class _QuotedTaskFinder:
     """Finds tasks in a text by their words alone, since each file format quotes differently."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:
