@@ -11,9 +11,14 @@ from typing import Any, Literal
 from evograft.core.text import as_text, one_line
 
 Message = Mapping[str, Any]
-"""A chat message in OpenAI's format: `role`, `content` and any tool-call fields."""
+"""A chat message in OpenAI's format: `role`, `content` and any tool-call fields.
+
+An assistant's message may carry its reply's `provider_state` under that key. A text part with
+`"cache": True` ends a prefix that later requests will repeat.
+"""
 
 MAX_DESCRIPTION_CHARS = 600
+_OMIT_IF_EMPTY = {"omit_if_empty": True}
 
 current_sampling_params: ContextVar[Any] = ContextVar("evograft_sampling", default=None)
 """The sampling parameters of a policy in training. A remote call takes a copy, and returns it."""
@@ -33,12 +38,15 @@ class Request:
 class ReplyUsage:
     """The tokens of one request, including cached and reasoning ones, and its cost in US dollars.
 
-    None means unknown, never zero.
+    None means unknown, never zero. `cached_tokens` were read from the provider's cache. `saved` is
+    how far `cost` is below the price without caching. It is negative if writes cost more.
     """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost: float | None = None
+    cached_tokens: int = field(default=0, metadata=_OMIT_IF_EMPTY)
+    saved: float = field(default=0.0, metadata=_OMIT_IF_EMPTY)
 
     @property
     def tokens(self) -> int | None:
@@ -61,6 +69,8 @@ class Reply:
     """A model's reply. `text` excludes the `reasoning`, so that reasoning is never scored.
 
     `tokens` holds the ids of all tokens that a local model generated, for a learner to train on.
+    `provider_state` is JSON that the provider needs back with this turn in a tool loop, such as
+    signed reasoning. `notices` are what the user should be told once, such as a dropped parameter.
     """
 
     text: str
@@ -69,6 +79,8 @@ class Reply:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tokens: tuple[int, ...] = field(default=(), repr=False)
+    provider_state: Any = field(default=None, repr=False, hash=False, metadata=_OMIT_IF_EMPTY)
+    notices: tuple[str, ...] = field(default=(), metadata=_OMIT_IF_EMPTY)
 
 
 @dataclass(frozen=True)

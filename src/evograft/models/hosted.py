@@ -1,4 +1,4 @@
-"""The base classes of models behind an API: deadlines, rate limits, errors and prices."""
+"""The base class of models behind an API: deadlines, rate limits, errors and prices."""
 
 from __future__ import annotations
 
@@ -7,18 +7,15 @@ import math
 import os
 import re
 import threading
-import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from importlib import import_module
-from typing import Any, ClassVar
-from urllib.parse import parse_qsl, urlsplit
+from dataclasses import dataclass, replace
+from typing import Any
 
 from evograft.core.attachments import content_parts, image_urls
 from evograft.core.chat import Message, Reply, ReplyUsage, Request
-from evograft.core.errors import EvograftError, InputError, ProviderError
+from evograft.core.errors import EvograftError, ProviderError
 from evograft.core.retries import (
     GATEWAY_TIMEOUTS,
     TRANSIENT_STATUSES,
@@ -27,19 +24,16 @@ from evograft.core.retries import (
     read_retry_after,
     read_status,
 )
-from evograft.core.secrets import redact_error, redact_url, remember_env_secrets, remember_secret
+from evograft.core.secrets import redact_error, remember_env_secrets
 from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.base import (
     DEFAULT_MAX_TOKENS,
-    MAX_REPLY_BYTES,
     Model,
     check_timeout,
     clean_reply,
     describe_exception,
     parse_finish_reason,
-    replace_surrogates,
-    reply_size_error,
     timeout_error,
 )
 from evograft.models.prices import (
@@ -52,8 +46,6 @@ from evograft.models.prices import (
 )
 
 DEFAULT_TIMEOUT = 300.0
-CONNECT_TIMEOUT = 5.0
-_RESERVED_PARAMETERS = {"model", "messages", "max_tokens", "max_completion_tokens", "n", "stream"}
 # Class names in the standard library, httpx and requests: of errors for a reply that arrived
 # broken, and of errors for a request that never left.
 _BROKEN_REPLY = {"HTTPException", "JSONDecodeError", "RequestError", "RequestException"}
@@ -80,7 +72,6 @@ _STATUS_BY_TYPE = {
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,
 }
-_client_lock = threading.Lock()
 
 
 class HostedModel(Model):
@@ -109,12 +100,13 @@ class HostedModel(Model):
         self,
         name: str,
         *,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         price: Price | None = None,
         retries: Retries | None = None,
     ) -> None:
+        max_tokens = DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
         super().__init__(name, max_tokens=max_tokens, temperature=temperature, retries=retries)
         self.timeout = check_timeout(timeout)
         self._price = check_price(price) or ListPrice(name)
@@ -158,7 +150,7 @@ class HostedModel(Model):
     def worst_case(self, request: Request) -> ReplyUsage:
         images = len(image_urls(request.messages))
         messages = [*map(_without_images, request.messages)] if images else request.messages
-        sent = _to_json([messages, request.tools, self._extra_body])
+        sent = to_json([messages, request.tools, self._extra_body])
         limit, has_tools = self._token_limit(request), bool(request.tools)
         return bound_usage(sent, limit, self._price, has_tools=has_tools, images=images)
 
@@ -176,7 +168,7 @@ class HostedModel(Model):
             return self._provider_bug(f"raised {describe_exception(error)}")
         cause = one_line(redact_error(str(error)), 500)
         message = f"The connection for {self.name} failed: {cause}"
-        return ProviderError(message, maybe_billed=_may_have_been_sent(error))
+        return ProviderError(message, maybe_billed=may_have_been_sent(error))
 
     def _provider_bug(self, problem: str) -> ProviderError:
         """Return a fatal error, so that a fault in the provider is not scored as a candidate's."""
@@ -188,7 +180,7 @@ def _class_names(error: BaseException) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
-def _may_have_been_sent(error: BaseException | None) -> bool:
+def may_have_been_sent(error: BaseException | None) -> bool:
     for _ in range(8):  # a chain of causes may be a cycle
         if error is not None and _class_names(error) & _NOT_SENT:
             return False
@@ -201,7 +193,7 @@ def _without_images(message: Message) -> Message:
     return {**message, "content": [part for part in parts if part["type"] == "text"]}
 
 
-def _to_json(value: Any) -> str:
+def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=dict)
 
 
@@ -316,170 +308,3 @@ class ErrorResponse:
         if self.status in (404, 405) or _NO_MODEL.search(wording):
             return "Check the model's name and the base URL."
         return None
-
-
-@dataclass(frozen=True)
-class ServerConfig:
-    """A server's address, and the key and headers that are sent to it."""
-
-    url: str
-    key: str = field(repr=False)
-    key_variable: str
-    headers: Mapping[str, str] = field(repr=False)
-
-    @classmethod
-    def resolve(
-        cls,
-        prefix: str,
-        default_url: str,
-        url: str | None,
-        key: str | None,
-        headers: Mapping[str, str] | None,
-    ) -> ServerConfig:
-        """Fill in what was not given from the variables PREFIX_BASE_URL and PREFIX_API_KEY."""
-        variable = f"{prefix}_API_KEY"
-        url = (url or os.environ.get(f"{prefix}_BASE_URL") or default_url).strip()
-        key = (key or os.environ.get(variable, "")).strip()
-        if not re.match(r"https?://([^/@\s]*@)?([\w.-]+|\[[\w:.]+\])(:\d+)?([/?]\S*)?$", url):
-            raise InputError(f"base_url, or {prefix}_BASE_URL, must be like {default_url}.")
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"api_key, or {variable}, holds a character that no key has.")
-        server = cls(url, key, variable, dict(headers or {}))
-        server.remember_secrets()
-        return server
-
-    def remember_secrets(self) -> None:
-        remember_secret(self.key)
-        redact_url(self.url)
-        for name, value in self.headers.items():
-            name = name.upper().replace("-", "_").replace("AUTHORIZATION", "TOKEN")
-            remember_env_secrets({name: value.rpartition(" ")[2]})
-
-    def require_key(self) -> None:
-        if not self.key:
-            raise InputError(f"No API key was found. Set {self.key_variable}, or pass api_key.")
-
-
-class SdkModel(HostedModel):
-    """A hosted model that is called through OpenAI's or Anthropic's SDK, which share a design."""
-
-    calls_tools = reads_images = True
-    sdk: ClassVar[str]
-    client_class: ClassVar[str]
-    route: ClassVar[str]
-    """A pattern for the end of a base URL that the SDK would add a second time."""
-
-    def __init__(
-        self, name: str, server: ServerConfig, extra_body: Mapping[str, Any] | None, **settings: Any
-    ) -> None:
-        super().__init__(name, **settings)
-        self._extra_body = dict(extra_body or {})
-        if clash := sorted(_RESERVED_PARAMETERS & self._extra_body.keys()):
-            raise InputError(f"extra_body cannot set {clash[0]}: budgets rely on it. Remove it.")
-        self._server = server
-        self._price = settings["price"] or ListPrice(name, server.url)
-        self._refused: set[str] = set()  # parameters that this server does not take
-        self._client: Any = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_client": None}
-
-    @abstractmethod
-    def _get_resource(self, client: Any) -> Any:
-        """Return the part of the SDK's client whose `create` makes a request."""
-
-    @abstractmethod
-    def _build_body(self, request: Request) -> dict[str, Any]:
-        """Return the parameters that a request cannot do without."""
-
-    @abstractmethod
-    def _parse_reply(self, answer: dict[str, Any]) -> Reply: ...
-
-    def _find_refused(self, error: ErrorResponse, sent: Mapping[str, Any]) -> str | None:
-        """Return a parameter that the server refused, and that later requests can do without."""
-        return "temperature" if "temperature" in sent and error.rejects("temperature") else None
-
-    def get_ready(self) -> None:
-        run_in_thread(self._connect)
-
-    def send(self, request: Request) -> Reply:
-        self._connect()  # importing the SDK takes a second, which must not count towards `timeout`
-        return super().send(request)
-
-    def generate(self, request: Request) -> Reply:
-        body = json.loads(replace_surrogates(_to_json(self._build_body(request))))
-        optional = {"temperature": request.temperature} | self._extra_body
-        optional = {k: v for k, v in optional.items() if v is not None and k not in self._refused}
-        answer = self._post(body, optional)
-        if isinstance(answer, ErrorResponse):
-            error = answer.to_error(self.name, self._server.key_variable)
-            if error.kind == "request" and (refused := self._find_refused(answer, body | optional)):
-                self._refused.add(refused)
-                raise ProviderError(str(error), retry_after=0)
-            raise error
-        try:
-            return self._parse_reply(answer)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise self._unreadable_error(json.dumps(answer)) from None
-
-    def _translate_error(self, error: Exception) -> Exception:
-        """Leave alone the errors that `_post` does not know: they come from a malformed chat."""
-        is_known = isinstance(error, EvograftError | TimeoutError)
-        return super()._translate_error(error) if is_known else error
-
-    def _post(
-        self, body: dict[str, Any], optional: dict[str, Any]
-    ) -> dict[str, Any] | ErrorResponse:
-        """Stream the response, so that one that is too large or too slow can be dropped."""
-        import httpx2
-
-        sdk, create = import_module(self.sdk), self._connect().with_streaming_response.create
-        deadline, received = time.monotonic() + self.timeout, bytearray()
-        try:
-            with create(**body, extra_body=optional) as response:
-                for chunk in response.iter_bytes():
-                    received += chunk
-                    if len(received) > MAX_REPLY_BYTES:
-                        raise reply_size_error(self.name)
-                    if time.monotonic() > deadline:
-                        raise TimeoutError
-        except sdk.APIStatusError as error:
-            return ErrorResponse.parse(error.status_code, error.body, error.response.headers)
-        except (sdk.APIConnectionError, httpx2.RequestError) as error:
-            cause = error.__cause__ if isinstance(error, sdk.APIConnectionError) else error
-            if isinstance(cause, httpx2.ReadTimeout):
-                raise TimeoutError from None
-            host = urlsplit(self._server.url).netloc.rpartition("@")[2]
-            message = f"The connection to {host} for {self.name} failed: {cause or error}"
-            raise ProviderError(message, maybe_billed=_may_have_been_sent(error)) from None
-        text = received.decode(errors="replace")
-        try:
-            answer: dict[str, Any] = json.loads(text)
-            failure = answer.get("error") or (answer.get("choices") or [{}])[0].get("error")
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            raise self._unreadable_error(text) from None
-        return ErrorResponse.parse(200, failure, response.headers) if failure else answer
-
-    def _unreadable_error(self, text: str) -> ProviderError:
-        return ProviderError(
-            f"The server for {self.name} sent something that is not a reply. Check the base URL. "
-            f"It sent: {one_line(redact_error(text), 200)!r}",
-            maybe_billed=True,
-        )
-
-    def _connect(self) -> Any:
-        """Create the SDK's client if need be, and return its resource."""
-        with _client_lock:
-            if self._client is None:
-                sdk, server = import_module(self.sdk), self._server
-                server.remember_secrets()  # again, since this may be another process
-                url, _, query = server.url.partition("?")
-                self._client = getattr(sdk, self.client_class)(
-                    base_url=re.sub(f"{self.route}/?$", "", url),
-                    api_key=server.key or "none",
-                    default_headers=server.headers,
-                    default_query=dict(parse_qsl(query)),
-                    timeout=sdk.Timeout(self.timeout, connect=CONNECT_TIMEOUT),
-                    max_retries=0,
-                )
-            return self._get_resource(self._client)

@@ -12,9 +12,10 @@ from evograft.core.attachments import content_parts, image_urls, message_text, s
 from evograft.core.chat import Message, Reply, Request, ToolCall
 from evograft.core.errors import missing_extra
 from evograft.core.retries import Retries
-from evograft.models.base import DEFAULT_MAX_TOKENS, Model, parse_finish_reason
-from evograft.models.hosted import DEFAULT_TIMEOUT, SdkModel, ServerConfig
+from evograft.models.base import Model, parse_finish_reason
+from evograft.models.hosted import DEFAULT_TIMEOUT
 from evograft.models.prices import Price, TokenCounts, price_tokens
+from evograft.models.providers.sdk import SdkModel, ServerConfig
 
 DEFAULT_URL = "https://api.anthropic.com"
 _SYSTEM_ROLES = ("system", "developer")
@@ -25,13 +26,16 @@ def claude(
     *,
     base_url: str | None = None,
     api_key: str | None = None,
-    max_tokens: int = DEFAULT_MAX_TOKENS,
+    max_tokens: int | None = None,
     temperature: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     price: Price | None = None,
     retries: Retries | None = None,
     headers: Mapping[str, str] | None = None,
     extra_body: Mapping[str, Any] | None = None,
+    reasoning_effort: str | None = None,
+    response_format: str | Mapping[str, Any] | None = None,
+    cache: bool = True,
 ) -> Model:
     """Create a model on Anthropic's API. It needs the `anthropic` extra.
 
@@ -54,6 +58,9 @@ def claude(
         timeout=timeout,
         price=price,
         retries=retries,
+        reasoning_effort=reasoning_effort,
+        response_format=response_format,
+        cache=cache,
     )
 
 

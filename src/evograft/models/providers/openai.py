@@ -13,9 +13,10 @@ from evograft.core.attachments import content_parts
 from evograft.core.chat import Reply, Request, ToolCall
 from evograft.core.errors import InputError
 from evograft.core.retries import Retries
-from evograft.models.base import DEFAULT_MAX_TOKENS, Model, parse_finish_reason
-from evograft.models.hosted import DEFAULT_TIMEOUT, ErrorResponse, SdkModel, ServerConfig
+from evograft.models.base import Model, parse_finish_reason
+from evograft.models.hosted import DEFAULT_TIMEOUT, ErrorResponse
 from evograft.models.prices import Price, TokenCounts, price_tokens
+from evograft.models.providers.sdk import SdkModel, ServerConfig
 
 DEFAULT_URL = "https://api.openai.com/v1"
 _UNSUPPORTED = re.compile(r"unsupported|not supported|unrecogni[sz]ed|unknown|not permitted", re.I)
@@ -26,13 +27,16 @@ def openai_compatible(
     *,
     base_url: str | None = None,
     api_key: str | None = None,
-    max_tokens: int = DEFAULT_MAX_TOKENS,
+    max_tokens: int | None = None,
     temperature: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     price: Price | None = None,
     retries: Retries | None = None,
     headers: Mapping[str, str] | None = None,
     extra_body: Mapping[str, Any] | None = None,
+    reasoning_effort: str | None = None,
+    response_format: str | Mapping[str, Any] | None = None,
+    cache: bool = True,
 ) -> Model:
     """Create a model on any server that offers OpenAI's chat completions API.
 
@@ -47,6 +51,9 @@ def openai_compatible(
         retries: How transient failures are retried.
         headers: Added to every request.
         extra_body: Parameters that are added to every request, such as `seed`.
+        reasoning_effort: Such as "low" or "high". None leaves it to the server.
+        response_format: "json" for any JSON object, or a JSON schema that replies must follow.
+        cache: Whether to ask the server to cache the stable start of each prompt.
 
     Example:
         model = openai_compatible("qwen3", base_url="http://localhost:8000/v1", price=Price(0, 0))
@@ -65,6 +72,9 @@ def openai_compatible(
         timeout=timeout,
         price=price,
         retries=retries,
+        reasoning_effort=reasoning_effort,
+        response_format=response_format,
+        cache=cache,
     )
 
 
