@@ -110,7 +110,7 @@ def test_a_reflector_can_be_named_beside_your_own_run(server):
         ({"strategy": None, "start": "promt.md"}, "promt.md"),
         (
             {"run": None, "propose": None, "model": scripted("yes"), "reply_tokens": 5},
-            "for a model that is named",
+            "max_tokens is for a model that is named",
         ),
         (
             {"run": None, "agent": LLMAgent(scripted("yes")), "strategy": SingleSlot(), "env": "x"},

@@ -8,9 +8,11 @@ all derived from these fields. To add an option, add a field and read it in `bui
 from __future__ import annotations
 
 import inspect
+import json
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -100,18 +102,19 @@ def check_function(name: str, function: Any, *parameters: str) -> None:
 
 
 def parse_assignments(given: Iterable[str]) -> dict[str, Any]:
-    """Read `NAME=VALUE` pairs. A value is read as in TOML, or else as the text that it is."""
+    """Read `NAME=VALUE` pairs. A value is read as TOML or JSON, or else as the text that it is."""
     import tomllib
 
     settings: dict[str, Any] = {}
     for each in given:
         name, equals, value = map(str.strip, each.partition("="))
         if not equals:
-            raise InputError(f"--setting is like rounds=3, not {each!r:.60}.")
-        try:
+            raise InputError(f"A setting is NAME=VALUE, like rounds=3, not {each!r:.60}.")
+        found = value
+        with suppress(ValueError, RecursionError):
+            found = json.loads(value) if value.startswith(("{", "[")) else value
+        with suppress(ValueError, RecursionError):
             found = tomllib.loads(f"value = {value}")["value"]
-        except (ValueError, RecursionError):
-            found = value
         settings[name.replace("-", "_")] = found
     return settings
 
@@ -120,12 +123,33 @@ def parse_price(text: str) -> Price:
     from evograft.models import Price
 
     try:
-        per_input, per_output = map(float, text.split(","))
+        rates = [*map(float, text.split(","))]
     except ValueError:
+        rates = []
+    if not 2 <= len(rates) <= 4:
         raise InputError(
-            f"--price takes dollars per million input and output tokens, like 0.5,2, not {text!r}."
-        ) from None
-    return Price(per_input, per_output)
+            f"--price takes dollars per million input and output tokens, like 0.5,2, not {text!r}. "
+            "The prices of cache reads and writes may follow."
+        )
+    return Price(*rates)
+
+
+def role_settings(role: str) -> Any:
+    """Declare the settings of a role's model, which are passed to its provider."""
+
+    def parse(given: Iterable[str]) -> dict[str, Any]:
+        if "api_key" in (settings := parse_assignments(given)):
+            raise InputError(
+                f"The {role}'s key would be saved with the command. Export it, and name the "
+                "variable: api_key_env=NAME."
+            )
+        return settings
+
+    about = "base_url, api_key_env, price, temperature, reasoning_effort, response_format..."
+    return option(
+        None, "NAME=VALUE", f"For the {role}: {about}",
+        flag=f"{role}_setting", parse=parse, repeatable=True, resume=True,
+    )  # fmt: skip
 
 
 def _parse_objectives(given: Sequence[str]) -> dict[str, str]:
@@ -149,7 +173,9 @@ class RunConfig:
 
     # Models
     model: Any = option(None, "SPEC", f"{MODEL_SPECS} A small local one by default.")
+    model_settings: Mapping[str, Any] | None = role_settings("model")
     reflector: Any = option(None, "SPEC", "Another model to write the edits.", resume=True)
+    reflector_settings: Mapping[str, Any] | None = role_settings("reflector")
     api_base: str | None = option(
         None, "URL", "The server of every OpenAI-compatible model.", resume=True
     )
@@ -331,6 +357,12 @@ class TaskRunConfig(RunConfig):
     score_cmd: str | None = option(
         None, "CMD", "Reads a task and its answer as JSON, and prints a reward."
     )
+
+    # Further models, which are the reflector by default
+    judge: Any = option(None, "SPEC", "The model that grades answers. It implies --score judge.")
+    judge_settings: Mapping[str, Any] | None = role_settings("judge")
+    teacher: Any = option(None, "SPEC", "The model that a learner learns from.", resume=True)
+    teacher_settings: Mapping[str, Any] | None = role_settings("teacher")
 
     # An agent with tools
     env: str | None = option(

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from evograft.config import DEFAULT_MODEL, RunConfig, parse_assignments
+from evograft.config import RunConfig, parse_assignments
 from evograft.core.artifact import Artifact
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.protocols import Executor, PoolName
@@ -18,7 +18,6 @@ from evograft.core.task import Task
 from evograft.engine.budget import CAPS
 from evograft.engine.result import read_run
 from evograft.executors import resolve_executor
-from evograft.models import model_from_spec
 from evograft.sandbox.settings import Sandbox
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -35,7 +34,6 @@ SANDBOX_OPTIONS = {
     "pass_env": "env",
 }
 """The field of `Sandbox` that each option sets."""
-USES_DEFAULT_MODEL = f"No --model was given, so this uses the small local model {DEFAULT_MODEL}."
 
 
 def saved_bounds(run_dir: Path) -> dict[str, Any]:
@@ -95,23 +93,6 @@ def make_executor(config: RunConfig) -> Executor:
         asked.setdefault(name, {})[setting] = value
     pools: dict[str, Any] = {name: Pool(**each) for name, each in asked.items()}
     return Ray(**pools, ship=config.ship)
-
-
-def make_model(given: Any, **settings: Any) -> Any:
-    """Return the model that a spec names. A model or a function is returned as it is."""
-    if isinstance(given, str):
-        return model_from_spec(given, **settings)
-    if any(value is not None for value in settings.values()):
-        raise InputError(
-            'api_base, reply_tokens and price are for a model that is named, like "openai:NAME". '
-            "Give them to the function that makes your model instead."
-        )
-    return given
-
-
-def check_api_base(config: RunConfig) -> None:
-    if config.api_base and not (config.model or config.reflector):
-        raise InputError("--api-base needs the name of a model there: add --model openai:NAME.")
 
 
 def refuse_secrets(start: Artifact, tasks: Iterable[Task] = ()) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,11 @@ from evograft.agents.context import ContextWindow
 from evograft.agents.tool_agent import CODE_SECONDS, MAX_STEPS, ToolAgent
 from evograft.build.common import (
     SANDBOX_OPTIONS,
-    USES_DEFAULT_MODEL,
     Notify,
-    check_api_base,
-    make_model,
     make_sandbox,
 )
-from evograft.config import DEFAULT_MODEL, DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
+from evograft.build.roles import USES_DEFAULT_MODEL, make_role
+from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.paths import matches_patterns, user_path
@@ -77,13 +76,17 @@ class TaskInputs:
         self._makes_agent = config.agent is None and config.run is None
         if self._is_list and not config.changed("model", "reflector"):
             self._makes_agent = False  # a forgotten `agent=` should not start a download
+        if config.judge and not (config.reward or config.score_cmd or config.env):
+            self.config = config = config.with_inferred(reward="judge")
         self._refuse_unused_options()
         if self._makes_agent or config.start is not None:
             self._read_start()
         self._read_tasks()
         if not config.env:
             self._infer_scorer()
-        self.model, self.reflector = self._make_models()
+        self.models = self._make_models()
+        self.model: Any = self.models.get("model")
+        self.reflector: Any = self.models.get("reflector")
         self.propose = config.propose or self._make_proposer()
         tool_agent = self._make_tool_agent() if self._makes_agent else None
         self.strategy = self._make_strategy(tool_agent)
@@ -98,11 +101,25 @@ class TaskInputs:
                 *self._private_paths(),
                 *[Path(str(self.config.start))] * self.config.is_folder,
             ]
-            self.plan += confine_agents([self.model, self.reflector], make_sandbox(config), hidden)
+            self.plan += confine_agents(self.models.values(), make_sandbox(config), hidden)
 
     @property
     def all_tasks(self) -> list[Task]:
         return [*self.tasks, *(self.held_out or ())]
+
+    def with_teachers(self, settings: Any) -> Any:
+        """Fill the method's settings that take a model with the teacher, and the judge."""
+        names = [each.name for each in fields(settings) if "model" in each.metadata]
+        method = self._methods[0].name
+        if "teacher" in self.models and not names:
+            raise InputError(
+                f"{method} has no teacher. To have edits written by it, use --reflector."
+            )
+        if "judge" in self.models and self.config.reward != "judge" and "judge" not in names:
+            raise InputError("Nothing would use the judge. Add --score judge, or leave it out.")
+        unset = [name for name in names if getattr(settings, name) is None]
+        teacher = self.models.get("teacher")
+        return replace(settings, **{name: self.models.get(name, teacher) for name in unset})
 
     def announce(self, has_reward: bool) -> None:
         """Say which columns, scorer and model are used, where they may have been inferred."""
@@ -124,11 +141,12 @@ class TaskInputs:
     def load_models(self, unsealed: Sequence[Task], settings: Any) -> None:
         """Load the local models, and cut the replies of one whose answers are all short."""
         config, model = self.config, self.model
-        for each in (model, self.reflector):
+        for each in self.models.values():
             if isinstance(each, LocalModel):
                 each.load()
         is_ours = isinstance(config.model, str | None) and isinstance(self.agent, LLMAgent)
-        if not (is_ours and isinstance(model, LocalModel)) or config.reply_tokens is not None:
+        has_own_cap = config.reply_tokens or "max_tokens" in (config.model_settings or {})
+        if not (is_ours and isinstance(model, LocalModel)) or has_own_cap:
             return
         answers: Iterable[str] = ()
         if not self._methods[0].needs_gold:  # so not even the gold's length may shape its training
@@ -147,7 +165,16 @@ class TaskInputs:
         config = self.config
         if config.reward and config.score_cmd:
             raise InputError("Give either --score or --score-cmd.")
-        agent = ["model", "reply_tokens", "price", "run_cmd", "env", "mcp", *_TOOL_OPTIONS]
+        agent = [
+            "model",
+            "model_settings",
+            "reply_tokens",
+            "price",
+            "run_cmd",
+            "env",
+            "mcp",
+            *_TOOL_OPTIONS,
+        ]
         agent += [] if config.score_cmd else ["sandbox", *SANDBOX_OPTIONS]
         proposer = ["examples"] if config.reward == "judge" else ["examples", "goal", "reflector"]
         own_proposer = config.propose or not (self._makes_agent or config.reflector)
@@ -220,22 +247,16 @@ class TaskInputs:
         if sides and sides[0]:
             self.config = self.config.with_inferred(reward=infer_scorer(sides[0]))
 
-    def _make_models(self) -> tuple[Any, Any]:
-        """Return the model that answers and the one that writes the edits, or None for each."""
+    def _make_models(self) -> dict[str, Any]:
+        """Make the model of each role that is in use. Without one, a role is the reflector."""
         config = self.config
-        check_api_base(config)
-        model = (config.model or DEFAULT_MODEL) if self._makes_agent else None
-        writer = config.reflector or model
-        compatible = [each for each in (model, writer) if str(each).startswith("openai:")]
-
-        def make(given: Any, **settings: Any) -> Any:
-            url = config.api_base if given in compatible or not compatible else None
-            return given and make_model(given, base_url=url, **settings)
-
-        return (
-            make(model, max_tokens=config.reply_tokens, price=config.price),
-            make(writer, price=None if config.reflector else config.price),
-        )
+        used = ["model", "reflector"] if self._makes_agent else []
+        for role in ("reflector", "judge", "teacher"):
+            if getattr(config, role) or (used and config.changed(f"{role}_settings")):
+                used.append(role)
+            elif config.changed(f"{role}_settings"):
+                raise InputError(f"{role}_settings are for a model that is named. Add {role}=.")
+        return {role: make_role(config, role) for role in dict.fromkeys(used)}
 
     def _make_proposer(self) -> Any:
         config = self.config
@@ -313,9 +334,9 @@ class TaskInputs:
             pool = command.make_pool(make_sandbox(config), [base], [config.folder])
             return self._sandboxed(CommandScorer(command, pool, base))
         if config.reward == "judge":
-            if not self.reflector:
-                raise InputError('The judge needs a model. Give scorer("judge", model=...).')
-            return scorer("judge", model=self.reflector, rubric=config.goal or None)
+            if not (judge := self.models.get("judge", self.reflector)):
+                raise InputError('The judge needs a model. Give judge="openai:NAME".')
+            return scorer("judge", model=judge, rubric=config.goal or None)
         return scorer(config.reward) if isinstance(config.reward, str) else config.reward
 
     def _make_command_solver(self, line: str) -> Any:

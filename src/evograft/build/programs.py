@@ -13,17 +13,15 @@ from typing import Any
 
 from evograft.agents.memory import Memory, read_notes
 from evograft.build.common import (
-    USES_DEFAULT_MODEL,
     Notify,
-    check_api_base,
     make_executor,
     make_limits,
-    make_model,
     make_sandbox,
     refuse_secrets,
     with_bounds,
 )
-from evograft.config import DEFAULT_ITERATIONS, DEFAULT_MODEL, PathLike, ProgramRunConfig
+from evograft.build.roles import USES_DEFAULT_MODEL, make_model, model_shorthands, resolve_role
+from evograft.config import DEFAULT_ITERATIONS, PathLike, ProgramRunConfig
 from evograft.core.artifact import Artifact
 from evograft.core.errors import UNBOUNDED, InputError, check_number
 from evograft.core.evaluation import DEFAULT_THRESHOLDS
@@ -61,7 +59,7 @@ from evograft.storage.folder import MEMORY, read_advice
 from evograft.strategies.program import Program
 
 FIRST_CALLS = 3  # if so many fail before any is answered, the model is not set up right
-LOCAL_TOKENS, LOCAL_TEMPERATURE = 1024, 0.7  # a local model's own defaults suit short answers
+LOCAL_SETTINGS = {"max_tokens": 1024, "temperature": 0.7}  # its own defaults suit short answers
 LONGEST_PATH = 1_000
 SHOWN_SKIPS = 5  # of the files of notes that cannot be read
 _DATA = "data or settings"  # the name of a dataset evaluator's identity
@@ -193,17 +191,16 @@ def _make_metrics(config: ProgramRunConfig) -> MetricsConfig:
 
 def _make_writers(config: ProgramRunConfig, notify: Notify) -> list[tuple[Any, float]]:
     """Return each model that writes programs, with its weight."""
-    check_api_base(config)
-    if not (given := config.reflector or config.model):
-        given = DEFAULT_MODEL
+    given, settings = resolve_role(config, "reflector")
+    if not config.reflector:  # the model writes, so its own sampling settings apply
+        settings = resolve_role(config, "model")[1] | settings
+    settings = model_shorthands(config) | settings
+    if not (config.reflector or config.model):
         notify(USES_DEFAULT_MODEL)
 
     def make(model: Any) -> Any:
-        settings: dict[str, Any] = {"max_tokens": config.reply_tokens, "price": config.price}
-        if isinstance(model, str) and model.startswith("local:"):
-            tokens = config.reply_tokens or LOCAL_TOKENS
-            settings.update(max_tokens=tokens, temperature=LOCAL_TEMPERATURE)
-        return make_model(model, base_url=config.api_base, **settings)
+        is_local = isinstance(model, str) and model.startswith("local:")
+        return make_model(model, (LOCAL_SETTINGS if is_local else {}) | settings, "model")
 
     pairs = given.items() if isinstance(given, Mapping) else [(given, 1.0)]
     return [(make(model), weight) for model, weight in pairs]

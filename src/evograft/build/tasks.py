@@ -58,6 +58,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     method = get_method(config.method)
     settings = parse_settings(method.settings, config.settings or {})
     inputs = TaskInputs(with_bounds(config, max_calls=DEFAULT_CALLS), notify)
+    settings = inputs.with_teachers(settings)
     config, tasks = _with_functions(inputs, method), inputs.all_tasks
     limits, executor = _make_limits(config), make_executor(config)
     check_tasks(tasks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ import click
 from click.core import ParameterSource
 
 from evograft.build.inputs import names_a_file
+from evograft.build.roles import FALLBACKS
 from evograft.cli.output import PATH, say
 from evograft.config import SETTINGS_FILE, Option, RunConfig, flag_name, value_type
 from evograft.core.errors import InputError, unknown_name
@@ -111,14 +112,14 @@ def load_settings(context: click.Context, _: click.Parameter | None, path: Path 
         if each.name != "config"
     }
     defaults: dict[str, Any] = {}
-    for key, value in _read_toml(path).items():
+    for key, value in _flatten_roles(_read_toml(path)):
         name = key.strip().lower().replace("-", "_")
         if name not in parameters:
             raise InputError(f"{path}: {unknown_name('setting', key, parameters)}")
         parameter = parameters[name]
         if parameter.name in defaults:
             raise InputError(f"{path} sets {name} twice. Keep one.")
-        if name == "setting" and isinstance(value, dict):
+        if name.endswith("setting") and isinstance(value, dict):
             value = [f"{each}={json.dumps(given, default=str)}" for each, given in value.items()]
         values = value if parameter.multiple and isinstance(value, list) else [value]
         kind = _TYPES.get(parameter.type.name, str)
@@ -129,6 +130,32 @@ def load_settings(context: click.Context, _: click.Parameter | None, path: Path 
         defaults[str(parameter.name)] = values if parameter.multiple else values[0]
     context.default_map, context.meta[FOLDER] = defaults, path.parent
     say(f"Using the settings in {path}.")
+
+
+def _flatten_roles(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Split a table such as `[reflector]` into its `model` and its other settings."""
+    for key, value in settings.items():
+        if (role := key.strip().lower()) in FALLBACKS and isinstance(value, dict):
+            if "model" in value:
+                yield role, value.pop("model")
+            yield f"{role}_setting", value
+        else:
+            yield key, value
+
+
+def without_stale_settings(flags: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the settings that a file or a saved run gave to a model which a flag has replaced.
+
+    They may hold the address and the key of another provider.
+    """
+    kept = dict(flags)
+    for role in FALLBACKS:
+        name = f"{role}_setting"
+        is_replaced = earlier.get(role) not in (None, flags.get(role))
+        if is_replaced and earlier.get(name) and [*flags[name]] == [*earlier[name]]:
+            kept[name] = ()
+            say(f"The settings of {earlier[role]} do not apply to the {role} {flags[role]}.")
+    return kept
 
 
 def settings_flag(name: str, help: str) -> Callable[[Command], Command]:

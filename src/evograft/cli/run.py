@@ -11,6 +11,7 @@ import click
 
 import evograft.evaluators
 from evograft.build.common import BOUNDS, saved_bounds
+from evograft.build.roles import FALLBACKS
 from evograft.cli.background import detachable
 from evograft.cli.execute import execute_config
 from evograft.cli.flags import (
@@ -21,6 +22,7 @@ from evograft.cli.flags import (
     flag,
     saved_flags,
     settings_flag,
+    without_stale_settings,
 )
 from evograft.cli.output import PATH, json_flag, run_argument, say
 from evograft.config import DEFAULT_ITERATIONS, ProgramRunConfig, TaskRunConfig, flag_name
@@ -34,6 +36,7 @@ Flags = dict[str, Any]
 
 _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
 _METRICS = "accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, mae or r2."
+_MAY_HOLD_KEYS = ("api_base", "mcp", *(f"{role}_setting" for role in FALLBACKS))
 _SETTINGS = "Settings, in place of evograft.toml."
 _run_dir_flag = flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH)
 
@@ -161,8 +164,8 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     config = ProgramRunConfig if "initial" in command else TaskRunConfig
     if foreign := sorted(changed.keys() - {flag_name(each) for each, _ in config.options()}):
         raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to this kind of run.")
-    flags = command | changed
-    for name in ("api_base", "mcp"):
+    flags = without_stale_settings(command | changed, command)
+    for name in _MAY_HOLD_KEYS:
         if REDACTED in str(saved := flags.get(name)):
             shown = saved if isinstance(saved, str) else ", ".join(saved or ())
             raise InputError(
@@ -192,11 +195,13 @@ def demo(method: str, lockstep: bool, run_dir: Path | None, as_json: bool) -> No
 
 def _options(config: type[TaskRunConfig | ProgramRunConfig], flags: Flags) -> Flags:
     """Return a config's arguments, with the command to save. A key in a URL is not saved."""
+    flags = without_stale_settings(flags, click.get_current_context().default_map or {})
     command = saved_flags(config, flags)
-    if command.get("api_base"):
-        command["api_base"] = redact_url(command["api_base"])
-    if command.get("mcp"):
-        command["mcp"] = [*map(redact_url, command["mcp"])]
+    for name in _MAY_HOLD_KEYS:
+        if saved := command.get(name):
+            command[name] = (
+                redact_url(saved) if isinstance(saved, str) else [*map(redact_url, saved)]
+            )
     return config.parse_flags(flags) | {"command": command}
 
 
