@@ -44,8 +44,8 @@ SETTINGS_FILE = "evograft.toml"
 MAX_TASKS = 1_000_000
 MAX_WORKERS = 1_024
 MODEL_SPECS = (
-    "openai:NAME, anthropic:NAME, local:HUB_ID_OR_FOLDER, claude-code, codex, or PROVIDER:NAME "
-    "for an installed provider."
+    "PROVIDER:NAME, for openai, anthropic, gemini, openrouter, ollama, azure, bedrock, vertex, "
+    "local or an installed provider; or claude-code or codex."
 )
 _COUNT, _AMOUNT = (1, UNBOUNDED), (1e-9, UNBOUNDED)
 
@@ -181,7 +181,11 @@ class RunConfig:
     )
     reply_tokens: int | None = option(None, "N", "The longest answer of the model.", resume=True)
     price: Price | None = option(
-        None, "IN,OUT", "The model's USD per million tokens.", parse=parse_price, resume=True
+        None,
+        "IN,OUT",
+        "The model's USD per million tokens. Those of cache reads and writes may follow.",
+        parse=parse_price,
+        resume=True,
     )
 
     # Limits

@@ -94,7 +94,7 @@ class TaskInputs:
         if config.run_cmd:
             self.agent = self._make_command_solver(config.run_cmd)
         elif self._makes_agent:
-            self.agent = tool_agent or LLMAgent(self.model, propose=self.propose)
+            self.agent = tool_agent or LLMAgent(self.models["model"], propose=self.propose)
         self.reward = self._make_reward()
         if self._makes_agent:
             hidden = [

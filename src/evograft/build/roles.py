@@ -69,11 +69,11 @@ def make_model(given: Any, settings: Mapping[str, Any], role: str) -> Any:
 
 
 def _takes_api_base(config: RunConfig, given: Any) -> bool:
-    """`api_base` is for the OpenAI-compatible models or, if there is none, for every model."""
+    """`api_base` is for the OpenAI-compatible models or, with none, for the first one's provider."""
     if not (named := [each for role in FALLBACKS if (each := getattr(config, role, None))]):
         raise InputError("--api-base needs the name of a model there: add --model openai:NAME.")
-    compatible = [each for each in named if str(each).startswith("openai:")]
-    return given in compatible or not compatible
+    providers = [str(each).partition(":")[0] for each in named]
+    return str(given).partition(":")[0] == ("openai" if "openai" in providers else providers[0])
 
 
 def _check_key_is_named(given: Any, settings: Mapping[str, Any], role: str) -> None:
