@@ -38,14 +38,16 @@ class Request:
 class ReplyUsage:
     """The tokens of one request, including cached and reasoning ones, and its cost in US dollars.
 
-    None means unknown, never zero. `cached_tokens` were read from the provider's cache. `saved` is
-    how far `cost` is below the price without caching. It is negative if writes cost more.
+    None means unknown, never zero. `cached_tokens` were read from the provider's cache, and
+    `written_tokens` were written to it. `saved` is how far `cost` is below the price without
+    caching. It is negative if the writes cost more than the reads saved.
     """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost: float | None = None
     cached_tokens: int = field(default=0, metadata=_OMIT_IF_EMPTY)
+    written_tokens: int = field(default=0, metadata=_OMIT_IF_EMPTY)
     saved: float = field(default=0.0, metadata=_OMIT_IF_EMPTY)
 
     @property

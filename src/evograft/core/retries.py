@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,7 +25,15 @@ _CONNECTION_ERRORS = {
     "TransportError",
     "URLError",
 }
+MAX_LIMITED_ATTEMPTS = 3
+# The word "quota" alone is not enough: Gemini uses it for limits that pass within a minute.
+DAILY_QUOTA = re.compile(r"per[ _-]?day|\bdaily\b", re.I)
+FLAGGED_INPUT = re.compile(r"flagged|moderation|guardrail|prompt injection", re.I)
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+
+
+class LimitedRetryError(ProviderError):
+    """A transient failure that gets few attempts, such as a timeout, since each may be billed."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,8 @@ class Retries:
     """How often a transient failure is retried, with exponential backoff and jitter.
 
     Args:
-        attempts: The most attempts at one request, the first included.
+        attempts: The most attempts at one request, the first included. A request is also given
+            up after three attempts that timed out or broke off, since each may have been billed.
         first_wait: Seconds before the second attempt. Each later wait is twice as long.
         longest_wait: The limit on a wait after a rate limit, or on one that the server asks for.
             Other waits stop growing at a tenth of it, so that a dead server is soon reported.
@@ -49,6 +59,12 @@ class Retries:
         if not (self.attempts >= 1 and self.first_wait >= 0 and self.longest_wait >= 0):
             raise InputError(f"{self} needs at least one attempt, and waits of 0 or more.")
 
+    def allows(self, errors: Sequence[ProviderError]) -> bool:
+        """Return whether to try again, given the errors of all attempts so far."""
+        limited = sum(isinstance(each, LimitedRetryError) for each in errors)
+        has_attempts = len(errors) < self.attempts and limited < MAX_LIMITED_ATTEMPTS
+        return has_attempts and errors[-1].kind == "transient"
+
     def wait_after(self, failures: int, error: ProviderError | None = None) -> float:
         """Return the seconds to wait after so many failures, of which `error` was the last."""
         if error and error.retry_after is not None:
@@ -63,6 +79,10 @@ def classify_failure(error: BaseException) -> Literal["transient", "request", "f
     if isinstance(error, ProviderError):
         return error.kind
     status = read_status(error)
+    if status == 403 and FLAGGED_INPUT.search(str(error)):
+        return "request"
+    if status == 429 and DAILY_QUOTA.search(str(error)):
+        return "fatal"
     if status in FATAL_STATUSES or getattr(error, "code", None) == "insufficient_quota":
         return "fatal"
     if status is None:
