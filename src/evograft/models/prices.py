@@ -105,10 +105,20 @@ def check_price(price: Price | None) -> Price | None:
 
 
 def price_tokens(tokens: TokenCounts | None, price: Price | ListPrice | None) -> ReplyUsage:
-    """Return the usage of these tokens, with their cost if the price is known."""
+    """Return the usage of these tokens, with their cost and caching's saving if they are known."""
     if tokens is None:
         return ReplyUsage()
-    return ReplyUsage(tokens.input, tokens.output, price.cost(tokens) if price else None)
+    cost, saved = price.cost(tokens) if price else None, 0.0
+    if price and cost is not None and (tokens.cache_read or tokens.cache_write):
+        saved = (price.cost(TokenCounts(tokens.input, tokens.output)) or cost) - cost
+    return ReplyUsage(
+        tokens.input,
+        tokens.output,
+        cost,
+        cached_tokens=tokens.cache_read,
+        written_tokens=tokens.cache_write,
+        saved=saved,
+    )
 
 
 def bound_usage(
@@ -119,4 +129,5 @@ def bound_usage(
     size = len(sent.encode(errors="replace")) + TEMPLATE_TOKENS + images * IMAGE_TOKENS
     size += TOOL_TEMPLATE_TOKENS if has_tools else 0
     cases = (TokenCounts(size, max_tokens, cache_write=written) for written in (0, size))
-    return max((price_tokens(each, price) for each in cases), key=lambda usage: usage.cost or 0)
+    costs = (price.cost(each) if price else None for each in cases)
+    return ReplyUsage(size, max_tokens, max(costs, key=lambda cost: cost or 0))
