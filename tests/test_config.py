@@ -16,6 +16,7 @@ from evograft.cli.app import app
 from evograft.cli.flags import config_flags, saved_flags, settings_flag
 from evograft.config import ProgramRunConfig, TaskRunConfig, flag_name, option
 from evograft.engine.result import read_run
+from evograft.environments import Shop
 from evograft.integrations import mcp
 from tests import toy
 from tests.programs import toy as programs
@@ -150,3 +151,39 @@ def test_a_run_that_saved_the_choice_scorers_caches_resumes(monkeypatch):
     assert toy.go(reward=choice, max_calls=80, run_dir="run").usage.calls > first.usage.calls
     with pytest.raises(InputError, match="had scorer"):
         toy.go(reward=scorer("choice", choices=["yes", "no", "maybe"]), run_dir="run")
+
+
+@pytest.mark.parametrize("given", ["*.py", ["*.py"], iter(["*.py"])])
+def test_a_list_may_be_one_value_or_any_iterable(given):
+    config = TaskRunConfig(frozen=given, protect=None, run_cmd=Path("answer.sh"))
+    assert (config.frozen, config.protect, config.run_cmd) == (("*.py",), (), "answer.sh")
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [({"run_cmd": ["python", "a.py"]}, "must be a text"), ({"start": SingleSlot()}, "strategy=")],
+)
+def test_a_value_of_the_wrong_type_is_named(given, said, server):
+    with pytest.raises(InputError, match=said):
+        evolve(toy.tasks(), "exact", model="openai:toy", **given)
+
+
+def test_an_environment_may_be_its_class(server):
+    assert build(TaskRunConfig(env=Shop, model="openai:toy")).split.sealed
+
+
+@pytest.mark.thorough
+def test_a_scoring_command_runs_in_the_current_folder(server):
+    Path("ok.txt").touch()
+    Path("score.py").write_text("import os; print(int(os.path.exists('ok.txt')))")
+    result = evolve(toy.tasks(20), model="openai:toy", score_cmd="python score.py", max_calls=30)
+    assert result.baseline_reward == 1
+
+
+def test_a_run_resumes_when_only_its_held_out_file_has_gold(cli, server):
+    server.answer = lambda prompt: "Score: 7"
+    Path(as_file(toy.tasks(80)[40:])).rename("held.csv")
+    data = as_file(toy.tasks(40), gold=False)
+    flags = "--held-out", "held.csv", "--score", "judge", "--model", "openai:toy"
+    cli("evolve", data, *flags, "--max-calls", 30, "--run-dir", "run")
+    cli("resume", "run")

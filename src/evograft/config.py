@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Self
 from evograft.core.errors import UNBOUNDED, InputError, check_number
 from evograft.core.evaluation import DEFAULT_THRESHOLDS, Direction
 from evograft.core.paths import user_path
+from evograft.core.text import as_list
 
 if TYPE_CHECKING:
     from evograft.agents.solvers import SolverWrapper
@@ -254,6 +255,16 @@ class RunConfig:
     resumed: bool = internal(False)  # the start is then the saved one: its file may have changed
     demo_caveat: str = internal("")  # says what is simulated; a demo's split is not recorded
 
+    def __post_init__(self) -> None:
+        """Accept a list as one value, any iterable or None, and a command or a file as a path."""
+        for each, declared in self.options():
+            value = getattr(self, each.name)
+            if declared.repeatable and not declared.parse:
+                value = each.default if value is None else tuple(as_list(value))
+            elif str(each.type) == "str | None" and isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            object.__setattr__(self, each.name, value)
+
     @classmethod
     def options(cls) -> Iterator[tuple[Field[Any], Option]]:
         """Yield each field that is also a flag."""
@@ -277,10 +288,10 @@ class RunConfig:
     def changed(self, *names: str) -> list[str]:
         """Return those of the named options that are not at their defaults."""
         defaults = {each.name: each.default for each in fields(self)}
-        return [name for name in names if getattr(self, name) not in (defaults[name], [])]
+        return [name for name in names if getattr(self, name) != defaults[name]]
 
     def check(self) -> None:
-        """Raise `InputError` for a number out of its span, or a switch that is not a bool."""
+        """Raise `InputError` for a number out of its span, or a value of the wrong type."""
         for each, declared in self.options():
             if (value := getattr(self, each.name)) is None and each.default is None:
                 continue
@@ -288,6 +299,9 @@ class RunConfig:
                 check_number(each.name, value, *declared.span, whole=value_type(each) is int)
             if value_type(each) is bool and value not in (True, False):
                 raise InputError(f"{each.name} must be True or False, not {value!r:.60}.")
+            is_text = isinstance(value, str) or (each.name == "env" and callable(value))
+            if each.type == "str | None" and not is_text:
+                raise InputError(f"{each.name} must be a text, not {value!r:.60}.")
 
     def identity(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """Return the values that a resumed run has to keep, given those that it has recorded.

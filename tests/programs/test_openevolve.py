@@ -224,3 +224,11 @@ def test_run_evolution_takes_paths_or_code(server):
     assert done.best_code == Path("out/best/best_program.py").read_text()
     config = {"llm": {"primary_model": "a", "api_base": server.url}, "max_iterations": 1}
     assert run_evolution(["x = 4"], toy.EVALUATOR, config).best_code == "x = 5"
+
+
+def test_leaving_out_a_cap_never_lifts_it(cli, server):
+    configure("max_iterations: 20\n")
+    cli(*RUN, "--run-dir", "run", "--max-calls", 3)
+    for again in ((*RUN, "--run-dir", "run"), ("resume", "run"), (*RUN, "--checkpoint", "run")):
+        cli(*again)
+        assert len(server.requests) == 3

@@ -27,7 +27,7 @@ from evograft.core.paths import matches_patterns, user_path
 from evograft.core.prompts import chat_to_prompt
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
-from evograft.core.text import as_list, format_count, one_line
+from evograft.core.text import format_count, one_line
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
 from evograft.dataloader.roles import NO_COLUMN
 from evograft.dataloader.source import is_too_broad
@@ -191,6 +191,11 @@ class TaskInputs:
         config = self.config
         if config.resumed or config.strategy is not None:
             return
+        if not isinstance(config.start, str | os.PathLike | None):
+            raise InputError(
+                f"start must be a text, a file or a folder, not {config.start!r:.60}. "
+                "Give a strategy as strategy=."
+            )
         start = DEFAULT_START if config.start is None else os.fspath(config.start)
         if start.strip() and os.path.isdir(user_path(start)):
             folder = str(user_path(start).resolve())
@@ -233,7 +238,8 @@ class TaskInputs:
             tasks = tasks_from(rows, prompt=prompt, gold=gold, group=group)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        self.config = config.with_inferred(prompt=prompt, gold=gold)
+        if is_data or not self._data:
+            self.config = config.with_inferred(prompt=prompt, gold=gold)
         return tasks
 
     def _infer_scorer(self) -> None:
@@ -281,7 +287,7 @@ class TaskInputs:
         agent = ToolAgent(
             self.model,
             config.env,
-            mcp=as_list(config.mcp),
+            mcp=[*config.mcp],
             max_steps=MAX_STEPS if config.max_steps is None else config.max_steps,
             tool_calls=calls,
             context=ContextWindow(template, config.window, config.reflector and self.reflector),
@@ -295,7 +301,7 @@ class TaskInputs:
                 raise InputError(f"{config.env} has no tasks of its own. Name a file of them too.")
             if not agent.has_evaluate:
                 self._infer_scorer()
-            if file := parse_file_spec(config.env)[0]:
+            if file := isinstance(config.env, str) and parse_file_spec(config.env)[0]:
                 self.watched[file.name] = digest(read_text(file))
         return agent
 
@@ -316,7 +322,7 @@ class TaskInputs:
             )
         # What holds answers or does the scoring does not evolve, even if it lies in the folder.
         folder, scoring = Path(str(config.start)), config.score_cmd
-        scripts = CommandLine(scoring, Path(config.score_base)).files if scoring else []
+        scripts = CommandLine(scoring, Path(config.score_base).resolve()).files if scoring else []
         excluded = [*self._private_paths(), *self._attachments(), *scripts, folder / SETTINGS_FILE]
         return FileTree(
             folder,
@@ -330,7 +336,7 @@ class TaskInputs:
     def _make_reward(self) -> Any:
         config = self.config
         if config.score_cmd:
-            command = CommandLine(config.score_cmd, base := Path(config.score_base))
+            command = CommandLine(config.score_cmd, base := Path(config.score_base).resolve())
             pool = command.make_pool(make_sandbox(config), [base], [config.folder])
             return self._sandboxed(CommandScorer(command, pool, base))
         if config.reward == "judge":
@@ -342,7 +348,9 @@ class TaskInputs:
     def _make_command_solver(self, line: str) -> Any:
         config, tree = self.config, self.strategy if isinstance(self.strategy, FileTree) else None
         folder = Path(str(config.start)) if config.is_folder else None
-        command = CommandLine(line, Path(config.run_base), folder, tree.names if tree else set())
+        command = CommandLine(
+            line, Path(config.run_base).resolve(), folder, tree.names if tree else set()
+        )
         attached = dict.fromkeys(
             path if path.parent == self._data_folder else path.parent
             for path in self._attachments()

@@ -69,7 +69,7 @@ def make_model(given: Any, settings: Mapping[str, Any], role: str) -> Any:
 
 
 def _takes_api_base(config: RunConfig, given: Any) -> bool:
-    """`api_base` is for the OpenAI-compatible models or, with none, for the first one's provider."""
+    """`api_base` is for the OpenAI-compatible models, or else for the first one's provider."""
     if not (named := [each for role in FALLBACKS if (each := getattr(config, role, None))]):
         raise InputError("--api-base needs the name of a model there: add --model openai:NAME.")
     providers = [str(each).partition(":")[0] for each in named]

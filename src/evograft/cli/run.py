@@ -29,6 +29,7 @@ from evograft.config import DEFAULT_ITERATIONS, ProgramRunConfig, TaskRunConfig,
 from evograft.core.errors import InputError
 from evograft.core.paths import user_path
 from evograft.core.secrets import REDACTED, redact_url
+from evograft.engine.budget import CAPS
 from evograft.engine.result import read_run
 from evograft.environments import parse_file_spec
 
@@ -265,8 +266,10 @@ def _run_program(
         )
     elif any(names):
         raise InputError("Give either --model, or --primary-model and --secondary-model.")
-    if project and run_dir and not extend and not options.keys() & BOUNDS:
-        options |= saved_bounds(run_dir)  # or the project's own would lift them
+    if (project or extend) and run_dir and not options.keys() & BOUNDS:
+        # The project's own iterations, or those of an extension, must not lift the run's caps.
+        saved = {k: v for k, v in saved_bounds(run_dir).items() if k in CAPS or not extend}
+        options |= saved | {"command": options["command"] | saved}
     if project:
         config = openevolve.project_config(project, flags.get("api_base"), **options)
     else:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from unicodedata import normalize
 
+from evograft.core.attachments import message_text
 from evograft.core.task import Task
 
 # Worked examples
@@ -163,3 +164,13 @@ def _is_alternating_chat(chat: Sequence[object]) -> bool:
             for number, message in enumerate(chat)
         )
     )
+
+
+def distinctive_text(task: Task) -> str:
+    """Return the text by which a task is recognised in a prompt, a file or another task.
+
+    That is its prompt or, for a chat, the user's longest turn. Nobody quotes a whole transcript,
+    and its system message is often shared.
+    """
+    turns = [message_text(each) for each in task.messages if each["role"] == "user"]
+    return max(turns, key=len, default=task.prompt)

@@ -19,6 +19,7 @@ from pathlib import Path, PurePosixPath
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.paths import FileDependency
+from evograft.core.prompts import distinctive_text
 from evograft.core.secrets import is_secret_file
 from evograft.core.task import Task, column_value
 from evograft.core.text import one_line
@@ -169,7 +170,7 @@ class _QuotedTaskFinder:
     """Finds tasks in a text by their words alone, since each file format quotes differently."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:
-        golds = {_normalise_words(task.prompt): task.gold_text for task in tasks}
+        golds = {_normalise_words(distinctive_text(task)): task.gold_text for task in tasks}
         self._short = {
             p: _normalise_words(g) for p, g in golds.items() if len(p) < MIN_DISTINCT_CHARS
         }

@@ -15,7 +15,8 @@ from statistics import fmean
 from typing import Any
 from unicodedata import normalize
 
-from evograft.core.prompts import find_column_slots, split_examples
+from evograft.core.attachments import message_text
+from evograft.core.prompts import distinctive_text, find_column_slots, split_examples
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
 from evograft.dataloader import roles
@@ -72,7 +73,9 @@ SIGNATURE_CHARS = 200  # at the end of a text, searched for a signature
 FIRST_TOKENS = 40  # of a long text, which stand for it, since a quotation may be cut short
 
 ATTACHED = "images and files"  # a column of each task's `attachments_id`
-ALWAYS_INPUT = ("files", "seed", "demonstrations", ATTACHED)  # evograft itself passes these on
+OTHER_TURNS = "the other turns"  # a column of the rest of each task's chat
+# evograft itself passes these on.
+ALWAYS_INPUT = ("files", "seed", "demonstrations", ATTACHED, OTHER_TURNS)
 TEXT_WORDS = 4  # a column with longer cells holds input text, not an attribute of the row
 PREDICTIVE_SHARE = 0.2  # of the gap between chance and certainty, for a column to predict the gold
 IN_PROMPT = "the customer or account that the prompt names"
@@ -97,7 +100,7 @@ class TaskGroups:
         self._parent, self._size = [*range(len(tasks))], [1] * len(tasks)
         self.columns = _collect_columns(tasks)
         self._normalized_columns: dict[str | None, list[str]] = {
-            None: _normalize_all([t.prompt for t in tasks])
+            None: _normalize_all([*map(distinctive_text, tasks)])
         }
         self.inputs = self._find_inputs(reads_columns)
         self.is_declared = any(task.group is not None for task in tasks)
@@ -282,9 +285,16 @@ def _collect_columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
                     columns[column][i] = each
     if any(attached := [task.attachments_id for task in tasks]):
         columns[ATTACHED] = attached
+    if any(others := [*map(_other_turns, tasks)]):
+        columns[OTHER_TURNS] = others
     return {
         name: cells for name, cells in columns.items() if not all(map(_is_prompt, cells, tasks))
     }
+
+
+def _other_turns(task: Task) -> str:
+    main = distinctive_text(task)
+    return "\n".join(text for text in map(message_text, task.messages) if text != main)
 
 
 def _is_prompt(cell: Any, task: Task) -> bool:
@@ -440,7 +450,7 @@ def count_quoted_rows(
     """
     if start == result:
         return 0
-    rows = {_tokenize_row(task.prompt) for task in tasks} - {""}
+    rows = {_tokenize_row(distinctive_text(task)) for task in tasks} - {""}
 
     def find_quoted(texts: Collection[str]) -> set[str]:
         examples = {_tokenize_row(given) for text in texts for given, _ in split_examples(text)[1]}

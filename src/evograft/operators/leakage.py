@@ -15,7 +15,7 @@ from evograft.core.privacy import (
     normalise_private_value,
     scan_for_private_values,
 )
-from evograft.core.prompts import split_examples
+from evograft.core.prompts import distinctive_text, split_examples
 from evograft.core.task import Task
 from evograft.core.text import as_text, one_line, split_words
 
@@ -103,9 +103,10 @@ class _TaskLeakMatcher:
 
     def __init__(self, task: Task) -> None:
         self.task, self._private = task, find_private_values(task)
-        self._gold, self._prompt = _pad_words(task.gold_text), _pad_words(task.prompt)
+        prompt = distinctive_text(task)
+        self._gold, self._prompt = _pad_words(task.gold_text), _pad_words(prompt)
         # A real rule could well name a prompt that is one word or one date.
-        is_date = _DATE.fullmatch(task.prompt.strip())
+        is_date = _DATE.fullmatch(prompt.strip())
         self._is_distinctive = " " in self._prompt.strip() and not is_date
 
     @cached_property
