@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import shlex
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -161,11 +162,28 @@ async def _call_tool(client: Any, name: str, arguments: Mapping[str, Any]) -> st
         if error.code not in (CONNECTION_CLOSED, REQUEST_TIMEOUT):
             raise ValueError(error.message) from None
         raise ConnectionError(f"The MCP server of {name} gave no answer: {error}") from None
-    parts = (getattr(part, "text", f"[{part.type}]") for part in result.content)
+    parts = map(_format_content, result.content)
     text = "\n".join(parts) or format_tool_result(result.structured_content)
     if result.is_error:
         raise ValueError(text)
     return text
+
+
+def _format_content(part: Any) -> str:
+    """Write one part of a tool's result as text. Binary data is named, and left out."""
+    if part.type == "text":
+        return str(part.text)
+    if part.type == "resource_link":
+        return f"[link {part.name}: {part.uri}] {part.description or ''}".rstrip()
+    if part.type != "resource":
+        return f"[{part.type}: {part.mime_type}, not shown]"
+    resource = part.resource
+    text, kind = getattr(resource, "text", None), resource.mime_type or "binary"
+    if text is None and (kind.startswith("text/") or kind.endswith(("json", "xml", "yaml"))):
+        text = base64.b64decode(resource.blob).decode(errors="replace")
+    if text is None:
+        return f"[resource {resource.uri}: {kind}, not shown]"
+    return f"[resource {resource.uri}]\n{text}"
 
 
 def _root_cause(error: BaseException) -> str:
