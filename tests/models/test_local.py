@@ -9,7 +9,7 @@ import pytest
 
 from evograft.core.chat import Request
 from evograft.core.errors import InputError, ProviderError
-from evograft.models import decoding, local_model
+from evograft.models import decoding, local_model, model_from_spec
 
 pytestmark = pytest.mark.slow
 
@@ -142,3 +142,63 @@ except ValueError as error:
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, env=offline)
     assert (ended.returncode, ended.stderr) == (0, b"")
     assert b"Could not load the model 'no-such/model'" in ended.stdout
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "device"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
+)
+def test_the_weights_go_to_the_gpu_that_there_is(tmp_path, monkeypatch, cuda, mps, device):
+    import torch
+
+    def refuse(network, target):
+        raise RuntimeError(f"moved to {target}")
+
+    model = local_model(tiny_model(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    monkeypatch.setattr(torch.nn.Module, "to", refuse)
+    with pytest.raises(InputError, match=f"moved to {device}"):
+        model.load()
+
+
+def test_reasoning_effort_reaches_the_chat_template(tmp_path):
+    folder = tiny_model(tmp_path)
+    tokenizer = local_model(folder).loaded().tokenizer
+
+    def prompt(effort):
+        model = model_from_spec(f"local:{folder}", reasoning_effort=effort)
+        return model.encode(Request(user("Hi")))[0]
+
+    unswitchable = local_model(folder, max_tokens=1, reasoning_effort="none")
+    assert "ignores reasoning_effort" in unswitchable.chat(user("Hi")).notices[0]
+    for switch in ("enable_thinking", "thinking"):
+        tokenizer.chat_template = "{{ 'think' if SWITCH | default(true) else 'answer' }}".replace(
+            "SWITCH", switch
+        )
+        assert [*map(prompt, (None, "none", "low"))] == ["think", "answer", "think"]
+        assert not unswitchable.chat(user("Hi")).notices
+    tokenizer.chat_template = "Reasoning: {{ reasoning_effort | default('medium') }}"
+    assert [*map(prompt, (None, "high"))] == ["Reasoning: medium", "Reasoning: high"]
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking"])
+def test_the_tokenizers_response_template_splits_off_reasoning(tmp_path, monkeypatch, field):
+    model = local_model(tiny_model(tmp_path))
+    tokenizer = model.loaded().tokenizer
+    # Special tokens mark the reasoning, so plain decoding would merge it into the answer.
+    thought = {"open": "<issue_start>", "close": "<issue_closed>", "content": "text"}
+    answer = {"close": "<|im_end|>", "content": "text", "optional": False}
+    fields = {field: thought, "content": answer}
+    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+
+    def read(written):
+        tokens = tokenizer.encode(written, add_special_tokens=False)
+        monkeypatch.setattr(decoding.InferenceThread, "generate", lambda *_: tokens)
+        reply = model.chat(user("Capital?"))
+        return reply.text, reply.reasoning, reply.finish_reason
+
+    assert read("<issue_start>Rome?<issue_closed>Paris<|im_end|>") == ("Paris", "Rome?", "stop")
+    assert read("Paris<|im_end|>") == ("Paris", "", "stop")
+    assert read("<issue_start>Rome, or") == ("", "Rome, or", "length")
+    tokenizer.chat_template += "<issue_start>"
+    assert read("Rome?<issue_closed>Paris<|im_end|>") == ("Paris", "Rome?", "stop")

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from itertools import count
@@ -37,6 +37,7 @@ from evograft.models.decoding import (
 )
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_THINKING_SWITCH = re.compile(r"thinking|reasoning_effort")
 
 MAX_LOADED_ADAPTERS = 16
 _cache_roots = count(-2, -1)
@@ -50,6 +51,7 @@ def local_model(
     max_tokens: int = 256,
     temperature: float = 0.0,
     device: str | None = None,
+    reasoning_effort: str | None = None,
 ) -> LocalModel:
     """Create a causal language model that runs in this process. It needs the `local` extra.
 
@@ -61,12 +63,14 @@ def local_model(
             An adapter is applied to the model that it was trained on.
         max_tokens: The limit on a reply.
         temperature: At 0, decoding is greedy.
-        device: By default CUDA if there is one, and otherwise the CPU.
+        device: By default CUDA or Apple's GPU if there is one, and otherwise the CPU.
+        reasoning_effort: "none" switches thinking off, and a level such as "low" switches it on.
+            None leaves it to the model's chat template.
 
     Example:
         model = local_model("HuggingFaceTB/SmolLM2-360M-Instruct")
     """
-    return LocalModel(os.fspath(name), max_tokens, temperature, device)
+    return LocalModel(os.fspath(name), max_tokens, temperature, device, reasoning_effort)
 
 
 class LocalModel(Model):
@@ -76,7 +80,14 @@ class LocalModel(Model):
     adapter: Path | None = None
     seed: int | None = None
 
-    def __init__(self, name: str, max_tokens: int, temperature: float, device: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        max_tokens: int,
+        temperature: float,
+        device: str | None,
+        reasoning_effort: str | None,
+    ) -> None:
         super().__init__(name, max_tokens=max_tokens, temperature=temperature)
         self._source = _resolve_source(name)
         if isinstance(self._source, Path) and not (self._source / "config.json").is_file():
@@ -85,7 +96,7 @@ class LocalModel(Model):
         self.base_name = str(self._source)  # the base model's name in an adapter's config
         if not (find_spec("torch") and find_spec("transformers")):
             raise missing_extra("A local model", "local")
-        self.device = device
+        self.device, self.reasoning_effort = device, reasoning_effort
 
     def load(self) -> Self:
         """Load the weights now, rather than at the first request."""
@@ -127,11 +138,15 @@ class LocalModel(Model):
             job.generator = torch.Generator(loaded.network.device).manual_seed(self.seed)
         written = loaded.worker.generate(job)
         ended = written[-1] in loaded.stop_tokens
-        text = loaded.tokenizer.decode(written[:-1] if ended else written, skip_special_tokens=True)
-        if prompt.rstrip().endswith(THINK_OPEN):  # some templates open the reasoning for the model
-            text = THINK_OPEN + text
+        text, reasoning = _decode_reply(loaded.tokenizer, prompt, tokens, written, ended)
         usage = ReplyUsage(len(tokens), len(written), 0.0)
-        return clean_reply(Reply(text, "stop" if ended else "length", usage, tokens=tuple(written)))
+        reply = Reply(text, "stop" if ended else "length", usage, reasoning, tokens=tuple(written))
+        if self.reasoning_effort and not _THINKING_SWITCH.search(
+            str(loaded.tokenizer.chat_template)
+        ):
+            notice = f"The chat template of {self.name} ignores reasoning_effort."
+            reply = replace(reply, notices=(notice,))
+        return clean_reply(reply)
 
     def worst_case(self, request: Request) -> ReplyUsage:
         _, tokens = self.encode(request)
@@ -157,9 +172,13 @@ class LocalModel(Model):
         tokenizer, prompt = self.loaded().tokenizer, join_messages(request)
         if tokenizer.chat_template:
             chat = [{**each, "content": message_text(each)} for each in request.messages]
+            switches: dict[str, Any] = {}
+            if effort := self.reasoning_effort:  # model families name the switch differently
+                on = effort != "none"
+                switches = {"enable_thinking": on, "thinking": on, "reasoning_effort": effort}
             try:
                 prompt = tokenizer.apply_chat_template(
-                    chat, add_generation_prompt=True, tokenize=False
+                    chat, add_generation_prompt=True, tokenize=False, **switches
                 )
             except TemplateError as error:
                 raise ProviderError(f"{self.name} refused the chat: {error}", "request") from error
@@ -167,6 +186,22 @@ class LocalModel(Model):
         return prompt, tokenizer.encode(
             replace_surrogates(prompt), add_special_tokens=plain, verbose=False
         )
+
+
+def _decode_reply(
+    tokenizer: Any, prompt: str, given: list[int], written: list[int], ended: bool
+) -> tuple[str, str]:
+    """Return a reply's text, and the reasoning that the tokenizer's response template finds."""
+    text = tokenizer.decode(written[:-1] if ended else written, skip_special_tokens=True)
+    if tokenizer.response_template:
+        try:
+            message = tokenizer.parse_response(written, prefix=given)
+        except (KeyError, ValueError):  # a required field is missing, or a tool call is malformed
+            return "", text
+        reasoning = message.get("reasoning_content") or message.get("thinking") or ""
+        return message.get("content") or "", reasoning
+    # Some chat templates open the reasoning for the model.
+    return (THINK_OPEN + text if prompt.rstrip().endswith(THINK_OPEN) else text), ""
 
 
 @contextmanager
@@ -207,7 +242,8 @@ def _load_model(source: str, device: str | None) -> LoadedModel:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         import torch
 
-        key = source, device or ("cuda" if torch.cuda.is_available() else "cpu")
+        gpus = {"cuda": torch.cuda, "mps": torch.backends.mps}
+        key = source, device or next((name for name in gpus if gpus[name].is_available()), "cpu")
         if key not in _loaded_models:
             try:
                 with silence_transformers():
