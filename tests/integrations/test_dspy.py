@@ -98,6 +98,20 @@ def spend_is_true(result, *servers):
     return (result.usage.calls, result.usage.tokens) == served
 
 
+def test_better_together_runs_it_and_its_result_is_marked_as_compiled(dspy, lm, triage, examples):
+    optimiser, program = Evograft(right, max_calls=500, asynchronous=False), triage()
+    program.set_lm(lm)
+    together = dspy.BetterTogether(metric=right, p=optimiser)
+    improved = together.compile(program, trainset=examples, strategy="p", valset_ratio=0.2)
+    assert not improved.flag_compilation_error_occurred
+    assert READ in improved.read.signature.instructions and optimiser.result.final_reward == 1
+
+    outer = dspy.Module()
+    outer.done = Evograft(right, max_calls=120).compile(program, trainset=examples[:12])
+    outer.fresh = program
+    assert [name for name, _ in outer.named_predictors()] == ["fresh.read", "fresh.route"]
+
+
 def test_both_predictors_improve_and_the_result_saves_and_loads(dspy, lm, server, triage, examples):
     program = triage()
     before = program.dump_state()

@@ -6,6 +6,8 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
@@ -32,8 +34,11 @@ _RESERVED_SETTINGS = {
     "tasks", "reward", "run", "propose", "agent", "strategy", "held_out", "executor", "solver",
 }  # fmt: skip
 
+# Without DSPy this module still imports, and `Evograft(...)` names the extra to install.
+_Teleprompter: Any = import_module("dspy.teleprompt").Teleprompter if find_spec("dspy") else object
 
-class Evograft:
+
+class Evograft(_Teleprompter):  # type: ignore[misc]
     """A DSPy optimiser that evolves each predictor's instructions, and measures the gain.
 
     After `compile`, `result` holds the scores, the verdict and the spend.
@@ -80,7 +85,7 @@ class Evograft:
     def compile(
         self, student: Any, *, trainset: Iterable[Any], valset: Iterable[Any] | None = None
     ) -> Any:
-        """Return a copy of `student` with the evolved instructions.
+        """Return a copy of `student` with the evolved instructions, marked as compiled.
 
         `valset` is sealed: it measures the result, and the search never sees it. Without one,
         a share of `trainset` is sealed.
@@ -103,7 +108,9 @@ class Evograft:
             held_out=None if valset is None else runner.tasks("valset", valset),
             **self._settings,
         )
-        return _with_instructions(program, result.rendered)
+        improved = _with_instructions(program, result.rendered)
+        improved._compiled = True  # DSPy's optimisers then leave it alone inside a larger program
+        return improved
 
     def _choose_reflector(self, program: Any, meter: DspyMeter) -> Any:
         own = [dspy().settings.lm, *(predictor.lm for predictor in program.predictors())]
