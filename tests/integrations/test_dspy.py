@@ -13,7 +13,6 @@ import pytest
 
 from evograft import InputError, Price, RunStopped, scripted
 from evograft.core.serialization import dumps
-from evograft.integrations.dspy import Evograft
 from tests.servers import BAD_KEY, ModelServer, error, rate_limit
 
 pytestmark = pytest.mark.slow
@@ -51,6 +50,13 @@ def dspy(tmp_path_factory):
         import dspy
 
         yield dspy
+
+
+def Evograft(*arguments, **settings):
+    """Import it late: that imports DSPy, which must first be given the fixture's variables."""
+    from evograft.integrations.dspy import Evograft
+
+    return Evograft(*arguments, **settings)
 
 
 @pytest.fixture

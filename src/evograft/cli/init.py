@@ -254,9 +254,10 @@ def _format_settings(project: InitOptions) -> str:
         '# frozen = ["tests", "LICENSE*"]',
     ]
     model = [
-        "# openai:NAME, anthropic:NAME, local:HUB_ID_OR_FOLDER, claude-code or codex.",
+        "# PROVIDER:NAME, for openai, anthropic, gemini, openrouter, ollama, azure, bedrock,",
+        "# vertex or local. Or claude-code, or codex.",
         "# Without one, a small local model is used. Keys go in the environment, never here.",
-        _setting("model", project.model, "openai:gpt-5-mini"),
+        _setting("model", project.model, "openai:gpt-6.1-terra"),
     ]
     budget = [
         "# Hard caps, which include the final measurement. Cost is in US dollars.",

@@ -16,16 +16,27 @@ from evograft.core.plugins import find_plugins, load_plugin, plugin_error
 from evograft.models.base import Model, describe_exception
 
 GROUP = "evograft.providers"
+_SERVICES = {
+    "gemini": "compatible:gemini",
+    "openrouter": "compatible:openrouter",
+    "ollama": "compatible:ollama",
+    "azure": "compatible:azure",
+    "bedrock": "clouds:bedrock",
+    "vertex": "clouds:vertex",
+}
+"""These take the settings of `openai_compatible`, beside their own."""
 PROVIDERS = {
     "openai": "openai:openai_compatible",
     "anthropic": "anthropic:claude",
+    **_SERVICES,
     "local": "local:local_model",
     "claude-code": "coding_agents:ClaudeCode",
     "codex": "coding_agents:Codex",
 }
 """Each is imported when it is first asked for. An entry point of the same name is ignored."""
 _SPEC_FORMS = (
-    "Write openai:NAME (for any OpenAI-compatible server), anthropic:NAME, "
+    "Write openai:NAME (for any OpenAI-compatible server), anthropic:NAME, gemini:NAME, "
+    "openrouter:NAME, ollama:NAME, azure:DEPLOYMENT, bedrock:NAME, vertex:NAME, "
     "local:HUB_ID_OR_FOLDER, claude-code[:MODEL] or codex[:MODEL]."
 )
 _EXPECTED = (
@@ -42,11 +53,14 @@ def model_from_spec(spec: str, **settings: Any) -> Model:
         settings: Passed to the provider. One that is None is left at its default.
 
     Example:
-        model = model_from_spec("openai:gpt-5-mini", max_tokens=512)
+        model = model_from_spec("openai:gpt-6.1-terra", max_tokens=512)
     """
     provider, name, factory = find_provider(spec)
     given = {key: value for key, value in settings.items() if value is not None}
     _, *parameters = inspect.signature(factory).parameters.values()
+    if provider in _SERVICES:
+        _, *shared = inspect.signature(find_provider("openai:NAME")[2]).parameters.values()
+        parameters = [*shared, *parameters[:-1]]
     known = [each.name for each in parameters]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     for key in given:
