@@ -132,6 +132,8 @@ class ProgressDisplay:
         self.began, self._event = True, event
         if event.kind == "started" and self._show_plan:
             say(f"{event.message}\nRun folder: {event.run_dir}")
+        if event.kind == "notice":
+            say(event.message)
         if event.decision and _is_first_evaluation(event):
             say(f"The start: {event.decision.evidence}")
         (self._update_panel if sys.stderr.isatty() else self._print_line)(event)

@@ -205,7 +205,7 @@ class Budget:
     def price(self, answered: Spend, outcome: StepOutcome) -> float:
         """Return a step's cost as a multiple of a mean rollout's: in money, tokens or calls.
 
-        Lost attempts are left out, so that an outage changes no decision.
+        Lost attempts and caching are left out, so that neither changes a decision.
         """
         forecast = self.forecast
         if outcome.rollouts:

@@ -21,8 +21,10 @@ from evograft.core.metering import (
     reaches_user_code,
     references_model,
 )
+from evograft.core.secrets import redact
 from evograft.core.serialization import dumps, loads
 from evograft.core.task import Task
+from evograft.core.text import one_line
 from evograft.engine.budget import MARGIN, Budget, OverBudget
 from evograft.engine.resume import model_label, refuse_another_model
 from evograft.models.base import join_messages
@@ -42,6 +44,7 @@ _SCORING_ROLES = ("run", "reward", "solver", "router")  # a score depends on the
 _NO_USAGE = ReplyUsage()
 ONE_CALL = Spend(calls=1)
 THREADS = "threads"  # the purpose of a request that any of several functions may have made
+MAX_NOTICES, NOTICE_CHARS = 50, 600
 
 
 class RunAborted(EvograftError):
@@ -60,11 +63,12 @@ class StepUsage:
     recorded: dict[str, list[RecordedCall]] = field(default_factory=dict)
     inherited: list[InheritedCall] = field(default_factory=list)
     used: Spend = field(init=False, default=Spend())
-    answered: Spend = field(init=False, default=Spend())  # without lost attempts
+    answered: Spend = field(init=False, default=Spend())  # without lost attempts or caching
 
     def __post_init__(self) -> None:
         for recorded in chain.from_iterable(self.recorded.values()):
-            self.used = self.answered = self.used.plus(recorded.spend)
+            self.used = self.used.plus(recorded.spend)
+            self.answered = self.answered.plus(recorded.spend).plus(Spend(cost=recorded.saved))
 
     def replay(self, request: str, purpose: str, function: str = "") -> RecordedCall | None:
         """Return the recorded reply to this request, if there is one.
@@ -96,11 +100,20 @@ class UsageTracker:
         self._models: dict[str, list[str]] = journal.fact("models") or {}
         self._resumed = {purpose for purpose in _SCORING_ROLES if self._models.get(purpose)}
         self._seen: set[str] = set()
+        self.notices: list[str] = journal.fact("notices") or []
         self._lock = threading.Lock()
 
     def abort(self, fault: BaseException) -> None:
         """Refuse all further calls, even if a user's function swallows the exception."""
         self.fault = self.fault or fault
+
+    def notify(self, notice: str) -> None:
+        """Keep a notice for the user, unless the run has had it already."""
+        notice = one_line(redact(notice), NOTICE_CHARS)
+        with self._lock:
+            if notice not in self.notices and len(self.notices) < MAX_NOTICES:
+                self.notices.append(notice)
+                self._journal.set_facts(notices=self.notices)
 
     def begin(self, step: StepUsage, request: str, name: str, worst: Spend) -> int:
         """Charge a call's worst case and log it, before it is made. Returns the call's id."""
@@ -146,13 +159,15 @@ class UsageTracker:
         try:
             extra_calls = int(used.calls - worst.calls)
             self.calls.end(call, status, extra_calls, tokens, cost, reply, self.budget.seconds)
+            self.calls.count_caching(usage)
             if self._in_final_eval and status == "lost":
                 self._release_holds()
         finally:
             self.budget.settle(worst, used, model)
         with self._lock:
             step.used = step.used.plus(used)
-            step.answered = step.answered.plus(used, status not in ("lost", "refused"))
+            uncached = used.plus(Spend(cost=usage.saved))
+            step.answered = step.answered.plus(uncached, status not in ("lost", "refused"))
         if status in BILLED:
             self._spend_file.write(self.budget.charged)
 
@@ -257,9 +272,8 @@ class CallMeter:
         """Return whether a function reports only the requests that this meter has counted."""
         if "tokens" in reported:
             return bool(self.requests) and reported["tokens"] == self._metered.tokens
-        if "cost" in reported:
-            return bool(self.requests) and math.isclose(reported["cost"], self._metered.cost)
-        return reported["calls"] == self.requests
+        cost = reported.get("cost", math.nan)
+        return bool(self.requests) and math.isclose(cost, self._metered.cost)
 
     def suspect(self, error: Exception, counts: bool) -> None:
         """Note a failed request that this call may have made. One call `counts` it as its own."""
@@ -330,6 +344,8 @@ class CallMeter:
             if error.kind == "fatal":
                 self._tracker.abort(RunStopped(str(error)))
             raise
+        for notice in reply.notices:
+            self._tracker.notify(notice)
         with self._lock:
             used = Spend(0, reply.usage.tokens or 0, reply.usage.cost or 0)
             self._metered = self._metered.plus(used)

@@ -322,6 +322,19 @@ def format_usage(usage: Usage) -> str:
     return f"{format_count(usage.calls, 'call')}, {tokens}, {cost}, {evaluations}{time}"
 
 
+def format_caching(usage: Usage) -> str:
+    """Describe what providers' prompt caches did, or return nothing if they were not used."""
+    if not (usage.cached_tokens or usage.saved):
+        return ""
+    read = f"{format_count(usage.cached_tokens, 'token')} read from the cache"
+    if not usage.saved:
+        return read
+    if usage.saved < 0:
+        return f"{read}; writing to it added {format_dollars(-usage.saved)}"
+    uncached = (usage.cost or 0) + usage.saved
+    return f"{read}, which saved {format_dollars(usage.saved)} of {format_dollars(uncached)}"
+
+
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"
@@ -361,6 +374,7 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         *([("Adapter", str(result.adapter))] if result.adapter else []),
         *(("File", str(result.run_dir / name)) for name in result.files),
         ("Spend", format_usage(result.usage)),
+        *([("Cache", caching)] if (caching := format_caching(result.usage)) else []),
         ("Proposals", format_outcomes(result.outcomes())),
         ("Stopped", format_stop_reason(result.stop_reason)),
         *(("Note", note) for note in result.notes),

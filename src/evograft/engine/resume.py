@@ -92,6 +92,10 @@ def record_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[s
 
 def model_label(endpoint: Endpoint) -> str:
     suffix = "" if endpoint.temperature is None else f" at temperature {endpoint.temperature:g}"
+    for setting in ("reasoning_effort", "response_format"):
+        if value := getattr(endpoint, setting, None):
+            shown = value if isinstance(value, str) else digest(dumps(value))
+            suffix += f" with {setting} {shown}"
     return endpoint.name + suffix
 
 

@@ -48,8 +48,8 @@ class Event:
     """What a run passes to `on_event`.
 
     `kind` is "started" once, before any call, with the plan in `message`; "decision" for each entry
-    of the history; and "progress" whenever steps have ended. `sealing` is true during the final
-    evaluation.
+    of the history; "notice" once for each `message` about a model, such as a dropped parameter; and
+    "progress" whenever steps have ended. `sealing` is true during the final evaluation.
 
     `score` is the mean reward of the latest unsealed rollouts. Those are experiments, so it shows
     the trend and is not the result's score. For a program, it is the best score so far.
@@ -57,7 +57,7 @@ class Event:
         evolve(tasks, ..., on_event=lambda event: print(event.kind, event.usage.calls))
     """
 
-    kind: Literal["started", "progress", "decision"]
+    kind: Literal["started", "progress", "decision", "notice"]
     run_dir: Path
     usage: Usage
     in_flight: int = 0
@@ -200,7 +200,9 @@ class _RunSession:
             calls.charged(only_open_steps=True),
             slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
         )
-        self._gateway = Gateway(run.runtime, UsageTracker(journal, calls, self._budget, spend_file))
+        self._tracker = UsageTracker(journal, calls, self._budget, spend_file)
+        self._gateway = Gateway(run.runtime, self._tracker)
+        self._notices_shown = len(self._tracker.notices)
         self._scheduler = Scheduler(
             self._recorder, self._gateway, run.operators, run.split, run.seed, run.lockstep
         )
@@ -298,6 +300,7 @@ class _RunSession:
                 f"{bill.tokens:,.0f} tokens for one request. If those are reasoning tokens, lower "
                 "the model's reasoning effort, or use a server that counts them in max_tokens."
             )
+        yield from self._tracker.notices
         yield from journal.fact("losses") or ()
         if journal.fact("shared_requests"):
             yield (
@@ -346,6 +349,9 @@ class _RunSession:
 
     def _report(self, decisions: list[Decision]) -> None:
         self._update_memory(decisions)
+        for notice in self._tracker.notices[self._notices_shown :]:
+            self._notices_shown += 1
+            self._emit("notice", message=notice)
         for decision in decisions:
             self._emit("decision", decision=tag_with_row(decision, self._rows["unsealed"]))
         self._emit("progress")

@@ -29,7 +29,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from evograft.core.chat import Reply
+from evograft.core.chat import Reply, ReplyUsage
 from evograft.core.errors import RunStopped
 from evograft.core.secrets import redact
 from evograft.core.serialization import dumps, loads
@@ -71,6 +71,7 @@ class RecordedCall(NamedTuple):
     status: CallStatus
     reply: str
     spend: Spend
+    saved: float = 0.0
 
 
 class InheritedCall(NamedTuple):
@@ -87,7 +88,8 @@ class Usage:
     `tokens` and `cost` (US dollars) cover the requests that evograft's models answered, and the
     usage that an `Output` reported. `unmetered` counts the calls with neither, `failed` those that
     raised, and `lost` the attempts that got no answer. `evaluations` counts evaluations of
-    programs, which are not calls.
+    programs, which are not calls. `cached_tokens` of the `tokens` were read from providers' caches,
+    and `saved` is how far `cost` is below the price without caching, net of the writes.
     """
 
     calls: int = 0
@@ -98,6 +100,8 @@ class Usage:
     failed: int = 0
     lost: int = 0
     evaluations: int = 0
+    cached_tokens: int = 0
+    saved: float | None = 0.0
 
 
 class CallLog:
@@ -121,6 +125,16 @@ class CallLog:
         ):
             self.calls += calls
             self._count(status, rows, tokens, cost)
+        ((self._cached_tokens, self._saved),) = journal.query(
+            """SELECT total(json_extract(reply, '$.usage.cached_tokens')),
+                total(json_extract(reply, '$.usage.saved'))
+            FROM calls WHERE status = 'answered' AND json_valid(reply)"""
+        )
+
+    def count_caching(self, usage: ReplyUsage) -> None:
+        with self.lock:
+            self._cached_tokens += usage.cached_tokens
+            self._saved += usage.saved
 
     def _count(self, status: CallStatus, rows: int, tokens: int | None, cost: float | None) -> None:
         self._statuses[status] += rows
@@ -146,6 +160,8 @@ class CallLog:
             failed=rows["failed"],
             lost=rows["lost"] + rows["refused"],
             evaluations=rows["evaluated"],
+            cached_tokens=int(self._cached_tokens),
+            saved=self._saved if is_known and self.cost is not None else None,
         )
 
     def begin(self, step: int, request: str, name: str, worst: Spend, time: float) -> int:
@@ -186,8 +202,9 @@ class CallLog:
             step,
         ):
             with self._journal.parsing(f"a reply in step {step}"):
-                loads(Reply, reply) if status == "answered" else json.loads(reply)
-            found.setdefault(request, []).append(RecordedCall(status, reply, Spend(*spend)))
+                json.loads(reply)
+                saved = loads(Reply, reply).usage.saved if status == "answered" else 0.0
+            found.setdefault(request, []).append(RecordedCall(status, reply, Spend(*spend), saved))
         return found
 
     def inherited(self, step: int) -> list[InheritedCall]:
