@@ -11,11 +11,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @dataclass(frozen=True)
 class Response:
-    """Sent as it stands. A body that is not bytes is sent as JSON."""
+    """A body that is not bytes is sent as JSON or, if it `streams` and is asked to, as events."""
 
     status: int
     body: object
     headers: dict = field(default_factory=dict)
+    streams: bool = False
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Sent piece by piece: an event, raw bytes, seconds to pause, or STALL. It may be endless."""
+
+    pieces: object
 
 
 def error(status, message="Something went wrong.", headers=None, **detail):
@@ -46,12 +54,13 @@ class Received:
 
     @property
     def prompt(self):
-        contents = [self.body.get("system"), *(m.get("content") for m in self.body["messages"])]
+        items = self.body.get("messages") or self.body["input"]
+        contents = [self.body.get("system"), *(m.get("content") or m.get("output") for m in items)]
         return "\n\n".join(_text(content) for content in contents if content)
 
 
 class ModelServer:
-    """Speaks OpenAI's chat completions at `url` and Anthropic's messages at `anthropic_url`.
+    """Speaks OpenAI's two APIs at `url` and Anthropic's at `anthropic_url`, streamed or not.
 
     The first requests get `faults`, in order, where None means an ordinary answer; `inject` adds
     more. Later ones fail at `fault_rate`, with one of `random_faults`, or get `answer(prompt)`,
@@ -119,12 +128,12 @@ class ModelServer:
         text = self.answer(request.prompt)
         if not isinstance(text, str):
             return text
-        room = 4 * (request.body.get("max_tokens") or request.body["max_completion_tokens"])
+        room = 4 * next(request.body[key] for key in _LIMITS if key in request.body)
         read, written = len(request.prompt) // 4 + 1, -(-len(text[:room]) // 4)
         with self._lock:
             self.answered += 1
             self.tokens += read + written
-        return Response(200, shape(text[:room], len(text) > room, read, written))
+        return Response(200, shape(text[:room], len(text) > room, read, written), streams=True)
 
 
 def _text(content):
@@ -149,7 +158,83 @@ def _message(text, cut_off, read, written):
     }
 
 
-_SHAPES = {"/v1/chat/completions": _completion, "/v1/messages": _message}
+def _response(text, cut_off, read, written):
+    return {
+        "output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}],
+        "status": "incomplete" if cut_off else "completed",
+        "usage": {"input_tokens": read, "output_tokens": written},
+    }
+
+
+_SHAPES = {
+    "/v1/chat/completions": _completion,
+    "/v1/messages": _message,
+    "/v1/responses": _response,
+}
+_EVENTS = {"Content-Type": "text/event-stream"}
+_LIMITS = "max_tokens", "max_completion_tokens", "max_output_tokens"
+
+
+def to_events(body, with_usage=True):
+    """Split an answer of any of the three APIs into its events, with each text in two halves."""
+    if "choices" in body:
+        return [*_completion_events(body, with_usage), b"data: [DONE]\n\n"]
+    if "output" in body:
+        done = [{"type": "response.output_item.done", "item": item} for item in body["output"]]
+        last = {"type": f"response.{body['status']}", "response": body}
+        return [{"type": "response.created", "response": {}}, *done, last]
+    return [*_message_events(body)]
+
+
+def _halves(text):
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def _completion_events(body, with_usage):
+    (choice,) = body["choices"]
+    deltas = []
+    for key, value in choice["message"].items():
+        if key == "tool_calls":
+            for index, call in enumerate(value):
+                first, second = _halves(call["function"]["arguments"])
+                opening = call | {"function": call["function"] | {"arguments": first}}
+                rest = {"function": {"arguments": second}}
+                deltas += [{key: [{"index": index, **each}]} for each in (opening, rest)]
+        elif isinstance(value, str) and key != "role":
+            deltas += [{key: each} for each in _halves(value)]
+        else:
+            deltas.append({key: value})
+    yield from ({"choices": [{"delta": delta}], "usage": None} for delta in deltas)
+    yield {"choices": [{"delta": {}, "finish_reason": choice["finish_reason"]}]}
+    if with_usage:
+        yield body | {"choices": []}
+
+
+def _message_events(body):
+    yield {"type": "message_start", "message": {"usage": body["usage"] | {"output_tokens": 1}}}
+    for index, block in enumerate(body["content"]):
+        opening, deltas = block, []
+        if (kind := block["type"]) == "tool_use":
+            opening, halves = block | {"input": {}}, _halves(json.dumps(block["input"]))
+            deltas = [{"type": "input_json_delta", "partial_json": each} for each in halves]
+        elif kind in ("text", "thinking"):
+            opening = {"type": kind, kind: ""}
+            deltas = [{"type": f"{kind}_delta", kind: each} for each in _halves(block[kind])]
+            if "signature" in block:
+                deltas.append({"type": "signature_delta", "signature": block["signature"]})
+        yield {"type": "content_block_start", "index": index, "content_block": opening}
+        yield from ({"type": "content_block_delta", "index": index, "delta": d} for d in deltas)
+        yield {"type": "content_block_stop", "index": index}
+    usage = {"output_tokens": body["usage"]["output_tokens"]}
+    yield {"type": "message_delta", "delta": {"stop_reason": body["stop_reason"]}, "usage": usage}
+    yield {"type": "message_stop"}
+
+
+def _encode(event):
+    if isinstance(event, bytes):
+        return event
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
 class _Server(ThreadingHTTPServer):
@@ -174,15 +259,26 @@ class _Handler(BaseHTTPRequestHandler):
             response = DROP
         else:
             headers = {name.lower(): value for name, value in self.headers.items()}
-            response = stand_in.respond(Received(self.path, headers, json.loads(sent)))
+            response = stand_in.respond(Received(self.path, headers, asked := json.loads(sent)))
         if isinstance(response, Response):
-            body = response.body
+            body, headers = response.body, response.headers
+            if response.streams and asked.get("stream"):
+                events = to_events(body, asked.get("stream_options", {}).get("include_usage"))
+                body, headers = b"".join(map(_encode, events)), _EVENTS | headers
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
-            self._begin(response.status, {"Content-Length": len(body), **response.headers})
+            self._begin(response.status, {"Content-Length": len(body), **headers})
             self.wfile.write(body)
             return
         self.close_connection = True
-        if response is STALL:
+        if isinstance(response, Stream):
+            self._begin(200, _EVENTS | {"Connection": "close"})
+            for piece in response.pieces:
+                if piece is STALL or isinstance(piece, float):
+                    if stand_in.stopped.wait(None if piece is STALL else piece):
+                        return
+                else:
+                    self.wfile.write(_encode(piece))
+        elif response is STALL:
             stand_in.stopped.wait()
         elif response is CUT:
             self._begin(200, {"Content-Length": 100})

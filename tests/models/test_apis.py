@@ -36,7 +36,9 @@ def completion(finish_reason="stop", usage=None, **message):
 
 def test_only_what_was_asked_for_is_sent(gpt, server):
     gpt("Hello")
-    assert server.requests[0].body == {"model": "gpt-4o", "messages": [*HELLO], "max_tokens": 4096}
+    stream = {"stream": True, "stream_options": {"include_usage": True}}
+    required = {"model": "gpt-4o", "messages": [*HELLO], "max_tokens": gpt.max_tokens}
+    assert server.requests[0].body == required | stream
 
 
 def test_null_content_is_a_cut_off_or_empty_text(gpt, server):

@@ -131,10 +131,7 @@ class TokenCounter:
         self.limit = limit
 
     def count_messages(self, messages: Sequence[Message]) -> int:
-        return IMAGE_TOKENS * len(image_urls(messages)) + sum(
-            MESSAGE_OVERHEAD + self.count(message_text(m)) + self._count_json(m.get("tool_calls"))
-            for m in messages
-        )
+        return IMAGE_TOKENS * len(image_urls(messages)) + sum(map(self._count_message, messages))
 
     def count_request(self, messages: Sequence[Message], specs: ToolSpecs = ()) -> int:
         tools = TOOLS_OVERHEAD + self._count_json(specs) if specs else 0
@@ -163,6 +160,13 @@ class TokenCounter:
         lengths = range(min(len(text), max_chars) // 2)
         fitting = bisect_right(lengths, tokens, key=lambda length: self.count(ends(length)))
         return ends(fitting - 1) if fitting else ""
+
+    def _count_message(self, message: Message) -> int:
+        """A turn that goes back with its reasoning takes all the tokens that the model wrote."""
+        shown = self.count(message_text(message)) + self._count_json(message.get("tool_calls"))
+        state = message.get("provider_state")
+        written = state.get("tokens") if isinstance(state, Mapping) else None
+        return MESSAGE_OVERHEAD + max(shown, written or self._count_json(state))
 
     def _count_json(self, value: object) -> int:
         return self.count(json.dumps(value, ensure_ascii=False)) if value else 0
@@ -206,6 +210,7 @@ class ToolTurn:
     """A reply that called tools. `results` are what the model is shown of its `actions`' results.
 
     `calls` holds native calls. A call that was written as text is a part of `text`.
+    `provider_state` goes back to the model with native calls.
     """
 
     number: int
@@ -213,6 +218,7 @@ class ToolTurn:
     calls: tuple[ToolCall, ...]
     actions: tuple[Action, ...]
     results: tuple[str, ...]
+    provider_state: Any = None
     label: str = ""
 
     def __str__(self) -> str:
@@ -234,15 +240,14 @@ class ToolTurn:
         if not self.calls:
             result = {"role": "user", "content": f"{self.label}Result: {self.results[0]}"}
             return [{"role": "assistant", "content": self.text}, result]
-        calls = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in self.calls
-        ]
+        calls = [call.as_json() for call in self.calls]
         results = [
             {"role": "tool", "tool_call_id": call.id, "content": self.label + result}
             for call, result in zip(self.calls, self.results, strict=True)
         ]
-        return [{"role": "assistant", "content": self.text or None, "tool_calls": calls}, *results]
+        reply = {"role": "assistant", "content": self.text or None, "tool_calls": calls}
+        state = {"provider_state": self.provider_state} if self.provider_state else {}
+        return [reply | state, *results]
 
 
 class LinearHistory:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -52,6 +53,7 @@ from evograft.core.errors import (
     unknown_name,
 )
 from evograft.core.paths import user_path
+from evograft.core.retries import refuses_tools
 from evograft.core.task import Action, Output, Score, Task, Trajectory
 from evograft.core.text import as_list, format_count, one_line, truncate
 from evograft.dataloader.source import EditableFiles, read_source
@@ -78,6 +80,7 @@ TOOL_CALLS = "auto", "native", "text"
 HarnessSource = str | os.PathLike[str] | Mapping[str, str]
 _PACKAGE = Path(__file__).parents[1]
 _SKILLS = "You have these skills. When one fits the task, read it first with read_skill."
+_BLAMES_ONE_TOOL = re.compile(r"schema|tools[\[.]\d|function_declarations|pattern", re.I)
 _INTERPRETERS = {"py": "python", "sh": "sh"}
 
 
@@ -502,10 +505,16 @@ class ToolLoop:
         except EpisodeLimitReached as spent:
             raise ToolLoopLimitReached(str(spent)) from None
         except ProviderError as error:
-            refused = prompt.native and error.kind == "request" and "tool" in str(error).lower()
-            if self.caller.native_only or not refused or self.rounds > rounds_before:
+            if not (prompt.native and refuses_tools(error)) or self.rounds > rounds_before:
                 raise
-        self.caller.native = False
+            # One tool that a model wrote must not change how every other candidate is measured.
+            if not _BLAMES_ONE_TOOL.search(str(error)):
+                if self.caller.native_only:
+                    fix = 'Use another model, or tool_calls="text" (--tool-calls text).'
+                    raise ProviderError(f"{str(error).rstrip('. ')}. {fix}", "fatal") from None
+                self.caller.native = False
+            elif self.caller.native_only:
+                raise
         return self.run(replace(prompt, native=False), lessons)
 
     def new_history(self, prompt: InitialPrompt) -> LinearHistory:
@@ -560,7 +569,8 @@ class ToolLoop:
             actions = tuple(self.use(tools, call) for call in calls)
             self.rounds += 1
             results = tuple(each.result for each in actions)
-            history.add(ToolTurn(self.rounds, text, reply.tool_calls, actions, results))
+            native, state = reply.tool_calls, reply.provider_state
+            history.add(ToolTurn(self.rounds, text, native, actions, results, state))
         return ""
 
     def _check_steps(self) -> None:

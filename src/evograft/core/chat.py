@@ -65,6 +65,11 @@ class ToolCall:
     name: str
     arguments: str
 
+    def as_json(self) -> dict[str, Any]:
+        """Return the call as an assistant's message holds it."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
 
 @dataclass(frozen=True)
 class Reply:

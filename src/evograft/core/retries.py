@@ -29,6 +29,12 @@ MAX_LIMITED_ATTEMPTS = 3
 # The word "quota" alone is not enough: Gemini uses it for limits that pass within a minute.
 DAILY_QUOTA = re.compile(r"per[ _-]?day|\bdaily\b", re.I)
 FLAGGED_INPUT = re.compile(r"flagged|moderation|guardrail|prompt injection", re.I)
+BLAMES_TOOLS = re.compile(r"tool|function", re.I)
+BLAMES_INPUT = re.compile(
+    r"context|token|too (long|large|big|many)|length|exceed|policy|filter|flagged|moderation"
+    r"|safety|inappropriate|risk|image",
+    re.I,
+)
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
 
 
@@ -90,6 +96,13 @@ def classify_failure(error: BaseException) -> Literal["transient", "request", "f
     else:
         is_transient = status in TRANSIENT_STATUSES
     return "transient" if is_transient else "request"
+
+
+def refuses_tools(error: ProviderError) -> bool:
+    """Return whether a request was refused for its tools, and not for its size or its content."""
+    cause = str(error).partition(" answered ")[2] or str(error)  # a model's name may hold any word
+    blames_tools = BLAMES_TOOLS.search(cause) and not BLAMES_INPUT.search(cause)
+    return error.kind == "request" and bool(blames_tools)
 
 
 def read_status(error: BaseException) -> int | None:

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,12 +18,16 @@ from evograft.core.attachments import content_parts, image_urls
 from evograft.core.chat import Message, Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, ProviderError
 from evograft.core.retries import (
+    DAILY_QUOTA,
+    FLAGGED_INPUT,
     GATEWAY_TIMEOUTS,
     TRANSIENT_STATUSES,
+    LimitedRetryError,
     Retries,
     classify_failure,
     read_retry_after,
     read_status,
+    refuses_tools,
 )
 from evograft.core.secrets import redact_error, remember_env_secrets
 from evograft.core.text import one_line
@@ -44,8 +49,13 @@ from evograft.models.prices import (
     check_price,
     price_tokens,
 )
+from evograft.models.providers.wire_format import limit_cache_marks
 
-DEFAULT_TIMEOUT = 300.0
+DEFAULT_TIMEOUT = 600.0
+SLOW_FAILURE_SECONDS = 10.0  # a server that fails later than this has probably worked on a reply
+MAX_RATE_LIMIT_SECONDS = 3_600.0  # a longer wait means that a quota is used up
+MAX_WORDING_CHARS = 4_000
+_PRICE_VARIANTS = "service_tier", "speed"
 # Class names in the standard library, httpx and requests: of errors for a reply that arrived
 # broken, and of errors for a request that never left.
 _BROKEN_REPLY = {"HTTPException", "JSONDecodeError", "RequestError", "RequestException"}
@@ -55,7 +65,13 @@ _NOT_SENT = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierr
 _NO_CREDIT_CODES = re.compile(r"insufficient_quota|enforced_spend_limit_reached")
 _NO_CREDIT_WORDS = re.compile(r"credit balance is too low|specified (\w+ )?API usage limits", re.I)
 _BAD_KEY = re.compile(r"API_KEY_INVALID|invalid_api_key|API key (not valid|expired)", re.I)
-_NO_MODEL = re.compile(r"model_not_found|model not exist|not a valid model|invalid model", re.I)
+_NO_MODEL = re.compile(
+    r"model_(not_found|decommissioned)|model not exist|not a valid model|(invalid|unknown) model\b"
+    r"|model identifier is invalid|on-demand throughput isn.t supported"
+    r"|\bmodel:?( \S{1,200})? (is |was |has been )?(deprecated|decommissioned|retired|shut down"
+    r"|no longer (available|supported)|does not exist|not found)",
+    re.I,
+)
 _NO_VISION = re.compile(
     r"not a multimodal|not support (image|vision|multimodal)|image_url is only supported"
     r"|(images?|vision|multimodal)( inputs?)? (is|are) (not |un)supported|variant .image_url",
@@ -71,6 +87,10 @@ _STATUS_BY_TYPE = {
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,
+    "context_length_exceeded": 400,
+    "invalid_prompt": 400,
+    "validationException": 400,
+    "throttlingException": 429,
 }
 
 
@@ -95,6 +115,8 @@ class HostedModel(Model):
     """
 
     calls_tools = False
+    takes_cache_marks = False
+    """Whether `generate` is given text parts with `"cache": True`, in place of plain text."""
 
     def __init__(
         self,
@@ -112,6 +134,7 @@ class HostedModel(Model):
         self._price = check_price(price) or ListPrice(name)
         self._limiter = ConcurrencyLimiter()
         self._extra_body: dict[str, Any] = {}
+        self._notices: dict[str, None] = {}  # every reply repeats them, since runs share a model
 
     @abstractmethod
     def generate(self, request: Request) -> Reply:
@@ -129,30 +152,59 @@ class HostedModel(Model):
             raise ProviderError(f"{self.name} cannot be given tools. Use another model.", "request")
         limit, temperature = self._token_limit(request), self._temperature(request)
         request = replace(request, max_tokens=limit, temperature=temperature)
+        if not self.takes_cache_marks:
+            request = replace(request, messages=tuple(limit_cache_marks(request.messages, 0)))
         with self._limiter.slot():
+            started = time.monotonic()
             try:
                 # A client's own timeout restarts at every byte, so the deadline is kept out here.
-                reply = run_in_thread(lambda: self.generate(request)).result(self.timeout)
+                work = run_in_thread(lambda: self.generate(request))
+                reply = work.result(self._attempt_seconds())
             except Exception as error:
-                failure = self._translate_error(error)
-                # Otherwise every task with an image would score 0, and nothing would say why.
-                if image_urls(request.messages) and _NO_VISION.search(str(failure)):
-                    message = f"{self.name} cannot take images. Use a model that can. {failure}"
-                    failure = ProviderError(message, "fatal")
-                raise failure from None
+                raise self._describe_failure(error, request, time.monotonic() - started) from None
         if not (isinstance(reply, Reply) and isinstance(reply.text, str)):
             shown = one_line(redact_error(repr(reply)), 60)
             raise self._provider_bug(f"returned {shown}, which is not a Reply that holds text")
         calls = tuple(reply.tool_calls)
         finish_reason = parse_finish_reason(reply.finish_reason, calls)
-        return clean_reply(replace(reply, finish_reason=finish_reason, tool_calls=calls))
+        reply = replace(reply, finish_reason=finish_reason, tool_calls=calls)
+        return clean_reply(replace(reply, notices=(*reply.notices, *self._notices.copy())))
 
     def worst_case(self, request: Request) -> ReplyUsage:
         images = len(image_urls(request.messages))
         messages = [*map(_without_images, request.messages)] if images else request.messages
         sent = to_json([messages, request.tools, self._extra_body])
         limit, has_tools = self._token_limit(request), bool(request.tools)
-        return bound_usage(sent, limit, self._price, has_tools=has_tools, images=images)
+        return bound_usage(sent, limit, self._select_price({}), has_tools=has_tools, images=images)
+
+    def _select_price(self, answer: Mapping[str, Any]) -> Price | ListPrice | None:
+        """Return the price at the tier and the speed that an answer names, or else the request."""
+        if not isinstance(self._price, ListPrice):
+            return self._price
+        named = {key: answer.get(key) or self._extra_body.get(key) for key in _PRICE_VARIANTS}
+        return replace(self._price, context=tuple((k, str(v)) for k, v in named.items() if v))
+
+    def _attempt_seconds(self) -> float:
+        return self.timeout
+
+    def _describe_failure(self, error: Exception, request: Request, seconds: float) -> Exception:
+        """Translate the error of an attempt that lasted so many seconds."""
+        if not isinstance(failure := self._translate_error(error), ProviderError):
+            return failure
+        # Otherwise every task with an image would score 0, and nothing would say why.
+        if image_urls(request.messages) and _NO_VISION.search(str(failure)):
+            message = f"{self.name} cannot take images. Use a model that can. {failure}"
+            return ProviderError(message, "fatal")
+        if request.tools and refuses_tools(failure):
+            self._notices[
+                f"{self.name} refused a request's tools. An agent then describes its tools in the "
+                "prompt, and reads the calls from the text of each reply."
+            ] = None
+        is_slow = isinstance(error, TimeoutError) or seconds > SLOW_FAILURE_SECONDS
+        if is_slow and failure.kind == "transient" and failure.maybe_billed:
+            wait = failure.retry_after
+            return LimitedRetryError(str(failure), maybe_billed=True, retry_after=wait)
+        return failure
 
     def _translate_error(self, error: Exception) -> Exception:
         """Turn whatever `generate` raised into one of our errors, with no key in its message."""
@@ -244,6 +296,7 @@ class ErrorResponse:
     detail: Mapping[str, Any]
     headers: Mapping[str, str]
     inside_200: bool = False
+    after_reply_began: bool = False
 
     @classmethod
     def parse(cls, status: int, body: Any, headers: Mapping[str, str]) -> ErrorResponse:
@@ -257,6 +310,7 @@ class ErrorResponse:
             return cls(status, detail, headers)
         code = str(detail.get("code"))
         named = _STATUS_BY_TYPE.get(code) or _STATUS_BY_TYPE.get(str(detail.get("type")), 502)
+        named = 400 if re.search(r"policy|image", code) else named
         return cls(int(code) if re.fullmatch(r"[45]\d\d", code) else named, detail, headers, True)
 
     @classmethod
@@ -270,41 +324,51 @@ class ErrorResponse:
 
     @property
     def message(self) -> str:
-        return str(self.detail.get("message", self.detail))
+        """The server's words, followed by those of a provider that a gateway passes on."""
+        metadata = self.detail.get("metadata")
+        upstream = metadata.get("raw") if isinstance(metadata, dict) else None
+        return str(self.detail.get("message", self.detail)) + (f": {upstream}" if upstream else "")
 
-    def rejects(self, parameter: str) -> bool:
-        """Return whether the request was refused because of this parameter."""
-        is_named = self.detail.get("param") == parameter or parameter in self.message
-        return self.status in (400, 422) and is_named
+    @property
+    def wording(self) -> str:
+        """The parameter that the server blames, if any, and its message."""
+        return f"{self.detail.get('param') or ''} {self.message}"[:MAX_WORDING_CHARS]
 
     def to_error(self, model: str, key_name: str) -> ProviderError:
         """Classify the response. `key_name` tells the user where the key came from."""
         message = f"{model} answered {self.status}: {one_line(redact_error(self.message), 500)}"
+        if self.status == 403 and FLAGGED_INPUT.search(str(self.detail)):
+            return ProviderError(message, "request")
         if fix := self._find_fix(key_name):
             return ProviderError(f"{message.rstrip('. ')}. {fix}", "fatal")
         # Model servers also send 409 for a lock timeout, and 402 with Retry-After for a rate limit.
         is_transient = self.status in TRANSIENT_STATUSES or self.status in (402, 409)
         advice = self.headers.get("x-should-retry", "")
         if not {"true": True, "false": False}.get(advice, is_transient):
-            return ProviderError(message, "request")
+            return ProviderError(message, "request", maybe_billed=self.after_reply_began)
         wait = read_retry_after(self.headers)
         if wait is None and (in_body := _RETRY_DELAY.search(str(self.detail))):
             wait = float(in_body[1])
         limited = self.status in (402, 429)
         billed = not limited and (self.inside_200 or self.status in GATEWAY_TIMEOUTS)
-        return ProviderError(message, maybe_billed=billed, rate_limited=limited, retry_after=wait)
+        billed |= self.after_reply_began
+        kind = LimitedRetryError if self.after_reply_began else ProviderError
+        return kind(message, maybe_billed=billed, rate_limited=limited, retry_after=wait)
 
     def _find_fix(self, key_name: str) -> str | None:
         """Return what the user must do, if no request can succeed until they have done it."""
         # The wording is trusted only where the status leaves the cause open.
-        wording = str(self.detail) if self.status == 400 else ""
+        wording = str(self.detail) if self.status in (400, 422) else ""
         unpaid = self.status == 402 and "retry-after" not in self.headers
         if unpaid or _NO_CREDIT_CODES.search(str(self.detail)) or _NO_CREDIT_WORDS.search(wording):
             return "The account's quota or credit is used up: add credit, or raise its limit."
+        is_long = (read_retry_after(self.headers) or 0) > MAX_RATE_LIMIT_SECONDS
+        if self.status == 429 and (is_long or DAILY_QUOTA.search(str(self.detail))):
+            return "A daily quota is used up: resume when it is renewed, or raise it."
         if self.status == 401 or _BAD_KEY.search(wording):
             return f"The key was refused: check {key_name}."
         if self.status == 403:
             return f"Access was refused: check that {key_name} may use this model."
-        if self.status in (404, 405) or _NO_MODEL.search(wording):
+        if self.status in (404, 405, 410) or _NO_MODEL.search(wording):
             return "Check the model's name and the base URL."
         return None

@@ -66,10 +66,12 @@ class ListPrice:
     """A model's price in the data bundled with `genai-prices`.
 
     It is the price of the provider at `url` or, if that is not listed, of the model's maker.
+    `context` selects a variant of the price, such as that of a service tier.
     """
 
     model: str
     url: str = ""
+    context: tuple[tuple[str, str], ...] = ()
 
     def cost(self, tokens: TokenCounts) -> float | None:
         from genai_prices import Usage
@@ -83,7 +85,8 @@ class ListPrice:
             cache_read_tokens=tokens.cache_read,
             cache_write_tokens=tokens.cache_write,
         )
-        cost = float(model.calc_price(usage, provider).total_price)
+        priced = model.calc_price(usage, provider, price_context=dict(self.context))
+        cost = float(priced.total_price)
         # The data also gives zero for models that it lists without a price for tokens.
         return cost if cost or self.model.endswith(":free") else None
 

@@ -8,17 +8,19 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from evograft.core.attachments import content_parts, image_urls, message_text, split_data_url
+from evograft.core.attachments import content_parts, message_text, split_data_url
 from evograft.core.chat import Message, Reply, Request, ToolCall
 from evograft.core.errors import missing_extra
 from evograft.core.retries import Retries
 from evograft.models.base import Model, parse_finish_reason
 from evograft.models.hosted import DEFAULT_TIMEOUT
-from evograft.models.prices import Price, TokenCounts, price_tokens
+from evograft.models.prices import Price, TokenCounts
 from evograft.models.providers.sdk import SdkModel, ServerConfig
+from evograft.models.providers.streaming import Events, add_delta
+from evograft.models.providers.wire_format import SYSTEM_ROLES, Fields, WireFormat
 
 DEFAULT_URL = "https://api.anthropic.com"
-_SYSTEM_ROLES = ("system", "developer")
+_CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
 def claude(
@@ -67,42 +69,103 @@ def claude(
 class ClaudeModel(SdkModel):
     sdk, client_class, route = "anthropic", "Anthropic", "/v1(/messages)?"
 
-    def _get_resource(self, client: Any) -> Any:
+    def _choose_format(self, request: Request, refused: Mapping[str, set[str]]) -> WireFormat:
+        return MessagesFormat()
+
+
+class MessagesFormat(WireFormat):
+    name = "messages"
+
+    def get_resource(self, client: Any) -> Any:
         return client.messages
 
-    def _build_body(self, request: Request) -> dict[str, Any]:
-        system: list[str] = []
+    def build_body(self, model: str, request: Request, refused: set[str]) -> Fields:
+        system: list[dict[str, Any]] = []
         turns: list[dict[str, Any]] = []
         for message in request.messages:
             role = "assistant" if message["role"] == "assistant" else "user"
-            if message["role"] in _SYSTEM_ROLES:
-                system.append(message_text(message))
+            blocks = [*(self.find_turn(message) or _to_blocks(message))]
+            if message["role"] in SYSTEM_ROLES:
+                if system and blocks:
+                    system[-1]["text"] += "\n\n"
+                system += blocks
             elif turns and turns[-1]["role"] == role:  # results of parallel calls share one turn
-                turns[-1]["content"] += _to_blocks(message)
-            elif blocks := _to_blocks(message):
+                turns[-1]["content"] += blocks
+            elif blocks:
                 turns.append({"role": role, "content": blocks})
+        is_marked = any("cache_control" in block for block in system)
+        instructions = system if is_marked else message_text({"content": system})
         return {
-            "model": self.name,
+            "model": model,
             "messages": turns,
             "max_tokens": request.max_tokens,
-            **({"system": "\n\n".join(system)} if any(system) else {}),
+            **({"system": instructions} if system else {}),
             **({"tools": list(map(_to_tool, request.tools))} if request.tools else {}),
         }
 
-    def _parse_reply(self, answer: dict[str, Any]) -> Reply:
-        blocks = list(answer["content"])
-        calls = tuple(
-            ToolCall(block["id"], block["name"], json.dumps(block["input"], ensure_ascii=False))
-            for block in blocks
-            if block["type"] == "tool_use"
-        )
+    def build_settings(
+        self, model: str, effort: str | None, response_format: Mapping[str, Any] | None
+    ) -> dict[str, Fields]:
+        from anthropic import transform_schema
+
+        settings: dict[str, Fields] = {"cache": {}}
+        if effort:
+            settings["thinking"] = {"thinking": {"type": "adaptive"}}
+            if effort == "none":
+                settings["thinking"] = {"thinking": {"type": "disabled"}}
+            else:
+                level = "low" if effort == "minimal" else effort
+                settings["reasoning_effort"] = {"output_config": {"effort": level}}
+        if response_format and "json_schema" in response_format:
+            schema = dict(response_format["json_schema"]["schema"])
+            with suppress(ValueError):  # the server says what is wrong with such a schema
+                schema = transform_schema(schema)
+            wanted = {"type": "json_schema", "schema": schema}
+            settings["response_format"] = {"output_config": {"format": wanted}}
+        return settings
+
+    def join_events(self, events: Events) -> dict[str, Any]:
+        answer: dict[str, Any] = {}
+        blocks: dict[int, dict[str, Any]] = {}
+        usage: dict[str, Any] = {}
+        for event in events:
+            if event["type"] == "message_start":
+                add_delta(usage, event["message"].get("usage") or {})
+            elif event["type"] == "content_block_start":
+                add_delta(blocks.setdefault(event["index"], {}), event["content_block"])
+            elif event["type"] == "content_block_delta" and "citation" not in event["delta"]:
+                add_delta(blocks[event["index"]], event["delta"] | {"type": None})
+            elif event["type"] == "message_delta":
+                answer |= event["delta"]
+                add_delta(usage, event.get("usage") or {})  # its counts are totals
+            elif event["type"] == "message_stop":
+                break
+        if "stop_reason" not in answer:
+            raise EOFError
+        return answer | {"content": [*blocks.values()], "usage": usage}
+
+    def parse_reply(self, answer: dict[str, Any]) -> Reply:
+        blocks, calls = [dict(each) for each in answer["content"]], []
+        for block in blocks:
+            if streamed := block.pop("partial_json", ""):
+                block["input"] = _parse_arguments(streamed)
+            if block["type"] == "tool_use":
+                # Arguments that were cut off stay as written, so that the tool is not called.
+                is_whole = block["input"] or not streamed
+                whole = json.dumps(block["input"], ensure_ascii=False)
+                calls.append(ToolCall(block["id"], block["name"], whole if is_whole else streamed))
+        kept = [each for each in blocks if each["type"] != "text" or each["text"].strip()]
+        has_state = any(each["type"] not in ("text", "tool_use") for each in blocks)
         return Reply(
             text="".join(block["text"] for block in blocks if block["type"] == "text"),
-            finish_reason=parse_finish_reason(answer.get("stop_reason"), calls),
-            usage=price_tokens(parse_anthropic_tokens(answer.get("usage") or {}), self._price),
+            finish_reason=parse_finish_reason(answer.get("stop_reason"), tuple(calls)),
             reasoning="\n".join(each["thinking"] for each in blocks if each["type"] == "thinking"),
-            tool_calls=calls,
+            tool_calls=tuple(calls),
+            provider_state=kept if has_state else None,
         )
+
+    def parse_tokens(self, usage: Mapping[str, Any]) -> TokenCounts | None:
+        return parse_anthropic_tokens(usage)
 
 
 def parse_anthropic_tokens(usage: Mapping[str, Any]) -> TokenCounts | None:
@@ -116,28 +179,39 @@ def parse_anthropic_tokens(usage: Mapping[str, Any]) -> TokenCounts | None:
 
 
 def _to_blocks(message: Message) -> list[dict[str, Any]]:
-    text = message_text(message)
+    parts = content_parts(message.get("content"))
     if message["role"] == "tool":
-        return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": text}]
-    parts = content_parts(message["content"] if image_urls([message]) else text)
-    # The API refuses a blank text block.
-    blocks = [_to_block(part) for part in parts if part["type"] != "text" or part["text"].strip()]
+        result = {"tool_use_id": message["tool_call_id"], "content": message_text(message)}
+        mark = _CACHE_MARK if any(part.get("cache") for part in parts) else {}
+        return [{"type": "tool_result", **result, **mark}]
+    blocks: list[dict[str, Any]] = []
+    for part in parts:
+        if part["type"] != "text" or part["text"].strip():
+            blocks.append(_to_block(part))
+        elif blocks and "text" in blocks[-1]:  # the API refuses a blank block
+            blocks[-1]["text"] += part["text"]
     return [*blocks, *map(_to_tool_use, message.get("tool_calls") or ())]
 
 
 def _to_block(part: Mapping[str, Any]) -> dict[str, Any]:
     if part["type"] == "text":
-        return {"type": "text", "text": part["text"]}
+        own = {"cache_control": part["cache_control"]} if "cache_control" in part else {}
+        return {"type": "text", "text": part["text"], **(_CACHE_MARK if part.get("cache") else own)}
     media_type, data = split_data_url(part["image_url"]["url"])
     return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
 
 
 def _to_tool_use(call: Mapping[str, Any]) -> dict[str, Any]:
-    function, arguments = call["function"], None
-    with suppress(ValueError):  # malformed arguments in the history must not end the dialogue
-        arguments = json.loads(function.get("arguments") or "{}")
-    given = arguments if isinstance(arguments, dict) else {}
+    function = call["function"]
+    given = _parse_arguments(function.get("arguments") or "{}")
     return {"type": "tool_use", "id": call["id"], "name": function["name"], "input": given}
+
+
+def _parse_arguments(text: str) -> dict[str, Any]:
+    with suppress(ValueError):  # malformed arguments in the history must not end the dialogue
+        if isinstance(arguments := json.loads(text), dict):
+            return arguments
+    return {}
 
 
 def _to_tool(tool: Mapping[str, Any]) -> dict[str, Any]:

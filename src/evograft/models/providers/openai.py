@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from evograft.core.attachments import content_parts
-from evograft.core.chat import Reply, Request, ToolCall
-from evograft.core.errors import InputError
+from evograft.core.chat import Message, Reply, Request, ToolCall
+from evograft.core.errors import InputError, ProviderError
 from evograft.core.retries import Retries
 from evograft.models.base import Model, parse_finish_reason
 from evograft.models.hosted import DEFAULT_TIMEOUT, ErrorResponse
-from evograft.models.prices import Price, TokenCounts, price_tokens
+from evograft.models.prices import Price
+from evograft.models.providers.refusals import API, API_FOR_TOOLS, LIMIT_FIELD, NO_REASONING
+from evograft.models.providers.responses import ResponsesFormat
 from evograft.models.providers.sdk import SdkModel, ServerConfig
+from evograft.models.providers.streaming import Events, add_delta
+from evograft.models.providers.truncation import TruncationCheck
+from evograft.models.providers.wire_format import (
+    Fields,
+    WireFormat,
+    build_breakpoint_settings,
+    remove_state,
+    takes_breakpoints,
+)
 
 DEFAULT_URL = "https://api.openai.com/v1"
-_UNSUPPORTED = re.compile(r"unsupported|not supported|unrecogni[sz]ed|unknown|not permitted", re.I)
+_NOT_SENT_BACK = "annotations", "audio", "function_call", "index", "refusal"
 
 
 def openai_compatible(
@@ -46,7 +56,7 @@ def openai_compatible(
         api_key: By default OPENAI_API_KEY. Only OpenAI's own server requires one.
         max_tokens: The limit on a reply, reasoning included.
         temperature: None leaves it to the server.
-        timeout: Seconds for one whole attempt.
+        timeout: Seconds of silence after which an attempt is given up.
         price: By default, the model's list price.
         retries: How transient failures are retried.
         headers: Added to every request.
@@ -79,37 +89,87 @@ def openai_compatible(
 
 
 class OpenAIModel(SdkModel):
-    sdk, client_class, route = "openai", "OpenAI", "/chat/completions"
+    """Uses chat completions, and the Responses API for what the server says needs it."""
 
-    def _get_resource(self, client: Any) -> Any:
+    sdk, client_class, route = "openai", "OpenAI", "/(chat/completions|responses)"
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._truncation = TruncationCheck(self.name, self._server.url)
+
+    def _check_reply(self, request: Request, reply: Reply) -> Reply:
+        self._truncation.check(request, reply)
+        return reply
+
+    def _choose_format(self, request: Request, refused: Mapping[str, set[str]]) -> WireFormat:
+        in_chat = refused[ChatFormat.name]
+        if API in in_chat or (request.tools and API_FOR_TOOLS in in_chat):
+            return ResponsesFormat()
+        # Some other servers ignore OpenAI's newer field, which would leave a reply unlimited.
+        has_newer = _has_domain(self._server.url, "openai.com", "azure.com")
+        is_newer = has_newer != (LIMIT_FIELD in in_chat)
+        return ChatFormat("max_completion_tokens" if is_newer else "max_tokens")
+
+    def _explain(self, error: ErrorResponse, request: Request, api: WireFormat) -> ProviderError:
+        if isinstance(api, ResponsesFormat) and error.status in (404, 405) and request.tools:
+            return ProviderError(
+                f"{self.name} takes tools only through the Responses API, which this server lacks. "
+                'Use a server that has it, reasoning_effort="none", or tool_calls="text".',
+                "fatal",
+            )
+        return super()._explain(error, request, api)
+
+
+class ChatFormat(WireFormat):
+    """Chat completions. `limit_field` is the name under which the server takes the token limit."""
+
+    name = "chat"
+    stream_fields: ClassVar[Fields] = {"stream": True, "stream_options": {"include_usage": True}}
+
+    def __init__(self, limit_field: str) -> None:
+        self._limit_field = limit_field
+
+    def get_resource(self, client: Any) -> Any:
         return client.chat.completions
 
-    def _build_body(self, request: Request) -> dict[str, Any]:
-        usual, other = self._limit_fields()
+    def build_body(self, model: str, request: Request, refused: set[str]) -> Fields:
+        messages = [self.find_turn(each) or _to_message(each, model) for each in request.messages]
+        if NO_REASONING in refused and request.tools:  # DeepSeek wants it on turns that had none
+            blank = {"reasoning_content": ""}
+            messages = [blank | each if each["role"] == "assistant" else each for each in messages]
         return {
-            "model": self.name,
-            "messages": request.messages,
-            other if usual in self._refused else usual: request.max_tokens,
+            "model": model,
+            "messages": messages,
+            self._limit_field: request.max_tokens,
             **({"tools": request.tools} if request.tools else {}),
         }
 
-    def _limit_fields(self) -> tuple[str, str]:
-        """Return the field for the token limit, and the one to use if that is refused.
+    def build_settings(
+        self, model: str, effort: str | None, response_format: Mapping[str, Any] | None
+    ) -> dict[str, Fields]:
+        settings = {"cache": {}} if "claude" in model.lower() else build_breakpoint_settings(model)
+        given = {"reasoning_effort": effort, "response_format": response_format}
+        return settings | {name: {name: value} for name, value in given.items() if value}
 
-        Some other servers ignore OpenAI's newer field, which would leave a reply unlimited.
-        """
-        if _has_domain(self._server.url, "openai.com", "azure.com"):
-            return "max_completion_tokens", "max_tokens"
-        return "max_tokens", "max_completion_tokens"
+    def join_events(self, events: Events) -> dict[str, Any]:
+        answer: dict[str, Any] = {}
+        choice: dict[str, Any] = {}
+        message = _StreamedMessage()
+        for event in events:
+            if event["type"] == "done":
+                break
+            add_delta(answer, {key: event.get(key) for key in ("usage", "service_tier")})
+            for each in (event.get("choices") or ())[:1]:
+                message.add(each.get("delta") or {})
+                add_delta(choice, {key: each.get(key) for key in ("finish_reason", "error")})
+        else:
+            if not (choice.get("finish_reason") or choice.get("error")):
+                raise EOFError
+        if not (message.fields or choice):
+            raise EOFError
+        return answer | {"choices": [choice | {"message": message.fields}]}
 
-    def _find_refused(self, error: ErrorResponse, sent: Mapping[str, Any]) -> str | None:
-        usual, _ = self._limit_fields()
-        # A limit that is too large is rejected too, but the other field would not fix that.
-        if usual in sent and error.rejects(usual) and _UNSUPPORTED.search(str(error.detail)):
-            return usual
-        return super()._find_refused(error, sent)
-
-    def _parse_reply(self, answer: dict[str, Any]) -> Reply:
+    def parse_reply(self, answer: dict[str, Any]) -> Reply:
         choice = answer["choices"][0]
         if choice.get("finish_reason") in ("error", "insufficient_system_resource"):
             raise ValueError("the server gave up part-way")
@@ -120,10 +180,74 @@ class OpenAIModel(SdkModel):
         return Reply(
             text=_read_text(message.get("content")) or refusal,
             finish_reason=parse_finish_reason(reason, calls),
-            usage=price_tokens(_parse_tokens(answer.get("usage") or {}), self._price),
             reasoning=_read_text(message.get("reasoning") or message.get("reasoning_content")),
             tool_calls=calls,
+            provider_state=_read_turn(message, calls),
         )
+
+
+class _StreamedMessage:
+    """Adds up the deltas of an assistant's message, in `fields`."""
+
+    def __init__(self) -> None:
+        self.fields: dict[str, Any] = {}
+        self._calls: dict[int | None, dict[str, Any]] = {}  # by index, and the latest under None
+
+    def add(self, delta: Mapping[str, Any]) -> None:
+        rest = dict(delta)
+        for each in rest.pop("tool_calls", None) or ():
+            self._add_call(each)
+        for each in rest.pop("reasoning_details", None) or ():
+            self._add_reasoning(each)
+        if isinstance(rest.get("content"), list):
+            rest["content"] = _read_text(rest["content"])
+        add_delta(self.fields, rest)
+
+    def _add_call(self, delta: Mapping[str, Any]) -> None:
+        """Gemini gives every call the index 0 or none, so a name with a new id starts a call."""
+        index, given = delta.get("index"), delta.get("id")
+        call, is_named = self._calls.get(index), (delta.get("function") or {}).get("name")
+        if call is None or (is_named and (given != call.get("id") if given else index is None)):
+            self.fields.setdefault("tool_calls", []).append(call := {})
+        self._calls[index] = self._calls[None] = call
+        add_delta(call, {**delta, "id": call.get("id") or given})
+
+    def _add_reasoning(self, delta: Mapping[str, Any]) -> None:
+        """OpenRouter splits each block of reasoning into pieces, of which the last is signed."""
+        blocks = self.fields.setdefault("reasoning_details", [])
+        last = blocks[-1] if blocks else {}
+        is_same = all(last.get(key) == delta.get(key) for key in ("type", "index"))
+        if not (last and is_same) or last.get("signature") or "data" in last:
+            blocks.append({})
+        add_delta(blocks[-1], delta)
+
+
+def _to_message(message: Message, model: str) -> dict[str, Any]:
+    if not isinstance(content := message.get("content"), list | tuple):
+        return {**remove_state(message)}
+    mark = {"cache_control": {"type": "ephemeral"}}
+    if takes_breakpoints(model):
+        mark = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+    parts = [{"type": "text", "text": p["text"], **mark} if p.get("cache") else p for p in content]
+    return {**remove_state(message), "content": parts}
+
+
+def _read_turn(message: Mapping[str, Any], calls: tuple[ToolCall, ...]) -> dict[str, Any] | None:
+    """Return the message to send back, if it holds more than its text and its calls."""
+
+    def extras(fields: Mapping[str, Any], *usual: str) -> dict[str, Any]:
+        left_out = *usual, *_NOT_SENT_BACK
+        return {
+            key: value for key, value in fields.items() if key not in left_out and value is not None
+        }
+
+    of_message = extras(message, "role", "content", "tool_calls")
+    of_calls = [extras(each, "id", "type", "function") for each in message.get("tool_calls") or ()]
+    if not (of_message or any(of_calls)):
+        return None
+    turn = {"role": "assistant", "content": message.get("content"), **of_message}
+    written = [call.as_json() | more for call, more in zip(calls, of_calls, strict=True)]
+    return turn | {"tool_calls": written} if written else turn
 
 
 def _has_domain(url: str, *domains: str) -> bool:
@@ -139,16 +263,3 @@ def _parse_tool_call(call: Mapping[str, Any]) -> ToolCall:
     arguments = call["function"].get("arguments") or "{}"
     written = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return ToolCall(call.get("id") or "", call["function"]["name"], written)
-
-
-def _parse_tokens(usage: Mapping[str, Any]) -> TokenCounts | None:
-    prompt, completion = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    if not prompt or completion is None:  # no prompt is empty, so 0 means not counted
-        return None
-    details = usage.get("prompt_tokens_details") or {}
-    read = min(details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0, prompt)
-    written = min(details.get("cache_write_tokens") or 0, prompt - read)
-    # Some gateways count reasoning in the total alone.
-    return TokenCounts(
-        prompt, max(completion, (usage.get("total_tokens") or 0) - prompt), read, written
-    )

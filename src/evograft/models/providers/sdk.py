@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import threading
-import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl, urlsplit
 
-from evograft.core.chat import Reply, Request
+from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError
+from evograft.core.retries import LimitedRetryError
 from evograft.core.secrets import redact_error, redact_url, remember_env_secrets, remember_secret
 from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
-from evograft.models.base import (
-    MAX_REPLY_BYTES,
-    replace_surrogates,
-    reply_size_error,
-)
+from evograft.models.base import replace_surrogates
+from evograft.models.caching import PromptCache
 from evograft.models.hosted import ErrorResponse, HostedModel, may_have_been_sent, to_json
-from evograft.models.prices import (
-    ListPrice,
+from evograft.models.prices import ListPrice, TokenCounts, price_tokens
+from evograft.models.providers import refusals, streaming
+from evograft.models.providers.wire_format import (
+    MAX_CACHE_MARKS,
+    Fields,
+    WireFormat,
+    ask_for_json,
+    limit_cache_marks,
+    parse_response_format,
+    remove_state,
+    rewrite_calls_as_text,
 )
 
 CONNECT_TIMEOUT = 5.0
-_RESERVED_PARAMETERS = {"model", "messages", "max_tokens", "max_completion_tokens", "n", "stream"}
+_RESERVED_PARAMETERS = {
+    "input", "max_completion_tokens", "max_output_tokens", "max_tokens", "messages", "model", "n",
+    "stream",
+}  # fmt: skip
+_MALFORMED = AttributeError, LookupError, RecursionError, TypeError, ValueError
 _client_lock = threading.Lock()
 
 
@@ -83,7 +96,7 @@ class SdkModel(HostedModel):
     `_create_client` and `_check_reply`. The settings are those of `openai_compatible`.
     """
 
-    calls_tools = reads_images = True
+    calls_tools = reads_images = takes_cache_marks = True
     sdk: ClassVar[str]
     client_class: ClassVar[str]
     route: ClassVar[str]
@@ -101,29 +114,33 @@ class SdkModel(HostedModel):
         **settings: Any,
     ) -> None:
         super().__init__(name, **settings)
-        self.reasoning_effort, self.response_format = reasoning_effort, response_format
-        self.cache = cache
-        self._extra_body = dict(extra_body or {})
-        if clash := sorted(_RESERVED_PARAMETERS & self._extra_body.keys()):
+        extra = {key: value for key, value in (extra_body or {}).items() if value is not None}
+        if clash := sorted(_RESERVED_PARAMETERS & extra.keys()):
             raise InputError(f"extra_body cannot set {clash[0]}: budgets rely on it. Remove it.")
-        self._server = server
+        # Each API spells these two in its own way.
+        extra_effort, extra_format = (
+            extra.pop("reasoning_effort", None),
+            extra.pop("response_format", None),
+        )
+        self.reasoning_effort = extra_effort if reasoning_effort is None else reasoning_effort
+        if not re.fullmatch(r"[a-z]{1,20}", str(self.reasoning_effort or "none")):
+            raise InputError(
+                f'reasoning_effort must be like "low" or "high", not {self.reasoning_effort!r:.60}.'
+            )
+        wanted = extra_format if response_format is None else response_format
+        self.response_format, self.cache = parse_response_format(wanted), cache
+        self._extra_body, self._server = extra, server
         self._price = settings.get("price") or ListPrice(name, server.url)
-        self._refused: set[str] = set()  # parameters that this server does not take
+        self._prompt_cache = PromptCache()
+        self._refused: dict[str, set[str]] = {}  # what this server does not take, for each API
         self._client: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}
 
     @abstractmethod
-    def _get_resource(self, client: Any) -> Any:
-        """Return the part of the SDK's client whose `create` makes a request."""
-
-    @abstractmethod
-    def _build_body(self, request: Request) -> dict[str, Any]:
-        """Return the parameters that a request cannot do without."""
-
-    @abstractmethod
-    def _parse_reply(self, answer: dict[str, Any]) -> Reply: ...
+    def _choose_format(self, request: Request, refused: Mapping[str, set[str]]) -> WireFormat:
+        """Return the API for a request, given what the server has refused on each."""
 
     def _create_client(self, sdk: Any, **options: Any) -> Any:
         """Return the SDK's client. `options` are keyword arguments for its constructor."""
@@ -133,33 +150,103 @@ class SdkModel(HostedModel):
         """Return the reply, or raise `ProviderError` if it shows a fault in the set-up."""
         return reply
 
-    def _find_refused(self, error: ErrorResponse, sent: Mapping[str, Any]) -> str | None:
-        """Return a parameter that the server refused, and that later requests can do without."""
-        return "temperature" if "temperature" in sent and error.rejects("temperature") else None
-
     def get_ready(self) -> None:
         run_in_thread(self._connect)
 
     def send(self, request: Request) -> Reply:
         self._connect()  # importing the SDK takes a second, which must not count towards `timeout`
-        return super().send(request)
+        return (
+            self._prompt_cache.send(request, super().send) if self.cache else super().send(request)
+        )
 
     def generate(self, request: Request) -> Reply:
-        body = json.loads(replace_surrogates(to_json(self._build_body(request))))
-        optional = {"temperature": request.temperature} | self._extra_body
-        optional = {k: v for k, v in optional.items() if v is not None and k not in self._refused}
-        answer = self._post(body, optional)
-        if isinstance(answer, ErrorResponse):
-            error = answer.to_error(self.name, self._server.key_variable)
-            if error.kind == "request" and (refused := self._find_refused(answer, body | optional)):
-                self._refused.add(refused)
-                raise ProviderError(str(error), retry_after=0)
-            raise error
+        """Make one attempt. A refusal is free, so the request is changed and sent again at once.
+
+        A change is kept for later requests only once it has led to a reply.
+        """
+        refused = defaultdict(set, {name: {*each} for name, each in self._refused.copy().items()})
+        tried: dict[tuple[str, str], str] = {}  # each change, with the error that it was to fix
+        while True:
+            api = self._choose_format(request, refused)
+            required, settings = self._build_fields(api, request, refused[api.name])
+            answer, is_stream = self._post(api, required, settings)
+            if not isinstance(answer, ErrorResponse):
+                break
+            for (name, change), wording in [*tried.items()][-1:]:
+                if name == api.name and wording == answer.wording:
+                    refused[name].discard(change)  # it made no difference
+            proposed = refusals.propose_changes(answer, request, required, settings)
+            change = next((each for each in proposed if (api.name, each) not in tried), "")
+            if not change or answer.after_reply_began:
+                raise self._explain(answer, request, api)
+            tried[api.name, change] = answer.wording
+            refused[api.name].add(change)
+        for name, changes in refused.items():
+            made = {change for change in changes if (name, change) in tried}
+            self._refused.setdefault(name, set()).update(made - refusals.OF_ONE_REQUEST)
+            self._notices |= dict.fromkeys(refusals.describe_changes(self.name, made))
         try:
-            reply = self._parse_reply(answer)
-        except (AttributeError, LookupError, TypeError, ValueError):
+            reply = self._read_reply(api, request, answer)
+        except _MALFORMED:
             raise self._unreadable_error(json.dumps(answer)) from None
+        if is_stream and reply.usage.tokens is None:
+            reply = replace(reply, usage=self._bound_uncounted(api, request, answer))
         return self._check_reply(request, reply)
+
+    def worst_case(self, request: Request) -> ReplyUsage:
+        if self.response_format:
+            asked = ask_for_json(request.messages, self.response_format, is_enforced=False)
+            request = replace(request, messages=tuple(asked))
+        return super().worst_case(request)
+
+    def _build_fields(
+        self, api: WireFormat, request: Request, refused: set[str]
+    ) -> tuple[Fields, dict[str, Fields]]:
+        """Return a request's required fields, and those of each setting that is not refused."""
+        settings = api.build_settings(self.name, self.reasoning_effort, self.response_format)
+        given = {"temperature": request.temperature} | self._extra_body
+        settings |= {name: {name: value} for name, value in given.items() if value is not None}
+        settings = {"stream": api.stream_fields} | settings
+        settings = {name: fields for name, fields in settings.items() if name not in refused}
+        marks = MAX_CACHE_MARKS if self.cache and "cache" in settings else 0
+        messages = limit_cache_marks(request.messages, marks)
+        if refusals.TOOL_TURNS in refused:
+            messages = rewrite_calls_as_text(messages)
+        elif refusals.STATE in refused:
+            messages = [*map(remove_state, messages)]
+        if self.response_format:
+            messages = ask_for_json(messages, self.response_format, "response_format" in settings)
+        body = api.build_body(self.name, replace(request, messages=tuple(messages)), refused)
+        return json.loads(replace_surrogates(to_json(body))), settings
+
+    def _explain(self, error: ErrorResponse, request: Request, api: WireFormat) -> ProviderError:
+        failure = error.to_error(self.name, self._server.key_variable)
+        return refusals.explain_refusal(failure, error, request)
+
+    def _read_reply(self, api: WireFormat, request: Request, answer: dict[str, Any]) -> Reply:
+        reply, reported = api.parse_reply(answer), answer.get("usage") or {}
+        price = self._select_price(reported | answer)
+        usage = _apply_reported_cost(price_tokens(api.parse_tokens(reported), price), reported)
+        state = {"api": api.name, "turn": reply.provider_state, "tokens": usage.output_tokens}
+        is_needed = reply.provider_state and request.tools
+        return replace(reply, usage=usage, provider_state=state if is_needed else None)
+
+    def _bound_uncounted(
+        self, api: WireFormat, request: Request, answer: dict[str, Any]
+    ) -> ReplyUsage:
+        """Charge a stream that had no usage a token for each byte, and do not stream again."""
+        self._refused.setdefault(api.name, set()).add("stream")
+        self._notices[
+            f"{self.name} streams no token counts, so its first replies were charged at their "
+            "upper bound. Replies are no longer streamed."
+        ] = None
+        read = self.worst_case(request).input_tokens or 0
+        written = min(len(to_json(answer).encode(errors="replace")), self._token_limit(request))
+        return price_tokens(TokenCounts(read, written), self._select_price(answer))
+
+    def _attempt_seconds(self) -> float:
+        """`ResponseReader` keeps the limits. This one is for a hang before the first byte."""
+        return max(self.timeout, streaming.MAX_STREAM_SECONDS) + self.timeout
 
     def _translate_error(self, error: Exception) -> Exception:
         """Leave alone the errors that `_post` does not know: they come from a malformed chat."""
@@ -167,37 +254,58 @@ class SdkModel(HostedModel):
         return super()._translate_error(error) if is_known else error
 
     def _post(
-        self, body: dict[str, Any], optional: dict[str, Any]
-    ) -> dict[str, Any] | ErrorResponse:
-        """Stream the response, so that one that is too large or too slow can be dropped."""
+        self, api: WireFormat, required: Fields, settings: Mapping[str, Fields]
+    ) -> tuple[dict[str, Any] | ErrorResponse, bool]:
+        """Return the server's answer or its error, and whether it was streamed."""
         import httpx2
 
-        sdk, create = import_module(self.sdk), self._connect().with_streaming_response.create
-        deadline, received = time.monotonic() + self.timeout, bytearray()
+        sdk, client = import_module(self.sdk), self._connect()
+        optional: Fields = {}
+        for fields in settings.values():
+            for key, value in fields.items():
+                is_shared = isinstance(optional.get(key), dict) and isinstance(value, dict)
+                optional[key] = optional[key] | value if is_shared else value
+        # The SDK has to know of `stream`: on Bedrock and Vertex, it selects the route.
+        required = required | ({"stream": True} if optional.pop("stream", False) else {})
+        create = api.get_resource(client).with_streaming_response.create
+        reader = streaming.ResponseReader(self.name, self.timeout)
         try:
-            with create(**body, extra_body=optional) as response:
-                for chunk in response.iter_bytes():
-                    received += chunk
-                    if len(received) > MAX_REPLY_BYTES:
-                        raise reply_size_error(self.name)
-                    if time.monotonic() > deadline:
-                        raise TimeoutError
+            with ExitStack() as held:
+                response = held.enter_context(create(**required, extra_body=optional))
+                answer = self._read_answer(api, client, response, reader)
+                if not response.is_closed:
+                    held.callback(reader.drain)
+                    run_in_thread(held.pop_all().close)
+                return answer, reader.is_stream
         except sdk.APIStatusError as error:
-            return ErrorResponse.parse(error.status_code, error.body, error.response.headers)
-        except (sdk.APIConnectionError, httpx2.RequestError) as error:
+            return ErrorResponse.parse(error.status_code, error.body, error.response.headers), False
+        except (sdk.APIConnectionError, httpx2.RequestError, EOFError) as error:
             cause = error.__cause__ if isinstance(error, sdk.APIConnectionError) else error
             if isinstance(cause, httpx2.ReadTimeout):
                 raise TimeoutError from None
             host = urlsplit(self._server.url).netloc.rpartition("@")[2]
-            message = f"The connection to {host} for {self.name} failed: {cause or error}"
-            raise ProviderError(message, maybe_billed=may_have_been_sent(error)) from None
-        text = received.decode(errors="replace")
+            problem = "it ended early" if isinstance(error, EOFError) else cause or error
+            kind = LimitedRetryError if reader.has_begun else ProviderError
+            message = f"The connection to {host} for {self.name} failed: {problem}"
+            raise kind(message, maybe_billed=may_have_been_sent(error)) from None
+
+    def _read_answer(
+        self, api: WireFormat, client: Any, response: Any, reader: streaming.ResponseReader
+    ) -> dict[str, Any] | ErrorResponse:
+        # The SDK's decoder also reads Bedrock's binary events. Its own stream class is not used,
+        # since that hides the bytes, and finds no reply where a server ignores `stream`.
+        decoder = client._make_sse_decoder()
         try:
-            answer: dict[str, Any] = json.loads(text)
+            answer: dict[str, Any] = reader.read(response.iter_bytes(), decoder, api.join_events)
             failure = answer.get("error") or (answer.get("choices") or [{}])[0].get("error")
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            raise self._unreadable_error(text) from None
-        return ErrorResponse.parse(200, failure, response.headers) if failure else answer
+        except (*_MALFORMED, EOFError) as error:
+            if isinstance(error, EOFError) and reader.has_begun:
+                raise
+            raise self._unreadable_error(reader.start.decode(errors="replace")) from None
+        if not failure:
+            return answer
+        parsed = ErrorResponse.parse(200, failure, response.headers)
+        return replace(parsed, after_reply_began=reader.has_begun)
 
     def _unreadable_error(self, text: str) -> ProviderError:
         return ProviderError(
@@ -207,7 +315,7 @@ class SdkModel(HostedModel):
         )
 
     def _connect(self) -> Any:
-        """Create the SDK's client if need be, and return its resource."""
+        """Create the SDK's client if need be, and return it."""
         with _client_lock:
             if self._client is None:
                 sdk, server = import_module(self.sdk), self._server
@@ -222,4 +330,18 @@ class SdkModel(HostedModel):
                     timeout=sdk.Timeout(self.timeout, connect=CONNECT_TIMEOUT),
                     max_retries=0,
                 )
-            return self._get_resource(self._client)
+            return self._client
+
+
+def _apply_reported_cost(usage: ReplyUsage, reported: Mapping[str, Any]) -> ReplyUsage:
+    """Prefer a gateway's own bill. A cost of 0 may only mean that the gateway lacks the price."""
+    cost = reported.get("cost")
+    cost = cost.get("total_cost") if isinstance(cost, Mapping) else cost
+    if not isinstance(cost, int | float):
+        return usage
+    if reported.get("is_byok"):  # OpenRouter's fee, on top of what the user's own key is billed
+        cost += (reported.get("cost_details") or {}).get("upstream_inference_cost") or 0
+    if not 0 <= cost < math.inf or (usage.cost and not cost):
+        return usage
+    saved = usage.saved * cost / usage.cost if usage.cost else 0.0
+    return replace(usage, cost=float(cost), saved=saved)
