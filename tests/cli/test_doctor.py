@@ -6,7 +6,7 @@ import pytest
 
 from evograft import Sandbox
 from tests.levels import NATIVE
-from tests.servers import BAD_KEY, DROP, error, rate_limit
+from tests.servers import BAD_KEY, DROP, ModelServer, error, rate_limit
 
 
 @pytest.fixture
@@ -42,8 +42,7 @@ def test_with_no_model_nothing_is_sent_and_a_missing_extra_is_only_a_note(
 def test_the_flag_wins_and_each_model_gets_one_tiny_request(cli, server):
     Path("evograft.toml").write_text('model = "openai:a"\nreflector = "openai:b"')
     printed = cli("doctor", "--model", "openai:c")
-    sent = [(each.body["model"], each.body["max_tokens"]) for each in server.requests]
-    assert sent == [("c", 16), ("b", 16)]
+    assert [each.body["model"] for each in server.requests] == ["c", "b"]
     assert "one tiny request to openai:c" in printed.err
     assert "openai:b answered one request" in printed.out
 
@@ -61,6 +60,48 @@ def test_a_failing_model_is_not_retried(doctor, server, fault, status, said):
     server.inject(fault)
     assert said in doctor("--model", "openai:a", status=status)["model"]
     assert len(server.requests) == 1
+
+
+def test_a_reasoning_model_passes_unless_its_limit_leaves_no_answer(doctor, server):
+    def think(_):
+        body = server.requests[-1].body
+        if refused := next((name for name in ("temperature", "top_p") if name in body), None):
+            return error(400, f"Unsupported parameter: '{refused}'.", param=refused)
+        if (body.get("max_tokens") or body["max_completion_tokens"]) < 64:
+            return error(400, "The output limit was reached before the message could finish.")
+        return f"<think>{'Hmm. ' * 1000}</think>OK"
+
+    server.answer = think
+    assert doctor("--model", "openai:a")["model"].startswith("ok")
+    settings = '[model]\nmodel = "openai:a"\ntemperature = 0.5\nextra_body = {top_p = 0.9}'
+    found = doctor(settings=settings)["model"]
+    assert found.startswith("note") and "top_p" in found
+    found = doctor(settings='model = "openai:a"\nreply_tokens = 100', status=1)["model"]
+    assert "before it answered" in found and "reasoning_effort" in found
+
+
+def test_each_role_is_checked_at_its_own_address_with_its_own_key(doctor, server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "key-of-the-judge-0000")
+    with ModelServer(faults=[BAD_KEY]) as other:
+        checks = doctor(
+            settings=f"""
+            model = "openai:a"
+            teacher = "gemini:t"
+            [reflector]
+            reasoning_effort = "high"
+            [judge]
+            model = "openai:j"
+            base_url = "{other.url}"
+            api_key_env = "JUDGE_KEY"
+            """,
+            status=1,
+        )
+    assert [each.body.get("reasoning_effort") for each in server.requests] == [None, "high"]
+    assert [each.headers["authorization"] for each in other.requests] == [
+        "Bearer key-of-the-judge-0000"
+    ]
+    assert checks["model"].startswith("ok") and checks["reflector"].startswith("ok")
+    assert checks["judge"].startswith("problem") and "GEMINI_API_KEY" in checks["teacher"]
 
 
 def test_a_cap_on_cost_needs_a_price(doctor, server):

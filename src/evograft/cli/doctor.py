@@ -15,17 +15,18 @@ from typing import Any, Literal
 import click
 
 from evograft.build.inputs import names_a_file
-from evograft.cli.flags import flag, load_settings
+from evograft.build.roles import FALLBACKS, make_model, model_shorthands, resolve_role
+from evograft.cli.flags import flag, load_settings, without_stale_settings
 from evograft.cli.output import PATH, json_flag, put, put_json, say
 from evograft.cli.run import evolve, program
-from evograft.config import MODEL_SPECS, SETTINGS_FILE, parse_price
-from evograft.core.chat import Request
+from evograft.config import DEFAULT_MODEL, MODEL_SPECS, SETTINGS_FILE, TaskRunConfig
+from evograft.core.chat import Reply, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.secrets import remember_env_secrets
 from evograft.core.text import one_line
 from evograft.dataloader import read_text
 from evograft.engine.result import format_dollars
-from evograft.models import model_from_spec
+from evograft.models import Model
 from evograft.models.providers.coding_agents import confine_agents
 from evograft.models.providers.local import LocalModel
 from evograft.sandbox.levels import describe_gaps
@@ -37,9 +38,13 @@ Status = Literal["ok", "note", "problem"]
 TomlSettings = Mapping[str, Any]
 
 SECONDS = 60.0  # for the sandbox's job, and for a model's reply
-GREETING = Request(({"role": "user", "content": "Reply with the word OK."},), max_tokens=16)
+MAX_REFUSED = 10  # parameters
+# It has no limit of its own, which reasoning would use up. JSON mode needs the word in the prompt.
+GREETING = Request(({"role": "user", "content": "Reply with the word OK, as text or JSON."},))
 EXTRAS = {
     "anthropic": ("anthropic:NAME models", ("anthropic",)),
+    "bedrock": ("bedrock:NAME models", ("anthropic", "boto3")),
+    "vertex": ("vertex:NAME models", ("anthropic", "google", "google.auth")),
     "local": ("local models", ("torch", "transformers")),
     "mcp": ("`evograft mcp`", ("mcp",)),
     "dspy": ("the DSPy optimiser", ("dspy",)),
@@ -58,7 +63,7 @@ EXTRAS = {
 @flag("config", "FILE", "Settings, in place of evograft.toml.", type=PATH)
 @json_flag
 def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
-    """Check git, the sandbox, the extras, the settings and the model.
+    """Check git, the sandbox, the extras, the settings and each role's model.
 
     It exits with 1 only for what would stop a run.
     """
@@ -93,16 +98,39 @@ def run_checks(spec: str | None, config: Path | None) -> Iterator[DoctorCheck]:
     yield _check_sandbox(settings)
     yield from map(_check_extra, EXTRAS)
     yield found
-    spec, author = spec or settings.get("model"), settings.get("reflector")
-    if spec:
-        yield _check_model("model", spec, settings, settings.get("price"))
-    elif not (author and "initial" in settings):
+    yield from _check_roles(spec, settings)
+
+
+def _check_roles(spec: str | None, settings: TomlSettings) -> Iterator[DoctorCheck]:
+    """Check each role that has a model or settings of its own, as a run would make it."""
+    flags = without_stale_settings({**settings, "model": spec or settings.get("model")}, settings)
+    names = {"api_base", "price", "reply_tokens", *FALLBACKS, *(f"{r}_setting" for r in FALLBACKS)}
+    try:
+        chosen = {name: flags[name] for name in names & flags.keys()}
+        config = TaskRunConfig(**TaskRunConfig.parse_flags(chosen))
+    except InputError as error:
+        yield DoctorCheck("model", "problem", str(error), "Correct the settings.")
+        return
+    reflector_writes = bool("initial" in settings and config.reflector)
+    if not (config.model or reflector_writes):
         default = "A run would use a small local one, which needs the `local` extra."
         fix = f"To check one, pass --model SPEC or set model in {SETTINGS_FILE}."
         yield DoctorCheck("model", "note", f"None is set, so nothing was sent. {default}", fix)
-    if author and author != spec:
-        price = settings.get("price") if "initial" in settings else None
-        yield _check_model("reflector", author, settings, price)
+    checked = []
+    for role in FALLBACKS:
+        if not (getattr(config, role) or getattr(config, f"{role}_settings")):
+            continue
+        try:
+            given, own = resolve_role(config, role)
+        except InputError as error:
+            yield DoctorCheck(role, "problem", str(error), "Correct the settings.")
+            continue
+        if role == "reflector" and reflector_writes:
+            own = model_shorthands(config) | own
+        is_named = given != DEFAULT_MODEL or getattr(config, role)
+        if is_named and (given, own) not in checked:
+            checked.append((given, own))
+            yield _check_model(role, given, own, settings)
 
 
 def _check_git() -> DoctorCheck:
@@ -178,22 +206,16 @@ def _check_settings(config: Path | None) -> tuple[TomlSettings, DoctorCheck]:
     )
 
 
-def _check_model(role: str, spec: str, settings: TomlSettings, price: str | None) -> DoctorCheck:
-    timeout, url = None if spec.startswith("local") else SECONDS, settings.get("api_base")
+def _check_model(
+    role: str, spec: str, own: Mapping[str, Any], settings: TomlSettings
+) -> DoctorCheck:
+    timeout = None if spec.startswith("local:") else SECONDS
     try:
-        model = model_from_spec(
-            spec, base_url=url, price=parse_price(price) if price else None, timeout=timeout
-        )
+        model = make_model(spec, {"timeout": timeout, **own}, role)
         confine_agents([model], Sandbox(settings.get("sandbox")))
         loading = " Its weights are downloaded if need be." if isinstance(model, LocalModel) else ""
         say(f"Sending one tiny request to {spec}.{loading}")
-        try:
-            reply = model.send(GREETING)
-        except ProviderError as error:
-            if error.retry_after != 0:
-                raise
-            say("The server asks for it again, as when it refuses a parameter.")
-            reply = model.send(GREETING)
+        reply = _greet(model)
     except InputError as error:
         return DoctorCheck(role, "problem", str(error), "Do that, or choose another model.")
     except ProviderError as error:
@@ -207,15 +229,34 @@ def _check_model(role: str, spec: str, settings: TomlSettings, price: str | None
     tokens = "unknown tokens" if used.tokens is None else f"{used.tokens:,} tokens"
     cost = "an unknown cost" if used.cost is None else _small(used.cost)
     said = f"{spec} answered one request: {tokens}, {cost}."
+    if reply.finish_reason == "length" and not reply.text.strip():
+        cut = f"{spec} used its whole limit on tokens before it answered: {tokens}, {cost}."
+        fix = f"Raise the {role}'s max_tokens (reply_tokens), or lower its reasoning_effort."
+        return DoctorCheck(role, "problem", cut, fix)
     for cap, known in (
         ("max_tokens", None not in (used.tokens, bound.tokens)),
         ("max_cost", None not in (used.cost, bound.cost)),
     ):
         if cap in settings and not known:
-            priced = 'Set price = "IN,OUT", in USD per million tokens, or cap max_calls alone.'
+            priced = 'Set its price = "IN,OUT", in USD per million tokens, or cap max_calls alone.'
             fix = priced if None not in (used.tokens, bound.tokens) else "Cap max_calls alone."
             return DoctorCheck(role, "problem", f"{said} {cap} cannot be kept with it.", fix)
+    if reply.notices:
+        fix = f"A run goes on all the same. Check the {role}'s settings."
+        return DoctorCheck(role, "note", " ".join([said, *reply.notices]), fix)
     return DoctorCheck(role, "ok", said)
+
+
+def _greet(model: Model) -> Reply:
+    """Send the greeting, and repeat it only if the server has refused one of its parameters."""
+    for _ in range(MAX_REFUSED):
+        try:
+            return model.send(GREETING)
+        except ProviderError as error:
+            if error.retry_after != 0 or error.rate_limited:
+                raise
+            say("The server refused a parameter, so the request is sent again without it.")
+    return model.send(GREETING)
 
 
 def _small(cost: float) -> str:

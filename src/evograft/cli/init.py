@@ -51,7 +51,7 @@ CASES = "cases.jsonl"
 MAX_CASES = 200
 BATCH = 20  # cases asked for in one call
 SPARE_CALLS = 2  # for duplicates and failed attempts
-REPLY_TOKENS = 8_000
+LOCAL_REPLY_TOKENS = 8_000
 MAX_REPLY_CHARS = 200_000
 _ASK = """\
 Write {count} test cases for the assistant described below. A case is a request that a real \
@@ -300,7 +300,10 @@ def draft_cases(project: InitOptions, wanted: int, sandbox: Any) -> EvograftErro
     check_number("--draft", wanted, 1, MAX_CASES, whole=True)
     if project.model is None:
         raise InputError("--draft needs a model to write the cases. Add --model SPEC.")
-    material, model = _describe_for_drafting(project), model_from_spec(project.model)
+    # A hosted model's own limit leaves room for reasoning. A local one's is too short for a batch.
+    limit = LOCAL_REPLY_TOKENS if project.model.startswith("local:") else None
+    material = _describe_for_drafting(project)
+    model = model_from_spec(project.model, max_tokens=limit)
     confine_agents([model], Sandbox(sandbox))
     with _create_file(CASES) as file:
         drafts = _CaseDrafter(model, file, wanted)
@@ -344,9 +347,7 @@ class _CaseDrafter:
         self._calls += 1
         self._used.append(ReplyUsage())  # unknown, unless an answer comes
         try:
-            reply = self._model.send(
-                Request(({"role": "user", "content": prompt},), max_tokens=REPLY_TOKENS)
-            )
+            reply = self._model.send(Request(({"role": "user", "content": prompt},)))
         except ProviderError as error:
             if not error.maybe_billed:
                 self._used.pop()
