@@ -49,4 +49,5 @@ def test_the_docs_examples_and_source_name_only_current_models(current):
         for name in NAME.findall(line)
     ]
     assert found
-    assert not "\n".join(f"{place} {name}" for name, place in found if name not in current)
+    stale = [f"{place} {name}" for name, place in found if name not in current]
+    assert not stale, "\n".join(stale)

@@ -146,9 +146,12 @@ class VertexOpenAI(CloudMixin, OpenAIModel):
     def _create_service_client(self, sdk: Any, **options: Any) -> Any:
         credentials, project = self._find_google_login()
         path = f"/projects/{project}/locations/{self.region}/endpoints/openapi"
-        options["base_url"] = options["base_url"].rstrip("/") + path
-        options["api_key"] = lambda: _read_token(credentials)
-        return sdk.OpenAI(**options)
+        del options["api_key"]
+        provider = import_module("openai.providers").vertex(
+            base_url=options.pop("base_url").rstrip("/") + path,
+            token_provider=lambda: _read_token(credentials),
+        )
+        return sdk.OpenAI(provider=provider, **options)
 
 
 def _read_token(credentials: Any) -> str:
@@ -166,7 +169,8 @@ def _signing_in(credentials: str) -> Iterator[None]:
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if isinstance(error, EvograftError) or not kinds & _SIGN_IN_ERRORS:
             raise
-        cause = one_line(redact_error(str(error)), 300)
+        hidden = error.__context__ if "OpenAIError" in kinds else None
+        cause = one_line(redact_error(str(hidden or error)), 300)
         raise InputError(f"Could not sign in. Check {credentials}. The cause: {cause}") from None
 
 
