@@ -62,6 +62,7 @@ def test_a_failing_model_is_not_retried(doctor, server, fault, status, said):
     assert len(server.requests) == 1
 
 
+@pytest.mark.thorough
 def test_a_reasoning_model_passes_unless_its_limit_leaves_no_answer(doctor, server):
     def think(_):
         body = server.requests[-1].body
@@ -80,6 +81,7 @@ def test_a_reasoning_model_passes_unless_its_limit_leaves_no_answer(doctor, serv
     assert "before it answered" in found and "reasoning_effort" in found
 
 
+@pytest.mark.thorough
 def test_each_role_is_checked_at_its_own_address_with_its_own_key(doctor, server, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "key-of-the-judge-0000")
     with ModelServer(faults=[BAD_KEY]) as other:

@@ -3,12 +3,15 @@
 import json
 import pickle
 import socket
+import struct
 import sys
 import threading
+from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
+from zlib import crc32
 
 import pytest
 
@@ -28,7 +31,26 @@ ANSWER = {
     "stop_reason": "end_turn",
     "usage": USAGE,
 }
+EVENTS = [
+    {"type": "message_start", "message": {"content": [], "usage": USAGE}},
+    {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+    {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "ok"}},
+    {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": USAGE},
+    {"type": "message_stop"},
+]
 CLAUDE = "claude-sonnet-5-6"
+
+
+def aws_frame(event):
+    """Encode an event as Bedrock's binary stream does."""
+    fields = {b":event-type": b"chunk", b":message-type": b"event"}
+    head = b"".join(
+        struct.pack(f">B{len(k)}sBH", len(k), k, 7, len(v)) + v for k, v in fields.items()
+    )
+    payload = json.dumps({"bytes": b64encode(json.dumps(event).encode()).decode()}).encode()
+    lengths = struct.pack(">II", 16 + len(head) + len(payload), len(head))
+    frame = lengths + struct.pack(">I", crc32(lengths)) + head + payload
+    return frame + struct.pack(">I", crc32(frame))
 
 
 @pytest.fixture(autouse=True)
@@ -79,10 +101,13 @@ def service():
             else:
                 status, body = 200, ANSWER
                 state.seen.append(SimpleNamespace(headers=self.headers, body=json.loads(sent)))
+            kind, data = "application/json", json.dumps(body).encode()
+            if status == 200 and self.path.endswith("invoke-with-response-stream"):
+                kind, data = "application/vnd.amazon.eventstream", b"".join(map(aws_frame, EVENTS))
             self.send_response(status)
-            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Type", kind)
             self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
+            self.wfile.write(data)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.005,), daemon=True).start()

@@ -68,7 +68,7 @@ def ollama():
         pytest.param(4096, 4096, True, text(4100), id="just over"),
         pytest.param(4096, 2050, True, text(4100), id="cut to half"),
         pytest.param(6000, 3002, True, text(6100, CHINESE), id="another window and script"),
-        pytest.param(4096, 4096, False, text(5600), id="window not told"),
+        pytest.param(4096, 4096, False, text(5000), id="window not told"),
         pytest.param(4096, 2050, False, text(4100), id="half of a window not told"),
     ],
 )

@@ -20,13 +20,12 @@ from evograft.cli.flags import flag, load_settings, without_stale_settings
 from evograft.cli.output import PATH, json_flag, put, put_json, say
 from evograft.cli.run import evolve, program
 from evograft.config import DEFAULT_MODEL, MODEL_SPECS, SETTINGS_FILE, TaskRunConfig
-from evograft.core.chat import Reply, Request
+from evograft.core.chat import Request
 from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.secrets import remember_env_secrets
 from evograft.core.text import one_line
 from evograft.dataloader import read_text
 from evograft.engine.result import format_dollars
-from evograft.models import Model
 from evograft.models.providers.coding_agents import confine_agents
 from evograft.models.providers.local import LocalModel
 from evograft.sandbox.levels import describe_gaps
@@ -38,7 +37,6 @@ Status = Literal["ok", "note", "problem"]
 TomlSettings = Mapping[str, Any]
 
 SECONDS = 60.0  # for the sandbox's job, and for a model's reply
-MAX_REFUSED = 10  # parameters
 # It has no limit of its own, which reasoning would use up. JSON mode needs the word in the prompt.
 GREETING = Request(({"role": "user", "content": "Reply with the word OK, as text or JSON."},))
 EXTRAS = {
@@ -215,7 +213,7 @@ def _check_model(
         confine_agents([model], Sandbox(settings.get("sandbox")))
         loading = " Its weights are downloaded if need be." if isinstance(model, LocalModel) else ""
         say(f"Sending one tiny request to {spec}.{loading}")
-        reply = _greet(model)
+        reply = model.send(GREETING)
     except InputError as error:
         return DoctorCheck(role, "problem", str(error), "Do that, or choose another model.")
     except ProviderError as error:
@@ -245,18 +243,6 @@ def _check_model(
         fix = f"A run goes on all the same. Check the {role}'s settings."
         return DoctorCheck(role, "note", " ".join([said, *reply.notices]), fix)
     return DoctorCheck(role, "ok", said)
-
-
-def _greet(model: Model) -> Reply:
-    """Send the greeting, and repeat it only if the server has refused one of its parameters."""
-    for _ in range(MAX_REFUSED):
-        try:
-            return model.send(GREETING)
-        except ProviderError as error:
-            if error.retry_after != 0 or error.rate_limited:
-                raise
-            say("The server refused a parameter, so the request is sent again without it.")
-    return model.send(GREETING)
 
 
 def _small(cost: float) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from evograft.core.chat import Reply, Request
@@ -62,7 +63,7 @@ def vertex(
     `region` defaults to GOOGLE_CLOUD_LOCATION, or else "global". `project` defaults to
     GOOGLE_CLOUD_PROJECT, or else that of the credentials. `api_key` may be an access token.
     """
-    _require("vertex", "anthropic", "google.auth")
+    _require("vertex", "anthropic", "google", "google.auth")
     region = region or _read_env("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION") or "global"
     region = _check_region(region, "GOOGLE_CLOUD_LOCATION", "us-east5")
     hosts = {"global": "aiplatform", "us": "aiplatform.us.rep", "eu": "aiplatform.eu.rep"}
@@ -175,11 +176,8 @@ def _signing_in(credentials: str) -> Iterator[None]:
 
 
 def _require(extra: str, *modules: str) -> None:
-    try:
-        for module in modules:
-            import_module(module)
-    except ImportError:
-        raise missing_extra(f"A {extra}: model", extra) from None
+    if not all(map(find_spec, modules)):
+        raise missing_extra(f"A model on {extra.title()}", extra)
 
 
 def _read_env(*names: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -14,7 +15,9 @@ MIN_TOKENS = 1_000  # below any window
 MAX_CHATS = 10_000  # whose last count is remembered
 USUAL_WINDOWS = [2**power for power in range(11, 19)]
 SLACK = 5  # Ollama keeps up to this many tokens from the start, beside the end of the prompt
-_PIECE = re.compile(r"[^\W_]+|[^\w\s]+")
+_WORD = re.compile(rf"[^\s{re.escape(string.punctuation)}\u2010-\u2bff]+")
+_CLOSING_MARK = re.compile(rf"[{re.escape(string.punctuation)}]\s")
+_IDEOGRAPH = re.compile(r"[\u3400-\u9fff]")
 
 
 class TruncationCheck:
@@ -85,7 +88,9 @@ class TruncationCheck:
 
 
 def _estimate_least_tokens(text: str) -> float:
-    """Tokenizers split at spaces and punctuation, and seldom average five letters to a token."""
-    pieces = sum(1 for _ in _PIECE.finditer(text))
-    letters = sum(1 if each.isascii() else 2 for each in text if each.isalnum())
-    return 0.9 * min(max(pieces, letters / 5), len(text.encode(errors="replace")) / 4)
+    """Count words and marks, or else letters. This is a little below the true count of prose."""
+    words, letters = _WORD.subn("", text)[1], len(text) - len(_WORD.sub("", text))
+    ideographs = _IDEOGRAPH.subn("", text)[1]
+    pieces = words + _CLOSING_MARK.subn("", text)[1]
+    by_length = (letters - ideographs) / 5 + ideographs / 2
+    return min(1.05 * max(pieces, by_length), 0.95 * len(text.encode(errors="replace")) / 4)
