@@ -28,7 +28,7 @@ _EVOLVE = """Improve an artifact on `tasks`, and measure the gain on tasks that 
 The arguments are the options of `evograft evolve`, and `docs/python.md` describes them. Name the
 files and the model, or give objects of your own:
 
-    evolve("tickets.csv", start="prompt.md", model="openai:gpt-5-mini", max_cost=2)
+    evolve("tickets.csv", start="prompt.md", model="openai:gpt-6.1-terra", max_cost=2)
     evolve(tasks, reward, run=run, propose=propose, max_calls=200)
 
 `run(rendered, task)` gives an output, `reward(task, output)` scores it from 0 to 1, and
@@ -40,7 +40,7 @@ _EVOLVE_PROGRAM = """Improve a text, file or folder against an evaluator, which 
 
 The arguments are the options of `evograft program`, and `docs/programs.md` describes them:
 
-    evolve_program("solver.py", "evaluator.py", model="openai:gpt-5-mini", iterations=50)
+    evolve_program("solver.py", "evaluator.py", model="openai:gpt-6.1-terra", iterations=50)
 
 `evaluate` is a function of a path, a Python file with `evaluate(path)`, or a command that prints
 JSON. `model` may map several models to their weights. The start and the winner are evaluated

@@ -39,7 +39,7 @@ class LLMAgent:
         propose: Proposes the edits, as `reflector(another_model)` does.
 
     Example:
-        evolve(tasks, scorer("exact"), agent=LLMAgent(openai_compatible("gpt-5-mini")))
+        evolve(tasks, scorer("exact"), agent=LLMAgent(openai_compatible("gpt-6.1-terra")))
     """
 
     def __init__(self, model: Model, *, propose: Callable[..., Any] | None = None) -> None:

@@ -99,7 +99,7 @@ class ToolAgent:
         propose: Proposes the edits, as `reflector(another_model)` does.
 
     Example:
-        agent = ToolAgent(openai_compatible("gpt-5-mini"), "shop")
+        agent = ToolAgent(openai_compatible("gpt-6.1-terra"), "shop")
         agent("Cancel order 101.")
     """
 

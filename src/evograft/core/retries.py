@@ -54,7 +54,7 @@ class Retries:
             Other waits stop growing at a tenth of it, so that a dead server is soon reported.
 
     Example:
-        model = openai_compatible("gpt-5", retries=Retries(attempts=3))
+        model = openai_compatible("gpt-6.1-terra", retries=Retries(attempts=3))
     """
 
     attempts: int = 10

@@ -33,7 +33,7 @@ class Model(ABC):
     subclass `HostedModel`.
 
     Example:
-        model = openai_compatible("gpt-5-mini")
+        model = openai_compatible("gpt-6.1-terra")
         text = model("Name a colour.")
     """
 

@@ -136,7 +136,7 @@ def reflector(model: Any, *, goal: str | None = None, examples: bool = True) -> 
         examples: Whether to propose failed tasks as worked examples if the edits do not help.
 
     Example:
-        evolve(tasks, reward, run=run, propose=reflector(openai_compatible("gpt-5-mini")))
+        evolve(tasks, reward, run=run, propose=reflector(openai_compatible("gpt-6.1-terra")))
     """
     if not callable(model):
         raise InputError(
@@ -391,7 +391,7 @@ class ModelFusion:
     """A fusion policy that asks `model` to merge two edits that change the same lines.
 
     Example:
-        evolve(..., policies={"fusion": ModelFusion(openai_compatible("gpt-5-mini"))})
+        evolve(..., policies={"fusion": ModelFusion(openai_compatible("gpt-6.1-terra"))})
     """
 
     model: Any

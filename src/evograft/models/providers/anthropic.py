@@ -45,7 +45,7 @@ def claude(
     ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY.
 
     Example:
-        model = claude("claude-sonnet-4-5", max_tokens=1024)
+        model = claude("claude-sonnet-5-6", max_tokens=1024)
     """
     if not find_spec("anthropic"):
         raise missing_extra("A Claude model", "anthropic")
