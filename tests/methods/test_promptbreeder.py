@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -69,6 +70,15 @@ def test_crossover_takes_another_prompt_and_shuffles_right_workings(monkeypatch,
     assert len(prompts) == 5
     assert len({text for text, _ in runs if text.count("<example>") == 2}) > 30
     assert len({unit.genes.prompts for unit in populations[-1]}) < 6
+
+
+def test_a_task_with_an_image_is_no_worked_example(monkeypatch):
+    monkeypatch.setattr(promptbreeder, "OPERATORS", OPERATORS[8:])
+    tasks = [replace(task, images=[b"GIF89a%d" % n]) for n, task in enumerate(toy.tasks(30))]
+    settings = SMALL | {"generations": 3}
+    _, _, runs = go("promptbreeder", fresh(), run=lambda *_: "yes", settings=settings, tasks=tasks)
+    assert len(runs) > 20
+    assert not any("<example>" in text for text, _ in runs)
 
 
 def test_the_sizes_fit_the_budget(populations):

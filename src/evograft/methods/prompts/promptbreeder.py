@@ -235,7 +235,9 @@ class PromptBreeder(Routine[PromptBreederState]):
         state, tasks = self.state, self.problem.tasks
         rollouts = await self.run(proposal.artifact, self.sample(state.sample))
         scores = collect_scores(rollouts)
-        quotable = (r for r in rollouts if not find_private_values(tasks[r.task]))
+        # Without its chat or its attachments, a task's text would teach a false pair.
+        plain = (r for r in rollouts if tasks[r.task].is_plain_text)
+        quotable = (r for r in plain if not find_private_values(tasks[r.task]))
         right = (format_example(tasks[r.task].prompt, r.output) for r in quotable if r.reward == 1)
         workings = [each for each in right if len(each) <= MAX_EXAMPLE_CHARS][:KEPT_WORKINGS]
         unit = ScoredGenome(genes, mean_score(scores), proposal.number, workings)

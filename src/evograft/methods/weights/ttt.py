@@ -159,11 +159,13 @@ def assemble(problem: TaskProblem) -> MethodParts:
     policy = problem.trainable
     assert policy
     bare = [task for task in problem.tasks if not read_demonstrations(task)]
-    answered = [t for t in bare if t.gold_text.strip() and not find_private_values(t)][:MAX_POOLED]
+    quotable = (task for task in bare if not (task.attachments_id or find_private_values(task)))
+    answered = [task for task in quotable if task.gold_text.strip()][:MAX_POOLED]
     if bare and not answered:
         raise InputError(
             f"ttt needs gold answers, or a column named {DEMONSTRATIONS}. Its result quotes the "
-            "rows, so those with private data, such as an e-mail address, are left out."
+            "rows' text, so those with files or with private data, such as an e-mail address, are "
+            "left out."
         )
     pool = "".join(dumps([t.prompt, get_gold_reply(t, policy.reward)]) + "\n" for t in answered)
     wrapper = TestTimeTraining(policy.model, problem.settings, policy.train)
