@@ -43,6 +43,7 @@ Sections = Mapping[str, str]
 """Parts of a prompt, by title. Empty ones are left out."""
 IDEA_CHARS, REPLY_CHARS = 1_500, 6_000
 OTHER_CHARS = 6_000  # a longer program is shown as a diff against the parent
+CACHED_CHARS = 4_096  # most providers cache no prefix under 1,024 tokens
 _SYSTEM = "You improve programs. An evaluator runs each one and scores it."
 _TASKS = {
     "edit": "Improve the current program with one focused change.",
@@ -188,23 +189,31 @@ class ProgramWriter:
     ) -> list[Message]:
         inputs, shown = step.inputs, step.inputs.get("shown_notes", ())
         aims = [f"{way}imise {name}" for name, way in inputs.get("objectives", {}).items()]
-        parts: list[Any] = [aims and f"The aim is to {', and also to '.join(aims)}."]
+        aim = [f"The aim is to {', and also to '.join(aims)}."] * bool(aims)
+        others = []
         for other in inputs.get("others", ()):
             notes = [f"Its {name}: {text}" for name in shown if (text := other["notes"].get(name))]
             code = self._format_other(step.artifact, other)
-            parts.append("\n".join(["# Another program", other["metrics"], *notes, code]))
-        titled = {
-            **(sections or {}),
-            "Already tried on the current program": "\n".join(inputs.get("attempts", ())),
+            others.append("\n".join(["# Another program", other["metrics"], *notes, code]))
+        tried = {"Already tried on the current program": "\n".join(inputs.get("attempts", ()))}
+        others += _format_sections({**(sections or {}), **tried})
+        results = {
             **{f"The {name} of the current program": inputs["notes"].get(name) for name in shown},
             "Metrics of the current program": inputs.get("metrics"),
             "What the evaluator said of it": inputs.get("feedback"),
             "Its error": inputs.get("error"),
+        }
+        advice = {
             "Guidance": inputs.get("guidance") and _GUIDED.format(guidance=inputs["guidance"]),
             "Advice from the person in charge": await context.effect(ADVICE),
-            "The current program": self._format_files(step.artifact),
         }
-        parts += [f"# {title}\n{text}" for title, text in titled.items() if text]
+        program = {"The current program": self._format_files(step.artifact)}
+        # Requests about one parent share its text, so it goes first if a provider would cache it.
+        # A shorter one stands next to the request that refers to it.
+        if step.artifact.size >= CACHED_CHARS:
+            parts = [*aim, *_format_sections(program | results), *others, *_format_sections(advice)]
+        else:
+            parts = [*aim, *others, *_format_sections(results | advice | program)]
         return [
             {"role": "system", "content": f"{_SYSTEM}\n\n{self.goal}".strip()},
             {"role": "user", "content": "\n\n".join(filter(None, [*parts, request]))},
@@ -223,6 +232,10 @@ class ProgramWriter:
         if not self.program.is_folder:
             return "".join(blocks.values())
         return "\n\n".join(f"{name}\n{block}" for name, block in blocks.items())
+
+
+def _format_sections(sections: Mapping[str, str | None]) -> list[str]:
+    return [f"# {title}\n{text}" for title, text in sections.items() if text]
 
 
 def fence_language(name: str) -> str:
