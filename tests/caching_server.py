@@ -106,7 +106,7 @@ class CachingServer(ModelServer):
             self.bill += (plain + change) / 1e6
             self.counts.update(calls=1, input=sent, output=received, read=read, written=written)
         shape = _SHAPES[request.path.partition("?")[0]]
-        return Response(200, shape(said, sent, received, read, written))
+        return Response(200, shape(said, sent, received, read, written), streams=True)
 
     def _look_up(self, rules, body, blocks):
         """The tokens that are read and written, and the entries that the request uses or makes."""
@@ -172,7 +172,11 @@ def _message(said, sent, received, read, written):
         block = {"type": "tool_use", "id": f"call_{sent}", "name": said[0], "input": said[1]}
     usage = {"input_tokens": sent - read - written, "output_tokens": received}
     usage |= {"cache_read_input_tokens": read, "cache_creation_input_tokens": written}
-    return {"content": [block], "stop_reason": "tool_use" if is_call else "end_turn", "usage": usage}
+    return {
+        "content": [block],
+        "stop_reason": "tool_use" if is_call else "end_turn",
+        "usage": usage,
+    }
 
 
 def _completion(said, sent, received, read, written):
@@ -199,4 +203,8 @@ def _response(said, sent, received, read, written):
 
 
 _PREFIXES = {"blocks": _anthropic, "breakpoints": _breakpoints, "automatic": _automatic}
-_SHAPES = {"/v1/messages": _message, "/v1/chat/completions": _completion, "/v1/responses": _response}
+_SHAPES = {
+    "/v1/messages": _message,
+    "/v1/chat/completions": _completion,
+    "/v1/responses": _response,
+}

@@ -186,7 +186,8 @@ def test_a_dry_run_itemises_what_a_cost_cap_buys(cli, server):
     assert 0.4 < total["cost"] < 0.5 - 4096 * 10 / 1e6  # one reply's worst case stays free
     assert total["tokens"] == pytest.approx(total["cost"] * 1e6 / 10, rel=0.001)
     assert total["calls"] == sum(item["calls"] for item in items.values())
-    judged = json.loads(cli("evolve", "rows.csv", *flags, "--score", "judge").out)["estimate"]
+    flags += "--score", "judge", "--max-cost", "1"  # enough to judge every sealed task
+    judged = json.loads(cli("evolve", "rows.csv", *flags).out)["estimate"]
     assert judged["sealed"]["calls"] == 2 * items["sealed"]["calls"]
 
 
