@@ -243,13 +243,18 @@ def test_an_edit_cannot_go_everywhere(skill, change, reason):
 
 
 def finished(skill, changes):
+    def run(folder, _):  # each change earns a share, or else the search may drop one as useless
+        tried, start = contents(folder), contents(skill)
+        return str(sum(tried.get(name) != start.get(name) for name in changes) / len(changes))
+
     return evolve(
         [Task(f"q{n}", "yes") for n in range(30)],
-        scorer("exact"),
-        run=lambda folder, _: "yes" if contents(folder) != contents(skill) else "no",
+        lambda _, output: float(output),
+        run=run,
         propose=lambda *_: changes,
         strategy=FileTree(skill),
         max_calls=60,
+        asynchronous=False,
         run_dir="run",
     )
 
