@@ -201,8 +201,12 @@ class RunConfig:
     patience: int | None = option(
         None, "N", "Stop after N rounds or iterations with no gain.", span=_COUNT, resume=True
     )
-    call_timeout: float = option(
-        600.0, "S", "Abandon a call after this.", span=_AMOUNT, resume=True
+    call_timeout: float | None = option(
+        None,
+        "S",
+        "Abandon a call after this. By default, after 600 with no model request in progress.",
+        span=_AMOUNT,
+        resume=True,
     )
 
     # The search

@@ -1,11 +1,13 @@
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from random import Random
 
 import pytest
 
-from evograft import InputError, Price, reflector, scorer, scripted
+from evograft import InputError, Price, RunStopped, reflector, scorer, scripted
+from evograft.engine.result import read_run
 from tests import toy
 
 
@@ -65,13 +67,18 @@ def capped_run(seed):
     }
     caps = dict(dice.sample(sorted(caps.items()), dice.randint(1, 3)))
     model = scripted(answer, max_tokens=40, price=Price(1000, 1000))
-    result = toy.go(
-        **through(model, dice.randint(1, 3)),
-        n_workers=32,
-        max_seconds=3600,  # so that all 32 slots are used, even on a small budget
-        **{"max_calls": None, "asynchronous": bool(seed % 4)} | caps,
-    )
-    assert (result.usage.calls, result.usage.tokens) == (used["max_calls"], used["max_tokens"])
+    try:
+        usage = toy.go(
+            **through(model, dice.randint(1, 3)),
+            n_workers=32,
+            max_seconds=3600,  # so that all 32 slots are used, even on a small budget
+            run_dir=f"run{seed}",
+            **{"max_calls": None, "asynchronous": bool(seed % 4)} | caps,
+        ).usage
+    except RunStopped as stop:
+        assert "too small to buy a result" in str(stop)
+        usage = read_run(Path(f"run{seed}")).usage
+    assert (usage.calls, usage.tokens) == (used["max_calls"], used["max_tokens"])
     return used | {"max_cost": used["max_tokens"] / 1000}, caps
 
 

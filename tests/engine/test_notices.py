@@ -1,11 +1,13 @@
 """What a run passes on from its models' replies: notices, and the savings of caching."""
 
 import json
+import sqlite3
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 import pytest
 
-from evograft import InputError, LLMAgent, Output, Price, scripted
+from evograft import InputError, LLMAgent, Output, Price, RunStopped, scripted
 from evograft.engine.result import summary_rows
 from evograft.models.providers.scripted import ScriptedModel
 from evograft.report import write_report
@@ -64,6 +66,50 @@ def test_a_resume_cannot_change_the_solvers_reasoning_effort():
     model.reasoning_effort = "high"
     with pytest.raises(InputError, match="reasoning_effort low"):
         go(model)
+
+
+def judged_with(stops=False, **settings):
+    """The run may stop after its judge has answered, so that a resume asks for that reply again."""
+    model = scripted("fine")
+    vars(model).update(settings)
+
+    def reward(task, output):
+        model(task.prompt)
+        return None if stops else 1
+
+    with pytest.raises(RunStopped, match="from 0 to 1") if stops else nullcontext():
+        toy.go(reward=reward, run_dir="run", tasks=toy.tasks(8), n_workers=1)
+    return [request.messages[-1]["content"] for request in model.requests]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"reasoning_effort": "low"}, {"response_format": {"type": "json_object"}}, {"temperature": 1}],
+)
+def test_a_reply_is_not_replayed_to_a_model_with_another_setting(setting):
+    judged_with(stops=True)
+    with pytest.raises(InputError, match=f"now uses scripted .*{next(iter(setting))}"):
+        judged_with(stops=True, **setting)
+
+
+def test_a_run_in_format_1_resumes_with_the_effort_that_it_did_not_record():
+    assert judged_with(stops=True)
+    with closing(sqlite3.connect("run/journal.sqlite")) as journal:
+        journal.execute("PRAGMA user_version = 1")
+    assert not judged_with(stops=True, reasoning_effort="low")
+    assert judged_with(reasoning_effort="low")
+
+
+@pytest.mark.parametrize(
+    ("usage", "calls"),
+    [({"calls": 3, "cost": 0}, 4), ({"calls": 3, "tokens": 2}, 3), ({"calls": 1, "tokens": 2}, 1)],
+)
+def test_reported_calls_count_beside_a_free_or_a_repeated_request(usage, calls):
+    model = scripted("yes")
+    run = toy.Counted(lambda *_: Output(model("?"), usage=usage))
+    spent = toy.go(run=run, tasks=toy.tasks(8)).usage
+    assert spent.calls == calls * len(run.calls)
+    assert spent.tokens == (2 * len(run.calls) if "tokens" in usage else None)
 
 
 def test_a_reported_call_is_not_mistaken_for_a_metered_request():

@@ -377,6 +377,8 @@ def _make_runtime(
 ) -> Runtime:
     wrappers = [each for each in (solver, parts.wrapper) if each]
     models = {**parts.models, **{each.role: each.model for each in wrappers}}
+    if (agent := problem.agent) and agent.context.template == "clipping" and agent.context.model:
+        models["summariser"] = agent.context.model
     blocking = {**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})}
     lookups: dict[str, Any] = {name: partial(call_locally, each) for name, each in blocking.items()}
     runtime = Runtime(

@@ -26,12 +26,18 @@ current_sampling_params: ContextVar[Any] = ContextVar("evograft_sampling", defau
 
 @dataclass(frozen=True)
 class Request:
-    """A request to a model. `tools` are in OpenAI's format, and None means the model's default."""
+    """A request to a model. `tools` are in OpenAI's format, and None means the model's default.
+
+    With `min_tokens`, `max_tokens` is the model's own choice, which a budget may lower that far.
+    `max_cost` is the US dollars that a budget grants a model whose worst case is infinite.
+    """
 
     messages: tuple[Message, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     max_tokens: int | None = None
     temperature: float | None = None
+    min_tokens: int = field(default=0, metadata=_OMIT_IF_EMPTY)
+    max_cost: float | None = field(default=None, metadata=_OMIT_IF_EMPTY)
 
 
 @dataclass(frozen=True)

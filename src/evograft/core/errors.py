@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from evograft.core.chat import ReplyUsage
 
 UNBOUNDED = 1e15  # the `high` of `check_number` for a number with no upper limit
 
@@ -35,7 +38,10 @@ class ProviderError(EvograftError):
         maybe_billed: No response arrived, so the server may have done the work.
         rate_limited: The server refused the request because of a rate limit.
         retry_after: The seconds that the server asked the client to wait.
+        usage: What the failed attempt is known to have used. A run charges that.
     """
+
+    is_final = False  # the request is not retried, even if the failure is transient
 
     def __init__(
         self,
@@ -45,12 +51,14 @@ class ProviderError(EvograftError):
         maybe_billed: bool = False,
         rate_limited: bool = False,
         retry_after: float | None = None,
+        usage: ReplyUsage | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.maybe_billed = maybe_billed
         self.rate_limited = rate_limited
         self.retry_after = retry_after
+        self.usage = usage
 
 
 class WorkerLost(EvograftError):

@@ -22,6 +22,7 @@ from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, ProviderError
 
 MAX_SEARCHED_OBJECTS = 200_000  # searching this many for a run's models takes about a second
+SCORE_SETTINGS = ("reasoning_effort", "response_format")  # of some models, beside the temperature
 
 
 class Endpoint(Protocol):
@@ -38,6 +39,11 @@ class Endpoint(Protocol):
 
     def worst_case(self, request: Request) -> ReplyUsage:
         """Return the most that one attempt at this request can use."""
+
+
+def describe_endpoint(endpoint: Endpoint) -> dict[str, Any]:
+    """Return the attributes that a stand-in for a model needs, since a resume compares them."""
+    return {key: getattr(endpoint, key, None) for key in ("name", "temperature", *SCORE_SETTINGS)}
 
 
 class Meter(Protocol):
@@ -137,9 +143,12 @@ class _MultiRunMeter:
 class _MeteredEndpoint:
     """An endpoint that sends through one more run's meter."""
 
+    name: str
+    temperature: float | None
+
     def __init__(self, run: FallbackMeterProtocol, endpoint: Endpoint, retry: bool) -> None:
         self._run, self._endpoint, self._retry = run, endpoint, retry
-        self.name, self.temperature = endpoint.name, endpoint.temperature
+        vars(self).update(describe_endpoint(endpoint))
 
     def send(self, request: Request) -> Reply:
         try:

@@ -55,7 +55,7 @@ class RunLimits:
     max_tokens: int | None = None
     max_cost: float | None = None
     max_seconds: float | None = None
-    call_timeout: float = field(default=600.0, compare=False)
+    call_timeout: float | None = field(default=None, compare=False)
     iterations: int | None = None
     target_score: float | None = None
 

@@ -6,17 +6,18 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from operator import truediv
 
-from evograft.core.chat import ReplyUsage
+from evograft.core.chat import Reply
 from evograft.core.errors import Rejected
 from evograft.core.steps import RunLimits, RunProgress, StepOutcome
+from evograft.engine.allowance import MARGIN, Allowance, ReplySizes, ReplyTooLong
+from evograft.engine.setup_check import AnswerTally
 from evograft.storage.calls import Spend
 
 SEALED_SHARE = 0.2  # the largest share of a cap that is reserved for the final evaluation
-MARGIN = 1.25  # on forecasts of tokens, cost and time, as the result is longer than most trials
 FORECAST_STEPS = 50  # in the moving average of a step's use, so that it follows a growing prompt
 FIRST_BILL_WAIT = 60.0  # seconds until a second request is sent while the first has no answer
 STOP_TOKENS = 16  # that a server may bill past a reply's limit, to end the reply
@@ -27,19 +28,24 @@ CALLS, TOKENS, COST, SECONDS = range(len(CAPS))
 class OverBudget(Rejected):
     """A call was refused because it would exceed `cap`. `needed` is its worst case."""
 
-    def __init__(self, cap: str, needed: float = 0) -> None:
+    def __init__(self, cap: str, needed: float = 0, model: str = "") -> None:
         super().__init__("budget", f"{cap} is used up")
-        self.cap, self.needed = cap, needed
+        self.cap, self.needed, self.model = cap, needed, model
 
     def advice(self, limits: RunLimits) -> str:
-        """Return the message for a run whose very first request did not fit."""
+        """Return the message for a run whose budget paid for no proposal."""
         small = f"{self.cap}={getattr(limits, self.cap):g} is too small to buy a result"
         if not self.needed:
             return f"{small}. Raise it."
         return (
-            f"{small}: one request may use up to {self.needed:.6g}, which is held before it is "
-            "sent. Raise it, or lower the model's own max_tokens (--reply-tokens)."
+            f"{small}: one request{f' to {self.model}' * bool(self.model)} may use up to "
+            f"{format_amount(self.cap, self.needed)}, which is held before it is sent. Raise it, "
+            "or lower that model's reasoning effort or its own max_tokens."
         )
+
+
+def format_amount(cap: str, amount: float) -> str:
+    return f"${amount:,.4f}" if cap == CAPS[COST] else f"{math.ceil(amount):,} tokens"
 
 
 @dataclass
@@ -58,6 +64,8 @@ class UsageForecast:
     rollouts: int = 0
     answered: list[float] = field(default_factory=lambda: [0.0] * 3)  # used by those rollouts
     overbilled: dict[str, Spend] = field(default_factory=dict)  # by model, past its worst case
+    sizes: dict[str, ReplySizes] = field(default_factory=dict)  # by `Allowance.role`
+    answers: AnswerTally = field(default_factory=AnswerTally)
 
 
 class Budget:
@@ -88,6 +96,7 @@ class Budget:
         self._first_deadlines: dict[str, float] = {}  # for the first answer of each other model
         self._holds: list[tuple[str, Spend]] = []  # of the requests in flight, with their models
         self._settled = threading.Condition()
+        self._turn = threading.Lock()  # so that small requests do not keep passing a large one
         self._began = time.monotonic() - forecast.seconds
         wasted = charged.plus(Spend(*forecast.total), -1).plus(replayable, -1)
         self._wasted = wasted._replace(calls=max(wasted.calls, slack))
@@ -99,12 +108,14 @@ class Budget:
         return time.monotonic() - self._began
 
     @contextmanager
-    def await_first_bill(self, model: str, worst: Spend) -> Iterator[None]:
+    def await_first_bill(self, model: str, allowance: Allowance) -> Iterator[None]:
         """Under a cap on tokens or cost, send a model's requests singly until one is answered.
 
-        A server may bill past the limit that it is sent, and only a bill shows that.
+        A server may bill past the limit that it is sent, and only a bill shows that. Likewise, only
+        a complete reply shows how much a role needs.
         """
-        capped = any(worst[i] and self._caps[i] < math.inf for i in (TOKENS, COST))
+        capped = any(allowance.hold[i] and self._caps[i] < math.inf for i in (TOKENS, COST))
+        model = allowance.role or model
         with self._settled:
             while capped and model not in self._billed:
                 if (now := time.monotonic()) > self._first_deadlines.get(model, -math.inf):
@@ -118,8 +129,9 @@ class Budget:
                 if self._first_deadlines.pop(model, None) is not None:
                     self._settled.notify_all()
 
-    def record_bill(self, model: str, bound: ReplyUsage, bill: ReplyUsage) -> None:
-        """Record a bill. One above its `bound` enlarges the model's later holds to match."""
+    def record_bill(self, model: str, allowance: Allowance, reply: Reply) -> None:
+        """Record a bill. One above its bound enlarges the model's later holds to match."""
+        bound, bill, role = allowance.bound, reply.usage, allowance.role
         measures = (
             (bill.output_tokens, bound.output_tokens, STOP_TOKENS),
             (bill.tokens, bound.tokens, 0),
@@ -132,30 +144,66 @@ class Budget:
                 # A new dictionary, since another thread may be saving the old one.
                 self.forecast.overbilled = {**self.forecast.overbilled, model: new}
             self._billed.add(model)
+            if role:
+                self._set_sizes(role, sizes := allowance.observe(reply, self._get_sizes(role)))
+                self._record_hold(self.with_excess(allowance.least_hold(bill), model))
+                self._billed.update([role] if sizes.count else [])
+
+    def _get_sizes(self, role: str) -> ReplySizes:
+        return self.forecast.sizes.get(role, ReplySizes())
+
+    def _set_sizes(self, role: str, sizes: ReplySizes) -> None:
+        self.forecast.sizes = {**self.forecast.sizes, role: sizes}
+
+    def _record_hold(self, hold: Spend) -> None:
+        for i in (TOKENS, COST):
+            self.forecast.largest_hold[i] = max(self.forecast.largest_hold[i], hold[i])
+
+    def record_use(self, used: Spend) -> None:
+        self.forecast.total = list(Spend(*self.forecast.total).plus(used))
 
     def with_excess(self, worst: Spend, model: str) -> Spend:
         """Add to a worst case the largest bill with which this model has exceeded one."""
         bill = self.forecast.overbilled.get(model)
         return worst.plus(bill, MARGIN) if bill else worst
 
-    def charge(self, worst: Spend, sealed: bool, model: str = "") -> None:
-        """Hold a call's worst case, or raise `OverBudget`.
+    def charge(
+        self, calls: Spend, sealed: bool, model: str = "", allowance: Allowance | None = None
+    ) -> Spend:
+        """Hold `calls` and a request's worst case, and return their sum, or raise `OverBudget`.
 
         A request that would fit once those in flight are settled waits for them.
         """
-        with self._settled:
+        with self._turn if allowance else nullcontext(), self._settled:
             while True:
+                worst = calls.plus(self._fit(allowance, sealed, model)) if allowance else calls
                 needed = self.with_excess(worst, model)
-                for i in (TOKENS, COST):
-                    self.forecast.largest_hold[i] = max(self.forecast.largest_hold[i], needed[i])
-                if (over := self._find_exceeded_cap(needed, sealed)) is None:
+                if not (allowance and allowance.role):
+                    self._record_hold(needed)
+                if (over := self._find_exceeded_cap(needed, sealed, bool(allowance))) is None:
                     break
-                if over in (CALLS, SECONDS) or not self._holds:
-                    raise self.refuse(CAPS[over], sealed, (*needed, 0)[over])
+                if over in (CALLS, SECONDS) or not (allowance and self._holds):
+                    refusal = self.refuse(CAPS[over], sealed)
+                    if allowance and over in (TOKENS, COST):
+                        refusal.needed, refusal.model = needed[over], model
+                    raise refusal
                 self._settled.wait(1)
             self.charged = self.charged.plus(worst)
             if worst.tokens or worst.cost:
                 self._holds.append((model, worst))
+            return worst
+
+    def _fit(self, allowance: Allowance, sealed: bool, model: str) -> Spend:
+        """Fit a request to what is left once those in flight are settled, and return its hold."""
+        if role := allowance.role:
+            ceilings = Spend(*(self._ceiling(i, sealed) for i in (CALLS, TOKENS, COST)))
+            room = ceilings.plus(self.with_excess(self._spent(sealed, False), model), -1)
+            try:
+                allowance.fit(room, self._get_sizes(role), self.limits.max_concurrency)
+            except ReplyTooLong:
+                self._set_sizes(role, replace(self._get_sizes(role), ran_away=True))
+                raise
+        return allowance.hold
 
     def settle(self, worst: Spend, used: Spend, model: str = "") -> None:
         with self._settled:
@@ -180,8 +228,8 @@ class Budget:
             with self._settled:
                 self.charged = self.charged.plus(expected, -1)
 
-    def refuse(self, cap: str, sealed: bool, needed: float = 0) -> OverBudget:
-        refusal = OverBudget(cap, needed)
+    def refuse(self, cap: str, sealed: bool) -> OverBudget:
+        refusal = OverBudget(cap)
         self.refusal = self.refusal or refusal
         self._reserve_is_spent |= sealed
         return refusal
@@ -193,7 +241,7 @@ class Budget:
         """Update the forecast. Steps that measure set the average, since most steps are such."""
         slots = self.limits.evaluators if outcome.evaluation else self.limits.max_concurrency
         forecast = self.forecast
-        forecast.total = list(Spend(*forecast.total).plus(used))
+        self.record_use(used)
         if outcome.evaluation or (outcome.rollouts and used.calls):
             forecast.steps += 1
             now = (*used, seconds / slots)
@@ -254,11 +302,18 @@ class Budget:
             wanted = cap  # with no forecast yet, the first steps could spend it all
         return cap - min(SEALED_SHARE * cap, wanted)
 
-    def _find_exceeded_cap(self, worst: Spend, sealed: bool) -> int | None:
-        total = self.charged.plus(worst).plus(self.released, -sealed)
-        for model, _ in self._holds if self.forecast.overbilled else ():
-            total = self.with_excess(total, model)
-        after = (*total, self.seconds)
+    def _spent(self, sealed: bool, with_holds: bool) -> Spend:
+        total = self.charged.plus(self.released, -sealed)
+        if not with_holds:
+            for _, hold in self._holds if self.caps_usage else ():
+                total = total.plus(hold._replace(calls=0), -1)
+        elif self.forecast.overbilled:
+            for model, _ in self._holds:
+                total = self.with_excess(total, model)
+        return total
+
+    def _find_exceeded_cap(self, worst: Spend, sealed: bool, with_holds: bool = True) -> int | None:
+        after = (*self._spent(sealed, with_holds).plus(worst), self.seconds)
         order = CALLS, SECONDS, TOKENS, COST  # first the caps that waiting cannot help
         binding = order if any(worst) else (SECONDS,)  # a free call needs only time
         return next((i for i in binding if after[i] > self._ceiling(i, sealed)), None)

@@ -16,8 +16,8 @@ from evograft.core.protocols import Reward
 from evograft.core.secrets import redact, reject_if_secret
 from evograft.core.task import Output, Rollout, Score, Task, read_output
 from evograft.core.text import one_line, truncate
-from evograft.engine.gateway import SOLVER_ROLES, CallFailed, Gateway, dump_reply
-from evograft.engine.meter import StepUsage
+from evograft.engine.gateway import SOLVER_ROLES, CallFailed, Gateway, dump_reply, solver_calls
+from evograft.engine.meter import CallMeter, StepUsage
 
 KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
 
@@ -59,6 +59,30 @@ class StepContext:
         return tuple(await asyncio.gather(*(self._rollout(artifact, n, tidy) for n in cases)))
 
     async def _rollout(
+        self, artifact: Artifact, case: int, tidy: Callable[[str], str] | None
+    ) -> Rollout:
+        """Run one rollout, and leave it unscored if its fault may be the set-up's."""
+        calls: list[CallMeter] = []
+        token = solver_calls.set(calls)
+        try:
+            rollout = await self._solve_and_score(artifact, case, tidy)
+        finally:
+            solver_calls.reset(token)
+        if not calls:
+            return rollout
+        setup, fault, task = self._gateway.setup, calls[-1].fault, self.tasks[case]
+        if fault and rollout.status == "ok":
+            is_sound = rollout.reward == 1 or setup.is_complete(
+                fault, rollout.output, task, self.tasks
+            )
+            fault = None if is_sound else fault
+        if fault and rollout.status != "lost" and not setup.trusts_solver:
+            rollout = Rollout(case, "lost", error=f"the answers {fault.explain('run')}")
+        if calls[-1].has_paid or not fault:  # a resume may have mended a fault that it replays
+            self._usage.answers.append((fault, rollout.status != "lost"))
+        return rollout
+
+    async def _solve_and_score(
         self, artifact: Artifact, case: int, tidy: Callable[[str], str] | None
     ) -> Rollout:
         task = self.tasks[case]

@@ -73,6 +73,11 @@ class FinalEval(ABC):
     def has_begun(self) -> bool:
         return self._state.reason is not None
 
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the wrapped search stopped, or None while it runs."""
+        return self._state.reason
+
     def live_score(self) -> float | None:
         """Return the score to show during the run, or None to show the recent rewards."""
         return None

@@ -7,7 +7,8 @@ import json
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NoReturn
@@ -32,10 +33,13 @@ from evograft.engine.meter import (
     StepUsage,
     UsageTracker,
 )
+from evograft.engine.setup_check import SetupCheck, probe
 from evograft.executors.threads import call_locally
+from evograft.models.base import Model
 from evograft.scoring import get_scorer_arguments
-from evograft.storage.calls import CallStatus, Spend
+from evograft.storage.calls import NO_STEP, CallStatus, Spend
 
+IDLE_TIMEOUT = 600.0  # seconds with no model request in progress, if there is no `call_timeout`
 MAX_REPLY_CHARS = 10_000_000
 MAX_ERROR_CHARS = 2_000
 MAX_CAUSES = 100  # that are followed from one error, since the chain may be a cycle
@@ -45,6 +49,10 @@ MAX_TIMEOUTS_IN_A_ROW = 32  # higher, since a few tasks may always run past `cal
 WORKER_ATTEMPTS = 4  # at a call whose worker dies, which the call itself may have caused
 CLIENT_RETRIES = Retries(attempts=3)  # for a user's own client; evograft's models retry themselves
 SOLVER_ROLES = ("run", "solver")  # their replies are scored unchanged, and redacted only when saved
+_SHORT_REPLY_ROLES = ("reward", "router")  # a word is enough, so a reply may be cut on purpose
+
+solver_calls: ContextVar[list[CallMeter] | None] = ContextVar("evograft_solver", default=None)
+"""Collects the meters of the solver's calls in one rollout."""
 
 
 def _no_tasks(*_: Any) -> NoReturn:
@@ -90,7 +98,8 @@ class CallLost(Rejected):
 class Gateway:
     """Makes every call of a run, within its concurrency limit, timeouts and budget."""
 
-    def __init__(self, runtime: Runtime, tracker: UsageTracker) -> None:
+    def __init__(self, runtime: Runtime, tracker: UsageTracker, setup: SetupCheck) -> None:
+        self.setup = setup
         self.runtime, self.tracker, self._budget = runtime, tracker, tracker.budget
         self.fallback = FallbackMeter(tracker, [*runtime.effects.values(), runtime.reward])
         # By function, the most that one call has reported, beyond the call that it was charged.
@@ -126,6 +135,20 @@ class Gateway:
     ) -> Any:
         """Call any function. Its model requests are charged and recorded, but its value is not."""
         return await self._call(CallMeter(self.tracker, step, name, None), function, arguments)
+
+    async def probe(self, role: str, model: Model) -> None:
+        """Send a model one tiny request, and stop the run if no request to it can succeed."""
+        step = StepUsage(NO_STEP, sealed=False)
+        try:
+            await self.call_function(step, role, probe, model)
+        except RunAborted as aborted:
+            raise self.tracker.fault or aborted from None
+        except CallLost as lost:
+            raise RunStopped(f"{model.name}, for `{role}`, does not answer. {lost}") from None
+        except Rejected:  # the server may refuse so small a request, which says nothing of others
+            pass
+        finally:
+            self._budget.record_use(step.used)
 
     async def _evaluate(self, step: StepUsage, request: str, arguments: tuple[Any, ...]) -> Any:
         """Evaluate a program. The sandbox limits its time, so `call_timeout` does not apply."""
@@ -166,12 +189,15 @@ class Gateway:
         meter = CallMeter(tracker, step, name, call)
 
         def end(status: CallStatus, reply: str, **reported: Any) -> None:
+            if meter.fault and name in SOLVER_ROLES and not self.setup.trusts_solver:
+                # A resume calls the function again, so that it sees the fault in the reply.
+                status = status if status in ("reported", "lost") else "waived"
             charge = Spend() if meter.prepaid is None else ONE_CALL
             tracker.end(step, call, status, charge, reply, **reported)
 
         try:
             value = await self._call(meter, self.runtime.effects[name], arguments)
-            if meter.cut_off and name != "run":
+            if meter.fault and meter.fault.cut_at is not None and name != "run":
                 raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
             reply = dump_reply(name, value)
             if name not in SOLVER_ROLES:
@@ -182,9 +208,10 @@ class Gateway:
             else:
                 end("waived" if meter.prepaid is None else "lost", str(error))
             raise
-        if isinstance(value, Output) and value.usage and not meter.has_metered(value.usage):
+        reported = value.usage if isinstance(value, Output) else None
+        given: Mapping[str, Any] = meter.subtract_metered(reported or {})
+        if given:
             # The usage goes on the function's own row, so a replay cannot count it twice.
-            given: Mapping[str, Any] = value.usage
             usage = ReplyUsage(given.get("tokens"), 0, given.get("cost"))
             end("reported", redact(reply), usage=usage, calls=given.get("calls", 1))
             extra = given.get("calls", 1) - 1, usage.tokens or 0, usage.cost or 0
@@ -205,7 +232,7 @@ class Gateway:
             try:
                 with self.fallback.track(meter, arguments):
                     for _ in range(WORKER_ATTEMPTS):
-                        value, error = await self._attempt(meter.step.sealed, function, arguments)
+                        value, error = await self._attempt(meter, function, arguments)
                         if not isinstance(error, WorkerLost):
                             break
                         meter.rewind()
@@ -214,29 +241,38 @@ class Gateway:
             finally:
                 current_meter.reset(token)
                 meter.open = False
+        if meter.purpose in SOLVER_ROLES:
+            if meter.has_reply and (calls := solver_calls.get()) is not None:
+                calls.append(meter)
+        elif meter.has_paid and function is not probe:
+            is_short = meter.purpose in _SHORT_REPLY_ROLES and meter.fault and meter.fault.has_text
+            self.setup.check_call(meter.purpose, meter.fault, bool(is_short and not error))
         self._raise_on_failure(meter, error)
         return value
 
     async def _attempt(
-        self, sealed: bool, function: Callable[..., Any], arguments: tuple[Any, ...]
+        self, meter: CallMeter, function: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> tuple[Any, Exception | None]:
         """Return the function's value, or its error as `classify_error` sorts it."""
-        timeout = self._budget.limits.call_timeout
-        limit = min(timeout, self._budget.seconds_left(sealed))
+        timeout, sealed = self._budget.limits.call_timeout, meter.step.sealed
+        left = self._budget.seconds_left(sealed)
         try:
-            async with asyncio.timeout(limit) as clock:
+            async with asyncio.timeout(left) as deadline, asyncio.timeout(timeout) as clock:
                 if function is self._local_reward:
                     return await call_locally(function, *arguments), None
-                return await self.runtime.executor.call("rollouts", function, *arguments), None
+                with nullcontext() if timeout else _expire_when_idle(clock, meter):
+                    return await self.runtime.executor.call("rollouts", function, *arguments), None
         except (WorkerLost, OverBudget) as error:
             return None, error
         except Exception as error:
-            if not clock.expired():
-                failure = classify_error(error)
-            elif limit < timeout:
+            failure: Exception
+            if deadline.expired():
                 failure = self._budget.refuse("max_seconds", sealed)
-            else:
+            elif clock.expired():
+                limit = timeout or IDLE_TIMEOUT
                 failure = CallLost(f"no answer within call_timeout, {limit:g} s", timed_out=True)
+            else:
+                failure = classify_error(error)
             failure.__cause__ = drop_if_secret(error.__cause__ if failure is error else error)
             return None, failure
 
@@ -285,6 +321,29 @@ class CircuitBreaker:
         tried = self._failures[name]
         if name not in self._worked and tried >= self._max_initial_failures:
             raise RunStopped(f"All {tried} calls of `{name}` have failed. The last: {error}")
+
+
+@contextmanager
+def _expire_when_idle(clock: asyncio.Timeout, meter: CallMeter) -> Iterator[None]:
+    """Expire `clock` once the call has had no request in progress for `IDLE_TIMEOUT`.
+
+    A reply may stream for longer than that, and its model has a timeout of its own.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        if (left := IDLE_TIMEOUT - meter.idle_seconds()) > 0:
+            timer = loop.call_later(left, check)
+        else:
+            clock.reschedule(loop.time())
+
+    timer = loop.call_later(IDLE_TIMEOUT, check)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 async def _retry_on_lost_worker(work: Callable[[], Awaitable[Any]]) -> Any:

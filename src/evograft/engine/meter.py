@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, takewhile
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -25,9 +26,12 @@ from evograft.core.secrets import redact
 from evograft.core.serialization import dumps, loads
 from evograft.core.task import Task
 from evograft.core.text import one_line
-from evograft.engine.budget import MARGIN, Budget, OverBudget
-from evograft.engine.resume import model_label, refuse_another_model
+from evograft.engine.allowance import MARGIN, Allowance, make_allowance
+from evograft.engine.budget import Budget, OverBudget
+from evograft.engine.resume import format_1_label, model_label, refuse_another_model
+from evograft.engine.setup_check import ReplyFault, find_fault
 from evograft.models.base import join_messages
+from evograft.models.reply_limit import reached_limit, read_limit_refusal
 from evograft.storage.calls import (
     BILLED,
     NO_STEP,
@@ -41,10 +45,12 @@ from evograft.storage.calls import (
 from evograft.storage.journal import Journal
 
 _SCORING_ROLES = ("run", "reward", "solver", "router")  # a score depends on their models
+_UNANSWERED = ("lost", "refused", "aborted")
 _NO_USAGE = ReplyUsage()
 ONE_CALL = Spend(calls=1)
 THREADS = "threads"  # the purpose of a request that any of several functions may have made
 MAX_NOTICES, NOTICE_CHARS = 50, 600
+MAX_REQUEST_SECONDS = 3 * 3600  # for a model that has no timeout of its own
 
 
 class RunAborted(EvograftError):
@@ -56,12 +62,14 @@ class StepUsage:
     """What one step has spent, and the recorded calls that it replays after a resume.
 
     `inherited` lists the recorded calls that an earlier release made, perhaps with other wording.
+    `answers` holds the fault, if any, of each answer that a model gave, and whether it was scored.
     """
 
     number: int
     sealed: bool
     recorded: dict[str, list[RecordedCall]] = field(default_factory=dict)
     inherited: list[InheritedCall] = field(default_factory=list)
+    answers: list[tuple[ReplyFault | None, bool]] = field(init=False, default_factory=list)
     used: Spend = field(init=False, default=Spend())
     answered: Spend = field(init=False, default=Spend())  # without lost attempts or caching
 
@@ -69,6 +77,16 @@ class StepUsage:
         for recorded in chain.from_iterable(self.recorded.values()):
             self.used = self.used.plus(recorded.spend)
             self.answered = self.answered.plus(recorded.spend).plus(Spend(cost=recorded.saved))
+
+    def has_recorded(self, endpoint: Endpoint, request: Request, key: str) -> bool:
+        return bool(self.recorded.get(self.find_key(endpoint, request, key)))
+
+    def find_key(self, endpoint: Endpoint, request: Request, key: str) -> str:
+        """Return the key under which a request's reply would have been recorded."""
+        if not self.recorded:
+            return key
+        old = self.recorded.get(old_key := request_key(endpoint.name, request))
+        return old_key if old and old[0].is_format_1 else key
 
     def replay(self, request: str, purpose: str, function: str = "") -> RecordedCall | None:
         """Return the recorded reply to this request, if there is one.
@@ -100,6 +118,7 @@ class UsageTracker:
         self._models: dict[str, list[str]] = journal.fact("models") or {}
         self._resumed = {purpose for purpose in _SCORING_ROLES if self._models.get(purpose)}
         self._seen: set[str] = set()
+        self._added: dict[str, str] = {}  # the names of the models first used now, by their labels
         self.notices: list[str] = journal.fact("notices") or []
         self._lock = threading.Lock()
 
@@ -115,13 +134,16 @@ class UsageTracker:
                 self.notices.append(notice)
                 self._journal.set_facts(notices=self.notices)
 
-    def begin(self, step: StepUsage, request: str, name: str, worst: Spend) -> int:
-        """Charge a call's worst case and log it, before it is made. Returns the call's id."""
+    def begin(
+        self, step: StepUsage, request: str, name: str, worst: Spend,
+        allowance: Allowance | None = None,
+    ) -> int:  # fmt: skip
+        """Charge `worst` and the allowance's hold, and log the call. Returns the call's id."""
         if step.sealed and not self._in_final_eval:
             self._release_holds()
             self._in_final_eval = True
         if self.fault is None:
-            self.budget.charge(worst, step.sealed, name)
+            worst = self.budget.charge(worst, step.sealed, name, allowance)
         if self.fault is not None:  # checked again, because `charge` can block
             raise RunAborted("The run has stopped.")
         call = self.calls.begin(step.number, request, name, worst, self.budget.seconds)
@@ -167,7 +189,7 @@ class UsageTracker:
         with self._lock:
             step.used = step.used.plus(used)
             uncached = used.plus(Spend(cost=usage.saved))
-            step.answered = step.answered.plus(uncached, status not in ("lost", "refused"))
+            step.answered = step.answered.plus(uncached, status not in _UNANSWERED)
         if status in BILLED:
             self._spend_file.write(self.budget.charged)
 
@@ -190,14 +212,29 @@ class UsageTracker:
         model = model_label(endpoint)
         with self._lock:
             known = self._models.setdefault(purpose, [])
+            if (old := format_1_label(endpoint)) in known:
+                known[known.index(old)] = model
+                self._journal.set_facts(models=self._models)
             if model not in known:
                 if purpose in self._resumed:
                     if purpose not in self._seen:
                         refuse_another_model(self._models, purpose, endpoint)
                     self._journal.set_facts(added_model=model)
                 known.append(model)
+                self._added[model] = endpoint.name
                 self._journal.set_facts(models=self._models)
             self._seen.add(purpose)
+
+    def forget_unanswered_models(self) -> None:
+        """Let a resume replace a model that never answered, as one with a wrong name does not."""
+        with self._lock:
+            for label, name in self._added.items():
+                if not self.calls.has_answered(name):
+                    self._models = {
+                        purpose: [each for each in known if each != label]
+                        for purpose, known in self._models.items()
+                    }
+            self._journal.set_facts(models=self._models)
 
     def is_metered(self, purpose: str) -> bool:
         return bool(self._models.get(purpose) or self._models.get(THREADS))
@@ -222,8 +259,25 @@ _UNKNOWN_USAGE_FIX = (
 )
 
 
-def request_key(endpoint: Endpoint, request: Request) -> str:
-    return digest([endpoint.name, dumps(request)])
+def request_key(model: str, request: Request) -> str:
+    """Identify a request without the limits that its model or a budget chose, which may change."""
+    if request.min_tokens or request.max_cost:
+        asked = None if request.min_tokens else request.max_tokens
+        request = replace(request, max_tokens=asked, min_tokens=0, max_cost=None)
+    return digest([model, dumps(request)])
+
+
+def _is_outdated(request: Request, reply: Reply) -> bool:
+    """Return whether an earlier reply was cut off by a lower limit than the request now has."""
+    is_cut = bool(request.min_tokens) and reply.finish_reason == "length"
+    return is_cut and not reached_limit(reply, request.max_tokens or 0)
+
+
+def _refuses_limit(request: Request, error: BaseException) -> bool:
+    """Return whether the server refused a limit that the model will now lower."""
+    if not (request.min_tokens and isinstance(error, ProviderError)):
+        return False
+    return read_limit_refusal(error, request.max_tokens or 0) is not None
 
 
 class CallMeter:
@@ -246,7 +300,9 @@ class CallMeter:
         self.requests = 0
         self._metered = Spend()  # the tokens and cost of those requests
         self.open = True
-        self.cut_off = False
+        self.fault: ReplyFault | None = None  # of the replies so far
+        self.has_reply = self.has_paid = False  # a reply that was replayed is not paid for again
+        self._in_progress, self._active_at = 0, time.monotonic()
         self.had_failure = False  # a request failed, even if the function caught the error
         self._errors: dict[tuple[int, str], Exception] = {}  # of requests with no answer yet
         self._replies: list[tuple[str, Reply]] = []
@@ -259,8 +315,27 @@ class CallMeter:
             for key, reply in self._replies:
                 self._repeatable.setdefault(key, []).append(reply)
             self._errors.clear()
-            self.had_failure = self.cut_off = False
-            self.suspected_error = None
+            self.had_failure = self.has_reply = False
+            self.suspected_error = self.fault = None
+
+    @contextmanager
+    def requesting(self) -> Iterator[None]:
+        """Stop `idle_seconds` while a request waits for the budget or for its reply."""
+        with self._lock:
+            self._in_progress, self._active_at = self._in_progress + 1, time.monotonic()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._in_progress, self._active_at = self._in_progress - 1, time.monotonic()
+
+    def idle_seconds(self) -> float:
+        allowed = MAX_REQUEST_SECONDS if self._in_progress else 0
+        return max(0, time.monotonic() - self._active_at - allowed)
+
+    def observe(self, model: str, reply: Reply, by_budget: bool = False) -> None:
+        is_first, self.has_reply = not self.has_reply, True
+        self.fault = find_fault(model, reply, self.fault, is_first=is_first, by_budget=by_budget)
 
     @property
     def error(self) -> Exception | None:
@@ -268,12 +343,14 @@ class CallMeter:
         found = [*self._errors.values()]
         return max(found, key=lambda each: isinstance(each, OverBudget), default=None)
 
-    def has_metered(self, reported: Mapping[str, float]) -> bool:
-        """Return whether a function reports only the requests that this meter has counted."""
-        if "tokens" in reported:
-            return bool(self.requests) and reported["tokens"] == self._metered.tokens
-        cost = reported.get("cost", math.nan)
-        return bool(self.requests) and math.isclose(cost, self._metered.cost)
+    def subtract_metered(self, reported: Mapping[str, float]) -> Mapping[str, float]:
+        """Return a function's usage, less the requests counted here if it repeats their total."""
+        unit = "tokens" if "tokens" in reported else "cost"
+        metered = getattr(self._metered, unit)
+        if not (metered and math.isclose(reported.get(unit, 0), metered)):
+            return reported
+        calls = reported.get("calls", 1) - self.requests
+        return {"calls": calls, "tokens": 0, "cost": 0} if calls > 0 else {}
 
     def suspect(self, error: Exception, counts: bool) -> None:
         """Note a failed request that this call may have made. One call `counts` it as its own."""
@@ -302,17 +379,23 @@ class CallMeter:
 
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
         had_failed, self.had_failure = self.had_failure and not retry, True
-        key = request_key(endpoint, request)
+        key = request_key(model_label(endpoint), request)
         self._errors.pop((id(endpoint), key), None)
         try:
             if not self.open:
                 raise RunAborted("The run has given up on this call.")
             with self._lock:
-                reply = paid.pop(0) if (paid := self._repeatable.get(key)) else None
-            if reply is None:
+                paid = self._repeatable.get(key, [])
+                while paid and _is_outdated(request, paid[0]):
+                    del paid[0]
+                reply = paid.pop(0) if paid else None
+            if reply is not None:
+                self.observe(endpoint.name, reply)
+            else:
                 if (prepaid := self.count_request()) is not None:
                     self._tracker.waive(prepaid)
-                reply = self.attempt(endpoint, request, key, retry, self.purpose)
+                with self.requesting():
+                    reply = self.attempt(endpoint, request, key, retry, self.purpose)
                 self._replies.append((key, reply))
         except OverBudget as refusal:
             self._errors[id(endpoint), key] = refusal
@@ -322,26 +405,36 @@ class CallMeter:
                 self._errors[id(endpoint), key] = error
             raise
         self.had_failure = had_failed
-        self.cut_off = reply.finish_reason == "length"
         return reply
 
     def attempt(
-        self, endpoint: Endpoint, request: Request, key: str, retry: bool, purpose: str
-    ) -> Reply:
-        """Replay the request or pay for it. An error that every request would get stops the run."""
-        with self._lock:
-            recorded = self.step.replay(key, self.purpose)
+        self, endpoint: Endpoint, request: Request, key: str, retry: bool, purpose: str,
+        is_own: bool = True,
+    ) -> Reply:  # fmt: skip
+        """Replay the request or pay for it. An error that every request would get stops the run.
+
+        A reply that the budget's own limit cut off is asked for again with a higher one. `is_own`
+        is false for a request that another call may have made.
+        """
+        tracker, name = self._tracker, endpoint.name
         try:
-            if recorded:
-                reply = loads(Reply, recorded.reply)
+            if reply := self._replay(endpoint, request, key):
+                if is_own:
+                    self.observe(name, reply)
             else:
-                self._tracker.check_model(purpose, endpoint)
-                reply = self._send_paid(endpoint, request, key, retry)
+                tracker.check_model(purpose, endpoint)
+                is_capped = tracker.budget.caps_usage
+                allowance = make_allowance(endpoint, request, purpose, caps_usage=is_capped)
+                while reply is None or allowance.was_cut:
+                    reply = self._send_paid(endpoint, allowance, key, retry and reply is None)
+                    if is_own:
+                        self.has_paid = True
+                        self.observe(name, reply, allowance.was_cut)
         except (InputError, RunStopped) as fault:
             self._tracker.abort(fault)
             raise
         except ProviderError as error:
-            if error.kind == "fatal":
+            if error.kind == "fatal" and not _refuses_limit(request, error):
                 self._tracker.abort(RunStopped(str(error)))
             raise
         for notice in reply.notices:
@@ -351,21 +444,34 @@ class CallMeter:
             self._metered = self._metered.plus(used)
         return reply
 
-    def _send_paid(self, endpoint: Endpoint, request: Request, key: str, retry: bool) -> Reply:
+    def _replay(self, endpoint: Endpoint, request: Request, key: str) -> Reply | None:
+        with self._lock:
+            key = self.step.find_key(endpoint, request, key)
+            while recorded := self.step.replay(key, self.purpose):
+                if not _is_outdated(request, reply := loads(Reply, recorded.reply)):
+                    return reply
+        return None
+
+    def _send_paid(self, endpoint: Endpoint, allowance: Allowance, key: str, retry: bool) -> Reply:
         tracker, step, name = self._tracker, self.step, endpoint.name
-        bound = endpoint.worst_case(request)
-        tracker.require_known(bound.tokens, bound.cost, name)
-        worst = Spend(int(not retry), bound.tokens or 0, bound.cost or 0)
-        with tracker.budget.await_first_bill(name, worst):
-            call = tracker.begin(step, key, name, worst)
+        tracker.require_known(allowance.bound.tokens, allowance.bound.cost, name)
+        calls = Spend(calls=int(not retry))
+        with tracker.budget.await_first_bill(name, allowance):
+            call = tracker.begin(step, key, name, calls, allowance)
+            worst = calls.plus(allowance.hold)
             try:
-                reply = endpoint.send(request)
+                reply = endpoint.send(allowance.request)
             except BaseException as error:
-                free = isinstance(error, ProviderError) and not error.maybe_billed
-                status: CallStatus = "refused" if free else "lost"
-                tracker.end(step, call, status, worst, str(error), model=name)
+                status: CallStatus = "lost"
+                usage = error.usage if isinstance(error, ProviderError) else None
+                if usage and usage.cost is not None:
+                    status = "aborted"
+                    tracker.budget.record_bill(name, allowance, Reply("", usage=usage))
+                elif isinstance(error, ProviderError) and not error.maybe_billed:
+                    status = "waived" if _refuses_limit(allowance.request, error) else "refused"
+                tracker.end(step, call, status, worst, str(error), usage or _NO_USAGE, name)
                 raise
-            tracker.budget.record_bill(name, bound, reply.usage)
+            tracker.budget.record_bill(name, allowance, reply)
             tracker.end(step, call, "answered", worst, dumps(reply), reply.usage, name)
         tracker.require_known(reply.usage.tokens, reply.usage.cost, name)
         return reply
@@ -442,11 +548,11 @@ class FallbackMeter:
     def send(
         self, endpoint: Endpoint, request: Request, *, retry: bool, shared: bool = False
     ) -> Reply:
-        key = request_key(endpoint, request)
+        key = request_key(model_label(endpoint), request)
         with self._lock:
             purposes = {each.purpose for each in self._open}
             suspects = self._find_suspects(request)
-            paid = (each for each in self._open if each.step.recorded.get(key))
+            paid = (each for each in self._open if each.step.has_recorded(endpoint, request, key))
             meter = next(paid, None) or min(
                 suspects, key=lambda each: (each.prepaid is None, each.requests), default=None
             )
@@ -460,10 +566,11 @@ class FallbackMeter:
         purpose = meter.purpose if len(purposes) == 1 and not shared else THREADS
         if shared:
             self._tracker.record_sharing()
-        reply = meter.attempt(endpoint, request, key, retry, purpose)
-        if suspects == [meter] and not shared:
-            meter.cut_off = reply.finish_reason == "length"
-        return reply
+        with ExitStack() as waiting:
+            for each in suspects:
+                waiting.enter_context(each.requesting())
+            is_own = suspects == [meter] and not shared
+            return meter.attempt(endpoint, request, key, retry, purpose, is_own)
 
     def gave_up(self, request: Request, error: Exception) -> None:
         """Mark the calls that may have made a failed request, so that none of them is scored.

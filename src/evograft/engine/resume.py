@@ -19,7 +19,7 @@ from typing import Any
 from evograft.core import VERSION
 from evograft.core.artifact import Artifact, digest
 from evograft.core.errors import InputError
-from evograft.core.metering import Endpoint
+from evograft.core.metering import SCORE_SETTINGS, Endpoint
 from evograft.core.protocols import RecoverableSearch, Search
 from evograft.core.secrets import redact
 from evograft.core.serialization import dumps, from_json_data
@@ -38,7 +38,7 @@ from evograft.core.threads import run_in_thread
 from evograft.engine.budget import Budget
 from evograft.storage.calls import CallLog
 from evograft.storage.folder import RunFolder, read_fact
-from evograft.storage.journal import AskOrTell, HistoryEntry, Journal
+from evograft.storage.journal import UNRECORDED, AskOrTell, HistoryEntry, Journal
 
 START_IS_FOLDER = "a folder as the start"  # a key of the identity
 _FIX = "Put it back to resume, or start a new run folder."
@@ -90,18 +90,24 @@ def record_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[s
     return changed
 
 
-def model_label(endpoint: Endpoint) -> str:
+def model_label(endpoint: Endpoint, settings: Sequence[str] = SCORE_SETTINGS) -> str:
+    """Return a model's name with the settings that its replies depend on."""
     suffix = "" if endpoint.temperature is None else f" at temperature {endpoint.temperature:g}"
-    for setting in ("reasoning_effort", "response_format"):
+    for setting in settings:
         if value := getattr(endpoint, setting, None):
             shown = value if isinstance(value, str) else digest(dumps(value))
             suffix += f" with {setting} {shown}"
     return endpoint.name + suffix
 
 
+def format_1_label(endpoint: Endpoint) -> str:
+    return model_label(endpoint, ()) + UNRECORDED
+
+
 def refuse_another_model(used: Mapping[str, list[str]], purpose: str, endpoint: Endpoint) -> None:
     """Raise `InputError` if a resume swaps a model, since its scores say nothing of another."""
-    if (known := used.get(purpose)) and (model := model_label(endpoint)) not in known:
+    known, model = used.get(purpose), model_label(endpoint)
+    if known and model not in known and format_1_label(endpoint) not in known:
         raise InputError(
             f"This run's `{purpose}` used the model {known[0]}, and now uses {model}. "
             "Go back to that model, or start a new run folder."

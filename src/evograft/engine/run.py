@@ -10,22 +10,38 @@ from pathlib import Path
 from typing import Any, Literal
 
 from evograft.core.artifact import Artifact
-from evograft.core.errors import EvograftError, InitialProgramError, InputError
+from evograft.core.chat import Request
+from evograft.core.errors import EvograftError, InitialProgramError, InputError, RunStopped
 from evograft.core.metering import Endpoint, current_meter, register_fallback_meter
 from evograft.core.prompts import PromptLayout
 from evograft.core.protocols import Need, Operator, PoolName
 from evograft.core.serialization import from_json_data
 from evograft.core.settings import same_settings
-from evograft.core.steps import EVALUATE, Decision, Note, RunLimits
+from evograft.core.steps import EVALUATE, EXAMPLE, Decision, Note, RunLimits
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
-from evograft.engine.budget import CAPS, COST, TOKENS, Budget, UsageForecast
+from evograft.engine.budget import (
+    CAPS,
+    COST,
+    SECONDS,
+    TOKENS,
+    Budget,
+    OverBudget,
+    UsageForecast,
+    format_amount,
+)
 from evograft.engine.final_eval import SEALED, FinalEval
 from evograft.engine.gateway import Gateway, Runtime, describe_error
 from evograft.engine.grouping import count_quoted_rows
 from evograft.engine.meter import UsageTracker
 from evograft.engine.plan import CostModel
-from evograft.engine.result import Result, read_result, tag_with_row
+from evograft.engine.result import (
+    Result,
+    count_outcomes,
+    format_outcomes,
+    read_result,
+    tag_with_row,
+)
 from evograft.engine.resume import (
     SearchRecorder,
     check_identity,
@@ -33,6 +49,7 @@ from evograft.engine.resume import (
     refuse_another_model,
 )
 from evograft.engine.scheduler import Scheduler
+from evograft.engine.setup_check import PROBE, SetupCheck, is_remote, list_probes
 from evograft.engine.split import TaskSplit
 from evograft.storage.calls import SPEND, CallLog, SpendFile, Usage, repair_calls
 from evograft.storage.folder import RunFolder, open_for_writing, write_atomically
@@ -41,6 +58,7 @@ from evograft.storage.journal import Journal
 _EXTENDING_LIMITS = (*CAPS, "rounds", "iterations", "patience", "target_reward")
 _SETTINGS = "method's settings"
 _NOTABLE_HOLD = 0.1  # share of a cap above which one request's hold gets a note
+_UNUSABLE = {"cut_off", "refused", "unreadable", "text_not_found", "ambiguous", "failed"}
 
 
 @dataclass(frozen=True)
@@ -201,8 +219,10 @@ class _RunSession:
             slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
         )
         self._tracker = UsageTracker(journal, calls, self._budget, spend_file)
-        self._gateway = Gateway(run.runtime, self._tracker)
-        self._notices_shown = len(self._tracker.notices)
+        runtime, solver = run.runtime, run.models.get("run")
+        self._setup = SetupCheck(forecast.answers, solver, runtime.reward, bool(runtime.trainer))
+        self._gateway = Gateway(runtime, self._tracker, self._setup)
+        self._notices_shown, self._has_proposed = len(self._tracker.notices), False
         self._scheduler = Scheduler(
             self._recorder, self._gateway, run.operators, run.split, run.seed, run.lockstep
         )
@@ -222,6 +242,7 @@ class _RunSession:
                 self._update_memory([entry.decision for entry in journal.history()])
             self._emit("started", message=opening)
             with register_fallback_meter(self._gateway.fallback):
+                await self._probe_models()
                 reason = await self._scheduler.run(self._report)
             self._recorder.close()
             if self._calls.calls or not (refusal := self._budget.refusal):
@@ -238,12 +259,47 @@ class _RunSession:
         journal.set_facts(fault=advice, state=None, pace=None, closed=True)  # a retry starts anew
         raise InputError(advice)
 
+    async def _probe_models(self) -> None:
+        """Find a missing price, or a wrong name, key or address, before any rollout is paid for."""
+        run = self._run
+        models, first = {**run.runtime.models, **run.models}, run.models.get("run")
+        for model in filter(is_remote, models.values()):
+            bound = model.worst_case(Request(PROBE))
+            self._tracker.require_known(bound.tokens, bound.cost, model.name)
+        probes = list_probes(models, first, self._calls.has_answered)
+        if (
+            EVALUATE not in run.runtime.effects
+            or len(list_probes(models, None, lambda _: False)) > 1
+        ):
+            for role, model in probes.items():  # a program's only model gets its first request
+                await self._gateway.probe(role, model)
+
+    def _check_first_proposal(self) -> None:
+        """Stop before the final evaluation if a cap on tokens or cost has bought no proposal."""
+        run, budget, rewards = self._run, self._budget, self._scheduler.rewards
+        if self._has_proposed or run.search.stop_reason != "budget" or not self._calls.calls:
+            return
+        is_solved = min(rewards, default=0) == 1 and not budget.refusal
+        if is_solved or not run.cost_model.searches or budget.forecast.overbilled:
+            return  # the notes explain a server that bills past its limit
+        if (cap := budget.tightest_cap()) in CAPS[TOKENS:SECONDS]:
+            self._setup.check_solver(is_over=True)
+            history = (entry.decision for entry in self._journal.history())
+            self._has_proposed = bool(count_outcomes(history).keys() - {"budget"})
+            if not self._has_proposed:
+                hold = budget.forecast.largest_hold[CAPS.index(cap)]
+                advice = (budget.refusal or OverBudget(cap, hold)).advice(run.limits)
+                calls = format_count(self._calls.calls, "call")
+                raise RunStopped(f"The budget ended after {calls}, with no proposal. {advice}")
+
     def _save_fault(self, fault: str | None) -> None:
         """Save the fault in both places, since the journal may be what cannot be written."""
         with suppress(EvograftError):
             self._spend_file.write_fault(fault or "")
         with suppress(EvograftError):
             self._journal.set_facts(fault=fault, closed=True)
+            if isinstance(self._tracker.fault, RunStopped):
+                self._tracker.forget_unanswered_models()
             self._recorder.close()
 
     def _opening_message(self) -> str:
@@ -295,10 +351,24 @@ class _RunSession:
         if limits.max_tokens is not None and (over := (usage.tokens or 0) - limits.max_tokens) > 0:
             yield f"The run used {usage.tokens:,} tokens, which is {over:,} over max_tokens."
         for model, bill in overbilled.items():
+            cost = f" and ${bill.cost:,.4f}" if bill.cost else ""
             yield (
-                f"The server of {model} billed past the limit that it was sent, with up to "
-                f"{bill.tokens:,.0f} tokens for one request. If those are reasoning tokens, lower "
-                "the model's reasoning effort, or use a server that counts them in max_tokens."
+                f"{model} billed past the limit that it was sent, with up to {bill.tokens:,.0f} "
+                f"tokens{cost} for one call. If those are reasoning tokens, lower the model's "
+                "reasoning effort, or use a server that counts them in max_tokens."
+            )
+        yield from self._setup.notes()
+        written = (each.decision for each in journal.history() if each.decision.author != EXAMPLE)
+        if (outcomes := count_outcomes(written)).keys() - {"budget", "lost"} <= _UNUSABLE and (
+            outcomes.keys() & _UNUSABLE
+        ):
+            yield (
+                f"No proposal that was paid for could be used: {format_outcomes(outcomes)}. "
+                + (
+                    "Raise the max_tokens of the model that writes them, or leave it unset."
+                    if "cut_off" in outcomes
+                    else "`evograft log --all` gives each cause. Try a stronger reflector."
+                )
             )
         yield from self._tracker.notices
         yield from journal.fact("losses") or ()
@@ -326,7 +396,13 @@ class _RunSession:
         if usage.tokens is not None and (tokens := round(charged.tokens) - usage.tokens) > 0:
             held = 0 if usage.cost is None else charged.cost - usage.cost
             cost = f" and ${held:,.4f}" if held > 0 else ""
-            yield f"If the unanswered attempts were billed, they add up to {tokens:,} tokens{cost}."
+            counted = f" That much of {reason} was kept for them." * (
+                reason in CAPS[TOKENS:SECONDS]
+            )
+            yield (
+                f"If the unanswered attempts were billed, they add up to {tokens:,} tokens{cost}."
+                + counted
+            )
         if usage.unmetered and usage.tokens is not None:
             unmetered = format_count(usage.unmetered, "call")
             yield f"Tokens and cost leave out {unmetered} that used no evograft model."
@@ -334,8 +410,8 @@ class _RunSession:
             hold = budget.forecast.largest_hold[CAPS.index(reason)]
             if hold > _NOTABLE_HOLD * getattr(limits, reason):
                 yield (
-                    f"Part of {reason} could not be spent: one request may use up to {hold:.6g}, "
-                    "which has to be free before it is sent."
+                    f"Part of {reason} could not be spent: one request may use up to "
+                    f"{format_amount(reason, hold)}, which has to be free before it is sent."
                 )
 
     def _usage(self) -> Usage:
@@ -355,6 +431,7 @@ class _RunSession:
         for decision in decisions:
             self._emit("decision", decision=tag_with_row(decision, self._rows["unsealed"]))
         self._emit("progress")
+        self._check_first_proposal()
 
     def _emit(self, kind: Any, **details: Any) -> None:
         if self._run.on_event is not None:

@@ -72,6 +72,7 @@ class Scheduler:
                 for number, step in steps:
                     self._start(number, step)
                 report(decisions)
+                self._gateway.setup.check_solver(is_over=bool(done) and not self._running)
                 if done and not self._running:
                     return done.reason
                 ended = await self._collect()
@@ -93,6 +94,8 @@ class Scheduler:
         outcome = ended.outcome
         outcome = replace(outcome, price=self._budget.price(ended.usage.answered, outcome))
         self._budget.record_step(ended.usage.used, outcome, seconds)
+        for answer in ended.usage.answers:
+            self._gateway.setup.record_answer(*answer)
         if not ended.usage.sealed:
             self.rewards.extend(
                 r.reward for r in outcome.rollouts if r.score or r.status == "failed"

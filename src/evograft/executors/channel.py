@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
+from evograft.core.chat import ReplyUsage
 from evograft.core.errors import EvograftError, InputError, WorkerLost
 from evograft.core.paths import FileDependency
 from evograft.core.retries import STATUS_ATTRIBUTES
@@ -27,7 +28,7 @@ from evograft.core.threads import run_in_thread
 
 MAX_PAYLOAD_BYTES = 2_000_000_000
 MAX_CAUSES = 8  # a chain of causes may be a cycle
-_PLAIN_TYPES = str, int, float, bool, type(None)
+_PLAIN_TYPES = str, int, float, bool, type(None), ReplyUsage
 
 ChannelMessage = tuple[str, int, bytes]
 """A method's name, `_RESULT` or `_ERROR`; the id of the call; and a pickle."""

@@ -287,15 +287,19 @@ class _RemoteModelProxy(threading.local):
     request_id: int
     name: str
     temperature: float | None
+    max_tokens: int | None  # of the request, whose worst case is `bound`
     bound: ReplyUsage
 
     def send(self, request: Request) -> Reply:
         if self.channel.close_reason:
             raise ProviderError(f"Its worker was lost. {self.channel.close_reason}")
-        return self.channel.call("send", self.request_id).result()  # type: ignore[no-any-return]
+        limits = request.max_tokens, request.max_cost
+        return self.channel.call("send", self.request_id, *limits).result()  # type: ignore[no-any-return]
 
     def worst_case(self, request: Request) -> ReplyUsage:
-        return self.bound
+        if request.max_tokens == self.max_tokens:
+            return self.bound
+        return self.channel.call("worst_case", self.request_id, request.max_tokens).result()  # type: ignore[no-any-return]
 
 
 class _DriverService:
@@ -317,9 +321,10 @@ class _DriverService:
             call = unattributed if call_id is None else self.calls.get(call_id)
             if self.channel.close_reason or call is None:
                 raise RunStopped("The run has given up on this call.")
-            model = call.models.setdefault(description[:2], _RemoteModelProxy())
+            identity, attributes, bound = description
+            model = call.models.setdefault((identity, attributes["name"]), _RemoteModelProxy())
             model.channel, model.request_id = self.channel, request_id
-            _, model.name, model.temperature, model.bound = description
+            vars(model).update(attributes, max_tokens=request.max_tokens, bound=bound)
             return call.meter.send(model, request, retry=retry)
         except Exception as error:
             if call_id is None and self.fallback and not isinstance(error, ProviderError):

@@ -9,15 +9,20 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from evograft.core.chat import Reply, Request, current_sampling_params
+from evograft.core.chat import Reply, ReplyUsage, Request, current_sampling_params
 from evograft.core.errors import InputError, ProviderError
-from evograft.core.metering import Endpoint, current_meter, register_fallback_meter
+from evograft.core.metering import (
+    Endpoint,
+    current_meter,
+    describe_endpoint,
+    register_fallback_meter,
+)
 from evograft.core.secrets import add_known_secrets, redact, remember_env_secrets
 from evograft.core.threads import run_in_thread
 from evograft.executors.channel import Channel, PayloadSerializer, PickledPayload, SerializedError
@@ -98,11 +103,16 @@ class RemoteWorker:
         if running := self._running.get(call_id):
             running.cancel()
 
-    def send(self, request_id: int) -> Reply:
-        """Send a model request that the driver's meter has approved."""
+    def worst_case(self, request_id: int, max_tokens: int | None) -> ReplyUsage:
+        pending = self._pending[request_id]
+        return pending.endpoint.worst_case(replace(pending.request, max_tokens=max_tokens))
+
+    def send(self, request_id: int, max_tokens: int | None, max_cost: float | None) -> Reply:
+        """Send a model request that the driver's meter has approved, with the limits it set."""
         pending = self._pending[request_id]
         try:
-            return pending.endpoint.send(pending.request)
+            request = replace(pending.request, max_tokens=max_tokens, max_cost=max_cost)
+            return pending.endpoint.send(request)
         except Exception as error:
             pending.error = error
             raise
@@ -166,7 +176,7 @@ class _RemoteMeter:
     def send(
         self, endpoint: Endpoint, request: Request, *, retry: bool, shared: bool = False
     ) -> Reply:
-        model = id(endpoint), endpoint.name, endpoint.temperature, endpoint.worst_case(request)
+        model = id(endpoint), describe_endpoint(endpoint), endpoint.worst_case(request)
         request_id, pending = next(_request_ids), _PendingRequest(endpoint, request)
         self.pending[request_id] = pending
         try:

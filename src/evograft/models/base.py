@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 from evograft.core.attachments import check_content, image_urls, message_text
 from evograft.core.chat import Message, Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import CutOff, InputError, ProviderError
-from evograft.core.metering import current_meter, is_unattributed, select_meter
+from evograft.core.metering import Meter, current_meter, is_unattributed, select_meter
 from evograft.core.parsing import split_reasoning
 from evograft.core.retries import Retries
 from evograft.core.secrets import redact_error
 from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.prices import ListPrice, Price, TokenCounts
+from evograft.models.reply_limit import DEFAULT_MAX_TOKENS, LimitedRequest, ReplyLimit
 
-DEFAULT_MAX_TOKENS = 4096
 MAX_REPLY_BYTES = 16 * 2**20
 
 
@@ -41,13 +43,15 @@ class Model(ABC):
     """Whether `chat` takes `tools`. If not, an agent describes its tools in the prompt."""
     reads_images = False
     """Whether a message may hold `image_url` parts."""
+    is_remote = False
+    """Whether a server answers. A run then checks the name early, and may lower a large limit."""
     _price: Price | ListPrice | None = None
 
     def __init__(
         self,
         name: str,
         *,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
         temperature: float | None = None,
         retries: Retries | None = None,
     ) -> None:
@@ -57,9 +61,19 @@ class Model(ABC):
             raise InputError(f"retries must be like Retries(attempts=3), not {retries!r}.")
         _check_sampling(max_tokens, temperature)
         self.name = name
-        self.max_tokens = max_tokens
+        self._reply_limit = ReplyLimit.create(max_tokens)
         self.temperature = temperature
         self.retries = retries or Retries()
+
+    @property
+    def max_tokens(self) -> int:
+        """The present limit on a reply. If none was given, it adapts to the model's needs."""
+        return self._reply_limit.current
+
+    @max_tokens.setter
+    def max_tokens(self, tokens: int | None) -> None:
+        _check_sampling(tokens, None)
+        self._reply_limit = ReplyLimit.create(tokens)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -91,9 +105,10 @@ class Model(ABC):
         """Return the text of the reply to a chat. Raise `CutOff` if it ended before any answer."""
         reply = self.chat(messages)
         if reply.finish_reason == "length" and not reply.text.strip():
+            tokens = reply.usage.output_tokens or self.max_tokens
             raise CutOff(
-                f"{self.name} reached its limit of {self.max_tokens:,} tokens before it "
-                "answered. Raise the model's max_tokens (--reply-tokens)."
+                f"{self.name} reached its limit of {tokens:,} tokens before it answered. Raise the "
+                "model's max_tokens (--reply-tokens), or lower its reasoning effort."
             )
         return reply.text
 
@@ -107,23 +122,31 @@ class Model(ABC):
     ) -> Reply:
         """Send messages and tools in OpenAI's shape, and retry transient failures.
 
-        `max_tokens` and `temperature` replace the model's own for this request.
+        `max_tokens` and `temperature` replace the model's own for this request. If neither has a
+        `max_tokens`, a reply that is cut off is asked for again with a higher limit.
         """
         request = Request(tuple(messages), tuple(tools), max_tokens, temperature)
         self._check_messages(request.messages)
-        _check_sampling(self._token_limit(request), temperature)
-        failures = 0
+        _check_sampling(max_tokens, temperature)
+        limited, retry = LimitedRequest(self._reply_limit, self._with_own_limit(request)), False
+        errors: list[ProviderError] = []
         with select_meter(self, request) as meter:
             while True:
                 try:
-                    if meter is None:
-                        return self.send(request)
-                    return meter.send(self, request, retry=failures > 0)
+                    reply = self._attempt_with(meter, limited.request, retry)
                 except ProviderError as error:
-                    failures += 1
-                    if error.kind != "transient" or failures >= self.retries.attempts:
-                        raise
-                    time.sleep(self.retries.wait_after(failures, error))
+                    retry = True
+                    if not limited.mend_after(error):
+                        errors.append(error)
+                        if error.is_final or not self.retries.allows(errors):
+                            raise
+                        time.sleep(self.retries.wait_after(len(errors), error))
+                    elif limited.cut_off and limited.is_futile:
+                        return limited.cut_off
+                else:
+                    if not limited.raise_after(reply):
+                        return reply
+                    retry = False  # the reply was paid for, so the next attempt is another call
 
     @abstractmethod
     def send(self, request: Request) -> Reply:
@@ -136,9 +159,26 @@ class Model(ABC):
         """Return the most that one attempt at this request can use. Budgets reserve that much."""
         return ReplyUsage()
 
+    def smallest_hold(self, request: Request) -> ReplyUsage:
+        """Return the worst case of a request once a budget has lowered its limit all it may."""
+        least = self._with_own_limit(request).min_tokens
+        return self.worst_case(replace(request, max_tokens=least or request.max_tokens))
+
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """Return the US dollars that so many tokens cost, or None if the price is unknown."""
         return self._price.cost(TokenCounts(input_tokens, output_tokens)) if self._price else None
+
+    def _with_own_limit(self, request: Request) -> Request:
+        is_flexible = request.max_tokens is None and (self.is_remote or self._reply_limit.adapts)
+        return self._reply_limit.apply(request) if is_flexible else request
+
+    def _attempt_with(self, meter: Meter | None, request: Request, retry: bool) -> Reply:
+        if meter is not None:
+            return meter.send(self, request, retry=retry)
+        reply = self.send(request)
+        for notice in reply.notices:
+            _log_once(notice)
+        return reply
 
     def _token_limit(self, request: Request) -> int:
         return self.max_tokens if request.max_tokens is None else request.max_tokens
@@ -158,8 +198,13 @@ class Model(ABC):
             raise InputError(f"{self.name} cannot take images. Use a model that can.")
 
 
-def _check_sampling(max_tokens: int, temperature: float | None) -> None:
-    if not isinstance(max_tokens, int) or max_tokens < 1:
+@lru_cache(maxsize=256)
+def _log_once(notice: str) -> None:
+    logging.getLogger("evograft").warning("%r", redact_error(notice))
+
+
+def _check_sampling(max_tokens: int | None, temperature: float | None) -> None:
+    if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
         raise InputError(f"max_tokens must be a whole number above 0, not {max_tokens!r}.")
     if temperature is not None and not (
         isinstance(temperature, int | float) and 0 <= temperature < math.inf

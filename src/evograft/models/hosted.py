@@ -33,7 +33,6 @@ from evograft.core.secrets import redact_error, remember_env_secrets
 from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.base import (
-    DEFAULT_MAX_TOKENS,
     Model,
     check_timeout,
     clean_reply,
@@ -114,7 +113,7 @@ class HostedModel(Model):
                 return Reply(request.messages[-1]["content"], usage=self.usage(1, 1))
     """
 
-    calls_tools = False
+    calls_tools, is_remote = False, True
     takes_cache_marks = False
     """Whether `generate` is given text parts with `"cache": True`, in place of plain text."""
 
@@ -128,7 +127,6 @@ class HostedModel(Model):
         price: Price | None = None,
         retries: Retries | None = None,
     ) -> None:
-        max_tokens = DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
         super().__init__(name, max_tokens=max_tokens, temperature=temperature, retries=retries)
         self.timeout = check_timeout(timeout)
         self._price = check_price(price) or ListPrice(name)

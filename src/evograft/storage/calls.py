@@ -10,8 +10,10 @@ as:
 - `evaluated`: an evaluation of a program, which is free;
 - `looked_up`: a search of the run's memory or a read of its advice, which are free too;
 - `refused`: a request that the provider rejected, at no cost;
+- `aborted`: no answer came, but the provider said what the attempt used;
 - `lost`: no answer came, so the worst case stays charged against the caps;
-- `waived`: lost, but not charged: an evaluation, or a function whose request bears the charge.
+- `waived`: neither charged nor replayed: an evaluation that was lost, a function whose request
+  bears the charge, or a request whose limit the server refused.
 
 SQLite silently drops its latest records if its write-ahead log is damaged or missing. The totals
 are therefore also kept in a small spend file, from which a resume charges what the journal lacks.
@@ -38,11 +40,11 @@ from evograft.storage.journal import Journal
 
 CallStatus = Literal[
     "open", "answered", "returned", "unmetered", "evaluated", "looked_up", "failed", "refused",
-    "lost", "waived", "reported",
+    "lost", "waived", "reported", "aborted",
 ]  # fmt: skip
 NO_STEP = 0  # in place of a step, for spend that belongs to none
 QUICK_SECONDS = 5.0  # an attempt that fails so soon was not cut off for the length of its reply
-BILLED = "answered", "reported"  # the rows whose tokens and cost are real, and not a worst case
+BILLED: tuple[CallStatus, ...] = "answered", "reported", "aborted"  # not at their worst case
 _FUNCTION_ENDS = "returned", "unmetered", "reported", "failed"
 _REPLAYABLE = f"status IN {('answered', 'evaluated', 'looked_up', *_FUNCTION_ENDS)}"
 
@@ -66,12 +68,16 @@ class Spend(NamedTuple):
 
 
 class RecordedCall(NamedTuple):
-    """A finished call, whose reply a resume uses in place of making it again."""
+    """A finished call, whose reply a resume uses in place of making it again.
+
+    If it `is_format_1`, its request's digest covers the model's name, but none of its settings.
+    """
 
     status: CallStatus
     reply: str
     spend: Spend
     saved: float = 0.0
+    is_format_1: bool = False
 
 
 class InheritedCall(NamedTuple):
@@ -150,7 +156,7 @@ class CallLog:
 
     def usage(self, seconds: float) -> Usage:
         rows = self._statuses
-        is_known = rows["answered"] or rows["reported"] or not (rows["unmetered"] or rows["lost"])
+        is_known = any(rows[each] for each in BILLED) or not (rows["unmetered"] or rows["lost"])
         return Usage(
             self.calls,
             self.tokens if is_known else None,
@@ -158,7 +164,7 @@ class CallLog:
             round(seconds, 3),
             unmetered=rows["unmetered"],
             failed=rows["failed"],
-            lost=rows["lost"] + rows["refused"],
+            lost=rows["lost"] + rows["refused"] + rows["aborted"],
             evaluations=rows["evaluated"],
             cached_tokens=int(self._cached_tokens),
             saved=self._saved if is_known and self.cost is not None else None,
@@ -196,15 +202,17 @@ class CallLog:
     def finished(self, step: int) -> dict[str, list[RecordedCall]]:
         """Return a step's finished calls by request digest, each list in the order made."""
         found: dict[str, list[RecordedCall]] = {}
-        for request, status, reply, *spend in self._journal.query(
-            f"""SELECT request, status, reply, calls, ifnull(tokens, 0), ifnull(cost, 0) FROM calls
-            WHERE step = ? AND {_REPLAYABLE} ORDER BY id""",
+        last_old = self._journal.fact("format_1_calls") or 0
+        for call, request, status, reply, *spend in self._journal.query(
+            f"""SELECT id, request, status, reply, calls, ifnull(tokens, 0), ifnull(cost, 0)
+            FROM calls WHERE step = ? AND {_REPLAYABLE} ORDER BY id""",
             step,
         ):
             with self._journal.parsing(f"a reply in step {step}"):
                 json.loads(reply)
                 saved = loads(Reply, reply).usage.saved if status == "answered" else 0.0
-            found.setdefault(request, []).append(RecordedCall(status, reply, Spend(*spend), saved))
+            recorded = RecordedCall(status, reply, Spend(*spend), saved, call <= last_old)
+            found.setdefault(request, []).append(recorded)
         return found
 
     def inherited(self, step: int) -> list[InheritedCall]:
@@ -229,10 +237,14 @@ class CallLog:
                 return found[:-1]
             if request not in replied:
                 break
-            if status not in ("lost", "refused"):
+            if status not in ("lost", "refused", "aborted"):
                 found.append(InheritedCall(request, name if functions else ""))
                 free_at = ended
         return found
+
+    def has_answered(self, model: str) -> bool:
+        sql = "SELECT 1 FROM calls WHERE status = 'answered' AND name = ? LIMIT 1"
+        return bool(self._journal.query(sql, model))
 
     def last_failure(self) -> str:
         sql = "SELECT reply FROM calls WHERE status = 'failed' ORDER BY id DESC LIMIT 1"
@@ -395,8 +407,9 @@ def repair_calls(journal: Journal) -> str | None:
     Returns a message for the user if records were lost.
     """
     lost = find_lost_records(journal, CallLog(journal), read_spend(journal.path.parent))
-    journal.execute(
-        "UPDATE calls SET status = iif(calls OR tokens, 'lost', 'waived') WHERE status = 'open'"
+    journal.execute(  # they lasted until the last moment that the journal knows of
+        """UPDATE calls SET status = iif(calls OR tokens OR cost, 'lost', 'waived'),
+            ended = (SELECT max(ifnull(ended, started)) FROM calls) WHERE status = 'open'"""
     )
     if lost is None:
         return None

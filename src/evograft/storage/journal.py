@@ -20,6 +20,7 @@ from evograft.core.text import one_line
 
 FORMAT = 2
 PAGE_BYTES = 4096
+UNRECORDED = " (other settings not recorded)"  # ends the label of a model in format 1
 SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
     "CREATE TABLE tasks (id INTEGER PRIMARY KEY, digest TEXT NOT NULL, task TEXT NOT NULL)",
@@ -120,8 +121,14 @@ class Journal:
         return int(self.query("PRAGMA wal_checkpoint(PASSIVE)")[0][1])
 
     def _migrate(self) -> None:
-        """Upgrade an older format. Only the search's state differs, and a resume rewrites that."""
+        """Upgrade an older format. A resume rewrites the search's state."""
         with self.transaction():
+            if self.format == 1:  # its requests' digests and models' labels lack some settings
+                used = (self.fact("models") or {}).items()
+                self.set_facts(
+                    models={key: [each + UNRECORDED for each in labels] for key, labels in used},
+                    format_1_calls=self.query("SELECT ifnull(max(id), 0) FROM calls")[0][0],
+                )
             self.set_facts(state_format=self.fact("state_format") or self.format)
             self.execute(f"PRAGMA user_version = {FORMAT}")
         self.format = FORMAT

@@ -102,6 +102,9 @@ class EarlyExperience(Learner[TrainState]):
     def _expert(self) -> Model | None:
         return self.get_model(EXPERT) if self.settings.expert else None
 
+    def models(self) -> dict[str, Any]:
+        return super().models() | ({EXPERT: self._expert} if self._expert else {})
+
     def operators(self) -> dict[str, Operator]:
         return super().operators() | {RUN_EPISODE: self._episode_step}
 

@@ -10,7 +10,7 @@ from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
 from evograft.core.retries import Retries
 from evograft.core.text import format_count
-from evograft.models.base import DEFAULT_MAX_TOKENS, Model, clean_reply, join_messages
+from evograft.models.base import Model, clean_reply, join_messages
 from evograft.models.prices import (
     CHARACTERS_PER_TOKEN,
     Price,
@@ -18,6 +18,7 @@ from evograft.models.prices import (
     check_price,
     price_tokens,
 )
+from evograft.models.reply_limit import DEFAULT_MAX_TOKENS
 
 ScriptedReply = str | Reply | BaseException
 Script = str | Sequence[ScriptedReply] | Callable[[str], str | Reply]
