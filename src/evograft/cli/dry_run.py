@@ -68,7 +68,7 @@ def preview_tasks(run: Run, as_json: bool) -> None:
 
 
 def _hold(model: Model, prompt: str) -> Spend:
-    bound = model.worst_case(Request(({"role": "user", "content": prompt},)))
+    bound = model.smallest_hold(Request(({"role": "user", "content": prompt},)))
     return Spend(0, bound.tokens or 0, bound.cost or 0)
 
 
