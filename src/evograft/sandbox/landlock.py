@@ -33,6 +33,12 @@ _IPC_CALLS = (
     "semctl", "semget", "semop", "semtimedop", "shmat", "shmctl", "shmget",
 )  # fmt: skip
 _AF_UNIX, _CAPABILITIES_V3 = 1, 0x20080522
+# Landlock's own rules for the network leave out most protocols.
+OFFLINE_RULES = (
+    SeccompRule("io_uring_setup", ABSENT),
+    SeccompRule("socket", ALLOW, 0, 0xFFFFFFFF, _AF_UNIX),
+    SeccompRule("socket", REFUSE),
+)
 
 
 def version() -> int:
@@ -120,9 +126,8 @@ def _restrict(grants: Mapping[str, int], handled: int) -> None:
 def _list_seccomp_rules(network: bool) -> Iterator[SeccompRule]:
     yield from (SeccompRule(call, ABSENT) for call in _IPC_CALLS)
     yield SeccompRule("io_uring_setup", ABSENT)  # its requests do not pass this filter
-    if not network:  # Landlock's own rules for the network leave out most protocols
-        yield SeccompRule("socket", ALLOW, 0, 0xFFFFFFFF, _AF_UNIX)
-        yield SeccompRule("socket", REFUSE)
+    if not network:
+        yield from OFFLINE_RULES
     if not _get_known_rights() & _TRUNCATE:
         yield SeccompRule("truncate", REFUSE)
         yield SeccompRule("openat2", ABSENT)

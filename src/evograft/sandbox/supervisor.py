@@ -23,7 +23,6 @@ import signal
 import socket
 import struct
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -57,7 +56,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # to be killed before the run is
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _prctl(_SET_DUMPABLE, 0)  # a job's children cannot open our memory or files, nor the job's
-    _prctl(_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     reaper_end, server_end = socket.socketpair()
     if os.fork() == 0:
         reaper_end.close()
@@ -71,9 +70,13 @@ def main() -> None:
     server_end.close()
     _serve_memfds(reaper_end, until=0)
     os.read(0, 1)
-    _kill_descendants()
+    kill_descendants()
     for folder in setup["removed"]:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def adopt_orphans() -> None:
+    _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -86,7 +89,7 @@ def _serve(
 ) -> None:
     """Run the fork server: preload modules and run jobs, one at a time, as the pool asks."""
     tmpfs = _find_tmpfs([*folders, *shared])
-    _prctl(_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     wake, alarm = os.pipe()
     os.set_blocking(alarm, False)
@@ -155,11 +158,8 @@ def _run_job(spec: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
         os.dup2(out, 1)
         os.dup2(err, 2)
         os.chdir(spec["folder"])
-        if spec["stdin"]:  # from a file, since a pipe would fill up if the job did not read it
-            with tempfile.TemporaryFile() as given:
-                given.write(spec["stdin"])
-                given.seek(0)
-                os.dup2(given.fileno(), 0)
+        if spec["stdin"]:
+            _feed_stdin(spec["stdin"])
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for limit, maximum in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, MAX_FILE_BYTES)):
             with suppress(ValueError):  # it is lower already
@@ -182,6 +182,26 @@ def _run_job(spec: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(status)
+
+
+def _feed_stdin(data: bytes) -> None:
+    """Give the job a pipe to read. A file could be read again, by code that a scorer runs."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    if rest := data[os.write(writing, data) :]:
+        os.set_blocking(writing, True)
+        if (child := os.fork()) == 0:
+            try:
+                os.close(reading)
+                if os.fork() == 0:  # an orphan, so that the job has no child that it did not start
+                    with os.fdopen(writing, "wb") as pipe:
+                        pipe.write(rest)
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+    os.dup2(reading, 0)
+    for descriptor in (reading, writing):
+        os.close(descriptor)
 
 
 def _watch_job(
@@ -224,7 +244,7 @@ def _watch_job(
             )
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(job, signal.SIGKILL)
-    _kill_descendants()
+    kill_descendants()
     while listen(0) and not is_over_output_limit():
         pass
     if not limit and memory.total() > spec["memory"]:  # the job's files outlast it
@@ -249,7 +269,7 @@ def _find_exceeded_limit(memory: JobMemory, maximum: float) -> str | None:
     return "memory" if memory.total(processes) > maximum else None
 
 
-def _kill_descendants() -> None:
+def kill_descendants() -> None:
     """Kill every descendant. Orphans become our children, so with no child there is none left."""
     with suppress(ChildProcessError):
         while True:
