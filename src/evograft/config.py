@@ -377,7 +377,7 @@ class TaskRunConfig(RunConfig):
         identity="--run-cmd",
     )  # fmt: skip
     score_cmd: str | None = option(
-        None, "CMD", "Reads a task and its answer as JSON, and prints a reward."
+        None, "CMD", "Reads a task, its answer and its folder as JSON, and prints a reward."
     )
 
     # Further models, which are the reflector by default

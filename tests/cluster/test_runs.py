@@ -140,6 +140,18 @@ def test_a_folder_is_run_by_a_command_with_the_files_of_its_tasks(nodes, server,
     assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
 
 
+def test_the_files_that_a_command_leaves_reach_the_scorer(nodes, server, cli):
+    Path("tasks.csv").write_text("\n".join(["question,answer", *(f"q{n},q{n}" for n in range(6))]))
+    programs.project(copy_sh="cat > out.txt", word_txt="kept")
+    Path("score.py").write_text(
+        "import json, os, sys\ncase = json.load(sys.stdin)\nos.chdir(case['folder'])\n"
+        "print(int(open('out.txt').read() == case['gold'] and os.path.exists('word.txt')))"
+    )
+    command = "evolve tasks.csv --start project --model openai:toy --max-calls 24 --executor ray"
+    commands = "--run-cmd", "sh copy.sh", "--score-cmd", "python score.py"
+    assert json.loads(cli(*command.split(), *commands, "--json").out)["baseline_reward"] == 1
+
+
 def test_an_environment_in_a_file_travels(nodes, server, cli):
     server.answer = lambda prompt: "Done." if "Clicked" in prompt else "Call: press()"
     Path("button.py").write_text(BUTTON)

@@ -1,5 +1,8 @@
+"""The coding agents against stand-ins. tests/coding_agents runs the real commands."""
+
 import fcntl
 import json
+import math
 import os
 import shutil
 import socket
@@ -8,11 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from evograft import Sandbox
+from evograft import LLMAgent, Price, Sandbox, Task
+from evograft.agents.solvers import complete_chat
 from evograft.core.chat import ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError
+from evograft.core.retries import Retries
 from evograft.models import model_from_spec
-from tests.levels import CONFINED, EVERY_LEVEL, NATIVE
+from tests.levels import CONFINED, EVERY_LEVEL
 
 HELLO = Request(({"role": "user", "content": "Hello; $(echo)"},))
 
@@ -59,10 +64,52 @@ print(json.dumps({"result": seen, "is_error": False, "total_cost_usd": 0.25, "us
     )
     model = model_from_spec("claude-code:opus")
     reply = model.send(HELLO)
-    options = ["-p", "--output-format", "json", "--model=opus"]
-    assert json.loads(reply.text) == ["Hello; $(echo)", [], options]
-    assert reply.usage == ReplyUsage(7, 5, 0.25)
-    assert model.worst_case(HELLO) == ReplyUsage(None, None, None)
+    prompt, files, options = json.loads(reply.text)
+    assert (prompt, files) == ("Hello; $(echo)", [])
+    assert {"--model=opus", "--tools="} <= {*options}
+    assert reply.usage == ReplyUsage(7, 5, 0.25, cached_tokens=4)
+    assert model.worst_case(HELLO) == ReplyUsage(cost=math.inf)
+
+
+def test_a_dialogue_keeps_its_roles_and_worked_examples_their_form(install):
+    install("claude", 'print(json.dumps({"result": sys.stdin.read()}))')
+    turns = [("user", "It leaks."), ("assistant", "Since when?"), ("user", "Monday.")]
+    task = Task(messages=[{"role": role, "content": text} for role, text in turns])
+    said = LLMAgent(model_from_spec("claude-code")).run("Be brief.", task)
+    assert said == "system: Be brief.\n\nuser: It leaks.\n\nassistant: Since when?\n\nuser: Monday."
+    assert complete_chat(str, LLMAgent.messages("Be brief.", task)) == said
+    shots = [("user", "Input: a\nOutput:"), ("assistant", "A"), ("user", "Input: b\nOutput:")]
+    chat = [{"role": role, "content": text} for role, text in shots]
+    assert complete_chat(str, chat) == "Input: a\nOutput:\n\nA\n\nInput: b\nOutput:"
+
+
+def test_a_codex_model_with_no_list_price_cannot_be_capped(install):
+    install("codex", "")
+    assert model_from_spec("codex:home-made").worst_case(HELLO).cost is None
+    assert model_from_spec("codex:home-made", price=Price(1, 2)).worst_case(HELLO).cost == math.inf
+
+
+RETRIED = """
+first = not os.path.getsize({flag!r})
+open({flag!r}, "w").write("tried")
+login = open(os.path.expanduser("~/.claude/.credentials.json")).read()
+open("first" if first else "second", "w").write(login)
+text = {{"type": "text", "text": login}}
+print(json.dumps({{"type": "assistant", "message": {{"content": [text]}}}}))
+print(json.dumps({{"result": "Overloaded" if first else "Done.", "is_error": first}}))"""
+
+
+@pytest.mark.thorough
+def test_a_retry_starts_in_a_new_copy_and_a_printed_login_is_redacted(install):
+    write("home/.claude/.credentials.json", '{"oauth": {"accessToken": "the-login-token-0000"}}')
+    install("claude", RETRIED.format(flag=(flag := write("flag", ""))))
+    retries = Retries(attempts=2, first_wait=0.001)
+    model = model_from_spec("claude-code", sandbox=Sandbox(write=[flag]), retries=retries)
+    output = LLMAgent(model, work_as="AGENTS.md").run("Work.", Task("Go"))
+    assert [*output.files] == ["second"]
+    for text in (output.trace, output.files["second"].decode()):
+        assert "accessToken" in text
+        assert "the-login-token" not in text
 
 
 @pytest.mark.parametrize(
@@ -87,7 +134,7 @@ def test_codex_answers_with_its_last_message(install):
     passing = {"type": "error", "message": "Reconnecting"}
     install("codex", printing(passing, *events, {"type": "turn.completed", "usage": usage}))
     reply = model_from_spec("codex").send(HELLO)
-    assert (reply.text, reply.usage) == ("Four.", ReplyUsage(9, 2, None))
+    assert (reply.text, reply.usage) == ("Four.", ReplyUsage(9, 2, None, cached_tokens=4))
 
 
 @pytest.mark.parametrize(
@@ -104,15 +151,19 @@ def test_codex_failures_give_their_cause(install, program):
 
 
 @EVERY_LEVEL
+@pytest.mark.thorough
 def test_the_deadline_kills_the_agents_children_too(install, tmp_path, level):
     (lock := tmp_path / "lock").touch()
     install(
         "codex",
         f"""
 import fcntl, time
+if "exec" not in sys.argv:
+    sys.exit()
 held = open({os.fspath(lock)!r}, "w")
 fcntl.flock(held, fcntl.LOCK_EX)
-os.fork()
+if os.fork() == 0:
+    os.setsid()
 time.sleep(20)
 held.write("survived")
 held.flush()""",
@@ -161,10 +212,16 @@ def test_an_agent_has_its_login_and_no_other_file_or_key(
     for name in ("ANTHROPIC_API_KEY", "BANK_TOKEN", "RELAY_KEY"):
         monkeypatch.setenv(name, "none")
     earlier = ".claude/projects/a/1.jsonl", ".claude/history.jsonl", ".codex/sessions/1.jsonl"
-    others = ".claude/skills/units/SKILL.md", ".ssh/id_rsa", ".aws/credentials"
+    others = (
+        ".claude/skills/units/SKILL.md",
+        ".claude/CLAUDE.md",
+        ".codex/AGENTS.md",
+        ".ssh/id_rsa",
+        ".aws/credentials",
+    )
     at_home = [*login, *earlier, *others]
     for name in at_home:
-        write(f"home/{name}", 'env_key = "RELAY_KEY"')
+        write(f"home/{name}", 'model_providers.relay.env_key = "RELAY_KEY"')
     closed = [f"{Path.home()}/{name}" for name in (*earlier, *others)]
     closed += [write("cases.csv"), write(".evograft/1/journal.sqlite")]
     asked = [*(f"~/{name}" for name in at_home), *closed, f"/proc/{os.getpid()}/environ"]
@@ -231,12 +288,3 @@ def test_a_solver_cannot_read_the_gold_in_the_data_or_a_run(cli, install, level,
     printed = cli("evolve", "cases.csv", *flags, *solver, "--max-calls", 24, "--json")
     assert f"Sandbox: {level}" in printed.err
     assert json.loads(printed.out)["baseline_reward"] == (level == "process")
-
-
-@pytest.mark.parametrize("network", [False, True])
-def test_codexs_own_sandbox_stays_on_unless_the_network_is_allowed(install, network):
-    item = "{'type': 'agent_message', 'text': ' '.join(sys.argv)}"
-    events = f"{{'type': 'item.completed', 'item': {item}}}, {{'type': 'turn.completed'}}"
-    install("codex", f"print(*map(json.dumps, ({events})), sep='\\n')")
-    codex = model_from_spec("codex", sandbox=Sandbox(NATIVE, network=network))
-    assert ("danger-full-access" in codex("Hello")) == network

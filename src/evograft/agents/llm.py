@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unicodedata import normalize
 
 from evograft.core.artifact import METHOD_KEY
-from evograft.core.attachments import image_urls
+from evograft.core.attachments import image_urls, message_text
 from evograft.core.chat import Message
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, unknown_name
 from evograft.core.prompts import (
     PLACEHOLDER,
     PromptLayout,
@@ -20,13 +21,16 @@ from evograft.core.prompts import (
     get_fillable_fields,
     split_examples,
 )
-from evograft.core.task import SYSTEM_ROLES, Task
+from evograft.core.task import SYSTEM_ROLES, Output, Task
 from evograft.core.text import one_line
+from evograft.core.workspace import OutputFiles
 from evograft.models import Model
 from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.reflect import reflector
-from evograft.strategies.tree import FolderVersion
+from evograft.strategies.tree import INSTRUCTION_FILES, FolderVersion
 
+MIN_AGENT_REQUESTS = 12  # that a cap on cost must cover, with nothing cached
+WORK_AS = (*INSTRUCTION_FILES, "prompt")
 # What stands before braces that are notation and not a slot, as in \boxed{x} or ${HOME}.
 _NOTATION = re.compile(r"(\\[A-Za-z]+|[\^$])\Z")
 
@@ -37,28 +41,64 @@ class LLMAgent:
     Args:
         model: Answers the tasks. It also proposes the edits, unless `propose` is given.
         propose: Proposes the edits, as `reflector(another_model)` does.
+        work_as: Has a coding agent work with its tools on a start that is one text, as it does on a
+            folder. It loads the text as the file `AGENTS.md`, `CLAUDE.md` or `SKILL.md`. With
+            `prompt`, it is sent the text together with each task.
 
     Example:
         evolve(tasks, scorer("exact"), agent=LLMAgent(openai_compatible("gpt-6.1-terra")))
     """
 
-    def __init__(self, model: Model, *, propose: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, model: Model, *, propose: Callable[..., Any] | None = None, work_as: str | None = None
+    ) -> None:
         if not isinstance(model, Model):
             raise InputError(
                 f"LLMAgent takes a model, such as openai_compatible(...), not {model!r:.60}. "
                 "For a function of your own, pass run= and propose= to evolve."
             )
-        self.model = model
+        if work_as not in (None, *WORK_AS):
+            raise unknown_name("work_as", work_as, WORK_AS)
+        if work_as and not isinstance(model, CodingAgent):
+            raise InputError(f"work_as is for a coding agent, and {model.name} is not one.")
+        self.model, self._work_as = model, work_as
         self.propose = propose or reflector(model)
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> str:
         """Return the model's answer to `task`, given `rendered` as its instructions."""
-        if isinstance(rendered, FolderVersion) and isinstance(self.model, CodingAgent):
-            with rendered.staged(task, self.model.command[0]) as folder:
-                # The task's files are in the folder, so the message need not repeat them.
-                chat = replace(task, files=()).to_messages()
-                return self.model.with_folder(folder).answer(chat).strip()
-        return self.model.answer(self.messages(rendered, task)).strip()
+        if not (isinstance(self.model, CodingAgent) and self.works_in_a_folder(rendered)):
+            return self.model.answer(self.messages(rendered, task)).strip()
+        tree, chat = self._lay_out(rendered, task)
+        stage = partial(tree.make_workspace, task=task, agent=self.model.program)
+        reply = self.model.in_workspace(stage).chat(chat)
+        state = reply.provider_state or {}
+        files = OutputFiles.from_record(state.get("files", {}))
+        return Output(reply.text.strip(), trace=state.get("trace"), files=files)
+
+    def works_in_a_folder(self, rendered: object) -> bool:
+        """Return whether the model is a coding agent that is given its tools and a copy."""
+        is_folder = isinstance(rendered, FolderVersion)
+        return isinstance(self.model, CodingAgent) and bool(is_folder or self._work_as)
+
+    def first_text(self, rendered: str | Mapping[str, str], task: Task) -> str:
+        """Return what a coding agent's first request for a task holds of ours, for an estimate."""
+        tree, chat = self._lay_out(rendered, task)
+        texts = tree.with_frozen()
+        loaded = [name for name in texts if name in INSTRUCTION_FILES]
+        loaded = loaded or [name for name in tree if name.endswith(".md")]
+        return "\n\n".join([*map(texts.__getitem__, loaded), *map(message_text, chat)])
+
+    def _lay_out(
+        self, rendered: str | Mapping[str, str], task: Task
+    ) -> tuple[FolderVersion, list[Message]]:
+        """Return the folder that a coding agent works in, and the chat that it is sent."""
+        task = replace(task, files=())  # they are in the folder, so the chat need not repeat them
+        if isinstance(rendered, FolderVersion):
+            return rendered, task.to_messages()
+        if self._work_as in INSTRUCTION_FILES:
+            texts = {self._work_as: as_template(rendered)}
+            return FolderVersion.from_texts(texts), task.to_messages()
+        return FolderVersion.from_texts({}), self.messages(rendered, task)
 
     @staticmethod
     def messages(rendered: str | Mapping[str, str], task: Task) -> list[Message]:
@@ -119,9 +159,14 @@ def repeats_question(value: str, task: Task) -> bool:
     return normalize("NFC", value) == normalize("NFC", task.question)
 
 
-def check_attachments(agent: Any, tasks: Iterable[Task]) -> None:
-    """Refuse images that the agent's model cannot take, before anything is spent."""
+def check_attachments(agent: Any, tasks: Sequence[Task], rendered: object = None) -> None:
+    """Refuse images and files that the agent's model cannot take, before anything is spent."""
     model = getattr(agent, "model", None)
+    # A user's own `run` may read a file of any kind.
+    is_ours = getattr(getattr(agent, "run", None), "__module__", "").startswith("evograft.agents.")
+    if is_ours and not (isinstance(agent, LLMAgent) and agent.works_in_a_folder(rendered)):
+        for file in dict.fromkeys(file for task in tasks for file in task.files):
+            file.as_text_block()
     if isinstance(model, Model) and not model.reads_images:
         for task in tasks:
             if task.images or image_urls(task.messages):
@@ -129,6 +174,20 @@ def check_attachments(agent: Any, tasks: Iterable[Task]) -> None:
                     f"The task {one_line(task.prompt)!r} has an image, and {model.name} cannot "
                     "take images. Use a model that can, through openai_compatible or claude."
                 )
+
+
+def check_cost_cap(agent: Any, rendered: object, max_cost: float | None) -> None:
+    """Refuse a cap that one request of a coding agent could pass, since none can be cut short."""
+    if max_cost is None or not isinstance(model := getattr(agent, "model", None), CodingAgent):
+        return
+    in_folder = isinstance(agent, LLMAgent) and agent.works_in_a_folder(rendered)
+    each = model.cost(model.task_tokens if in_folder else model.plain_tokens, 0) or 0
+    if max_cost < MIN_AGENT_REQUESTS * each:
+        raise InputError(
+            f"max_cost={max_cost:g} is too small to buy a result: one request of {model.name} "
+            f"can cost ${each:.3f} or more. Raise it, or name a cheaper model, as in "
+            f"{model.spec}:MODEL."
+        )
 
 
 def measured_layout(
@@ -147,7 +206,7 @@ def measured_layout(
     inputs = tuple(sorted(find_input_columns(tasks).intersection(fields))) if fields else ()
     layout = PromptLayout((), fields, inputs, solver and type(solver).__name__)
     is_llm_agent = getattr(type(agent), "run", None) is LLMAgent.run
-    in_a_folder = isinstance(rendered, FolderVersion) and isinstance(agent.model, CodingAgent)
+    in_a_folder = is_llm_agent and agent.works_in_a_folder(rendered)
     names_its_method = not isinstance(rendered, str) and METHOD_KEY in rendered
     if not is_llm_agent or in_a_folder or names_its_method or any(t.messages for t in tasks):
         return layout

@@ -42,6 +42,7 @@ from evograft.operators.reflect import reflector
 from evograft.sandbox.settings import Sandbox
 from evograft.scoring import infer_scorer, scorer
 from evograft.strategies import FileTree, SingleSlot
+from evograft.strategies.tree import INSTRUCTION_FILES
 
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
@@ -94,7 +95,9 @@ class TaskInputs:
         if config.run_cmd:
             self.agent = self._make_command_solver(config.run_cmd)
         elif self._makes_agent:
-            self.agent = tool_agent or LLMAgent(self.models["model"], propose=self.propose)
+            self.agent = tool_agent or LLMAgent(
+                self.models["model"], propose=self.propose, work_as=self._choose_work_as()
+            )
         self.reward = self._make_reward()
         if self._makes_agent:
             hidden = [
@@ -333,11 +336,25 @@ class TaskInputs:
             _recorded=read_run(config.folder).start if config.resumed else None,
         )
 
+    def _choose_work_as(self) -> str | None:
+        """Give a coding agent its tools for a text that is its own file, or is scored by files."""
+        config, name = self.config, Path(self.config.start_file or "").name
+        if config.is_folder or not isinstance(self.models["model"], CodingAgent):
+            return None
+        if name in INSTRUCTION_FILES:
+            return name
+        return "prompt" if config.score_cmd else None
+
     def _make_reward(self) -> Any:
         config = self.config
         if config.score_cmd:
             command = CommandLine(config.score_cmd, base := Path(config.score_base).resolve())
-            pool = command.make_pool(make_sandbox(config), [base], [config.folder])
+            sandbox, hidden = make_sandbox(config), [config.folder]
+            if config.run_cmd or isinstance(self.models.get("model"), CodingAgent):
+                # The scorer may run what the agent wrote, which must not find the answers.
+                hidden = self._private_paths()
+                hidden += self._copies_in_reach("--score-cmd", command, sandbox, hidden, [base])
+            pool = command.make_pool(sandbox, [base], hidden)
             return self._sandboxed(CommandScorer(command, pool, base))
         if config.reward == "judge":
             if not (judge := self.models.get("judge", self.reflector)):
@@ -359,7 +376,7 @@ class TaskInputs:
         hidden = [*self._private_paths(), *filter(None, [folder]), *attached]
         sandbox = make_sandbox(config)
         pool = command.make_pool(
-            sandbox, (), [*hidden, *self._copies_in_reach(command, sandbox, hidden)]
+            sandbox, (), [*hidden, *self._copies_in_reach("--run-cmd", command, sandbox, hidden)]
         )
         name = Path(config.start_file or "prompt.txt").name
         return self._sandboxed(CommandSolver(command, pool, name, self.propose))
@@ -403,14 +420,21 @@ class TaskInputs:
         return [*copies.values()]
 
     def _copies_in_reach(
-        self, command: CommandLine, sandbox: Sandbox, hidden: Sequence[Path]
+        self,
+        flag: str,
+        command: CommandLine,
+        sandbox: Sandbox,
+        hidden: Sequence[Path],
+        also: Sequence[Path] = (),
     ) -> list[Path]:
         """Find and name the copies of the data in the folders that the command can read."""
         data = self._data_files()
         allowed = [Path(path).resolve() for path in (*sandbox.read, *sandbox.write)]
         above = {folder for file in data for folder in file.parents}
         imported = [path for entry in sys.path if (path := Path(entry).resolve()) in above]
-        folders = [home.resolve() for home in (*command.homes, *imported) if not is_too_broad(home)]
+        folders = [
+            home.resolve() for home in (*command.homes, *imported, *also) if not is_too_broad(home)
+        ]
         folders += filter(Path.is_dir, allowed)
         copies = find_data_copies(
             data, self.all_tasks, folders, [*hidden, *command.files, *allowed]
@@ -418,8 +442,7 @@ class TaskInputs:
         if copies and sandbox.chosen_level() != "process":
             names = one_line(", ".join(map(str, copies)), 2_000)
             self._notify(
-                "Hidden from --run-cmd as copies of the data (--allow-read FILE opens one): "
-                f"{names}."
+                f"Hidden from {flag} as copies of the data (--allow-read FILE opens one): {names}."
             )
         return copies
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from evograft.agents import LLMAgent
 from evograft.agents.harness import Harness
-from evograft.agents.llm import check_attachments, measured_layout
+from evograft.agents.llm import check_attachments, check_cost_cap, measured_layout
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
 from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
@@ -42,7 +42,7 @@ from evograft.operators import measure
 from evograft.scoring.base import Scorer
 from evograft.storage.folder import AdapterStore
 from evograft.strategies import FileTree, SingleSlot
-from evograft.strategies.tree import FolderVersion
+from evograft.strategies.tree import FolderVersion, attach_start
 
 if TYPE_CHECKING:
     from evograft.methods.weights.policy import TrainablePolicy
@@ -66,7 +66,8 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     start = _read_start(strategy)
     split = _split(config, inputs, method, start)
     agent_identity = _check_scoring(config, method, tasks, split)
-    check_attachments(config.agent, tasks)
+    check_attachments(config.agent, tasks, _render(strategy, start))
+    check_cost_cap(config.agent, _render(strategy, start), limits.max_cost)
     refuse_secrets(start, tasks)
 
     policy = None
@@ -349,7 +350,7 @@ def _compose_solver(
         output: str | None = await context.effect("run", text, problem.restrict_fields(task, text))
         if output is None:
             raise CallFailed("`run` returned None")
-        return output
+        return attach_start(output, text, task)
 
     key = problem.default_key
     usual = given.wrap(plain, key) if given else plain

@@ -31,6 +31,7 @@ from evograft.engine.final_eval import SEALED
 from evograft.engine.run import Run
 from evograft.models import HostedModel, Model
 from evograft.models.prices import CHARACTERS_PER_TOKEN
+from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.ask import REFLECTOR_ROLE
 from evograft.operators.reflect import ReflectOperator
 from evograft.scoring.judge import JUDGE_PROMPT, JudgeScorer
@@ -66,6 +67,7 @@ class ExpectedRequest:
     stable: float = 0
     writes: float = ROLLOUT_WRITES
     reasoning: float = 1  # as a multiple of a rollout's
+    in_folder: bool = False  # a coding agent works on it with its tools
 
     def spend(self, scenario: Scenario) -> Spend:
         """Price it. A cost that is unknown is NaN.
@@ -80,6 +82,10 @@ class ExpectedRequest:
         effort = getattr(model, "reasoning_effort", None)
         effort = effort or ("medium" if scenario == "reasoning" else "none")
         received += round(self.reasoning * REASONING_TOKENS.get(effort, MOST_REASONING_TOKENS))
+        if isinstance(model, CodingAgent):
+            cached = scenario != "uncached"
+            used = model.estimate(sent, received, in_folder=self.in_folder, cached=cached)
+            return Spend(1, used.tokens or 0, math.nan if used.cost is None else used.cost)
         least = next(n for name, n in MIN_CACHED_TOKENS.items() if re.search(name, model.name))
         caches = scenario != "uncached" and stable >= least and getattr(model, "cache", False)
         cost = model.cost(sent, received)
@@ -103,6 +109,10 @@ def sample_tasks(run: Run) -> Sequence[Task]:
     return run.split.unsealed[:SAMPLE] or [Task("")]
 
 
+def _works_in_a_folder(run: Run) -> bool:
+    return isinstance(run.agent, LLMAgent) and run.agent.works_in_a_folder(run.render(run.start))
+
+
 def first_prompt(run: Run, task: Task) -> str:
     """Return what the solver's model is sent for a task, with the start as its instructions."""
     agent = run.agent
@@ -116,6 +126,8 @@ def first_prompt(run: Run, task: Task) -> str:
         )
     if not isinstance(agent, LLMAgent):
         return task.prompt
+    if _works_in_a_folder(run):
+        return agent.first_text(run.render(run.start), task)
     return "\n\n".join(map(message_text, agent.messages(run.render(run.start), task)))
 
 
@@ -133,7 +145,8 @@ def predict_rollout(run: Run) -> list[ExpectedRequest]:
         sampled = tasks[:2] if isinstance(run.agent, ToolAgent) else tasks  # each is an episode
         prompts = [first_prompt(run, task) for task in sampled]
         sent, stable = fmean(map(len, prompts)), _shared_length(*prompts)
-        requests.append(ExpectedRequest(model, sent + GROWTH_CHARS, answer, stable + GROWTH_CHARS))
+        sizes = sent + GROWTH_CHARS, answer, stable + GROWTH_CHARS
+        requests.append(ExpectedRequest(model, *sizes, in_folder=_works_in_a_folder(run)))
     judge = run.runtime.reward
     if isinstance(judge, JudgeScorer) and isinstance(judge.model, Model):
         stable = len(judge.rubric or "")

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -189,10 +190,18 @@ def add_text(message: Message, before: str = "", after: str = "") -> Message:
 
 
 def join_as_text(messages: Sequence[Message]) -> str:
-    """Join a chat into one text, for a model that is a plain function. Refuse one with images."""
+    """Join a chat into one text, for a model that takes no more. Refuse one with images.
+
+    Each turn of a dialogue is labelled with its role. Worked examples have labels of their own.
+    """
     if image_urls(messages):
         raise InputError(
             "A model that is a plain function from text to text cannot be sent images. Give a "
             "model such as openai_compatible(...) or claude(...)."
         )
-    return "\n\n".join(map(message_text, messages))
+    turns = [(message["role"], message_text(message)) for message in messages]
+    is_dialogue = any(
+        role == "assistant" and not asked.endswith("\nOutput:")
+        for (_, asked), (role, _) in pairwise([("", ""), *turns])
+    )
+    return "\n\n".join(f"{role}: {text}" if is_dialogue else text for role, text in turns)

@@ -24,6 +24,7 @@ from evograft.core.chat import Message
 from evograft.core.errors import InputError, check_number, unknown_name
 from evograft.core.serialization import from_json_data
 from evograft.core.text import as_list, as_text, truncate
+from evograft.core.workspace import OutputFiles
 
 TRACED_CHARS = 600  # of each tool call and each result, in a trace
 MAX_MESSAGES, MAX_ATTACHMENTS = 10_000, 1_000  # in one task
@@ -134,8 +135,8 @@ class Task:
             inline = [part for part in parts if part["type"] != "text"]
             last = {**last, "content": [*inline, *content_parts(text)] if inline else text}
         last = add_text(last, before="".join(file.as_text_block() for file in self.files))
-        if self.images:
-            parts = [image.as_image_part() for image in self.images]
+        if images := self._images_beside([last]):
+            parts = [image.as_image_part() for image in images]
             last = {**last, "content": [*parts, *content_parts(last["content"])]}
         if system and chat and chat[0]["role"] in SYSTEM_ROLES:
             chat[0] = add_text(chat[0], before=f"{system}\n\n")  # some servers take only one
@@ -143,10 +144,25 @@ class Task:
             chat.insert(0, {"role": "system", "content": system})
         return [*chat, last]
 
+    def attachments_by_name(self) -> dict[str, Attachment]:
+        """Return every file and image, also those in the chat, each under a name of its own."""
+        named: dict[str, Attachment] = {}
+        given = {each.sha256 for each in self.images}
+        inline = (e for e in map(load_image, image_urls(self.messages)) if e.sha256 not in given)
+        for each in (*self.files, *self.images, *inline):
+            is_taken = named.get(each.name, each) != each
+            named[f"{each.sha256[:12]}-{each.name}" if is_taken else each.name] = each
+        return named
+
     def with_prompt(self, prompt: str) -> Task:
         """Return a task that asks `prompt` in one turn, with all of this one's images and files."""
-        images = [*map(load_image, image_urls(self.messages)), *self.images]
+        images = [*map(load_image, image_urls(self.messages)), *self._images_beside(self.messages)]
         return replace(self, prompt=prompt, messages=(), images=images)
+
+    def _images_beside(self, turns: Sequence[Message]) -> list[Attachment]:
+        """Return those of `images` that these turns do not hold already."""
+        inline = {load_image(url).sha256 for url in image_urls(turns)} if self.images else set()
+        return [image for image in self.images if image.sha256 not in inline]
 
 
 def _checked_chat(messages: Any) -> tuple[Message, ...]:
@@ -274,6 +290,8 @@ class Output(str):
         data: Any JSON value, for the reward alone.
         usage: The `calls`, `tokens` and `cost` (US dollars) of the requests that did not go
             through an evograft model. They count in the result and against the caps.
+        files: The files that were written, as bytes by relative name. A coding agent and
+            `--run-cmd` fill this in, and `files.restore(folder)` rebuilds their whole copy.
 
     Example:
         Output("Paris", trace="search('capital of France') -> 3 hits", usage={"tokens": 812})
@@ -282,9 +300,16 @@ class Output(str):
     trace: str
     data: Any
     usage: Mapping[str, Any]
+    files: OutputFiles
 
     def __new__(
-        cls, text: str, *, trace: Any = "", data: Any = None, usage: Mapping[str, Any] | None = None
+        cls,
+        text: str,
+        *,
+        trace: Any = "",
+        data: Any = None,
+        usage: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
     ) -> Self:
         if not isinstance(text, str):
             raise InputError(f"An Output's text must be a str, not {text!r:.60}. Put it in data=.")
@@ -292,6 +317,7 @@ class Output(str):
         output.trace = as_text(trace) if trace else ""
         output.data = data
         output.usage = {} if usage is None else _checked_usage(usage)
+        output.files = _checked_files({} if files is None else files)
         return output
 
     @property
@@ -312,21 +338,23 @@ class Output(str):
 
     def with_text(self, text: str) -> Output:
         """Return a copy that has another text."""
-        return Output(text, trace=self.trace, data=self.data, usage=self.usage)
+        return Output(text, trace=self.trace, data=self.data, usage=self.usage, files=self.files)
 
     def to_record(self) -> Any:
         """Return what the journal stores. A trajectory alone is enough to rebuild its output."""
         plain = Output.from_trajectory(self.trajectory) if self.trajectory else None
         if self == plain and vars(self) == vars(plain):
             return self.trajectory
-        return {"text": self.text, "trace": self.trace, "data": self.data, "usage": self.usage}
+        record = {"text": self.text, "trace": self.trace, "data": self.data, "usage": self.usage}
+        return record | ({"files": files} if (files := self.files.to_record()) else {})
 
 
 def read_output(record: Any) -> Any:
     """Rebuild what `run` returned from the journal's JSON, as any release has stored it."""
     if isinstance(record, dict):
         if "text" in record:
-            return Output(**record)
+            given: Any = record | {"files": OutputFiles.from_record(record.get("files", {}))}
+            return Output(**given)
         return Output.from_trajectory(from_json_data(Trajectory, record))
     if isinstance(record, str) and record.startswith('{"answer":'):
         with suppress(ValueError, RecursionError):
@@ -335,6 +363,16 @@ def read_output(record: Any) -> Any:
                     if not rest and score.keys() == vars(Score(0)).keys():
                         return Output(text, trace=score["trace"], data=score)
     return record
+
+
+def _checked_files(files: Any) -> OutputFiles:
+    if isinstance(files, OutputFiles):
+        return files
+    if not isinstance(files, Mapping) or not all(
+        isinstance(name, str) and isinstance(data, bytes) for name, data in files.items()
+    ):
+        raise InputError(f'An Output\'s files must be like {{"a.txt": b"..."}}, not {files!r:.60}.')
+    return OutputFiles(dict(files))
 
 
 def _checked_usage(usage: Any) -> dict[str, Any]:

@@ -114,8 +114,13 @@ class EditableFiles(dict[str, str]):
         self._source.stage(self, target)
 
 
-def read_source(path: Path, frozen: Sequence[str], excluded: Sequence[Path]) -> SourceSnapshot:
-    """Read a file or folder, leaving out the `excluded` paths and files that hold credentials."""
+def read_source(
+    path: Path, frozen: Sequence[str], excluded: Sequence[Path], beside: Sequence[str] = ()
+) -> SourceSnapshot:
+    """Read a file or folder, leaving out the `excluded` paths and files that hold credentials.
+
+    `beside` names the files that join a copy later, which a frozen pattern may match instead.
+    """
     if not path.is_dir():
         if frozen:
             raise InputError("Only a folder has files to freeze. In one file, use evolve blocks.")
@@ -145,7 +150,7 @@ def read_source(path: Path, frozen: Sequence[str], excluded: Sequence[Path]) -> 
             with suppress(InputError):  # it is not text
                 texts[name] = read_text(file)
     for pattern in frozen:
-        if not any(matches_patterns(name, [pattern]) for name in [*files, *secret_files]):
+        if not any(matches_patterns(name, [pattern]) for name in [*files, *secret_files, *beside]):
             raise InputError(f"The pattern to freeze, {pattern!r}, matches no file in {path}.")
     if not texts:
         cause = f"{path} holds no text file that may be edited."

@@ -9,12 +9,15 @@ import shlex
 import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from evograft.core.errors import InputError, Rejected, RunStopped
-from evograft.core.task import Score, Task
-from evograft.core.text import one_line
+from evograft.core.parsing import split_reasoning
+from evograft.core.task import Output, Score, Task
+from evograft.core.text import as_text, one_line
+from evograft.core.workspace import OutputFiles
 from evograft.dataloader.source import is_too_broad
 from evograft.evaluators.program import split_command
 from evograft.evaluators.results import parse_printed_result
@@ -99,25 +102,28 @@ class CommandSolver:
         self.command, self.pool, self.propose = command, pool, propose
 
     def run(self, rendered: FolderVersion | str, task: Task) -> str:
+        if not isinstance(rendered, FolderVersion):
+            rendered = FolderVersion.from_texts({self._name: rendered})
+        agent = Path(self.command.words[0]).name
         with self.pool.borrow() as process:
             try:
-                if isinstance(rendered, FolderVersion):
-                    work = rendered.stage(process.scratch, task, Path(self.command.words[0]).name)
-                else:
-                    ((work := process.scratch) / self._name).write_text(
-                        rendered, "utf-8", "replace"
-                    )
+                workspace = rendered.make_workspace(process.scratch, task, agent)
             except OSError as error:
                 raise RunStopped(f"A copy could not be staged: {error}.") from error
-            folder = process.inside / work.relative_to(process.scratch)
+            folder = process.inside / workspace.folder.relative_to(process.scratch)
             result = process.run(self.command.words, folder=folder, stdin=task.prompt)
+            files = None if result.failure else workspace.collect()
         if result.failure:
             raise RuntimeError(result.error_text(ERROR_CHARS).replace(f"{folder}/", ""))
-        return result.stdout.strip()
+        return Output(result.stdout.strip(), files=files)
 
 
 class CommandScorer(Scorer):
-    """Scores an answer by a command that reads the task and answer as JSON, and prints a reward."""
+    """Scores an answer by a command that reads the task and answer as JSON, and prints a reward.
+
+    The JSON names a `folder` with the files that the agent left. The command does not start there,
+    or a file of the agent's could stand in for a module or a script of the scorer's.
+    """
 
     def __init__(self, command: CommandLine, pool: SandboxPool, folder: Path) -> None:
         self.command, self.pool = command, pool
@@ -127,13 +133,26 @@ class CommandScorer(Scorer):
     def identity(self) -> str:
         return self.command.line
 
+    def __call__(self, task: Task, output: str) -> Score:
+        files = output.files if isinstance(output, Output) else OutputFiles()
+        answer = split_reasoning("" if output is None else as_text(output))[0].strip()
+        if not answer and not files.has_changes:
+            return super().__call__(task, output)
+        score = self._compare(task, answer, files)
+        lost = "; ".join(f"{name} ({reason})" for name, reason in files.left_out.items())
+        note = f"\nChanges that were not kept for scoring: {lost}." if lost else ""
+        return replace(score, feedback=f"{score.feedback}{note}".strip())
+
     def _expected(self, task: Task) -> Task:
         return task
 
-    def _compare(self, expected: Task, answer: str) -> Score:
+    def _compare(self, expected: Task, answer: str, files: OutputFiles | None = None) -> Score:
         case = {"prompt": expected.prompt, "gold": expected.gold, "fields": dict(expected.fields)}
-        stdin = json.dumps(case | {"output": answer}, default=str)
         with self.pool.borrow() as process:
+            # The command may have to start in scratch itself, so the agent's files go deeper.
+            work = (OutputFiles() if files is None else files).restore(process.scratch / "answer")
+            folder = process.inside / work.relative_to(process.scratch)
+            stdin = json.dumps(case | {"output": answer, "folder": folder}, default=str)
             result = process.run(self.command.words, folder=self._folder, stdin=stdin)
         if result.failure == "crashed":
             raise RuntimeError(

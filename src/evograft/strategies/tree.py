@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from unicodedata import normalize
@@ -16,13 +17,15 @@ from unicodedata import normalize
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected
 from evograft.core.paths import check_new_file, matches_patterns, user_path
-from evograft.core.task import Task
+from evograft.core.task import Output, Task
 from evograft.core.text import as_list, one_line
+from evograft.core.workspace import Workspace
 from evograft.dataloader.source import (
     EditableFiles,
     SourceSnapshot,
     describe_secret_files,
     read_source,
+    walk_all_files,
 )
 from evograft.dataloader.task_files import (
     TaskFiles,
@@ -36,9 +39,10 @@ from evograft.strategies.text import MAX_CHARS, TextConstraints
 
 SKILL_FILE = "SKILL.md"
 
-_INSTRUCTION_FILES = (SKILL_FILE, "AGENTS.md", "CLAUDE.md")
+INSTRUCTION_FILES = (SKILL_FILE, "AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = {"claude": ".claude/skills", "codex": ".agents/skills"}
 """Where each coding agent looks for skills, by its command's name."""
+_OWN_INSTRUCTIONS = {"claude": "CLAUDE.md", "codex": "AGENTS.md"}
 Location = str | os.PathLike[str]
 _MAX_FIELD_CHARS = {
     "name": 64,
@@ -48,6 +52,9 @@ _MAX_FIELD_CHARS = {
     "allowed-tools": None,
 }
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*(\n|\Z)", re.DOTALL)
+_FIELD_START = re.compile(r"^(?=[^\s-])", re.MULTILINE)
+_EDITABLE_FIELDS = ("name", "description", "metadata")  # others may grant permissions
+_NOT_INVOCABLE = re.compile(r"^user-invocable:.*\n", re.MULTILINE)
 _SKILL_NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 
 
@@ -55,30 +62,84 @@ class FolderVersion(EditableFiles):
     """One version of a `FileTree`: its editable texts by file name, ready to write to disk."""
 
     def __init__(
-        self, source: SourceSnapshot, texts: Mapping[str, str], task_files: TaskFiles
+        self, source: SourceSnapshot, texts: Mapping[str, str], task_files: TaskFiles | None
     ) -> None:
         super().__init__(source, texts)
         self._task_files = task_files
 
+    @classmethod
+    def from_texts(cls, texts: Mapping[str, str]) -> FolderVersion:
+        """Return a folder of these files alone, for a start that is one text."""
+        name = to_skill_name(_read_skill_name(texts.get(SKILL_FILE, ""))) or "work"
+        return cls(SourceSnapshot(name, True, texts), texts, None)
+
     def stage(self, scratch: Path, task: Task, agent: str = "") -> Path:
         """Write a copy under `scratch`, with the task's files. Return the folder to work in."""
         work = home = scratch / self._source.name
-        if agent in SKILL_FOLDERS and SKILL_FILE in self._source.files:
+        if self._is_skill(agent):
             work = scratch / "work"
-            home = work / SKILL_FOLDERS[agent] / self._source.name
+            home = work / SKILL_FOLDERS[agent] / self._skill_folder
         home.mkdir(parents=True)
         self._source.stage(self, home)
-        copy_attachments(find_attachments(task, self._task_files.base), work)
-        for each in (*task.files, *task.images):
-            (target := work / each.name).unlink(missing_ok=True)  # an edit may have added it
+        if self._task_files:
+            copy_attachments(find_attachments(task, self._task_files.base), work)
+        for name, each in task.attachments_by_name().items():
+            (target := work / name).unlink(missing_ok=True)  # an edit may have added it
             target.write_bytes(each.read_bytes())
         return work
+
+    def make_workspace(self, scratch: Path, task: Task, agent: str = "") -> Workspace:
+        """Stage a copy, and say what the agent `agent` needs in order to load all of it."""
+        work, texts = self.stage(scratch, task, agent), self.with_frozen()
+        skill = instructions = ""
+        if self._is_skill(agent):
+            # Claude Code calls a skill by its folder, and Codex by its `name`.
+            named = _read_skill_name(texts.get(SKILL_FILE, "")) if agent == "codex" else ""
+            skill = named or self._skill_folder
+            file = work / SKILL_FOLDERS[agent] / self._skill_folder / SKILL_FILE
+            head, rule, body = texts.get(SKILL_FILE, "").partition("\n---")
+            if _NOT_INVOCABLE.search(head + "\n"):  # with it, Claude Code refuses to call the skill
+                file.write_text(_NOT_INVOCABLE.sub("", head + "\n")[:-1] + rule + body, "utf-8")
+        elif agent in _OWN_INSTRUCTIONS:
+            instructions = "\n\n".join(
+                f"# {name}\n{texts[name]}" for name in _list_unloaded(texts, [*self], agent)
+            )
+        return Workspace(work, agent, self._source.frozen, skill, instructions)
+
+    def _is_skill(self, agent: str) -> bool:
+        return agent in SKILL_FOLDERS and (SKILL_FILE in self or SKILL_FILE in self._source.files)
+
+    @property
+    def _skill_folder(self) -> str:
+        return "-".join(self._source.name.split())  # a space would end the skill's command
 
     @contextmanager
     def staged(self, task: Task, agent: str = "") -> Iterator[Path]:
         """Yield the working folder of a temporary copy."""
         with tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True) as scratch:
             yield self.stage(Path(scratch), task, agent)
+
+
+def _list_unloaded(texts: Mapping[str, str], editable: Sequence[str], agent: str) -> list[str]:
+    """List the files of instructions that a coding agent would not read by itself."""
+    own = _OWN_INSTRUCTIONS[agent]
+    (other,) = {*_OWN_INSTRUCTIONS.values()} - {own}
+    if own not in texts and other not in texts:
+        return [name for name in editable if name.endswith(".md")]
+    if own not in texts:  # only Claude Code falls back on the other's file
+        return [other] * (agent == "codex")
+    is_imported = agent == "claude" and f"@{other}" in texts[own]
+    is_the_same = texts.get(other, "").strip() in ("", texts[own].strip(), f"@{own}")
+    return [] if is_imported or is_the_same else [other]
+
+
+def attach_start(output: str, rendered: Any, task: Task) -> str:
+    """Let an output's files be restored whole. The journal holds only what the agent changed."""
+    if isinstance(output, Output):
+        tree = rendered if isinstance(rendered, FolderVersion) else FolderVersion.from_texts({})
+        stage = partial(tree.stage, task=task, agent=output.files.agent)
+        output.files = replace(output.files, stage=stage)
+    return output
 
 
 class FileTree:
@@ -111,7 +172,13 @@ class FileTree:
         if isinstance(folder, SourceSnapshot):
             source = folder
         elif (path := user_path(folder)).is_dir():
-            source = read_source(path, as_list(frozen), [*map(user_path, as_list(exclude))])
+            excluded = [*map(user_path, as_list(exclude))]
+            beside = [  # the tasks' files are among these
+                str(file.relative_to(each.parent))
+                for each in dict.fromkeys(excluded if frozen else ())
+                for file in (walk_all_files(each, ()) if each.is_dir() else [each])
+            ]
+            source = read_source(path, as_list(frozen), excluded, beside)
         else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
         self._source = source if _recorded is None else source.with_texts(_recorded)
@@ -130,7 +197,7 @@ class FileTree:
 
         def priority(name: str) -> tuple[bool, bool, int]:
             return (
-                PurePosixPath(name).name in _INSTRUCTION_FILES,
+                PurePosixPath(name).name in INSTRUCTION_FILES,
                 name.endswith(".md"),
                 -name.count("/"),
             )
@@ -196,28 +263,49 @@ def _check_skill(name: str, folder: str, old: str | None, text: str | None) -> N
     """Reject new faults in a SKILL.md. Allow the start's, as agents accept fields of their own."""
     if text is None:
         raise Rejected("invalid_skill", f"{name} cannot be deleted")
+    if old is not None and _FRONT_MATTER.match(old) and read_front_matter(old) is None:
+        # Agents accept more than plain YAML, so the other fields are compared as they are written.
+        (old, fixed), (text, now_fixed) = map(_separate_fixed_fields, (old, text))
+        if fixed != now_fixed or (text != old and read_front_matter(text) is None):
+            raise Rejected(
+                "invalid_skill",
+                f"in the front matter of {name}, only the name, description and metadata may "
+                "change, and they must be plain YAML",
+            )
     known = [] if old is None else [*find_skill_faults(old, folder)]
     for fault in find_skill_faults(text, folder):
         if fault not in known:
             raise Rejected("invalid_skill", f"in {name}, {fault}")
-    before, after = (read_front_matter(each or "") for each in (old, text))
-    if before is None and old is not None:  # unparsed fields cannot be compared
-        if text.split("\n---", 1)[0] != old.split("\n---", 1)[0] and old.startswith("---"):
-            raise Rejected("invalid_skill", f"the front matter of {name} has to stay")
-        return
-    for key in {*(before or {}), *(after or {})} - {"name", "description", "metadata"}:
-        if (before or {}).get(key) != (after or {}).get(key):  # some fields grant permissions
+    before, after = (read_front_matter(each or "") or {} for each in (old, text))
+    for key in {*before, *after} - {*_EDITABLE_FIELDS}:
+        if before.get(key) != after.get(key):
             raise Rejected("invalid_skill", f"in {name}, {key} has to stay as it is")
+
+
+def _separate_fixed_fields(text: str) -> tuple[str, list[str]]:
+    """Return a front matter of the editable fields alone, and the text of each other field."""
+    found = _FRONT_MATTER.match(text)
+    fields = [*filter(None, _FIELD_START.split(found[1]))] if found else []
+    editable = [each for each in fields if each.partition(":")[0] in _EDITABLE_FIELDS]
+    return f"---\n{''.join(editable)}---\n", [each for each in fields if each not in editable]
+
+
+def _read_skill_name(text: str) -> str:
+    """Return the `name` of a SKILL.md, even if its other fields are not YAML."""
+    found = re.search(r"^name:[ \t]*(\S+)", _separate_fixed_fields(text)[0], re.MULTILINE)
+    return found[1].strip("\"'") if found else ""
 
 
 def read_front_matter(text: str) -> dict[str, Any] | None:
     """Return the front matter, or None unless the format's reference validator could read it."""
     found = _FRONT_MATTER.match(text)
-    return _parse_plain_yaml(found[1]) if found and "---" not in found[1] else None
+    fields = _parse_plain_yaml(found[1]) if found else None
+    return fields if isinstance(fields, dict) else None
 
 
 @lru_cache(maxsize=256)
-def _parse_plain_yaml(block: str) -> dict[str, Any] | None:
+def _parse_plain_yaml(block: str) -> dict[str, Any] | str:
+    """Return the fields, or what keeps them from being read."""
     import yaml
 
     class UniqueKeyLoader(yaml.BaseLoader):
@@ -232,13 +320,15 @@ def _parse_plain_yaml(block: str) -> dict[str, Any] | None:
         yaml.AnchorToken,
         yaml.TagToken,
     )
+    if "---" in block:
+        return "it holds ---"
     try:
         if any(isinstance(token, disallowed) for token in yaml.scan(block, UniqueKeyLoader)):
-            return None
+            return "a value starts with [, {, & or !"
         fields = yaml.load(block, UniqueKeyLoader)
-    except (yaml.YAMLError, RecursionError):
-        return None
-    return fields if isinstance(fields, dict) else None
+    except (yaml.YAMLError, RecursionError) as error:
+        return one_line(str(getattr(error, "problem", None) or error))
+    return fields if isinstance(fields, dict) else "it has no fields"
 
 
 def to_skill_name(text: str) -> str:
@@ -257,8 +347,11 @@ def format_skill(fields: Mapping[str, Any], body: str) -> str:
 
 def find_skill_faults(text: str, folder: str) -> Iterator[str]:
     """Yield each rule that a SKILL.md, in a folder of this name, breaks."""
-    if (fields := read_front_matter(text)) is None:
+    if not (found := _FRONT_MATTER.match(text)):
         yield "it must open with plain YAML between two lines of ---"
+        return
+    if isinstance(fields := _parse_plain_yaml(found[1]), str):
+        yield f"the front matter is not plain YAML ({fields}): put such values in quotes"
         return
     for key, value in fields.items():
         if key == "metadata":

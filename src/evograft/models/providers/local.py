@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from evograft.core.attachments import message_text
+from evograft.core.attachments import join_as_text, message_text
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, missing_extra
 from evograft.core.parsing import THINK_OPEN
@@ -26,7 +26,7 @@ from evograft.core.paths import FileDependency, user_path
 from evograft.core.secrets import redact
 from evograft.core.text import one_line
 from evograft.dataloader import read_text
-from evograft.models.base import Model, clean_reply, join_messages, replace_surrogates
+from evograft.models.base import Model, clean_reply, replace_surrogates
 from evograft.models.decoding import (
     AdaptedNetwork,
     GenerationJob,
@@ -169,7 +169,7 @@ class LocalModel(Model):
                 "and use openai_compatible.",
                 "request",
             )
-        tokenizer, prompt = self.loaded().tokenizer, join_messages(request)
+        tokenizer, prompt = self.loaded().tokenizer, join_as_text(request.messages)
         if tokenizer.chat_template:
             chat = [{**each, "content": message_text(each)} for each in request.messages]
             switches: dict[str, Any] = {}
