@@ -183,7 +183,7 @@ def test_a_dry_run_itemises_what_a_cost_cap_buys(cli, server):
     flags = "--model", "openai:toy", "--price", "10,10", "--max-cost", "0.5", "--dry-run", "--json"
     items = json.loads(cli("evolve", "rows.csv", *flags).out)["estimate"]
     total = items.pop("total")
-    assert 0.4 < total["cost"] < 0.5 - 4096 * 10 / 1e6  # one reply's worst case stays free
+    assert 0.4 < total["cost"] < 0.5 - 256 * 10 / 1e6  # the least hold of one reply stays free
     assert total["tokens"] == pytest.approx(total["cost"] * 1e6 / 10, rel=0.001)
     assert total["calls"] == sum(item["calls"] for item in items.values())
     flags += "--score", "judge", "--max-cost", "1"  # enough to judge every sealed task
