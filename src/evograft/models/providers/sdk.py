@@ -176,7 +176,8 @@ class SdkModel(HostedModel):
                 if name == api.name and wording == answer.wording:
                     refused[name].discard(change)  # it made no difference
             proposed = refusals.propose_changes(answer, request, required, settings)
-            change = next((each for each in proposed if (api.name, each) not in tried), "")
+            spent = refused[api.name] | {change for name, change in tried if name == api.name}
+            change = next((each for each in proposed if each not in spent), "")
             if not change or answer.after_reply_began:
                 raise self._explain(answer, request, api)
             tried[api.name, change] = answer.wording
