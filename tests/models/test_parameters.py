@@ -25,6 +25,12 @@ DAILY = [
 ]
 
 
+@pytest.fixture
+def server(server):
+    server.answer = lambda _: "ok"
+    return server
+
+
 def refuse(server, **refusals):
     """Answer with a field's refusal whenever a request holds that field, at any depth."""
 
@@ -166,6 +172,14 @@ def test_the_last_four_marks_are_sent_until_they_are_refused(server, spec, fault
     assert "refused cache marks" in model.chat(chat).notices[0]
     assert "cache" not in json.dumps(server.requests[-1].body)
     assert server.requests[-1].prompt == first.prompt == "abc\n\nde"
+
+
+def test_a_callers_own_breakpoint_reaches_both_of_openais_apis(server):
+    own = {"prompt_cache_breakpoint": {"mode": "explicit", "ttl": "30m"}}
+    server.inject(TO_RESPONSES)
+    chat = [{"role": "user", "content": [{"type": "text", "text": "a", **own}]}]
+    openai_compatible("gpt-6.1-terra").chat(chat)
+    assert [json.dumps(own)[1:-1] in json.dumps(each.body) for each in server.requests] == [True] * 2
 
 
 def test_marks_are_rejoined_for_a_model_that_takes_none(server):

@@ -24,6 +24,12 @@ ANSWERS = {
 }
 
 
+@pytest.fixture
+def server(server):
+    server.answer = lambda _: "ok"
+    return server
+
+
 @pytest.fixture(params=ANSWERS)
 def api(request):
     return request.param
@@ -154,6 +160,12 @@ def test_a_server_that_refuses_to_stream_is_asked_once_for_free(server, refusal)
     assert [each.body.get("stream") for each in server.requests] == [True, None, None]
     assert sum(each.usage.tokens for each in replies) == server.tokens
     assert "refused streaming" in replies[0].notices[0]
+
+
+def test_claude_takes_a_high_limit_from_a_gateway_that_does_not_stream(server):
+    server.inject(error(400, "Streaming is not supported."))
+    assert model_from_spec("anthropic:m", max_tokens=32_768)("Hello") == "ok"
+    assert [each.body.get("stream") for each in server.requests] == [True, None]
 
 
 def test_a_stream_without_usage_is_charged_its_bound_and_is_the_last(server):

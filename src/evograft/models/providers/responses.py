@@ -111,8 +111,9 @@ def _to_part(part: Mapping[str, Any]) -> dict[str, Any]:
         image = part["image_url"]
         detail = image.get("detail", "auto")
         return {"type": "input_image", "image_url": image["url"], "detail": detail}
-    mark = {"prompt_cache_breakpoint": {"mode": "explicit"}} if part.get("cache") else {}
-    return {"type": "input_text", "text": part["text"], **mark}
+    mark = {"mode": "explicit"} if part.get("cache") else part.get("prompt_cache_breakpoint")
+    text = {"type": "input_text", "text": part["text"]}
+    return text | {"prompt_cache_breakpoint": mark} if mark else text
 
 
 def _to_tool(tool: Mapping[str, Any]) -> dict[str, Any]:

@@ -268,6 +268,8 @@ class SdkModel(HostedModel):
                 optional[key] = optional[key] | value if is_shared else value
         # The SDK has to know of `stream`: on Bedrock and Vertex, it selects the route.
         required = required | ({"stream": True} if optional.pop("stream", False) else {})
+        # Unless a call names its timeout, Anthropic's SDK refuses a high limit without streaming.
+        required["timeout"] = client.timeout
         create = api.get_resource(client).with_streaming_response.create
         reader = streaming.ResponseReader(self.name, self.timeout)
         try:
