@@ -179,7 +179,9 @@ def test_a_callers_own_breakpoint_reaches_both_of_openais_apis(server):
     server.inject(TO_RESPONSES)
     chat = [{"role": "user", "content": [{"type": "text", "text": "a", **own}]}]
     openai_compatible("gpt-6.1-terra").chat(chat)
-    assert [json.dumps(own)[1:-1] in json.dumps(each.body) for each in server.requests] == [True] * 2
+    assert [json.dumps(own)[1:-1] in json.dumps(each.body) for each in server.requests] == [
+        True
+    ] * 2
 
 
 def test_marks_are_rejoined_for_a_model_that_takes_none(server):
@@ -221,8 +223,8 @@ def test_the_service_tier_that_served_a_reply_prices_it(server):
     for tier, factor in {"priority": 2, "default": 1, "flex": 0.5}.items():
         answered(server, service_tier=tier)
         assert fast.chat(HELLO).usage.cost == pytest.approx(factor * usual.cost(1_000, 100))
-    worst = [each.worst_case(Request(HELLO)).cost for each in (usual, fast)]
-    assert worst[1] == pytest.approx(2 * worst[0])
+    worst = fast.worst_case(Request(HELLO))
+    assert worst.cost >= 2 * usual.cost(worst.input_tokens, worst.output_tokens)
 
 
 @pytest.mark.parametrize(

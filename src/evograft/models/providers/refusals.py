@@ -37,6 +37,7 @@ _NEEDS_RESPONSES = re.compile(r"v1/responses|Responses API", re.I)
 _UNSUPPORTED = re.compile(
     r"unsupported|not supported|unrecogni[sz]ed|unknown|not (permitted|allowed)|cannot use", re.I
 )
+_DEMANDED = re.compile(r"missing|required|must be (passed|sent|provided|included)", re.I)
 _UNKNOWN_FIELD = re.compile(
     r"(unknown|unrecogni[sz]ed|unsupported|unexpected) (request |keyword )?"
     r"(param|argument|field|name|key|propert|value)|extra (inputs|fields)"
@@ -65,7 +66,7 @@ def propose_changes(
     names_limit = any(key.startswith("max_") and key in wording for key in required)
     if names_limit and is_unsupported:  # the other field would not fix a limit that is too large
         yield LIMIT_FIELD
-    if "reasoning_content" in wording and not is_unsupported:
+    if "reasoning_content" in wording and _DEMANDED.search(wording):
         yield NO_REASONING
     if not (_has_tool_turns(request) and _BAD_HISTORY.search(wording)):
         yield from _find_named(wording, settings)

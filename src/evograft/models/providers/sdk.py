@@ -173,7 +173,8 @@ class SdkModel(HostedModel):
             if not isinstance(answer, ErrorResponse):
                 break
             for (name, change), wording in [*tried.items()][-1:]:
-                if name == api.name and wording == answer.wording:
+                is_demanded = change == refusals.NO_REASONING
+                if name == api.name and wording == answer.wording and not is_demanded:
                     refused[name].discard(change)  # it made no difference
             proposed = refusals.propose_changes(answer, request, required, settings)
             spent = refused[api.name] | {change for name, change in tried if name == api.name}
