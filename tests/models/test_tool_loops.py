@@ -285,6 +285,7 @@ def test_a_gateway_without_the_responses_api_stops_the_run(server):
     [("m does not support tools", False), ("Invalid schema for function 'add'.", True)],
 )
 def test_a_change_to_calls_in_text_is_said(server, message, native_again):
+    server.answer = lambda _: "Done."
     server.inject(error(400, message))
     agent = ToolAgent(model := model_from_spec("openai:m"), Tally)
     agent.solve(THREE)
