@@ -13,6 +13,8 @@ from evograft.models.providers import streaming
 from tests import servers
 from tests.servers import STALL, ModelServer, Response, Stream, error, to_events
 
+pytestmark = pytest.mark.thorough
+
 HELLO = ({"role": "user", "content": "Hello"},)
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 NO_WAIT = Retries(first_wait=0)
@@ -89,7 +91,6 @@ def test_a_reply_of_many_minutes_is_waited_for_and_its_usage_is_exact(make, serv
     assert [each.body["stream"] for each in server.requests] == [True]
 
 
-@pytest.mark.thorough
 def test_no_deadline_of_the_client_cuts_a_reply_that_keeps_coming(server):
     server.inject(chat_stream(*[delta(content="a"), 0.05] * 50))
     assert openai_compatible("m", timeout=2)("Hello") == "a" * 50
@@ -113,7 +114,6 @@ def test_an_endless_reply_is_cut_by_its_time_or_its_size(server, clock, monkeypa
     assert caught.value.maybe_billed
 
 
-@pytest.mark.thorough
 def test_a_stream_that_goes_silent_gets_three_attempts(server):
     server.answer = lambda _: Stream([delta(content="a"), STALL])
     with pytest.raises(ProviderError, match="`timeout`"):
@@ -217,7 +217,6 @@ def test_arguments_that_were_cut_off_are_not_made_to_look_whole(server):
     assert (reply.finish_reason, reply.tool_calls[0].arguments) == ("length", '{"x": ')
 
 
-@pytest.mark.thorough
 def test_text_arrives_whole_however_it_is_split():
     with ModelServer() as server:
         model = openai_compatible("m", base_url=server.url)

@@ -11,6 +11,8 @@ from evograft.models import Retries, model_from_spec
 from tests.agents.stage import Tally
 from tests.servers import QUOTA, Response, error
 
+pytestmark = pytest.mark.thorough
+
 THREE = Task("Reach 3.", 3)
 STEPS = 3
 
@@ -176,13 +178,7 @@ def solve(provider, template="linear", tokens=None, **options):
 
 
 @pytest.mark.parametrize("kind", PROVIDERS)
-@pytest.mark.parametrize(
-    "template",
-    [
-        "linear",
-        *(pytest.param(t, marks=pytest.mark.thorough) for t in ("thinking", "clipping", "memory")),
-    ],
-)
+@pytest.mark.parametrize("template", ["linear", "thinking", "clipping", "memory"])
 def test_each_turn_goes_back_as_it_came(server, kind, template):
     done = solve(provider := kind(server), template)
     assert (done.answer, done.score.reward, done.rounds) == ("Done.", 1, STEPS)
@@ -191,7 +187,6 @@ def test_each_turn_goes_back_as_it_came(server, kind, template):
     assert f"call_{STEPS}" in json.dumps(provider.accepted[-1])
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [*PROVIDERS, BindingClaude])
 @pytest.mark.parametrize("template", ["clipping", "memory"])
 @pytest.mark.parametrize("thinking_tokens", [150, 5_000])
@@ -213,7 +208,6 @@ def test_thinking_is_left_out_only_once_its_conversation_has_changed(server):
     assert len(server.requests) > len(provider.accepted)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("kind", PROVIDERS)
 def test_calls_that_were_recorded_without_their_state_are_sent_as_text(server, kind):
     call = {"id": "old", "type": "function", "function": {"name": "add", "arguments": "{}"}}
@@ -234,7 +228,6 @@ def run(provider, folder):
     return evolve(tasks, agent=agent, strategy=strategy, n_workers=1, max_calls=60, run_dir=folder)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("kind", PROVIDERS)
 def test_a_resume_sends_back_the_state_of_replies_that_it_replays(server, kind, tmp_path):
     provider = kind(server)
@@ -249,7 +242,6 @@ def test_a_resume_sends_back_the_state_of_replies_that_it_replays(server, kind, 
     assert [body for body in provider.accepted[paid:] if body in provider.accepted[:paid]] == []
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("message", ["A thought_signature is corrupted.", "Bad turn order."])
 def test_a_refusal_of_our_own_history_is_never_scored(server, tmp_path, message):
     provider = Gemini(server)
