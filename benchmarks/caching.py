@@ -26,6 +26,7 @@ CALLS, PROMPT_CHARS, LINE_CHARS, TASK_CHARS, RULE_CHARS = 600, 12_000, 100, 200,
 LATENCY = 0.02  # seconds, so that requests overlap as they do with a real provider
 MODELS = ("anthropic:claude-sonnet-5-6", "openai:gpt-6.1-terra", "openai:gpt-5.5")
 REFLECTORS = {"appends": 0, "edits anywhere": None, "edits the top": 30}  # lines that it may change
+CONTROL = "edits anywhere", "--model-setting", "cache=false"
 OTHER_RUNS = {
     "A prompt of 750 tokens": ((), {"prompt_chars": 3_000}),
     "300 tokens of reasoning in each reply": ((), {"reasoning": 300}),
@@ -176,13 +177,15 @@ def main():
     parser = parser_for(__doc__, seeds=3, jobs=1)
     tables = ["target", "prompts", "programs"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="of `target`")
     options = parser.parse_args()
     seeds, columns = seeds_of(options), ("Calls", "Bill over uncached", "Dry run over bill")
     if "target" in options.tables:
-        header("Model", "The reflector", *columns)
-        for model, reflector in product(MODELS, REFLECTORS):
-            runs = [measure_prompt(reflector, model, seed) for seed in seeds]
-            row(model.partition(":")[2], reflector, *summarise(runs))
+        header("Model", "The reflector", *columns, "True quality")
+        for model, (reflector, *flags) in product(options.models, [*zip(REFLECTORS), CONTROL]):
+            runs = [measure_prompt(reflector, model, seed, *flags) for seed in seeds]
+            name, quality = ", ".join([reflector, *flags[1:]]), f"{mean(runs, 'quality'):.2f}"
+            row(model.partition(":")[2], name, *summarise(runs), quality)
     if "prompts" in options.tables:
         header("Change", *columns)
         for name, (flags, changes) in OTHER_RUNS.items():
