@@ -178,6 +178,7 @@ def main():
     tables = ["target", "prompts", "programs"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="of `target`")
+    parser.add_argument("--methods", nargs="+", choices=PROGRAM_METHODS, default=PROGRAM_METHODS)
     options = parser.parse_args()
     seeds, columns = seeds_of(options), ("Calls", "Bill over uncached", "Dry run over bill")
     if "target" in options.tables:
@@ -193,7 +194,7 @@ def main():
             row(name, *summarise([run]))
     if "programs" in options.tables:
         header("Method", "Program", *columns)
-        for method, size in product(PROGRAM_METHODS, PROGRAM_LINES):
+        for method, size in product(options.methods, PROGRAM_LINES):
             row(method, size, *summarise([measure_program(size, method, MODELS[0], seeds[0])]))
 
 
