@@ -8,7 +8,6 @@ prompt mostly ends as the old ones did. `docs/caching.md` gives the providers' r
 from __future__ import annotations
 
 import json
-import math
 import re
 import threading
 import time
@@ -23,6 +22,7 @@ from evograft.core.attachments import content_parts
 from evograft.core.chat import Reply, ReplyUsage, Request
 
 LIFETIME = 290.0  # seconds since an entry's last use: a little under the shortest, Anthropic's
+MAX_CACHE_MARKS = 4  # in one request, on every API
 MIN_BYTES = 2_048  # no provider caches fewer than 512 tokens
 MIN_STEP_BYTES = 256  # that a new entry must add to the one that it extends
 IMAGE_BYTES = 4_096  # of text, which has about as many tokens as an image
@@ -174,8 +174,8 @@ class PromptCache:
     def _choose_writes(self, sizes: list[int], prefixes: list[_SentPrefix], read: int) -> list[int]:
         """Choose the longest prefix that is likely to repeat, and shorter ones that others share.
 
-        Those cost nothing more. One ends where this request leaves the earlier ones, and one
-        halfway from there, for a later version of the prompt that differs only further down.
+        Those cost nothing more. One ends where this request leaves the earlier ones, and the
+        rest at even steps from there, for a later version that differs only further down.
         """
         floor = max(MIN_BYTES, read + MIN_STEP_BYTES)
         new = [index for index, size in enumerate(sizes) if size >= floor]
@@ -184,8 +184,11 @@ class PromptCache:
             return []
         shared = [n for n in new if n < last and prefixes[n].times > prefixes[last].times][-1:]
         start = sizes[shared[0]] if shared else read
-        middle = (start + sizes[last]) / 2 if sizes[last] - start >= MIN_BYTES else math.inf
-        return [*shared, *[n for n in new if n < last and sizes[n] >= middle][:1], last]
+        span = sizes[last] - start
+        spare = min(MAX_CACHE_MARKS - bool(read) - len(shared) - 1, span // MIN_BYTES)
+        steps = (start + span * step / (spare + 1) for step in range(1, spare + 1))
+        between = (next(n for n in new if sizes[n] >= size) for size in steps)
+        return sorted({*shared, *between, last})
 
     def _plan(
         self, prefixes: list[_SentPrefix], read: int | None, writes: Sequence[int]

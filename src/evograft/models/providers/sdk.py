@@ -23,12 +23,11 @@ from evograft.core.secrets import redact_error, redact_url, remember_env_secrets
 from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.base import replace_surrogates
-from evograft.models.caching import PromptCache
+from evograft.models.caching import MAX_CACHE_MARKS, PromptCache
 from evograft.models.hosted import ErrorResponse, HostedModel, may_have_been_sent, to_json
 from evograft.models.prices import ListPrice, TokenCounts, price_tokens
 from evograft.models.providers import refusals, streaming
 from evograft.models.providers.wire_format import (
-    MAX_CACHE_MARKS,
     Fields,
     WireFormat,
     ask_for_json,

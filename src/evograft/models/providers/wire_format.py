@@ -15,7 +15,6 @@ from evograft.core.errors import InputError
 from evograft.models.prices import TokenCounts
 from evograft.models.providers.streaming import Events
 
-MAX_CACHE_MARKS = 4  # in one request, on every API
 SYSTEM_ROLES = "system", "developer"
 _GPT_VERSION = re.compile(r"gpt-?(\d)(?:\.(\d{1,2}))?(?!\d)", re.I)
 
