@@ -55,6 +55,11 @@ class Scorer(ABC):
                     f"Task {number} ({quote_text(task.prompt, 50)}) cannot be scored. {error}"
                 ) from None
 
+    def describe(self, task: Task) -> str:
+        """Say in one line how the task is scored, and against what."""
+        gold = f", against {quote_text(task.gold_text)}" if task.gold_text else ""
+        return f"By the {self.identity.partition('(')[0]!r} scorer{gold}."
+
     @abstractmethod
     def _expected(self, task: Task) -> Any:
         """Return what `_compare` needs from the task, or raise `InputError`."""
