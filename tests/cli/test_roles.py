@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evograft import InputError, Price, evolve
+from evograft import InputError, Price, evolve, evolve_program
 from evograft.build import build
 from evograft.config import TaskRunConfig
 from tests import toy
@@ -92,6 +92,81 @@ def test_a_flag_that_replaces_a_files_model_leaves_its_key_behind(cli, server, o
     cli("evolve", data, "--model", "openai:small", "--reflector", "openai:next", *SHORT)
     assert '"next"' in sent(server, "model")
     assert not any(KEY in str(each.headers) for each in server.requests)
+
+
+def test_one_more_setting_leaves_a_role_at_its_address(cli, server, other):
+    Path("evograft.toml").write_text(f"""
+        data = "{as_file(toy.tasks())}"
+        [model]
+        model = "openai:small"
+        base_url = "{other.url}"
+        api_key_env = "OTHER"
+        max_tokens = 77
+    """)
+    cli("evolve", "--model-setting", "max-tokens=88", *SHORT)
+    assert other.requests[0].body["max_tokens"] == 88
+    other.requests.clear()
+    cli("resume", "run", "--max-calls", 80, "--model-setting", "max_tokens=")
+    assert min(each.body["max_tokens"] for each in other.requests) > 88
+    assert all(KEY in str(each.headers) for each in other.requests)
+    assert not server.requests
+
+
+@pytest.mark.slow
+def test_a_setting_that_is_repeated_applies_to_the_new_model(cli, server, other):
+    same = "--reflector-setting", f"base_url={other.url}"
+    Path("evograft.toml").write_text(f'[reflector]\nmodel = "openai:big"\nbase_url = "{other.url}"')
+    models = "--model", "openai:small", "--reflector", "openai:next"
+    cli("evolve", as_file(toy.tasks()), *models, *same, *SHORT)
+    assert (sent(server, "model"), sent(other, "model")) == ({'"small"'}, {'"next"'})
+
+
+@pytest.mark.slow
+def test_a_replaced_model_leaves_its_price_and_address_behind(cli, server, other, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    Path("evograft.toml").write_text(
+        f'model = "anthropic:own"\nprice = "0,0"\napi_base = "{other.url}"'
+    )
+    printed = cli("evolve", as_file(toy.tasks()), "--model", "openai:gpt-6.1-terra", *SHORT)
+    assert json.loads(printed.out)["usage"]["cost"] > 0
+    assert not other.requests
+
+
+@pytest.mark.slow
+def test_the_price_of_a_programs_model_is_not_its_reflectors(server):
+    given = {"model": "openai:own", "price": Price(0, 0), "reflector": "openai:gpt-6.1-terra"}
+    server.answer = lambda prompt: "```python\nx = 2\n```"
+    result = evolve_program("x = 1\n", lambda path: 1.0, iterations=1, sandbox="process", **given)
+    assert result.usage.cost > 0
+
+
+@pytest.mark.slow
+def test_a_role_on_another_host_shares_no_key_or_price(cli, server, other, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    settings = {"base_url": other.url, "api_key": KEY, "headers": {"x-key": KEY}, "price": (0, 0)}
+    result = evolve(
+        as_file(toy.tasks()),
+        model="openai:gpt-6.1-terra",
+        model_settings=settings,
+        reflector_settings={"base_url": server.url.replace("127.0.0.1", "localhost")},
+        max_calls=40,
+    )
+    assert result.usage.cost > 0
+    assert not any(KEY in str(each.headers) for each in server.requests)
+
+
+@pytest.mark.slow
+def test_a_shared_model_keeps_its_own_address_beside_api_base(cli, server, other):
+    own = "--model", "openai:small", "--model-setting", f"base_url={other.url}"
+    cli("evolve", as_file(toy.tasks()), *own, "--api-base", server.url, *SHORT)
+    assert not server.requests
+
+
+def test_anthropics_key_is_not_sent_to_a_roles_own_server(cli, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    own = "--model", "anthropic:kimi", "--model-setting", "base_url=https://models.invalid"
+    printed = cli("evolve", as_file(toy.tasks()), *own, "--dry-run", status=2)
+    assert "would be sent ANTHROPIC_API_KEY" in printed.err
 
 
 def test_the_judge_is_a_model_of_its_own(cli, server, other):

@@ -191,10 +191,9 @@ def _make_metrics(config: ProgramRunConfig) -> MetricsConfig:
 
 def _make_writers(config: ProgramRunConfig, notify: Notify) -> list[tuple[Any, float]]:
     """Return each model that writes programs, with its weight."""
-    given, settings = resolve_role(config, "reflector")
-    if not config.reflector:  # the model writes, so its own sampling settings apply
-        settings = resolve_role(config, "model")[1] | settings
-    settings = model_shorthands(config) | settings
+    given, settings = resolve_role(config, "reflector", shares_sampling=True)
+    if not config.model:
+        settings = model_shorthands(config) | settings
     if not (config.reflector or config.model):
         notify(USES_DEFAULT_MODEL)
 

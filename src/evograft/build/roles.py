@@ -15,6 +15,10 @@ FALLBACKS = {"model": None, "reflector": "model", "judge": "reflector", "teacher
 """The role whose model each role uses, if it names none."""
 USES_DEFAULT_MODEL = f"No --model was given, so this uses the small local model {DEFAULT_MODEL}."
 _SAMPLING = ("max_tokens", "temperature", "reasoning_effort", "response_format")
+_OF_ONE_SERVER = ("api_key", "api_key_env", "headers", "price")
+# Other companies offer these providers' APIs too, so an address does not say whose key it needs.
+_SHARED_APIS = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _NO_KEY = "no-key-was-given"  # the SDKs insist on one
 
 
@@ -23,11 +27,13 @@ def make_role(config: RunConfig, role: str) -> Any:
     return make_model(*resolve_role(config, role), role)
 
 
-def resolve_role(config: RunConfig, role: str) -> tuple[Any, dict[str, Any]]:
+def resolve_role(
+    config: RunConfig, role: str, *, shares_sampling: bool = False
+) -> tuple[Any, dict[str, Any]]:
     """Return a role's model or spec, and its settings.
 
-    A role that names no model shares another's, with its address, key and price. It does not share
-    the sampling settings: a format or a short cap that suits answers would ruin a reflection.
+    A role that names no model shares another's, with its address, key and price. By default it does
+    not share the sampling settings: a format or a cap that suits answers would ruin a reflection.
     """
     own = getattr(config, f"{role}_settings") or {}
     if not isinstance(own, Mapping):
@@ -35,12 +41,17 @@ def resolve_role(config: RunConfig, role: str) -> tuple[Any, dict[str, Any]]:
     given, shared = getattr(config, role), {}
     if not given and (fallback := FALLBACKS[role]):
         given, inherited = resolve_role(config, fallback)
-        shared = {name: value for name, value in inherited.items() if name not in _SAMPLING}
+        left_out = [] if shares_sampling else [*_SAMPLING]
+        if "base_url" in own and _find_host(own["base_url"]) != _find_host(
+            inherited.get("base_url")
+        ):
+            left_out += _OF_ONE_SERVER
+        shared = {name: value for name, value in inherited.items() if name not in left_out}
     elif role == "model":
         given, shared = given or DEFAULT_MODEL, model_shorthands(config)
     if config.api_base and _takes_api_base(config, given):
-        shared["base_url"] = config.api_base
-    if "base_url" in own and "api_key" not in own:
+        shared.setdefault("base_url", config.api_base)
+    if "base_url" in own:
         _check_key_is_named(given, {**shared, **own}, role)
     return given, {**shared, **own}
 
@@ -68,26 +79,41 @@ def make_model(given: Any, settings: Mapping[str, Any], role: str) -> Any:
     return model_from_spec(given, **settings)
 
 
-def _takes_api_base(config: RunConfig, given: Any) -> bool:
+def get_provider(given: Any) -> str:
+    return str(given).partition(":")[0].strip()
+
+
+def find_api_base_provider(models: Mapping[str, Any]) -> str | None:
     """`api_base` is for the OpenAI-compatible models, or else for the first one's provider."""
-    if not (named := [each for role in FALLBACKS if (each := getattr(config, role, None))]):
+    providers = [get_provider(models[role]) for role in FALLBACKS if models.get(role)]
+    return "openai" if "openai" in providers else next(iter(providers), None)
+
+
+def _takes_api_base(config: RunConfig, given: Any) -> bool:
+    if not (provider := find_api_base_provider(vars(config))):
         raise InputError("--api-base needs the name of a model there: add --model openai:NAME.")
-    providers = [str(each).partition(":")[0] for each in named]
-    return str(given).partition(":")[0] == ("openai" if "openai" in providers else providers[0])
+    return get_provider(given) == provider
+
+
+def _find_host(url: Any) -> str | None:
+    try:
+        return urlsplit(str(url).strip()).hostname
+    except ValueError:
+        return None  # the provider says what is wrong with the URL
 
 
 def _check_key_is_named(given: Any, settings: Mapping[str, Any], role: str) -> None:
-    """Refuse to send OpenAI's key to a role's own server, unless the user has said so."""
-    url = str(settings["base_url"])
-    usual = urlsplit(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com").hostname
-    try:
-        is_trusted = urlsplit(url).hostname in (usual, "localhost", "127.0.0.1", "::1", None)
-    except ValueError:
-        return  # the provider says what is wrong with the URL
-    sends_key = str(given).startswith("openai:") and os.environ.get("OPENAI_API_KEY")
-    if sends_key and not is_trusted and "api_key_env" not in settings:
+    """Refuse to send a provider's key to a role's own server, unless the user has said so."""
+    if (provider := get_provider(given)) not in _SHARED_APIS:
+        return
+    variable = f"{provider.upper()}_API_KEY"
+    usual = _find_host(os.environ.get(f"{provider.upper()}_BASE_URL")) or _SHARED_APIS[provider]
+    is_trusted = _find_host(settings["base_url"]) in (usual, *_THIS_MACHINE, None)
+    if os.environ.get(variable) and not (
+        is_trusted or settings.keys() & {"api_key", "api_key_env"}
+    ):
         raise InputError(
-            f"The {role} has its own base_url, which would be sent OPENAI_API_KEY. Name the "
+            f"The {role} has its own base_url, which would be sent {variable}. Name the "
             f"variable with that server's key, or none: --{role}-setting api_key_env=NAME."
         )
 

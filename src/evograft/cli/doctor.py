@@ -16,7 +16,7 @@ import click
 
 from evograft.build.inputs import names_a_file
 from evograft.build.roles import FALLBACKS, make_model, model_shorthands, resolve_role
-from evograft.cli.flags import flag, load_settings, without_stale_settings
+from evograft.cli.flags import ROLE_FLAGS, flag, load_settings, override_flags
 from evograft.cli.output import PATH, json_flag, put, put_json, say
 from evograft.cli.run import evolve, program
 from evograft.config import DEFAULT_MODEL, MODEL_SPECS, SETTINGS_FILE, TaskRunConfig
@@ -101,10 +101,9 @@ def run_checks(spec: str | None, config: Path | None) -> Iterator[DoctorCheck]:
 
 def _check_roles(spec: str | None, settings: TomlSettings) -> Iterator[DoctorCheck]:
     """Check each role that has a model or settings of its own, as a run would make it."""
-    flags = without_stale_settings({**settings, "model": spec or settings.get("model")}, settings)
-    names = {"api_base", "price", "reply_tokens", *FALLBACKS, *(f"{r}_setting" for r in FALLBACKS)}
+    flags = override_flags(settings, {"model": spec} if spec else {})
     try:
-        chosen = {name: flags[name] for name in names & flags.keys()}
+        chosen = {name: flags[name] for name in ROLE_FLAGS & flags.keys()}
         config = TaskRunConfig(**TaskRunConfig.parse_flags(chosen))
     except InputError as error:
         yield DoctorCheck("model", "problem", str(error), "Correct the settings.")
@@ -123,7 +122,7 @@ def _check_roles(spec: str | None, settings: TomlSettings) -> Iterator[DoctorChe
         except InputError as error:
             yield DoctorCheck(role, "problem", str(error), "Correct the settings.")
             continue
-        if role == "reflector" and reflector_writes:
+        if role == "reflector" and reflector_writes and not config.model:
             own = model_shorthands(config) | own
         is_named = given != DEFAULT_MODEL or getattr(config, role)
         if is_named and (given, own) not in checked:

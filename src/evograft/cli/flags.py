@@ -13,7 +13,7 @@ import click
 from click.core import ParameterSource
 
 from evograft.build.inputs import names_a_file
-from evograft.build.roles import FALLBACKS
+from evograft.build.roles import FALLBACKS, find_api_base_provider, get_provider
 from evograft.cli.output import PATH, say
 from evograft.config import SETTINGS_FILE, Option, RunConfig, flag_name, value_type
 from evograft.core.errors import InputError, unknown_name
@@ -24,6 +24,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 MAX_CHARS = 2_000_000  # of a settings file
 OPENEVOLVE, FOLDER = "evograft.openevolve", "evograft.folder"  # keys of the context's `meta`
+ROLE_FLAGS = {"api_base", "price", "reply_tokens", *FALLBACKS, *(f"{r}_setting" for r in FALLBACKS)}
 _TYPES: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
@@ -143,19 +144,43 @@ def _flatten_roles(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def without_stale_settings(flags: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop the settings that a file or a saved run gave to a model which a flag has replaced.
+def override_flags(earlier: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay the flags that were typed over those of a file or a saved run.
 
-    They may hold the address and the key of another provider.
+    A role's settings are replaced one by one, so that a new temperature does not lose its address.
+    A model that is replaced loses them all: they may hold another's address, key and price.
     """
-    kept = dict(flags)
+    kept, merged = dict(earlier), {}
     for role in FALLBACKS:
-        name = f"{role}_setting"
-        is_replaced = earlier.get(role) not in (None, flags.get(role))
-        if is_replaced and earlier.get(name) and [*flags[name]] == [*earlier[name]]:
-            kept[name] = ()
-            say(f"The settings of {earlier[role]} do not apply to the {role} {flags[role]}.")
-    return kept
+        name, old = f"{role}_setting", earlier.get(role)
+        if old and typed.get(role, old) != old:
+            is_gone = get_provider(old) not in (
+                get_provider(typed.get(each, earlier.get(each))) for each in FALLBACKS
+            )
+            stale = [name, *(("price", "reply_tokens") if role == "model" else ())]
+            stale += ["api_base"] * is_gone * (get_provider(old) == find_api_base_provider(earlier))
+            if [each for each in stale if kept.pop(each, None)]:
+                say(f"The settings of {old} do not apply to the {role} {typed[role]}.")
+        if name in typed:
+            given = *(kept.get(name) or ()), *typed[name]
+            latest = {each.partition("=")[0].strip().replace("-", "_"): each for each in given}
+            merged[name] = [
+                each for each in latest.values() if each.partition("=")[1:] != ("=", "")
+            ]
+    return {**kept, **typed, **merged}
+
+
+def override_file(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply `override_flags` to a command's flags, which click has filled in from the file."""
+    context = click.get_current_context()
+    roles = {name: value for name, value in flags.items() if name in ROLE_FLAGS}
+    typed = {
+        name: value
+        for name, value in roles.items()
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    }
+    in_file = {name: value for name, value in (context.default_map or {}).items() if name in roles}
+    return {**flags, **dict.fromkeys(in_file), **override_flags(in_file, typed)}
 
 
 def settings_flag(name: str, help: str) -> Callable[[Command], Command]:

@@ -20,9 +20,10 @@ from evograft.cli.flags import (
     base_folder,
     config_flags,
     flag,
+    override_file,
+    override_flags,
     saved_flags,
     settings_flag,
-    without_stale_settings,
 )
 from evograft.cli.output import PATH, json_flag, run_argument, say
 from evograft.config import DEFAULT_ITERATIONS, ProgramRunConfig, TaskRunConfig, flag_name
@@ -165,7 +166,7 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     config = ProgramRunConfig if "initial" in command else TaskRunConfig
     if foreign := sorted(changed.keys() - {flag_name(each) for each, _ in config.options()}):
         raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to this kind of run.")
-    flags = without_stale_settings(command | changed, command)
+    flags = override_flags(command, changed)
     for name in _MAY_HOLD_KEYS:
         if REDACTED in str(saved := flags.get(name)):
             shown = saved if isinstance(saved, str) else ", ".join(saved or ())
@@ -196,7 +197,8 @@ def demo(method: str, lockstep: bool, run_dir: Path | None, as_json: bool) -> No
 
 def _options(config: type[TaskRunConfig | ProgramRunConfig], flags: Flags) -> Flags:
     """Return a config's arguments, with the command to save. A key in a URL is not saved."""
-    flags = without_stale_settings(flags, click.get_current_context().default_map or {})
+    if click.get_current_context().default_map:
+        flags = override_file(flags)
     command = saved_flags(config, flags)
     for name in _MAY_HOLD_KEYS:
         if saved := command.get(name):
