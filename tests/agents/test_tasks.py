@@ -158,7 +158,7 @@ def test_a_text_file_is_put_in_the_message_and_a_binary_one_is_refused():
         message["content"]
         == '<file name="terms.txt">\nNo refunds.\n</file>\n\nInput: May I?\nOutput:'
     )
-    with pytest.raises(InputError, match=r"terms\.zip is not UTF-8 text"):
+    with pytest.raises(InputError, match=r"terms\.zip is not text"):
         LLMAgent.messages("", Task("May I?", files=["terms.zip"]))
 
 

@@ -42,6 +42,7 @@ def appended_to(data, added=ADDED, **more):
     [
         ("Будь вежлив.\r\n".encode("cp1251"), b"One.\r\nTwo.\r\nThree.\r\n"),
         ("Café — thé.\n".encode() + b"It\x92s fine.\n", ADDED.encode()),
+        ("返金してください。カードが届きません。".encode("cp932") + b"\xfa\x54\n", ADDED.encode()),
         (b"a\r\nb\nc\rd\r\ne\n", ADDED.encode()),
         ("\ufeffCafé.\n".encode("utf-16-be"), ADDED.encode("utf-16-be")),
     ],
@@ -59,13 +60,19 @@ def test_a_new_line_beside_a_stray_byte_is_utf8(cli):
     assert "already holds" in cli("apply", "run", "--to", file).out
 
 
+def test_a_new_line_takes_the_code_page_of_the_file(cli):
+    file = appended_to(data := "Будь вежлив.\n".encode("cp1251"), "Three. Отвечай кратко.\n")
+    cli("apply", "run", "--to", file)
+    assert file.read_bytes() == data + "Three. Отвечай кратко.\n".encode("cp1251")
+
+
 def test_a_character_that_the_encoding_lacks_is_refused_until_the_file_is_utf8(cli):
-    file = appended_to(data := "Будь вежлив.\n".encode("cp1251"), "Three. Да.\n")
+    file = appended_to(data := "Будь вежлив.\n".encode("cp1251"), "Three. 是.\n")
     assert "UTF-8" in cli("apply", "run", "--to", file, status=1).err
     assert file.read_bytes() == data
     file.write_bytes("Будь вежлив.\n".encode())
     cli("apply", "run", "--to", file)
-    assert file.read_bytes() == "Будь вежлив.\nThree. Да.\n".encode()
+    assert file.read_bytes() == "Будь вежлив.\nThree. 是.\n".encode()
 
 
 @given(

@@ -75,6 +75,10 @@ SAME_ROWS = {
     "bom.csv": CSV.encode("utf-8-sig"),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16-big-endian.csv": ("\ufeff" + CSV).encode("utf-16-be"),
+    "utf16-no-bom.csv": CSV.encode("utf-16-le"),
+    "unicode.txt": 'question\tanswer\r\n"Où, déjà?"\t007\r\nSay "hi"\t4\r\n'.encode("utf-16"),
+    "title-with-comma.csv": "Support tickets, March 2026\n" + CSV,
+    "title-with-commas.csv": "Tickets, March, final\nBy Ann, Ops\n" + CSV,
     "windows.csv": CSV.encode("cp1252"),
     "semicolons.csv": 'question;answer\nOù, déjà?;007\nSay "hi";4',
     "pipes.csv": 'question|answer\nOù, déjà?|007\nSay "hi"|4',
@@ -107,7 +111,8 @@ def test_files_as_people_save_them_give_the_same_rows(saved, name):
 
 
 REFUSED = {
-    "a.parquet": ("x", "extension"),
+    "a.docx": ("x", "extension"),
+    "a.csv.tar.gz": ("x", "extension"),
     "empty.csv": ("", "no rows"),
     "empty.xlsx": ("", "no rows"),
     "empty.json": ("[]", "no rows"),
@@ -119,8 +124,8 @@ REFUSED = {
     "footer.csv": (CSV + "Exported in May\n", "Line 4 has one cell"),
     "unclosed.csv": (CSV + '"open,1\nnext,2\n', "Line 4 opens a double quote"),
     "closed-by-another.csv": (HEADER + '"open,1\n' + BODY, "Line 2 opens a double quote"),
-    "no-bom.csv": (CSV.encode("utf-16-le"), "NUL"),
-    "binary.csv": (b"\x81\x8d\x8f", "Save it as UTF-8"),
+    "nul.csv": (CSV * 9 + "a\0,b\n", "Line 28 holds a NUL"),
+    "binary.csv": (b"\x89PNG\r\n\x1a\n" + bytes(range(99)), "Save it as UTF-8"),
     "broken.jsonl": (LINES + '{"question": \n' + "}", "Line 4, column 1"),
     "pairs.json": ('[["a", "b"]]', "Row 1 is not a JSON object"),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "'train', 'test'"),
@@ -129,7 +134,7 @@ REFUSED = {
     "half.json": ('[{"a": "\\ud83d"}]', "half of a character"),
     "infinite.json": ('[{"a": 1e999}]', "infinite"),
     "two-headers.csv": ("Task,,Notes\nq,a,n\n1,2,3\n", "header (line 1)"),
-    "text.xlsx": (CSV, "not an xlsx workbook"),
+    "text.xlsx": (CSV, "not a workbook"),
     "cut.xlsx": (workbook(data=GRID)[:-100], "damaged"),
     "tables.xlsx": (workbook(train=GRID, test=GRID), "'train', 'test'"),
     "deep.json": ('[{"a":' + "[" * 100 + "]" * 100 + "}]", "100 levels"),
@@ -199,16 +204,18 @@ def test_a_sheet_is_chosen_by_name(saved):
     assert "has sheets" in refusal(saved("a.csv", CSV), sheet="train")
 
 
-@pytest.mark.parametrize("text", ["", "é", "café", "5 €", "Größe", "¿Qué?", "ÉTÉ", "“½”"])
+@pytest.mark.parametrize(
+    "text", ["", "é", "café", "It costs 5 €", "Größe", "¿Qué?", "ÉTÉ", "Say “½”."]
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_short_text_is_not_misread(saved, text, encoding):
     assert read_text(saved("a.md", text.encode(encoding))) == text
 
 
 @seeded
-@given(st.text(characters))
-def test_utf8_is_always_read_as_utf8(saved, text):
-    text = f"# coding: cp1252\n{text}"
+@given(st.text(characters, max_size=20), st.sampled_from(["", "+AOk- ~{<:Ky~}", "\x1b$B0!\x1b(B"]))
+def test_utf8_is_always_read_as_utf8(saved, text, escapes):
+    text = f"# coding: cp1252\n{text}{escapes}" + "\nplain text" * 300
     assert read_text(saved("a.md", text.replace("\n", "\r\n"))) == text
 
 

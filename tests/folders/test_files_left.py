@@ -114,10 +114,10 @@ def test_an_image_that_is_given_in_the_chat_and_beside_it_goes_once():
 
 
 def test_a_file_that_cannot_be_sent_is_refused_before_any_call():
-    write({"latin.txt": b"caf\xe9"})
-    sealed = [Task("Read it.", "yes", files=["latin.txt"])]
+    write({"sound.wav": bytes(range(256))})
+    sealed = [Task("Read it.", "yes", files=["sound.wav"])]
     agent = LLMAgent(scripted(lambda _: pytest.fail("A call was made.")))
-    with pytest.raises(InputError, match="not UTF-8"):
+    with pytest.raises(InputError, match="is not text"):
         evolve(
             [Task(f"q{n}", "yes") for n in range(9)], scorer("exact"), agent=agent, held_out=sealed
         )

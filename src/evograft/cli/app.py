@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -126,6 +127,9 @@ click.version_option(VERSION, prog_name="evograft")(app)
 
 def run() -> None:
     """Exits with 0 when finished, 1 on a fault, 2 on bad usage or input, 130 when interrupted."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a console may lack a character of the data
+            stream.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(prog_name="evograft", standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -32,7 +32,7 @@ from evograft.core.paths import user_path
 from evograft.core.secrets import redact, remember_env_secrets
 from evograft.core.text import format_count, one_line, split_words, truncate
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
-from evograft.dataloader.files import EXTENSIONS
+from evograft.dataloader.files import EXTENSIONS, holds_data
 from evograft.dataloader.source import read_source, walk_files
 from evograft.engine.result import format_dollars
 from evograft.models import Model, model_from_spec
@@ -70,7 +70,7 @@ _CAVEAT = (
 
 MAX_CHARS = 40_000
 FILE_CHARS = 20_000
-_DATA = (*EXTENSIONS, ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".lock")
+_DATA = (*{*EXTENSIONS} - {".txt"}, ".toml", ".ini", ".cfg", ".conf", ".properties", ".lock")
 _SECRET_FILE = re.compile(
     r"secret|credential|passw|(^|[\W_])(keys?|tokens?|env|pem|id_(rsa|ed25519|ecdsa))($|[\W_])",
     re.I,
@@ -141,7 +141,7 @@ def _locate_inputs(project: InitOptions, target: str | None, drafting: bool) -> 
     if target is not None:
         if not os.path.exists(target := str(user_path(target))):
             raise InputError(f"There is no file or folder {target}. Check the path.")
-        if not Path(target).is_dir() and Path(target).suffix.lower() in EXTENSIONS:
+        if holds_data(Path(target)):
             data = target
         elif start is not None:
             raise InputError(f"{target} is not a file of tasks, so it is the start. Drop --start.")
@@ -173,7 +173,7 @@ def _find_target() -> str:
 
 
 def _is_table(file: Path) -> bool:
-    return file.suffix.lower() in EXTENSIONS and file.is_file() and not file.name.startswith(".")
+    return file.is_file() and not file.name.startswith(".") and holds_data(file)
 
 
 def _find_cases(start: Path | None) -> str | None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from evograft.core.chat import Message
+from evograft.core.encoding import decode_text
 from evograft.core.errors import InputError
 from evograft.core.paths import user_path
 from evograft.core.secrets import is_secret_file
@@ -59,11 +60,11 @@ class Attachment:
 
     def as_text_block(self) -> str:
         """Return a text file between tags that name it, for a message."""
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := self.read_bytes().decode("utf-8-sig")):
-                return f'<file name="{self.name}">\n{text}\n</file>\n\n'
+        content = self.read_bytes()
+        with suppress(InputError):
+            return f'<file name="{self.name}">\n{decode_text(content)}\n</file>\n\n'
         raise InputError(
-            f"The task's file {self.name} is not UTF-8 text, so it cannot be put in a message. "
+            f"The task's file {self.name} is not text, so it cannot be put in a message. "
             "Give a picture in images=, convert the file to text, or read it in your own `run`."
         )
 
@@ -100,6 +101,14 @@ def load_image(source: Any) -> Attachment:
             name = Path(path).name or f"{sha256[:12]}.{media_type.removeprefix('image/')}"
             return Attachment(name, sha256, media_type, path, b"" if path else content)
     raise InputError(f"{path or 'An image'} is not a PNG, JPEG, GIF or WebP image. Convert it.")
+
+
+def as_image_url(content: bytes) -> str | None:
+    """Return a `data:` URL if the bytes are an image that models take, and otherwise None."""
+    for media_type, signature in _IMAGE_SIGNATURES.items():
+        if re.match(signature, content):
+            return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+    return None
 
 
 def load_file(source: Any) -> Attachment:

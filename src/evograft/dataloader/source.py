@@ -15,12 +15,13 @@ from functools import lru_cache
 from itertools import filterfalse
 from pathlib import Path
 
+from evograft.core.encoding import decode_text, detect_encoding
 from evograft.core.errors import InputError
 from evograft.core.merge import diff_lines
 from evograft.core.paths import matches_patterns
 from evograft.core.secrets import is_secret_file
 from evograft.core.text import one_line
-from evograft.dataloader.files import detect_encoding, read_text
+from evograft.dataloader.files import read_text
 
 HOUR = 3600
 MAX_FILES = 2_000
@@ -102,9 +103,12 @@ class EditableFiles(dict[str, str]):
 
     def with_frozen(self) -> dict[str, str]:
         """Return the texts of the frozen files as well as the editable ones."""
-        source = self._source
-        frozen = (name for name in source.uneditable if matches_patterns(name, source.frozen))
-        return {n: source.files[n][0].decode("utf-8-sig", "replace") for n in frozen} | self
+        source, frozen = self._source, {}
+        for name in source.uneditable:
+            if matches_patterns(name, source.frozen):
+                with suppress(InputError):  # it is not text
+                    frozen[name] = _decode_cached(source.files[name][0])
+        return frozen | self
 
     def write_to(self, target: Path) -> None:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -229,8 +233,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_LINE_END = re.compile(r"(\r\n|\r|\n)")
 _NON_ASCII = re.compile(r"([^\x00-\x7f]+)")
+_LINE_END = re.compile(r"(\r\n|\r|\n)")
 
 
 def rewrite_bytes(original: bytes, text: str) -> bytes:
@@ -248,10 +252,21 @@ def rewrite_bytes(original: bytes, text: str) -> bytes:
         last = max(end - 1, 0)
         sources[start:end] = [min(start + offset, last) for offset in range(len(added))]
     breaks = [ends[min(source, len(ends) - 1)] for source in sources[:-1]]
-    whole = "".join(line + end for line, end in zip(new_lines, [*breaks, ""], strict=True))
-    if encoding == "cp1252" and _is_mostly_utf8(original):
-        return _encode_mixed(whole, original)
-    return mark + whole.encode(encoding)
+    ended = zip(new_lines, [*breaks, ""], strict=True)
+    if encoding.startswith("utf"):
+        return mark + "".join(line + end for line, end in ended).encode(encoding)
+    # Some code pages have two spellings of a character, so old lines are copied, not encoded.
+    old = dict(zip(lines, original.splitlines(), strict=False))
+    # In a UTF-8 file that a stray byte made us read in a code page, only old text is in that.
+    old_text = {*_NON_ASCII.findall("\n".join(lines))} if _is_mostly_utf8(original) else None
+
+    def encode(line: str) -> bytes:
+        return b"".join(
+            part.encode(encoding if old_text is None or part in old_text else "utf-8")
+            for part in (_NON_ASCII.split(line) if old_text is not None else [line])
+        )
+
+    return b"".join((old.get(line) or encode(line)) + end.encode() for line, end in ended)
 
 
 def _rewrite_or_use_utf8(original: bytes, text: str) -> bytes:
@@ -259,31 +274,21 @@ def _rewrite_or_use_utf8(original: bytes, text: str) -> bytes:
     try:
         return rewrite_bytes(original, text)
     except UnicodeEncodeError:
-        as_utf8 = str(detect_encoding(original)).encode() if original else b""
+        as_utf8 = original.decode(detect_encoding(original)).encode()
         return rewrite_bytes(as_utf8, text.encode(errors="replace").decode())
+
+
+_decode_cached = lru_cache(maxsize=MAX_FILES)(decode_text)
 
 
 @lru_cache(maxsize=64)
 def _read_encoding(original: bytes) -> tuple[bytes, str]:
     """Return the byte-order mark, if any, and the encoding of the bytes after it."""
-    if not original:
-        return b"", "utf-8"
-    encoding = detect_encoding(original).encoding
-    mark = (
-        next(filter(original.startswith, _BYTE_ORDER_MARKS), b"") if encoding != "cp1252" else b""
-    )
-    return mark, _BYTE_ORDER_MARKS.get(mark, encoding)
+    encoding = detect_encoding(original)
+    marks = filter(original.startswith, _BYTE_ORDER_MARKS if encoding.startswith("utf") else ())
+    return (mark := next(marks, b"")), _BYTE_ORDER_MARKS.get(mark, encoding)
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
     characters = [c for c in data.decode(errors="surrogateescape") if not c.isascii()]
     return 2 * sum("\udc80" <= c <= "\udcff" for c in characters) <= len(characters)
-
-
-def _encode_mixed(text: str, original: bytes) -> bytes:
-    """Encode a UTF-8 file that a stray byte made us read as Windows-1252.
-
-    Old text keeps its bytes, and new text is written as UTF-8.
-    """
-    old = {*_NON_ASCII.findall(original.decode("cp1252"))}
-    return b"".join(p.encode("cp1252" if p in old else "utf-8") for p in _NON_ASCII.split(text))

@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_KEY, ADAPTER_WEIGHTS, Artifact
+from evograft.core.encoding import decode_text
 from evograft.core.errors import EvograftError, InputError, RunStopped
 from evograft.core.paths import user_path
 from evograft.core.secrets import redact
@@ -155,8 +156,8 @@ def _try_lock(descriptor: int, mode: int) -> bool:
 
 def read_advice(run_dir: Path) -> str:
     try:
-        text = (run_dir / ADVICE).read_text(encoding="utf-8-sig", errors="replace")
-    except FileNotFoundError:
+        text = decode_text((run_dir / ADVICE).read_bytes())
+    except (FileNotFoundError, InputError):  # a damaged note should not stop a paid run
         return ""
     return truncate(text.strip(), MAX_ADVICE_CHARS)
 
