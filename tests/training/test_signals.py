@@ -17,7 +17,7 @@ from evograft.methods.weights.r_zero import RZero, repetition_penalties
 from evograft.methods.weights.self_training import select_confident
 from evograft.methods.weights.ttrl import MajorityVote, reward_majority
 from evograft.methods.weights.ttt import build_examples
-from evograft.scoring.number import extract_answer
+from evograft.scoring.votes import extract_answer
 from evograft.training.updates import TrainExample, user_message
 
 SQUARE = "def f(x): return x * x"

@@ -3,47 +3,53 @@
 from __future__ import annotations
 
 import inspect
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
+from evograft.core.dates import parse_date
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.task import Task
+from evograft.scoring.assertions import AssertScorer, has_assertions
+from evograft.scoring.auto import AutoScorer, DateScorer, MathScorer, is_code, is_json
 from evograft.scoring.base import Scorer, tokenise
+from evograft.scoring.choice import ChoiceScorer, read_letter
+from evograft.scoring.golds import MAX_LABEL_CHARS, list_spans, list_texts, read_column, strip_solution
 from evograft.scoring.judge import JudgeScorer
-from evograft.scoring.number import NearScorer, NumberScorer
-from evograft.scoring.text import (
-    ChoiceScorer,
-    ContainsScorer,
-    ExactScorer,
-    F1Scorer,
-    JsonScorer,
-    RegexScorer,
-)
+from evograft.scoring.mathematics import is_expression
+from evograft.scoring.number import NearScorer, NumberScorer, parse_gold_number
+from evograft.scoring.reading import ReadingScorer
+from evograft.scoring.sets import SetScorer
+from evograft.scoring.text import ContainsScorer, ExactScorer, F1Scorer, JsonScorer, RegexScorer
 
 __all__ = ["SCORER_NAMES", "Scorer", "infer_scorer", "scorer"]
 
 _SCORERS: dict[str, type[Scorer]] = {
+    "auto": AutoScorer,
     "exact": ExactScorer,
     "contains": ContainsScorer,
     "number": NumberScorer,
     "near": NearScorer,
     "f1": F1Scorer,
     "choice": ChoiceScorer,
+    "math": MathScorer,
+    "date": DateScorer,
+    "set": SetScorer,
+    "assert": AssertScorer,
     "regex": RegexScorer,
     "json": JsonScorer,
     "judge": JudgeScorer,
 }
 SCORER_NAMES = tuple(_SCORERS)
 SHORT_ANSWER_WORDS = 5
-MAX_LABEL_CHARS = 100
 
 
 def scorer(name: str, **options: Any) -> Scorer:
     """Return a built-in reward, which gives a `Score` for a task and an output.
 
     Args:
-        name: `exact`, `contains`, `number`, `near`, `f1`, `choice`, `regex`, `json` or `judge`.
+        name: `auto`, `exact`, `contains`, `number`, `near`, `f1`, `choice`, `math`, `date`, `set`,
+            `assert`, `regex`, `json` or `judge`.
         options: `tolerance` for `number`, `choices` for `choice`, `pattern` for `regex`, and
             `model` and `rubric` for `judge`.
 
@@ -80,32 +86,35 @@ def infer_scorer(tasks: Iterable[Task]) -> str:
     texts = [task.gold_text.strip() for task in tasks]
     if not texts or not all(texts):
         raise _unclear_scorer("Not every task has a gold answer (--gold names their column)")
-    if any(_may_be_alternatives(task.gold) for task in tasks):
-        raise _unclear_scorer("A list of texts may be alternative answers or one JSON array")
-    if all(text[0] in "{[" for text in texts) and _can_score(JsonScorer(), tasks):
+    if any(map(has_assertions, tasks)):
+        return "assert"
+    if all(map(is_json, tasks)):
         return "json"
-    if not any(re.match(r"\+|0\d", text) for text in texts) and _can_score(NumberScorer(), tasks):
-        return "number"  # 007 and +4420 are codes
-    if _can_score(ChoiceScorer(), tasks):
+    answers = {text: strip_solution(text) for text in texts}
+    if all(parse_gold_number(each) and not is_code(each) for each in answers.values()):
+        return "number"
+    if all(map(read_letter, answers)):
         return "choice"
-    distinct = set(texts)
-    short = sum(len(tokenise(text)) <= SHORT_ANSWER_WORDS for text in texts) >= 0.9 * len(texts)
-    repeated = 3 * len(distinct) <= len(texts)
-    if (short or repeated) and max(map(len, distinct)) <= MAX_LABEL_CHARS:
-        return "exact"
+    free = [text for text in texts if answers[text] == text and _is_free_text(text)]
+    is_repeated = 3 * len({*free}) <= len(free)
+    are_labels = is_repeated and max(map(len, free), default=0) <= MAX_LABEL_CHARS
+    if len(free) <= 0.1 * len(texts) or are_labels or read_column(tasks).is_set:
+        return "auto"
     raise _unclear_scorer("The gold answers are free text")
 
 
-def _may_be_alternatives(gold: object) -> bool:
-    return isinstance(gold, list) and bool(gold) and all(isinstance(item, str) for item in gold)
+def make_bare_check(reward: object, tasks: Iterable[Task]) -> Callable[[Task, str], bool] | None:
+    """Return a test of whether an output is an answer alone, if that has meaning for a reward."""
+    if isinstance(reward, ExactScorer):
+        with suppress(InputError):
+            reward = AutoScorer().for_tasks(tasks)
+    return reward.is_bare if isinstance(reward, ReadingScorer) else None
 
 
-def _can_score(candidate: Scorer, tasks: list[Task]) -> bool:
-    try:
-        candidate.check(tasks)
-    except InputError:
+def _is_free_text(gold: str) -> bool:
+    if len(tokenise(gold)) <= SHORT_ANSWER_WORDS or is_json(Task(gold=gold)):
         return False
-    return True
+    return not (list_spans(gold) or list_texts(gold) or is_expression(gold) or parse_date(gold))
 
 
 def _unclear_scorer(cause: str) -> InputError:

@@ -7,7 +7,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from evograft.core.errors import InputError
 from evograft.core.parsing import split_reasoning, strip_fence
@@ -55,6 +55,10 @@ class Scorer(ABC):
                     f"Task {number} ({quote_text(task.prompt, 50)}) cannot be scored. {error}"
                 ) from None
 
+    def for_tasks(self, tasks: Iterable[Task]) -> Self:
+        """Return a scorer that knows what all the gold answers show, such as their labels."""
+        return self
+
     def describe(self, task: Task) -> str:
         """Say in one line how the task is scored, and against what."""
         gold = f", against {quote_text(task.gold_text)}" if task.gold_text else ""
@@ -66,15 +70,6 @@ class Scorer(ABC):
 
     @abstractmethod
     def _compare(self, expected: Any, answer: str) -> Score: ...
-
-
-def list_gold_answers(task: Task) -> list[str]:
-    """List a task's right answers. A gold that is a list means any of its items."""
-    items = task.gold if isinstance(task.gold, list | tuple) else [task.gold]
-    texts = [as_text(item).strip() for item in items if item is not None]
-    if not any(texts):
-        raise missing_gold()
-    return [text for text in texts if text]
 
 
 def missing_gold() -> InputError:
@@ -139,14 +134,8 @@ def normalise_gold(gold: str) -> str:
     return unwrap_text(gold, QUOTES)[-1]
 
 
-def compile_phrases(phrases: Iterable[str]) -> re.Pattern[str]:
-    """Compile a pattern for normalised phrases that are not part of a longer word or number."""
-    return re.compile("|".join(map(_add_boundaries, sorted(phrases, key=len, reverse=True))))
-
-
-def _add_boundaries(phrase: str) -> str:
-    # The left boundary is a lookbehind placed after the phrase, so that a search can skip to it.
-    text = re.escape(phrase)
+def add_boundaries(phrase: str) -> tuple[str, str]:
+    """Return the patterns that keep a phrase from matching inside a longer word or number."""
     before, after = [], []
     if re.match(LETTER, phrase[0]) or re.match(r"[-.]\d", phrase):
         before += [LETTER, f"{LETTER}_"]
@@ -156,8 +145,7 @@ def _add_boundaries(phrase: str) -> str:
         after += [f"_?{LETTER}", r"\+\+|#|'t\b"]
     if phrase[-1].isdecimal():
         after += [r"[.,/:]\d"]
-    guards = [f"(?<!{guard}{text})" for guard in before] + [f"(?!{guard})" for guard in after]
-    return text + "".join(guards)
+    return "".join(f"(?<!{each})" for each in before), "".join(f"(?!{each})" for each in after)
 
 
 def tokenise(text: str) -> list[str]:

@@ -13,7 +13,8 @@ from evograft.core.errors import CutOff, InputError, ProviderError
 from evograft.core.parsing import read_rating, split_reasoning
 from evograft.core.task import Output, Score, Task
 from evograft.core.text import one_line, truncate
-from evograft.scoring.base import Scorer, list_gold_answers, quote_text
+from evograft.scoring.base import Scorer, quote_text
+from evograft.scoring.golds import list_gold_answers
 
 JUDGED_CHARACTERS = 40_000
 WITH_GOLD = "The response is right if it agrees in substance with a reference, however worded."

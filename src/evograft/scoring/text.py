@@ -1,4 +1,4 @@
-"""The `exact`, `contains`, `f1`, `regex`, `choice` and `json` scorers."""
+"""The `exact`, `contains`, `f1`, `regex` and `json` scorers."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ from evograft.scoring.base import (
     CORRECT,
     LETTER,
     Scorer,
-    compile_phrases,
-    list_gold_answers,
+    add_boundaries,
     missing_gold,
     normalise_gold,
     normalise_text,
@@ -28,6 +27,7 @@ from evograft.scoring.base import (
     tokenise,
     unwrap_text,
 )
+from evograft.scoring.golds import list_gold_answers
 
 # Free text
 
@@ -96,22 +96,22 @@ class RegexScorer(Scorer):
 
     def __post_init__(self) -> None:
         if self.pattern is not None:
-            _compile(self.pattern)
+            compile_pattern(self.pattern)
 
     def _expected(self, task: Task) -> list[str]:
         expected = list_gold_answers(task)
         if self.pattern is None:
             for gold in expected:
-                _compile(gold)
+                compile_pattern(gold)
         return expected
 
     def _compare(self, expected: list[str], answer: str) -> Score:
         start = max(0, len(answer) - SEARCHED_CHARACTERS)
         if self.pattern is None:
-            if any(_compile(gold).search(answer, start) for gold in expected):
+            if any(compile_pattern(gold).search(answer, start) for gold in expected):
                 return CORRECT
             return score_mismatch(expected, answer, "The reply does not match that pattern.")
-        matches = [match for match in _compile(self.pattern).finditer(answer, start) if match[0]]
+        matches = [match for match in compile_pattern(self.pattern).finditer(answer, start) if match[0]]
         if not matches:
             return score_mismatch(
                 expected, answer, f"Nothing in the reply matches `{self.pattern}`."
@@ -125,7 +125,12 @@ def _equals(expected: list[str], answer: str) -> bool:
 
 
 def _contains(expected: list[str], answer: str) -> bool:
-    return compile_phrases(map(normalise_gold, expected)).search(normalise_text(answer)) is not None
+    text, phrases = normalise_text(answer), map(normalise_gold, expected)
+    return any(
+        re.search(re.escape(phrase).join(add_boundaries(phrase)), text)
+        for phrase in phrases
+        if phrase in text
+    )
 
 
 def _count_tokens(text: str) -> Counter[str]:
@@ -139,7 +144,7 @@ def _compute_f1(expected: Counter[str], found: Counter[str]) -> float:
     return 2 * (expected & found).total() / (expected.total() + found.total())
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except (re.error, TypeError, OverflowError, RecursionError) as error:
@@ -147,124 +152,6 @@ def _compile(pattern: str) -> re.Pattern[str]:
             f"{quote_text(str(pattern))} is not a valid regular expression: {error}. "
             "Put a backslash before each symbol that stands for itself."
         ) from None
-
-
-# Multiple choice
-
-LETTERS = tuple("ABCDEFGHIJ")
-_VERDICT = re.compile(
-    r"\b(?:answer|choice|label|category)[*\"]*+(?: is\b:?|:)[\s*]*+|\\boxed\{", re.IGNORECASE
-)
-_LETTER = re.compile(
-    rf"""(?<!{LETTER})(?<!\w[-.'\u2019])
-    (?! I(?:['\u2019]|\ (?!(?:is|or|and)\b)[a-z])                   # the pronoun
-      | (?:^|(?<=[.!?]\ ))A\ (?!(?:is|or|and|because)\b)[a-z] )     # the article
-    (?:[A-Z] | (?<=\()[a-z](?=\)) | ^[a-z](?=[).]|$))
-    (?!{LETTER}|[-.+]\w|\+\+)""",
-    re.VERBOSE | re.MULTILINE,
-)
-_NEGATION = re.compile(r"(?:\bnot|n't) [(*\"'`]*\Z", re.IGNORECASE)
-_ALTERNATIVE = re.compile(
-    r"\A\W*(?:and\W*)?\Z|\b(?:or|maybe|perhaps|possibly|also)\b|\n\W*\Z|\(\Z", re.IGNORECASE
-)
-
-
-@dataclass(frozen=True)
-class ChoiceScorer(Scorer):
-    """Gives 1 if the answer picks the gold and no other of `choices`: by default, A to J."""
-
-    choices: Sequence[str] = LETTERS
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.choices, list | tuple) or len(self._labels) < 2:
-            raise InputError(
-                "choices must be a list of two or more labels, such as ['yes', 'no'], "
-                f"not {one_line(repr(self.choices))}."
-            )
-
-    @cached_property
-    def _labels(self) -> dict[str, str]:
-        labels = (as_text(choice).strip() for choice in self.choices)
-        return {normalise_gold(label): label for label in labels if label}
-
-    @cached_property
-    def _are_letters(self) -> bool:
-        return all(re.fullmatch("[a-z]", label) for label in self._labels)
-
-    @cached_property
-    def _mention(self) -> re.Pattern[str]:
-        return _LETTER if self._are_letters else compile_phrases(self._labels)
-
-    def _expected(self, task: Task) -> list[str]:
-        expected = []
-        for gold in list_gold_answers(task):
-            if (label := self._match_whole(gold)) is None:
-                raise InputError(
-                    f"Its gold answer, {quote_text(gold)}, is not among the choices "
-                    f"({self._format_labels()}). Correct it, or pass every label in choices=."
-                )
-            expected.append(label)
-        return expected
-
-    def _compare(self, expected: list[str], answer: str) -> Score:
-        chosen = self._read_choices(answer)
-        if not chosen:
-            return score_mismatch(
-                expected, answer, f"It names none of the choices: {self._format_labels()}."
-            )
-        if len(chosen) > 1:
-            return score_mismatch(
-                expected, ", ".join(chosen), "It names several choices. Give only one."
-            )
-        return CORRECT if chosen[0] in expected else score_mismatch(expected, chosen[0])
-
-    def _format_labels(self) -> str:
-        return one_line(", ".join(self._labels.values()), 200)
-
-    def _match_whole(self, text: str) -> str | None:
-        """Return the choice that the whole text is, if any."""
-        for layer in unwrap_text(text):
-            if label := self._labels.get(layer) or self._labels.get(layer.strip("()[]")):
-                return label
-        return None
-
-    def _read_choices(self, answer: str) -> list[str]:
-        """List the choices made. A stated verdict overrides the options discussed before it."""
-        if label := self._match_whole(answer):
-            return [label]
-        for verdict in deque(_VERDICT.finditer(answer), maxlen=1):
-            if chosen := self._find_mentions(
-                answer[verdict.end() :].partition("\n")[0], stated=True
-            ):
-                return chosen
-        return self._find_mentions(answer, stated=False)
-
-    def _find_mentions(self, text: str, *, stated: bool) -> list[str]:
-        text = text if self._are_letters else "\n".join(map(normalise_text, text.split("\n")))
-        mentions = [
-            match
-            for match in self._mention.finditer(text)
-            if match[0].lower() in self._labels
-            and not _NEGATION.search(text, max(0, match.start() - 8), match.start())
-        ]
-        named = list(dict.fromkeys(self._labels[match[0].lower()] for match in mentions))
-        return named[:1] if len(named) > 1 and _opens_with_choice(text, mentions, stated) else named
-
-
-def _opens_with_choice(text: str, mentions: list[re.Match[str]], stated: bool) -> bool:
-    """Return whether the text opens with its choice, and offers no other as an alternative."""
-    first = mentions[0]
-    if re.search(r"\w", text[: first.start()]):
-        return False
-    if not stated and not re.match(r"\**[).:\n]", text[first.end() :]):
-        return False
-    end = first.end()
-    for mention in mentions[1:]:
-        between, end = text[end : mention.start()], mention.end()
-        listed = text.startswith((")", ":"), end)
-        if mention[0] != first[0] and (listed or _ALTERNATIVE.search(between[-40:])):
-            return False
-    return True
 
 
 # JSON
@@ -294,7 +181,7 @@ class JsonScorer(Scorer):
                 [_format_json(expected)], answer, "The reply holds no valid JSON."
             )
         found = next((v for v in reversed(values) if type(v) is type(expected)), values[-1])
-        if _json_equals(expected, found):
+        if json_equals(expected, found):
             return CORRECT
         if not (isinstance(expected, dict) and isinstance(found, dict)):
             return score_mismatch([_format_json(expected)], _format_json(found))
@@ -309,21 +196,21 @@ class JsonScorer(Scorer):
         return Score(right / len(keys), " ".join([summary, *errors[:MAX_LISTED_FIELDS]]))
 
 
-def _json_equals(expected: Any, found: Any) -> bool:
+def json_equals(expected: Any, found: Any) -> bool:
     """Compare JSON values. Unlike with `==`, true does not equal 1."""
     if isinstance(expected, dict) and isinstance(found, dict):
         return expected.keys() == found.keys() and all(
-            _json_equals(expected[k], found[k]) for k in found
+            json_equals(expected[k], found[k]) for k in found
         )
     if isinstance(expected, list) and isinstance(found, list):
-        return len(expected) == len(found) and all(map(_json_equals, expected, found))
+        return len(expected) == len(found) and all(map(json_equals, expected, found))
     return isinstance(expected, bool) == isinstance(found, bool) and bool(expected == found)
 
 
 def _describe_field_error(key: str, expected: dict[str, Any], found: dict[str, Any]) -> str:
     if key not in expected:
         return f"{quote_text(key)} should not be there."
-    if key in found and _json_equals(expected[key], found[key]):
+    if key in found and json_equals(expected[key], found[key]):
         return ""
     seen = f"found {quote_text(_format_json(found[key]))}" if key in found else "but it is missing"
     return f"{quote_text(key)}: expected {quote_text(_format_json(expected[key]))}, {seen}."

@@ -27,7 +27,7 @@ from evograft.methods.weights.replay import EarlierRun
 from evograft.models import Model
 from evograft.models.providers.local import LocalModel
 from evograft.scoring import scorer
-from evograft.scoring.number import majority_vote
+from evograft.scoring.votes import majority_vote
 from evograft.storage.folder import AdapterStore, hash_adapter
 from evograft.training.policy import PolicyModel, record_calls, use_sampling
 from evograft.training.trainer import TrainBatch, TrainedAdapter, Trainer

@@ -29,7 +29,7 @@ from evograft.methods import (
 from evograft.models.base import Model
 from evograft.models.decoding import can_pack
 from evograft.models.providers.local import LocalModel, apply_adapter
-from evograft.scoring.number import extract_answer, majority_vote
+from evograft.scoring.votes import extract_answer, majority_vote
 from evograft.training.policy import sampling_params
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from evograft.methods import (
     sft_update,
     whole,
 )
-from evograft.scoring.base import list_gold_answers
+from evograft.scoring.golds import list_gold_answers
 from evograft.scoring.text import JsonScorer
 
 

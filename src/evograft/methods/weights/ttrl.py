@@ -16,7 +16,7 @@ from evograft.methods import (
     together,
     whole,
 )
-from evograft.scoring.number import extract_answer, majority_vote
+from evograft.scoring.votes import extract_answer, majority_vote
 
 
 @dataclass(frozen=True)

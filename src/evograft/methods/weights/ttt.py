@@ -26,7 +26,7 @@ from evograft.methods.routine import assemble_solver
 from evograft.methods.weights.supervised import get_gold_reply
 from evograft.models.providers.local import LocalModel
 from evograft.operators.edits import insert_example
-from evograft.scoring.number import extract_answer, majority_vote
+from evograft.scoring.votes import extract_answer, majority_vote
 from evograft.training.policy import PolicyModel, use_sampling
 from evograft.training.trainer import TrainBatch, TrainedAdapter, Trainer
 from evograft.training.updates import TrainExample, UpdateConfig

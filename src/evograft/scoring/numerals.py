@@ -1,0 +1,218 @@
+"""Finds the numbers and the expressions in a reply, and the one that is its answer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import groupby
+from typing import NamedTuple
+
+from evograft.core.numbers import MAX_NUMBER_CHARS, DecimalMark, parse_number
+from evograft.scoring.base import LETTER
+from evograft.scoring.replies import Mention, Reply, find_boxed
+
+_SCALES = {"hundred": 100, "thousand": 10**3, "k": 10**3, "lakh": 10**5, "million": 10**6}
+_SCALES |= {"crore": 10**7, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
+_SCALES |= {"万": 10**4, "亿": 10**8, "億": 10**8}
+_UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_WORDS = {word: value for value, word in enumerate(_UNITS.split())}
+_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+_WORD = "|".join(_WORDS)
+_IN_WORDS = re.compile(
+    rf"(?i)\b(?:{_WORD})(?:(?:[ -]|(?<=dred) and )(?:{_WORD}|hundred|thousand|million)){{0,12}}\b"
+)
+_NUMERAL = re.compile(
+    rf"""(?:(?<!{LETTER})(?<![)%}}])(?P<minus>-|\u2013|minus\ |negative\ ))?
+    (?:\\?[$€£¥₹]\ ?(?P<inner_minus>-)?)?
+    (?: (?:(?P<whole>\d++)\ ?)?\\[dt]?frac(?:\{{(?P<over>-?\d++)\}}|(?P<over1>\d))
+                                          (?:\{{(?P<under>\d++)\}}|(?P<under1>\d))
+      | (?<![A-Za-z\d])(?:(?P<whole2>\d++)\ )?(?P<top>\d++)/(?P<bottom>\d++)(?![.,]\d|/)
+      | (?:(?<![A-Za-z\d])|(?<=\\times)|(?<=\\cdot)|(?<=\dx))
+        (?P<digits>(?:\d{{1,3}}(?:[ ']\d{{3}}(?!\d))++|\d++)
+                   (?:(?:[.,]|\{{,\}}|,?\\[,!])\d++)*+|(?<![.\w])\.\d++)
+        (?P<exponent>[eE][-+]?\d{{1,3}}(?!\d))? )
+    (?P<percent>\ ?(?:\\?%|percent\b))?
+    (?:(?:\ |\ ?\\text\{{\ ?)?(?P<scale>(?:{"|".join(s for s in _SCALES if s[1:])})\b|[万亿億])
+      |(?P<k>k\b))?""",
+    re.VERBOSE,
+)
+_ARITHMETIC = r"[-+*/x\u00d7÷·]|\\(?:times|cdot|div)"
+_FUNCTION = r"(?:\\?(?:sqrt|log|ln|sin|cos|tan|exp)|√|\\[dt]?frac) ?[({\[]?"
+_BETWEEN = re.compile(
+    rf"[)}}]*(?: ?(?:{_ARITHMETIC}|\^|(?<! )\*\*(?! )) ?|(?<=\}})\{{|(?={_FUNCTION})|:(?=\d))"
+    rf"[({{]*(?:{_FUNCTION})*"
+)
+_BEFORE = re.compile(rf"(?:{_FUNCTION}|(?:\\pi|π|\b[a-z])(?: ?[+/] ?|\^\{{?|\}}\{{))+\Z")
+_AFTER = re.compile(r"(?: ?(?:\\pi|π|pi\b)|[²³⁴½¼¾]|\^\{?[a-z]|[xyn]\b| ?[+/] ?[xyn]\b)+")
+_NOT_A_QUANTITY = re.compile(
+    r"(?im)^[ \t#*]*+\d++[.)]\**(?= +\S)|\b(?:step|part|option) \d++\b|(?<=[a-z]{2}|\bm|.\})\^\{?[23]"
+    r"(?<!\d\}\^.)(?<!\d\}\^..)|\[\d\]"
+)
+_EQUALS = re.compile(r"=|≈|\\approx|\bequals\b")
+_REMARK = re.compile(
+    r"(?i)[\s*#>_-]*+(?:\(|(?:note|check|double-check|verif\w+|to (?:verify|check|confirm)|if"
+    r"|let(?: me|'s) (?:know|check|verify|double)|this (?:is because|assumes|includes|matches|uses)"
+    r"|that(?:'s| is) because|(?:I )?hope|confidence)\b)"
+)
+_REASON = re.compile(r"(?i)\b(?:because|since|given that|assuming|when|if|as there|which is \D)")
+_CIRCUMSTANCE = re.compile(
+    r"(?i)\b(?:for|in|after|over|across|out of|per|every|each|all|on|from|within|during|among|at"
+    r"|with|by|than|of the|of (?:his|her|their)|to \w+)(?: (?:the|all|those|these|his|her))? \W*\Z"
+)
+_EXPLAINS = re.compile(r"(?i)\W*(?:here(?:'s| is)|explanation|reason|why|this is because|steps?\b)")
+
+
+class Quantity(NamedTuple):
+    """A number's exact value, whether a percent sign follows it, and any scale such as million."""
+
+    value: Fraction
+    percent: bool = False
+    scale: str = ""
+
+
+def parse_quantity(text: str, mark: DecimalMark = ".") -> Quantity | None:
+    """Parse a text that is one number: in digits, as a fraction or in English words."""
+    if len(text) > MAX_NUMBER_CHARS:
+        return None
+    if written := parse_number(text, mark):
+        return Quantity(Fraction(written.value), written.percent)
+    if _IN_WORDS.fullmatch(text):
+        return Quantity(Fraction(_add_words(text)))
+    if not (match := _NUMERAL.fullmatch(text)):
+        return None
+    if match["digits"]:
+        digits = re.sub(r"\{,\}|,?\\[,!]", ",", match["digits"]) + (match["exponent"] or "")
+        if not (written := parse_number(digits, "." if "\\" in text or "{" in text else mark)):
+            return None
+        value = Fraction(written.value)
+    elif bottom := int(match["under"] or match["under1"] or match["bottom"]):
+        top = int(match["over"] or match["over1"] or match["top"])
+        value = int(match["whole"] or match["whole2"] or 0) + Fraction(top, bottom)
+    else:
+        return None
+    scale = match["scale"] or match["k"] or ""
+    sign = -1 if match["minus"] or match["inner_minus"] else 1
+    return Quantity(sign * value * _SCALES.get(scale, 1), bool(match["percent"]), scale)
+
+
+def unscale(quantity: Quantity) -> Quantity:
+    """Return 4 for 4 billion."""
+    return Quantity(quantity.value / _SCALES.get(quantity.scale, 1), quantity.percent)
+
+
+def _add_words(text: str) -> int:
+    total = group = 0
+    for word in re.findall(r"\w+", text.casefold()):
+        if word == "hundred":
+            group *= 100
+        elif word in _SCALES:
+            total, group = total + group * _SCALES[word], 0
+        else:
+            group += _WORDS.get(word, 0)
+    return total + group
+
+
+def find_numbers(text: str, mark: DecimalMark = ".") -> list[Mention]:
+    """Return the numbers and expressions. A number's value is its fraction, such as `1/2`."""
+    boxes = find_boxed(text)
+    hidden = _NOT_A_QUANTITY.sub(lambda match: " " * len(match[0]), text)
+    spans: list[tuple[int, int]] = []
+    for match in _NUMERAL.finditer(hidden):
+        start, end = match.span()
+        if before := _BEFORE.search(hidden, max(0, start - 20), start):
+            start = before.start()
+        if after := _AFTER.match(hidden, end):
+            end = after.end()
+        if spans and _BETWEEN.fullmatch(hidden, spans[-1][1], match.start()):
+            start = spans.pop()[0]
+        elif spans and start < spans[-1][1]:
+            start = spans.pop()[0]
+        spans.append((start, end))
+    found = []
+    for start, end in spans or [match.span() for match in _IN_WORDS.finditer(text)]:
+        start, end = _balance(text, start, end)
+        quantity = parse_quantity(text[start:end], mark)
+        found.append(Mention(start, end, str(quantity.value) if quantity else text[start:end]))
+    for start, end in boxes[-2:]:  # a box that holds more than one number is one expression
+        start += len(text[start:end]) - len(_EQUALS.split(text[start:end])[-1])
+        inside = [each for each in found if start <= each.start < end]
+        rest = text[start : inside[0].start] + text[inside[0].end : end] if inside else ""
+        rest = re.sub(r"\\(?:text|math|mbox)\w*|\\circ|\b[a-z]{2,}\b(?<!pi)(?<!sqrt)", "", rest)
+        if len(inside) > 1 or re.search(r"[a-z!]", rest.replace("\\!", "")) and "\\text" not in text[start:end]:
+            found = [each for each in found if each not in inside]
+            found = sorted([*found, Mention(start, end, text[start:end].strip())])
+    return found
+
+
+def _balance(text: str, start: int, end: int) -> tuple[int, int]:
+    """Widen a span to the brackets that match those inside it."""
+    for opening, closing in ("{}", "()"):
+        depth = text.count(opening, start, end) - text.count(closing, start, end)
+        while depth > 0 and text.startswith(closing, end):
+            end, depth = end + 1, depth - 1
+        while depth < 0 and start and text[start - 1] == opening:
+            start, depth = start - 1, depth + 1
+    return start, end
+
+
+def read_result(reply: Reply, mentions: Sequence[Mention], given: set[str]) -> list[Mention]:
+    """Read the number or the date that answers a question, which holds the values `given`."""
+    text = reply.text
+    found = reply.keep_affirmed(mentions)
+    results = [*_drop_operands(reply, found)]
+    if stated := reply.read_stated(results):
+        return stated
+    sentences = [
+        (span, [*group]) for span, group in groupby(results, lambda m: reply.sentence_at(m.start))
+    ]
+    if not sentences:
+        return []
+    (start, end), opening = sentences[0]
+    is_alone = len(re.findall(r"[^\W\d]+", text[:end])) <= 1 and "=" not in text[:end]
+    is_explained = start == 0 and _EXPLAINS.match(text, end) and opening[0].value not in given
+    if not (is_alone or (is_explained and reply.is_marked(opening[0]))):
+        plain = [each for each in sentences if not _REMARK.match(text, each[0][0])]
+        (start, end), opening = (plain or sentences)[-1]
+    elif corrected := reply.list_corrected(results[1:]):
+        opening = corrected[-1:]
+    return reply.add_alternatives(_pick(reply, opening, start, given), results)
+
+
+def _drop_operands(reply: Reply, found: list[Mention]) -> Iterator[Mention]:
+    """Drop what stands to the left of an equals sign, unless that is in an aside."""
+    for each in found:
+        end = min(reply.sentence_at(each.start)[1], each.end + 200)
+        rest = reply.text[each.end : end]
+        if not (equals := _EQUALS.search(rest)) or not re.search(r"\d", rest[equals.end() :]):
+            yield each
+        elif rest.count("(", 0, equals.start()) > rest.count(")", 0, equals.start()):
+            yield each
+        elif re.search(r", |;|: | (?:because|since|as) ", rest[: equals.start()]):
+            yield each
+
+
+def _pick(reply: Reply, found: list[Mention], start: int, given: set[str]) -> Mention:
+    """Pick the number that a sentence is about: 64 in `She pays $64 for 16 glasses`."""
+    text = reply.text
+
+    def before(each: Mention) -> str:
+        return text[max(start, each.start - 200) : each.start]
+
+    def is_reason(each: Mention) -> bool:
+        return bool(_REASON.search(text, found[0].end, each.start)) and each != found[0]
+
+    for is_lesser in (
+        lambda each: not reply.is_marked(each),
+        lambda each: before(each).count("(") - before(each).count("\\(") > before(each).count(")"),
+        lambda each: is_reason(each) and not re.search(r", (?:so|then)\b", before(each)),
+        lambda each: not re.search(r"=[\s*\\$]*\Z", before(each)),
+        lambda each: _CIRCUMSTANCE.search(before(each)[-30:]),
+        lambda each: each.value in given,
+    ):
+        found = [each for each in found if not is_lesser(each)] or found
+    return found[-1]

@@ -1,0 +1,363 @@
+"""Decides which of the answers that a reply mentions is the one that it gives.
+
+Each scorer finds the mentions of its own kind: labels, letters, numbers or dates. The words around
+a mention then show whether it is stated as the answer, ruled out, corrected or one of several.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from evograft.core.parsing import find_json_values, read_tag, strip_fence
+from evograft.core.text import as_text, truncate
+
+READ_CHARACTERS = 20_000  # half from each end of a longer reply
+
+
+class Mention(NamedTuple):
+    """A span of a reply. Mentions of the same answer have the same `value`."""
+
+    start: int
+    end: int
+    value: str
+
+
+_TO_ASCII = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2212", "''\"\"\"-")
+_NOUN = (
+    r"answer(?: choice| option)?|choice|option|label|category|class(?:ification)?|intent|sentiment"
+    r"|verdict|prediction|output|decision|topic|letter|antwort|kategorie|réponse|catégorie"
+    r"|respuesta|categoría|opción|resposta|risposta|categoria|antwoord|ответ|категория"
+)
+_IS = r"is|was|are|(?:would|should|must|will|has to) be|ist|lautet|est|es|é|è"
+_BEST = r"(?:correct|right|best|closest|(?:most )?(?:appropriate|suitable|fitting|likely|accurate))"
+_MODIFIER = (
+    r"(?:here|therefore|thus|then|correcta?e?|corretta|correta|finale?"
+    r"|(?:to|for|of|that|which) (?!(?:step|part)\b)[^\n.:=]{1,80}?)"
+)
+_FILLER = (
+    r"""(?:[\s*_`"'«»「」:=>(\[{$#\u2013\u2014-]|\\[(\[]|\\(?:text\w*|math\w+)\{|\b(?:the|an?|la|el"""
+    r"|option|choice|letter|opción|therefore|thus|clearly|definitely|probably|most likely|likely"
+    r"|indeed|actually|really|simply|exactly|approximately|about|around|roughly|either|both|on)\b)"
+    r"{0,40}+"
+)
+_FIELD = re.compile(rf"(?i)(?:final_?)?(?:{_NOUN}|result)")
+
+
+def _compile_cue(words: str) -> re.Pattern[str]:
+    """Compile words that introduce a mention, which may start anywhere in the group `filler`."""
+    return re.compile(rf"(?:{words})(?P<filler>{_FILLER})", re.IGNORECASE | re.MULTILINE)
+
+
+_STATEMENT = (
+    rf"""\b(?:{_NOUN})[*_"']*+(?: ?[:=]| - |(?: {_MODIFIER})?,? (?:{_IS})\b)"""
+    rf"|^[#* ]*+(?:{_NOUN})[* ]*+$"
+    r"|\bI(?:'d|'ll| would| will)? (?:choose|pick|select|go with|vote for)\b"
+    r"|\b(?:classif|categori[sz]|label)\w* (?:[\w']+ ){0,4}?(?:as|under|into)\b"
+    rf"|\b{_BEST} (?:one|fit|match|statement|response) (?:{_IS})\b"
+    r"|(?:答案|答え|回答|正解|类别|類別|分类|分類|カテゴリー?|정답|답)(?:是|为|為|は|은|:)|[故应]选"
+)
+_STATED = _compile_cue(_STATEMENT)
+_FINAL = _compile_cue(
+    r"(?<!#)####(?!#)(?! *+(?:\d++[.)] |[a-z]+[^\n]*\n))|\\(?:boxed|fbox)\{"
+    r"|^[#* ]*+final answer[* ]*+$"
+    rf"|\b(?:final|revised|corrected|updated) (?:{_STATEMENT})"
+    r"|\b(?:so|therefore|thus|hence|but|however|actually|overall|in conclusion|ultimately)\b"
+    rf"[,*: ]++(?:(?:the|my|our) )?(?:{_BEST} )?(?:{_STATEMENT})"
+)
+_CORRECTED = _compile_cue(
+    r"\b(?:wait|actually|sorry|on second thought|hmm+)\b"
+    r"(?:[^\n]{0,120}?\b(?:it's|it is|this is|that's|should be|must be)\b|[,.!]++(?: no[,.])?)"
+    r"|\b(?:I meant?|make that|correction)\b[,:]?"
+)
+_RETRACTION = re.compile(
+    r"(?i)\b(?:I made an? (?:mistake|error)|my (?:mistake|error|bad)|I was wrong|oops|scratch that"
+    r"|wait,? no|no,? wait|let me (?:correct|redo|recalculate|reconsider)|correction:"
+    r"|that(?:'s| is| was) (?:wrong|not right|incorrect)(?=[,.:;] *+(?:let|it)\b))"
+)
+_PREDICATE = _compile_cue(
+    rf"\b(?:{_IS}|were|be|as|under|seems|about|regarding|concerns|(?:belongs|relates|related"
+    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving)\b|'s\b|是|为|属于"
+)
+_NEGATED = _compile_cue(
+    r"(?:\b(?:not|never|neither|nor|cannot|instead of|unlike|except|rules? out"
+    r"|eliminates?|nicht|kein\w*|pas|non|no es|não|niet|не)\b|n't\b"
+    r"|(?<!\bno )\b(?:rather|more|less|\w+er) than\b)"
+    r"(?: (?:be|really|quite|necessarily|think|believe|it's|it is|this is|the answer is|asking"
+    r"|for|about|want|need|choose|pick|say|une?|eine?|de)\b){0,4}+(?![.,:;!?]|\s*\n)|不是|并非|不属于"
+)
+_TENTATIVE = _compile_cue(
+    r"\b(?:or|maybe|perhaps|possibly|alternatively|oder|ou|или)\b,?(?: (?:maybe|perhaps|possibly))?"
+    r"|\b(?:could|might|may|can) (?:also |equally |well |just as well )?be\b|或者?|または|もしくは"
+)
+_CLOSERS = r"""[*_`"'»」)\]}$ ]*+"""
+_IS_WRONG = re.compile(
+    rf"{_CLOSERS}(?:[:,(\u2013\u2014-] ?)?[* ]*+(?:(?:which |this |that )?(?:is|are|was|would be"
+    r"|seems|ist|est|es) (?:also |clearly )?)?[* ]*+(?:(?:incorrect[oa]?|wrong|falsch|fausse|faux"
+    r"|ruled out|tempting|a distractor|a trap|too \w+|unlikely|implausible|fails)\b"
+    r"|(?:not|isn't|is not|cannot be|can't be) (?:the (?:\w+ )?(?:answer|option|choice|category)"
+    r"|correct|right|true|it\b|quite|applicable|appropriate)|can be (?:ruled out|eliminated)"
+    r"|(?:does not|doesn't) (?:fit|apply|work|match|hold)|[❌✗✘]|(?:では|じゃ)(?:ない|あり)|不对|不正确"
+    r"|是?错)",
+    re.IGNORECASE,
+)
+_IS_RIGHT = re.compile(
+    rf"{_CLOSERS}(?:(?:is|would be|seems|ist|est|es) (?:therefore |clearly )?(?:the |my |la )?\**"
+    rf"(?:{_BEST}|answer|richtig|correcta|correcte)\b|fits best|[✅✓✔]"
+    r"|[(\u2013\u2014-] ?\**correct\b|が正解|正确)",
+    re.IGNORECASE,
+)
+_LINE_VERDICT = re.compile(
+    r"(?i)(?P<wrong>\b(?:incorrect|wrong|(?:not|n't) (?:correct|right|true|the))\b|[❌✗✘]"
+    r"|[:\u2013\u2014-] ?\**(?:no|false)\b)|\bcorrect\b|[✅✓✔]|[:\u2013\u2014-] ?\**(?:yes|true)\b"
+)
+_JOINED = re.compile(
+    rf"""{_CLOSERS}(?:,? ?(?:and/or|and|und|et|y|&|/|\||和|と)|[,、;])[\s*_`"'「(\[$]*+"""
+    r"(?:(?:option|an?) )?",
+    re.IGNORECASE,
+)
+_SENTENCE_END = re.compile(
+    r"""\n|。|(?<!\b[A-Z])(?<!\bMrs)(?<!\b(?:Mr|Ms|Dr|St|vs))[.!?][*"')]*+ (?![a-z])"""
+)
+_BULLET = re.compile(r"""(?i)[\s*_`"'#>•(\[-]*+(?:\d++[.)] |option |choice )?[\s*_`"'(\[]*+""")
+_EXPLANATION = re.compile(r"(?i)\b(?:explanation|reason(?:ing)?|why|other|because|here's how)\b")
+_CONCLUSION = re.compile(
+    r"(?i)(?:^|(?<=[,;.\n]))[\s*#]*+(?:so|therefore|thus|hence|but|however|overall|ultimately"
+    r"|in conclusion|on balance)\b"
+)
+
+
+def clean_reply(reply: str) -> str:
+    """Return the text to read: the answer's tag or JSON field, if it has one, in plain typography."""
+    text = strip_fence(truncate(reply, READ_CHARACTERS)).strip()
+    if "</" in text:
+        text = read_tag(text, "answer") or read_tag(text, "final_answer") or text
+    if text.startswith("{") and text.endswith("}"):
+        for value in find_json_values(text)[:1]:
+            fields = value if isinstance(value, dict) else {}
+            named = [key for key in fields if len(fields) == 1 or _FIELD.fullmatch(key)]
+            text = as_text(fields[named[0]]) if named else text
+    return plain_text(text).strip()
+
+
+def plain_text(text: str) -> str:
+    """Replace typographic quotes, full-width forms and Markdown's escapes."""
+    if not text.isascii():  # NFKC alone would turn 10² into 102
+        pieces = re.split("([\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f\u2150-\u215e])", text)
+        pieces[::2] = (unicodedata.normalize("NFKC", piece) for piece in pieces[::2])
+        text = "".join(pieces).translate(_TO_ASCII)
+    return text.replace("\\_", "_").replace("\r", "")
+
+
+class Reply:
+    """A reply, with the places at which its wording introduces an answer.
+
+    A method that reads the answer returns one mention, several if the reply hedges, or none.
+    """
+
+    def __init__(self, reply: str) -> None:
+        self.original, self.text = reply, clean_reply(reply)
+        self._places: dict[re.Pattern[str], set[int]] = {}
+
+    @cached_property
+    def _breaks(self) -> list[int]:
+        return [0, *(match.end() for match in _SENTENCE_END.finditer(self.text)), len(self.text)]
+
+    def sentence_at(self, place: int) -> tuple[int, int]:
+        """Return the span of the sentence that holds a place in the text."""
+        index = min(bisect_right(self._breaks, place), len(self._breaks) - 1)
+        return self._breaks[index - 1], self._breaks[index]
+
+    def list_statements(self) -> Iterator[tuple[int, int]]:
+        """Yield the span after each phrase such as `The answer is`, the decisive one first."""
+        for match in [*reversed([*_FINAL.finditer(self.text)]), *_STATED.finditer(self.text)]:
+            yield match.start("filler"), self.sentence_at(match.end())[1]
+
+    def is_stated(self, mention: Mention) -> bool:
+        return self._follows(_STATED, mention) or self._follows(_FINAL, mention)
+
+    def is_predicate(self, mention: Mention) -> bool:
+        """Return whether a mention follows words such as `this is a`."""
+        return self._follows(_PREDICATE, mention)
+
+    def is_marked(self, mention: Mention) -> bool:
+        """Return whether a mention is in bold, in quotes or in code."""
+        before = self.text[max(0, mention.start - 6) : mention.start].rstrip("(\\$ ")
+        if before.endswith("**"):
+            line = self.text.rfind("\n", 0, mention.start) + 1
+            return self.text.count("**", line, mention.start) % 2 == 1
+        closing = self.text[mention.end : mention.end + 2].lstrip(".,")
+        return before.endswith((*"\"'`«「",)) and closing.startswith((*"\"'`»」",))
+
+    def keep_affirmed(self, mentions: Iterable[Mention]) -> list[Mention]:
+        """Drop the mentions that the reply denies or takes back."""
+        kept: list[Mention] = []
+        denied: Mention | None = None
+        for each in mentions:
+            continues = denied and re.fullmatch(r"\W* n?or \W*", self.text[denied.end : each.start])
+            if continues or self._follows(_NEGATED, each):
+                denied = each
+            elif _IS_WRONG.match(self.text, each.end):
+                last = each
+                while kept and self._are_joined(kept[-1], last) and not self.is_stated(kept[-1]):
+                    if self.text[kept[-1].end : last.start].strip() == ";":
+                        break
+                    last = kept.pop()  # "A and B are wrong"
+            else:
+                kept.append(each)
+        for retraction in reversed([*_RETRACTION.finditer(self.text)]):
+            if later := [each for each in kept if each.start >= retraction.end()]:
+                return later
+        return kept
+
+    def read_stated(self, mentions: Sequence[Mention]) -> list[Mention]:
+        """Read the last final answer, or else the first that is stated, unless it is corrected."""
+        final = [each for each in mentions if self._follows(_FINAL, each)][-1:]
+        stated = [
+            each
+            for each in mentions
+            if self._follows(_STATED, each) or _IS_RIGHT.match(self.text, each.end)
+        ]
+        if not (chosen := final or stated[:1]):
+            return []
+        later = (each for each in mentions if each.start > chosen[0].start)
+        return self.add_alternatives([*chosen, *self.list_corrected(later)][-1], mentions)
+
+    def list_corrected(self, mentions: Iterable[Mention]) -> list[Mention]:
+        """Return the mentions that follow words such as `wait, it should be`."""
+        return [each for each in mentions if self._follows(_CORRECTED, each)]
+
+    def add_alternatives(self, chosen: Mention, mentions: Sequence[Mention]) -> list[Mention]:
+        """Return a mention with those that the reply offers beside it, as in `B or C`."""
+        index = mentions.index(chosen)
+        offered = [chosen]
+        for each in mentions[index + 1 :]:
+            if self._are_joined(offered[-1], each) and self._ends_item(each):
+                offered.append(each)
+            elif each.start - chosen.end < 120 and self._follows(_TENTATIVE, each):
+                offered.append(each)
+        for each in reversed(mentions[:index]):
+            is_near = offered[0].start - each.end < 60 and self._follows(_TENTATIVE, offered[0])
+            is_listed = self._are_joined(each, offered[0]) and not self.is_stated(offered[0])
+            if is_near or (is_listed and self._ends_item(offered[0])):
+                offered.insert(0, each)
+        return _distinct(offered)
+
+    def read_choice(self, mentions: Iterable[Mention]) -> list[Mention]:
+        """Read the choice among labels or options."""
+        found = self.keep_affirmed(self._drop_listed([*mentions]))
+        if chosen := self.read_stated(found):
+            return chosen
+        if len(_distinct(found)) < 2:
+            return found[:1]
+        if corrected := self.list_corrected(found[1:]):
+            return self.add_alternatives(corrected[-1], found)
+        for candidates in self._rank(found):
+            if len(_distinct(candidates)) == 1:
+                return self.add_alternatives(candidates[0], found)
+        return _distinct(found)
+
+    def _rank(self, found: list[Mention]) -> Iterator[list[Mention]]:
+        """Yield the mentions that may be the answer when none is stated, the likeliest first."""
+        text, first = self.text, found[0]
+        opens = _BULLET.fullmatch(text, 0, first.start)
+        if opens and re.match(rf"{_CLOSERS}(?:[.,:;!(\n。、\u2013\u2014-]|because)|\)", text[first.end :]):
+            yield [first]
+        yield [each for each in found if self.is_marked(each)]
+        sure = [each for each in found if not self._follows(_TENTATIVE, each)]
+        if turns := [*_CONCLUSION.finditer(text, first.end)]:
+            end = self.sentence_at(turns[-1].end())[1]
+            concluded = [each for each in sure if turns[-1].end() <= each.start < end]
+            yield [each for each in concluded if self.is_predicate(each)]
+        yield [each for each in sure if self.is_predicate(each)][:1]
+        if reason := re.search(r"(?i)\b(?:because|since|although|even though)\b", text):
+            yield [each for each in found if each.end <= reason.start()]
+        last = found[-1]
+        if _BULLET.fullmatch(text, text.rfind("\n", 0, last.start) + 1, last.start):
+            yield [last] if re.fullmatch(r"\W*", text[last.end :]) else []
+
+    def _drop_listed(self, mentions: list[Mention]) -> list[Mention]:
+        """Drop a list of the options, one to a line, except for any that it calls correct."""
+        text = self.text
+        listed = [
+            each
+            for each in mentions
+            if _BULLET.fullmatch(text, text.rfind("\n", 0, each.start) + 1, each.start)
+        ]
+        values = [each.value for each in listed]
+        if len({*values}) < 2:
+            return mentions
+        if values[0] in values[1:] and values[1] != values[0] and self._stands_apart(*listed[:2]):
+            del listed[0]  # the answer, and then the list
+        elif _EXPLANATION.search(text, listed[0].end, listed[1].start) and "\n\n" in text[
+            listed[0].end : listed[1].start
+        ]:
+            del listed[0]
+        elif self.is_stated(listed[0]) and self._stands_apart(*listed[:2]):
+            del listed[0]
+        if len(listed) > 1:
+            repeats = listed[-1].value in (each.value for each in listed[:-1])
+            if repeats or self.is_stated(listed[-1]):
+                del listed[-1]  # the list, and then the answer
+        dropped: set[Mention] = set()
+        starts = [each.start for each in mentions]
+        for item in listed:
+            end = len(text) if (end := text.find("\n", item.end)) < 0 else end
+            line = mentions[bisect_right(starts, item.start) - 1 : bisect_right(starts, end)]
+            verdict = _LINE_VERDICT.search(text, item.end, end)
+            if verdict and not verdict["wrong"]:
+                line = line[1:]
+            dropped.update(each for each in line if each == item or not self.is_stated(each))
+        return [each for each in mentions if each not in dropped]
+
+    def _stands_apart(self, first: Mention, second: Mention) -> bool:
+        return self.text.count("\n", first.end, second.start) > 1
+
+    def _are_joined(self, first: Mention, second: Mention) -> bool:
+        return _JOINED.fullmatch(self.text, first.end, second.start) is not None
+
+    def _ends_item(self, mention: Mention) -> bool:
+        """Return whether a mention is an item of a list, and not the subject of a new clause."""
+        rest = self.text[mention.end : mention.end + 30]
+        return not re.match(rf"{_CLOSERS}(?!(?:and|or|are|because|both)\b)[a-z]", rest)
+
+    def _follows(self, cue: re.Pattern[str], mention: Mention) -> bool:
+        if cue not in self._places:
+            spans = (match.span("filler") for match in cue.finditer(self.text))
+            self._places[cue] = {place for start, end in spans for place in range(start, end + 1)}
+        return mention.start in self._places[cue]
+
+
+def merge_repeats(text: str, mentions: Sequence[Mention]) -> list[Mention]:
+    """Join neighbours that give one answer twice, as a letter and its option's text do."""
+    merged = [*mentions[:1]]
+    for before, each in pairwise(mentions):
+        if each.value == before.value and re.fullmatch(r"[^\w\n]{0,8}", text[before.end : each.start]):
+            merged[-1] = merged[-1]._replace(end=each.end)
+        else:
+            merged.append(each)
+    return merged
+
+
+def find_boxed(text: str) -> list[tuple[int, int]]:
+    r"""Return the span of what each `\boxed{}` holds."""
+    spans, opened = [], list[int | None]()
+    for token in re.finditer(r"\\(?:boxed|fbox) ?\{|\\[{}]|[{}]", text):
+        if token[0] == "}":
+            if opened and (start := opened.pop()) is not None:
+                spans.append((start, token.start()))
+        elif token[0] not in (r"\{", r"\}"):
+            opened.append(None if token[0] == "{" else token.end())
+    return spans
+
+
+def _distinct(mentions: Iterable[Mention]) -> list[Mention]:
+    first: dict[str, Mention] = {}
+    for each in mentions:
+        first.setdefault(each.value, each)
+    return [*first.values()]
