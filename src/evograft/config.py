@@ -339,7 +339,9 @@ class TaskRunConfig(RunConfig):
         (), "DATA", "A file of tasks.", flag="data", positional=True, path=True
     )
     reward: Callable[[Task, str], Any] | str | None = option(
-        None, "NAME", "exact, contains, number, near, f1, choice, regex, json or judge.",
+        None, "NAME",
+        "auto, exact, contains, number, near, f1, choice, math, date, set, assert, regex, json or "
+        "judge. By default, the gold answers decide.",
         flag="score",
     )  # fmt: skip
     _: KW_ONLY
@@ -375,6 +377,10 @@ class TaskRunConfig(RunConfig):
     run_cmd: str | None = option(
         None, "CMD", "Reads a task in a copy of the start, and prints the answer.",
         identity="--run-cmd",
+    )  # fmt: skip
+    choices: Sequence[str] = option(
+        (), "A,B,...", "Every label or letter that a reply may pick. It implies --score choice.",
+        repeatable=True,
     )  # fmt: skip
     score_cmd: str | None = option(
         None, "CMD", "Reads a task, its answer and its folder as JSON, and prints a reward."

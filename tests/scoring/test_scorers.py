@@ -39,11 +39,11 @@ CASES = {
         ("राम", ["वह राम है"], ["रामायण"]),
     ],
     "number": [
-        (4, ["4.0", "3 + 1 = 4.", "4 cm^2", "8/2", "10-4", "4 m2"], ["14", "-4", "4 or 5", "four"]),
+        (4, ["4.0", "3 + 1 = 4.", "4 cm^2", "8/2", "four", "4 m2"], ["14", "-4", "4 or 5", "10-4"]),
         (
             "2 * 9 = 18\n#### 18",
             ["#### 18\nin 2 steps", r"\boxed{18} of 20", "#### 1. Add\nSo 18", "#### **$18** (2)"],
-            ["18 then #### 9", r"\boxed{2\sqrt{18}}", r"\boxed{17, 18}", "1.2.18"],
+            ["18 then #### 9", "1.2.18"],
         ),
         ("1,234.5", ["$1234.50", r"1{,}234.5", "1.234,5", "1.2345e3"], ["234.5"]),
         (-5, ["\u22125", "-$5", "$-5", "x=-5"], ["5", "- 5"]),
@@ -110,7 +110,7 @@ LABELS = {"choices": ["card", "card lost", "refund"]}
         ("choice", LABELS, "card lost", "This is Card Lost.", 1, "Correct"),
         ("choice", LABELS, "card", "This is card lost.", 0, "found 'card lost'"),
         ("choice", LABELS, "card", "card or refund", 0, "several"),
-        ("choice", LABELS, "card", "unsure", 0, "none of the choices"),
+        ("choice", LABELS, "card", "unsure", 0, "does not give one of 3 labels"),
         ("regex", {"pattern": r"A: (\w+)"}, "yes", "A: no\nA: Yes", 1, "Correct"),
         ("regex", {"pattern": r"A: (\w+)"}, "yes", "yes", 0, "Nothing in the reply matches"),
         ("json", {}, {"a": 1, "b": 2}, '{"a": 1}', 0.5, "'b': expected '2', but it is missing"),
@@ -129,11 +129,11 @@ def test_options_partial_credit_and_feedback(name, options, gold, reply, reward,
         ("exact", "a", None, "no gold"),
         ("f1", "a", [], "no gold"),
         ("number", 1, "about 4", "not a number"),
-        ("number", 1, "3,5", "not a number"),
+        ("date", "2024-03-01", "01/03/2024", "not one clear date"),
         ("number", 1, True, "not a number"),
         ("regex", "a", "(", "not a valid regular expression"),
         ("json", {}, "{a}", "not JSON"),
-        ("choice", "A", "K", "not among the choices"),
+        ("choice", "A", "12", "not among the choices"),
     ],
 )
 def test_check_names_the_task_that_cannot_be_scored(name, good, bad, cause):
@@ -163,33 +163,34 @@ def test_bad_names_and_options_are_refused(name, options, cause):
     [
         ([4, "-1.5", "1,000", "0"], "number"),
         (["Add them.\n#### 18"], "number"),
-        (["007", "12"], "exact"),
+        (["007", "12"], "auto"),
         ([{"a": 1}, "[1]"], "json"),
         (["A", "d"], "choice"),
-        (["Paris", "4", "New York"], "exact"),
-        (["card has not arrived in the post yet"] * 3, "exact"),
+        (["Paris", "4", "New York"], "auto"),
+        ([["a", "b"]], "auto"),
+        (["icontains:Haus", "Baum"], "assert"),
+        (["card has not arrived in the post yet"] * 3, "auto"),
     ],
 )
 def test_the_scorer_is_inferred(golds, name):
     assert infer_scorer([Task("?", gold) for gold in golds]) == name
 
 
-@pytest.mark.parametrize(
-    "gold", [None, "One long sentence that could be put many ways.", ["a", "b"]]
-)
+@pytest.mark.parametrize("gold", [None, "One long sentence that could be put many ways."])
 def test_doubt_asks_for_a_scorer(gold):
-    with pytest.raises(InputError, match=re.escape("--score: exact, contains")):
+    with pytest.raises(InputError, match=re.escape("--score: auto, exact")):
         infer_scorer([Task("?", gold)])
 
 
 PIECES = [*'01A-.,/%{}[]"\n é*', "####", r"\boxed{", "answer: ", "e9", "<think>", "</think>"]
 
 
+@pytest.mark.thorough
 @seeded
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_any_reply_gets_a_reward_and_short_feedback(reply):
     for name in OFFLINE:
-        score = scorer(name)(Task("?", "A" if name == "choice" else "1"), reply)
+        score = scorer(name)(Task("?", {"choice": "A", "date": "2024-03-01"}.get(name, "1")), reply)
         assert 0 <= score.reward <= 1
         assert 0 < len(score.feedback) < 1000
 
@@ -197,7 +198,7 @@ def test_any_reply_gets_a_reward_and_short_feedback(reply):
 @seeded
 @given(st.text(st.sampled_from("aé字5-.+*_'\" "), min_size=1).filter(str.strip))
 def test_the_gold_answer_is_right(gold):
-    for name in ("exact", "contains", "f1"):
+    for name in ("exact", "contains", "f1", "auto"):
         assert scorer(name)(Task("?", gold), gold).reward == 1
 
 

@@ -33,6 +33,7 @@ from evograft.dataloader.roles import NO_COLUMN
 from evograft.dataloader.source import is_too_broad
 from evograft.dataloader.task_files import find_attachments, find_data_copies
 from evograft.engine.result import read_run
+from evograft.engine.resume import read_identity
 from evograft.environments import parse_file_spec
 from evograft.evaluators.commands import CommandLine, CommandScorer, CommandSolver
 from evograft.methods.registry import resolve_methods
@@ -40,11 +41,12 @@ from evograft.models.providers.coding_agents import CodingAgent, confine_agents
 from evograft.models.providers.local import LocalModel
 from evograft.operators.reflect import reflector
 from evograft.sandbox.settings import Sandbox
-from evograft.scoring import infer_scorer, scorer
+from evograft.scoring import Scorer, infer_scorer, is_for_labels, scorer
 from evograft.strategies import FileTree, SingleSlot
 from evograft.strategies.tree import INSTRUCTION_FILES
 
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
+SENTENCE_TOKENS = 32  # the same, where a sentence that gives the label is right too
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
 _COLUMN_OPTIONS = ("prompt", "gold", "group", "sheet")
 _TOOL_OPTIONS = ("max_steps", "tool_calls", "context", "window")
@@ -79,6 +81,8 @@ class TaskInputs:
             self._makes_agent = False  # a forgotten `agent=` should not start a download
         if config.judge and not (config.reward or config.score_cmd or config.env):
             self.config = config = config.with_inferred(reward="judge")
+        if config.choices and not (config.reward or config.score_cmd):
+            self.config = config = config.with_inferred(reward="choice")
         self._refuse_unused_options()
         if self._makes_agent or config.start is not None:
             self._read_start()
@@ -152,13 +156,16 @@ class TaskInputs:
         if not (is_ours and isinstance(model, LocalModel)) or has_own_cap:
             return
         answers: Iterable[str] = ()
+        spare = SPARE_TOKENS
         if not self._methods[0].needs_gold:  # so not even the gold's length may shape its training
             answers = getattr(settings, "labels", ())
         elif config.reward == "exact" and not getattr(settings, "format", ""):
             answers = {task.gold_text for task in unsealed}
+        elif is_for_labels(self.reward) and not getattr(settings, "format", ""):
+            answers, spare = {task.gold_text for task in unsealed}, SENTENCE_TOKENS
         if answers:
-            # A longer reply cannot match, and on a CPU it would take most of the run's time.
-            model.max_tokens = max(map(model.count_tokens, answers)) + SPARE_TOKENS
+            # On a CPU, longer replies would take most of the run's time.
+            model.max_tokens = max(map(model.count_tokens, answers)) + spare
             self._notify(
                 f"Replies are cut at {model.max_tokens} tokens, past any answer (--reply-tokens)."
             )
@@ -168,6 +175,8 @@ class TaskInputs:
         config = self.config
         if config.reward and config.score_cmd:
             raise InputError("Give either --score or --score-cmd.")
+        if config.choices and config.reward != "choice":
+            raise InputError("--choices is for --score choice. Leave one of them out.")
         agent = [
             "model",
             "model_settings",
@@ -254,7 +263,11 @@ class TaskInputs:
             both = self.held_out or [], self.tasks
             sides = [side for side in both if any(task.gold_text for task in side)]
         if sides and sides[0]:
-            self.config = self.config.with_inferred(reward=infer_scorer(sides[0]))
+            # A run keeps the scorer that it began with, even if this release would choose another.
+            began_with = str(read_identity(self.config.folder).get("scorer")).partition("(")[0]
+            is_inferable = began_with in ("exact", "number", "choice", "json")
+            name = began_with if is_inferable else infer_scorer(sides[0])
+            self.config = self.config.with_inferred(reward=name)
 
     def _make_models(self) -> dict[str, Any]:
         """Make the model of each role that is in use. Without one, a role is the reflector."""
@@ -360,7 +373,10 @@ class TaskInputs:
             if not (judge := self.models.get("judge", self.reflector)):
                 raise InputError('The judge needs a model. Give judge="openai:NAME".')
             return scorer("judge", model=judge, rubric=config.goal or None)
-        return scorer(config.reward) if isinstance(config.reward, str) else config.reward
+        reward = scorer(config.reward) if isinstance(config.reward, str) else config.reward
+        if choices := [*config.choices]:  # repeat the flag for labels that hold commas
+            reward = scorer("choice", choices=choices if choices[1:] else choices[0].split(","))
+        return reward.for_tasks(self.all_tasks) if isinstance(reward, Scorer) else reward
 
     def _make_command_solver(self, line: str) -> Any:
         config, tree = self.config, self.strategy if isinstance(self.strategy, FileTree) else None

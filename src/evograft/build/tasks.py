@@ -39,7 +39,7 @@ from evograft.methods.base import Method, MethodParts, TaskProblem
 from evograft.methods.registry import METHODS, get_method, resolve_methods
 from evograft.models.providers.local import LocalModel, check_adapter
 from evograft.operators import measure
-from evograft.scoring.base import Scorer
+from evograft.scoring import Scorer, make_bare_check
 from evograft.storage.folder import AdapterStore
 from evograft.strategies import FileTree, SingleSlot
 from evograft.strategies.tree import FolderVersion, attach_start
@@ -87,6 +87,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     tree = strategy if isinstance(strategy, FileTree) else None
     left_out = tree.notes if tree else []  # checking the tasks' files has added to them
     plan = [describe_plan(split, limits, costs), *_describe_agent(problem, solver), *left_out]
+    is_bare = make_bare_check(config.reward, tasks)
     inputs.announce(has_reward=config.reward is not None)
     if load_models:
         inputs.load_models(split.unsealed, settings)
@@ -95,7 +96,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
         split=split,
         start=start,
         render=partial(_render, strategy),
-        search=HeldOutEval(parts.search, start, split, costs, parts.result_extras),
+        search=HeldOutEval(parts.search, start, split, costs, parts.result_extras, is_bare),
         operators=policy.wrap_operators(operators, bool(config.reward)) if policy else operators,
         runtime=_make_runtime(config, inputs, problem, parts, solver, executor),
         limits=limits,

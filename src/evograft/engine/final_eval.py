@@ -6,7 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import mode
+from statistics import fmean, mode
 from typing import Any, Protocol
 
 from evograft.core.artifact import Artifact
@@ -30,6 +30,7 @@ from evograft.core.steps import (
     StepOutcome,
     Wait,
 )
+from evograft.core.task import Task
 from evograft.core.text import format_count, one_line, split_words
 from evograft.engine.balance import PairedScores, compare_rewards, why_no_verdict
 from evograft.engine.budget import CAPS, OverBudget
@@ -166,6 +167,7 @@ class _HeldOutState(_FinalEvalState):
     reused: bool = False  # another result was measured on the sealed tasks before
     rewards: dict[str, Rewards] = field(default_factory=dict)  # by artifact id
     losses: dict[str, dict[int, int]] = field(default_factory=dict)  # less the budget's refusals
+    bare: dict[str, dict[int, bool]] = field(default_factory=dict)  # the answer stood alone
 
 
 class HeldOutEval(FinalEval):
@@ -180,11 +182,13 @@ class HeldOutEval(FinalEval):
         split: TaskSplit,
         cost: CostModel,
         extras: Callable[[], ResultExtras],
+        is_bare: Callable[[Task, str], bool] | None = None,
     ) -> None:
         # An agent's reserve is doubled, because what it learns may lengthen its episodes.
         reserved = (1 + cost.result) * len(split.sealed) * min(2, cost.episode)
         super().__init__(search, _HeldOutState(), reserved)
         self._start, self._split, self._cost, self._extras = start, split, cost, extras
+        self._is_bare = is_bare
 
     def recover(self, past: Sequence[PastStep]) -> None:
         super().recover(past)
@@ -282,6 +286,9 @@ class HeldOutEval(FinalEval):
         else:
             rewards = state.rewards.setdefault(step.artifact.id, {})
             rewards[rollout.task] = rollout.reward if rollout.status == "ok" else None
+            if self._is_bare:
+                is_bare = self._is_bare(self._split.sealed[rollout.task], rollout.output)
+                state.bare.setdefault(step.artifact.id, {})[rollout.task] = is_bare
 
     def findings(self, failed_calls: int = 0) -> dict[str, Any]:
         state, split, extras = self._state, self._split, self._extras()
@@ -310,11 +317,18 @@ class HeldOutEval(FinalEval):
             "sealed_tasks": len(paired),
             "label_scores": scores.labels if scores else (),
             "no_verdict": cause,
+            "bare_format": self._share_bare(paired),
             "measure": self._cost.measure,
             "forgetting": extras.forgetting,
             "files": extras.files,
             "notes": [*extras.notes, *self._notes(answered, paired, failed_calls)],
         }
+
+    def _share_bare(self, paired: set[int]) -> tuple[float, float] | None:
+        before, after = (self._state.bare.get(side.id, {}) for side in (self._start, self.best()))
+        if not (tasks := paired & before.keys() & after.keys()):
+            return None
+        return fmean(before[task] for task in tasks), fmean(after[task] for task in tasks)
 
     def _add_losses(self, side: Artifact, own: Rewards, other: Rewards, times: int) -> Rewards:
         losses = self._state.losses.get(side.id, {})

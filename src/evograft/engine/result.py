@@ -89,6 +89,8 @@ class Result:
         forgetting: For each run that a learner continued from, its best score less its score now.
         request_tokens: The mean input tokens of a request on the sealed tasks, with the start and
             with the result, or None if the calls are unmetered.
+        bare_format: The share of the sealed replies that were an answer and nothing else, right or
+            wrong, with the start and with the result. None if the scorer reads no one answer.
         quoted_rows: How many rows' whole input the result quotes and the start did not.
         baseline, final: A program's means over its `fresh_evaluations` or, if the evaluator has a
             `sealed_part`, its scores on that.
@@ -131,6 +133,7 @@ class Result:
     label_scores: tuple[LabelScore, ...] = field(default=(), repr=False)
     earlier_runs: int = field(default=0, repr=False)
     no_verdict: str | None = field(default=None, repr=False)
+    bare_format: tuple[float, float] | None = field(default=None, repr=False)
 
     @property
     def adapter(self) -> Path | None:
@@ -393,6 +396,7 @@ def _task_rows(result: Result) -> Iterator[tuple[str, str]]:
             span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
             yield "Gain", f"{after - before:+.3f} ({span})"
         yield from label_score_rows(result)
+    yield from format_rows(result)
     yield from size_rows(result)
     yield from _suspect_label_rows(result)
 
@@ -411,6 +415,12 @@ def label_score_rows(result: Result) -> Iterator[tuple[str, str]]:
         scores = f"{each.baseline:.3f} -> {each.final:.3f}" if each.tasks else "no score"
         tasks = format_count(each.tasks, "task")
         yield "Label", f"{one_line(each.label, 40)!r}: {scores} on {tasks}"
+
+
+def format_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if result.bare_format:
+        before, after = result.bare_format
+        yield "Format", f"{before:.0%} -> {after:.0%} of the replies were the bare answer"
 
 
 def size_rows(result: Result) -> Iterator[tuple[str, str]]:

@@ -17,7 +17,7 @@ from evograft.core.task import Task
 from evograft.core.text import format_count
 from evograft.models.base import Model
 from evograft.models.providers.local import LocalModel
-from evograft.scoring import get_scorer_arguments
+from evograft.scoring import get_scorer_arguments, is_for_labels
 
 # By this lead, complete answers show that a solver works, or faulty ones that it does not. If a
 # quarter of its answers are faulty, about one run in 700 is stopped.
@@ -92,7 +92,8 @@ class SetupCheck:
     def __init__(self, tally: AnswerTally, solver: Any, reward: Any, is_trained: bool) -> None:
         self._tally, self._solver = tally, solver
         tally.lead = DECISIVE if is_trained else max(0, tally.lead)  # a resume may have mended it
-        self._is_exact = (get_scorer_arguments(reward) or {}).get("name") == "exact"
+        is_exact = (get_scorer_arguments(reward) or {}).get("name") == "exact"
+        self._is_short = is_exact or is_for_labels(reward)
         self._last: ReplyFault | None = None
         self._working: set[str] = set()
         self._faults: Counter[str] = Counter()
@@ -109,7 +110,7 @@ class SetupCheck:
         if not fault.has_text:
             return False
         solver = self._solver
-        if self._is_exact and isinstance(solver, LocalModel):  # it is cut short to save time
+        if self._is_short and isinstance(solver, LocalModel):  # it is cut short to save time
             return solver.max_tokens >= solver.count_tokens(task.gold_text)
         label = output.strip().casefold()
         return not self.trusts_solver and any(label == t.gold_text.casefold() for t in tasks)

@@ -30,6 +30,7 @@ from evograft.engine.result import (
     format_caching,
     format_dollars,
     format_duration,
+    format_rows,
     format_scores,
     format_stop_reason,
     label_score_rows,
@@ -135,7 +136,7 @@ def _task_sections(run: SavedRun, journal: Journal, spend: history.SpendCurve) -
     return {
         "proposals": proposals,
         "edits": edits,
-        "size": [*size_rows(run.result)] if run.result else [],
+        "size": [*format_rows(run.result), *size_rows(run.result)] if run.result else [],
         "progress": charts.plot_rewards(run, rollouts, spend),
         "sealed": run.result and comparer.compare_sealed(run.start, run.result.artifact),
         "pooled": pooled,

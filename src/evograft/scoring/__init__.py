@@ -14,7 +14,13 @@ from evograft.scoring.assertions import AssertScorer, has_assertions
 from evograft.scoring.auto import AutoScorer, DateScorer, MathScorer, is_code, is_json
 from evograft.scoring.base import Scorer, tokenise
 from evograft.scoring.choice import ChoiceScorer, read_letter
-from evograft.scoring.golds import MAX_LABEL_CHARS, list_spans, list_texts, read_column, strip_solution
+from evograft.scoring.golds import (
+    MAX_LABEL_CHARS,
+    list_spans,
+    list_texts,
+    read_column,
+    strip_solution,
+)
 from evograft.scoring.judge import JudgeScorer
 from evograft.scoring.mathematics import is_expression
 from evograft.scoring.number import NearScorer, NumberScorer, parse_gold_number
@@ -109,6 +115,11 @@ def make_bare_check(reward: object, tasks: Iterable[Task]) -> Callable[[Task, st
         with suppress(InputError):
             reward = AutoScorer().for_tasks(tasks)
     return reward.is_bare if isinstance(reward, ReadingScorer) else None
+
+
+def is_for_labels(reward: object) -> bool:
+    """Return whether a reward reads replies for one of the labels of its tasks."""
+    return isinstance(reward, AutoScorer) and reward.column.is_labels and not reward.column.is_set
 
 
 def _is_free_text(gold: str) -> bool:

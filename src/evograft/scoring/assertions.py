@@ -47,7 +47,9 @@ _CHECKS: dict[str, Callable[[str, Any], bool]] = {
     "starts-with": lambda reply, value: reply.startswith(as_text(value)),
     "regex": lambda reply, pattern: bool(pattern.search(reply[:SEARCHED_CHARACTERS])),
     "is-json": _is_json,
-    "contains-json": lambda reply, _: any(isinstance(v, dict | list) for v in find_json_values(reply)),
+    "contains-json": lambda reply, _: any(
+        isinstance(v, dict | list) for v in find_json_values(reply)
+    ),
     "word-count": _has_word_count,
 }
 _OTHER_TYPES = (

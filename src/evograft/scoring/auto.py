@@ -29,7 +29,9 @@ class AutoScorer(ReadingScorer):
         golds = list_gold_answers(task)
         if is_json(task):
             return [_expect_json(task)]
-        if self.column.is_set or re.fullmatch(r"[A-Z](?:, ?[A-Z])+", golds[0]) and list_options(task):
+        if self.column.is_set or (
+            re.fullmatch(r"[A-Z](?:, ?[A-Z])+", golds[0]) and list_options(task)
+        ):
             return [expect_set(task, self.column)]
         return [self._expect(gold, golds, task) for gold in golds]
 
@@ -84,7 +86,9 @@ def is_code(gold: str) -> bool:
 
 def is_json(task: Task) -> bool:
     """Return whether the gold is a JSON object or array, and not a list of right answers."""
-    if task.gold_text.lstrip()[:1] in ("{", "[") and not (list_spans(task.gold) or list_texts(task.gold)):
+    if task.gold_text.lstrip()[:1] in ("{", "[") and not (
+        list_spans(task.gold) or list_texts(task.gold)
+    ):
         with suppress(ValueError, RecursionError):
             return isinstance(json.loads(task.gold_text), dict | list)
     return False

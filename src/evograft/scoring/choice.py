@@ -24,8 +24,42 @@ _CLASSIFIES = re.compile(
     r"|review|text\b|request|falls?\b|answer|match)"
 )
 _SMALL_WORDS = frozenset(
-    "a an the is are was were be it its s that this of in on at by to for from with as and i "
-    "he she they has have had did does answer".split()
+    [
+        "a",
+        "an",
+        "the",
+        "is",
+        "are",
+        "was",
+        "were",
+        "be",
+        "it",
+        "its",
+        "s",
+        "that",
+        "this",
+        "of",
+        "in",
+        "on",
+        "at",
+        "by",
+        "to",
+        "for",
+        "from",
+        "with",
+        "as",
+        "and",
+        "i",
+        "he",
+        "she",
+        "they",
+        "has",
+        "have",
+        "had",
+        "did",
+        "does",
+        "answer",
+    ]
 )
 _PREFIX = re.compile(r"(?i)\b(?:new|north|south|east|west)(?:ern)? \Z|\b(?:non|anti|un)-\Z")
 _DECLINES = re.compile(
@@ -202,9 +236,16 @@ def _gives(reply: Reply, mention: Mention, question: str) -> bool:
     """Return whether a text is the reply's answer, and not a part of a list or of a passage."""
     start, end = reply.sentence_at(mention.start)[0], reply.sentence_at(mention.end - 1)[1]
     before, after = reply.text[start : mention.start], reply.text[mention.end : end]
-    is_hedged = re.match(r"""[*"']*,? \(?(?:or|and)\b(?! (?:it|this|that|he|she|they)\b)|/|\?""", after)
+    is_hedged = re.match(
+        r"""[*"']*,? \(?(?:or|and)\b(?! (?:it|this|that|he|she|they)\b)|/|\?""", after
+    )
     is_listed = re.match(r"(?:, [^,]{1,25}){2}", after) and not re.match(r", [a-z]+ ", after)
-    if is_hedged or is_listed or _PREFIX.search(before) or re.search(r"\b(?:or|and) \W*$|/$", before):
+    if (
+        is_hedged
+        or is_listed
+        or _PREFIX.search(before)
+        or re.search(r"\b(?:or|and) \W*$|/$", before)
+    ):
         return False
     if reply.is_stated(mention) and not re.match(r" (?!because|since|as |which|who|in )\w", after):
         return True

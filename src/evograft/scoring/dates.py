@@ -10,7 +10,7 @@ from evograft.core.task import Task
 from evograft.scoring.golds import GoldColumn
 from evograft.scoring.numerals import read_result
 from evograft.scoring.reading import Expected, Reading
-from evograft.scoring.replies import Mention, Reply, plain_text
+from evograft.scoring.replies import Mention, Reply
 
 _DAY = r"\d\d?(?:st|nd|rd|th|er|\.)?"
 _MONTH = r"[^\W\d]{3,10}\.?"
@@ -36,19 +36,20 @@ def expect_date(gold: str, task: Task, column: GoldColumn) -> Expected | None:
     def find(text: str) -> list[Mention]:
         found: list[Mention] = []
         for match in _DATE.finditer(text):
-            written = match[1] + match[2] * has_time
+            written = match[1] + ((has_time and match[2]) or "")
             if not found or match.start() >= found[-1].end:
                 if moment := parse_date(written, order):
-                    found.append(Mention(match.start(), match.end(2), key(moment)))
+                    found.append(
+                        Mention(match.start(), max(match.end(1), match.end(2)), key(moment))
+                    )
                 elif parse_date(written, True):  # either the day or the month could be first
-                    found.append(Mention(match.start(), match.end(2), written))
+                    found.append(Mention(match.start(), match.end(1), written))
         return found
 
     def read(reply: Reply) -> Reading:
         if moment := parse_date(reply.text, order):
             return Reading([reply.text], key(moment) == key(wanted))
-        given = {each.value for each in find(plain_text(task.question[-5_000:]))}
-        chosen = read_result(reply, find(reply.text), given)
+        chosen = read_result(reply, task.question, find)
         texts = [reply.text[each.start : each.end] for each in chosen]
         return Reading(texts, [each.value for each in chosen] == [key(wanted)])
 

@@ -36,7 +36,9 @@ def label_key(label: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _compile_label(key: str) -> re.Pattern[str]:
-    words = (re.escape(word) if word not in ("&", "and") else "(?:&|and)" for word in key.split(" "))
+    words = (
+        re.escape(word) if word not in ("&", "and") else "(?:&|and)" for word in key.split(" ")
+    )
     before, after = add_boundaries(key)
     return re.compile(before + r"(?:[ _-]{0,3}|\*\* \*\*)".join(words) + after, re.IGNORECASE)
 

@@ -19,7 +19,9 @@ from evograft.scoring.replies import Mention, Reply, find_boxed, plain_text
 
 MAX_EXPRESSION_CHARS = 1_000
 _DELIMITED = re.compile(r"\$\$?([^$]{1,1000})\$|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]", re.S)
-_TERM = r"(?:\\[A-Za-z]+|sqrt|pi|sin|cos|tan|log|ln|[A-Za-z]{1,2}(?![A-Za-z])|[^A-Za-z\s*:$]|\*(?!\*))"
+_TERM = (
+    r"(?:\\[A-Za-z]+|sqrt|pi|sin|cos|tan|log|ln|[A-Za-z]{1,2}(?![A-Za-z])|[^A-Za-z\s*:$]|\*(?!\*))"
+)
 _PROSE = r"(?!(?:is|it|so|to|of|or|in|as|we|be|at|by|if|on|an|no|my|I|a)\b(?! ?[-+=^/]))"
 _UNDELIMITED = re.compile(rf"(?i)(?<![\w'])(?:{_PROSE}{_TERM}++(?![A-Za-z]) ?)++")
 _TO_LATEX = (
@@ -107,10 +109,16 @@ def _to_latex(text: str) -> str:
 
 def is_expression(text: str) -> bool:
     """Return whether a gold is mathematics, and not words, a code or a path."""
-    if re.search(r"\\(?:[dt]?frac|sqrt|pi|infty|begin|left|cdot|times|circ|pm|cup|log)(?![a-z])", text):
+    if re.search(
+        r"\\(?:[dt]?frac|sqrt|pi|infty|begin|left|cdot|times|circ|pm|cup|log)(?![a-z])", text
+    ):
         return True
-    has_operator = re.search(r"[\w)]\^[\w({-]|[√π]|sqrt\(|^\$.+\$$|\w ?[+=] ?\w|^[(\[].+,.+[)\]]$", text)
-    return bool(has_operator and re.search(r"[\dπ]", text) and _UNDELIMITED.fullmatch(text.strip("$")))
+    has_operator = re.search(
+        r"[\w)]\^[\w({-]|[√π]|sqrt\(|^\$.+\$$|\w ?[+=] ?\w|^[(\[].+,.+[)\]]$", text
+    )
+    return bool(
+        has_operator and re.search(r"[\dπ]", text) and _UNDELIMITED.fullmatch(text.strip("$"))
+    )
 
 
 def expect_expression(gold: str) -> Expected:
@@ -138,12 +146,22 @@ def read_expression(reply: Reply) -> list[str]:
     spans = boxes or sorted([*delimited, *plain])
     found = reply.keep_affirmed(Mention(*span, text[slice(*span)].strip()) for span in spans)
     if not found:
-        return [] if spans else [text[slice(*span)].strip(" .*") for span in reply.list_statements()][:1]
+        return (
+            []
+            if spans
+            else [text[slice(*span)].strip(" .*") for span in reply.list_statements()][:1]
+        )
     chosen = reply.read_stated(found) or reply.add_alternatives(found[-1], found)
-    if boxes and len(boxes) > 1 and re.fullmatch(
-        r"\}[$\s]*(?:,|,? ?and)[$\s]*\\boxed\{", text[boxes[-2][1] : boxes[-1][0]]
+    if (
+        boxes
+        and len(boxes) > 1
+        and re.fullmatch(r"\}[$\s]*(?:,|,? ?and)[$\s]*\\boxed\{", text[boxes[-2][1] : boxes[-1][0]])
     ):
         return [", ".join(each.value for each in found[-2:])]  # two solutions, in a box each
-    if boxes and len(boxes) > 1 and re.search(r"^\}\W*or\W*boxed\{$", text[boxes[-2][1] : boxes[-1][0]]):
+    if (
+        boxes
+        and len(boxes) > 1
+        and re.search(r"^\}\W*or\W*boxed\{$", text[boxes[-2][1] : boxes[-1][0]])
+    ):
         chosen = found[-2:]
     return [*dict.fromkeys(each.value for each in chosen)]

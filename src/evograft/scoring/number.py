@@ -87,8 +87,7 @@ def expect_number(
         return None
 
     def read(reply: Reply) -> Reading:
-        given = {each.value for each in find_numbers(plain_text(task.question[-5_000:]), mark)}
-        chosen = read_result(reply, find_numbers(reply.text, mark), given)
+        chosen = read_result(reply, task.question, lambda text: find_numbers(text, mark))
         texts = [reply.text[each.start : each.end].strip() for each in chosen]
         if len(texts) != 1:
             return Reading(texts)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from itertools import groupby
 from typing import NamedTuple
 
 from evograft.core.numbers import MAX_NUMBER_CHARS, DecimalMark, parse_number
 from evograft.scoring.base import LETTER
-from evograft.scoring.replies import Mention, Reply, find_boxed
+from evograft.scoring.replies import Mention, Reply, find_boxed, plain_text
 
+QUESTION_CHARACTERS = 5_000  # searched, at its end, for the numbers that a reply only repeats
 _SCALES = {"hundred": 100, "thousand": 10**3, "k": 10**3, "lakh": 10**5, "million": 10**6}
 _SCALES |= {"crore": 10**7, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
 _SCALES |= {"万": 10**4, "亿": 10**8, "億": 10**8}
@@ -50,16 +51,16 @@ _BETWEEN = re.compile(
 _BEFORE = re.compile(rf"(?:{_FUNCTION}|(?:\\pi|π|\b[a-z])(?: ?[+/] ?|\^\{{?|\}}\{{))+\Z")
 _AFTER = re.compile(r"(?: ?(?:\\pi|π|pi\b)|[²³⁴½¼¾]|\^\{?[a-z]|[xyn]\b| ?[+/] ?[xyn]\b)+")
 _NOT_A_QUANTITY = re.compile(
-    r"(?im)^[ \t#*]*+\d++[.)]\**(?= +\S)|\b(?:step|part|option) \d++\b|(?<=[a-z]{2}|\bm|.\})\^\{?[23]"
-    r"(?<!\d\}\^.)(?<!\d\}\^..)|\[\d\]"
+    r"(?im)^[ \t#*]*+\d++[.)]\**(?= +\S)|\b(?:step|part|option) \d++\b|(?<= )\[\d\]"
+    r"|(?:(?<=[a-z]{2})(?<!pi)|(?<=\bm)|(?<=[a-z]\}))\^\{?[23]"  # the power of a unit
 )
 _EQUALS = re.compile(r"=|≈|\\approx|\bequals\b")
 _REMARK = re.compile(
-    r"(?i)[\s*#>_-]*+(?:\(|(?:note|check|double-check|verif\w+|to (?:verify|check|confirm)|if"
+    r"(?i)[\s*#>_-]*+(?:\(|(?:note|check|double-check|verif\w+|to (?:verify|check|confirm)|if you"
     r"|let(?: me|'s) (?:know|check|verify|double)|this (?:is because|assumes|includes|matches|uses)"
     r"|that(?:'s| is) because|(?:I )?hope|confidence)\b)"
 )
-_REASON = re.compile(r"(?i)\b(?:because|since|given that|assuming|when|if|as there|which is \D)")
+_REASON = re.compile(r"(?i)\b(?:because|since|given that|assuming|when|if|as there)\b")
 _CIRCUMSTANCE = re.compile(
     r"(?i)\b(?:for|in|after|over|across|out of|per|every|each|all|on|from|within|during|among|at"
     r"|with|by|than|of the|of (?:his|her|their)|to \w+)(?: (?:the|all|those|these|his|her))? \W*\Z"
@@ -128,9 +129,9 @@ def find_numbers(text: str, mark: DecimalMark = ".") -> list[Mention]:
             start = before.start()
         if after := _AFTER.match(hidden, end):
             end = after.end()
-        if spans and _BETWEEN.fullmatch(hidden, spans[-1][1], match.start()):
-            start = spans.pop()[0]
-        elif spans and start < spans[-1][1]:
+        if (spans and _BETWEEN.fullmatch(hidden, spans[-1][1], match.start())) or (
+            spans and start < spans[-1][1]
+        ):
             start = spans.pop()[0]
         spans.append((start, end))
     found = []
@@ -143,7 +144,9 @@ def find_numbers(text: str, mark: DecimalMark = ".") -> list[Mention]:
         inside = [each for each in found if start <= each.start < end]
         rest = text[start : inside[0].start] + text[inside[0].end : end] if inside else ""
         rest = re.sub(r"\\(?:text|math|mbox)\w*|\\circ|\b[a-z]{2,}\b(?<!pi)(?<!sqrt)", "", rest)
-        if len(inside) > 1 or re.search(r"[a-z!]", rest.replace("\\!", "")) and "\\text" not in text[start:end]:
+        if len(inside) > 1 or (
+            re.search(r"[a-z!]", rest.replace("\\!", "")) and "\\text" not in text[start:end]
+        ):
             found = [each for each in found if each not in inside]
             found = sorted([*found, Mention(start, end, text[start:end].strip())])
     return found
@@ -160,17 +163,20 @@ def _balance(text: str, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-def read_result(reply: Reply, mentions: Sequence[Mention], given: set[str]) -> list[Mention]:
-    """Read the number or the date that answers a question, which holds the values `given`."""
-    text = reply.text
-    found = reply.keep_affirmed(mentions)
+def read_result(reply: Reply, question: str, find: Callable[[str], list[Mention]]) -> list[Mention]:
+    """Read the number or the date that answers a question, among those that `find` finds."""
+    text, question = reply.text, plain_text(question[-QUESTION_CHARACTERS:])
+    given = {each.value for each in find(question)}
+    found = reply.keep_affirmed(find(text))
     results = [*_drop_operands(reply, found)]
     if stated := reply.read_stated(results):
         return stated
     sentences = [
         (span, [*group]) for span, group in groupby(results, lambda m: reply.sentence_at(m.start))
     ]
-    if not sentences:
+    if not sentences or re.search(
+        r"[-+=/(\u00d7]\s*\$?\Z", text[-5:]
+    ):  # it breaks off in its working
         return []
     (start, end), opening = sentences[0]
     is_alone = len(re.findall(r"[^\W\d]+", text[:end])) <= 1 and "=" not in text[:end]
@@ -180,7 +186,7 @@ def read_result(reply: Reply, mentions: Sequence[Mention], given: set[str]) -> l
         (start, end), opening = (plain or sentences)[-1]
     elif corrected := reply.list_corrected(results[1:]):
         opening = corrected[-1:]
-    return reply.add_alternatives(_pick(reply, opening, start, given), results)
+    return reply.add_alternatives(_pick(reply, opening, start, question, given), results)
 
 
 def _drop_operands(reply: Reply, found: list[Mention]) -> Iterator[Mention]:
@@ -188,15 +194,18 @@ def _drop_operands(reply: Reply, found: list[Mention]) -> Iterator[Mention]:
     for each in found:
         end = min(reply.sentence_at(each.start)[1], each.end + 200)
         rest = reply.text[each.end : end]
-        if not (equals := _EQUALS.search(rest)) or not re.search(r"\d", rest[equals.end() :]):
-            yield each
-        elif rest.count("(", 0, equals.start()) > rest.count(")", 0, equals.start()):
-            yield each
-        elif re.search(r", |;|: | (?:because|since|as) ", rest[: equals.start()]):
+        if (
+            not (equals := _EQUALS.search(rest))
+            or not re.search(r"\d", rest[equals.end() :])
+            or rest.count("(", 0, equals.start()) > rest.count(")", 0, equals.start())
+            or re.search(r", |;|: | (?:because|since|as) ", rest[: equals.start()])
+        ):
             yield each
 
 
-def _pick(reply: Reply, found: list[Mention], start: int, given: set[str]) -> Mention:
+def _pick(
+    reply: Reply, found: list[Mention], start: int, question: str, given: set[str]
+) -> Mention:
     """Pick the number that a sentence is about: 64 in `She pays $64 for 16 glasses`."""
     text = reply.text
 
@@ -210,9 +219,11 @@ def _pick(reply: Reply, found: list[Mention], start: int, given: set[str]) -> Me
         lambda each: not reply.is_marked(each),
         lambda each: before(each).count("(") - before(each).count("\\(") > before(each).count(")"),
         lambda each: is_reason(each) and not re.search(r", (?:so|then)\b", before(each)),
-        lambda each: not re.search(r"=[\s*\\$]*\Z", before(each)),
+        lambda each: not re.search(r"(?:=|round\w* (?:\w+ )?to)[\s*\\$]*\Z", before(each)),
         lambda each: _CIRCUMSTANCE.search(before(each)[-30:]),
         lambda each: each.value in given,
+        lambda each: f"how many {reply.word_after(each) or '?'}" not in question.lower(),
+        lambda each: before(each).rstrip(" $*").endswith(" or"),
     ):
         found = [each for each in found if not is_lesser(each)] or found
     return found[-1]

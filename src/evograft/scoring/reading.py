@@ -71,10 +71,12 @@ class ReadingScorer(Scorer):
     def _compare(self, expected: list[Expected], answer: str) -> Score:
         reply, golds = Reply(answer), [each.gold for each in expected]
         readings = [each.read(reply) for each in expected]
-        answers, reward = max(readings, key=lambda each: (len(each.answers) == 1) * (1 + each.reward))
+        answers, reward = max(
+            readings, key=lambda each: (len(each.answers) == 1) * (1 + each.reward)
+        )
         if not answers:
             return score_mismatch(golds, answer, f"It does not give {expected[0].kind}.")
         if len(answers) > 1:
             found = one_line(", ".join(answers), 200)
             return score_mismatch(golds, found, "It gives several answers. Give only one.")
-        return CORRECT if reward == 1 else score_mismatch(golds, answers[0], reward=reward)
+        return CORRECT if reward == 1 else score_mismatch(golds, answers[0], reward=float(reward))

@@ -28,7 +28,7 @@ class Mention(NamedTuple):
     value: str
 
 
-_TO_ASCII = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2212", "''\"\"\"-")
+_TO_ASCII = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2212", '\'\'"""-')
 _NOUN = (
     r"answer(?: choice| option)?|choice|option|label|category|class(?:ification)?|intent|sentiment"
     r"|verdict|prediction|output|decision|topic|letter|antwort|kategorie|réponse|catégorie"
@@ -82,12 +82,12 @@ _RETRACTION = re.compile(
 )
 _PREDICATE = _compile_cue(
     rf"\b(?:{_IS}|were|be|as|under|seems|about|regarding|concerns|(?:belongs|relates|related"
-    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving)\b|'s\b|是|为|属于"
+    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving)\b|'s\b|=|是|为|属于"
 )
 _NEGATED = _compile_cue(
     r"(?:\b(?:not|never|neither|nor|cannot|instead of|unlike|except|rules? out"
     r"|eliminates?|nicht|kein\w*|pas|non|no es|não|niet|не)\b|n't\b"
-    r"|(?<!\bno )\b(?:rather|more|less|\w+er) than\b)"
+    r"|(?<!\bno )\b(?:rather|more \w+|more|\w+er) than\b)"
     r"(?: (?:be|really|quite|necessarily|think|believe|it's|it is|this is|the answer is|asking"
     r"|for|about|want|need|choose|pick|say|une?|eine?|de)\b){0,4}+(?![.,:;!?]|\s*\n)|不是|并非|不属于"
 )
@@ -102,7 +102,7 @@ _IS_WRONG = re.compile(
     r"|ruled out|tempting|a distractor|a trap|too \w+|unlikely|implausible|fails)\b"
     r"|(?:not|isn't|is not|cannot be|can't be) (?:the (?:\w+ )?(?:answer|option|choice|category)"
     r"|correct|right|true|it\b|quite|applicable|appropriate)|can be (?:ruled out|eliminated)"
-    r"|(?:does not|doesn't) (?:fit|apply|work|match|hold)|[❌✗✘]|(?:では|じゃ)(?:ない|あり)|不对|不正确"
+    r"|(?:does not|doesn't) (?:fit|apply|work|match|hold)|[❌✗✘]|(?:では|じゃ)(?:な[いく]|あり)|不对|不正确"
     r"|是?错)",
     re.IGNORECASE,
 )
@@ -237,12 +237,12 @@ class Reply:
         index = mentions.index(chosen)
         offered = [chosen]
         for each in mentions[index + 1 :]:
-            if self._are_joined(offered[-1], each) and self._ends_item(each):
-                offered.append(each)
-            elif each.start - chosen.end < 120 and self._follows(_TENTATIVE, each):
+            if (self._are_joined(offered[-1], each) and self._ends_item(each)) or (
+                each.start - chosen.end < 120 and self._follows(_TENTATIVE, each)
+            ):
                 offered.append(each)
         for each in reversed(mentions[:index]):
-            is_near = offered[0].start - each.end < 60 and self._follows(_TENTATIVE, offered[0])
+            is_near = offered[0].start - each.end < 60 and self._is_alternative(offered[0], each)
             is_listed = self._are_joined(each, offered[0]) and not self.is_stated(offered[0])
             if is_near or (is_listed and self._ends_item(offered[0])):
                 offered.insert(0, each)
@@ -266,7 +266,9 @@ class Reply:
         """Yield the mentions that may be the answer when none is stated, the likeliest first."""
         text, first = self.text, found[0]
         opens = _BULLET.fullmatch(text, 0, first.start)
-        if opens and re.match(rf"{_CLOSERS}(?:[.,:;!(\n。、\u2013\u2014-]|because)|\)", text[first.end :]):
+        if opens and re.match(
+            rf"{_CLOSERS}(?:[.,:;!(\n。、\u2013\u2014-]|because)|\)", text[first.end :]
+        ):
             yield [first]
         yield [each for each in found if self.is_marked(each)]
         sure = [each for each in found if not self._follows(_TENTATIVE, each)]
@@ -277,9 +279,15 @@ class Reply:
         yield [each for each in sure if self.is_predicate(each)][:1]
         if reason := re.search(r"(?i)\b(?:because|since|although|even though)\b", text):
             yield [each for each in found if each.end <= reason.start()]
-        last = found[-1]
+        last, opening_end = found[-1], self.sentence_at(first.start)[1]
         if _BULLET.fullmatch(text, text.rfind("\n", 0, last.start) + 1, last.start):
             yield [last] if re.fullmatch(r"\W*", text[last.end :]) else []
+        if (
+            self.sentence_at(first.start)[0] == 0
+            and not turns
+            and text[:opening_end].endswith(". ")
+        ):
+            yield [each for each in sure if each.start < opening_end]
 
     def _drop_listed(self, mentions: list[Mention]) -> list[Mention]:
         """Drop a list of the options, one to a line, except for any that it calls correct."""
@@ -294,11 +302,10 @@ class Reply:
             return mentions
         if values[0] in values[1:] and values[1] != values[0] and self._stands_apart(*listed[:2]):
             del listed[0]  # the answer, and then the list
-        elif _EXPLANATION.search(text, listed[0].end, listed[1].start) and "\n\n" in text[
-            listed[0].end : listed[1].start
-        ]:
-            del listed[0]
-        elif self.is_stated(listed[0]) and self._stands_apart(*listed[:2]):
+        elif (
+            _EXPLANATION.search(text, listed[0].end, listed[1].start)
+            and "\n\n" in text[listed[0].end : listed[1].start]
+        ) or (self.is_stated(listed[0]) and self._stands_apart(*listed[:2])):
             del listed[0]
         if len(listed) > 1:
             repeats = listed[-1].value in (each.value for each in listed[:-1])
@@ -321,6 +328,16 @@ class Reply:
     def _are_joined(self, first: Mention, second: Mention) -> bool:
         return _JOINED.fullmatch(self.text, first.end, second.start) is not None
 
+    def _is_alternative(self, mention: Mention, first: Mention) -> bool:
+        """Return whether a mention is a second guess, unlike the 2 of `120 minutes, or 2 hours`."""
+        units = {self.word_after(first), self.word_after(mention)}
+        is_converted = len(units - {"", "or"}) > 1 and re.search(r"\d", mention.value)
+        return self._follows(_TENTATIVE, mention) and not is_converted
+
+    def word_after(self, mention: Mention) -> str:
+        word = re.match(r"[*$\\) ]*+([^\W\d]+)", self.text[mention.end : mention.end + 30])
+        return word[1].lower() if word else ""
+
     def _ends_item(self, mention: Mention) -> bool:
         """Return whether a mention is an item of a list, and not the subject of a new clause."""
         rest = self.text[mention.end : mention.end + 30]
@@ -337,7 +354,9 @@ def merge_repeats(text: str, mentions: Sequence[Mention]) -> list[Mention]:
     """Join neighbours that give one answer twice, as a letter and its option's text do."""
     merged = [*mentions[:1]]
     for before, each in pairwise(mentions):
-        if each.value == before.value and re.fullmatch(r"[^\w\n]{0,8}", text[before.end : each.start]):
+        if each.value == before.value and re.fullmatch(
+            r"[^\w\n]{0,8}", text[before.end : each.start]
+        ):
             merged[-1] = merged[-1]._replace(end=each.end)
         else:
             merged.append(each)

@@ -38,7 +38,9 @@ def expect_set(task: Task, column: GoldColumn) -> Expected:
     def find(reply: Reply) -> list[Mention]:
         if all(map(read_letter, items)):
             options = list_options(task) or dict.fromkeys("ABCDEFGHIJ", "")
-            return [each._replace(value=each.value.lower()) for each in find_letters(reply, options)]
+            return [
+                each._replace(value=each.value.lower()) for each in find_letters(reply, options)
+            ]
         return column.finder.find(reply, items)
 
     def read(reply: Reply) -> Reading:
@@ -54,7 +56,9 @@ def expect_set(task: Task, column: GoldColumn) -> Expected:
             return Reading([])
         text = reply.text[found[0].start : found[-1].end]
         given = {each.value for each in found} | _list_unknown_items(reply, found)
-        is_hedged = re.search(r"\b(?:or|maybe)\b", text) and not re.search(r"\bor\b", " ".join(given))
+        is_hedged = re.search(r"\b(?:or|maybe)\b", text) and not re.search(
+            r"\bor\b", " ".join(given)
+        )
         return Reading([", ".join(sorted(given))], given == wanted and not is_hedged)
 
     def is_bare(text: str) -> bool:

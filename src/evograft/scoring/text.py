@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from evograft.core.errors import InputError
 from evograft.core.parsing import find_json_values
 from evograft.core.task import Score, Task
-from evograft.core.text import as_text, one_line
 from evograft.scoring.base import (
     CORRECT,
-    LETTER,
     Scorer,
     add_boundaries,
     missing_gold,
@@ -111,7 +107,9 @@ class RegexScorer(Scorer):
             if any(compile_pattern(gold).search(answer, start) for gold in expected):
                 return CORRECT
             return score_mismatch(expected, answer, "The reply does not match that pattern.")
-        matches = [match for match in compile_pattern(self.pattern).finditer(answer, start) if match[0]]
+        matches = [
+            match for match in compile_pattern(self.pattern).finditer(answer, start) if match[0]
+        ]
         if not matches:
             return score_mismatch(
                 expected, answer, f"Nothing in the reply matches `{self.pattern}`."

@@ -14,7 +14,7 @@ from evograft.scoring.choice import read_option
 from evograft.scoring.labels import label_key, list_options
 from evograft.scoring.mathematics import normalise_latex
 from evograft.scoring.numerals import find_numbers, read_result
-from evograft.scoring.replies import Reply, find_boxed, plain_text
+from evograft.scoring.replies import Reply, find_boxed
 
 
 def majority_vote(replies: Sequence[str], task: Task | None = None) -> tuple[str, float]:
@@ -33,14 +33,13 @@ def extract_answer(output: str, task: Task | None = None) -> str:
     boxes = find_boxed(text)
     stated = next((text[slice(*span)] for span in [*boxes[-1:], *reply.list_statements()]), "")
     part = unwrap_text(stated.strip(" \n:*") or text)[-1]
-    if re.match(r"\(?[a-z](?:[).]|$| or\b)", part):
-        if letters := read_option(reply, dict.fromkeys(string.ascii_uppercase, "")):
-            return _only(letters).lower()
+    is_letter = re.match(r"\(?[a-z](?:[).]|$| or\b)", part)
+    if is_letter and (letters := read_option(reply, dict.fromkeys(string.ascii_uppercase, ""))):
+        return _only(letters).lower()
     # With no gold to show that a number is wanted, `4 wheels` and `4 legs` are different answers.
-    if re.search(r"\d", part) and (stated or not re.fullmatch(r"\S+ [^\W\d]+", part)):
-        given = {each.value for each in find_numbers(plain_text(task.question))} if task else set()
-        if numbers := read_result(reply, find_numbers(text), given):
-            return _only([normalise_latex(each.value) for each in numbers])
+    is_number = re.search(r"\d", part) and (stated or not re.fullmatch(r"\S+ [^\W\d]+", part))
+    if is_number and (numbers := read_result(reply, task.question if task else "", find_numbers)):
+        return _only([normalise_latex(each.value) for each in numbers])
     return label_key(re.split(r",? (?:because|since) ", part)[0])
 
 

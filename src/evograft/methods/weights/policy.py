@@ -231,7 +231,7 @@ async def _measure_agreement(step: Step, context: OperatorContext) -> StepOutcom
         status: Any = "failed" if isinstance(error, CallFailed) else "lost"
         return StepOutcome((Rollout(number, status, error=str(error)),))
     output = truncate("\n---\n".join(outputs), KEPT_CHARS)
-    score = Score(float(majority_vote(outputs)[1] == 1))
+    score = Score(float(majority_vote(outputs, context.tasks[number])[1] == 1))
     return StepOutcome((Rollout(number, "ok", output, score),))
 
 

@@ -85,10 +85,11 @@ class SelfTraining(Learner[TrainState]):
         """Returns one sample that reaches the majority's answer, with its reasoning."""
         settings = self.settings
         samples = await self.sample_answers(task, settings.votes, scored=False)
-        answer, share = majority_vote([each.output for each in samples])
+        asked = self.problem.tasks[task]
+        answer, share = majority_vote([each.output for each in samples], asked)
         if not answer or share < settings.agreement:
             return []
-        return next(each for each in samples if extract_answer(each.output) == answer).examples
+        return next(e for e in samples if extract_answer(e.output, asked) == answer).examples
 
     async def _label_by_likelihood(self, tasks: Sequence[int]) -> list[TrainExample]:
         chats, labels = [*map(self.build_chat, tasks)], self.settings.labels

@@ -18,7 +18,9 @@ from evograft.methods import (
     sft_update,
     whole,
 )
+from evograft.scoring.assertions import AssertScorer
 from evograft.scoring.golds import list_gold_answers
+from evograft.scoring.reading import ReadingScorer
 from evograft.scoring.text import JsonScorer
 
 
@@ -54,8 +56,13 @@ def build_gold_example(learner: Learner[Any], task: int) -> TrainExample:
 
 
 def get_gold_reply(task: Task, reward: Reward | None) -> str:
-    """Returns the text to imitate. A list holds alternatives, unless it is scored as JSON."""
-    return task.gold_text if isinstance(reward, JsonScorer) else list_gold_answers(task)[0]
+    """Returns the text to imitate. A list holds alternatives, unless it is JSON or a set."""
+    is_set = isinstance(reward, ReadingScorer) and reward.column.is_set
+    if isinstance(reward, AssertScorer):
+        raise InputError("Assertions are no answers to imitate. Name a column of them with --gold.")
+    return (
+        task.gold_text if is_set or isinstance(reward, JsonScorer) else list_gold_answers(task)[0]
+    )
 
 
 METHOD = Method(

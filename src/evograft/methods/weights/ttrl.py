@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from evograft.core.task import Task
 from evograft.methods import (
     Learner,
     Method,
@@ -29,10 +30,10 @@ class MajorityVote(NamedTuple):
     agreement: float  # the share that do
 
 
-def reward_majority(samples: Sequence[PolicySample]) -> MajorityVote:
-    label, share = majority_vote([each.output for each in samples])
+def reward_majority(samples: Sequence[PolicySample], task: Task | None = None) -> MajorityVote:
+    label, share = majority_vote([each.output for each in samples], task)
     rewarded = [
-        replace(each, reward=float(bool(label) and extract_answer(each.output) == label))
+        replace(each, reward=float(bool(label) and extract_answer(each.output, task) == label))
         for each in samples
     ]
     return MajorityVote(rewarded, share)
@@ -51,7 +52,7 @@ class Ttrl(Learner[PolicyGradientState]):
     async def _sample_group(self, task: int) -> list[PolicySample]:
         """Returns the first `group` of the samples. They are independent, so that is unbiased."""
         votes = await self.sample_answers(task, self.settings.votes, scored=False)
-        return reward_majority(votes).samples[: self.settings.group]
+        return reward_majority(votes, self.problem.tasks[task]).samples[: self.settings.group]
 
 
 METHOD = Method(

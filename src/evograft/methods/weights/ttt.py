@@ -121,8 +121,8 @@ class TestTimeTraining(SolverWrapper):
             prompts = [_add_demonstrations(case.instructions, view) for view in views]
             with use_sampling(adapter=Path(folder) if any(Path(folder).iterdir()) else None):
                 outputs = [await case.attempt(instructions=prompt) for prompt in prompts]
-        winner, _ = majority_vote(outputs)
-        return next((each for each in outputs if extract_answer(each) == winner), outputs[0])
+        winner, _ = majority_vote(outputs, case.task)
+        return next((e for e in outputs if extract_answer(e, case.task) == winner), outputs[0])
 
     def _find_neighbours(self, pool: str, query: str) -> list[Pair]:
         """Returns the nearest pairs, with the very nearest last. The query itself is left out."""
