@@ -29,7 +29,7 @@ def finished(cli, server):
 
 
 def test_a_run_ends_with_the_diff_the_gain_the_cost_and_the_next_command(finished, server):
-    assert "prompt 'question', gold 'answer', scorer 'exact'" in finished.err
+    assert "prompt 'question', gold 'answer', scorer 'auto'" in finished.err
     assert "committed" in finished.err
     assert "\x1b" not in finished.err + finished.out
     for expected in ("+Handle red.", "0.000 -> 1.000", "95% interval", f"{server.tokens:,} tokens"):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from evograft.core.errors import InputError
 from evograft.core.parsing import find_json_values
-from evograft.core.task import Score, Task
+from evograft.core.task import Score, Task, column_value
 from evograft.core.text import as_text, one_line
 from evograft.scoring.base import CORRECT, Scorer, missing_gold, quote_text
 from evograft.scoring.text import SEARCHED_CHARACTERS, compile_pattern, json_equals
@@ -82,7 +82,7 @@ class AssertScorer(Scorer):
         gold = task.gold if isinstance(task.gold, Mapping) else {"assert": task.gold}
         items = gold.get("assert")
         listed = items if isinstance(items, list | tuple) else [items]
-        assertions = [_parse(each) for each in listed if each not in (None, "")]
+        assertions = [_parse(each, task) for each in listed if each not in (None, "")]
         if not sum(each.weight for each in assertions):
             raise missing_gold()
         return assertions, _read_number("threshold", gold.get("threshold") or 1)
@@ -106,12 +106,12 @@ def has_assertions(task: Task) -> bool:
     return bool(written and not is_plain_word and (written["value"] or "-" in name))
 
 
-def _parse(item: Any) -> Assertion:
+def _parse(item: Any, task: Task) -> Assertion:
     if not isinstance(item, Mapping):
         written = _WRITTEN.fullmatch(text := as_text(item).strip())
         is_typed = written and (written["value"] is not None or "-" in written["type"])
         item = written.groupdict() if written and is_typed else {"type": "equals", "value": text}
-    kind, value = str(item.get("type", "$ref" if "$ref" in item else "")), item.get("value")
+    kind, value = str(item.get("type", "$ref" if "$ref" in item else "")), _fill(item.get("value"), task)
     name, value = kind.removeprefix("not-"), value.strip() if isinstance(value, str) else value
     if name not in _CHECKS:
         raise _refuse(f"{kind!r} is not supported")
@@ -133,6 +133,19 @@ def _parse(item: Any) -> Assertion:
                 raise _refuse(f"{kind!r} needs a whole number, or min and max")
     weight = _read_number("weight", item.get("weight", 1))
     return Assertion(text, lambda reply: _CHECKS[name](reply, value) == (name == kind), weight)
+
+
+def _fill(value: Any, task: Task) -> Any:
+    """Replace each `{{name}}` in a value with the task's column of that name."""
+
+    def look_up(slot: re.Match[str]) -> str:
+        if (found := column_value(task, slot[1])) is None:
+            raise _refuse(f"has {quote_text(slot[0])}, which names no column")
+        return as_text(found)
+
+    if isinstance(value, list | tuple):
+        return [_fill(each, task) for each in value]
+    return re.sub(r"\{\{([^{}]*)\}\}", look_up, value) if isinstance(value, str) else value
 
 
 def _read_number(name: str, value: Any) -> float:

@@ -14,11 +14,15 @@ from evograft.scoring.replies import Mention, Reply
 
 _DAY = r"\d\d?(?:st|nd|rd|th|er|\.)?"
 _MONTH = r"[^\W\d]{3,10}\.?"
-_DATE = re.compile(
-    rf"(?<![A-Za-z\d])(?=((?:\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d{{4}} ?[年년] ?\d\d? ?[月월] ?\d\d? ?[日일]"
-    rf"|{_DAY}[ -](?:of |de )?{_MONTH},?[ -](?:de )?\d{{4}}|{_MONTH} (?:the )?{_DAY},? \d{{4}})(?!\d))"
-    r"((?:T|,? (?:at )?)\d\d?(?::\d\d(?::\d\d)?(?: ?[AaPp][Mm])?| ?[AaPp][Mm])(?:Z|[-+]\d\d:\d\d)?)?)"
+_FORMS = (
+    r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}",
+    r"\d{4} ?[年년] ?\d\d? ?[月월] ?\d\d? ?[日일]",
+    rf"{_DAY}[ -](?:of |de )?{_MONTH},?[ -](?:de )?\d{{4}}",
+    rf"{_MONTH} (?:the )?{_DAY},? \d{{4}}",
 )
+_CLOCK = r"\d\d?(?::\d\d(?::\d\d)?(?: ?[AaPp][Mm])?| ?[AaPp][Mm])(?:Z|[-+]\d\d:\d\d)?"
+# The lookahead tries every start, since any word passes for a month until it is parsed.
+_DATE = re.compile(rf"(?<![A-Za-z\d])(?=({'|'.join(_FORMS)})(?!\d)((?:T|,? (?:at )?){_CLOCK})?)")
 
 
 def expect_date(gold: str, task: Task, column: GoldColumn) -> Expected | None:

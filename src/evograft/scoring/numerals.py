@@ -212,13 +212,10 @@ def _pick(
     def before(each: Mention) -> str:
         return text[max(start, each.start - 200) : each.start]
 
-    def is_reason(each: Mention) -> bool:
-        return bool(_REASON.search(text, found[0].end, each.start)) and each != found[0]
-
     for is_lesser in (
         lambda each: not reply.is_marked(each),
         lambda each: before(each).count("(") - before(each).count("\\(") > before(each).count(")"),
-        lambda each: is_reason(each) and not re.search(r", (?:so|then)\b", before(each)),
+        lambda each: _REASON.search(re.split(r", | then | so ", before(each))[-1]),
         lambda each: not re.search(r"(?:=|round\w* (?:\w+ )?to)[\s*\\$]*\Z", before(each)),
         lambda each: _CIRCUMSTANCE.search(before(each)[-30:]),
         lambda each: each.value in given,

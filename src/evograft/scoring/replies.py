@@ -102,8 +102,8 @@ _IS_WRONG = re.compile(
     r"|ruled out|tempting|a distractor|a trap|too \w+|unlikely|implausible|fails)\b"
     r"|(?:not|isn't|is not|cannot be|can't be) (?:the (?:\w+ )?(?:answer|option|choice|category)"
     r"|correct|right|true|it\b|quite|applicable|appropriate)|can be (?:ruled out|eliminated)"
-    r"|(?:does not|doesn't) (?:fit|apply|work|match|hold)|[❌✗✘]|(?:では|じゃ)(?:な[いく]|あり)|不对|不正确"
-    r"|是?错)",
+    r"|(?:does not|doesn't) (?:fit|apply|work|match|hold)|[❌✗✘]|(?:では|じゃ)(?:な[いく]|あり)"
+    r"|不对|不正确|是?错)",
     re.IGNORECASE,
 )
 _IS_RIGHT = re.compile(
@@ -133,7 +133,7 @@ _CONCLUSION = re.compile(
 
 
 def clean_reply(reply: str) -> str:
-    """Return the text to read: the answer's tag or JSON field, if it has one, in plain typography."""
+    """Return the text to read: any tag or JSON field for the answer, in plain typography."""
     text = strip_fence(truncate(reply, READ_CHARACTERS)).strip()
     if "</" in text:
         text = read_tag(text, "answer") or read_tag(text, "final_answer") or text
@@ -238,7 +238,7 @@ class Reply:
         offered = [chosen]
         for each in mentions[index + 1 :]:
             if (self._are_joined(offered[-1], each) and self._ends_item(each)) or (
-                each.start - chosen.end < 120 and self._follows(_TENTATIVE, each)
+                each.start - chosen.end < 120 and self._is_alternative(each, chosen)
             ):
                 offered.append(each)
         for each in reversed(mentions[:index]):
