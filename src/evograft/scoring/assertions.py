@@ -111,7 +111,10 @@ def _parse(item: Any, task: Task) -> Assertion:
         written = _WRITTEN.fullmatch(text := as_text(item).strip())
         is_typed = written and (written["value"] is not None or "-" in written["type"])
         item = written.groupdict() if written and is_typed else {"type": "equals", "value": text}
-    kind, value = str(item.get("type", "$ref" if "$ref" in item else "")), _fill(item.get("value"), task)
+    kind, value = (
+        str(item.get("type", "$ref" if "$ref" in item else "")),
+        _fill(item.get("value"), task),
+    )
     name, value = kind.removeprefix("not-"), value.strip() if isinstance(value, str) else value
     if name not in _CHECKS:
         raise _refuse(f"{kind!r} is not supported")
