@@ -73,7 +73,7 @@ class LongPrompt(Capable):
         """The one model: the reflector, or else the solver."""
         if found := re.search(r"<instructions>\n(.*?)\n</instructions>", prompt, re.DOTALL):
             return self._reflect(found[1], prompt) if "<case>" in prompt else "<no_edit/>"
-        instructions, _, task = prompt.rpartition("Input: ")
+        instructions, _, task = prompt.rpartition("\n\n")
         return self.run(instructions, SimpleNamespace(prompt=task.partition(":")[0]))
 
     def _reflect(self, instructions, request):

@@ -370,6 +370,12 @@ class TaskRunConfig(RunConfig):
         None, "TEXT|FILE|FOLDER", f'What to improve. By default, "{DEFAULT_START}"'
     )
     protect: Sequence[str] = option((), "TEXT", "Text that no edit may touch.", repeatable=True)
+    template: str | None = option(
+        None, "SYNTAX", "The start's syntax: jinja, mustache, format or plain. Usually detected."
+    )
+    prompt_role: str | None = option(
+        None, "ROLE", "Send the prompt as system (the default) or user (for a local model)."
+    )
     examples: bool | None = option(None, "", "Propose failed tasks as examples.")
     solver: str | SolverWrapper | None = option(
         None, "NAME", "Answer every task with self-refine or reflexion."

@@ -11,35 +11,56 @@ from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.agents.harness import Harness
-from evograft.agents.llm import assumed_layout, with_fields
+from evograft.agents.llm import assumed_layout, default_prompt_role, with_fields
 from evograft.agents.solvers import PROMPT, SolverWrapper, as_task, complete_chat
 from evograft.agents.tool_agent import ToolAgent
+from evograft.build.prompt_format import ROLE_KEY, SYNTAX_KEY
 from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INSTRUCTIONS_FILE, METHOD_KEY
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, unknown_name
 from evograft.core.paths import user_path
-from evograft.core.prompts import PromptLayout, chat_to_prompt
+from evograft.core.prompts import (
+    PROMPT_ROLES,
+    PromptFormat,
+    PromptLayout,
+    chat_role,
+    chat_to_prompt,
+)
+from evograft.core.rendering import UnfilledSlot
 from evograft.core.settings import parse_settings
 from evograft.core.task import Task
+from evograft.core.templates import SYNTAXES
 from evograft.dataloader import read_text
 from evograft.dataloader.source import EditableFiles, SourceSnapshot, read_source
 from evograft.engine.result import AGENT_FILE, Result, read_run
+from evograft.engine.resume import read_identity
 from evograft.methods.registry import get_method
 from evograft.models.providers.local import LocalModel, check_adapter
 from evograft.storage.folder import JOURNAL
 
 
-def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[..., str]:
+def load_agent(
+    source: Result | str | os.PathLike[str],
+    model: Any,
+    *,
+    prompt_role: str | None = None,
+    template: str | None = None,
+) -> Callable[..., str]:
     """Return a function from an input to its answer, which sends what `LLMAgent` sent in the run.
 
     `source` is a result, a run's folder, or the file or folder that either was written to. For an
     agent that had tools, `model` is a `ToolAgent` that has them too. The function takes the values
     of the prompt's other slots by name, as in `agent(text, today="2026-01-31")`, and raises
-    `InputError` if one is missing.
+    `InputError` if one is missing. A text file does not say how it was sent, so give it the
+    `prompt_role` and `template` that the run was given, if any.
     """
     if not callable(model):
         raise InputError(
             f"load_agent takes a model, such as openai_compatible(...), not {model!r:.60}."
         )
+    if prompt_role not in (None, *PROMPT_ROLES):
+        raise unknown_name("prompt role", prompt_role, PROMPT_ROLES)
+    if template not in (None, *SYNTAXES):
+        raise unknown_name("template syntax", template, SYNTAXES)
     found, adapter, measured = (
         (source.rendered, source.adapter, source.layout)
         if isinstance(source, Result)
@@ -54,11 +75,28 @@ def load_agent(source: Result | str | os.PathLike[str], model: Any) -> Callable[
         model = _with_adapter(model, adapter)
     if measured and measured.messages and not isinstance(model, ToolAgent):
         found = _measured_text(found, measured)
-    answer = _answerer(found, model)
-    layout = measured or assumed_layout(_prompts(found))
+    elif not measured and isinstance(found, str) and (prompt := chat_to_prompt(found)):
+        found, prompt_role = prompt, prompt_role or chat_role(found)
+    elif not measured and (isinstance(source, Result) or (user_path(source) / JOURNAL).exists()):
+        recorded = read_identity(
+            source.run_dir if isinstance(source, Result) else user_path(source)
+        )
+        prompt_role = prompt_role or recorded.get(ROLE_KEY, "user")
+        template = template or recorded.get(SYNTAX_KEY, "plain")
+    answer, prompts = _answerer(found, model), _prompts(found)
+    role = prompt_role or default_prompt_role(getattr(model, "model", model))
+    layout = measured or assumed_layout(prompts, role, template)
 
     def agent(task: str | Task, /, **fields: Any) -> str:
-        return answer(with_fields(as_task(task), layout, fields))
+        task = with_fields(as_task(task), layout, fields)
+        form = PromptFormat.read("\n\n".join(prompts), task, layout.role, layout.syntax)
+        try:
+            return answer(form.attach(task))
+        except UnfilledSlot as error:
+            raise InputError(
+                f"The prompt cannot be filled: {error}. Pass each value by name, as in "
+                "agent(text, name=...)."
+            ) from None
 
     return agent
 
@@ -67,7 +105,7 @@ def _measured_text(found: str | Mapping[str, str], layout: PromptLayout) -> str:
     """Return the prompt. `LLMAgent` joined a folder or several parts, so read the chat."""
     if isinstance(found, str):
         return found
-    if layout.has_turns:
+    if len(layout.messages) > 1:
         return str(chat_to_prompt(json.dumps(layout.messages)))
     return layout.messages[0]["content"]
 
@@ -140,7 +178,7 @@ def _in_file(path: Path) -> str | Mapping[str, str]:
     if not (text := read_text(path)).strip():
         raise InputError(f"{path} is empty. Write the result again.")
     if f'"{METHOD_KEY}"' not in text:
-        return chat_to_prompt(text) or text
+        return text
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:

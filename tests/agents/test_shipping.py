@@ -56,7 +56,7 @@ def test_example_turns_are_shipped_as_the_chat_that_was_scored(cli, server):
         """Like a small model, it follows examples only when they are turns."""
         if "<case>" in prompt:
             return "<no_edit/>"
-        return "yes" if "Output:" in prompt.removesuffix("Output:") else "no"
+        return "yes" if "\n\nyes\n\n" in prompt else "no"
 
     server.answer = answer
     rows = "".join(f"{task.prompt},{task.gold}\n" for task in toy.tasks())
@@ -102,7 +102,7 @@ def test_example_turns_are_shipped_as_the_chat_that_was_scored(cli, server):
 def test_load_agent_sends_the_measured_chat_or_names_the_missing_fields(text):
     result = measured(SingleSlot(text))
     task = Task("some text", fields={"email": "some text", "today": "Monday"})
-    chat = LLMAgent.messages(text, task)
+    chat = LLMAgent(scripted("yes")).messages(text, task)
     for source in (result, "run"):
         assert sent(source, "some text", today="Monday") == chat
     for source in (result, "run", file := result.write_to("result")):
@@ -119,13 +119,13 @@ def test_a_result_that_was_measured_with_a_solver_is_loaded_with_it():
     with pytest.raises(InputError, match="SelfRefine"):
         sent("run", "some text")
     load_agent("run", SelfRefine(model := Recording(), rounds=1))("some text")
-    assert model.chats[0] == LLMAgent.messages("Be safe.", Task("some text"))
+    assert model.chats[0] == LLMAgent(scripted("yes")).messages("Be safe.", Task("some text"))
     assert len(model.chats) > 1
 
 
 def test_a_run_knows_which_braces_are_plain_text():
     measured(SingleSlot(text := "Answer as {label}."))
-    assert sent("run", "some text") == LLMAgent.messages(text, Task("some text"))
+    assert sent("run", "some text") == LLMAgent(scripted("yes")).messages(text, Task("some text"))
 
 
 @pytest.mark.parametrize("more", ["", f"\n{EXAMPLE}"])
@@ -136,5 +136,5 @@ def test_a_folder_or_several_parts_are_sent_as_they_were_joined(is_folder, more)
     for name, text in texts.items():
         Path("app", name).write_text(text)
     result = measured(FileTree("app") if is_folder else Components(texts))
-    chat = LLMAgent.messages(result.rendered, Task("some text"))
+    chat = LLMAgent(scripted("yes")).messages(result.rendered, Task("some text"))
     assert sent(result, "some text") == sent("run", "some text") == chat

@@ -154,10 +154,7 @@ def test_a_text_file_is_put_in_the_message_and_a_binary_one_is_refused():
     Path("terms.txt").write_text("No refunds.")
     Path("terms.zip").write_bytes(b"PK\0\xff")
     (message,) = LLMAgent.messages("", Task("May I?", files=["terms.txt"]))
-    assert (
-        message["content"]
-        == '<file name="terms.txt">\nNo refunds.\n</file>\n\nInput: May I?\nOutput:'
-    )
+    assert message["content"] == '<file name="terms.txt">\nNo refunds.\n</file>\n\nMay I?'
     with pytest.raises(InputError, match=r"terms\.zip is not text"):
         LLMAgent.messages("", Task("May I?", files=["terms.zip"]))
 

@@ -54,9 +54,7 @@ def test_reading_a_run(cli, finished):
     assert cli("log", "run").out.count("Estimated effect") == 3
     assert "+Handle blue." in cli("diff", "run").out
     assert cli("show", "run").out == toy.git("run", "show", "stable:prompt")
-    assert json.loads(cli("show", "run", "--messages").out)[-1]["content"].endswith(
-        "{input}\nOutput:"
-    )
+    assert json.loads(cli("show", "run", "--messages").out)[-1]["content"] == "{input}"
     for verb in ("status", "log", "diff", "show"):
         assert isinstance(json.loads(cli(verb, "run", "--json").out), dict)
     assert "no run in" in cli("status", "nowhere", status=2).err
@@ -174,7 +172,7 @@ def test_a_dry_run_shows_the_plan_and_a_prompt_with_no_call(cli, server):
     printed = cli(*EVOLVE, "--dry-run", "--start", "start.md").out
     assert "36 to measure the start and the result on 18 sealed tasks" in printed
     assert re.search(r"Total +(199|200) +[\d,]+ +unknown", printed)
-    assert re.search(r"Be kind.\n\nInput: \w+ item \d+\nOutput:", printed)
+    assert re.search(r"Be kind.\n\n\w+ item \d+", printed)
     assert not server.requests
     assert not Path(".evograft").exists()
 

@@ -16,13 +16,13 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from evograft.agents.llm import LLMAgent, repeats_question
+from evograft.agents.llm import LLMAgent
 from evograft.core.artifact import INSTRUCTIONS_FILE
 from evograft.core.attachments import add_text
 from evograft.core.chat import Message
 from evograft.core.errors import InputError, Rejected
 from evograft.core.parsing import parse_module
-from evograft.core.prompts import get_fillable_fields
+from evograft.core.prompts import PromptFormat, holds_text
 from evograft.core.settings import parse_settings, real, whole
 from evograft.core.task import Task
 from evograft.core.text import one_line
@@ -174,19 +174,22 @@ def strip_experience(text: str) -> str:
     return _EXPERIENCE_BLOCK.sub("", text, count=1)
 
 
-def chat_with_lessons(instructions: str, task: Task, lessons: Sequence[str]) -> list[Message]:
+def chat_with_lessons(
+    instructions: str, task: Task, lessons: Sequence[str], prompt_role: str
+) -> list[Message]:
     """Return `LLMAgent`'s chat for a task, with the lessons where the task's text first stands."""
-    *earlier, last = LLMAgent.messages(instructions, task)
+    form = PromptFormat.read(instructions, task, prompt_role)
+    *earlier, last = LLMAgent.messages(instructions, form.attach(task))
     block = experience_block(lessons)
     if not block or not task.is_plain_text:
         return [*earlier, add_text(last, before=block)]
     # Mark every slot that holds the input, to find the first. The block goes in there alone.
     fields = {
-        name: block + str(value) if repeats_question(str(value), task) else value
-        for name, value in get_fillable_fields(task).items()
+        name: block + value if isinstance(value, str) and holds_text(value, task.prompt) else value
+        for name, value in task.fields.items()
     }
-    marked = LLMAgent.messages(instructions, Task(block + task.prompt, fields=fields))
-    place, text = marked[-1]["content"].index(block), last["content"]
+    marked = LLMAgent.messages(instructions, form.attach(Task(block + task.prompt, fields=fields)))
+    place, text = max(0, marked[-1]["content"].find(block)), last["content"]
     return [*earlier, {**last, "content": text[:place] + block + text[place:]}]
 
 

@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unicodedata import normalize
 
 from evograft.core.artifact import METHOD_KEY
 from evograft.core.attachments import image_urls, message_text
 from evograft.core.chat import Message
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.prompts import (
-    PLACEHOLDER,
+    PromptFormat,
     PromptLayout,
     find_input_columns,
     find_placeholders,
-    get_fillable_fields,
+    holds_text,
     split_examples,
+    split_last_turn,
 )
+from evograft.core.rendering import split_path
 from evograft.core.task import SYSTEM_ROLES, Output, Task
+from evograft.core.templates import PLACEHOLDER, Template, is_notation
 from evograft.core.text import one_line
 from evograft.core.workspace import OutputFiles
 from evograft.models import Model
+from evograft.models.hosted import HostedModel
 from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.reflect import reflector
 from evograft.strategies.tree import INSTRUCTION_FILES, FolderVersion
 
 MIN_AGENT_REQUESTS = 12  # that a cap on cost must cover, with nothing cached
 WORK_AS = (*INSTRUCTION_FILES, "prompt")
-# What stands before braces that are notation and not a slot, as in \boxed{x} or ${HOME}.
-_NOTATION = re.compile(r"(\\[A-Za-z]+|[\^$])\Z")
 
 
 class LLMAgent:
@@ -63,6 +63,8 @@ class LLMAgent:
             raise InputError(f"work_as is for a coding agent, and {model.name} is not one.")
         self.model, self._work_as = model, work_as
         self.propose = propose or reflector(model)
+        if type(self).messages is LLMAgent.messages:  # an agent's own knows its model's role
+            vars(self)["messages"] = partial(self.messages, prompt_role=default_prompt_role(model))
 
     def run(self, rendered: str | Mapping[str, str], task: Task) -> str:
         """Return the model's answer to `task`, given `rendered` as its instructions."""
@@ -101,31 +103,51 @@ class LLMAgent:
         return FolderVersion.from_texts({}), self.messages(rendered, task)
 
     @staticmethod
-    def messages(rendered: str | Mapping[str, str], task: Task) -> list[Message]:
-        """Return the chat that is sent for a task, with `{input}` and `{column}` filled in.
+    def messages(
+        rendered: str | Mapping[str, str], task: Task, prompt_role: str = "system"
+    ) -> list[Message]:
+        """Return the chat that is sent for a task, with its slots filled in.
 
-        If a slot places the input, the whole text becomes the user's last turn. Otherwise each
-        worked example becomes a pair of turns before the task's, and the instructions open the
-        first turn. Small models follow that far better than examples inside one message, or
-        instructions in a system prompt. A task that is a chat keeps its own turns, and gets the
-        instructions as the system prompt, as a chat app would send them.
+        The instructions are the system prompt, each worked example is a pair of turns, and the
+        task is the last turn. If a slot places the input, the whole text is that turn instead.
+
+        Args:
+            prompt_role: With `user`, the instructions open the first turn, and each input stands
+                between `Input:` and `Output:`. Small models follow that far better. An agent's
+                own `messages` defaults to its model's role, and in a run the run's role applies.
         """
         text = as_template(rendered)
-        instructions, examples = split_examples(text)
-        values = _slot_values(task)
-        placed = find_placeholders(instructions) & values.keys()
-        if any(repeats_question(values[name], task) for name in placed):
-            return task.to_messages(fill_slots(text, task))
-        if task.messages:
-            chat = task.to_messages(system=fill_slots(instructions, task))
-            first = next(n for n, each in enumerate(chat) if each["role"] not in SYSTEM_ROLES)
-            return [*chat[:first], *_as_turns(examples), *chat[first:]]
-        questions = [prompt for prompt, _ in examples] + [task.prompt]
-        questions = [f"Input: {each}\nOutput:" for each in questions]
-        if instructions:
-            questions[0] = f"{fill_slots(instructions, task)}\n\n{questions[0]}"
-        solved = zip(questions[:-1], (answer for _, answer in examples), strict=True)
-        return [*_as_turns(solved), *task.to_messages(questions[-1])]
+        form = PromptFormat.read(text, task, prompt_role)
+        return _lay_out_chat(text, task, form, partial(form.fill, task=task))
+
+
+def default_prompt_role(model: object) -> str:
+    """Return `system` for a hosted model. Others are small, or take only one text."""
+    return "system" if isinstance(model, HostedModel) else "user"
+
+
+def _lay_out_chat(
+    text: str, task: Task, form: PromptFormat, fill: Callable[[str], str]
+) -> list[Message]:
+    body, turn = (text, None) if form.template.syntax == "plain" else split_last_turn(text)
+    instructions, examples = split_examples(body)
+    if any(form.template.has_tags(part) for example in examples for part in example):
+        instructions, examples = body, []  # the template itself writes its examples
+    if turn is None and form.places_input(instructions, task):
+        return task.to_messages(fill(text))
+    last = None if turn is None else fill(turn)
+    if turn is not None and not form.places_input(f"{instructions}\n{turn}", task):
+        last = f"{last}\n\n{task.question}"
+    if task.messages or turn is not None or form.role == "system":
+        chat = task.to_messages(last, system=fill(instructions))
+        first = next(n for n, each in enumerate(chat) if each["role"] not in SYSTEM_ROLES)
+        return [*chat[:first], *_as_turns(examples), *chat[first:]]
+    questions = [prompt for prompt, _ in examples] + [task.prompt]
+    questions = [f"Input: {each}\nOutput:" for each in questions]
+    if instructions:
+        questions[0] = f"{fill(instructions)}\n\n{questions[0]}"
+    solved = zip(questions[:-1], (answer for _, answer in examples), strict=True)
+    return [*_as_turns(solved), *task.to_messages(questions[-1])]
 
 
 def _as_turns(examples: Iterable[tuple[str, str]]) -> list[Message]:
@@ -141,22 +163,6 @@ def as_template(rendered: str | Mapping[str, str]) -> str:
     if isinstance(rendered, FolderVersion):
         rendered = {name: f"# {name}\n{text}" for name, text in rendered.items()}
     return rendered if isinstance(rendered, str) else "\n\n".join(rendered.values())
-
-
-def fill_slots(text: str, task: Task) -> str:
-    """Replace `{input}` and each `{column}` with the task's value, and leave other braces alone."""
-    values = _slot_values(task)
-    return PLACEHOLDER.sub(lambda found: values.get(found[1] or found[2], found[0]), text)
-
-
-def _slot_values(task: Task) -> dict[str, str]:
-    values = {**get_fillable_fields(task), "input": task.question}
-    return {name: str(value) for name, value in values.items()}
-
-
-def repeats_question(value: str, task: Task) -> bool:
-    """Whether a column holds the task's input, which is that column's text, normalised."""
-    return normalize("NFC", value) == normalize("NFC", task.question)
 
 
 def check_attachments(agent: Any, tasks: Sequence[Task], rendered: object = None) -> None:
@@ -191,7 +197,7 @@ def check_cost_cap(agent: Any, rendered: object, max_cost: float | None) -> None
 
 
 def measured_layout(
-    agent: Any, solver: Any, tasks: Sequence[Task], rendered: Any
+    agent: Any, solver: Any, tasks: Sequence[Task], form: PromptFormat, rendered: Any
 ) -> PromptLayout | None:
     """Return how `agent` sends `rendered` to its model, or None if the user's own code does that.
 
@@ -202,37 +208,46 @@ def measured_layout(
     texts = [rendered] if isinstance(rendered, str) else [*map(str, rendered.values())]
     columns = {name for task in tasks for name in task.fields} - {"input"}
     slots = {name for text in texts for name in find_placeholders(split_examples(text)[0])}
+    slots |= {*form.template.find_columns(columns).values()}
     fields = tuple(sorted(slots & columns))
     inputs = tuple(sorted(find_input_columns(tasks).intersection(fields))) if fields else ()
-    layout = PromptLayout((), fields, inputs, solver and type(solver).__name__)
+    layout = PromptLayout(
+        (), fields, inputs, solver and type(solver).__name__, form.role, form.template.syntax
+    )
     is_llm_agent = getattr(type(agent), "run", None) is LLMAgent.run
     in_a_folder = is_llm_agent and agent.works_in_a_folder(rendered)
     names_its_method = not isinstance(rendered, str) and METHOD_KEY in rendered
     if not is_llm_agent or in_a_folder or names_its_method or any(t.messages for t in tasks):
         return layout
-    slot = f"{{{inputs[0] if inputs else 'input'}}}"
-    chat = agent.messages(rendered, Task(slot, fields=dict.fromkeys(inputs, slot)))
-    return replace(layout, messages=tuple(chat))
+    first = tasks[0] if tasks else Task()
+    row = {k: "{input}" if holds_text(v, first.prompt) else v for k, v in first.fields.items()}
+    is_placed = form.places_input(split_examples(text := as_template(rendered))[0], first)
+    blank = Task("{input}", fields=row)
+    if is_placed and split_last_turn(text)[1] is None:
+        return replace(layout, messages=tuple(blank.to_messages(text)))
+    return replace(layout, messages=tuple(_lay_out_chat(text, blank, form, str)))
 
 
-def assumed_layout(texts: Iterable[str]) -> PromptLayout:
+def assumed_layout(texts: Iterable[str], role: str, syntax: str | None) -> PromptLayout:
     """Guess the layout of a prompt file, which does not name its run's columns, from its slots."""
-    names: set[str] = set()
-    for text in texts:
-        notation_ends = -1
-        for found in PLACEHOLDER.finditer(split_examples(text)[0]):
-            before = found.string[max(0, found.start() - 40) : found.start()]
-            if _NOTATION.search(before) or found.start() == notation_ends:
-                notation_ends = found.end()
-            else:
-                names.add(found[1] or found[2])
-    return PromptLayout(fields=tuple(sorted(names - {"input"})))
+    text = "\n\n".join(split_examples(each)[0] for each in texts)
+    names = {
+        found[1] or found[2]
+        for found in PLACEHOLDER.finditer(text)
+        if not is_notation(text, found.start())
+    }
+    template = Template.read(text, syntax)
+    if template.syntax != "plain":  # leave out a loop's variables, and other optional ones
+        needed = {path for path, is_needed in template.variables.items() if is_needed}
+        names = {n for n in names if n in template.list_slots() or split_path(n) in needed}
+    return PromptLayout(fields=tuple(sorted(names - {"input"})), role=role, syntax=template.syntax)
 
 
 def with_fields(task: Task, layout: PromptLayout, given: Mapping[str, Any]) -> Task:
     """Return the task with the `given` fields, or raise an error that names the missing ones."""
     fields = {**task.fields, **given, **dict.fromkeys(layout.input_fields, task.prompt)}
-    if missing := [name for name in layout.fields if name not in fields]:
+    known = {split_path(name) for name in fields} if layout.syntax != "plain" else ()
+    if missing := [n for n in layout.fields if n not in fields and split_path(n) not in known]:
         slots = ", ".join(f"{{{name}}}" for name in missing)
         example = ", ".join(f"{name}=..." for name in missing)
         raise InputError(

@@ -14,13 +14,13 @@ from inspect import isawaitable, iscoroutinefunction
 from random import Random
 from typing import Any, ClassVar, TypeVar
 
-from evograft.agents.llm import LLMAgent
+from evograft.agents.llm import LLMAgent, default_prompt_role
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.attachments import join_as_text
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import InputError, Rejected, check_number
 from evograft.core.parsing import read_choice, split_reasoning, states_keyword
-from evograft.core.prompts import find_placeholders, restrict_fillable_fields
+from evograft.core.prompts import PromptFormat
 from evograft.core.protocols import Reward, Solver, SolverContext
 from evograft.core.task import Output, Score, Task
 from evograft.core.text import tag_block, truncate
@@ -92,7 +92,8 @@ class SolverWrapper(ABC):
     def __call__(self, task: str | Task, instructions: str | Mapping[str, str] = "") -> str:
         """Answer one task, outside any run."""
         texts = {PROMPT: instructions} if isinstance(instructions, str) else instructions
-        task = restrict_fillable_fields(as_task(task), find_placeholders("\n".join(texts.values())))
+        task, role = as_task(task), default_prompt_role(self.model)
+        task = PromptFormat.read("\n".join(texts.values()), task, role).attach(task)
         case = SolverInput(task, Artifact(texts), PROMPT, _ask_once, _StandaloneContext(self))
         return run_without_loop(self.solve(case))
 

@@ -32,7 +32,7 @@ from evograft.agents.harness import (
     experience_block,
     tool_file,
 )
-from evograft.agents.llm import fill_slots
+from evograft.agents.llm import default_prompt_role
 from evograft.agents.solvers import as_task
 from evograft.agents.tool_calls import (
     ParsedToolCall,
@@ -53,6 +53,7 @@ from evograft.core.errors import (
     unknown_name,
 )
 from evograft.core.paths import user_path
+from evograft.core.prompts import PromptFormat
 from evograft.core.retries import refuses_tools
 from evograft.core.task import Action, Output, Score, Task, Trajectory
 from evograft.core.text import as_list, format_count, one_line, truncate
@@ -380,7 +381,8 @@ class Episode:
 
     def _initial_prompt(self, prompt: str) -> InitialPrompt:
         task, harness, window = self._task_for(prompt), self.harness, self._loop.window
-        own = fill_slots(harness.instructions, task).strip()
+        form = PromptFormat.read(harness.instructions, task, "system")
+        own = form.fill(harness.instructions, task).strip()
         skills = f"{_SKILLS}\n{harness.skill_index()}" if harness.skills else ""
         guidance = TEMPLATES[window.template].guidance if self.tools else ""
         instructions = "\n\n".join(filter(None, [own, skills, guidance])).strip()
@@ -394,8 +396,9 @@ class Episode:
     def _toolless_chat(self, prompt: str) -> list[Message]:
         """Return the one request of an agent with no tools, with as many lessons as fit."""
         task, counter = self._task_for(prompt), self._loop.counter
+        role = default_prompt_role(self._loop.caller.model)
         for number in range(len(self.lessons), -1, -1):
-            chat = chat_with_lessons(self.harness.instructions, task, self.lessons[:number])
+            chat = chat_with_lessons(self.harness.instructions, task, self.lessons[:number], role)
             if counter.fits(chat):
                 break
         counter.require(chat)

@@ -19,12 +19,12 @@ from evograft.build.common import (
     Notify,
     make_sandbox,
 )
+from evograft.build.prompt_format import read_start_text
 from evograft.build.roles import USES_DEFAULT_MODEL, make_role
 from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.paths import matches_patterns, user_path
-from evograft.core.prompts import chat_to_prompt
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
@@ -225,7 +225,8 @@ class TaskInputs:
                 raise InputError(
                     f"{error} If that is the prompt itself, put it in a file."
                 ) from None
-            start = chat_to_prompt(text) or text
+            start, role = read_start_text(config, text)
+            config = config.with_inferred(prompt_role=config.prompt_role or role)
         self.config = config.with_inferred(start=start, start_file=file, is_folder=False)
 
     def _read_tasks(self) -> None:

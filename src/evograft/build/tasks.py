@@ -19,6 +19,7 @@ from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
 from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
 from evograft.build.inputs import TaskInputs
+from evograft.build.prompt_format import check_slots, choose_format, format_identity
 from evograft.config import DEFAULT_CALLS, TaskRunConfig, check_function
 from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
 from evograft.core.errors import InputError, check_number, missing_extra, unknown_name
@@ -77,7 +78,9 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     problem = TaskProblem(
         strategy, start, split.unsealed, config.propose, config.policies or {}, config.seed,
         method.name, settings, getattr(config.agent, "model", None), _tool_agent(config), policy,
+        *choose_format(config),
     )  # fmt: skip
+    _check_prompt_format(config, problem, tasks)
     parts = _assemble_method(method, problem, has_solver=config.solver is not None)
     solver = _resolve_solver(config.solver, problem)
     costs = _cost_model(config, problem, parts)
@@ -111,7 +114,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
         circumstances={**(tree.uneditable if tree else {}), **inputs.watched},
         caveats=[*_caveats(config, parts, solver, split), *left_out],
         cost_model=costs,
-        layout=partial(measured_layout, config.agent, solver, tasks),
+        layout=partial(measured_layout, config.agent, solver, tasks, problem.prompt_format),
         settings=settings,
         agent=inputs.agent,
     )
@@ -254,6 +257,19 @@ def _check_scoring(
         return None
     first = [*split.unsealed[:1], *split.sealed[:1], Task("")][0]
     return agent.check(first, scores=config.reward is environment_reward and bool(tasks))
+
+
+def _check_prompt_format(
+    config: TaskRunConfig, problem: TaskProblem, tasks: Sequence[Task]
+) -> None:
+    """Check the start's slots, if evograft fills them. The user's own code may know more."""
+    agent, start = config.agent, _render(problem.strategy, problem.start)
+    if problem.agent or (
+        getattr(type(agent), "run", None) is LLMAgent.run and not agent.works_in_a_folder(start)
+    ):
+        check_slots(problem.prompt_format, tasks, config.gold)
+    if config.prompt_role == "system" and problem.method == "ttt":
+        raise InputError("ttt trains on prompts in the user's turn. Leave --prompt-role out.")
 
 
 def _make_policy(
@@ -425,6 +441,7 @@ def _identity(
         "policies": {slot: type(policy).__name__ for slot, policy in problem.policies.items()},
         "first adapter": problem.trainable and problem.trainable.first_adapter,
         **config.identity(recorded),
+        **format_identity(config),
         "held-out share": config.held_out_frac if given is None else f"{len(given)} tasks given",
         BALANCED_LABELS: bool(split.labels) or None,
     }

@@ -101,20 +101,21 @@ def _whole_text(run: SavedRun, to: Path | None, as_text: bool) -> str | None:
         return json_text(dict(run.best))
     if run.result is None:
         return None
+    target, layout = to or Path((run.command or {}).get("start_file") or "."), run.result.layout
     if not as_text and (chat := measured_chat(run.result, run.command)):
-        if not _takes_a_chat(to or Path((run.command or {}).get("start_file") or ".")):
+        if not (target.suffix.lower() == ".json" or _holds_a_chat(target)):
             raise InputError(_IS_A_CHAT)
         return json_text(chat)
+    if not as_text and layout and layout.syntax != "plain" and _holds_a_chat(target):
+        return json_text(layout.messages or [{"role": "system", "content": run.result.rendered}])
     rendered = run.result.rendered
     return rendered if isinstance(rendered, str) and [rendered] != [*run.best.values()] else None
 
 
-def _takes_a_chat(path: Path) -> bool:
+def _holds_a_chat(path: Path) -> bool:
     from evograft.dataloader import read_text
 
-    if not path.is_file():
-        return path.suffix.lower() == ".json"
-    return path.suffix.lower() == ".json" or chat_to_prompt(read_text(path)) is not None
+    return path.is_file() and chat_to_prompt(read_text(path)) is not None
 
 
 def _export(run: SavedRun, adapter: Path, to: Path | None, dry_run: bool, as_json: bool) -> None:

@@ -183,6 +183,10 @@ def _print_exactly(text: str) -> None:
 
 def _messages(run: SavedRun, rendered: object) -> Sequence[Mapping[str, str]]:
     from evograft.agents import LLMAgent
+    from evograft.build.prompt_format import ROLE_KEY
+    from evograft.core.prompts import PromptFormat
+    from evograft.core.templates import Template
+    from evograft.engine.resume import read_identity
 
     if run.result and run.result.layout and run.result.layout.messages:
         return run.result.layout.messages
@@ -191,8 +195,10 @@ def _messages(run: SavedRun, rendered: object) -> Sequence[Mapping[str, str]]:
         raise InputError("--messages is for a run of one prompt. Leave it out to see this result.")
     if any(map(command.get, ("run_cmd", "env", "mcp"))):
         raise InputError("This run sent no plain chat. Leave --messages out to see its result.")
+    role = read_identity(run.run_dir).get(ROLE_KEY, "user")
     fields = {command["prompt"]: "{input}"} if command.get("prompt") else {}
-    return LLMAgent.messages(rendered, Task("{input}", fields=fields))
+    form = PromptFormat(Template(), role, frozenset(fields))  # it leaves other slots as they are
+    return LLMAgent.messages(rendered, form.attach(Task("{input}", fields=fields)))
 
 
 def read_best(run_dir: Path) -> SavedRun:

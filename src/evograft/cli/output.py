@@ -111,7 +111,7 @@ def measured_chat(result: Result, command: Mapping[str, Any] | None) -> Sequence
         return ()
     from evograft.agents import LLMAgent
 
-    chat = LLMAgent.messages(text, Task("{input}", fields={command["prompt"]: "{input}"}))
+    chat = LLMAgent.messages(text, Task("{input}", fields={command["prompt"]: "{input}"}), "user")
     return chat if len(chat) > 1 else ()
 
 

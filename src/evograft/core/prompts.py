@@ -10,7 +10,8 @@ from typing import Any
 from unicodedata import normalize
 
 from evograft.core.attachments import message_text
-from evograft.core.task import Task
+from evograft.core.task import SYSTEM_ROLES, Task
+from evograft.core.templates import PLACEHOLDER, Template
 
 # Worked examples
 
@@ -40,9 +41,6 @@ def split_examples(text: str) -> tuple[str, list[tuple[str, str]]]:
 
 # Placeholders
 
-PLACEHOLDER = re.compile(r"\{\{\s*([^\W\d]\w*)\s*\}\}|\{([^\W\d]\w*)\}")
-"""`{name}` or `{{ name }}`. Other braces, such as those of JSON, are ordinary text."""
-
 # The slots of str.format, Jinja, string.Template and the % operator. JSON's keys are not slots.
 _SLOT_START = r"(?:\{\{?[-\s]*+(?:\w++[.\[]['\"]?){0,3}|%\()"
 _SLOT_END = r"(?:['\"]?\]|[.\[!)]|:\S|[-\s]*+[}|])"
@@ -53,12 +51,19 @@ def find_placeholders(template: str) -> set[str]:
     return {found[1] or found[2] for found in PLACEHOLDER.finditer(template)}
 
 
+def read_template(text: str, syntax: str | None = None) -> Template:
+    """Return a prompt's template. Braces in its worked examples alone do not make it one."""
+    template = Template.read(split_examples(text)[0], syntax)
+    return Template.read(text, template.syntax) if template.is_strict else template
+
+
 def find_column_slots(template: str, columns: Iterable[str]) -> dict[str, str]:
     """Map each slot, in any common template syntax, that names one of these columns to its column.
 
     The text without its worked examples is searched too, since removing one may join a split slot.
     """
-    found: dict[str, str] = {}
+    columns = list(columns)
+    found = read_template(template).find_columns(columns)
     for column in columns:
         if (name := str(column)) and name in template:
             slot = rf"{_SLOT_START}{re.escape(name)}{_SLOT_END}|\${re.escape(name)}(?!\w)"
@@ -77,36 +82,71 @@ def find_input_columns(tasks: Sequence[Task]) -> set[str]:
     return {name for name, same in repeats.items() if same}
 
 
-class RestrictedTaskFields(dict[str, Any]):
-    """A task's fields, of which only the `fillable` ones may be put in a prompt's slots.
+@dataclass(frozen=True)
+class PromptFormat:
+    """How every version of a prompt is filled in and sent. The start decides it, for a whole run.
 
-    Environments and rewards can still read them all.
+    Args:
+        template: The start's syntax and tags.
+        role: The role that the instructions are sent in, `system` or `user`.
+        columns: Those that may fill a slot. Another may hold the answer, as a worked solution
+            does, and an edit that named it would score well without solving anything.
     """
 
-    fillable: frozenset[str] = frozenset()
+    template: Template
+    role: str
+    columns: frozenset[str]
+
+    @classmethod
+    def read(cls, start: str, task: Task, role: str, syntax: str | None = None) -> PromptFormat:
+        """Return the format that a task carries, or else that of this start."""
+        if isinstance(task.fields, FormattedFields):
+            return task.fields.format
+        template = read_template(start, syntax)
+        columns = {*template.find_columns(task.fields).values(), *find_placeholders(start)}
+        return cls(template, role, frozenset(columns))
+
+    def attach(self, task: Task) -> Task:
+        """Return a copy of the task that carries this format to whichever agent answers it."""
+        fields = FormattedFields(task.fields)
+        fields.format = self
+        return replace(task, fields=fields)
+
+    def slot_values(self, task: Task) -> dict[str, Any]:
+        values = {name: value for name, value in task.fields.items() if name in self.columns}
+        is_nested = isinstance(values.get("input"), Mapping) and self.template.syntax != "plain"
+        return values if is_nested else values | {"input": task.question}
+
+    def fill(self, text: str, task: Task) -> str:
+        return self.template.fill(text, self.slot_values(task))
+
+    def places_input(self, text: str, task: Task) -> bool:
+        """Return whether a slot in the text holds the task's input."""
+        values = self.slot_values(task)
+        placed = [values[name] for name in find_placeholders(text) & values.keys()]
+        placed += Template.read(text, self.template.syntax).read_values(values)
+        return any(holds_text(value, task.question) for value in placed)
 
 
-def restrict_fillable_fields(task: Task, columns: Iterable[str]) -> Task:
-    """Return a copy of the task in which only these columns can fill a prompt's slots.
+class FormattedFields(dict[str, Any]):
+    """A task's fields, with the format of its prompt. Environments and rewards read them all."""
 
-    Another column may hold the answer, as a worked solution does. An edit that named it would have
-    it filled in from the sealed rows, and would score well without solving anything.
-    """
-    fields = RestrictedTaskFields(task.fields)
-    fields.fillable = frozenset(columns)
-    return replace(task, fields=fields) if task.fields else task
+    format: PromptFormat
 
 
-def get_fillable_fields(task: Task) -> Mapping[str, Any]:
-    fields = task.fields
-    if isinstance(fields, RestrictedTaskFields):
-        return {name: value for name, value in fields.items() if name in fields.fillable}
-    return fields
+def holds_text(value: Any, text: str) -> bool:
+    """Return whether a cell, or a part of a nested one, is this text once both are normalised."""
+    if normalize("NFC", str(value)) == normalize("NFC", text):
+        return True
+    parts = value.values() if isinstance(value, Mapping) else value
+    return isinstance(value, Mapping | list) and any(holds_text(part, text) for part in parts)
 
 
 # Chat layout
 
-_LAST_TURN = {"role": "user", "content": "Input: {input}\nOutput:"}
+PROMPT_ROLES = ("system", "user")
+LAST_TURN_START, LAST_TURN_END = '<message role="user">\n', "\n</message>"
+_LABELLED_TURN = {"role": "user", "content": "Input: {input}\nOutput:"}
 
 
 @dataclass(frozen=True)
@@ -118,52 +158,82 @@ class PromptLayout:
         fields: The slots that were filled from a task's columns.
         input_fields: Those of `fields` that hold the task's input.
         solver: The class name of the solver, if there was one.
+        role: The role that the instructions were sent in, `system` or `user`.
+        syntax: That of the template: `jinja`, `mustache`, `format` or `plain`.
     """
 
     messages: tuple[Mapping[str, str], ...] = ()
     fields: tuple[str, ...] = ()
     input_fields: tuple[str, ...] = ()
     solver: str | None = None
+    role: str = "user"  # these defaults are what a result that lacks the fields was measured with
+    syntax: str = "plain"
 
     @property
     def has_turns(self) -> bool:
-        """Whether worked examples were separate chat turns, which a single text cannot express."""
-        return len(self.messages) > 1
+        """Whether it has worked examples or a user's template as turns, unlike a single text."""
+        turns = [message["content"] for message in self.messages]
+        return len(turns) > 2 or (len(turns) == 2 and turns[1] != "{input}")
+
+
+def split_last_turn(text: str) -> tuple[str, str | None]:
+    """Split a prompt into its instructions and, if it has one, the template of the user's turn."""
+    before, opened, rest = text.rpartition(LAST_TURN_START)
+    turn, closed, after = rest.rpartition(LAST_TURN_END)
+    if not (opened and closed):
+        return text, None
+    return "\n".join(filter(None, [before.strip("\n"), after.strip("\n")])), turn
+
+
+def read_chat(text: str) -> list[dict[str, Any]] | None:
+    """Return the messages of a prompt that is written as a chat in JSON, or else None."""
+    try:
+        chat = json.loads(text) if text.lstrip().startswith("[") else None
+    except (ValueError, RecursionError):
+        return None
+    is_chat = chat and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in chat)
+    return chat if is_chat else None
+
+
+def is_chat_file(text: str) -> bool:
+    """Return whether a text is a chat in JSON, alone or under `messages`."""
+    return bool(read_chat(text) or re.match(r'\s*\{.{0,2000}?"messages"\s*:\s*\[', text, re.DOTALL))
+
+
+def chat_role(text: str) -> str | None:
+    """Return the role in which a chat in JSON has its instructions, or None for other text."""
+    if not (chat := read_chat(text)):
+        return None
+    return "user" if chat[-1] == _LABELLED_TURN else "system"
 
 
 def chat_to_prompt(text: str) -> str | None:
-    """Convert a chat that was exported as JSON back to its prompt. Return None for other text."""
-    try:
-        chat = json.loads(text) if text.lstrip().startswith("[") else []
-    except (ValueError, RecursionError):
-        return None
-    if not _is_alternating_chat(chat) or chat[-1] != _LAST_TURN:
-        return None
-    questions = [message["content"] for message in chat[:-1:2]]
-    instructions, found, first = questions[0].rpartition("\n\nInput: ")
-    questions[0] = found.lstrip() + first
-    if not all(each.startswith("Input: ") and each.endswith("\nOutput:") for each in questions):
-        return None
-    examples = (
-        _format_example_verbatim(
-            question.removeprefix("Input: ").removesuffix("\nOutput:"), answer["content"]
-        )
-        for question, answer in zip(questions, chat[1::2], strict=True)
-    )
-    return "\n".join(filter(None, [instructions, *examples]))
+    """Convert a chat in JSON to the prompt that is sent as that chat. Return None for other text.
 
-
-def _is_alternating_chat(chat: Sequence[object]) -> bool:
-    return (
-        len(chat) > 1
-        and len(chat) % 2 == 1
-        and all(
-            isinstance(message, dict)
-            and message.get("role") == ("user", "assistant")[number % 2]
-            and isinstance(message.get("content"), str)
-            for number, message in enumerate(chat)
-        )
-    )
+    The chat may have a system message, then pairs of turns, and then the user's last turn.
+    """
+    chat = read_chat(text)
+    if not chat or not all(isinstance(message["content"], str) for message in chat):
+        return None
+    has_system = chat[0]["role"] in SYSTEM_ROLES
+    if any(m["role"] != ("user", "assistant")[n % 2] for n, m in enumerate(chat[has_system:])):
+        return None
+    instructions = chat[0]["content"] if has_system else ""
+    turns = [message["content"] for message in chat[has_system:]]
+    last = turns.pop() if len(turns) % 2 else "{input}"
+    if chat[-1] == _LABELLED_TURN and turns and not has_system:
+        instructions, found, first = turns[0].rpartition("\n\nInput: ")
+        turns[0], last = found.lstrip() + first, "{input}"
+        if not all(
+            each.startswith("Input: ") and each.endswith("\nOutput:") for each in turns[::2]
+        ):
+            return None
+        turns[::2] = [each.removeprefix("Input: ").removesuffix("\nOutput:") for each in turns[::2]]
+    examples = map(_format_example_verbatim, turns[::2], turns[1::2])
+    prompt = "\n".join(filter(None, [instructions, *examples]))
+    if last == "{input}":
+        return prompt
+    return f"{prompt}\n\n{LAST_TURN_START}{last}{LAST_TURN_END}".lstrip("\n")
 
 
 def distinctive_text(task: Task) -> str:

@@ -12,24 +12,33 @@ from evograft.agents.solvers import SolverWrapper
 from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
 from evograft.core.errors import InputError, Rejected
 from evograft.core.prompts import (
+    LAST_TURN_START,
+    PromptFormat,
     find_column_slots,
     find_input_columns,
     find_placeholders,
-    restrict_fillable_fields,
+    read_template,
+    split_last_turn,
 )
 from evograft.core.protocols import Operator, Search, Strategy
 from evograft.core.serialization import dumps
 from evograft.core.task import Task
+from evograft.core.templates import Template
 from evograft.engine.final_eval import ResultExtras
 from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.reflect import Reflector
-from evograft.strategies.tree import FolderVersion
+from evograft.strategies.tree import INSTRUCTION_FILES, SKILL_FILE, FileTree, FolderVersion
 
 if TYPE_CHECKING:
     from evograft.agents.tool_agent import ToolAgent
     from evograft.methods.weights.policy import TrainablePolicy
     from evograft.operators.programs import ProgramWriter
     from evograft.search.archive import Archive
+
+PROMPT_SUFFIXES = (
+    ".j2", ".jinja", ".jinja2", ".mustache", ".hbs", ".handlebars", ".prompt", ".prompty", ".tmpl",
+    ".md", ".txt", ".yaml", ".yml",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,8 @@ class TaskProblem:
     agent_model: Any = None  # the model that answers tasks, if it is known
     agent: ToolAgent | None = None
     trainable: TrainablePolicy | None = None  # for a method that trains
+    prompt_role: str = "user"
+    syntax: str | None = None  # of the start as a template, if it is not to be detected
 
     @property
     def default_key(self) -> str:
@@ -74,6 +85,13 @@ class TaskProblem:
             check(artifact)
         if self._other_columns:
             self.refuse_new_columns(self._template(self.strategy.render(artifact)))
+        for key, template in self._part_templates.items():
+            if (text := artifact.get(key, "")) == self.start[key]:
+                continue
+            if key in artifact or template.has_tags(template.start):
+                template.check_edit(text)
+            if split_last_turn(template.start)[1] and not split_last_turn(text)[1]:
+                raise Rejected("placeholder_lost", f"{LAST_TURN_START!r} and its end have to stay")
 
     def refuse_new_columns(self, text: str) -> None:
         """Raise `Rejected` if `text` names a column that the start does not: it may be the gold."""
@@ -88,16 +106,36 @@ class TaskProblem:
         agents fill only the start's placeholders. A user's own `run` may fill any, so the other
         columns that the text names are removed.
         """
-        if not task.fields:
-            return task
-        if not self.agent:
+        if task.fields and not self.agent:
             others = task.fields.keys() - self._input_columns - {"input"}
             others -= {*find_column_slots(self._start_template, others).values()}
             new = {*find_column_slots(self._template(rendered), others).values()}
             task = replace(task, fields={k: v for k, v in task.fields.items() if k not in new})
-        return restrict_fillable_fields(
-            task, find_placeholders(self._start_template) | self._input_columns
-        )
+        return self.prompt_format.attach(task)
+
+    @cached_property
+    def prompt_format(self) -> PromptFormat:
+        """How evograft's agents fill in and send each version of the prompt."""
+        template = read_template(self._start_template, self._syntax)
+        named = {*template.find_columns(self._other_columns | {"input"}).values()}
+        named |= find_placeholders(self._start_template) | self._input_columns
+        return PromptFormat(template, self.prompt_role, frozenset(named))
+
+    @property
+    def _syntax(self) -> str | None:
+        """A skill's braces are text, since no agent that loads a skill fills them."""
+        return self.syntax or ("plain" if SKILL_FILE in self.start else None)
+
+    @cached_property
+    def _part_templates(self) -> dict[str, Template]:
+        """The template of each part of the start. A folder's code has none."""
+        is_folder = isinstance(self.strategy, FileTree)
+        return {
+            key: read_template(text, self._syntax)
+            for key, text in self.start.harness.items()
+            if not is_folder
+            or (key.lower().endswith(PROMPT_SUFFIXES) and not key.endswith(INSTRUCTION_FILES))
+        }
 
     def _template(self, rendered: Any) -> str:
         """Return the text whose placeholders are filled. A folder used as files has none."""

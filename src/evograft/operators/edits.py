@@ -24,7 +24,14 @@ from evograft.core.parsing import (
     strip_fence,
     unescape_xml,
 )
-from evograft.core.prompts import EXAMPLE_START, PLACEHOLDER, format_example, split_examples
+from evograft.core.prompts import (
+    EXAMPLE_START,
+    LAST_TURN_START,
+    format_example,
+    read_template,
+    split_examples,
+)
+from evograft.core.templates import PLACEHOLDER
 from evograft.core.text import append_lines, one_line, split_words
 
 MAX_REPLY_CHARS = 200_000
@@ -470,8 +477,12 @@ def insert_example_block(text: str, example: str) -> str:
 
 def _find_input_paragraph(text: str, fallback: int | None = None) -> int | None:
     """Return where the last paragraph starts, if it has a placeholder, or `fallback` if alone."""
-    last = text.rstrip("\n").rfind("\n\n")
+    if LAST_TURN_START in text:
+        return text.rindex(LAST_TURN_START)
+    last, template = text.rstrip("\n").rfind("\n\n"), read_template(text)
     paragraph = text[last + 2 :] if last >= 0 else text
-    if paragraph.startswith(EXAMPLE_START) or not PLACEHOLDER.search(paragraph):
+    has_slot = PLACEHOLDER.search(paragraph) or template.has_tags(paragraph)
+    if paragraph.startswith(EXAMPLE_START) or not has_slot:
         return None
-    return last + 2 if last >= 0 else fallback
+    # A line inside a loop would be repeated, and one inside a condition would often be left out.
+    return template.find_outermost_block(text, last + 2) if last >= 0 else fallback

@@ -14,10 +14,11 @@ from evograft.core.errors import InputError, Rejected
 from evograft.core.merge import list_changes, three_way_merge, word_similarity
 from evograft.core.parsing import find_last_tag, find_tags
 from evograft.core.privacy import find_private_values
-from evograft.core.prompts import PLACEHOLDER, split_examples
+from evograft.core.prompts import read_template, split_examples
 from evograft.core.protocols import OperatorContext
 from evograft.core.steps import Step, StepOutcome
 from evograft.core.task import Rollout, Score, Task
+from evograft.core.templates import PLACEHOLDER
 from evograft.core.text import as_text, format_count, one_line, split_words, truncate
 from evograft.operators.ask import (
     REFLECTOR_ROLE,
@@ -274,6 +275,8 @@ def _referenced_columns(artifact: Artifact, task: Task) -> dict[str, str]:
     """Return the columns that a placeholder names, other than the input. The rest stay private."""
     found = (each for text in artifact.values() for each in PLACEHOLDER.finditer(text))
     named = {each[1] or each[2] for each in found}
+    for text in artifact.values():
+        named |= {*read_template(text).find_columns(task.fields).values()}
     placed = {name: as_text(value) for name, value in task.fields.items() if name in named}
     prompt = split_words(task.prompt)
     return {name: text for name, text in placed.items() if split_words(text) != prompt}

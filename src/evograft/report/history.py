@@ -40,6 +40,7 @@ _REJECTION_REASONS = {
     "copied_answer": "Copies the answer to a task.",
     "private_data": "Quotes personal data or a secret from a task.",
     "placeholder_lost": "Removes a placeholder.",
+    "broken_template": "Breaks the template's syntax.",
     "new_column": "Names a column that the start does not use.",
     "protected_text": "Changes protected text.",
     "frozen_text": "Changes frozen text.",

@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected, unknown_name
-from evograft.core.prompts import PLACEHOLDER
+from evograft.core.templates import PLACEHOLDER
 from evograft.core.text import append_lines, one_line
 
 DEFAULT_GROWTH = 20_000  # characters that an artifact may gain unless `max_chars` says otherwise

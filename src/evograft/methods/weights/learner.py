@@ -254,7 +254,8 @@ class Learner(Routine[TrainStateT]):
     def build_chat(self, task: int) -> tuple[Message, ...]:
         """Returns the messages that an agent with no tools sends for this task."""
         instructions = self.problem.strategy.render(self.start.artifact.harness)
-        return (*LLMAgent.messages(instructions, self.problem.tasks[task]),)
+        formatted = self.problem.prompt_format.attach(self.problem.tasks[task])
+        return (*LLMAgent.messages(instructions, formatted),)
 
     @property
     def temperature(self) -> float:

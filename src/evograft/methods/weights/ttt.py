@@ -78,7 +78,8 @@ def build_examples(
     examples = []
     for index in ([*range(len(pairs))] * orders)[:MAX_EXAMPLES]:
         others = random.sample([*pairs[:index], *pairs[index + 1 :]], len(pairs) - 1)
-        chat = LLMAgent.messages(_add_demonstrations(instructions, others), Task(pairs[index][0]))
+        prompt = _add_demonstrations(instructions, others)
+        chat = LLMAgent.messages(prompt, Task(pairs[index][0]), "user")
         examples.append(TrainExample(tuple(chat), pairs[index][1]))
     return examples
 

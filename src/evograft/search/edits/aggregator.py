@@ -44,7 +44,7 @@ _DROP_EXPLANATIONS = {
 }
 _SHOWN_TO_REFLECTOR = (
     "copied_answer", "private_data", "placeholder_lost", "protected_text", "too_long",
-    "frozen_file", "bad_path", "invalid_skill", "unknown_key", "missing_key",
+    "frozen_file", "bad_path", "invalid_skill", "unknown_key", "missing_key", "broken_template",
 )  # fmt: skip
 _UNJUDGED = ("outraced", "orphaned", "duplicate")  # reasons that say nothing of an edit's effect
 
