@@ -58,6 +58,12 @@ def test_a_skill_with_a_script_improves_at_the_estimated_cost(evolve, provider, 
     assert 0.5 <= estimate["cost"] / provider.cost() <= 2
 
 
+def test_an_agent_that_works_and_says_nothing_is_scored(evolve, provider):
+    provider.answer = lambda seen: "" if (said := answer(seen)) == "Done." else said
+    result = json.loads(evolve("--model", "codex", "--max-calls", 30).out)
+    assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
+
+
 @pytest.mark.parametrize(
     ("spec", "cap"), [("claude-code:sonnet", 0.6), ("codex:gpt-6.1-terra", 0.3)]
 )

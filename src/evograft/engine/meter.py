@@ -254,7 +254,8 @@ class UsageTracker:
 
 _UNKNOWN_USAGE_FIX = (
     "Make its requests through an evograft model, and give that a price if it has none "
-    "(--price, or price=Price(...) in Python). Or start again with max_calls as the only cap. "
+    "(--price, --ROLE-setting price=IN,OUT, or price=Price(...) in Python). "
+    "Or start again with max_calls as the only cap. "
     'Or report it, as Output(text, usage={"tokens": ..., "cost": ...}).'
 )
 

@@ -64,7 +64,10 @@ def find_fault(
     model: str, reply: Reply, earlier: ReplyFault | None, *, is_first: bool, by_budget: bool
 ) -> ReplyFault | None:
     """Return a call's fault after one more reply. An agent may end on an empty one after work."""
-    has_text, is_cut = bool(reply.text.strip() or reply.tool_calls), reply.finish_reason == "length"
+    state = reply.provider_state if isinstance(reply.provider_state, Mapping) else {}
+    has_worked = reply.tool_calls or state.get("trace")  # a coding agent has only its trace
+    has_text = bool(reply.text.strip() or has_worked)
+    is_cut = reply.finish_reason == "length"
     if not is_cut and (has_text or not (is_first or earlier)):
         return None
     cut_at = (reply.usage.output_tokens or 0) if is_cut else None
