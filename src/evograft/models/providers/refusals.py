@@ -34,6 +34,8 @@ _OTHER_NAMES = {
     r"|structured outputs?|mime type",
 }
 _NEEDS_RESPONSES = re.compile(r"v1/responses|Responses API", re.I)
+_LINK = re.compile(r"https?://(?!\S*v1/responses)\S+")
+_FLAGGED = re.compile(r"flagged|usage polic|content (management )?(policy|filter)", re.I)
 _UNSUPPORTED = re.compile(
     r"unsupported|not supported|unrecogni[sz]ed|unknown|not (permitted|allowed)|cannot use", re.I
 )
@@ -56,7 +58,10 @@ def propose_changes(
     error: ErrorResponse, request: Request, required: Fields, settings: Mapping[str, Fields]
 ) -> Iterator[str]:
     """Yield what the server may have refused, the likeliest first."""
-    wording = error.wording
+    # A link may name any feature. Moderation varies, so a second try says nothing of a setting.
+    wording = _LINK.sub("", error.wording)
+    if _FLAGGED.search(wording):
+        return
     if error.status in (400, 404, 422) and _NEEDS_RESPONSES.search(wording):
         yield API_FOR_TOOLS if request.tools and BLAMES_TOOLS.search(wording) else API
         return
