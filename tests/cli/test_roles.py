@@ -233,3 +233,16 @@ def test_a_key_inside_a_setting_is_not_saved(setting, cli, server):
     assert not any(KEY.encode() in f.read_bytes() for f in Path("run").rglob("*") if f.is_file())
     assert "add --model-setting" in cli("resume", "run", "--max-calls", 60, status=2).err
     cli("resume", "run", "--max-calls", 60, *given)
+
+
+@pytest.mark.slow
+def test_a_credential_in_a_header_of_any_name_is_not_saved(cli, server):
+    headers = {
+        "Helicone-Auth": "credential-0001",
+        "X-Gateway": "Bearer credential-0002",
+        "Cookie": "id=credential-0003; theme=dark",
+    }
+    given = "--model-setting", f"headers={json.dumps(headers)}"
+    cli("evolve", as_file(toy.tasks()), "--model", "openai:small", *given, *SHORT)
+    assert str(server.requests[0].headers).count("credential-") == 3
+    assert not any(b"credential-" in f.read_bytes() for f in Path("run").rglob("*") if f.is_file())

@@ -68,6 +68,18 @@ def test_a_skills_script_runs_and_writes_but_has_no_key_network_or_data(provider
 
 
 @BOTH
+def test_a_credential_of_any_name_is_kept_from_commands(monkeypatch, spec):
+    config = Path.home() / ".codex/config.toml"
+    config.write_text(config.read_text().replace("LOOPBACK_API_KEY", "GATEWAY_LOGIN"))
+    monkeypatch.setenv("GATEWAY_LOGIN", "gateway-login-0000")
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "Gateway-Auth: gateway-login-0000")
+    files = {"AGENTS.md": "Run: `sh list.sh`", "list.sh": "env | cut -d= -f1 > names.txt"}
+    names = set(solve(spec, files).files["names.txt"].decode().split())
+    assert "PATH" in names
+    assert not names & {"GATEWAY_LOGIN", "ANTHROPIC_CUSTOM_HEADERS"}
+
+
+@BOTH
 def test_commands_have_the_network_once_it_is_allowed(provider, spec):
     files = {"AGENTS.md": "Run: `bash try.sh`"}
     files["try.sh"] = f"(echo > /dev/tcp/127.0.0.1/{provider.port}) && echo connected"

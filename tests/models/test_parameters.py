@@ -89,6 +89,38 @@ def test_a_field_that_an_error_only_quotes_is_kept(server):
     assert server.requests[-1].body["seed"] == 1
 
 
+@pytest.mark.parametrize(
+    "wording",
+    [
+        "Invalid prompt: it was flagged as potentially violating our usage policy. See reasoning.",
+        "Could not read the prompt. Advice: https://docs.invalid/guides/reasoning#prompts",
+    ],
+)
+def test_a_refusal_of_one_prompt_drops_no_setting(server, wording):
+    server.inject(error(400, wording))
+    model = openai_compatible("m", reasoning_effort="high")
+    with pytest.raises(ProviderError) as caught:
+        model("Hello")
+    assert caught.value.kind == "request"
+    assert model.chat(HELLO).notices == ()
+    assert server.requests[-1].body["reasoning_effort"] == "high"
+
+
+@pytest.mark.parametrize("maker", ["OPENAI", "ANTHROPIC"])
+def test_the_environments_headers_go_only_to_its_own_account(server, monkeypatch, maker):
+    monkeypatch.setenv(
+        f"{maker}_CUSTOM_HEADERS", "Authorization: Bearer gateway-1\nX-Gw: gateway-2"
+    )
+    monkeypatch.setenv("OPENAI_ORG_ID", "gateway-3")
+    spec, own = f"{maker.lower()}:m", {"api_key": "own-key-0000"}
+    model_from_spec(spec, **own)("Hello")
+    model_from_spec(spec, base_url=server.url.replace("127.0.0.1", "localhost"), **own)("Hello")
+    usual, other = (str(each.headers) for each in server.requests)
+    assert "gateway-2" in usual
+    assert "own-key-0000" in other
+    assert "gateway" not in other
+
+
 def test_a_field_that_protects_the_users_data_is_never_dropped(server):
     refuse(server, provider=error(400, "Unknown parameter: 'provider'."))
     with pytest.raises(ProviderError) as caught:

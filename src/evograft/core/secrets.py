@@ -76,6 +76,25 @@ def remember_env_secrets(environment: Mapping[str, str]) -> None:
             remember_secret(value)
 
 
+def remember_header_secrets(headers: Mapping[str, str]) -> None:
+    """Remember the credentials among HTTP headers, by their names or their schemes."""
+    for name, value in headers.items():
+        name = name.strip().upper().replace("-", "_")
+        scheme, _, key = value.strip().rpartition(" ")
+        if scheme.lower() in ("bearer", "basic") or name.endswith(("AUTH", "AUTHORIZATION")):
+            remember_secret(key)
+        elif name == "COOKIE":
+            remember_secret(value.strip())
+        else:
+            remember_env_secrets({name: key})
+
+
+def parse_header_lines(text: str) -> dict[str, str]:
+    """Read headers as the SDKs' `*_CUSTOM_HEADERS` variables hold them, one to a line."""
+    lines = (line.partition(":") for line in text.split("\n"))
+    return {name.strip(): value.strip() for name, colon, value in lines if colon}
+
+
 def known_secrets() -> list[str]:
     """List every encoding of every secret, for `add_known_secrets` in another process."""
     return [*_known]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -92,6 +92,9 @@ class CloudMixin(ServiceMixin):
         except InputError as error:
             raise ProviderError(str(error), "fatal") from None
 
+    def _auth_headers(self) -> Mapping[str, str]:
+        return {}  # the SDK signs each request
+
     def _find_aws_key(self) -> str | None:
         """Return the bearer token, or None if there are credentials to sign requests with."""
         if self._server.key:
@@ -114,13 +117,13 @@ class CloudMixin(ServiceMixin):
 
 
 class BedrockClaude(CloudMixin, ClaudeModel):
-    def _create_service_client(self, sdk: Any, **options: Any) -> Any:
+    def _create_client(self, sdk: Any, **options: Any) -> Any:
         options["api_key"] = self._find_aws_key()
         return sdk.AnthropicBedrock(aws_region=self.region, **options)
 
 
 class BedrockOpenAI(CloudMixin, OpenAIModel):
-    def _create_service_client(self, sdk: Any, **options: Any) -> Any:
+    def _create_client(self, sdk: Any, **options: Any) -> Any:
         url = options.pop("base_url").rstrip("/")
         del options["api_key"]
         provider = import_module("openai.providers").bedrock(
@@ -135,7 +138,7 @@ class BedrockOpenAI(CloudMixin, OpenAIModel):
 class VertexClaude(CloudMixin, ClaudeModel):
     route = "/messages"  # unlike Anthropic's own, this base URL ends in /v1
 
-    def _create_service_client(self, sdk: Any, **options: Any) -> Any:
+    def _create_client(self, sdk: Any, **options: Any) -> Any:
         credentials, project = self._find_google_login()
         del options["api_key"]
         return sdk.AnthropicVertex(
@@ -144,7 +147,7 @@ class VertexClaude(CloudMixin, ClaudeModel):
 
 
 class VertexOpenAI(CloudMixin, OpenAIModel):
-    def _create_service_client(self, sdk: Any, **options: Any) -> Any:
+    def _create_client(self, sdk: Any, **options: Any) -> Any:
         credentials, project = self._find_google_login()
         path = f"/projects/{project}/locations/{self.region}/endpoints/openapi"
         del options["api_key"]

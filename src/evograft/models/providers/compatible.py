@@ -112,24 +112,12 @@ class ServiceMixin(SdkModel):
         super().__init__(name, server, **settings)
         self._price = settings.get("price") or listed
 
-    def _create_client(self, sdk: Any, **options: Any) -> Any:
-        # The SDKs add these from the environment, and they may hold a key.
-        lines = os.environ.get(f"{self.sdk.upper()}_CUSTOM_HEADERS", "").split("\n")
-        ambient = [line.partition(":")[0].strip() for line in lines if ":" in line]
-        withheld = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *ambient], sdk.omit)
-        headers = {**withheld, **self._auth_headers(), **options.pop("default_headers")}
-        return self._create_service_client(sdk, default_headers=headers, **options)
-
-    def _auth_headers(self) -> Mapping[str, str]:
-        return {}
-
-    def _create_service_client(self, sdk: Any, **options: Any) -> Any:
-        return super()._create_client(sdk, **options)
+    def _is_usual_account(self) -> bool:
+        return False
 
 
 class ServiceModel(ServiceMixin, OpenAIModel):
-    def _auth_headers(self) -> Mapping[str, str]:
-        return {"Authorization": f"Bearer {self._server.key or 'none'}"}
+    pass
 
 
 class AzureModel(ServiceModel):
@@ -140,7 +128,7 @@ class AzureModel(ServiceModel):
         key = {} if self.has_token else {"api-key": self._server.key}
         return key if key and self.api_version else {**super()._auth_headers(), **key}
 
-    def _create_service_client(self, sdk: Any, **options: Any) -> Any:
+    def _create_client(self, sdk: Any, **options: Any) -> Any:
         if not self.api_version:
             return sdk.OpenAI(**options)
         if self.has_token:

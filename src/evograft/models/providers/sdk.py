@@ -19,7 +19,13 @@ from urllib.parse import parse_qsl, urlsplit
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.retries import LimitedRetryError
-from evograft.core.secrets import redact_error, redact_url, remember_env_secrets, remember_secret
+from evograft.core.secrets import (
+    parse_header_lines,
+    redact_error,
+    redact_url,
+    remember_header_secrets,
+    remember_secret,
+)
 from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.base import replace_surrogates
@@ -79,9 +85,7 @@ class ServerConfig:
     def remember_secrets(self) -> None:
         remember_secret(self.key)
         redact_url(self.url)
-        for name, value in self.headers.items():
-            name = name.upper().replace("-", "_").replace("AUTHORIZATION", "TOKEN")
-            remember_env_secrets({name: value.rpartition(" ")[2]})
+        remember_header_secrets(self.headers)
 
     def require_key(self) -> None:
         if not self.key:
@@ -144,6 +148,26 @@ class SdkModel(HostedModel):
     def _create_client(self, sdk: Any, **options: Any) -> Any:
         """Return the SDK's client. `options` are keyword arguments for its constructor."""
         return getattr(sdk, self.client_class)(**options)
+
+    def _is_usual_account(self) -> bool:
+        """Return whether the key or the address is the one that the SDK's own variables name."""
+        prefix, server = self.sdk.upper(), self._server
+        url = os.environ.get(f"{prefix}_BASE_URL", "").strip() or f"https://api.{self.sdk}.com"
+        is_usual_key = server.key == os.environ.get(f"{prefix}_API_KEY", "").strip()
+        return is_usual_key or server.url.split("/")[2:3] == url.split("/")[2:3]
+
+    def _choose_headers(self, sdk: Any) -> dict[str, Any]:
+        """Withhold from another account the environment's headers, since they may hold a key."""
+        ambient = parse_header_lines(os.environ.get(f"{self.sdk.upper()}_CUSTOM_HEADERS", ""))
+        remember_header_secrets(ambient)
+        if self._is_usual_account():
+            return {**self._server.headers}
+        withheld = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *ambient], sdk.omit)
+        return {**withheld, **self._auth_headers(), **self._server.headers}
+
+    def _auth_headers(self) -> Mapping[str, str]:
+        """Return the headers that carry the key, whose names may have been withheld."""
+        return {"Authorization": f"Bearer {self._server.key or 'none'}"}
 
     def _check_reply(self, request: Request, reply: Reply) -> Reply:
         """Return the reply, or raise `ProviderError` if it shows a fault in the set-up."""
@@ -328,7 +352,7 @@ class SdkModel(HostedModel):
                     sdk,
                     base_url=re.sub(f"{self.route}/?$", "", url),
                     api_key=server.key or "none",
-                    default_headers=server.headers,
+                    default_headers=self._choose_headers(sdk),
                     default_query=dict(parse_qsl(query)),
                     timeout=sdk.Timeout(self.timeout, connect=CONNECT_TIMEOUT),
                     max_retries=0,

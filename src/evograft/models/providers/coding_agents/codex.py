@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from evograft.core.errors import InputError, ProviderError
-from evograft.core.secrets import is_secret_name
 from evograft.models.prices import Price, TokenCounts
 from evograft.models.providers.coding_agents.base import (
     PLAIN_INSTRUCTIONS,
@@ -195,7 +194,7 @@ def _redirect_shell(call: AgentCall) -> dict[str, Any]:
     )
     return {
         "shell_environment_policy.set": {"BASH_ENV": str(startup), "ZDOTDIR": str(startup.parent)},
-        "shell_environment_policy.exclude": [*filter(is_secret_name, call.home.variables)],
+        "shell_environment_policy.exclude": call.home.keys,
     }
 
 

@@ -11,7 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evograft.core.secrets import MIN_SECRET_CHARS, is_secret_name, remember_secret
+from evograft.core.secrets import (
+    MIN_SECRET_CHARS,
+    is_secret_name,
+    parse_header_lines,
+    remember_header_secrets,
+    remember_secret,
+)
 from evograft.sandbox.levels import script_command
 
 MAX_LOGIN_BYTES = 2**20
@@ -67,6 +73,7 @@ class AgentHome:
     Attributes:
         folder: The agent's folder of settings within it.
         variables: The agent's environment variables.
+        keys: The names of the variables that hold credentials, which its commands do not get.
         readable: The user's files that the sandbox must open to reading.
         writable: Those that it must open to writing, so that the login can be renewed.
     """
@@ -86,7 +93,7 @@ class AgentHome:
             or name.startswith(prefixes)
             or (name in mentioned and (is_secret_name(name) or "_" in name))
         }
-        self._names = {*self.variables, *settings.get("env", ())}
+        self.keys = _remember_keys({**self.variables, **settings.get("env", {})}, settings)
         self.variables["HOME"] = str(path)
         if os.environ.get(login.variable):
             self.variables[login.variable] = str(self.folder)
@@ -115,11 +122,10 @@ class AgentHome:
 
     def write_shell(self, *, offline: bool) -> Path:
         """Write a script that runs one command line with no key and, if `offline`, no network."""
-        keys = sorted(name for name in self._names if is_secret_name(name) and name.isidentifier())
         prefix = script_command("offline", "-I", "-S") if offline else []
         script = self.path / ".shell"
         script.write_text(
-            f"#!/bin/sh\nunset BASH_ENV ZDOTDIR {' '.join(keys)}\n"
+            f"#!/bin/sh\nunset BASH_ENV ZDOTDIR {' '.join(self.keys)}\n"
             f'exec {shlex.join([*prefix, "bash", "-c"])} "$1"\n'
         )
         script.chmod(0o700)
@@ -152,6 +158,21 @@ def remember_login(fields: Mapping[str, Any]) -> None:
             remember_login(value)
         elif _SECRET_FIELD.search(name) and len(str(value)) >= MIN_SECRET_CHARS:
             remember_secret(str(value))
+
+
+def _remember_keys(variables: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """Have the credentials among the variables redacted, and return those variables' names."""
+    names = {*filter(is_secret_name, variables)}
+    if headers := variables.get("ANTHROPIC_CUSTOM_HEADERS"):
+        names.add("ANTHROPIC_CUSTOM_HEADERS")
+        remember_header_secrets(parse_header_lines(str(headers)))
+    with suppress(AttributeError, TypeError):  # Codex says what is wrong with its settings
+        for provider in settings.get("model_providers", {}).values():  # these may have any name
+            by_header = provider.get("env_http_headers", {})
+            names |= variables.keys() & {provider.get("env_key"), *by_header.values()}
+            remember_secret(variables.get(provider.get("env_key")))
+            remember_header_secrets({h: variables.get(name, "") for h, name in by_header.items()})
+    return sorted(filter(str.isidentifier, names))
 
 
 def _walk_texts(value: Any) -> Iterator[str]:
