@@ -359,7 +359,7 @@ class TaskRunConfig(RunConfig):
     group: str | None = option(
         None, "COL", "Rows that share its value stay on one side. Inferred, unless none."
     )
-    sheet: str | None = option(None, "NAME", "The sheet of a workbook.")
+    sheet: str | None = option(None, "NAME", "The sheet of a workbook, or the split of a folder.")
     held_out: Iterable[Task] | PathLike | None = option(
         None, "FILE", "Your own sealed tasks.", path=True
     )

@@ -40,7 +40,7 @@ def test_the_other_columns_say_what_a_comma_or_a_point_means():
     german = TABLE.assign(x=[f"{n},5" for n in ROWS], y="1.250")
     assert {*jobs(made(german))[0][0].y} == {1250}
     assert {*jobs(made(TABLE.assign(y="1,250")))[0][0].y} == {1250}
-    with pytest.raises(InputError, match=r"'1,250' \(row 1, column 'y'\) marks decimals or thou"):
+    with pytest.raises(InputError, match=r"'1,250' \(column 'y'\) marks decimals or thou"):
         made(TABLE.assign(x=ROWS, y="1,250"))
 
 
@@ -88,6 +88,41 @@ def test_bad_input_is_refused_by_its_cause(table, options, said):
     with pytest.raises(InputError) as refusal:
         made(table, **options)
     assert said in str(refusal.value)
+
+
+def test_classes_keep_their_zeros_and_have_one_spelling():
+    codes = made(TABLE.assign(label=np.where(ROWS % 2, "007", "010")))
+    assert {*jobs(codes)[0][1]} == {"007", "010"}
+    typed = TABLE.assign(label=["Yes", "no", "yes", "no", "Yes", "No "] * 10)
+    assert made(typed).identity == made(TABLE.assign(label=["Yes", "no"] * 30)).identity
+
+
+def test_a_run_that_read_its_classes_as_numbers_resumes():
+    began = made(TABLE.assign(label=np.where(ROWS % 2, 7, 10))).identity
+    now = made(TABLE.assign(label=np.where(ROWS % 2, "007", "010")))
+    assert now.identity != began == now.for_run(began).identity
+
+
+def test_times_are_read_as_people_write_them():
+    days = pd.date_range("2024-01-01", periods=60)
+    forms = "%Y-%m-%d", "%d.%m.%Y", "%b %d, %Y"
+    splits = [
+        made(TABLE.assign(label=ROWS % 2, day=days.strftime(form)), time="day")._split
+        for form in forms
+    ]
+    assert [[*split.sealed.test] for split in splits] == [[*range(48, 60)]] * 3
+
+
+@pytest.mark.thorough
+def test_a_sheet_is_named_and_parquet_is_read_and_hidden(cli):
+    with pd.ExcelWriter("book.xlsx") as book:
+        TABLE.to_excel(book, sheet_name="train", index=False)
+        TABLE[:40].to_excel(book, sheet_name="old", index=False)
+    assert "40 rows" in made("book.xlsx", sheet="old").plan
+    assert "--sheet" in cli("ml", "--help").out
+    TABLE.to_parquet("table.parquet")
+    assert made("table.parquet").identity == made().identity
+    assert made("table.parquet").hidden == [Path("table.parquet").resolve()]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -75,6 +75,36 @@ def test_holes_are_named(text, said):
     assert said in read(text).plan
 
 
+def bars(*names):
+    close = ONE["ACME"]
+    opened = close.shift().bfill()
+    ends = pd.concat([opened, close], axis=1)
+    columns = [opened, ends.max(axis=1) * 1.004, ends.min(axis=1) * 0.997, close, close * 0 + 5000]
+    return pd.concat(columns, axis=1, keys=names[1:]).round(2).rename_axis(names[0])
+
+
+@pytest.mark.parametrize(
+    "header", ["Datum;Erster;Hoch;Tief;Schlusskurs;Stuecke", "日付;始値;高値;安値;終値;出来高"]
+)
+def test_one_share_is_one_asset_in_another_language(header):
+    text = bars(*header.split(";")).to_csv(sep=";", decimal=",", date_format="%d.%m.%Y")
+    assert read(text).identity == quant_evaluator(ONE).identity
+
+
+def test_one_share_under_unknown_names_is_asked_about():
+    with pytest.raises(InputError, match=r"high in 'Ylin' and the low in 'Alin'.*perhaps 'Päätös'"):
+        quant_evaluator(bars("Päivä", "Avaus", "Ylin", "Alin", "Päätös", "Vaihto"))
+    apart = TABLE * [1, 10, 100]
+    assert "3 assets" in quant_evaluator(apart).plan
+
+
+def test_parquet_is_read_and_hidden():
+    TABLE.to_parquet("prices.parquet")
+    found = quant_evaluator("prices.parquet")
+    assert found.identity == quant_evaluator(TABLE).identity
+    assert found.hidden == [Path("prices.parquet").resolve()]
+
+
 def test_a_hole_is_filled_from_the_past_and_not_for_long():
     shown = read(ONE.mask((ONE.index > "2019-01-14")[:, None] & (ONE.index < "2019-01-24")[:, None])
                  .assign(BOLT=TABLE["BOLT"]).to_csv()).walk.folds[0].shown  # fmt: skip
@@ -93,7 +123,7 @@ def test_a_hole_is_filled_from_the_past_and_not_for_long():
         (changed("halted"), "'halted' in the column 'ACME' on 2019-01-29 is not a price"),
         (TABLE.to_csv() + "Total,1,2,3\n", "'Total' in the column 'Date' is not a date"),
         (TABLE.to_csv(index=False), "is not a date"),
-        (TABLE.map("{:,.0f}".format).to_csv(), "could mark decimals or thousands"),
+        (TABLE.map("{:,.0f}".format).to_csv(), "marks decimals or thousands"),
         (TABLE[:100].to_csv(), "100 dates, .* need 120"),
         (TABLE[[]].assign(Volume=1).to_csv(), "not clear which of its columns"),
     ],
@@ -107,7 +137,7 @@ def test_what_cannot_be_mended_is_refused_by_name(text, why):
 def test_an_ambiguous_order_of_day_and_month_is_asked_for():
     monthly = TABLE.set_axis(pd.date_range("2001-01-01", periods=130, freq="MS"))
     text = monthly.to_csv(date_format="%d/%m/%Y")
-    with pytest.raises(InputError, match=r"'01/02/2001', either the day or the month"):
+    with pytest.raises(InputError, match=r"'01/02/2001' .*, either the day or the month"):
         read(text)
     assert read(text, date_format="%d/%m/%Y").identity == quant_evaluator(monthly).identity
 

@@ -117,11 +117,12 @@ def program(
 @flag("id", "COL", "Names each row in the submission. Candidates do not see it.")
 @flag("group", "COL", "Rows that share its value stay on one side. Inferred, unless none.")
 @flag("time", "COL", "Seal the latest rows, and learn only from the past. Inferred likewise.")
+@flag("sheet", "NAME", "The sheet of a workbook, or the split of a folder.")
 @_uses_our_evaluator
 def ml(**flags: Any) -> None:
     """Improve a pipeline that predicts a column of a table.
 
-    TABLE is a CSV, TSV, JSON, JSON Lines or xlsx file. --seed also draws the split.
+    TABLE is a file such as CSV, Parquet or a workbook. --seed also draws the split.
     """
     _run_with_our_evaluator("ml_evaluator", **flags, arguments={"seed": flags["seed"]})
 
@@ -136,7 +137,7 @@ def ml(**flags: Any) -> None:
 @flag("folds", "N", "Walk-forward folds: 5.", type=int)
 @flag("gap", "ROWS", "Between what fit() sees and its fold: 5.", type=int)
 @flag("date-format", "FORMAT", "Such as %d/%m/%Y, if the dates leave doubt.")
-@flag("sheet", "NAME", "The worksheet of an xlsx file.")
+@flag("sheet", "NAME", "The sheet of a workbook, or the split of a folder.")
 @_uses_our_evaluator
 def quant(**flags: Any) -> None:
     """Evolve a trading strategy on a file of prices.

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
+
+from evograft.core.dates import date_column_readings, parse_date
 
 NO_COLUMN = "none"
 """Given in place of a column's name, this turns the detection off."""
@@ -55,11 +53,7 @@ _MISSING = _word_set("na n/a #n/a nan none null unknown anonymous guest - -- ? 0
 _WORD = re.compile(r"[A-Z]{2,}+(?![a-z])|[^\W_][^\W_A-Z]*+")
 _CODE = re.compile(r"[^\s@]++@\S++|(?=\S*?\d{3})(?=\S*?[A-Za-z])[\w#-]{4,64}")
 _DIGITS = re.compile(r"\d++")
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_NUMERIC_DATE = re.compile(
-    r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T,]+(\d\d?):(\d\d)(?::(\d\d))? ?([AaPp][Mm])?)?"
-)
-_SPELLED_DATES = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%Y-%m")
+_SMALL_NUMBER = re.compile(r"\d{1,5}(?:\.\d+)?")
 
 
 def _split_name(name: object) -> list[str]:
@@ -119,7 +113,7 @@ def find_identifier_columns(
 
 
 def _is_code(text: str) -> bool:
-    return bool(_CODE.fullmatch(text)) and _read_iso(text) is None
+    return bool(_CODE.fullmatch(text)) and not (text[:4].isdecimal() and parse_date(text))
 
 
 def _split_suffix(words: list[str]) -> list[str]:
@@ -157,83 +151,25 @@ def find_date_column(columns: Mapping[str, Sequence[Any]]) -> tuple[str, list[fl
 
 
 def _parse_times(cells: Sequence[Any], last_word: str) -> list[float] | None:
-    """Return timestamps, or None unless nearly all cells are dates whose order is unambiguous."""
+    """Return timestamps, or None unless nearly all cells are dates whose order is unambiguous.
+
+    Numbers count only if the column's name says so, and small ones may be a duration or an amount.
+    """
+
+    def read_times(texts: list[str]) -> list[list[float]]:
+        if last_word not in ("date", "datetime", "at", *_EVENTS):
+            texts = ["" if _SMALL_NUMBER.fullmatch(text) else text for text in texts]
+        return [
+            [moment.timestamp() if moment else -math.inf for moment in reading]
+            for reading in date_column_readings(texts, numbers=last_word in _TIMES | _EVENTS)
+        ]
+
     sample = [str(cell).strip() for cell in islice(filter(normalise_identifier, cells), 5)]
-    readers = [
-        r for r in _list_date_readers(last_word) if any(_try_read(r, t) is not None for t in sample)
-    ]
-    if not readers:
+    if max(read_times(sample)[0], default=-math.inf) == -math.inf:
         return None
-    texts = [str(cell).strip() for cell in cells]
-    readings = [
-        {text: time for text in {*texts} if (time := _try_read(read, text)) is not None}
-        for read in readers
-    ]
-    most = max(map(len, readings))
-    columns = [
-        [each.get(text, -math.inf) for text in texts] for each in readings if len(each) == most
-    ]
-    if len({tuple(sorted(range(len(texts)), key=each.__getitem__)) for each in columns}) > 1:
-        columns = [each for each in columns if sorted(each) in (each, each[::-1])]
-    if columns and columns[0].count(-math.inf) <= (1 - MIN_DATED_SHARE) * len(texts):
-        return columns[0]
-    return None
-
-
-def _list_date_readers(last_word: str) -> Iterable[Callable[[str], datetime | None]]:
-    """Yield a reader for each date format. Numbers count only if the column's name says so."""
-    yield _read_iso
-    yield from (partial(_read_numeric, day_first=first) for first in (True, False))
-    yield from (partial(_read_spelled, form=form) for form in _SPELLED_DATES)
-    yield parsedate_to_datetime
-    if last_word in _TIMES:
-        yield _read_number
-    if last_word in ("date", "datetime", "at", *_EVENTS):
-        yield _read_serial
-
-
-def _try_read(read: Callable[[str], datetime | None], text: str) -> float | None:
-    with suppress(ValueError, OverflowError):
-        if len(text) < 50 and (moment := read(text)):
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return None
-
-
-def _read_iso(text: str) -> datetime | None:
-    with suppress(ValueError):
-        if _ISO_DATE.match(text):
-            return datetime.fromisoformat(text.upper().removesuffix(" UTC"))
-    return None
-
-
-def _read_numeric(text: str, day_first: bool) -> datetime | None:
-    if not (found := _NUMERIC_DATE.fullmatch(text)) or _ISO_DATE.match(text):
-        return None
-    first, second, third, hour, minute, seconds = (int(n or 0) for n in found.groups()[:6])
-    if found[7]:
-        hour = hour % 12 + 12 * (found[7].lower() == "pm")
-    if len(found[1]) == 4:
-        return datetime(first, second, third, hour, minute, seconds, tzinfo=UTC)
-    if len(found[3]) not in (2, 4):  # a version number
-        return None
-    day, month = (first, second) if day_first else (second, first)
-    year = third if third > 99 else third + (2000 if third < 70 else 1900)
-    return datetime(year, month, day, hour, minute, seconds, tzinfo=UTC)
-
-
-def _read_spelled(text: str, form: str) -> datetime:
-    return datetime.strptime(text, form).replace(tzinfo=UTC)
-
-
-def _read_number(text: str) -> datetime | None:
-    """Read a date such as 20240131, or seconds or milliseconds since 1970."""
-    if len(text) == 8 and text.isdecimal() and text[:2] in ("19", "20"):
-        return datetime.fromisoformat(text)
-    seconds = float(text) / (1000 if float(text) > 1e11 else 1)
-    return datetime.fromtimestamp(seconds, UTC) if 5e8 < seconds < 5e9 else None
-
-
-def _read_serial(text: str) -> datetime | None:
-    """Read a spreadsheet's serial day number, from 1982 to 2064."""
-    days = float(text)
-    return datetime(1899, 12, 30, tzinfo=UTC) + timedelta(days) if 3e4 < days < 6e4 else None
+    times, *others = read_times([str(cell).strip() for cell in cells])
+    orders = {tuple(sorted(range(len(each)), key=each.__getitem__)) for each in (times, *others)}
+    is_clear = len(orders) == 1 or sorted(times) in (times, times[::-1])
+    return (
+        times if is_clear and times.count(-math.inf) <= (1 - MIN_DATED_SHARE) * len(times) else None
+    )

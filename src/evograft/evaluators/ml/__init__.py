@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ def ml_evaluator(
     group: str | None = None,
     time: str | None = None,
     seed: int = 0,
+    sheet: str | None = None,
 ) -> DatasetEvaluator:
     """Return an evaluator for `evolve_program` that scores pipelines on a table.
 
@@ -41,6 +43,7 @@ def ml_evaluator(
         group: A column whose equal values stay on one side of every split.
         time: A column of times. Every fold then trains on earlier rows only.
         seed: The seed of the split.
+        sheet: The sheet of a workbook, or the split of a Hugging Face folder.
 
     Example:
 
@@ -53,4 +56,5 @@ def ml_evaluator(
     from evograft.evaluators.ml.evaluator import TabularEvaluator
 
     check_number("seed", seed, 0, 2**64, whole=True)
-    return TabularEvaluator(read_problem(table, target, metric, predict, id, group, time), seed)
+    read = partial(read_problem, table, target, metric, predict, id, group, time, sheet)
+    return TabularEvaluator(read(), seed, partial(read, format_1=True))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,12 +19,20 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn import metrics
 
+from evograft.core.dates import parse_date_column
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.evaluation import Direction
-from evograft.core.paths import user_path
+from evograft.core.numbers import (
+    DECIMAL_MARKS,
+    DecimalMark,
+    find_decimal_mark,
+    is_missing,
+    list_decimal_marks,
+    number_readings,
+)
 from evograft.core.stats import GainEstimate, t_quantile
 from evograft.core.text import one_line, split_words
-from evograft.dataloader import read_rows
+from evograft.dataloader.files import read_table
 from evograft.dataloader.limits import (
     MAX_CELL_CHARS,
     MAX_CELLS,
@@ -38,17 +48,8 @@ Array = NDArray[Any]
 MIN_ROWS, MAX_CLASSES = 30, 1_000
 FEW_VALUES = 20  # a target with at most this many whole numbers may hold classes
 RESAMPLES = 400  # enough for a standard error, though not for percentiles
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014", "inf", "-inf"}
 _TOTAL = r"(?i)(grand )?(totals?|sum):?"
-_SYMBOLS = r"[$€£¥₹]|\s(?=%|[$€£¥₹])|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))"
-_NUMBER_PATTERNS = {
-    mark: re.compile(
-        rf"[-+]?(?=\{mark}?\d)(?:\d*|[1-9]\d{{0,2}}(?:\{other}\d{{2,3}})*\{other}\d{{3}})"
-        rf"(?:\{mark}\d*)?(?:[eE][-+]?\d+)?%?",
-        re.ASCII,
-    )
-    for mark, other in (".,", ",.")
-}
+_CODE = r"0\d+"
 _INDEX = re.compile(r"\(index\)|Unnamed: \d+")
 _ID = re.compile(r"(?i:index|(.*[ _.])?id)|.*[a-z]I[dD]")
 
@@ -179,10 +180,15 @@ def read_problem(
     id: str | None,
     group: str | None,
     time: str | None,
+    sheet: str | None,
+    format_1: bool = False,
 ) -> TabularProblem:
-    """Read and check the arguments of `ml_evaluator`."""
+    """Read and check the arguments of `ml_evaluator`.
+
+    With `format_1`, the cells are read as a run folder of that format recorded them.
+    """
     objective = None if metric is None else get_metric(metric)
-    cells = read_cells(table)
+    cells, files = read_cells(table, sheet, format_1)
     target = find_column(target, cells)
     may_infer = group is None and time is None
     group, time = (None if n == NO_COLUMN and n not in cells else n for n in (group, time))
@@ -193,7 +199,13 @@ def read_problem(
         raise InputError("A split goes either by group or by time. Give one of the two.")
     ids = [name for name in cells.columns if name not in (target, time) and _is_id(cells[name])]
     withheld = [name for name in dict.fromkeys([id, *ids, group]) if name and name != time]
-    values = convert_numbers(cells[cells[target].notna()].drop(columns=withheld))
+    given = cells[cells[target].notna()].drop(columns=withheld)
+    values = convert_numbers(given)
+    if not format_1:
+        if not (objective and objective.needs == "values") and _holds_codes(given[target]):
+            values[target] = given[target].mask(values[target].isna())
+        if values[target].dtype != float:
+            values[target] = _merge_spellings(values[target])
     values = values[values[target].notna()]
     if len(values) < MIN_ROWS or values.shape[1] < 2:
         raise InputError(
@@ -207,10 +219,13 @@ def read_problem(
     )
     key = id or next((name for name in ids if cells[name].is_unique), None)
     rows = FeatureRows(features, _row_keys(cells.loc[values.index], key))
-    unlabelled = None if predict is None else _read_unlabelled(read_cells(predict), rows, bool(id))
+    unlabelled = None
+    if predict is not None:
+        to_predict, more_files = read_cells(predict, None, format_1, held_out=True)
+        unlabelled = _read_unlabelled(to_predict, rows, bool(id), given)
+        files += more_files
     most = max(len(labels), len(unlabelled.keys) if unlabelled else 0)
     check_limit(most * (1 if classes is None else len(classes)), MAX_CELLS, "rows times classes")
-    files = [user_path(f) for f in (table, predict) if isinstance(f, str | os.PathLike)]
     return TabularProblem(
         rows,
         labels,
@@ -222,7 +237,7 @@ def read_problem(
         unlabelled=unlabelled,
         withheld=withheld,
         left_out=len(cells) - len(values),
-        files=[file.absolute() for file in files],
+        files=files,
         may_infer=may_infer,
     )
 
@@ -266,7 +281,7 @@ def _encode_target(
     numeric, too_many = target.dtype == float, count > min(MAX_CLASSES, len(target) / 2)
     if not numeric:
         non_numeric = non_numeric_cells(target)
-        are_amounts = count > FEW_VALUES and len(non_numeric) < len(target) / 10
+        are_amounts = count > FEW_VALUES and 0 < len(non_numeric) < len(target) / 10
         if metric.needs == "values" or are_amounts:
             raise InputError(
                 f"The target {describe_cell(non_numeric)} is not a number. Mend it or, if the "
@@ -290,7 +305,10 @@ def _encode_target(
 def _parse_times(column: pd.Series[Any]) -> pd.Series[Any]:
     times = column
     if column.dtype != float:
-        times = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
+        dates = parse_date_column([*column.fillna("")], str(column.name))
+        times = pd.Series(
+            pd.to_datetime(pd.Series(dates, column.index), utc=True), name=column.name
+        )
     if len(unread := column[times.isna()].fillna("")):
         raise InputError(
             f"The time {describe_cell(unread)} cannot be read. Write times as numbers, or like "
@@ -299,13 +317,19 @@ def _parse_times(column: pd.Series[Any]) -> pd.Series[Any]:
     return times
 
 
-def _read_unlabelled(cells: pd.DataFrame, labelled: FeatureRows, needs_id: bool) -> FeatureRows:
+def _read_unlabelled(
+    cells: pd.DataFrame, labelled: FeatureRows, needs_id: bool, labelled_cells: pd.DataFrame
+) -> FeatureRows:
     id = str(labelled.keys.name)
     for name in [*labelled.features.columns, *[id] * needs_id]:
         if name not in cells:
             raise InputError(f"The rows to predict lack the table's column {name!r}. Add it.")
     features = cells[labelled.features.columns].copy()
-    numbers = convert_numbers(features[labelled.features.select_dtypes("number").columns])
+    numeric = labelled.features.select_dtypes("number").columns
+    marks = list_decimal_marks(
+        cell for name in numeric for cell in labelled_cells[name].dropna()[:100]
+    )
+    numbers = convert_numbers(features[numeric], marks.pop() if len(marks) == 1 else None)
     for name in numbers.columns:
         if numbers[name].dtype != float:
             cell = describe_cell(non_numeric_cells(numbers[name]))
@@ -317,10 +341,18 @@ def _read_unlabelled(cells: pd.DataFrame, labelled: FeatureRows, needs_id: bool)
     return FeatureRows(features, _row_keys(cells, id if id in cells else None))
 
 
-def read_cells(table: Any) -> pd.DataFrame:
-    """Read a table as text. Rows are numbered from 1, and an empty cell is NaN."""
+def read_cells(
+    table: Any, sheet: str | None, format_1: bool, held_out: bool = False
+) -> tuple[pd.DataFrame, list[Path]]:
+    """Read a table as text, and list its files. Rows count from 1, and an empty cell is NaN."""
+    files = []
     if isinstance(table, str | os.PathLike):
-        table = pd.DataFrame(read_rows(table), dtype=object)
+        read = read_table(
+            table, sheet=sheet, held_out=held_out, numbers="stored", format_1=format_1
+        )
+        table, files = pd.DataFrame(read.rows, dtype=object), read.files
+    elif sheet is not None:
+        raise InputError("Only a workbook has sheets. Leave the sheet name out.")
     elif not isinstance(table, pd.DataFrame):
         raise InputError(f"A table must be a path or a pandas DataFrame, not {table!r:.60}.")
     check_columns(table.shape[1])
@@ -339,7 +371,7 @@ def read_cells(table: Any) -> pd.DataFrame:
                 f"{describe_cell(cells[name][-1:])} looks like a row of totals. "
                 "Delete that row or, if it is data, move it up."
             )
-    return cells
+    return cells, files
 
 
 def find_column(name: object, cells: pd.DataFrame) -> str:
@@ -351,58 +383,69 @@ def find_column(name: object, cells: pd.DataFrame) -> str:
     return alike[0]
 
 
-def convert_numbers(cells: pd.DataFrame) -> pd.DataFrame:
+def convert_numbers(cells: pd.DataFrame, mark: DecimalMark | None = None) -> pd.DataFrame:
     """Convert a column to floats if every cell in it is a number or missing.
 
     Whether the comma in 1,234 marks decimals is decided by its column, or else by the other
-    columns.
+    columns, or else by `mark`.
     """
     readings = {name: _parse_by_decimal_mark(cells[name]) for name in cells.columns}
-    certain_marks = {mark for found in readings.values() if len(found) == 1 for mark in found}
+    certain = {each for found in readings.values() if len(found) == 1 for each in found}
+    usual = certain.pop() if len(certain) == 1 else mark
     columns = {}
     for name, found in readings.items():
-        if len(found) == 2 and len(certain_marks) == 1:
-            found = {mark: found[mark] for mark in certain_marks}
-        elif len(found) == 2 and (commas := cells[name].str.contains(",")).any():
-            raise InputError(
-                f"It is not clear whether the comma in {describe_cell(cells[name][commas])} marks "
-                "decimals or thousands. Save the numbers like 1234.5."
-            )
-        columns[name] = next(iter(found.values()), cells[name])
+        if len(found) == 2:
+            columns[name] = found[usual or find_decimal_mark(cells[name].dropna(), name)]
+        else:
+            columns[name] = next(iter(found.values()), cells[name])
     return pd.DataFrame(columns, index=cells.index)
 
 
-def _parse_by_decimal_mark(column: pd.Series[Any]) -> dict[str, pd.Series[Any]]:
+def _parse_by_decimal_mark(column: pd.Series[Any]) -> dict[DecimalMark, pd.Series[Any]]:
     """Return the column as numbers, once for each decimal mark under which it can be read."""
     with suppress(ValueError):  # the fast path for plain numbers
         numbers, text = column.astype(float), " ".join(column.dropna())
         if "_" not in text and re.search(r"\.(?!\d{3}\b)|\b0\.", text):
             return {".": numbers.where(np.isfinite(numbers))}
-    stripped = _strip_symbols(column)
-    found: dict[str, pd.Series[Any]] = {}
-    for mark, other in (".,", ",."):
-        if all(map(_NUMBER_PATTERNS[mark].fullmatch, stripped)):
-            digits = stripped.str.replace(other, "").str.replace(mark, ".")
-            numbers = digits.str.rstrip("%").astype(float) / np.where(
-                stripped.str[-1:] == "%", 100, 1
-            )
-            found[mark] = numbers.where(np.isfinite(numbers)).reindex(column.index)
-    return found
-
-
-def _strip_symbols(column: pd.Series[Any]) -> pd.Series[Any]:
-    given = column[column.notna() & ~column.str.strip().str.lower().isin(_MISSING)]
-    plain = given.str.replace(_SYMBOLS, "", regex=True).str.strip()
-    return plain.str.replace(r"^\u2212(.*)|^\((.*)\)$|^(.*)-$", r"-\1\2\3", regex=True)
+        if "_" not in text and "." not in text:
+            return dict.fromkeys(DECIMAL_MARKS, numbers.where(np.isfinite(numbers)))
+    values: dict[DecimalMark, dict[str, float]] = {mark: {} for mark in DECIMAL_MARKS}
+    for text in filterfalse(is_missing, column.dropna().unique()):
+        found = number_readings(text)
+        values = {mark: known for mark, known in values.items() if mark in found}
+        if not values:
+            return {}
+        for mark, known in values.items():
+            known[text] = float(found[mark])
+    read = {mark: column.map(known).astype(float) for mark, known in values.items()}
+    return {mark: numbers.where(np.isfinite(numbers)) for mark, numbers in read.items()}
 
 
 def non_numeric_cells(column: pd.Series[Any]) -> pd.Series[Any]:
     """Return the cells that prevent a column from being read as numbers."""
-    stripped = _strip_symbols(column)
-    mismatches = (
-        stripped.index[~stripped.str.fullmatch(style)] for style in _NUMBER_PATTERNS.values()
-    )
-    return column[min(mismatches, key=len)]
+    readings = {t: number_readings(t) for t in column.dropna().unique() if not is_missing(t)}
+    misfits = ([t for t, found in readings.items() if mark not in found] for mark in DECIMAL_MARKS)
+    return min((column[column.isin(texts)] for texts in misfits), key=len)
+
+
+def _holds_codes(column: pd.Series[Any]) -> bool:
+    """Return whether some cell has a leading zero, as in `007`, which no amount has."""
+    return bool(column.str.fullmatch(_CODE).any())
+
+
+def _merge_spellings(labels: pd.Series[Any]) -> pd.Series[Any]:
+    """Give classes that differ only in case or spacing, as `Yes` and `yes` do, one spelling.
+
+    Case is kept in single letters, where `a` and `A` are as likely to be two classes.
+    """
+    usual: dict[str, str] = {}
+    spellings = {}
+    for label in (
+        labels.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
+    ):
+        plain = " ".join(unicodedata.normalize("NFKC", label).split())
+        spellings[label] = usual.setdefault(plain.casefold() if len(plain) > 1 else plain, label)
+    return labels.map(spellings).astype(labels.dtype)
 
 
 def describe_cell(cells: pd.Series[Any]) -> str:

@@ -6,7 +6,7 @@ import csv
 import inspect
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -133,7 +133,13 @@ class TabularEvaluator(DatasetEvaluator):
     preload = (job.__name__, "sklearn.compose", "sklearn.ensemble", "sklearn.impute")
     outputs = (SUBMISSION, SEALED)
 
-    def __init__(self, problem: TabularProblem, seed: int) -> None:
+    def __init__(
+        self,
+        problem: TabularProblem,
+        seed: int,
+        read_format_1: Callable[[], TabularProblem] | None = None,
+    ) -> None:
+        self._read_format_1 = read_format_1
         self._uninferred, self._seed, self._split_error = (
             replace(problem, may_infer=False),
             seed,
@@ -163,11 +169,14 @@ class TabularEvaluator(DatasetEvaluator):
         self.answer_mb = 16 + rows * width * 11 / 2**20  # a float takes 11 bytes in base 64
 
     def for_run(self, identity: str | None) -> DatasetEvaluator:
-        """Keep the split of a run that began without an inferred group or time column."""
-        if identity:
-            uninferred = TabularEvaluator(self._uninferred, self._seed)
-            if uninferred.identity == identity:
-                return uninferred
+        """Keep the data of a run that read its cells otherwise, or inferred no group or time."""
+        if identity and (identity != self.identity or self._split_error):
+            problems = [self._uninferred]
+            with suppress(InputError):
+                problems += [self._read_format_1()] if self._read_format_1 else []
+            for problem in (*(replace(each, may_infer=False) for each in problems), *problems[1:]):
+                if (earlier := TabularEvaluator(problem, self._seed)).identity == identity:
+                    return earlier
         if self._split_error:
             raise InputError(self._split_error)
         return self

@@ -104,7 +104,7 @@ class BacktestEvaluator(DatasetEvaluator):
         self.walk = WalkForward(prices, edges, config)
         self._sealed_walk = WalkForward(prices, [edges[-1], len(table)], config)
         self.sealed = len(table) - edges[-1], _UNITS.get(round(prices.yearly), "row")
-        self.hidden = [prices.file] if prices.file else []
+        self.hidden = prices.files
         self.answer_mb = 1 + table.size * 4 / 2**20  # a fifth of the rows, in base 64, with room
         self.brief = _BRIEF.format(
             yearly=prices.yearly,

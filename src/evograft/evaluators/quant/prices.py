@@ -5,18 +5,29 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from evograft.core.dates import parse_date_column
 from evograft.core.errors import InputError
-from evograft.core.paths import user_path
+from evograft.core.numbers import (
+    DecimalMark,
+    find_decimal_mark,
+    is_missing,
+    list_decimal_marks,
+    number_readings,
+    parse_number,
+)
 from evograft.core.text import format_count, one_line
-from evograft.dataloader import read_rows
+from evograft.dataloader.files import read_table
 from evograft.dataloader.limits import check_limit
 
 MAX_PRICES, MAX_ASSETS = 10_000_000, 5_000
@@ -25,22 +36,35 @@ SPLIT_FACTOR = 1.8  # a price that moves by a larger factor in one row may be a 
 _YEARLY = {7: 52, 14: 26, 30: 12, 91: 4}  # rows a year, by the days between rows
 
 NAMES_SHOWN = 5
-_DATE = r"(\w+ )?date|date ?time|timestamp|time|day|week|month|datum"
-_ASSET = r"(ticker|symbol|asset|stock|security|instrument)( \w+)?|name|code|isin|permno"
+# Names are matched without their accents.
+_DATE = (
+    r"(\w+ )?date|date ?time|timestamp|time|day|week|month|datum|data|fecha|tarih"
+    "|дата|日期|日付|날짜"
+)
+_ASSET = (
+    r"(ticker|symbol[eo]?|simbolo|asset|stock|security|instrument)( \w+)?|name|code|isin|permno|wkn"
+    r"|aktie|wertpapier|тикер|(股票)?代码|銘柄"
+)
+_LOCAL_CLOSES = (
+    "schluss(kurs)?|letzter|zuletzt|(cours de )?cloture|dernier|fermeture|(precio de )?cierre"
+    "|ultimo|chiusura|fechamento|slot(koers)?|zamkniecie|ostatnio|slutkurs|stangningskurs|sluttkurs"
+    "|lukkekurs|kapan.s|(цена )?закрыти[ея]|收盘价?|收盤價?|終値|종가"
+)
 # The first pattern that matches is used. The first two allow an asset's name, as in `AAPL Close`.
 _CLOSES = (
     r"(.* )?(adj(usted)? ?close|close ?adj(usted)?|adjusted)( .*)?",
     r"(?!(.* )?prev)(.* )?clos(e|ing)( .*)?",
-    r"price|last|last price|px last|nav|value",
+    _LOCAL_CLOSES,
+    r"price|last|last price|px last|nav|value|kurs|preis|cours|prix|precio|prezzo|preco|цена",
 )
-_NO_ASSET = r"(.* )?(volume|vol)( .*)?"
+_NO_ASSET = r"(.* )?(volume|vol|volumen|umsatz|stuecke|stucke|объем|成交量|出来高)( .*)?"
+MAX_BAR_COLUMNS, BAR_ROWS = (
+    15,
+    250,
+)  # the tables, and the rows, that are searched for a high and low
+MAX_RANGE_IN_MOVES = 10
 
 _TIME = r"(?i)[T ,]+\d{1,2}:\d\d.*$"  # drops the zone too: a close belongs to its local day
-_YEAR_LAST = r"\d{1,2}[./ -]+\d{1,2}[./ -]+(?:\d{4}|\d\d)"
-_MISSING = ("", "-", "--", ".", "na", "n/a", "#n/a", "#n/a n/a", "nan", "null", "none")
-_SYMBOLS = "[\\s\u00a0\u202f'\u2019$\u20ac\u00a3\u00a5]"
-_WITH_POINT = r"[+-]?(?:(?:[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}|\d+)(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?"
-_WITH_COMMA = r"[+-]?(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?(?:e[+-]?\d+)?"
 _ASK_FOR_FORMAT = "--date-format (date_format= in Python), such as %d/%m/%Y or %m/%d/%Y"
 
 
@@ -55,25 +79,26 @@ class PriceTable:
     table: pd.DataFrame
     yearly: float
     notes: list[str]
-    file: Path | None
+    files: list[Path]
 
 
 def read_prices(source: Any, date_format: str | None, sheet: str | None) -> PriceTable:
     if isinstance(source, str | os.PathLike):
-        raw, file = pd.DataFrame(read_rows(source, sheet=sheet)), user_path(source)
+        read = read_table(source, sheet=sheet, numbers="stored")
+        raw, files = pd.DataFrame(read.rows), read.files
     elif isinstance(source, pd.DataFrame | pd.Series):
-        raw, file = pd.DataFrame(source), None
+        raw, files = pd.DataFrame(source), []
     else:
         raise InputError(f"prices must be a path or a DataFrame, not {source!r:.60}.")
     notes: list[str] = []
     try:
         table = _pivot_by_date(_extract_quotes(_flatten(raw), date_format, notes), notes)
     except InputError as error:
-        raise InputError(f"Cannot use {source if file else 'the prices'}. {error}") from None
+        raise InputError(f"Cannot use {source if files else 'the prices'}. {error}") from None
     dates = pd.DatetimeIndex(table.index)
     notes += [*_describe_missing(table), *_describe_anomalies(table, dates)]
     order = sorted(table.columns, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
-    return PriceTable(table[order], _rows_per_year(dates), notes, file and file.resolve())
+    return PriceTable(table[order], _rows_per_year(dates), notes, files)
 
 
 def _flatten(raw: pd.DataFrame) -> pd.DataFrame:
@@ -106,6 +131,7 @@ def _extract_quotes(table: pd.DataFrame, date_format: str | None, notes: list[st
     if not closes:
         excluded = [*tickers, *_matching_columns(others, _NO_ASSET)]
         closes = [name for name in others if name not in excluded and not _is_label(table[name])]
+        _refuse_bars(table[closes])
     if not closes or (tickers and len(closes) > 1):
         raise InputError(
             f"It is not clear which of its columns ({_list_names(columns)}) hold prices. Give it a "
@@ -128,8 +154,19 @@ def _extract_quotes(table: pd.DataFrame, date_format: str | None, notes: list[st
 
 
 def _matching_columns(columns: Iterable[str], pattern: str) -> list[str]:
-    plain = {name: " ".join(re.findall(r"[^\W_]+", name.casefold())) for name in columns}
+    plain = {n: " ".join(re.findall(r"[^\W_]+", _remove_accents(n).casefold())) for n in columns}
     return [name for name, words in plain.items() if re.fullmatch(pattern, words[:200])]
+
+
+def _remove_accents(text: str) -> str:
+    kept = (c for c in unicodedata.normalize("NFD", text) if not unicodedata.combining(c))
+    return unicodedata.normalize("NFC", "".join(kept))
+
+
+def _read_numbers(column: pd.Series, mark: DecimalMark = ".") -> pd.Series:
+    """Return a column's numbers, with NaN for every other cell."""
+    found = {text: parse_number(text, mark) for text in column.dropna().astype(str).unique()}
+    return column.astype(str).map({t: float(n) for t, n in found.items() if n}).astype(float)
 
 
 def _is_label(column: pd.Series) -> bool:
@@ -137,56 +174,59 @@ def _is_label(column: pd.Series) -> bool:
     text = "".join(column.dropna().astype(str)) if column.dtype.kind == "O" else ""
     if text and not re.search(r"\d", text):
         return True
-    first = pd.to_numeric(column.head(20), errors="coerce")
+    first = _read_numbers(column.head(20))
     return bool(first.min() in (0, 1) and (first.diff().iloc[1:] == 1).all())
+
+
+def _refuse_bars(cells: pd.DataFrame) -> None:
+    """Refuse one asset's open, high, low and close under names that are not known.
+
+    The high and the low closely enclose the others on every row. Different assets would cross.
+    """
+    if not 3 <= cells.shape[1] <= MAX_BAR_COLUMNS:
+        return
+    sample = cells.head(BAR_ROWS)
+    marks = list_decimal_marks(sample.astype(str).fillna("").to_numpy().ravel())
+    numbers = sample.apply(_read_numbers, mark="," if marks == {","} else ".")
+    for high, low in permutations(numbers.columns, 2):
+        top, bottom = numbers[high], numbers[low]
+        spread = (top - bottom).median()
+        inside = [
+            name
+            for name in numbers.columns.drop([high, low])
+            if numbers[name].between(bottom, top).mean() > 0.95
+        ]
+        # A bar's range is about one row's move. Assets that stay apart are many moves apart.
+        if inside and 0 < spread < MAX_RANGE_IN_MOVES * numbers[inside[-1]].diff().abs().mean():
+            raise InputError(
+                f"Its columns look like one asset's prices within each day, with the high in "
+                f"{one_line(high)!r} and the low in {one_line(low)!r}. Rename the column of "
+                f"closing prices, perhaps {one_line(inside[-1])!r}, to close. If they are "
+                "separate assets, give the columns date, ticker and close."
+            )
 
 
 def _parse_dates(column: pd.Series, date_format: str | None) -> pd.DatetimeIndex:
     codes, distinct = pd.factorize(column.astype(str).fillna("").str.strip())
-    texts = pd.Series(distinct)
+    texts, name = pd.Series(distinct), one_line(str(column.name))
     days = (
         texts if date_format and "%H" in date_format else texts.str.replace(_TIME, "", regex=True)
     )
-    try:
-        found = _to_datetime(days, date_format) if date_format else _guess_dates(days)
-    except (ValueError, OverflowError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"Its dates cannot be read: {one_line(str(error), 200)}") from None
+    if date_format:
+        try:
+            found = pd.to_datetime(days, format=date_format, errors="coerce").dt.tz_localize(None)
+        except (ValueError, OverflowError) as error:
+            raise InputError(f"Its dates cannot be read: {one_line(str(error), 200)}") from None
+    else:
+        whole = days.str.replace(r"^(\d{4})$", r"\1-01", regex=True)  # a year
+        dates = parse_date_column([*whole], name, f"Say which with {_ASK_FOR_FORMAT}.")
+        found = pd.Series([date and date.replace(tzinfo=None) for date in dates], dtype="M8[us]")
     if (unread := ~found.dt.year.between(1700, 2200)).any():
         raise InputError(
-            f"{one_line(texts[unread].iloc[0])!r} in the column {one_line(str(column.name))!r} is "
-            f"not a date. Write dates like 2024-01-31 in a column named date, or give "
-            f"{_ASK_FOR_FORMAT}."
+            f"{one_line(texts[unread].iloc[0])!r} in the column {name!r} is not a date. Write "
+            f"dates like 2024-01-31 in a column named date, or give {_ASK_FOR_FORMAT}."
         )
-    return pd.DatetimeIndex(found).tz_localize(None).normalize().take(codes)
-
-
-def _guess_dates(days: pd.Series) -> pd.Series:
-    """Parse dates of an unknown format. Refuse them if the day and month could be swapped."""
-    ambiguous = days.str.fullmatch(_YEAR_LAST)
-    plain = _to_datetime(days[~ambiguous], "mixed")
-    if not ambiguous.any():
-        return plain
-    slashed = days[ambiguous].str.replace(r"\D+", "/", regex=True)
-    likelier, other = sorted(
-        (
-            _to_datetime(slashed, f"{order}/%y").fillna(_to_datetime(slashed, f"{order}/%Y"))
-            for order in ("%d/%m", "%m/%d")
-        ),
-        key=lambda reading: -reading.count(),
-    )
-    if other.notna().all() and (differ := likelier != other).any():
-        raise InputError(
-            f"In dates like {days[ambiguous][differ].iloc[0]!r}, either the day or the month could "
-            f"come first. Say which with {_ASK_FOR_FORMAT}."
-        )
-    both: pd.Series = pd.concat([plain, likelier])
-    return both.sort_index()
-
-
-def _to_datetime(texts: pd.Series, date_format: str) -> pd.Series:
-    return pd.to_datetime(texts, format=date_format, errors="coerce").dt.as_unit("s")
+    return pd.DatetimeIndex(found).normalize().as_unit("s").take(codes)
 
 
 def _parse_prices(cells: pd.DataFrame) -> pd.DataFrame:
@@ -194,27 +234,32 @@ def _parse_prices(cells: pd.DataFrame) -> pd.DataFrame:
     if all(map(pd.api.types.is_numeric_dtype, cells.dtypes)):
         return cells.astype(float)
     codes, distinct = pd.factorize(cells.astype(str).fillna("").to_numpy().ravel())
-    texts = pd.Series(distinct).str.strip().str.lower()
-    texts = texts[~texts.isin(_MISSING)].str.replace(_SYMBOLS, "", regex=True)
-    fits = texts.str.fullmatch(_WITH_POINT)
-    if (commas := texts.str.contains(",")).any():
-        other = texts.str.fullmatch(_WITH_COMMA)
-        if fits.all() and other.all():
-            raise InputError(
-                f"The comma in prices like {texts[commas].iloc[0]!r} could mark decimals or "
-                "thousands. Save them with a decimal point, and no mark for thousands."
-            )
-        if other.sum() > fits.sum():
-            fits, texts = other, texts.str.replace(".", "").str.replace(",", ".")
-    if not fits.all():
-        code = fits.index[~fits][0]
+
+    def locate(code: int) -> tuple[int, str]:
         row, column = divmod(int((codes == code).argmax()), cells.shape[1])
+        return row, one_line(cells.columns[column])
+
+    texts = pd.Series(distinct, dtype=object)
+    plain = texts.str.fullmatch(r"[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})").astype(bool)  # the fast path
+    readings = {n: number_readings(t) for n, t in texts[~plain].items() if not is_missing(t)}
+    votes = Counter(mark for found in readings.values() if len(found) == 1 for mark in found)
+    votes["."] += int(plain.sum())
+    mark: DecimalMark = "," if votes[","] > votes["."] else "."
+    if (
+        not votes.total()
+        and (first := next((n for n in readings if "," in texts[n]), None)) is not None
+    ):
+        find_decimal_mark([texts[first]], locate(first)[1])
+    misfits = [n for n, found in readings.items() if mark not in found or found[mark].percent]
+    for code in sorted([*misfits, *(texts.index[plain] if mark == "," else ())])[:1]:
+        row, name = locate(code)
         raise InputError(
-            f"{one_line(distinct[code])!r} in the column {one_line(cells.columns[column])!r} on "
-            f"{cells.index[row]:%Y-%m-%d} is not a price. Write it like the others, leave the "
-            "cell empty, or delete the column if it holds no prices."
+            f"{one_line(texts[code])!r} in the column {name!r} on {cells.index[row]:%Y-%m-%d} is "
+            "not a price. Write it like the others, leave the cell empty, or delete the column if "
+            "it holds no prices."
         )
-    values = texts.str.replace(",", "").astype(float).reindex(range(len(distinct))).to_numpy()
+    values = texts.where(plain).astype(float).to_numpy(copy=True)
+    values[[*readings]] = [float(found[mark]) for found in readings.values()]
     return pd.DataFrame(values[codes].reshape(cells.shape), cells.index, cells.columns)
 
 
