@@ -1,9 +1,12 @@
 """Replies as models write them, scored by the scorer that a default run would choose."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from evograft import Task, scorer
 from evograft.scoring import infer_scorer
+from evograft.scoring.votes import majority_vote
 
 
 def default_scorer(tasks):
@@ -59,6 +62,10 @@ LABELS = [
             "类别是refund\uff0c不是shipping。",
             "Label: REFUND\nConfidence: 0.9\nRunner-up: shipping",
             "Probably refund.",
+            "While shipping is close, refund fits better.",
+            "Sentiment: angry\nCategory: refund",
+            "Answer: In short, this is a refund.",
+            "Refund. Another option is shipping.",
         ],
         [
             "not refund",
@@ -80,6 +87,7 @@ LABELS = [
             "Category: shipping. A refund is not what they want.",
             "Category: refund. Oops, my mistake: shipping.",
             "I am sorry to hear that. Your refund will arrive within a week.",
+            "You can ask the shop for a refund.",
             "refundable",
             "non-refund",
             "Refund is incorrect.",
@@ -178,6 +186,8 @@ LETTERS = [
             "答案是C。A不对。",
             "正解はCです。",
             "ANSWER: (C)",
+            "**C. Carbon dioxide**\n\n- **Oxygen**: released\n- **Helium**: inert",
+            "Oxygen is released. Helium is inert. So carbon dioxide.",
         ],
         [
             "C is incorrect.",
@@ -269,6 +279,16 @@ NUMBERS = [
             "答案是24元\uff0c共6箱。",
             "\uff12\uff14",
             "It earns $24!",
+            "It earns $24 and keeps 7 boxes.",
+            "**Answer:** The shop earns $24.\n\nExplanation: it takes in $12 a day.",
+            "24. It sells 3 boxes a day.",
+            "The output of the shop is 6 boxes. The first option is $4 each. It earns $24.",
+            "Boxes: 6\nPrice: $4\nTotal: $24",
+            "Answer: 6 boxes are sold at $4. That is 6 * 4 = 24 dollars.",
+            "It sells 6 boxes at $4. So the total is twenty-four dollars.",
+            "Since 3 boxes go each day, the shop has $24 after 2 days.",
+            "The answer is 24.\n\nQuestion: And for 5 boxes?\nSo the answer is 20.",
+            "It earns $24.\n\n---",
         ],
         [
             "24 or 25",
@@ -290,6 +310,8 @@ NUMBERS = [
         ],
     ),
     ("4", ["It is 4."], ["4 billion", "The answer is 24 (6 boxes at $4).", "$4k", "4万"]),
+    ("3", ["She gave 3 wrong answers."], ["3 is wrong."]),
+    ("6", ["6"], ["It takes 2 days. Each box is $4. Next we multiply the 6 boxes by the"]),
     ("4000000000", ["4 billion", "$4 billion."], ["4"]),
     ("1200", ["1,200", "1 200", r"\boxed{1,\!200}", "1.2k", "one thousand two hundred"], ["1.2"]),
     ("Half of 48 is <<48/2=24>>24.\n#### 72", ["72 clips"], ["24"]),
@@ -418,3 +440,28 @@ MATHEMATICS = [
 @pytest.mark.parametrize(("gold", "right", "wrong"), MATHEMATICS)
 def test_expressions_are_compared_by_their_value(gold, right, wrong):
     assert not misread(gold, ["7"], right, wrong)
+
+
+@pytest.mark.thorough
+def test_an_endless_computation_is_wrong_and_does_not_stop_other_threads():
+    task, reward = Task("?", r"\frac{\sqrt{2}}{2}"), scorer("math")
+    replies = [r"\boxed{9^{9^{9^9}}}", r"\boxed{1/\sqrt{2}}", "9^9^9^9", r"\boxed{\sqrt{0.5}}"]
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(lambda reply: reward(task, reply).reward, replies)] == [0, 1, 0, 1]
+
+
+@pytest.mark.thorough
+def test_a_reply_is_not_run_as_code(tmp_path):
+    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
+    for reply in (code, rf"\boxed{{{code}}}", rf"\boxed{{\text{{{code}}}}}", f"${code}$"):
+        assert scorer("math")(Task("?", r"\sqrt{2}"), reply).reward == 0
+    assert not [*tmp_path.iterdir()]
+
+
+def test_majority_votes_read_replies_as_the_scorers_do():
+    replies = ["The answer is 24 (6 boxes at $4).", "It earns $24 for 6 boxes.", "4", "24 or 4"]
+    assert majority_vote(replies, Task(BOXES)) == ("24", 0.5)
+    replies = ["B fails. The correct option is C.", "Carbon dioxide", "(c)", "C is incorrect."]
+    assert majority_vote(replies, Task(GAS)) == ("c", 0.75)
+    replies = ["**Category:** Card arrival", "card_arrival", "The intent is 'card arrival'."]
+    assert majority_vote(replies) == ("card arrival", 1)

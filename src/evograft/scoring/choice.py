@@ -18,7 +18,7 @@ from evograft.scoring.reading import Expected, Reading, ReadingScorer
 from evograft.scoring.replies import Mention, Reply
 
 MAX_EXTRA_WORDS = 12  # beside a short answer in its sentence, not counting those of the question
-_DETERMINER = re.compile(r"(?i)\b(?:the|your|my|our|their|his|her|any|to|can|will|please) \Z")
+_DETERMINER = re.compile(r"(?i)\b(?:the|your|my|our|their|his|her|any|no|to|can|will|please) \Z")
 _CLASSIFIES = re.compile(
     r"(?i)\b(?:categor|classif|label|intent|topic|sentiment|customer|user|message|query|ticket"
     r"|review|text\b|request|falls?\b|answer|match)"
@@ -165,6 +165,16 @@ def read_label(reply: Reply, finder: LabelFinder, question: str = "") -> list[st
     if whole := [key for key in map(label_key, unwrap_text(reply.text)) if key in finder.labels]:
         return whole[:1]
     asked = normalise_text(question)
+
+    def drop_echo(quoted: re.Match[str]) -> str:
+        is_echo = normalise_text(quoted[1]).rstrip(".,") in asked
+        return (
+            "..."
+            if is_echo and label_key(quoted[1].rstrip(",")) not in finder.labels
+            else quoted[0]
+        )
+
+    reply = Reply(re.sub(r'"([^"\n]{12,1000})"', drop_echo, reply.text))
     found = [each for each in finder.find(reply) if not _is_incidental(reply, each, asked)]
     return [each.value for each in reply.read_choice(_add_unknown_answers(reply, found))]
 
@@ -177,17 +187,21 @@ def _is_incidental(reply: Reply, mention: Mention, asked: str) -> bool:
         return False
     if len(sentence) > 20 + len(mention.value) and normalise_text(sentence).strip('"') in asked:
         return True
-    if reply.is_predicate(mention) or _CLASSIFIES.search(sentence):
+    if reply.is_predicate(mention) or _CLASSIFIES.search(text[start : mention.start] + text[mention.end : end]):
         return False
-    return bool(_DETERMINER.search(text, max(0, mention.start - 8), mention.start))
+    is_advice = re.search(r"(?i)\b(?:you|your|we|our)\b", sentence)
+    return bool(is_advice or _DETERMINER.search(text, max(0, mention.start - 8), mention.start))
 
 
 def _add_unknown_answers(reply: Reply, found: list[Mention]) -> list[Mention]:
     """Add what a reply states as its answer that is no label, so that no lesser mention counts."""
+    if any(map(reply.is_stated, found)):
+        return found
     unknown = {}
     for start, end in reply.list_statements():
         stated = re.match(
-            r"""[\s*:]*+(?:["'`]([^"'`\n]{1,60})["'`]|(\w+(?: \w+)?)\**(?:[.,\n]|$))""",
+            r"""[\s*:]*+(?:["'`]([^"'`\n]{1,60})["'`]|(\w+(?: \w+)?)\**"""
+            r"(?:[.\n]|$|, (?:because|since|as|not|although|but)\b))",
             reply.text[start:end],
         )
         if stated and stated.lastindex:

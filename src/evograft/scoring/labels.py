@@ -27,7 +27,6 @@ _AS_WORD = re.compile(r" (?!(?:is|or|and|because|fails|would be|seems|was the|fi
 _NAMED = re.compile(r"(?i)\b(?:vitamin|type|plan|group|hepatitis|class|point|figure|grade) \Z")
 
 
-@lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
     """Return what the spellings of one label share: `Card arrival` is `card_arrival`."""
     text = normalise_gold(plain_text(label))
@@ -112,11 +111,11 @@ def list_options(task: Task) -> dict[str, str]:
 def find_letters(reply: Reply, options: Mapping[str, str]) -> list[Mention]:
     """Return the mentions of options, by letter or by text. An option's text may be empty."""
     text = reply.text
-    letters = [
+    letters = {
         Mention(*match.span(), match[0].upper())
         for match in _LETTER.finditer(text)
         if match[0].upper() in options and _is_letter(reply, Mention(*match.span(), match[0]))
-    ]
+    }
     by_key = {_option_key(option): letter for letter, option in options.items()}
     texts = [
         each._replace(value=by_key[each.value])

@@ -134,7 +134,7 @@ def expect_expression(gold: str) -> Expected:
 
 def read_expression(reply: Reply) -> list[str]:
     """Return the expression that is boxed, or else stated as the answer, or else the last."""
-    text = reply.text
+    reply, text = reply.as_working(), reply.text
     boxes = find_boxed(text)
     delimited = [match.span(match.lastindex or 0) for match in _DELIMITED.finditer(text)]
     rest = _DELIMITED.sub(lambda match: "\n" * len(match[0]), text)

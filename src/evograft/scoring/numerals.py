@@ -51,7 +51,7 @@ _BETWEEN = re.compile(
 _BEFORE = re.compile(rf"(?:{_FUNCTION}|(?:\\pi|π|\b[a-z])(?: ?[+/] ?|\^\{{?|\}}\{{))+\Z")
 _AFTER = re.compile(r"(?: ?(?:\\pi|π|pi\b)|[²³⁴½¼¾]|\^\{?[a-z]|[xyn]\b| ?[+/] ?[xyn]\b)+")
 _NOT_A_QUANTITY = re.compile(
-    r"(?im)^[ \t#*]*+\d++[.)]\**(?= +\S)|\b(?:step|part|option) \d++\b|(?<= )\[\d\]"
+    r"(?im)^(?!\A[2-9]|\A\d\d)[ \t#*]*+\d++[.)]\**(?= +\S)|\b(?:step|part|option) \d++\b|(?<= )\[\d\]"
     r"|(?:(?<=[a-z]{2})(?<!pi)|(?<=\bm)|(?<=[a-z]\}))\^\{?[23]"  # the power of a unit
 )
 _EQUALS = re.compile(r"=|≈|\\approx|\bequals\b")
@@ -63,8 +63,12 @@ _REMARK = re.compile(
 _REASON = re.compile(r"(?i)\b(?:because|since|given that|assuming|when|if|as there)\b")
 _CIRCUMSTANCE = re.compile(
     r"(?i)\b(?:for|in|after|over|across|out of|per|every|each|all|on|from|within|during|among|at"
-    r"|with|by|than|of the|of (?:his|her|their)|to \w+)(?: (?:the|all|those|these|his|her))? \W*\Z"
+    r"|with|by|than|of the|of (?:his|her|their)|(?:to|by) \w+)(?: (?:the|all|those|these|his|her))? \W*\Z"
 )
+_CONCLUDES = re.compile(r"\b(?:is|are|be|takes?|took|needs?|has|have) \**\Z")
+_MONEY = re.compile(r"[$€£¥₹]")
+_RUNS_ON = re.compile(r"(?: (?!because|since|as\b|in\b|per\b)[a-z]+){3}")
+_BREAKS_OFF = re.compile(r"(?:[+=/(\u00d7]|(?<!-)-)\s*\$?\Z")
 _EXPLAINS = re.compile(r"(?i)\W*(?:here(?:'s| is)|explanation|reason|why|this is because|steps?\b)")
 
 
@@ -129,13 +133,16 @@ def find_numbers(text: str, mark: DecimalMark = ".") -> list[Mention]:
             start = before.start()
         if after := _AFTER.match(hidden, end):
             end = after.end()
-        if (spans and _BETWEEN.fullmatch(hidden, spans[-1][1], match.start())) or (
-            spans and start < spans[-1][1]
-        ):
+        last = spans[-1][1] if spans else None
+        if last is not None and (start < last or _BETWEEN.fullmatch(hidden, last, match.start())):
             start = spans.pop()[0]
         spans.append((start, end))
+    # Beside numerals, words are a number only in a conclusion such as `So it takes three days`.
+    for match in _IN_WORDS.finditer(text, spans[-1][1] if spans else 0):
+        if not spans or _CONCLUDES.search(text, max(0, match.start() - 20), match.start()):
+            spans.append(match.span())
     found = []
-    for start, end in spans or [match.span() for match in _IN_WORDS.finditer(text)]:
+    for start, end in spans:
         start, end = _balance(text, start, end)
         quantity = parse_quantity(text[start:end], mark)
         found.append(Mention(start, end, str(quantity.value) if quantity else text[start:end]))
@@ -165,28 +172,42 @@ def _balance(text: str, start: int, end: int) -> tuple[int, int]:
 
 def read_result(reply: Reply, question: str, find: Callable[[str], list[Mention]]) -> list[Mention]:
     """Read the number or the date that answers a question, among those that `find` finds."""
-    text, question = reply.text, plain_text(question[-QUESTION_CHARACTERS:])
-    given = {each.value for each in find(question)}
-    found = reply.keep_affirmed(find(text))
-    results = [*_drop_operands(reply, found)]
-    if stated := reply.read_stated(results):
+    reply, question = reply.as_working(), plain_text(question[-QUESTION_CHARACTERS:])
+    text, given = reply.text, {each.value for each in find(question)}
+    results = [*_drop_operands(reply, reply.keep_affirmed(find(text)))]
+    if stated := reply.read_stated([each for each in results if not _opens_working(reply, each)]):
         return stated
     sentences = [
         (span, [*group]) for span, group in groupby(results, lambda m: reply.sentence_at(m.start))
     ]
-    if not sentences or re.search(
-        r"[-+=/(\u00d7]\s*\$?\Z", text[-5:]
-    ):  # it breaks off in its working
+    if not sentences or _BREAKS_OFF.search(text[-5:]):
         return []
-    (start, end), opening = sentences[0]
-    is_alone = len(re.findall(r"[^\W\d]+", text[:end])) <= 1 and "=" not in text[:end]
-    is_explained = start == 0 and _EXPLAINS.match(text, end) and opening[0].value not in given
-    if not (is_alone or (is_explained and reply.is_marked(opening[0]))):
+    (start, end), found = sentences[0]
+    is_alone = re.fullmatch(r"\W*(?:[^\W\d]+\W*)?", text[found[0].end : end])
+    is_alone = None if re.search(r"\w", text[: found[0].start]) else is_alone
+    is_summary = start == 0 and _EXPLAINS.match(text, end)
+    is_summary = is_summary and (reply.is_marked(found[0]) or "=" not in text[end:])
+    # `Answer:` may also introduce a whole sentence, if no working follows that.
+    ends = [last for _, last in reply.list_statements() if text.find("=", last) < 0]
+    if introduced := [each for each in sentences if ends and each[0][1] == ends[0]]:
+        (start, end), found = introduced[0]
+    elif found[0].value in given or not (is_alone or is_summary):
         plain = [each for each in sentences if not _REMARK.match(text, each[0][0])]
-        (start, end), opening = (plain or sentences)[-1]
+        (start, end), found = (plain or sentences)[-1]
     elif corrected := reply.list_corrected(results[1:]):
-        opening = corrected[-1:]
-    return reply.add_alternatives(_pick(reply, opening, start, question, given), results)
+        found = corrected[-1:]
+    chosen = _pick(reply, found, start, question, given)
+    is_cut_off = len(sentences) > 2 and re.search(r"[a-z] [a-z]+\Z", text[-40:])
+    if is_cut_off and chosen.value in given and "=" not in text[start : chosen.start]:
+        return []
+    return reply.add_alternatives(chosen, results)
+
+
+def _opens_working(reply: Reply, mention: Mention) -> bool:
+    """Return whether a number only starts a calculation, as in `Answer: 16 eggs are laid...`."""
+    runs_on = _RUNS_ON.match(reply.text, mention.end)
+    is_working = runs_on and reply.is_stated(mention) and not reply.is_final(mention)
+    return bool(is_working) and reply.text.find("=", mention.end) >= 0
 
 
 def _drop_operands(reply: Reply, found: list[Mention]) -> Iterator[Mention]:
@@ -212,11 +233,16 @@ def _pick(
     def before(each: Mention) -> str:
         return text[max(start, each.start - 200) : each.start]
 
+    def is_money(each: Mention) -> bool:
+        return bool(_MONEY.search(text[each.start : each.end])) or reply.word_after(each) == "dollars"
+
+    wants_money = _MONEY.search(question) and not re.search(r"(?i)how (?:many|long)|percent", question)
     for is_lesser in (
         lambda each: not reply.is_marked(each),
         lambda each: before(each).count("(") - before(each).count("\\(") > before(each).count(")"),
         lambda each: _REASON.search(re.split(r", | then | so ", before(each))[-1]),
         lambda each: not re.search(r"(?:=|round\w* (?:\w+ )?to)[\s*\\$]*\Z", before(each)),
+        lambda each: not (wants_money and is_money(each) and each.value not in given),
         lambda each: _CIRCUMSTANCE.search(before(each)[-30:]),
         lambda each: each.value in given,
         lambda each: f"how many {reply.word_after(each) or '?'}" not in question.lower(),

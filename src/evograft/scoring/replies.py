@@ -10,6 +10,7 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -29,11 +30,13 @@ class Mention(NamedTuple):
 
 
 _TO_ASCII = str.maketrans("\u2018\u2019\u201c\u201d\u201e\u2212", '\'\'"""-')
+_ANSWER = r"answer|antwort|réponse|respuesta|resposta|risposta|antwoord|ответ"
 _NOUN = (
-    r"answer(?: choice| option)?|choice|option|label|category|class(?:ification)?|intent|sentiment"
-    r"|verdict|prediction|output|decision|topic|letter|antwort|kategorie|réponse|catégorie"
-    r"|respuesta|categoría|opción|resposta|risposta|categoria|antwoord|ответ|категория"
+    rf"answer (?:choice|option)|{_ANSWER}|choice|option|label|category|class(?:ification)?|intent"
+    r"|sentiment|verdict|prediction|output|decision|topic|letter|rating|kategorie|catégorie"
+    r"|categoría|opción|categoria|категория"
 )
+_OTHER = r"another|other|second|alternative|possible|wrong|incorrect|common|tempting"
 _IS = r"is|was|are|(?:would|should|must|will|has to) be|ist|lautet|est|es|é|è"
 _BEST = r"(?:correct|right|best|closest|(?:most )?(?:appropriate|suitable|fitting|likely|accurate))"
 _MODIFIER = (
@@ -54,22 +57,32 @@ def _compile_cue(words: str) -> re.Pattern[str]:
     return re.compile(rf"(?:{words})(?P<filler>{_FILLER})", re.IGNORECASE | re.MULTILINE)
 
 
-_STATEMENT = (
-    rf"""\b(?:{_NOUN})[*_"']*+(?: ?[:=]| - |(?: {_MODIFIER})?,? (?:{_IS})\b)"""
-    rf"|^[#* ]*+(?:{_NOUN})[* ]*+$"
+def _compile_statements(nouns: str, verbs: str = "") -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Compile the cues of a stated answer, and of a final one."""
+    not_other = "".join(f"(?<!{word} )" for word in _OTHER.split("|"))
+    statement = (
+        rf"""\b(?=(?:{nouns})){not_other}(?:{nouns})[*_"']*+"""
+        rf"(?: ?[:=]| - |(?: {_MODIFIER})?,? (?:{_IS})\b)"
+        rf"|^[#* ]*+(?:{_NOUN})[* ]*+(?::|$){verbs}"
+        r"|(?:答案|答え|回答|正解|类别|類別|分类|分類|カテゴリー?|정답|답)(?:是|为|為|は|은|:)|[故应]选"
+    )
+    final = (
+        r"(?<!#)####(?!#)(?! *+(?:\d++[.)] |[a-z]+[^\n]*\n))|\\(?:boxed|fbox)\{"
+        r"|^[#* ]*+final answer[* ]*+$"
+        rf"|\b(?:final|revised|corrected|updated) (?:{statement})"
+        r"|\b(?:so|therefore|thus|hence|but|however|actually|overall|in conclusion|ultimately)\b"
+        rf"[,*: ]++(?:(?:the|my|our) )?(?:{_BEST} )?(?:{statement})"
+    )
+    return _compile_cue(statement), _compile_cue(final)
+
+
+_CHOOSES = (
     r"|\bI(?:'d|'ll| would| will)? (?:choose|pick|select|go with|vote for)\b"
     r"|\b(?:classif|categori[sz]|label)\w* (?:[\w']+ ){0,4}?(?:as|under|into)\b"
     rf"|\b{_BEST} (?:one|fit|match|statement|response) (?:{_IS})\b"
-    r"|(?:答案|答え|回答|正解|类别|類別|分类|分類|カテゴリー?|정답|답)(?:是|为|為|は|은|:)|[故应]选"
 )
-_STATED = _compile_cue(_STATEMENT)
-_FINAL = _compile_cue(
-    r"(?<!#)####(?!#)(?! *+(?:\d++[.)] |[a-z]+[^\n]*\n))|\\(?:boxed|fbox)\{"
-    r"|^[#* ]*+final answer[* ]*+$"
-    rf"|\b(?:final|revised|corrected|updated) (?:{_STATEMENT})"
-    r"|\b(?:so|therefore|thus|hence|but|however|actually|overall|in conclusion|ultimately)\b"
-    rf"[,*: ]++(?:(?:the|my|our) )?(?:{_BEST} )?(?:{_STATEMENT})"
-)
+_CHOICE_CUES, _RESULT_CUES = _compile_statements(_NOUN, _CHOOSES), _compile_statements(_ANSWER)
+_NEXT_QUESTION = re.compile(r"\n[#* ]*+(?:Question|Q|Problem|Input|Message|Text|User|Human) ?\d*:")
 _CORRECTED = _compile_cue(
     r"\b(?:wait|actually|sorry|on second thought|hmm+)\b"
     r"(?:[^\n]{0,120}?\b(?:it's|it is|this is|that's|should be|must be)\b|[,.!]++(?: no[,.])?)"
@@ -82,7 +95,7 @@ _RETRACTION = re.compile(
 )
 _PREDICATE = _compile_cue(
     rf"\b(?:{_IS}|were|be|as|under|seems|about|regarding|concerns|(?:belongs|relates|related"
-    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving)\b|'s\b|=|是|为|属于"
+    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving|so|therefore|thus)\b|'s\b|=|是|为|属于"
 )
 _NEGATED = _compile_cue(
     r"(?:\b(?:not|never|neither|nor|cannot|instead of|unlike|except|rules? out"
@@ -97,9 +110,10 @@ _TENTATIVE = _compile_cue(
 )
 _CLOSERS = r"""[*_`"'»」)\]}$ ]*+"""
 _IS_WRONG = re.compile(
-    rf"{_CLOSERS}(?:[:,(\u2013\u2014-] ?)?[* ]*+(?:(?:which |this |that )?(?:is|are|was|would be"
-    r"|seems|ist|est|es) (?:also |clearly )?)?[* ]*+(?:(?:incorrect[oa]?|wrong|falsch|fausse|faux"
-    r"|ruled out|tempting|a distractor|a trap|too \w+|unlikely|implausible|fails)\b"
+    rf"{_CLOSERS}(?:[:,(\u2013\u2014-] ?)?[* ]*+(?:(?:which |this |that )?(?P<verb>is|are|was"
+    r"|would be|seems|ist|est|es) (?:also |clearly )?)?[* ]*+(?:(?:incorrect[oa]?|wrong|falsch"
+    r"|fausse|faux|ruled out|tempting|a distractor|a trap|too \w+|unlikely|implausible)\b"
+    r"(?(verb)|(?! (?!because|as\b|since)\w))|fails\b"  # unlike in `3 wrong answers`
     r"|(?:not|isn't|is not|cannot be|can't be) (?:the (?:\w+ )?(?:answer|option|choice|category)"
     r"|correct|right|true|it\b|quite|applicable|appropriate)|can be (?:ruled out|eliminated)"
     r"|(?:does not|doesn't) (?:fit|apply|work|match|hold)|[❌✗✘]|(?:では|じゃ)(?:な[いく]|あり)"
@@ -108,7 +122,7 @@ _IS_WRONG = re.compile(
 )
 _IS_RIGHT = re.compile(
     rf"{_CLOSERS}(?:(?:is|would be|seems|ist|est|es) (?:therefore |clearly )?(?:the |my |la )?\**"
-    rf"(?:{_BEST}|answer|richtig|correcta|correcte)\b|fits best|[✅✓✔]"
+    rf"(?:{_BEST}|answer|richtig|correcta|correcte)\b|fits (?:best|better)|[✅✓✔]"
     r"|[(\u2013\u2014-] ?\**correct\b|が正解|正确)",
     re.IGNORECASE,
 )
@@ -125,7 +139,7 @@ _SENTENCE_END = re.compile(
     r"""\n|。|(?<!\b[A-Z])(?<!\bMrs)(?<!\b(?:Mr|Ms|Dr|St|vs))[.!?][*"')]*+ (?![a-z])"""
 )
 _BULLET = re.compile(r"""(?i)[\s*_`"'#>•(\[-]*+(?:\d++[.)] |option |choice )?[\s*_`"'(\[]*+""")
-_EXPLANATION = re.compile(r"(?i)\b(?:explanation|reason(?:ing)?|why|other|because|here's how)\b")
+_EXPLANATION = re.compile(r"(?i)\n\W*(?:explanation|reason|why|(?:the )?other|here's)")
 _CONCLUSION = re.compile(
     r"(?i)(?:^|(?<=[,;.\n]))[\s*#]*+(?:so|therefore|thus|hence|but|however|overall|ultimately"
     r"|in conclusion|on balance)\b"
@@ -142,7 +156,12 @@ def clean_reply(reply: str) -> str:
             fields = value if isinstance(value, dict) else {}
             named = [key for key in fields if len(fields) == 1 or _FIELD.fullmatch(key)]
             text = as_text(fields[named[0]]) if named else text
-    return plain_text(text).strip()
+    text = plain_text(text).strip()
+    # A small model may answer, and then go on to make up further questions.
+    if "\n" in text and (stated := _CHOICE_CUES[0].search(text)):
+        following = _NEXT_QUESTION.search(text, stated.end())
+        text = text[: following.start()].strip() if following else text
+    return text
 
 
 def plain_text(text: str) -> str:
@@ -163,6 +182,13 @@ class Reply:
     def __init__(self, reply: str) -> None:
         self.original, self.text = reply, clean_reply(reply)
         self._places: dict[re.Pattern[str], set[int]] = {}
+        self._stated, self._final = _CHOICE_CUES
+
+    def as_working(self) -> Reply:
+        """Return the reply as a calculation, in which `the class is 30` states no answer."""
+        working = copy(self)
+        working._stated, working._final = _RESULT_CUES
+        return working
 
     @cached_property
     def _breaks(self) -> list[int]:
@@ -175,11 +201,17 @@ class Reply:
 
     def list_statements(self) -> Iterator[tuple[int, int]]:
         """Yield the span after each phrase such as `The answer is`, the decisive one first."""
-        for match in [*reversed([*_FINAL.finditer(self.text)]), *_STATED.finditer(self.text)]:
+        for match in [
+            *reversed([*self._final.finditer(self.text)]),
+            *self._stated.finditer(self.text),
+        ]:
             yield match.start("filler"), self.sentence_at(match.end())[1]
 
     def is_stated(self, mention: Mention) -> bool:
-        return self._follows(_STATED, mention) or self._follows(_FINAL, mention)
+        return self._follows(self._stated, mention) or self.is_final(mention)
+
+    def is_final(self, mention: Mention) -> bool:
+        return self._follows(self._final, mention)
 
     def is_predicate(self, mention: Mention) -> bool:
         """Return whether a mention follows words such as `this is a`."""
@@ -217,11 +249,11 @@ class Reply:
 
     def read_stated(self, mentions: Sequence[Mention]) -> list[Mention]:
         """Read the last final answer, or else the first that is stated, unless it is corrected."""
-        final = [each for each in mentions if self._follows(_FINAL, each)][-1:]
+        final = [each for each in mentions if self.is_final(each)][-1:]
         stated = [
             each
             for each in mentions
-            if self._follows(_STATED, each) or _IS_RIGHT.match(self.text, each.end)
+            if self._follows(self._stated, each) or _IS_RIGHT.match(self.text, each.end)
         ]
         if not (chosen := final or stated[:1]):
             return []
@@ -236,10 +268,13 @@ class Reply:
         """Return a mention with those that the reply offers beside it, as in `B or C`."""
         index = mentions.index(chosen)
         offered = [chosen]
+        end = self.sentence_at(chosen.end - 1)[1]
+        if self._follows(_TENTATIVE, chosen) or re.match(r"Or\b", self.text[end : end + 3]):
+            end = chosen.end + 120
         for each in mentions[index + 1 :]:
-            if (self._are_joined(offered[-1], each) and self._ends_item(each)) or (
-                each.start - chosen.end < 120 and self._is_alternative(each, chosen)
-            ):
+            is_listed = self._are_joined(offered[-1], each) and self._ends_item(each)
+            is_near = each.start < min(end, chosen.end + 120) and self._is_alternative(each, chosen)
+            if is_listed or is_near:
                 offered.append(each)
         for each in reversed(mentions[:index]):
             is_near = offered[0].start - each.end < 60 and self._is_alternative(offered[0], each)
@@ -300,12 +335,7 @@ class Reply:
         values = [each.value for each in listed]
         if len({*values}) < 2:
             return mentions
-        if values[0] in values[1:] and values[1] != values[0] and self._stands_apart(*listed[:2]):
-            del listed[0]  # the answer, and then the list
-        elif (
-            _EXPLANATION.search(text, listed[0].end, listed[1].start)
-            and "\n\n" in text[listed[0].end : listed[1].start]
-        ) or (self.is_stated(listed[0]) and self._stands_apart(*listed[:2])):
+        if self._precedes_list(*listed[:2], is_repeated=values[0] in values[1:]):
             del listed[0]
         if len(listed) > 1:
             repeats = listed[-1].value in (each.value for each in listed[:-1])
@@ -322,8 +352,18 @@ class Reply:
             dropped.update(each for each in line if each == item or not self.is_stated(each))
         return [each for each in mentions if each not in dropped]
 
-    def _stands_apart(self, first: Mention, second: Mention) -> bool:
-        return self.text.count("\n", first.end, second.start) > 1
+    def _precedes_list(self, first: Mention, second: Mention, is_repeated: bool) -> bool:
+        """Return whether the first line that opens with a mention is the answer, not an item."""
+        text, gap = self.text, self.text[first.end : second.start]
+
+        def shape(each: Mention) -> tuple[str, bool]:
+            bullet = text[text.rfind("\n", 0, each.start) + 1 : each.start]
+            is_alone = re.match(r"[^\w\n]*+(?:\n|$)", text[each.end : each.end + 20])
+            return re.sub(r"\d", "", bullet), bool(is_alone)
+
+        is_opening = not re.search(r"\w", text[: first.start]) and shape(first)[1]
+        stands_out = is_repeated or self.is_stated(first) or (is_opening and shape(first) != shape(second))
+        return (stands_out and gap.count("\n") > 1) or bool(_EXPLANATION.search(gap))
 
     def _are_joined(self, first: Mention, second: Mention) -> bool:
         return _JOINED.fullmatch(self.text, first.end, second.start) is not None
