@@ -128,6 +128,7 @@ LABELS = [
         ["The category is exchange rate."],
         ["card payment wrong exchange rate", "The exchange rate depends on the market."],
     ),
+    ("payment_not_recognised", BANK, ["Payment not recognized"], []),
     ("reverted_card_payment?", BANK, ["reverted_card_payment", "Reverted card payment."], []),
     ("Refund_not_showing_up", BANK, ["It's refund not showing up"], ["refund"]),
     (

@@ -187,7 +187,9 @@ def _is_incidental(reply: Reply, mention: Mention, asked: str) -> bool:
         return False
     if len(sentence) > 20 + len(mention.value) and normalise_text(sentence).strip('"') in asked:
         return True
-    if reply.is_predicate(mention) or _CLASSIFIES.search(text[start : mention.start] + text[mention.end : end]):
+    if reply.is_predicate(mention) or _CLASSIFIES.search(
+        text[start : mention.start] + text[mention.end : end]
+    ):
         return False
     is_advice = re.search(r"(?i)\b(?:you|your|we|our)\b", sentence)
     return bool(is_advice or _DETERMINER.search(text, max(0, mention.start - 8), mention.start))

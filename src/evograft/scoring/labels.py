@@ -38,6 +38,7 @@ def _compile_label(key: str) -> re.Pattern[str]:
     words = (
         re.escape(word) if word not in ("&", "and") else "(?:&|and)" for word in key.split(" ")
     )
+    words = (re.sub(r"(?<=\w{3})i[sz](?=ed|ation|ing)", "i[sz]", word) for word in words)
     before, after = add_boundaries(key)
     return re.compile(before + r"(?:[ _-]{0,3}|\*\* \*\*)".join(words) + after, re.IGNORECASE)
 
@@ -48,11 +49,11 @@ class LabelFinder:
     def __init__(self, labels: Iterable[str]) -> None:
         self.labels = {key: label for label in labels if (key := label_key(label))}
         # A plain search for a label's longest word spares most labels their pattern.
-        self._words = {key: max(key.split(" "), key=len) for key in self.labels}
+        self._words = {key: max(key.replace("z", "s").split(" "), key=len) for key in self.labels}
 
     def find(self, reply: Reply, also: Iterable[str] = ()) -> list[Mention]:
         """Return the mentions of the labels, and of `also`. Each one's value is a `label_key`."""
-        text, lowered = reply.text, reply.text.lower()
+        text, lowered = reply.text, reply.text.lower().replace("z", "s")
         keys = {key for key, word in self._words.items() if word in lowered}
         also = [*filter(None, map(label_key, also))]
         found = [

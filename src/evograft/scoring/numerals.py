@@ -51,8 +51,8 @@ _BETWEEN = re.compile(
 _BEFORE = re.compile(rf"(?:{_FUNCTION}|(?:\\pi|π|\b[a-z])(?: ?[+/] ?|\^\{{?|\}}\{{))+\Z")
 _AFTER = re.compile(r"(?: ?(?:\\pi|π|pi\b)|[²³⁴½¼¾]|\^\{?[a-z]|[xyn]\b| ?[+/] ?[xyn]\b)+")
 _NOT_A_QUANTITY = re.compile(
-    r"(?im)^(?!\A[2-9]|\A\d\d)[ \t#*]*+\d++[.)]\**(?= +\S)|\b(?:step|part|option) \d++\b|(?<= )\[\d\]"
-    r"|(?:(?<=[a-z]{2})(?<!pi)|(?<=\bm)|(?<=[a-z]\}))\^\{?[23]"  # the power of a unit
+    r"(?im)^(?!\A[2-9]|\A\d\d)[ \t#*]*+\d++[.)]\**(?= +\S)|\b(?:step|part|option) \d++\b"
+    r"|(?<= )\[\d\]|(?:(?<=[a-z]{2})(?<!pi)|(?<=\bm)|(?<=[a-z]\}))\^\{?[23]"  # as in cm^2
 )
 _EQUALS = re.compile(r"=|≈|\\approx|\bequals\b")
 _REMARK = re.compile(
@@ -63,7 +63,8 @@ _REMARK = re.compile(
 _REASON = re.compile(r"(?i)\b(?:because|since|given that|assuming|when|if|as there)\b")
 _CIRCUMSTANCE = re.compile(
     r"(?i)\b(?:for|in|after|over|across|out of|per|every|each|all|on|from|within|during|among|at"
-    r"|with|by|than|of the|of (?:his|her|their)|(?:to|by) \w+)(?: (?:the|all|those|these|his|her))? \W*\Z"
+    r"|with|by|than|of the|of (?:his|her|their)|(?:to|by) \w+)"
+    r"(?: (?:the|all|those|these|his|her))? \W*\Z"
 )
 _CONCLUDES = re.compile(r"\b(?:is|are|be|takes?|took|needs?|has|have) \**\Z")
 _MONEY = re.compile(r"[$€£¥₹]")
@@ -234,9 +235,13 @@ def _pick(
         return text[max(start, each.start - 200) : each.start]
 
     def is_money(each: Mention) -> bool:
-        return bool(_MONEY.search(text[each.start : each.end])) or reply.word_after(each) == "dollars"
+        return (
+            bool(_MONEY.search(text[each.start : each.end])) or reply.word_after(each) == "dollars"
+        )
 
-    wants_money = _MONEY.search(question) and not re.search(r"(?i)how (?:many|long)|percent", question)
+    wants_money = _MONEY.search(question) and not re.search(
+        r"(?i)how (?:many|long)|percent", question
+    )
     for is_lesser in (
         lambda each: not reply.is_marked(each),
         lambda each: before(each).count("(") - before(each).count("\\(") > before(each).count(")"),

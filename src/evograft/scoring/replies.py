@@ -95,7 +95,8 @@ _RETRACTION = re.compile(
 )
 _PREDICATE = _compile_cue(
     rf"\b(?:{_IS}|were|be|as|under|seems|about|regarding|concerns|(?:belongs|relates|related"
-    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving|so|therefore|thus)\b|'s\b|=|是|为|属于"
+    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving|so|therefore|thus)"
+    r"\b|'s\b|=|是|为|属于"
 )
 _NEGATED = _compile_cue(
     r"(?:\b(?:not|never|neither|nor|cannot|instead of|unlike|except|rules? out"
@@ -362,7 +363,9 @@ class Reply:
             return re.sub(r"\d", "", bullet), bool(is_alone)
 
         is_opening = not re.search(r"\w", text[: first.start]) and shape(first)[1]
-        stands_out = is_repeated or self.is_stated(first) or (is_opening and shape(first) != shape(second))
+        stands_out = (
+            is_repeated or self.is_stated(first) or (is_opening and shape(first) != shape(second))
+        )
         return (stands_out and gap.count("\n") > 1) or bool(_EXPLANATION.search(gap))
 
     def _are_joined(self, first: Mention, second: Mention) -> bool:

@@ -149,7 +149,8 @@ class TrainablePolicy:
         except CallFailed:
             return PolicySample("", ()).to_outcome()
         output = answer if isinstance(answer, str) else Output.from_trajectory(answer)
-        score = await context.score(task, output, scorer(**run.scorer) if run.scorer else None)
+        reward = scorer(**run.scorer).for_tasks(run.tasks) if run.scorer else None
+        score = await context.score(task, output, reward)
         return PolicySample("", (), score.reward).to_outcome()
 
 
