@@ -9,7 +9,7 @@ from evograft import InputError, Price, evolve, evolve_program
 from evograft.build import build
 from evograft.config import TaskRunConfig
 from tests import toy
-from tests.servers import ModelServer
+from tests.servers import ModelServer, error
 from tests.training.classroom import as_file
 
 KEY = "k-0123456789abcdef0123"
@@ -77,13 +77,23 @@ def test_the_solver_and_the_reflector_are_at_different_servers(start, cli, serve
     assert not any(KEY.encode() in f.read_bytes() for f in Path("run").rglob("*") if f.is_file())
 
 
-def test_a_resume_keeps_the_settings_until_the_model_is_replaced(cli, server, other):
+def test_a_resume_with_another_name_stays_at_the_roles_address(cli, server, other):
     by_flags(cli, as_file(toy.tasks()), other.url)
     before = len(other.requests)
     said = cli("resume", "run", "--max-calls", 80, "--reflector", "openai:next").err
-    assert "The settings of openai:big do not apply" in said
-    assert len(other.requests) == before
+    assert "keeps only the address and key of openai:big" in said
+    assert {each.body["model"] for each in other.requests[before:]} == {"next"}
+    assert '"next"' not in sent(server, "model")
     assert not any(KEY in str(each.headers) for each in server.requests)
+
+
+def test_a_wrong_name_is_corrected_as_the_error_says(cli, server):
+    data, answer = as_file(toy.tasks()), server.answer
+    server.answer = lambda _: error(404, "No such model.")
+    said = cli("evolve", data, "--model", "openai:typo", *SHORT, status=1).err
+    assert "Repeat the command with --run-dir" in said
+    server.answer = answer
+    assert json.loads(cli("evolve", data, "--model", "openai:small", *SHORT).out)["final_reward"]
 
 
 def test_a_flag_that_replaces_a_files_model_leaves_its_key_behind(cli, server, other):

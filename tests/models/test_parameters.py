@@ -249,6 +249,16 @@ def test_a_gateways_own_bill_is_used(server, reported, cost):
     assert usage.cost == pytest.approx(cost)
 
 
+def test_a_price_of_two_numbers_keeps_the_listed_discount_for_cached_tokens(server):
+    def cost(name, price):
+        answered(server, {"prompt_tokens_details": {"cached_tokens": 1_000}})
+        return openai_compatible(name, price=price).chat(HELLO).usage.cost
+
+    assert cost("gpt-6.1-terra", Price(10, 0)) <= 0.001
+    assert cost("gpt-6.1-terra", Price(10, 0, cache_read=5)) == pytest.approx(0.005)
+    assert cost("unlisted", Price(10, 0)) == pytest.approx(0.01)
+
+
 def test_the_service_tier_that_served_a_reply_prices_it(server):
     usual = openai_compatible("gpt-6.1-terra")
     fast = openai_compatible("gpt-6.1-terra", extra_body={"service_tier": "priority"})

@@ -285,6 +285,7 @@ class TaskInputs:
         config = self.config
         # A script ignores examples, and an answer alone does not show an agent what to do.
         usual = not (config.run_cmd or config.env or config.mcp)
+        usual = usual and not (config.score_cmd and isinstance(self.model, CodingAgent))
         examples = usual if config.examples is None else config.examples
         goal = config.goal or None
         return self.reflector and reflector(self.reflector, goal=goal, examples=examples)

@@ -79,7 +79,10 @@ def execute_config(
         raise click.exceptions.Exit(130) from None
     except EvograftError as error:
         if hasattr(error, "__notes__"):  # it came once the run had begun
-            error.__notes__ = [saved]
+            from evograft.models.hosted import CHECK_THE_NAME
+
+            again = f"The work so far is saved. Repeat the command with --run-dir {run.run_dir}"
+            error.__notes__ = [again if CHECK_THE_NAME in str(error) else saved]
         raise
     if not (quiet or display.began):
         say("This run had finished, and none of its limits was raised. Its result stands.")

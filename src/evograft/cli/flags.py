@@ -28,6 +28,8 @@ ROLE_FLAGS = {"api_base", "price", "reply_tokens", *FALLBACKS, *(f"{r}_setting" 
 _TYPES: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
+_OF_A_SERVER = ("base_url", "api_key_env", "headers", "region", "project")
+
 
 def flag(name: str, metavar: str, help: str, **more: Any) -> Callable[[Command], Command]:
     """Declare a flag that is no option of a run. A short form may follow, as in "output -o"."""
@@ -148,7 +150,8 @@ def override_flags(earlier: Mapping[str, Any], typed: Mapping[str, Any]) -> dict
     """Lay the flags that were typed over those of a file or a saved run.
 
     A role's settings are replaced one by one, so that a new temperature does not lose its address.
-    A model that is replaced loses them all: they may hold another's address, key and price.
+    A model that is replaced loses them, since they may hold another's price. One of the same
+    provider keeps the address and its key, or a corrected name would send the tasks elsewhere.
     """
     kept, merged = dict(earlier), {}
     for role in FALLBACKS:
@@ -159,15 +162,24 @@ def override_flags(earlier: Mapping[str, Any], typed: Mapping[str, Any]) -> dict
             )
             stale = [name, *(("price", "reply_tokens") if role == "model" else ())]
             stale += ["api_base"] * is_gone * (get_provider(old) == find_api_base_provider(earlier))
-            if [each for each in stale if kept.pop(each, None)]:
+            dropped = {each: kept.pop(each) for each in stale if kept.get(each)}
+            server = [each for each in dropped.get(name, ()) if _setting_name(each) in _OF_A_SERVER]
+            if server and get_provider(old) == get_provider(typed[role]):
+                kept[name] = server
+                say(f"The {role} {typed[role]} keeps only the address and key of {old}.")
+            elif dropped:
                 say(f"The settings of {old} do not apply to the {role} {typed[role]}.")
         if name in typed:
             given = *(kept.get(name) or ()), *typed[name]
-            latest = {each.partition("=")[0].strip().replace("-", "_"): each for each in given}
+            latest = {_setting_name(each): each for each in given}
             merged[name] = [
                 each for each in latest.values() if each.partition("=")[1:] != ("=", "")
             ]
     return {**kept, **typed, **merged}
+
+
+def _setting_name(assignment: str) -> str:
+    return assignment.partition("=")[0].strip().replace("-", "_")
 
 
 def override_file(flags: Mapping[str, Any]) -> dict[str, Any]:

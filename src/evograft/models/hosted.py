@@ -47,6 +47,7 @@ from evograft.models.prices import (
     bound_usage,
     check_price,
     price_tokens,
+    with_cache_rates,
 )
 from evograft.models.providers.wire_format import limit_cache_marks
 
@@ -91,6 +92,8 @@ _STATUS_BY_TYPE = {
     "validationException": 400,
     "throttlingException": 429,
 }
+
+CHECK_THE_NAME = "Check the model's name and the base URL."
 
 
 class HostedModel(Model):
@@ -143,7 +146,7 @@ class HostedModel(Model):
     ) -> ReplyUsage:
         """Price a reply's tokens. `input_tokens` includes the cached ones."""
         tokens = TokenCounts(input_tokens, output_tokens, cache_read, cache_write)
-        return price_tokens(tokens, self._price)
+        return price_tokens(tokens, self._select_price({}))
 
     def send(self, request: Request) -> Reply:
         if request.tools and not self.calls_tools:
@@ -178,7 +181,8 @@ class HostedModel(Model):
     def _select_price(self, answer: Mapping[str, Any]) -> Price | ListPrice | None:
         """Return the price at the tier and the speed that an answer names, or else the request."""
         if not isinstance(self._price, ListPrice):
-            return self._price
+            own = self._price
+            return with_cache_rates(own, ListPrice(self.name)) if own and own.input else own
         named = {key: answer.get(key) or self._extra_body.get(key) for key in _PRICE_VARIANTS}
         return replace(self._price, context=tuple((k, str(v)) for k, v in named.items() if v))
 
@@ -368,5 +372,5 @@ class ErrorResponse:
         if self.status == 403:
             return f"Access was refused: check that {key_name} may use this model."
         if self.status in (404, 405, 410) or _NO_MODEL.search(wording):
-            return "Check the model's name and the base URL."
+            return CHECK_THE_NAME
         return None

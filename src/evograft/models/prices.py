@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from evograft.core.chat import ReplyUsage
@@ -33,8 +34,8 @@ class TokenCounts:
 class Price:
     """A model's price in US dollars per million tokens.
 
-    Tokens that are read from a provider's cache, or written to it, cost `input` unless
-    `cache_read` or `cache_write` is given.
+    Unless `cache_read` or `cache_write` is given, cached tokens cost the same share of `input` as
+    in the model's list price or, if it has none, all of `input`.
 
     Example:
         model = openai_compatible("deepseek-v4-flash", price=Price(input=0.3, output=1.2))
@@ -99,6 +100,20 @@ class ListPrice:
         with suppress(LookupError):
             return prices.find_provider_model(self.model, provider, None, None)
         return None
+
+
+@lru_cache(maxsize=256)
+def with_cache_rates(price: Price, listed: ListPrice) -> Price:
+    """Fill in a price's missing cache rates, in the proportion to input that the list gives."""
+    tokens = 1_000  # few enough for the lowest tier
+    if not (plain := listed.cost(TokenCounts(tokens, 0))):
+        return price
+    rates = {
+        name: price.input * (listed.cost(TokenCounts(tokens, 0, **{name: tokens})) or plain) / plain
+        for name in ("cache_read", "cache_write")
+        if getattr(price, name) is None
+    }
+    return replace(price, **rates)
 
 
 def check_price(price: Price | None) -> Price | None:

@@ -34,7 +34,14 @@ from evograft.models.base import (
     clean_reply,
     reply_size_error,
 )
-from evograft.models.prices import ListPrice, Price, TokenCounts, check_price, price_tokens
+from evograft.models.prices import (
+    ListPrice,
+    Price,
+    TokenCounts,
+    check_price,
+    price_tokens,
+    with_cache_rates,
+)
 from evograft.models.providers.coding_agents.home import AgentHome, CodingAgentLogin
 from evograft.sandbox.access import plan_access
 from evograft.sandbox.levels import Level, confine, script_command
@@ -120,7 +127,7 @@ class AgentTranscript(ABC):
     def usage(self) -> ReplyUsage:
         """Return the total of the requests so far, each at its own model's price."""
         each = [
-            astuple(price_tokens(tokens, self._price or ListPrice(model)))
+            astuple(price_tokens(tokens, _choose_price(self._price, model)))
             for model, tokens in self.requests.values()
         ]
         totals: Any = (
@@ -245,7 +252,7 @@ class CodingAgent(Model):
         return ReplyUsage()
 
     def _find_price(self) -> Price | ListPrice:
-        return self._own_price or ListPrice(self._resolve_model())
+        return _choose_price(self._own_price, self._resolve_model())
 
     def _is_offline(self, level: Level) -> bool:
         """Return whether the agent's commands lose the network. Seatbelt cannot be nested."""
@@ -416,3 +423,7 @@ def _list_program_paths(program: Path) -> Iterator[Path]:
     for folder in (*map(Path, os.get_exec_path()), real.parent):
         if folder.is_absolute() and folder.name in ("bin", "sbin") and not is_too_broad(folder):
             yield from (folder, folder.with_name("libexec"), folder.parent / "lib/node_modules")
+
+
+def _choose_price(own: Price | None, model: str) -> Price | ListPrice:
+    return with_cache_rates(own, ListPrice(model)) if own else ListPrice(model)
