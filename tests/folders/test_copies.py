@@ -2,12 +2,15 @@
 
 import gzip
 import json
+import lzma
 import sqlite3
 import zipfile
 from contextlib import closing
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from evograft import Task
 from evograft.dataloader.task_files import find_data_copies
@@ -38,6 +41,13 @@ def test_copies_are_found_by_name_and_by_content():
         database.execute("create table rows (prompt, gold)")
         database.executemany("insert into rows values (?, ?)", rows)
     assert found() == {*named, "old/dump.json", "wide.txt", "dump.gz", "export.xlsx", "app.db"}
+
+
+def test_copies_are_found_in_parquet_and_compressed_files():
+    rows = [{"q": task.prompt, "a": task.gold} for task in TASKS]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "export.parquet", compression="zstd")
+    Path("dump.json.xz").write_bytes(lzma.compress(json.dumps(rows).encode()))
+    assert found() == {"export.parquet", "dump.json.xz"}
 
 
 def test_short_prompts_count_only_beside_their_gold():

@@ -45,8 +45,10 @@ def changed(value, rows=20, column=0):
         (pd.concat([LONG, LONG[:1]]).to_csv(index=False), "1 repeated row"),
         (LONG.to_csv(index=False).replace("03,BOLT", "03,bolt."), "one asset: bolt. = BOLT"),
         (TABLE.assign(Remarks="checked").to_csv(), "Not used: Remarks"),
+        (TABLE.to_csv() + "Total,1,2,3\n", "Dropped the last row"),
+        (TABLE.to_csv().replace("\n", "\n,USD,USD,EUR\n", 1), "Dropped the first row"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_file_as_people_save_it_is_the_clean_one(text, said):
     found = read(text)
@@ -121,7 +123,7 @@ def test_a_hole_is_filled_from_the_past_and_not_for_long():
         (changed(0), "ACME on 2019-01-29 has the price 0"),
         (changed(-1.5), "has the price -1.5"),
         (changed("halted"), "'halted' in the column 'ACME' on 2019-01-29 is not a price"),
-        (TABLE.to_csv() + "Total,1,2,3\n", "'Total' in the column 'Date' is not a date"),
+        (TABLE.to_csv() + "Later,1,2,3\n", "'Later' in the column 'Date' is not a date"),
         (TABLE.to_csv(index=False), "is not a date"),
         (TABLE.map("{:,.0f}".format).to_csv(), "marks decimals or thousands"),
         (TABLE[:100].to_csv(), "100 dates, .* need 120"),

@@ -28,6 +28,8 @@ from evograft.dataloader.limits import (
 
 _OBJECT = re.compile(r'\{\s*+["}]')  # inside a string, the quote would be escaped
 _GAP = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
+# A string, which is kept, or else a comment or a trailing comma.
+_TYPED_EXTRAS = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//.*|,(?=\s*+[]}])')
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _ROW_FORMAT = 'Write each row as an object, such as {"question": "...", "answer": "..."}.'
 _TOO_DEEP = f"is past the limit of {MAX_DEPTH} levels of nesting. Flatten it."
@@ -39,7 +41,12 @@ def parse_json(text: str, *, lines: bool) -> Any:
     `lines` decides only whether a single object is a row or a wrapper around the rows.
     """
     _check_json_size(text)
-    if len(values := list(_parse_json_values(text))) != 1:
+    try:
+        values = list(_parse_json_values(text))
+    except InputError:  # spaces replace what people add, so that an error keeps its position
+        lenient = _TYPED_EXTRAS.sub(lambda found: found[1] or " " * len(found[0]), text)
+        values = list(_parse_json_values(lenient))
+    if len(values) != 1:
         return values
     [value] = values
     is_row = lines and isinstance(value, dict) and not all(map(_holds_rows, value.values()))
@@ -93,8 +100,8 @@ def _describe_syntax_error(error: json.JSONDecodeError, start: int) -> str:
     near = one_line(error.doc[max(start, error.pos - 30) : error.pos + 30])
     return (
         f"Line {error.lineno}, column {error.colno} is not valid JSON, near {near!r}: "
-        f"{error.msg.removesuffix(' at')}. Look there and just before for a missing bracket or "
-        "double quote, a trailing comma, a comment or a code fence."
+        f"{error.msg.removesuffix(' at')}. Look there and just before for a missing bracket, "
+        "comma or double quote."
     )
 
 

@@ -7,6 +7,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -203,13 +204,21 @@ class _TableReader:
             raise InputError("Only a workbook has sheets. Leave the sheet name out.")
         if extension in _ARROW:
             return read_arrow(data, file.parent)
-        text = decode_text(data, self._encodings)
+        text = _remove_fence(decode_text(data, self._encodings))
         if extension in _DELIMITED:
             rows, self.table.separator = read_delimited(text, _DELIMITED[extension])
             return rows
         return (
             parse_yaml(text) if extension in _YAML else parse_json(text, lines=extension != ".json")
         )
+
+
+def _remove_fence(text: str) -> str:
+    """Remove the code fence around a file that was pasted from a chat. Lines keep their numbers."""
+    opening = re.match(r"\s*```[\w-]* *(?=\n)", text)
+    if opening and (rest := text[opening.end() :].rstrip()).endswith("\n```"):
+        return "\n" * opening[0].count("\n") + rest.removesuffix("```")
+    return text
 
 
 def _unpack(data: bytes, compression: str, extension: str) -> tuple[bytes, str]:

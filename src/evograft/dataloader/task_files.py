@@ -17,12 +17,14 @@ from itertools import chain, filterfalse, islice
 from pathlib import Path, PurePosixPath
 
 from evograft.core.artifact import digest
+from evograft.core.encoding import decode_text
 from evograft.core.errors import InputError
 from evograft.core.paths import FileDependency
 from evograft.core.prompts import distinctive_text
 from evograft.core.secrets import is_secret_file
 from evograft.core.task import Task, column_value
 from evograft.core.text import one_line
+from evograft.dataloader.files import read_rows
 from evograft.dataloader.source import MAX_SOURCE_BYTES, walk_all_files
 
 FILES_COLUMN = "files"
@@ -31,6 +33,7 @@ MAX_ATTACHMENTS = 1_000
 MAX_LISTED_FILES, MAX_READ_FILES = 50_000, 2_000  # files that are checked by name, and by content
 MAX_READ_BYTES, SCANNED_BYTES = 2**25, 2**21  # in total, and per file
 MAX_SEARCHED_TASKS = 1_000  # tasks, spread evenly over the data
+MAX_SCANNED_ROWS = 50_000  # of a file whose bytes do not show its text
 MIN_MATCHES = 5  # a file with this many of the tasks is a copy
 MIN_DISTINCT_CHARS = 16  # characters: a shorter prompt may be in any text or word list
 MAX_GOLD_DISTANCE = 60  # characters between a short prompt and its gold
@@ -39,6 +42,7 @@ _TABLE = re.compile(
     r"\.([ct]sv|jsonl?|ndjson|xls[xmb]?|ods|numbers|parquet|feather|arrow|pkl|pickle"
     r"|zip|7z|tar|t?gz|bz2|xz|zst|bak|old|orig)(?![a-z])"
 )
+_ENCODED = (".parquet", ".pq", ".arrow", ".feather", ".bz2", ".xz", ".zst", ".xls", ".xlsb")
 _LIBRARIES = {"site-packages", "dist-packages"}
 _WORD = re.compile(r"[^\W_]+")
 _ESCAPE = re.compile(r"\\(?:u([\da-fA-F]{4})|[nrt])")
@@ -201,6 +205,10 @@ def _normalise_words(text: str) -> str:
 
 
 def _read_start(file: Path) -> str:
+    with suppress(InputError, OSError):
+        if file.suffix.lower() in _ENCODED and file.stat().st_size <= MAX_READ_BYTES:
+            rows = read_rows(file)[:MAX_SCANNED_ROWS]
+            return " ".join(str(cell) for row in rows for cell in row.values())[:SCANNED_BYTES]
     data = b""
     # If unpacking fails, the bytes that were read so far are searched.
     with suppress(OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error):
@@ -211,9 +219,9 @@ def _read_start(file: Path) -> str:
                 data = unpacked.read(SCANNED_BYTES)
         elif data.startswith(b"PK\3\4"):
             return " ".join(_read_archive(file))
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return data.decode("utf-16", "replace")
-    return data.decode(errors="replace")
+    with suppress(InputError):
+        return decode_text(data)
+    return data.decode(errors="replace")  # a binary file, such as a database, may hold text
 
 
 def _read_archive(file: Path) -> Iterator[str]:

@@ -57,6 +57,7 @@ _CLOSES = (
     _LOCAL_CLOSES,
     r"price|last|last price|px last|nav|value|kurs|preis|cours|prix|precio|prezzo|preco|цена",
 )
+_TOTAL = r"(?i)(grand )?(totals?|sum|summe|average|mean):?"
 _NO_ASSET = r"(.* )?(volume|vol|volumen|umsatz|stuecke|stucke|объем|成交量|出来高)( .*)?"
 MAX_BAR_COLUMNS, BAR_ROWS = (
     15,
@@ -125,6 +126,7 @@ def _extract_quotes(table: pd.DataFrame, date_format: str | None, notes: list[st
     date = next(iter(_matching_columns(columns, _DATE)), columns[0])
     # yfinance writes these under the header.
     table = table[~table[date].astype(str).isin(["Ticker", "Date"])]
+    table = _drop_units_and_total(table, date, notes)
     others = [name for name in columns if name != date]
     closes = next(filter(None, (_matching_columns(others, kind) for kind in _CLOSES)), [])
     tickers = _matching_columns(others, _ASSET)[:1]
@@ -151,6 +153,17 @@ def _extract_quotes(table: pd.DataFrame, date_format: str | None, notes: list[st
         pairs = (names + " = " + usual)[renamed].unique()
         notes.append(f"Taken as one asset: {_list_names(pairs)}.")
     return quotes.set_index(pd.Index(usual), append=True)
+
+
+def _drop_units_and_total(table: pd.DataFrame, date: str, notes: list[str]) -> pd.DataFrame:
+    """Drop a first row with no digit in it, such as one of currencies, and a last row of totals."""
+    if len(table) > 2 and not re.search(r"\d", "".join(map(str, table.iloc[0]))):
+        notes.append("Dropped the first row, which has no date and no price.")
+        table = table[1:]
+    if len(table) > 2 and re.fullmatch(_TOTAL, str(table[date].iloc[-1])):
+        notes.append("Dropped the last row, which holds totals.")
+        table = table[:-1]
+    return table
 
 
 def _matching_columns(columns: Iterable[str], pattern: str) -> list[str]:
