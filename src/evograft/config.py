@@ -356,6 +356,13 @@ class TaskRunConfig(RunConfig):
     # Tasks
     prompt: str | None = option(None, "COL", "The column of inputs.")
     gold: str | None = option(None, "COL", "The column of right answers.")
+    send: Sequence[str] = option(
+        (), "COL", "Send this column too, beside those that the plan lists.", repeatable=True
+    )
+    withhold: Sequence[str] = option((), "COL", "Do not send this column.", repeatable=True)
+    gold_is: str | None = option(
+        None, "KIND", "How a gold names its option: label, text, index0 or index1. Inferred."
+    )
     group: str | None = option(
         None, "COL", "Rows that share its value stay on one side. Inferred, unless none."
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,10 @@ from evograft.core.settings import parse_settings
 from evograft.core.task import Task
 from evograft.core.templates import SYNTAXES
 from evograft.dataloader import read_text
+from evograft.dataloader.cells import get_cell, is_chat
+from evograft.dataloader.columns import ColumnFinder
 from evograft.dataloader.source import EditableFiles, SourceSnapshot, read_source
+from evograft.dataloader.task_format import TaskFormat, find_source
 from evograft.engine.result import AGENT_FILE, Result, read_run
 from evograft.engine.resume import read_identity
 from evograft.methods.registry import get_method
@@ -52,6 +56,9 @@ def load_agent(
     of the prompt's other slots by name, as in `agent(text, today="2026-01-31")`, and raises
     `InputError` if one is missing. A text file does not say how it was sent, so give it the
     `prompt_role` and `template` that the run was given, if any.
+
+    It also takes the columns that the run sent with each input, as in `agent(text, context=...)`,
+    and a list of messages as the input.
     """
     if not callable(model):
         raise InputError(
@@ -87,8 +94,8 @@ def load_agent(
     role = prompt_role or default_prompt_role(getattr(model, "model", model))
     layout = measured or assumed_layout(prompts, role, template)
 
-    def agent(task: str | Task, /, **fields: Any) -> str:
-        task = with_fields(as_task(task), layout, fields)
+    def agent(task: str | Task | list[Any], /, **fields: Any) -> str:
+        task = with_fields(_as_measured(task, fields, layout, bool(measured)), layout, fields)
         form = PromptFormat.read("\n\n".join(prompts), task, layout.role, layout.syntax)
         try:
             return answer(form.attach(task))
@@ -99,6 +106,27 @@ def load_agent(
             ) from None
 
     return agent
+
+
+def _as_measured(task: Any, fields: Mapping[str, Any], layout: PromptLayout, known: bool) -> Task:
+    """Join an input with its context, options and attachments, as the run's rows were joined."""
+    form = TaskFormat.from_record(layout.task_format) if layout.task_format else None
+    if isinstance(task, Task):
+        if not known or not (source := find_source(task)) or source.format == form:
+            return task
+        cell = get_cell(source.row, source.format.prompt)
+        form = form or TaskFormat(source.format.prompt)
+        made = form.make_input(cell, {**source.row, **fields}, source.folder)
+        return source.keep_own_attachments(task, made)
+    if isinstance(task, list) and is_chat(task):
+        form = replace(form or TaskFormat("input"), is_chat=True)
+    elif not (form and form.prompt in form.images):
+        as_task(task)
+    if not known and (row := {k: v for k, v in fields.items() if k not in layout.fields}):
+        # A file does not name its run's columns, so they are inferred as they were in the run.
+        name = "prompt" if "input" in row else "input"
+        form = ColumnFinder([row | {name: task}]).infer_format(name, None)
+    return form.make_input(task, fields, Path()) if form else as_task(task)
 
 
 def _measured_text(found: str | Mapping[str, str], layout: PromptLayout) -> str:

@@ -25,7 +25,7 @@ def test_columns_are_inferred(columns, expected):
     assert infer_columns(rows_with(columns)) == expected
 
 
-@pytest.mark.parametrize("columns", ["foo,bar", "instruction,input,output", "text,label,intent"])
+@pytest.mark.parametrize("columns", ["foo,bar", "text,message,output", "text,label,intent"])
 def test_doubt_is_refused_with_the_columns_and_the_flags(columns):
     with pytest.raises(InputError, match=rf"'{columns.split(',')[-1]}'.*--prompt and --gold"):
         infer_columns(rows_with(columns))

@@ -305,7 +305,8 @@ def test_a_task_is_identified_by_all_of_its_input(start):
 
 def test_a_column_that_the_model_is_not_sent_is_no_input(cli, server):
     line = "evolve", write(questions_over_documents()), "--model", "openai:toy", "--dry-run"
-    assert "unless the start holds {document}" in cli(*line, status=2).err
+    assert "add --send document" in cli(*line, "--withhold", "document", status=2).err
+    assert "in 15 independent groups" in cli(*line).out
     assert "in 15 independent groups" in cli(*line, "--start", "Use {document}").out
 
 

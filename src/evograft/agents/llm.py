@@ -69,13 +69,19 @@ class LLMAgent:
     def run(self, rendered: str | Mapping[str, str], task: Task) -> str:
         """Return the model's answer to `task`, given `rendered` as its instructions."""
         if not (isinstance(self.model, CodingAgent) and self.works_in_a_folder(rendered)):
-            return self.model.answer(self.messages(rendered, task)).strip()
+            return self.model.answer(self.request_messages(rendered, task)).strip()
         tree, chat = self._lay_out(rendered, task)
         stage = partial(tree.make_workspace, task=task, agent=self.model.program)
         reply = self.model.in_workspace(stage).chat(chat)
         state = reply.provider_state or {}
         files = OutputFiles.from_record(state.get("files", {}))
         return Output(reply.text.strip(), trace=state.get("trace"), files=files)
+
+    def request_messages(self, rendered: str | Mapping[str, str], task: Task) -> list[Message]:
+        """Return the chat that `run` sends for a task."""
+        if self.works_in_a_folder(rendered):
+            return self._lay_out(rendered, task)[1]
+        return self.messages(rendered, task)
 
     def works_in_a_folder(self, rendered: object) -> bool:
         """Return whether the model is a coding agent that is given its tools and a copy."""

@@ -14,6 +14,7 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.agents.context import ContextWindow
 from evograft.agents.tool_agent import CODE_SECONDS, MAX_STEPS, ToolAgent
+from evograft.build import rows
 from evograft.build.common import (
     SANDBOX_OPTIONS,
     Notify,
@@ -22,16 +23,16 @@ from evograft.build.common import (
 from evograft.build.prompt_format import read_start_text
 from evograft.build.roles import USES_DEFAULT_MODEL, make_role
 from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
-from evograft.core.artifact import digest
+from evograft.core.artifact import INSTRUCTIONS_FILE, Artifact, digest
 from evograft.core.errors import InputError
 from evograft.core.paths import matches_patterns, user_path
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
-from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
-from evograft.dataloader.roles import NO_COLUMN
+from evograft.dataloader import read_text
 from evograft.dataloader.source import is_too_broad
 from evograft.dataloader.task_files import find_attachments, find_data_copies
+from evograft.dataloader.task_format import TaskFormat
 from evograft.engine.result import read_run
 from evograft.engine.resume import read_identity
 from evograft.environments import parse_file_spec
@@ -48,7 +49,7 @@ from evograft.strategies.tree import INSTRUCTION_FILES
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
 SENTENCE_TOKENS = 32  # the same, where a sentence that gives the label is right too
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
-_COLUMN_OPTIONS = ("prompt", "gold", "group", "sheet")
+_COLUMN_OPTIONS = ("prompt", "gold", "group", "sheet", *rows.FORMAT_OPTIONS)
 _TOOL_OPTIONS = ("max_steps", "tool_calls", "context", "window")
 
 
@@ -86,15 +87,20 @@ class TaskInputs:
         self._refuse_unused_options()
         if self._makes_agent or config.start is not None:
             self._read_start()
+        self._format: TaskFormat | None = None  # of the data file
         self._read_tasks()
-        if not config.env:
-            self._infer_scorer()
+        has_start = config.start is not None or config.strategy is not None
+        if self._makes_agent and not (has_start or rows.keeps_plain_tasks(config)):
+            self._start_from_system_message()
         self.models = self._make_models()
         self.model: Any = self.models.get("model")
         self.reflector: Any = self.models.get("reflector")
         self.propose = config.propose or self._make_proposer()
         tool_agent = self._make_tool_agent() if self._makes_agent else None
         self.strategy = self._make_strategy(tool_agent)
+        self._fit_tasks(tool_agent)
+        if not config.env:
+            self._infer_scorer()
         self.agent = config.agent
         if config.run_cmd:
             self.agent = self._make_command_solver(config.run_cmd)
@@ -243,17 +249,52 @@ class TaskInputs:
             self.held_out = _check_tasks("held_out", config.held_out, True)
 
     def _read_file(self, path: Path) -> list[Task]:
-        config, is_data = self.config, path == self._data
-        rows = read_rows(path, sheet=config.sheet if is_data else None)
-        try:
-            prompt, gold = infer_columns(rows, config.prompt, config.gold)
-            group = config.group if is_data or config.group in (*rows[0], NO_COLUMN) else None
-            tasks = tasks_from(rows, prompt=prompt, gold=gold, group=group)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        is_data = path == self._data
+        tasks, form = rows.read_tasks(path, self.config, is_data, self._format)
         if is_data or not self._data:
-            self.config = config.with_inferred(prompt=prompt, gold=gold)
+            self.config = self.config.with_inferred(prompt=form.prompt, gold=form.gold)
+        if is_data:
+            self._format = form
         return tasks
+
+    def _start_from_system_message(self) -> None:
+        """Start from the system message that every row has, since that is the prompt in use."""
+        if system := rows.find_shared_system(self.all_tasks):
+            template = self.config.template or "plain"  # its slots were filled in long ago
+            self.config = self.config.with_inferred(start=system, template=template)
+            self.plan.append("The start is the system message that every row has.")
+
+    def _fit_tasks(self, tool_agent: ToolAgent | None) -> None:
+        """Leave out of the tasks what the start supplies, and note which columns are sent."""
+        config, texts = self.config, read_start(self.strategy)
+        is_folder = isinstance(self.strategy, FileTree)
+        start = slots = "\n\n".join(texts.values())
+        if is_folder and (tool_agent or isinstance(config.agent, ToolAgent)):
+            slots = texts.get(INSTRUCTIONS_FILE, "")
+        elif is_folder:
+            model = self.model or getattr(config.agent, "model", None)
+            slots = "" if model is None or isinstance(model, CodingAgent) else start
+        if config.run_cmd or (self._makes_agent and self._choose_work_as() in INSTRUCTION_FILES):
+            slots = ""  # nothing fills them
+        system = rows.find_shared_system(self.all_tasks)
+        drops_system = bool(system and system.strip() in start)
+        fit = rows.StartFitter(slots, drops_system=drops_system, is_folder=is_folder)
+        if rows.keeps_plain_tasks(config):
+            after = len(self.tasks) + 1
+            self.tasks = rows.as_first_sent(self.tasks, 1, config.folder)
+            self.held_out = self.held_out and rows.as_first_sent(
+                self.held_out, after, config.folder
+            )
+        else:
+            self.tasks = rows.reformat(self.tasks, fit)
+            self.held_out = self.held_out and rows.reformat(self.held_out, fit)
+        self.columns = rows.describe_columns(self.tasks or self.all_tasks, slots, is_folder)
+        self.plan += rows.format_columns(self.columns)
+        if rows.find_shared_system(self.all_tasks):
+            self.plan.append(
+                "Every row's own system message is sent after the start. To have the start take "
+                "its place, add --withhold system."
+            )
 
     def _infer_scorer(self) -> None:
         """A method that needs no gold goes by whichever tasks have some, or else has no scorer."""
@@ -463,6 +504,20 @@ class TaskInputs:
                 f"Hidden from {flag} as copies of the data (--allow-read FILE opens one): {names}."
             )
         return copies
+
+
+def read_start(strategy: Strategy) -> Artifact:
+    if isinstance(strategy, type) or not isinstance(strategy, Strategy):
+        raise InputError(
+            'strategy must be an object such as SingleSlot("..."), with initial, render and '
+            f"to_diff, not {strategy!r:.60}."
+        )
+    texts = strategy.initial()
+    if not isinstance(texts, Mapping) or not all(
+        isinstance(part, str) for pair in texts.items() for part in pair
+    ):
+        raise InputError(f"A strategy's initial() must map names to texts, not be {texts!r:.60}.")
+    return Artifact(texts)
 
 
 def _as_path(given: Any) -> Path | None:

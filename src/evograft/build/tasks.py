@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,11 +18,14 @@ from evograft.agents.llm import check_attachments, check_cost_cap, measured_layo
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
 from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
-from evograft.build.inputs import TaskInputs
+from evograft.build.inputs import TaskInputs, read_start
+from evograft.build.preview import format_preview, preview_task
 from evograft.build.prompt_format import check_slots, choose_format, format_identity
+from evograft.build.rows import SENT_COLUMNS, find_format, keeps_plain_tasks
 from evograft.config import DEFAULT_CALLS, TaskRunConfig, check_function
 from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
 from evograft.core.errors import InputError, check_number, missing_extra, unknown_name
+from evograft.core.prompts import PromptFormat, PromptLayout
 from evograft.core.protocols import Executor, Operator, Solver, SolverContext, Strategy
 from evograft.core.settings import parse_settings
 from evograft.core.steps import MEASURE, RunLimits
@@ -64,7 +67,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     limits, executor = _make_limits(config), make_executor(config)
     check_tasks(tasks)
     strategy: Any = config.strategy
-    start = _read_start(strategy)
+    start = read_start(strategy)
     split = _split(config, inputs, method, start)
     agent_identity = _check_scoring(config, method, tasks, split)
     check_attachments(config.agent, tasks, _render(strategy, start))
@@ -91,6 +94,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     left_out = tree.notes if tree else []  # checking the tasks' files has added to them
     plan = [describe_plan(split, limits, costs), *_describe_agent(problem, solver), *left_out]
     is_bare = make_bare_check(config.reward, tasks)
+    shown = [preview_task(problem, config.agent, t, config.reward) for t in split.unsealed[:1]]
     inputs.announce(has_reward=config.reward is not None)
     if load_models:
         inputs.load_models(split.unsealed, settings)
@@ -108,16 +112,24 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
         identity=identity,
         models=_known_models(config),
         run_dir=config.folder,
-        plan="\n".join([*plan, *inputs.plan]),
+        plan="\n".join([*plan, *inputs.plan, *map(format_preview, shown)]),
         on_event=config.on_event,
         command=config.command,
         circumstances={**(tree.uneditable if tree else {}), **inputs.watched},
         caveats=[*_caveats(config, parts, solver, split), *left_out],
         cost_model=costs,
-        layout=partial(measured_layout, config.agent, solver, tasks, problem.prompt_format),
+        layout=partial(_layout, config.agent, solver, tasks, problem.prompt_format),
+        preview={"task": shown[0] if shown else None, "columns": inputs.columns},
         settings=settings,
         agent=inputs.agent,
     )
+
+
+def _layout(
+    agent: Any, solver: Any, tasks: Sequence[Task], sent_as: PromptFormat, rendered: Any
+) -> PromptLayout | None:
+    layout, form = measured_layout(agent, solver, tasks, sent_as, rendered), find_format(tasks)
+    return replace(layout, task_format=asdict(form)) if layout and form else layout
 
 
 def _with_functions(inputs: TaskInputs, method: Method) -> TaskRunConfig:
@@ -204,20 +216,6 @@ def _make_limits(config: TaskRunConfig) -> RunLimits:
     is_local = isinstance(getattr(config.agent, "model", None), LocalModel)
     workers = config.n_workers or (LOCAL_WORKERS if is_local else WORKERS)
     return make_limits(config, workers, config.max_concurrency or workers)
-
-
-def _read_start(strategy: Strategy) -> Artifact:
-    if isinstance(strategy, type) or not isinstance(strategy, Strategy):
-        raise InputError(
-            'strategy must be an object such as SingleSlot("..."), with initial, render and '
-            f"to_diff, not {strategy!r:.60}."
-        )
-    texts = strategy.initial()
-    if not isinstance(texts, Mapping) or not all(
-        isinstance(part, str) for pair in texts.items() for part in pair
-    ):
-        raise InputError(f"A strategy's initial() must map names to texts, not be {texts!r:.60}.")
-    return Artifact(texts)
 
 
 def _render(strategy: Strategy, artifact: Artifact) -> Any:
@@ -445,6 +443,9 @@ def _identity(
         "held-out share": config.held_out_frac if given is None else f"{len(given)} tasks given",
         BALANCED_LABELS: bool(split.labels) or None,
     }
+    if not keeps_plain_tasks(config):
+        form = find_format(inputs.all_tasks)
+        identity[SENT_COLUMNS] = form and form.sent
     if isinstance(strategy, FileTree):
         identity |= {START_IS_FOLDER: True, "tasks' files": strategy.check_tasks(inputs.all_tasks)}
     return identity

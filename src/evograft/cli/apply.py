@@ -82,15 +82,29 @@ def apply(
     root = target if run.is_folder and whole is None else target.parent
     sides = plan.before, plan.after
     patch = format_diff(*({str(f.relative_to(root)): t or "" for f, t in s.items()} for s in sides))
+    template = _input_template(run)
     if as_json:
-        put_json({"path": str(target), "diff": patch, "written": bool(plan.after) and not dry_run})
+        facts = {"path": str(target), "diff": patch, "written": bool(plan.after) and not dry_run}
+        put_json(facts | ({"input": template} if template else {}))
     elif not plan.after:
         kept = ", with your own changes, which stay" * plan.differs
         put(f"{target} already holds the result{kept}.")
     else:
         put_diff(patch)
         put(f"{'Would write' if dry_run else 'Wrote'} {target}.")
+    if template and not as_json:
+        put(f"It was measured with each input written like this:\n\n{template}")
     return None
+
+
+def _input_template(run: SavedRun) -> str | None:
+    """Return how an input was joined from several columns, which the user's app has to repeat."""
+    from evograft.dataloader.task_format import TaskFormat
+
+    if not (run.result and run.result.layout and run.result.layout.task_format):
+        return None
+    form = TaskFormat.from_record(run.result.layout.task_format)
+    return form.template() if form.is_joined else None
 
 
 def _whole_text(run: SavedRun, to: Path | None, as_text: bool) -> str | None:

@@ -64,7 +64,14 @@ def preview_tasks(run: Run, as_json: bool) -> None:
     planned = run.split, run.limits, run.cost_model
     plan = run.plan.replace(describe_plan(*planned), describe_plan(*planned, allowed("expected")))
     estimate = _tabulate(lambda counts, prices: _items(allowed(counts), *spends(prices)))
-    _show(run, plan, estimate, truncate(prompt, SHOWN_CHARS), ASSUMED, {} if as_json else None)
+    _show(
+        run,
+        plan,
+        estimate,
+        truncate(prompt, SHOWN_CHARS),
+        ASSUMED,
+        run.preview if as_json else None,
+    )
 
 
 def _hold(model: Model, prompt: str) -> Spend:

@@ -187,7 +187,7 @@ def _infer_columns_and_scorer(project: InitOptions) -> InitOptions:
     rows = read_rows(str(project.data), sheet=project.sheet)
     try:
         prompt, gold = infer_columns(rows, project.prompt, project.gold)
-        tasks = tasks_from(rows, prompt=prompt, gold=gold)
+        tasks = tasks_from(rows, prompt=prompt, gold=gold, folder=Path(str(project.data)).parent)
         if project.score not in (None, "judge"):
             scorer(str(project.score)).check(tasks)
     except InputError as error:

@@ -191,6 +191,10 @@ def image_urls(messages: Iterable[Message]) -> list[str]:
     return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
 
 
+def without_images(message: Message) -> Message:
+    return {**message, "content": message_text(message)} if image_urls([message]) else message
+
+
 def add_text(message: Message, before: str = "", after: str = "") -> Message:
     """Return the message with text added around its content, which may be a list of parts."""
     if isinstance(content := message.get("content") or "", str):

@@ -10,7 +10,7 @@ from typing import Any
 from unicodedata import normalize
 
 from evograft.core.attachments import message_text
-from evograft.core.task import SYSTEM_ROLES, Task
+from evograft.core.task import SYSTEM_ROLES, RowFields, Task
 from evograft.core.templates import PLACEHOLDER, Template
 
 # Worked examples
@@ -160,6 +160,7 @@ class PromptLayout:
         solver: The class name of the solver, if there was one.
         role: The role that the instructions were sent in, `system` or `user`.
         syntax: That of the template: `jinja`, `mustache`, `format` or `plain`.
+        task_format: How an input was made from a row, if that took more than one column's text.
     """
 
     messages: tuple[Mapping[str, str], ...] = ()
@@ -168,6 +169,7 @@ class PromptLayout:
     solver: str | None = None
     role: str = "user"  # these defaults are what a result that lacks the fields was measured with
     syntax: str = "plain"
+    task_format: Mapping[str, Any] | None = None
 
     @property
     def has_turns(self) -> bool:
@@ -242,5 +244,8 @@ def distinctive_text(task: Task) -> str:
     That is its prompt or, for a chat, the user's longest turn. Nobody quotes a whole transcript,
     and its system message is often shared.
     """
+    fields = task.fields
+    if isinstance(fields, RowFields) and not task.messages and fields.question in task.prompt:
+        return fields.question  # without the context and options, which rows may share
     turns = [message_text(each) for each in task.messages if each["role"] == "user"]
     return max(turns, key=len, default=task.prompt)

@@ -34,6 +34,19 @@ _USAGE_KEYS = ("calls", "tokens", "cost")
 _OPTIONAL = {"omit_if_empty": True}  # keeps what is saved for a task of plain text as it is
 
 
+class RowFields(dict[str, Any]):
+    """The fields of a task that was made from a row, with the parts that its text was joined from.
+
+    `question` is the prompt column's text, `sent` has the other parts by name, and `source` lets a
+    run make the task again in another format. None of them is part of the task's identity.
+    """
+
+    question: str
+    sent: Mapping[str, str]
+    options: Mapping[str, str]
+    source: Any
+
+
 @dataclass(frozen=True)
 class Task:
     """One problem to solve: a prompt or a chat, with any images and files.
@@ -104,6 +117,11 @@ class Task:
     def question(self) -> str:
         """The text to be answered: that of a chat's last message, or else the prompt."""
         return message_text(self.messages[-1]) if self.messages else self.prompt
+
+    @property
+    def options(self) -> Mapping[str, str]:
+        """The text of each option by its letter, if the task is from a multiple-choice row."""
+        return self.fields.options if isinstance(self.fields, RowFields) else {}
 
     @property
     def is_plain_text(self) -> bool:

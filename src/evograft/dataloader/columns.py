@@ -1,43 +1,72 @@
-"""Infers the prompt and gold columns, and turns rows into tasks."""
+"""Infers what each column is for, and turns rows into tasks."""
 
 from __future__ import annotations
 
-import json
-import math
+import os
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError, unknown_name
+from evograft.core.paths import user_path
 from evograft.core.task import Task
-from evograft.core.text import one_line
+from evograft.core.text import as_list, one_line
+from evograft.dataloader import cells, options
+from evograft.dataloader.cells import cell_to_text, get_cell, is_empty
 from evograft.dataloader.limits import check_cells
-from evograft.dataloader.roles import NO_COLUMN
+from evograft.dataloader.roles import NO_COLUMN, is_bookkeeping_column
+from evograft.dataloader.task_format import ASSERTIONS, PROMPTFOO_VARS, Row, TaskFormat
 
-QUESTION_NAMES = {"question", "prompt", "instruction", "problem"}
-PROMPT_NAMES = QUESTION_NAMES | {"input", "text", "query", "sentence", "utterance", "message"}
-ANSWER_NAMES = {"answer", "gold", "output", "target", "expected", "reference", "completion"} | {
-    "correct answer",
-    "expected answer",
-    "expected output",
-    "gold answer",
-    "ground truth",
-}
-LABEL_NAMES = {
-    "label",
-    "label text",
-    "category",
-    "intent",
-    "class",
-    "sentiment",
-    "solution",
-    "response",
-}
+
+def _names(text: str) -> set[str]:
+    return {name.replace("_", " ") for name in text.split()}
+
+
+QUESTION_NAMES = _names("question prompt instruction problem")
+PROMPT_NAMES = QUESTION_NAMES | _names("input text query sentence utterance message")
+OTHER_PROMPT_NAMES = _names(
+    "question_text question_stem stem user_input user_message user_query user_prompt "
+    "input_text inputs hypothesis claim sentence2 question2 ctx goal body content review"
+)
+"""Names of the prompt column if none is in `PROMPT_NAMES`."""
+ANSWER_NAMES = _names(
+    "answer gold output target expected reference completion correct_answer expected_answer "
+    "expected_output gold_answer ground_truth ideal"
+)
+LABEL_NAMES = _names("label label_text category intent class sentiment solution response")
 """Names of the gold column only if none is in `ANSWER_NAMES`, which these would only describe."""
+OTHER_GOLD_NAMES = _names(
+    "answers answer_key answer_index answer_idx correct correct_option correct_choice cop targets "
+    "gold_label final_answer reference_answer expected_response preferred_output"
+)
+"""Names of the gold column that come after those in `ANSWER_NAMES`, and before the labels."""
+SYSTEM_NAMES = _names("system system_prompt system_message system_instruction")
+_CONTEXT_WORDS = _names(
+    "context contexts passage passages paragraph paragraphs document documents doc docs article "
+    "story background premise evidence excerpt snippet snippets chunks transcript history table "
+    "schema abstract scenario knowledge facts text input sentence question instruction query body"
+)
+_TITLE_NAMES = _names("title subject headline")
+_ANSWER_WORDS = _names(
+    "answer answers solution solutions explanation explanations rationale reason reasoning cot "
+    "justification label labels gold golden target correct truth expected ideal output response "
+    "completion reference prediction predicted supporting feedback chosen rejected resolution"
+)
+_ATTRIBUTE_WORDS = _names("type length len count url link language lang category source name title")
+_IMAGE_WORDS = _names("image images img photo picture screenshot figure scan")
+_FILE_NAMES = _names("files file attachment attachments file_name filename file_path filepath")
+_INPUT_OBJECTS = (PROMPTFOO_VARS, "inputs", "input")
+_CODE = re.compile(r"(?=\D*\d{3})#?[A-Za-z]{0,6}[-_ /#]?\d[\w/-]*")
+_IDENTIFIER = re.compile(r"(?a)(?=\S*\d)[\w#./-]{1,64}")
+_STATES_ANSWER = r"(?i)(?:answer(?: is:?|:)|####|\\boxed\{)\W{0,3}"
+SAMPLE = 200  # rows, spread over the data, whose cells show what a column holds
+LABEL_WORDS = 3  # a column of longer cells is a text, and not a name for the gold
 
-Rows = Iterable[Mapping[str, Any]]
+Rows = Iterable[Row]
 
 
 def infer_columns(
@@ -50,39 +79,50 @@ def infer_columns(
     >>> infer_columns([{"Question": "2 + 2?", "Answer": "4"}])
     ('Question', 'Answer')
     """
-    columns = _list_columns(_check_rows(rows))
-    prompt, golds = _find_prompt_and_golds(columns, prompt, gold)
+    table = ColumnFinder(rows)
+    prompt, golds = table.find_prompt_and_golds(prompt, gold)
     if len(golds) > 1:
-        raise _unclear_column("gold", columns)
+        raise table.unclear("gold")
     return prompt, golds[0] if golds else None
 
 
 def tasks_from(
-    rows: Rows, *, prompt: str | None = None, gold: str | None = None, group: str | None = None
+    rows: Rows,
+    *,
+    prompt: str | None = None,
+    gold: str | None = None,
+    group: str | None = None,
+    send: Iterable[str] = (),
+    withhold: Iterable[str] = (),
+    gold_is: str | None = None,
+    folder: str | os.PathLike[str] = ".",
 ) -> list[Task]:
-    """Make one task from each row.
+    """Make one task from each row, with the context, options, images and files that it needs.
 
     Args:
         rows: Mappings of column name to value, such as those from `read_rows`.
-        prompt: The column of inputs. By default it is inferred.
+        prompt: The column of inputs, or a nested field such as `inputs.question`. By default it is
+            inferred.
         gold: The column of right answers. By default it is inferred. If no column is clearly the
             gold one, the tasks have no gold answers.
         group: The column whose equal values keep rows on one side of the split. "none" puts each
             row in its own group, so that the run does not split by identifiers or by date.
+        send: Columns to send with the prompt, beside those that are inferred.
+        withhold: Columns not to send.
+        gold_is: How a gold names its option, if that is ambiguous: `label`, `text`, `index0` or
+            `index1`.
+        folder: What the paths of images and files are relative to.
 
     >>> tasks_from([{"question": "2 + 2?", "answer": "4"}])[0].gold
     '4'
+    >>> [task] = tasks_from([{"question": "2 + 2?", "choices": ["4", "5"], "answer": 0}])
+    >>> task.prompt, task.gold
+    ('2 + 2?\\n\\nA. 4\\nB. 5', 'A')
     """
-    listed = _check_rows(rows)
-    columns = _list_columns(listed)
-    prompt, golds = _find_prompt_and_golds(columns, prompt, gold)
+    table = ColumnFinder(rows, user_path(folder))
+    prompt, golds = table.find_prompt_and_golds(prompt, gold)
     gold = golds[0] if len(golds) == 1 else None
-    is_ungrouped = group == NO_COLUMN and NO_COLUMN not in columns
-    group = None if group is None or is_ungrouped else _resolve_column(group, columns)
-    tasks = [_build_task(row, number, prompt, gold, group) for number, row in enumerate(listed, 1)]
-    if is_ungrouped:
-        return [replace(task, group=digest([n, task.prompt])) for n, task in enumerate(tasks)]
-    return tasks
+    return table.make_tasks(table.infer_format(prompt, gold, send, withhold, gold_is), group)
 
 
 def is_header(cells: Sequence[str]) -> bool:
@@ -91,7 +131,327 @@ def is_header(cells: Sequence[str]) -> bool:
     return bool(names & PROMPT_NAMES and names & (ANSWER_NAMES | LABEL_NAMES))
 
 
-def _check_rows(rows: Rows) -> list[Mapping[str, Any]]:
+class ColumnFinder:
+    """Works out, from the names and the cells of some rows, what each column is for."""
+
+    def __init__(self, rows: Rows, folder: Path = Path()) -> None:
+        self.rows, self.folder = _check_rows(rows), folder
+        self.columns = list(dict.fromkeys(column for row in self.rows for column in row))
+        self._sample = self.rows[:: len(self.rows) // SAMPLE + 1]
+        nested = (name for row in self._sample for name in cells.list_nested(row))
+        self._nested = [name for name in dict.fromkeys(nested) if name not in self.columns]
+
+    def resolve(self, name: str) -> str:
+        """Return the column or nested field that a user means, whatever its case."""
+        known = [*self.columns, *self._nested]
+        if name in known:
+            return name
+        matches = [each for each in known if _normalise_name(each) == _normalise_name(name)]
+        matches = matches or [e for e in self._nested if e == f"{PROMPTFOO_VARS}.{name}"]
+        if len(matches) != 1:
+            raise unknown_name("column", name, map(str, known[:1_000]))
+        return matches[0]
+
+    def unclear(self, role: str) -> InputError:
+        listed = one_line(", ".join(map(repr, [*self.columns, *self._nested])), 600)
+        return InputError(
+            f"It is not clear which column is the {role}. The columns are: {listed}. "
+            "Name them with --prompt and --gold (prompt= and gold= in Python)."
+        )
+
+    def find_prompt_and_golds(self, prompt: str | None, gold: str | None) -> tuple[str, list[str]]:
+        """Return the prompt column, and every column that may be the gold one."""
+        gold = None if gold is None else self.resolve(gold)
+        prompt = self._find_prompt(gold) if prompt is None else self.resolve(prompt)
+        if prompt == gold and not self._holds_chats(prompt):
+            raise InputError(
+                f"The column {gold!r} cannot be both prompt and gold. Name two columns."
+            )
+        return prompt, self._find_golds(prompt) if gold is None else [gold]
+
+    def _find_prompt(self, gold: str | None) -> str:
+        for columns in (self.columns, self._nested):
+            columns = [name for name in columns if name != gold and not self._wraps_input(name)]
+            found = self._named(PROMPT_NAMES, columns)
+            chats = [e for e in columns if self._holds_chats(e) and not _may_reveal_answer(e)]
+            if [name for name in found if name in chats] or not found:
+                found = [name for name in found if name in chats] or chats
+            found = found or self._named(OTHER_PROMPT_NAMES, columns)
+            if len(found) > 1:
+                # An instruction that every row shares is a system message, and not the input.
+                found = [name for name in found if not self._is_constant(name)] or found
+                found = self._named(QUESTION_NAMES | {"query"}, found) or found
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise self.unclear("prompt")
+        if any(ASSERTIONS.fullmatch(str(name)) for name in self.columns):
+            variables = self._list_inputs(f"{PROMPTFOO_VARS}.") or self.columns
+            found = [e for e in variables if not (_may_reveal_answer(e) or _is_setting(e))]
+            if found:
+                return max(found, key=lambda name: sum(map(len, {*self._texts(name)})))
+        if len(found := [name for name in self.columns if self._holds_images(name)]) == 1:
+            return found[0]
+        raise self.unclear("prompt")
+
+    def _wraps_input(self, column: str) -> bool:
+        """Return whether a column is an object with the prompt or a chat inside it."""
+        inside = [name for name in self._nested if name.startswith(f"{column}.")]
+        names = {"inputs": PROMPT_NAMES, "question": {"stem"}}.get(_leaf_name(column), set())
+        has_prompt = self._named(names, inside)
+        return bool(has_prompt) or any(map(self._holds_chats, inside))
+
+    def _find_golds(self, prompt: str) -> list[str]:
+        if found := [name for name in self.columns if ASSERTIONS.fullmatch(str(name))]:
+            return found[:1]
+        # A question's category is its topic, not its answer.
+        labels = LABEL_NAMES - ({"category"} if _leaf_name(prompt) in QUESTION_NAMES else set())
+        if self._holds_chats(prompt):
+            chats = [cells.parse_cell(cell) for cell in self._cells(prompt) if cells.is_chat(cell)]
+            if 2 * sum(map(cells.ends_with_reply, chats)) > len(chats):
+                labels = set()  # they describe the conversation
+                if not self._named(ANSWER_NAMES - {"reference"}, self.columns):
+                    return [prompt]
+        for columns in (self.columns, self._nested if prompt in self._nested else ()):
+            columns = [e for e in columns if e != prompt and not prompt.startswith(f"{e}.")]
+            answers, named = self._named(ANSWER_NAMES, columns), self._named(labels, columns)
+            for name in self._named({"reference"}, answers):
+                if self._holds_references(name, prompt, bool(named or answers[1:])):
+                    answers.remove(name)
+                    if not (answers or named):
+                        return [name, *columns]  # it may still be the gold, so ask
+                elif self._named(labels - {"solution", "response"}, named):
+                    answers += named * (len(answers) == 1)
+            if {*map(_leaf_name, named)} == {"label", "label text"}:
+                named = self._named({"label text"}, named)
+            if found := answers or self._named(OTHER_GOLD_NAMES, columns) or named:
+                return found
+        return []
+
+    def _holds_references(self, column: str, prompt: str, has_rival: bool) -> bool:
+        """Return whether a column numbers the rows, as a ticket's reference does."""
+        texts = self._texts(column)
+        if all(map(str.isdecimal, texts)):
+            order = [*self.columns, *self._nested]
+            is_first = order.index(column) < order.index(prompt)
+            is_unique = len({*texts}) == len(texts)
+            return (has_rival and is_first) or (
+                is_unique and (has_rival or (is_first and min(map(len, texts), default=0) > 3))
+            )
+        return 2 * sum(bool(_CODE.fullmatch(text[:100])) for text in texts) > len(texts)
+
+    def infer_format(
+        self,
+        prompt: str,
+        gold: str | None,
+        send: Iterable[str] = (),
+        withhold: Iterable[str] = (),
+        gold_is: str | None = None,
+    ) -> TaskFormat:
+        """Decide which other columns are sent with the prompt, and as what."""
+        is_chat = self._holds_chats(prompt)
+        withhold = as_list(withhold)
+        drops_system = "system" in withhold
+        send = [*map(self.resolve, as_list(send))]
+        withhold = [self.resolve(e) for e in withhold if e in self.columns or e != "system"]
+        for name in send:
+            if name == gold or name in withhold or str(gold).startswith(f"{name}."):
+                raise InputError(f"{name!r} is the gold or is withheld, so it cannot be sent.")
+        if gold_is not in (None, *options.GOLD_KINDS):
+            raise unknown_name("gold_is", gold_is, options.GOLD_KINDS)
+        others = [e for e in self.list_others(prompt, gold) if e not in withhold]
+        others += [name for name in send if name not in (*others, prompt)]
+        form = TaskFormat(
+            prompt, gold, is_chat=is_chat,
+            is_nested=prompt in self._nested or gold in self._nested,
+        )  # fmt: skip
+        if gold == prompt:
+            form = replace(form, gold_is="reply")
+        elif ASSERTIONS.fullmatch(str(gold)):
+            form = replace(form, gold_is="assertions")
+        else:
+            form = self._with_options(form, others, gold_is)
+        if gold_is and not form.options:
+            raise InputError("--gold-is is for rows with options, and these have none. Drop it.")
+
+        roles: dict[str | None, list[str]] = {"context": [], "images": [], "files": []}
+        roles["images"] += [prompt] * self._holds_images(prompt)
+        for name in others:
+            if name not in form.sent and (name in send or not self.why_withheld(name, form)):
+                role = self._find_role(name, form) or ("context" if name in send else None)
+                roles.setdefault(role, []).append(name)
+        system, *more = roles.get("system", [None])
+        context = (*filter(None, more), *roles["context"])
+        is_usual = is_chat or _leaf_name(prompt) in PROMPT_NAMES or prompt in roles["images"]
+        return replace(
+            form, context=context, images=(*roles["images"],), files=(*roles["files"],),
+            drops_system=drops_system and bool(is_chat or system),
+            system=system, labels_prompt=bool(context) and not is_usual,
+        )  # fmt: skip
+
+    def list_others(self, prompt: str, gold: str | None) -> list[str]:
+        """List all but the prompt and the gold. An object that holds either gives its fields."""
+
+        def expand(names: Iterable[str]) -> Iterable[str]:
+            for name in names:
+                if any(str(each).startswith(f"{name}.") for each in {prompt, gold} & nested):
+                    yield from expand(self._list_inputs(f"{name}."))
+                elif name not in (prompt, gold) and not ASSERTIONS.fullmatch(str(name)):
+                    yield name
+
+        nested = {*self._nested}
+        return [*expand(self.columns)]
+
+    def _list_inputs(self, prefix: str) -> list[str]:
+        return [e for e in self._nested if e.startswith(prefix) and "." not in e[len(prefix) :]]
+
+    def _with_options(
+        self, form: TaskFormat, others: Sequence[str], gold_is: str | None
+    ) -> TaskFormat:
+        names = {name: _leaf_name(name) for name in others}
+        if not (columns := options.find_option_columns(names)):
+            wrong = options.find_distractor_columns(names)
+            if wrong and form.gold:
+                return replace(form, distractors=(*wrong,), gold_is="text")
+            return form
+        listed = [options.read_options(row, columns) for row in self.rows]
+        golds = [get_cell(row, form.gold or "") for row in self.rows]
+        usable = [pair for pair in zip(golds, listed, strict=True) if options.are_usable(pair[1])]
+        if 2 * len(usable) < sum(map(bool, listed)) or not usable:
+            return form
+        if form.gold and not (gold_is := gold_is or options.infer_gold_kind(usable)):
+            return form
+        return replace(form, options=(*columns,), gold_is=gold_is)
+
+    def _find_role(self, column: str, form: TaskFormat) -> str | None:
+        """Return what a column is sent as, or None if nothing shows that the answer needs it."""
+        name, words, texts = _leaf_name(column), _split_name(column), self._texts(column)
+        if self._holds_images(column):
+            return "images"
+        if not texts:
+            return None
+        is_variable = str(column).startswith(tuple(f"{each}." for each in _INPUT_OBJECTS)) or (
+            form.gold_is == "assertions" and not form.is_nested
+        )
+        is_input = not _CONTEXT_WORDS.isdisjoint(words) and words[-1] not in _ATTRIBUTE_WORDS
+        may_be_files = name in _FILE_NAMES or is_variable or not _CONTEXT_WORDS.isdisjoint(words)
+        if may_be_files and self._holds_files(column):
+            return "files"
+        if name in SYSTEM_NAMES and (name != "system" or form.is_chat or _is_text(texts)):
+            return "system"
+        if name in ("instruction", "instructions", "prompt") and self._is_constant(column):
+            return "system"
+        if texts == self._texts(form.prompt) or _is_setting(column):
+            return None
+        if is_variable or column in options.find_option_columns(self._leaf_names(column)):
+            return "context"
+        if name != "input" and all(map(_IDENTIFIER.fullmatch, texts)):
+            return None  # it names a document, and does not hold it
+        if name in _TITLE_NAMES:
+            is_input = _leaf_name(form.prompt) not in QUESTION_NAMES and _is_text(texts, 1)
+        if name in ("code", "source code", "starter code", "email", "description"):
+            is_input = _leaf_name(form.prompt) in QUESTION_NAMES and _is_text(texts)
+        return "context" if is_input and not is_bookkeeping_column(column) else None
+
+    def _leaf_names(self, column: str) -> dict[str, str]:
+        return {name: _leaf_name(name) for name in (*self.columns, column)}
+
+    def why_withheld(self, column: str, form: TaskFormat) -> str | None:
+        """Return why a column is not sent even if it looks like an input, or None."""
+        if _may_reveal_answer(column) or (
+            form.gold and self._copies(column, form.prompt, form.gold)
+        ):
+            return "may give the answer away"
+        sources = self._image_sources(column)
+        if sources and all(str(each)[:8].startswith(("http://", "https://")) for each in sources):
+            return "holds addresses: download the images, and give their paths"
+        return None
+
+    def _copies(self, column: str, prompt: str, gold: str) -> bool:
+        """Return whether a column repeats the gold, states it, or is another name for it."""
+        if self._image_sources(column):
+            return False
+        rows = [
+            [_fold(get_cell(row, name)) for name in (column, gold, prompt)]
+            for row in self._sample
+            if not is_empty(get_cell(row, column))
+        ]
+        pairs = [(text, answer) for text, answer, _ in rows]
+        repeats = sum(
+            text == answer
+            or (text.endswith(answer) and question in text)  # the whole example, for training
+            or any(text.startswith(answer, at.end()) for at in re.finditer(_STATES_ANSWER, text))
+            for text, answer, question in rows
+        )
+        if 2 * repeats > len(pairs):
+            return True
+        values, golds = {text for text, _ in pairs}, {answer for _, answer in pairs}
+        is_one_to_one = 1 < len(golds) == len(values) == len({*pairs}) <= len(pairs) / 3
+        return is_one_to_one and not _is_text([*values])
+
+    def _holds_chats(self, column: str) -> bool:
+        return any(map(cells.is_chat, self._cells(column)))
+
+    def _image_sources(self, column: str) -> list[Any]:
+        """Return the images in a column's first cells, or nothing if it holds anything else."""
+        items = [each for cell in self._cells(column)[:10] for each in cells.list_items(cell)]
+        sources = [*map(cells.image_source, items)]
+        return sources if all(sources) else []
+
+    def _holds_images(self, column: str) -> bool:
+        """Paths count if one exists, or if the column is named for images."""
+        is_named = not _IMAGE_WORDS.isdisjoint(_split_name(column))
+        return any(
+            os.path.isfile(cells.locate(each, self.folder))
+            or (is_named and _split_name(column)[-1] not in ("id", "name"))
+            if cells.is_path(each)
+            else is_named or not str(each).startswith("http")
+            for each in self._image_sources(column)
+        )
+
+    def _holds_files(self, column: str) -> bool:
+        """One cell decides if the column is named for files, so that a wrong path is refused."""
+        found = [cells.names_a_file_in(cell, self.folder) for cell in self._cells(column)]
+        return any(found) if _leaf_name(column) in _FILE_NAMES else 2 * sum(found) > len(found)
+
+    def _is_constant(self, column: str) -> bool:
+        return len(texts := self._texts(column)) > 1 and len({*texts}) == 1
+
+    def _cells(self, column: str) -> list[Any]:
+        found = [cell for row in self._sample if not is_empty(cell := get_cell(row, column))]
+        if not found and len(self._sample) < len(self.rows) and column in self.columns:
+            return [row[column] for row in self.rows if not is_empty(row.get(column))][:SAMPLE]
+        return found
+
+    def _texts(self, column: str) -> list[str]:
+        return [cell_to_text(cell).strip() for cell in self._cells(column)]
+
+    def _named(self, names: set[str], columns: Iterable[str]) -> list[str]:
+        return [column for column in columns if _leaf_name(column) in names]
+
+    def make_tasks(self, form: TaskFormat, group: str | None = None) -> list[Task]:
+        is_ungrouped = group == NO_COLUMN and NO_COLUMN not in self.columns
+        group = None if group is None or is_ungrouped else self.resolve(group)
+        tasks = []
+        for number, row in enumerate(self.rows, 1):
+            check_cells(row.items(), f"Row {number}")
+            cell = None if group is None else get_cell(row, group)
+            try:
+                task = form.make_task(
+                    row, self.folder, None if is_empty(cell) else cell_to_text(cell).strip()
+                )
+            except InputError as error:
+                cause = str(error)
+                cause = cause[2:] if cause.startswith("It ") else f": {cause}"
+                raise InputError(f"Row {number} of the data{cause}") from None
+            if is_ungrouped:
+                question = getattr(task.fields, "question", "")
+                task = replace(task, group=digest([number - 1, question]))
+            tasks.append(task)
+        return tasks
+
+
+def _check_rows(rows: Rows) -> list[Row]:
     listed = list(rows) if isinstance(rows, Iterable) else [rows]
     if not listed:
         raise InputError("There are no rows to make tasks from.")
@@ -104,91 +464,36 @@ def _check_rows(rows: Rows) -> list[Mapping[str, Any]]:
     return listed
 
 
-def _list_columns(rows: Rows) -> list[str]:
-    return list(dict.fromkeys(column for row in rows for column in row))
-
-
 def _normalise_name(name: object) -> str:
     text = unicodedata.normalize("NFC", str(name))
     return " ".join(text.replace("_", " ").casefold().split())
 
 
-def _resolve_column(name: str, columns: Sequence[str]) -> str:
-    if name in columns:
-        return name
-    matches = [column for column in columns if _normalise_name(column) == _normalise_name(name)]
-    if len(matches) != 1:
-        raise unknown_name("column", name, map(str, columns))
-    return matches[0]
+def _leaf_name(column: object) -> str:
+    """Normalise the last part of a name, the same for `inputs.answerKey` and `Answer key`."""
+    leaf = str(column).rstrip(".").rpartition(".")[2]
+    return _normalise_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", leaf))
 
 
-def _find_prompt_and_golds(
-    columns: Sequence[str], prompt: str | None, gold: str | None
-) -> tuple[str, list[str]]:
-    """Return the prompt column, and every column that may be the gold one."""
-
-    def find_named(names: set[str]) -> list[str]:
-        return [
-            name
-            for name in columns
-            if _normalise_name(name) in names and name not in (prompt, gold)
-        ]
-
-    gold = None if gold is None else _resolve_column(gold, columns)
-    if prompt is None:
-        prompts = find_named(PROMPT_NAMES)
-        if len(prompts) != 1:
-            raise _unclear_column("prompt", columns)
-        prompt = prompts[0]
-    prompt = _resolve_column(prompt, columns)
-    if prompt == gold:
-        raise InputError(f"The column {gold!r} cannot be both prompt and gold. Name two columns.")
-    if gold is not None:
-        return prompt, [gold]
-    # A question's category is its topic, not its answer.
-    labels = (
-        LABEL_NAMES - {"category"} if _normalise_name(prompt) in QUESTION_NAMES else LABEL_NAMES
-    )
-    return prompt, find_named(ANSWER_NAMES) or find_named(labels)
+def _split_name(column: object) -> list[str]:
+    return re.findall(r"[^\W\d_]+", _leaf_name(column)) or [""]
 
 
-def _unclear_column(role: str, columns: Sequence[str]) -> InputError:
-    listed = one_line(", ".join(map(repr, columns)), 600)
-    return InputError(
-        f"It is not clear which column is the {role}. The columns are: {listed}. "
-        "Name them with --prompt and --gold (prompt= and gold= in Python)."
-    )
+def _may_reveal_answer(column: object) -> bool:
+    words = [*_split_name(column)]
+    if words[0] == "reference" and _CONTEXT_WORDS.intersection(words[1:]) - {"text"}:
+        del words[0]  # a reference document is one to answer from
+    return not _ANSWER_WORDS.isdisjoint(words)
 
 
-def _build_task(
-    row: Mapping[str, Any], number: int, prompt: str, gold: str | None, group: str | None
-) -> Task:
-    check_cells(row.items(), f"Row {number}")
-    for column in (prompt, gold):
-        if column is not None and _is_empty(row.get(column)):
-            raise InputError(
-                f"Row {number} of the data has nothing in the column {column!r}: "
-                f"{one_line(repr(dict(row)), 120)}. Fill it in, or delete the row."
-            )
-    answer = None if gold is None else row[gold]
-    return Task(
-        prompt=_cell_to_text(row[prompt]),
-        gold=_cell_to_text(answer) if isinstance(answer, str) else answer,
-        group=None
-        if group is None or _is_empty(row.get(group))
-        else _cell_to_text(row[group]).strip(),
-        fields={name: value for name, value in row.items() if name != gold},
-    )
+def _is_setting(column: object) -> bool:
+    """Return whether a column is one of promptfoo's own, such as `__description`."""
+    return str(column).startswith("__")
 
 
-def _is_empty(value: object) -> bool:
-    """Return whether a cell is blank or missing. 0, false and an empty list are valid answers."""
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, float) and math.isnan(value))
+def _is_text(texts: Sequence[str], words: int = LABEL_WORDS) -> bool:
+    return sum(len(text[:200].split()) for text in texts) > words * len(texts)
 
 
-def _cell_to_text(value: object) -> str:
-    if isinstance(value, dict | list | tuple | bool):
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    return unicodedata.normalize("NFC", str(value))
+def _fold(cell: object) -> str:
+    return " ".join(cell_to_text(cell).casefold().replace("_", " ").split()).strip(".")

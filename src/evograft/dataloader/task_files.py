@@ -5,7 +5,6 @@ from __future__ import annotations
 import gzip
 import hashlib
 import html
-import json
 import re
 import shutil
 import zipfile
@@ -24,11 +23,9 @@ from evograft.core.prompts import distinctive_text
 from evograft.core.secrets import is_secret_file
 from evograft.core.task import Task, column_value
 from evograft.core.text import one_line
+from evograft.dataloader.cells import FILES_COLUMN, parse_file_names, path_exists
 from evograft.dataloader.files import read_rows
 from evograft.dataloader.source import MAX_SOURCE_BYTES, walk_all_files
-
-FILES_COLUMN = "files"
-MAX_ATTACHMENTS = 1_000
 
 MAX_LISTED_FILES, MAX_READ_FILES = 50_000, 2_000  # files that are checked by name, and by content
 MAX_READ_BYTES, SCANNED_BYTES = 2**25, 2**21  # in total, and per file
@@ -68,9 +65,9 @@ class TaskFiles:
 def find_attachments(task: Task, base: Path) -> dict[str, Path]:
     """Map the relative name of each file or folder in the task's working copy to its real path."""
     found = {}
-    for written in _parse_file_names(column_value(task, FILES_COLUMN), base):
+    for written in parse_file_names(column_value(task, FILES_COLUMN), base):
         name = PurePosixPath(written.replace("\\", "/"))
-        if not _exists(path := base / name):
+        if not path_exists(path := base / name):
             raise InputError(
                 f"The task {one_line(task.prompt)!r} names the file {one_line(written)!r}, "
                 f"which is not in {base}."
@@ -78,25 +75,6 @@ def find_attachments(task: Task, base: Path) -> dict[str, Path]:
         is_inside = not name.is_absolute() and ".." not in name.parts
         found[str(name) if is_inside else name.name] = path.resolve()
     return found
-
-
-def _parse_file_names(value: object, base: Path) -> list[str]:
-    if isinstance(value, str):
-        text = value.strip()
-        value = [text] if text and _exists(base / text) else re.split(r"[;,\n]", text)
-        with suppress(ValueError, RecursionError):
-            value = json.loads(text) if text.startswith("[") else value
-    if not isinstance(value, list | tuple | None) or len(value or ()) > MAX_ATTACHMENTS:
-        raise InputError(
-            f"The column {FILES_COLUMN!r} must list up to {MAX_ATTACHMENTS:,} names of files."
-        )
-    return [name for each in value or () if (name := str(each).strip())]
-
-
-def _exists(path: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return path.is_file() or path.is_dir()
-    return False
 
 
 def _list_files(path: Path) -> Iterable[Path]:

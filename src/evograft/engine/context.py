@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from evograft.core.artifact import Artifact
-from evograft.core.attachments import join_as_text
+from evograft.core.attachments import join_as_text, without_images
 from evograft.core.chat import Message, Reply
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Reward
@@ -37,6 +37,8 @@ class StepContext:
 
     async def model(self, role: str, messages: Sequence[Message]) -> Reply:
         model = self._runtime.models[role]
+        if role not in SOLVER_ROLES and not getattr(model, "reads_images", False):
+            messages = [*map(without_images, messages)]  # it can still learn from the feedback
         if not hasattr(model, "chat"):  # a plain function from text to text
             return Reply(str(await self.effect(role, join_as_text(messages)) or ""))
         reply: Reply = await self.work(role, model.chat, messages)

@@ -17,7 +17,7 @@ from unicodedata import normalize
 
 from evograft.core.attachments import message_text
 from evograft.core.prompts import distinctive_text, find_column_slots, split_examples
-from evograft.core.task import Task
+from evograft.core.task import RowFields, Task
 from evograft.core.text import format_count, one_line
 from evograft.dataloader import roles
 
@@ -164,6 +164,7 @@ class TaskGroups:
             for text in self._start.values()
             for n in find_column_slots(text, self.columns).values()
         }
+        placed |= {name for task in self._tasks for name in _sent_parts(task)}
         found = [n for n in self.columns if n in placed or n.strip().casefold() in ALWAYS_INPUT]
         others = [n for n in self.columns if n not in found and reads_columns]
         # Where prompts seldom repeat, a repeat is a duplicate row whatever its other columns say.
@@ -273,7 +274,7 @@ def _collect_columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
     """Return all columns but the prompt's, with nested keys such as `meta.user` as columns too."""
     columns: dict[str, list[Any]] = {}
     for i, task in enumerate(tasks):
-        for name, value in task.fields.items():
+        for name, value in {**task.fields, **_sent_parts(task)}.items():
             inner = value.items() if isinstance(value, Mapping) else ()
             nested = [
                 (f"{name}.{key}", each) for key, each in inner if roles.is_bookkeeping_column(key)
@@ -292,6 +293,11 @@ def _collect_columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:
     }
 
 
+def _sent_parts(task: Task) -> Mapping[str, str]:
+    """Return the context and options that were joined with a task's question."""
+    return task.fields.sent if isinstance(task.fields, RowFields) else {}
+
+
 def _other_turns(task: Task) -> str:
     main = distinctive_text(task)
     return "\n".join(text for text in map(message_text, task.messages) if text != main)
@@ -300,7 +306,8 @@ def _other_turns(task: Task) -> str:
 def _is_prompt(cell: Any, task: Task) -> bool:
     if isinstance(cell, dict | list):  # the prompt is then its JSON
         return task.prompt[:1] in "{[" and normalize_text(str(cell)) == normalize_text(task.prompt)
-    return normalize("NFC", str(cell)) in ("", normalize("NFC", task.prompt))
+    texts = task.prompt, task.question, distinctive_text(task)
+    return normalize("NFC", str(cell)) in ("", *(normalize("NFC", text) for text in texts))
 
 
 def _normalize_all(texts: Sequence[str]) -> list[str]:

@@ -112,6 +112,7 @@ class Run:
     caveats: Sequence[str] = ()  # the first of the result's notes
     cost_model: CostModel = field(default_factory=CostModel)
     layout: Callable[[Any], PromptLayout | None] = lambda _: None  # of a rendered artifact
+    preview: Mapping[str, Any] = field(default_factory=dict)  # the plan's task and columns, as JSON
     settings: Any = None  # the method's, with their defaults filled in
     agent: Any = None  # what answers the tasks, if it is known; --dry-run shows its first prompt
 

@@ -287,7 +287,7 @@ class _TaskSplitter:
         if exposed and self._earlier:
             yield f"If the start owes nothing to the earlier runs, delete {SPLITS}."
         for name in grouping.unsent_columns()[:1]:
-            yield f"The model is not sent the column {name!r}, unless the start holds {{{name}}}."
+            yield f"The model is not sent the column {name!r}. To send it, add --send {name}."
         if grouping.by_identifier:
             yield f"If tasks that share an identifier are independent, give {_NO_GROUPS}."
 

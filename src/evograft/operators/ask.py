@@ -25,6 +25,7 @@ from evograft.core.protocols import OperatorContext
 from evograft.core.steps import Step, StepOutcome
 from evograft.core.text import one_line, tag_block
 from evograft.operators.edits import REASON_CHARS, choose_fenced_text, parse_whole_text
+from evograft.operators.images import with_images
 
 REFLECTOR_ROLE = "reflector"
 ASK, REPLY = "ask", "reply"  # the name of the `ask` operator, and the key of its note
@@ -47,7 +48,7 @@ async def ask(step: Step, context: OperatorContext) -> StepOutcome:
 
 async def ask_model(context: OperatorContext, role: str, *paragraphs: str) -> str:
     """Send one user message to the model that has this role, and return its complete reply."""
-    chat = [{"role": "user", "content": "\n\n".join(paragraphs)}]
+    chat = [with_images("\n\n".join(paragraphs), context.tasks)]
     return require_complete(await context.model(role, chat))
 
 

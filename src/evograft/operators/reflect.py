@@ -28,6 +28,7 @@ from evograft.operators.ask import (
     unreadable_error,
 )
 from evograft.operators.edits import content_words, insert_example, parse_edits, parse_whole_text
+from evograft.operators.images import mark_images, with_images
 from evograft.operators.leakage import find_leaking_lines
 
 SHOWN_CHARS = 2_000  # of each input, answer, feedback and trace, at least
@@ -165,7 +166,7 @@ class ReflectOperator:
         failures = [case for group in groups.values() for case in group]
         prompt = self.request(artifact, groups, cases[len(step.tasks) :], step.inputs)
         key = _blamed_key(step.evidence[0], artifact, self.default_key)
-        messages: list[Message] = [{"role": "user", "content": prompt}]
+        messages: list[Message] = [with_images(prompt, context.tasks)]
         suspects: dict[int, str] = {}
         while True:
             text = require_complete(await context.model(REFLECTOR_ROLE, messages))
@@ -253,9 +254,8 @@ def format_case(
     score = rollout.score
     fields = {
         "Input": task.prompt,  # for a chat, its transcript
-        "Attached, but not shown here": ", ".join(
-            each.name for each in (*task.images, *task.files)
-        ),
+        "Images": mark_images(task, rollout.task),
+        "Attached, but not shown here": ", ".join(each.name for each in task.files),
         **{f"Column {one_line(str(name))}": text for name, text in (columns or {}).items()},
         "Answer given": rollout.output,
         "Right answer": task.gold_text,
@@ -361,11 +361,12 @@ def _is_redundant(line: str, kept: Sequence[str], added: Sequence[str]) -> bool:
 def example_answer(task: Task) -> str:
     """Return the answer for a worked example, or "" if the task is too long or is private.
 
-    A task with a chat or an attachment has none either: its text alone would teach a false pair.
+    One with several turns or an attachment has none either: its text would teach a false pair.
     """
     alternatives = isinstance(task.gold, list) and all(isinstance(g, str) for g in task.gold)
     answer: str = task.gold[0] if alternatives and task.gold else task.gold_text
-    fits = task.is_plain_text and len(task.prompt) + len(answer) <= MAX_EXAMPLE_CHARS
+    is_one_text = len(task.messages) <= 1 and not task.attachments_id
+    fits = is_one_text and len(task.prompt) + len(answer) <= MAX_EXAMPLE_CHARS
     return answer if fits and not find_private_values(task) else ""
 
 

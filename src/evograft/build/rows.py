@@ -1,0 +1,164 @@
+"""Makes a run's tasks from rows, fits what they send to the start, and says what that is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from evograft.config import TaskRunConfig
+from evograft.core.attachments import message_text
+from evograft.core.errors import EvograftError, InputError
+from evograft.core.prompts import find_column_slots
+from evograft.core.task import SYSTEM_ROLES, Task
+from evograft.core.text import one_line
+from evograft.dataloader import infer_columns, read_rows
+from evograft.dataloader.cells import FILES_COLUMN
+from evograft.dataloader.columns import ColumnFinder
+from evograft.dataloader.roles import NO_COLUMN
+from evograft.dataloader.task_format import PROMPTFOO_VARS, TaskFormat, find_source
+from evograft.engine.resume import read_identity
+from evograft.storage.folder import open_journal, read_fact
+
+SENT_COLUMNS = "sent columns"  # a key of the run's identity
+FORMAT_OPTIONS = ("send", "withhold", "gold_is")
+
+
+def keeps_plain_tasks(config: TaskRunConfig) -> bool:
+    """Return whether this resumes a run of a release that sent the prompt column alone."""
+    recorded = read_identity(config.folder)
+    return bool(recorded) and SENT_COLUMNS not in recorded and not config.changed(*FORMAT_OPTIONS)
+
+
+def read_tasks(
+    path: Path, config: TaskRunConfig, is_data: bool, like: TaskFormat | None
+) -> tuple[list[Task], TaskFormat]:
+    """Read a file of tasks. Held-out ones are sent `like` the others, if those have gold."""
+    rows = read_rows(path, sheet=config.sheet if is_data else None)
+    try:
+        table = ColumnFinder(rows, path if path.is_dir() else path.parent)
+        is_plain = keeps_plain_tasks(config)
+        saved = read_fact(config.folder, "command", dict) if is_plain and is_data else {}
+        if saved.get("prompt"):  # the release that began the run may have inferred other columns
+            gold = config.gold or saved.get("gold")
+            form = TaskFormat(
+                table.resolve(config.prompt or saved["prompt"]), gold and table.resolve(gold)
+            )
+        else:
+            form = TaskFormat(*infer_columns(rows, config.prompt, config.gold))
+        if like and like.gold and (like.prompt, like.gold) == (form.prompt, form.gold):
+            form = like
+            for name in like.sent:
+                table.resolve(name)
+        elif not is_plain:
+            given = config.send, config.withhold, config.gold_is
+            form = table.infer_format(form.prompt, form.gold, *given)
+        if config.is_folder:  # they are copied into the folder, under the names that the row gives
+            form = form.without(_attached_columns(form))
+        group = config.group if is_data or config.group in (*rows[0], NO_COLUMN) else None
+        return table.make_tasks(form, group), form
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _attached_columns(form: TaskFormat) -> list[str]:
+    return [e for e in (*form.files, *form.images) if str(e).strip().casefold() == FILES_COLUMN]
+
+
+def find_shared_system(tasks: Sequence[Task]) -> str | None:
+    """Return the system message that every task's row has, if there is one."""
+    texts = {
+        message_text(task.messages[0])
+        if task.messages and task.messages[0]["role"] in SYSTEM_ROLES and find_source(task)
+        else None
+        for task in tasks
+    }
+    return texts.pop() if len(texts) == 1 else None
+
+
+class StartFitter:
+    """Changes a format to leave out what the start supplies itself, so that nothing is sent twice.
+
+    That is a column which it has a slot for, the system message if it holds that, and the `files`
+    that are copied into a folder.
+    """
+
+    def __init__(self, start: str, *, drops_system: bool, is_folder: bool) -> None:
+        self._start, self._drops_system, self._is_folder = start, drops_system, is_folder
+
+    def __call__(self, form: TaskFormat) -> TaskFormat:
+        placed = _find_placed(self._start, [form.prompt, *form.context, *form.options])
+        form = form.without({*placed, *(_attached_columns(form) if self._is_folder else ())})
+        return replace(
+            form,
+            drops_system=form.drops_system or self._drops_system,
+            prompt_is_slot=form.is_joined and form.prompt in placed,
+        )
+
+
+def reformat(tasks: Sequence[Task], change: Callable[[TaskFormat], TaskFormat]) -> list[Task]:
+    """Make the tasks that came from rows again, wherever `change` gives another format."""
+    change, made = cache(change), []
+    for task in tasks:
+        source = find_source(task)
+        if source and (form := change(source.format)) != source.format:
+            remade = form.make_task(source.row, source.folder, task.group)
+            made.append(source.keep_own_attachments(task, remade))
+        else:
+            made.append(task)
+    return made
+
+
+def as_first_sent(tasks: Sequence[Task], first: int, run_dir: Path) -> list[Task]:
+    """Return the plain tasks that a run began with, which it recorded from the number `first`."""
+    had_gold = True
+    with suppress(EvograftError), open_journal(run_dir) as journal:
+        if first <= len(journal.task_digests()):
+            had_gold = journal.task(first)["gold"] is not None
+    return reformat(tasks, lambda form: TaskFormat(form.prompt, form.gold if had_gold else None))
+
+
+def _find_placed(start: str, columns: Iterable[str]) -> set[str]:
+    """Return the columns that the start has a slot for. `{input}` is the task, and no column."""
+    names = {str(name).removeprefix(f"{PROMPTFOO_VARS}."): name for name in columns}
+    return {names[e] for e in find_column_slots(start, names).values() if e != "input"}
+
+
+def find_format(tasks: Sequence[Task]) -> TaskFormat | None:
+    """Return the format of the first task that is more than the text of one column."""
+    sources = filter(None, map(find_source, tasks))
+    return next((each.format for each in sources if not each.format.is_plain), None)
+
+
+def describe_columns(tasks: Sequence[Task], start: str, is_folder: bool) -> dict[str, Any]:
+    """Return the columns that are `sent`, and those that are `not_sent`, each with any reason."""
+    sources = [*filter(None, map(find_source, tasks))]
+    if not sources:
+        return {"sent": [], "not_sent": {}}
+    form, table = sources[0].format, ColumnFinder([each.row for each in sources], sources[0].folder)
+    others = table.list_others(form.prompt, form.gold)
+    sent = {*form.sent, *_find_placed(start, others), *filter(None, [form.system])}
+    sent |= {e for e in others if is_folder and str(e).strip().casefold() == FILES_COLUMN}
+    return {
+        "sent": [form.prompt, *dict.fromkeys([*(e for e in others if e in sent), *form.sent])],
+        "not_sent": {e: table.why_withheld(e, form) for e in others if e not in sent},
+    }
+
+
+def format_columns(columns: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the plan's lines on the columns, if the rows have any but the prompt and the gold."""
+
+    def join(names: Iterable[str]) -> str:
+        return one_line(", ".join(map(repr, names)), 600)
+
+    if columns["sent"][1:] or columns["not_sent"]:
+        yield f"Sent: {join(columns['sent'])} (--withhold COL leaves one out)."
+    if unsent := columns["not_sent"]:
+        groups = (
+            join(e for e in unsent if unsent[e] == reason) + (f", which {reason}" if reason else "")
+            for reason in dict.fromkeys(unsent.values())
+        )
+        yield f"Not sent: {'; '.join(groups)} (--send COL adds one)."
