@@ -63,7 +63,7 @@ MAX_BAR_COLUMNS, BAR_ROWS = (
     15,
     250,
 )  # the tables, and the rows, that are searched for a high and low
-MAX_RANGE_IN_MOVES = 10
+MAX_RANGE_IN_MOVES = 12
 
 _TIME = r"(?i)[T ,]+\d{1,2}:\d\d.*$"  # drops the zone too: a close belongs to its local day
 _ASK_FOR_FORMAT = "--date-format (date_format= in Python), such as %d/%m/%Y or %m/%d/%Y"
@@ -210,7 +210,7 @@ def _refuse_bars(cells: pd.DataFrame) -> None:
             if numbers[name].between(bottom, top).mean() > 0.95
         ]
         # A bar's range is about one row's move. Assets that stay apart are many moves apart.
-        if inside and 0 < spread < MAX_RANGE_IN_MOVES * numbers[inside[-1]].diff().abs().mean():
+        if inside and 0 < spread < MAX_RANGE_IN_MOVES * numbers[inside[-1]].diff().abs().median():
             raise InputError(
                 f"Its columns look like one asset's prices within each day, with the high in "
                 f"{one_line(high)!r} and the low in {one_line(low)!r}. Rename the column of "
