@@ -336,7 +336,12 @@ class TaskRunConfig(RunConfig):
     """The options of `evolve` and `evograft evolve`."""
 
     tasks: Iterable[Task] | PathLike = option(
-        (), "DATA", "A file of tasks.", flag="data", positional=True, path=True
+        (),
+        "DATA",
+        "A file of tasks, or a Hugging Face folder.",
+        flag="data",
+        positional=True,
+        path=True,
     )
     reward: Callable[[Task, str], Any] | str | None = option(
         None, "NAME",

@@ -88,6 +88,7 @@ class TaskInputs:
         if self._makes_agent or config.start is not None:
             self._read_start()
         self._format: TaskFormat | None = None  # of the data file
+        self._data_files: list[Path] = []
         self._read_tasks()
         has_start = config.start is not None or config.strategy is not None
         if self._makes_agent and not (has_start or rows.keeps_plain_tasks(config)):
@@ -241,16 +242,19 @@ class TaskInputs:
             raise InputError(
                 "Name a file of tasks, as in `evograft evolve cases.csv`, or give --env."
             )
-        self.tasks = self._read_file(self._data) if self._data else []
+        self.tasks = self._read_file(self._data, True) if self._data else []
         if self._is_list:
             self.tasks = _check_tasks("tasks", config.tasks, needed)
-        self.held_out = self._read_file(self._held_out_file) if self._held_out_file else None
+        self.held_out = self._read_file(self._held_out_file, False) if self._held_out_file else None
         if config.held_out is not None and not self._held_out_file:
             self.held_out = _check_tasks("held_out", config.held_out, True)
 
-    def _read_file(self, path: Path) -> list[Task]:
-        is_data = path == self._data
-        tasks, form = rows.read_tasks(path, self.config, is_data, self._format)
+    def _read_file(self, path: Path, is_data: bool) -> list[Task]:
+        tasks, form, table = rows.read_tasks(path, self.config, is_data, self._format)
+        self._data_files += [file for file in table.files if file not in self._data_files]
+        if table.split:
+            which = "tasks" if is_data else "held-out tasks"
+            self.plan.append(f"The {which} are the split {table.split!r} of {path}.")
         if is_data or not self._data:
             self.config = self.config.with_inferred(prompt=form.prompt, gold=form.gold)
         if is_data:
@@ -450,14 +454,12 @@ class TaskInputs:
 
     @property
     def _data_folder(self) -> Path:
-        return self._data.resolve().parent if self._data else Path.cwd()
-
-    def _data_files(self) -> list[Path]:
-        return [path.resolve() for path in (self._data, self._held_out_file) if path]
+        data = self._data.resolve() if self._data else Path.cwd()
+        return data if data.is_dir() else data.parent
 
     def _private_paths(self) -> list[Path]:
         """Return the paths that hold gold answers."""
-        return [*self._data_files(), self.config.folder.resolve()]
+        return [*self._data_files, self.config.folder.resolve()]
 
     def _attachments(self) -> list[Path]:
         tasks = self.all_tasks if self.config.is_folder else []
@@ -487,7 +489,7 @@ class TaskInputs:
         also: Sequence[Path] = (),
     ) -> list[Path]:
         """Find and name the copies of the data in the folders that the command can read."""
-        data = self._data_files()
+        data = self._data_files
         allowed = [Path(path).resolve() for path in (*sandbox.read, *sandbox.write)]
         above = {folder for file in data for folder in file.parents}
         imported = [path for entry in sys.path if (path := Path(entry).resolve()) in above]

@@ -12,12 +12,14 @@ from typing import Any
 from evograft.config import TaskRunConfig
 from evograft.core.attachments import message_text
 from evograft.core.errors import EvograftError, InputError
+from evograft.core.numbers import find_decimal_mark
 from evograft.core.prompts import find_column_slots
 from evograft.core.task import SYSTEM_ROLES, Task
 from evograft.core.text import one_line
-from evograft.dataloader import infer_columns, read_rows
+from evograft.dataloader import infer_columns
 from evograft.dataloader.cells import FILES_COLUMN
 from evograft.dataloader.columns import ColumnFinder
+from evograft.dataloader.files import DataTable, read_table
 from evograft.dataloader.roles import NO_COLUMN
 from evograft.dataloader.task_format import PROMPTFOO_VARS, TaskFormat, find_source
 from evograft.engine.resume import read_identity
@@ -35,9 +37,11 @@ def keeps_plain_tasks(config: TaskRunConfig) -> bool:
 
 def read_tasks(
     path: Path, config: TaskRunConfig, is_data: bool, like: TaskFormat | None
-) -> tuple[list[Task], TaskFormat]:
+) -> tuple[list[Task], TaskFormat, DataTable]:
     """Read a file of tasks. Held-out ones are sent `like` the others, if those have gold."""
-    rows = read_rows(path, sheet=config.sheet if is_data else None)
+    sheet, format_1 = config.sheet if is_data else None, _began_in_format_1(config.folder)
+    read = read_table(path, sheet=sheet, held_out=not is_data, format_1=format_1)
+    rows = read.rows
     try:
         table = ColumnFinder(rows, path if path.is_dir() else path.parent)
         is_plain = keeps_plain_tasks(config)
@@ -59,9 +63,17 @@ def read_tasks(
         if config.is_folder:  # they are copied into the folder, under the names that the row gives
             form = form.without(_attached_columns(form))
         group = config.group if is_data or config.group in (*rows[0], NO_COLUMN) else None
-        return table.make_tasks(form, group), form
+        if form.gold and read.separator == ";" and not format_1:  # where 1,125 is often a decimal
+            find_decimal_mark((row.get(form.gold, "") for row in rows), form.gold)
+        return table.make_tasks(form, group), form, read
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _began_in_format_1(run_dir: Path) -> bool:
+    with suppress(EvograftError), open_journal(run_dir) as journal:
+        return journal.format == 1 or journal.fact("format_1_calls") is not None
+    return False
 
 
 def _attached_columns(form: TaskFormat) -> list[str]:
