@@ -128,6 +128,8 @@ LABELS = [
         ["The category is exchange rate."],
         ["card payment wrong exchange rate", "The exchange rate depends on the market."],
     ),
+    ("not spam", ["spam", "spam", "not spam"], ["This isn't spam.", "Not spam"], ["It is spam."]),
+    ("환불", ["배송", "환불", "배송"], ["환불입니다."], ["환불이 아닙니다."]),
     ("payment_not_recognised", BANK, ["Payment not recognized"], []),
     ("reverted_card_payment?", BANK, ["reverted_card_payment", "Reverted card payment."], []),
     ("Refund_not_showing_up", BANK, ["It's refund not showing up"], ["refund"]),
@@ -369,6 +371,9 @@ OTHER_KINDS = [
     ("A, C", ["B", "A", "B, C"], ["C, A", "The answers are A and C."], ["A", "A, B, C"]),
     ("Oslo, Norway", ["Bergen, Norway", "Lund, Sweden"], ["Oslo, Norway"], ["Norway, Oslo"]),
     ("ant bee cat", ["dog eel fox"], ["Answer: ant bee cat"], ["ant bee cat dog", "bee ant cat"]),
+    ("] )", [") }"], ["] )", "The answer is ] )"], ["] ) )", ") ]"]),
+    ("four", ["Oslo"], ["4", "There are four."], ["five"]),
+    ("Marie Curie", ["Oslo"], ["It was found by Marie Curie and named later."], ["Marie"]),
     ("Virginia", ["Ohio"], ["It is in Virginia."], ["It is in West Virginia."]),
     ({"text": [], "answer_start": []}, ["Oslo"], ["The passage does not say."], ["Oslo"]),
 ]
@@ -416,6 +421,7 @@ SOLUTION = r"Since $3 \cdot 4 = 12$, the value is $\boxed{%s}$, as the working a
 MATHEMATICS = [
     ("3", [], [r"\boxed{3^{4}}", r"\boxed{3\pi}", r"\boxed{\sqrt{3}}", "The answer is 3^4.", "3x"]),
     ("81", [r"\boxed{3^{4}}", "The answer is 3^4.", "9²"], [r"\boxed{3^{3}}"]),
+    ("10", [r"\boxed{\binom{5}{2}}"], [r"\boxed{\pm 10}", r"\boxed{10!}"]),
     ("18", [], [r"\boxed{2\sqrt{18}}", r"\boxed{17, 18}"]),
     (SOLUTION % "12", [r"\boxed{12}", "It is 12."], ["3"]),
     (

@@ -16,6 +16,7 @@ from evograft.scoring.golds import list_gold_answers, list_spans, list_texts, st
 from evograft.scoring.labels import label_key, list_options
 from evograft.scoring.mathematics import expect_expression, is_expression
 from evograft.scoring.number import expect_number
+from evograft.scoring.numerals import parse_quantity
 from evograft.scoring.reading import Expected, Reading, ReadingScorer
 from evograft.scoring.sets import expect_set
 from evograft.scoring.text import JsonScorer
@@ -33,7 +34,10 @@ class AutoScorer(ReadingScorer):
             re.fullmatch(r"[A-Z](?:, ?[A-Z])+", golds[0]) and list_options(task)
         ):
             return [expect_set(task, self.column)]
-        return [self._expect(gold, golds, task) for gold in golds]
+        expected = [self._expect(gold, golds, task) for gold in golds]
+        in_words = (parse_quantity(gold) for gold in golds if gold.isalpha())
+        digits = (expect_number(str(each.value), task, self.column) for each in in_words if each)
+        return [*expected, *filter(None, digits)]
 
     def _expect(self, cell: str, golds: list[str], task: Task) -> Expected:
         column, gold = self.column, strip_solution(cell)

@@ -252,9 +252,9 @@ def _gives(reply: Reply, mention: Mention, question: str) -> bool:
     """Return whether a text is the reply's answer, and not a part of a list or of a passage."""
     start, end = reply.sentence_at(mention.start)[0], reply.sentence_at(mention.end - 1)[1]
     before, after = reply.text[start : mention.start], reply.text[mention.end : end]
-    is_hedged = re.match(
-        r"""[*"']*,? \(?(?:or|and)\b(?! (?:it|this|that|he|she|they)\b)|/|\?""", after
-    )
+    is_hedged = re.match(r"""[*"']*,? \(?(?:or\b|and (?:[A-Z\d]|\w+\W*$))|/|\?""", after)
+    if not re.search(r"\w", mention.value):  # symbols, such as the brackets that close a sequence
+        is_hedged = re.search(r"[^\w\s.:*`]", before[-3:] + after[:3])
     is_listed = re.match(r"(?:, [^,]{1,25}){2}", after) and not re.match(r", [a-z]+ ", after)
     if (
         is_hedged

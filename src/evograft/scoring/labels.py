@@ -40,7 +40,10 @@ def _compile_label(key: str) -> re.Pattern[str]:
     )
     words = (re.sub(r"(?<=\w{3})i[sz](?=ed|ation|ing)", "i[sz]", word) for word in words)
     before, after = add_boundaries(key)
-    return re.compile(before + r"(?:[ _-]{0,3}|\*\* \*\*)".join(words) + after, re.IGNORECASE)
+    pattern = before + r"(?:[ _-]{0,3}|\*\* \*\*)".join(words) + after
+    if key.startswith("not "):  # `isn't spam` gives the label `not spam`
+        pattern = pattern.replace(f"{before}not", f"(?:{before}not|n't)(?: an?)?", 1)
+    return re.compile(pattern, re.IGNORECASE)
 
 
 class LabelFinder:
@@ -97,8 +100,8 @@ def _is_function_word(reply: Reply, mention: Mention) -> bool:
 
 def list_options(task: Task) -> dict[str, str]:
     """Return a task's options by letter: its own, or else those that its question lists."""
-    if options := getattr(task, "options", None):
-        return dict(options)
+    if task.options:
+        return dict(task.options)
     pieces = _OPTION_LINE.split(task.question)
     found: dict[str, str] = {}
     for letter, text in zip(pieces[1::2], pieces[2::2], strict=True):

@@ -67,6 +67,10 @@ _CIRCUMSTANCE = re.compile(
     r"(?: (?:the|all|those|these|his|her))? \W*\Z"
 )
 _CONCLUDES = re.compile(r"\b(?:is|are|be|takes?|took|needs?|has|have) \**\Z")
+_UNITS_AND_SPACING = re.compile(
+    r"\\(?:text|math|mbox)\w*\{[^{}]*\}?|\\(?:circ|left|right|q?quad|displaystyle|!)"
+    r"|(?<![\\a-z])(?!pi\b|sqrt)[a-z]{2,}"
+)
 _MONEY = re.compile(r"[$€£¥₹]")
 _RUNS_ON = re.compile(r"(?: (?!because|since|as\b|in\b|per\b)[a-z]+){3}")
 _BREAKS_OFF = re.compile(r"(?:[+=/(\u00d7]|(?<!-)-)\s*\$?\Z")
@@ -151,10 +155,7 @@ def find_numbers(text: str, mark: DecimalMark = ".") -> list[Mention]:
         start += len(text[start:end]) - len(_EQUALS.split(text[start:end])[-1])
         inside = [each for each in found if start <= each.start < end]
         rest = text[start : inside[0].start] + text[inside[0].end : end] if inside else ""
-        rest = re.sub(r"\\(?:text|math|mbox)\w*|\\circ|\b[a-z]{2,}\b(?<!pi)(?<!sqrt)", "", rest)
-        if len(inside) > 1 or (
-            re.search(r"[a-z!]", rest.replace("\\!", "")) and "\\text" not in text[start:end]
-        ):
+        if len(inside) > 1 or re.search(r"[a-z!]", _UNITS_AND_SPACING.sub("", rest)):
             found = [each for each in found if each not in inside]
             found = sorted([*found, Mention(start, end, text[start:end].strip())])
     return found

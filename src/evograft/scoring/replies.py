@@ -118,7 +118,7 @@ _IS_WRONG = re.compile(
     r"|(?:not|isn't|is not|cannot be|can't be) (?:the (?:\w+ )?(?:answer|option|choice|category)"
     r"|correct|right|true|it\b|quite|applicable|appropriate)|can be (?:ruled out|eliminated)"
     r"|(?:does not|doesn't) (?:fit|apply|work|match|hold)|[❌✗✘]|(?:では|じゃ)(?:な[いく]|あり)"
-    r"|不对|不正确|是?错)",
+    r"|不对|不正确|是?错|[이가은는] ?아[니닙])",
     re.IGNORECASE,
 )
 _IS_RIGHT = re.compile(
