@@ -19,6 +19,10 @@ def rows_with(columns):
         ("prompt,expected_output", ("prompt", "expected_output")),
         ("question,category", ("question", None)),
         ("prompt", ("prompt", None)),
+        ("instruction,input,output", ("instruction", "output")),
+        ("text,label,label_text", ("text", "label_text")),
+        ("text,label,correct", ("text", "label")),
+        ("problem,solution,final_answer", ("problem", "final_answer")),
     ],
 )
 def test_columns_are_inferred(columns, expected):

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from evograft.core.task import Task
 from evograft.core.text import as_list, one_line
 from evograft.dataloader import cells, options
 from evograft.dataloader.cells import cell_to_text, get_cell, is_empty
-from evograft.dataloader.limits import check_cells
+from evograft.dataloader.limits import MAX_COLUMNS, check_cells
 from evograft.dataloader.roles import NO_COLUMN, is_bookkeeping_column
 from evograft.dataloader.task_format import ASSERTIONS, PROMPTFOO_VARS, Row, TaskFormat
 
@@ -43,12 +44,13 @@ OTHER_GOLD_NAMES = _names(
     "answers answer_key answer_index answer_idx correct correct_option correct_choice cop targets "
     "gold_label final_answer reference_answer expected_response preferred_output"
 )
-"""Names of the gold column that come after those in `ANSWER_NAMES`, and before the labels."""
+"""Names of the gold column if none is in `ANSWER_NAMES`."""
 SYSTEM_NAMES = _names("system system_prompt system_message system_instruction")
 _CONTEXT_WORDS = _names(
     "context contexts passage passages paragraph paragraphs document documents doc docs article "
     "story background premise evidence excerpt snippet snippets chunks transcript history table "
-    "schema abstract scenario knowledge facts text input sentence question instruction query body"
+    "schema abstract scenario knowledge facts text input sentence question instruction query body "
+    "kontext contexte contexto contesto dokument documento контекст 上下文"
 )
 _TITLE_NAMES = _names("title subject headline")
 _ANSWER_WORDS = _names(
@@ -139,7 +141,8 @@ class ColumnFinder:
         self.columns = list(dict.fromkeys(column for row in self.rows for column in row))
         self._sample = self.rows[:: len(self.rows) // SAMPLE + 1]
         nested = (name for row in self._sample for name in cells.list_nested(row))
-        self._nested = [name for name in dict.fromkeys(nested) if name not in self.columns]
+        first = islice(dict.fromkeys(nested), MAX_COLUMNS)
+        self._nested = [name for name in first if name not in self.columns]
 
     def resolve(self, name: str) -> str:
         """Return the column or nested field that a user means, whatever its case."""
@@ -199,7 +202,7 @@ class ColumnFinder:
         inside = [name for name in self._nested if name.startswith(f"{column}.")]
         names = {"inputs": PROMPT_NAMES, "question": {"stem"}}.get(_leaf_name(column), set())
         has_prompt = self._named(names, inside)
-        return bool(has_prompt) or any(map(self._holds_chats, inside))
+        return bool(has_prompt) or any(map(self._holds_chats, self._named({"messages"}, inside)))
 
     def _find_golds(self, prompt: str) -> list[str]:
         if found := [name for name in self.columns if ASSERTIONS.fullmatch(str(name))]:
@@ -224,7 +227,11 @@ class ColumnFinder:
                     answers += named * (len(answers) == 1)
             if {*map(_leaf_name, named)} == {"label", "label text"}:
                 named = self._named({"label text"}, named)
-            if found := answers or self._named(OTHER_GOLD_NAMES, columns) or named:
+            others = self._named(OTHER_GOLD_NAMES, columns)
+            if others and self._named(labels - {"solution", "response"}, named):
+                # Beside a label, `correct` is as often a reviewer's mark.
+                others = [] if _leaf_name(prompt) in PROMPT_NAMES else [*others, *named]
+            if found := answers or others or named:
                 return found
         return []
 
