@@ -113,6 +113,11 @@ def test_times_are_read_as_people_write_them():
     assert [[*split.sealed.test] for split in splits] == [[*range(48, 60)]] * 3
 
 
+def test_sorted_serial_days_are_times_under_any_name():
+    table = TABLE.assign(label=ROWS % 2, signup=45_292 + 3 * ROWS)
+    assert [*made(table)._split.sealed.test] == [*range(48, 60)]
+
+
 @pytest.mark.thorough
 def test_a_sheet_is_named_and_parquet_is_read_and_hidden(cli):
     with pd.ExcelWriter("book.xlsx") as book:

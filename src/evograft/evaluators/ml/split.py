@@ -21,6 +21,7 @@ PERIODS = 20  # bootstrap units in the sealed time span, since adjacent rows are
 
 MIN_Z_SCORE = 4  # standard errors by which a correlation has to exceed 0
 _TIME_NAMES = ("t", "time", "timestamp", "step", "period", "day", "date", "week", "month", "year")
+SERIAL_DAYS = 36_526, 51_136  # a spreadsheet's numbers for the days from 2000 to 2039
 
 MAX_LAG = 64  # how many time steps later a column is searched for the target
 MIN_CORRELATION = 0.3  # the least correlation that suggests a lagged target
@@ -170,11 +171,8 @@ def _find_time_column(features: pd.DataFrame, columns: dict[str, Any]) -> pd.Ser
         return pd.Series(dated[1], index=features.index, name=dated[0])
     for name, column in features.select_dtypes("number").items():
         in_order = column.is_monotonic_increasing or column.is_monotonic_decreasing
-        if (
-            str(name).casefold() in _TIME_NAMES
-            and in_order
-            and column.nunique() >= roles.MANY_VALUES
-        ):
+        is_time = str(name).casefold() in _TIME_NAMES or column.between(*SERIAL_DAYS).all()
+        if is_time and in_order and column.nunique() >= roles.MANY_VALUES:
             return column
     return None
 
