@@ -26,7 +26,7 @@ def turn(role, content):
 
 
 @pytest.mark.parametrize(
-    "name", ["context", "Passage", "retrieved_context", "reference_document", "text", "input"]
+    "name", ["context", "PASSAGE", "retrieved_context", "reference_document", "text", "input"]
 )
 def test_context_is_sent_before_the_question(name):
     task = one({"question": "Where?", name: "Ann is in Oslo.", "answer": "Oslo"})
@@ -74,6 +74,7 @@ def test_a_pair_of_texts_is_sent_under_both_names():
         {"choice1": "Rome", "choice2": "Oslo", "choice3": "Bern", "answer": "2"},
         {"ending0": "Rome", "ending1": "Oslo", "ending2": "Bern", "label": 1.0},
         {"choices": CITIES, "answer": "oslo"},
+        {"choices": CITIES, "answer": "\uff22"},
         {"choices": json.dumps(CITIES), "answer": "(B)"},
         {"choices": repr(CITIES), "answer": "B. Oslo"},
         {"choices": "['Rome' 'Oslo'\n 'Bern']", "answer": "B"},

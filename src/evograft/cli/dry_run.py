@@ -65,8 +65,6 @@ def preview_tasks(run: Run, as_json: bool) -> None:
     plan = run.plan.replace(describe_plan(*planned), describe_plan(*planned, allowed("expected")))
     estimate = _tabulate(lambda counts, prices: _items(allowed(counts), *spends(prices)))
     shown = truncate(prompt, SHOWN_CHARS)
-    if not as_json and all(line.strip() in plan for line in shown.splitlines()):
-        shown = ""  # the plan's task has all of it
     _show(run, plan, estimate, shown, ASSUMED, run.preview if as_json else None)
 
 
@@ -151,7 +149,7 @@ def _show(
         cost = "unknown" if item["cost"] is None else format_dollars(item["cost"])
         put(f"{name.capitalize():<12}{item['calls']:>10,}{item['tokens']:>14,}{cost:>12}")
     put("\n".join(["", *_explain(*[*estimate.items()][-1]), assumed]))
-    put("No call was made." + (prompt and f" A first prompt:\n\n{prompt}"))
+    put(f"No call was made. A first prompt:\n\n{prompt}")
 
 
 def _explain(name: str, item: Mapping[str, Any]) -> Iterator[str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase as LETTERS
 from typing import Any
+from unicodedata import normalize
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
@@ -131,6 +132,7 @@ def gold_letters(gold: Any, options: Options, kind: str) -> str | None:
     def find(answer: Any) -> str | None:
         text = cell_to_text(answer).strip()
         if kind != "text":
+            text = normalize("NFKC", text)
             text = re.sub(rf"(?i)\A{_WORD}[ _]?(?=.)|\.0\Z", "", text).strip("().: ")
             if kind == "label" and (found := _PREFIX.match(cell_to_text(answer))):
                 text = found[1] if found.string[found.end() :] in dict(options).values() else text

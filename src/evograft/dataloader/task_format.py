@@ -254,8 +254,8 @@ def _require(row: Row, column: str) -> Any:
 
 
 def _heading(column: str) -> str:
-    name = " ".join(str(column).rpartition(".")[2].replace("_", " ").split())
-    return name[:1].upper() + name[1:]
+    name = str(column).rstrip(".").rpartition(".")[2]
+    return " ".join(name.replace("_", " ").split()).capitalize()
 
 
 def _format_context(cell: Any) -> str:
