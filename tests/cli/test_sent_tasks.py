@@ -182,6 +182,7 @@ def go(rows, model, **options):
     return evolve(tasks_from(rows), "exact", run_dir="run", max_calls=60, **options)
 
 
+@pytest.mark.thorough
 def test_the_split_takes_the_context_and_the_options_for_part_of_the_task():
     def row(n):  # each task comes twice, with its options in another order
         choices = options(n // 2)[:: 1 if n % 2 else -1]
@@ -241,6 +242,7 @@ def test_the_reflector_sees_the_images(method, cli, server):
         assert image_urls(request.body["messages"]) == [GIF_URL] * min(cases, 20)
 
 
+@pytest.mark.thorough
 def test_a_reflector_without_vision_still_gets_the_cases():
     from evograft import reflector
 
@@ -275,6 +277,7 @@ def test_a_run_of_the_release_goes_on_with_its_tasks_as_they_were_sent(cli, serv
         assert not any(re.search(r"park|amber\d", each.prompt) for each in server.requests)
 
 
+@pytest.mark.thorough
 def test_a_python_run_of_the_release_resumes_but_a_new_one_keeps_its_columns():
     rows, agent = [*map(mmlu, ROWS)], LLMAgent(scripted("0"))
     first = evolve(tasks_from(rows, withhold="choices"), "exact", agent=agent, run_dir="run",
