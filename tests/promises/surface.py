@@ -71,7 +71,7 @@ MEMBERS = {
     "PopulationMember": "number parent artifact evaluation",
     "Memory": "add extend update delete notes search get_ready close",
     "Model": "__call__ acall chat cost",
-    "Output": "text trace data usage",
+    "Output": "text trace data usage files",
     "PolicySample": "output examples reward trajectory",
     "Population": "best ranked working",
     "Reflexion": "__call__",
