@@ -83,7 +83,7 @@ MEMBERS = {
     "Routine": "assembler begin turn in_flight set_aside validation training run validate ask "
     "ask_for cases rewrite check refuse_copying propose reject keep commit admit remark end best "
     "max_turns turns split sample latest catch_rejection",
-    "Scorer": "__call__ check",
+    "Scorer": "__call__ check describe for_tasks",
     "SelfRefine": "__call__",
     "SkillKeeper": "__call__ stale wait",
     "Strategy": "initial render to_diff",

@@ -327,6 +327,17 @@ def test_a_number_is_the_one_that_answers_the_question(gold, right, wrong):
     assert not misread(gold, ["17", "250"], right, wrong, BOXES)
 
 
+def test_an_answer_in_bold_outranks_the_remarks_around_it():
+    right = [
+        "It earns **$24**. Each box costs $4, and the shop opens on 2 days.",
+        "Each day brings 3 x 4 = 12.\n\nIt earns **24 dollars**. A seventh box would make it 28.",
+        "**Day 1:** 12 dollars. It sells **6 boxes**. So it earns 24.",
+    ]
+    assert not misread("24", ["7"], right, ["It is **24** or **25**."], BOXES)
+    assert not misread("refund", SUPPORT, ["Likely **refund**. `shipping` is possible too."], [])
+    assert not misread("C", [*"ABD"], ["Plants eliminate the **carbon dioxide (C)**."], [], GAS)
+
+
 def test_the_column_and_the_question_decide_how_a_number_is_read():
     assert not misread("1,125", ["2,5"], ["1,125", "1.125"], ["1125.5"])
     assert not misread("4", "12345" * 2, ["Rating: 4/5", "4 out of 5 stars"], ["5/5"])

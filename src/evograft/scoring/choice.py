@@ -23,44 +23,11 @@ _CLASSIFIES = re.compile(
     r"(?i)\b(?:categor|classif|label|intent|topic|sentiment|customer|user|message|query|ticket"
     r"|review|text\b|request|falls?\b|answer|match)"
 )
-_SMALL_WORDS = frozenset(
-    [
-        "a",
-        "an",
-        "the",
-        "is",
-        "are",
-        "was",
-        "were",
-        "be",
-        "it",
-        "its",
-        "s",
-        "that",
-        "this",
-        "of",
-        "in",
-        "on",
-        "at",
-        "by",
-        "to",
-        "for",
-        "from",
-        "with",
-        "as",
-        "and",
-        "i",
-        "he",
-        "she",
-        "they",
-        "has",
-        "have",
-        "had",
-        "did",
-        "does",
-        "answer",
-    ]
-)
+_SMALL_WORDS = {
+    "a", "an", "the", "is", "are", "was", "were", "be", "it", "its", "s", "that", "this", "of",
+    "in", "on", "at", "by", "to", "for", "from", "with", "as", "and", "i", "he", "she", "they",
+    "has", "have", "had", "did", "does", "answer",
+}  # fmt: skip
 _PREFIX = re.compile(r"(?i)\b(?:new|north|south|east|west)(?:ern)? \Z|\b(?:non|anti|un)-\Z")
 _DECLINES = re.compile(
     r"(?i)\b(?:unanswerable|no answer|(?:cannot|can't|can not) be (?:answered|determined)"

@@ -184,6 +184,8 @@ def read_result(reply: Reply, question: str, find: Callable[[str], list[Mention]
     ]
     if not sentences or _BREAKS_OFF.search(text[-5:]):
         return []
+    if bold := _find_bold_answer(reply, results):
+        return reply.add_alternatives(bold, results)
     (start, end), found = sentences[0]
     is_alone = re.fullmatch(r"\W*(?:[^\W\d]+\W*)?", text[found[0].end : end])
     is_alone = None if re.search(r"\w", text[: found[0].start]) else is_alone
@@ -203,6 +205,24 @@ def read_result(reply: Reply, question: str, find: Callable[[str], list[Mention]
     if is_cut_off and chosen.value in given and "=" not in text[start : chosen.start]:
         return []
     return reply.add_alternatives(chosen, results)
+
+
+def _find_bold_answer(reply: Reply, results: list[Mention]) -> Mention | None:
+    """Return the only result in bold, unless the reply works on from it to another."""
+    bold = [each for each in results if reply.is_bold(each) and reply.is_marked(each)]
+    if len({each.value for each in bold}) != 1:
+        return None
+    start, end = reply.sentence_at(bold[-1].start)
+    later = [each for each in results if each.start >= end and each.value != bold[-1].value]
+    is_opening = start == 0 and "=" not in reply.text[:end]
+    goes_on = re.search(
+        r"(?im)(?:^|[.!] )\W*(?:so|therefore|thus|then|in total)\b", reply.text[end:]
+    )
+    if later and (
+        goes_on or reply.list_corrected(later) or not is_opening and "=" in reply.text[end:]
+    ):
+        return None
+    return bold[-1]
 
 
 def _opens_working(reply: Reply, mention: Mention) -> bool:

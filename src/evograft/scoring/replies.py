@@ -100,7 +100,7 @@ _PREDICATE = _compile_cue(
 )
 _NEGATED = _compile_cue(
     r"(?:\b(?:not|never|neither|nor|cannot|instead of|unlike|except|rules? out"
-    r"|eliminates?|nicht|kein\w*|pas|non|no es|não|niet|не)\b|n't\b"
+    r"|eliminates?(?! the\b)|nicht|kein\w*|pas|non|no es|não|niet|не)\b|n't\b"
     r"|(?<!\bno )\b(?:rather|more \w+|more|\w+er) than\b)"
     r"(?: (?:be|really|quite|necessarily|think|believe|it's|it is|this is|the answer is|asking"
     r"|for|about|want|need|choose|pick|say|une?|eine?|de)\b){0,4}+(?![.,:;!?]|\s*\n)|不是|并非|不属于"
@@ -218,6 +218,12 @@ class Reply:
         """Return whether a mention follows words such as `this is a`."""
         return self._follows(_PREDICATE, mention)
 
+    def is_bold(self, mention: Mention) -> bool:
+        """Return whether a mention is in bold, other than in a heading such as `**Day 2:**`."""
+        line = self.text.rfind("\n", 0, mention.start) + 1
+        rest = re.match(r"[^*\n]{0,60}+(?<!:)\*\*(?!:)", self.text[mention.end : mention.end + 64])
+        return bool(rest) and self.text.count("**", line, mention.start) % 2 == 1
+
     def is_marked(self, mention: Mention) -> bool:
         """Return whether a mention is in bold, in quotes or in code."""
         before = self.text[max(0, mention.start - 6) : mention.start].rstrip("(\\$ ")
@@ -306,6 +312,7 @@ class Reply:
             rf"{_CLOSERS}(?:[.,:;!(\n。、\u2013\u2014-]|because)|\)", text[first.end :]
         ):
             yield [first]
+        yield [each for each in found if self.is_bold(each)]
         yield [each for each in found if self.is_marked(each)]
         sure = [each for each in found if not self._follows(_TENTATIVE, each)]
         if turns := [*_CONCLUSION.finditer(text, first.end)]:
