@@ -74,7 +74,7 @@ def judge_by_math_verify(rows):
 
 
 def compare(rows, with_inspect=True):
-    """Returns, for each set and scorer, the numbers of the rows where it differs from the reader."""
+    """Returns, for each set and scorer, the rows where it differs from the reader."""
     table = {}
     for name in dict.fromkeys(row["set"] for row in rows):
         numbers = [number for number, row in enumerate(rows) if row["set"] == name]

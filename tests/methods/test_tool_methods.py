@@ -25,7 +25,7 @@ def test_alita_repairs_a_tool_from_its_errors_and_reuses_it():
 
 
 def test_alita_never_registers_a_script_that_keeps_failing():
-    result, prompts, _ = go("alita", [NEED, *[tool("n")] * 4, "NONE"], "", None, TASKS)
+    result, prompts, _ = go("alita", [NEED, *[tool("n")] * 4, "NONE"], "0", None, TASKS)
     assert (fates(result), result.verdict, len(prompts)) == (["tool_failed"], "unchanged", 6)
 
 

@@ -141,7 +141,7 @@ def test_instructions_go_before_examples_and_both_before_the_input():
 
 def test_the_agent_sends_examples_as_turns():
     text = insert_example("Label it.", "a\nb", "c") + "\nBe brief."
-    assert [message["content"] for message in LLMAgent.messages(text, TASK)] == [
+    assert [message["content"] for message in LLMAgent.messages(text, TASK, "user")] == [
         "Label it.\nBe brief.\n\nInput: a\nb\nOutput:",
         "c",
         "Input: ticket 8841\nOutput:",

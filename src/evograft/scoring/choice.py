@@ -15,7 +15,7 @@ from evograft.scoring.base import normalise_text, quote_text, tokenise, unwrap_t
 from evograft.scoring.golds import NO_ANSWER, GoldColumn, list_gold_answers, strip_solution
 from evograft.scoring.labels import LabelFinder, find_letters, label_key, list_options
 from evograft.scoring.reading import Expected, Reading, ReadingScorer
-from evograft.scoring.replies import Mention, Reply
+from evograft.scoring.replies import Mention, ReplyText
 
 MAX_EXTRA_WORDS = 12  # beside a short answer in its sentence, not counting those of the question
 _DETERMINER = re.compile(r"(?i)\b(?:the|your|my|our|their|his|her|any|no|to|can|will|please) \Z")
@@ -93,7 +93,7 @@ def expect_letter(
 ) -> Expected:
     """Expect an option's letter. With no options to go by, the letters run at least to J."""
 
-    def read(reply: Reply) -> Reading:
+    def read(reply: ReplyText) -> Reading:
         options = list_options(task)
         if letters or letter not in options:
             last = max("J", letter, *filter(None, map(read_letter, column.texts[:52])))
@@ -105,7 +105,7 @@ def expect_letter(
     return Expected(letter, "an option, by its letter or its text", read, read_letter)
 
 
-def read_option(reply: Reply, options: Mapping[str, str]) -> list[str]:
+def read_option(reply: ReplyText, options: Mapping[str, str]) -> list[str]:
     """Return the letters of the options that a reply picks."""
     if (letter := read_letter(reply.text)) and letter in options:
         return [letter]
@@ -116,7 +116,7 @@ def read_option(reply: Reply, options: Mapping[str, str]) -> list[str]:
 def expect_label(gold: str, task: Task, finder: LabelFinder) -> Expected:
     """Expect one of a known list of labels."""
 
-    def read(reply: Reply) -> Reading:
+    def read(reply: ReplyText) -> Reading:
         keys = read_label(reply, finder, task.question)
         return Reading([finder.labels.get(key, key) for key in keys], keys == [label_key(gold)])
 
@@ -127,7 +127,7 @@ def expect_label(gold: str, task: Task, finder: LabelFinder) -> Expected:
     return Expected(gold, f"one of {len(finder.labels):,} labels", read, is_bare)
 
 
-def read_label(reply: Reply, finder: LabelFinder, question: str = "") -> list[str]:
+def read_label(reply: ReplyText, finder: LabelFinder, question: str = "") -> list[str]:
     """Return the keys of the labels that a reply picks, or of an unknown one that it states."""
     if whole := [key for key in map(label_key, unwrap_text(reply.text)) if key in finder.labels]:
         return whole[:1]
@@ -141,12 +141,12 @@ def read_label(reply: Reply, finder: LabelFinder, question: str = "") -> list[st
             else quoted[0]
         )
 
-    reply = Reply(re.sub(r'"([^"\n]{12,1000})"', drop_echo, reply.text))
+    reply = ReplyText(re.sub(r'"([^"\n]{12,1000})"', drop_echo, reply.text))
     found = [each for each in finder.find(reply) if not _is_incidental(reply, each, asked)]
     return [each.value for each in reply.read_choice(_add_unknown_answers(reply, found))]
 
 
-def _is_incidental(reply: Reply, mention: Mention, asked: str) -> bool:
+def _is_incidental(reply: ReplyText, mention: Mention, asked: str) -> bool:
     """Return whether a label's words are used in passing, or in an echo of the question."""
     start, end = reply.sentence_at(mention.start)
     text, sentence = reply.text, reply.text[start:end]
@@ -162,7 +162,7 @@ def _is_incidental(reply: Reply, mention: Mention, asked: str) -> bool:
     return bool(is_advice or _DETERMINER.search(text, max(0, mention.start - 8), mention.start))
 
 
-def _add_unknown_answers(reply: Reply, found: list[Mention]) -> list[Mention]:
+def _add_unknown_answers(reply: ReplyText, found: list[Mention]) -> list[Mention]:
     """Add what a reply states as its answer that is no label, so that no lesser mention counts."""
     if any(map(reply.is_stated, found)):
         return found
@@ -185,7 +185,7 @@ def _add_unknown_answers(reply: Reply, found: list[Mention]) -> list[Mention]:
 def expect_text(gold: str, golds: Sequence[str], task: Task, column: GoldColumn) -> Expected:
     """Expect a short text, where the other possible answers are not known."""
 
-    def read(reply: Reply) -> Reading:
+    def read(reply: ReplyText) -> Reading:
         if gold == NO_ANSWER:
             return Reading([reply.text], bool(_DECLINES.search(reply.text)))
         right = {key for each in golds for key in (label_key(each), _drop_article(each))}
@@ -215,7 +215,7 @@ def _drop_article(text: str) -> str:
     return re.sub(r"^(?:an?|the) (?=\w\w)", "", label_key(text))
 
 
-def _gives(reply: Reply, mention: Mention, question: str) -> bool:
+def _gives(reply: ReplyText, mention: Mention, question: str) -> bool:
     """Return whether a text is the reply's answer, and not a part of a list or of a passage."""
     start, end = reply.sentence_at(mention.start)[0], reply.sentence_at(mention.end - 1)[1]
     before, after = reply.text[start : mention.start], reply.text[mention.end : end]

@@ -10,7 +10,7 @@ from evograft.core.task import Task
 from evograft.scoring.golds import GoldColumn
 from evograft.scoring.numerals import read_result
 from evograft.scoring.reading import Expected, Reading
-from evograft.scoring.replies import Mention, Reply
+from evograft.scoring.replies import Mention, ReplyText
 
 _DAY = r"\d\d?(?:st|nd|rd|th|er|\.)?"
 _MONTH = r"[^\W\d]{3,10}\.?"
@@ -50,7 +50,7 @@ def expect_date(gold: str, task: Task, column: GoldColumn) -> Expected | None:
                     found.append(Mention(match.start(), match.end(1), written))
         return found
 
-    def read(reply: Reply) -> Reading:
+    def read(reply: ReplyText) -> Reading:
         if moment := parse_date(reply.text, order):
             return Reading([reply.text], key(moment) == key(wanted))
         chosen = read_result(reply, task.question, find)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from evograft.core.task import Task
 from evograft.scoring.base import LETTER, add_boundaries, normalise_gold
-from evograft.scoring.replies import Mention, Reply, merge_repeats, plain_text
+from evograft.scoring.replies import Mention, ReplyText, merge_repeats, plain_text
 
 _SEPARATORS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 _YES = ("yes", "true", "ja", "oui", "sí", "sim", "да", "はい", "是的", "yep", "yeah")
@@ -54,7 +54,7 @@ class LabelFinder:
         # A plain search for a label's longest word spares most labels their pattern.
         self._words = {key: max(key.replace("z", "s").split(" "), key=len) for key in self.labels}
 
-    def find(self, reply: Reply, also: Iterable[str] = ()) -> list[Mention]:
+    def find(self, reply: ReplyText, also: Iterable[str] = ()) -> list[Mention]:
         """Return the mentions of the labels, and of `also`. Each one's value is a `label_key`."""
         text, lowered = reply.text, reply.text.lower().replace("z", "s")
         keys = {key for key, word in self._words.items() if word in lowered}
@@ -90,7 +90,7 @@ def _find_yes_or_no(text: str, known: set[str], labels: Mapping[str, str]) -> li
     return []
 
 
-def _is_function_word(reply: Reply, mention: Mention) -> bool:
+def _is_function_word(reply: ReplyText, mention: Mention) -> bool:
     """Return whether a label is only a word of a sentence, as in `no idea` or `the other card`."""
     if mention.value not in _FUNCTION_WORDS:
         return False
@@ -112,7 +112,7 @@ def list_options(task: Task) -> dict[str, str]:
     return found if len(found) > 1 else {}
 
 
-def find_letters(reply: Reply, options: Mapping[str, str]) -> list[Mention]:
+def find_letters(reply: ReplyText, options: Mapping[str, str]) -> list[Mention]:
     """Return the mentions of options, by letter or by text. An option's text may be empty."""
     text = reply.text
     letters = {
@@ -142,7 +142,7 @@ def _option_key(option: str) -> str:
     return label_key(re.sub(r"(?i)^(?:an?|the) (?=\w\w)", "", option.strip().strip("$")))
 
 
-def _is_letter(reply: Reply, mention: Mention) -> bool:
+def _is_letter(reply: ReplyText, mention: Mention) -> bool:
     """Tell an option's letter from an article, the pronoun `I`, a variable or part of a name."""
     text, (start, end, letter) = reply.text, mention
     before = text[max(0, start - 12) : start]

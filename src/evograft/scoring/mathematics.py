@@ -15,7 +15,7 @@ from pathlib import Path
 
 from evograft.core.errors import EvograftError
 from evograft.scoring.reading import Expected, Reading
-from evograft.scoring.replies import Mention, Reply, find_boxed, plain_text
+from evograft.scoring.replies import Mention, ReplyText, find_boxed, plain_text
 
 MAX_EXPRESSION_CHARS = 1_000
 _DELIMITED = re.compile(r"\$\$?([^$]{1,1000})\$|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]", re.S)
@@ -122,7 +122,7 @@ def is_expression(text: str) -> bool:
 
 
 def expect_expression(gold: str) -> Expected:
-    def read(reply: Reply) -> Reading:
+    def read(reply: ReplyText) -> Reading:
         answers = read_expression(reply)
         return Reading(answers, len(answers) == 1 and are_equivalent(plain_text(gold), answers[0]))
 
@@ -132,7 +132,7 @@ def expect_expression(gold: str) -> Expected:
     return Expected(gold, "a mathematical expression", read, is_bare)
 
 
-def read_expression(reply: Reply) -> list[str]:
+def read_expression(reply: ReplyText) -> list[str]:
     """Return the expression that is boxed, or else stated as the answer, or else the last."""
     reply, text = reply.as_working(), reply.text
     boxes = find_boxed(text)

@@ -16,7 +16,7 @@ from evograft.scoring.golds import GoldColumn, list_gold_answers, strip_solution
 from evograft.scoring.mathematics import are_equivalent
 from evograft.scoring.numerals import Quantity, find_numbers, parse_quantity, read_result, unscale
 from evograft.scoring.reading import Expected, Reading, ReadingScorer
-from evograft.scoring.replies import Reply, plain_text
+from evograft.scoring.replies import ReplyText, plain_text
 
 ROUNDING = Fraction(1, 10**12)  # a gold answer with decimals may have a float's rounding error
 _TOLERANCE_WEIGHTS = {
@@ -86,7 +86,7 @@ def expect_number(
     if not (wanted := parse_gold_number(gold, mark)):
         return None
 
-    def read(reply: Reply) -> Reading:
+    def read(reply: ReplyText) -> Reading:
         chosen = read_result(reply, task.question, lambda text: find_numbers(text, mark))
         texts = [reply.text[each.start : each.end].strip() for each in chosen]
         if len(texts) != 1:

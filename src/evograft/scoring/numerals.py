@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from evograft.core.numbers import MAX_NUMBER_CHARS, DecimalMark, parse_number
 from evograft.scoring.base import LETTER
-from evograft.scoring.replies import Mention, Reply, find_boxed, plain_text
+from evograft.scoring.replies import Mention, ReplyText, find_boxed, plain_text
 
 QUESTION_CHARACTERS = 5_000  # searched, at its end, for the numbers that a reply only repeats
 _SCALES = {"hundred": 100, "thousand": 10**3, "k": 10**3, "lakh": 10**5, "million": 10**6}
@@ -172,7 +172,9 @@ def _balance(text: str, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-def read_result(reply: Reply, question: str, find: Callable[[str], list[Mention]]) -> list[Mention]:
+def read_result(
+    reply: ReplyText, question: str, find: Callable[[str], list[Mention]]
+) -> list[Mention]:
     """Read the number or the date that answers a question, among those that `find` finds."""
     reply, question = reply.as_working(), plain_text(question[-QUESTION_CHARACTERS:])
     text, given = reply.text, {each.value for each in find(question)}
@@ -207,7 +209,7 @@ def read_result(reply: Reply, question: str, find: Callable[[str], list[Mention]
     return reply.add_alternatives(chosen, results)
 
 
-def _find_bold_answer(reply: Reply, results: list[Mention]) -> Mention | None:
+def _find_bold_answer(reply: ReplyText, results: list[Mention]) -> Mention | None:
     """Return the only result in bold, unless the reply works on from it to another."""
     bold = [each for each in results if reply.is_bold(each) and reply.is_marked(each)]
     if len({each.value for each in bold}) != 1:
@@ -219,20 +221,20 @@ def _find_bold_answer(reply: Reply, results: list[Mention]) -> Mention | None:
         r"(?im)(?:^|[.!] )\W*(?:so|therefore|thus|then|in total)\b", reply.text[end:]
     )
     if later and (
-        goes_on or reply.list_corrected(later) or not is_opening and "=" in reply.text[end:]
+        goes_on or reply.list_corrected(later) or (not is_opening and "=" in reply.text[end:])
     ):
         return None
     return bold[-1]
 
 
-def _opens_working(reply: Reply, mention: Mention) -> bool:
+def _opens_working(reply: ReplyText, mention: Mention) -> bool:
     """Return whether a number only starts a calculation, as in `Answer: 16 eggs are laid...`."""
     runs_on = _RUNS_ON.match(reply.text, mention.end)
     is_working = runs_on and reply.is_stated(mention) and not reply.is_final(mention)
     return bool(is_working) and reply.text.find("=", mention.end) >= 0
 
 
-def _drop_operands(reply: Reply, found: list[Mention]) -> Iterator[Mention]:
+def _drop_operands(reply: ReplyText, found: list[Mention]) -> Iterator[Mention]:
     """Drop what stands to the left of an equals sign, unless that is in an aside."""
     for each in found:
         end = min(reply.sentence_at(each.start)[1], each.end + 200)
@@ -247,7 +249,7 @@ def _drop_operands(reply: Reply, found: list[Mention]) -> Iterator[Mention]:
 
 
 def _pick(
-    reply: Reply, found: list[Mention], start: int, question: str, given: set[str]
+    reply: ReplyText, found: list[Mention], start: int, question: str, given: set[str]
 ) -> Mention:
     """Pick the number that a sentence is about: 64 in `She pays $64 for 16 glasses`."""
     text = reply.text

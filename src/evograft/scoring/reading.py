@@ -13,7 +13,7 @@ from evograft.core.task import Score, Task
 from evograft.core.text import one_line
 from evograft.scoring.base import CORRECT, Scorer, quote_text, score_mismatch
 from evograft.scoring.golds import GoldColumn, read_column
-from evograft.scoring.replies import Reply
+from evograft.scoring.replies import ReplyText
 
 
 class Reading(NamedTuple):
@@ -32,7 +32,7 @@ class Expected:
 
     gold: str
     kind: str
-    read: Callable[[Reply], Reading]
+    read: Callable[[ReplyText], Reading]
     is_bare: Callable[[str], object]
 
 
@@ -69,7 +69,7 @@ class ReadingScorer(Scorer):
     def _expected(self, task: Task) -> list[Expected]: ...
 
     def _compare(self, expected: list[Expected], answer: str) -> Score:
-        reply, golds = Reply(answer), [each.gold for each in expected]
+        reply, golds = ReplyText(answer), [each.gold for each in expected]
         readings = [each.read(reply) for each in expected]
         answers, reward = max(
             readings, key=lambda each: (len(each.answers) == 1) * (1 + each.reward)

@@ -174,7 +174,7 @@ def plain_text(text: str) -> str:
     return text.replace("\\_", "_").replace("\r", "")
 
 
-class Reply:
+class ReplyText:
     """A reply, with the places at which its wording introduces an answer.
 
     A method that reads the answer returns one mention, several if the reply hedges, or none.
@@ -185,7 +185,7 @@ class Reply:
         self._places: dict[re.Pattern[str], set[int]] = {}
         self._stated, self._final = _CHOICE_CUES
 
-    def as_working(self) -> Reply:
+    def as_working(self) -> ReplyText:
         """Return the reply as a calculation, in which `the class is 30` states no answer."""
         working = copy(self)
         working._stated, working._final = _RESULT_CUES

@@ -12,7 +12,7 @@ from evograft.scoring.choice import read_letter
 from evograft.scoring.golds import GoldColumn, list_texts, read_column, split_items
 from evograft.scoring.labels import find_letters, label_key, list_options
 from evograft.scoring.reading import Expected, Reading, ReadingScorer
-from evograft.scoring.replies import Mention, Reply
+from evograft.scoring.replies import Mention, ReplyText
 
 _SEPARATOR = re.compile(r"[,;|、\n/&]|\b(?:and|und|et)\b")
 _DECORATION = re.compile(r"""^\s*(?:[-•]|\d+[.)] )|[*`"'\[\]{}()]|\.\s*$""")
@@ -35,7 +35,7 @@ def expect_set(task: Task, column: GoldColumn) -> Expected:
     items = split_items(task.gold)
     wanted = {*map(label_key, items)}
 
-    def find(reply: Reply) -> list[Mention]:
+    def find(reply: ReplyText) -> list[Mention]:
         if all(map(read_letter, items)):
             options = list_options(task) or dict.fromkeys("ABCDEFGHIJ", "")
             return [
@@ -43,7 +43,7 @@ def expect_set(task: Task, column: GoldColumn) -> Expected:
             ]
         return column.finder.find(reply, items)
 
-    def read(reply: Reply) -> Reading:
+    def read(reply: ReplyText) -> Reading:
         if listed := list_texts(reply.text):
             return Reading([", ".join(listed)], {*map(label_key, listed)} == wanted)
         found = reply.keep_affirmed(find(reply))
@@ -67,7 +67,7 @@ def expect_set(task: Task, column: GoldColumn) -> Expected:
     return Expected(", ".join(items), "a set, in any order", read, is_bare)
 
 
-def _list_unknown_items(reply: Reply, found: list[Mention]) -> set[str]:
+def _list_unknown_items(reply: ReplyText, found: list[Mention]) -> set[str]:
     """Return the short items that stand in one list with the known ones."""
     start, end = reply.sentence_at(found[0].start)[0], reply.sentence_at(found[-1].end - 1)[1]
     bullets = re.match(r"(?:[ \t]*(?:[-*•]|\d+[.)]) .*\n?)*", reply.text[end:])

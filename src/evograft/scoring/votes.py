@@ -14,7 +14,7 @@ from evograft.scoring.choice import read_option
 from evograft.scoring.labels import label_key, list_options
 from evograft.scoring.mathematics import normalise_latex
 from evograft.scoring.numerals import find_numbers, read_result
-from evograft.scoring.replies import Reply, find_boxed
+from evograft.scoring.replies import ReplyText, find_boxed
 
 
 def majority_vote(replies: Sequence[str], task: Task | None = None) -> tuple[str, float]:
@@ -26,7 +26,7 @@ def majority_vote(replies: Sequence[str], task: Task | None = None) -> tuple[str
 
 def extract_answer(output: str, task: Task | None = None) -> str:
     """Return a reply's answer in a form that equal answers share, or "" if it hedges."""
-    reply = Reply(split_reasoning(output)[0])
+    reply = ReplyText(split_reasoning(output)[0])
     text = reply.text
     if options := list_options(task) if task else {}:
         return _only(read_option(reply, options)).lower()
