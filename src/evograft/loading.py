@@ -95,7 +95,10 @@ def load_agent(
     layout = measured or assumed_layout(prompts, role, template)
 
     def agent(task: str | Task | list[Any], /, **fields: Any) -> str:
-        task = with_fields(_as_measured(task, fields, layout, bool(measured)), layout, fields)
+        # A slot that is given the input itself gets its context and options too, as in the run.
+        same = (name for name in layout.fields if fields.get(name) == task)
+        slots = layout if measured else replace(layout, input_fields=(*same,))
+        task = with_fields(_as_measured(task, fields, layout, bool(measured)), slots, fields)
         form = PromptFormat.read("\n\n".join(prompts), task, layout.role, layout.syntax)
         try:
             return answer(form.attach(task))

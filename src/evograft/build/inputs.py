@@ -20,7 +20,8 @@ from evograft.build.common import (
     Notify,
     make_sandbox,
 )
-from evograft.build.prompt_format import read_start_text
+from evograft.build.placement import StartSlots
+from evograft.build.prompt_format import choose_format, is_sent_by_us, read_start_text
 from evograft.build.roles import USES_DEFAULT_MODEL, make_role
 from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
 from evograft.core.artifact import INSTRUCTIONS_FILE, Artifact, digest
@@ -44,7 +45,7 @@ from evograft.operators.reflect import reflector
 from evograft.sandbox.settings import Sandbox
 from evograft.scoring import Scorer, infer_scorer, is_for_labels, scorer
 from evograft.strategies import FileTree, SingleSlot
-from evograft.strategies.tree import INSTRUCTION_FILES
+from evograft.strategies.tree import INSTRUCTION_FILES, SKILL_FILE
 
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
 SENTENCE_TOKENS = 32  # the same, where a sentence that gives the label is right too
@@ -282,7 +283,11 @@ class TaskInputs:
             slots = ""  # nothing fills them
         system = rows.find_shared_system(self.all_tasks)
         drops_system = bool(system and system.strip() in start)
-        fit = rows.StartFitter(slots, drops_system=drops_system, is_folder=is_folder)
+        syntax = choose_format(config)[1] or ("plain" if SKILL_FILE in texts else None)
+        named = StartSlots(slots, syntax, is_sent_by_us(config))
+        fit = rows.StartFitter(
+            named, self.all_tasks, drops_system=drops_system, is_folder=is_folder
+        )
         if rows.keeps_plain_tasks(config):
             after = len(self.tasks) + 1
             self.tasks = rows.as_first_sent(self.tasks, 1, config.folder)
@@ -292,7 +297,7 @@ class TaskInputs:
         else:
             self.tasks = rows.reformat(self.tasks, fit)
             self.held_out = self.held_out and rows.reformat(self.held_out, fit)
-        self.columns = rows.describe_columns(self.tasks or self.all_tasks, slots, is_folder)
+        self.columns = rows.describe_columns(self.tasks or self.all_tasks, named, is_folder)
         self.plan += rows.format_columns(self.columns)
         if rows.find_shared_system(self.all_tasks):
             self.plan.append(

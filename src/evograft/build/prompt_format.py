@@ -31,15 +31,19 @@ _REPLY_WORDS = {
 }  # fmt: skip
 
 
-def read_start_text(config: TaskRunConfig, text: str) -> tuple[str, str | None]:
-    """Return the prompt that a start's file holds and, if the file is a chat, its role."""
-    is_sent_by_us = not (config.run or config.run_cmd) and (
+def is_sent_by_us(config: TaskRunConfig) -> bool:
+    """Return whether one of evograft's agents fills the start, and not the user's own code."""
+    return not (config.run or config.run_cmd) and (
         config.agent is None or isinstance(config.agent, LLMAgent | ToolAgent)
     )
+
+
+def read_start_text(config: TaskRunConfig, text: str) -> tuple[str, str | None]:
+    """Return the prompt that a start's file holds and, if the file is a chat, its role."""
     role, prompt = chat_role(text), chat_to_prompt(text)
     if role == "user" and prompt:  # a result, as `apply` writes it
         return prompt, role
-    if not is_sent_by_us or config.template == "plain" or _has_no_format(config):
+    if not is_sent_by_us(config) or config.template == "plain" or _has_no_format(config):
         return text, None
     if prompt is None and is_chat_file(text):
         raise InputError(

@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from evograft.build.placement import StartSlots
 from evograft.config import TaskRunConfig
 from evograft.core.attachments import message_text
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.numbers import find_decimal_mark
-from evograft.core.prompts import find_column_slots
 from evograft.core.task import SYSTEM_ROLES, Task
 from evograft.core.text import one_line
 from evograft.dataloader import infer_columns
@@ -21,7 +21,7 @@ from evograft.dataloader.cells import FILES_COLUMN
 from evograft.dataloader.columns import ColumnFinder
 from evograft.dataloader.files import DataTable, read_table
 from evograft.dataloader.roles import NO_COLUMN
-from evograft.dataloader.task_format import PROMPTFOO_VARS, TaskFormat, find_source
+from evograft.dataloader.task_format import TaskFormat, find_source
 from evograft.engine.resume import read_identity
 from evograft.storage.folder import open_journal, read_fact
 
@@ -98,16 +98,25 @@ class StartFitter:
     that are copied into a folder.
     """
 
-    def __init__(self, start: str, *, drops_system: bool, is_folder: bool) -> None:
-        self._start, self._drops_system, self._is_folder = start, drops_system, is_folder
+    def __init__(
+        self, slots: StartSlots, tasks: Sequence[Task], *, drops_system: bool, is_folder: bool
+    ) -> None:
+        self._slots, self._tasks = slots, tasks
+        self._drops_system, self._is_folder = drops_system, is_folder
 
     def __call__(self, form: TaskFormat) -> TaskFormat:
-        placed = _find_placed(self._start, [form.prompt, *form.context, *form.options])
-        form = form.without({*placed, *(_attached_columns(form) if self._is_folder else ())})
+        tasks = [e for e in self._tasks if (source := find_source(e)) and source.format == form]
+        placed = self._slots.find_placed(form, tasks)
+        fitted = form.without({*placed, *(_attached_columns(form) if self._is_folder else ())})
+        is_relabelled = form.gold_is and form.options and not fitted.options
+        if is_relabelled and (gold_as := self._slots.find_gold_form(form, tasks)):
+            fitted = replace(
+                fitted, placed_options=form.options, gold_is=form.gold_is, gold_as=gold_as
+            )
         return replace(
-            form,
+            fitted,
             drops_system=form.drops_system or self._drops_system,
-            prompt_is_slot=form.is_joined and form.prompt in placed,
+            prompt_is_slot=fitted.is_joined and form.prompt in placed,
         )
 
 
@@ -133,26 +142,20 @@ def as_first_sent(tasks: Sequence[Task], first: int, run_dir: Path) -> list[Task
     return reformat(tasks, lambda form: TaskFormat(form.prompt, form.gold if had_gold else None))
 
 
-def _find_placed(start: str, columns: Iterable[str]) -> set[str]:
-    """Return the columns that the start has a slot for. `{input}` is the task, and no column."""
-    names = {str(name).removeprefix(f"{PROMPTFOO_VARS}."): name for name in columns}
-    return {names[e] for e in find_column_slots(start, names).values() if e != "input"}
-
-
 def find_format(tasks: Sequence[Task]) -> TaskFormat | None:
     """Return the format of the first task that is more than the text of one column."""
     sources = filter(None, map(find_source, tasks))
     return next((each.format for each in sources if not each.format.is_plain), None)
 
 
-def describe_columns(tasks: Sequence[Task], start: str, is_folder: bool) -> dict[str, Any]:
+def describe_columns(tasks: Sequence[Task], slots: StartSlots, is_folder: bool) -> dict[str, Any]:
     """Return the columns that are `sent`, and those that are `not_sent`, each with any reason."""
     sources = [*filter(None, map(find_source, tasks))]
     if not sources:
         return {"sent": [], "not_sent": {}}
     form, table = sources[0].format, ColumnFinder([each.row for each in sources], sources[0].folder)
     others = table.list_others(form.prompt, form.gold)
-    sent = {*form.sent, *_find_placed(start, others), *filter(None, [form.system])}
+    sent = {*form.sent, *slots.find_named(others, form.prompt), *filter(None, [form.system])}
     sent |= {e for e in others if is_folder and str(e).strip().casefold() == FILES_COLUMN}
     return {
         "sent": [form.prompt, *dict.fromkeys([*(e for e in others if e in sent), *form.sent])],

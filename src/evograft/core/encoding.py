@@ -18,6 +18,8 @@ ENCODINGS = (
 FORMAT_1_ENCODINGS = f"{_UNICODE} cp1252".split()
 """Those in which a run folder of format 1 read its data, and has to read it again to resume."""
 
+# Logs and exports hold these, such as a terminal's ESC. A few make a short file look binary.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\x01\x02\x03\x07\x08\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 11)
 _NOT_TEXT = "It is not plain text. Save it as UTF-8 text."
 
 
@@ -26,7 +28,7 @@ def detect_encoding(data: bytes, encodings: Sequence[str] = ENCODINGS) -> str:
     import chardet
 
     found = chardet.detect(
-        data,
+        data.translate(_CONTROLS_AS_SPACES),
         max_bytes=len(data) + 1,
         include_encodings=encodings,
         prefer_superset=True,

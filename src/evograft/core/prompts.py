@@ -114,8 +114,14 @@ class PromptFormat:
 
     def slot_values(self, task: Task) -> dict[str, Any]:
         values = {name: value for name, value in task.fields.items() if name in self.columns}
-        is_nested = isinstance(values.get("input"), Mapping) and self.template.syntax != "plain"
-        return values if is_nested else values | {"input": task.question}
+        if "input" in values and self.template.syntax != "plain":
+            # `{input}` is the column if that is an object, or if another slot holds the task.
+            others = {*self.template.find_columns(values).values()} - {"input"}
+            if isinstance(values["input"], Mapping) or any(
+                holds_text(values[name], task.question) for name in others
+            ):
+                return values
+        return values | {"input": task.question}
 
     def fill(self, text: str, task: Task) -> str:
         return self.template.fill(text, self.slot_values(task))

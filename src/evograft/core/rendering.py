@@ -46,7 +46,7 @@ def match_column(
     return None
 
 
-def _read_cell(value: Any) -> Any:
+def read_cell(value: Any) -> Any:
     """Read a table's cell as the list, object or truth value that it spells, if it does."""
     if isinstance(value, str):
         if value.lower() in ("true", "false"):
@@ -73,7 +73,7 @@ class RowValues:
             raise LookupError(path)
         value = self._columns[match[0]]
         for part in match[1]:
-            value = _read_cell(value)
+            value = read_cell(value)
             if isinstance(value, Mapping):
                 value = {split_path(str(key)): each for key, each in value.items()}[(part,)]
             elif isinstance(value, list | tuple) and part.isdecimal():
@@ -135,7 +135,7 @@ def _jinja() -> Environment:
             if not isinstance(obj, RowValues):
                 return super().getitem(obj, argument)
             try:
-                return _read_cell(obj.get(str(argument)))
+                return read_cell(obj.get(str(argument)))
             except KeyError:
                 return self.undefined(name=argument)
 
@@ -251,7 +251,7 @@ def render_jinja(pieces: Sequence[str], tags: Sequence[str], row: RowValues) -> 
             value = row.get(name)
             if name == "input" and f"{name}." in "".join(tags) and isinstance(value, str):
                 value = row
-            context[name] = _read_cell(value) if name in uses["data"] else value
+            context[name] = read_cell(value) if name in uses["data"] else value
         if isinstance(cell := context.get(name), str | None) and name in context:
             if name in uses["loop"] and cell:
                 raise UnfilledSlot(f"{name!r} is a text, and a loop needs a list, as JSON")
@@ -318,7 +318,7 @@ def render_mustache(pieces: Sequence[str], tags: Sequence[str], row: RowValues) 
         value = (
             dict(value.values) if isinstance(value, RowValues) else "" if value is None else value
         )
-        context[name] = _read_cell(value) if is_section or dot else context.get(name, value)
+        context[name] = read_cell(value) if is_section or dot else context.get(name, value)
     renderer = Renderer(escape=lambda text: text, partials={}, missing_tags="strict")
     source = _interleave(pieces, tags, "{{{{_text{}}}}}".format)
     try:

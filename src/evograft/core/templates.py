@@ -26,6 +26,7 @@ from evograft.core.rendering import (
     match_column,
     parse_jinja,
     parse_mustache,
+    read_cell,
     render_jinja,
     render_mustache,
     split_path,
@@ -66,6 +67,7 @@ _OPENER = re.compile(r"\{[{%#]")
 _BRANCHES = ("else", "elif")
 # What stands before braces that are notation and not a slot, as in \boxed{x} or ${HOME}.
 _NOTATION = re.compile(r"(\\[A-Za-z]+(\{[^{}]*\})*|[\^$]|\W_|\b\w_)\Z")
+_LATEX_COMMAND = re.compile(r"\\(?!n)[a-z]{3,}(\{[^{}]*\})*\Z")  # \n may be a typed line break
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,23 @@ class Template:
             with suppress(LookupError):
                 yield row.find(path)
 
+    def read_columns(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the cells that the start reads, by name. Of an object, only those fields."""
+        named = {split_path(str(column)): column for column in values}
+        whole, found = {*self.find_columns(values).values()}, {}
+        for path in self.variables:
+            if match := match_column(path, named):
+                whole.discard(name := named[match[0]])
+                value = values[name]
+                for part in match[1]:
+                    fields = value if isinstance(value := read_cell(value), Mapping) else {}
+                    if not (keys := [key for key in fields if split_path(str(key)) == (part,)]):
+                        value = None if fields else value
+                        break
+                    name, value = f"{name}.{keys[0]}", fields[keys[0]]
+                found |= {} if value is None else {name: value}
+        return found | {name: value for name, value in values.items() if name in whole}
+
     def list_slots(self) -> list[str]:
         """List the names in single braces, without those that are notation, such as LaTeX's."""
         return [
@@ -141,6 +160,13 @@ class Template:
         """Return whether a part of a prompt holds a tag that Jinja or mustache has to fill."""
         return any(_is_for_engine(each) and each[0] in self.tags for each in self._scan(text))
 
+    def is_latex(self, found: re.Match[str]) -> bool:
+        r"""Return whether braces are a command's argument, as in `\boxed{A}`, and so no slot."""
+        if self.syntax == "plain" or not _SINGLE_SLOT.fullmatch(found[0]):
+            return False
+        start = found.start()
+        return bool(_LATEX_COMMAND.search(found.string, max(0, start - 80), start))
+
     def _scan(self, text: str) -> Iterator[re.Match[str]]:
         """Yield whatever is written as a tag of this syntax, outside Jinja's raw blocks."""
         if self.syntax == "plain":
@@ -149,7 +175,7 @@ class Template:
         is_raw = False
         for found in (_TAGS[self.syntax] if has_escapes else _SINGLE_SLOT).finditer(text):
             word = _block_word(found[0])
-            if is_raw and word != "endraw":
+            if (is_raw and word != "endraw") or self.is_latex(found):
                 continue
             is_raw = word == "raw"
             is_expression = self.syntax == "jinja" and found[0].startswith("{{")
@@ -183,7 +209,9 @@ class Template:
         def literal(piece: str) -> str:
             if is_raw or (self.syntax == "format" and self._has_escapes):
                 return piece
-            return PLACEHOLDER.sub(lambda m: str(values.get(m[1] or m[2], m[0])), piece)
+            return PLACEHOLDER.sub(
+                lambda m: m[0] if self.is_latex(m) else str(values.get(m[1] or m[2], m[0])), piece
+            )
 
         for found in self._scan(text):
             if (tag := found[0]) not in self.tags:

@@ -58,6 +58,10 @@ _ANSWER_WORDS = _names(
     "justification label labels gold golden target correct truth expected ideal output response "
     "completion reference prediction predicted supporting feedback chosen rejected resolution"
 )
+_REMARK_WORDS = _names(
+    "note notes comment comments remark remarks hint hints rubric criteria analysis thinking "
+    "thought thoughts steps work working workings proof derivation reply draft canary license"
+)
 _ATTRIBUTE_WORDS = _names("type length len count url link language lang category source name title")
 _IMAGE_WORDS = _names("image images img photo picture screenshot figure scan")
 _FILE_NAMES = _names("files file attachment attachments file_name filename file_path filepath")
@@ -66,6 +70,7 @@ _CODE = re.compile(r"(?=\D*\d{3})#?[A-Za-z]{0,6}[-_ /#]?\d[\w/-]*")
 _IDENTIFIER = re.compile(r"(?a)(?=\S*\d)[\w#./-]{1,64}")
 _STATES_ANSWER = r"(?i)(?:answer(?: is:?|:)|####|\\boxed\{)\W{0,3}"
 SAMPLE = 200  # rows, spread over the data, whose cells show what a column holds
+PASSAGE_BYTES = 100  # the mean length of cells that are passages, and not titles or tags
 LABEL_WORDS = 3  # a column of longer cells is a text, and not a name for the gold
 
 Rows = Iterable[Row]
@@ -358,7 +363,30 @@ class ColumnFinder:
             is_input = _leaf_name(form.prompt) not in QUESTION_NAMES and _is_text(texts, 1)
         if name in ("code", "source code", "starter code", "email", "description"):
             is_input = _leaf_name(form.prompt) in QUESTION_NAMES and _is_text(texts)
+        is_input = is_input or self._holds_passages(column, form)
         return "context" if is_input and not is_bookkeeping_column(column) else None
+
+    def _holds_passages(self, column: str, form: TaskFormat) -> bool:
+        """Return whether a column of any name holds the long texts that questions are asked about.
+
+        Remarks on an answer stand after the question, and are not shared by different answers.
+        """
+        is_question = _leaf_name(form.prompt) in QUESTION_NAMES | {"query"}
+        if not (is_question and _REMARK_WORDS.isdisjoint(_split_name(column))):
+            return False
+        texts = self._texts(column)
+        # A script without spaces has no words to count, but takes more bytes.
+        if sum(len(text[:1_000].encode(errors="ignore")) for text in texts) < (
+            PASSAGE_BYTES * len(texts)
+        ) or any(text[0] in "[{" or text.startswith("http") for text in texts):
+            return False
+        order = [*self.columns, *self._nested]
+        inputs = order[: min(order.index(name) for name in (form.prompt, form.gold or form.prompt))]
+        if column in inputs:
+            return True
+        rows = [row for row in self.rows[:SAMPLE] if not is_empty(get_cell(row, column))]
+        pairs = {(_fold(get_cell(e, column)), _fold(get_cell(e, form.gold or ""))) for e in rows}
+        return 1 < len({text for text, _ in pairs}) <= 2 * len(pairs) / 3
 
     def _leaf_names(self, column: str) -> dict[str, str]:
         return {name: _leaf_name(name) for name in (*self.columns, column)}

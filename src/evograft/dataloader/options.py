@@ -14,6 +14,8 @@ from evograft.dataloader.cells import cell_to_text, get_cell, is_empty, parse_ce
 
 GOLD_KINDS = ("label", "text", "index0", "index1")
 """What a gold cell may hold: an option's own label, its text, or its place from 0 or from 1."""
+SHOWN_LABELS = ("label", "letter", "index0", "index1")
+"""What a start may write before each option: its own label, a letter, or its place."""
 Options = list[tuple[str, str]]
 """The label that each option has in the data, and its text."""
 
@@ -25,7 +27,7 @@ _LISTED = re.compile(
 )
 _DISTRACTOR = re.compile(r"(?:distractor|(?:incorrect|wrong) answer)s? ?\d?")
 _PREFIX = re.compile(r"\(?([A-Za-z]) ?[.):]\s*")
-_INLINE_PREFIX = re.compile(r"(?:^|[\s,;]\s*)\(?([A-Za-z]) ?[.):]\s*")
+_INLINE_PREFIX = re.compile(r"(?:^|[\s,;])\(?([A-Za-z]) ?[.):]\s*")
 
 
 def find_option_columns(names: Mapping[str, str]) -> list[str]:
@@ -105,7 +107,9 @@ def _split_options(text: str) -> list[str]:
         if found[1].upper() == LETTERS[len(starts) : len(starts) + 1]:
             starts.append(found.start())
     if len(starts) > 1 and starts[0] == 0:
-        return [text[a:b].strip(" ,;\n") for a, b in zip(starts, [*starts[1:], None], strict=True)]
+        return [
+            text[a:b].strip(" ,;\t\n") for a, b in zip(starts, [*starts[1:], None], strict=True)
+        ]
     separator = next((each for each in "\n|;," if each in text), "\n")
     return [each for each in text.split(separator) if each.strip()]
 
@@ -118,16 +122,22 @@ def letter_options(options: Options) -> dict[str, str]:
     return dict(zip(LETTERS, (text for _, text in options), strict=False))
 
 
+def list_keys(options: Options, kind: str) -> list[str]:
+    """List what names each option, for one of `GOLD_KINDS` or `SHOWN_LABELS`."""
+    if kind == "text":
+        return [text for _, text in options]
+    if kind == "label":
+        return [label or letter for (label, _), letter in zip(options, LETTERS, strict=False)]
+    if kind == "letter":
+        return [*LETTERS[: len(options)]]
+    return [str(int(kind[-1]) + place) for place in range(len(options))]
+
+
 def gold_letters(gold: Any, options: Options, kind: str) -> str | None:
     """Return the letter of the option that a gold names, several as `A, C`, or else None."""
     if isinstance(gold, float) and gold.is_integer():
         gold = int(gold)
-    if kind == "text":
-        keys = [text for _, text in options]
-    elif kind == "label":
-        keys = [label or letter for (label, _), letter in zip(options, LETTERS, strict=False)]
-    else:
-        keys = [str(int(kind[-1]) + place) for place in range(len(options))]
+    keys = list_keys(options, kind)
 
     def find(answer: Any) -> str | None:
         text = cell_to_text(answer).strip()

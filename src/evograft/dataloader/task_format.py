@@ -20,6 +20,7 @@ from evograft.dataloader.options import (
     are_usable,
     gold_letters,
     letter_options,
+    list_keys,
     read_options,
     shuffle_options,
 )
@@ -51,6 +52,8 @@ class TaskFormat:
     labels_prompt: bool = False  # the prompt is under its name too, as a hypothesis has to be
     drops_system: bool = False  # the start takes the place of the rows' system message
     prompt_is_slot: bool = False  # the start's slot for the prompt column takes the whole text
+    placed_options: Sequence[str] = ()  # options that the start writes out itself
+    gold_as: str | None = None  # how the start has a reply name one of those
 
     @property
     def sent(self) -> list[str]:
@@ -84,13 +87,7 @@ class TaskFormat:
         """Make a row's task. The paths in it are relative to `folder`."""
         chat, gold = self._read_chat_and_gold(row, folder)
         options = self._read_options(row)
-        if options and self.gold_is:
-            if not (letters := gold_letters(gold, options, self.gold_is)):
-                raise InputError(
-                    f"Its gold answer, {gold!r:.60}, names none of its {len(options)} options. "
-                    "Correct it, or delete the row."
-                )
-            gold = letters
+        gold, choices = self._name_option(gold, options or self._read_placed_options(row))
         question = message_text(chat[-1])
         context = {name: _format_context(get_cell(row, name)) for name in self.context}
         lettered = letter_options(options)
@@ -102,7 +99,7 @@ class TaskFormat:
         images, files = self._read_attachments(row, folder)
 
         fields = RowFields(self._list_fields(row, message_text(chat[-1])))
-        fields.question, fields.options = question, lettered
+        fields.question, fields.options = question, choices
         # In sorted order, since a question with its options shuffled is the same task.
         listed = "\n".join(sorted(lettered.values()))
         fields.sent = context | ({"its options": listed} if lettered else {})
@@ -187,6 +184,24 @@ class TaskFormat:
                 "it, or delete the row."
             )
         return options
+
+    def _read_placed_options(self, row: Row) -> Options:
+        return read_options(row, self.placed_options) if self.placed_options and self.gold else []
+
+    def _name_option(self, gold: Any, options: Options) -> tuple[Any, dict[str, str]]:
+        """Return the gold as a reply will name it, and the options if that is by their letters."""
+        lettered = letter_options(options)
+        if not (options and self.gold_is):
+            return gold, lettered
+        if not (letters := gold_letters(gold, options, self.gold_is)):
+            raise InputError(
+                f"Its gold answer, {gold!r:.60}, names none of its {len(options)} options. "
+                "Correct it, or delete the row."
+            )
+        keys = dict(zip(lettered, list_keys(options, self.gold_as or "letter"), strict=True))
+        if self.gold_as != "text" and all(key.upper() == each for each, key in keys.items()):
+            return letters, lettered
+        return ", ".join(keys[letter] for letter in letters.split(", ")), {}
 
     def _read_attachments(
         self, row: Row, folder: Path

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from evograft.core.artifact import Artifact, Diff
@@ -30,11 +31,14 @@ from evograft.operators.ask import (
 from evograft.operators.edits import content_words, insert_example, parse_edits, parse_whole_text
 from evograft.operators.images import mark_images, with_images
 from evograft.operators.leakage import find_leaking_lines
+from evograft.scoring.assertions import has_assertions
+from evograft.scoring.golds import list_spans, list_texts, read_column
 
 SHOWN_CHARS = 2_000  # of each input, answer, feedback and trace, at least
 CASES_CHARS = 60_000  # shared by the cases of one request, if that gives each field more
 FOLDER_CHARS = 60_000  # of all a folder's files, other than the main one
 MAX_EXAMPLE_CHARS = 2_000  # a longer example costs more than a page of instructions
+SAMPLED_GOLDS = 1_000  # enough to tell sets from lists of right answers
 LABEL_CHARS = 40  # a right answer this short is a label, by which failures are grouped
 REPEAT_SIMILARITY, SUBJECT_SIMILARITY = 0.7, 0.5  # the share of words that two lines have in common
 TaskRollout = tuple[Task, Rollout]
@@ -258,7 +262,7 @@ def format_case(
         "Attached, but not shown here": ", ".join(each.name for each in task.files),
         **{f"Column {one_line(str(name))}": text for name, text in (columns or {}).items()},
         "Answer given": rollout.output,
-        "Right answer": task.gold_text,
+        "Right answer": " or ".join(dict.fromkeys(list_spans(task.gold) or [task.gold_text])),
         "Error": rollout.error,
         "Reward": f"{rollout.reward:.2g}",
         "Feedback": score and score.feedback,
@@ -273,11 +277,13 @@ def format_case(
 
 def _referenced_columns(artifact: Artifact, task: Task) -> dict[str, str]:
     """Return the columns that a placeholder names, other than the input. The rest stay private."""
-    found = (each for text in artifact.values() for each in PLACEHOLDER.finditer(text))
-    named = {each[1] or each[2] for each in found}
+    cells: dict[str, Any] = {}
     for text in artifact.values():
-        named |= {*read_template(text).find_columns(task.fields).values()}
-    placed = {name: as_text(value) for name, value in task.fields.items() if name in named}
+        template = read_template(text)
+        named = {e[1] or e[2] for e in PLACEHOLDER.finditer(text) if not template.is_latex(e)}
+        cells |= {name: value for name, value in task.fields.items() if name in named}
+        cells |= template.read_columns(task.fields)
+    placed = {name: as_text(value) for name, value in cells.items()}
     prompt = split_words(task.prompt)
     return {name: text for name, text in placed.items() if split_words(text) != prompt}
 
@@ -358,13 +364,19 @@ def _is_redundant(line: str, kept: Sequence[str], added: Sequence[str]) -> bool:
     ) or any(word_similarity(words, content_words(each)) >= SUBJECT_SIMILARITY for each in added)
 
 
-def example_answer(task: Task) -> str:
+def example_answer(task: Task, tasks: Iterable[Task] = ()) -> str:
     """Return the answer for a worked example, or "" if the task is too long or is private.
 
     One with several turns or an attachment has none either: its text would teach a false pair.
+    Nor has one whose gold is assertions. Of several right answers, the first is taken. The
+    other `tasks` show whether a list holds such answers, or is a set that is needed whole.
     """
-    alternatives = isinstance(task.gold, list) and all(isinstance(g, str) for g in task.gold)
-    answer: str = task.gold[0] if alternatives and task.gold else task.gold_text
+    if has_assertions(task):
+        return ""
+    listed = list_texts(task.gold)
+    if listed and listed[1:] and read_column(islice(tasks, SAMPLED_GOLDS)).is_set:
+        listed = None
+    answer = (list_spans(task.gold) or listed or [task.gold_text])[0]
     is_one_text = len(task.messages) <= 1 and not task.attachments_id
     fits = is_one_text and len(task.prompt) + len(answer) <= MAX_EXAMPLE_CHARS
     return answer if fits and not find_private_values(task) else ""
@@ -379,7 +391,7 @@ class FewShotOperator:
     async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
         failure = step.evidence[0]
         task = context.tasks[failure.task]
-        if not (answer := example_answer(task)):
+        if not (answer := example_answer(task, context.tasks)):
             raise Rejected("no_example")
         key = _blamed_key(failure, step.artifact, self.default_key)
         columns = _referenced_columns(step.artifact, task)

@@ -24,6 +24,7 @@ from evograft.scoring.golds import (
 from evograft.scoring.judge import JudgeScorer
 from evograft.scoring.mathematics import is_expression
 from evograft.scoring.number import NearScorer, NumberScorer, parse_gold_number
+from evograft.scoring.orders import is_reordering
 from evograft.scoring.reading import ReadingScorer
 from evograft.scoring.sets import SetScorer
 from evograft.scoring.text import ContainsScorer, ExactScorer, F1Scorer, JsonScorer, RegexScorer
@@ -101,7 +102,8 @@ def infer_scorer(tasks: Iterable[Task]) -> str:
         return "number"
     if all(map(read_letter, answers)):
         return "choice"
-    free = [text for text in texts if answers[text] == text and _is_free_text(text)]
+    written = (text for text, task in zip(texts, tasks, strict=True) if not is_reordering(task))
+    free = [text for text in written if answers[text] == text and _is_free_text(text)]
     is_repeated = 3 * len({*free}) <= len(free)
     are_labels = is_repeated and max(map(len, free), default=0) <= MAX_LABEL_CHARS
     if len(free) <= 0.1 * len(texts) or are_labels or read_column(tasks).is_set:

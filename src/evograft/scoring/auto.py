@@ -17,6 +17,7 @@ from evograft.scoring.labels import label_key, list_options
 from evograft.scoring.mathematics import expect_expression, is_expression
 from evograft.scoring.number import expect_number
 from evograft.scoring.numerals import parse_quantity
+from evograft.scoring.orders import expect_order, is_reordering
 from evograft.scoring.reading import Expected, Reading, ReadingScorer
 from evograft.scoring.sets import expect_set
 from evograft.scoring.text import JsonScorer
@@ -30,6 +31,8 @@ class AutoScorer(ReadingScorer):
         golds = list_gold_answers(task)
         if is_json(task):
             return [_expect_json(task)]
+        if is_reordering(task):
+            return [expect_order(task.gold_text)]
         if self.column.is_set or (
             re.fullmatch(r"[A-Z](?:, ?[A-Z])+", golds[0]) and list_options(task)
         ):

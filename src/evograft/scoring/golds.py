@@ -25,7 +25,8 @@ MAX_LABELS = 10_000
 MAX_LABEL_CHARS = 100
 MAX_CELL_CHARS = 100_000  # a longer cell is not tried as a list
 _ITEM_SEPARATOR = re.compile(r"\s*(?:[;|、]|(?<!\d),|,(?!\d))\s*")
-_ASKS_FOR_ORDER = re.compile(r"(?i)\b(?:sort|rank|arrange|sequence|in (?:\w+ )?order)")
+_ARRAY = re.compile(r"(?s)\barray\((\[(?:(?!array\(\[).)*?\])(?:,\s*dtype=\w+)?\)")
+ASKS_FOR_ORDER = re.compile(r"(?i)\b(?:sort|rank|arrange|sequence|in (?:\w+ )?order)")
 _ASKS_FOR_ALL = re.compile(r"(?i)^(?:list|extract)\b|\b(?:list|name|select|find) (?:all|every)\b")
 
 
@@ -33,7 +34,7 @@ def parse_cell(gold: Any) -> Any:
     """Return the list or the object that a cell's text spells, or else the cell."""
     if isinstance(gold, str) and gold.lstrip()[:1] in ("[", "{") and len(gold) < MAX_CELL_CHARS:
         # pandas writes the arrays of a Hugging Face data set in this way.
-        text = re.sub(r"\barray\((\[.*?\])(?:,\s*dtype=\w+)?\)", r"\1", gold.strip(), flags=re.S)
+        text = _ARRAY.sub(r"\1", gold.strip())
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse_literal(text)
     return gold
@@ -140,7 +141,7 @@ def _is_worded(task: Task) -> bool:
 def _are_sets(tasks: Sequence[Task]) -> bool:
     """Tell sets such as `red, blue` from names such as `Oslo, Norway`, and from alternatives."""
     several = [task for task in tasks if len(split_items(task.gold)) > 1]
-    if not several or any(_ASKS_FOR_ORDER.search(task.question) for task in several):
+    if not several or any(ASKS_FOR_ORDER.search(task.question) for task in several):
         return False
     sets = {frozenset(map(label_key, split_items(task.gold))) for task in tasks}
     counts = Counter(item for each in sets for item in each)

@@ -128,7 +128,8 @@ class PromptMutator:
     async def lamarckian(self) -> PromptGenome:
         routine = self.routine
         task = routine.problem.tasks[routine.random.choice(routine.training)]
-        given = [format_example(task.prompt, answer)] if (answer := example_answer(task)) else []
+        answer = example_answer(task, routine.problem.tasks)
+        given = [format_example(task.prompt, answer)] if answer else []
         if not (workings := self.winner.workings or given):
             raise Rejected("no_example", "no right answer is known yet")
         return await self._rewrite(routine.random.choice(workings), _LAMARCKIAN)
