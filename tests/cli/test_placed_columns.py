@@ -76,6 +76,18 @@ def test_alpacas_template_gets_the_input_column(cell):
     assert sent(start, fit(rows, start)[0]) == start.format(**rows[0])
 
 
+def test_a_system_column_that_the_start_places_is_sent_once():
+    rows = [{"system_prompt": f"Be kind {n}.", "question": "Why?", "answer": "so"} for n in (1, 2)]
+    start = "{{ system_prompt }} Be brief."
+    assert sent(start, fit(rows, start)[0]) == "Be kind 1. Be brief.\nWhy?"
+
+
+def test_a_slot_for_a_chat_gets_its_last_question_and_never_its_reply():
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+    start = "Chat: {messages}"
+    assert sent(start, fit([{"messages": turns}], start)[0]) == "Chat: Why?"
+
+
 def test_a_latex_argument_is_no_slot():
     row = {"question": "Tree?", "A": "amber", "B": "birch", "answer": "B", "solution": "Birch!"}
     start = r"End with \boxed{A} or \boxed{solution}."

@@ -45,7 +45,8 @@ class StartSlots:
 
     def find_placed(self, form: TaskFormat, tasks: Sequence[Task]) -> set[str]:
         """Return the columns of a format whose cells the start writes out. Options go together."""
-        named = self.find_named([*form.context, *form.options], form.prompt)
+        columns = [*form.context, *form.options, *filter(None, [form.system])]
+        named = self.find_named(columns, form.prompt)
         placed = {name for name in named if self._writes(name, tasks)}
         return placed if placed >= {*form.options} else placed - {*form.options}
 

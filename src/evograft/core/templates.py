@@ -134,7 +134,8 @@ class Template:
     def read_columns(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the cells that the start reads, by name. Of an object, only those fields."""
         named = {split_path(str(column)): column for column in values}
-        whole, found = {*self.find_columns(values).values()}, {}
+        whole = {*self.find_columns(values).values()}
+        found: dict[str, Any] = {}
         for path in self.variables:
             if match := match_column(path, named):
                 whole.discard(name := named[match[0]])

@@ -222,7 +222,7 @@ class TaskFormat:
         """Return the columns that a slot or the user's own code may read, without the gold."""
         if self.gold_is == "assertions":
             row = {name: cell for name, cell in row.items() if not ASSERTIONS.fullmatch(str(name))}
-        if self.gold is not None:
+        if self.gold is not None and self.gold != self.prompt:  # a chat is replaced below
             row = cells.replace_cell(row, self.gold)
         if self.is_chat or self.prompt_is_slot:
             row = cells.replace_cell(row, self.prompt, text)
