@@ -131,6 +131,7 @@ def test_one_row_that_lacks_a_value_is_named():
         run("{{ question }} {{ age }}", tasks)
 
 
+@pytest.mark.thorough
 def test_braces_that_are_text_are_sent_as_they_are():
     asked = []
     run("Write {{ name }}. {question}", answer=lambda p: asked.append(p) or "yes", template="plain")
@@ -194,6 +195,7 @@ def test_any_edit_that_is_allowed_renders_in_jinja_as_it_was_measured(data):
     assert template.fill(text, values) == theirs.render(values)
 
 
+@pytest.mark.thorough
 def test_a_run_commits_no_broken_template_whoever_fills_it():
     Path("app").mkdir()
     Path("app/prompt.j2").write_text(LOOP)
@@ -214,6 +216,7 @@ def test_a_run_commits_no_broken_template_whoever_fills_it():
         assert result.outcomes()["placeholder_lost"]
 
 
+@pytest.mark.thorough
 def test_an_added_rule_goes_outside_the_loop():
     def answer(prompt):
         return "<add>Say yes.</add>" if "<case>" in prompt else ("no", "yes")["Say" in prompt]
@@ -222,6 +225,7 @@ def test_an_added_rule_goes_outside_the_loop():
     assert result.rendered.index("Say yes.") < result.rendered.index("{% for")
 
 
+@pytest.mark.thorough
 def test_what_a_model_writes_is_never_run_as_a_template():
     asked, draft = [], "{{ 6 * 7 }} {% if"
     solver = SelfRefine(scripted(lambda _: "Wrong. " + draft), rounds=1)
@@ -229,6 +233,7 @@ def test_what_a_model_writes_is_never_run_as_a_template():
     assert any(draft in prompt and "- A" in prompt for prompt in asked)
 
 
+@pytest.mark.thorough
 def test_an_edit_cannot_read_another_part_of_a_nested_cell():
     asked = []
     tasks = rows(user={"tier": "gold", "verdict": "SECRET"})
@@ -252,6 +257,7 @@ def evolve_file(cli, server, start, *more):
     return [request.body["messages"] for request in server.requests]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("role", [None, "user"])
 def test_a_hosted_model_gets_the_system_role_in_the_run_and_after_it(cli, server, role):
     Path("start.md").write_text("Be safe.\n")
@@ -268,6 +274,7 @@ def test_a_hosted_model_gets_the_system_role_in_the_run_and_after_it(cli, server
     assert role or shipped[0][1]["content"] == "q0"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("last", ["{input}", "Tier {{ tier }}.\n\n{{ Question }}"])
 def test_a_start_that_is_a_chat_is_sent_and_written_back_as_one(cli, server, last):
     chat = [{"role": "system", "content": "Be safe."}, {"role": "user", "content": last}]

@@ -18,7 +18,7 @@ def tool(value, head="double(n: int)"):
 
 def test_alita_repairs_a_tool_from_its_errors_and_reuses_it():
     author = [NEED, tool("n / 0"), tool("n + 1"), tool("2 * n"), "<reuse>double</reuse>"]
-    result, prompts, _ = go("alita", author, "", None, TASKS)
+    result, prompts, _ = go("alita", author, "0", None, TASKS)
     assert "ZeroDivisionError" in prompts[2] and "It returned 3, not 4." in prompts[3]
     assert "double: Doubles a number." in prompts[4]
     assert (fates(result), len(prompts)) == (["committed"], 5)

@@ -21,12 +21,14 @@ def server():
 
 @pytest.fixture
 def gpt(server):
-    return openai_compatible("gpt-4o", base_url=server.url)
+    return openai_compatible("gpt-4o", base_url=server.url, max_tokens=4096)
 
 
 @pytest.fixture
 def sonnet(server):
-    return claude("claude-sonnet-4-5", base_url=server.anthropic_url, api_key="none")
+    return claude(
+        "claude-sonnet-4-5", base_url=server.anthropic_url, api_key="none", max_tokens=4096
+    )
 
 
 def completion(finish_reason="stop", usage=None, **message):

@@ -15,7 +15,7 @@ from evograft.methods.base import TaskProblem
 from evograft.scoring.base import Scorer
 
 SHOWN_CHARS, SHOWN_LINES, SHOWN_TURNS = 1_200, 30, 6  # in the plan: of each message, and of a chat
-PREVIEW_CHARS = 8_000  # of each message, in `--dry-run --json`
+PREVIEW_CHARS = 3_000  # of each message, in `--dry-run --json`
 
 
 def preview_task(problem: TaskProblem, agent: Any, task: Task, reward: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from evograft.evaluators.program import ProgramEvaluator
 from evograft.models import Model
 from evograft.storage.calls import Spend
 
-SHOWN_CHARS = 8_000  # of the first prompt
+SHOWN_CHARS = 4_000  # of the first prompt
 ASSUMED = (
     "This assumes that the run goes on to its limit, that the prompt grows a little, and that "
     "replies are as long as the right answers. Caps hold regardless."

@@ -76,9 +76,9 @@ def _choose_sheet(book: CalamineWorkbook, name: str | None) -> CalamineSheet | N
     if name is not None:
         if name not in book.sheet_names:
             raise unknown_name("sheet", name, book.sheet_names)
-        return book.get_sheet_by_name(name)
+        return book.get_sheet_by_name(name, load_merged_cells=False)
     shown = (
-        book.get_sheet_by_name(sheet.name)
+        book.get_sheet_by_name(sheet.name, load_merged_cells=False)
         for sheet in book.sheets_metadata
         if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
     )
