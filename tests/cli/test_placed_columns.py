@@ -165,3 +165,13 @@ def test_sorted_words_are_scored_by_their_order(reply, expected):
 def test_a_short_text_with_a_terminals_colours_is_not_binary(tmp_path):
     Path(path := tmp_path / "log.txt").write_text(text := "\x1b[31mfailed\x1b[0m\x07\n\x1a")
     assert read_text(path) == text
+
+
+def test_a_slot_shows_neither_an_options_mark_nor_an_images_name():
+    Path("birch.gif").write_bytes(b"GIF89a\x01\x00\x01\x00\x00\x00\x00;")
+    options = [{"text": each, "correct": each == "birch"} for each in TREES]
+    row = {"question": "Which?", "image": "birch.gif", "options": options, "answer": "birch"}
+    start = "{{ image }} {{ question }} {{ options }}"
+    (turn,) = LLMAgent.messages(start, fit([row], start)[0])
+    text = turn["content"][-1]["text"]
+    assert "cedar" in text and "correct" not in text and ".gif" not in text

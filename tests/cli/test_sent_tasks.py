@@ -177,6 +177,18 @@ def test_the_system_message_of_a_fine_tuning_set(flags, system, cli, server):
     assert [each["role"] for each in messages[1:]] == ["user", "assistant", "user"]
 
 
+@pytest.mark.thorough
+def test_free_text_replies_of_a_fine_tuning_set_go_to_the_judge(cli, server):
+    def row(n):
+        reply = f"We are sorry about order {n}, and will send a new one today."
+        return {"messages": [turn("user", f"Order {n} broke."), turn("assistant", reply)]}
+
+    server.answer = lambda prompt: "Score: 10" if "We are sorry" in prompt else "A new one comes."
+    printed = cli("evolve", write_lines(row), *MODEL, "--json")
+    assert "scorer 'judge'" in printed.err
+    assert json.loads(printed.out)["baseline_reward"] == 1
+
+
 def go(rows, model, **options):
     options = {"agent": model and LLMAgent(model), "strategy": SingleSlot("Answer.")} | options
     return evolve(tasks_from(rows), "exact", run_dir="run", max_calls=60, **options)

@@ -327,6 +327,10 @@ def test_a_number_is_the_one_that_answers_the_question(gold, right, wrong):
     assert not misread(gold, ["17", "250"], right, wrong, BOXES)
 
 
+def test_a_truth_value_may_be_what_an_expression_evaluates_to():
+    assert not misread("False", ["True", "False"] * 3, ["This evaluates to false."], ["True."])
+
+
 def test_an_answer_in_bold_outranks_the_remarks_around_it():
     right = [
         "It earns **$24**. Each box costs $4, and the shop opens on 2 days.",

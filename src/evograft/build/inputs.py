@@ -22,7 +22,7 @@ from evograft.build.common import (
 )
 from evograft.build.placement import StartSlots
 from evograft.build.prompt_format import choose_format, is_sent_by_us, read_start_text
-from evograft.build.roles import USES_DEFAULT_MODEL, make_role
+from evograft.build.roles import USES_DEFAULT_MODEL, get_provider, make_role
 from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
 from evograft.core.artifact import INSTRUCTIONS_FILE, Artifact, digest
 from evograft.core.errors import InputError
@@ -33,7 +33,7 @@ from evograft.core.text import format_count, one_line
 from evograft.dataloader import read_text
 from evograft.dataloader.source import is_too_broad
 from evograft.dataloader.task_files import find_attachments, find_data_copies
-from evograft.dataloader.task_format import TaskFormat
+from evograft.dataloader.task_format import TaskFormat, find_source
 from evograft.engine.result import read_run
 from evograft.engine.resume import read_identity
 from evograft.environments import parse_file_spec
@@ -317,8 +317,19 @@ class TaskInputs:
             # A run keeps the scorer that it began with, even if this release would choose another.
             began_with = str(read_identity(self.config.folder).get("scorer")).partition("(")[0]
             is_inferable = began_with in ("exact", "number", "choice", "json")
-            name = began_with if is_inferable else infer_scorer(sides[0])
+            name = began_with if is_inferable else self._choose_scorer(sides[0])
             self.config = self.config.with_inferred(reward=name)
+
+    def _choose_scorer(self, tasks: Sequence[Task]) -> str:
+        """A chat's free-text reply is graded by a judge, unless that would be a small model."""
+        try:
+            return infer_scorer(tasks)
+        except InputError:
+            judge, source = self.config.reflector or self.config.model, find_source(tasks[0])
+            is_local = isinstance(judge, LocalModel) or get_provider(judge) == "local"
+            if judge and not is_local and source and source.format.gold_is == "reply":
+                return "judge"
+            raise
 
     def _make_models(self) -> dict[str, Any]:
         """Make the model of each role that is in use. Without one, a role is the reflector."""

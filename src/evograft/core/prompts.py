@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from unicodedata import normalize
@@ -109,11 +110,15 @@ class PromptFormat:
     def attach(self, task: Task) -> Task:
         """Return a copy of the task that carries this format to whichever agent answers it."""
         fields = FormattedFields(task.fields)
-        fields.format = self
+        fields.format, fields.attached = self, getattr(task.fields, "attached", ())
         return replace(task, fields=fields)
 
     def slot_values(self, task: Task) -> dict[str, Any]:
         values = {name: value for name, value in task.fields.items() if name in self.columns}
+        # An image is sent itself, and its file's name may give the answer away.
+        values |= dict.fromkeys(values.keys() & {*getattr(task.fields, "attached", ())}, "")
+        if self.template.syntax != "plain":
+            values |= {n: _without_marks(v) for n, v in values.items() if _OPTIONS.search(str(n))}
         if "input" in values and self.template.syntax != "plain":
             # `{input}` is the column if that is an object, or if another slot holds the task.
             others = {*self.template.find_columns(values).values()} - {"input"}
@@ -138,6 +143,22 @@ class FormattedFields(dict[str, Any]):
     """A task's fields, with the format of its prompt. Environments and rewards read them all."""
 
     format: PromptFormat
+    attached: Sequence[str]  # the columns that are sent as images
+
+
+_OPTIONS = re.compile(r"(?i)choices|options|endings|alternatives|candidates|answers")
+_MARK = re.compile(r"(?i)correct|right|gold|score|explanation|rationale|feedback|is_?answer")
+
+
+def _without_marks(cell: Any) -> Any:
+    """Drop the keys of a list's options that say which is right."""
+    options = cell
+    if isinstance(cell, str) and cell.startswith("[") and _MARK.search(cell):
+        with suppress(ValueError, RecursionError):
+            options = json.loads(cell)
+    if not (isinstance(options, list) and all(isinstance(each, Mapping) for each in options)):
+        return cell
+    return [{k: v for k, v in each.items() if not _MARK.search(str(k))} for each in options]
 
 
 def holds_text(value: Any, text: str) -> bool:

@@ -44,6 +44,7 @@ class RowFields(dict[str, Any]):
     question: str
     sent: Mapping[str, str]
     options: Mapping[str, str]
+    attached: Sequence[str]  # the columns that are sent as images
     source: Any
 
 

@@ -99,7 +99,7 @@ class TaskFormat:
         images, files = self._read_attachments(row, folder)
 
         fields = RowFields(self._list_fields(row, message_text(chat[-1])))
-        fields.question, fields.options = question, choices
+        fields.question, fields.options, fields.attached = question, choices, self.images
         # In sorted order, since a question with its options shuffled is the same task.
         listed = "\n".join(sorted(lettered.values()))
         fields.sent = context | ({"its options": listed} if lettered else {})

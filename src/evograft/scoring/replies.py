@@ -95,8 +95,8 @@ _RETRACTION = re.compile(
 )
 _PREDICATE = _compile_cue(
     rf"\b(?:{_IS}|were|be|as|under|seems|about|regarding|concerns|(?:belongs|relates|related"
-    r"|refers|points) to|falls into|say|think|believe|guess|leaves|leaving|so|therefore|thus)"
-    r"\b|'s\b|=|是|为|属于"
+    r"|refers|points|evaluates|simplifies|reduces) to|falls into|say|think|believe|guess|leaves"
+    r"|leaving|so|therefore|thus)\b|'s\b|=|是|为|属于"
 )
 _NEGATED = _compile_cue(
     r"(?:\b(?:not|never|neither|nor|cannot|instead of|unlike|except|rules? out"
