@@ -55,7 +55,7 @@ def choose_split(splits: dict[str, list[Path]], name: str | None, held_out: bool
         return next(iter(splits))
     configs = {split.rpartition("/")[0] for split in splits}
     usual = [*configs] if len(configs) == 1 else [c for c in _USUAL_CONFIGS if c in configs][:1]
-    wanted = _TO_MEASURE if held_out else _TO_LEARN
+    wanted: tuple[str, ...] = _TO_MEASURE if held_out else _TO_LEARN
     if name in configs:
         usual = [str(name)]
     elif name is not None:

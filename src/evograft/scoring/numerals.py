@@ -191,7 +191,7 @@ def read_result(
     (start, end), found = sentences[0]
     is_alone = re.fullmatch(r"\W*(?:[^\W\d]+\W*)?", text[found[0].end : end])
     is_alone = None if re.search(r"\w", text[: found[0].start]) else is_alone
-    is_summary = start == 0 and _EXPLAINS.match(text, end)
+    is_summary = start == 0 and bool(_EXPLAINS.match(text, end))
     is_summary = is_summary and (reply.is_marked(found[0]) or "=" not in text[end:])
     # `Answer:` may also introduce a whole sentence, if no working follows that.
     ends = [last for _, last in reply.list_statements() if text.find("=", last) < 0]

@@ -343,7 +343,7 @@ class ReplyText:
         values = [each.value for each in listed]
         if len({*values}) < 2:
             return mentions
-        if self._precedes_list(*listed[:2], is_repeated=values[0] in values[1:]):
+        if self._precedes_list(listed[0], listed[1], is_repeated=values[0] in values[1:]):
             del listed[0]
         if len(listed) > 1:
             repeats = listed[-1].value in (each.value for each in listed[:-1])

@@ -254,7 +254,8 @@ def _parse_prices(cells: pd.DataFrame) -> pd.DataFrame:
 
     texts = pd.Series(distinct, dtype=object)
     plain = texts.str.fullmatch(r"[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})").astype(bool)  # the fast path
-    readings = {n: number_readings(t) for n, t in texts[~plain].items() if not is_missing(t)}
+    others: list[int] = texts.index[~plain].tolist()
+    readings = {n: number_readings(distinct[n]) for n in others if not is_missing(distinct[n])}
     votes = Counter(mark for found in readings.values() if len(found) == 1 for mark in found)
     votes["."] += int(plain.sum())
     mark: DecimalMark = "," if votes[","] > votes["."] else "."
