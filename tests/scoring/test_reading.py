@@ -331,6 +331,11 @@ def test_a_truth_value_may_be_what_an_expression_evaluates_to():
     assert not misread("False", ["True", "False"] * 3, ["This evaluates to false."], ["True."])
 
 
+def test_a_passive_verb_is_not_taken_for_an_unknown_label():
+    reply = 'It is about "refund", the category of messages that should be escalated.'
+    assert not misread("refund", SUPPORT, [reply], ["It mentions a refund. The label is blocked."])
+
+
 def test_an_answer_in_bold_outranks_the_remarks_around_it():
     right = [
         "It earns **$24**. Each box costs $4, and the shop opens on 2 days.",

@@ -177,7 +177,8 @@ def _add_unknown_answers(reply: ReplyText, found: list[Mention]) -> list[Mention
             first, last = (start + place for place in stated.span(stated.lastindex))
             is_known = any(each.start < last and first < each.end for each in found)
             is_aside = re.match(r"(?i)not |as follows|\w+ly$|clear|simple", reply.text[first:last])
-            if not (is_known or is_aside):
+            is_passive = re.fullmatch(r"be [a-z]+ed", reply.text[max(0, first - 3) : last])
+            if not (is_known or is_aside or is_passive):
                 unknown[first] = Mention(first, last, reply.text[first:last].lower())
     return sorted([*found, *unknown.values()])
 
