@@ -95,7 +95,9 @@ def test_a_paid_reply_is_used_though_its_request_is_worded_anew(
 @pytest.mark.slow
 def test_a_reply_that_was_misread_is_read_again(cli, server, monkeypatch):
     monkeypatch.setattr(
-        routine, "new_text", lambda text, old: ask.parse_new_text(text.replace(ASIDE, ""), old)
+        routine,
+        "parse_new_text",
+        lambda text, old: ask.parse_new_text(text.replace(ASIDE, ""), old),
     )
     before, after = check_killed(released("misread"), cli, server)
     first = next(
