@@ -40,6 +40,7 @@ def test_caching_changes_no_decision():
 
 @pytest.mark.parametrize(("size", "most"), [("short", 1), ("long", 0.6)])
 def test_a_program_costs_no_more_with_caching_as_the_dry_run_says(size, most):
-    run = measure_program(size, "default", CLAUDE, 0, "--lockstep")
+    # With several workers, the order in which requests arrive changes the coder's replies.
+    run = measure_program(size, "default", CLAUDE, 0, "--lockstep", "--workers", 1)
     assert run["share"] <= most
     assert 0.5 < run["estimate"] < 2

@@ -185,7 +185,7 @@ class PromptCache:
         shared = [n for n in new if n < last and prefixes[n].times > prefixes[last].times][-1:]
         start = sizes[shared[0]] if shared else read
         span = sizes[last] - start
-        spare = min(MAX_CACHE_MARKS - bool(read) - len(shared) - 1, span // MIN_BYTES)
+        spare = min(MAX_CACHE_MARKS - bool(read) - len(shared) - 1, span // MIN_STEP_BYTES)
         steps = (start + span * step / (spare + 1) for step in range(1, spare + 1))
         between = (next(n for n in new if sizes[n] >= size) for size in steps)
         return sorted({*shared, *between, last})
