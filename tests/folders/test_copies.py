@@ -70,7 +70,7 @@ def test_a_command_reads_what_lies_beside_its_script_but_no_copy(cli, server):
         f"ls *.gz; cd {Path.cwd()}; cat reply.txt cases.csv.bak export.txt; true"
     )
     command = "evolve", "cases.csv", "--run-cmd", "sh agent.sh", "--model", "openai:toy", "--json"
-    command += "--start", "skill"
+    command += "--start", "skill", "--score", "exact"  # so that any further text shows
     printed = cli(*command, "--max-calls", 30)
     assert json.loads(printed.out)["baseline_reward"] == 1
     assert all(name in printed.err for name in ("cases.csv.bak", "export.txt", "rows.gz"))

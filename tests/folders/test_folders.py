@@ -47,6 +47,8 @@ def contents(folder):
 
 
 def reflect(prompt):
+    if "<case>" not in prompt:  # the run's first request, which checks the model
+        return "OK"
     unit = prompt.partition("Input: ")[2].split()[0]
     note = "\n  # new.sh replaces old.md" * (unit == "mile")  # so that the three are one edit
     edit = f'<add part="references/factors.txt">{unit} is {FACTORS[unit]}{note}</add>'
@@ -110,7 +112,7 @@ def test_a_command_scores_and_its_feedback_reaches_the_reflector(cli, server):
     flags = "--score-cmd", "python -S score.py", "--max-calls", 30
     assert "Sandbox" in cli(*RUN, *flags, "--dry-run").out
     assert json.loads(cli(*RUN, *flags, "--json").out)["baseline_reward"] == 0
-    assert "Feedback: Look it up." in server.requests[0].prompt
+    assert "Feedback: Look it up." in server.requests[1].prompt
 
 
 @pytest.mark.parametrize("command", ["sh scripts/convrt.sh", "no-such-agent", "cat | wc", " "])
@@ -139,6 +141,7 @@ def test_a_command_gets_a_fresh_copy_with_its_tasks_files_and_cannot_read_the_an
         f"cat in/*/* left {Path.cwd()}/cases.jsonl {Path.cwd()}/in/*/*; echo x > left"
     )
     flags = "--start", "units", "--run-cmd", "sh agent.sh", "--model", "openai:toy", "--json"
+    flags += "--score", "exact"  # so that any further text shows
     result = json.loads(cli("evolve", "cases.jsonl", *flags, "--run-dir", "run").out)
     assert (result["baseline_reward"], result["stop_reason"]) == (1, "solved")
     Path("in/3/data.txt").write_text("changed")
