@@ -92,7 +92,7 @@ def _guess_date_rule(prompt: str) -> str:
 
 def date_reply(prompt: str) -> str:
     """Answers a task, routes one or reflects, as the prompt asks."""
-    if asked := re.search(r"Input: .*: (\d{4}-\d\d-\d\d)\nOutput:\Z", prompt):
+    if asked := re.search(r": (\d{4}-\d\d-\d\d)(?:\nOutput:)?\Z", prompt):
         form = ["%B %d", *re.findall(r"Write dates as (\S+)\.", prompt)][-1]
         return date.fromisoformat(asked[1]).strftime(form)
     if asked := re.search(rf"<input>\nFor the ({_DESK})", prompt):
