@@ -58,7 +58,7 @@ def test_a_self_edit_is_repaired_once_and_then_rejected(method):
 @pytest.mark.thorough
 def test_alita_reads_fenced_arguments_and_none_after_a_sentence():
     author = [NEED, fenced(TOOL), "The model can do this alone.\n\nNONE", "Hm.", "Hm."]
-    result, prompts, _ = coach.go("alita", author, "", None, TASKS[:3])
+    result, prompts, _ = coach.go("alita", author, "0", None, TASKS[:3])
     assert (coach.fates(result), len(prompts)) == (["committed", "unreadable"], 5)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.core.attachments import content_parts, load_image
 from evograft.core.chat import Message
+from evograft.core.errors import InputError
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line, truncate
 from evograft.engine.result import escape_controls
@@ -35,8 +36,16 @@ def preview_task(problem: TaskProblem, agent: Any, task: Task, reward: Any) -> d
         "messages": [{"role": each["role"], "content": _show_content(each)} for each in chat],
         "files": [file.name for file in task.files],
         "gold": task.gold,
-        "scoring": reward.describe(task) if isinstance(reward, Scorer) else None,
+        "scoring": _describe_scoring(reward, task),
     }
+
+
+def _describe_scoring(reward: object, task: Task) -> str | None:
+    """A method that needs no gold may learn from tasks that its scorer could not score."""
+    try:
+        return reward.describe(task) if isinstance(reward, Scorer) else None
+    except InputError:
+        return None
 
 
 def _show_content(message: Message) -> str:

@@ -117,7 +117,9 @@ class SimulatedShopTeacher:
             return _label_steps(prompt)
         if "<sound>" in prompt:
             return "<sound>1</sound>"
-        kind = (last_block("request", prompt) or "").split()[0]
+        if not (request := last_block("request", prompt)):
+            return "OK"  # to a run's first request, which checks the model
+        kind = request.split()[0]
         saw_it_done = re.search(r"Reward (1|0\.[6-9])", prompt)
         return f"<lesson>{LESSONS[kind]}</lesson>" if saw_it_done else "I see no lesson."
 
