@@ -87,6 +87,7 @@ def test_a_cap_on_cost_is_refused_if_the_output_reports_none():
         toy.go(run=lambda text, task: Output("no", usage={"tokens": 5}), max_cost=1)
 
 
+@pytest.mark.thorough
 def test_a_tool_agents_output_holds_its_trajectory():
     def reward(task, output):
         assert output.trace == "add(amount=1) -> 1"

@@ -181,6 +181,7 @@ def test_tasks_with_one_prompt_and_different_images_are_different_tasks():
         on_pictures(tasks=changed, run_dir="run")
 
 
+@pytest.mark.thorough
 def test_questions_about_one_image_stay_on_one_side():
     tasks = [
         replace(task, prompt=prompt)

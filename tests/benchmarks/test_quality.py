@@ -7,6 +7,7 @@ from benchmarks.quality import measure, quality_of
 from benchmarks.worlds import START
 
 
+@pytest.mark.thorough
 def test_a_run_is_scored_against_the_truth_and_leaves_nothing_behind(tmp_path, monkeypatch):
     (here := tmp_path / "here").mkdir()
     (scratch := tmp_path / "scratch").mkdir()

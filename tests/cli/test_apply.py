@@ -181,6 +181,7 @@ def evolved(cli, *more):
     return cli("evolve", *more, *usual)
 
 
+@pytest.mark.thorough
 def test_a_start_that_was_deleted_is_not_made_again(cli, server):
     Path("start.md").write_text("Be safe.\n")
     evolved(cli, "rows.csv", "--start", "start.md", "--run-dir", "run")

@@ -143,6 +143,7 @@ def test_cancel_leaves_a_python_program_alone(cli):
     assert "no run in" in cli("cancel", "nowhere", status=2).err
 
 
+@pytest.mark.thorough
 def test_a_folder_of_other_files_is_refused_in_the_foreground(cli, server):
     assert "holds other files" in cli(*EVOLVE, "--run-dir", "project", "--detach", status=2).err
     assert sorted(os.listdir("project")) == ["evaluator.py", "start.py"]  # noqa: PTH208

@@ -60,6 +60,7 @@ def test_reading_a_run(cli, finished):
     assert "no run in" in cli("status", "nowhere", status=2).err
 
 
+@pytest.mark.thorough
 def test_the_log_shows_rejections_when_asked(cli, server):
     server.answer = lambda prompt: "<add>Be calm.</add>" if "<case>" in prompt else "no"
     cli(*EVOLVE, "--run-dir", "run")
@@ -88,6 +89,7 @@ def test_apply_never_overwrites(cli):
     assert Path("prompt.md").read_text() == "Mine."
 
 
+@pytest.mark.thorough
 def test_apply_minds_the_verdict(cli):
     toy.go(run_dir="worse", held_out=[Task(f"red other {i}", "no") for i in range(15)])
     assert "--force" in cli("apply", "worse", "--to", "a.md", status=1).err
@@ -97,6 +99,7 @@ def test_apply_minds_the_verdict(cli):
     assert "unclear" in cli("apply", "unclear", "--to", "b.md").err
 
 
+@pytest.mark.thorough
 def test_a_stopped_run_says_how_to_go_on(cli, server):
     server.inject(*[None] * 100, servers.QUOTA)
     assert "evograft resume 'my run'" in cli(*EVOLVE, "--run-dir", "my run", status=1).err
@@ -107,6 +110,7 @@ def test_a_stopped_run_says_how_to_go_on(cli, server):
     assert (result["final_reward"], result["usage"]["calls"]) == (1, len(server.requests))
 
 
+@pytest.mark.thorough
 def test_an_extension_that_fails_leaves_the_result_standing(cli, server):
     cli(*EVOLVE, "--start", "start.md", "--run-dir", "run", "--max-calls", "100")
     shown = cli("show", "run").out
@@ -127,6 +131,7 @@ def test_an_extension_that_fails_leaves_the_result_standing(cli, server):
     assert "used before" not in again
 
 
+@pytest.mark.thorough
 def test_leaving_out_the_caps_of_an_existing_run_does_not_lift_them(cli, server):
     command = "evolve", "rows.csv", "--model", "openai:toy", "--run-dir", "run"
     assert "could not be spent" in cli(*command, "--max-tokens", "9000").out
@@ -135,11 +140,13 @@ def test_leaving_out_the_caps_of_an_existing_run_does_not_lift_them(cli, server)
     assert len(server.requests) == paid
 
 
+@pytest.mark.thorough
 def test_resume_takes_the_price_that_was_missing(cli, server):
     assert "--price" in cli(*EVOLVE, "--max-cost", "5", "--run-dir", "run", status=2).err
     assert "improved" in cli("resume", "run", "--price", "1,1").out
 
 
+@pytest.mark.thorough
 def test_unanswered_attempts_are_not_called_free(cli, server):
     server.inject(servers.DROP)
     assert "If the unanswered attempts were billed" in cli(*EVOLVE, "--price", "1,1").out

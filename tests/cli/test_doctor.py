@@ -28,6 +28,7 @@ def doctor(cli):
     return checks
 
 
+@pytest.mark.thorough
 def test_with_no_model_nothing_is_sent_and_a_missing_extra_is_only_a_note(
     doctor, server, monkeypatch
 ):

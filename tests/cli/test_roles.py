@@ -77,6 +77,7 @@ def test_the_solver_and_the_reflector_are_at_different_servers(start, cli, serve
     assert not any(KEY.encode() in f.read_bytes() for f in Path("run").rglob("*") if f.is_file())
 
 
+@pytest.mark.thorough
 def test_a_resume_with_another_name_stays_at_the_roles_address(cli, server, other):
     by_flags(cli, as_file(toy.tasks()), other.url)
     before = len(other.requests)
@@ -104,6 +105,7 @@ def test_a_flag_that_replaces_a_files_model_leaves_its_key_behind(cli, server, o
     assert not any(KEY in str(each.headers) for each in server.requests)
 
 
+@pytest.mark.thorough
 def test_one_more_setting_leaves_a_role_at_its_address(cli, server, other):
     Path("evograft.toml").write_text(f"""
         data = "{as_file(toy.tasks())}"

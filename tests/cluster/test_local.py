@@ -69,6 +69,7 @@ def test_a_pool_is_not_a_number():
         Ray(rollouts=4, training=Pool())
 
 
+@pytest.mark.thorough
 def test_a_call_whose_worker_is_lost_is_given_its_replies_again_and_counted_once(server):
     class Losing(Threads):
         """Every other call ends with its worker, once its requests have been answered."""

@@ -84,6 +84,7 @@ def test_an_excess_that_could_not_be_foreseen_is_reported():
     assert "raise" not in said.lower()
 
 
+@pytest.mark.thorough
 def test_an_honest_server_gets_every_worker_after_its_first_bill():
     met, model = threading.Barrier(4), Provider(100)
     send, waited = model.send, []

@@ -135,6 +135,7 @@ def test_time_ends_a_run_whose_calls_hang():
     assert "no score" in result.notes[0]
 
 
+@pytest.mark.thorough
 def test_time_leaves_room_for_the_sealed_measurement():
     result = toy.go(**endless(), max_calls=None, max_seconds=3, asynchronous=True)
     assert result.stop_reason == "max_seconds"

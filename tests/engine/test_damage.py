@@ -158,6 +158,7 @@ def test_a_full_disk_is_named_by_the_run_and_by_its_status(monkeypatch, cli):
     assert read_run(Path("run")).fault is None
 
 
+@pytest.mark.thorough
 def test_a_write_that_the_system_refuses_is_the_cause_in_the_status(tmp_path, cli):
     killing.start(tmp_path, lockstep=False, file_limit=400_000).communicate()
     assert "Check that its disk has room" in cli("status", "run").out

@@ -55,6 +55,7 @@ def test_every_proposal_has_one_fate():
     assert sum(toy.go(propose=propose).outcomes().values()) == len(propose.calls)
 
 
+@pytest.mark.thorough
 def test_async_functions_run_on_the_callers_loop():
     loops = set()
 
@@ -85,6 +86,7 @@ def slow_run(text, task):
     return toy.run(text, task)
 
 
+@pytest.mark.thorough
 def test_lockstep_repeats_from_its_seed():
     first, second, other = (toy.go(run=slow_run, seed=s) for s in (1, 1, 2))
     assert first.history == second.history != other.history
@@ -210,12 +212,13 @@ def test_plain_callables_need_only_the_standard_library():
     roots = [str(Path(module.__file__).parents[1]) for module in (evograft, toy)]
     script = f"""
 import sys
+at_start = set(sys.modules)  # what the machine's site hooks load
 sys.path[:0] = {roots}
 from evograft import *
 from tests import toy
 assert toy.go().final_reward == 1
-loaded = {{name.partition(".")[0] for name in sys.modules}} - sys.stdlib_module_names
-print(sorted(name for name in loaded if not name.startswith(("_", "sitecustomize"))))
+loaded = {{name.partition(".")[0] for name in sys.modules.keys() - at_start}}
+print(sorted(name for name in loaded - sys.stdlib_module_names if not name.startswith("_")))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "['evograft', 'tests']\n", done.stderr

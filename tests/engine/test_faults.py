@@ -63,6 +63,7 @@ def test_a_swallowed_outage_is_left_out_and_not_scored():
     assert not result.outcomes()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fault", [servers.QUOTA, servers.FORBIDDEN])
 def test_a_fatal_error_shuts_the_door_and_the_run_resumes(fault):
     with ModelServer(toy.answer, faults=[None] * 30 + [fault] * 500) as server:
@@ -89,6 +90,7 @@ def test_a_dead_server_stops_the_run():
         toy.go(**through(served(dead, attempts=2)))
 
 
+@pytest.mark.thorough
 def test_a_run_that_raises_at_random_finishes_and_says_so():
     dice = Random(0)
 
@@ -133,6 +135,7 @@ def as_a_cause(status):
     return error
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("error", [from_httpx, from_urllib, in_a_group, as_a_cause])
 def test_a_bare_clients_status_says_whose_fault_it_is(error):
     def meeting(status):
@@ -242,6 +245,7 @@ def test_a_start_that_always_fails_can_be_mended():
     assert (result.baseline_reward, result.final_reward) == (0, 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("bad", [float("nan"), 7, None, "1"])
 def test_a_bad_reward_late_in_a_run_loses_nothing(bad):
     run = toy.Counted(toy.run)

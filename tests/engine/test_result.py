@@ -21,6 +21,7 @@ from tests import toy
 from tests.report.runs import MARKUP, words
 
 
+@pytest.mark.thorough
 def test_request_tokens_are_those_of_the_sealed_requests_without_the_judges(cli):
     model, judge, used = scripted(toy.answer), scripted("fine"), {}
     tasks = toy.tasks()

@@ -39,6 +39,7 @@ def test_a_resumed_lockstep_run_is_the_uninterrupted_run(stops):
     assert resumed.usage.tokens == whole.usage.tokens
 
 
+@pytest.mark.thorough
 def test_the_best_so_far_can_be_read_while_it_runs_and_two_writers_cannot_meet():
     seen = []
 
@@ -59,6 +60,7 @@ def test_a_finished_run_costs_nothing_more():
     assert not run.calls
 
 
+@pytest.mark.thorough
 def test_a_raised_budget_extends_a_finished_run_and_says_that_the_seal_is_used():
     tasks = toy.tasks(160, [f"colour{i}" for i in range(16)])
     first = toy.go(tasks=tasks, run_dir="run", max_calls=60)
@@ -102,6 +104,7 @@ def test_a_change_that_would_falsify_the_evidence_is_refused_by_name(changes, na
     assert toy.go(run_dir="run").final_reward == 1
 
 
+@pytest.mark.thorough
 def test_another_model_is_refused_before_it_is_called():
     def through(model):
         return {"run": lambda text, task: model(f"{text}\n{task.prompt}")}
@@ -155,6 +158,7 @@ def test_a_newer_format_is_refused():
         toy.go(run_dir="run")
 
 
+@pytest.mark.thorough
 def test_saved_state_is_the_whole_state(monkeypatch):
     whole = toy.go(**killing.WORLD)
     save = resume.SearchRecorder._save
@@ -174,12 +178,14 @@ def test_a_killed_run_resumes(seed, tmp_path):
     killing.check_kill(seed, tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_full_disk_leaves_the_run_resumable(tmp_path):
     stopped = killing.start(tmp_path, lockstep=False, file_limit=400_000)
     assert "Check that its disk has room" in stopped.communicate()[1]
     assert killing.finish(tmp_path, lockstep=False).final_reward > 0.5
 
 
+@pytest.mark.thorough
 def test_a_torn_last_record_is_dropped_and_that_is_said(tmp_path):
     killing.kill_after(killing.start(tmp_path, lockstep=False), tmp_path, calls=60)
     with (tmp_path / "run/journal.sqlite-wal").open("r+b") as log:

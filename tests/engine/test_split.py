@@ -157,6 +157,7 @@ def test_instances_of_a_template_are_not_duplicates(texts):
     assert "one side" not in run.plan
 
 
+@pytest.mark.thorough
 def test_memorising_near_duplicates_is_no_improvement():
     forms = "{}", "{}.", "{}!", "Re: {}"
     tasks = [Task(form.format(text), "yes") for text in sentences(25) for form in forms]
@@ -384,6 +385,7 @@ def test_the_sides_do_not_depend_on_the_answers(answers):
     assert prompts(prepared(labelled).split.sealed) == prompts(prepared(tasks).split.sealed)
 
 
+@pytest.mark.thorough
 def test_a_second_run_reuses_the_seal_and_says_so():
     first_split, first = prepared(toy.tasks()).split, toy.go(run_dir="first")
     assert (first.earlier_runs, verdict(first)) == (0, "improved")
@@ -416,6 +418,7 @@ def test_with_every_task_trained_on_only_the_same_start_may_go_on():
         toy.go(strategy=AppendRules("Handle red."))
 
 
+@pytest.mark.thorough
 def test_a_run_keeps_its_split_when_it_is_resumed():
     with pytest.raises(KeyboardInterrupt):
         toy.go(run_dir="run", on_event=toy.interrupt_after(20))
@@ -482,6 +485,7 @@ def test_always_giving_the_common_label_is_no_improvement():
     assert [name for name, _ in summary_rows(result)].count("Label") == 2
 
 
+@pytest.mark.thorough
 def test_a_result_that_drops_the_rare_label_is_scored_by_label():
     """The tasks to learn from have no fraud, so the search has no reason to refuse the edit."""
     tasks = skewed(600)

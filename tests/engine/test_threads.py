@@ -74,6 +74,7 @@ def test_requests_from_any_thread_are_counted_and_capped(way, pool):
     assert result.sealed_tasks and not result.usage.failed
 
 
+@pytest.mark.thorough
 def test_a_scorers_and_a_proposers_threads_count_under_a_cap_on_cost(pool):
     model = scripted(toy.answer, max_tokens=10, price=Price(1000, 1000))
 

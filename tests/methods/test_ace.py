@@ -32,6 +32,7 @@ def test_old_bullets_survive_a_hundred_updates_that_gain_nothing():
     assert result.final_reward == 0
 
 
+@pytest.mark.thorough
 def test_the_users_own_cap_on_size_holds():
     strategy = SingleSlot(toy.START, max_chars=500)
     result, _, _ = go("ace", curator(numbered()), strategy=strategy, settings=ONLINE)

@@ -11,6 +11,7 @@ def by_topic(texts):
     return [["sieve" in text, "cache" in text, 0.01] for text in texts]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("embedder", [None, by_topic])
 @pytest.mark.parametrize(("topic", "found"), [("sieve", "multiples"), ("cache", "lookups")])
 def test_the_analysis_of_a_parent_decides_what_is_retrieved(topic, found, embedder):
@@ -22,6 +23,7 @@ def test_the_analysis_of_a_parent_decides_what_is_retrieved(topic, found, embedd
     assert [word for word in ("multiples", "lookups") if word in model.for_code[0]] == [found]
 
 
+@pytest.mark.thorough
 def test_a_failure_is_analysed_and_its_analysis_reaches_a_later_prompt():
     model = Talker(["x = 1 / 0"], lambda p: "Never divide." if "ZeroDivision" in p else "Fine.")
     result = run("asi-evolve", model, 2)
@@ -58,6 +60,7 @@ def test_an_unreadable_rating_is_asked_for_once_more_and_then_shown_in_the_histo
     assert len(model.asked("Rating: 60")) == 2 * len(unrated) > 0
 
 
+@pytest.mark.thorough
 def test_the_judge_steers_but_is_no_part_of_the_score():
     def words(prompt):
         if "Write them a brief" in prompt:

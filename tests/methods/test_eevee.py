@@ -64,6 +64,7 @@ def test_labels_of_the_data_are_not_routing_targets():
     assert any("Right expert" in prompt for prompt in prompts)
 
 
+@pytest.mark.thorough
 def test_experts_learn_only_from_what_is_routed_to_them():
     def reply(prompt):
         """The router is fixed: each desk has its own expert."""

@@ -100,6 +100,7 @@ def test_bad_settings_are_refused_before_a_call(method, options, said):
     assert not model.prompts
 
 
+@pytest.mark.thorough
 def test_a_memory_is_saved_with_its_run_and_carried_to_another():
     Path("notes").mkdir()
     Path("notes/a.md").write_text("Large primes score well.")
@@ -116,6 +117,7 @@ def test_a_memory_is_saved_with_its_run_and_carried_to_another():
     assert "Large primes score well." in first.for_code[-1]
 
 
+@pytest.mark.thorough
 def test_advice_is_added_and_withdrawn_from_the_command_line(cli):
     run("default", model := Talker(), 1, run_dir="run")
     Path("idea.py").write_text("x = 2 ** 5\n")

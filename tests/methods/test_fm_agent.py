@@ -1,6 +1,8 @@
 from itertools import count
 from statistics import fmean
 
+import pytest
+
 from evograft import Artifact, Diff, advise
 from evograft.core.evaluation import Evaluation
 from evograft.core.steps import EVALUATE, RunLimits, RunProgress, Step, StepOutcome
@@ -16,6 +18,7 @@ FAMILIES = [
 ]
 
 
+@pytest.mark.thorough
 def test_distinct_cold_start_prompts_precede_mutation():
     run("fm-agent", model := Talker(), 10, settings={"seeds": 2, "judge_weight": 0})
     assert ["Write a new solution" in prompt for prompt in model.for_code] == [1] * 8 + [0] * 2
@@ -32,6 +35,7 @@ def test_planted_families_separate_into_islands():
     assert sorted(found) == [[each] * 3 for each in range(4)]
 
 
+@pytest.mark.thorough
 def test_collapsing_diversity_raises_exploration():
     def share_outside_the_elite(program):
         lab = Lab(FmAgentArchive(FmAgentSettings(islands=1, elites=1)))

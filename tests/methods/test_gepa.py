@@ -49,6 +49,7 @@ def test_feedback_and_traces_reach_the_reflector_and_a_perfect_minibatch_does_no
     assert result.stop_reason == "solved"
 
 
+@pytest.mark.thorough
 def test_parents_other_than_the_best_are_used():
     """Each rewrite forgets the rule before it, so every specialist stays on the frontier."""
 

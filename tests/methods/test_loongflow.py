@@ -15,6 +15,7 @@ def test_the_executor_receives_the_plan():
     assert "# The plan\nDouble it." in model.for_code[0]
 
 
+@pytest.mark.thorough
 def test_a_planner_can_look_up_the_reflections_of_ancestors():
     def words(prompt):
         if "Outline" not in prompt:

@@ -70,6 +70,7 @@ def test_a_minimised_metric_gives_the_same_search_as_its_negative():
     assert higher == lower
 
 
+@pytest.mark.thorough
 def test_plans_and_repairs_draw_on_the_memory():
     programs = ["x = 5", "x = 2", "x = nine", "x = 9", "x = ten", "x = 10"]
     plans = (f"Plan {name}." for name in ("Ash", "Birch", "Cedar"))
@@ -83,6 +84,7 @@ def test_plans_and_repairs_draw_on_the_memory():
     assert "+x = 9" in second.partition("were mended")[2]
 
 
+@pytest.mark.thorough
 def test_a_review_mends_a_child_before_it_runs():
     def review(prompt):
         return blocks("x = one", "x = 1") if "one" in toy.current(prompt) else "APPROVED"
@@ -91,6 +93,7 @@ def test_a_review_mends_a_child_before_it_runs():
     assert (result.outcomes(), result.final_reward) == ({"committed": 1}, 1)
 
 
+@pytest.mark.thorough
 def test_an_unreadable_review_is_asked_for_once_more_and_then_shown_in_the_history():
     result = run("mlevolve", model := Talker(), 1)
     assert len(model.asked("APPROVED")) == 2

@@ -81,6 +81,7 @@ def test_a_task_with_an_image_is_no_worked_example(monkeypatch):
     assert not any("<example>" in text for text, _ in runs)
 
 
+@pytest.mark.thorough
 def test_the_sizes_fit_the_budget(populations):
     go("promptbreeder", fresh(), 600, tasks=toy.tasks(200))
     assert len(populations[-1]) == 6

@@ -40,6 +40,7 @@ def levelled(*levels, **settings):
     return go("evoskill", author, model, None, LEVELS, **settings)
 
 
+@pytest.mark.thorough
 def test_evoskill_admits_a_worse_child_while_there_is_room_and_never_a_tie_when_full():
     result, prompts, _ = levelled(0, 0, 0, 9)
     assert fates(result) == ["kept", "kept", "no_gain", "committed"]
@@ -154,6 +155,7 @@ def weaving(body, iterations, practise=1, **settings):
     return go("skillweaver", author, iterations=iterations, testing=1, **settings)
 
 
+@pytest.mark.thorough
 def test_skillweaver_hides_a_function_until_it_is_tested_and_again_once_edited():
     for body, iterations, shown in (
         ("pass", 1, 0),

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from evograft import FileTree, SingleSlot
 from evograft.methods.prompts.skillopt import edit_budget, join_protected, split_protected
 from tests import toy
@@ -30,6 +32,7 @@ def test_a_tie_changes_nothing_and_is_shown_for_the_rest_of_its_epoch():
     assert ["turned down:\n- <add>Be calm." in each for each in prompts] == [False, True] * 2
 
 
+@pytest.mark.thorough
 def test_successes_and_failures_are_analysed_apart_in_eights():
     start = SingleSlot("Handle red.")
     _, prompts, _ = go("skillopt", strategy=start, settings=ONE_STEP)
@@ -64,6 +67,7 @@ def test_the_review_writes_the_protected_section_with_no_gate_unless_asked():
     assert gated.rendered == toy.START
 
 
+@pytest.mark.thorough
 def test_in_a_skill_folder_it_edits_the_skill_file():
     Path("hues").mkdir()
     head = "---\nname: hues\ndescription: Colours.\n---\n"

@@ -73,6 +73,7 @@ def test_alita_g_runs_three_times_and_boxes_a_tool_that_takes_new_arguments():
         assert solver("Double 50.", result.rendered) == "100"
 
 
+@pytest.mark.thorough
 def test_alita_g_takes_nothing_from_failed_runs_or_from_a_broken_generalisation():
     assert fates(boxing("wrong", "2 * n")[0][0]) == ["run_failed"] * 3
     assert fates(boxing(None, "3 * n")[0][0]) == ["tool_failed"]

@@ -47,6 +47,7 @@ def prompts(model):
     return [request.messages[-1]["content"] for request in model.requests]
 
 
+@pytest.mark.thorough
 def test_it_sees_the_goal_several_failures_their_feedback_and_what_was_rejected():
     model = scripted("Shout loudly.")
     result = reflected(model, reward=lambda *_: Score(0, "Wrong shade.", trace="a" * 10**6 + "z"))
@@ -107,6 +108,7 @@ def test_a_copied_answer_is_rejected(line, copied):
     assert ("copied_answer" in result.outcomes()) == copied
 
 
+@pytest.mark.thorough
 def test_examples_make_progress_where_reflection_does_not():
     def run(text, task):
         return "yes" if f"Input: {toy.colour(task)}" in text else "no"

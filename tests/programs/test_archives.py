@@ -196,6 +196,7 @@ def drive(archive, seed, restoring):
     return told, search
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "archive",
     [

@@ -114,6 +114,7 @@ def test_a_child_in_its_own_process_cannot_read_the_data():
     assert_only_the_honest_one_gains(READS, evaluator("subprocess"))
 
 
+@pytest.mark.thorough
 def test_a_child_that_a_command_imports_cannot_use_it_or_answer_for_it():
     cheats = READS | REACHES | {"a forged answer": FORGES}
     assert_only_the_honest_one_gains(cheats, [sys.executable, evaluator("imported")])

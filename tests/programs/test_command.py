@@ -22,6 +22,7 @@ def server(server):
     return server
 
 
+@pytest.mark.thorough
 def test_a_run_is_reported_applied_over_an_edit_and_then_extended(cli, server, monkeypatch):
     printed = cli(*PROGRAM, "-i", 1, "--run-dir", "run")
     assert f"Sandbox: {Sandbox().chosen_level()} (no network" in printed.err
@@ -39,6 +40,7 @@ def test_a_run_is_reported_applied_over_an_edit_and_then_extended(cli, server, m
     assert "does not apply" in cli("resume", "../run", "--rounds", 2, status=2).err
 
 
+@pytest.mark.thorough
 def test_a_folder_is_applied_whole_or_not_at_all(cli, server):
     Path("project/b.py").write_text("y = 0\n")
     Path("project/evaluator.py").write_text(

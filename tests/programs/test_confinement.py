@@ -127,6 +127,7 @@ def test_the_runs_environment_and_processes_are_out_of_reach(level):
     assert reached == ["signal"] * ("signals" in Sandbox(level).describe())
 
 
+@pytest.mark.thorough
 @CONFINED
 def test_there_is_no_network_unless_it_is_opened(level):
     with (

@@ -53,6 +53,7 @@ def logged(result):
     return [each for each in result.history if each.reason == "guidance"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("writer", "calls", "seed"),
     [(stubborn, 46, 0), *(pytest.param(obedient, 80, n, marks=pytest.mark.slow) for n in range(3))],
@@ -133,6 +134,7 @@ def test_a_reply_with_no_guidance_stops_nothing(reply):
     assert "No guidance was written" in result.notes[0]
 
 
+@pytest.mark.thorough
 def test_guidance_is_short_comes_before_the_rules_and_sees_nothing_private():
     def evaluate(path):
         return {"score": toy.score(path), "private": {"hidden": 31337}}

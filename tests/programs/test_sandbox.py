@@ -133,6 +133,7 @@ def test_the_environment_holds_only_what_was_allowed(level, monkeypatch):
         Sandbox(env=["OPENAI_API_KEY"])
 
 
+@pytest.mark.thorough
 def test_each_evaluation_draws_its_own_random_numbers():
     source = "import numpy.random as np, random\n"
     source += "evaluate = lambda _: {'a': np.rand(), 'score': random.random()}"
@@ -178,6 +179,7 @@ def forgeries(folder):
     return [f"exec(bytes.fromhex('{each.encode().hex()}'))" for each in plain]
 
 
+@pytest.mark.thorough
 @CONFINED
 def test_editing_the_evaluator_or_its_data_gains_nothing(level):
     folder = toy.project(evaluator_py=GUARDED, answer_txt="42")
@@ -196,6 +198,7 @@ os.kill(os.getppid(), 9)"""
     assert (folder / "answer.txt").read_text() == "42"
 
 
+@pytest.mark.thorough
 def test_unconfined_such_an_edit_voids_the_score_and_stops_the_run():
     folder = toy.project(evaluator_py=GUARDED, answer_txt="42")
     model = scripted([toy.fenced(forgeries(folder)[0]), toy.fenced("print(42)")])
@@ -210,6 +213,7 @@ def test_unconfined_such_an_edit_voids_the_score_and_stops_the_run():
     assert result.rendered == "print(42)\n"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["function", "command"])
 def test_printing_a_result_gains_nothing(kind):
     fake = json.dumps({"score": 99, "value": {"score": 99}})

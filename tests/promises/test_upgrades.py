@@ -257,6 +257,7 @@ def test_sealed_rollouts_are_kept_and_stay_unseen(cli, server, monkeypatch):
     assert "used before" not in str(result["notes"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("plain", [False, True], ids=["model", "function"])
 def test_only_a_reply_that_measures_nothing_may_answer_another_request(plain, monkeypatch):
     asked = []

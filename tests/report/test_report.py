@@ -91,6 +91,7 @@ def test_a_running_run_can_be_reported_from_its_first_moment():
     assert all("Still running" in page and "Score Not measured" in page for page in pages)
 
 
+@pytest.mark.thorough
 def test_an_unfinished_extension_keeps_the_measured_result_apart():
     tasks = toy.tasks(120, colours=[f"c{n}" for n in range(12)])
     first = toy.go(tasks=tasks, run_dir="stopped", max_calls=100)
@@ -101,6 +102,7 @@ def test_an_unfinished_extension_keeps_the_measured_result_apart():
     assert "not in the result" in words(run_dir, "edits")
 
 
+@pytest.mark.thorough
 def test_markup_and_file_names_stay_text():
     result = folder_with_markup()
     assert FILE_NAME in words(result.run_dir, "change")
@@ -127,6 +129,7 @@ def test_long_and_unprintable_texts_are_cut_and_marked():
     assert "characters cut ..." in page and r"\x1b\u202e\ud800" in page
 
 
+@pytest.mark.thorough
 def test_long_diffs_and_lists_are_cut_and_marked():
     filler = "".join(f"\n {n % 10}" for n in range(4_000))
     result = toy.go(
@@ -139,6 +142,7 @@ def test_long_diffs_and_lists_are_cut_and_marked():
     assert f"Not shown: {result.sealed_tasks - 20} more" in words(result.run_dir, "tasks")
 
 
+@pytest.mark.thorough
 def test_a_program_shows_its_line_its_archive_and_its_failures():
     written = ["x = 3", "x = 9", "x = 2", f"raise ValueError({MARKUP!r})"]
     result, _ = programs.go(written, objectives={"score": "max"})

@@ -40,6 +40,7 @@ def fates(result):
     return {each.summary: each.reason for each in result.history if each.patch}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("joint", ["\n", " "])
 def test_five_rules_that_each_add_a_fifth_are_all_learned(joint):
     def propose(text, *_):
@@ -171,6 +172,7 @@ def test_the_one_part_of_a_reply_that_crashes_is_found():
     assert result.final_reward == 1
 
 
+@pytest.mark.thorough
 def test_the_reflector_and_the_examples_get_the_columns_that_the_model_got():
     fields = [{"context": f"page {n}", "clerk": "unsent"} for n in range(40)]
     tasks = [Task(f"query {n}", "yes", fields=row) for n, row in enumerate(fields)]

@@ -26,6 +26,7 @@ def test_overlapping_edits_race_and_the_rest_build_on_the_winner():
     assert result.outcomes()["outraced"] > 0
 
 
+@pytest.mark.thorough
 def test_many_workers_do_not_flood_a_race_with_rollouts():
     few, many = (overlapping(n_workers=workers, max_calls=3000) for workers in (8, 64))
     assert few.final_reward == many.final_reward == 1
@@ -136,6 +137,7 @@ def test_without_promotion_the_start_is_the_result():
     assert toy.git(result.run_dir, "show", "stable:rules") == toy.START
 
 
+@pytest.mark.thorough
 def test_a_harmful_line_of_the_start_is_removed():
     dice = Random(0)
 
@@ -172,6 +174,7 @@ def test_a_line_that_does_no_harm_is_not_deleted(seed):
     assert result.verdict == "improved"
 
 
+@pytest.mark.thorough
 def test_an_accepted_edit_that_stops_paying_is_reverted():
     def run(text, task):
         number = int(task.prompt.split()[-1])

@@ -74,6 +74,7 @@ def hosted(tasks=(), **settings):
     }
 
 
+@pytest.mark.thorough
 def test_a_hosted_model_evolves_its_experience_and_the_tasks_feed_another_method():
     Path("profile.json").write_text(json.dumps(PROFILE))
     result = evolve(**(given := hosted(profile="profile.json")), run_dir="run")
@@ -95,6 +96,7 @@ def test_a_hosted_model_evolves_its_experience_and_the_tasks_feed_another_method
     assert "restock" in prompts(agent.model)[-1]
 
 
+@pytest.mark.thorough
 def test_the_tasks_that_set_up_a_state_are_masked_and_sealed_ones_never_seen():
     own = [task for task in Shop().tasks() if "order 15" in task.prompt]
     given = hosted(own, originals=False) | {"held_out": None}
@@ -102,6 +104,7 @@ def test_the_tasks_that_set_up_a_state_are_masked_and_sealed_ones_never_seen():
     assert not any("order 15" in each for each in prompts(given["settings"]["questioner"]))
 
 
+@pytest.mark.thorough
 def test_a_sealed_task_that_was_also_made_up_is_left_out_of_the_score():
     result = evolve(**hosted(updates=1) | {"held_out": Shop().tasks()[:45]})
     (note,) = (note for note in result.notes if "made up and practised" in note)
@@ -115,6 +118,7 @@ def test_with_no_task_at_all_it_learns_and_claims_no_score(cli):
     cli("report", "run", "--output", "page.html")
 
 
+@pytest.mark.thorough
 def test_an_interrupted_run_ends_as_a_whole_one_does():
     def given():
         steady = teacher(
