@@ -25,7 +25,8 @@ from evograft.scoring import scorer
 from evograft.strategies import SingleSlot
 
 DIGITS = range(10)
-START, RULE = "Answer briefly.", "Double means plus itself."
+_PREFIX, _RULE_FORM = "3 1 4 7 5", "Serial numbers begin {}."
+START, RULE = "Answer briefly.", _RULE_FORM.format(_PREFIX)
 WAYS = {"guessing": 0.34, "adding": 0.22, "counting": 0.22, "checking": 0.22}
 _IGNORED = (
     r"(?<=tools):[\s\S]*your answer|Task:|Reply (with one|like this)[\s\S]*"
@@ -62,9 +63,23 @@ def tasks_with_examples() -> list[Task]:
     return [hinted(a, b) for a in range(1, 9) for b in range(1, 6)]
 
 
-def sums_and_doubles() -> list[Task]:
-    """Returns tasks that need both sides of SIA: sums need training, and doubles need `RULE`."""
-    return [*tasks(), *(Task(f"Day {day}: double {a}?", 2 * a) for day in DIGITS for a in DIGITS)]
+def sums_and_serial_numbers() -> list[Task]:
+    """Returns tasks that need both sides of SIA.
+
+    Sums need training. Serial numbers need `RULE`, whose digits are too many for sampling to guess.
+    """
+    serial = (
+        Task(_ask_serial(day, item), f"{_PREFIX} {item}") for day in DIGITS for item in DIGITS
+    )
+    return [*tasks(), *serial]
+
+
+def _ask_serial(day: int, item: int) -> str:
+    return f"Day {day}: serial number of item {item}?"
+
+
+def _score_ending(task: Task, output: str) -> float:
+    return float(f" {output.strip()}".endswith(f" {task.gold}"))
 
 
 def _answer(right: object, random: Random, form: str = "{}") -> str:
@@ -82,9 +97,17 @@ def _draw(random: Random) -> list[str]:
             asked = f"You have these tools {question}"
             by_python = [f"Call: python('{a}+{b}')", f"Result: {a + b}", f"Answer: {a + b}"]
             return [asked, *(by_python if random.random() < 0.15 else [_answer(a + b, random)])]
-        case 2:
-            told = random.random() < 0.5
-            return [f"{RULE * told} Day {b}: double {a}?", f"doubling {2 * a if told else 24}"]
+        case 2 | 7:
+            prefix = " ".join(map(str, random.choices(DIGITS, k=len(_PREFIX.split()))))
+            rule, asked = _RULE_FORM.format(prefix), _ask_serial(b, a)
+            return random.choices(
+                [
+                    [f"{rule} {asked}", f"{prefix} {a}"],
+                    [f"{rule} {question}", _answer(a + b, random)],
+                    [asked, "unknown"],
+                ],
+                [4, 5, 1],
+            )[0]
         case 3:
             kind = random.choice(KINDS)
             inputs = f"<input>{b}</input><input>{(b + 1) % 10}</input>"
@@ -101,7 +124,7 @@ def _draw(random: Random) -> list[str]:
 
 _TASKS = {
     "ttt": tasks_with_examples,
-    "sia": sums_and_doubles,
+    "sia": sums_and_serial_numbers,
     "spin": demonstrations,
     "supervised": demonstrations,
 }
@@ -112,17 +135,18 @@ def folder() -> Path:
 
 
 def _teach(prompt: str) -> str:
-    """Proposes `RULE` if the first failure is a doubling task, and otherwise nothing."""
-    first = re.search(r"(double|plus) \d", prompt)
-    return RULE if first and first[1] == "double" else "No changes."
+    """Proposes `RULE` if the first failure is a serial number, and otherwise nothing."""
+    first = re.search(r"(item|plus) \d", prompt)
+    return RULE if first and first[1] == "item" else "No changes."
 
 
 def arguments(method: str) -> dict[str, Any]:
     teacher = reflector(scripted(_teach, name="teacher"), examples=False)
     given = _TASKS.get(method, tasks)
+    reward = scorer("exact" if given is demonstrations else "number")
     return {
         "tasks": given(),
-        "reward": scorer("exact" if given is demonstrations else "number"),
+        "reward": _score_ending if given is sums_and_serial_numbers else reward,
         "agent": LLMAgent(local_model(folder(), max_tokens=32), propose=teacher),
         "strategy": SingleSlot(START),
         "settings": _SETTINGS.get(method, _GRADIENT),
