@@ -168,7 +168,7 @@ def test_ttt_leaves_the_base_as_it_was_and_never_reads_the_querys_answer():
     model = local_model(tiny_sums.folder())
     prompts = [task.prompt for task in tiny_sums.tasks()[::9]]
     before = [model.chat([{"role": "user", "content": each}]) for each in prompts]
-    shown = {"Demonstrations": json.dumps([{"input": p, "output": "24"} for p in prompts[:2]])}
+    shown = {"Demonstrations": json.dumps([{"input": p, "output": "unknown"} for p in prompts[:2]])}
 
     def outputs(gold, **settings):
         said = []
@@ -179,8 +179,8 @@ def test_ttt_leaves_the_base_as_it_was_and_never_reads_the_querys_answer():
 
     (first, result), (second, _) = outputs(1), outputs(2)
     assert first == second != outputs(1, epochs=0)[0]
-    assert first.count("24") == 3
-    assert load_agent(result, model)(Task("What is 1 plus 1?", fields=shown)) == "24"
+    assert first.count("unknown") == 3
+    assert load_agent(result, model)(Task("What is 1 plus 1?", fields=shown)) == "unknown"
     assert [model.chat([{"role": "user", "content": each}]) for each in prompts] == before
     assert not [*Path().rglob("*.safetensors")]
 
