@@ -131,7 +131,7 @@ _TASKS = {
 
 
 def folder() -> Path:
-    return build_model("adder", _draw, 900, _IGNORED)
+    return build_model("sums", _draw, 900, _IGNORED)
 
 
 def _teach(prompt: str) -> str:
