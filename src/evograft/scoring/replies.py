@@ -195,6 +195,11 @@ class ReplyText:
     def _breaks(self) -> list[int]:
         return [0, *(match.end() for match in _SENTENCE_END.finditer(self.text)), len(self.text)]
 
+    @cached_property
+    def _list_space(self) -> re.Pattern[str]:
+        """A line end separates items only among bare numbers. Elsewhere it may end the working."""
+        return re.compile(r"\s++" if re.fullmatch(r"[\d\s.]++", self.text) else r"[ \t]++")
+
     def sentence_at(self, place: int) -> tuple[int, int]:
         """Return the span of the sentence that holds a place in the text."""
         index = min(bisect_right(self._breaks, place), len(self._breaks) - 1)
@@ -274,19 +279,19 @@ class ReplyText:
     def add_alternatives(self, chosen: Mention, mentions: Sequence[Mention]) -> list[Mention]:
         """Return a mention with those that the reply offers beside it, as in `B or C`."""
         index = mentions.index(chosen)
-        offered = [chosen]
+        offered, starts = [chosen], {each.start for each in mentions}
         end = self.sentence_at(chosen.end - 1)[1]
         if self._follows(_TENTATIVE, chosen) or re.match(r"Or\b", self.text[end : end + 3]):
             end = chosen.end + 120
         for each in mentions[index + 1 :]:
-            is_listed = self._are_joined(offered[-1], each) and self._ends_item(each)
+            is_listed = self._are_joined(offered[-1], each) and self._ends_item(each, starts)
             is_near = each.start < min(end, chosen.end + 120) and self._is_alternative(each, chosen)
             if is_listed or is_near:
                 offered.append(each)
         for each in reversed(mentions[:index]):
             is_near = offered[0].start - each.end < 60 and self._is_alternative(offered[0], each)
             is_listed = self._are_joined(each, offered[0]) and not self.is_stated(offered[0])
-            if is_near or (is_listed and self._ends_item(offered[0])):
+            if is_near or (is_listed and self._ends_item(offered[0], starts)):
                 offered.insert(0, each)
         return _distinct(offered)
 
@@ -376,7 +381,10 @@ class ReplyText:
         return (stands_out and gap.count("\n") > 1) or bool(_EXPLANATION.search(gap))
 
     def _are_joined(self, first: Mention, second: Mention) -> bool:
-        return _JOINED.fullmatch(self.text, first.end, second.start) is not None
+        """Return whether two mentions are neighbours in a list, which spaces alone may separate."""
+        return any(
+            gap.fullmatch(self.text, first.end, second.start) for gap in (_JOINED, self._list_space)
+        )
 
     def _is_alternative(self, mention: Mention, first: Mention) -> bool:
         """Return whether a mention is a second guess, unlike the 2 of `120 minutes, or 2 hours`."""
@@ -388,10 +396,14 @@ class ReplyText:
         word = re.match(r"[*$\\) ]*+([^\W\d]+)", self.text[mention.end : mention.end + 30])
         return word[1].lower() if word else ""
 
-    def _ends_item(self, mention: Mention) -> bool:
-        """Return whether a mention is an item of a list, and not the subject of a new clause."""
+    def _ends_item(self, mention: Mention, starts: set[int]) -> bool:
+        """Return whether a mention is an item of a list, and not the subject of a new clause.
+
+        It is an item if the next word is another mention, which begins at one of `starts`.
+        """
         rest = self.text[mention.end : mention.end + 30]
-        return not re.match(rf"{_CLOSERS}(?!(?:and|or|are|because|both)\b)[a-z]", rest)
+        word = re.match(rf"{_CLOSERS}-?(?!(?:and|or|are|because|both)\b)(?=[a-z])", rest)
+        return not word or mention.end + word.end() in starts
 
     def _follows(self, cue: re.Pattern[str], mention: Mention) -> bool:
         if cue not in self._places:
