@@ -343,7 +343,16 @@ class _RunSession:
 
     def _notes(self, usage: Usage, reason: str, unmeasured: bool) -> Iterator[str]:
         """Yield notes on spend and resumes. `unmeasured` says that no sealed task was scored."""
-        journal, budget, limits = self._journal, self._budget, self._run.limits
+        yield from self._overspend_notes(usage, unmeasured)
+        yield from self._setup.notes()
+        yield from self._proposal_notes()
+        yield from self._tracker.notices
+        yield from self._journal.fact("losses") or ()
+        yield from self._comparability_notes()
+        yield from self._accounting_notes(usage, reason)
+
+    def _overspend_notes(self, usage: Usage, unmeasured: bool) -> Iterator[str]:
+        budget, limits = self._budget, self._run.limits
         overbilled = budget.forecast.overbilled if budget.caps_usage else {}
         if unmeasured and not overbilled:
             yield f"To get a score, raise {budget.tightest_cap()} and resume the run."
@@ -358,8 +367,10 @@ class _RunSession:
                 f"tokens{cost} for one call. If those are reasoning tokens, lower the model's "
                 "reasoning effort, or use a server that counts them in max_tokens."
             )
-        yield from self._setup.notes()
-        written = (each.decision for each in journal.history() if each.decision.author != EXAMPLE)
+
+    def _proposal_notes(self) -> Iterator[str]:
+        history = self._journal.history()
+        written = (each.decision for each in history if each.decision.author != EXAMPLE)
         if (outcomes := count_outcomes(written)).keys() - {"budget", "lost"} <= _UNUSABLE and (
             outcomes.keys() & _UNUSABLE
         ):
@@ -371,8 +382,10 @@ class _RunSession:
                     else "`evograft log --all` gives each cause. Try a stronger reflector."
                 )
             )
-        yield from self._tracker.notices
-        yield from journal.fact("losses") or ()
+
+    def _comparability_notes(self) -> Iterator[str]:
+        """Yield notes on figures that mix runs, models or set-ups."""
+        journal = self._journal
         if journal.fact("shared_requests"):
             yield (
                 "Another run was going in this process, and requests from threads that either may "
@@ -389,6 +402,9 @@ class _RunSession:
                 f"These changed between resumes: {one_line(', '.join(changed), 300)}. "
                 "Scores from before and after may not compare."
             )
+
+    def _accounting_notes(self, usage: Usage, reason: str) -> Iterator[str]:
+        """Yield notes on calls that failed or went uncounted, and on budget that was held back."""
         if usage.failed:
             yield f"The last call that failed: {one_line(self._calls.last_failure(), 300)}"
         if usage.lost:
@@ -408,8 +424,8 @@ class _RunSession:
             unmetered = format_count(usage.unmetered, "call")
             yield f"Tokens and cost leave out {unmetered} that used no evograft model."
         if reason in (CAPS[TOKENS], CAPS[COST]):
-            hold = budget.forecast.largest_hold[CAPS.index(reason)]
-            if hold > _NOTABLE_HOLD * getattr(limits, reason):
+            hold = self._budget.forecast.largest_hold[CAPS.index(reason)]
+            if hold > _NOTABLE_HOLD * getattr(self._run.limits, reason):
                 yield (
                     f"Part of {reason} could not be spent: one request may use up to "
                     f"{format_amount(reason, hold)}, which has to be free before it is sent."
