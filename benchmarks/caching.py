@@ -163,14 +163,13 @@ def measure_program(size, method, model, seed, *flags):
     return measure(Sum(PROGRAM_LINES[size], seed), model, *flags)
 
 
-def summarise(runs):
-    def spread(field):
-        values = [run[field] for run in runs]
-        return f"{fmean(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (
-            len(runs) > 1
-        )
+def spread(runs, field):
+    values = [run[field] for run in runs]
+    return f"{fmean(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(runs) > 1)
 
-    return f"{mean(runs, 'calls'):.0f}", spread("share"), spread("estimate")
+
+def summarise(runs):
+    return f"{mean(runs, 'calls'):.0f}", spread(runs, "share"), spread(runs, "estimate")
 
 
 def main():
@@ -185,7 +184,7 @@ def main():
         header("Model", "The reflector", *columns, "True quality")
         for model, (reflector, *flags) in product(options.models, [*zip(REFLECTORS), CONTROL]):
             runs = [measure_prompt(reflector, model, seed, *flags) for seed in seeds]
-            name, quality = ", ".join([reflector, *flags[1:]]), f"{mean(runs, 'quality'):.2f}"
+            name, quality = ", ".join([reflector, *flags[1:]]), spread(runs, "quality")
             row(model.partition(":")[2], name, *summarise(runs), quality)
     if "prompts" in options.tables:
         header("Change", *columns)
