@@ -4,8 +4,10 @@ import math
 import shutil
 import sqlite3
 import threading
+import time
 import zlib
 from contextlib import closing
+from itertools import cycle
 from random import Random
 
 import pytest
@@ -166,6 +168,18 @@ def test_a_cap_below_the_smallest_request_is_refused_before_spending():
     model = Reasoner()
     with pytest.raises(InputError, match=r"to reasoner may use up to \$0.00"):
         under(model, max_cost=0.001)
+    assert not model.bills
+
+
+def test_a_call_that_is_yet_to_be_refused_does_not_count_as_spending():
+    model, delays = Reasoner(), cycle([0, 0.05])
+
+    def run(_, task):
+        time.sleep(next(delays))
+        return model(task.prompt)
+
+    with pytest.raises(InputError, match="too small to buy a result"):
+        toy.go(run=run, max_cost=1e-6, asynchronous=True)
     assert not model.bills
 
 

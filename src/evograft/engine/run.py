@@ -278,7 +278,7 @@ class _RunSession:
     def _check_first_proposal(self) -> None:
         """Stop before the final evaluation if a cap on tokens or cost has bought no proposal."""
         run, budget, rewards = self._run, self._budget, self._scheduler.rewards
-        if self._has_proposed or run.search.stop_reason != "budget" or not self._calls.calls:
+        if self._has_proposed or run.search.stop_reason != "budget" or not self._calls.has_spent():
             return
         is_solved = min(rewards, default=0) == 1 and not budget.refusal
         if is_solved or not run.cost_model.searches or budget.forecast.overbilled:

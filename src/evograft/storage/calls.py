@@ -242,6 +242,11 @@ class CallLog:
                 free_at = ended
         return found
 
+    def has_spent(self) -> bool:
+        """Return whether a call has ended with a charge. An open one may yet be waived."""
+        sql = "SELECT 1 FROM calls WHERE calls > 0 AND status != 'open' LIMIT 1"
+        return bool(self._journal.query(sql))
+
     def has_answered(self, model: str) -> bool:
         sql = "SELECT 1 FROM calls WHERE status = 'answered' AND name = ? LIMIT 1"
         return bool(self._journal.query(sql, model))
