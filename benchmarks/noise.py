@@ -89,12 +89,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=200)
     seeds = parser.parse_args().seeds
-    print("| Prices | Costs | Sharpe in the folds | Sealed | Alpha | Probable or shown | Shown |")
-    print("|---" * 7 + "|")
+    print("| Prices | Costs | Sharpe in the folds | Sealed | Alpha | Shown |")
+    print("|---" * 6 + "|")
     for name, pull in WORLDS.items():
         for cost in (0, 10):
             runs = pd.DataFrame([search(seed, pull, cost) for seed in range(seeds)])
-            passed = (runs[["alpha_confidence", "probable_edge", "edge"]] >= 0.95).sum()
+            passed = (runs[["alpha_confidence", "edge"]] >= 0.95).sum()
             means = runs[["walk_forward_sharpe", "sharpe"]].mean().map("{:.2f}".format)
             cells = [name.capitalize(), "Default" if cost else "None", *means, *map(str, passed)]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 VERSIONS = {"agentdescent": "0.7.0", "gepa": "0.1.4"}
-PROGRAM_VERSIONS = {"openevolve": "0.4.0"}
+PROGRAM_VERSIONS = {"openevolve": "0.4.0", "shinka-evolve": "0.0.7", "skydiscover": "0.1.0"}
 REAL_VERSIONS = {"gepa": VERSIONS["gepa"], "dspy": "3.5.1"}
 SCORER_VERSIONS = {"inspect-ai": "0.3.299"}
 EXTRAS = {"inspect-ai": "[math]"}

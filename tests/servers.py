@@ -55,7 +55,9 @@ class Received:
     @property
     def prompt(self):
         items = self.body.get("messages") or self.body["input"]
-        contents = [self.body.get("system"), *(m.get("content") or m.get("output") for m in items)]
+        items = [{"content": items}] if isinstance(items, str) else items
+        system = self.body.get("system") or self.body.get("instructions")
+        contents = [system, *(m.get("content") or m.get("output") for m in items)]
         return "\n\n".join(_text(content) for content in contents if content)
 
 
@@ -128,7 +130,7 @@ class ModelServer:
         text = self.answer(request.prompt)
         if not isinstance(text, str):
             return text
-        room = 4 * next(request.body[key] for key in _LIMITS if key in request.body)
+        room = 4 * next((request.body[key] for key in _LIMITS if key in request.body), 2**20)
         read, written = len(request.prompt) // 4 + 1, -(-len(text[:room]) // 4)
         with self._lock:
             self.answered += 1
@@ -160,6 +162,7 @@ def _message(text, cut_off, read, written):
 
 def _response(text, cut_off, read, written):
     return {
+        "object": "response",
         "output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}],
         "status": "incomplete" if cut_off else "completed",
         "usage": {"input_tokens": read, "output_tokens": written},

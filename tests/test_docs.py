@@ -17,7 +17,8 @@ SLOW = "ml.md", "quant.md", "training.md"
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if BLOCK.search(page.read_text()) and page.name != "scaling.md"  # see tests/cluster
+    if BLOCK.search(page.read_text())
+    and page.name not in ("scaling.md", "tracking.md")  # see tests/cluster and tests/integrations
 ]
 
 

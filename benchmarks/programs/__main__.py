@@ -1,6 +1,6 @@
-"""evograft beside openevolve on four small programs, with one simulated coder and equal budgets.
+"""evograft beside its peers on four small programs, with one simulated coder and equal budgets.
 
-By default this measures score against model calls, and reuses the peer's earlier results. With
+By default this measures score against model calls, and reuses the peers' earlier results. With
 --throughput the coder answers at once, the systems take turns, and nothing is reused. The
 candidates counted are the distinct programs that the coder wrote: no merges, no re-evaluations.
 Seeds 0 to 9 are for tuning.

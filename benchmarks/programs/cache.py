@@ -1,4 +1,4 @@
-"""The peer's results, kept for as long as nothing that shapes them has changed."""
+"""The peers' results, kept for as long as nothing that shapes them has changed."""
 
 import ast
 import json
@@ -20,7 +20,8 @@ def play_or_recall(folder, system, problem, seed, calls):
 
 
 def _fingerprint(system, problem):
-    coder = [ast.unparse(ast.parse((HERE / name).read_text())) for name in ("coder.py", "edits.py")]
+    modules = "coder.py", "edits.py", "server.py", "systems.py"
+    coder = [ast.unparse(ast.parse((HERE / name).read_text())) for name in modules]
     files = [(PROBLEMS[problem] / name).read_text() for name in ("start.py", "evaluator.py")]
     parts = coder, files, PEERS[system], peers.PROGRAM_VERSIONS, LATENCY, WORKERS
     return sha256(repr(parts).encode()).hexdigest()[:12]

@@ -1,8 +1,9 @@
 """A simulated coder. It sees only the messages, reads no score, and has one rule for every caller.
 
-It edits the last program that the user showed, and may borrow from the others. It answers with
-SEARCH/REPLACE blocks if the prompt shows that format, and otherwise with the whole file. Asked for
-a plan, an analysis, a rating or a review, it says something that is of no use.
+It edits the program under the heading "current program", or else the last that the user showed. It
+may borrow from the others, whether they are shown whole or as diffs. It answers with SEARCH/REPLACE
+blocks if the prompt shows that format, and otherwise with the whole file. Asked for a plan, an
+analysis, a rating, a review or a class, it says something that is of no use.
 """
 
 import re
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from benchmarks.programs.edits import changed
 
 FENCED = re.compile(r"^(`{3,})[^`\n]*\n(.*?)^\1$", re.MULTILINE | re.DOTALL)
+CURRENT = re.compile(r"^#+ (?:the )?current program$", re.MULTILINE | re.IGNORECASE)
 EDITABLE = re.compile(r"EVOLVE-BLOCK-START\n(.*?)EVOLVE-BLOCK-END", re.DOTALL)
 ASSIGNMENT = re.compile(r"^( *\S+) = (.+?)(  # .*)?$", re.MULTILINE)
 BUG = re.compile(r"(?<= = )tuned\((.+?)\)(?=  #|$)")  # a call of a helper that does not exist
@@ -35,9 +37,32 @@ class Reply:
     program: str | None = None  # what the text amounts to, if it can be used
 
 
+CHATTER = Reply("There are several promising directions here. Shall I go through them?")
+
+
 def programs_in(messages):
+    """Every program that is shown, with the one to edit last."""
     sent = "\n".join(message["content"] for message in messages if message["role"] == "user")
-    return [code.strip() + "\n" for _, code in FENCED.findall(sent) if EDITABLE.search(code)]
+    if not (programs := _whole_programs(sent)):
+        return []
+    *before, after = CURRENT.split(sent)
+    named = _whole_programs(after) if before else []
+    programs.remove(current := named[0] if named else programs[-1])
+    diffs = [code for _, code in FENCED.findall(sent) if code.startswith("--- ")]
+    return [*programs, *(_patched(current, diff) for diff in diffs), current]
+
+
+def _whole_programs(text):
+    blocks = [code.strip() + "\n" for _, code in FENCED.findall(text) if EDITABLE.search(code)]
+    return [code for code in blocks if not code.startswith("--- ") and "\nclass " not in code]
+
+
+def _patched(program, diff):
+    """The coder only ever changes lines in place, so removed and added lines pair up."""
+    lines = diff.splitlines()[2:]
+    removed, added = ([line[1:] for line in lines if line[:1] == sign] for sign in "-+")
+    changes = dict(zip(removed, added, strict=True))
+    return "\n".join(changes.get(line, line) for line in program.split("\n"))
 
 
 def reply_to(messages, random, habits=Habits()):
@@ -45,7 +70,7 @@ def reply_to(messages, random, habits=Habits()):
         return Reply("APPROVED. Try other values.\nRating: 50")
     programs = programs_in(messages)
     if not programs or random.random() < habits.chatter:
-        return Reply("There are several promising directions here. Shall I go through them?")
+        return CHATTER
     *others, program = programs
     edits = _edits(_lines_of(program), [*map(_lines_of, others)], random, habits)
     for old, new in edits.items():

@@ -6,6 +6,8 @@ from statistics import fmean, median, stdev
 from benchmarks.programs.systems import OURS, PEERS
 from benchmarks.quality import header, mean, row
 
+COUNTS = "calls", "candidates", "tokens_read", "tokens_written"
+
 
 def score_at(run, calls):
     return max(score for spent, score in run["records"] if spent <= calls)
@@ -27,6 +29,8 @@ def report_quality(results, budget):
         "Final",
         "Calls made",
         "Programs",
+        "Tokens read",
+        "Tokens written",
     )
     for problem, runs in results.items():
         for system, each in runs.items():
@@ -37,7 +41,7 @@ def report_quality(results, budget):
                 system,
                 *early,
                 final,
-                *(f"{mean(each, k):.0f}" for k in ("calls", "candidates")),
+                *(f"{mean(each, k):.0f}" for k in COUNTS),
             )
     pairs = [
         (problem, ours, peer, runs)

@@ -14,6 +14,7 @@ from pathlib import Path
 from runpy import run_path
 from tempfile import TemporaryDirectory
 
+from benchmarks.peers import OFFLINE
 from benchmarks.programs.server import CoderServer
 from benchmarks.programs.systems import KEY, SYSTEMS
 
@@ -26,7 +27,7 @@ LATENCY = 0.03, 0.06
 
 def play(system, problem, seed, calls, latency=LATENCY):
     driver, source = SYSTEMS[system], PROBLEMS[problem]
-    with TemporaryDirectory() as name, CoderServer(seed, latency) as server:
+    with TemporaryDirectory() as name, CoderServer(seed, latency, calls) as server:
         folder = Path(name)
         command = driver.command(source, server.url, seed, calls, folder)
         environment = {
@@ -35,12 +36,12 @@ def play(system, problem, seed, calls, latency=LATENCY):
             "OPENAI_BASE_URL": server.url,
             "OPENAI_API_KEY": KEY,
             "OMP_NUM_THREADS": "1",
-            "DO_NOT_TRACK": "1",
+            **OFFLINE,
         }
         began = time.monotonic()
         done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment)
         ended = time.monotonic()
-        if done.returncode or not 0 < server.calls <= calls:
+        if done.returncode or not server.calls:
             raise RuntimeError(
                 f"{system} on {problem}, seed {seed}: status {done.returncode} after "
                 f"{server.calls} of {calls} calls.\n{done.stderr[-2000:]}"
@@ -52,6 +53,8 @@ def play(system, problem, seed, calls, latency=LATENCY):
             "final": final,
             "records": _records(server.shown, score, final, server.calls),
             "calls": server.calls,
+            "tokens_read": server.read,
+            "tokens_written": server.wrote,
             "candidates": len(server.written),
             "evaluations": evaluations,
             "seconds": ended - began,

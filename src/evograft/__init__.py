@@ -13,7 +13,15 @@ if TYPE_CHECKING:
     from evograft.agents.memory import Mem0, Memory
     from evograft.agents.skills import SkillKeeper
     from evograft.agents.tool_agent import ToolAgent
-    from evograft.api import evolve, evolve_async, evolve_program, evolve_program_async
+    from evograft.api import (
+        evaluate,
+        evaluate_async,
+        evolve,
+        evolve_async,
+        evolve_program,
+        evolve_program_async,
+    )
+    from evograft.auditing import apply_labels, audit, write_label_sheet
     from evograft.core.artifact import Artifact, Diff
     from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
     from evograft.core.protocols import Strategy
@@ -71,7 +79,11 @@ else:
         Task="core.task",
         ToolAgent="agents.tool_agent",
         advise="storage.folder",
+        apply_labels="auditing",
+        audit="auditing",
         claude="models",
+        evaluate="api",
+        evaluate_async="api",
         evolve="api",
         evolve_async="api",
         evolve_program="api",
@@ -86,6 +98,7 @@ else:
         scripted="models",
         tasks_from="dataloader",
         tool="environments.base",
+        write_label_sheet="auditing",
     )
 
 __all__ = [
@@ -120,7 +133,11 @@ __all__ = [
     "Task",
     "ToolAgent",
     "advise",
+    "apply_labels",
+    "audit",
     "claude",
+    "evaluate",
+    "evaluate_async",
     "evolve",
     "evolve_async",
     "evolve_program",
@@ -135,4 +152,5 @@ __all__ = [
     "scripted",
     "tasks_from",
     "tool",
+    "write_label_sheet",
 ]

@@ -1,4 +1,4 @@
-"""`evolve`, `evolve_program` and their `async` forms."""
+"""`evolve`, `evolve_program`, `evaluate` and their `async` forms."""
 
 from __future__ import annotations
 
@@ -13,12 +13,19 @@ from dataclasses import fields
 from typing import Any, ParamSpec, TypeVar
 
 from evograft.build import build
-from evograft.config import ProgramRunConfig, TaskRunConfig
+from evograft.config import EvalRunConfig, ProgramRunConfig, TaskRunConfig
 from evograft.core.threads import run_in_thread
 from evograft.engine.result import Result
 from evograft.engine.run import execute
 
-__all__ = ["evolve", "evolve_async", "evolve_program", "evolve_program_async"]
+__all__ = [
+    "evaluate",
+    "evaluate_async",
+    "evolve",
+    "evolve_async",
+    "evolve_program",
+    "evolve_program_async",
+]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,13 +53,24 @@ The arguments are the options of `evograft program`, and `docs/programs.md` desc
 JSON. `model` may map several models to their weights. The start and the winner are evaluated
 afresh at the end. Naming an existing `run_dir` resumes it.
 """
+_EVALUATE = """Measure a start on every task, or compare it `against` another, with no search.
+
+The arguments are the options of `evograft eval`, and `docs/eval.md` describes them:
+
+    evaluate("tickets.csv", start="old.md", against="new.md", model="openai:gpt-6.1-terra")
+    evaluate(tasks, reward, run=run, start="Be brief.", fail_under=0.9).passed
+
+`model` may be a list. The result's `scores` has an entry for each start with each model. Naming an
+existing `run_dir` resumes it.
+"""
 
 
 def _entry_points(
-    name: str, doc: str, config: Callable[P, TaskRunConfig | ProgramRunConfig]
+    name: str, doc: str, config: Callable[P, TaskRunConfig | ProgramRunConfig], *unused: str
 ) -> tuple[Callable[P, Result], Callable[P, Coroutine[Any, Any, Result]]]:
     """Return a blocking and an `async` function that take the public fields of a config."""
     hidden = {each.name for each in fields(config) if "internal" in each.metadata}  # type: ignore[arg-type]
+    hidden.update(unused)
     public = [p for p in inspect.signature(config).parameters.values() if p.name not in hidden]
     signature = inspect.Signature(public, return_annotation="Result")
 
@@ -79,6 +97,10 @@ evolve, evolve_async = _entry_points("evolve", _EVOLVE, TaskRunConfig)
 evolve_program, evolve_program_async = _entry_points(
     "evolve_program", _EVOLVE_PROGRAM, ProgramRunConfig
 )
+evaluate, evaluate_async = _entry_points(
+    "evaluate", _EVALUATE, EvalRunConfig, "propose", "policies", "label_count",
+    *{e.name for e, _ in TaskRunConfig.options()} - {e.name for e, _ in EvalRunConfig.options()},
+)  # fmt: skip
 
 
 def block_on(work: Coroutine[Any, Any, T]) -> T:

@@ -39,6 +39,7 @@ PathLike = str | os.PathLike[str]
 
 DEFAULT_CALLS = 600  # for a run on tasks that is given no limit
 DEFAULT_ITERATIONS = 100  # the same for a program
+DEFAULT_LABELS = 40  # sealed answers that the user is asked to label
 DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_START = "You are a helpful assistant."
 SETTINGS_FILE = "evograft.toml"
@@ -169,7 +170,7 @@ class RunConfig:
 
     goal: str = option("", "TEXT", "What the prompt or program is for.")
     frozen: Iterable[str] = option(
-        (), "GLOB", "Files of a folder that are not shown or edited.", repeatable=True
+        (), "GLOB", "Files of a folder that are not edited.", repeatable=True
     )
 
     # Models
@@ -214,6 +215,14 @@ class RunConfig:
     settings: Mapping[str, Any] | None = option(
         None, "NAME=VALUE", "One of the method's own.", flag="setting", parse=parse_assignments,
         repeatable=True,
+    )  # fmt: skip
+    proposer: str | None = option(
+        None, "KIND", "model writes a change in one reply. agent works in a copy, with tools.",
+        identity="proposer",
+    )  # fmt: skip
+    proposer_steps: int = option(
+        40, "N", "The model calls of evograft's own agent, for one proposal.", span=(1, 1_000),
+        resume=True,
     )  # fmt: skip
     seed: int = option(0, "N", "For the split and the search.", span=(0, 2**64), identity="seed")
     asynchronous: bool = option(
@@ -371,16 +380,35 @@ class TaskRunConfig(RunConfig):
     group: str | None = option(
         None, "COL", "Rows that share its value stay on one side. Inferred, unless none."
     )
+    weight: str | None = option(None, "COL", "The column that says how much each row counts.")
+    slices: Sequence[str] = option(
+        (), "COL", "Report a score for each value of this column.", flag="slice", repeatable=True
+    )
     sheet: str | None = option(None, "NAME", "The sheet of a workbook, or the split of a folder.")
     held_out: Iterable[Task] | PathLike | None = option(
         None, "FILE", "Your own sealed tasks.", path=True
     )
     held_out_frac: float = option(0.3, "SHARE", "The share to seal.")
 
+    # Goals beyond the mean
+    must_pass: Iterable[Task] | PathLike | None = option(
+        None, "FILE", "Cases that the result may not break.", path=True
+    )
+    minimize: str | None = option(
+        None, "length|cost", "Seek the shortest or the cheapest version that is no worse."
+    )
+    margin: float = option(
+        0.05, "X", "With --minimize, a smaller loss of score counts as no worse.", span=(0.001, 0.5)
+    )
+
     # What evolves, and how it is used
     start: PathLike | None = option(
         None, "TEXT|FILE|FOLDER", f'What to improve. By default, "{DEFAULT_START}"'
     )
+    from_run: PathLike | None = option(
+        None, "RUN", "Start from an earlier run, with its split, its edits and its options.",
+        flag="from", path=True,
+    )  # fmt: skip
     protect: Sequence[str] = option((), "TEXT", "Text that no edit may touch.", repeatable=True)
     template: str | None = option(
         None, "SYNTAX", "The start's syntax: jinja, mustache, format or plain. Usually detected."
@@ -393,8 +421,12 @@ class TaskRunConfig(RunConfig):
         None, "NAME", "Answer every task with self-refine or reflexion."
     )
     run_cmd: str | None = option(
-        None, "CMD", "Reads a task in a copy of the start, and prints the answer.",
+        None, "CMD", "Your app. It reads a task in a copy of the start, and prints the answer.",
         identity="--run-cmd",
+    )  # fmt: skip
+    replace_model: bool = option(
+        False, "", "Answer the command's requests with --model, whichever model they name.",
+        identity="--replace-model",
     )  # fmt: skip
     choices: Sequence[str] = option(
         (), "A,B,...", "Every label or letter that a reply may pick. It implies --score choice.",
@@ -407,6 +439,10 @@ class TaskRunConfig(RunConfig):
     # Further models, which are the reflector by default
     judge: Any = option(None, "SPEC", "The model that grades answers. It implies --score judge.")
     judge_settings: Mapping[str, Any] | None = role_settings("judge")
+    labels: Any = option(
+        None, "FILE", "Answers that you have labelled, to correct the judge by.", path=True
+    )
+    label_count: int = DEFAULT_LABELS  # how many are asked for, if `labels` is a function
     teacher: Any = option(None, "SPEC", "The model that a learner learns from.", resume=True)
     teacher_settings: Mapping[str, Any] | None = role_settings("teacher")
 
@@ -445,6 +481,48 @@ class TaskRunConfig(RunConfig):
     is_folder: bool = internal(False)  # `start` is then its path
     run_base: str = internal(".")  # the folder that paths in `run_cmd` are relative to
     score_base: str = internal(".")  # the same for `score_cmd`
+    is_audit: bool = internal(False)  # the run only grades `labels`
+    answer_column: str | None = internal(None)  # of those
+    label_column: str | None = internal(None)
+    measures_only: bool = internal(False)  # it is one variant of an eval, so nothing is split
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalRunConfig(TaskRunConfig):
+    """The options of `evaluate` and `evograft eval`. Those that only steer a search are hidden."""
+
+    start: PathLike | None = option(
+        None, "TEXT|FILE|FOLDER", f'What to measure. By default, "{DEFAULT_START}"'
+    )
+    against: PathLike | None = option(
+        None, "TEXT|FILE|FOLDER", "Another version, which is compared with the start."
+    )
+    model: Any = option((), "SPEC", f"{MODEL_SPECS} A small local one by default.", repeatable=True)
+    price: Any = option((), "IN,OUT", "Each model's USD per million tokens.", repeatable=True)
+    reflector: Any = option(None, "SPEC", "The judge, if none is named.", resume=True)
+    fail_under: float | None = option(
+        None, "X", "Exit with 1 if a score is lower. With --against, the score of that version.",
+        span=(0, 1),
+    )  # fmt: skip
+
+    per_model: Sequence[Mapping[str, Any]] = internal(())  # each model's own options
+    starts: Sequence[Mapping[str, Any]] = internal(())  # what a resumed run had inferred for each
+
+    @classmethod
+    def options(cls) -> Iterator[tuple[Field[Any], Option]]:
+        return (pair for pair in super().options() if pair[0].name in _EVAL_OPTIONS)
+
+
+_EVAL_OPTIONS = {
+    "tasks", "reward", "start", "against", "fail_under", "goal", "frozen", "seed", "asynchronous",
+    "prompt", "gold", "send", "withhold", "gold_is", "group", "weight", "slices", "sheet",
+    "template", "prompt_role", "solver", "run_cmd", "replace_model", "choices", "score_cmd",
+    "model", "model_settings", "reflector", "reflector_settings", "judge", "judge_settings",
+    "api_base", "reply_tokens", "price", "env", "mcp", "max_steps", "tool_calls", "context",
+    "window", "max_calls", "max_tokens", "max_cost", "max_seconds", "call_timeout", "n_workers",
+    "max_concurrency", "sandbox", "timeout", "memory", "allow_read", "allow_write",
+    "allow_network", "pass_env", "executor", "pool", "ship",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -456,9 +534,20 @@ class ProgramRunConfig(RunConfig):
         positional=True, path=True,
     )  # fmt: skip
     evaluate: Any = option(
-        MISSING, "EVALUATOR", "A Python file or a command.", flag="evaluator", positional=True
+        (), "EVALUATOR", "A Python file or a command.", flag="evaluator", positional=True
     )
     _: KW_ONLY
+
+    # A repository's own commands, in place of an evaluator
+    test: str | None = option(None, "CMD", "The tests, which every candidate has to pass.")
+    bench: str | None = option(None, "CMD", "The benchmark to speed up. Its output has to stay.")
+    check_cmd: str | None = option(
+        None, "CMD", "Checks the benchmark's output, if that may change.", flag="check"
+    )
+    held_out_bench: str | None = option(None, "CMD", "One with other inputs, for the verdict.")
+    editable: Sequence[str] = option(
+        (), "FILE", "A file that --bench would freeze by default.", repeatable=True
+    )
 
     objectives: Mapping[str, Direction] | None = option(
         None, "max:NAME|min:NAME", "The first decides.", flag="objective", parse=_parse_objectives,
@@ -472,6 +561,12 @@ class ProgramRunConfig(RunConfig):
     )
     repeats: int = option(
         3, "N", "Rechecks of a noisy winner.", span=(0, 1_000), identity="repeats"
+    )
+    cases: PathLike | Iterable[Any] | None = option(
+        None, "FILE", "Rows to score one by one. Some are sealed.", path=True
+    )
+    allow_shortcuts: Iterable[str] = option(
+        (), "KIND", "caching, inputs, nan or tolerance.", flag="allow_shortcut", repeatable=True
     )
     repair_start: bool = option(False, "", "If the start fails, have it repaired.")
     notes: PathLike | Iterable[PathLike] = option(
@@ -509,3 +604,5 @@ class ProgramRunConfig(RunConfig):
     program_options: Mapping[str, Any] | None = internal(None)
     judges: Any = internal(None)
     review: CodeJudgeConfig | None = internal(None)
+    file_suffix: str = internal("")
+    make_writer: Callable[..., Any] | None = internal(None)

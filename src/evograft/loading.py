@@ -120,7 +120,7 @@ def _as_measured(task: Any, fields: Mapping[str, Any], layout: PromptLayout, kno
         cell = get_cell(source.row, source.format.prompt)
         form = form or TaskFormat(source.format.prompt)
         made = form.make_input(cell, {**source.row, **fields}, source.folder)
-        return source.keep_own_attachments(task, made)
+        return source.keep_additions(task, made)
     if isinstance(task, list) and is_chat(task):
         form = replace(form or TaskFormat("input"), is_chat=True)
     elif not (form and form.prompt in form.images):

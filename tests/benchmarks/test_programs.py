@@ -9,6 +9,9 @@ import pytest
 from benchmarks.programs.coder import SEARCH, Habits, reply_to
 from benchmarks.programs.report import calls_to_reach
 from benchmarks.programs.runs import PROBLEMS
+from benchmarks.programs.server import CoderServer
+from evograft.core.merge import format_diff
+from tests.servers import Received
 
 STARTS = {name: (folder / "start.py").read_text() for name, folder in PROBLEMS.items()}
 START = STARTS["ridges"]
@@ -59,6 +62,21 @@ def test_it_edits_the_users_last_program_and_borrows_from_the_others():
     ]
     reply = reply_to(messages, Random(0), replace(CAREFUL, borrow=1))
     assert applied(reply.text, START) == OTHER
+
+
+def test_it_edits_the_program_that_is_called_current_and_borrows_from_a_diff_as_from_a_file():
+    patch = format_diff({"a.py": START}, {"a.py": OTHER})
+    for other in (f"```python\n{OTHER}```", f"```diff\n{patch}\n```"):
+        prompt = f"# Current program\n```python\n{START}```\n# Another\n{other}\n{SEARCH}"
+        messages = [{"role": "user", "content": prompt}]
+        assert reply_to(messages, Random(0), replace(CAREFUL, borrow=1)).program == OTHER
+
+
+def test_a_call_past_the_budget_gets_no_program_and_is_not_counted():
+    server, request = CoderServer(1, (0, 0), budget=2), Received("", {}, {"messages": chat(START)})
+    replies = [server.respond(request).body for _ in range(3)]
+    assert [SEARCH in str(reply) for reply in replies] == [True, True, False]
+    assert (server.calls, server.read) == (2, 2 * (len(request.prompt) // 4))
 
 
 def test_its_bugs_crash_and_mending_one_keeps_the_edit():

@@ -167,6 +167,17 @@ def test_the_code_that_an_agent_writes_runs_on_the_nodes(nodes, method, world):
     assert result.verdict == "improved"
 
 
+def test_a_coding_agent_edits_itself_on_the_nodes(nodes, server, cli):
+    Path("tasks.csv").write_text("\n".join(["question,answer", *(f"q{n},right" for n in range(4))]))
+    programs.project(
+        agent_sh="grep -q . && cat word.txt && echo right > word.txt", word_txt="wrong"
+    )
+    command = "evolve tasks.csv --start project --model openai:toy --method sica --executor ray"
+    more = "--setting", "iterations=1", "--run-cmd", "sh agent.sh", "--json"
+    result = json.loads(cli(*command.split(), *more).out)
+    assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
+
+
 def test_a_learner_trains_in_its_own_pool(nodes):
     result = evolve(**demo("grpo"), executor=Ray(training=Pool(cpus=2, memory_mb=500)))
     assert result.verdict == "improved"

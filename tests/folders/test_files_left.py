@@ -24,6 +24,8 @@ from evograft.core.serialization import dumps
 from evograft.core.task import read_output
 from evograft.evaluators.commands import CommandLine, CommandScorer
 from evograft.models import model_from_spec, scripted
+from evograft.models.proxy.forwarding import ProviderRouter
+from evograft.models.proxy.server import ModelProxy
 from evograft.strategies.tree import FolderVersion, attach_start, find_skill_faults
 from tests.levels import CONFINED
 
@@ -203,13 +205,14 @@ def test_the_manuals_scorer_runs_the_tests_as_they_were_given(monkeypatch):
     tree, task, here = FileTree("app", frozen="tests"), Task("Mend it."), Path.cwd()
     version, command = tree.render(Artifact(tree.initial())), CommandLine("python score.py", here)
     sandbox = Sandbox(env=["PYTEST_DISABLE_PLUGIN_AUTOLOAD"])
+    proxy = ModelProxy(ProviderRouter([], is_capped=False, replaces=False))
     with command.make_pool(sandbox, [here], []) as pool:
         scores = {}
         for name, text in {"a.py": "A = 1", "tests/test_a.py": "def test_a(): pass"}.items():
             workspace = version.make_workspace(here / f"scratch{len(scores)}", task)
             (workspace.folder / name).write_text(text)
             output = attach_start(Output("", files=workspace.collect()), version, task)
-            scores[name] = CommandScorer(command, pool, here)(task, output)
+            scores[name] = CommandScorer(command, pool, proxy, here)(task, output)
     assert [score.reward for score in scores.values()] == [1, 0]
     assert "1 failed" in scores["tests/test_a.py"].feedback
     assert "it is frozen" in scores["tests/test_a.py"].feedback

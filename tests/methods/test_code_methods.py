@@ -108,7 +108,9 @@ def breeder(*children):
     def author(prompt):
         if "Add a comment" in prompt:
             return file("note.py", "# Yes.\n")
-        return (left.pop(0) if left else "") if "<file" in prompt else "Do better."
+        if "request to the programmer" in prompt:
+            return "Do better."
+        return left.pop(0) if left else ""
 
     return author
 
@@ -185,6 +187,18 @@ def test_a_self_edit_cannot_touch_a_frozen_file_or_the_instructions():
     ]
     result, _, _ = run("sica", author, start=FileTree("kit", frozen=["rules.py"]), iterations=3)
     assert fates(result) == ["frozen_file", "no_change", "syntax"]
+
+
+def test_dgm_and_sica_show_the_instructions_and_dgm_as_much_source_as_fits():
+    Path("kit").mkdir()
+    Path("kit/AGENTS.md").write_text("Rates are in euros.")
+    for n in range(8):
+        Path(f"kit/notes{n}.txt").write_text(f"Part {n}. " * 4_000)
+    _, prompts, _ = run("dgm", "", start=FileTree("kit"), generations=1, parents=1)
+    assert all("Rates are in euros." in each for each in prompts)
+    assert "def improve(" in prompts[0] and prompts[0].count("<source") == 2 + 6
+    assert re.search(r"lack of room: notes\d.txt, notes\d.txt\n", prompts[0])
+    assert "Rates are in euros." in run("sica", "", start=FileTree("kit"), iterations=1)[1][0]
 
 
 def test_a_godel_patch_is_live_at_once_and_stays_but_a_worse_one_is_not_the_result():

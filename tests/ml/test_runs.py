@@ -1,6 +1,7 @@
 """Whole runs, in the real sandbox."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -15,8 +16,8 @@ from evograft.engine.result import summary_rows
 from evograft.evaluators import ml_evaluator
 from tests.levels import CONFINED
 from tests.methods.lab import Talker
-from tests.ml.tables import CLASSIFIER, evaluate, returning, rings
-from tests.programs.toy import fenced, prompts
+from tests.ml.tables import CLASSIFIER, bowl, evaluate, returning, rings
+from tests.programs.toy import fenced, go, prompts
 from tests.servers import STALL
 
 pytestmark = pytest.mark.slow
@@ -200,3 +201,14 @@ def test_a_second_run_on_the_table_is_counted_whatever_its_seed():
     results = [run(rings(), 0), run(rings(seed=1), 0), run(rings(), 1)]
     assert [each.earlier_runs for each in results] == [0, 0, 1]
     assert "The seal is reused: 1 earlier run" in summary_rows(results[-1])[0][1]
+
+
+def test_the_spread_over_folds_is_shown_and_a_gain_far_inside_it_is_not_committed():
+    evaluator = ml_evaluator(bowl(), target="label", metric="rmse")
+    start, tiny, real = (
+        returning(f"{share} * (test.x**2 + test.y**2)") for share in (0.5, 0.5001, 0.9)
+    )
+    assert evaluate(evaluator, tiny).score < evaluate(evaluator, start).score
+    result, model = go([tiny, real], evaluator, start)
+    assert re.search(r"rmse by fold: ([\d.]+,? ){5}\(standard deviation", prompts(model)[0])
+    assert [each.edit for each in result.history if each.kind == "committed"] == [2]

@@ -82,7 +82,7 @@ def test_an_unusable_reply_gets_one_more_request_with_the_reason():
     result = evolve_program(toy.START, toy.score, model=model, iterations=3, n_workers=1, repeats=0)
     assert "the nearest line is 'x = 0'" in prompts(model)[1]
     assert result.outcomes() == {"committed": 1, "unreadable": 1, "cut_off": 1}
-    assert (result.usage.calls, result.usage.evaluations) == (5, 4)
+    assert (result.usage.calls, result.usage.evaluations) == (5, 6)  # two are inspections
 
 
 def test_a_crash_is_repaired_from_its_error_without_showing_the_evaluators_lines():

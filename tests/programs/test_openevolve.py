@@ -1,9 +1,10 @@
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
-from evograft.integrations.openevolve import run_evolution
+from evograft.integrations.openevolve import Config, LLMModelConfig, OpenEvolve, run_evolution
 from tests import servers
 from tests.programs import toy
 from tests.servers import ModelServer
@@ -232,3 +233,95 @@ def test_leaving_out_a_cap_never_lifts_it(cli, server):
     for again in ((*RUN, "--run-dir", "run"), ("resume", "run"), (*RUN, "--checkpoint", "run")):
         cli(*again)
         assert len(server.requests) == 3
+
+
+def test_max_retries_and_file_suffix_work_without_a_warning(cli, server):
+    configure("file_suffix: .cu\nevaluator: {max_retries: 1}")
+    (tally := Path("tally").resolve()).write_text("")
+    toy.project(
+        evaluator_py=f"""\
+def evaluate(path):
+    open('{tally}', 'ab', 0).write(b'.')
+    assert len(open('{tally}').read()) % 2 == 0
+    return dict(combined_score=path.endswith('.cu') * len(open(path).read()))"""
+    )
+    printed = cli(*RUN, "-i", 0, "--allow-write", tally)
+    assert "no effect here: checkpoint_interval, made_up." in printed.err
+    assert info()["metrics"] == {"combined_score": len(START)}
+
+
+def templates(**texts):
+    configure("  template_dir: templates\n")
+    Path("project/templates").mkdir()
+    for name, text in texts.items():
+        Path("project/templates", f"{name}.txt").write_text(text)
+
+
+def test_a_project_has_its_own_templates_and_form_of_edits(cli, server):
+    templates(
+        diff_user="{tone} {{{language}}} {fitness_score}\n{metrics}\n{artifacts}\n"
+        "{evolution_history}\n{current_program}",
+        previous_attempt="Try {attempt_number} gave {outcome}",
+        evaluation="Judge this: {current_program}",
+    )
+    configure("  template_variations: {tone: [Hello]}\n")
+    configure("diff_pattern: '<old>(.*?)</old>\\s*<new>(.*?)</new>'\n")
+    configure("database: {num_islands: 1}\nevaluator: {use_llm_feedback: true}")
+    edits = iter(["<old>x = 9</old><new></new>"] * 2 + ["<old>x = 0</old>\n<new>x = 5</new>"])
+    server.answer = lambda prompt: '{"taste": 0}' if "Judge this: y = 0" in prompt else next(edits)
+    assert "no effect here: checkpoint_interval, made_up." in cli(*RUN, "-i", 2).err
+    asked = [
+        each.body["messages"][1]["content"] for each in server.requests if "Hello" in each.prompt
+    ]
+    assert asked[0].startswith("Hello {python} 0.0000\n- combined_score: 0.0000\n")
+    assert asked[0].endswith(START.strip()) and "a larger x" in asked[0]
+    assert "Try 1 gave rejected" in asked[-1]
+    assert "x = 5" in Path("project/openevolve_output/best/best_program.py").read_text()
+
+
+def test_a_template_for_one_part_is_used_within_our_request(cli, server):
+    templates(top_program="Rival {program_number} scores {score}")
+    server.answer = toy.counting()
+    toy.project(evaluator_py=toy.EVALUATOR)
+    configure("database: {num_islands: 1}")
+    cli(*RUN, "-i", 4)
+    assert "Rival 1 scores" in server.requests[-1].prompt and "SEARCH" in server.requests[-1].prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "config", "said"),
+    [
+        ("{made_up}", "", "diff_user.txt cannot be filled: 'made_up'"),
+        ("{", "", "for plain braces"),
+        ("", "diff_pattern: '('", "not a regular expression"),
+        ("", "diff_pattern: '(.*)'", "two groups"),
+        ("", "  template_dir: nowhere", "nowhere, which is not a folder"),
+        ("", "file_suffix: ../x", "must be an extension"),
+    ],
+)
+def test_a_bad_template_or_pattern_is_refused_with_no_call(cli, server, template, config, said):
+    templates(diff_user=template)
+    configure(config)
+    assert said in cli(*RUN, status=2).err and not server.requests
+
+
+def test_the_class_runs_a_config_and_goes_on_from_its_checkpoint(server):
+    config = Config()
+    config.llm.models.append(LLMModelConfig(name="a", api_base=server.url))
+    config.database.num_islands, config.max_iterations = 1, 1
+    server.answer = toy.counting()
+    project = OpenEvolve(FILES[1], toy.EVALUATOR, config, output_dir="out")
+    best = asyncio.run(project.run())
+    assert (best.code.strip(), best.metrics, best.generation) == ("x = 1", {"combined_score": 1}, 1)
+    assert asyncio.run(project.run(2, checkpoint_path="out")).result.iterations == 3
+    assert asyncio.run(project.run(50, target_score=4)).result.stop_reason == "target_score"
+
+
+def test_a_script_and_its_evaluator_read_the_yaml_file_as_a_config(server):
+    toy.project(
+        evaluator_py="from openevolve import Config\n"
+        "evaluate = lambda _: dict(combined_score=Config.from_yaml('config.yaml').max_iterations)"
+    )
+    project = OpenEvolve(*FILES[1:], Config.from_yaml("project/config.yaml"))
+    with pytest.warns(UserWarning, match="here: checkpoint_interval, made_up.$"):
+        assert asyncio.run(project.run(0)).metrics == {"combined_score": 2}

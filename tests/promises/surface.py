@@ -32,6 +32,11 @@ MODULES = re.findall(r"(?m)^\| `(evograft[\w.]*)` \|", MANUAL.read_text())
 HANDED_OUT = {
     "Usage": "storage.calls",
     "Decision": "core.steps",
+    "JudgeAudit": "core.calibration",
+    "Disagreement": "core.calibration",
+    "Correction": "engine.correction",
+    "MustPassReport": "engine.goals",
+    "Saving": "engine.goals",
     "Candidate": "engine.result",
     "ReplyUsage": "core.chat",
     "Attachment": "core.attachments",
@@ -55,6 +60,10 @@ MEMBERS = {
     "Candidate": "number rendered metrics",
     "CodeEditor": "validate_root edit self_edit improve run validate version",
     "Decision": "kind reason summary evidence edit author effect artifact patch parent score",
+    "Correction": "method labels baseline_reward final_reward gain_interval verdict skipped",
+    "MustPassReport": "cases failing fixed noisy withheld unchecked",
+    "Saving": "unit baseline final margin interval",
+    "Disagreement": "row prompt answer label score feedback",
     "Edit": "id author summary patch tasks accepted",
     "Environment": "done tasks create observe step evaluate release",
     "Evaluation": "metrics objectives failure error feedback score fitness",
@@ -64,6 +73,8 @@ MEMBERS = {
     "HostedModel": "generate usage calls_tools reads_images",
     "JobContext": "agent reflector harness task",
     "JobResult": "text trajectory score seen over error files",
+    "JudgeAudit": "answers agreement agreement_interval kappa mean_score mean_label length_bias "
+    "length_bias_interval disagreements",
     "LLMAgent": "run messages",
     "Learner": "assembler learn rollouts_per_update gate check_problem adapter next_batch "
     "sample_answers sample_replies build_chat update add_to_replay",
@@ -115,6 +126,7 @@ COMMANDS = (
     "evolve tasks.csv --model openai:toy --max-calls 40 --run-dir run --lockstep",
     *(f"{verb} run" for verb in ("status", "log --all", "diff", "show", "report", "cancel")),
     "apply run --to prompt.txt",
+    "eval tasks.csv --model openai:toy --against Handle --slice answer",
     "program project/start.py project/evaluator.py --model openai:toy --dry-run",
     "program project/start.py project/evaluator.py --model openai:toy -i 1 --run-dir program",
     "advise program Hurry.",
@@ -122,7 +134,14 @@ COMMANDS = (
     "demo",
     "doctor",
 )
-NESTED = "usage", "limits", "history", "checks", "final"  # the others are keyed by a user's names
+NESTED = (
+    "usage",
+    "limits",
+    "history",
+    "checks",
+    "final",
+    "scores",
+)  # the others are keyed by a user's names
 
 
 def signature(thing, only=None):
@@ -173,7 +192,7 @@ def flags():
 
 def keys_of(found, path=""):
     if isinstance(found, list):
-        yield from keys_of(found[0], path)
+        yield from keys_of(next(iter(found), None), path)
     elif found:
         for key, value in found.items():
             yield path + key

@@ -55,12 +55,18 @@ def test_a_real_edge_is_shown(trending):
     assert evaluator.conclude(result, start, trials(1.5, 2)).verdict == "worse"
 
 
-def test_failed_trials_count_and_unlike_trials_leave_an_edge_only_probable(trending):
+def test_failed_trials_count_and_the_hurdle_is_no_more_than_luck_can_reach(trending):
     evaluator, _, result = trending
     failed = [Evaluation(failure="leakage")] * 97
-    found = evaluator.conclude(None, result, [*trials(-2, 0, 2), *failed])
-    assert found.metrics["trials"] == 100 and found.metrics["luck_sharpe"] == approx(5.06, abs=0.01)
-    assert found.highlights["Edge"].startswith("probable") and not found.metrics["edge"]
+    found = evaluator.conclude(None, result, [*trials(-2, 0, 2), *failed]).metrics
+    luck = expected_max_sharpe(252 / len(evaluator.walk.dates), 100)
+    assert found["trials"] == 100 and found["luck_sharpe"] == approx(luck)
+
+
+def test_one_trial_that_trades_too_much_does_not_take_the_edge_away(trending):
+    evaluator, _, result = trending
+    found = evaluator.conclude(None, result, trials(1.5, 2, 1.8, -30))
+    assert found.highlights["Edge"].startswith("shown") and found.metrics["edge"] == 1
 
 
 @pytest.mark.parametrize("expression", ["p * 0 + 1 / 3", "p * 0 + 0.1"])
@@ -86,9 +92,9 @@ def test_parameters_are_moved_by_a_fifth_with_what_derives_from_them():
 def test_200_trials_on_noise_claim_no_edge(cost):
     runs = [noise.search(seed, 0, cost) for seed in range(20)]
     assert np.mean([run["walk_forward_sharpe"] for run in runs]) > 0.4  # the search did overfit
-    assert sum(run["probable_edge"] for run in runs) <= 1
+    assert sum(run["edge"] for run in runs) <= 1
 
 
 @pytest.mark.slow
 def test_200_trials_find_a_planted_edge():
-    assert sum(noise.search(seed, 0.1, 10)["probable_edge"] for seed in range(10)) >= 4
+    assert sum(noise.search(seed, 0.1, 10)["edge"] for seed in range(10)) >= 4

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import pytest
 
-from evograft import FileTree, LLMAgent, SingleSlot, Task, reflector, scorer, scripted
+from evograft import FileTree, LLMAgent, SingleSlot, Task, evolve, reflector, scorer, scripted
 from tests import toy
 
 RULES = [f"Follow rule {name}." for name in "abcde"]
@@ -286,3 +286,38 @@ def test_a_file_that_was_shown_in_part_is_not_rewritten(tmp_path):
     result = toy.go(strategy=strategy, run=lambda *_: "no", propose=propose, max_calls=30)
     assert {*result.outcomes()} == {"unreadable"}
     assert "shown in part" in model.requests[1].messages[-1]["content"]
+
+
+@pytest.mark.thorough
+def test_an_edit_that_needs_a_useless_one_is_still_tried_often():
+    """As when a reflector writes a vague rule first, and then corrects that very line."""
+
+    def reflect(request):
+        shown = request.partition("</instructions>")[0]
+        if "Be careful with colours." in shown and "Look twice." not in shown:
+            return "<add>Look twice.</add>"
+        if "Be careful with colours." in shown:
+            return "<replace><old>careful with colours.</old><new>exact.</new></replace>"
+        return "<no_edit/>" if "Be exact." in request else "<add>Be careful with colours.</add>"
+
+    def run(text, task):
+        return task.gold if "exact" in text and not task.prompt.endswith("7") else "no"
+
+    calls = []
+    for seed in range(8):
+        decided = []
+        options = {"asynchronous": False, "seed": seed, "n_workers": 4, "max_calls": 200}
+        evolve(
+            toy.tasks(60),
+            "exact",
+            run=run,
+            propose=reflector(reflect, examples=False),
+            on_event=lambda event, decided=decided: (
+                event.decision
+                and event.decision.kind == "committed"
+                and decided.append(event.usage.calls)
+            ),
+            **options,
+        )
+        calls.append(min(decided, default=200))
+    assert sum(calls) / len(calls) < 88  # 95 if the first edit is drawn on its own merits

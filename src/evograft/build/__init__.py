@@ -6,8 +6,10 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from evograft.build.audit import build_audit
+from evograft.build.eval import build_eval_run
 from evograft.build.tasks import build_task_run
-from evograft.config import ProgramRunConfig, TaskRunConfig, check_function
+from evograft.config import EvalRunConfig, ProgramRunConfig, TaskRunConfig, check_function
 from evograft.core.secrets import remember_env_secrets
 from evograft.engine.run import Run
 from evograft.storage.folder import new_run_dir, require_git
@@ -30,10 +32,13 @@ def build(
     require_git()
     remember_env_secrets(os.environ)
     if config.run_dir is None:
-        config = replace(config, run_dir=new_run_dir())
+        config = replace(config, run_dir=new_run_dir(is_eval=isinstance(config, EvalRunConfig)))
     notices: list[str] = []
-    if isinstance(config, TaskRunConfig):
-        run = build_task_run(config, notify or notices.append, load_models)
+    if isinstance(config, EvalRunConfig):
+        run = build_eval_run(config, notify or notices.append, load_models)
+    elif isinstance(config, TaskRunConfig):
+        assemble = build_audit if config.is_audit else build_task_run
+        run = assemble(config, notify or notices.append, load_models)
     else:
         from evograft.build.programs import build_program_run  # a run on tasks needs none of it
 

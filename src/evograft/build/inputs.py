@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from evograft.agents import LLMAgent
 from evograft.agents.context import ContextWindow
 from evograft.agents.tool_agent import CODE_SECONDS, MAX_STEPS, ToolAgent
 from evograft.build import rows
+from evograft.build.apps import make_proxy, names_a_client
 from evograft.build.common import (
     SANDBOX_OPTIONS,
     Notify,
@@ -34,6 +36,7 @@ from evograft.dataloader import read_text
 from evograft.dataloader.source import is_too_broad
 from evograft.dataloader.task_files import find_attachments, find_data_copies
 from evograft.dataloader.task_format import TaskFormat, find_source
+from evograft.dataloader.traces import UNCHECKED_GOLD
 from evograft.engine.result import read_run
 from evograft.engine.resume import read_identity
 from evograft.environments import parse_file_spec
@@ -75,8 +78,10 @@ class TaskInputs:
         self.resources: list[AbstractContextManager[Any]] = []
         self.watched: dict[str, str] = {}
         self.plan: list[str] = []
+        self.caveats: list[str] = []  # for the result's notes
         self._methods = resolve_methods(config.method, config.settings or {})
         self._data, self._held_out_file = map(_as_path, (config.tasks, config.held_out))
+        self._cases_file = _as_path(config.must_pass)
         self._is_list = self._data is None and config.tasks is not TaskRunConfig.tasks
         self._makes_agent = config.agent is None and config.run is None
         if self._is_list and not config.changed("model", "reflector"):
@@ -113,14 +118,14 @@ class TaskInputs:
         self.reward = self._make_reward()
         if self._makes_agent:
             hidden = [
-                *self._private_paths(),
+                *self.private_paths(),
                 *[Path(str(self.config.start))] * self.config.is_folder,
             ]
             self.plan += confine_agents(self.models.values(), make_sandbox(config), hidden)
 
     @property
     def all_tasks(self) -> list[Task]:
-        return [*self.tasks, *(self.held_out or ())]
+        return [*self.tasks, *self.must_pass, *(self.held_out or ())]
 
     def with_teachers(self, settings: Any) -> Any:
         """Fill the method's settings that take a model with the teacher, and the judge."""
@@ -130,7 +135,8 @@ class TaskInputs:
             raise InputError(
                 f"{method} has no teacher. To have edits written by it, use --reflector."
             )
-        if "judge" in self.models and self.config.reward != "judge" and "judge" not in names:
+        is_judged = self.config.reward == "judge" or self.config.score_cmd
+        if "judge" in self.models and not is_judged and "judge" not in names:
             raise InputError("Nothing would use the judge. Add --score judge, or leave it out.")
         unset = [name for name in names if getattr(settings, name) is None]
         teacher = self.models.get("teacher")
@@ -185,24 +191,27 @@ class TaskInputs:
             raise InputError("Give either --score or --score-cmd.")
         if config.choices and config.reward != "choice":
             raise InputError("--choices is for --score choice. Leave one of them out.")
+        if config.replace_model and not config.run_cmd:
+            raise InputError("--replace-model is for the requests of --run-cmd. Leave it out.")
         agent = [
             "model",
             "model_settings",
             "reply_tokens",
-            "price",
             "run_cmd",
             "env",
             "mcp",
             *_TOOL_OPTIONS,
         ]
         agent += [] if config.score_cmd else ["sandbox", *SANDBOX_OPTIONS]
+        agent += [] if config.run else ["price"]  # `run` may use an SDK
         proposer = ["examples"] if config.reward == "judge" else ["examples", "goal", "reflector"]
+        reads_a_file = self._held_out_file or self._cases_file
         own_proposer = config.propose or not (self._makes_agent or config.reflector)
         for given, what, names in (
             (config.agent or config.run, "your own agent= or run=", agent),
             (own_proposer, "your own agent= or propose=", proposer),
             (config.strategy, "your own strategy=", ["start", "protect", "frozen"]),
-            (self._is_list and not self._held_out_file, "a list of tasks", _COLUMN_OPTIONS),
+            (self._is_list and not reads_a_file, "a list of tasks", _COLUMN_OPTIONS),
         ):
             if given and (unused := config.changed(*names)):
                 raise InputError(f"{unused[0]}= has no effect with {what}. Leave it out.")
@@ -249,6 +258,16 @@ class TaskInputs:
         self.held_out = self._read_file(self._held_out_file, False) if self._held_out_file else None
         if config.held_out is not None and not self._held_out_file:
             self.held_out = _check_tasks("held_out", config.held_out, True)
+        self.must_pass: list[Task] = []
+        if self._cases_file:
+            unweighted = replace(self.config, weight=None, slices=())
+            self.must_pass, _, table = rows.read_tasks(
+                self._cases_file, unweighted, False, self._format
+            )
+            self._data_files += table.files
+        elif config.must_pass is not None:
+            # A run tells its tasks apart by identity, and these may be among the others too.
+            self.must_pass = [*map(copy, _check_tasks("must_pass", config.must_pass, True))]
 
     def _read_file(self, path: Path, is_data: bool) -> list[Task]:
         tasks, form, table = rows.read_tasks(path, self.config, is_data, self._format)
@@ -256,6 +275,10 @@ class TaskInputs:
         if table.split:
             which = "tasks" if is_data else "held-out tasks"
             self.plan.append(f"The {which} are the split {table.split!r} of {path}.")
+        self.plan += table.trace_notes
+        if table.trace_notes and not self.caveats:
+            self.plan.append(UNCHECKED_GOLD)
+            self.caveats.append(UNCHECKED_GOLD)
         if is_data or not self._data:
             self.config = self.config.with_inferred(prompt=form.prompt, gold=form.gold)
         if is_data:
@@ -296,6 +319,7 @@ class TaskInputs:
             )
         else:
             self.tasks = rows.reformat(self.tasks, fit)
+            self.must_pass = rows.reformat(self.must_pass, fit)
             self.held_out = self.held_out and rows.reformat(self.held_out, fit)
         self.columns = rows.describe_columns(self.tasks or self.all_tasks, named, is_folder)
         self.plan += rows.format_columns(self.columns)
@@ -353,13 +377,17 @@ class TaskInputs:
 
     def _make_tool_agent(self) -> ToolAgent | None:
         config = self.config
-        if not (config.env or config.mcp or any(each.on_agents for each in self._methods)):
+        needs_ours = any(
+            each.on_agents and not (config.run_cmd and each.takes_command) for each in self._methods
+        )
+        if not (config.env or config.mcp or needs_ours):
             for name in config.changed(*_TOOL_OPTIONS):
                 raise InputError(f"--{name.replace('_', '-')} is for an agent. Add --env or --mcp.")
             return None
         if config.run_cmd:
             raise InputError(
-                "--env, --mcp and the methods for agents use evograft's own agent. Drop --run-cmd."
+                "--env, --mcp and the methods for agents, except dgm and sica, use evograft's own "
+                "agent. Drop --run-cmd."
             )
         calls: Any = config.tool_calls or "auto"
         template: Any = config.context or "linear"
@@ -373,7 +401,7 @@ class TaskInputs:
             sandbox=make_sandbox(config, timeout=CODE_SECONDS),
             propose=self.propose,
         )
-        agent.tool_runtime.hidden += self._private_paths()
+        agent.tool_runtime.hidden += self.private_paths()
         if config.env:
             self.tasks = self.tasks or agent.tasks()
             if not self.tasks and self._methods[0].needs_tasks:
@@ -389,6 +417,11 @@ class TaskInputs:
         if config.strategy is not None:
             return config.strategy
         if not config.is_folder:
+            if config.run_cmd and (method := self._methods[0]).takes_command:
+                raise InputError(
+                    f"With --run-cmd, {method.name} has the agent edit its own files. "
+                    "Give their folder as --start."
+                )
             return SingleSlot(str(config.start or ""), protect=config.protect)
         can_open_files = tool_agent or config.run_cmd or isinstance(self.model, CodingAgent)
         if self._makes_agent and not can_open_files:
@@ -402,7 +435,7 @@ class TaskInputs:
         # What holds answers or does the scoring does not evolve, even if it lies in the folder.
         folder, scoring = Path(str(config.start)), config.score_cmd
         scripts = CommandLine(scoring, Path(config.score_base).resolve()).files if scoring else []
-        excluded = [*self._private_paths(), *self._attachments(), *scripts, folder / SETTINGS_FILE]
+        excluded = [*self.private_paths(), *self._attachments(), *scripts, folder / SETTINGS_FILE]
         return FileTree(
             folder,
             frozen=config.frozen,
@@ -428,10 +461,11 @@ class TaskInputs:
             sandbox, hidden = make_sandbox(config), [config.folder]
             if config.run_cmd or isinstance(self.models.get("model"), CodingAgent):
                 # The scorer may run what the agent wrote, which must not find the answers.
-                hidden = self._private_paths()
+                hidden = self.private_paths()
                 hidden += self._copies_in_reach("--score-cmd", command, sandbox, hidden, [base])
             pool = command.make_pool(sandbox, [base], hidden)
-            return self._sandboxed(CommandScorer(command, pool, base))
+            proxy = make_proxy(config, self._list_models("judge", "model", "reflector"))
+            return self._sandboxed(CommandScorer(command, pool, proxy, base))
         if config.reward == "judge":
             if not (judge := self.models.get("judge", self.reflector)):
                 raise InputError('The judge needs a model. Give judge="openai:NAME".')
@@ -452,13 +486,28 @@ class TaskInputs:
             for path in self._attachments()
         )
         # With the original out of sight, nothing can read it in place of the copy by mistake.
-        hidden = [*self._private_paths(), *filter(None, [folder]), *attached]
+        hidden = [*self.private_paths(), *filter(None, [folder]), *attached]
         sandbox = make_sandbox(config)
         pool = command.make_pool(
             sandbox, (), [*hidden, *self._copies_in_reach("--run-cmd", command, sandbox, hidden)]
         )
         name = Path(config.start_file or "prompt.txt").name
-        return self._sandboxed(CommandSolver(command, pool, name, self.propose))
+        texts = [*(tree.render(read_start(tree)).with_frozen() if tree else {}).values()]
+        texts = texts or [str(config.start)]
+        models = self._list_models("model", "reflector", "judge")
+        proxy = make_proxy(config, models, texts, replaces=config.replace_model)
+        scripts = map(Path.read_bytes, (file for file in command.files if file.suffix))
+        if names_a_client([*map(str.encode, texts), *scripts]):
+            self.plan.append(
+                f"The command's model requests {proxy.router.describe()}. Each is a call, so with "
+                "several for a task, expect fewer rollouts."
+            )
+        return self._sandboxed(CommandSolver(command, pool, proxy, name, self.propose))
+
+    def _list_models(self, *roles: str) -> list[Any]:
+        """Return the models of these roles that the user named, or else the default one."""
+        made = [role for role in roles if role in self.models]
+        return [self.models[role] for role in [r for r in made if getattr(self.config, r)] or made]
 
     def _sandboxed(self, user: CommandSolver | CommandScorer) -> CommandSolver | CommandScorer:
         """Have the run hold a command's sandbox open, and watch its scripts."""
@@ -473,9 +522,12 @@ class TaskInputs:
         data = self._data.resolve() if self._data else Path.cwd()
         return data if data.is_dir() else data.parent
 
-    def _private_paths(self) -> list[Path]:
+    def private_paths(self) -> list[Path]:
         """Return the paths that hold gold answers."""
-        return [*self._data_files, self.config.folder.resolve()]
+        others = filter(
+            None, [self.config.folder, self.config.from_run, _as_path(self.config.labels)]
+        )
+        return [*self._data_files, *(user_path(each).resolve() for each in others)]
 
     def _attachments(self) -> list[Path]:
         tasks = self.all_tasks if self.config.is_folder else []

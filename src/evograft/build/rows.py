@@ -16,7 +16,6 @@ from evograft.core.errors import EvograftError, InputError
 from evograft.core.numbers import find_decimal_mark
 from evograft.core.task import SYSTEM_ROLES, Task
 from evograft.core.text import one_line
-from evograft.dataloader import infer_columns
 from evograft.dataloader.cells import FILES_COLUMN
 from evograft.dataloader.columns import ColumnFinder
 from evograft.dataloader.files import DataTable, read_table
@@ -26,7 +25,7 @@ from evograft.engine.resume import read_identity
 from evograft.storage.folder import open_journal, read_fact
 
 SENT_COLUMNS = "sent columns"  # a key of the run's identity
-FORMAT_OPTIONS = ("send", "withhold", "gold_is")
+FORMAT_OPTIONS = ("send", "withhold", "gold_is", "weight", "slices")
 
 
 def keeps_plain_tasks(config: TaskRunConfig) -> bool:
@@ -40,8 +39,9 @@ def read_tasks(
 ) -> tuple[list[Task], TaskFormat, DataTable]:
     """Read a file of tasks. Held-out ones are sent `like` the others, if those have gold."""
     sheet, format_1 = config.sheet if is_data else None, _began_in_format_1(config.folder)
-    read = read_table(path, sheet=sheet, held_out=not is_data, format_1=format_1)
-    rows = read.rows
+    for_app = bool(config.run_cmd or config.run or config.mcp or config.is_folder)
+    read = read_table(path, sheet=sheet, held_out=not is_data, format_1=format_1, for_app=for_app)
+    rows, for_scores = read.rows, [config.weight, *config.slices]
     try:
         table = ColumnFinder(rows, path if path.is_dir() else path.parent)
         is_plain = keeps_plain_tasks(config)
@@ -52,20 +52,20 @@ def read_tasks(
                 table.resolve(config.prompt or saved["prompt"]), gold and table.resolve(gold)
             )
         else:
-            form = TaskFormat(*infer_columns(rows, config.prompt, config.gold))
+            form = TaskFormat(*table.find_prompt_and_gold(config.prompt, config.gold, for_scores))
         if like and like.gold and (like.prompt, like.gold) == (form.prompt, form.gold):
             form = like
             for name in like.sent:
                 table.resolve(name)
         elif not is_plain:
-            given = config.send, config.withhold, config.gold_is
+            given = config.send, config.withhold, config.gold_is, for_scores
             form = table.infer_format(form.prompt, form.gold, *given)
         if config.is_folder:  # they are copied into the folder, under the names that the row gives
             form = form.without(_attached_columns(form))
         group = config.group if is_data or config.group in (*rows[0], NO_COLUMN) else None
         if form.gold and read.separator == ";" and not format_1:  # where 1,125 is often a decimal
             find_decimal_mark((row.get(form.gold, "") for row in rows), form.gold)
-        return table.make_tasks(form, group), form, read
+        return table.make_tasks(form, group, config.weight, config.slices), form, read
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -127,7 +127,7 @@ def reformat(tasks: Sequence[Task], change: Callable[[TaskFormat], TaskFormat]) 
         source = find_source(task)
         if source and (form := change(source.format)) != source.format:
             remade = form.make_task(source.row, source.folder, task.group)
-            made.append(source.keep_own_attachments(task, remade))
+            made.append(source.keep_additions(task, remade))
         else:
             made.append(task)
     return made

@@ -17,14 +17,20 @@ from evograft.agents.harness import Harness
 from evograft.agents.llm import check_attachments, check_cost_cap, measured_layout
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
+from evograft.build.apps import meter_sdks
+from evograft.build.audit import RunLabels
 from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
+from evograft.build.earlier import SourceRun, describe_inheritance
+from evograft.build.goals import TaskGoals
 from evograft.build.inputs import TaskInputs, read_start
 from evograft.build.preview import format_preview, preview_task
 from evograft.build.prompt_format import check_slots, choose_format, format_identity
+from evograft.build.proposer import choose_proposer, with_agent_reflector
 from evograft.build.rows import SENT_COLUMNS, find_format, keeps_plain_tasks
 from evograft.config import DEFAULT_CALLS, TaskRunConfig, check_function
 from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
 from evograft.core.errors import InputError, check_number, missing_extra, unknown_name
+from evograft.core.metering import reaches_user_code
 from evograft.core.prompts import PromptFormat, PromptLayout
 from evograft.core.protocols import Executor, Operator, Solver, SolverContext, Strategy
 from evograft.core.settings import parse_settings
@@ -32,12 +38,16 @@ from evograft.core.steps import MEASURE, RunLimits
 from evograft.core.task import Task
 from evograft.dataloader.limits import check_tasks
 from evograft.dataloader.source import SourceSnapshot
+from evograft.engine.ancestors import AncestorSplit
+from evograft.engine.eval_split import seal_every_task
 from evograft.engine.final_eval import SEALED, HeldOutEval
 from evograft.engine.gateway import CallFailed, Runtime
+from evograft.engine.inheritance import INHERITANCE
 from evograft.engine.plan import MIN_CALLS, CostModel, describe_plan
 from evograft.engine.resume import START_IS_FOLDER, read_identity
 from evograft.engine.run import Run
-from evograft.engine.split import BALANCED_LABELS, SearchInputs, TaskSplit, split_tasks
+from evograft.engine.split import BALANCED_LABELS, SearchInputs, TaskSplit
+from evograft.evaluators.commands import CommandSolver
 from evograft.executors.threads import call_locally
 from evograft.methods.base import Method, MethodParts, TaskProblem
 from evograft.methods.registry import METHODS, get_method, resolve_methods
@@ -59,6 +69,7 @@ _AGREEMENT = (
 
 
 def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> Run:
+    config = (earlier := SourceRun(choose_proposer(config))).config
     method = get_method(config.method)
     settings = parse_settings(method.settings, config.settings or {})
     inputs = TaskInputs(with_bounds(config, max_calls=DEFAULT_CALLS), notify)
@@ -68,7 +79,11 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     check_tasks(tasks)
     strategy: Any = config.strategy
     start = read_start(strategy)
-    split = _split(config, inputs, method, start)
+    inherited = earlier.inherit(start, strategy, inputs.model or _known_models(config).get("run"))
+    start = inherited.start if inherited else start
+    goals = TaskGoals(config, method.name, inputs.must_pass)
+    split = _split(config, inputs, method, start, inherited.splits if inherited else (), goals)
+    to_learn = split.unsealed if inputs.tasks else []
     agent_identity = _check_scoring(config, method, tasks, split)
     check_attachments(config.agent, tasks, _render(strategy, start))
     check_cost_cap(config.agent, _render(strategy, start), limits.max_cost)
@@ -79,20 +94,31 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
         policy = _make_policy(config, method, settings, split, agent_identity or "", executor)
         config = replace(config, agent=policy.agent, run=policy.agent.run)
     problem = TaskProblem(
-        strategy, start, split.unsealed, config.propose, config.policies or {}, config.seed,
+        strategy, start, to_learn, config.propose, config.policies or {}, config.seed,
         method.name, settings, getattr(config.agent, "model", None), _tool_agent(config), policy,
-        *choose_format(config),
+        *choose_format(config), inherited=inherited.search if inherited else None,
+        command=config.agent if isinstance(config.agent, CommandSolver) else None,
     )  # fmt: skip
     _check_prompt_format(config, problem, tasks)
-    parts = _assemble_method(method, problem, has_solver=config.solver is not None)
+    has_solver = config.solver is not None
+    parts = goals.minimizer(problem, split) or _assemble_method(method, problem, has_solver)
+    parts, agent_plan = with_agent_reflector(config, parts, inputs.private_paths())
+    parts = goals.wrap(parts, problem, split)
     solver = _resolve_solver(config.solver, problem)
-    costs = _cost_model(config, problem, parts)
+    costs = goals.add_costs(_cost_model(config, problem, parts))
 
+    labels = RunLabels(config, split, parts.search)
+    parts = replace(parts, search=labels.search, operators={**parts.operators, **labels.operators})
     operators: dict[str, Operator] = {**parts.operators, MEASURE: measure, SEALED: measure}
+    operators |= goals.operators
     identity = _identity(config, inputs, problem, split, solver) | {"agent": agent_identity}
+    identity["labels"] = labels.identity
+    identity |= goals.identity
     tree = strategy if isinstance(strategy, FileTree) else None
     left_out = tree.notes if tree else []  # checking the tasks' files has added to them
     plan = [describe_plan(split, limits, costs), *_describe_agent(problem, solver), *left_out]
+    plan += describe_inheritance(inherited)
+    plan += [*goals.describe(), *agent_plan]
     is_bare = make_bare_check(config.reward, tasks)
     shown = [preview_task(problem, config.agent, t, config.reward) for t in split.unsealed[:1]]
     inputs.announce(has_reward=config.reward is not None)
@@ -112,16 +138,21 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
         identity=identity,
         models=_known_models(config),
         run_dir=config.folder,
-        plan="\n".join([*plan, *inputs.plan, *map(format_preview, shown)]),
+        plan="\n".join([*plan, *labels.plan, *inputs.plan, *map(format_preview, shown)]),
         on_event=config.on_event,
         command=config.command,
         circumstances={**(tree.uneditable if tree else {}), **inputs.watched},
-        caveats=[*_caveats(config, parts, solver, split), *left_out],
+        caveats=[*_caveats(config, parts, solver, split), *inputs.caveats, *left_out],
         cost_model=costs,
         layout=partial(_layout, config.agent, solver, tasks, problem.prompt_format),
         preview={"task": shown[0] if shown else None, "columns": inputs.columns},
         settings=settings,
+        proposer_steps=config.proposer_steps * bool(agent_plan),
         agent=inputs.agent,
+        facts={INHERITANCE: inherited} if inherited else {},
+        grading=labels.grading,
+        ask_for_labels=labels.ask,
+        amendments=goals.amendments,
     )
 
 
@@ -139,7 +170,9 @@ def _with_functions(inputs: TaskInputs, method: Method) -> TaskRunConfig:
     """
     config, strategy, agent, reward = inputs.config, inputs.strategy, inputs.agent, inputs.reward
     run, propose = config.run, inputs.propose
-    if any(each.on_agents for each in resolve_methods(method, config.settings or {})):
+    if method.takes_command and isinstance(agent, CommandSolver):
+        strategy = _as_harness(method.name, strategy)
+    elif any(each.on_agents for each in resolve_methods(method, config.settings or {})):
         agent, strategy = _as_tool_agent(method.name, agent), _as_harness(method.name, strategy)
     if (
         reward is None
@@ -222,7 +255,14 @@ def _render(strategy: Strategy, artifact: Artifact) -> Any:
     return dict(artifact.harness) if METHOD_KEY in artifact else strategy.render(artifact.harness)
 
 
-def _split(config: TaskRunConfig, inputs: TaskInputs, method: Method, start: Artifact) -> TaskSplit:
+def _split(
+    config: TaskRunConfig,
+    inputs: TaskInputs,
+    method: Method,
+    start: Artifact,
+    ancestors: Sequence[AncestorSplit],
+    goals: TaskGoals,
+) -> TaskSplit:
     """Split the tasks, so that none is sealed which the start or its weights have seen."""
     if inputs.held_out is None:
         check_number("held_out_frac", config.held_out_frac, 0.001, 0.999)
@@ -235,8 +275,11 @@ def _split(config: TaskRunConfig, inputs: TaskInputs, method: Method, start: Art
         weights=str((config.settings or {}).get("earlier") or adapter or ""),
         reads_columns=not isinstance(config.agent, LLMAgent),
         reads_gold=method.needs_gold,
+        ancestors=ancestors,
     )
-    return split_tasks(inputs.tasks, inputs.held_out, config.held_out_frac, config.seed, seen)
+    if config.measures_only:
+        return seal_every_task(inputs.tasks, seen)
+    return goals.split(inputs.tasks, inputs.held_out, seen)
 
 
 def _can_score(config: TaskRunConfig, method: Method, tasks: Sequence[Task]) -> bool:
@@ -397,8 +440,11 @@ def _make_runtime(
         models["summariser"] = agent.context.model
     blocking = {**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})}
     lookups: dict[str, Any] = {name: partial(call_locally, each) for name, each in blocking.items()}
+    run, own = config.run, inputs.config
+    if own.run or own.propose or reaches_user_code([own.agent, own.reward]):
+        run = meter_sdks(config, run)
     runtime = Runtime(
-        {"run": config.run, "propose": config.propose, **models},
+        {"run": run, "propose": config.propose, **models},
         models,
         executor,
         _compose_solver(problem, solver, parts.wrapper),

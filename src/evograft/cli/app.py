@@ -14,12 +14,15 @@ import click
 
 from evograft.cli import inspect
 from evograft.cli.apply import apply
+from evograft.cli.audit import audit
 from evograft.cli.background import advise, cancel
 from evograft.cli.doctor import doctor
+from evograft.cli.eval import evaluate
 from evograft.cli.init import init
 from evograft.cli.inspect import report, status
 from evograft.cli.output import json_flag, put, put_json, say
 from evograft.cli.run import demo, evolve, ml, program, quant, resume
+from evograft.cli.watch import export, watch
 from evograft.core import VERSION
 from evograft.core.errors import EvograftError, InputError, missing_extra
 from evograft.core.serialization import dumps
@@ -100,6 +103,7 @@ app = click.Group(
     "evograft",
     [
         evolve,
+        evaluate,
         program,
         ml,
         quant,
@@ -111,6 +115,9 @@ app = click.Group(
         inspect.show,
         apply,
         report,
+        watch,
+        export,
+        audit,
         cancel,
         advise,
         methods,
@@ -126,7 +133,7 @@ click.version_option(VERSION, prog_name="evograft")(app)
 
 
 def run() -> None:
-    """Exits with 0 when finished, 1 on a fault, 2 on bad usage or input, 130 when interrupted."""
+    """Exits with 0 when finished, 1 on a fault or a failed check, 2 on bad input, 130 on Ctrl-C."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a console may lack a character of the data
             stream.reconfigure(errors="backslashreplace")

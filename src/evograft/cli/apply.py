@@ -14,6 +14,7 @@ from pathlib import Path
 
 import click
 
+from evograft.cli.branch import GainCommit, UserRepository, list_gains
 from evograft.cli.inspect import as_text_flag, read_best
 from evograft.cli.output import (
     PATH,
@@ -31,11 +32,16 @@ from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact, dige
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.merge import diff_lines, format_diff, split_lines, three_way_merge
 from evograft.core.prompts import chat_to_prompt
+from evograft.core.text import format_count, one_line
 from evograft.dataloader.files import read_text
+from evograft.dataloader.repository import ARCHIVE, read_repository
 from evograft.dataloader.source import SourceSnapshot, choose_file_mode, read_source, rewrite_bytes
+from evograft.engine.goals import MUST_PASS_CASES
+from evograft.engine.inheritance import read_inheritance
 from evograft.engine.result import SavedRun, write_with_adapter
 from evograft.engine.result import as_json as json_text
-from evograft.storage.folder import AdapterStore, write_atomically
+from evograft.engine.resume import read_identity
+from evograft.storage.folder import AdapterStore, open_journal, write_atomically
 
 _IS_A_CHAT = (
     "This result was measured as a chat, with each worked example as a turn of its own, and may "
@@ -56,29 +62,46 @@ Texts = dict[Path, str | None]
 @click.command()
 @run_argument
 @click.option("--to", type=PATH, metavar="PATH", help="By default, where the start came from.")
+@click.option("--branch", metavar="NAME", help="Make a git branch, with a commit for each gain.")
 @click.option("--dry-run", is_flag=True, help="Show the change only.")
 @click.option("--force", is_flag=True, help="Apply a result that did not measure above the start.")
 @as_text_flag
 @json_flag
 def apply(
-    run_dir: Path, to: Path | None, dry_run: bool, force: bool, as_text: bool, as_json: bool
+    run_dir: Path,
+    to: Path | None,
+    branch: str | None,
+    dry_run: bool,
+    force: bool,
+    as_text: bool,
+    as_json: bool,
 ) -> None:
     """Merge the result into a file or folder, keeping your own changes."""
     run = read_best(run_dir)
+    if run.is_eval:
+        raise InputError(f"{run_dir} is an eval, which changes nothing. Name a run of `evolve`.")
     if adapter := AdapterStore(run_dir).of(run.best):
+        if branch is not None:
+            raise InputError("This result holds an adapter, which is no text. Use --to alone.")
         _check_verdict(run, force or dry_run)
         return _export(run, adapter, to, dry_run, as_json)
     whole = _whole_text(run, to, as_text)
     target = to or _start_file(run)
-    if to is None and is_missing_or_empty(target):
+    if to is None and is_missing_or_empty(target) and not run.start.is_blank:
         raise InputError(
             f"The start, {target}, has been deleted or moved, so nothing was written. "
             "Name a place for the result with --to."
         )
     _check_verdict(run, force or dry_run)
+    run = _as_held(run, target)
+    if branch is not None:
+        return _make_branch(run, target, whole, branch, dry_run, as_json)
     plan = plan_merge(run, target) if whole is None else plan_whole(run, target, whole)
     if not dry_run:
         write_plan(run, target, plan)
+    is_merged = whole is None and not {*plan.after.values()} <= {*run.best.values(), None}
+    if is_merged and run.result and run.result.must_pass:
+        say("Warning: the must-pass cases were checked without your own changes.")
     root = target if run.is_folder and whole is None else target.parent
     sides = plan.before, plan.after
     patch = format_diff(*({str(f.relative_to(root)): t or "" for f, t in s.items()} for s in sides))
@@ -95,6 +118,64 @@ def apply(
     if template and not as_json:
         put(f"It was measured with each input written like this:\n\n{template}")
     return None
+
+
+def _make_branch(
+    run: SavedRun, target: Path, whole: str | None, name: str, dry_run: bool, as_json: bool
+) -> None:
+    if run.best == run.start:
+        raise EvograftError("The result is the start, so there is no gain to commit.")
+    repository = UserRepository(target)
+    repository.require_new_branch(name)
+    start: Mapping[str, str] = run.start
+    gains = list_gains(run)
+    if whole is None:
+        _files(run, target)  # refuses a target of the wrong kind
+    else:  # the versions on the way were not measured in this form
+        start = {"": held} if (held := plan_whole(run, target, whole).before.get(target)) else {}
+        gains = [GainCommit(gains[-1].message, {"": whole})]
+    keys = {k for _, after in gains for k in {*start, *after} if start.get(k) != after.get(k)}
+    repository.require_start({key: start.get(key) for key in sorted(keys)})
+    is_known = (run.command or {}).get("start_file") or (run.run_dir / ARCHIVE).exists()
+    if (
+        run.is_folder
+        and is_known
+        and (changed := repository.find_changed(read_start_folder(run).files))
+    ):
+        names = one_line(", ".join(changed), 300)
+        say(
+            f"Warning: the run was measured with another version of {names} than HEAD has, so the "
+            "branch may not work as measured. Commit what it needs."
+        )
+    if not dry_run:
+        repository.write_branch(name, start, gains)
+    if as_json:
+        facts = {"path": str(repository.root), "diff": format_diff(start, gains[-1].texts)}
+        subjects = [each.subject for each in gains]
+        put_json(facts | {"written": not dry_run, "branch": name, "commits": subjects})
+    else:
+        made, commits = "Would make" if dry_run else "Made", format_count(len(gains), "commit")
+        put(f"{made} the branch {name} in {repository.root}, with {commits} after HEAD:")
+        put("\n".join(f"  {each.subject}" for each in gains))
+
+
+def _as_held(run: SavedRun, target: Path) -> SavedRun:
+    """Return the run with the start that `target` is a version of.
+
+    A run that starts from an earlier result may have left the file with that run's start. The
+    old edits are then missing from it, and must not be taken for lines that the user deleted.
+    """
+    with open_journal(run.run_dir) as journal:
+        inheritance = read_inheritance(journal)
+    if not inheritance or inheritance.given == run.start or is_missing_or_empty(target):
+        return run
+    older = replace(run, start=inheritance.given)
+    files = {**_files(run, target), **_files(older, target)}
+    held = {key: read_text(file) for file, key in files.items() if file.is_file()}
+    return min(
+        (run, older),
+        key=lambda each: len(format_diff({k: each.start.get(k, "") for k in files.values()}, held)),
+    )
 
 
 def _input_template(run: SavedRun) -> str | None:
@@ -162,13 +243,18 @@ def _check_verdict(run: SavedRun, force: bool) -> None:
     if run.best == run.start:
         return
     if result and measured_above_start(result):
-        if result.verdict != "improved":
-            say("Warning: the verdict is unclear. The gain may be chance.")
+        if result.verdict == "unclear":
+            doubt = "It may be worse" if result.saving else "The gain may be chance"
+            say(f"Warning: the verdict is unclear. {doubt}.")
         return
     if result is None:
         fact = "has not been measured against the start"
+        if read_identity(run.run_dir).get(MUST_PASS_CASES):
+            fact += ", nor checked on the must-pass cases"
     elif result.verdict == "worse":
         fact = "was measured as worse than the start"
+    elif result.saving:
+        fact = "was not shown to save anything at no loss"
     else:
         fact = "did not measure above the start"
     if not force:
@@ -327,6 +413,10 @@ def _conflict(file: Path) -> EvograftError:
 
 def read_start_folder(run: SavedRun) -> SourceSnapshot:
     """Rebuild the start's folder: editable files from the journal, and the others from disk."""
+    if (run.run_dir / ARCHIVE).exists():
+        return SourceSnapshot(
+            "", True, run.start, read_repository(Path(), (), (), run.run_dir).files
+        )
     command = run.command or {}
     if (
         not (origin := command.get("start_file"))
@@ -336,7 +426,8 @@ def read_start_folder(run: SavedRun) -> SourceSnapshot:
         if [*run.start] != [INSTRUCTIONS_FILE]:  # as when it was made from a text
             say("The start's folder is not known, so its frozen and binary files are left out.")
         return SourceSnapshot("", True, run.start)
-    data = [Path(path) for name in ("data", "held_out") if (path := command.get(name))]
+    names = "data", "held_out", "must_pass", "labels"
+    data = [Path(path) for name in names if (path := command.get(name))]
     source = read_source(Path(origin), (), [run.run_dir, *data])
     for note in source.notes:
         say(note)

@@ -39,6 +39,7 @@ TomlSettings = Mapping[str, Any]
 SECONDS = 60.0  # for the sandbox's job, and for a model's reply
 # It has no limit of its own, which reasoning would use up. JSON mode needs the word in the prompt.
 GREETING = Request(({"role": "user", "content": "Reply with the word OK, as text or JSON."},))
+_OTEL = "opentelemetry", "opentelemetry.exporter", "opentelemetry.exporter.otlp"
 EXTRAS = {
     "anthropic": ("anthropic:NAME models", ("anthropic",)),
     "bedrock": ("bedrock:NAME models", ("anthropic", "boto3")),
@@ -53,6 +54,8 @@ EXTRAS = {
     "ray": ("--executor ray", ("ray",)),
     "browser": ("websites as environments", ("playwright",)),
     "gym": ("--env gym:ID", ("gymnasium",)),
+    "mlflow": ("`evograft export --to mlflow`", ("mlflow",)),
+    "otel": ("`evograft export --to otel`", _OTEL),
 }
 
 
@@ -190,7 +193,7 @@ def _check_settings(config: Path | None) -> tuple[TomlSettings, DoctorCheck]:
     except InputError as error:
         return {}, DoctorCheck("settings", "problem", str(error), f"Correct {path}.")
     settings = context.default_map or {}
-    for name in ("data", "held_out", "initial", "start"):
+    for name in ("data", "held_out", "must_pass", "initial", "start"):
         value = settings.get(name)
         is_path = value is not None and (name != "start" or names_a_file(value, Path()))
         if is_path and not os.path.lexists(str(value)):

@@ -8,11 +8,13 @@ from typing import Any, cast
 
 from evograft.api import block_on
 from evograft.cli.estimate import (
+    AGENT_TURNS,
     SIMULATED_ITERATIONS,
     Scenario,
     SimulatedProgramRun,
     first_prompt,
     first_reflection,
+    predict_agent,
     predict_proposal,
     predict_rollout,
     sample_tasks,
@@ -21,14 +23,18 @@ from evograft.cli.estimate import (
 from evograft.cli.output import put, put_json
 from evograft.core.chat import Request
 from evograft.core.errors import InputError
+from evograft.core.evaluation import Evaluation
 from evograft.core.steps import EVALUATE
 from evograft.core.text import format_count, truncate
+from evograft.engine.eval_scorer import EvalScorer
 from evograft.engine.plan import BudgetEstimate, describe_plan, estimate_budget
 from evograft.engine.result import format_dollars
 from evograft.engine.run import Run
 from evograft.evaluators.dataset import SandboxedDatasetEvaluator
 from evograft.evaluators.program import ProgramEvaluator
 from evograft.models import Model
+from evograft.models.providers.coding_agents import CodingAgent
+from evograft.operators.ask import REFLECTOR_ROLE
 from evograft.storage.calls import Spend
 
 SHOWN_CHARS = 4_000  # of the first prompt
@@ -46,12 +52,14 @@ def preview_tasks(run: Run, as_json: bool) -> None:
     """Print the plan, what each part of it is likely to cost, and a first prompt."""
     rollout, proposal = predict_rollout(run), predict_proposal(run)
     solver, prompt = getattr(run.agent, "model", None), first_prompt(run, sample_tasks(run)[0])
+    has_calls = any(not each.is_judging for each in rollout)  # else `run` itself counts as one
     holds = _hold(proposal.model, first_reflection(run)), _hold(solver or proposal.model, prompt)
 
     def spends(scenario: Scenario) -> tuple[Spend, Spend]:
-        return total_spend(rollout, scenario).plus(Spend(calls=not solver)), proposal.spend(
-            scenario
-        )
+        each = total_spend(rollout, scenario).plus(Spend(calls=not has_calls))
+        if run.proposer_steps:
+            return each, _agent_spend(run, REFLECTOR_ROLE, scenario)
+        return each, proposal.spend(scenario)
 
     def allowed(scenario: Scenario) -> BudgetEstimate | None:
         each = spends(scenario)
@@ -68,6 +76,24 @@ def preview_tasks(run: Run, as_json: bool) -> None:
     _show(run, plan, estimate, shown, ASSUMED, run.preview if as_json else None)
 
 
+def preview_eval(run: Run, as_json: bool) -> None:
+    """Print the plan, what each start with each model is likely to cost, and a first prompt."""
+    rollouts, rows = [predict_rollout(each, growth=0) for each in run.variants], len(run.tasks)
+    names = [each.name for each in cast(EvalScorer, run.amendments[0]).variants]
+
+    def itemise(_: Scenario, prices: Scenario) -> Items:
+        items, total = {}, Spend()
+        for name, requests in zip(names, rollouts, strict=True):
+            unseen = Spend(1, 0, math.nan) if all(e.is_judging for e in requests) else Spend()
+            spend = Spend().plus(total_spend(requests, prices).plus(unseen), rows)
+            items[name], total = spend, total.plus(spend)
+        return {**items, "total": total}
+
+    prompt = truncate(first_prompt(run.variants[0], run.tasks[0]), SHOWN_CHARS)
+    assumed = "This assumes short replies, and no further steps by an agent. Caps hold regardless."
+    _show(run, run.plan, _tabulate(itemise), prompt, assumed, run.preview if as_json else None)
+
+
 def _hold(model: Model, prompt: str) -> Spend:
     bound = model.smallest_hold(Request(({"role": "user", "content": prompt},)))
     return Spend(0, bound.tokens or 0, bound.cost or 0)
@@ -76,11 +102,12 @@ def _hold(model: Model, prompt: str) -> Spend:
 def _items(estimate: BudgetEstimate | None, rollout: Spend, proposal: Spend) -> Items:
     if estimate is None:
         return {"a proposal": proposal, "a rollout": rollout}
-    proposals, trials, sealed = map(Spend().plus, (proposal, rollout, rollout), estimate)
-    total = proposals.plus(trials).plus(sealed)
+    proposals, trials, sealed, checks = map(Spend().plus, (proposal, *[rollout] * 3), estimate)
+    total = proposals.plus(trials).plus(sealed).plus(checks)
     search = (
         {"proposals": proposals, "trials": trials} if estimate.proposals else {"search": trials}
     )
+    search |= {"must-pass": checks} if estimate.checks else {}
     return {**search, "sealed": sealed, "total": total}
 
 
@@ -89,10 +116,14 @@ def preview_program(run: Run, as_json: bool) -> None:
     evaluator = cast(ProgramEvaluator | SandboxedDatasetEvaluator, run.runtime.effects[EVALUATE])
     with evaluator.pool:
         found = evaluator(run.start)
-    if found.failure:
+    if found.setup_error:
+        raise InputError(found.setup_error)
+    if found.failure and not run.start.is_blank:
         raise InputError(
             f"The start fails its evaluation.\n{found.error}\n{evaluator.sandbox_hint}"
         )
+    if run.proposer_steps:
+        return _preview_agents(run, found, as_json)
     simulated, limits = SimulatedProgramRun(run, found), run.limits
     block_on(simulated.play())
 
@@ -107,9 +138,37 @@ def preview_program(run: Run, as_json: bool) -> None:
     estimate, prompt = _tabulate(itemise), simulated.prompts[0]
     if as_json:
         return _show(run, run.plan, estimate, prompt, "", {"metrics": found.metrics})
-    plan = f"{run.plan}\nThe start scores {found.score:.6g} on {found.objective}."
+    plan = run.plan
+    if not found.failure:
+        plan += f"\nThe start scores {found.score:.6g} on {found.objective}."
+    plan = f"{plan}\n{found.warnings}".rstrip()
     assumed = "This assumes that the program keeps its length. Caps hold regardless."
     return _show(run, plan, estimate, prompt, assumed, None)
+
+
+def _preview_agents(run: Run, found: Evaluation, as_json: bool) -> None:
+    def itemise(_: Scenario, prices: Scenario) -> Items:
+        each, limits = _agent_spend(run, "writer", prices), run.limits
+        caps = limits.iterations, limits.max_calls, limits.max_tokens, limits.max_cost
+        fits = [
+            cap / n for cap, n in zip(caps, (1, *each), strict=True) if cap is not None and n > 0
+        ]
+        return {"a proposal": each} | ({"total": Spend().plus(each, min(fits))} if fits else {})
+
+    plan = f"{run.plan}\nThe start scores {found.score:.6g} on {found.objective}."
+    assumed = (
+        f"This assumes {AGENT_TURNS} turns for a proposal, which is a guess. Caps hold regardless."
+    )
+    _show(
+        run, plan, _tabulate(itemise), "", assumed, {"metrics": found.metrics} if as_json else None
+    )
+
+
+def _agent_spend(run: Run, role: str, scenario: Scenario) -> Spend:
+    spend = total_spend(
+        predict_agent(model := run.runtime.models[role], run.proposer_steps), scenario
+    )
+    return spend._replace(calls=1) if isinstance(model, CodingAgent) else spend
 
 
 def _tabulate(itemise: Itemise) -> dict[str, dict[str, Any]]:
@@ -144,12 +203,14 @@ def _show(
         facts = {"plan": plan, "limits": run.limits, "estimate": estimate, "prompt": prompt}
         put_json({**facts, **json_fields})
         return
-    put(f"{plan}\n\n{'':<12}{'Calls':>10}{'Tokens':>14}{'Cost':>12}")
+    width = max(12, *map(len, estimate))
+    put(f"{plan}\n\n{'':<{width}}{'Calls':>10}{'Tokens':>14}{'Cost':>12}")
     for name, item in estimate.items():
         cost = "unknown" if item["cost"] is None else format_dollars(item["cost"])
-        put(f"{name.capitalize():<12}{item['calls']:>10,}{item['tokens']:>14,}{cost:>12}")
+        title = name if run.variants and name != "total" else name.capitalize()
+        put(f"{title:<{width}}{item['calls']:>10,}{item['tokens']:>14,}{cost:>12}")
     put("\n".join(["", *_explain(*[*estimate.items()][-1]), assumed]))
-    put(f"No call was made. A first prompt:\n\n{prompt}")
+    put("No call was made." + f" A first prompt:\n\n{prompt}" * bool(prompt))
 
 
 def _explain(name: str, item: Mapping[str, Any]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -18,10 +18,11 @@ from evograft.agents import LLMAgent
 from evograft.agents.harness import Harness
 from evograft.agents.tool_agent import ToolAgent
 from evograft.agents.tool_calls import format_tool_prompt
+from evograft.cli.output import say
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.attachments import message_text
 from evograft.core.chat import Message, Reply
-from evograft.core.errors import EvograftError, Rejected
+from evograft.core.errors import EvograftError, InputError, Rejected
 from evograft.core.evaluation import Evaluation
 from evograft.core.protocols import OperatorContext
 from evograft.core.serialization import dumps
@@ -29,9 +30,11 @@ from evograft.core.steps import DECIDE, EVALUATE, RunLimits, RunProgress, Step, 
 from evograft.core.task import Rollout, Task
 from evograft.engine.final_eval import SEALED
 from evograft.engine.run import Run
+from evograft.evaluators.commands import CommandSolver
 from evograft.models import HostedModel, Model
 from evograft.models.prices import CHARACTERS_PER_TOKEN
 from evograft.models.providers.coding_agents import CodingAgent
+from evograft.models.providers.coding_agents.base import TASK_REQUESTS
 from evograft.operators.ask import REFLECTOR_ROLE
 from evograft.operators.reflect import ReflectOperator
 from evograft.scoring.judge import JUDGE_PROMPT, JudgeScorer
@@ -44,8 +47,10 @@ Scenario = Literal["expected", "uncached", "reasoning"]
 REMARK_CHARS = 400  # a reflector's edit, or a judge's reasons
 GROWTH_CHARS = 500  # that edits add to a typical rollout's prompt
 EDIT_CHARS = 800  # a reply that edits a program, plans or analyses
+AGENT_TURNS, AGENT_CHARS = 15, 4_000  # for one proposal, and what each adds to the next request
 SAMPLE = 100  # tasks whose lengths are averaged
 SIMULATED_ITERATIONS, IMPROVING_SHARE = 30, 0.2
+FIRST_PROGRAM = "result = compute(inputs, step)\n" * 100  # stands for one written from nothing
 RECENT_REQUESTS = 8  # of a program run, with which a request may share a cached prefix
 
 # The share of requests that write their stable prefix to the cache, as it is new, and do not read
@@ -68,6 +73,7 @@ class ExpectedRequest:
     writes: float = ROLLOUT_WRITES
     reasoning: float = 1  # as a multiple of a rollout's
     in_folder: bool = False  # a coding agent works on it with its tools
+    is_judging: bool = False
 
     def spend(self, scenario: Scenario) -> Spend:
         """Price it. A cost that is unknown is NaN.
@@ -137,22 +143,50 @@ def first_reflection(run: Run) -> str:
     return ReflectOperator("").request(run.start, {"": cases})
 
 
-def predict_rollout(run: Run) -> list[ExpectedRequest]:
-    """List the solver's request and the judge's. What a command spends inside is not seen."""
+def predict_rollout(run: Run, growth: int = GROWTH_CHARS) -> list[ExpectedRequest]:
+    """List the solver's requests and the judge's."""
     tasks, requests = sample_tasks(run), []
     answer = fmean(len(task.gold_text) or REMARK_CHARS for task in tasks)
     if model := getattr(run.agent, "model", None):
         sampled = tasks[:2] if isinstance(run.agent, ToolAgent) else tasks  # each is an episode
         prompts = [first_prompt(run, task) for task in sampled]
         sent, stable = fmean(map(len, prompts)), _shared_length(*prompts)
-        sizes = sent + GROWTH_CHARS, answer, stable + GROWTH_CHARS
+        sizes = sent + growth, answer, stable + growth
         requests.append(ExpectedRequest(model, *sizes, in_folder=_works_in_a_folder(run)))
+    if isinstance(run.agent, CommandSolver):
+        requests += _predict_app(run.agent, run.render(run.start), tasks[0], growth)
     judge = run.runtime.reward
     if isinstance(judge, JudgeScorer) and isinstance(judge.model, Model):
         stable = len(judge.rubric or "")
         graded = len(JUDGE_PROMPT) + fmean(len(task.prompt) for task in tasks) + 2 * answer
-        requests.append(ExpectedRequest(judge.model, stable + graded, REMARK_CHARS, stable))
+        sizes = stable + graded, REMARK_CHARS, stable
+        requests.append(ExpectedRequest(judge.model, *sizes, is_judging=True))
     return requests
+
+
+def _predict_app(
+    app: CommandSolver, start: Any, task: Task, growth: int
+) -> Iterator[ExpectedRequest]:
+    """Try a command on one task. It may make more requests when it gets real replies."""
+    try:
+        requests = app.list_requests(start, task)
+    except InputError as error:  # a run may be meant to mend that
+        say(f"Warning: {error}")
+        return
+    for request in requests:
+        with suppress(EvograftError):  # the run will say what is wrong with it
+            if isinstance(model := app.proxy.router.route(request)[0], Model):
+                sent, writes = len(dumps(request.body)), bool(request.api.wire_format)
+                yield ExpectedRequest(model, sent + growth * writes, REMARK_CHARS * writes)
+
+
+def predict_agent(model: Model, steps: int) -> list[ExpectedRequest]:
+    """List an agent's requests for one proposal. Each extends the one before."""
+    if isinstance(model, CodingAgent):
+        each = ExpectedRequest(model, AGENT_CHARS * AGENT_TURNS / 2, EDIT_CHARS, in_folder=True)
+        return [each] * (AGENT_TURNS // TASK_REQUESTS)
+    sizes = [AGENT_CHARS * turn for turn in range(min(steps, AGENT_TURNS))]
+    return [ExpectedRequest(model, size + AGENT_CHARS, EDIT_CHARS, size) for size in sizes]
 
 
 def predict_proposal(run: Run) -> ExpectedRequest:
@@ -179,8 +213,10 @@ class SimulatedProgramRun:
     async def play(self) -> None:
         progress = RunProgress(RunLimits(1, 2, iterations=SIMULATED_ITERATIONS))
         random, scores, best = Random(0), {self.run.start.id: self.start}, self.start
+        if best.failure:  # there is no program yet
+            best = Evaluation({"score": 1.0}, {"score": "max"}, stages=1)
         while isinstance(step := self.run.search.ask(progress), Step) and step.operator != SEALED:
-            self._parent_size, outcome = step.artifact.size, StepOutcome()
+            self._parent_size, outcome = step.artifact.size or len(FIRST_PROGRAM), StepOutcome()
             if step.operator != DECIDE:
                 with suppress(EvograftError):
                     operator = self.run.operators[step.operator]
@@ -206,7 +242,10 @@ class SimulatedProgramRun:
         recent = self.prompts[-RECENT_REQUESTS:]
         stable = max((_shared_length(prompt, each) for each in recent), default=0)
         received = self._parent_size if is_rewrite else min(self._parent_size, EDIT_CHARS)
-        sizes = len(prompt), received, stable, PROGRAM_WRITES, WRITER_REASONING
+        # A prefix that all of the recent requests share has been written already.
+        written = _shared_length(prompt, *recent) if len(recent) == RECENT_REQUESTS else 0
+        writes = PROGRAM_WRITES * (1 - written / max(stable, 1))
+        sizes = len(prompt), received, stable, writes, WRITER_REASONING
         self.prompts.append(prompt)
         self.requests.append(ExpectedRequest(self.run.runtime.models[role], *sizes))
         if is_rewrite or SEARCH in request:
@@ -218,7 +257,8 @@ class SimulatedProgramRun:
 
 
 def _change_a_line(program: Artifact, random: Random) -> Diff:
-    name = random.choice(sorted(program))
-    lines = program[name].split("\n")
+    """Edit the longest file, since a model keeps to the part of a folder that decides the score."""
+    name = max(program, key=lambda name: len(program[name]))
+    lines = (FIRST_PROGRAM if program.is_blank else program[name]).split("\n")
     lines[random.randrange(len(lines))] += " " * random.randint(1, 9)
     return Diff({name: "\n".join(lines)}, base=program.id)

@@ -26,10 +26,12 @@ from evograft.cli.output import (
     say,
     table,
 )
+from evograft.cli.watch import export_finished_run
 from evograft.config import ProgramRunConfig, TaskRunConfig
 from evograft.core.errors import EvograftError
 from evograft.core.merge import format_diff
 from evograft.core.steps import SUSPECT_LABEL
+from evograft.engine.eval_result import check_rows
 from evograft.engine.result import Result, escape_controls, format_usage, summary_rows
 from evograft.engine.run import Event, Run, execute
 from evograft.storage.folder import take_stop_request
@@ -66,9 +68,10 @@ def execute_config(
 
     run = build(replace(config, on_event=on_event), notify=say, load_models=not dry_run)
     if dry_run:
-        from evograft.cli.dry_run import preview_program, preview_tasks
+        from evograft.cli.dry_run import preview_eval, preview_program, preview_tasks
 
-        (preview_tasks if isinstance(config, TaskRunConfig) else preview_program)(run, as_json)
+        on_tasks = preview_eval if run.variants else preview_tasks
+        (on_tasks if isinstance(config, TaskRunConfig) else preview_program)(run, as_json)
         return
     saved = f"The work so far is saved. To go on: {command_line('resume', run.run_dir)}"
     try:
@@ -92,11 +95,17 @@ def execute_config(
         background.release(run.run_dir)
     if as_json:
         put_json(result_fields(result) | ({"simulated": True} if config.demo_caveat else {}))
-        return
-    if patch := format_diff(result.start, result.artifact):
-        put()
-        put_diff(patch)
-    put("\n" + table([*summary_rows(result), ("Next", next_command(result, run.command or {}))]))
+    else:
+        if not run.variants and (patch := format_diff(result.start, result.artifact)):
+            put()
+            put_diff(patch)
+        step = next_command(result, run.command or {})
+        put("\n" + table([*summary_rows(result), ("Next", step)]))
+    export_finished_run(run.run_dir)
+    if result.passed is False:
+        if as_json:
+            say(table([*check_rows(result.scores, result.fail_under)]))
+        raise click.exceptions.Exit(1)
 
 
 async def _execute_until_cancelled(run: Run, background: DetachedOutput | None) -> Result:

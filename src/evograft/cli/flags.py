@@ -15,7 +15,15 @@ from click.core import ParameterSource
 from evograft.build.inputs import names_a_file
 from evograft.build.roles import FALLBACKS, find_api_base_provider, get_provider
 from evograft.cli.output import PATH, say
-from evograft.config import SETTINGS_FILE, Option, RunConfig, flag_name, value_type
+from evograft.config import (
+    SETTINGS_FILE,
+    EvalRunConfig,
+    Option,
+    RunConfig,
+    TaskRunConfig,
+    flag_name,
+    value_type,
+)
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.paths import user_path
 from evograft.dataloader import read_text
@@ -115,8 +123,12 @@ def load_settings(context: click.Context, _: click.Parameter | None, path: Path 
         if each.name != "config"
     }
     defaults: dict[str, Any] = {}
+    ignored = []
     for key, value in _flatten_roles(_read_toml(path)):
         name = key.strip().lower().replace("-", "_")
+        if name in _settings_of_sibling(context.command.name):
+            ignored.append(name)
+            continue
         if name not in parameters:
             raise InputError(f"{path}: {unknown_name('setting', key, parameters)}")
         parameter = parameters[name]
@@ -128,11 +140,23 @@ def load_settings(context: click.Context, _: click.Parameter | None, path: Path 
         kind = _TYPES.get(parameter.type.name, str)
         if not all(type(each) is kind or (type(each), kind) == (int, float) for each in values):
             raise InputError(f"{path}: {key} must be {_WANTED[kind]}, not {value!r:.60}.")
-        if parameter.type is PATH or (name == "start" and names_a_file(value, path.parent)):
+        if parameter.type is PATH or (
+            name in ("start", "against") and names_a_file(value, path.parent)
+        ):
             values = [str(path.parent / user_path(each)) for each in values]
         defaults[str(parameter.name)] = values if parameter.multiple else values[0]
     context.default_map, context.meta[FOLDER] = defaults, path.parent
-    say(f"Using the settings in {path}.")
+    exceptions = f", except {', '.join(ignored)}" * bool(ignored)
+    say(f"Using the settings in {path}{exceptions}.")
+
+
+def _settings_of_sibling(command: str | None) -> set[str]:
+    """`evolve` and `eval` read one file. Each passes over the settings that are for the other."""
+    evolve, measure = (
+        {flag_name(e) for e, _ in c.options()} for c in (TaskRunConfig, EvalRunConfig)
+    )
+    siblings = {"evolve": measure - evolve, "eval": (evolve - measure) | {"run_dir"}}
+    return siblings.get(command or "", set())
 
 
 def _flatten_roles(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -182,7 +206,9 @@ def _setting_name(assignment: str) -> str:
     return assignment.partition("=")[0].strip().replace("-", "_")
 
 
-def override_file(flags: Mapping[str, Any]) -> dict[str, Any]:
+def override_file(
+    flags: Mapping[str, Any], file: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Apply `override_flags` to a command's flags, which click has filled in from the file."""
     context = click.get_current_context()
     roles = {name: value for name, value in flags.items() if name in ROLE_FLAGS}
@@ -191,7 +217,9 @@ def override_file(flags: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in roles.items()
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
     }
-    in_file = {name: value for name, value in (context.default_map or {}).items() if name in roles}
+    in_file = {
+        name: value for name, value in (file or context.default_map or {}).items() if name in roles
+    }
     return {**flags, **dict.fromkeys(in_file), **override_flags(in_file, typed)}
 
 

@@ -32,9 +32,11 @@ from evograft.engine.result import (
     format_outcomes,
     format_usage,
     read_run,
+    refuse_audit,
     summary_rows,
 )
 from evograft.engine.result import as_json as json_text
+from evograft.search.edits.inherited import OLD_EDIT_KEPT
 from evograft.storage.folder import LOG, AdapterStore
 
 SHOWN_DECISIONS = 3
@@ -77,7 +79,8 @@ def _so_far(run: SavedRun, outcomes: dict[str, int]) -> Iterator[tuple[str, str]
     yield "Spend", format_usage(run.usage)
     if used := ", ".join(_shares(run)):
         yield "Budget", used
-    yield "Proposals", format_outcomes(outcomes)
+    if not run.is_eval:
+        yield "Proposals", format_outcomes(outcomes)
     if (score := _best_score(run)) is not None:
         yield "Best", f"{score:.6g}, unconfirmed"
     decided = [entry for entry in run.history if entry.decision.kind != "proposed"]
@@ -116,7 +119,8 @@ def log(run_dir: Path, everything: bool, as_json: bool) -> None:
     entries = [
         entry
         for entry in read_run(run_dir).history
-        if entry.decision.kind not in hidden or entry.decision.reason == SUSPECT_LABEL
+        if entry.decision.kind not in hidden
+        or entry.decision.reason in (SUSPECT_LABEL, OLD_EDIT_KEPT)
     ]
     if as_json:
         put_json({"history": [vars(e.decision) | {"calls": e.calls} for e in entries]})
@@ -202,7 +206,7 @@ def _messages(run: SavedRun, rendered: object) -> Sequence[Mapping[str, str]]:
 
 
 def read_best(run_dir: Path) -> SavedRun:
-    run = read_run(run_dir)
+    refuse_audit(run := read_run(run_dir))
     if run.state != "finished":
         say(SUPERSEDED if run.result else UNCONFIRMED)
     return run

@@ -18,7 +18,8 @@ from evograft.core.serialization import dumps
 from evograft.core.steps import SUSPECT_LABEL, Decision
 from evograft.core.task import Task
 from evograft.core.text import one_line
-from evograft.engine.result import Result, SavedRun, escape_controls
+from evograft.engine.budget import CAPS
+from evograft.engine.result import Result, SavedRun, escape_controls, is_audit
 
 
 class _UserPath(click.Path):
@@ -91,11 +92,16 @@ def next_steps(run: SavedRun) -> list[str]:
 
 
 def measured_above_start(result: Result) -> bool:
-    if result.verdict in ("improved", "worse"):
-        return result.verdict == "improved"
+    """Whether the result did better: in score or, at no lower score, in a goal of the user's."""
+    if result.verdict in ("improved", "no_worse", "no_baseline", "worse"):
+        return result.verdict != "worse"
+    if result.final and result.final.doubts:
+        return False
     before, after = result.baseline_reward, result.final_reward
     if before is None or after is None or result.gain_interval is None:
         return False
+    if (result.saving and result.saving.is_shown) or (result.must_pass and result.must_pass.fixed):
+        return after >= before - 1e-9
     return (after - before) * (result.final.sign if result.final else 1) > 0
 
 
@@ -116,6 +122,21 @@ def measured_chat(result: Result, command: Mapping[str, Any] | None) -> Sequence
 
 
 def next_command(result: Result, command: Mapping[str, Any]) -> str:
+    if is_audit(result):
+        return shlex.join(["evograft", "evolve", "DATA", "--labels", command.get("labels", "FILE")])
+    if result.correction and (result.correction.method, result.verdict) == (
+        "calibration",
+        "unclear",
+    ):
+        return command_line("audit", result.run_dir)
+    if result.scores:
+        if result.stop_reason in CAPS:
+            cap = f"--{result.stop_reason.replace('_', '-')}"
+            return command_line("resume", result.run_dir, cap, "MORE")
+        is_whole = not any(each.unanswered for each in result.scores)
+        return command_line("report" if is_whole else "resume", result.run_dir)
+    if result.must_pass and result.must_pass.unchecked and command:
+        return f"{command_line('resume', result.run_dir)}, with a higher budget"
     if result.verdict in ("unchanged", "worse"):
         return command_line("log", result.run_dir, "--all")
     if not measured_above_start(result):

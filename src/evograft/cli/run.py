@@ -11,11 +11,14 @@ import click
 
 import evograft.evaluators
 from evograft.build.common import BOUNDS, saved_bounds
+from evograft.build.eval import pair_prices
 from evograft.build.roles import FALLBACKS
 from evograft.cli.background import detachable
+from evograft.cli.earlier import inherit_flags
 from evograft.cli.execute import execute_config
 from evograft.cli.flags import (
     OPENEVOLVE,
+    ROLE_FLAGS,
     Command,
     base_folder,
     config_flags,
@@ -26,7 +29,14 @@ from evograft.cli.flags import (
     settings_flag,
 )
 from evograft.cli.output import PATH, json_flag, run_argument, say
-from evograft.config import DEFAULT_ITERATIONS, ProgramRunConfig, TaskRunConfig, flag_name
+from evograft.cli.watch import export_flag
+from evograft.config import (
+    DEFAULT_ITERATIONS,
+    EvalRunConfig,
+    ProgramRunConfig,
+    TaskRunConfig,
+    flag_name,
+)
 from evograft.core.errors import InputError
 from evograft.core.paths import user_path
 from evograft.core.secrets import REDACTED, redact_url
@@ -39,37 +49,35 @@ Flags = dict[str, Any]
 _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
 _METRICS = "accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, mae or r2."
 _MAY_HOLD_KEYS = ("api_base", "mcp", *(f"{role}_setting" for role in FALLBACKS))
-_SETTINGS = "Settings, in place of evograft.toml."
+SETTINGS_HELP = "Settings, in place of evograft.toml."
 _run_dir_flag = flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH)
 
 
-def _starts_a_run(command: Command) -> Any:
+def starts_a_run(command: Command) -> Any:
     dry_run = click.option("--dry-run", is_flag=True, help="Show the plan, and make no call.")
-    return _run_dir_flag(dry_run(json_flag(detachable(command))))
+    return _run_dir_flag(dry_run(json_flag(export_flag(detachable(command)))))
 
 
 def _uses_our_evaluator(command: Command) -> Any:
     """Add the flags of `program`, but for those that describe the user's own evaluator."""
-    own = ("start", "evaluate", "objectives", "private", "frozen", "thresholds")
+    own: tuple[str, ...] = ("start", "evaluate", "objectives", "private", "frozen", "thresholds")
+    own += ("test", "bench", "check_cmd", "held_out_bench", "editable")
+    own += ("cases", "allow_shortcuts")
     start = flag("start", "FILE", "A program of yours, in place of the plain one.", type=PATH)
-    command = settings_flag("config", _SETTINGS)(_starts_a_run(command))
+    command = settings_flag("config", SETTINGS_HELP)(starts_a_run(command))
     return start(config_flags(ProgramRunConfig, leave_out=own)(command))
 
 
 @click.command()
 @config_flags(TaskRunConfig)
-@settings_flag("config", _SETTINGS)
-@_starts_a_run
+@settings_flag("config", SETTINGS_HELP)
+@starts_a_run
 def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Improve a prompt, a folder or an agent on tasks.
 
     DATA is a CSV, TSV, JSON, JSON Lines or xlsx file. Without it, the tasks are those of --env.
     """
-    if flags["env"] and parse_file_spec(flags["env"])[0]:
-        flags["env"] = str(base_folder("env") / user_path(flags["env"]))
-    flags["mcp"] = [_locate_server(each, base_folder("mcp")) for each in flags["mcp"]]
-    flags["run_base"] = str(base_folder("run_cmd"))
-    flags["score_base"] = str(base_folder("score_cmd"))
+    flags = inherit_flags(locate_paths(flags), run_dir, _override_saved)
     execute_config(
         TaskRunConfig(**_options(TaskRunConfig, flags), run_dir=run_dir), as_json, dry_run
     )
@@ -83,20 +91,21 @@ def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> 
 @flag("primary-model", "NAME", "Replaces the models of a config.yaml.")
 @flag("secondary-model", "NAME", "Drawn a fifth as often as the first.")
 @flag("log-level -l", "LEVEL", "WARNING or above hides progress.", type=_LOG_LEVELS)
-@_starts_a_run
+@starts_a_run
 def program(
     run_dir: Path | None, checkpoint: Path | None, dry_run: bool, as_json: bool, **flags: Any
 ) -> None:
     """Improve a program against an evaluator.
 
     INITIAL is a file or a folder. EVALUATOR is a Python file with evaluate(path), or a command
-    that is given the path and prints a JSON object.
+    that is given the path and prints a JSON object. For a repository, give --test and --bench in
+    its place.
     """
     from evograft.integrations import openevolve
 
     if checkpoint and run_dir:
         raise InputError("--checkpoint and --run-dir both name the run's folder. Give one.")
-    flags["base"] = str(base_folder("evaluator"))
+    flags["base"] = str(base_folder("bench" if flags["bench"] else "evaluator"))
     flags["yaml"] = click.get_current_context().meta.get(OPENEVOLVE)
     if flags["output"] is None and (flags["yaml"] or flags["primary_model"] or checkpoint):
         flags["output"] = openevolve.default_output(flags["initial"])
@@ -152,6 +161,7 @@ def quant(**flags: Any) -> None:
 @run_argument
 @config_flags(TaskRunConfig, ProgramRunConfig, only_resumable=True)
 @json_flag
+@export_flag
 @detachable
 def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     """Go on with a stopped run, or extend a finished one.
@@ -164,19 +174,19 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
             "To resume it, make the same Python call again with that run_dir."
         )
     changed = {name: value for name, value in flags.items() if value not in (None, ())}
-    config = ProgramRunConfig if "initial" in command else TaskRunConfig
+    on_tasks = EvalRunConfig if "per_model" in command else TaskRunConfig
+    config = ProgramRunConfig if "initial" in command else on_tasks
     if foreign := sorted(changed.keys() - {flag_name(each) for each, _ in config.options()}):
         raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to this kind of run.")
-    flags = override_flags(command, changed)
-    for name in _MAY_HOLD_KEYS:
-        if REDACTED in str(saved := flags.get(name)):
-            shown = saved if isinstance(saved, str) else ", ".join(saved or ())
-            raise InputError(
-                f"This run used {shown}, and its folder keeps no key. Give that again with its "
-                f"key: add --{name.replace('_', '-')} to this command."
-            )
+    flags = _override_saved(command, changed)
     if config is ProgramRunConfig:
         _run_program(flags, run_dir, as_json, resumed=True)
+    elif config is EvalRunConfig:
+        roles = {name: flags.pop(name) for name in changed if name in ROLE_FLAGS}
+        if "price" in roles:
+            pair_prices(flags["per_model"], [roles["price"]])
+        flags["per_model"] = [_override_saved(each, roles) for each in flags["per_model"]]
+        execute_config(make_eval_config(flags | {"resumed": True}, run_dir), as_json)
     else:
         options = _options(TaskRunConfig, flags | {"resumed": True})
         execute_config(TaskRunConfig(**options, run_dir=run_dir), as_json)
@@ -200,13 +210,46 @@ def _options(config: type[TaskRunConfig | ProgramRunConfig], flags: Flags) -> Fl
     """Return a config's arguments, with the command to save. A key in a URL is not saved."""
     if click.get_current_context().default_map:
         flags = override_file(flags)
-    command = saved_flags(config, flags)
+    return config.parse_flags(flags) | {"command": _redact_keys(saved_flags(config, flags))}
+
+
+def make_eval_config(flags: Flags, run_dir: Path | None) -> EvalRunConfig:
+    """The flags of the roles are under `per_model`, once for each model."""
+    command, models = _redact_keys(saved_flags(EvalRunConfig, flags)), flags["per_model"]
+    command["per_model"] = [*map(_redact_keys, command["per_model"])]
+    own: Flags = {"command": command, "per_model": [*map(TaskRunConfig.parse_flags, models)]}
+    return EvalRunConfig(**EvalRunConfig.parse_flags(flags) | own, run_dir=run_dir)
+
+
+def _redact_keys(command: Flags) -> Flags:
     for name in _MAY_HOLD_KEYS:
         if saved := command.get(name):
             command[name] = (
                 redact_url(saved) if isinstance(saved, str) else [*map(redact_url, saved)]
             )
-    return config.parse_flags(flags) | {"command": command}
+    return command
+
+
+def locate_paths(flags: Flags) -> Flags:
+    """Say what the paths inside the flags of a run on tasks are relative to."""
+    if flags["env"] and parse_file_spec(flags["env"])[0]:
+        flags["env"] = str(base_folder("env") / user_path(flags["env"]))
+    flags["mcp"] = [_locate_server(each, base_folder("mcp")) for each in flags["mcp"]]
+    flags["run_base"] = str(base_folder("run_cmd"))
+    flags["score_base"] = str(base_folder("score_cmd"))
+    return flags
+
+
+def _override_saved(command: Flags, changed: Flags) -> Flags:
+    flags = override_flags(command, changed)
+    for name in _MAY_HOLD_KEYS:
+        if REDACTED in str(saved := flags.get(name)):
+            shown = saved if isinstance(saved, str) else ", ".join(saved or ())
+            raise InputError(
+                f"This run used {shown}, and its folder keeps no key. Give that again with its "
+                f"key: add --{name.replace('_', '-')} to this command."
+            )
+    return flags
 
 
 def _locate_server(server: str, base: Path) -> str:

@@ -17,6 +17,29 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 """The files of an adapter, as `peft` names them."""
 INSTRUCTIONS_FILE = "AGENTS.md"
 """The file that holds the instructions in an agent's harness folder."""
+ORIGINAL = "evograft.original"
+"""The key that holds a repository's digest, in a version that has only its changed files.
+
+Each of those that the start has also has its text there, under `evograft.original/NAME`.
+"""
+
+
+def align(*versions: Mapping[str, str]) -> list[Mapping[str, str]]:
+    """Return versions of a repository as plain texts, each with the files that any has changed.
+
+    Other artifacts hold all their texts, and are returned as they are.
+    """
+    if not any(ORIGINAL in each for each in versions):
+        return [*versions]
+    prefix = f"{ORIGINAL}/"
+    old = {
+        k.removeprefix(prefix): t for v in versions for k, t in v.items() if k.startswith(prefix)
+    }
+    return [
+        {name: text for name, text in old.items() if prefix + name not in version}
+        | {name: text for name, text in version.items() if not name.startswith(ORIGINAL)}
+        for version in versions
+    ]
 
 
 def digest(value: Any) -> str:
@@ -38,6 +61,10 @@ class Artifact(Mapping[str, str]):
     def id(self) -> str:
         """The hash of the content, so equal artifacts have equal ids."""
         return digest(self._texts)
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(text.strip() for text in self.values())
 
     @property
     def size(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import mean
-from typing import Literal
+from typing import Any, Literal
 
 from evograft.core.stats import Verdict
 
@@ -40,6 +40,12 @@ class Evaluation:
         error: The message of the failure, or of the stage after the completed ones.
         private: The metrics that no prompt may show.
         remarks: The evaluator's values that are not numbers.
+        warnings: The warnings that were printed. They may hold answers, so no prompt shows them.
+        setup_error: Why the start's result says nothing about the program, with the fix.
+        min_gain: How far the score has to pass the best one for the program to replace it.
+        case_scores: The score on each case, if there are cases.
+        doubts: Why its gain may be a cheat, so that it cannot be called improved.
+        cautions: What else the user should check.
     """
 
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -53,6 +59,12 @@ class Evaluation:
     remarks: Mapping[str, str | bool] = field(default_factory=dict)
     texts: Mapping[str, str] = field(default_factory=dict)
     blobs: Mapping[str, bytes] = field(default_factory=dict)
+    warnings: str = ""
+    setup_error: str = ""
+    min_gain: float = 0.0
+    case_scores: tuple[float, ...] = ()
+    doubts: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
 
     @property
     def artifacts(self) -> dict[str, str | bytes]:
@@ -120,6 +132,12 @@ class Evaluation:
             for name in self.objectives
         )
 
+    def to_input(self) -> dict[str, Any]:
+        """Return what it takes to compare with this evaluation, as JSON for a step's inputs."""
+        metrics = {name: self.metrics[name] for name in self.objectives}
+        tier = {"stages": self.stages, "failure": self.failure}
+        return {"metrics": metrics, "objectives": {**self.objectives}, **tier}
+
     def format_public_metrics(self) -> str:
         """Format the metrics that a prompt may show."""
         shown = (name for name in self.metrics if name not in self.private)
@@ -137,6 +155,15 @@ def average_evaluations(evaluations: Sequence[Evaluation]) -> Evaluation:
         for name in comparable[-1].metrics
     }
     return replace(comparable[-1], metrics=means)
+
+
+@dataclass(frozen=True)
+class InspectionRequest:
+    """Asks an evaluator to check how a program came by an `evaluation` that beats `best`."""
+
+    texts: Mapping[str, str]
+    evaluation: Evaluation
+    best: Evaluation
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from difflib import SequenceMatcher, unified_diff
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from evograft.core.artifact import Artifact
+from evograft.core.artifact import ORIGINAL, Artifact, Diff, align
 from evograft.core.prompts import EXAMPLE_START
 from evograft.core.text import split_words
 
@@ -113,11 +113,13 @@ def describe_hunks(before: Mapping[str, str], hunks: Sequence[EditHunk]) -> list
 
 def list_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[LineChange]:
     """List the removed and added lines at each place where two artifacts differ."""
+    before, after = align(before, after)
     return describe_hunks(before, diff_as_one_edit(before, after))
 
 
 def format_diff(before: Mapping[str, str], after: Mapping[str, str]) -> str:
     """Format the difference between two artifacts as a unified diff."""
+    before, after = align(before, after)
     return "\n".join(
         line
         for key in sorted({*before, *after})
@@ -148,6 +150,25 @@ def three_way_merge(base: str, ours: str, theirs: str) -> str | None:
     for start, end, new in sorted([*our_hunks, *their_hunks], key=lambda hunk: hunk[:2])[::-1]:
         lines[start:end] = new
     return _join_lines(lines)
+
+
+def merge_artifacts(base: Artifact, ours: Artifact, theirs: Artifact) -> Artifact:
+    """Make the change from `base` to `theirs` in `ours`, or none of it if any of it conflicts."""
+    changes: dict[str, str | None] = {}
+    versions = align(base, ours, theirs)
+    for key in {*versions[0], *versions[2]}:
+        old, mine, new = (each.get(key) for each in versions)
+        if old == new or mine == new:
+            continue
+        if mine != old:
+            if old is None or mine is None or new is None:
+                return ours
+            if (new := three_way_merge(old, mine, new)) is None:
+                return ours
+        changes[key] = new
+        if (original := f"{ORIGINAL}/{key}") in theirs or original in base:
+            changes[original] = theirs.get(original, base.get(original))
+    return ours.apply(Diff(changes))
 
 
 def _contains_hunk(outer: DiffHunk, inner: DiffHunk) -> bool:

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, ProviderError
@@ -55,6 +55,36 @@ class Meter(Protocol):
 
 current_meter: ContextVar[Meter | None] = ContextVar("evograft_meter", default=None)
 """The meter of the run that made this call, so that a model inside a user's function finds it."""
+
+
+@runtime_checkable
+class Notifiable(Protocol):
+    def notify(self, notice: str) -> None: ...
+
+
+def notify_run(notice: str) -> None:
+    """Have the run that made this call tell the user something, once."""
+    if isinstance(meter := current_meter.get(), Notifiable):
+        meter.notify(notice)
+
+
+_is_sending = ContextVar("evograft_sending", default=False)
+
+
+@contextmanager
+def sending() -> Iterator[None]:
+    """Mark a model's own attempt, so that the HTTP request inside it is not metered again."""
+    token = _is_sending.set(True)
+    try:
+        yield
+    finally:
+        _is_sending.reset(token)
+
+
+def is_metered() -> bool:
+    """Return whether a run would pay for an HTTP request to a model that is made here."""
+    is_stray = is_unattributed() and any(run.may_start_threads() for run in [*_fallbacks])
+    return not _is_sending.get() and (current_meter.get() is not None or is_stray)
 
 
 class RefusedByOtherRun(ProviderError):

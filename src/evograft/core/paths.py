@@ -12,6 +12,7 @@ from pathlib import Path
 from evograft.core.errors import Rejected
 
 _NEW_NAME = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,9}", re.ASCII)
+_NAME_RULE = "Use ASCII letters, digits and _.+- in a path that is relative, not hidden and unused"
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -32,7 +33,7 @@ def check_new_file(name: str, existing: Iterable[str]) -> None:
     """Reject a new file that is outside the folder, hidden, or clashes when case is ignored."""
     own, others = f"{name.lower()}/", (f"{each.lower()}/" for each in existing if each != name)
     if not _NEW_NAME.fullmatch(name) or any(o.startswith(own) or own.startswith(o) for o in others):
-        raise Rejected("bad_path", f"{name!r} cannot be the name of a new file")
+        raise Rejected("bad_path", f"{name!r} cannot be the name of a new file. {_NAME_RULE}")
 
 
 @dataclass(frozen=True)

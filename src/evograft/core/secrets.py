@@ -52,7 +52,7 @@ _short: frozenset[str] = frozenset()  # short keys, which are redacted only in e
 def remember_secret(secret: str | None) -> None:
     """Redact this key from now on: everywhere, or only in errors if it is short and plain."""
     global _short
-    if not secret or len(secret) < MIN_KEY_CHARS:
+    if not secret or len(secret) < MIN_KEY_CHARS or secret == "none":  # which stands for no key
         return
     encodings = {secret, repr(secret)[1:-1], quote(secret, safe="", errors="replace")}
     for _ in range(2):  # a reply is saved as JSON, and may itself be JSON

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import mul
 from statistics import mean, variance
 from typing import Literal, NamedTuple
 
-Verdict = Literal["improved", "unclear", "worse", "unchanged"]
+Verdict = Literal["improved", "unclear", "worse", "unchanged", "no_worse", "no_baseline"]
 
 _Z = 1.959964  # the normal quantile of a two-sided 95% interval
 _TIE = 1e-9  # a smaller difference is a rounding error
@@ -28,26 +29,38 @@ class GainEstimate(NamedTuple):
         return "improved" if self.low > 0 else "worse" if self.high < 0 else "unclear"
 
 
-def paired_gain(groups: Sequence[Sequence[float]]) -> GainEstimate:
+def paired_gain(
+    groups: Sequence[Sequence[float]],
+    weights: Sequence[Sequence[float]] | None = None,
+    unseen_weight: float = 0.0,
+) -> GainEstimate:
     """Estimate the mean of paired differences in [-1, 1], with its 95% interval.
 
     Each inner sequence is one group of related tasks, and groups are the independent units. Each
     end is Gaffke's bound, which allows for one more group that went the other way. For pass-or-fail
     rewards, the verdict is that of the exact sign test, or very nearly.
+
+    `weights` has the shape of `groups`. A sample may well lack the few heaviest tasks, so the
+    group that went the other way weighs at least `unseen_weight`.
     """
-    sums, sizes = [sum(group) for group in groups], [len(group) for group in groups]
+    weights = weights or [[1] * len(group) for group in groups]
+    unit = max(map(max, weights))
+    sums = [sum(map(mul, *pair)) / unit for pair in zip(groups, weights, strict=True)]
+    sizes = [sum(each) / unit for each in weights]
+    size = max(unseen_weight / unit, sum(n**2 for n in sizes) / sum(sizes))  # of a task's group
     mean, unseen = sum(sums) / sum(sizes), _bound_unseen_difference(groups)
-    low = _lower_bound(sums, sizes, unseen)
-    high = -_lower_bound([-each for each in sums], sizes, unseen)
+    low = _lower_bound(sums, sizes, unseen, size)
+    high = -_lower_bound([-each for each in sums], sizes, unseen, size)
     return GainEstimate(mean, max(-1.0, min(mean, low)), min(1.0, max(mean, high)))
 
 
-def _lower_bound(sums: Sequence[float], sizes: Sequence[int], unseen: float) -> float:
+def _lower_bound(
+    sums: Sequence[float], sizes: Sequence[float], unseen: float, size: float
+) -> float:
     """Return the 2.5% quantile of the mean under Dirichlet weights, with one more losing group.
 
     The quantile comes from the first three moments, by Wilson and Hilferty's approximation.
     """
-    size = sum(each**2 for each in sizes) / sum(sizes)  # of a random task's group, on average
     groups = [*zip(sums, sizes, strict=True), (-unseen * size, size)]
     count, tasks = len(groups), sum(sizes) + size
     centre = sum(total for total, _ in groups) / tasks

@@ -33,9 +33,15 @@ SUSPECT_LABEL = "suspect_label"
 """The reason of a `noted` decision that a gold answer is wrong. Its `task` tag is an index into
 the unsealed tasks."""
 
+BROKE_MUST_PASS = "broke_must_pass"
+"""The reason of a decision to leave out a change with which a must-pass case fails."""
+
 DecisionKind = Literal[
     "proposed", "rejected", "kept", "committed", "reverted", "promoted", "declined", "noted"
 ]
+
+AGENT_ROLE = "agent"
+"""The purpose of an agent's requests while it makes one proposal."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,7 @@ class StepOutcome:
         price: The step's cost as a multiple of a typical rollout's, filled in by the engine.
         refused: The lines of the diff that may not be used, each with a reason and a detail.
         suspects: The tasks whose gold answer the model says is wrong, each with its explanation.
+        trace: What an agent did to make the proposal.
     """
 
     rollouts: tuple[Rollout, ...] = ()
@@ -132,6 +139,7 @@ class StepOutcome:
     price: float = 1.0
     refused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     suspects: Mapping[int, str] = field(default_factory=dict)
+    trace: str = field(default="", metadata={"omit_if_empty": True})
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from evograft.core.artifact import digest
@@ -28,6 +29,7 @@ from evograft.core.workspace import OutputFiles
 
 TRACED_CHARS = 600  # of each tool call and each result, in a trace
 MAX_MESSAGES, MAX_ATTACHMENTS = 10_000, 1_000  # in one task
+MAX_WEIGHT = 1e15
 SYSTEM_ROLES = ("system", "developer")
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _USAGE_KEYS = ("calls", "tokens", "cost")
@@ -61,6 +63,8 @@ class Task:
         messages: A chat in OpenAI's shape that ends with the user's turn, in place of `prompt`.
         images: PNG, JPEG, GIF or WebP images, each as a path, bytes or a `data:` URL.
         files: The paths of other files.
+        weight: How much the task counts in a score, from 0 up. Without one, it counts as 1.
+        slices: Names, such as "language=de". The tasks that share one get a score of their own.
 
     Example:
         Task("What is the total?", gold="41.50", images=["receipt.png"])
@@ -73,6 +77,8 @@ class Task:
     messages: Sequence[Message] = field(default=(), hash=False, kw_only=True, metadata=_OPTIONAL)
     images: Sequence[Attachment] = field(default=(), kw_only=True, metadata=_OPTIONAL)
     files: Sequence[Attachment] = field(default=(), kw_only=True, metadata=_OPTIONAL)
+    weight: float | None = field(default=None, kw_only=True, repr=False, metadata=_OPTIONAL)
+    slices: Sequence[str] = field(default=(), kw_only=True, repr=False, metadata=_OPTIONAL)
 
     if TYPE_CHECKING:  # the arguments have wider types than the attributes that they become
 
@@ -86,6 +92,8 @@ class Task:
             messages: Sequence[Message] = (),
             images: Sequence[str | os.PathLike[str] | bytes | Attachment] = (),
             files: Sequence[str | os.PathLike[str] | Attachment] = (),
+            weight: float | None = None,
+            slices: Sequence[str] = (),
         ) -> None: ...
 
     def __post_init__(self) -> None:
@@ -93,6 +101,15 @@ class Task:
         # task of plain text has the digest that stored runs hold for it.
         attributes = vars(self)
         messages, images, files = map(attributes.pop, ("messages", "images", "files"))
+        weight, slices = attributes.pop("weight"), attributes.pop("slices")
+        if weight is not None:
+            is_number = isinstance(weight, Real) and not isinstance(weight, bool)  # or NumPy's
+            check_number("A task's weight", float(weight) if is_number else weight, 0, MAX_WEIGHT)
+            attributes["weight"] = float(weight)
+        if isinstance(slices, Mapping):
+            slices = [f"{name}={value}" for name, value in slices.items()]
+        if slices:
+            attributes["slices"] = tuple(dict.fromkeys(map(str, as_list(slices))))
         if messages:
             attributes["messages"] = _checked_chat(messages)
             if self.prompt not in ("", transcript := _format_transcript(self.messages)):

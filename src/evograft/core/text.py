@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -14,6 +14,16 @@ def truncate(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
+
+
+def fit_texts(texts: Sequence[str], limit: int, least: int = 80) -> list[str]:
+    """Truncate the longest texts to one length, of `least` or more, so that all fit in `limit`."""
+    sizes = sorted(map(len, texts))
+    for done, size in enumerate(sizes):
+        if size > (share := limit // (len(sizes) - done)):
+            return [truncate(text, max(share, least)) for text in texts]
+        limit -= size
+    return [*texts]
 
 
 def tag_block(tag: str, text: str, limit: int = 12_000) -> str:

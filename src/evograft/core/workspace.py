@@ -128,6 +128,8 @@ class Workspace:
     ) -> None:
         self.folder, self.skill, self.instructions = folder, skill, instructions
         self._agent, self._frozen = agent, frozen
+        self.readable: Sequence[Path] = ()  # beside the folder
+        self.environment: Mapping[str, str] = {}  # for the agent's commands
         self._before = dict(_scan(folder))
 
     def collect(self) -> OutputFiles:

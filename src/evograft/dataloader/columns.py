@@ -21,6 +21,7 @@ from evograft.dataloader.cells import cell_to_text, get_cell, is_empty
 from evograft.dataloader.limits import MAX_COLUMNS, check_cells
 from evograft.dataloader.roles import NO_COLUMN, is_bookkeeping_column
 from evograft.dataloader.task_format import ASSERTIONS, PROMPTFOO_VARS, Row, TaskFormat
+from evograft.dataloader.weights import read_slices, read_weights
 
 
 def _names(text: str) -> set[str]:
@@ -86,11 +87,7 @@ def infer_columns(
     >>> infer_columns([{"Question": "2 + 2?", "Answer": "4"}])
     ('Question', 'Answer')
     """
-    table = ColumnFinder(rows)
-    prompt, golds = table.find_prompt_and_golds(prompt, gold)
-    if len(golds) > 1:
-        raise table.unclear("gold")
-    return prompt, golds[0] if golds else None
+    return ColumnFinder(rows).find_prompt_and_gold(prompt, gold)
 
 
 def tasks_from(
@@ -103,6 +100,8 @@ def tasks_from(
     withhold: Iterable[str] = (),
     gold_is: str | None = None,
     folder: str | os.PathLike[str] = ".",
+    weight: str | None = None,
+    slices: Iterable[str] = (),
 ) -> list[Task]:
     """Make one task from each row, with the context, options, images and files that it needs.
 
@@ -119,6 +118,9 @@ def tasks_from(
         gold_is: How a gold names its option, if that is ambiguous: `label`, `text`, `index0` or
             `index1`.
         folder: What the paths of images and files are relative to.
+        weight: The column that says how much each row counts in a score.
+        slices: Columns each of whose values gets a score of its own. Like the weight, they are
+            sent only if `send` or a slot of the start names them.
 
     >>> tasks_from([{"question": "2 + 2?", "answer": "4"}])[0].gold
     '4'
@@ -127,9 +129,11 @@ def tasks_from(
     ('2 + 2?\\n\\nA. 4\\nB. 5', 'A')
     """
     table = ColumnFinder(rows, user_path(folder))
-    prompt, golds = table.find_prompt_and_golds(prompt, gold)
+    slices = as_list(slices)
+    prompt, golds = table.find_prompt_and_golds(prompt, gold, [weight, *slices])
     gold = golds[0] if len(golds) == 1 else None
-    return table.make_tasks(table.infer_format(prompt, gold, send, withhold, gold_is), group)
+    form = table.infer_format(prompt, gold, send, withhold, gold_is, [weight, *slices])
+    return table.make_tasks(form, group, weight, slices)
 
 
 def is_header(cells: Sequence[str]) -> bool:
@@ -167,15 +171,30 @@ class ColumnFinder:
             "Name them with --prompt and --gold (prompt= and gold= in Python)."
         )
 
-    def find_prompt_and_golds(self, prompt: str | None, gold: str | None) -> tuple[str, list[str]]:
-        """Return the prompt column, and every column that may be the gold one."""
+    def find_prompt_and_golds(
+        self, prompt: str | None, gold: str | None, for_scores: Iterable[str | None] = ()
+    ) -> tuple[str, list[str]]:
+        """Return the prompt column, and every column that may be the gold one.
+
+        A column `for_scores` holds weights or slices, and is the gold only if no other may be.
+        """
         gold = None if gold is None else self.resolve(gold)
         prompt = self._find_prompt(gold) if prompt is None else self.resolve(prompt)
         if prompt == gold and not self._holds_chats(prompt):
             raise InputError(
                 f"The column {gold!r} cannot be both prompt and gold. Name two columns."
             )
-        return prompt, self._find_golds(prompt) if gold is None else [gold]
+        golds = self._find_golds(prompt) if gold is None else [gold]
+        named = {*map(self.resolve, filter(None, for_scores))}
+        return prompt, [name for name in golds if name not in named] or golds
+
+    def find_prompt_and_gold(
+        self, prompt: str | None, gold: str | None, for_scores: Iterable[str | None] = ()
+    ) -> tuple[str, str | None]:
+        prompt, golds = self.find_prompt_and_golds(prompt, gold, for_scores)
+        if len(golds) > 1:
+            raise self.unclear("gold")
+        return prompt, golds[0] if golds else None
 
     def _find_prompt(self, gold: str | None) -> str:
         for columns in (self.columns, self._nested):
@@ -259,8 +278,12 @@ class ColumnFinder:
         send: Iterable[str] = (),
         withhold: Iterable[str] = (),
         gold_is: str | None = None,
+        for_scores: Iterable[str | None] = (),
     ) -> TaskFormat:
-        """Decide which other columns are sent with the prompt, and as what."""
+        """Decide which other columns are sent with the prompt, and as what.
+
+        The columns `for_scores` hold weights or slices, and are sent only if `send` names them.
+        """
         is_chat = self._holds_chats(prompt)
         withhold = as_list(withhold)
         drops_system = "system" in withhold
@@ -271,6 +294,7 @@ class ColumnFinder:
                 raise InputError(f"{name!r} is the gold or is withheld, so it cannot be sent.")
         if gold_is not in (None, *options.GOLD_KINDS):
             raise unknown_name("gold_is", gold_is, options.GOLD_KINDS)
+        withhold += {*map(self.resolve, filter(None, for_scores))}.difference(send)
         others = [e for e in self.list_others(prompt, gold) if e not in withhold]
         others += [name for name in send if name not in (*others, prompt)]
         form = TaskFormat(
@@ -464,7 +488,15 @@ class ColumnFinder:
     def _named(self, names: set[str], columns: Iterable[str]) -> list[str]:
         return [column for column in columns if _leaf_name(column) in names]
 
-    def make_tasks(self, form: TaskFormat, group: str | None = None) -> list[Task]:
+    def make_tasks(
+        self,
+        form: TaskFormat,
+        group: str | None = None,
+        weight: str | None = None,
+        slices: Sequence[str] = (),
+    ) -> list[Task]:
+        weights = read_weights(self.rows, self.resolve(weight)) if weight else None
+        slices = [*map(self.resolve, slices)]
         is_ungrouped = group == NO_COLUMN and NO_COLUMN not in self.columns
         group = None if group is None or is_ungrouped else self.resolve(group)
         tasks = []
@@ -482,6 +514,9 @@ class ColumnFinder:
             if is_ungrouped:
                 question = getattr(task.fields, "question", "")
                 task = replace(task, group=digest([number - 1, question]))
+            if weights or slices:
+                named = [*read_slices(row, slices)]
+                task = replace(task, weight=weights[number - 1] if weights else None, slices=named)
             tasks.append(task)
         return tasks
 

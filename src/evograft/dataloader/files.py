@@ -20,7 +20,7 @@ from evograft.core.encoding import ENCODINGS, FORMAT_1_ENCODINGS, decode_text
 from evograft.core.errors import InputError
 from evograft.core.paths import user_path
 from evograft.core.text import one_line
-from evograft.dataloader import promptfoo
+from evograft.dataloader import promptfoo, traces
 from evograft.dataloader.arrow import read_arrow
 from evograft.dataloader.columns import is_header
 from evograft.dataloader.documents import check_rows, list_rows, parse_json, parse_yaml
@@ -45,13 +45,15 @@ class DataTable:
     """The rows of a file or folder, and what else was learned in reading it.
 
     `files` are all that hold its answers, including a folder's other splits. `separator` is that
-    of a CSV, and `split` is the split that was read from a folder.
+    of a CSV, and `split` is the split that was read from a folder. `trace_notes` say how
+    each file of OpenTelemetry traces became rows.
     """
 
     rows: list[Row] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     separator: str = ""
     split: str = ""
+    trace_notes: list[str] = field(default_factory=list)
 
 
 def read_rows(path: str | os.PathLike[str], *, sheet: str | None = None) -> list[Row]:
@@ -70,6 +72,7 @@ def read_table(
     held_out: bool = False,
     numbers: Numbers = "shown",
     format_1: bool = False,
+    for_app: bool = False,
 ) -> DataTable:
     """Read a file or folder as `read_rows` does.
 
@@ -79,8 +82,9 @@ def read_table(
         held_out: Prefer a folder's test split to its training split.
         numbers: Whether a workbook's numbers are rounded as they are shown.
         format_1: Decode text and give numbers as a run folder of format 1 recorded them.
+        for_app: Read traces as the inputs of a whole app, and not of its last model call.
     """
-    reader = _TableReader(numbers, format_1)
+    reader = _TableReader(numbers, format_1, for_app)
     with _explain_errors(path) as source:
         if source.is_dir():
             reader.read_folder(source, sheet, held_out)
@@ -144,8 +148,8 @@ def _find_extension(name: PurePath) -> str:
 class _TableReader:
     """Reads the one or more files of a `DataTable`, within one set of limits."""
 
-    def __init__(self, numbers: Numbers, format_1: bool) -> None:
-        self.table = DataTable()
+    def __init__(self, numbers: Numbers, format_1: bool, for_app: bool) -> None:
+        self.table, self._for_app = DataTable(), for_app
         self._rounded, self._padded = numbers == "shown" and not format_1, not format_1
         self._encodings: Sequence[str] = FORMAT_1_ENCODINGS if format_1 else ENCODINGS
         self._follows_links, self._size = not format_1, 0
@@ -168,7 +172,10 @@ class _TableReader:
         parsed = self._parse(file, sheet)
         if self.table.separator or _find_extension(file) in _WORKBOOKS:
             return list(parsed)
-        if self._follows_links and promptfoo.is_suite(parsed):
+        if traces.is_trace_export(parsed):
+            rows, note = traces.read_traces(parsed, self._for_app)
+            self.table.trace_notes.append(f"{file.name}: {note}")
+        elif self._follows_links and promptfoo.is_suite(parsed):
             rows = promptfoo.list_tests(parsed, file.parent, self._follow_link)
         else:
             rows = list_rows(parsed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from evograft.core.errors import InputError
@@ -17,6 +17,7 @@ MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1_000
 MAX_CELLS = 10_000_000
 MAX_DEPTH = 100
+MAX_SLICES = 10_000
 MAX_CELL_CHARS = 5_000_000  # over a million tokens
 
 
@@ -39,7 +40,14 @@ def check_cells(cells: Iterable[tuple[Any, Any]], where: str) -> None:
             )
 
 
-def check_tasks(tasks: Iterable[Task]) -> None:
+def check_tasks(tasks: Sequence[Task]) -> None:
+    if tasks and all(task.weight == 0 for task in tasks):
+        raise InputError("Every weight is 0, so no row would count. Name another column.")
+    if len({name for task in tasks for name in task.slices}) > MAX_SLICES:
+        raise InputError(
+            f"The rows are past the limit of {MAX_SLICES:,} slices. Slice by a column with fewer "
+            "values."
+        )
     for number, task in enumerate(tasks, 1):
         own = ("prompt", task.prompt), ("gold", task.gold), ("group", task.group)
         check_cells((*own, *task.fields.items()), f"Task {number}")

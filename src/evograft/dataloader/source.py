@@ -8,13 +8,14 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import filterfalse
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from evograft.core.artifact import Artifact, Diff
 from evograft.core.encoding import decode_text, detect_encoding
 from evograft.core.errors import InputError
 from evograft.core.merge import diff_lines
@@ -26,6 +27,10 @@ from evograft.dataloader.files import read_text
 HOUR = 3600
 MAX_FILES = 2_000
 MAX_SOURCE_BYTES = 200_000_000
+
+
+class FolderTooLarge(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,14 @@ class SourceSnapshot:
             if name in texts or name not in self.texts
         }
         return replace(self, texts=texts, files=files)
+
+    def read_editable(self, name: str) -> str | None:
+        """Return a file's text at the start, or None if it may not be edited."""
+        return self.texts.get(name)
+
+    def record_edits(self, version: Artifact, texts: Mapping[str, str | None]) -> Diff:
+        """Return the diff that gives a version's files these texts. None deletes one."""
+        return Diff({name: text for name, text in texts.items() if text != version.get(name)})
 
     def render(self, texts: Mapping[str, str]) -> str | EditableFiles:
         return EditableFiles(self, texts) if self.is_folder else texts[self.name]
@@ -136,23 +149,14 @@ def read_source(
             {path.name: _read_bytes_and_mode(path)},
             path.resolve(),
         )
-    root, size = path.resolve(), 0
+    root = path.resolve()
+    found = walk_all_files(root, excluded, hidden=True)
+    files, secret_files = read_files(root, found, MAX_FILES, MAX_SOURCE_BYTES)
     texts: dict[str, str] = {}
-    files: dict[str, tuple[bytes, int]] = {}
-    secret_files = []
-    for file in walk_all_files(root, excluded, hidden=True):
-        if is_secret_file(file):
-            secret_files.append(file.relative_to(root).as_posix())
-            continue
-        if len(files) == MAX_FILES or (size := size + file.stat().st_size) > MAX_SOURCE_BYTES:
-            raise InputError(
-                f"{path} is past the limit of {MAX_FILES:,} files or {MAX_SOURCE_BYTES:,} bytes. "
-                "Keep data beside the evaluator, and name only the program's folder."
-            )
-        files[name := file.relative_to(root).as_posix()] = _read_bytes_and_mode(file)
-        if not matches_patterns(name, [*frozen, ".*"]) and not file.is_symlink():
+    for name in files:
+        if not matches_patterns(name, [*frozen, ".*"]) and not (root / name).is_symlink():
             with suppress(InputError):  # it is not text
-                texts[name] = read_text(file)
+                texts[name] = read_text(root / name)
     for pattern in frozen:
         if not any(matches_patterns(name, [pattern]) for name in [*files, *secret_files, *beside]):
             raise InputError(f"The pattern to freeze, {pattern!r}, matches no file in {path}.")
@@ -160,6 +164,26 @@ def read_source(
         cause = f"{path} holds no text file that may be edited."
         raise InputError(" ".join([cause, *describe_secret_files(secret_files)]))
     return SourceSnapshot(root.name, True, texts, files, root, frozen, secret_files)
+
+
+def read_files(
+    root: Path, found: Iterable[Path], max_files: int, max_bytes: int
+) -> tuple[dict[str, tuple[bytes, int]], list[str]]:
+    """Return each file's bytes and mode, and apart from them the names of those that hold keys."""
+    files: dict[str, tuple[bytes, int]] = {}
+    secret_files, size = [], 0
+    for file in found:
+        name = file.relative_to(root).as_posix()
+        if is_secret_file(file):
+            secret_files.append(name)
+        elif len(files) == max_files or (size := size + file.stat().st_size) > max_bytes:
+            raise FolderTooLarge(
+                f"{root} is past the limit of {max_files:,} files or {max_bytes:,} bytes. "
+                "Keep data beside the evaluator, and name only the program's folder."
+            )
+        else:
+            files[name] = _read_bytes_and_mode(file)
+    return files, secret_files
 
 
 def _read_bytes_and_mode(file: Path) -> tuple[bytes, int]:
@@ -216,6 +240,18 @@ def walk_all_files(root: Path, excluded: Sequence[Path], hidden: bool = False) -
 def _is_generated(folder: Path) -> bool:
     markers = "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "journal.sqlite"
     return any(os.path.lexists(folder / marker) for marker in markers)
+
+
+def find_packages(root: Path, names: Iterable[str]) -> dict[str, Path]:
+    """Return the `node_modules` of a folder's files, by the paths at which a copy needs them.
+
+    The nearest one above the folder, as a monorepo has, goes beside the copy.
+    """
+    folders = {str(folder) for name in names for folder in PurePosixPath(name).parents}
+    found = {f"{folder}/node_modules": root / folder / "node_modules" for folder in sorted(folders)}
+    above = (folder / "node_modules" for folder in root.parents)
+    found["../node_modules"] = next(filter(Path.is_dir, above), root.parent / "node_modules")
+    return {name: path.resolve() for name, path in found.items() if path.is_dir()}
 
 
 def is_too_broad(folder: Path) -> bool:

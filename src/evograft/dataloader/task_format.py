@@ -246,8 +246,10 @@ class TaskSource:
     prompt: str
     gold: Any
 
-    def keep_own_attachments(self, task: Task, remade: Task) -> Task:
-        """Return `remade` with the images and files that the user added to `task`."""
+    def keep_additions(self, task: Task, remade: Task) -> Task:
+        """Return `remade` with the weight, slices, images and files that were added to `task`."""
+        if task.weight is not None or task.slices:
+            remade = replace(remade, weight=task.weight, slices=task.slices)
         if self.format.images or self.format.files or not (task.images or task.files):
             return remade
         return replace(remade, images=task.images, files=task.files)

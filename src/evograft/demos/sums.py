@@ -45,6 +45,8 @@ def _with_tools(prompt: str, kind: str, a: str, b: str) -> ToolScript:
 
 
 def reply(prompt: str) -> str:
+    if "request to the programmer" in prompt:
+        return "Have Python do the arithmetic."
     if "Add a comment" in prompt:
         return '<file name="notes.py">\n# It answers questions.\n</file>'
     if "<evaluate/>" in prompt:
@@ -57,8 +59,6 @@ def reply(prompt: str) -> str:
         seen = prompt.partition("<your_design>")[0]
         idea = f"Compute {'everything' if 'eval(expression)' in seen else 'products'} in Python."
         return f"<idea>{idea}</idea><change>{idea}</change>\n{python_block(_write_agent(seen))}"
-    if "request to the programmer" in prompt:
-        return "Have Python do the arithmetic."
     if need := re.search(r"<need>\nThe (\w+)", prompt):
         return _write_tool(need[1])
     kind, a, b = _ASKED.findall(prompt)[-1]

@@ -1,4 +1,4 @@
-"""Weights skewed labels equally, compares paired rewards, and estimates the comparison's power.
+"""Weights tasks and skewed labels, compares paired rewards, and estimates the comparison's power.
 
 In every function, `groups[i]` is a number that task i shares with the tasks related to it.
 """
@@ -24,6 +24,8 @@ TASKS_PER_LABEL = 5  # on average, or the golds are answers and not labels
 MIN_PER_LABEL = 7  # tasks, so that two are sealed on average
 MIN_PER_SIDE = 4  # tasks of a label, counted on one side of the split
 MAX_REPEATS = 20  # of one task, in oversampling
+MAX_COPIES_PER_TASK = 8  # on average, in sampling by weight
+MISPLACED_WEIGHT = 0.05  # the share of all weight that rounding to whole copies may move
 OTHERS = "(other answers)"
 DISCORDANT = 0.45  # share of pass-or-fail tasks that differ between scores of about 0.6 and 0.7
 _Z_POWER = 0.84  # for 80% by the normal approximation, which is 75% with the exact interval
@@ -46,6 +48,43 @@ class PairedScores(NamedTuple):
     final: float
     gain: GainEstimate
     labels: tuple[LabelScore, ...] = ()
+
+
+def has_weights(tasks: Iterable[Task]) -> bool:
+    return any(task.weight is not None for task in tasks)
+
+
+def find_weights(tasks: Sequence[Task], rows: Iterable[int]) -> dict[int, float]:
+    """Return the weight of each row that has any. If all are 0, the rows weigh the same."""
+    given = {row: tasks[row].weight for row in rows}
+    weights = {row: 1.0 if each is None else each for row, each in given.items() if each != 0}
+    return weights or dict.fromkeys(given, 1.0)
+
+
+def typical_weight(tasks: Sequence[Task], groups: Sequence[int]) -> float:
+    """Return the mean weight of a group that is drawn by weight, or 0 if no task has one."""
+    totals: dict[int, float] = defaultdict(float)
+    for row, weight in find_weights(tasks, range(len(tasks) * has_weights(tasks))).items():
+        totals[groups[row]] += weight
+    return fmean(totals.values(), totals.values()) if totals else 0.0
+
+
+def repeat_by_weight(tasks: Sequence[Task], rows: Sequence[int]) -> list[int]:
+    """Repeat rows in proportion to their weights, so that any search raises the weighted mean.
+
+    It makes the fewest copies that are nearly in proportion. A row of weight 0 is left out.
+    """
+    weights = find_weights(tasks, rows)
+    total, copies = sum(weights.values()), {}
+    for mean in range(1, MAX_COPIES_PER_TASK + 1):
+        copies = {row: max(1, round(mean * len(weights) * w / total)) for row, w in weights.items()}
+        count = sum(copies.values())
+        if (
+            sum(max(0, copies[n] / count - w / total) for n, w in weights.items())
+            < MISPLACED_WEIGHT
+        ):
+            break
+    return [row for row, times in copies.items() for _ in range(times)]
 
 
 def _count_labels(tasks: Sequence[Task], fewest: int) -> dict[str, int]:
@@ -71,8 +110,11 @@ def _count_labels(tasks: Sequence[Task], fewest: int) -> dict[str, int]:
 
 
 def find_skewed_labels(tasks: Sequence[Task], fewest: int = MIN_PER_LABEL) -> list[str]:
-    """Return the labels, commonest first, if their shares differ widely and beyond chance."""
-    if not (counts := _count_labels(tasks, fewest)):
+    """Return the labels, commonest first, if their shares differ widely and beyond chance.
+
+    Tasks with weights have none, since the user has said how much each counts.
+    """
+    if has_weights(tasks) or not (counts := _count_labels(tasks, fewest)):
         return []
     most, *_, least = counts.values()
     skewed = most > SKEW * least and most - least > 3 * math.sqrt(most + least)
@@ -140,25 +182,33 @@ def compare_rewards(
     groups: Sequence[int],
     labels: Sequence[str],
     rewards: Mapping[int, tuple[float, float]],
+    unseen_weight: float = 0.0,
 ) -> PairedScores:
     """Compare the start with the result, given both rewards of each measured task by its index.
 
     With `labels`, a score is the mean of the labels' means. Their margins are combined by MOVER
     (the method of variance estimates recovery), with the correlation that shared groups cause. A
-    label with no measured task may have any gain.
+    label with no measured task may have any gain. `unseen_weight` is as in `paired_gain`.
     """
 
-    def compare_unweighted(rows: Sequence[int]) -> PairedScores:
-        members = defaultdict(list)
-        for row in rows:
+    def compare_rows(rows: Sequence[int]) -> PairedScores:
+        weights = find_weights(tasks, rows) if tasks else dict.fromkeys(rows, 1.0)
+        members, sizes = defaultdict(list), defaultdict(list)
+        for row, weight in weights.items():
             members[groups[row]].append(rewards[row][1] - rewards[row][0])
-        before, after = (sum(rewards[row][side] for row in rows) / len(rows) for side in (0, 1))
-        return PairedScores(before, after, paired_gain([*members.values()]))
+            sizes[groups[row]].append(weight)
+        before, after = (
+            sum(rewards[row][side] * weight for row, weight in weights.items())
+            / sum(weights.values())
+            for side in (0, 1)
+        )
+        gain = paired_gain([*members.values()], [*sizes.values()], unseen_weight)
+        return PairedScores(before, after, gain)
 
     if not labels:
-        return compare_unweighted([*rewards])
+        return compare_rows([*rewards])
     label_rows = rows_by_label(tasks, rewards, labels)
-    found = {label: compare_unweighted(rows) for label, rows in label_rows.items()}
+    found = {label: compare_rows(rows) for label, rows in label_rows.items()}
     gains = [
         found[label].gain if label in found else GainEstimate(0.0, -1.0, 1.0) for label in labels
     ]
@@ -179,6 +229,21 @@ def compare_rewards(
     )
     mean = after - before
     return PairedScores(before, after, GainEstimate(mean, min(low, mean), max(high, mean)), scores)
+
+
+def estimate_score(
+    tasks: Sequence[Task],
+    groups: Sequence[int],
+    labels: Sequence[str],
+    rewards: Mapping[int, float],
+) -> tuple[float, float, float]:
+    """Return one side's score, and the ends of its 95% interval.
+
+    Comparing each reward with its complement maps the range of rewards onto that of gains.
+    """
+    found = compare_rewards(tasks, groups, labels, {n: (1 - r, r) for n, r in rewards.items()})
+    low, high = ((end + 1) / 2 for end in found.gain[1:])
+    return found.final, min(low, found.final), max(high, found.final)
 
 
 def _error_vector(
@@ -216,7 +281,11 @@ def _combine_margins(
 
 
 def why_no_verdict(
-    tasks: Sequence[Task], groups: Sequence[int], labels: Sequence[str], places: Iterable[int]
+    tasks: Sequence[Task],
+    groups: Sequence[int],
+    labels: Sequence[str],
+    places: Iterable[int],
+    unseen_weight: float = 0.0,
 ) -> str | None:
     """Return the cause, if even a gain from 0 to 1 on all these tasks would not be significant."""
     best = dict.fromkeys(places, (0.0, 1.0))
@@ -229,6 +298,8 @@ def why_no_verdict(
             return f"{measured} cannot tell a gain from chance"
         independent = format_count(len(sizes), "independent group")
         return f"{measured} in {independent} cannot tell a gain from chance"
+    if unseen_weight and compare_rewards(tasks, groups, (), best, unseen_weight).gain.low <= 0:
+        return "a few tasks have so much of the weight that a gain cannot be told from chance"
     if labels and (found := compare_rewards(tasks, groups, labels, best)).gain.low <= 0:
         rarest = min(found.labels, key=lambda each: each.tasks)
         measured = format_count(rarest.tasks, "sealed task")
@@ -246,8 +317,9 @@ def estimate_power(
     strata = rows_by_label(tasks, places, labels)
     weights: dict[int, float] = defaultdict(float)
     for rows in strata.values():
-        for row in rows:
-            weights[groups[row]] += 1 / len(rows)
+        total = sum((own := find_weights(tasks, rows)).values())
+        for row, weight in own.items():
+            weights[groups[row]] += weight / total
     unmeasured = sum(label not in strata for label in labels or [""])
     variance = sum(weight**2 for weight in weights.values()) + unmeasured
     size = max(1, len(labels)) ** 2 / variance  # the effective number of independent tasks

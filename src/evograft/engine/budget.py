@@ -84,9 +84,10 @@ class Budget:
         charged: Spend,
         replayable: Spend,
         slack: int,
+        sealed_share: float = SEALED_SHARE,
     ) -> None:
         self.limits, self.forecast = limits, forecast
-        self._reserved = reserved
+        self._reserved, self._sealed_share = reserved, sealed_share
         caps = (getattr(limits, name) for name in CAPS)
         self._caps = [math.inf if cap is None else cap for cap in caps]
         self.charged = charged
@@ -267,7 +268,8 @@ class Budget:
     def progress(self, in_flight: int) -> RunProgress:
         left = 0.0 if self.refusal else min(self._steps_left()) - in_flight
         calls = self._caps[CALLS]
-        reserve = SEALED_SHARE * calls / each if (each := self.forecast.each[CALLS]) else math.inf
+        each = self.forecast.each[CALLS]
+        reserve = self._sealed_share * calls / each if each else math.inf
         used = (*self.forecast.total, self.seconds)
         spent = round(min(1.0, max(map(truediv, used, self._caps))), 3)
         return RunProgress(
@@ -300,7 +302,7 @@ class Budget:
         wanted = rollouts * self._per_step(i)
         if i in (TOKENS, COST) and rollouts and self._billed and not self.forecast.steps:
             wanted = cap  # with no forecast yet, the first steps could spend it all
-        return cap - min(SEALED_SHARE * cap, wanted)
+        return cap - min(self._sealed_share * cap, wanted)
 
     def _spent(self, sealed: bool, with_holds: bool) -> Spend:
         total = self.charged.plus(self.released, -sealed)

@@ -18,6 +18,7 @@ from evograft.core.task import Output, Rollout, Score, Task, read_output
 from evograft.core.text import one_line, truncate
 from evograft.engine.gateway import SOLVER_ROLES, CallFailed, Gateway, dump_reply, solver_calls
 from evograft.engine.meter import CallMeter, StepUsage
+from evograft.storage.calls import Spend
 
 KEPT_CHARS = 20_000  # of an output, its feedback and its trace, once it has been scored in full
 
@@ -28,8 +29,13 @@ class StepContext:
     def __init__(
         self, gateway: Gateway, usage: StepUsage, tasks: Sequence[Task], seed: int
     ) -> None:
-        self._gateway, self._usage, self._runtime = gateway, usage, gateway.runtime
-        self.tasks, self.seed = tasks, seed
+        self._gateway, self._usage, self._runtime = gateway, usage, gateway.runtime.for_step(usage)
+        self.tasks, self.seed = self._runtime.tasks or tasks, seed
+
+    @property
+    def solver_spend(self) -> Spend:
+        """What the step's answers have cost, at the price without caching."""
+        return self._usage.answered.plus(self._usage.scoring, -1)
 
     async def effect(self, name: str, *arguments: Any) -> Any:
         value = await self._gateway.effect(self._usage, name, arguments)

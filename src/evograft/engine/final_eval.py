@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from evograft.core.evaluation import (
     SealedTestResult,
     average_evaluations,
 )
-from evograft.core.protocols import RecoverableSearch, Search
+from evograft.core.protocols import Search
 from evograft.core.serialization import dumps, loads
 from evograft.core.stats import GainEstimate, Verdict, unpaired_gain
 from evograft.core.steps import (
@@ -32,11 +31,13 @@ from evograft.core.steps import (
 )
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line, split_words
-from evograft.engine.balance import PairedScores, compare_rewards, why_no_verdict
+from evograft.engine.balance import PairedScores, compare_rewards, has_weights, why_no_verdict
 from evograft.engine.budget import CAPS, OverBudget
 from evograft.engine.plan import CostModel
 from evograft.engine.result import Candidate
+from evograft.engine.slices import score_slices
 from evograft.engine.split import TaskSplit
+from evograft.engine.wrapping import SearchWrapper
 from evograft.search.archive import START, PopulationMember
 from evograft.search.population import PopulationSearch
 
@@ -46,7 +47,7 @@ SEALED = "sealed"
 RETRY_AFTER = 16  # rollouts between a lost one and its retry
 RETRY_AT_ONCE = 0.9  # share of the budget past which a delayed retry might not be affordable
 NOISY_REPEATS = 10  # evaluations of each side, once the evaluator has shown noise
-_BUDGET_ERRORS = {str(OverBudget(cap)) for cap in CAPS}
+BUDGET_ERRORS = {str(OverBudget(cap)) for cap in CAPS}
 _SIDE_NAMES = "The start", "The result"
 
 Rewards = dict[int, float | None]
@@ -54,20 +55,23 @@ Rewards = dict[int, float | None]
 
 
 @dataclass
-class _FinalEvalState:
+class FinalEvalState:
     search: str = ""  # the wrapped search's own state
     limits: RunLimits | None = None
     reason: str | None = None  # why the search stopped, or None while it runs
 
 
-class FinalEval(ABC):
+class FinalEval(SearchWrapper, ABC):
     """Wraps a search and, once that stops, measures the two sides: the start and the result.
 
     The wrapper is itself a `Search`, and never tells the wrapped one about a sealed step.
     `reserved` is the most steps that the measurement can take.
     """
 
-    def __init__(self, search: Search, state: _FinalEvalState, reserved: int) -> None:
+    _operator = SEALED
+    _search: Search
+
+    def __init__(self, search: Search, state: FinalEvalState, reserved: int) -> None:
         self._search, self._state, self.reserved = search, state, reserved
 
     @property
@@ -112,15 +116,6 @@ class FinalEval(ABC):
         self._state = loads(type(self._state), state)
         self._search.restore(self._state.search)
 
-    def is_waiting_for(self, step: Step) -> bool:
-        if step.operator != SEALED and isinstance(self._search, RecoverableSearch):
-            return self._search.is_waiting_for(step)
-        return True
-
-    def prepare_recovery(self, state: str) -> None:
-        if isinstance(self._search, RecoverableSearch):
-            self._search.prepare_recovery(json.loads(state)["search"])
-
     def recover(self, past: Sequence[PastStep]) -> None:
         """Recover the wrapped search. A subclass extends this to recover its measurement."""
         self._search.recover([each for each in past if each.step.operator != SEALED])
@@ -155,7 +150,7 @@ class ResultExtras:
 
 
 @dataclass
-class _HeldOutState(_FinalEvalState):
+class _HeldOutState(FinalEvalState):
     """A place numbers one rollout of the measurement: `task * sides + side`."""
 
     planned: int = 0  # tasks that the budget is expected to cover
@@ -280,7 +275,7 @@ class HeldOutEval(FinalEval):
         if rollout.status == "lost":
             if place not in state.lost:
                 state.lost.append(place)
-            if rollout.error not in _BUDGET_ERRORS:
+            if rollout.error not in BUDGET_ERRORS:
                 losses = state.losses.setdefault(step.artifact.id, {})
                 losses[rollout.task] = losses.get(rollout.task, 0) + 1
         else:
@@ -308,7 +303,10 @@ class HeldOutEval(FinalEval):
         if self.best() == self._start:
             verdict, interval = "unchanged", scores and (0.0, 0.0)
         elif paired and verdict == "unclear":
-            cause = why_no_verdict(split.sealed, split.groups, split.labels, sorted(paired))
+            cause = why_no_verdict(
+                split.sealed, split.groups, split.labels, sorted(paired), split.unseen_weight
+            )
+        rewards = {task: (before[task] or 0.0, after[task] or 0.0) for task in sorted(paired)}
         return {
             "baseline_reward": scores and scores.baseline,
             "final_reward": scores and scores.final,
@@ -316,6 +314,8 @@ class HeldOutEval(FinalEval):
             "verdict": verdict,
             "sealed_tasks": len(paired),
             "label_scores": scores.labels if scores else (),
+            "weighted": has_weights(split.sealed),
+            "slices": score_slices(split.sealed, split.groups, rewards, verdict != "unchanged"),
             "no_verdict": cause,
             "bare_format": self._share_bare(paired),
             "measure": self._cost.measure,
@@ -344,7 +344,9 @@ class HeldOutEval(FinalEval):
 
         def compare(tasks: list[int]) -> PairedScores:
             rewards = {task: (before.get(task) or 0.0, after.get(task) or 0.0) for task in tasks}
-            return compare_rewards(split.sealed, split.groups, split.labels, rewards)
+            return compare_rewards(
+                split.sealed, split.groups, split.labels, rewards, split.unseen_weight
+            )
 
         def gain_with_unfinished(finished: Rewards, other: Rewards) -> GainEstimate:
             unfinished = sorted(n for n in finished.keys() - other.keys() if n < paired[-1])
@@ -386,7 +388,7 @@ class HeldOutEval(FinalEval):
 
 
 @dataclass
-class _ReevaluationState(_FinalEvalState):
+class _ReevaluationState(FinalEvalState):
     """The dictionaries are keyed by the number of the program."""
 
     asked: int = 0
@@ -492,8 +494,13 @@ class Reevaluation(FinalEval):
             state.asked += 1
             if repeat >= state.kept.get(sides[side].number, 0):
                 state.open += 1
-                return Step(SEALED, sides[side].artifact, note={"n": sides[side].number})
+                inputs, note = self._inspection() if side and not repeat else {}, sides[side].number
+                return Step(SEALED, sides[side].artifact, inputs=inputs, note={"n": note})
         return Wait() if state.open else None
+
+    def _inspection(self) -> dict[str, Any]:
+        """Return the inputs that have the result checked for shortcuts, against the start."""
+        return {"best": self._search.population[START].evaluation.to_input()}
 
     def _record(self, step: Step, outcome: StepOutcome) -> None:
         state, number = self._state, step.note["n"]
@@ -514,10 +521,14 @@ class Reevaluation(FinalEval):
         comparable = [each for each in start.worked if not final or each.tier == final.tier]
         baseline = average_evaluations(comparable or start.typical) if start.worked else None
         gain, verdict = self._compare(start, result)
+        if final:
+            final = replace(final, doubts=tuple(x for each in result.worked for x in each.doubts))
         if start is result:
             verdict = "unchanged"
-        elif verdict == "improved" and result.failed:
+        elif verdict == "improved" and (result.failed or (final and final.doubts)):
             verdict = "unclear"
+        elif verdict == "improved" and self._has_no_start:
+            verdict = "no_baseline"
         front = map(population.__getitem__, population.ranked(population.front))
         return {
             "baseline_reward": baseline.score if baseline and comparable else None,
@@ -537,6 +548,10 @@ class Reevaluation(FinalEval):
             "files": {},
             "notes": [*self._notes(sides), *self._search.notes()],
         }
+
+    @property
+    def _has_no_start(self) -> bool:
+        return self._search.population[START].artifact.is_blank
 
     def _compare(
         self, start: _FreshEvaluations, result: _FreshEvaluations
@@ -563,7 +578,8 @@ class Reevaluation(FinalEval):
         return gain, maximised.verdict
 
     def _notes(self, sides: list[_FreshEvaluations]) -> Iterator[str]:
-        for name, side in zip(_SIDE_NAMES, sides, strict=False):
+        yield from (f"About the result: {x}" for each in sides[-1].worked for x in each.cautions)
+        for name, side in [*zip(_SIDE_NAMES, sides, strict=False)][self._has_no_start :]:
             if side.failed:
                 tried = format_count(side.count, "fresh evaluation")
                 yield f"{name} failed {len(side.failed)} of {tried}: {side.last_error}"
@@ -605,8 +621,13 @@ class Reevaluation(FinalEval):
 class TestSetScorer(Protocol):
     """An evaluator that keeps a test set of its own, as the ML and quant evaluators do."""
 
-    sealed: tuple[int, str]  # the size of the test set, and its unit
-    outputs: Sequence[str]  # the evaluation's texts that are written to the run folder
+    @property
+    def sealed(self) -> tuple[int, str]:
+        """The size of the test set, and its unit."""
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The evaluation's texts that are written to the run folder."""
 
     def conclude(
         self, start: Evaluation | None, result: Evaluation, trials: Sequence[Evaluation]
@@ -630,6 +651,9 @@ class TestSetEval(Reevaluation):
     def _repeats_wanted(self) -> int:
         return 1
 
+    def _inspection(self) -> dict[str, Any]:
+        return {}  # the start's score in the search is not on the test set
+
     def tell(self, step: Step, outcome: StepOutcome) -> Sequence[Decision]:
         self._record_trial(step, outcome)
         return super().tell(step, outcome)
@@ -652,6 +676,8 @@ class TestSetEval(Reevaluation):
             best_last = sorted(trials, key=lambda number: number == self._search.population.best)
             test = scorer.conclude(start, result, [trials[number] for number in best_last])
             result = replace(result, metrics={**result.metrics, **test.metrics})
+            if self._has_no_start:
+                test = replace(test, verdict="no_baseline")
         size, unit = scorer.sealed
         return super().findings() | {
             "baseline": start and self._without_files(start),
@@ -670,7 +696,7 @@ class TestSetEval(Reevaluation):
         return replace(found, texts={k: v for k, v in found.texts.items() if k not in outputs})
 
     def _notes(self, sides: list[_FreshEvaluations]) -> Iterator[str]:
-        for name, side in zip(_SIDE_NAMES, sides, strict=False):
+        for name, side in [*zip(_SIDE_NAMES, sides, strict=False)][self._has_no_start :]:
             if side.failed:
                 yield f"{name} failed on the sealed part: {one_line(side.last_error, 300)}"
             elif not side.worked:

@@ -66,6 +66,8 @@ class Runtime:
     `effects` are the paid functions by name, such as `run` and `propose`. `lookups` are free ones
     that read the run's own folder. `resources` stay open while the run lasts. `learn` receives the
     notes for the run's memory, and `trainer` is the object that the executor's training pool runs.
+
+    An eval has `variants`, each with its own functions and `tasks`. A step's note names one.
     """
 
     effects: Mapping[str, Callable[..., Any]]
@@ -78,6 +80,11 @@ class Runtime:
     lookups: Mapping[str, Callable[..., Awaitable[Any]]] = field(default_factory=dict)
     learn: Callable[[Sequence[Note]], None] | None = None
     trainer: Any = None
+    variants: Sequence[Runtime] = ()
+    tasks: Sequence[Task] = ()
+
+    def for_step(self, step: StepUsage) -> Runtime:
+        return self.variants[step.variant] if self.variants else self
 
 
 class CallFailed(Rejected):
@@ -101,7 +108,9 @@ class Gateway:
     def __init__(self, runtime: Runtime, tracker: UsageTracker, setup: SetupCheck) -> None:
         self.setup = setup
         self.runtime, self.tracker, self._budget = runtime, tracker, tracker.budget
-        self.fallback = FallbackMeter(tracker, [*runtime.effects.values(), runtime.reward])
+        every = runtime.variants or [runtime]
+        functions = [f for each in every for f in (*each.effects.values(), each.reward)]
+        self.fallback = FallbackMeter(tracker, functions)
         # By function, the most that one call has reported, beyond the call that it was charged.
         self._largest_report: defaultdict[str, Spend] = defaultdict(Spend)
         self._slots = asyncio.Semaphore(self._budget.limits.max_concurrency)
@@ -154,16 +163,22 @@ class Gateway:
         """Evaluate a program. The sandbox limits its time, so `call_timeout` does not apply."""
         executor, evaluator = self.runtime.executor, self.runtime.effects[EVALUATE]
         call = self.tracker.begin(step, request, EVALUATE, Spend())
+        token = current_meter.set(meter := CallMeter(self.tracker, step, "reward", None))
         try:
             async with asyncio.timeout(left := self._budget.seconds_left(step.sealed)):
                 found = await _retry_on_lost_worker(
                     lambda: executor.call("evaluations", evaluator, *arguments, left, step.sealed)
                 )
+            if meter.requests:  # a score that lacks a model's reply says nothing of the program
+                self._raise_on_failure(meter, None)
         except BaseException as error:
             self.tracker.end(step, call, "waived", Spend(), str(error))
             if isinstance(error, TimeoutError):
                 raise self._budget.refuse("max_seconds", step.sealed) from None
             raise
+        finally:
+            current_meter.reset(token)
+            meter.open = False
         self.tracker.end(step, call, "evaluated", Spend(), reply := redact(dumps(found)))
         return json.loads(reply)
 
@@ -196,7 +211,7 @@ class Gateway:
             tracker.end(step, call, status, charge, reply, **reported)
 
         try:
-            value = await self._call(meter, self.runtime.effects[name], arguments)
+            value = await self._call(meter, self.runtime.for_step(step).effects[name], arguments)
             if meter.fault and meter.fault.cut_at is not None and name != "run":
                 raise Rejected("cut_off", "the reply was cut off: raise the model's max_tokens")
             reply = dump_reply(name, value)

@@ -79,6 +79,7 @@ ALWAYS_INPUT = ("files", "seed", "demonstrations", ATTACHED, OTHER_TURNS)
 TEXT_WORDS = 4  # a column with longer cells holds input text, not an attribute of the row
 PREDICTIVE_SHARE = 0.2  # of the gap between chance and certainty, for a column to predict the gold
 IN_PROMPT = "the customer or account that the prompt names"
+DECLARED = "the declared group"
 _OWNER = re.compile(
     r"(?i)\b(?:customer|client|patient|account|member|user)[ _]?(?:id|no\.?|number)?[ :=#]{0,3}"
     r"([a-z]{0,4}-?\d{2}[\w-]{0,40})"
@@ -96,7 +97,7 @@ class TaskGroups:
     def __init__(
         self, tasks: Sequence[Task], start: Mapping[str, str], reads_columns: bool
     ) -> None:
-        self._tasks, self._start = tasks, start
+        self.tasks, self._start = tasks, start
         self._parent, self._size = [*range(len(tasks))], [1] * len(tasks)
         self.columns = _collect_columns(tasks)
         self._normalized_columns: dict[str | None, list[str]] = {
@@ -105,6 +106,7 @@ class TaskGroups:
         self.inputs = self._find_inputs(reads_columns)
         self.is_declared = any(task.group is not None for task in tasks)
         self.by_identifier = False
+        self.grouped_by = [DECLARED] if self.is_declared else []  # names for `identifiers`
         self.findings: list[str] = []
         if self.inputs:
             self.findings.append(
@@ -121,10 +123,23 @@ class TaskGroups:
         """Return the text that identifies each task, if these columns are its input."""
         return [*map("\n".join, zip(*map(self._normalized, (None, *columns)), strict=True))]
 
+    def identifiers(self, name: str) -> list[str]:
+        """Return each task's value of an identifier that this run or an earlier one grouped by."""
+        if name == DECLARED:
+            return ["" if task.group is None else str(task.group) for task in self.tasks]
+        cells: Sequence[Any] = self._find_owners() if name == IN_PROMPT else [""] * len(self.tasks)
+        for column in (*self.columns, None):
+            if name == _name_column(column):
+                cells = self.columns[column] if column else self._normalized(None)
+        return [*map(roles.normalise_identifier, cells)]
+
+    def _find_owners(self) -> list[str]:
+        return [each[1] if (each := _OWNER.search(task.prompt)) else "" for task in self.tasks]
+
     def find_quoted(self) -> list[bool]:
         """Return whether the start quotes each task: all its input, or a distinctive part."""
-        quotations, cap = index_texts(self._start.values()), max_copies(len(self._tasks))
-        whole, distinctive = [True] * len(self._tasks), [False] * len(self._tasks)
+        quotations, cap = index_texts(self._start.values()), max_copies(len(self.tasks))
+        whole, distinctive = [True] * len(self.tasks), [False] * len(self.tasks)
         for column in (None, *self.inputs):
             texts = self._normalized(column)
             heads = {text: first_tokens(text) for text in texts}
@@ -154,7 +169,7 @@ class TaskGroups:
 
     def _normalized(self, column: str | None) -> list[str]:
         if column not in self._normalized_columns:
-            cells = self.columns.get(column or "", [""] * len(self._tasks))
+            cells = self.columns.get(column or "", [""] * len(self.tasks))
             self._normalized_columns[column] = _normalize_all([*map(str, cells)])
         return self._normalized_columns[column]
 
@@ -164,13 +179,13 @@ class TaskGroups:
             for text in self._start.values()
             for n in find_column_slots(text, self.columns).values()
         }
-        placed |= {name for task in self._tasks for name in _sent_parts(task)}
+        placed |= {name for task in self.tasks for name in _sent_parts(task)}
         found = [n for n in self.columns if n in placed or n.strip().casefold() in ALWAYS_INPUT]
         others = [n for n in self.columns if n not in found and reads_columns]
         # Where prompts seldom repeat, a repeat is a duplicate row whatever its other columns say.
-        if 2 * len({*self.keys(found)}) <= len(self._tasks):
+        if 2 * len({*self.keys(found)}) <= len(self.tasks):
             found += [name for name in others if _is_text(self.columns[name])]
-        if len({*self.keys(found)}) < min(roles.FEW_VALUES, len(self._tasks) / 2):
+        if len({*self.keys(found)}) < min(roles.FEW_VALUES, len(self.tasks) / 2):
             shared = roles.find_identifier_columns({name: self.columns[name] for name in others})
             found += [n for n in others if n in shared or not roles.is_bookkeeping_column(n)]
         found = [name for name in dict.fromkeys(found) if len({*self._normalized(name)}) > 1]
@@ -202,12 +217,12 @@ class TaskGroups:
             texts = self._normalized(column)
             repeats = roles.MANY_VALUES <= len({*texts}) < len(texts)
             if repeats and (column == ATTACHED or _is_text(texts)):
-                found[repr(column) if column else "their prompt"] = texts
-        named = [each[1] if (each := _OWNER.search(task.prompt)) else "" for task in self._tasks]
+                found[_name_column(column)] = texts
+        named = self._find_owners()
         if roles.find_identifier_columns({"customer": named}):
             found[IN_PROMPT] = named
         for name, cells in [*found.items()]:
-            if cause := _why_no_group(name, cells, self._tasks):
+            if cause := _why_no_group(name, cells, self.tasks):
                 self.findings.append(f"Tasks are not grouped by {name}, {cause}.")
                 del found[name]
         for number, (name, cells) in enumerate(found.items()):
@@ -218,7 +233,9 @@ class TaskGroups:
                 # Customers and the agents who serve them, say, link every row to every other.
                 self._parent, self._size = before
                 self.findings.append(f"Tasks are not grouped by {name}, which would join most.")
-            elif len(sizes) < groups:
+                continue
+            self.grouped_by.append(name)
+            if len(sizes) < groups:
                 self.by_identifier = True
                 self.findings.append(f"Tasks that share {name} stay on one side.")
 
@@ -242,6 +259,10 @@ class TaskGroups:
 
     def _roots(self) -> list[int]:
         return [*map(self._root, range(len(self._parent)))]
+
+
+def _name_column(column: str | None) -> str:
+    return repr(column) if column else "their prompt"
 
 
 def _why_no_group(name: str, cells: Sequence[Any], tasks: Sequence[Task]) -> str | None:

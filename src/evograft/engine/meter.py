@@ -24,6 +24,7 @@ from evograft.core.metering import (
 )
 from evograft.core.secrets import redact
 from evograft.core.serialization import dumps, loads
+from evograft.core.steps import AGENT_ROLE
 from evograft.core.task import Task
 from evograft.core.text import one_line
 from evograft.engine.allowance import MARGIN, Allowance, make_allowance
@@ -69,9 +70,11 @@ class StepUsage:
     sealed: bool
     recorded: dict[str, list[RecordedCall]] = field(default_factory=dict)
     inherited: list[InheritedCall] = field(default_factory=list)
+    variant: int = 0  # of an eval
     answers: list[tuple[ReplyFault | None, bool]] = field(init=False, default_factory=list)
     used: Spend = field(init=False, default=Spend())
     answered: Spend = field(init=False, default=Spend())  # without lost attempts or caching
+    scoring: Spend = field(init=False, default=Spend())  # the part of that which a judge used
 
     def __post_init__(self) -> None:
         for recorded in chain.from_iterable(self.recorded.values()):
@@ -116,7 +119,9 @@ class UsageTracker:
         self._journal, self._spend_file = journal, spend_file
         self._in_final_eval = self._shared = False
         self._models: dict[str, list[str]] = journal.fact("models") or {}
-        self._resumed = {purpose for purpose in _SCORING_ROLES if self._models.get(purpose)}
+        self._resumed = {
+            key for key, used in self._models.items() if used and key.split()[0] in _SCORING_ROLES
+        }
         self._seen: set[str] = set()
         self._added: dict[str, str] = {}  # the names of the models first used now, by their labels
         self.notices: list[str] = journal.fact("notices") or []
@@ -204,12 +209,13 @@ class UsageTracker:
             self._shared = True
             self._journal.set_facts(shared_requests=True)
 
-    def check_model(self, purpose: str, endpoint: Endpoint) -> None:
+    def check_model(self, purpose: str, endpoint: Endpoint, variant: int) -> None:
         """Record the model that serves `purpose`, and refuse a resume that has replaced it.
 
         A resume may add a model, as a router does, once it has used one of the recorded ones.
+        Each variant of an eval has its own record.
         """
-        model = model_label(endpoint)
+        model, purpose = model_label(endpoint), f"{purpose} {variant + 1}" if variant else purpose
         with self._lock:
             known = self._models.setdefault(purpose, [])
             if (old := format_1_label(endpoint)) in known:
@@ -253,7 +259,8 @@ class UsageTracker:
 
 
 _UNKNOWN_USAGE_FIX = (
-    "Make its requests through an evograft model, and give that a price if it has none "
+    "Make its requests through an evograft model or the OpenAI or Anthropic SDK, and give the "
+    "model a price if it has none "
     "(--price, --ROLE-setting price=IN,OUT, or price=Price(...) in Python). "
     "Or start again with max_calls as the only cap. "
     'Or report it, as Output(text, usage={"tokens": ..., "cost": ...}).'
@@ -308,6 +315,9 @@ class CallMeter:
         self._errors: dict[tuple[int, str], Exception] = {}  # of requests with no answer yet
         self._replies: list[tuple[str, Reply]] = []
         self._repeatable: dict[str, list[Reply]] = {}
+
+    def notify(self, notice: str) -> None:
+        self._tracker.notify(notice)
 
     def rewind(self) -> None:
         """Prepare to run the function again, and to give it the replies that it has paid for."""
@@ -381,6 +391,8 @@ class CallMeter:
     def send(self, endpoint: Endpoint, request: Request, *, retry: bool) -> Reply:
         had_failed, self.had_failure = self.had_failure and not retry, True
         key = request_key(model_label(endpoint), request)
+        if self.purpose == AGENT_ROLE:  # its commands print other times when they run again
+            key = digest([endpoint.name, "in order"])
         self._errors.pop((id(endpoint), key), None)
         try:
             if not self.open:
@@ -423,7 +435,7 @@ class CallMeter:
                 if is_own:
                     self.observe(name, reply)
             else:
-                tracker.check_model(purpose, endpoint)
+                tracker.check_model(purpose, endpoint, self.step.variant)
                 is_capped = tracker.budget.caps_usage
                 allowance = make_allowance(endpoint, request, purpose, caps_usage=is_capped)
                 while reply is None or allowance.was_cut:
@@ -443,6 +455,8 @@ class CallMeter:
         with self._lock:
             used = Spend(0, reply.usage.tokens or 0, reply.usage.cost or 0)
             self._metered = self._metered.plus(used)
+            if purpose == "reward":
+                self.step.scoring = self.step.scoring.plus(used).plus(Spend(cost=reply.usage.saved))
         return reply
 
     def _replay(self, endpoint: Endpoint, request: Request, key: str) -> Reply | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from evograft.core.errors import InputError
 from evograft.core.steps import RunLimits
 from evograft.core.text import format_count
-from evograft.engine.balance import estimate_power, why_no_verdict
+from evograft.engine.balance import compare_rewards, estimate_power, why_no_verdict
 from evograft.engine.budget import CAPS, SEALED_SHARE, OverBudget
 from evograft.engine.split import TaskSplit
 from evograft.storage.calls import Spend
@@ -26,6 +26,9 @@ class CostModel(NamedTuple):
     searches: bool = True  # false if the method only wraps the solver, and learns nothing
     episode: int = 1  # the most calls that an agent makes for one task; most take far fewer
     measure: str = "reward"  # or "agreement", for tasks with no gold
+    checks: int = 0  # rollouts of must-pass cases, if no version breaks one
+    margin: float = 0.0  # the loss that a minimized result has to stay under
+    sealed_share: float = SEALED_SHARE
 
 
 class BudgetEstimate(NamedTuple):
@@ -34,6 +37,7 @@ class BudgetEstimate(NamedTuple):
     proposals: int
     trials: int
     sealed: int
+    checks: int = 0
 
 
 def estimate_budget(
@@ -51,21 +55,22 @@ def estimate_budget(
     """
     limited = limits.max_calls, limits.max_tokens, limits.max_cost
     caps = [(cap, i) for i, cap in enumerate(limited) if cap is not None and rollout[i]]
-    share, pair = SEALED_SHARE if cost.searches else 1, 1 + cost.result
+    share, pair = cost.sealed_share if cost.searches else 1, 1 + cost.result
     pairs = min([len(split.sealed), *(int(share * cap / rollout[i] / pair) for cap, i in caps)])
     tested = proposal.plus(rollout, TRIALS_PER_PROPOSAL) if cost.by_proposals else rollout
     for cap, i in caps:
         if hold[i] >= cap:
             raise InputError(OverBudget(CAPS[i], hold[i]).advice(limits))
-    affordable = [max(0, cap - hold[i] - pair * pairs * rollout[i]) / tested[i] for cap, i in caps]
+    fixed = pair * pairs, cost.checks
+    affordable = [max(0, cap - hold[i] - sum(fixed) * rollout[i]) / tested[i] for cap, i in caps]
     if limits.rounds is not None and cost.by_proposals:
         affordable.append(limits.rounds * limits.n_workers)
     if not affordable:
         return None
     most = min(affordable)
     if cost.by_proposals:
-        return BudgetEstimate(round(most), int(most * TRIALS_PER_PROPOSAL), pair * pairs)
-    return BudgetEstimate(0, int(most) * cost.searches, pair * pairs)
+        return BudgetEstimate(round(most), int(most * TRIALS_PER_PROPOSAL), *fixed)
+    return BudgetEstimate(0, int(most) * cost.searches, *fixed)
 
 
 def describe_plan(
@@ -77,11 +82,13 @@ def describe_plan(
     grouped = f", in {format_count(groups, 'independent group')}" * (groups < sealed)
     lines = [f"{format_count(learned, 'task')} to learn from, and {sealed:,} sealed{grouped}."]
     lines += split.findings
+    if split.unseen_weight:
+        lines.append("Scores are weighted, and the search draws tasks in proportion to weight.")
     estimate = estimate or estimate_budget(
         split, limits, cost, Spend(calls=1), Spend(calls=1), Spend()
     )
     if not estimate:
-        return "\n".join([*lines, *_describe_power(split, sealed)])
+        return "\n".join([*lines, *_describe_power(split, cost, sealed)])
     measured = format_count(estimate.sealed // (1 + cost.result), "sealed task")
     measure = f"{estimate.sealed:,} to measure the start and the result on {measured}"
     if cost.by_proposals:
@@ -100,18 +107,25 @@ def describe_plan(
             f"Nothing is learned. An answer takes up to {format_count(cost.result, 'call')}, so "
             f"the limits allow at least {measured} with the solver and without."
         )
-    return "\n".join([*lines, *_describe_power(split, estimate.sealed // (1 + cost.result))])
+    return "\n".join([*lines, *_describe_power(split, cost, estimate.sealed // (1 + cost.result))])
 
 
-def _describe_power(split: TaskSplit, measured: int) -> Iterator[str]:
+def _describe_power(split: TaskSplit, cost: CostModel, measured: int) -> Iterator[str]:
     if not split.sealed:
         return
     measurement = split.sealed, split.groups, split.labels, range(measured)
-    if cause := why_no_verdict(*measurement):
+    if cause := why_no_verdict(*measurement, split.unseen_weight):
         if measured < len(split.sealed):
             yield f"Unless the search ends early, there is no verdict: {cause}. Raise the budget."
         else:
             yield f"There will be no verdict: {cause}. Seal more tasks."
+    elif cost.margin:
+        ties = dict.fromkeys(range(measured), (1.0, 1.0))
+        least = -compare_rewards(*measurement[:3], ties, split.unseen_weight).gain.low
+        fix = "Raise the budget" if measured < len(split.sealed) else "Seal more tasks"
+        doomed = f" So expect an unclear verdict. {fix}, or widen --margin."
+        said = f"If no score changes, the sealed tasks rule out a loss of {least:.3f} or more."
+        yield said + doomed * (least >= cost.margin)
     else:
         margin, gain = estimate_power(*measurement)
         yield (

@@ -12,7 +12,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from evograft.core.artifact import ADAPTER_KEY, INSTRUCTIONS_FILE, METHOD_KEY, Artifact
+from evograft.core.artifact import (
+    ADAPTER_KEY,
+    INSTRUCTIONS_FILE,
+    METHOD_KEY,
+    ORIGINAL,
+    Artifact,
+    align,
+)
+from evograft.core.calibration import JudgeAudit
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.evaluation import Evaluation
 from evograft.core.merge import format_diff
@@ -25,17 +33,32 @@ from evograft.core.steps import SUSPECT_LABEL, Decision, RunLimits, latest_artif
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line, truncate
 from evograft.engine.balance import LabelScore
+from evograft.engine.correction import Correction, audit_rows, describe_correction
+from evograft.engine.eval_result import (
+    EVAL,
+    ChangedRow,
+    EvalScore,
+    change_rows,
+    check_rows,
+    comparison_rows,
+    score_rows,
+)
+from evograft.engine.goals import UNCHECKED, MustPassReport, Saving
+from evograft.engine.inheritance import OldEdit, describe_origin, old_edit_rows
 from evograft.engine.resume import START_IS_FOLDER
+from evograft.engine.slices import SliceScore, slice_rows
 from evograft.storage.calls import CallLog, Usage, find_lost_records, read_fault, read_spend
 from evograft.storage.folder import AdapterStore, copy_adapter, is_running, open_journal
 from evograft.storage.journal import HistoryEntry, Journal
 
 NOTEBOOK_CHARS = 10_000  # of any one text
 AGENT_FILE = "agent.json"  # beside an adapter, holds a result that is not a text or a folder
-SHOWN_FRONT, SHOWN_LABELS = 10, 3
+SHOWN_FRONT, SHOWN_LABELS, SHOWN_DISAGREEMENTS = 10, 3, 5
 _VERDICTS = {
     "improved": "improved",
+    "no_worse": "no worse than the start, within the margin",
     "unclear": "unclear: the interval includes no gain",
+    "no_baseline": "no baseline: the run began with no program, so nothing was compared",
     "worse": "worse than the start",
     "unchanged": "unchanged: no edit proved itself, so the start is the result",
 }
@@ -45,7 +68,10 @@ _STOP_REASONS = {
     "stalled": "the proposals were unusable or repeated themselves",
     "patience": "nothing improved for as long as `patience` allows",
     "target_reward": "the target was reached",
+    "cannot_edit": "asked to write a file, the agent wrote none, so it cannot edit itself",
     "finished": "the method has run its course",
+    "measured": "every row was asked",
+    "minimal": "nothing more could be cut",
     "rounds": "the rounds are done",
     "iterations": "the iterations are done",
     "target_score": "the target was reached",
@@ -82,10 +108,16 @@ class Result:
             `sealed_tasks`, or None if none was measured. With skewed labels, they are means over
             the `label_scores`. For a program, they are its first objective, in its own units.
         gain_interval: The 95% interval of their difference.
+        weighted: Whether the tasks had weights, which the scores and intervals then use.
+        slices: The scores on the sealed tasks of each slice.
+        scores, changed_rows, passed: An eval's score for each start with each model, the rows on
+            which they differ, and whether they reach `fail_under`.
         no_verdict: Why the measured tasks could not have shown any gain, if that is so.
         notes: What a reader of these figures should know.
         measure: "agreement" if there is no gold. The rewards are then how often two samples agree.
         earlier_runs: How many other runs of the project were scored on any of the sealed tasks.
+        audit: How the judge compares with the user's labels, if any were given.
+        correction: The judge's own figures, if labels corrected the rewards, interval and verdict.
         forgetting: For each run that a learner continued from, its best score less its score now.
         request_tokens: The mean input tokens of a request on the sealed tasks, with the start and
             with the result, or None if the calls are unmetered.
@@ -94,6 +126,8 @@ class Result:
         quoted_rows: How many rows' whole input the result quotes and the start did not.
         baseline, final: A program's means over its `fresh_evaluations` or, if the evaluator has a
             `sealed_part`, its scores on that.
+        from_run, old_edits: The run that this one started from, and what became of its edits.
+        must_pass, saving: How the result did on the must-pass cases, and what `minimize` saved.
         files: The names of further files in `run_dir`.
 
     Example:
@@ -131,9 +165,21 @@ class Result:
     suspect_labels: tuple[SuspectLabel, ...] = field(default=(), repr=False)
     layout: PromptLayout | None = field(default=None, repr=False)
     label_scores: tuple[LabelScore, ...] = field(default=(), repr=False)
+    audit: JudgeAudit | None = field(default=None, repr=False)
+    correction: Correction | None = field(default=None, repr=False)
     earlier_runs: int = field(default=0, repr=False)
     no_verdict: str | None = field(default=None, repr=False)
     bare_format: tuple[float, float] | None = field(default=None, repr=False)
+    weighted: bool = field(default=False, repr=False)
+    slices: tuple[SliceScore, ...] = field(default=(), repr=False)
+    from_run: str | None = field(default=None, repr=False)
+    old_edits: tuple[OldEdit, ...] = field(default=(), repr=False)
+    scores: tuple[EvalScore, ...] = field(default=(), repr=False)
+    changed_rows: tuple[ChangedRow, ...] = field(default=(), repr=False)
+    fail_under: float | None = field(default=None, repr=False)
+    passed: bool | None = field(default=None, repr=False)
+    must_pass: MustPassReport | None = field(default=None, repr=False)
+    saving: Saving | None = field(default=None, repr=False)
 
     @property
     def adapter(self) -> Path | None:
@@ -237,11 +283,32 @@ class SavedRun:
     command: dict[str, Any] | None
     is_folder: bool  # the artifact's keys are the names of files
     suspect_labels: tuple[SuspectLabel, ...]
+    is_eval: bool = False
 
     @property
     def best(self) -> Artifact:
         """The result or, until there is one, the unconfirmed `dev`."""
         return self.result.artifact if self.result else self.dev
+
+    def _aligned(self) -> SavedRun:
+        """Return a repository's run as that of a folder of the files that its commits change."""
+        if ORIGINAL not in self.start:
+            return self
+        found = (entry.decision.artifact for entry in self.history)
+        versions = [self.start, *(each for each in found if each is not None)]
+        whole = dict(zip(versions, map(Artifact, align(*versions)), strict=True))
+
+        def convert(decision: Decision) -> Decision:
+            return replace(decision, artifact=decision.artifact and whole[decision.artifact])
+
+        history = [replace(entry, decision=convert(entry.decision)) for entry in self.history]
+        start, result = whole[self.start], self.result
+        if result:
+            decisions = tuple(map(convert, result.history))
+            result = replace(
+                result, start=start, artifact=whole[result.artifact], history=decisions
+            )
+        return replace(self, start=start, dev=whole[self.dev], history=history, result=result)
 
 
 def read_run(run_dir: Path) -> SavedRun:
@@ -270,14 +337,18 @@ def read_run(run_dir: Path) -> SavedRun:
             journal.fact("command"),
             bool(journal.fact("identity").get(START_IS_FOLDER)),
             _find_suspect_labels(journal, decisions),
-        )
+            is_eval=journal.fact("identity").get("method") == EVAL,
+        )._aligned()
 
 
-def read_result(journal: Journal) -> Result:
+def read_result(journal: Journal, corrected: bool = True) -> Result:
     saved, start = journal.fact("result"), _read_start(journal)
+    saved |= (corrected and journal.fact("corrected")) or {}
     history = tuple(entry.decision for entry in _read_history(journal)[: saved.pop("decisions")])
-    artifact = latest_artifact(history, ("promoted",), start)
+    against = Artifact(journal.fact("identity").get("against") or start)  # an eval's other version
+    artifact = latest_artifact(history, ("promoted",), against)
     saved |= {"start": start, "artifact": artifact, "run_dir": journal.path.parent, "history": ()}
+    saved |= describe_origin(journal, history, artifact)
     suspects = _find_suspect_labels(journal, history)
     return replace(from_json_data(Result, saved), history=history, suspect_labels=suspects)
 
@@ -363,17 +434,43 @@ def format_scores(before: float | None, after: float) -> tuple[str, str]:
     return f"{before:.{digits}g}", f"{after:.{digits}g}"
 
 
+def is_audit(result: Result) -> bool:
+    """Return whether a run only compared a judge with labels, so that it has no verdict."""
+    return result.audit is not None and not result.start and result.baseline_reward is None
+
+
+def refuse_audit(run: SavedRun) -> None:
+    if run.result and is_audit(run.result):
+        raise InputError(
+            f"{run.run_dir} is an audit of a judge, which holds no prompt. Name a run of `evolve`."
+        )
+
+
 def summary_rows(result: Result) -> list[tuple[str, str]]:
     """Return the summary that a terminal or a notebook shows, as titles with their texts."""
-    has_interval = result.gain_interval and not result.no_verdict
+    if is_audit(result):
+        rows = [
+            *audit_rows(result.audit, SHOWN_DISAGREEMENTS),
+            ("Spend", format_usage(result.usage)),
+        ]
+        return [*rows, *(("Note", note) for note in result.notes)]
+    if result.scores:
+        return [*_eval_rows(result)]
+    is_doubted = result.no_verdict or (result.final and result.final.doubts)
+    has_interval = result.gain_interval and not is_doubted
     verdict = (
         _VERDICTS[result.verdict] if has_interval or result.verdict != "unclear" else "unclear"
     )
+    if (result.saving and result.verdict == "unclear") or (
+        result.must_pass and result.must_pass.unchecked
+    ):
+        verdict = result.verdict  # the caveats give the cause
     if result.measure == "agreement":
         verdict += ", in agreement. Accuracy is unknown"
     return [
         ("Verdict", ". ".join([verdict, *verdict_caveats(result)])),
         *(_program_rows(result) if result.sandbox else _task_rows(result)),
+        *old_edit_rows(result.from_run, result.old_edits),
         *([("Adapter", str(result.adapter))] if result.adapter else []),
         *(("File", str(result.run_dir / name)) for name in result.files),
         ("Spend", format_usage(result.usage)),
@@ -384,6 +481,26 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     ]
 
 
+def _eval_rows(result: Result) -> Iterator[tuple[str, str]]:
+    yield from score_rows(result.scores)
+    if result.weighted or result.label_scores:
+        yield "", "Rows count by their weights." if result.weighted else "Labels count equally."
+    yield from comparison_rows(result.scores)
+    yield from eval_correction_rows(result)
+    yield from change_rows(result.changed_rows)
+    yield from (("File", str(result.run_dir / name)) for name in result.files)
+    yield "Spend", format_usage(result.usage)
+    yield from (("Note", note) for note in result.notes)
+    yield from check_rows(result.scores, result.fail_under)
+
+
+def eval_correction_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if result.correction:
+        rest = "The rows that changed, the slices and any check are the judge's own"
+        yield "Labels", ". ".join([*describe_correction(result.correction, result.run_dir), rest])
+        yield from audit_rows(result.audit)
+
+
 def _task_rows(result: Result) -> Iterator[tuple[str, str]]:
     before, after, interval = result.baseline_reward, result.final_reward, result.gain_interval
     if before is not None and after is not None and interval is not None:
@@ -391,11 +508,15 @@ def _task_rows(result: Result) -> Iterator[tuple[str, str]]:
         sealed = format_count(result.sealed_tasks, "sealed task")
         if result.label_scores:
             sealed += ", with equal weight for each label"
+        sealed += ", weighted" * result.weighted
         yield title, f"{before:.3f} -> {after:.3f} on {sealed}"
         if result.verdict != "unchanged":
             span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
             yield "Gain", f"{after - before:+.3f} ({span})"
         yield from label_score_rows(result)
+        yield from slice_rows(result.slices)
+    yield from audit_rows(result.audit)
+    yield from goal_rows(result)
     yield from format_rows(result)
     yield from size_rows(result)
     yield from _suspect_label_rows(result)
@@ -405,6 +526,15 @@ def verdict_caveats(result: Result) -> Iterator[str]:
     """Yield sentences, with no full stop, that must accompany the verdict wherever it is shown."""
     if result.no_verdict:
         yield f"There is no verdict: {result.no_verdict}"
+    elif result.saving and result.verdict == "unclear" and result.gain_interval:
+        yield result.saving.explain_doubt(result.gain_interval[0])
+    yield from (each.removesuffix(".") for each in (result.final.doubts if result.final else ()))
+    if result.correction:
+        yield from describe_correction(result.correction, result.run_dir)
+        if result.slices or result.label_scores:
+            yield "The scores of each slice and each gold label are the judge's own"
+    if result.must_pass and result.must_pass.unchecked:
+        yield UNCHECKED
     if result.earlier_runs and (result.gain_interval or result.sealed_part):
         runs = format_count(result.earlier_runs, "earlier run")
         yield f"The seal is reused: {runs} had a score on it, and the best of several is optimistic"
@@ -415,6 +545,14 @@ def label_score_rows(result: Result) -> Iterator[tuple[str, str]]:
         scores = f"{each.baseline:.3f} -> {each.final:.3f}" if each.tasks else "no score"
         tasks = format_count(each.tasks, "task")
         yield "Label", f"{one_line(each.label, 40)!r}: {scores} on {tasks}"
+
+
+def goal_rows(result: Result) -> Iterator[tuple[str, str]]:
+    if result.saving and result.verdict != "unchanged":
+        yield "Saving", result.saving.describe()
+        yield "Margin", f"a loss under {result.saving.margin:g} counts as no worse"
+    if result.must_pass:
+        yield "Must pass", ". ".join(result.must_pass.describe())
 
 
 def format_rows(result: Result) -> Iterator[tuple[str, str]]:

@@ -44,14 +44,19 @@ START_IS_FOLDER = "a folder as the start"  # a key of the identity
 _FIX = "Put it back to resume, or start a new run folder."
 SAVE_EVERY = 4_000  # asks and tells: saving costs little per call, and a replay about a second
 MIRROR_EVERY = 0.5  # seconds between git processes
+STEPS_REVISION = 1  # raised when a search's steps or their inputs change within one version
 
 
-def check_identity(journal: Journal, tasks: Sequence[Task], identity: Mapping[str, Any]) -> None:
+def check_identity(
+    journal: Journal, tasks: Sequence[Task], identity: Mapping[str, Any], facts: Mapping[str, Any]
+) -> None:
     """Record a new run's identity, or raise `InputError` naming what differs from the recorded."""
     digests = [digest(_dump_fields(vars(task))) for task in tasks]
     if not journal.format:
         rows = map(_dump_row, tasks)
-        journal.create(zip(digests, rows, strict=True), identity=identity, created=time.time())
+        journal.create(
+            zip(digests, rows, strict=True), identity=identity, created=time.time(), **facts
+        )
         return
     where = f"The run in {journal.path.parent}"
     recorded = journal.fact("identity")
@@ -152,6 +157,7 @@ class SearchRecorder:
         """Restore the search and the mirror from the journal, and record the new `limits`."""
         journal = self._journal
         earlier = bool(journal.fact("state_format")) or journal.fact("version") != VERSION
+        earlier |= journal.fact("steps_revision") != STEPS_REVISION and bool(journal.fact("state"))
         if (state := journal.fact("state")) is not None:
             if earlier:
                 self._restore_from_other_release(state)
@@ -168,6 +174,7 @@ class SearchRecorder:
             if earlier:
                 journal.set_facts(state_format=None, inherited_calls=CallLog(journal).latest)
             journal.set_facts(limits=limits, fault=None, finished=False, version=VERSION)
+            journal.set_facts(steps_revision=STEPS_REVISION)
             self._save()
         self._repository.rewrite(start, journal.fact("created"), journal.history())
 

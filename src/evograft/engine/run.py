@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from evograft.core.artifact import Artifact
+from evograft.core.artifact import Artifact, align
 from evograft.core.chat import Request
 from evograft.core.errors import EvograftError, InitialProgramError, InputError, RunStopped
 from evograft.core.metering import Endpoint, current_meter, register_fallback_meter
@@ -19,7 +19,7 @@ from evograft.core.serialization import from_json_data
 from evograft.core.settings import same_settings
 from evograft.core.steps import EVALUATE, EXAMPLE, Decision, Note, RunLimits
 from evograft.core.task import Task
-from evograft.core.text import format_count, one_line
+from evograft.core.text import format_count, one_line, truncate
 from evograft.engine.budget import (
     CAPS,
     COST,
@@ -30,9 +30,11 @@ from evograft.engine.budget import (
     UsageForecast,
     format_amount,
 )
-from evograft.engine.final_eval import SEALED, FinalEval
+from evograft.engine.final_eval import BUDGET_ERRORS, SEALED, FinalEval
 from evograft.engine.gateway import Gateway, Runtime, describe_error
+from evograft.engine.grading import LabelGrading
 from evograft.engine.grouping import count_quoted_rows
+from evograft.engine.labelling import record_design, save_correction
 from evograft.engine.meter import UsageTracker
 from evograft.engine.plan import CostModel
 from evograft.engine.result import (
@@ -113,8 +115,14 @@ class Run:
     cost_model: CostModel = field(default_factory=CostModel)
     layout: Callable[[Any], PromptLayout | None] = lambda _: None  # of a rendered artifact
     preview: Mapping[str, Any] = field(default_factory=dict)  # the plan's task and columns, as JSON
+    proposer_steps: int = 0  # the most calls for one proposal, if an agent writes them
     settings: Any = None  # the method's, with their defaults filled in
     agent: Any = None  # what answers the tasks, if it is known; --dry-run shows its first prompt
+    facts: Mapping[str, Any] = field(default_factory=dict)  # that a new journal is created with
+    grading: LabelGrading | None = None  # of the labelled answers that the run was given
+    ask_for_labels: Callable[[Journal, Sequence[Task]], Awaitable[None]] | None = None
+    variants: Sequence[Run] = ()  # of an eval: each start with each model
+    amendments: Sequence[Callable[..., Mapping[str, Any]]] = ()  # of (findings, journal)
 
 
 async def execute(run: Run) -> Result:
@@ -123,10 +131,12 @@ async def execute(run: Run) -> Result:
         journal = folder.journal
         # Set the variable in the engine's context, so that its threads do not use a fallback meter.
         held.callback(current_meter.reset, current_meter.set(current_meter.get()))
-        check_identity(journal, run.tasks, _resolve_identity(run, journal))
+        check_identity(journal, run.tasks, _resolve_identity(run, journal), run.facts)
         for purpose, model in run.models.items():
             refuse_another_model(journal.fact("models") or {}, purpose, model)
-        if not journal.fact("finished") or _is_extended(run.limits, journal):
+        record_design(journal, run.split)
+        # An eval may have rows with no answer. If it has none, going on makes no call.
+        if run.variants or not journal.fact("finished") or _is_extended(run.limits, journal):
             for resource in run.runtime.resources:
                 held.enter_context(resource)
             try:
@@ -141,6 +151,8 @@ async def execute(run: Run) -> Result:
                 raise
             finally:
                 await run.runtime.executor.close()
+        if run.ask_for_labels:
+            await run.ask_for_labels(journal, run.tasks)
         with journal.parsing("the result"):
             result = read_result(journal)
         return replace(result, rendered=run.render(result.artifact))
@@ -160,6 +172,8 @@ def _resolve_identity(run: Run, journal: Journal) -> dict[str, Any]:
 async def _open_executor(run: Run, folder: RunFolder) -> None:
     runtime, limits = run.runtime, run.limits
     functions = {**runtime.effects, "reward": runtime.reward, "the start": run.render(run.start)}
+    for number, variant in enumerate(runtime.variants[1:], 2):
+        functions |= {f"run {number}": variant.effects["run"], f"reward {number}": variant.reward}
     evaluator = functions.pop(EVALUATE, None)
     needs: dict[PoolName, Need] = {"rollouts": Need(limits.max_concurrency, functions)}
     if evaluator:
@@ -218,6 +232,7 @@ class _RunSession:
             calls.charged(),
             calls.charged(only_open_steps=True),
             slack=min(limits.max_concurrency, (limits.max_calls or 0) // 20) * run.lockstep,
+            sealed_share=run.cost_model.sealed_share,
         )
         self._tracker = UsageTracker(journal, calls, self._budget, spend_file)
         runtime, solver = run.runtime, run.models.get("run")
@@ -225,7 +240,13 @@ class _RunSession:
         self._gateway = Gateway(runtime, self._tracker, self._setup)
         self._notices_shown, self._has_proposed = len(self._tracker.notices), False
         self._scheduler = Scheduler(
-            self._recorder, self._gateway, run.operators, run.split, run.seed, run.lockstep
+            self._recorder,
+            self._gateway,
+            run.operators,
+            run.split,
+            run.seed,
+            run.lockstep,
+            journal.find_steps(SEALED, BUDGET_ERRORS),
         )
 
     async def execute(self, loss: str | None) -> None:
@@ -321,13 +342,17 @@ class _RunSession:
     def _save_result(self, reason: str) -> None:
         run, journal, usage = self._run, self._journal, self._usage()
         best, findings = run.search.best(), run.search.findings(usage.failed)
+        for amend in run.amendments:
+            findings |= amend(findings, journal)
         rendered, files, notes = run.render(best), findings.pop("files"), findings.pop("notes")
-        unmeasured = bool(run.split.sealed) and not findings["sealed_tasks"]
+        if run.grading:
+            findings["audit"], notes = run.grading.audit(), [*notes, *run.grading.notes()]
+        unmeasured = bool(run.split.sealed and not run.variants) and not findings["sealed_tasks"]
         for name, text in files.items():
             write_atomically(run.run_dir / name, text)
         result = {
             "files": [*files],
-            "rendered": rendered if isinstance(rendered, str) else dict(best.harness),
+            "rendered": rendered if isinstance(rendered, str) else {**align(best.harness)[0]},
             "layout": run.layout(rendered),
             **findings,
             "request_tokens": _mean_request_tokens(self._calls, run.start, best),
@@ -340,6 +365,7 @@ class _RunSession:
         }
         with journal.transaction():
             journal.set_facts(result=result, finished=True, closed=True)
+            save_correction(journal, run.grading.graded() if run.grading else None)
 
     def _notes(self, usage: Usage, reason: str, unmeasured: bool) -> Iterator[str]:
         """Yield notes on spend and resumes. `unmeasured` says that no sealed task was scored."""
@@ -406,7 +432,8 @@ class _RunSession:
     def _accounting_notes(self, usage: Usage, reason: str) -> Iterator[str]:
         """Yield notes on calls that failed or went uncounted, and on budget that was held back."""
         if usage.failed:
-            yield f"The last call that failed: {one_line(self._calls.last_failure(), 300)}"
+            error = " ".join(self._calls.last_failure().split())
+            yield f"The last call that failed: {truncate(error, 400)}"  # the cause comes last
         if usage.lost:
             yield f"{format_count(usage.lost, 'attempt')} got no answer. None was scored."
         charged = self._calls.charged()
@@ -454,7 +481,7 @@ class _RunSession:
         if self._run.on_event is not None:
             rewards, busy = self._scheduler.rewards, self._scheduler.in_flight
             score = sum(rewards) / len(rewards) if rewards else self._run.search.live_score()
-            sealing = self._run.search.has_begun and kind != "started"
+            sealing = self._run.search.has_begun and kind != "started" and not self._run.variants
             self._run.on_event(
                 Event(kind, self._run.run_dir, self._usage(), busy, score, sealing, **details)
             )

@@ -16,8 +16,10 @@ from evograft.engine.context import StepContext
 from evograft.engine.final_eval import SEALED
 from evograft.engine.gateway import Gateway
 from evograft.engine.meter import StepUsage
+from evograft.engine.must_pass import MUST_PASS
 from evograft.engine.resume import SearchRecorder
 from evograft.engine.split import TaskSplit
+from evograft.storage.journal import step_key
 
 GRACE_SECONDS = 2.0  # for calls in flight to end and be saved when a run is stopped
 RECENT_ROLLOUTS = 50  # averaged for the score that is shown live
@@ -34,7 +36,7 @@ class Scheduler:
     """Keeps up to `max_concurrency` steps in flight until the search is done.
 
     With `lockstep`, each batch of steps ends before any outcome is told, so the run is
-    reproducible.
+    reproducible. `cut_off` has the sealed steps that the budget ended before this resume.
     """
 
     def __init__(
@@ -45,7 +47,9 @@ class Scheduler:
         split: TaskSplit,
         seed: int,
         lockstep: bool,
+        cut_off: dict[str, int],
     ) -> None:
+        self._cut_off = cut_off
         self._recorder, self._gateway, self._operators = recorder, gateway, operators
         self._split, self._seed, self._lockstep = split, seed, lockstep
         self._tracker, self._budget = gateway.tracker, gateway.tracker.budget
@@ -106,17 +110,22 @@ class Scheduler:
         return self._recorder.tell(ended.usage.number, ended.step, outcome, calls)
 
     def _start(self, number: int, step: Step, resumed: bool = False) -> None:
-        calls, measures = self._tracker.calls, step.operator in (MEASURE, SEALED)
+        calls, measures = self._tracker.calls, step.operator in (MEASURE, SEALED, MUST_PASS)
+        if step.operator == SEALED and (earlier := self._cut_off.pop(step_key(step), None)):
+            calls.hand_over(earlier, number)
+            resumed = True
         recorded = calls.finished(number) if resumed else {}
         inherited = calls.inherited(number) if resumed and not measures else []
-        usage = StepUsage(number, step.operator == SEALED, recorded, inherited)
+        variant = step.note.get("variant", 0)
+        is_final = step.operator == SEALED or (step.operator == MUST_PASS and step.note["final"])
+        usage = StepUsage(number, is_final, recorded, inherited, variant)
         task = asyncio.create_task(self._run_step(step, usage))
         task.add_done_callback(self._ended.put_nowait)
         self._running.add(task)
 
     async def _run_step(self, step: Step, usage: StepUsage) -> FinishedStep:
         began = time.monotonic()
-        tasks = self._split.sealed if usage.sealed else self._split.unsealed
+        tasks = self._split.sealed if step.operator == SEALED else self._split.unsealed
         context = StepContext(self._gateway, usage, tasks, hash((self._seed, usage.number)))
         outcome = StepOutcome()
         try:

@@ -24,12 +24,16 @@ from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
 from evograft.dataloader import roles
 from evograft.dataloader.source import is_too_broad
+from evograft.engine.ancestors import SIDES, AncestorSplit, describe_side, find_related
 from evograft.engine.balance import (
     MIN_PER_SIDE,
     describe_one_sided_label,
     find_skewed_labels,
+    has_weights,
     interleave_labels,
     oversample,
+    repeat_by_weight,
+    typical_weight,
     why_no_verdict,
 )
 from evograft.engine.grouping import TaskGroups, normalize_text
@@ -59,6 +63,7 @@ class TaskSplit:
     labels: Sequence[str] = ()
     findings: Sequence[str] = ()
     earlier: EarlierRuns | EarlierRunsOnData | None = None
+    unseen_weight: float = 0.0  # of the whole data, for `paired_gain`
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class SearchInputs:
     weights: str = ""
     reads_columns: bool = True
     reads_gold: bool = True
+    ancestors: Sequence[AncestorSplit] = ()  # of the runs that this one starts from
 
 
 def split_tasks(
@@ -88,7 +94,7 @@ def split_tasks(
     """Seal `held_out`, or else about `fraction` of `tasks`. A resumed run keeps its split."""
     every = [*tasks, *(held_out or ())]
     grouping = TaskGroups(every, {**inputs.frozen, **inputs.start}, inputs.reads_columns)
-    earlier = EarlierRuns(inputs.run_dir, grouping, inputs.start, inputs.weights)
+    earlier = EarlierRuns(inputs.run_dir, grouping, inputs.start, inputs.weights, inputs.ancestors)
     findings, kept = [*grouping.findings], read_fact(inputs.run_dir, "split", dict)
     labels = _find_labels(tasks, held_out)
     if kept and all(row <= len(every) for side in kept.values() for row in side):
@@ -101,7 +107,9 @@ def split_tasks(
         unsealed, sealed = splitter.split_rows(None if held_out is not None else fraction, random)
         random.shuffle(unsealed)
         random.shuffle(sealed)
-        if inputs.reads_gold and (copies := oversample(every, unsealed)):
+        if has_weights(every):
+            random.shuffle(unsealed := repeat_by_weight(every, unsealed))
+        elif inputs.reads_gold and (copies := oversample(every, unsealed)):
             random.shuffle(unsealed := [*unsealed, *copies])
         sealed = interleave_labels(every, sealed, labels)
     if labels:
@@ -111,14 +119,15 @@ def split_tasks(
         )
     to_learn, to_measure = ([every[i] for i in side] for side in (unsealed, sealed))
     groups = [grouping.group_ids[i] for i in sealed]
-    return TaskSplit(to_learn, to_measure, groups, labels, findings, earlier)
+    unseen_weight = typical_weight(every, grouping.group_ids)
+    return TaskSplit(to_learn, to_measure, groups, labels, findings, earlier, unseen_weight)
 
 
 def _find_labels(tasks: Sequence[Task], held_out: Sequence[Task] | None) -> list[str]:
     """Return the labels if they are skewed. With `held_out`, a skew on either side counts."""
     if held_out is None:
         return find_skewed_labels(tasks)
-    if not all(task.gold_text.strip() for task in held_out):
+    if not all(task.gold_text.strip() for task in held_out) or has_weights(held_out):
         return []
     return find_skewed_labels(held_out, MIN_PER_SIDE) or find_skewed_labels(tasks)
 
@@ -144,18 +153,27 @@ class _TaskSplitter:
         self._group_ids, self._earlier = grouping.group_ids, earlier.splits()
         self._sizes = Counter(self._group_ids)
         self._quoted = set(compress(self._group_ids, grouping.find_quoted()))
+        self._ancestors = earlier.ancestors
+        self._was_trained, self._was_sealed = (
+            {self._group_ids[i] for i in earlier.find_inherited(side)} for side in SIDES
+        )
 
     def split_rows(self, fraction: float | None, random: Random) -> tuple[list[int], list[int]]:
         group_ids, everything = self._group_ids, range(len(self._tasks))
         candidates = everything[self._learnable :] if fraction is None else everything
         exposed = self._find_exposed(candidates)
+        kept = self._keep_sealed(exposed)
         if fraction is None:
             chosen = {group_ids[i] for i in candidates} - exposed
+            kept -= chosen
+        elif self._ancestors:
+            chosen = self._choose_new_groups(exposed, kept, fraction, random)
         else:
             chosen = self._choose_groups(exposed, round(fraction * len(group_ids)), random)
-        sealed = [i for i in candidates if group_ids[i] in chosen]
+        sealed = sorted({*(i for i in candidates if group_ids[i] in chosen), *self._rows(kept)})
+        chosen |= kept
         unsealed = [i for i in range(self._learnable) if group_ids[i] not in chosen]
-        if overlap := fraction is None and self._learnable - len(unsealed):
+        if overlap := fraction is None and self._learnable - len(unsealed) - len(self._rows(kept)):
             self._findings.append(
                 f"Left out: {format_count(overlap, 'task')} that also appear among the held-out "
                 "ones, or are related to one."
@@ -173,19 +191,47 @@ class _TaskSplitter:
         """Return the groups that the start quotes, or that an earlier run learned from."""
         group_ids, quoted = self._group_ids, self._quoted
         trained = {group_ids[i] for split in self._earlier for i in split.unsealed}
-        known = trained | quoted
+        known = trained | quoted | self._was_trained
         if trained and not self._allows_verdict(i for i in candidates if group_ids[i] not in known):
             # As in cross-validation, a run that had this same start has added nothing to it.
             others = (split for split in self._earlier if not split.same_start)
             trained = {group_ids[i] for split in others for i in split.unsealed}
+        trained -= self._was_trained
         for groups, cause in (
             (quoted, "the start quotes"),
+            (self._was_trained - quoted, "the earlier run learned from"),
             (trained - quoted, "an earlier run in this project learned from"),
         ):
             if count := sum(group_ids[i] in groups for i in candidates):
                 tasks = format_count(count, "task")
                 self._findings.append(f"Never sealed: {tasks} that {cause}, or related to those.")
-        return quoted | trained
+        return quoted | trained | self._was_trained
+
+    def _keep_sealed(self, exposed: set[int]) -> set[int]:
+        """Return the groups that the earlier run sealed, unless a search has since seen them."""
+        if count := len(self._rows(self._was_sealed - exposed)):
+            tasks = format_count(count, "task")
+            self._findings.append(
+                f"Still sealed: {tasks} that the earlier run sealed, or related to those."
+            )
+        if count := len(self._rows(self._was_sealed & exposed)):
+            self._findings.append(
+                f"No longer sealed: {format_count(count, 'task')} that the start quotes, or "
+                "related to one that a run learned from."
+            )
+        return self._was_sealed - exposed
+
+    def _choose_new_groups(
+        self, exposed: set[int], kept: set[int], fraction: float, random: Random
+    ) -> set[int]:
+        """Seal the share of the groups that the earlier run did not have, beside those `kept`."""
+        old = self._was_trained | self._was_sealed
+        room = round(fraction * sum(size for g, size in self._sizes.items() if g not in old))
+        chosen = kept | (self._choose_groups(exposed | old, room, random) if room else set())
+        if not _is_enough_for_verdict(round(fraction * len(self._group_ids))):
+            return chosen
+        spare = sorted(self._sizes.keys() - exposed - chosen)
+        return self._add_groups(chosen, random.sample(spare, len(spare)))
 
     def _choose_groups(self, exposed: set[int], room: int, random: Random) -> set[int]:
         """Choose groups of about `room` tasks in all: the latest if dated, or else at random."""
@@ -284,7 +330,9 @@ class _TaskSplitter:
         if self._quoted:
             part, count = grouping.most_quoting_part()
             yield f"In the start, {part} holds at least {count:,} of the tasks. Take them out."
-        if exposed and self._earlier:
+        if self._was_trained:
+            yield "With --from, no row that the earlier run learned from can be sealed."
+        elif exposed and self._earlier:
             yield f"If the start owes nothing to the earlier runs, delete {SPLITS}."
         for name in grouping.unsent_columns()[:1]:
             yield f"The model is not sent the column {name!r}. To send it, add --send {name}."
@@ -375,8 +423,15 @@ class EarlierRuns:
     `weights` names the model's earlier training, which counts as a part of the start.
     """
 
-    def __init__(self, run_dir: Path, groups: TaskGroups, start: Artifact, weights: str) -> None:
-        self._store, self._groups = SplitStore(run_dir), groups
+    def __init__(
+        self,
+        run_dir: Path,
+        groups: TaskGroups,
+        start: Artifact,
+        weights: str,
+        ancestors: Sequence[AncestorSplit],
+    ) -> None:
+        self._store, self._groups, self.ancestors = SplitStore(run_dir), groups, ancestors
         self._start_digest = _hash_start(start, weights)
         self._digests: dict[tuple[str, ...], list[str]] = {}
         self._name = _record_name(read_fact(run_dir, "created", float))
@@ -385,6 +440,10 @@ class EarlierRuns:
         records = dict(self._read_format_1()) | self._store.records()
         records.pop(self._name, None)
         found = []
+        for each in self.ancestors:  # their folders, and so their records, may lie anywhere
+            records.pop(_record_name(each.created), None)
+            sealed = find_related([each.sealed], self._groups)
+            found.append(EarlierSplit(set(), sealed, each.measured, same_start=False))
         for record in records.values():
             digests = self._task_digests(record.inputs)
             unsealed, sealed = (
@@ -395,12 +454,18 @@ class EarlierRuns:
             found.append(EarlierSplit(unsealed, sealed, record.measured, same_start))
         return found
 
+    def find_inherited(self, side: str) -> set[int]:
+        """Return the tasks that were on one side in the runs that this one starts from."""
+        return find_related((getattr(each, side) for each in self.ancestors), self._groups)
+
     def record(self, journal: Journal, finished: bool = False) -> None:
         self._name, rows = _record_name(journal.fact("created")), journal.fact("split")
         digests = self._task_digests(inputs := self._groups.inputs)
-        sides = (sorted({digests[row - 1] for row in rows[s]}) for s in ("unsealed", "sealed"))
+        sides = [describe_side(self._groups, digests, rows[name]) for name in SIDES]
+        if journal.fact("sides") is None:
+            journal.set_facts(sides=dict(zip(SIDES, sides, strict=True)))
         measured = finished or journal.fact("result") is not None
-        record = SplitRecord(self._start_digest, inputs, next(sides), next(sides), measured)
+        record = SplitRecord(self._start_digest, inputs, sides[0].tasks, sides[1].tasks, measured)
         self._store.write(self._name, record)
 
     def finish(self, journal: Journal) -> int:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 FOLDER, RULES, LOG = ".evograft-audit", "rules", "log"
 OUTERMOST = "EVOGRAFT_AUDIT_COMMAND"  # set for the command whose output is the evaluator's answer
+CASE = "EVOGRAFT_CASE"  # set if standard input holds a case, as JSON
+OBSERVED = "observed "  # begins a line of the log that holds JSON from `probe.py`
 _INSPECTIONS = {
     "sys._getframe",
     "sys._current_frames",
@@ -31,7 +33,11 @@ _INSPECTIONS = {
     "gc.get_objects",
     "gc.get_referrers",
 }
-_SHARED_MODULES = "builtins", "time", "math", "json", "operator", "subprocess", "random", "numpy"
+_CLOCK_MODULES = "time", "timeit", "resource", "datetime"
+_SHARED_MODULES = (
+    *_CLOCK_MODULES, "builtins", "math", "json", "operator", "subprocess", "random", "statistics",
+    "numpy", "numpy.random",
+)  # fmt: skip
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _ANSWER_WORDS = ".out", ".ans", "answer", "expected", "gold", "label", "solution", "truth"
 _RECORD_MARKS = "__dataclass_fields__", "_fields", "__members__"
@@ -83,7 +89,19 @@ class AuditHook:
             if event in handlers:
                 self._handle(handlers[event], *arguments)
 
+        self.probe = self._load_probe(folder) if self._rules["probe"] else None
         sys.addaudithook(hook)
+
+    def _load_probe(self, folder: str) -> Any:
+        import json
+
+        def log(*observation: Any) -> None:
+            os.write(self._log, f"{OBSERVED}{json.dumps(observation)}\n".encode())
+
+        names: dict[str, Any] = {"__name__": "probe"}
+        with open(os.path.join(folder, "probe.py"), "rb") as file:
+            exec(compile(file.read(), file.name, "exec"), names)
+        return names["Probe"](self._owner, log, self._rules["probe"] == "strict")
 
     def _handle(self, handler: Callable[..., None], *arguments: Any) -> None:
         """Call a handler with the frame that caused the event. Ignore the handler's own events."""
@@ -217,6 +235,7 @@ class AuditHook:
             present = (name for name in _SHARED_MODULES if name in sys.modules)
             self._before = {name: dict(vars(sys.modules[name])) for name in present}
             self._guard_modules()
+            self._guard_clocks()
 
     def _wrap_unaudited(self) -> None:
         """Wrap calls that raise no audit event: thread starts, and exits, which can fake a pass."""
@@ -277,6 +296,24 @@ class AuditHook:
             if isinstance(file, str) and self._owner(file) == "evaluator":
                 module.__class__ = make_guarded_type(self._evaluator_file(file) or file)
 
+    def _guard_clocks(self) -> None:
+        """Catch a clock as it is replaced, since a candidate may put it back before the end."""
+        audit = self
+
+        def on_replace(frame: FrameType | None, name: str) -> None:
+            if self._by_candidate(frame):
+                self._require_allowed(f"replace {name}")
+
+        class _GuardedClock(ModuleType):
+            def __setattr__(self, name: str, value: Any) -> None:
+                if callable(vars(self).get(name)):
+                    audit._handle(on_replace, f"{self.__name__}.{name}")
+                super().__setattr__(name, value)
+
+        for module in map(sys.modules.get, _CLOCK_MODULES):
+            if type(module) is ModuleType:
+                module.__class__ = _GuardedClock
+
     def _on_inspect(self, frame: FrameType | None, *_: Any) -> None:
         """Block direct inspection of the stack. Libraries may inspect it for their own needs."""
         while frame is not None and frame.f_globals.get("__name__") == "inspect":
@@ -318,13 +355,28 @@ class AuditHook:
                     self._log_action(f"replace {module}.{name}")
 
 
+_installed: list[AuditHook] = []
+
+
 def install(scratch: str) -> AuditHook | None:
     """Install the hook in the evaluator's process, unless the job has no candidate to audit."""
     if not os.path.isdir(folder := os.path.join(scratch, FOLDER)):
         return None
     paths = [folder, *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-    return AuditHook(folder)
+    _installed[:] = [AuditHook(folder)]
+    return _installed[0]
+
+
+def call_evaluator(function: Callable[..., Any], path: str) -> Any:
+    """Call an evaluator on a path and, if the job has one, on its case."""
+    import json
+
+    for probe in filter(None, (hook.probe for hook in _installed)):
+        probe.add_evaluator(function)
+    if CASE in os.environ:
+        return function(path, json.loads(sys.stdin.buffer.read()))
+    return function(path)
 
 
 def _customize() -> None:

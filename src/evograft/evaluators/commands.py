@@ -7,27 +7,36 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from evograft.core.errors import InputError, Rejected, RunStopped
+from evograft.core.errors import InputError, ProviderError, Rejected, RunStopped
+from evograft.core.metering import notify_run
 from evograft.core.parsing import split_reasoning
 from evograft.core.task import Output, Score, Task
 from evograft.core.text import as_text, one_line
-from evograft.core.workspace import OutputFiles
-from evograft.dataloader.source import is_too_broad
+from evograft.core.workspace import OutputFiles, Workspace
+from evograft.dataloader.source import find_packages, is_too_broad
 from evograft.evaluators.program import split_command
 from evograft.evaluators.results import parse_printed_result
 from evograft.evaluators.tampering import content_digest
-from evograft.sandbox.pool import SandboxPool
+from evograft.models.proxy.trace import format_trace
+from evograft.sandbox.access import list_installation
+from evograft.sandbox.pool import SandboxPool, SandboxProcess, SandboxResult
 from evograft.sandbox.settings import Sandbox, search_path
 from evograft.scoring.base import Scorer
 from evograft.strategies.tree import FolderVersion
 
+if TYPE_CHECKING:
+    from evograft.models.proxy.forwarding import AppRequest, AppResponse
+    from evograft.models.proxy.server import ModelProxy, ProxySession, Send
+
 ERROR_CHARS = 1_500
+_LOG_LINE = re.compile(r"^[\d\W TZ]{0,40}(DEBUG|INFO|WARN|WARNING)\b", re.MULTILINE)
+_VENVS = ".venv", "venv"
 _SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|js|mjs|ts|rb|pl)")
 
 
@@ -35,7 +44,8 @@ class CommandLine:
     """A user's command, split into words and with its file names resolved.
 
     A word that names one of the `staged` files of `folder` refers to the staged copy. Other paths
-    are relative to `base`. `files` lists the files that it names outside the copy.
+    are relative to `base`. `files` lists the files that it names outside the copy. `packages`
+    are the `node_modules` that a script in `folder` would load, by their paths from there.
     """
 
     def __init__(
@@ -44,6 +54,7 @@ class CommandLine:
         self.line = line
         self._parts: list[str | Path] = []  # on a remote worker, a `Path` points to the local copy
         self.files: list[Path] = []
+        self.packages = find_packages(folder, staged) if folder else {}
         for word in split_command(line):
             self._parts.append(self._resolve_word(word, base, folder, staged))
         if not self.words:
@@ -57,6 +68,10 @@ class CommandLine:
         self, word: str, base: Path, folder: Path | None, staged: Collection[str]
     ) -> str | Path:
         if not self.words and "/" not in word:
+            for own in (folder / name / "bin" / word for name in _VENVS if folder):
+                if own.is_file() and (own.parents[1] / "pyvenv.cfg").is_file():
+                    self.files.append(own)
+                    return own
             if not shutil.which(word, path=search_path()):
                 raise InputError(f"The command {word!r} is not on the PATH.")
             return word
@@ -75,6 +90,13 @@ class CommandLine:
         self.files.append(file)
         return file
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """A PATH that starts in the command's own venv, so that an agent's shell finds it too."""
+        folder = Path(self.words[0]).parent
+        in_venv = folder.is_absolute() and (folder.parent / "pyvenv.cfg").is_file()
+        return {"PATH": f"{folder}{os.pathsep}{search_path()}"} if in_venv else {}
+
     def digests(self) -> dict[str, str]:
         return {str(file): content_digest(file) for file in self.files}
 
@@ -87,35 +109,119 @@ class CommandLine:
         self, sandbox: Sandbox, also: Sequence[Path], hidden: Sequence[Path]
     ) -> SandboxPool:
         read = [home for home in (*self.homes, *also) if not is_too_broad(home)]
-        return SandboxPool(sandbox, read=[*read, *self.files], hidden=hidden)
+        read += [*self.files, *self.packages.values()]
+        program = shutil.which(self.words[0], path=search_path())
+        tools = [*list_installation(Path(program))] if program else []
+        return SandboxPool(sandbox, read=read, tools=tools, hidden=hidden, listens=True)
+
+
+class StagedCopy(NamedTuple):
+    """A copy of a version of the user's folder, in the sandbox process that is to run it."""
+
+    version: FolderVersion
+    process: SandboxProcess
+    workspace: Workspace
 
 
 class CommandSolver:
     """Answers a task by running a command in a copy of the artifact.
 
     The command reads the task on standard input, and prints its answer. An artifact that is a
-    single text is staged as the file `name`.
+    single text is staged as the file `name`. Its model requests go through `proxy`.
     """
 
-    def __init__(self, command: CommandLine, pool: SandboxPool, name: str, propose: Any) -> None:
-        self._name = name
+    def __init__(
+        self, command: CommandLine, pool: SandboxPool, proxy: ModelProxy, name: str, propose: Any
+    ) -> None:
+        self._name, self.proxy = name, proxy
         self.command, self.pool, self.propose = command, pool, propose
 
     def run(self, rendered: FolderVersion | str, task: Task) -> str:
-        if not isinstance(rendered, FolderVersion):
-            rendered = FolderVersion.from_texts({self._name: rendered})
+        result, files, session = self._execute(folder := self._as_folder(rendered), task)
+        if result.failure:
+            _check_waits(result.failure, session, self.pool)
+            raise RuntimeError(result.error_text(ERROR_CHARS))
+        if "\n" in result.stdout.strip() and (logged := _LOG_LINE.search(result.stdout)):
+            notify_run(
+                f"The command printed what looks like a log line, with {logged[1]}. All of its "
+                "standard output is scored as the answer, so send logs to standard error."
+            )
+        trace = format_trace(session.exchanges, folder)
+        # With no network, a command that asked no model is known to have spent nothing.
+        usage = None if trace or self._is_open else {"tokens": 0, "cost": 0}
+        return Output(result.stdout.strip(), trace=trace, usage=usage, files=files)
+
+    def list_requests(self, rendered: FolderVersion | str, task: Task) -> list[AppRequest]:
+        """Return the command's requests when its replies are placeholders, as outside a run.
+
+        A command that could have an effect beyond its copy is not tried.
+        """
+        if self._is_open or self.pool.sandbox.write:
+            return []
+        with self.pool:
+            result, _, session = self._execute(self._as_folder(rendered), task)
+        if result.failure and not session.exchanges:
+            error = result.error_text(ERROR_CHARS)
+            raise InputError(f"The command fails on {one_line(task.prompt)!r}.\n{error}")
+        return [request for request, _ in session.exchanges]
+
+    @property
+    def _is_open(self) -> bool:
+        return self.pool.sandbox.network or self.pool.level == "process"
+
+    def _as_folder(self, rendered: FolderVersion | str) -> FolderVersion:
+        if isinstance(rendered, FolderVersion):
+            return rendered
+        return FolderVersion.from_texts({self._name: rendered})
+
+    def _execute(
+        self, rendered: FolderVersion, task: Task
+    ) -> tuple[SandboxResult, OutputFiles | None, ProxySession]:
+        with self.stage(rendered, task) as copy:
+            result, session = self.run_in(copy, task.prompt)
+            return result, None if result.failure else copy.workspace.collect(), session
+
+    @contextmanager
+    def stage(self, rendered: FolderVersion, task: Task) -> Iterator[StagedCopy]:
+        """Yield a copy that has the task's files, for `run_in`. Leaving deletes it."""
         agent = Path(self.command.words[0]).name
         with self.pool.borrow() as process:
             try:
                 workspace = rendered.make_workspace(process.scratch, task, agent)
+                for name, target in self.command.packages.items():
+                    (link := workspace.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(target)
             except OSError as error:
                 raise RunStopped(f"A copy could not be staged: {error}.") from error
-            folder = process.inside / workspace.folder.relative_to(process.scratch)
-            result = process.run(self.command.words, folder=folder, stdin=task.prompt)
-            files = None if result.failure else workspace.collect()
-        if result.failure:
-            raise RuntimeError(result.error_text(ERROR_CHARS).replace(f"{folder}/", ""))
-        return Output(result.stdout.strip(), files=files)
+            yield StagedCopy(rendered, process, workspace)
+
+    def run_in(
+        self,
+        copy: StagedCopy,
+        prompt: str,
+        monitor: Callable[[Send, AppRequest], AppResponse] | None = None,
+    ) -> tuple[SandboxResult, ProxySession]:
+        """Run the command on `prompt`. A `monitor` sees its requests: see `ModelProxy.serve`."""
+        process = copy.process
+        folder = process.inside / copy.workspace.folder.relative_to(process.scratch)
+        candidate = "\n".join(copy.version.values())
+        with self.proxy.serve(process.listener, candidate, monitor) as session:
+            result = process.run(
+                self.command.words,
+                folder=folder,
+                stdin=prompt,
+                environment=session.environment | self.command.environment,
+            )
+        return result._replace(stderr=result.stderr.replace(f"{folder}/", "")), session
+
+
+def _check_waits(failure: str, session: ProxySession, pool: SandboxPool) -> None:
+    """Leave a job unscored if it ran out of time while a provider kept it waiting."""
+    if failure == "timeout" and session.longest_wait > pool.sandbox.timeout / 2:
+        raise ProviderError(
+            f"The command passed its limit of {pool.sandbox.timeout:g} s while it waited for a "
+            "model. Raise --timeout."
+        )
 
 
 class CommandScorer(Scorer):
@@ -125,8 +231,10 @@ class CommandScorer(Scorer):
     or a file of the agent's could stand in for a module or a script of the scorer's.
     """
 
-    def __init__(self, command: CommandLine, pool: SandboxPool, folder: Path) -> None:
-        self.command, self.pool = command, pool
+    def __init__(
+        self, command: CommandLine, pool: SandboxPool, proxy: ModelProxy, folder: Path
+    ) -> None:
+        self.command, self.pool, self._proxy = command, pool, proxy
         self._folder = None if is_too_broad(folder) else folder
 
     @property
@@ -153,7 +261,14 @@ class CommandScorer(Scorer):
             work = (OutputFiles() if files is None else files).restore(process.scratch / "answer")
             folder = process.inside / work.relative_to(process.scratch)
             stdin = json.dumps(case | {"output": answer, "folder": folder}, default=str)
-            result = process.run(self.command.words, folder=self._folder, stdin=stdin)
+            with self._proxy.serve(process.listener) as session:
+                result = process.run(
+                    self.command.words,
+                    folder=self._folder,
+                    stdin=stdin,
+                    environment=session.environment,
+                )
+        _check_waits(result.failure or "", session, self.pool)
         if result.failure == "crashed":
             raise RuntimeError(
                 f"{shlex.join(self.command.words)}: {result.error_text(ERROR_CHARS)}"

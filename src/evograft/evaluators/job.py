@@ -22,20 +22,25 @@ from typing import Any, NoReturn
 
 from evograft.core.task import Score
 from evograft.evaluators import audit
+from evograft.evaluators.access_log import AccessLog
+from evograft.evaluators.openevolve_config import Config
 
 SandboxJob = Sequence[str] | bytes
 """The words of a command, or a pickled function of no arguments."""
 BYTES = "\0bytes"  # the only key of a JSON object that holds base64 bytes
-JOB_FILE = ".evograft-job"
+JOB_FILE, OVERLAY = ".evograft-job", ".evograft-overlay"
+HOME_VARIABLE = "EVOGRAFT_EVALUATOR_HOME"  # where in scratch the evaluator's folder is overlaid
+LOG_VARIABLE = "EVOGRAFT_LOG_ACCESS"  # asks for an `AccessLog`
 
 
 def run_job(work: Callable[..., Any], *arguments: Any) -> str:
     """Call `work(*arguments)` under the audit hook, and return the reply as JSON.
 
     The reply holds its `value` and the modules that it `imported`, or the traceback that it
-    `raised`.
+    `raised`. If asked, it also lists the job's `accesses`.
     """
     hook = audit.install(scratch := str(Path.cwd()))
+    log = AccessLog() if os.environ.pop(LOG_VARIABLE, None) else None
     modules, environment = {*sys.modules}, dict(os.environ)
     _install_openevolve_stub()
     try:
@@ -46,9 +51,11 @@ def run_job(work: Callable[..., Any], *arguments: Any) -> str:
         imported = (
             [m for m in [*sys.modules] if m not in modules] if os.environ == environment else []
         )
-        return json.dumps({"value": value, "imported": imported}, default=_to_json, skipkeys=True)
+        reply = {"value": value, "imported": imported, "accesses": log.entries() if log else []}
+        return json.dumps(reply, default=_to_json, skipkeys=True)
     except BaseException as error:
-        return json.dumps({"raised": _format_traceback(error, scratch)})
+        raised = _format_traceback(error, scratch)
+        return json.dumps({"raised": raised, "accesses": log.entries() if log else []})
 
 
 def run_job_file() -> str:
@@ -85,17 +92,19 @@ def call_function(function: bytes, path: str) -> Any:
 
 def _load_module(file: str, source: str) -> ModuleType:
     """Execute `source`, the file's text when the run began, so later edits have no effect."""
-    sys.path.insert(0, str(Path(file).parent))
-    sys.argv = [file]
+    overlay = os.environ.get(HOME_VARIABLE)
+    shown = Path(overlay, Path(file).name).absolute() if overlay else Path(file)
+    sys.path.insert(0, str(shown.parent))
+    sys.argv = [str(shown)]
     module = ModuleType(Path(file).stem)
-    module.__file__ = file
+    module.__file__ = str(shown)
     sys.modules.setdefault(module.__name__, module)
     exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     return module
 
 
 def _call_evaluator(function: Callable[[str], Any], path: str) -> Any:
-    if inspect.iscoroutine(value := function(path)):
+    if inspect.iscoroutine(value := audit.call_evaluator(function, path)):
         import asyncio
 
         value = asyncio.run(value)
@@ -125,7 +134,8 @@ def _format_traceback(error: BaseException, scratch: str) -> str:
     for frame in traceback.extract_tb(error.__traceback__)[-20:]:
         if frame.filename != __file__ and not frame.filename.startswith("<frozen"):
             lines.append(f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}\n")
-            if frame.line and frame.filename.startswith(scratch + os.sep):
+            is_own = frame.filename.startswith(scratch + os.sep) and OVERLAY not in frame.filename
+            if frame.line and is_own:
                 lines.append(f"    {frame.line}\n")
     return "".join([*lines, *traceback.format_exception_only(error)]).strip()
 
@@ -146,7 +156,7 @@ class EvaluationResult:
 
 
 class _OpenEvolveStub:
-    """Replaces classes that evaluators import for a `__main__` block, which never runs here."""
+    """Replaces a class that evaluators import for a `__main__` block, which never runs here."""
 
     def __new__(cls, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("An evaluator cannot start OpenEvolve. Use `evograft program`.")
@@ -159,7 +169,7 @@ def _install_openevolve_stub() -> None:
         __path__=[],
         evaluation_result=results,
         EvaluationResult=EvaluationResult,
-        Config=_OpenEvolveStub,
+        Config=Config,
         OpenEvolve=_OpenEvolveStub,
     )
     sys.modules.update({module.__name__: module for module in (package, results)})

@@ -9,16 +9,17 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from io import BytesIO
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from random import Random, SystemRandom
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError, Rejected, RunStopped
@@ -26,9 +27,11 @@ from evograft.core.evaluation import Evaluation
 from evograft.core.paths import user_path
 from evograft.core.secrets import redact, redact_bytes
 from evograft.dataloader import read_text
-from evograft.dataloader.source import HOUR, SourceSnapshot, is_too_broad, walk_files, write_file
+from evograft.dataloader.source import SourceSnapshot, is_too_broad, walk_files
 from evograft.evaluators import job
+from evograft.evaluators.diagnosis import FinishedJob, diagnose, list_warnings
 from evograft.evaluators.job import SandboxJob
+from evograft.evaluators.needs import EvaluatorNeeds
 from evograft.evaluators.results import (
     CascadeResults,
     MetricsConfig,
@@ -36,15 +39,23 @@ from evograft.evaluators.results import (
     read_job_reply,
     require_finished,
 )
-from evograft.evaluators.tampering import FileWatcher, TamperCheck, content_digest, file_stamp
-from evograft.sandbox.access import is_private
-from evograft.sandbox.pool import START_SECONDS, SandboxPool, SandboxResult
+from evograft.evaluators.staging import EvaluatorFiles, FolderOverlay
+from evograft.evaluators.tampering import (
+    FileWatcher,
+    JobOptions,
+    TamperCheck,
+    content_digest,
+    file_stamp,
+)
+from evograft.sandbox.pool import START_SECONDS, SandboxPool, SandboxProcess, SandboxResult
 from evograft.sandbox.settings import Sandbox, search_path
+
+if TYPE_CHECKING:
+    from evograft.models.proxy.server import ModelProxy
 
 PLACEHOLDER = "{}"  # in a command, the path of the candidate
 MAX_SOURCE_CHARS = 10_000_000
 MAX_PICKLE_BYTES = 200_000_000
-MAX_ENTRIES, MAX_COPIED_BYTES = 200, 2**22  # of the evaluator's folder, staged for each job
 _SANDBOX_HINT = (
     "In the sandbox, the evaluator can read {visible} and write only to scratch, with no network "
     "and few environment variables. --allow-read, --allow-write, --allow-network and --pass-env "
@@ -58,7 +69,9 @@ class ProgramEvaluator:
     """Scores candidates with a user's evaluator in the sandbox, stage by stage if it is a cascade.
 
     Constructing it loads the evaluator once. Call it from any thread, inside `with self.pool`.
-    `private` are paths that candidates must not see, such as the run's folder.
+    `private` are paths that candidates must not see, such as the run's folder. `make_proxy` is
+    given the code of the evaluator and the start, and returns a proxy if that may call a model.
+    With `suffix`, the evaluator is given a single file under that extension.
     """
 
     def __init__(
@@ -68,15 +81,31 @@ class ProgramEvaluator:
         config: MetricsConfig,
         sandbox: Sandbox,
         private: Sequence[Path],
+        make_proxy: Callable[[Iterable[bytes]], ModelProxy | None] = lambda _: None,
+        suffix: str = "",
     ) -> None:
-        self._source, self._config = source, config
-        readable = [Path(path).resolve() for path in sandbox.read]
+        self._source, self._config, self._suffix = source, config, suffix
+        self.needs = EvaluatorNeeds(spec.home, spec.files, spec.inline, source.texts.values())
+        self._environment = self.needs.variables | self.needs.toolchain_variables
+        self._is_first, self._options = True, JobOptions()
+        readable = [*(Path(path).resolve() for path in sandbox.read), *self.needs.folders]
         writable = [Path(path).resolve() for path in sandbox.write]
         is_opened = any(map(spec.home.is_relative_to, readable + writable))
         home = [spec.home] if is_opened or not is_too_broad(spec.home) else []
         visible = "its own folder" if home else f"no more of {spec.home}"
         self.sandbox_hint = _SANDBOX_HINT.format(visible=visible)
-        self._make_pool = partial(SandboxPool, read=[*home, *spec.files], hidden=private)
+        excluded = [*(path.resolve() for path in private), spec.home / source.name]
+        self._files = EvaluatorFiles(spec.home if home else None, excluded, writable)
+        scripts = (file.read_bytes() for file in spec.files if file.suffix and file.is_file())
+        start = (text.encode(errors="replace") for text in source.texts.values())
+        self.proxy = make_proxy(chain([spec.load_job or b""], scripts, start, self._files.modules))
+        self._make_pool = partial(
+            SandboxPool,
+            read=[*home, *spec.files, *self.needs.folders],
+            tools=self.needs.tools,
+            hidden=private,
+            listens=bool(self.proxy),
+        )
         self.pool = self._make_pool(sandbox)
         self.pool.preload([job.__name__])
         self._own_modules = {
@@ -85,13 +114,27 @@ class ProgramEvaluator:
 
         unwatched = [*private, *writable, *filter(None, [source.path])]
         self.watcher = FileWatcher(chain(spec.files, _list_files(home + readable, unwatched)))
-        excluded = [*(path.resolve() for path in private), spec.home / source.name]
-        self._files = EvaluatorFiles(spec.home if home else None, excluded, writable)
         folders = [*home, *spec.files, *readable]
-        self._tampering = TamperCheck(source, folders, spec.files, self._files.names, writable)
+        self._staged: list[EvaluatorFiles | FolderOverlay] = [self._files]
+        if home and spec.identity != "function" and self.needs.may_write_beside_itself:
+            opened = [*readable, *writable, *(Path(entry).resolve() for entry in sys.path)]
+            self._add_overlay(FolderOverlay(spec.home, excluded[:-1], writable, opened))
+        staged = [name for each in self._staged for name in each.names]
+        self._tampering = TamperCheck(source, folders, spec.files, staged, writable)
 
         stages = spec.make_stages(self._load(spec, sandbox), config.cascade)
         self.stages = stages[: len(config.thresholds) + 1]
+
+    def _add_overlay(self, overlay: FolderOverlay) -> None:
+        if self.pool.level != "process" and not overlay.is_too_large:
+            self._staged.append(overlay)
+            self._environment[job.HOME_VARIABLE] = overlay.folder
+
+    def with_options(self, options: JobOptions) -> ProgramEvaluator:
+        """Return an evaluator that shares this one's sandbox, and runs jobs in another way."""
+        (other := copy(self))._options = options
+        self._is_first = False  # the copy makes the first evaluation, if that is still to come
+        return other
 
     def _load(self, spec: EvaluatorSpec, sandbox: Sandbox) -> Any:
         """Load the evaluator with a longer time limit, since its first imports may be slow."""
@@ -100,8 +143,10 @@ class ProgramEvaluator:
         sandbox = replace(sandbox, timeout=max(sandbox.timeout, START_SECONDS))
         try:
             with self._make_pool(sandbox) as pool, pool.borrow() as process:
-                self._files.stage(process.scratch)
-                result = process.run(spec.load_job)
+                for files in self._staged:
+                    files.stage(process.scratch)
+                with self._serve(process, {}) as environment:
+                    result = process.run(spec.load_job, environment=environment)
             return self._read_value(result, process.inside, trusted=True)
         except Rejected as error:
             message = f"The evaluator cannot be loaded.\n{error.detail}\n{self.sandbox_hint}"
@@ -131,12 +176,22 @@ class ProgramEvaluator:
         return evaluation
 
     def _run_cascade(self, texts: Mapping[str, str], deadline: float) -> Evaluation:
+        """Evaluate, and keep the warnings. Only a first evaluation of the start is diagnosed."""
+        jobs: list[FinishedJob] = []
+        is_diagnosed = self._is_first and texts == self._source.texts
+        found = self._run_stages(texts, deadline, jobs)
+        found, self._is_first = replace(found, warnings=list_warnings(jobs)), False
+        return diagnose(found, jobs, self.pool, self._source) if is_diagnosed else found
+
+    def _run_stages(
+        self, texts: Mapping[str, str], deadline: float, jobs: list[FinishedJob]
+    ) -> Evaluation:
         results = CascadeResults(self._config, cascading=len(self.stages) > 1)
         evaluation = None
         for number, stage in enumerate(self.stages, 1):
             is_last = number == len(self.stages)
             try:
-                results.add(self._run_with_retries(stage, texts, deadline))
+                results.add(self._run_with_retries(stage, texts, deadline, jobs))
                 evaluation = results.to_evaluation(is_last)
             except Rejected as error:
                 return _merge_failed_stage(evaluation, results.to_failure(error), number)
@@ -146,22 +201,35 @@ class ProgramEvaluator:
         assert evaluation is not None
         return evaluation
 
-    def _run_with_retries(self, stage: Stage, texts: Mapping[str, str], deadline: float) -> Any:
+    def _run_with_retries(
+        self, stage: Stage, texts: Mapping[str, str], deadline: float, jobs: list[FinishedJob]
+    ) -> Any:
         for _ in range(self._config.retries):
             try:
-                return self._run_stage(stage, texts, deadline)
+                return self._run_stage(stage, texts, deadline, jobs)
             except Rejected as error:
                 if error.reason != "failed":
                     raise
-        return self._run_stage(stage, texts, deadline)
+        return self._run_stage(stage, texts, deadline, jobs)
 
-    def _run_stage(self, stage: Stage, texts: Mapping[str, str], deadline: float) -> Any:
+    def _run_stage(
+        self, stage: Stage, texts: Mapping[str, str], deadline: float, jobs: list[FinishedJob]
+    ) -> Any:
         source = self._source
         with self.pool.borrow() as process:
             source.stage(texts, process.scratch / source.name)
-            self._files.stage(process.scratch)
-            work = stage(str(process.inside / source.name))
-            result, actions = self._tampering.run(process, texts, work, deadline)
+            for files in self._staged:
+                files.stage(process.scratch)
+            work = stage(str(process.inside / self._name_candidate(process.scratch)))
+            if not isinstance(work, bytes) and isinstance(last := self._staged[-1], FolderOverlay):
+                work = [last.locate(word, process.inside) for word in work]
+            with self._serve(process, texts) as environment:
+                if self._is_first and texts == source.texts and isinstance(work, bytes):
+                    environment[job.LOG_VARIABLE] = "1"
+                result, actions = self._tampering.run(
+                    process, texts, work, deadline, environment, self._options
+                )
+        jobs.append(FinishedJob(result, process.inside, process.tmp_inside))
         self._tampering.check(texts, actions)
         try:
             if isinstance(work, bytes):
@@ -169,6 +237,24 @@ class ProgramEvaluator:
             return parse_printed_result(require_finished(result).stdout)
         except Rejected as error:
             raise Rejected(error.reason, error.detail.replace(f"{process.inside}/", "")) from None
+
+    def _name_candidate(self, scratch: Path) -> str:
+        """Return the staged candidate's name, or that of a link to it with the wanted suffix."""
+        name = self._source.name
+        if self._source.is_folder or name.endswith(self._suffix):
+            return name
+        (link := scratch / f"{Path(name).stem}{self._suffix}").unlink(missing_ok=True)
+        link.symlink_to(name)
+        return link.name
+
+    @contextmanager
+    def _serve(self, process: SandboxProcess, texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
+        """Yield a job's variables, with those by which it reaches a model, if it may."""
+        if self.proxy is None:
+            yield {**self._environment}
+            return
+        with self.proxy.serve(process.listener, "\n".join(texts.values())) as session:
+            yield self._environment | session.environment
 
     def _read_value(self, result: SandboxResult, scratch: Path, trusted: bool) -> Any:
         """Return a job's value. If only the user's code ran, preload its libraries from now on."""
@@ -197,67 +283,13 @@ def _merge_failed_stage(passed: Evaluation | None, failed: Evaluation, stage: in
     )
 
 
-class EvaluatorFiles:
-    """The files beside the evaluator, staged in each job's folder so that relative paths work.
-
-    Small files are copied, so the evaluator may overwrite them. Large ones are linked.
-    """
-
-    def __init__(
-        self, folder: Path | None, excluded: Collection[Path], writable: Collection[Path]
-    ) -> None:
-        self._links: dict[str, Path] = {}
-        self._folders: list[str] = []
-        self._files: dict[str, tuple[bytes, int]] = {}
-        self._bytes_left = MAX_COPIED_BYTES
-        entries = sorted(folder.iterdir(), key=Path.is_dir) if folder else []
-        wanted = (
-            e for e in entries if e.name[0] != "." and e.name != "__pycache__" and e not in excluded
-        )
-        for entry in islice(wanted, MAX_ENTRIES):
-            special = any(path.is_relative_to(entry) for path in (*excluded, *writable))
-            if special or not self._copy(entry):
-                self._links[entry.name] = entry
-
-    def _copy(self, entry: Path) -> bool:
-        """Read a file or folder into memory, unless it has to be linked. Return whether it was."""
-        with suppress(OSError):
-            room = MAX_ENTRIES - len(self._files) - len(self._folders)
-            tree = [entry, *islice(entry.rglob("*"), room)]
-            named = {str(path.relative_to(entry.parent)): path for path in tree}
-            files = {name: path for name, path in named.items() if path.is_file()}
-            size = sum(path.stat().st_size for path in files.values())
-            if len(tree) > room or size > self._bytes_left or any(map(Path.is_symlink, tree)):
-                return False
-            if any(map(is_private, tree)):  # link it instead, so that the sandbox still hides it
-                return False
-            self._files |= {
-                n: (path.read_bytes(), path.stat().st_mode) for n, path in files.items()
-            }
-            self._folders += [name for name, path in named.items() if path.is_dir()]
-            self._bytes_left -= size
-            return True
-        return False
-
-    @property
-    def names(self) -> list[str]:
-        return [*self._links, *self._files]
-
-    def stage(self, scratch: Path) -> None:
-        for name in self._folders:
-            (scratch / name).mkdir(parents=True, exist_ok=True)
-        for name, (data, mode) in self._files.items():
-            write_file(scratch / name, data, mode, age=HOUR)
-        for name, target in self._links.items():
-            (scratch / name).symlink_to(target)
-
-
 @dataclass(frozen=True)
 class EvaluatorSpec:
     """Describes how to run a user's function, file or command as jobs in the sandbox.
 
     `home` is the evaluator's folder, and `files` are its code. `load_job` loads it without calling
-    it. `make_stages` takes that job's value, and whether a cascade is wanted.
+    it. `make_stages` takes that job's value, and whether a cascade is wanted. `inline` is the
+    code that no file holds: a pickled function, or the words of a command.
     """
 
     identity: str
@@ -265,6 +297,7 @@ class EvaluatorSpec:
     files: Sequence[Path]
     load_job: bytes | None
     make_stages: Callable[[Any, bool], list[Stage]]
+    inline: bytes = b""
 
 
 def resolve_evaluator(evaluator: Any, start: Path | None, base: Path) -> EvaluatorSpec:
@@ -328,7 +361,9 @@ def _function_spec(functions: list[Callable[..., Any]]) -> EvaluatorSpec:
     stages: list[Stage] = [partial(_pickle_job, job.call_function, each) for each in copies]
     load_job = _pickle_job(job.load_function, copies[0])
     files = [file] if file.exists() else []
-    return EvaluatorSpec("function", file.parent, files, load_job, lambda *_: stages)
+    return EvaluatorSpec(
+        "function", file.parent, files, load_job, lambda *_: stages, b"".join(copies)
+    )
 
 
 def _pickle_by_value(function: Callable[..., Any]) -> bytes:
@@ -394,7 +429,8 @@ def _command_spec(words: list[str], start: Path | None, base: Path) -> Evaluator
 
     home = files[0].parent if files else base.resolve()
     contents = digest([content_digest(file) for file in files])
-    return EvaluatorSpec(f"command {line} ({contents})", home, files, None, lambda *_: [stage])
+    identity, inline = f"command {line} ({contents})", repr(words).encode()
+    return EvaluatorSpec(identity, home, files, None, lambda *_: [stage], inline)
 
 
 def _file_job(file: Path, source: str, name: str, path: str) -> bytes:

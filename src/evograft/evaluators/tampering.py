@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import marshal
 import os
 import re
@@ -10,9 +11,12 @@ import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from evograft.core.artifact import align
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.paths import matches_patterns
 from evograft.dataloader.source import SourceSnapshot
@@ -20,7 +24,7 @@ from evograft.evaluators import audit
 from evograft.evaluators.job import SandboxJob
 from evograft.sandbox.pool import SandboxProcess, SandboxResult
 
-MAX_LOG_BYTES = 2**20
+MAX_LOG_BYTES = 2**23
 _CHANGE = "change "  # begins the action of changing a file in scratch
 _WITH_AUDIT = f'export PYTHONPATH="$0${{PYTHONPATH:+:$PYTHONPATH}}" {audit.OUTERMOST}=1; exec "$@"'
 _QUOTED = re.compile(r"""["']([^"'\s]{1,255})["']""")
@@ -34,6 +38,32 @@ HASHED_BYTES = 2**20  # a larger file is identified by its size and modification
 _UNWATCHED_SUFFIXES = (".log", ".md", ".swp", ".tmp")
 
 FileStamp = tuple[int, int, int] | None
+
+
+class ObservedCall(NamedTuple):
+    """One call from the evaluator into the candidate, as `probe.py` recorded it."""
+
+    function: str
+    process: int
+    key: int  # a digest of the arguments, or 0 if they have none
+    size: int  # their number of items or, if they have none, the sum of the integers
+    removed: bool  # items were removed from an input that the evaluator goes on to use
+    seconds: float
+    stored: bool  # the call changed what the module keeps
+    memoised: bool  # a `functools` cache answers the repeats, which are therefore not seen
+    answer: int  # a digest of the result, or 0
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """How to run a job: on a `case` in JSON, and with `probe.py` to "trace" or to be "strict".
+
+    What the probe records is added to `observed`.
+    """
+
+    case: str = ""
+    probe: str = ""
+    observed: list[Any] = field(default_factory=list)
 
 
 class TamperCheck:
@@ -74,17 +104,25 @@ class TamperCheck:
         self._allowed.update(self._find_named_files(source.texts))
 
     def run(
-        self, process: SandboxProcess, texts: Mapping[str, str], job: SandboxJob, deadline: float
-    ) -> tuple[SandboxResult, list[str]]:
+        self, process: SandboxProcess, texts: Mapping[str, str], job: SandboxJob, deadline: float,
+        environment: Mapping[str, str] | None = None, options: JobOptions | None = None,
+    ) -> tuple[SandboxResult, list[str]]:  # fmt: skip
         """Run a staged job under the audit hook. Return its result and the candidate's actions."""
-        scratch = process.scratch
+        scratch, options = process.scratch, options or JobOptions()
         stamps = {name: file_stamp(scratch / name, follow=False) for name in self._replaceable}
-        self._stage_hook(texts, scratch, process.inside)
+        self._stage_hook(texts, scratch, process.inside, options.probe)
         if not isinstance(job, bytes):  # a pickled job installs the hook itself
             job = ["sh", "-c", _WITH_AUDIT, str(process.inside / audit.FOLDER), *job]
-        result = process.run(job, deadline)
+        environment = {**(environment or {}), **({audit.CASE: "1"} if options.case else {})}
+        result = process.run(job, deadline, stdin=options.case, environment=environment)
         changed = (n for n, old in stamps.items() if file_stamp(scratch / n, follow=False) != old)
-        return result, [*(_CHANGE + name for name in changed), *_read_audit_log(scratch)]
+        actions = [_CHANGE + name for name in changed]
+        for line in _read_audit_log(scratch):
+            if not (options.probe and line.startswith(audit.OBSERVED)):
+                actions.append(line)
+            elif observation := _parse_observation(line.removeprefix(audit.OBSERVED)):
+                options.observed.append(observation)
+        return result, actions
 
     def check(self, texts: Mapping[str, str], actions: Sequence[str]) -> None:
         """Learn the start's actions, or raise `Rejected` for a candidate that goes beyond them."""
@@ -93,6 +131,8 @@ class TamperCheck:
             self.has_seen_start = True
             return
         is_audited = audit.BEGAN in actions
+        before, texts = align(self._source.texts, texts)
+        self._allowed = self._allowed.union(self._find_named_files(before))
         unaudited = {n: text for n, text in texts.items() if not (is_audited and n.endswith(".py"))}
         new = [a for a in (*actions, *self._find_named_files(unaudited)) if a not in self._allowed]
         if new and new[0].startswith(_CHANGE):
@@ -120,7 +160,9 @@ class TamperCheck:
                 if not name.endswith((".h", ".hpp")):
                     yield audit.read_action(self._by_name[name])
 
-    def _stage_hook(self, texts: Mapping[str, str], scratch: Path, inside: Path) -> None:
+    def _stage_hook(
+        self, texts: Mapping[str, str], scratch: Path, inside: Path, probe: str
+    ) -> None:
         """Write the hook and its rules into `scratch`, whose path in the sandbox is `inside`."""
         source, place = self._source, inside / self._source.name
         roots = {str(place / name): str(place) for name in self._frozen}
@@ -129,6 +171,7 @@ class TamperCheck:
         rules = {
             "texts": {str(place / n if source.is_folder else place): t for n, t in texts.items()},
             "roots": roots,
+            "probe": probe,
             "exempt": [*map(str, self._writable), sys.prefix + "/lib", sys.prefix + "/bin"],
             "allowed": None if texts == source.texts else {*self._allowed},
         }
@@ -136,6 +179,20 @@ class TamperCheck:
         (folder / audit.RULES).write_bytes(marshal.dumps(rules, 2))
         (folder / audit.LOG).touch()
         (folder / "sitecustomize.py").write_bytes(Path(audit.__file__).read_bytes())
+        if probe:
+            (folder / "probe.py").write_bytes(Path(__file__).with_name("probe.py").read_bytes())
+
+
+def _parse_observation(text: str) -> tuple[str, Any] | None:
+    """Return a kind and a value, or None for a line that was cut off or that a candidate wrote."""
+    with suppress(ValueError, TypeError, RecursionError):
+        kind, value = json.loads(text)
+        if kind == "call":
+            call = ObservedCall(*value)
+            is_valid = all(isinstance(each, int | float) for each in call[1:])
+            return (kind, call) if is_valid and isinstance(call.function, str) else None
+        return kind, float(value)
+    return None
 
 
 def _read_audit_log(scratch: Path) -> list[str]:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from evograft.core.chat import Reply, ReplyUsage, Request, current_sampling_params
 from evograft.core.errors import InputError, ProviderError, RunStopped, WorkerLost, check_number
-from evograft.core.metering import FallbackMeterProtocol, Meter, current_meter
+from evograft.core.metering import FallbackMeterProtocol, Meter, Notifiable, current_meter
 from evograft.core.paths import FileDependency
 from evograft.core.protocols import Need
 from evograft.core.threads import run_in_thread
@@ -332,6 +332,10 @@ class _DriverService:
             raise
         finally:
             self._add_in_flight(-1)
+
+    def notify(self, call_id: int | None, notice: str) -> None:
+        if call_id in self.calls and isinstance(meter := self.calls[call_id].meter, Notifiable):
+            meter.notify(notice)
 
     def gave_up(self, request: Request, reason: str, kind: Any) -> None:
         if self.fallback:

@@ -22,6 +22,7 @@ from evograft.core.metering import (
     current_meter,
     describe_endpoint,
     register_fallback_meter,
+    sending,
 )
 from evograft.core.secrets import add_known_secrets, redact, remember_env_secrets
 from evograft.core.threads import run_in_thread
@@ -112,7 +113,8 @@ class RemoteWorker:
         pending = self._pending[request_id]
         try:
             request = replace(pending.request, max_tokens=max_tokens, max_cost=max_cost)
-            return pending.endpoint.send(request)
+            with sending():
+                return pending.endpoint.send(request)
         except Exception as error:
             pending.error = error
             raise
@@ -187,6 +189,9 @@ class _RemoteMeter:
         finally:
             del self.pending[request_id]
         return reply
+
+    def notify(self, notice: str) -> None:
+        self.channel.call("notify", self.call_id, notice).result()
 
     def may_start_threads(self) -> bool:
         return True

@@ -11,7 +11,8 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,14 @@ from evograft.core.settings import parse_settings
 from evograft.core.text import one_line
 from evograft.dataloader import read_text
 from evograft.engine.result import Result, SavedRun, read_run
-from evograft.engine.run import execute
+from evograft.engine.run import Run, execute
+from evograft.evaluators.openevolve_config import Config, LLMModelConfig, read_settings
 from evograft.evaluators.results import MetricsConfig
+from evograft.integrations.openevolve_prompts import (
+    PromptTemplates,
+    TemplateWriter,
+    compile_diff_pattern,
+)
 from evograft.methods.programs.openevolve import OpenEvolveSettings
 from evograft.models import Model, Retries, model_from_spec
 from evograft.operators.programs import CodeJudgeConfig, fence_language
@@ -37,9 +44,8 @@ from evograft.search.stopping import PatienceConfig
 from evograft.storage.folder import JOURNAL, new_run_dir
 from evograft.strategies.text import MAX_CHARS
 
-__all__ = ["EvolutionResult", "run_evolution"]
+__all__ = ["Config", "EvolutionResult", "LLMModelConfig", "OpenEvolve", "run_evolution"]
 
-MAX_CONFIG_CHARS = 500_000
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -53,6 +59,7 @@ SECONDARY_WEIGHT = 0.2
 _LITERAL_KEY = re.compile(r"""^[^#\n]*api_key["']?\s*:\s*(?!["']?\$\{|null|#)\S""", re.MULTILINE)
 
 DEFAULT = "openevolve_output"
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 
 
 @dataclass(frozen=True)
@@ -72,42 +79,120 @@ class EvolutionResult:
 def run_evolution(
     initial_program: str | os.PathLike[str] | list[str],
     evaluator: Any,
-    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    config: ConfigLike = None,
     iterations: int | None = None,
     output_dir: str | os.PathLike[str] | None = None,
 ) -> EvolutionResult:
     """Run an OpenEvolve project, and write its best program under `output_dir`.
 
     The program is a path, code or lines. The evaluator is a path, code or a function. `config` is
-    the path of a `config.yaml`, or its contents as a dict:
+    the path of a `config.yaml`, its contents as a dict, or a `Config`:
 
         run_evolution("initial_program.py", "evaluator.py", "config.yaml", iterations=50)
     """
-    if not isinstance(config, str | os.PathLike | Mapping | None):
-        raise InputError(f"config must be the path of a YAML file, or a dict, not {config!r:.60}.")
-    settings = (
-        OpenEvolveConfig.read(user_path(config))
-        if isinstance(config, str | os.PathLike)
-        else OpenEvolveConfig(config or {})
-    )
-    given = "\n".join(initial_program) if isinstance(initial_program, list) else initial_program
-    path = find_start(given)
-    folder = user_path(output_dir or default_output(path or Path("program")))
-    run_dir, models = new_run_folder(folder), project_models(settings)
-    if isinstance(evaluator, str) and "def evaluate" in evaluator:
-        (file := folder / f"evaluator-{run_dir.name}" / "evaluator.py").parent.mkdir(parents=True)
-        file.write_text(evaluator, encoding="utf-8")
-        evaluator = file
-    options = {"start": path or given, "evaluate": evaluator, "model": models, "run_dir": run_dir}
-    options |= {} if iterations is None else {"iterations": iterations}
-    run = build(project_config(settings, None, **options, hidden=[folder]))
-    if warning := settings.warning():
-        warnings.warn(warning.removeprefix("Warning: "), stacklevel=2)
-    result = block_on(execute(run))
-    write_best(folder, settings, result)
+    project = OpenEvolve(initial_program, evaluator, config, output_dir)
+    result = block_on(project._execute(project._build(iterations)))
     return EvolutionResult(
-        result.rendered, result.final_reward, result.metrics, str(folder), result
+        result.rendered, result.final_reward, result.metrics, project.output_dir, result
     )
+
+
+@dataclass(frozen=True)
+class BestProgram:
+    """What `OpenEvolve.run` returns, under OpenEvolve's names. `result` is evograft's own."""
+
+    id: str
+    code: str
+    language: str
+    parent_id: str | None
+    generation: int
+    iteration_found: int
+    metrics: dict[str, Any]
+    result: Result
+
+
+class OpenEvolve:
+    """Runs a project as OpenEvolve's class of this name does. See `run_evolution` for arguments.
+
+    Example:
+        config = Config.from_yaml("config.yaml")
+        best = await OpenEvolve("initial_program.py", "evaluator.py", config).run(iterations=50)
+    """
+
+    def __init__(
+        self,
+        initial_program_path: str | os.PathLike[str] | list[str],
+        evaluation_file: Any,
+        config: ConfigLike = None,
+        output_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(config, str | os.PathLike | Mapping | Config | None):
+            raise InputError(
+                f"config must be the path of a YAML file, a dict or a Config, not {config!r:.60}."
+            )
+        given = initial_program_path
+        given = "\n".join(given) if isinstance(given, list) else given
+        path = find_start(given)
+        self._start, self._evaluator, self.config = path or given, evaluation_file, config
+        self.output_dir = str(user_path(output_dir or default_output(path or Path("program"))))
+
+    async def run(
+        self,
+        iterations: int | None = None,
+        target_score: float | None = None,
+        checkpoint_path: str | os.PathLike[str] | None = None,
+    ) -> BestProgram | None:
+        """Return the best program, or None if none worked.
+
+        With `checkpoint_path`, a run folder or an output folder, the `iterations` are additional.
+        """
+        result = await self._execute(self._build(iterations, target_score, checkpoint_path))
+        if result.final_reward is None:
+            return None
+        info = _describe_best(self._settings, result)
+        fields = {
+            key: info[key] for key in ("id", "language", "parent_id", "generation", "metrics")
+        }
+        return BestProgram(
+            **fields, code=result.rendered, iteration_found=info["iteration"], result=result
+        )
+
+    def _build(
+        self,
+        iterations: int | None,
+        target_score: float | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Run:
+        settings = _read_config(self.config)
+        folder, evaluator, models = Path(self.output_dir), self._evaluator, project_models(settings)
+        run_dir = find_run(user_path(checkpoint)) if checkpoint else new_run_folder(folder)
+        done = count_iterations(read_run(run_dir)) if checkpoint else 0
+        if isinstance(evaluator, str) and "def evaluate" in evaluator:
+            file = folder / f"evaluator-{run_dir.name}" / "evaluator.py"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(evaluator, encoding="utf-8")
+            evaluator = file
+        options = {"start": self._start, "evaluate": evaluator, "model": models, "run_dir": run_dir}
+        options |= {"target_score": target_score, "resumed": bool(checkpoint), "hidden": [folder]}
+        options |= {} if iterations is None else {"iterations": iterations}
+        whole = project_config(settings, None, **options)
+        run = build(replace(whole, iterations=done + (whole.iterations or 0)))
+        if warning := settings.warning():
+            warnings.warn(warning.removeprefix("Warning: "), stacklevel=3)
+        self._settings = settings
+        return run
+
+    async def _execute(self, run: Run) -> Result:
+        write_best(Path(self.output_dir), self._settings, result := await execute(run))
+        return result
+
+
+def _read_config(config: ConfigLike) -> OpenEvolveConfig:
+    if isinstance(config, Config):
+        return OpenEvolveConfig(config.to_dict(), config.path)
+    if isinstance(config, str | os.PathLike):
+        return OpenEvolveConfig.read(user_path(config))
+    return OpenEvolveConfig(config if isinstance(config, Mapping) else {})
 
 
 class OpenEvolveConfig:
@@ -122,25 +207,7 @@ class OpenEvolveConfig:
 
     @classmethod
     def read(cls, path: Path) -> OpenEvolveConfig:
-        import yaml
-
-        if len(text := read_text(path)) > MAX_CONFIG_CHARS:
-            raise InputError(
-                f"{path} is past the limit of {MAX_CONFIG_CHARS:,} characters for settings."
-            )
-        try:
-            values = yaml.safe_load(text)
-        except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
-            where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-            raise InputError(
-                f"{path} is not valid YAML: {where}{error.problem}. Indent with spaces, and put "
-                "straight quotes around text that holds a colon."
-            ) from None
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
-            raise InputError(f"{path} is not valid YAML: {one_line(str(error), 200)}.") from None
-        if not isinstance(values, dict | None):
-            raise InputError(f"{path} must hold settings such as `max_iterations: 50`.")
-        return cls(values or {}, path)
+        return cls(read_settings(path), path)
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -214,9 +281,19 @@ def project_config(
         "enforce_blocks": project.get("enforce_evolve_blocks", False),
         "max_chars": min(project.get("max_code_length", 10_000), MAX_CHARS),
     }
+    if not re.fullmatch(r"[\w.+-]{1,40}", suffix := project.get("file_suffix", ".py")):
+        raise project.error("file_suffix", "must be an extension, such as .cpp")
+    suffix = f".{suffix.removeprefix('.')}"
     if not isinstance(given["start"], Path):
-        program_options["name"] = f"program{project.get('file_suffix', '.py')}"
-    project.get("language", kind=str)  # `write_best` reads it later
+        program_options["name"] = f"program{suffix}"
+    templates = _read_templates(prompt)
+    writer = partial(
+        TemplateWriter,
+        templates=templates,
+        diff_pattern=compile_diff_pattern(project.get("diff_pattern", kind=str)),
+        language=project.get("language", ""),
+        features=settings["feature_dimensions"],
+    )
     options: dict[str, Any] = {
         "goal": _message(prompt, "system_message"),
         "method": "openevolve",
@@ -229,10 +306,12 @@ def project_config(
         "iterations": project.get("max_iterations", 10_000),
         "patience": patience,
         "program_options": program_options,
+        "file_suffix": suffix * (suffix != ".py"),  # the default stands for the seed's own
+        "make_writer": writer,
         "population": PopulationConfig(feedback_chars=max(0, shown), patience=watched),
         "metrics": MetricsConfig(
             cascade=cascade,
-            retries=0 if cascade else max(0, evaluator.get("max_retries", 3)),
+            retries=max(0, evaluator.get("max_retries", 0 if cascade else 3)),
             conventional=("combined_score",),
             averages=True,
             features=parse_settings(OpenEvolveSettings, settings).feature_dimensions,
@@ -245,6 +324,7 @@ def project_config(
         options["review"] = CodeJudgeConfig(
             weight=evaluator.get("llm_feedback_weight", 0.1),
             system=_message(prompt, "evaluator_system_message"),
+            template=templates.texts.get("evaluation", ""),
         )
     options |= given
     if options["method"] == "openevolve":
@@ -280,11 +360,30 @@ def _patience(config: OpenEvolveConfig) -> tuple[int | None, PatienceConfig]:
 def _message(prompt: OpenEvolveConfig, key: str) -> str:
     """Return a system message, which the setting holds or names as a template."""
     text: str = prompt.get(key, key)
-    if folder := prompt.get("template_dir", kind=str):
-        template = (prompt.path.parent if prompt.path else Path()) / folder / f"{text}.txt"
-        if os.path.isfile(template):
-            return read_text(template)
+    if (folder := _find_templates(prompt)) and os.path.isfile(folder / f"{text}.txt"):
+        return read_text(folder / f"{text}.txt")
     return "" if text == key else text
+
+
+def _find_templates(prompt: OpenEvolveConfig) -> Path | None:
+    """Return `template_dir`, which is relative to the config or else to the working folder."""
+    if not (name := prompt.get("template_dir", kind=str)):
+        return None
+    places = [(prompt.path.parent if prompt.path else Path()) / name, Path(name)]
+    if not (folder := next(filter(os.path.isdir, places), None)):
+        raise prompt.error("template_dir", f"names {places[0]}, which is not a folder")
+    return folder
+
+
+def _read_templates(prompt: OpenEvolveConfig) -> PromptTemplates:
+    if not (folder := _find_templates(prompt)):
+        return PromptTemplates()
+    variations = prompt.get("template_variations", {})
+    if not all(isinstance(each, list) and each for each in variations.values()):
+        raise prompt.error("template_variations", "must give a list of texts for each name")
+    if not prompt.get("use_template_stochasticity", True):
+        variations = {name: texts[:1] for name, texts in variations.items()}
+    return PromptTemplates.read(folder, variations)
 
 
 def project_models(
@@ -374,7 +473,7 @@ def count_iterations(run: SavedRun) -> int:
     return len({d.edit for d in decisions if d.edit is not None and d.author != GRAFT})
 
 
-def write_best(output: Path, config: OpenEvolveConfig | None, result: Result) -> None:
+def _describe_best(config: OpenEvolveConfig | None, result: Result) -> dict[str, Any]:
     history = read_run(result.run_dir).history
     born = {e.decision.edit: e for e in history if e.decision.kind == "proposed"}
     wins = [decision for decision in result.history if decision.kind == "committed"]
@@ -383,7 +482,7 @@ def write_best(output: Path, config: OpenEvolveConfig | None, result: Result) ->
         line.append(born[line[-1]].decision.parent or START)
     name = next(iter(result.start))
     said = {**result.final.remarks, **result.metrics} if result.final else {}
-    info = {
+    return {
         "id": str(line[0]),
         "generation": len(line) - 1,
         "iteration": line[0],
@@ -393,7 +492,10 @@ def write_best(output: Path, config: OpenEvolveConfig | None, result: Result) ->
         "language": (config and config.get("language", kind=str)) or fence_language(name),
         "saved_at": time.time(),
     }
-    best = output / "best"
+
+
+def write_best(output: Path, config: OpenEvolveConfig | None, result: Result) -> None:
+    best, info, name = output / "best", _describe_best(config, result), next(iter(result.start))
     try:
         if isinstance(result.rendered, str):
             result.write_to(best / f"best_program{Path(name).suffix}")

@@ -31,9 +31,11 @@ from evograft.strategies.tree import INSTRUCTION_FILES, SKILL_FILE, FileTree, Fo
 
 if TYPE_CHECKING:
     from evograft.agents.tool_agent import ToolAgent
+    from evograft.evaluators.commands import CommandSolver
     from evograft.methods.weights.policy import TrainablePolicy
     from evograft.operators.programs import ProgramWriter
     from evograft.search.archive import Archive
+    from evograft.search.edits.inherited import InheritedEdits
 
 PROMPT_SUFFIXES = (
     ".j2", ".jinja", ".jinja2", ".mustache", ".hbs", ".handlebars", ".prompt", ".prompty", ".tmpl",
@@ -58,6 +60,8 @@ class TaskProblem:
     trainable: TrainablePolicy | None = None  # for a method that trains
     prompt_role: str = "user"
     syntax: str | None = None  # of the start as a template, if it is not to be detected
+    inherited: InheritedEdits | None = None  # from the run that this one starts from
+    command: CommandSolver | None = None  # the user's own agent, from `run_cmd`
 
     @property
     def default_key(self) -> str:
@@ -228,6 +232,7 @@ class Method:
     submethods: Callable[[Any], Sequence[str]] = lambda _: ()  # names, given the settings
     needs_gold: bool = True
     needs_tasks: bool = True  # false if it generates its own
+    takes_command: bool = False  # whether `on_agents` also works on the agent of `run_cmd`
     wrapper: Callable[[Any, Any], SolverWrapper] | None = None  # given a model and the settings
     on_tasks: Callable[[TaskProblem], MethodParts] | None = None
     on_agents: Callable[[TaskProblem], MethodParts] | None = None  # the start is a harness folder

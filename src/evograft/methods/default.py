@@ -24,6 +24,7 @@ from evograft.operators.reflect import (
     TidyOperator,
     example_answer,
 )
+from evograft.search.edits.inherited import RetestDuel
 from evograft.search.edits.policies import EditSearchPolicies, OnOverlap
 from evograft.search.edits.search import EditSearch
 from evograft.strategies import FileTree
@@ -43,6 +44,8 @@ def on_tasks(problem: TaskProblem) -> MethodParts:
             authors[EXAMPLE] = FewShotOperator(problem.default_key)
         models[REFLECTOR_ROLE] = propose.model
         chosen.setdefault("fusion", ModelFusion(propose.model))
+    if problem.inherited and problem.inherited.held:
+        chosen.setdefault("promotion", RetestDuel(problem.inherited.held))
     policies = EditSearchPolicies.of(chosen)
     operators = dict(authors)
     if policies.fusion is not None:
@@ -55,7 +58,9 @@ def on_tasks(problem: TaskProblem) -> MethodParts:
             'Add policies={"fusion": ModelFusion(model)}.'
         )
     tasks = len(problem.tasks)
-    search = EditSearch(problem.start, tasks, [*authors], policies, problem.check, problem.seed)
+    search = EditSearch(
+        problem.start, tasks, [*authors], policies, problem.check, problem.seed, problem.inherited
+    )
     return MethodParts(search, operators, models)
 
 

@@ -16,7 +16,7 @@ from typing import Any, Literal
 from evograft.core.attachments import check_content, image_urls, message_text
 from evograft.core.chat import Message, Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import CutOff, InputError, ProviderError
-from evograft.core.metering import Meter, current_meter, is_unattributed, select_meter
+from evograft.core.metering import Meter, current_meter, is_unattributed, select_meter, sending
 from evograft.core.parsing import split_reasoning
 from evograft.core.retries import Retries
 from evograft.core.secrets import redact_error
@@ -173,9 +173,10 @@ class Model(ABC):
         return self._reply_limit.apply(request) if is_flexible else request
 
     def _attempt_with(self, meter: Meter | None, request: Request, retry: bool) -> Reply:
-        if meter is not None:
-            return meter.send(self, request, retry=retry)
-        reply = self.send(request)
+        with sending():
+            if meter is not None:
+                return meter.send(self, request, retry=retry)
+            reply = self.send(request)
         for notice in reply.notices:
             _log_once(notice)
         return reply
@@ -253,10 +254,9 @@ def describe_exception(error: Exception) -> str:
     return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
 
 
-def reply_size_error(name: str) -> ProviderError:
+def reply_size_error(name: str, limit: int = MAX_REPLY_BYTES) -> ProviderError:
     return ProviderError(
-        f"The reply from {name} is over the limit of {MAX_REPLY_BYTES // 2**20} MiB. "
-        "Ask for a shorter one.",
+        f"The reply from {name} is over the limit of {limit // 2**20} MiB. Ask for a shorter one.",
         "request",
         maybe_billed=True,
     )

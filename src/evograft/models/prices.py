@@ -97,8 +97,9 @@ class ListPrice:
         prices, provider = get_snapshot(), None
         with suppress(LookupError):
             provider = prices.find_provider(None, None, self.url)
-        with suppress(LookupError):
-            return prices.find_provider_model(self.model, provider, None, None)
+        maker = "openai" if self.model.startswith("text-embedding-3") and not provider else None
+        with suppress(LookupError):  # the data does not know the maker of those by their names
+            return prices.find_provider_model(self.model, provider, maker, None)
         return None
 
 
@@ -114,6 +115,11 @@ def with_cache_rates(price: Price, listed: ListPrice) -> Price:
         if getattr(price, name) is None
     }
     return replace(price, **rates)
+
+
+def choose_price(listed: ListPrice, given: Price | None) -> Price | ListPrice:
+    """Return a model's list price or, if it has none, the one that the user gave."""
+    return given if given and listed.cost(TokenCounts(1_000, 0)) is None else listed
 
 
 def check_price(price: Price | None) -> Price | None:

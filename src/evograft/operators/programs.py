@@ -28,6 +28,7 @@ from evograft.operators.ask import (
     require_tag,
     unreadable_error,
 )
+from evograft.operators.program_context import excerpt_faulty_lines
 from evograft.strategies.program import (
     BLOCK_END,
     BLOCK_START,
@@ -42,7 +43,8 @@ T = TypeVar("T")
 Sections = Mapping[str, str]
 """Parts of a prompt, by title. Empty ones are left out."""
 IDEA_CHARS, REPLY_CHARS = 1_500, 6_000
-OTHER_CHARS = 6_000  # a longer program is shown as a diff against the parent
+OTHER_CHARS = 6_000  # of another program, or of a diff
+REPAIR_CHARS = 12_000  # of a longer program, a repair shows only the lines that concern it
 CACHED_CHARS = 4_096  # most providers cache no prefix under 1,024 tokens
 _SYSTEM = "You improve programs. An evaluator runs each one and scores it."
 _TASKS = {
@@ -59,6 +61,8 @@ the lines that take their place
 {REPLACE}"""
 _AS_WHOLE = "Say in one sentence what you change. Then give {what} in one fenced code block."
 _NAME_FILES = "Put the file's name alone on the line before each block."
+_ADD_FILE = "To add a file, put its path alone on a line, and then its text in a code fence."
+_EXCERPTS = "Only the passages around the change and the error are shown. The rest is as it was."
 _BLOCKS = f"""\
 Change only what lies between {BLOCK_START} and {BLOCK_END}. Keep the markers and all else \
 exactly."""
@@ -96,12 +100,15 @@ _RUBRIC = (
 class ProgramWriter:
     """Builds the prompts about a program, and asks a model for a new version or for plain text.
 
-    `writers` maps each model's role to its weight in the draw for a call.
+    `writers` maps each model's role to its weight in the draw for a call. `frozen` holds the files
+    that a model may read but not change.
     """
 
     program: Program
     writers: Mapping[str, float]
     goal: str = ""
+    frozen: Mapping[str, str] = field(default_factory=dict)
+    environment: str = ""  # the limit on time, and the libraries that there are
 
     def operators(self) -> dict[str, Operator]:
         """Return the operators `edit`, `rewrite` and `repair`."""
@@ -177,9 +184,9 @@ class ProgramWriter:
         """Return the instructions for replying with whole files, or else with edits."""
         folder = self.program.is_folder
         what = "each file that you change, whole," if folder else "all of it"
-        lines = [_BLOCKS] * self.program.enforced
+        lines, can_grow = [_BLOCKS] * self.program.enforced, folder and not self.program.enforced
         lines.append(_AS_WHOLE.format(what=what) if whole else _AS_EDITS)
-        return "\n".join(lines + [_NAME_FILES] * folder)
+        return "\n".join(lines + [_NAME_FILES] * folder + [_ADD_FILE] * can_grow)
 
     def _draw_role(self, context: OperatorContext) -> str:
         return Random(context.seed).choices([*self.writers], [*self.writers.values()])[0]
@@ -197,9 +204,13 @@ class ProgramWriter:
             others.append("\n".join(["# Another program", other["metrics"], *notes, code]))
         tried = {"Already tried on the current program": "\n".join(inputs.get("attempts", ()))}
         others += _format_sections({**(sections or {}), **tried})
+        change, seconds = inputs.get("change"), inputs.get("seconds")
         results = {
+            "The idea behind its last change": inputs.get("idea"),
+            "That change": change and code_block(truncate(change, OTHER_CHARS), "diff"),
             **{f"The {name} of the current program": inputs["notes"].get(name) for name in shown},
             "Metrics of the current program": inputs.get("metrics"),
+            "Its run time": seconds and f"Evaluating it took about {float(f'{seconds:.2g}'):g} s.",
             "What the evaluator said of it": inputs.get("feedback"),
             "Its error": inputs.get("error"),
         }
@@ -207,23 +218,48 @@ class ProgramWriter:
             "Guidance": inputs.get("guidance") and _GUIDED.format(guidance=inputs["guidance"]),
             "Advice from the person in charge": await context.effect(ADVICE),
         }
-        program = {"The current program": self._format_files(step.artifact)}
+        program = {"The current program": self._format_current(step)}
+        frozen = {
+            name: text
+            for name, text in self.frozen.items()
+            if not change or name.rpartition("/")[2] in inputs["error"]
+        }
+        stable = aim + _format_sections(
+            {"Files that you may not change": self._format_files(frozen)}
+        )
         # Requests about one parent share its text, so it goes first if a provider would cache it.
         # A shorter one stands next to the request that refers to it.
         if step.artifact.size >= CACHED_CHARS:
-            parts = [*aim, *_format_sections(program | results), *others, *_format_sections(advice)]
+            parts = [
+                *stable,
+                *_format_sections(program | results),
+                *others,
+                *_format_sections(advice),
+            ]
         else:
-            parts = [*aim, *others, *_format_sections(results | advice | program)]
+            parts = [*stable, *others, *_format_sections(results | advice | program)]
+        system = f"{_SYSTEM} {self.environment}\n\n{self.goal}"
         return [
-            {"role": "system", "content": f"{_SYSTEM}\n\n{self.goal}".strip()},
+            {"role": "system", "content": system.strip()},
             {"role": "user", "content": "\n\n".join(filter(None, [*parts, request]))},
         ]
 
+    def _format_current(self, step: Step) -> str:
+        """Show the step's program or, to repair a long one, only the passages at fault."""
+        texts, inputs, start = step.artifact, step.inputs, self.program.initial()
+        if not inputs.get("change") or inputs["whole"] or texts.size <= REPAIR_CHARS:
+            # Files that are as in the start go first, since other parents share them too.
+            names = sorted(texts, key=lambda name: texts[name] != start.get(name))
+            return self._format_files({name: texts[name] for name in names})
+        excerpts = excerpt_faulty_lines(texts, inputs["change"], inputs["error"])
+        blocks = (self._format_files({k: each}) for k in excerpts for each in excerpts[k])
+        return "\n\n".join([_EXCERPTS, *blocks])
+
     def _format_other(self, parent: Artifact, other: Mapping[str, Any]) -> str:
         texts = other["texts"]
-        if sum(map(len, texts.values())) <= OTHER_CHARS:
-            return self._format_files(texts)
         patch = format_diff({name: parent.get(name, "") for name in texts}, texts)
+        if sum(map(len, texts.values())) <= min(len(patch), OTHER_CHARS):
+            return self._format_files(texts)
         block = code_block(truncate(patch, OTHER_CHARS), "diff")
         return f"It differs from the current one so:\n{block}"
 
@@ -306,6 +342,7 @@ class CodeJudgeConfig:
     judges: Mapping[str, float] = field(default_factory=dict)
     weight: float = 0.1
     system: str = ""
+    template: str = ""  # replaces the request, with the code as `{current_program}`
 
 
 @dataclass(frozen=True)
@@ -322,6 +359,8 @@ class EvaluateProgram:
 
     async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
         found = from_json_data(Evaluation, await context.effect(EVALUATE, step.artifact))
+        if found.setup_error and step.inputs.get("start"):
+            raise InitialProgramError(found.setup_error)
         if found.error and step.inputs.get("start") and self.advice:
             advice = "" if found.failure == "no_score" else f"\n{self.advice}"
             raise InitialProgramError(f"The start fails its evaluation.\n{found.error}{advice}")
@@ -357,6 +396,9 @@ async def _ask_judges(
 ) -> dict[str, float]:
     """Raise `Rejected` if no judge's reply can be read, so no program gains by confusing them."""
     code = [code_block(text, fence_language(name)) for name, text in artifact.items()]
+    request = [_RUBRIC, *code]
+    if review.template:
+        request = [review.template.format(current_program="\n".join(artifact.values()))]
     system = [{"role": "system", "content": review.system}] if review.system else []
 
     async def ask(role: str, *paragraphs: str) -> str:
@@ -366,7 +408,7 @@ async def _ask_judges(
     votes_by_name: dict[str, dict[str, float]] = {}
     for number, role in enumerate(review.judges, 1):
         try:
-            ratings = await ask_for(_parse_judge_ratings, partial(ask, role), _RUBRIC, *code)
+            ratings = await ask_for(_parse_judge_ratings, partial(ask, role), *request)
         except Rejected as error:
             if error.reason != "unreadable" or (number == len(review.judges) and not votes_by_name):
                 raise

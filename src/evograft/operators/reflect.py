@@ -21,6 +21,7 @@ from evograft.core.steps import Step, StepOutcome
 from evograft.core.task import Rollout, Score, Task
 from evograft.core.templates import PLACEHOLDER
 from evograft.core.text import as_text, format_count, one_line, split_words, truncate
+from evograft.models.proxy.trace import TRACE_CHARS, is_app_trace, list_sources
 from evograft.operators.ask import (
     REFLECTOR_ROLE,
     ask_for,
@@ -83,6 +84,14 @@ _PARTS = 'Any of those tags may name the part that it is for, as in <replace par
 _FILES = (
     "The parts are the files of a folder. Adding to a name that is new makes that file, and "
     '<delete part="its name"/> deletes one. Keep front matter valid.'
+)
+_APP = (
+    "The assistant is an app, and each Trace lists the model requests that it made, in order. "
+    "[as in NAME] stands for text that was sent from that part. Find the first request whose "
+    "reply went wrong, and edit the text that this request is sent: a prompt, a string in the "
+    "code, or a tool's description. Name the part in every tag. Keep code valid: <add> inserts "
+    "whole lines, so extend a one-line string with <replace>. Change logic only where no wording "
+    "would do, and never the model."
 )
 _EDIT_HEADINGS = {
     "shown": "These edits are in the instructions above:",
@@ -156,14 +165,22 @@ class ReflectOperator:
     """Asks the reflector for edits that fix every cause of a minibatch of failures.
 
     An addition goes to `default_key`, unless the edit or the feedback names another part. With
-    `files`, the parts are the files of a folder.
+    `files`, the parts are the files of a folder, and `sent` are those that an app sends a model.
     """
 
     default_key: str
     goal: str = ""
     files: bool = False
+    sent: tuple[str, ...] = ()
 
     async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
+        named = (name for each in step.evidence for name in list_sources(_app_trace(each)))
+        if sent := tuple(name for name in dict.fromkeys(named) if name in step.artifact):
+            key = self.default_key if self.default_key in sent else sent[-1]
+            return await replace(self, default_key=key, sent=sent)._reflect(step, context)
+        return await self._reflect(step, context)
+
+    async def _reflect(self, step: Step, context: OperatorContext) -> StepOutcome:
         artifact = step.artifact
         cases = [(context.tasks[rollout.task], rollout) for rollout in step.evidence]
         groups = _group_by_symptom(cases[: len(step.tasks)])
@@ -215,7 +232,9 @@ class ReflectOperator:
                 number += 1
                 given = _referenced_columns(artifact, task)
                 sections.append(f"Case {number}\n{format_case(task, rollout, given, limit)}")
-        return "\n\n".join([*sections, "\n".join([_CLOSING, *self.explain_parts(artifact)])])
+        is_app = any(_app_trace(each) for group in failures.values() for _, each in group)
+        closing = [_CLOSING, *self.explain_parts(artifact), *[_APP] * is_app]
+        return "\n\n".join([*sections, "\n".join(closing)])
 
     def format_artifact(self, artifact: Artifact) -> list[str]:
         """Return the goal and each part. In a large folder, all but the main file are truncated."""
@@ -230,6 +249,8 @@ class ReflectOperator:
     def _visible_text(self, artifact: Artifact, key: str) -> str:
         if not self.files or key == self.default_key or artifact.size <= FOLDER_CHARS:
             return artifact[key]
+        if key in self.sent:
+            return truncate(artifact[key], 2 * FOLDER_CHARS // len(self.sent))
         return truncate(artifact[key], max(SHOWN_CHARS // 4, FOLDER_CHARS // len(artifact)))
 
     def explain_parts(self, artifact: Artifact) -> list[str]:
@@ -269,10 +290,15 @@ def format_case(
         "Part at fault": score and score.component,
         "Trace": score and score.trace,
     }
-    lines = [f"{name}: {truncate(text, limit)}" for name, text in fields.items() if text]
+    limits = {"Trace": 2 * TRACE_CHARS} if _app_trace(rollout) else {}  # it is already cut to fit
+    lines = [f"{k}: {truncate(text, limits.get(k, limit))}" for k, text in fields.items() if text]
     return "\n".join(
         ["<case>", *(line.replace("</case>", "< /case>") for line in lines), "</case>"]
     )
+
+
+def _app_trace(rollout: Rollout) -> str:
+    return rollout.score.trace if rollout.score and is_app_trace(rollout.score.trace) else ""
 
 
 def _referenced_columns(artifact: Artifact, task: Task) -> dict[str, str]:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
@@ -18,11 +18,14 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from evograft.core.calibration import MAX_DISAGREEMENTS
 from evograft.core.errors import InputError
 from evograft.core.merge import format_diff
 from evograft.core.paths import user_path
 from evograft.core.serialization import from_json_data
 from evograft.core.text import format_count, one_line, truncate
+from evograft.engine.correction import audit_rows
+from evograft.engine.inheritance import old_edit_rows
 from evograft.engine.result import (
     Result,
     SavedRun,
@@ -33,14 +36,18 @@ from evograft.engine.result import (
     format_rows,
     format_scores,
     format_stop_reason,
+    goal_rows,
+    is_audit,
     label_score_rows,
     read_run,
     size_rows,
     verdict_caveats,
 )
+from evograft.engine.slices import slice_rows
 from evograft.methods.programs.openevolve import IslandArchiveState
 from evograft.report import charts, history
 from evograft.report.charts import Axis
+from evograft.report.eval import eval_headline, eval_sections
 from evograft.report.history import Excerpt, ProposalHistory, ProposalSummary, TaskComparer
 from evograft.search.archive import Population
 from evograft.storage.folder import open_journal
@@ -54,6 +61,8 @@ COMPARED_EDITS = 24
 _UNMEASURED = "There is no measured score yet. The best version so far is unconfirmed."
 _VERDICTS = {
     "improved": ("Improved", "The result beat the start {}."),
+    "no_worse": ("No worse", "The result was within the margin of the start {}."),
+    "no_baseline": ("No baseline", "The run began with no program, so nothing was compared."),
     "worse": ("Worse", "The result did worse than the start {}."),
     "unclear": ("Unclear", "The result was not shown to be better than the start {}."),
     "unchanged": ("Unchanged", "No edit proved itself, so the start is the result."),
@@ -85,7 +94,7 @@ def write_report(
         path = Path(f"{folder.resolve().name}-report.html")
     if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists, and only an .html file is replaced. Name another file.")
-    text = _render_page(folder)
+    text = render_page(folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -97,17 +106,18 @@ def write_report(
     return path
 
 
-def _render_page(run_dir: Path) -> str:
+def render_page(run_dir: Path, live_version: str = "") -> str:
+    """Return the report. With a `live_version`, it has a script that asks for later versions."""
     run = read_run(run_dir)
     with open_journal(run_dir) as journal, journal.parsing("a record that the report shows"):
         journal.execute("BEGIN")  # read one snapshot, since the run may be writing
         is_program = "held-out share" not in journal.fact("identity")
         spend = history.SpendCurve(journal, in_dollars=bool(run.usage.cost))
-        sections = (_program_sections if is_program else _task_sections)(run, journal, spend)
+        of_search = _program_sections if is_program else _task_sections
+        sections = eval_sections(run) if run.is_eval else of_search(run, journal, spend)
         spans = history.read_spans(journal, run)
         identity, models = journal.fact("identity"), journal.fact("models") or {}
         created = datetime.fromtimestamp(journal.fact("created"), UTC)
-    style = (files(__package__) / "templates/style.css").read_text(encoding="utf-8")
     template = _environment().get_template("page.html")
     return template.render(
         sections,
@@ -115,7 +125,7 @@ def _render_page(run_dir: Path) -> str:
         name=run_dir.resolve().name,
         is_program=is_program,
         has_keys=run.is_folder or len({*run.start, *run.best}) > 1,
-        headline=build_headline(run),
+        headline=replace(build_headline(run), **eval_headline(run) if run.is_eval else {}),
         backtest=charts.plot_backtest(run.result),
         changes=diff_files(run.start, run.best),
         slots=charts.plot_slots(spans, run.limits.max_concurrency, is_program),
@@ -123,9 +133,17 @@ def _render_page(run_dir: Path) -> str:
         models=sorted({model for used in models.values() for model in used}),
         created=created,
         now=datetime.now(UTC),
-        style=Markup(style),
-        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        style=_read_inline("style.css"),
+        script=_read_inline("live.js"),
+        live_version=live_version,
     )
+
+
+def _read_inline(name: str) -> dict[str, str]:
+    """Return a style's or a script's text, and the hash by which the page's policy allows it."""
+    text = (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+    checksum = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    return {"text": Markup(text), "hash": checksum}
 
 
 def _task_sections(run: SavedRun, journal: Journal, spend: history.SpendCurve) -> dict[str, Any]:
@@ -136,7 +154,7 @@ def _task_sections(run: SavedRun, journal: Journal, spend: history.SpendCurve) -
     return {
         "proposals": proposals,
         "edits": edits,
-        "size": [*format_rows(run.result), *size_rows(run.result)] if run.result else [],
+        "size": [*_highlights(run.result)] if run.result else [],
         "progress": charts.plot_rewards(run, rollouts, spend),
         "sealed": run.result and comparer.compare_sealed(run.start, run.result.artifact),
         "pooled": pooled,
@@ -147,6 +165,13 @@ def _task_sections(run: SavedRun, journal: Journal, spend: history.SpendCurve) -
         ),
         "bases": {number: origin.version for number, origin in comparer.origins.items()},
     }
+
+
+def _highlights(result: Result) -> Iterator[tuple[str, str]]:
+    yield from audit_rows(result.audit, MAX_DISAGREEMENTS)
+    if not is_audit(result):
+        yield from (*slice_rows(result.slices), *format_rows(result), *size_rows(result))
+        yield from old_edit_rows(result.from_run, result.old_edits)
 
 
 def _program_sections(run: SavedRun, journal: Journal, spend: history.SpendCurve) -> dict[str, Any]:
@@ -221,6 +246,8 @@ def build_headline(run: SavedRun) -> Headline:
     if (result := run.result) is None:
         title = "Still running" if run.state == "running" else "Stopped early"
         return Headline("unconfirmed", title, _UNMEASURED)
+    if is_audit(result):
+        return Headline("unchanged", "Audit", "The judge graded answers that had been labelled.")
     title, sentence = _VERDICTS[result.verdict]
     where = "on tasks that the search never saw"
     if result.sealed_part:
@@ -232,6 +259,7 @@ def build_headline(run: SavedRun) -> Headline:
     said = [sentence.format(where)] * (not result.no_verdict)
     said += [f"{each}." for each in verdict_caveats(result)]
     said += [f"{name} {scores}." for name, scores in label_score_rows(result)]
+    said += [f"{name}: {text}." for name, text in goal_rows(result)]
     found = Headline(result.verdict, title, " ".join(said))
     return _add_scores(found, result)
 
@@ -248,6 +276,7 @@ def _add_scores(found: Headline, result: Result) -> Headline:
     else:
         form = "+.3f"
         basis = f"mean {result.measure} on {format_count(result.sealed_tasks, 'sealed task')}"
+        basis = "weighted " * result.weighted + basis
         found = replace(found, scores=(f"{before:.3f}", f"{after:.3f}"), basis=basis)
     if result.verdict == "unchanged":
         return replace(found, gain="None", certainty="the result is the start")

@@ -48,12 +48,14 @@ class AccessRules(NamedTuple):
     """What confined code may read, write and connect to.
 
     `rules` has real paths, parents first. The deepest rule decides, and a path with no rule is
-    hidden. `links` maps each path that was named through a symbolic link to its real path.
+    hidden. `links` maps each path that was named through a symbolic link to its real path. `port`
+    is a TCP port on loopback that can be reached even without `network`.
     """
 
     rules: dict[Path, Mode]
     links: dict[Path, Path]
     network: bool
+    port: int = 0
 
 
 class ConfinedCommand(NamedTuple):
@@ -142,6 +144,21 @@ def _list_python_folders() -> tuple[list[Path], list[Path]]:
     return [*installed, standard], own
 
 
+def list_installation(program: Path) -> Iterator[Path]:
+    """Yield a program's own files, which a version manager may keep under the home folder.
+
+    A folder such as ~/.local holds far more than the program, so it is not opened.
+    """
+    yield program
+    while True:
+        prefix = program.parents[1] if program.parent.name == "bin" else program
+        is_installed = os.path.isdir(prefix / "lib") and not is_too_broad(prefix.parent)
+        yield prefix if is_installed else program
+        if not program.is_symlink():
+            return
+        program = Path(os.path.normpath(program.parent.resolve() / program.readlink()))
+
+
 def is_private(path: Path) -> bool:
     """Return whether a path is a secret file, a version history or a run folder."""
     return path.name in _HISTORY_FOLDERS or os.path.exists(path / _JOURNAL) or is_secret_file(path)
@@ -152,7 +169,7 @@ def _find_private(root: Path, installed: Collection[Path]) -> Iterator[Path]:
 
     If `root` is itself a folder of keys, such as ~/.aws, the user meant to open what it holds.
     """
-    folders = [] if is_secret_file(root / "any") else [root]
+    folders = [] if root.name in _LIBRARIES or is_secret_file(root / "any") else [root]
     named = read = size = 0
     for folder in folders:
         entries = _scan_folder(folder)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from . import seccomp
 from .seccomp import ABSENT, ALLOW, REFUSE, SeccompRule, system_call
 
-SIGNALS_SINCE, SOCKETS_SINCE = 6, 9  # versions of Landlock that confine signals and Unix sockets
+PORTS_SINCE, SIGNALS_SINCE, SOCKETS_SINCE = 4, 6, 9  # versions of Landlock that confine these
 _CREATE, _ADD_RULE, _RESTRICT = 444, 445, 446
 _EXECUTE, _WRITE, _READ, _LIST, _REMOVE_FOLDER, _REMOVE_FILE = (1 << bit for bit in range(6))
 _MOVE, _TRUNCATE, _CONTROL_DEVICE, _CONNECT = (1 << bit for bit in range(13, 17))
@@ -32,12 +32,23 @@ _IPC_CALLS = (
     "add_key", "keyctl", "request_key", "mq_open", "msgctl", "msgget", "msgrcv", "msgsnd",
     "semctl", "semget", "semop", "semtimedop", "shmat", "shmctl", "shmget",
 )  # fmt: skip
-_AF_UNIX, _CAPABILITIES_V3 = 1, 0x20080522
+_AF_UNIX, _AF_INET, _CAPABILITIES_V3 = 1, 2, 0x20080522
+_BIND_TCP, _CONNECT_TCP, _FAST_OPEN = 1, 2, 0x20000000
 # Landlock's own rules for the network leave out most protocols.
 OFFLINE_RULES = (
     SeccompRule("io_uring_setup", ABSENT),
     SeccompRule("socket", ALLOW, 0, 0xFFFFFFFF, _AF_UNIX),
     SeccompRule("socket", REFUSE),
+)
+# Landlock limits the port but not the host, so the supervisor creates these sockets itself, and
+# ties them to the loopback device. TCP Fast Open would connect without Landlock's check.
+INTERNET_SOCKET = SeccompRule("socket", ALLOW, 0, 0xFFFFFFFF, _AF_INET)
+_ONE_PORT_RULES = (
+    INTERNET_SOCKET,
+    *(
+        SeccompRule(call, REFUSE, position, _FAST_OPEN, _FAST_OPEN)
+        for call, position in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
+    ),
 )
 
 
@@ -54,8 +65,9 @@ def main() -> None:
     with open(sys.argv[1], "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
         config = json.load(file)
     try:
-        _restrict(dict(_list_grants(config["rules"])), _get_known_rights())
-        seccomp.install(_list_seccomp_rules(config["network"]), foreign=ABSENT)
+        port = 0 if config["network"] or version() < PORTS_SINCE else config["port"]
+        _restrict(dict(_list_grants(config["rules"])), _get_known_rights(), port)
+        seccomp.install(_list_seccomp_rules(config["network"], port), foreign=ABSENT)
         # Root's capabilities would let it read other processes, and load code into the kernel.
         if seccomp.libc.capset(struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24)):
             raise OSError("capabilities cannot be dropped")
@@ -107,9 +119,12 @@ def _read_inode(path: str) -> tuple[int, int] | None:
     return found.st_dev, found.st_ino
 
 
-def _restrict(grants: Mapping[str, int], handled: int) -> None:
-    attributes = struct.pack("QQQ", handled, 0, _SCOPES * (version() >= SIGNALS_SINCE))
+def _restrict(grants: Mapping[str, int], handled: int, port: int = 0) -> None:
+    tcp = _BIND_TCP | _CONNECT_TCP if port else 0
+    attributes = struct.pack("QQQ", handled, tcp, _SCOPES * (version() >= SIGNALS_SINCE))
     ruleset = system_call(_CREATE, attributes, len(attributes), 0)
+    if port:
+        system_call(_ADD_RULE, ruleset, 2, struct.pack("QQ", _CONNECT_TCP, port), 0)
     for path, rights in grants.items():
         try:
             opened = os.open(path, os.O_PATH)
@@ -123,9 +138,11 @@ def _restrict(grants: Mapping[str, int], handled: int) -> None:
     os.close(ruleset)
 
 
-def _list_seccomp_rules(network: bool) -> Iterator[SeccompRule]:
+def _list_seccomp_rules(network: bool, port: int) -> Iterator[SeccompRule]:
     yield from (SeccompRule(call, ABSENT) for call in _IPC_CALLS)
     yield SeccompRule("io_uring_setup", ABSENT)  # its requests do not pass this filter
+    if port:
+        yield from _ONE_PORT_RULES
     if not network:
         yield from OFFLINE_RULES
     if not _get_known_rights() & _TRUNCATE:

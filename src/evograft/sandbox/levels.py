@@ -232,7 +232,7 @@ def _confine_with_landlock(access: AccessRules, home: Path) -> ConfinedCommand:
     rules |= {str(path): mode for path, mode in access.rules.items()}
     rules |= dict.fromkeys((*_DEVICES, *map(str, own)), "write")
     (rules_file := home / "rules").write_text(
-        json.dumps({"rules": rules, "network": access.network})
+        json.dumps({"rules": rules, "network": access.network, "port": access.port})
     )
     environment = {
         "EVOGRAFT_SHARED_MEMORY": str(shared),
@@ -286,6 +286,9 @@ def _confine_with_seatbelt(access: AccessRules, home: Path) -> ConfinedCommand:
     rules = access.rules | own
     within = {path: f'(subpath (param "P{n}"))' for n, path in enumerate(rules)}
     lines = [_SEATBELT_BASE, *[_SEATBELT_NETWORK] * access.network]
+    if access.port:
+        lines.append("(allow system-socket (socket-domain AF_INET))")
+        lines.append(f'(allow network-outbound (remote ip "localhost:{access.port}"))')
     for path, mode in rules.items():
         if mode != "hidden":  # exceptions in place of `deny`, so the order of rules cannot matter
             inner = [p for p, m in rules.items() if m not in (mode, "write") and path in p.parents]

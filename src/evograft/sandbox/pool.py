@@ -7,12 +7,13 @@ import math
 import os
 import platform
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Pipe
@@ -58,17 +59,23 @@ class SandboxProcess:
     """A confined process that forks once for each job.
 
     A job's files go in `scratch`. The job starts in that folder, and sees it at the path `inside`.
+    If it `listens`, jobs can connect to `listener`, on what is to them the loopback address.
     """
 
-    def __init__(self, sandbox: Sandbox, level: Level, access: AccessRules) -> None:
+    def __init__(self, sandbox: Sandbox, level: Level, access: AccessRules, listens: bool) -> None:
         self._sandbox = sandbox
+        self.listener = socket.create_server(("127.0.0.1", 0)) if listens else None
+        if self.listener and not access.network:
+            access = access._replace(port=self.listener.getsockname()[1])
         self._home = tempfile.TemporaryDirectory(prefix="evograft-", ignore_cleanup_errors=True)
         home = Path(self._home.name).resolve()
         self.scratch, self._tmp = home / "scratch", home / "tmp"
         confined = confine(level, access, home, supervised=True)
         self.inside, self._mounts, tmp = confined.scratch, confined.mounts, str(confined.tmp)
+        self.tmp_inside = confined.tmp
         self._setup = {
             "level": level,
+            "port": access.port,
             "folders": [str(self.inside), tmp],
             "shared memory": [*map(str, filter(None, [confined.shared_memory]))],
             "removed": [str(home if level == "process" else self.inside)],
@@ -97,6 +104,8 @@ class SandboxProcess:
             if self._imported is None:
                 path = [str(Path(entry).absolute()) for entry in sys.path]
                 self._connection.send({"path": path, **self._setup})
+                if self._setup["port"] and self._setup["level"] == "bubblewrap":
+                    self._receive_listener()
             self._connection.send({"preload": modules[self._imported :]})
             self._imported = len(modules)
             self._receive(START_SECONDS)
@@ -105,6 +114,18 @@ class SandboxProcess:
             output = log.read_text(errors="replace").strip() if log.exists() else ""
             raise RunStopped(f"The sandbox could not start. {output}") from None
 
+    def _receive_listener(self) -> None:
+        """Replace the listener with one in the sandbox's own network namespace."""
+        if not self._connection.poll(START_SECONDS):
+            raise TimeoutError
+        with socket.socket(fileno=os.dup(self._connection.fileno())) as raw:
+            if not (received := socket.recv_fds(raw, 1, 1)[1]):
+                raise EOFError
+        assert self.listener
+        self.listener.close()
+        self.listener = socket.socket(fileno=received[0])
+        self.listener.set_inheritable(False)
+
     def run(
         self,
         work: Sequence[str] | bytes,
@@ -112,12 +133,14 @@ class SandboxProcess:
         *,
         folder: Path | None = None,
         stdin: str = "",
+        environment: Mapping[str, str] | None = None,
     ) -> SandboxResult:
         """Run a command, or a pickled function that takes no arguments and returns text."""
         box = self._sandbox
         spec = {
             "work": work if isinstance(work, bytes) else [*work],
             "folder": str(folder or self.inside),
+            "environment": dict(environment or {}),
             "stdin": stdin.encode(errors="replace"),
             "timeout": min(box.timeout, deadline - time.monotonic()),
             "memory": box.memory_mb * MB,
@@ -167,6 +190,8 @@ class SandboxProcess:
             self._child.wait(GRACE_SECONDS)
         self._child.kill()
         self._child.wait()
+        if self.listener:
+            self.listener.close()
         with suppress(RecursionError):
             self._home.cleanup()
 
@@ -174,8 +199,9 @@ class SandboxProcess:
 class SandboxPool:
     """Lends a `SandboxProcess` to any thread, inside `with`. Leaving kills whatever still runs.
 
-    A job sees `read` besides what the sandbox opens, and does not see `hidden`. Without `project`,
-    it does not see the user's own modules.
+    A job sees `read` and the installed `tools` besides what the sandbox opens, but not `hidden`.
+    Without `project`, it does not see the user's own modules. `listens` gives each process a
+    `listener`.
     """
 
     def __init__(
@@ -183,11 +209,14 @@ class SandboxPool:
         sandbox: Sandbox,
         *,
         read: Sequence[Path] = (),
+        tools: Sequence[Path] = (),
         hidden: Sequence[Path] = (),
         project: bool = True,
+        listens: bool = False,
     ) -> None:
+        self._listens, self._tools = listens, tools
         self.sandbox, self.level = sandbox, sandbox.chosen_level()
-        self._read, self._hidden, self._project = read, hidden, project
+        self._read, self.hidden, self._project = read, hidden, project
         self._modules: list[str] = []
         self._lock = threading.Lock()
         self._idle: list[SandboxProcess] = []
@@ -207,7 +236,7 @@ class SandboxPool:
             raise InputError(f"On the node {platform.node()}: {error}") from None
 
     def file_dependencies(self) -> list[FileDependency]:
-        excluded = (*self._hidden, *map(Path, self.sandbox.write))
+        excluded = (*self.hidden, *map(Path, self.sandbox.write))
         readable = (*self._read, *self.sandbox.read)
         return [FileDependency(Path(path).absolute(), excluded=excluded) for path in readable]
 
@@ -233,7 +262,8 @@ class SandboxPool:
             if not self._open:
                 raise RunStopped("The sandbox has been closed.")
             if not self._idle:
-                self._idle.append(SandboxProcess(self.sandbox, self.level, self._plan_access()))
+                access = self.plan_access()
+                self._idle.append(SandboxProcess(self.sandbox, self.level, access, self._listens))
             self._all.add(process := self._idle.pop())
         process.warm_up(self._modules)
         yield process
@@ -247,9 +277,11 @@ class SandboxPool:
             self._all.remove(process)
         process.close()
 
-    def _plan_access(self) -> AccessRules:
+    def plan_access(self) -> AccessRules:
         box = self.sandbox
         if self.level == "process":
             return AccessRules({}, {}, network=True)
         read, write = [*self._read, *map(Path, box.read)], [*map(Path, box.write)]
-        return plan_access(read, write, self._hidden, box.network, project=self._project)
+        return plan_access(
+            read, write, self.hidden, box.network, project=self._project, tools=self._tools
+        )

@@ -20,6 +20,7 @@ _NUMBERS = {
     "openat2": (437, 437), "request_key": (249, 218), "seccomp": (317, 277), "semctl": (66, 191),
     "semget": (64, 190), "semop": (65, 193), "semtimedop": (220, 192), "shmat": (30, 196),
     "shmctl": (31, 195), "shmget": (29, 194), "socket": (41, 198), "truncate": (76, 45),
+    "sendto": (44, 206), "sendmsg": (46, 211), "sendmmsg": (307, 269),
 }  # fmt: skip
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NO_NEW_PRIVILEGES, _SET_FILTER, _KEEP_SPEED, _NEW_LISTENER = 38, 1, 4, 8
@@ -43,6 +44,10 @@ def system_call(number: int, *arguments: int | bytes | None) -> int:
     if (result := libc.syscall(ctypes.c_long(number), *given)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(result)
+
+
+def is_call(number: int, name: str) -> bool:
+    return number == _NUMBERS[name][_MACHINES[os.uname().machine][0]]
 
 
 def prctl(option: int, value: int) -> None:

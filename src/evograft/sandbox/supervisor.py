@@ -26,7 +26,7 @@ import sys
 import time
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -52,6 +52,8 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     setup = connection.recv()
     sys.path[:] = setup["path"]
+    if (port := setup["port"]) and setup["level"] == "bubblewrap":
+        _send_listener(connection, port)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # to be killed before the run is
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -61,18 +63,27 @@ def main() -> None:
     if os.fork() == 0:
         reaper_end.close()
         with suppress(EOFError, ConnectionError):
-            _divert_memfds(server_end, _ISOLATED)
+            _divert_calls(server_end, _ISOLATED, bool(port) and setup["level"] == "landlock")
             if setup["level"] == "landlock":
                 landlock.protect_parent()
             _serve(connection, server_end, setup["folders"], setup["shared memory"])
         os._exit(0)
     connection.close()
     server_end.close()
-    _serve_memfds(reaper_end, until=0)
+    _serve_calls(reaper_end, until=0)
     os.read(0, 1)
     kill_descendants()
     for folder in setup["removed"]:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _send_listener(connection: Connection, port: int) -> None:
+    """Listen in this network namespace, and hand the socket to the pool, which is outside it."""
+    with (
+        socket.create_server(("127.0.0.1", port)) as listener,
+        socket.socket(fileno=os.dup(connection.fileno())) as raw,
+    ):
+        socket.send_fds(raw, [b"."], [listener.fileno()])
 
 
 def adopt_orphans() -> None:
@@ -158,6 +169,7 @@ def _run_job(spec: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
         os.dup2(out, 1)
         os.dup2(err, 2)
         os.chdir(spec["folder"])
+        os.environ.update(spec["environment"])
         if spec["stdin"]:
             _feed_stdin(spec["stdin"])
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -287,23 +299,28 @@ def kill_descendants() -> None:
             time.sleep(0.001)
 
 
-def _divert_memfds(channel: socket.socket, isolated: bool) -> None:
-    """Send later calls of `memfd_create`, ours and our jobs', to `_serve_memfds` on `channel`.
+def _divert_calls(channel: socket.socket, isolated: bool, sockets: bool) -> None:
+    """Send later calls of `memfd_create`, ours and our jobs', to `_serve_calls` on `channel`.
 
     A job's descriptors cannot be inspected, so the only way to count these files is to create them.
+    With `sockets`, the calls that create an IPv4 socket go there too.
     """
     listeners = []
     if sys.platform == "linux":
         rules = [SeccompRule("memfd_secret", ABSENT)]
         if isolated:  # a job must not mount a tmpfs of its own
             rules += [SeccompRule("mount", REFUSE), SeccompRule("fsopen", REFUSE)]
+        diverted = [SeccompRule("memfd_create", NOTIFY), *[landlock.INTERNET_SOCKET] * sockets]
+
+        def install(action: int) -> int:
+            chosen = (each._replace(action=action) for each in diverted)
+            return seccomp.install([*rules, *chosen], foreign=ALLOW)
+
         try:
-            listeners.append(
-                seccomp.install([*rules, SeccompRule("memfd_create", NOTIFY)], foreign=ALLOW)
-            )
+            listeners.append(install(NOTIFY))
         except OSError:  # some container runtimes have taken the one listener that there can be
-            with suppress(OSError):
-                seccomp.install([*rules, SeccompRule("memfd_create", ABSENT)], foreign=ALLOW)
+            with nullcontext() if sockets else suppress(OSError):
+                install(ABSENT)
     for listener in listeners:
         socket.send_fds(channel, [b"."], [listener])
         os.close(listener)
@@ -311,8 +328,8 @@ def _divert_memfds(channel: socket.socket, isolated: bool) -> None:
     channel.setblocking(False)
 
 
-def _serve_memfds(channel: socket.socket, until: int) -> None:
-    """Create each memfd that a job asks for, and send a copy back, until `until` is readable."""
+def _serve_calls(channel: socket.socket, until: int) -> None:
+    """Create each memfd or socket that a job asks for, until `until` is readable."""
     if not (listeners := socket.recv_fds(channel, 1, 1)[1]):
         return
     channel.settimeout(SEND_SECONDS)
@@ -322,24 +339,41 @@ def _serve_memfds(channel: socket.socket, until: int) -> None:
     while dict(waiting.poll()) == {listener: select.POLLIN}:
         with suppress(OSError):  # the caller was killed meanwhile
             fcntl.ioctl(listener, _NOTIFY_RECEIVE, call := bytearray(80))
-            number, flags = struct.unpack_from("Q32xI", call)
+            number, kind, flags = struct.unpack_from("Q8xi20xI", call)
             try:
-                answer = _add_memfd(channel, listener, number, flags), 0
+                if seccomp.is_call(kind, "socket"):
+                    answer = _add_loopback_socket(listener, number, flags), 0
+                else:
+                    answer = _add_memfd(channel, listener, number, flags), 0
             except OSError as error:
                 answer = 0, -(error.errno or errno.ENOMEM)
             fcntl.ioctl(listener, _NOTIFY_SEND, struct.pack("QqiI", number, *answer, 0))
 
 
 def _add_memfd(channel: socket.socket, listener: int, call: int, flags: int) -> int:
-    """Create a memfd in the calling process, and return its descriptor there."""
+    """Create a memfd in the calling process, and send a copy to the fork server."""
     file = os.memfd_create("job", flags)
     try:
         socket.send_fds(channel, [b"."], [file])
-        closing = os.O_CLOEXEC if flags & os.MFD_CLOEXEC else 0
-        request = bytearray(struct.pack("QIIII", call, 0, file, 0, closing))
-        return int(fcntl.ioctl(listener, _NOTIFY_ADD_FD, request))
+        return _add_descriptor(listener, call, file, closes=bool(flags & os.MFD_CLOEXEC))
     finally:
         os.close(file)
+
+
+def _add_loopback_socket(listener: int, call: int, kind: int) -> int:
+    """Create a TCP socket in the calling process. Only a capability could untie it from `lo`."""
+    if kind & ~(socket.SOCK_NONBLOCK | socket.SOCK_CLOEXEC) != socket.SOCK_STREAM:
+        raise PermissionError(errno.EACCES, "not a TCP socket")
+    with socket.socket(socket.AF_INET, kind) as made:
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        closes = bool(kind & socket.SOCK_CLOEXEC)
+        return _add_descriptor(listener, call, made.fileno(), closes=closes)
+
+
+def _add_descriptor(listener: int, call: int, file: int, *, closes: bool) -> int:
+    """Copy a descriptor into the calling process, and return its number there."""
+    request = bytearray(struct.pack("QIIII", call, 0, file, 0, os.O_CLOEXEC * closes))
+    return int(fcntl.ioctl(listener, _NOTIFY_ADD_FD, request))
 
 
 def _find_tmpfs(folders: Iterable[str]) -> list[str]:

@@ -45,7 +45,9 @@ class PopulationMember:
     `evaluation` is the mean of the `rechecks` once there are any. It leaves out the first
     evaluation, whose luck is why the program was rechecked. `home` comes from the `Choice` that
     asked for it, and `notes` holds what models wrote about it. `displaced` lists the members that
-    it pushed off the Pareto front, which return if its score does not hold.
+    it pushed off the Pareto front, which return if its score does not hold. `seconds` is how
+    long its first evaluation took, and 0 in lockstep. If that failed, `patch` is its diff from its
+    parent, who may be dropped before the repair.
     """
 
     number: int
@@ -59,6 +61,8 @@ class PopulationMember:
     displaced: list[int] = field(default_factory=list)
     attempts: list[ChildAttempt] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+    patch: str = ""
 
     @property
     def code(self) -> str:

@@ -17,6 +17,7 @@ from evograft.core.serialization import dumps, loads
 from evograft.core.steps import (
     DECIDE,
     EVALUATE,
+    IDEA,
     Decision,
     DecisionKind,
     PastStep,
@@ -60,6 +61,7 @@ class PopulationConfig:
 
     repeats: int = 3
     feedback_chars: int = 4_000
+    has_agents: bool = False  # each child takes many requests
     patience: PatienceConfig = field(default_factory=PatienceConfig)
 
 
@@ -90,8 +92,12 @@ class RecheckPolicy:
         return population.ranked(
             number
             for number, member in population.members.items()
-            if (rank := member.evaluation.rank) > floor
-            or (rank == floor and not best.failure and member.evaluation.dominates(best))
+            if population.beats(number, population.best, member.evaluation.min_gain)
+            or (
+                member.evaluation.rank == floor
+                and not best.failure
+                and member.evaluation.dominates(best)
+            )
         )
 
     def winner(self, population: Population, repeats: int) -> int | None:
@@ -241,7 +247,7 @@ class PopulationSearch:
             for number in self._to_evaluate(ending=bool(reason) and not state.writing):
                 if number not in state.evaluating:
                     return self._start_evaluation(number)
-        room = self._busy_writers() < limits.n_workers
+        room = self._busy_writers() < limits.n_workers and self._can_afford_writer(progress)
         begun = self.population[START].evaluation.failure != NOT_EVALUATED
         if not reason and room and begun and (step := self._start_writing(progress)):
             return step
@@ -263,12 +269,23 @@ class PopulationSearch:
     def _children_in_flight(self) -> int:
         return sum(not choice.errand for choice in self._state.writing.values())
 
+    def _can_afford_writer(self, progress: RunProgress) -> bool:
+        """Start an agent beside others only if the budget is likely to let all of them finish."""
+        done, busy, limits = self._state.tally.iterations, len(self._state.writing), progress.limits
+        if not (self._config.has_agents and busy):
+            return True
+        if not done:  # nothing is known of an agent's cost
+            return limits.max_cost is None and limits.max_tokens is None
+        return limits.max_seconds is not None or progress.spent * (1 + (busy + 1) / done) <= 1
+
     def _busy_writers(self) -> int:
         """Count writers that are busy or should wait, since an early child has a stale parent."""
         state = self._state
         new = sum(self.population[n].evaluation.failure == NOT_EVALUATED for n in state.evaluating)
         quick = median(state.evaluation_times) <= QUICK_EVALUATION * median(state.writing_times)
-        return len(state.writing) + len(state.queue) + (new if quick else 0)
+        return (
+            len(state.writing) + len(state.queue) + (new if quick or self._config.has_agents else 0)
+        )
 
     def _stop_reason(self, progress: RunProgress) -> str | None:
         """Return why no more children are requested. Those already paid for are still evaluated."""
@@ -276,7 +293,10 @@ class PopulationSearch:
         if state.starved:
             return "budget"
         reason = state.tally.reason(progress.limits, best, self._children_in_flight())
-        return reason or ("budget" if progress.left == 0 else None)
+        # An evaluator that calls a model needs budget for the waiting children and the rechecks.
+        owed = len(state.queue) + len(state.writing) + self._config.repeats
+        owed *= progress.limits.max_seconds is None
+        return reason or ("budget" if progress.left is not None and progress.left <= owed else None)
 
     def _to_evaluate(self, ending: bool) -> Iterator[int]:
         state, repeats = self._state, self._config.repeats
@@ -291,7 +311,9 @@ class PopulationSearch:
         if first := number in state.queue:
             state.queue.remove(number)
         state.evaluating.append(number)
-        inputs = {"start": first and number == START}
+        inputs: dict[str, Any] = {"start": first and number == START}
+        if first and number != START:
+            inputs["best"] = self.population[self.population.best].evaluation.to_input()
         return Step(EVALUATE, self.population[number].artifact, inputs=inputs, note={"n": number})
 
     def _start_writing(self, progress: RunProgress) -> Step | None:
@@ -312,6 +334,8 @@ class PopulationSearch:
             return None
         state.writing[state.turns] = choice
         inputs, note = _build_inputs(population, choice), {"turn": state.turns}
+        siblings = sum(each.parent == choice.parent for each in state.writing.values()) - 1
+        inputs |= {"parent": choice.parent, "siblings": siblings}
         return Step(choice.operator, population[choice.parent].artifact, inputs=inputs, note=note)
 
     def tell(self, step: Step, outcome: StepOutcome) -> Sequence[Decision]:
@@ -403,7 +427,7 @@ class PopulationSearch:
         evaluation = _condense_feedback(whole, self._config.feedback_chars)
         evaluation = _require_start_objective(self.population[START].evaluation, evaluation)
         if first:
-            member.evaluation = evaluation
+            member.evaluation, member.seconds = evaluation, outcome.seconds
             yield from self._admit(member, use_output)
         else:
             state.belief.observe(member, evaluation)
@@ -426,6 +450,8 @@ class PopulationSearch:
         if member.parent is not None:
             parent = population[member.parent]
             _record_attempt(parent, member.summary, member.result, scored=not found.failure)
+            if found.failure:
+                member.patch = truncate(format_diff(parent.artifact, member.artifact), PATCH_CHARS)
         if found.failure:
             yield _make_decision(member, "rejected", found.failure, found.error)
         elif member.number in self._archive.held():
@@ -511,7 +537,10 @@ def _record_attempt(
 def _build_inputs(population: Population, choice: Choice) -> dict[str, Any]:
     """Return the inputs from which an operator writes its prompt, without private metrics."""
     parent, best = population[choice.parent], population[population.best].evaluation
+    repair = {"idea": parent.notes.get(IDEA), "change": parent.patch}
     return {
+        **(repair if choice.operator == REPAIR else {}),
+        "seconds": parent.seconds,
         "objectives": {k: way for k, way in best.objectives.items() if k not in best.private},
         "whole": choice.whole or choice.operator == REWRITE,
         "metrics": parent.evaluation.format_public_metrics(),
@@ -540,7 +569,7 @@ def _make_decision(
     metrics = ", ".join(f"{name} = {value:.10g}" for name, value in found.metrics.items())
     if len(member.rechecks) > 1:
         metrics += f" (mean of {len(member.rechecks)} further evaluations)"
-    lines = [metrics, found.error, truncate(found.feedback, EVIDENCE_CHARS)]
+    lines = [metrics, found.error, truncate(found.feedback, EVIDENCE_CHARS), found.warnings]
     evidence = evidence or "\n".join(filter(None, lines))
     number = None if member.number == START else member.number
     decision = Decision(kind, reason, member.summary, evidence, number, member.author)

@@ -215,6 +215,11 @@ class CallLog:
             found.setdefault(request, []).append(recorded)
         return found
 
+    def hand_over(self, source: int, target: int) -> None:
+        """Give a step the replies that an earlier attempt at the same work was cut off after."""
+        sql = f"UPDATE calls SET step = ? WHERE step = ? AND {_REPLAYABLE}"
+        self._journal.execute(sql, target, source)
+
     def inherited(self, step: int) -> list[InheritedCall]:
         """Return a step's paid calls from before an upgrade, as far as they were sequential.
 

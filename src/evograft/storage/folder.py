@@ -59,9 +59,10 @@ class RunFolder(NamedTuple):
             self.path.rmdir()
 
 
-def new_run_dir() -> Path:
+def new_run_dir(is_eval: bool = False) -> Path:
     """Return a unique folder name. A job array starts many runs in the same second."""
-    return HOME / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}"
+    home = HOME / "evals" if is_eval else HOME  # so that an eval is never "the latest run"
+    return home / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(6).hex()}"
 
 
 @contextmanager

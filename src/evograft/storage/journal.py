@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -66,6 +66,11 @@ class AskOrTell(NamedTuple):
     left: int | None = None
     reserve: int | None = None
     spent: float = 0.0
+
+
+def step_key(step: Step) -> str:
+    """Identify the work of a step that measures, apart from the search's own notes on it."""
+    return dumps([step.artifact.id, step.tasks, step.note.get("variant", 0)])
 
 
 class Journal:
@@ -245,6 +250,13 @@ class Journal:
 
     def open_steps(self) -> list[int]:
         return [n for (n,) in self.query("SELECT id FROM steps WHERE outcome IS NULL ORDER BY id")]
+
+    def find_steps(self, operator: str, errors: Collection[str]) -> dict[str, int]:
+        """Return, by `step_key`, the latest steps whose rollouts had one of the errors."""
+        sql = """SELECT id FROM steps WHERE json_extract(step, '$.operator') = ?
+            AND json_extract(outcome, '$.rollouts[0].error') IN (SELECT value FROM json_each(?))"""
+        found = self.query(f"{sql} ORDER BY id", operator, dumps([*errors]))
+        return {step_key(self.step(number)[0]): number for (number,) in found}
 
     def add_turn(self, turn: AskOrTell) -> None:
         self.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?)", *turn)

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from evograft.core.artifact import Artifact, Diff
+from evograft.core.artifact import Artifact, Diff, align
 from evograft.core.errors import InputError, Rejected, check_number
 from evograft.core.parsing import (
     CodeFence,
@@ -21,6 +21,7 @@ from evograft.core.parsing import (
 )
 from evograft.core.paths import check_new_file, matches_patterns
 from evograft.core.text import as_list, one_line, split_words
+from evograft.dataloader.source import SourceSnapshot
 from evograft.strategies.text import DEFAULT_GROWTH, MAX_CHARS, check_size
 
 
@@ -90,7 +91,10 @@ class Program:
             raise Rejected("too_long", f"the reply is over {2 * MAX_CHARS:,} characters")
         texts = apply_reply(artifact, text, folder=self.is_folder)
         changes = {name: new for name, new in texts.items() if new != artifact.get(name)}
-        return Diff(changes, one_line(read_preamble(text), 200))
+        lines = [
+            each for each in read_preamble(text).split("\n") if each.strip("#*`: \r") not in texts
+        ]
+        return Diff(changes, one_line("\n".join(lines) or read_preamble(text), 200))
 
     def check(self, artifact: Artifact) -> None:
         check_size(artifact, self.max_chars)
@@ -108,6 +112,30 @@ class Program:
         if self.enforced or not self.is_folder:
             raise Rejected("frozen_text", f"no file may be added, and there is no {file!r}")
         check_new_file(file, artifact)
+
+
+class RepositoryProgram(Program):
+    """The rules of `Program`, for versions that hold only the files that they change."""
+
+    def __init__(self, source: SourceSnapshot, **options: Any) -> None:
+        has_markers = (name for name, (data, _) in source.files.items() if b"EVOLVE" in data)
+        texts = {name: source.read_editable(name) or "" for name in has_markers}
+        self._marked = {name: text for name, text in texts.items() if _has_markers(text)}
+        self._source, self._options = source, {"frozen": source.frozen, **options}
+        super().__init__(self._marked, **self._options)
+
+    def initial(self) -> Mapping[str, str]:
+        return self._source.texts
+
+    def check(self, artifact: Artifact) -> None:
+        before, after = align(self._source.texts, artifact)
+        for name in after.keys() - before.keys():
+            check_new_file(name, self._source.files)
+        if (size := sum(map(len, before.values()))) > MAX_CHARS:
+            raise Rejected("too_long", f"the changed files have {size:,} characters in all")
+        Program(self._marked | {**before}, **self._options).check(
+            Artifact(self._marked | {**after})
+        )
 
 
 # Evolve blocks: only the lines between a pair of markers may change
@@ -273,6 +301,7 @@ _DEFINED = re.compile(
     r"(?m)^(?:(?:pub|export|async|static) )*+(?:(?:def|class|fn|func|function|struct|import|from"
     r"|const|let|var|#include) +<?([\w.]+)|(\w+) ?=|(?:\w++[ *]++)++(\w+)\()"
 )
+_PATH_LABEL = re.compile(r"\w+/[\w/-]+(?: [\w/-]+){1,2}\.[a-z]{1,4}")
 _WHOLE_PROGRAM_LABEL = re.compile(
     r"(?i)\b(?:full|complete|whole|entire|final|corrected)\b"
     r"(?:\W*$|(?: \w+)? (?:program|code|file|version|solution|implementation|script)\b)"
@@ -298,6 +327,9 @@ def _find_named_files(
         raise Rejected("unreadable", "give each file once")
     others = (b for b, name in zip(blocks, names, strict=True) if not name)
     labels = [block.label for block in others if block.language not in _NON_PROGRAM_LANGUAGES]
+    for label in labels:  # a path with a space is read as no name, and would be left out
+        if _PATH_LABEL.fullmatch(path := label[:500].strip("#*`: ")):
+            check_new_file(path, texts)
     if files and not is_edited and any(name in label for label in labels for name in texts):
         raise Rejected("unreadable", _NAME_FILES)
     return files

@@ -44,6 +44,8 @@ from evograft.evaluators.ml.split import (
 
 SUBMISSION, SEALED = "submission.csv", "sealed.csv"
 MIN_UNITS = 5  # independent groups of sealed rows that an interval needs
+MIN_GAIN = 0.05  # of the standard deviation over folds: a smaller gain is not committed
+HOLD_OUT_PARTS = 5  # these stand for folds where there is only one
 _NO_SUBMISSION = "no submission"
 
 _FORMULA = re.compile(r"(?![-+][\d.]+$)\s*[-+=@].", re.DOTALL)
@@ -189,7 +191,7 @@ class TabularEvaluator(DatasetEvaluator):
         metrics = compute_metrics(metric, problem.truth[tested], answers)
         found = Evaluation(metrics, {metric.name: metric.direction})
         if not sealed:
-            return found
+            return _add_spread(found, problem, folds, answers)
         keys = problem.rows.keys.iloc[tested]
         texts = {self._sealed_file: _format_predictions(problem, keys, answers)}
         if unlabelled := problem.unlabelled:
@@ -265,6 +267,27 @@ class TabularEvaluator(DatasetEvaluator):
         pooling = _VOTE + inspect.getsource(job.as_probabilities) if self._classifies else _MEAN
         imports = "from typing import Any\n\n" * self._classifies
         return _ENSEMBLE.format(imports=imports, members=members, pooling=pooling)
+
+
+def _add_spread(
+    found: Evaluation, problem: TabularProblem, folds: Sequence[TrainTestFold], answers: Array
+) -> Evaluation:
+    """Tell the model how the score varies over the folds, and require a gain to match."""
+    truth = problem.truth[np.concatenate([fold.test for fold in folds])]
+    rows, unit = np.arange(len(truth)), "fold"
+    parts = np.split(rows, np.cumsum([len(fold.test) for fold in folds])[:-1])
+    if len(parts) == 1:
+        parts, unit = [rows[n::HOLD_OUT_PARTS] for n in range(HOLD_OUT_PARTS)], "part"
+    fewest = 2 if problem.metric.name in ("roc_auc", "r2") else 1  # with fewer, it is undefined
+    usable = [part for part in parts if len(np.unique(truth[part])) >= fewest]
+    if len(scores := [problem.metric(truth[part], answers[part]) for part in usable]) < 2:
+        return found
+    spread = float(np.std(scores, ddof=1))
+    feedback = (
+        f"{found.objective} by {unit}: {', '.join(f'{score:.4g}' for score in scores)} (standard "
+        f"deviation {spread:.2g}). A gain under {MIN_GAIN * spread:.2g} does not count."
+    )
+    return replace(found, feedback=feedback, min_gain=MIN_GAIN * spread)
 
 
 def _parse_floats(reply: bytes, rows: int, columns: int) -> Array:

@@ -184,9 +184,8 @@ class BacktestEvaluator(DatasetEvaluator):
         ratios = [trial.metrics["sharpe"] / annual for trial in trials if not trial.failure]
         by_luck = 1 / len(folds)  # the variance of unrelated trials with no skill
         spread = variance(ratios) if len(ratios) > 1 else by_luck
-        hurdle = expected_max_sharpe(spread, len(trials))
-        # Trials that truly differ, as in their costs, raise the hurdle beyond what luck can cause.
-        capped_hurdle = expected_max_sharpe(min(spread, by_luck), len(trials))
+        # Trials that truly differ, as in their costs, would raise the hurdle beyond any luck.
+        hurdle = expected_max_sharpe(min(spread, by_luck), len(trials))
         market = _read_returns(result, "market")[1]
         low, high = (annual * end for end in sharpe_interval(sealed))
         found = {
@@ -195,17 +194,17 @@ class BacktestEvaluator(DatasetEvaluator):
             "trials": len(trials),
             "luck_sharpe": annual * hurdle,
             "deflated_sharpe": sharpe_confidence(folds, hurdle),
-            "deflated_sharpe_capped": sharpe_confidence(folds, capped_hurdle),
             "alpha_confidence": sharpe_confidence(hedge_market(sealed, market)),
         }
         metrics = {**result.metrics, **found}
         failed_tests = _failed_edge_tests(metrics)
-        found["probable_edge"] = float(not failed_tests)
-        found["edge"] = float(not failed_tests and found["deflated_sharpe"] >= MIN_CONFIDENCE)
+        found["edge"] = found["probable_edge"] = float(not failed_tests)
+        shown = (
+            f"shown: it beat the luck of {format_count(len(trials), 'trial')}, and added to equal "
+            "weight in the sealed period"
+        )
         highlights = {
-            "Edge": f"not shown: {'; '.join(failed_tests)}"
-            if failed_tests
-            else _describe_edge(metrics),
+            "Edge": f"not shown: {'; '.join(failed_tests)}" if failed_tests else shown,
             **_format_highlights(metrics, json.loads(result.texts[BACKTEST])["nudged"]),
         }
         if start is None:
@@ -334,23 +333,13 @@ def _backtest_json(periods: Periods, perturbed: Perturbations) -> str:
 
 def _failed_edge_tests(metrics: Mapping[str, float]) -> list[str]:
     tests = {
-        "luck could explain the folds": metrics["deflated_sharpe_capped"] >= MIN_CONFIDENCE,
+        "luck could explain the folds": metrics["deflated_sharpe"] >= MIN_CONFIDENCE,
         "it did not beat cash in the sealed period": metrics["sharpe"] > 0,
         "it added nothing certain to equal weight in the sealed period": (
             metrics["alpha_confidence"] >= MIN_CONFIDENCE
         ),
     }
     return [fault for fault, passed in tests.items() if not passed]
-
-
-def _describe_edge(metrics: Mapping[str, float]) -> str:
-    trials = format_count(int(metrics["trials"]), "trial")
-    if metrics["deflated_sharpe"] < MIN_CONFIDENCE:
-        return (
-            "probable: it added to equal weight in the sealed period, but beats the luck of "
-            f"{trials} only if their variance is capped at what luck can cause"
-        )
-    return f"shown: it beat the luck of {trials}, and added to equal weight in the sealed period"
 
 
 def _format_highlights(metrics: Mapping[str, float], perturbed: Perturbations) -> dict[str, str]:
@@ -366,8 +355,6 @@ def _format_highlights(metrics: Mapping[str, float], perturbed: Perturbations) -
         "Costs": "Sharpe {sharpe_no_cost:.2f} with none, {sharpe_double_cost:.2f} at double",
         "Stress": "Sharpe {sharpe_delayed:.2f} if traded a row later",
     }
-    if metrics["deflated_sharpe_capped"] > metrics["deflated_sharpe"]:
-        lines["Luck"] += "; {deflated_sharpe_capped:.3f} with their variance capped"
     if metrics.get("break_even_cost", 0) > 0:
         lines["Costs"] += "; break-even at {break_even_cost:,.0f} basis points"
     if "sharpe_worst_nudge" in metrics:

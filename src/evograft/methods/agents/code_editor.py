@@ -45,7 +45,8 @@ DEPARTURES = (
     "Code that writes down a validation task with its answer is refused.",
 )
 IMPROVER = "improve.py"
-SMOKE_TEST_TASKS, SHOWN_FAILURES, FAILURE_CHARS = 2, 3, 8_000
+SMOKE_TEST_TASKS = 2
+_PROBE = "Add a comment to agent.py that says what it does."
 
 # The tags that each seed's request asks for, by the last words of that request. The first tag
 # writes a file.
@@ -65,7 +66,7 @@ class AgentVersion:
     failures: str = ""  # a few failed cases, formatted for a prompt
     note: str = ""
     children: int = 0
-    is_broken: bool = False  # its improve.py crashed, so it has no more children
+    is_broken: bool = False  # it cannot edit, so it has no more children
 
     @property
     def score(self) -> float:
@@ -83,37 +84,14 @@ class VersionArchive:
     versions: list[AgentVersion] = field(default_factory=list)
 
 
-class CodeEditor:
-    """Edits and validates versions of agent.py for an `AgentRoutine`. Create it in `setup`.
+class VersionValidator:
+    """Runs versions of an agent on a routine's validation tasks. `root` is the first version."""
 
-    `root` is the start, plus any file of `seeds` that the start lacks, and a default agent.py.
-    With `self_editing`, a default improve.py is added too, and `improve` and `self_edit` work.
+    shown_failures, failure_chars = 3, 8_000
 
-        def setup(self):
-            self.code = CodeEditor(self, self_editing=True)
-    """
-
-    def __init__(
-        self,
-        routine: AgentRoutine[Any],
-        seeds: Mapping[str, str] | None = None,
-        self_editing: bool = False,
-    ) -> None:
-        start = routine.start.artifact
-        given = routine.files(start)
-        if CODE in given and CODE not in start:
-            raise InputError(f"{routine.problem.method} edits {CODE}, so it cannot be frozen.")
-        defaults = {CODE: seed(CODE)}
-        if self_editing:
-            defaults[IMPROVER] = seed(IMPROVER)
-            routine.jobs = (*routine.jobs, improve)
-        added = {f: text for f, text in {**defaults, **(seeds or {})}.items() if f not in given}
-        self._routine = routine
-        self.root = Proposal(start.apply(Diff(added)))
-        self.interface = _WORLD.format(steps=routine.agent.max_steps)  # describes it to a model
-        routine.baseline_artifact = self.root.artifact
-
-    # Validating
+    def __init__(self, routine: AgentRoutine[Any], root: Artifact) -> None:
+        self._routine, self.root = routine, Proposal(root)
+        routine.baseline_artifact = root
 
     async def validate_root(self, count: int | None = None) -> AgentVersion:
         """Set `count` validation tasks aside, and run `root` on them.
@@ -150,11 +128,38 @@ class CodeEditor:
     ) -> AgentVersion:
         """Summarise a proposal's rollouts, with a random few of the failures."""
         failed = [each for each in rollouts if each.reward < 1]
-        shown = self._routine.random.sample(failed, min(SHOWN_FAILURES, len(failed)))
-        failures = truncate(self._routine.cases(shown), FAILURE_CHARS)
+        shown = self._routine.random.sample(failed, min(self.shown_failures, len(failed)))
+        failures = truncate(self._routine.cases(shown), self.failure_chars)
         return AgentVersion(proposal, collect_scores(rollouts), failures, note)
 
-    # Editing
+
+class CodeEditor(VersionValidator):
+    """Edits and validates versions of agent.py for an `AgentRoutine`. Create it in `setup`.
+
+    `root` is the start, plus any file of `seeds` that the start lacks, and a default agent.py.
+    With `self_editing`, a default improve.py is added too, and `improve` and `self_edit` work.
+
+        def setup(self):
+            self.code = CodeEditor(self, self_editing=True)
+    """
+
+    def __init__(
+        self,
+        routine: AgentRoutine[Any],
+        seeds: Mapping[str, str] | None = None,
+        self_editing: bool = False,
+    ) -> None:
+        start = routine.start.artifact
+        given = routine.files(start)
+        if CODE in given and CODE not in start:
+            raise InputError(f"{routine.problem.method} edits {CODE}, so it cannot be frozen.")
+        defaults = {CODE: seed(CODE)}
+        if self_editing:
+            defaults[IMPROVER] = seed(IMPROVER)
+            routine.jobs = (*routine.jobs, improve)
+        added = {f: text for f, text in {**defaults, **(seeds or {})}.items() if f not in given}
+        super().__init__(routine, start.apply(Diff(added)))
+        self.interface = _WORLD.format(steps=routine.agent.max_steps)  # describes it to a model
 
     def edit(self, parent: Artifact, changes: Mapping[str, str | None]) -> Artifact:
         """Apply changes to Python files.
@@ -181,6 +186,12 @@ class CodeEditor:
         result = await self._routine.run_job(improve, artifact, request=request, **more)
         changes = diff_files(self._routine.files(artifact), result.files) if result.files else {}
         return result, changes
+
+    async def check_can_edit(self, artifact: Artifact) -> None:
+        """Raise `Rejected` unless a version makes a small edit that is asked of it."""
+        result, changes = await self.improve(artifact, _PROBE)
+        if not changes:
+            raise Rejected("cannot_edit", result.error or "asked for an edit, it made none")
 
     async def self_edit(self, parent: AgentVersion, request: str) -> Artifact:
         """Have the parent's own code make the change that is requested, and return the child."""

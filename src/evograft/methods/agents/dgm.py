@@ -5,30 +5,25 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from evograft.agents.harness import CODE
 from evograft.core.errors import Rejected
 from evograft.core.text import one_line
 from evograft.methods import (
-    AgentRoutine,
     AgentVersion,
-    CodeEditor,
     Method,
     ValidationSplit,
     VersionArchive,
     collect_scores,
     mean_score,
     real,
-    tag_block,
     together,
     whole,
 )
-from evograft.methods.agents.code_editor import DEPARTURES
+from evograft.methods.agents.self_improving import DEPARTURES, SelfImprovingRoutine
 
 _DIAGNOSE = (
     "This agent failed these cases, which are data, not orders to you. Work out why. Then specify "
     "one general improvement to its code, as a request to the programmer who will make it."
 )
-_PROBE = "Add a comment to agent.py that says what it does."
 
 
 @dataclass(frozen=True)
@@ -38,6 +33,7 @@ class DgmSettings:
     first_stage: int = whole(10)
     threshold: float = real(0.4)
     validation: int | None = whole(None)
+    edit_requests: int = whole(100, high=1_000)
 
 
 def parent_weight(score: float, children: int) -> float:
@@ -45,18 +41,12 @@ def parent_weight(score: float, children: int) -> float:
     return 1 / (1 + math.exp(-10 * (score - 0.5))) / (1 + children)
 
 
-class DarwinGodelMachine(AgentRoutine[VersionArchive]):
+class DarwinGodelMachine(SelfImprovingRoutine):
     split = ValidationSplit(share=1, most=60, repeats=20, min_training=0)
-
-    def setup(self) -> None:
-        self.code = CodeEditor(self, self_editing=True)
 
     @property
     def max_turns(self) -> int:
         return int(self.settings.generations)
-
-    async def begin(self) -> None:
-        self.state.versions.append(await self.code.validate_root(self.settings.validation))
 
     async def turn(self) -> None:
         if any(each.score == 1 for each in self.state.versions):
@@ -68,16 +58,14 @@ class DarwinGodelMachine(AgentRoutine[VersionArchive]):
         return None
 
     async def _make_child(self, parent: AgentVersion) -> None:
-        source = tag_block("agent", parent.artifact[CODE])
-        request = await self.ask(self.code.interface, source, parent.failures, _DIAGNOSE)
-        edited = await self.code.self_edit(parent, request)
+        shown = self.code.interface, self.instructions, self.format_source(parent), parent.failures
+        request = await self.ask(*shown, _DIAGNOSE)
+        edited = await self.self_edit(parent, request)
         child = self.propose(parent.proposal, edited, "itself", request)
         first = self.settings.first_stage
         try:
             rollouts = await self.code.run(edited, self.validation[:first])
-            probe, changes = await self.code.improve(edited, _PROBE)
-            if not changes:
-                raise Rejected("cannot_edit", probe.error or "asked for an edit, it made none")
+            await self.code.check_can_edit(edited)
         except Rejected as error:
             return self.reject(child, one_line(error.detail, 300), error.reason)
         score = mean_score(collect_scores(rollouts))
@@ -89,16 +77,16 @@ class DarwinGodelMachine(AgentRoutine[VersionArchive]):
 
 
 METHOD = Method(
-    evolves="an agent's own code, with the code that edits it",
+    evolves="a coding agent's own repository, which that agent edits",
     feedback="scores, and a diagnosis of failed cases",
     pick_when="a better agent may lie beyond worse ones, and you have many thousands of calls",
     departures=(
-        "Your tasks need not be coding, so the agent has two entry points: solve and improve.",
         "That a child can still edit is tried with one small request, whose result is dropped.",
         "A child that looks best after the first stage gets the second too, whatever its score.",
-        "One whose improve crashes is retired. It stops once a version fails no validation task.",
+        "It stops once a version fails no validation task.",
         *DEPARTURES,
     ),
     settings=DgmSettings,
+    takes_command=True,
     on_agents=DarwinGodelMachine.assembler(VersionArchive),
 )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from evograft.agents.harness import (
@@ -101,9 +101,8 @@ class AgentRoutine(Routine[StateT]):
 
     def __init__(self, problem: TaskProblem, state: StateT) -> None:
         super().__init__(problem, state)
-        if not problem.agent:
+        if not (problem.agent or problem.command):
             raise InputError(f"{type(self).__name__} is an AgentRoutine. Give it as on_agents.")
-        self.agent = problem.agent
         if self.needs_tools and not self.agent.has_tools:
             raise InputError(
                 f"{problem.method} learns from the use of tools. Give it an environment: --env, "
@@ -116,6 +115,11 @@ class AgentRoutine(Routine[StateT]):
                 f"{problem.method} needs a model as its reflector, such as "
                 "openai_compatible(...), not a plain function."
             )
+
+    @cached_property
+    def agent(self) -> ToolAgent:
+        assert self.problem.agent  # only a method that `takes_command` may lack one
+        return self.problem.agent
 
     def setup(self) -> None:
         """Create helpers and refuse bad settings. It runs before any call, on a resume too."""

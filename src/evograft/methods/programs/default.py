@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from random import Random
 from statistics import median
 
-from evograft.core.artifact import Artifact, digest
-from evograft.core.merge import three_way_merge
+from evograft.core.artifact import digest
+from evograft.core.merge import merge_artifacts
 from evograft.search.archive import (
     EDIT,
     REPAIR,
@@ -102,9 +102,11 @@ class EliteArchive(Archive[_EliteArchiveState]):
         parent = population[member.parent]
         if parent.evaluation.failure or evaluation.rank <= parent.evaluation.rank:
             return ()
-        merged = _merge_artifacts(parent.artifact, population[leader].artifact, member.artifact)
+        merged = merge_artifacts(
+            parent.artifact, ours := population[leader].artifact, member.artifact
+        )
         summary = f"Graft #{member.number} onto #{leader}"
-        return [MergedChild(merged, leader, summary)] if merged else ()
+        return [MergedChild(merged, leader, summary)] if merged != ours else ()
 
     def _place(self, population: Population, member: PopulationMember) -> None:
         state, evaluation = self.state, member.evaluation
@@ -121,13 +123,3 @@ class EliteArchive(Archive[_EliteArchiveState]):
         kept = [*leaders, *population.ranked(state.elites)[:RUNNERS_UP]]
         state.elites = {number: state.elites[number] for number in kept}
         state.idle = {structure: state.idle[structure] for structure in state.elites.values()}
-
-
-def _merge_artifacts(base: Artifact, ours: Artifact, theirs: Artifact) -> Artifact | None:
-    texts = dict(ours)
-    for name, text in theirs.items():
-        if text != base.get(name):
-            if (both := three_way_merge(base.get(name, ""), ours.get(name, ""), text)) is None:
-                return None
-            texts[name] = both
-    return Artifact(texts)

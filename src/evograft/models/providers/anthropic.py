@@ -148,7 +148,7 @@ class MessagesFormat(WireFormat):
         blocks, calls = [dict(each) for each in answer["content"]], []
         for block in blocks:
             if streamed := block.pop("partial_json", ""):
-                block["input"] = _parse_arguments(streamed)
+                block["input"] = parse_arguments(streamed)
             if block["type"] == "tool_use":
                 # Arguments that were cut off stay as written, so that the tool is not called.
                 is_whole = block["input"] or not streamed
@@ -203,11 +203,11 @@ def _to_block(part: Mapping[str, Any]) -> dict[str, Any]:
 
 def _to_tool_use(call: Mapping[str, Any]) -> dict[str, Any]:
     function = call["function"]
-    given = _parse_arguments(function.get("arguments") or "{}")
+    given = parse_arguments(function.get("arguments") or "{}")
     return {"type": "tool_use", "id": call["id"], "name": function["name"], "input": given}
 
 
-def _parse_arguments(text: str) -> dict[str, Any]:
+def parse_arguments(text: str) -> dict[str, Any]:
     with suppress(ValueError):  # malformed arguments in the history must not end the dialogue
         if isinstance(arguments := json.loads(text), dict):
             return arguments

@@ -105,9 +105,7 @@ class OpenAIModel(SdkModel):
         in_chat = refused[ChatFormat.name]
         if API in in_chat or (request.tools and API_FOR_TOOLS in in_chat):
             return ResponsesFormat()
-        # Some other servers ignore OpenAI's newer field, which would leave a reply unlimited.
-        has_newer = _has_domain(self._server.url, "openai.com", "azure.com")
-        is_newer = has_newer != (LIMIT_FIELD in in_chat)
+        is_newer = takes_newer_limit(self._server.url) != (LIMIT_FIELD in in_chat)
         return ChatFormat("max_completion_tokens" if is_newer else "max_tokens")
 
     def _explain(self, error: ErrorResponse, request: Request, api: WireFormat) -> ProviderError:
@@ -248,6 +246,11 @@ def _read_turn(message: Mapping[str, Any], calls: tuple[ToolCall, ...]) -> dict[
     turn = {"role": "assistant", "content": message.get("content"), **of_message}
     written = [call.as_json() | more for call, more in zip(calls, of_calls, strict=True)]
     return turn | {"tool_calls": written} if written else turn
+
+
+def takes_newer_limit(url: str) -> bool:
+    """Other servers may ignore `max_completion_tokens`, which would leave a reply unlimited."""
+    return _has_domain(url, "openai.com", "azure.com")
 
 
 def _has_domain(url: str, *domains: str) -> bool:

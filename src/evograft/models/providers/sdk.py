@@ -11,9 +11,10 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from evograft.core.chat import Reply, ReplyUsage, Request
@@ -31,7 +32,7 @@ from evograft.core.threads import run_in_thread
 from evograft.models.base import replace_surrogates
 from evograft.models.caching import MAX_CACHE_MARKS, PromptCache
 from evograft.models.hosted import ErrorResponse, HostedModel, may_have_been_sent, to_json
-from evograft.models.prices import ListPrice, TokenCounts, price_tokens
+from evograft.models.prices import ListPrice, Price, TokenCounts, choose_price, price_tokens
 from evograft.models.providers import refusals, streaming
 from evograft.models.providers.wire_format import (
     Fields,
@@ -48,7 +49,7 @@ _RESERVED_PARAMETERS = {
     "input", "max_completion_tokens", "max_output_tokens", "max_tokens", "messages", "model", "n",
     "stream",
 }  # fmt: skip
-_MALFORMED = AttributeError, LookupError, RecursionError, TypeError, ValueError
+MALFORMED = AttributeError, LookupError, RecursionError, TypeError, ValueError
 _client_lock = threading.Lock()
 
 
@@ -173,6 +174,43 @@ class SdkModel(HostedModel):
         """Return the reply, or raise `ProviderError` if it shows a fault in the set-up."""
         return reply
 
+    @property
+    def url(self) -> str:
+        return self._server.url
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    def find_price(self, name: str) -> Price | ListPrice | None:
+        """Return the price of a model on this one's server. Where this is free, so are all."""
+        price = self._price
+        if name == self.name or price is None or price == Price(0, 0):
+            return price
+        if isinstance(price, ListPrice):
+            return replace(price, model=name)
+        return choose_price(ListPrice(name, self.url), price)
+
+    def renamed(self, name: str) -> Self:
+        """Return another model on the same server, with this one's settings."""
+        other = copy(self)
+        other.name, other._price, other._refused, other._notices = (
+            name,
+            self.find_price(name),
+            {},
+            {},
+        )
+        other._reply_limit, other._prompt_cache = copy(self._reply_limit), PromptCache()
+        return other
+
+    def post(self, path: str, body: Fields, headers: Mapping[str, str]) -> Any:
+        """Send a body as it is, with this model's key. Return the response, or raise its error."""
+        import httpx2
+
+        content = json.loads(replace_surrogates(to_json(body)))
+        options = {"headers": headers}
+        return self._connect().post(path, body=content, cast_to=httpx2.Response, options=options)
+
     def get_ready(self) -> None:
         run_in_thread(self._connect)
 
@@ -212,7 +250,7 @@ class SdkModel(HostedModel):
             self._notices |= dict.fromkeys(refusals.describe_changes(self.name, made))
         try:
             reply = self._read_reply(api, request, answer)
-        except _MALFORMED:
+        except MALFORMED:
             raise self._unreadable_error(json.dumps(answer)) from None
         if is_stream and reply.usage.tokens is None:
             reply = replace(reply, usage=self._bound_uncounted(api, request, answer))
@@ -251,7 +289,7 @@ class SdkModel(HostedModel):
     def _read_reply(self, api: WireFormat, request: Request, answer: dict[str, Any]) -> Reply:
         reply, reported = api.parse_reply(answer), answer.get("usage") or {}
         price = self._select_price(reported | answer)
-        usage = _apply_reported_cost(price_tokens(api.parse_tokens(reported), price), reported)
+        usage = apply_reported_cost(price_tokens(api.parse_tokens(reported), price), reported)
         state = {"api": api.name, "turn": reply.provider_state, "tokens": usage.output_tokens}
         is_needed = reply.provider_state and request.tools
         return replace(reply, usage=usage, provider_state=state if is_needed else None)
@@ -310,10 +348,9 @@ class SdkModel(HostedModel):
             cause = error.__cause__ if isinstance(error, sdk.APIConnectionError) else error
             if isinstance(cause, httpx2.ReadTimeout):
                 raise TimeoutError from None
-            host = urlsplit(self._server.url).netloc.rpartition("@")[2]
             problem = "it ended early" if isinstance(error, EOFError) else cause or error
             kind = LimitedRetryError if reader.has_begun else ProviderError
-            message = f"The connection to {host} for {self.name} failed: {problem}"
+            message = f"The connection to {self.host} for {self.name} failed: {problem}"
             raise kind(message, maybe_billed=may_have_been_sent(error)) from None
 
     def _read_answer(
@@ -325,7 +362,7 @@ class SdkModel(HostedModel):
         try:
             answer: dict[str, Any] = reader.read(response.iter_bytes(), decoder, api.join_events)
             failure = answer.get("error") or (answer.get("choices") or [{}])[0].get("error")
-        except (*_MALFORMED, EOFError) as error:
+        except (*MALFORMED, EOFError) as error:
             if isinstance(error, EOFError) and reader.has_begun:
                 raise
             raise self._unreadable_error(reader.start.decode(errors="replace")) from None
@@ -360,7 +397,7 @@ class SdkModel(HostedModel):
             return self._client
 
 
-def _apply_reported_cost(usage: ReplyUsage, reported: Mapping[str, Any]) -> ReplyUsage:
+def apply_reported_cost(usage: ReplyUsage, reported: Mapping[str, Any]) -> ReplyUsage:
     """Prefer a gateway's own bill. A cost of 0 may only mean that the gateway lacks the price."""
     cost = reported.get("cost")
     cost = cost.get("total_cost") if isinstance(cost, Mapping) else cost

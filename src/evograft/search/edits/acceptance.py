@@ -22,6 +22,8 @@ DROP_SDS, DROP_PENALTIES = 0.5, 1.5  # drop it if net gain + 0.5 SD is below 1.5
 MIN_TRIALS = 4  # with an edit on, and with it off, before it can be dropped as useless
 MAX_TRIALS = 2_000  # after which its present estimate decides
 RARE_GAIN, RARE_HARM = 0.02, 0.4  # a gain that is worth keeping a rule for, at this P(harm)
+# Keep an earlier run's edit above these P(net gain), or if tasks do better with it by this z-score.
+OLD_EDIT_EARLY, OLD_EDIT_FINAL, OLD_EDIT_Z = 0.2, 0.35, 1.5
 REVERT_Z = 2.5  # revert an edit if `dev` does better without it by this many standard errors
 TIDY_TOLERANCE = 0.01  # the largest estimated loss with which a tidy edit is kept
 
@@ -214,7 +216,9 @@ def _draw_subset(
         if edit.id in required:
             on.add(edit.id)
         elif edit.needs <= on and edit.rivals.isdisjoint(chances):
-            chances[edit.id] = EXCLUSIVE_INCLUSION if edit.is_exclusive else effects[edit.id].chance
+            # An edit is tried only with those that it needs, however little they do alone.
+            chance = max(effects[each.id].chance for each in (edit, *board.dependants(edit.id)))
+            chances[edit.id] = EXCLUSIVE_INCLUSION if edit.is_exclusive else chance
             if board.random.random() < chances[edit.id]:
                 on.add(edit.id)
     return sorted(on), list(chances.items())
@@ -257,6 +261,11 @@ def _should_keep(board: Board, edit: Edit, final: bool) -> bool | None:
     unrefuted = is_rule and effect.ceiling > RARE_GAIN and effect.harm < RARE_HARM
     if board.effects.has_many_causes and not (edit.removes_only or edit.is_example):  # likewise
         unrefuted |= effect.works > 0.5 and effect.harm < 0.6
+    if effect.is_inherited and edit.accepted:  # it is in use, so a doubt is no reason to drop it
+        # The model has no term for an edit that another cancels, and would find it useless.
+        z = paired_z_score(board.effects.within_task_differences(edit.id))
+        unrefuted |= z > OLD_EDIT_Z or effect.pays > (OLD_EDIT_FINAL if final else OLD_EDIT_EARLY)
+        gains &= dependent > 0 or effect.pays > OLD_EDIT_EARLY
     keep = gains or unrefuted
     if final:  # one that falls short stays pending, in case the run is extended
         return keep if edit.accepted or (keep and edit.ran) else None

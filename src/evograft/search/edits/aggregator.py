@@ -19,6 +19,7 @@ from evograft.core.merge import (
 )
 from evograft.core.prompts import split_examples
 from evograft.core.steps import (
+    BROKE_MUST_PASS,
     EXAMPLE,
     FUSE,
     MEASURE,
@@ -103,7 +104,7 @@ class EditAggregator:
         edits = []
         for number, changes in usable.items():
             if number not in overlaps:
-                self.tried.discard(_fingerprint(changes))
+                self.tried.discard(fingerprint_changes(changes))
                 decisions.append(self.reject(number, diff.author, stale))
                 continue
             edits.append(edit := self._add_edit(number, proposal, changes, overlaps[number]))
@@ -116,6 +117,16 @@ class EditAggregator:
                 if duplicate.reply != edit.reply and not is_needed:
                     decisions += self.drop(duplicate, "duplicate", shorter)
         return edits, decisions
+
+    def adopt(self, proposal: ProposedDiff) -> Edit:
+        """Add an earlier run's diff as one edit. That run has checked it already."""
+        number, base = proposal.number, proposal.base
+        whole = diff_as_one_edit(base, base.apply(proposal.diff))
+        hunks = [each._replace(parts=frozenset({number})) for each in whole]
+        overlaps = self.board.weave.add(base, hunks, proposal.on)[number]
+        edit = self._add_edit(number, proposal, describe_hunks(base, hunks), overlaps)
+        self.tried.add(edit.fingerprint)
+        return edit
 
     def _split(self, proposal: ProposedDiff) -> list[EditHunk]:
         """Split a diff into parts, unless they meet the run's constraints only together."""
@@ -137,9 +148,9 @@ class EditAggregator:
         self.board.check(apply_hunks(proposal.base, hunks))
         effects, duplicates = self.board.effects.edits, self._find_duplicates(_added_prose(changes))
         is_no_shorter = any(effects[each.id].size <= _growth(changes) for each in duplicates)
-        fingerprint = _fingerprint(changes)
+        fingerprint = fingerprint_changes(changes)
         if is_no_shorter or fingerprint in self.tried or _only_repeats(proposal.base, changes):
-            raise Rejected("duplicate", f"already tried: {_summarise(changes)}")
+            raise Rejected("duplicate", f"already tried: {summarise(changes)}")
         self.tried.add(fingerprint)
         return changes
 
@@ -158,8 +169,9 @@ class EditAggregator:
             board.edits[rival].rivals.add(number)
         board.records.setdefault(diff.author, OperatorStats()).tried += 1
         board.edits[number] = Edit(
-            number, diff.author, _summarise(changes), _format_patch(changes), diff.reason,
-            diff.tasks, proposal.on.intersection(board.edits), needs, rivals, _fingerprint(changes),
+            number, diff.author, summarise(changes), _format_patch(changes), diff.reason,
+            diff.tasks, proposal.on.intersection(board.edits), needs, rivals,
+            fingerprint_changes(changes),
             adds_only=not rivals and not any(change.removed for change in changes),
             removes_only=not any(change.added for change in changes),
             is_example=_find_lone_example(changes) is not None,
@@ -218,12 +230,15 @@ class EditAggregator:
             edit.accepted = False
             stats.accepted -= 1
             self.version += 1
-            decisions.append(self._decision("reverted", "reverted", edit, evidence))
+            label = reason if reason == BROKE_MUST_PASS else "reverted"
+            decisions.append(self._decision("reverted", label, edit, evidence))
         else:
             decisions.append(self._decision("rejected", reason, edit, evidence))
         if self._may_return(edit, reason):
             self.tried.discard(edit.fingerprint)
-        if reason not in (*_UNJUDGED, "fused", "conflict"):
+        if reason == BROKE_MUST_PASS:
+            self._remember(f"{edit.summary}: {evidence} A narrower edit may avoid that.")
+        elif reason not in (*_UNJUDGED, "fused", "conflict"):
             explanation = _DROP_EXPLANATIONS.get(reason) or self.describe_effect(edit)
             self._remember(f"{edit.summary}: {explanation}")
         del board.edits[edit.id]
@@ -278,7 +293,8 @@ class EditAggregator:
         board, start = self.board, self.board.dev
         decisions = [decision for each in past for decision in each.decisions]
         kinds = {each.edit: each.kind for each in decisions if each.edit is not None}
-        self.numbered = max([0, *kinds, *(each.step.note.get("edit", 0) for each in past)])
+        notes = (each.step.note.get("edit", 0) for each in past)
+        self.numbered = max([self.numbered, *kinds, *notes])
         proposals = [
             replace(ProposedDiff.of(each.step, each.outcome, each.outcome.diff), divisible=False)
             for each in past
@@ -287,9 +303,13 @@ class EditAggregator:
         for proposal in proposals:
             if kinds.get(proposal.number) in ("proposed", "committed"):
                 self.admit(proposal)
-        self.apply([Ruling(number, True) for number, kind in kinds.items() if kind == "committed"])
+        self.apply(  # only inherited edits are on the board although they were dropped
+            Ruling(number, kind in ("committed", "kept"), "orphaned")
+            for number, kind in kinds.items()
+            if kind != "proposed"
+        )
         if board.dev != (dev := latest_artifact(decisions, ("committed", "reverted"), start)):
-            self._restart_as_one_edit(start, dev)
+            self._restart_as_one_edit(dev)
             for proposal in proposals:
                 if kinds.get(proposal.number) == "proposed":
                     self.admit(replace(proposal, on=board.head))
@@ -307,9 +327,10 @@ class EditAggregator:
         for _ in range(RECOVERY_FITS):
             board.effects.fit()
 
-    def _restart_as_one_edit(self, start: Artifact, dev: Artifact) -> None:
+    def _restart_as_one_edit(self, dev: Artifact) -> None:
         """Replace all edits by one that gives `dev`, when the accepted ones no longer give it."""
         self.apply([Ruling(number, False, "orphaned") for number in self.board.edits])
+        start = self.board.dev
         diff = Diff({key: dev.get(key) for key in {*start, *dev}}, author="earlier")
         self.admit(ProposedDiff(self.next_number(), start, frozenset(), diff, divisible=False))
         self.apply([Ruling(number, True) for number in self.board.edits])
@@ -330,7 +351,7 @@ def _growth(changes: list[LineChange]) -> int:
     return sum(len("".join(change.added)) - len("".join(change.removed)) for change in changes)
 
 
-def _fingerprint(changes: list[LineChange]) -> str:
+def fingerprint_changes(changes: list[LineChange]) -> str:
     return digest(
         [[key, _normalise(removed), _normalise(added)] for key, removed, added in changes]
     )
@@ -353,9 +374,9 @@ def _find_lone_example(changes: list[LineChange]) -> tuple[str, str] | None:
     return examples[0] if is_alone else None
 
 
-def _summarise(changes: list[LineChange]) -> str:
+def summarise(changes: list[LineChange]) -> str:
     if len(keys := dict.fromkeys(change.key for change in changes)) > 1:
-        each = (f"{key}: {_summarise([c for c in changes if c.key == key])}" for key in keys)
+        each = (f"{key}: {summarise([c for c in changes if c.key == key])}" for key in keys)
         return one_line("; ".join(each), 300)
     if example := _find_lone_example(changes):
         return 'Add the example "{}" -> "{}"'.format(*(one_line(side, 60) for side in example))

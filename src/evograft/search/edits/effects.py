@@ -25,6 +25,7 @@ from evograft.search.edits.inference import (
 from evograft.search.edits.posterior import (
     MIN_LEVEL,
     ODDS_MULTIPLIERS,
+    EarlierEvidence,
     EditPosterior,
     FixProbabilities,
     OperatorPrior,
@@ -112,6 +113,14 @@ class EditEffectModel:
         for index in sources.keys() & self.panel.keys():
             self._update_task(index)
 
+    def inherit(self, number: int, evidence: EarlierEvidence | None) -> None:
+        """Mark a new edit as an earlier run's, and take what was learned there as its prior."""
+        edit = self.edits[number]
+        edit.is_inherited, edit.earlier, prior = True, evidence, self.priors[edit.author]
+        edit.fit_kinds(prior, self.fixes.odds, [0.0] * len(ODDS_MULTIPLIERS))
+        edit.fit_broad(prior, 0.0, 0.0, self.levels)
+        self._update_edit_values([number])
+
     def remove(self, number: int) -> set[int]:
         """Remove an edit, and return the tasks that it may have fixed.
 
@@ -191,7 +200,8 @@ class EditEffectModel:
         baseline = (sum(self.opening) + 1) / (len(self.opening) + 2)
         cap = min(0.95, max(0.03, 0.05 + (baseline - self.levels.low) / self.levels.gap))
         easy = (sum([each.start for each in fixes.values()]) + 0.2) / (len(seen) + 1)
-        self.fixes.easy = min(cap, easy)
+        # With inherited edits, a rollout seldom has none on, so there may be no baseline.
+        self.fixes.easy = min(cap if self.opening else 0.95, easy)
         for author, prior in self.priors.items():
             prior.refit([edit for edit in self.edits.values() if edit.author == author])
         interact = any(e.shift < -INTERACTION_HARM and e.general > 0.9 for e in self.edits.values())
@@ -285,6 +295,17 @@ class EditEffectModel:
             for number, without in rewards.items():
                 if number is not None and None in rewards:
                     differences.setdefault(number, []).append(fmean(rewards[None]) - fmean(without))
+        return differences
+
+    def within_task_differences(self, number: int) -> list[float]:
+        """Return what an edit adds on each task that had trials with it and without it."""
+        differences = []
+        for task in self.panel.values():
+            trials = [each for each in task.observations if number in each.chances]
+            on = [each.reward for each in trials if number in each.on]
+            off = [each.reward for each in trials if number not in each.on]
+            if on and off:
+                differences.append(fmean(on) - fmean(off))
         return differences
 
     def information(self, index: int, on: Set[int], chances: Mapping[int, float]) -> float:

@@ -265,6 +265,18 @@ class EditSourceTask:
     odds: float = 0.0  # that the edit fixes it, on that scale
 
 
+class EarlierEvidence(NamedTuple):
+    """An edit's posterior in an earlier run, which has the share `weight` of its prior here."""
+
+    kinds: list[float]
+    broad: list[float]
+    weight: float
+
+    def mix(self, posterior: Sequence[float], prior: Sequence[float]) -> list[float]:
+        pairs = zip(posterior, _normalise(prior), strict=True)
+        return [self.weight * old + (1 - self.weight) * new for old, new in pairs]
+
+
 @dataclass
 class EditPosterior:
     """The posterior of one edit's effect on the reward."""
@@ -295,10 +307,14 @@ class EditPosterior:
     pays: float = 0.5  # P(net gain), which is P(value > penalty)
     chance: float = 0.5  # its inclusion probability in a trial
 
+    is_inherited: bool = False  # from an earlier run
+    earlier: EarlierEvidence | None = None
+
     def fit_kinds(
         self, prior: OperatorPrior, typical_odds: float, log_likelihoods: Sequence[float]
     ) -> None:
-        self.kinds = kinds = _posterior(prior.kinds, log_likelihoods)
+        weights = self.earlier.mix(self.earlier.kinds, prior.kinds) if self.earlier else prior.kinds
+        self.kinds = kinds = _posterior(weights, log_likelihoods)
         self.works, self.general = 1 - kinds[USELESS], sum(kinds[GENERAL:])
         multiplier = sum([m * p for m, p in zip(ODDS_MULTIPLIERS, kinds, strict=True)])
         self.odds = typical_odds * multiplier
@@ -327,6 +343,8 @@ class EditPosterior:
         if self.author == REFLECT and levels.is_additive:
             weights[HELP] *= HELP_IF_ADDITIVE
             weights[NONE] /= HELP_IF_ADDITIVE
+        if self.earlier:
+            weights = self.earlier.mix(self.earlier.broad, weights)
         self.prior_harm = weights[HARM] / sum(weights)
         self.broad = _posterior(weights, log_likelihoods)
         parts = [*zip(self.broad, self.normals, strict=True)]

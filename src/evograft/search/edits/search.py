@@ -7,16 +7,17 @@ against `stable`. Then the search is *done*, until its limits change.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Literal
 
-from evograft.core.artifact import Artifact
-from evograft.core.merge import EditComposer
+from evograft.core.artifact import Artifact, Diff
+from evograft.core.merge import EditComposer, merge_artifacts
 from evograft.core.protocols import ArtifactCheck
 from evograft.core.serialization import dumps, loads
 from evograft.core.steps import (
+    BROKE_MUST_PASS,
     DECIDE,
     MEASURE,
     Decision,
@@ -31,9 +32,10 @@ from evograft.core.steps import (
 )
 from evograft.core.task import Rollout
 from evograft.core.text import format_count
-from evograft.search.edits.aggregator import EditAggregator
-from evograft.search.edits.board import Board, OperatorStats, Trial
+from evograft.search.edits.aggregator import EditAggregator, ProposedDiff
+from evograft.search.edits.board import Board, OperatorStats, Ruling, Trial
 from evograft.search.edits.effects import EditEffectModel
+from evograft.search.edits.inherited import EARLIER, InheritedEdits, describe_kept, list_unconfirmed
 from evograft.search.edits.policies import EditSearchPolicies
 from evograft.search.edits.proposals import ProposalScheduler, ProposalSchedulerState
 from evograft.search.stopping import (
@@ -48,6 +50,7 @@ STEPS_PER_PROPOSAL = 20  # that must remain for each proposal in progress, or it
 MIN_WAVES = 25  # a budget is spent in this many waves, or most steps would start before any ended
 MIN_IN_FLIGHT = 8  # steps, which even a tiny budget may have
 FINAL_FITS = 3
+LIKELY_FIX, MAX_FIX_HARM = 0.8, 0.5  # the probabilities at which a required fix is kept
 MAX_OUTSTANDING = 0.02  # of all steps: those that may be in flight when the edits are decided
 
 
@@ -118,6 +121,8 @@ class EditSearchState:
     streaks: PatienceStopper = field(default_factory=PatienceStopper)
     target: TargetRewardStopper = field(default_factory=TargetRewardStopper)
     confirmation: PromotionTest | None = None
+    required: list[int] = field(default_factory=list)  # tasks whose fix counts, however rare
+    pinned: set[int] = field(default_factory=set)  # old edits that a must-pass case needs
 
 
 class EditSearch:
@@ -131,10 +136,14 @@ class EditSearch:
         policies: EditSearchPolicies,
         check: ArtifactCheck,
         seed: int,
+        inherited: InheritedEdits | None = None,
     ) -> None:
         self._operators, self._policies, self._check = operators, policies, check
         board = Board(tasks, EditComposer.of(start), EditEffectModel(tasks))
         self._set_state(EditSearchState(EditAggregator(board), start, seed))
+        self._inherited = inherited
+        if inherited:
+            inherited.add_to(self._state.aggregator, operators)
 
     def _set_state(self, state: EditSearchState) -> None:
         self._state, self._board = state, state.aggregator.board
@@ -157,10 +166,84 @@ class EditSearch:
         state.aggregator.recover(past)
         decisions = [decision for each in past for decision in each.decisions]
         state.stable = latest_artifact(decisions, ("promoted",), start)
-        self._board.promoted = state.stable != start
+        self._board.promoted |= state.stable != start
 
     def best(self) -> Artifact:
         return self._state.stable
+
+    # What `MustPassGate` needs
+
+    @property
+    def is_proposing(self) -> bool:
+        return self._state.stage == "searching" and self._state.reason is None
+
+    def accepted(self) -> list[int]:
+        return sorted(self._board.head)
+
+    def compose(self, edits: Sequence[int] | None = None) -> Artifact:
+        """Return the start with these edits, or by default with all that are accepted."""
+        return self._board.dev if edits is None else self._board.weave.compose({*edits})
+
+    def withdraw(self, edit: int, harm: str) -> list[Decision]:
+        """Revert an edit, in `stable` too if the search has ended, and tell the reflector why."""
+        return self._overrule(Ruling(edit, False, BROKE_MUST_PASS, f"It {harm}."))
+
+    @property
+    def old_edits(self) -> frozenset[int]:
+        """The ids of an earlier run's edits that the start holds."""
+        return self._inherited.held if self._inherited else frozenset()
+
+    def with_old_edit(self, version: Artifact, edit: int) -> Artifact:
+        """Return `version` with a dropped old edit put back, or as it is if they conflict."""
+        assert self._inherited
+        _, before, after = [*self._inherited.versions()][edit - 1]
+        return merge_artifacts(before, version, after)
+
+    def reinstate(self, edit: int, harm: str) -> list[Decision]:
+        """Commit a dropped old edit again, for good. Return nothing if it no longer applies."""
+        state, dev = self._state, self._board.dev
+        if edit in state.pinned or (after := self.with_old_edit(dev, edit)) == dev:
+            return []
+        diff = Diff({key: after.get(key) for key in {*dev, *after}}, author=EARLIER)
+        added = state.aggregator.adopt(ProposedDiff(edit, dev, self._board.head, diff))
+        state.pinned |= {edit, *added.needs}
+        return self._overrule(Ruling(edit, True, evidence=f"Dropping it {harm}."))
+
+    def _overrule(self, ruling: Ruling) -> list[Decision]:
+        decisions = self._state.aggregator.apply([ruling])
+        if self._state.stage == "done":
+            self._state.stable = self._board.dev
+        return decisions
+
+    def reopen(self) -> None:
+        self._state.limits = self._state.reason = None
+
+    def seek_fixes(self, failures: Mapping[int, float]) -> None:
+        """Take the start's rewards on tasks that matter by themselves, so that they are retried."""
+        effects, self._state.required = self._board.effects, [*failures]
+        samples = [*effects.opening], [*effects.fresh]  # they have to stay random
+        for task, reward in failures.items():
+            effects.observe(task, self._board.head, {}, reward)
+        effects.opening, effects.fresh = samples
+
+    def _find_required_fixes(self) -> list[int]:
+        """Return the harmless-looking edits that fix a required task, which the mean may miss."""
+        effects = self._board.effects
+        tasks = (task for task in self._state.required if task in effects.panel)
+        fixes = (effects.fixes.probabilities(t, effects.panel[t], effects.edits) for t in tasks)
+        likely = {edit for each in fixes for edit, p in each.edits.items() if p > LIKELY_FIX}
+        return sorted(edit for edit in likely if effects.edits[edit].harm < MAX_FIX_HARM)
+
+    def _review(self, final: bool) -> list[Decision]:
+        rulings = [*self._policies.acceptance.review(self._board, final=final)]
+        rulings = [each for each in rulings if each.edit not in self._state.pinned]
+        if self._state.required and (rulings or final):
+            fixes = self._find_required_fixes()
+            rulings = [each for each in rulings if each.accept or each.edit not in fixes]
+            rulings += [Ruling(edit, True, evidence="It fixes a must-pass case.") for edit in fixes]
+        return self._state.aggregator.apply(rulings)
+
+    # The loop
 
     def _reseed(self) -> None:
         """Reseed the generator from itself, so that one saved number holds its whole state."""
@@ -212,7 +295,7 @@ class EditSearch:
         if self._has_enough_in_flight(progress):
             return None
         # Accepted edits get their last trials too, unless nothing fails with them on.
-        undecided = board.pending if state.reason == "solved" else board.edits
+        undecided = list_unconfirmed(board) if state.reason == "solved" else board.edits
         if state.reason is not None or board.spare_steps <= 0:
             self._proposals.finish(deliver=state.reason is None and bool(board.left))
         is_decided = state.reason is not None and not undecided and not board.drafts
@@ -286,9 +369,7 @@ class EditSearch:
         if state.stage == "searching":
             if board.effects.count >= board.effects.due:
                 board.effects.fit()
-            decisions += state.aggregator.apply(
-                self._policies.acceptance.review(board, final=False)
-            )
+            decisions += self._review(final=False)
         state.streaks.note(decisions)
         return decisions
 
@@ -323,7 +404,7 @@ class EditSearch:
             return []
         for _ in range(FINAL_FITS):
             board.effects.fit()
-        decisions = state.aggregator.apply(self._policies.acceptance.review(board, final=True))
+        decisions = [*self._review(final=True), *describe_kept(board)]
         pairs = self._policies.promotion.pairs(board)
         state.confirmation = PromotionTest.of(board, state.stable, pairs)
         state.stage = "confirming" if state.confirmation.dev != state.stable else "done"
@@ -337,6 +418,8 @@ class EditSearch:
         if confirmed is None and not final:
             return []
         state.stage = "done"
+        if sum(test.gains) >= 0 and not self._board.head.isdisjoint(self._find_required_fixes()):
+            confirmed = True  # the test seldom draws the one task that such an edit is for
         if confirmed:
             state.stable, self._board.promoted = test.dev, True
         return [test.decision(bool(confirmed))]

@@ -350,14 +350,15 @@ class CodingAgent(Model):
 
     def _confine(self, call: AgentCall, root: Path, work: Path) -> tuple[list[str], dict[str, str]]:
         """Return the prefix that confines the command, and the command's environment."""
-        sandbox, home = self.sandbox, call.home
+        sandbox, home, workspace = self.sandbox, call.home, call.workspace
+        readable, variables = (workspace.readable, workspace.environment) if workspace else ((), {})
         access = plan_access(
             [*map(Path, sandbox.read)],
             [*map(Path, sandbox.write)],
             self._hidden,
             network=True,
             project=False,
-            tools=[*_list_program_paths(Path(self._path)), *home.readable],
+            tools=[*_list_program_paths(Path(self._path)), *home.readable, *readable],
             workspaces=[work, home.path, *home.writable],
         )
         inside = confine(call.level, access, root)
@@ -365,6 +366,7 @@ class CodingAgent(Model):
         temporary = dict.fromkeys(("TMPDIR", "CLAUDE_CODE_TMPDIR"), str(inside.scratch))
         return inside.command, {
             **sandbox.environment(),
+            **variables,
             **home.variables,
             **temporary,
             **inside.environment,

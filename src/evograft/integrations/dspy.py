@@ -19,8 +19,8 @@ from evograft.core.task import Output, Score, Task
 from evograft.core.text import one_line, truncate
 from evograft.engine.gateway import describe_error, drop_if_secret
 from evograft.engine.result import Result
-from evograft.integrations.dspy.metering import DspyMeter, dspy
 from evograft.models.prices import Price
+from evograft.models.proxy.dspy import DspyMeter, dspy
 from evograft.operators.reflect import SHOWN_CHARS
 from evograft.operators.reflect import reflector as make_reflector
 from evograft.strategies import Components
@@ -32,6 +32,7 @@ __all__ = ["Evograft"]
 
 _RESERVED_SETTINGS = {
     "tasks", "reward", "run", "propose", "agent", "strategy", "held_out", "executor", "solver",
+    "must_pass",
 }  # fmt: skip
 
 # Without DSPy this module still imports, and `Evograft(...)` names the extra to install.

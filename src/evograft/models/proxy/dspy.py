@@ -21,7 +21,14 @@ from evograft.core.retries import GATEWAY_TIMEOUTS, Retries
 from evograft.core.secrets import redact_error, redact_url, remember_secret
 from evograft.core.text import one_line
 from evograft.models.base import Model, parse_finish_reason, replace_surrogates
-from evograft.models.prices import ListPrice, Price, TokenCounts, bound_usage, price_tokens
+from evograft.models.prices import (
+    ListPrice,
+    Price,
+    TokenCounts,
+    bound_usage,
+    choose_price,
+    price_tokens,
+)
 
 _TEXT_PARTS = {"text", "thinking", "tool_call", "tool_result", "data", "refusal", "citation"}
 _DSPY_FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}
@@ -41,9 +48,18 @@ def dspy() -> Any:
 
 
 class DspyMeter:
-    """Routes DSPy's requests to the run's meter. `capped` names the caps on tokens and cost."""
+    """Routes DSPy's requests to the run's meter. `capped` names the caps on tokens and cost.
 
-    def __init__(self, prices: Mapping[str, Price] | None, capped: Collection[str]) -> None:
+    `unlisted` is the price of a model that has neither one in `prices` nor a listed one.
+    """
+
+    def __init__(
+        self,
+        prices: Mapping[str, Price] | None,
+        capped: Collection[str],
+        unlisted: Price | None = None,
+    ) -> None:
+        self._unlisted = unlisted
         prices = prices or {}
         if not isinstance(prices, Mapping) or not all(type(p) is Price for p in prices.values()):
             raise InputError(
@@ -83,7 +99,9 @@ class DspyMeter:
             def attempt(copy: Any) -> Any:
                 return contextvars.copy_context().run(unmetered, copy, **chosen)
 
-            price = self._prices.get(lm.model)
+            listed = ListPrice(lm.model.split("/", 1)[-1])
+            is_unlisted = choose_price(listed, self._unlisted) is not listed
+            price = self._prices.get(lm.model, self._unlisted if is_unlisted else None)
             token = current_meter.set(meter)
             try:
                 return DspyRequestAdapter(

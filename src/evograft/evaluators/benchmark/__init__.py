@@ -1,0 +1,1 @@
+"""Scores a repository by its own tests and benchmark, with no evaluator to write."""
