@@ -24,6 +24,7 @@ from evograft.core.protocols import Operator, Search, Strategy
 from evograft.core.serialization import dumps
 from evograft.core.task import Task
 from evograft.core.templates import Template
+from evograft.core.text import tag_block
 from evograft.engine.final_eval import ResultExtras
 from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.reflect import Reflector
@@ -41,6 +42,11 @@ PROMPT_SUFFIXES = (
     ".j2", ".jinja", ".jinja2", ".mustache", ".hbs", ".handlebars", ".prompt", ".prompty", ".tmpl",
     ".md", ".txt", ".yaml", ".yml",
 )  # fmt: skip
+BRIEFING_CHARS = 60_000
+_BRIEFING = (
+    "This is from the owner of the assistant that you are improving. It is background: do not "
+    "carry it out yourself, and write nothing that contradicts it without evidence."
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,30 @@ class TaskProblem:
     def goal(self) -> str:
         """What the user told the reflector that the assistant is for, if anything."""
         return self.propose.goal if isinstance(self.propose, Reflector) else ""
+
+    @cached_property
+    def instructions(self) -> str:
+        """The start's text. Of a folder, that is its files of instructions, frozen ones too."""
+        rendered = self.strategy.render(self.start.harness)
+        if not isinstance(rendered, FolderVersion):
+            return self._start_template
+        files = rendered.with_frozen()  # other frozen files may hold tests, so they are not shown
+        names = [INSTRUCTIONS_FILE] if self.agent else INSTRUCTION_FILES
+        texts = [files[name] for name in names if name in files]
+        if not (texts or self.agent) and self.default_key.lower().endswith(PROMPT_SUFFIXES):
+            texts = [files[self.default_key]]
+        return "\n\n".join(dict.fromkeys(texts))
+
+    def briefing(self, instructions: str | None = None) -> str:
+        """Return the user's goal and instructions in tags, to open a request to an improver.
+
+        Each is cut in the middle to `BRIEFING_CHARS`. `Routine.ask` sends this by itself, and a job
+        that calls the reflector has it as `context.briefing`. `instructions` replaces the start's.
+        """
+        shown = self.instructions if instructions is None else instructions
+        texts = {"user_goal": self.goal, "user_instructions": shown}
+        blocks = [tag_block(tag, text, BRIEFING_CHARS) for tag, text in texts.items()]
+        return "\n".join([_BRIEFING, *filter(None, blocks)]) if any(blocks) else ""
 
     @property
     def model(self) -> Any:

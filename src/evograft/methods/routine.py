@@ -189,6 +189,13 @@ class Routine(ABC, Generic[StateT]):
         """The steps that a turn needs to be of any use. With fewer left, none is started."""
         return 0
 
+    def briefing(self) -> str:
+        """Return what opens each `ask`: the user's goal alone, for a method that shows the prompt.
+
+        One that does not show it returns `self.problem.briefing()`, as `AgentRoutine` does.
+        """
+        return self.problem.briefing(instructions="")
+
     def operators(self) -> dict[str, Operator]:
         """Return the operators that the method's own steps name."""
         return {}
@@ -296,9 +303,8 @@ class Routine(ABC, Generic[StateT]):
     # Asking the reflector
 
     async def ask(self, *paragraphs: str, role: str = REFLECTOR_ROLE) -> str:
-        """Send the paragraphs that are not empty to a model, and return its reply."""
-        goal = self.problem.goal and f"What the assistant is for: {self.problem.goal}"
-        prompt = "\n\n".join(filter(None, [goal, *paragraphs]))
+        """Send the user's briefing and the paragraphs that are not empty, and return the reply."""
+        prompt = "\n\n".join(filter(None, [self.briefing(), *paragraphs]))
         inputs = {"prompt": prompt, "role": role}
         return (await self.run_step(Step(ASK, Artifact({}), inputs=inputs))).notes[REPLY]
 

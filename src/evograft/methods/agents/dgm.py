@@ -58,7 +58,7 @@ class DarwinGodelMachine(SelfImprovingRoutine):
         return None
 
     async def _make_child(self, parent: AgentVersion) -> None:
-        shown = self.code.interface, self.instructions, self.format_source(parent), parent.failures
+        shown = self.code.interface, self.format_source(parent), parent.failures
         request = await self.ask(*shown, _DIAGNOSE)
         edited = await self.self_edit(parent, request)
         child = self.propose(parent.proposal, edited, "itself", request)

@@ -63,7 +63,7 @@ class GodelAgent(AgentRoutine[GodelAgentState]):
 
     async def turn(self) -> None:
         steps = [tag_block("step", each, STEP_CHARS) for each in self.state.memory]
-        request = "\n\n".join([self.code.interface, _GOAL, *steps])
+        request = "\n\n".join([self.problem.briefing(), self.code.interface, _GOAL, *steps]).strip()
         result, changes = await self.code.improve(self.live, request, evaluates=True)
         try:
             await self._apply_step(result, changes)

@@ -46,6 +46,7 @@ class JobContext:
     reflector: Any
     harness: Harness
     task: Task
+    briefing: str = ""  # the user's goal and instructions, to open a request to the reflector
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,9 @@ class AgentRoutine(Routine[StateT]):
     def setup(self) -> None:
         """Create helpers and refuse bad settings. It runs before any call, on a resume too."""
 
+    def briefing(self) -> str:
+        return self.problem.briefing()
+
     async def begin(self) -> None:
         """Run a few episodes, since the final evaluation is budgeted by what episodes cost."""
         await self.run(self.start.artifact, self.training[:WARMUP_TASKS])
@@ -193,7 +197,8 @@ class AgentRoutine(Routine[StateT]):
 
     async def _execute(self, job: AgentJob, step: Step, engine: OperatorContext) -> StepOutcome:
         (task,), harness = step.tasks, Harness(self.problem.strategy.render(step.artifact))
-        context = JobContext(self.agent, self.problem.model, harness, engine.tasks[task])
+        model, briefing = self.problem.model, self.problem.briefing()
+        context = JobContext(self.agent, model, harness, engine.tasks[task], briefing)
         result = await engine.work(job.role, partial(job.function, context, **step.inputs))
         rollouts: tuple[Rollout, ...] = ()
         if job.scored:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from evograft.core.artifact import INSTRUCTIONS_FILE, Artifact
 from evograft.core.errors import Rejected
 from evograft.core.protocols import Operator
-from evograft.core.text import one_line, tag_block, truncate
+from evograft.core.text import one_line, truncate
 from evograft.methods.agents import code_editor
 from evograft.methods.agents.code_editor import AgentVersion, CodeEditor, VersionArchive
 from evograft.methods.agents.repository_editor import SELF_EDIT, RepositoryEditor
@@ -58,24 +58,16 @@ class SelfImprovingRoutine(AgentRoutine[VersionArchive]):
 
     async def self_edit(self, parent: AgentVersion, *paragraphs: str) -> Artifact:
         """Have `parent` carry out a request on its own code, and return the child."""
-        goal = self.problem.goal and f"What you are for: {self.problem.goal}"
-        request = "\n\n".join(filter(None, [goal, self.instructions, *paragraphs]))
+        request = "\n\n".join(filter(None, [self.problem.briefing(), *paragraphs]))
         if isinstance(self.code, RepositoryEditor):
             return await self.code.self_edit(parent, request, self.list_archive_files())
         return await self.code.self_edit(parent, request)
 
-    @property
-    def instructions(self) -> str:
-        """The user's instructions to evograft's own agent. A coding agent's are in its source."""
-        if self.problem.command:
-            return ""
-        return tag_block("instructions", self.files(self.start.artifact).get(INSTRUCTIONS_FILE, ""))
-
     def format_source(self, version: AgentVersion) -> str:
         """Show a version's files. Those that the command or a failure names get the room first."""
         files, command = dict(version.artifact), self.problem.command
-        if self.instructions:
-            files.pop(INSTRUCTIONS_FILE, None)
+        if files.get(INSTRUCTIONS_FILE) == self.problem.instructions:
+            del files[INSTRUCTIONS_FILE]  # the briefing shows it
         line = command.command.line if command else ""
 
         def priority(name: str) -> tuple[bool, bool, int, int]:

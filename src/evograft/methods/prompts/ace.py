@@ -146,6 +146,9 @@ async def generate(step: Step, context: OperatorContext) -> StepOutcome:
 
 
 class Ace(Routine[AceState]):
+    def briefing(self) -> str:
+        return self.problem.briefing(Playbook.parse(self.problem.instructions).base)
+
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
 

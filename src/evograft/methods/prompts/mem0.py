@@ -43,6 +43,9 @@ class Mem0State:
 
 
 class Mem0Routine(Routine[Mem0State]):
+    def briefing(self) -> str:
+        return self.problem.briefing()
+
     async def turn(self) -> None:
         state = self.state
         batch = self.training[state.seen : state.seen + self.settings.batch]
