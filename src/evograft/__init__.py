@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from evograft.auditing import apply_labels, audit, write_label_sheet
     from evograft.core.artifact import Artifact, Diff
+    from evograft.core.chat import Tool
     from evograft.core.errors import EvograftError, InputError, Rejected, RunStopped
     from evograft.core.protocols import Strategy
     from evograft.core.task import Output, Score, Task
@@ -77,6 +78,7 @@ else:
         SkillKeeper="agents.skills",
         Strategy="core.protocols",
         Task="core.task",
+        Tool="core.chat",
         ToolAgent="agents.tool_agent",
         advise="storage.folder",
         apply_labels="auditing",
@@ -131,6 +133,7 @@ __all__ = [
     "SkillKeeper",
     "Strategy",
     "Task",
+    "Tool",
     "ToolAgent",
     "advise",
     "apply_labels",

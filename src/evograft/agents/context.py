@@ -184,7 +184,7 @@ class InitialPrompt:
     """What every request of an episode starts with.
 
     `question` takes the place of the task's last message. `native` says that the tools are sent
-    through the model's API, and not described in text.
+    through the model's API, and not described in text. `has_user` says that a user may answer.
     """
 
     instructions: str
@@ -192,6 +192,7 @@ class InitialPrompt:
     question: str
     tools: Mapping[str, Tool]
     native: bool
+    has_user: bool = False
 
     @property
     def specs(self) -> list[dict[str, Any]]:
@@ -200,9 +201,10 @@ class InitialPrompt:
 
     def messages(self, lessons: Sequence[str] = ()) -> list[Message]:
         question = experience_block(lessons) + self.question
-        if self.native:
+        if self.native or not self.tools:
             return self.task.to_messages(question, system=self.instructions)
-        return self.task.to_messages(format_tool_prompt(self.instructions, question, self.tools))
+        text = format_tool_prompt(self.instructions, question, self.tools, self.has_user)
+        return self.task.to_messages(text)
 
 
 @dataclass(frozen=True)
@@ -210,7 +212,8 @@ class ToolTurn:
     """A reply that called tools. `results` are what the model is shown of its `actions`' results.
 
     `calls` holds native calls. A call that was written as text is a part of `text`.
-    `provider_state` goes back to the model with native calls.
+    `provider_state` goes back to the model with native calls. With `is_user`, the reply went to the
+    user instead, whose answer is the one result.
     """
 
     number: int
@@ -220,6 +223,7 @@ class ToolTurn:
     results: tuple[str, ...]
     provider_state: Any = None
     label: str = ""
+    is_user: bool = False
 
     def __str__(self) -> str:
         return f"{self.as_text_turn().text} -> {' '.join(self.results)}"
@@ -238,7 +242,8 @@ class ToolTurn:
 
     def messages(self) -> list[Message]:
         if not self.calls:
-            result = {"role": "user", "content": f"{self.label}Result: {self.results[0]}"}
+            prefix = "" if self.is_user else f"{self.label}Result: "
+            result = {"role": "user", "content": prefix + self.results[0]}
             return [{"role": "assistant", "content": self.text}, result]
         calls = [call.as_json() for call in self.calls]
         results = [
@@ -253,7 +258,8 @@ class ToolTurn:
 class LinearHistory:
     """The "linear" template, which shows every turn, and the base of the other templates.
 
-    `room` is the tokens that the initial prompt leaves. One result may take `section_tokens`.
+    `room` is the tokens that the initial prompt and the user's turns leave, since no template drops
+    those. One result may take `section_tokens`.
     """
 
     guidance = ""  # added to the agent's instructions
@@ -265,10 +271,12 @@ class LinearHistory:
         self.turns: list[ToolTurn] = []
         self.room = 4 * MAX_SECTION_TOKENS
         if window.tokens:
-            messages = prompt.messages()
-            self.counter.require(messages, prompt.specs, self.min_room)
-            self.room = window.tokens - self.counter.count_request(messages, prompt.specs)
-        self.section_tokens = min(self.room // 4, MAX_SECTION_TOKENS)
+            self.counter.require(prompt.messages(), prompt.specs, self.min_room)
+        self._measure_room()
+
+    @property
+    def section_tokens(self) -> int:
+        return min(self.room // 4, MAX_SECTION_TOKENS)
 
     def read_reply(self, reply: str) -> str:
         """Take the parts of a reply that are meant for the template, and return the rest."""
@@ -276,6 +284,12 @@ class LinearHistory:
 
     def add(self, turn: ToolTurn) -> None:
         self.turns.append(self._truncate_results(turn) if self.window.tokens else turn)
+
+    def add_user_turn(self, turn: ToolTurn, tools: Mapping[str, Tool]) -> None:
+        """Add a turn of the user's, after which `tools` are on offer."""
+        self.prompt = replace(self.prompt, tools=tools)
+        self.turns.append(turn)
+        self._measure_room()
 
     def build_request(self, lessons: Sequence[str]) -> list[Message] | None:
         """Return the next request, or None if it overflows the window.
@@ -301,6 +315,12 @@ class LinearHistory:
 
     def close(self) -> None:
         """Release what the history holds, at the end of the episode."""
+
+    def _measure_room(self) -> None:
+        if tokens := self.window.tokens:
+            kept = [message for turn in self.turns if turn.is_user for message in turn.messages()]
+            used = self.counter.count_request(self.prompt.messages() + kept, self.prompt.specs)
+            self.room = max(tokens - used, 0)
 
     def _truncate_results(self, turn: ToolTurn) -> ToolTurn:
         results = (self.counter.truncate(each, self.section_tokens) for each in turn.results)
@@ -380,7 +400,7 @@ class BoundedHistory(LinearHistory):
     def __init__(self, prompt: InitialPrompt, window: ContextWindow, model: Model) -> None:
         super().__init__(prompt, window, model)
         count = self.counter.count
-        self._recall_tokens = tokens = self.section_tokens - count(_section("recalled", [""]))
+        tokens = self._recall_tokens
         entry = max(tokens // (window.recall or 1), min(tokens, MIN_ENTRY_TOKENS))
         self.evicted = EvictedTurnIndex(
             window, min(entry - ENTRY_LABEL_TOKENS, MAX_ENTRY_TOKENS), count
@@ -391,6 +411,14 @@ class BoundedHistory(LinearHistory):
         if shown != turn:
             self.evict(turn)
 
+    def add_user_turn(self, turn: ToolTurn, tools: Mapping[str, Tool]) -> None:
+        """Keep the user's text whole. The agent's own messages share a quarter of the window."""
+        super().add_user_turn(turn, tools)
+        if self.window.tokens:
+            share = self.window.tokens // 4 // sum(each.is_user for each in self.turns)
+            self.turns = [self._shorten_message(t, share) if t.is_user else t for t in self.turns]
+            self._measure_room()
+
     def evict(self, turn: ToolTurn) -> None:
         """Index the whole of a turn that is being dropped or shortened."""
         self.evicted.add(turn.number, turn.comment)
@@ -398,7 +426,7 @@ class BoundedHistory(LinearHistory):
             self.evicted.add(turn.number, f"{action} -> {action.result}")
 
     def footer(self) -> str:
-        if not self.turns:
+        if not self.turns or self._recall_tokens <= 0:
             return ""
         latest, counter = self.turns[-1], self.counter
         in_view = " ".join(str(latest).split())
@@ -414,6 +442,15 @@ class BoundedHistory(LinearHistory):
 
     def close(self) -> None:
         self.evicted.close()
+
+    @property
+    def _recall_tokens(self) -> int:
+        return self.section_tokens - self.counter.count(_section("recalled", [""]))
+
+    def _shorten_message(self, turn: ToolTurn, tokens: int) -> ToolTurn:
+        if (text := self.counter.truncate(turn.text, tokens) or "...") != turn.text:
+            self.evicted.add(turn.number, turn.actions[0].arguments["message"])
+        return replace(turn, text=text)
 
     def _truncate_turn(self, turn: ToolTurn) -> ToolTurn:
         counter, limit = self.counter, self.room // 3
@@ -438,26 +475,32 @@ class ClippingHistory(BoundedHistory):
             return
         *earlier, latest = self.turns  # the latest stays whole, as the agent has not seen it yet
         marks = self._ask_for_marks(earlier)
-        marked = (self._apply_mark(t, *marks.get(t.number, ("keep", ""))) for t in earlier)
+        marked = (
+            t if t.is_user else self._apply_mark(t, *marks.get(t.number, ("keep", "")))
+            for t in earlier
+        )
         self.turns = [*filter(None, marked), latest]
         excess = self._count(*self.turns) - self.room * CLIP_TO
-        while excess > 0 and len(self.turns) > 1:
-            self.evict(oldest := self.turns.pop(0))
-            excess -= self._count(oldest)
+        for oldest in [each for each in self.turns[:-1] if not each.is_user]:
+            if excess > 0:
+                self.evict(oldest)
+                self.turns.remove(oldest)
+                excess -= self._count(oldest)
 
     def _ask_for_marks(self, turns: list[ToolTurn]) -> dict[int, tuple[str, str]]:
         """Return each turn's mark and summary, by its number."""
         model = self.window.model or self.model
         counter = TokenCounter(model, self.window.tokens)
-        task = counter.truncate(self.prompt.question, self.section_tokens)
+        asked = [self.prompt.question, *(each.results[0] for each in self.turns if each.is_user)]
+        task = counter.truncate("\n".join(asked), self.section_tokens)
 
         def request(steps: str) -> list[Message]:
             return [{"role": "user", "content": _MARKING_PROMPT.format(task=task, steps=steps)}]
 
-        steps = "\n".join(turn.label + " ".join(str(turn).split()) for turn in turns)
+        steps = "\n".join(t.label + " ".join(str(t).split()) for t in turns if not t.is_user)
         if counter.limit:
             steps = counter.truncate(steps, counter.limit - counter.count_request(request("")))
-        if not counter.fits(request(steps)):
+        if not steps or not counter.fits(request(steps)):
             return {}
         found = _MARK.findall(model.chat(request(steps)).text[:MAX_MARKING_CHARS])
         return {int(number): (mark.lower(), summary.strip()) for number, mark, summary in found}
@@ -474,7 +517,8 @@ class ClippingHistory(BoundedHistory):
         return turn
 
     def _count(self, *turns: ToolTurn) -> int:
-        return sum(self.counter.count_messages(turn.messages()) for turn in turns)
+        """Count the turns that use up the room, which the user's have been taken from already."""
+        return sum(self.counter.count_messages(t.messages()) for t in turns if not t.is_user)
 
 
 class NoteTakingHistory(BoundedHistory):
@@ -503,8 +547,10 @@ class NoteTakingHistory(BoundedHistory):
         return rest
 
     def make_room(self) -> None:
-        while len(self.turns) > 1:
-            self.evict(self.turns.pop(0))
+        for turn in [each for each in self.turns[:-1] if not each.is_user]:
+            self.evict(turn)
+            self.turns.remove(turn)
+        self._fit_notes()  # a user's turn leaves them less room
 
     def footer(self) -> str:
         return super().footer() + _section("notes", [*self._notes])
@@ -515,6 +561,9 @@ class NoteTakingHistory(BoundedHistory):
         if note != line:
             self.evicted.add(step, line)
         self._notes[note] = self._notes.pop(note, step)
+        self._fit_notes()
+
+    def _fit_notes(self) -> None:
         while len(self._notes) > MAX_NOTES or self._count([*self._notes]) > self.section_tokens:
             self._evict_note(next(iter(self._notes)))
 

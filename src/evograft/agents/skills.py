@@ -17,13 +17,8 @@ from typing import Literal
 from evograft.agents.context import InitialPrompt
 from evograft.agents.harness import SKILLS, Harness
 from evograft.agents.solvers import as_task
-from evograft.agents.tool_agent import (
-    EpisodeLimitReached,
-    ToolAgent,
-    ToolCallingModel,
-    ToolLoop,
-    tools_by_name,
-)
+from evograft.agents.tool_agent import ToolAgent, tools_by_name
+from evograft.agents.tool_loop import EpisodeLimitReached, ToolCallingModel, ToolLoop
 from evograft.core.artifact import INSTRUCTIONS_FILE
 from evograft.core.chat import Tool
 from evograft.core.errors import InputError, Rejected, check_number

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -19,10 +18,7 @@ from evograft.agents.context import (
     TEMPLATES,
     ContextWindow,
     InitialPrompt,
-    LinearHistory,
     RequestTooLarge,
-    TokenCounter,
-    ToolTurn,
 )
 from evograft.agents.harness import (
     CODE,
@@ -36,32 +32,28 @@ from evograft.agents.llm import default_prompt_role
 from evograft.agents.solvers import as_task
 from evograft.agents.tool_calls import (
     ParsedToolCall,
-    parse_answer,
-    parse_json_call,
-    parse_text_call,
 )
+from evograft.agents.tool_loop import EpisodeLimitReached as EpisodeLimitReached
+from evograft.agents.tool_loop import ToolCallingModel, ToolLoop, ToolLoopLimitReached
 from evograft.agents.tool_runtime import ToolRuntime
-from evograft.core.chat import Message, Reply, Tool, format_tool_result
+from evograft.core.chat import Message, Tool, format_tool_result
 from evograft.core.errors import (
     Crashed,
-    CutOff,
-    EvograftError,
     InputError,
-    ProviderError,
     RunStopped,
     check_number,
     unknown_name,
 )
 from evograft.core.paths import user_path
 from evograft.core.prompts import PromptFormat
-from evograft.core.retries import refuses_tools
-from evograft.core.task import Action, Output, Score, Task, Trajectory
-from evograft.core.text import as_list, format_count, one_line, truncate
+from evograft.core.task import RESPOND, Action, Output, Score, Task, Trajectory
+from evograft.core.text import as_list, one_line
 from evograft.dataloader.source import EditableFiles, read_source
 from evograft.environments import parse_file_spec, resolve_environment
 from evograft.environments.base import (
     Environment,
     EnvironmentFactory,
+    has_user_turns,
     make_tool,
     replayed,
     stop_on_environment_error,
@@ -74,14 +66,11 @@ from evograft.sandbox.settings import Sandbox
 
 CODE_SECONDS = 30.0  # the default for scripts and model-written code
 MAX_STEPS, MAX_STEPS_LIMIT = 20, 10_000  # model calls for one task: the default, and the highest
-MAX_TOOL_CALLS = 1_000  # for one task
-RESULT_CHARS = 30_000  # of a tool's result, as the model sees it
 TOOL_CALLS = "auto", "native", "text"
 
 HarnessSource = str | os.PathLike[str] | Mapping[str, str]
 _PACKAGE = Path(__file__).parents[1]
 _SKILLS = "You have these skills. When one fits the task, read it first with read_skill."
-_BLAMES_ONE_TOOL = re.compile(r"schema|tools[\[.]\d|function_declarations|pattern", re.I)
 _INTERPRETERS = {"py": "python", "sh": "sh"}
 
 
@@ -93,7 +82,7 @@ class ToolAgent:
         environment: A subclass of `Environment`, a function that makes one, or a name.
         tools: Plain functions, which all episodes share.
         mcp: The commands or URLs of MCP servers.
-        max_steps: The most model calls for one task.
+        max_steps: The most model calls for one task. By default the environment's, or else 20.
         tool_calls: "native", "text", or "auto", which is native if the model has such calls.
         context: A `ContextWindow`, or the name of its template.
         sandbox: Confines skills' scripts and model-written code.
@@ -111,14 +100,15 @@ class ToolAgent:
         *,
         tools: Iterable[Callable[..., Any]] = (),
         mcp: Any = (),
-        max_steps: int = MAX_STEPS,
+        max_steps: int | None = None,
         tool_calls: Literal["auto", "native", "text"] = "auto",
         context: str | ContextWindow = "linear",
         sandbox: Sandbox | None = None,
         propose: Callable[..., Any] | None = None,
     ) -> None:
         _check_model(model)
-        check_number("max_steps", max_steps, 1, MAX_STEPS_LIMIT, whole=True)
+        if max_steps is not None:
+            check_number("max_steps", max_steps, 1, MAX_STEPS_LIMIT, whole=True)
         if tool_calls not in TOOL_CALLS:
             raise unknown_name("kind of tool_calls", tool_calls, TOOL_CALLS)
         if not isinstance(sandbox, Sandbox | None):
@@ -128,7 +118,7 @@ class ToolAgent:
                 'context must be like "memory" or ContextWindow("memory", 4000), '
                 f"not {context!r:.60}."
             )
-        self.model, self.max_steps = model, max_steps
+        self.model, self._max_steps = model, max_steps
         self.context = ContextWindow(context) if isinstance(context, str) else context
         self.environment = Environment if environment is None else resolve_environment(environment)
         native = model.calls_tools if tool_calls == "auto" else tool_calls == "native"
@@ -211,8 +201,14 @@ class ToolAgent:
             caller = ToolCallingModel(model, self._allows_native and model.calls_tools)
             window = ContextWindow()
         with replayed(self.environment, task, after) as environment:
-            loop = ToolLoop(caller, self.max_steps, lambda: environment.done, window)
+            steps = self._max_steps or _default_steps(environment)
+            loop = ToolLoop(caller, steps, lambda: environment.done, window)
             yield Episode(task, harness, environment, loop, self.tool_runtime)
+
+    @cached_property
+    def max_steps(self) -> int:
+        """The most model calls for one task, unless the environment's `create` sets its own."""
+        return self._max_steps or _default_steps(self._new_environment())
 
     @property
     def has_evaluate(self) -> bool:
@@ -273,6 +269,11 @@ def environment_reward(task: Task, output: str) -> Score:
     )
 
 
+def _default_steps(environment: Environment) -> int:
+    steps = environment.max_steps
+    return min(steps, MAX_STEPS_LIMIT) if type(steps) is int and steps > 0 else MAX_STEPS
+
+
 def _check_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise InputError(
@@ -296,13 +297,14 @@ class Episode:
     ) -> None:
         self.task, self.harness, self.environment = task, harness, environment
         self._loop, self._runtime = loop, runtime
-        steps = (replace(t, use=partial(environment.step, t.name)) for t in environment.tools())
-        self.base_tools = tools_by_name([*steps, *runtime.tools])
+        self.base_tools = self._list_base_tools()
+        if has_user_turns(environment):
+            loop.user = self._ask_user
 
-    @cached_property
+    @property
     def tools(self) -> dict[str, Tool]:
         """Every tool on offer. One that a model wrote never replaces one that the user gave."""
-        return tools_by_name([*self._harness_tools(), *self._skill_tools()]) | self.base_tools
+        return self._added_tools | self.base_tools
 
     @cached_property
     def lessons(self) -> list[str]:
@@ -318,13 +320,13 @@ class Episode:
                 (CODE, "solve"), values, {}, self.host_services(self.tools)
             ).value
             return "" if answer is None else format_tool_result(answer)
-        return ""
+        return self._loop.last_message
 
     def act(self, prompt: str) -> str:
         """Have the model call tools until it answers `prompt`."""
-        if not self.tools:
+        if not (self.tools or self._loop.user):
             return self._loop.chat(self._toolless_chat(prompt)).text.strip()
-        return self._loop.run(self._initial_prompt(prompt), self.lessons)
+        return self._loop.run(self._initial_prompt(prompt), self.lessons, lambda: self.tools)
 
     def first_request(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
         """Return the first request's instructions, its question with any lessons, and the tools."""
@@ -375,6 +377,24 @@ class Episode:
             raise ValueError(f"Name a .py or .sh file among: {', '.join(files)}.")
         return self._runtime.host.script(files, [interpreter, f"./{file}", *arguments])
 
+    def _list_base_tools(self) -> dict[str, Tool]:
+        step = self.environment.step
+        own = (replace(each, use=partial(step, each.name)) for each in self.environment.tools())
+        return tools_by_name([*own, *self._runtime.tools])
+
+    @cached_property
+    def _added_tools(self) -> dict[str, Tool]:
+        added = [*self._harness_tools(), *self._skill_tools()]
+        return tools_by_name(t for t in added if not (self._loop.user and t.name == RESPOND))
+
+    def _ask_user(self, message: str) -> str | None:
+        with stop_on_environment_error(RESPOND):
+            text = self.environment.respond(message)
+            if not isinstance(text, str | None):
+                raise RunStopped(f"The environment's `respond` gave {text!r:.60}, not a str.")
+            self.base_tools = self._list_base_tools()
+        return text
+
     def _task_for(self, prompt: str) -> Task:
         """Return the task itself or, for another prompt, one that has the task's attachments."""
         return self.task if prompt == self.task.prompt else self.task.with_prompt(prompt)
@@ -391,7 +411,8 @@ class Episode:
             tokens = min(window.tokens // 4, MAX_SECTION_TOKENS)
             observation = self._loop.counter.truncate(observation, tokens)
         question = f"{task.question}\n\n{observation}".strip()
-        return InitialPrompt(instructions, task, question, self.tools, self._loop.caller.native)
+        native, has_user = self._loop.caller.native, bool(self._loop.user)
+        return InitialPrompt(instructions, task, question, self.tools, native, has_user)
 
     def _toolless_chat(self, prompt: str) -> list[Message]:
         """Return the one request of an agent with no tools, with as many lessons as fit."""
@@ -455,133 +476,3 @@ class Episode:
 
 def tools_by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     return {each.name: each for each in tools}
-
-
-class EpisodeLimitReached(Crashed):
-    """An episode has made all the model calls or tool calls that it may.
-
-    The class's name is part of the error that is recorded, and shown to the reflector.
-    """
-
-
-class ToolLoopLimitReached(EpisodeLimitReached):
-    """An episode reached a limit inside the tool loop. What it has done so far is still scored."""
-
-
-@dataclass
-class ToolCallingModel:
-    """A model, and whether it is sent tools through its API (`native`) or in text.
-
-    If the server refuses native tools, `native` is switched off, unless `native_only` is set.
-    """
-
-    model: Model
-    native: bool
-    native_only: bool = False
-
-
-@dataclass
-class ToolLoop:
-    """Asks the model, makes its tool calls and shows it the results, within an episode's limits.
-
-    `steps` counts the model's replies, and `rounds` those of them that called tools.
-    """
-
-    caller: ToolCallingModel
-    max_steps: int
-    is_done: Callable[[], bool] = lambda: False
-    window: ContextWindow = field(default_factory=ContextWindow)
-    actions: list[Action] = field(default_factory=list)
-    steps: int = 0
-    rounds: int = 0
-
-    @property
-    def counter(self) -> TokenCounter:
-        return TokenCounter(self.caller.model, self.window.tokens)
-
-    def run(self, prompt: InitialPrompt, lessons: Sequence[str] = ()) -> str:
-        """Return the model's answer, once it calls no more tools."""
-        rounds_before = self.rounds
-        try:
-            with closing(self.new_history(prompt)) as history:
-                return self._run_until_answer(history, lessons)
-        except EpisodeLimitReached as spent:
-            raise ToolLoopLimitReached(str(spent)) from None
-        except ProviderError as error:
-            if not (prompt.native and refuses_tools(error)) or self.rounds > rounds_before:
-                raise
-            # One tool that a model wrote must not change how every other candidate is measured.
-            if not _BLAMES_ONE_TOOL.search(str(error)):
-                if self.caller.native_only:
-                    fix = 'Use another model, or tool_calls="text" (--tool-calls text).'
-                    raise ProviderError(f"{str(error).rstrip('. ')}. {fix}", "fatal") from None
-                self.caller.native = False
-            elif self.caller.native_only:
-                raise
-        return self.run(replace(prompt, native=False), lessons)
-
-    def new_history(self, prompt: InitialPrompt) -> LinearHistory:
-        return TEMPLATES[self.window.template](prompt, self.window, self.caller.model)
-
-    def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
-        """Make one model call, which counts as a step."""
-        self._check_steps()
-        self.steps += 1
-        reply = self.caller.model.chat(messages, **options)
-        if reply.finish_reason == "length" and not (reply.text.strip() or reply.tool_calls):
-            raise CutOff("The model ran out of tokens. Raise its max_tokens (--reply-tokens).")
-        return reply
-
-    def use(self, tools: Mapping[str, Tool], call: ParsedToolCall) -> Action:
-        """Make one tool call. A tool's own error becomes its result, for the model to read."""
-        if len(self.actions) >= MAX_TOOL_CALLS:
-            raise EpisodeLimitReached(
-                f"It passed the limit of {MAX_TOOL_CALLS:,} tool calls for one task."
-            )
-        if call.name not in tools:
-            names = one_line(", ".join(tools), 2_000) or "none"
-            return self._record(call, f"There is no such tool. The tools are: {names}.", True)
-        if call.fault or self.is_done():
-            return self._record(call, call.fault or "The episode has ended.", True)
-        try:
-            result = format_tool_result(tools[call.name].use(call.arguments))
-        except Exception as error:
-            is_ours = isinstance(error, EvograftError) and type(error) is not Crashed
-            if is_ours or isinstance(error, ConnectionError):
-                raise
-            is_readable = type(error) in (ValueError, Crashed)
-            return self._record(call, str(error) if is_readable else repr(error), True)
-        return self._record(call, result, False)
-
-    def _run_until_answer(self, history: LinearHistory, lessons: Sequence[str]) -> str:
-        tools, specs = history.prompt.tools, history.prompt.specs
-        while not self.is_done():
-            self._check_steps()  # first, since building a request can cost a call
-            if not (messages := history.build_request(lessons)):
-                raise EpisodeLimitReached(f"It filled its window of {self.window.tokens:,} tokens.")
-            reply = self.chat(messages, tools=specs)
-            text = history.read_reply(reply.text)
-            if reply.tool_calls:
-                calls = [parse_json_call(each.name, each.arguments) for each in reply.tool_calls]
-            elif call := parse_text_call(text, tools, strict=bool(specs)):
-                text, calls = text[: call.end], [call]
-            elif text.strip() or text == reply.text:
-                return text.strip() if specs else parse_answer(text)
-            else:
-                continue  # the reply held only notes or reasoning, which are no answer
-            actions = tuple(self.use(tools, call) for call in calls)
-            self.rounds += 1
-            results = tuple(each.result for each in actions)
-            native, state = reply.tool_calls, reply.provider_state
-            history.add(ToolTurn(self.rounds, text, native, actions, results, state))
-        return ""
-
-    def _check_steps(self) -> None:
-        if self.steps == self.max_steps:
-            steps = format_count(self.steps, "model call")
-            raise EpisodeLimitReached(f"It passed the limit of {steps} for one task.")
-
-    def _record(self, call: ParsedToolCall, result: str, failed: bool) -> Action:
-        text = truncate(f"Error: {result}" if failed else result, RESULT_CHARS)
-        self.actions.append(action := Action(call.name, call.arguments, text, failed))
-        return action

@@ -24,8 +24,9 @@ _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _USAGE = """\
 To use one, reply with a single line like this, and wait for its result:
 Call: tool_name(first="text", second=3)
-When the task is done, reply:
+{when}, reply:
 Answer: your answer"""
+_WHEN_DONE, _WHEN_TALKING = "When the task is done", "To tell or ask the user something"
 _CLOSING = "Reply with one Call, or with your Answer."
 
 
@@ -38,9 +39,12 @@ class ParsedToolCall(NamedTuple):
     end: int | None = None
 
 
-def format_tool_prompt(instructions: str, prompt: str, tools: Mapping[str, Tool]) -> str:
+def format_tool_prompt(
+    instructions: str, prompt: str, tools: Mapping[str, Tool], has_user: bool = False
+) -> str:
     """Write the first message for a model that makes its calls in text."""
-    manual = "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), _USAGE])
+    usage = _USAGE.format(when=_WHEN_TALKING if has_user else _WHEN_DONE)
+    manual = "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), usage])
     return "\n\n".join(filter(None, [instructions, manual, f"Task: {prompt}", _CLOSING]))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.agents.context import ContextWindow
-from evograft.agents.tool_agent import CODE_SECONDS, MAX_STEPS, ToolAgent
+from evograft.agents.tool_agent import CODE_SECONDS, ToolAgent
 from evograft.build import rows
 from evograft.build.apps import make_proxy, names_a_client
 from evograft.build.common import (
@@ -395,7 +395,7 @@ class TaskInputs:
             self.model,
             config.env,
             mcp=[*config.mcp],
-            max_steps=MAX_STEPS if config.max_steps is None else config.max_steps,
+            max_steps=config.max_steps,
             tool_calls=calls,
             context=ContextWindow(template, config.window, config.reflector and self.reflector),
             sandbox=make_sandbox(config, timeout=CODE_SECONDS),

@@ -100,7 +100,14 @@ class Reply:
 class Tool:
     """A function that a model may call.
 
-    `parameters` is a JSON schema, and `use` takes the arguments as one mapping.
+    Args:
+        name: What the model calls it by.
+        description: Tells the model what it does.
+        parameters: The JSON schema of its arguments.
+        use: Makes a call, given the arguments as one mapping.
+
+    Example:
+        Tool("greet", "Greet someone.", {"type": "object"}, lambda given: f"Hi, {given['name']}")
     """
 
     name: str

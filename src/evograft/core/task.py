@@ -288,9 +288,15 @@ class Rollout:
         return self.score.reward if self.score else 0.0
 
 
+RESPOND = "respond"
+
+
 @dataclass(frozen=True)
 class Action:
-    """One call of a tool. If it `failed`, `result` says why."""
+    """One call of a tool. If it `failed`, `result` says why.
+
+    A reply to the user is a call of `respond`, with its `message`. The user's answer is the result.
+    """
 
     tool: str
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)

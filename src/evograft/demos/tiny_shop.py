@@ -14,8 +14,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from evograft.agents.tool_agent import ToolAgent, ToolCallingModel, ToolLoop
+from evograft.agents.tool_agent import ToolAgent
 from evograft.agents.tool_calls import parse_text_call
+from evograft.agents.tool_loop import ToolCallingModel, ToolLoop
 from evograft.core.task import Task
 from evograft.demos.simulated import ToolScript, find_task, last_block, next_reply
 from evograft.demos.tiny_network import build_model

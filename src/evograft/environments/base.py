@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from evograft.core.chat import Tool
 from evograft.core.errors import EvograftError, InputError, RunStopped
-from evograft.core.task import Action, Score, Task
+from evograft.core.task import RESPOND, Action, Score, Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 _TOOL_MARK = "_is_a_tool"
@@ -29,6 +29,7 @@ class Environment:
 
     Every other method is optional. What a tool raises is shown to the agent. Set `done` to end the
     episode. The same task and calls should lead to the same state, since a resume repeats them.
+    Set `max_steps` to give the agent another default limit on its model calls for one task.
 
     Example:
         class Tally(Environment):
@@ -42,6 +43,7 @@ class Environment:
     """
 
     done = False
+    max_steps: int | None = None
 
     def tasks(self) -> list[Task]:
         """Return the environment's own tasks, if it has any."""
@@ -62,6 +64,10 @@ class Environment:
         """Make one tool call, and return its result."""
         return {each.name: each for each in self.tools()}[name].use(arguments)
 
+    def respond(self, message: str) -> str | None:
+        """Take a reply that called no tool. Return the user's next message, or None to end."""
+        return None
+
     def evaluate(self, task: Task, answer: str) -> float | Score | None:
         """Score the state or the answer from 0 to 1. Return None to leave that to a `reward`."""
         return None
@@ -71,6 +77,15 @@ class Environment:
 
 
 EnvironmentFactory = Callable[[], Environment]
+
+
+def has_user_turns(environment: Environment) -> bool:
+    """Whether it has its own `respond(message)`, rather than a tool or a helper of that name."""
+    method = environment.respond
+    if not callable(method) or getattr(method, "__func__", None) is Environment.respond:
+        return False
+    takes_message = [*inspect.signature(method).parameters] == ["message"]
+    return takes_message and all(each.name != RESPOND for each in environment.tools())
 
 
 @lru_cache(maxsize=256)
@@ -141,7 +156,8 @@ def replayed(
     Args:
         maker: The environment's class, or a function that makes one.
         task: The task to set up.
-        actions: The calls to repeat. Those of tools that are not the environment's are skipped.
+        actions: The calls and user turns to repeat. Those that are not the environment's are
+            skipped.
 
     Example:
         with replayed(Shop, task, trajectory.actions) as shop:
@@ -158,6 +174,10 @@ def replayed(
                     suppress(Exception) if action.failed else stop_on_environment_error(action.tool)
                 ):
                     environment.step(action.tool, action.arguments)
+            elif action.tool == RESPOND and not action.failed and has_user_turns(environment):
+                with stop_on_environment_error(RESPOND):
+                    environment.respond(action.arguments["message"])
+                own = {each.name for each in environment.tools()}
         yield environment
     finally:
         with stop_on_environment_error("release"):
