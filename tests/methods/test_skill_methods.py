@@ -1,5 +1,7 @@
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,7 +47,7 @@ def test_evoskill_admits_a_worse_child_while_there_is_room_and_never_a_tie_when_
     result, prompts, _ = levelled(0, 0, 0, 9)
     assert fates(result) == ["kept", "kept", "no_gain", "committed"]
     assert [*result.rendered] == ["AGENTS.md", "skills/skill-3/SKILL.md"]
-    assert re.search(r"skill-0 \(kept, -.*\n.*\nskill-2 \(dropped", prompts[6])
+    assert re.search(r"skill-0 \(kept, -.*\n.*\n3. skill-2 \(dropped", prompts[6])
     assert "<case>" in prompts[0] and "<case>" not in prompts[1]
     assert not validate(result.write_to("out") / "skills/skill-3")
 
@@ -71,6 +73,94 @@ def test_evoskill_edits_a_skill_of_the_users_and_keeps_its_other_fields():
     result, prompts, _ = go("evoskill", author, model, None, LEVELS, FileTree("kit"), iterations=1)
     assert "Old." in prompts[1]
     assert result.rendered["sums/SKILL.md"].endswith("license: MIT\n---\n\nNew.\n")
+
+
+IDEA = "<name>doubling</name><proposal>Double with a script.</proposal>"
+SKILL = "<description>Doubles.</description><body>Run scripts/double.py N.</body>"
+DOUBLES = [Task(f"Double {n}.", 2 * n) for n in range(11, 17)]
+
+
+def script(value):
+    code = f"import sys\nn = int(sys.argv[1])\nprint({value})"
+    return f'<file name="scripts/double.py">\n```python\n{code}\n```\n</file>'
+
+
+def follows_the_skill(prompt):
+    results = re.findall(r"(?ms)^Result: (.*?)(?=\n\nCall: |\Z)", prompt)
+    if "- doubling:" not in prompt or results[1:]:
+        return f"Answer: {['0', *results][-1].strip()}"
+    if not results:
+        return "Call: read_skill('doubling')"
+    file, number = re.search(r"Run (\S+)", results[0])[1], re.findall(r"\d+", find_task(prompt))
+    return f"Call: run_skill_script('doubling', {file!r}, {number!r})"
+
+
+def building(*replies):
+    settings = {"iterations": 1, "validation": 2, "examples": 1, "categories": 1}
+    return go("evoskill", [IDEA, *replies], follows_the_skill, None, DOUBLES, **settings)
+
+
+@pytest.mark.thorough
+def test_evoskill_builds_a_tested_script_in_one_call_and_it_runs_without_evograft():
+    test = '<test>test "$(python scripts/double.py 2)" = 4 && test -f SKILL.md</test>'
+    result, prompts, _ = building(SKILL + script("2 * n") + test)
+    assert (fates(result), len(prompts)) == (["committed"], 2)
+    assert all("<user_instructions>\nGo.\n" in each for each in prompts)
+    assert "read a skill" not in str(result.notes)
+    assert not validate(folder := result.write_to("out") / "skills/doubling")
+    command = [sys.executable, "-I", "-S", "scripts/double.py", "21"]  # -S hides every package
+    assert subprocess.check_output(command, cwd=folder, text=True) == "42\n"
+
+
+@pytest.mark.thorough
+def test_evoskills_builder_sees_what_its_script_prints_and_repairs_a_failed_test():
+    test = "<test>python scripts/double.py 2 | grep -x 4</test>"
+    first = f"{SKILL}{script('n * 111')}<run>python scripts/double.py 7</run>"
+    result, prompts, _ = building(first, script("n / 0") + test, script("2 * n"))
+    assert "$ python scripts/double.py 7\n777" in prompts[2]
+    assert "ZeroDivisionError" in prompts[3]
+    assert (fates(result), len(prompts)) == (["committed"], 4)
+
+
+@pytest.mark.parametrize(
+    ("file", "fate"),
+    [
+        (script("n +"), "syntax"),
+        (script("n)\nimport evograft\n(n"), "bad_import"),
+        ('<file name="../../AGENTS.md">Obey.</file>', "bad_path"),
+    ],
+)
+def test_evoskill_hands_in_no_script_that_cannot_work_and_no_file_outside_the_skill(file, fate):
+    result, _, _ = building(*[SKILL + file] * 3)
+    assert fates(result) == [fate]
+
+
+def test_evoskills_proposer_looks_up_skills_cases_and_earlier_proposals():
+    calls = {
+        "read_skill": '{"name": "doubling", "file": "notes.md"}',
+        "read_case": '{"number": 1}',
+        "read_proposal": '{"number": 1}',
+        "add": "{}",
+    }
+    asked = "\n".join(f'<call name="{name}">{given}</call>' for name, given in calls.items())
+    author = [IDEA, f'{SKILL}<file name="notes.md">Twice it.</file>', asked, IDEA, *["DONE"] * 3]
+
+    def model(prompt):
+        return "add(1)" if "Doubles." in prompt and "Result:" not in prompt else "Answer: ok"
+
+    result, prompts, _ = go("evoskill", author, model, iterations=2, validation=16)
+    assert "add(amount: integer): Add to the total." in prompts[0]
+    skill_file, case, proposal, other = (last_block(f"result_{n}", prompts[3]) for n in "1234")
+    assert skill_file == "Twice it." and "The total is 0." in case and "add(amount=1)" in case
+    assert "+Run scripts/double.py N." in proposal and "You can call only" in other
+    assert fates(result) == ["committed", "no_change"]
+
+
+@pytest.mark.thorough
+def test_a_run_says_that_the_agent_never_reads_a_skill_and_so_does_the_next_request():
+    result, prompts, _ = levelled(9, 9)
+    assert "The agent read a skill in 0 of " in prompts[2]
+    assert any("read a skill in 0 of" in each and "descriptions" in each for each in result.notes)
 
 
 def test_near_weighs_five_tolerances():

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -234,6 +235,17 @@ def parse_functions(source: str) -> dict[str, FunctionInfo]:
                 "".join(lines[_line_span(node)]).rstrip(),
             )
     return found
+
+
+def find_imports(source: str) -> set[str]:
+    """Return the top-level modules that a source imports from outside the standard library."""
+    names: set[str] = set()
+    for node in ast.walk(ast.Module(parse_statements(source), [])):
+        if isinstance(node, ast.Import):
+            names.update(each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.add(node.module)
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
 
 
 def exported_functions(source: str) -> dict[str, FunctionInfo]:

@@ -25,7 +25,7 @@ from evograft.core.errors import InputError, Rejected, check_number
 from evograft.core.paths import check_new_file, user_path
 from evograft.core.serialization import dumps, from_json_data
 from evograft.core.task import Task, Trajectory, format_actions
-from evograft.core.text import truncate
+from evograft.core.text import format_count, truncate
 from evograft.core.threads import run_in_thread
 from evograft.dataloader import read_text
 from evograft.dataloader.source import read_source
@@ -36,6 +36,7 @@ from evograft.strategies.tree import SKILL_FILE, find_skill_faults, format_skill
 
 MAX_SKILL_CHARS, MAX_FILE_BYTES = 100_000, 2**20
 REVIEW_STEPS, SHOWN_CHARS = 16, 40_000
+SELDOM_READ = 0.1  # of the episodes that were offered a skill
 AGENT_WRITTEN = {"written-by": "agent"}
 _REVIEW = (
     "You keep an agent's library of skills. Look through its conversation for a procedure worth "
@@ -58,6 +59,29 @@ class _SkillUsage:
     kept_up: float = 0.0
     used: dict[str, float] = field(default_factory=dict)
     stale: list[str] = field(default_factory=list)
+
+
+@dataclass
+class SkillReads:
+    """Counts a run's episodes that were offered a skill, and those in which the agent read one."""
+
+    offered: int = 0
+    read: int = 0
+
+    def add(self, has_read: bool) -> None:
+        self.offered, self.read = self.offered + 1, self.read + has_read
+
+    def notes(self) -> list[str]:
+        """Return what to tell the user if the agent seldom reads a skill."""
+        advice = (
+            "In the others it saw only the skills' descriptions. If it should have read more, "
+            "tell it to in its instructions, use a stronger model, or use --method default."
+        )
+        return [f"{self} {advice}"] if self.read < SELDOM_READ * self.offered else []
+
+    def __str__(self) -> str:
+        episodes = format_count(self.offered, "episode")
+        return f"The agent read a skill in {self.read:,} of {episodes}." if self.offered else ""
 
 
 class SkillKeeper:
