@@ -225,7 +225,7 @@ class ToolAgent:
 
         `scores` says that the run relies on the environment for its reward.
         """
-        kind = type(self._new_environment())
+        kind = type(environment := self._new_environment())
         if scores and not self.has_evaluate:
             raise InputError("Give a reward (--score), or an environment that has `evaluate`.")
         with suppress(TypeError, OSError):  # the class has no source file
@@ -243,9 +243,8 @@ class ToolAgent:
         if twice := [name for name, count in names.items() if count > 1]:
             raise InputError(f"Two of the agent's tools are named {twice[0]}. Rename one.")
         context = "" if str(self.context) == str(ContextWindow()) else f"{self.context}, "
-        return (
-            f"{kind.__name__}, {self.max_steps} steps, {context}tools: {', '.join(sorted(names))}"
-        )
+        name = getattr(environment, "_run_identity", kind.__name__)
+        return f"{name}, {self.max_steps} steps, {context}tools: {', '.join(sorted(names))}"
 
     def _new_environment(self) -> Environment:
         try:
@@ -298,6 +297,7 @@ class Episode:
         self.task, self.harness, self.environment = task, harness, environment
         self._loop, self._runtime = loop, runtime
         self.base_tools = self._list_base_tools()
+        loop.unlisted = tools_by_name(environment.unlisted_tools())
         if has_user_turns(environment):
             loop.user = self._ask_user
 

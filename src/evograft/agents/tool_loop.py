@@ -63,7 +63,8 @@ class ToolLoop:
     """Asks the model, makes its tool calls and shows it the results, within an episode's limits.
 
     `steps` counts the model's replies, and `rounds` those of them that called tools. `user` answers
-    the other replies, until it returns None. `dialogue` holds those turns.
+    the other replies, until it returns None. `dialogue` holds those turns. The model may call the
+    `unlisted` tools, but is not told of them.
     """
 
     caller: ToolCallingModel
@@ -76,6 +77,7 @@ class ToolLoop:
     user: Callable[[str], str | None] | None = None
     dialogue: list[ToolTurn] = field(default_factory=list)
     last_message: str = ""
+    unlisted: Mapping[str, Tool] = field(default_factory=dict)
 
     @property
     def counter(self) -> TokenCounter:
@@ -128,13 +130,13 @@ class ToolLoop:
             raise EpisodeLimitReached(
                 f"It passed the limit of {MAX_TOOL_CALLS:,} tool calls for one task."
             )
-        if call.name not in tools:
+        if not (tool := tools.get(call.name) or self.unlisted.get(call.name)):
             names = one_line(", ".join(tools), 2_000) or "none"
             return self._record(call, f"There is no such tool. The tools are: {names}.", True)
         if call.fault or self.is_done():
             return self._record(call, call.fault or "The episode has ended.", True)
         try:
-            result = format_tool_result(tools[call.name].use(call.arguments))
+            result = format_tool_result(tool.use(call.arguments))
         except Exception as error:
             is_ours = isinstance(error, EvograftError) and type(error) is not Crashed
             if is_ours or isinstance(error, ConnectionError):
@@ -171,7 +173,7 @@ class ToolLoop:
             text = history.read_reply(reply.text)
             if reply.tool_calls:
                 calls = [parse_json_call(each.name, each.arguments) for each in reply.tool_calls]
-            elif tools and (call := parse_text_call(text, tools, strict=bool(specs))):
+            elif tools and (call := parse_text_call(text, {**self.unlisted, **tools}, bool(specs))):
                 text, calls = text[: call.end], [call]
             elif text.strip() or text == reply.text:
                 message = parse_answer(text) if tools and not specs else text.strip()

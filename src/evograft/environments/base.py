@@ -60,9 +60,13 @@ class Environment:
         """Return the tools on offer, which are by default the methods marked with `@tool`."""
         return [make_tool(getattr(self, name)) for name in _tool_names(self.__class__)]  # type: ignore[arg-type]
 
+    def unlisted_tools(self) -> list[Tool]:
+        """Return tools that the agent is not told of, but that work if it guesses their names."""
+        return []
+
     def step(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """Make one tool call, and return its result."""
-        return {each.name: each for each in self.tools()}[name].use(arguments)
+        return _callable_tools(self)[name].use(arguments)
 
     def respond(self, message: str) -> str | None:
         """Take a reply that called no tool. Return the user's next message, or None to end."""
@@ -77,6 +81,10 @@ class Environment:
 
 
 EnvironmentFactory = Callable[[], Environment]
+
+
+def _callable_tools(environment: Environment) -> dict[str, Tool]:
+    return {each.name: each for each in (*environment.unlisted_tools(), *environment.tools())}
 
 
 def has_user_turns(environment: Environment) -> bool:
@@ -167,7 +175,7 @@ def replayed(
         environment = maker()
         environment.create(task)
     try:
-        own = {each.name for each in environment.tools()}
+        own = _callable_tools(environment)
         for action in actions:
             if action.tool in own:
                 with (
@@ -177,7 +185,7 @@ def replayed(
             elif action.tool == RESPOND and not action.failed and has_user_turns(environment):
                 with stop_on_environment_error(RESPOND):
                     environment.respond(action.arguments["message"])
-                own = {each.name for each in environment.tools()}
+                own = _callable_tools(environment)
         yield environment
     finally:
         with stop_on_environment_error("release"):
