@@ -5,6 +5,7 @@ import pytest
 
 from evograft import InputError, Mem0
 from tests import toy
+from tests.methods.study import decided, go
 
 MODES = ["paper", "add-only"]
 
@@ -126,3 +127,31 @@ def test_with_the_real_embedder_paraphrases_are_found_among_ten_thousand_facts()
                 found = memory.search(question, user="a")
                 found += memory.search(fact, 100, user="b")
                 assert [each.tags["user"] for each in found] == ["a"] * 5 + ["b"] * 4
+
+
+def learn(facts, calls=300):
+    """Blue items need no fact, and one fact about all items ruins every answer."""
+    left = iter(facts)
+
+    def author(prompt):
+        return "<add/>" if "<memories>" in prompt else f"<fact>{next(left, 'none')}</fact>"
+
+    def run(text, task):
+        is_right = toy.colour(task) == "blue" or toy.rule(task) in text
+        return "yes" if is_right and "Skip each item." not in text else "no"
+
+    settings = {"embedder": "none", "batch": 5}
+    return go("mem0", author, calls, run=run, tasks=toy.tasks(24), settings=settings)[0]
+
+
+def test_as_a_method_it_undoes_facts_that_hurt_and_keeps_those_that_help():
+    result = learn(["Skip each item.", *["none"] * 9, "Handle red."])
+    assert result.rendered["memories"] == "Handle red."
+    assert "undone" in decided(result, "rejected")[0].evidence
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("calls", [45, 300])
+def test_as_a_method_it_returns_no_memory_that_it_has_not_seen_to_help(calls):
+    assert learn((f"Here is item {n}." for n in range(99)), calls).verdict == "unchanged"
+    assert "Handle red." in learn(["Handle red.", *map(str, range(99))], calls).rendered["memories"]

@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evograft import InputError, SingleSlot
+from evograft import InputError, Score, SingleSlot
 from evograft.methods.prompts.ace import SECTIONS, Playbook, PlaybookBullet
 from tests import toy
+from tests.agents.stage import Tally
+from tests.methods import coach
 from tests.methods.study import decided, go
 
 ONLINE = {"mode": "online", "retries": 0}
@@ -77,9 +79,57 @@ def test_offline_it_remembers_the_playbook_that_validated_best():
         return "no" if "Give up." in text else toy.run(text, task)
 
     result, _, runs = go("ace", curator(bullets), run=run, settings={"window": 10, "retries": 0})
-    assert "Give up." in runs[-10][0]
+    assert "Give up." in str(runs)
     assert "Handle red." in result.rendered
     assert "Give up." not in result.rendered
+
+
+def test_with_few_tasks_a_window_that_hurts_is_undone_and_learning_goes_on():
+    tips = ["<add>Give up.</add>", *["NONE"] * 9, "<add>Handle red.</add>"]
+
+    def run(text, task):
+        is_right = toy.colour(task) == "blue" or toy.rule(task) in text
+        return "yes" if is_right and "Give up." not in text else "no"
+
+    options = {"run": run, "tasks": toy.tasks(20), "settings": {"retries": 0}}
+    result, _, _ = go("ace", curator(iter(tips)), **options)
+    assert [each.text for each in Playbook.parse(result.rendered).bullets.values()] == [
+        "Handle red."
+    ]
+    assert "undone" in decided(result, "rejected")[0].evidence
+
+
+def test_a_bullet_that_keeps_misleading_is_removed_and_stays_out():
+    tips = iter(["<add>Give up.</add><add>Handle red.</add>", *["<add>Give up!</add>"] * 9])
+    model = curator(tips, "<helpful>b2</helpful><harmful>b1</harmful>")
+    result, prompts, _ = go("ace", model, tasks=toy.tasks(5), settings=ONLINE)
+    assert [*Playbook.parse(result.rendered).bullets] == ["b2"]
+    assert "Give up." in prompts[-1].partition("<removed_as_harmful>")[2]
+
+
+class Rambling(Tally):
+    def step(self, name, arguments):
+        return f"{'Noise. ' * 70} Now at {self.add(**arguments)}."
+
+    def evaluate(self, task, answer):
+        return Score(0.5 * (answer == "ok"))
+
+
+@pytest.mark.thorough
+def test_of_an_agent_the_reflector_sees_the_tools_the_opening_and_every_step():
+    def model(prompt):
+        if prompt.count("Now at") < 9:
+            return "Call: add(1)"
+        return "Answer: ok" + "\nUsed: b1" * ("Used:" in prompt)
+
+    author, tasks = curator(numbered()), Tally().tasks()[:3]
+    result, prompts, asked = coach.go("ace", author, model, Rambling, tasks, retries=2)
+    assert all(f"Now at {n}." in prompts[0] for n in range(1, 10))
+    assert "add(amount: integer): Add to" in prompts[0] and "The total is 0." in prompts[0]
+    assert "not enough:\nHm." in prompts[1] and "for a reward of 0.5" in prompts[2]
+    assert "Tip 0." in str(asked)
+    assert "Used:" not in str(asked)
+    assert result.usage.calls == len(prompts) + len(asked)
 
 
 @pytest.mark.parametrize("settings", [{}, {"window": 5}, {"mode": "online"}])
