@@ -448,7 +448,10 @@ class TaskRunConfig(RunConfig):
 
     # An agent with tools
     env: str | None = option(
-        None, "NAME|FILE", "An agent's environment: shop, crafting, website, gym:ID or FILE.py."
+        None,
+        "NAME|FILE",
+        "An agent's environment: FILE.py, shop, crafting, website, textworld, "
+        "reasoning-gym:NAME or gym:ID.",
     )
     mcp: Sequence[str] = option(
         (), "CMD|URL", "An MCP server whose tools the agent may use.", repeatable=True, resume=True

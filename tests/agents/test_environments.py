@@ -57,9 +57,35 @@ def test_a_gymnasium_game_is_played_to_its_end_and_repeats_by_its_seed():
     swing = partial(Gym, "Pendulum-v1", returns=(-100, 0))
     actions = played(["move([0.5])", "move([9])"], swing, Task("Go.")).actions
     assert [each.failed for each in actions] == [False, True]
-    for name, said in (("Pendulum-v1", "returns="), ("Nope-v1", "cannot make")):
-        with pytest.raises(InputError, match=said):
-            Gym(name)
+    with pytest.raises(InputError, match="cannot make"):
+        Gym("Nope-v1")
+    with pytest.raises(InputError, match="returns="):
+        Gym("CartPole-v1", returns=(1, 1))
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_each_classic_and_toy_game_runs_by_its_name_and_stopping_at_once_scores_nothing():
+    import gymnasium
+
+    families = "classic_control", "toy_text"
+    specs = gymnasium.registry.values()
+    names = [each.id for each in specs if any(f in str(each.entry_point) for f in families)]
+    assert len(names) == 12
+    for name in names:
+        solver = agent(["Answer: I stop."], f"gym:{name}")
+        assert solver.solve(Task("Go.")).score.reward == 0
+        assert len(Gym(name).tools()[0].description) > 80, name
+
+
+def test_a_game_with_a_map_shows_it_and_where_the_player_is():
+    with replayed(partial(Gym, "FrozenLake-v1"), Task("Go.")) as lake:
+        assert lake.observe() == "[S]FFF\nFHFH\nFFFH\nHFFG"
+    with replayed(partial(Gym, "Taxi-v4"), Task("Go.", fields={"seed": 1})) as taxi:
+        assert "| : :[ ]: : |" in taxi.observe()
+        assert taxi.observe().endswith("The passenger is at B, and is going to R.")
+    way = ["move(0)", *["move(1)"] * 11, "move(2)"]
+    assert played(way, "gym:CliffWalking-v1", Task("Go.")).score.reward == 1
+    assert played(way[:-1], "gym:CliffWalking-v1", Task("Go.")).score.reward == 0
 
 
 @pytest.mark.slow

@@ -126,7 +126,9 @@ class ToolAgent:
         self._allows_native = tool_calls != "text"
         functions = [*map(make_tool, as_list(tools))]
         servers = [*mcp] if isinstance(mcp, list | tuple) else [mcp]
-        self.has_tools = bool(environment or functions or servers)
+        kind = getattr(self.environment, "func", self.environment)  # inside a partial
+        own_tools = environment and getattr(kind, "has_tools", True) is not False
+        self.has_tools = bool(own_tools or functions or servers)
         self.propose = propose or reflector(model, examples=not self.has_tools)
         self.tool_runtime = ToolRuntime(
             functions, servers, sandbox or Sandbox(timeout=CODE_SECONDS)

@@ -54,6 +54,8 @@ EXTRAS = {
     "ray": ("--executor ray", ("ray",)),
     "browser": ("websites as environments", ("playwright",)),
     "gym": ("--env gym:ID", ("gymnasium",)),
+    "reasoning-gym": ("--env reasoning-gym:NAME", ("reasoning_gym",)),
+    "textworld": ("--env textworld", ("textworld",)),
     "mlflow": ("`evograft export --to mlflow`", ("mlflow",)),
     "otel": ("`evograft export --to otel`", _OTEL),
 }

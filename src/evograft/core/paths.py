@@ -20,6 +20,11 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def cache_folder(*parts: str) -> Path:
+    """Return a place in the user's cache, for what is slow to make and safe to delete."""
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").joinpath("evograft", *parts)
+
+
 def matches_patterns(name: str, patterns: Iterable[str]) -> bool:
     """Match a name as `.gitignore` does: at any depth, and a folder matches everything in it."""
     for pattern in patterns:

@@ -16,12 +16,30 @@ from evograft.environments.base import Environment, EnvironmentFactory, replayed
 from evograft.environments.browser import Browser, Website
 from evograft.environments.crafting import Crafting
 from evograft.environments.gym import Gym
+from evograft.environments.reasoning_gym import ReasoningGym, parse_dataset_spec
 from evograft.environments.shop import Shop
+from evograft.environments.textworld import TextWorld
 
-__all__ = ["Browser", "Crafting", "Environment", "Gym", "Shop", "Website", "replayed", "tool"]
+__all__ = [
+    "Browser",
+    "Crafting",
+    "Environment",
+    "Gym",
+    "ReasoningGym",
+    "Shop",
+    "TextWorld",
+    "Website",
+    "replayed",
+    "tool",
+]
 
-BUNDLED: dict[str, EnvironmentFactory] = {"shop": Shop, "crafting": Crafting, "website": Website}
-_SPEC_FORMS = "gym:ID", "FILE.py", "FILE.py:NAME"
+BUNDLED: dict[str, EnvironmentFactory] = {
+    "shop": Shop,
+    "crafting": Crafting,
+    "website": Website,
+    "textworld": TextWorld,
+}
+_SPEC_FORMS = "gym:ID", "reasoning-gym:NAME", "textworld:GAMES", "FILE.py", "FILE.py:NAME"
 
 
 def parse_file_spec(spec: str) -> tuple[Path | None, str]:
@@ -41,6 +59,11 @@ def resolve_environment(given: Any) -> EnvironmentFactory:
         return given  # type: ignore[no-any-return]
     if given.startswith("gym:"):
         return partial(Gym, given.removeprefix("gym:"))
+    if given.startswith("textworld:"):
+        return partial(TextWorld, given.removeprefix("textworld:"))
+    if given.partition(":")[0] == "reasoning-gym":
+        name, options = parse_dataset_spec(given.partition(":")[2])
+        return partial(ReasoningGym, name, **options)
     file, name = parse_file_spec(given)
     if file:
         return _EnvironmentFileLoader(file, name)

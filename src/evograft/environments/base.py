@@ -44,6 +44,7 @@ class Environment:
 
     done = False
     max_steps: int | None = None
+    has_tools = True  # false for one that only sets tasks and scores answers
 
     def tasks(self) -> list[Task]:
         """Return the environment's own tasks, if it has any."""

@@ -33,7 +33,7 @@ START_SECONDS = 120.0  # for a process to import its libraries
 GRACE_SECONDS = 5.0  # for a process to answer or exit after its time is up
 MB = 2**20
 # Importing these starts nothing that a fork would break. Others are imported by each job.
-FORK_SAFE = {"numpy", "scipy", "pandas", "sklearn", "evograft", "cloudpickle"}
+FORK_SAFE = {"numpy", "scipy", "pandas", "sklearn", "evograft", "cloudpickle", "reasoning_gym"}
 FORK_SAFE |= sys.stdlib_module_names - {"antigravity", "idlelib", "this", "tkinter", "turtle"}
 
 
