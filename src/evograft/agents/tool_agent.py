@@ -46,8 +46,8 @@ from evograft.core.errors import (
 )
 from evograft.core.paths import user_path
 from evograft.core.prompts import PromptFormat
-from evograft.core.task import RESPOND, Action, Output, Score, Task, Trajectory
-from evograft.core.text import as_list, one_line
+from evograft.core.task import RESPOND, TRACED_CHARS, Action, Output, Score, Task, Trajectory
+from evograft.core.text import as_list, one_line, truncate
 from evograft.dataloader.source import EditableFiles, read_source
 from evograft.environments import parse_file_spec, resolve_environment
 from evograft.environments.base import (
@@ -297,7 +297,7 @@ class Episode:
         runtime: ToolRuntime,
     ) -> None:
         self.task, self.harness, self.environment = task, harness, environment
-        self._loop, self._runtime = loop, runtime
+        self._loop, self._runtime, self._opening = loop, runtime, ""
         self.base_tools = self._list_base_tools()
         loop.unlisted = tools_by_name(environment.unlisted_tools())
         if has_user_turns(environment):
@@ -354,7 +354,8 @@ class Episode:
             score = given if given is None or isinstance(given, Score) else Score(float(given))
         if score and not 0 <= score.reward <= 1:
             raise RunStopped(f"The environment's `evaluate` gave {score.reward}, not 0 to 1.")
-        return Trajectory(answer, tuple(self._loop.actions), score, self._loop.rounds)
+        loop = self._loop
+        return Trajectory(answer, tuple(loop.actions), score, loop.rounds, self._opening)
 
     def run_function(self, name: str, arguments: Mapping[str, Any]) -> GuestResult:
         """Run a function of the harness's library, which gets the base tools and no model."""
@@ -409,6 +410,7 @@ class Episode:
         guidance = TEMPLATES[window.template].guidance if self.tools else ""
         instructions = "\n\n".join(filter(None, [own, skills, guidance])).strip()
         observation = self.observe()
+        self._opening = self._opening or truncate(observation, TRACED_CHARS)
         if window.tokens:
             tokens = min(window.tokens // 4, MAX_SECTION_TOKENS)
             observation = self._loop.counter.truncate(observation, tokens)

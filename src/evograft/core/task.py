@@ -313,12 +313,14 @@ class Trajectory:
     """What a `ToolAgent` did on one task.
 
     `score` is the environment's, if it gave one. `rounds` counts the replies that called tools.
+    `observation` is what the environment showed at the start, cut to the size of a trace.
     """
 
     answer: str
     actions: tuple[Action, ...] = ()
     score: Score | None = None
     rounds: int = 0
+    observation: str = field(default="", metadata=_OPTIONAL)
 
 
 class Output(str):
@@ -376,7 +378,8 @@ class Output(str):
     def from_trajectory(cls, trajectory: Trajectory, text: str | None = None) -> Self:
         """Return a `ToolAgent`'s output, whose trace lists its tool calls."""
         text = trajectory.answer if text is None else text
-        return cls(text, trace=format_actions(trajectory.actions), data=trajectory)
+        opening = f"At the start: {trajectory.observation}\n" if trajectory.observation else ""
+        return cls(text, trace=opening + format_actions(trajectory.actions), data=trajectory)
 
     def with_text(self, text: str) -> Output:
         """Return a copy that has another text."""
