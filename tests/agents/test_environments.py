@@ -47,7 +47,7 @@ def test_a_state_is_returned_to_by_replay():
 def test_a_trace_opens_with_what_the_agent_saw_at_the_start():
     solver = agent(["move(2)", "Answer: ok"], partial(Gym, "FrozenLake-v1", is_slippery=False))
     trace = solver.run("", Task("Go.")).trace
-    assert trace.startswith("At the start: [S]FFF\nFHFH\nFFFH\nHFFG\nmove(action=2) -> S[F]FF")
+    assert trace.startswith("At the start: [S]FFF\nFHFH\nFFFH\nHFFG\nmove(action=2) -> (Right)")
 
 
 def test_a_gymnasium_game_is_played_to_its_end_and_repeats_by_its_seed():
