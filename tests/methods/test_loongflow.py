@@ -28,6 +28,18 @@ def test_a_planner_can_look_up_the_reflections_of_ancestors():
     assert any("Reflection: Improvement. Lesson of x = 1." in each for each in answers)
 
 
+@pytest.mark.parametrize(
+    ("score", "said"), [(0.7, "code 1:\np\n```\nx = 1\n```"), (None, "-x = 0\n+x = 1")]
+)
+def test_a_planner_can_look_up_code_even_of_a_solution_that_failed(score, said):
+    lab = Lab(LoongFlowArchive(LoongFlowSettings()), 0.5)
+    lab.on_no_child(rounds_of(lab, [score])[1])
+    lab.population.room = None
+    lab.on_no_child(lab.choose(), plan="LOOK UP: code 1\nLook up: code of solution 7")
+    answer = lab.choose().told["lineage"]
+    assert said in answer and "code 7: there is no solution" in answer
+
+
 def rounds_of(lab, scores):
     """The operators that can be at work together, in each round up to the summary."""
     lab.on_no_child(lab.choose(), plan="A plan.")

@@ -98,3 +98,10 @@ def test_an_unreadable_review_is_asked_for_once_more_and_then_shown_in_the_histo
     result = run("mlevolve", model := Talker(), 1)
     assert len(model.asked("APPROVED")) == 2
     assert any("review could not be used" in each.summary for each in result.history)
+
+
+@pytest.mark.thorough
+def test_a_program_that_trains_nothing_is_not_told_of_training():
+    run("mlevolve", model := Talker(words=lambda _: "APPROVED"), 2)
+    assert all(map(model.asked, ("a new solution", "Plan an improvement", "Review the")))
+    assert not model.asked("training") + model.asked("the model")

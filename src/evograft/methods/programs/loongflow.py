@@ -11,6 +11,7 @@ from itertools import combinations, islice, pairwise
 from random import Random
 from statistics import fmean
 
+from evograft.core.merge import format_diff
 from evograft.core.protocols import Operator, OperatorContext
 from evograft.core.settings import real, whole
 from evograft.core.steps import PLAN, Note, Step, StepOutcome
@@ -21,8 +22,9 @@ from evograft.methods.programs.openevolve import (
     IslandArchiveState,
     OpenEvolveSettings,
 )
-from evograft.operators.programs import recall_notes
+from evograft.operators.programs import code_block, recall_notes
 from evograft.search.archive import (
+    START,
     Archive,
     ArchiveOutput,
     Choice,
@@ -31,10 +33,11 @@ from evograft.search.archive import (
     sample_up_to,
 )
 
-QUERIES = "`solution N`, `ancestors N`, `descendants N`, `leaders` or `status`"
+QUERIES = "`solution N`, `code N`, `ancestors N`, `descendants N`, `leaders` or `status`"
 MAX_QUERIES, MAX_LISTED, SHOWN_CHARS = 5, 5, 1_000
+CODE_CHARS, PATCH_CHARS = 20_000, 2_000
 EXPLORATION, MIN_WEIGHT = 0.2, 0.05
-_QUERY_NAMES = ("solution", "ancestors", "descendants", "leaders", "status")
+_QUERY_NAMES = ("solution", "code", "ancestors", "descendants", "leaders", "status")
 _QUERY = re.compile(
     r"(?im)^[-*`>\d.) ]*+look ?up[:*` ]+([a-z]+)(?: of)?(?: solution)?[ #`*]*(\d{0,9})"
 )
@@ -87,6 +90,7 @@ class SolutionRecord:
     weight: float = 1.0
     plan: str = ""
     reflection: str = ""
+    patch: str = ""  # from its parent, to show once the islands have dropped its code
 
 
 Solutions = Mapping[int, SolutionRecord]
@@ -190,13 +194,25 @@ class LoongFlowArchive(Archive[_LoongFlowArchiveState]):
         if choice.operator != PLAN:
             cycle.awaited -= 1
         elif choice.told["may_ask"] and (asked := parse_queries(notes.get(PLAN, ""))):
-            cycle.answers.append("\n\n".join(answer_query(self.state.solutions, *q) for q in asked))
+            cycle.answers.append("\n\n".join(self._look_up(population, *each) for each in asked))
             self.state.due.append(self._request_plan(choice.home))
             return ()
         else:
             cycle.plan = notes.get(PLAN, "")
         self._advance(population, choice.home)
         return ()
+
+    def _look_up(self, population: Population, name: str, number: str) -> str:
+        solutions = self.state.solutions
+        if name != "code" or not number or (asked := int(number)) not in solutions:
+            return answer_query(solutions, name, number)
+        if asked == START or asked in self.held():
+            files, start = population[asked].artifact, population[START].artifact
+            names = [n for n in files if files[n] != start.get(n)] or [*files]
+            text = "\n".join(f"{n}\n{code_block(files[n], '')}" for n in names)
+            return f"code {asked}:\n{truncate(text, CODE_CHARS)}"
+        parent, patch = solutions[asked].parent, code_block(solutions[asked].patch, "diff")
+        return f"code {asked}, as a change to solution {parent}:\n{patch}"
 
     def admit(
         self, population: Population, member: PopulationMember, random: Random
@@ -247,6 +263,8 @@ class LoongFlowArchive(Archive[_LoongFlowArchiveState]):
         self.state.solutions[number] = solution
         if parent:
             solution.parent = cycle.parent
+            patch = format_diff(population[cycle.parent].artifact, member.artifact)
+            solution.patch = truncate(patch, PATCH_CHARS)
             solution.reflection = (
                 f"{_label(population, number, cycle.parent)}. {reflection}".strip()
             )

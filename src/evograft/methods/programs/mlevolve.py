@@ -52,7 +52,7 @@ PLAN_CHARS = PATCH_CHARS = 800
 Ensembler = Callable[[Sequence[str]], str | None]
 _PLANS = {"shown_notes": [PLAN]}
 
-_STAGES = "its stages, such as the preparation of data, the model and its training"
+_STAGES = "its stages, from reading the input to giving the result"
 _DRAFT = f"""\
 Write a new solution with the current program's interface, by an approach that no earlier draft \
 took. Work through {_STAGES}, one by one. Keep it simple: it will be refined."""
@@ -68,7 +68,7 @@ _PLAN_ONLY = "Give the plan in at most 150 words, with its reason. Write no code
 _FOLLOW = "Carry out the plan."
 _REVIEW = """\
 Review the current program before it runs. Look only for faults that would crash it or make its \
-score false, such as a wrong call or training on what it is tested on. If it has none, reply \
+score false, such as a wrong call or using the answers that it is tested on. If it has none, reply \
 APPROVED and nothing else. Otherwise mend them."""
 
 
