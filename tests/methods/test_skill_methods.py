@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skills_ref import validate
 
-from evograft import FileTree, Task, scorer
+from evograft import Artifact, FileTree, Task, Tool, ToolAgent, evolve, reflector, scorer, scripted
 from evograft.agents.harness import (
     add_definitions,
     exported_functions,
@@ -19,6 +19,7 @@ from evograft.agents.harness import (
 from evograft.demos.simulated import find_task, last_block, next_reply
 from evograft.environments.base import replayed
 from evograft.environments.browser import Website
+from evograft.methods.agents.voyager import add_function
 from evograft.strategies.tree import find_skill_faults, format_skill, to_skill_name
 from tests.agents.stage import Tally, agent, skill
 from tests.methods.coach import fates, go, python
@@ -195,7 +196,7 @@ def function(name, *body, parameters=""):
 
 def test_voyager_stores_nothing_after_four_failures_and_tells_the_curriculum():
     tries = [function("up", "env.add(-1)"), "No code.", function("up", "env.add(1)"), NO]
-    author = ["<goal>Fly.</goal>", *tries, function("up", "pass"), NO, "Hm.", "Hm."]
+    author = ["<goal>Fly.</goal>", *tries, function("up", "env.add(0)"), NO, "Hm.", "Hm."]
     result, prompts, _ = go("voyager", author, iterations=2)
     assert result.verdict == "unchanged"
     assert "It only goes up." in prompts[2]
@@ -223,7 +224,7 @@ def test_voyager_builds_on_older_skills_in_a_world_that_lasts_and_versions_a_nam
 def test_voyager_retrieves_only_the_nearest_skills():
     author = []
     for name in ("mine_coal", "bake_bread", "catch_fish", "toast_bread"):
-        author += [f"<goal>Now {name.replace('_', ' ')}.</goal>", function(name, "pass"), YES]
+        author += [f"<goal>Now {name.replace('_', ' ')}.</goal>", function(name, "env.add(0)"), YES]
     _, prompts, _ = go("voyager", author, iterations=4, top=1)
     assert re.findall(r"def (\w+)", prompts[10]) == ["bake_bread"]
 
@@ -236,21 +237,24 @@ def weaving(body, iterations, practise=1, **settings):
         if "<goal>..." in prompt:
             return "<goal>Reach 3.</goal>" if next(asked) < practise else "None."
         if "<verdict>" in prompt:
-            return YES
+            return YES if "The total is 3." in prompt else NO
         if "<arguments>{" in prompt:
             return '<arguments>{"n": 3}</arguments>'
         line = "env.add(n)" if "Mend it" in prompt else body
         return function("reach", line, parameters=", n: int")
 
-    return go("skillweaver", author, iterations=iterations, testing=1, **settings)
+    model = lambda prompt: "Answer: ok" if "Result:" in prompt else "Call: add(3)"  # noqa: E731
+    return go("skillweaver", author, model, iterations=iterations, **{"testing": 1} | settings)
 
 
 @pytest.mark.thorough
 def test_skillweaver_hides_a_function_until_it_is_tested_and_again_once_edited():
     for body, iterations, shown in (
-        ("pass", 1, 0),
-        ("pass", 2, 1),
-        ("1 / 0", 2, 0),
+        ("env.add(n)", 1, 0),
+        ("env.add(n)", 2, 1),
+        ("pass", 2, 0),
+        ("env.add(n + 1)", 2, 0),  # it raises nothing, and does not do its job
+        ("env.add(str(n))", 2, 0),  # a plain object would not convert the text
         ("1 / 0", 3, 1),
     ):
         result, _, episodes = weaving(body, iterations)
@@ -259,11 +263,17 @@ def test_skillweaver_hides_a_function_until_it_is_tested_and_again_once_edited()
     assert "reach, version 2" in [each.evidence for each in result.history]
 
 
+@pytest.mark.thorough
+def test_skillweaver_does_not_end_with_a_function_that_it_could_have_tested():
+    result, _, _ = weaving("env.add(n)", 2, testing=0)
+    assert [*exported_functions(result.rendered["library.py"])] == ["reach"]
+
+
 def test_skillweaver_hides_a_tested_function_that_it_has_had_to_patch():
     Path("kit").mkdir()
     Path("kit/library.py").write_text("# Mine.\ndef reach(env, n):\n    raise OSError\n")
     result, _, _ = weaving("", 1, start=FileTree("kit"))
-    assert "# Mine.\ndef reach(env, n: int)" in result.rendered["library.py"]
+    assert re.search(r"(?s)# Mine.\n.*def reach\(env, n: int\)", result.rendered["library.py"])
     assert not exported_functions(result.rendered["library.py"])
 
 
@@ -273,13 +283,14 @@ def test_skillweaver_hides_a_tested_function_that_it_has_had_to_patch():
 def test_a_sloppy_reply_leaves_the_library_importable(opening, fate):
     code = python(opening, "def up(env: Env):", '    """Adds."""', "result = up(env)")
     reply = f"```json\n{{}}\n```\n{code.replace('python', 'Python')}\nOutput:\n```\n42\n```"
-    result, _, _ = go("skillweaver", ["<goal>Go up.</goal>", YES, reply], iterations=1)
+    model = lambda prompt: "Answer: ok" if "Result:" in prompt else "Call: add(1)"  # noqa: E731
+    result, _, _ = go("skillweaver", ["<goal>Go up.</goal>", YES, reply], model, iterations=1)
     assert fates(result) == [fate]
     exec(result.rendered.get("library.py", ""), {})
 
 
 def test_skillweaver_adds_nothing_for_failed_practice():
-    result, prompts, _ = go("skillweaver", ["<goal>Fly.</goal>", NO], iterations=1)
+    result, prompts, _ = go("skillweaver", ["<goal>Fly.</goal>", NO], "add(0)", iterations=1)
     assert (fates(result), result.verdict, len(prompts)) == (["not_reached"], "unchanged", 2)
 
 
@@ -318,8 +329,6 @@ def _weaver(prompt):
 
 @pytest.mark.slow
 def test_a_woven_function_operates_the_site_for_another_agent_and_as_plain_python():
-    from evograft import ToolAgent, evolve, reflector, scripted
-
     model = scripted(lambda prompt: next_reply(_browse(prompt), prompt))
     weaver = ToolAgent(model, "website", tool_calls="text", propose=reflector(scripted(_weaver)))
     options = {"method": "skillweaver", "settings": {"iterations": 2, "testing": 1}}
@@ -331,3 +340,57 @@ def test_a_woven_function_operates_the_site_for_another_agent_and_as_plain_pytho
     with replayed(Website, task) as site:
         runpy.run_path(folder / "library.py")["add_book"](site, "Ferns", "Finished")
         assert site.evaluate(task, "").reward == 1
+
+
+_PLAIN_SHOP = """
+import sys
+sys.path.insert(0, "out")
+import library
+
+class Shop:
+    stock = 0
+    def cancel_order(self, order_id):
+        return {"id": order_id, "product": "mug", "units": 2}
+    def add_stock(self, product, units):
+        self.stock += units
+
+assert not __import__("importlib.util").util.find_spec("evograft")
+print(library.restock(shop := Shop(), 101), shop.stock)
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("method", ["voyager", "skillweaver"])
+def test_an_exported_library_works_on_a_plain_object_without_evograft(method):
+    lines = "order = json.loads(env.cancel_order(n))", "return env.add_stock('mug', order['units'])"
+    code = function("restock", "import json", *lines, parameters=", n: int = 101")
+    replies = {"<goal>...": "<goal>Undo 101.</goal>", "<verdict>": YES, "<arguments>{": "{}"}
+    author = scripted(lambda prompt: next((v for k, v in replies.items() if k in prompt), code))
+    model = scripted(lambda prompt: "Answer: ok" if "Result:" in prompt else "cancel_order(101)")
+    ours = ToolAgent(model, "shop", tool_calls="text", propose=reflector(author, goal="Be exact."))
+    settings = {"iterations": 1} if method == "voyager" else {"iterations": 2, "testing": 1}
+    result = evolve(ours.tasks()[:9], agent=ours, start="Rule 7.", method=method, settings=settings)
+    for request in author.requests:
+        assert "Be exact." in str(request.messages) and "Rule 7." in str(request.messages)
+    assert [*exported_functions((result.write_to("out") / "library.py").read_text())] == ["restock"]
+    printed = subprocess.check_output([sys.executable, "-IS", "-c", _PLAIN_SHOP], text=True)
+    assert printed == "Done. 2\n"
+
+
+class Listed(Tally):
+    """Its one tool is no method, has the name of one of `world`'s, and gives a long result."""
+
+    def tools(self):
+        schema = {"properties": {"n": {"type": "integer"}}}
+        return [Tool("ask", "Ask.", schema, lambda given: [*range(given["n"])])]
+
+
+@pytest.mark.thorough
+def test_a_library_gets_the_same_results_in_a_run_and_outside_and_an_older_one_still_gets_text():
+    code = function("last", "import json", "return json.loads(env.ask(9_000))[-1]")
+    files = dict(add_function(Artifact({}), code)[0])
+    with agent(lambda p: "Answer: ok" if "Result:" in p else "last()", Listed) as ours:
+        for library in (files["library.py"], code.strip("`").removeprefix("python")):
+            assert ours.solve("Go.", {"library.py": library}).actions[-1].result[:4] == "8999"
+    exec(files["library.py"], names := {})
+    assert names["last"](Listed()) == 8_999

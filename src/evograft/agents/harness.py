@@ -34,6 +34,7 @@ from evograft.strategies.tree import SKILL_FILE, read_front_matter
 SKILLS, TOOLS, LIBRARY, CODE, RETRIEVAL = "skills", "tools", "library.py", "agent.py", "recall.json"
 EXPERIENCE = "experience.md"
 LESSONS_SHOWN, LESSON_CHARS = 3, 1_000
+PORTABLE = "@_text_results\n"  # decorates a library function that also works on a plain object
 
 _EXPERIENCE_BLOCK = re.compile(r"<experience>\n(?:- [^\n]*\n)+</experience>\n")
 _EXPERIENCE_TAG = re.compile(r"<(?=[\s/]*experience)", re.IGNORECASE)

@@ -23,9 +23,11 @@ from evograft.agents.context import (
 from evograft.agents.harness import (
     CODE,
     LIBRARY,
+    PORTABLE,
     Harness,
     chat_with_lessons,
     experience_block,
+    parse_functions,
     tool_file,
 )
 from evograft.agents.llm import default_prompt_role
@@ -48,6 +50,7 @@ from evograft.core.paths import user_path
 from evograft.core.prompts import PromptFormat
 from evograft.core.task import RESPOND, TRACED_CHARS, Action, Output, Score, Task, Trajectory
 from evograft.core.text import as_list, one_line, truncate
+from evograft.core.tool_schemas import check_arguments
 from evograft.dataloader.source import EditableFiles, read_source
 from evograft.environments import parse_file_spec, resolve_environment
 from evograft.environments.base import (
@@ -60,7 +63,7 @@ from evograft.environments.base import (
 )
 from evograft.models import Model
 from evograft.operators.reflect import reflector
-from evograft.sandbox.guest import WORLD
+from evograft.sandbox.guest import TOOLS_ONLY, WORLD
 from evograft.sandbox.host import GuestResult, HostServices, Service
 from evograft.sandbox.settings import Sandbox
 
@@ -358,9 +361,16 @@ class Episode:
         return Trajectory(answer, tuple(loop.actions), score, loop.rounds, self._opening)
 
     def run_function(self, name: str, arguments: Mapping[str, Any]) -> GuestResult:
-        """Run a function of the harness's library, which gets the base tools and no model."""
-        services = HostServices({"call": partial(self._serve_call, self.base_tools)})
-        return self._call_code((LIBRARY, name), [WORLD], arguments, services)
+        """Run a function of the harness's library, which gets the base tools and no model.
+
+        If it is meant to work on a plain object too, no tool converts an argument's type for it.
+        """
+        function = parse_functions(self.harness.files.get(LIBRARY, "")).get(name)
+        is_portable = bool(function and PORTABLE in function.source)
+        serve = partial(self._serve_call, self.base_tools, exact_types=is_portable)
+        return self._call_code(
+            (LIBRARY, name), [TOOLS_ONLY], arguments, HostServices({"call": serve})
+        )
 
     def host_services(self, tools: Mapping[str, Tool]) -> HostServices:
         """Return what sandboxed agent code may ask for: the model, the tool loop and `tools`."""
@@ -468,14 +478,20 @@ class Episode:
         return False, self._loop.chat(messages, temperature=temperature).text
 
     def _serve_call(
-        self, tools: Mapping[str, Tool], name: str, values: Sequence[Any], named: Mapping[str, Any]
+        self,
+        tools: Mapping[str, Tool],
+        name: str,
+        values: Sequence[Any],
+        named: Mapping[str, Any],
+        exact_types: bool = False,
     ) -> tuple[bool, str]:
         try:
             call = ParsedToolCall(name, tools[name].named(values, named) if name in tools else {})
+            if exact_types and name in tools:
+                check_arguments(tools[name].parameters, call.arguments, convert=False)
         except ValueError as error:
             call = ParsedToolCall(name, {}, str(error))
-        action = self._loop.use(tools, call)
-        return action.failed, action.result
+        return self._loop.call(tools, call)
 
 
 def tools_by_name(tools: Iterable[Tool]) -> dict[str, Tool]:

@@ -126,6 +126,11 @@ class ToolLoop:
 
     def use(self, tools: Mapping[str, Tool], call: ParsedToolCall) -> Action:
         """Make one tool call. A tool's own error becomes its result, for the model to read."""
+        self.call(tools, call)
+        return self.actions[-1]
+
+    def call(self, tools: Mapping[str, Tool], call: ParsedToolCall) -> tuple[bool, str]:
+        """Make and record one call. Return whether it failed, and its result with nothing cut."""
         if len(self.actions) >= MAX_TOOL_CALLS:
             raise EpisodeLimitReached(
                 f"It passed the limit of {MAX_TOOL_CALLS:,} tool calls for one task."
@@ -195,7 +200,7 @@ class ToolLoop:
             steps = format_count(self.steps, "model call")
             raise EpisodeLimitReached(f"It passed the limit of {steps} for one task.")
 
-    def _record(self, call: ParsedToolCall, result: str, failed: bool) -> Action:
-        text = truncate(f"Error: {result}" if failed else result, RESULT_CHARS)
-        self.actions.append(action := Action(call.name, call.arguments, text, failed))
-        return action
+    def _record(self, call: ParsedToolCall, result: str, failed: bool) -> tuple[bool, str]:
+        text = f"Error: {result}" if failed else result
+        self.actions.append(Action(call.name, call.arguments, truncate(text, RESULT_CHARS), failed))
+        return failed, text

@@ -14,24 +14,18 @@ from typing import Any
 
 SOCKET_NAME = ".door"
 WORLD = "\0world"  # among a function's arguments, it stands for the `World`
+TOOLS_ONLY = "\0tools"  # and this for `WorldTools`
 
 
 class ToolError(Exception):
     """A request to the host failed. Models see this name, and `World`'s, in tracebacks."""
 
 
-class World:
-    """The function's only access to the outside. Each tool is also a method of it."""
+class WorldTools:
+    """A library function's only access to the outside. Each tool is a method of it."""
 
-    def __init__(self, connection: socket.socket, instructions: str, tools: Sequence[Any]) -> None:
-        self.instructions, self.tools = instructions, tools
+    def __init__(self, connection: socket.socket) -> None:
         self._line, self._lock = connection.makefile("rw", encoding="ascii"), threading.Lock()
-
-    def ask(self, prompt: str, temperature: float | None = None) -> str:
-        return self._request("ask", str(prompt), temperature)
-
-    def act(self, prompt: str) -> str:
-        return self._request("act", str(prompt))
 
     def call(self, name: str, /, *values: Any, **named: Any) -> str:
         return self._request("call", name, values, named)
@@ -50,6 +44,20 @@ class World:
         return str(text)
 
 
+class World(WorldTools):
+    """What an agent's code is given: the model and the tool loop, besides the tools."""
+
+    def __init__(self, connection: socket.socket, instructions: str, tools: Sequence[Any]) -> None:
+        super().__init__(connection)
+        self.instructions, self.tools = instructions, tools
+
+    def ask(self, prompt: str, temperature: float | None = None) -> str:
+        return self._request("ask", str(prompt), temperature)
+
+    def act(self, prompt: str) -> str:
+        return self._request("act", str(prompt))
+
+
 def main(
     file: str,
     name: str,
@@ -61,11 +69,11 @@ def main(
     """Call the function `name` in `file`, and return its value or its traceback as JSON."""
     home, connection = Path.cwd(), socket.socket(socket.AF_UNIX)
     connection.connect(SOCKET_NAME)
-    world = World(connection, *world_arguments)
+    world = WorldTools(connection) if TOOLS_ONLY in values else World(connection, *world_arguments)
     sys.path.insert(0, str(home))
     try:
         function = _load_function(home / file, name)
-        value = function(*(world if each == WORLD else each for each in values), **named)
+        value = function(*(world if v in (WORLD, TOOLS_ONLY) else v for v in values), **named)
         files = {
             path.relative_to(home).as_posix(): path.read_text("utf-8")
             for path in (home.rglob("*.py") if return_files else ())

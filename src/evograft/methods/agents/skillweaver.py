@@ -8,6 +8,7 @@ from functools import partial
 from evograft.agents.harness import LIBRARY, Harness, parse_functions, set_exports
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import Crashed, Rejected
+from evograft.core.task import Action
 from evograft.core.text import format_count, one_line
 from evograft.methods import (
     AgentRoutine,
@@ -26,6 +27,7 @@ from evograft.methods.agents.voyager import (
     ask_critic,
     choose_goal,
     format_result,
+    show_code,
 )
 
 _DISTIL = (
@@ -33,9 +35,11 @@ _DISTIL = (
     "any state, with parameters for what would vary."
 )
 _ARGUMENTS = (
-    "Choose realistic arguments, after `env`, to test this function from this state. "
-    'Reply with <arguments>{"name": "value"}</arguments>.'
+    "Choose realistic arguments, after `env`, to test this function from this state. The "
+    "environment has been reset, and set up for that task. The test should make the function do "
+    'its work. Reply with <arguments>{"name": "value"}</arguments>.'
 )
+_TEST_GOAL = "Test that {call} really does all that its documentation says:\n{about}"
 _PATCH = "The function failed its test. Mend it, and keep its name."
 
 
@@ -57,6 +61,7 @@ class SkillWeaverState:
     done: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     functions: dict[str, FunctionTestRecord] = field(default_factory=dict)
+    turns: int = 0
 
 
 @job("library")
@@ -87,7 +92,11 @@ class SkillWeaver(AgentRoutine[SkillWeaverState]):
         functions = self.state.functions
         task = self.random.choice(self.training)
         view = await self.observe(self.latest, task)
-        if functions and self.random.random() < self.settings.testing:
+        # An untested function is not offered, so the last iterations go to tests.
+        untested = sum(not each.tests for each in functions.values())
+        is_due = self.max_turns - self.state.turns <= untested
+        self.state.turns += 1
+        if functions and (self.random.random() < self.settings.testing or is_due):
             await self._test(min(functions, key=lambda name: functions[name].tests), task, view)
         else:
             await self._practise(task, view)
@@ -95,23 +104,31 @@ class SkillWeaver(AgentRoutine[SkillWeaverState]):
     async def _practise(self, task: int, view: JobResult) -> None:
         """Have the agent pursue a new goal, with untested functions too, and distil a success."""
         state, library = self.state, self.latest.get(LIBRARY, "")
-        goal = await choose_goal(self, view, state.done, state.failed)
+        goal = await choose_goal(self, task, view, state.done, state.failed)
         harness = self.latest.apply(Diff({LIBRARY: set_exports(library, [*state.functions])}))
         result = await self.act(harness, task, goal)
-        if objection := await ask_critic(self, goal, result):
+        if objection := await ask_critic(self, goal, view, result):
             state.failed.append(goal)
             raise Rejected("not_reached", f"{one_line(goal)}: {one_line(objection, 200)}")
         state.done.append(goal)
-        shown = tag_block("tools", view.text), tag_block("library", library)
+        shown = tag_block("tools", view.text), tag_block("library", show_code(library))
         await self._write("distil", *shown, tag_block("goal", goal), format_result(result), _DISTIL)
 
     async def _test(self, name: str, task: int, view: JobResult) -> None:
-        source = tag_block("function", parse_functions(self.latest[LIBRARY])[name].source)
-        shown = tag_block("practised", "\n".join(self.state.done)), tag_block("state", view.seen)
+        """Call a function, and have the critic check that it did what its docstring says."""
+        function = parse_functions(self.latest[LIBRARY])[name]
+        source = tag_block("function", show_code(function.source))
+        shown = (
+            tag_block("practised", "\n".join(self.state.done)),
+            tag_block("task", one_line(self.problem.tasks[task].prompt, 300)),
+            tag_block("state", view.seen),
+        )
         arguments = await self.ask_for(parse_arguments, source, *shown, _ARGUMENTS)
         result = await self.call_function(self.latest, task, name, arguments)
-        if result.error:
-            failure = tag_block("arguments", str(arguments)), format_result(result)
+        goal = _TEST_GOAL.format(call=Action(name, arguments), about=function.about)
+        if objection := result.error or await ask_critic(self, goal, view, result):
+            critique = "" if result.error else tag_block("critique", objection)
+            failure = tag_block("arguments", str(arguments)), format_result(result), critique
             await self._write("patch", tag_block("tools", view.text), source, *failure, _PATCH)
         else:
             record = self.state.functions[name]
@@ -148,7 +165,8 @@ METHOD = Method(
     departures=(
         "Functions call the environment's tools, not Playwright, so that they can be sandboxed.",
         "It sees the accessibility tree and no screenshot, and five of your tasks.",
-        "The least tested function is tested next. A test passes if nothing is raised.",
+        "The last iterations go to functions that are still untested.",
+        "The least tested function is tested next. A judge checks the test against its docstring.",
     ),
     settings=SkillWeaverSettings,
     on_agents=SkillWeaver.assembler(SkillWeaverState),
