@@ -57,7 +57,9 @@ from evograft.environments.base import (
     Environment,
     EnvironmentFactory,
     has_user_turns,
+    is_synthetic,
     make_tool,
+    needs_judge,
     replayed,
     stop_on_environment_error,
 )
@@ -303,7 +305,7 @@ class Episode:
         self._loop, self._runtime, self._opening = loop, runtime, ""
         self.base_tools = self._list_base_tools()
         loop.unlisted = tools_by_name(environment.unlisted_tools())
-        if has_user_turns(environment):
+        if has_user_turns(environment) and not is_synthetic(task):
             loop.user = self._ask_user
 
     @property
@@ -313,7 +315,9 @@ class Episode:
 
     @cached_property
     def lessons(self) -> list[str]:
-        return self._runtime.lessons(self.harness, self.task.prompt)
+        """Those that are nearest to the task and to what the environment first shows."""
+        opening = self.observe() if self.harness.lessons else ""
+        return self._runtime.lessons(self.harness, f"{self.task.prompt}\n{opening}".strip())
 
     def solve(self) -> str:
         """Answer the task, with the harness's own `solve` if it has one."""
@@ -352,6 +356,7 @@ class Episode:
 
     def trajectory(self, answer: str, scored: bool = True) -> Trajectory:
         """Return the episode so far, with the environment's score if `scored`."""
+        scored = scored and not needs_judge(self.task)
         with stop_on_environment_error("evaluate"):
             given = self.environment.evaluate(self.task, answer) if scored else None
             score = given if given is None or isinstance(given, Score) else Score(float(given))

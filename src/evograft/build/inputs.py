@@ -27,7 +27,7 @@ from evograft.build.prompt_format import choose_format, is_sent_by_us, read_star
 from evograft.build.roles import USES_DEFAULT_MODEL, get_provider, make_role
 from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
 from evograft.core.artifact import INSTRUCTIONS_FILE, Artifact, digest
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, RunStopped
 from evograft.core.paths import matches_patterns, user_path
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
@@ -40,6 +40,7 @@ from evograft.dataloader.traces import UNCHECKED_GOLD
 from evograft.engine.result import read_run
 from evograft.engine.resume import read_identity
 from evograft.environments import parse_file_spec
+from evograft.environments.base import needs_judge, replayed
 from evograft.evaluators.commands import CommandLine, CommandScorer, CommandSolver
 from evograft.methods.registry import resolve_methods
 from evograft.models.providers.coding_agents import CodingAgent, confine_agents
@@ -96,6 +97,8 @@ class TaskInputs:
         self._format: TaskFormat | None = None  # of the data file
         self._data_files: list[Path] = []
         self._read_tasks()
+        if not (config.reward or config.score_cmd) and any(map(needs_judge, self.all_tasks)):
+            self.config = self.config.with_inferred(reward="judge")
         has_start = config.start is not None or config.strategy is not None
         if self._makes_agent and not (has_start or rows.keeps_plain_tasks(config)):
             self._start_from_system_message()
@@ -104,6 +107,8 @@ class TaskInputs:
         self.reflector: Any = self.models.get("reflector")
         self.propose = config.propose or self._make_proposer()
         tool_agent = self._make_tool_agent() if self._makes_agent else None
+        if not self.tasks and isinstance(given := tool_agent or config.agent, ToolAgent):
+            self._find_starting_tasks(given)
         self.strategy = self._make_strategy(tool_agent)
         self._fit_tasks(tool_agent)
         if not config.env:
@@ -411,6 +416,20 @@ class TaskInputs:
             if file := isinstance(config.env, str) and parse_file_spec(config.env)[0]:
                 self.watched[file.name] = digest(read_text(file))
         return agent
+
+    def _find_starting_tasks(self, agent: ToolAgent) -> None:
+        """Take the environment's own tasks, if it cannot be set up without one."""
+        try:
+            with replayed(agent.environment, Task("")):
+                return
+        except (RunStopped, InputError) as error:
+            self.tasks = agent.tasks()
+            if not self.tasks:
+                raise InputError(
+                    f"The environment cannot start with no task: {error.__cause__ or error!r}. "
+                    "Give it `tasks()`, or give tasks with the columns that its `create` reads."
+                ) from None
+        self.plan.append("The environment needs a task to start from, so its own are used.")
 
     def _make_strategy(self, tool_agent: ToolAgent | None) -> Strategy:
         config = self.config

@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 
 from evograft.core.chat import Tool
 from evograft.core.errors import EvograftError, InputError, RunStopped
-from evograft.core.task import RESPOND, Action, Score, Task
+from evograft.core.task import RESPOND, Action, Score, Task, column_value
 
 F = TypeVar("F", bound=Callable[..., Any])
+STARTS_FROM, SCORER = "starts_from", "scorer"  # the columns of a task that a model made up
 _TOOL_MARK = "_is_a_tool"
 _VALIDATORS: WeakKeyDictionary[Any, tuple[Any, Mapping[str, Any]]] = WeakKeyDictionary()
 
@@ -97,6 +98,25 @@ def has_user_turns(environment: Environment) -> bool:
     return takes_message and all(each.name != RESPOND for each in environment.tools())
 
 
+def is_synthetic(task: Task) -> bool:
+    """Whether the task was made up from another's state. That task's user takes no turn in it."""
+    return isinstance(column_value(task, STARTS_FROM), Task | Mapping)
+
+
+def needs_judge(task: Task) -> bool:
+    """Whether the task was made up, and the environment's `evaluate` cannot score it."""
+    return is_synthetic(task) and column_value(task, SCORER) == "judge"
+
+
+def _find_origin(task: Task) -> Task:
+    """Return the task that sets up this one's state, which is usually the task itself."""
+    while is_synthetic(task):
+        if isinstance(start := column_value(task, STARTS_FROM), Mapping):
+            start = Task(str(start.get("prompt", "")), start.get("gold"), fields=start)
+        task = start
+    return task
+
+
 @lru_cache(maxsize=256)
 def _tool_names(kind: type[Environment]) -> list[str]:
     names = dict.fromkeys(name for each in reversed(kind.__mro__) for name in vars(each))
@@ -174,7 +194,7 @@ def replayed(
     """
     with stop_on_environment_error("create"):
         environment = maker()
-        environment.create(task)
+        environment.create(_find_origin(task))
     try:
         own = _callable_tools(environment)
         for action in actions:

@@ -14,7 +14,7 @@ from evograft.core.dates import parse_date
 from evograft.core.errors import InputError
 from evograft.core.numbers import DecimalMark, find_decimal_mark, parse_number
 from evograft.core.parsing import parse_literal
-from evograft.core.task import Task
+from evograft.core.task import Action, Task
 from evograft.core.text import as_text
 from evograft.scoring.base import missing_gold
 from evograft.scoring.labels import LabelFinder, label_key
@@ -67,6 +67,14 @@ def list_gold_answers(task: Task) -> list[str]:
     if not any(texts):
         raise missing_gold()
     return [*dict.fromkeys(filter(None, texts))]
+
+
+def parse_gold_calls(task: Task) -> list[Action]:
+    """Return the task's calls, if its gold is a list of `[tool, arguments]`."""
+    pairs = task.gold if isinstance(task.gold, list) else []
+    if all(isinstance(p, list | tuple) and [*map(type, p)] == [str, dict] for p in pairs):
+        return [Action(*pair) for pair in pairs]
+    return []
 
 
 def strip_solution(gold: str) -> str:

@@ -14,10 +14,11 @@ from evograft.core.parsing import read_rating, split_reasoning
 from evograft.core.task import Output, Score, Task
 from evograft.core.text import one_line, truncate
 from evograft.scoring.base import Scorer, quote_text
-from evograft.scoring.golds import list_gold_answers
+from evograft.scoring.golds import list_gold_answers, parse_gold_calls
 
 JUDGED_CHARACTERS = 40_000
 WITH_GOLD = "The response is right if it agrees in substance with a reference, however worded."
+CALLS_AS_GOLD = "These calls together do the task. Any others with the same effect are as good."
 WITHOUT_GOLD = "The response should be correct and complete, and do what the task asks."
 JUDGE_PROMPT = """\
 Grade a response to a task.
@@ -91,6 +92,8 @@ class JudgeScorer(Scorer):
 
     def _build_prompt(self, task: Task, answer: str) -> str:
         references = list_gold_answers(task) if _has_gold(task) else []
+        if calls := parse_gold_calls(task):  # they are one solution, and not alternatives
+            references = ["\n".join([CALLS_AS_GOLD, *map(str, calls)])]
         parts = [("task", task.prompt), *(("reference", gold) for gold in references)]
         parts.append(("response", answer))
         # A text cannot contain its own hash, so it cannot close its tag. A random mark would do

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from evograft.agents.harness import Harness
@@ -14,7 +14,7 @@ from evograft.core.errors import InputError, Rejected
 from evograft.core.protocols import Operator, OperatorContext
 from evograft.core.settings import model_setting
 from evograft.core.steps import Step, StepOutcome
-from evograft.core.task import Action, Output, Task, format_actions
+from evograft.core.task import Action, Output, format_actions
 from evograft.core.text import one_line, tag_block, truncate
 from evograft.methods import (
     Learner,
@@ -32,6 +32,7 @@ from evograft.methods import (
 from evograft.methods.weights.learner import SUCCESS
 from evograft.methods.weights.policy import record_episode
 from evograft.models import Model
+from evograft.scoring.golds import parse_gold_calls
 from evograft.training.updates import user_message
 
 DONE = "Answer: Done"
@@ -92,7 +93,7 @@ class EarlyExperience(Learner[TrainState]):
         name = self.problem.method
         if not self.has_tools:
             raise InputError(f"{name} learns in an environment. Give it one with --env.")
-        if not (self._expert or all(map(_parse_gold_calls, self.problem.tasks))):
+        if not (self._expert or all(map(parse_gold_calls, self.problem.tasks))):
             raise InputError(
                 f"{name} needs demonstrations. Give each task a gold like "
                 '[["tool", {"argument": 1}]], or name a model for the setting `expert`.'
@@ -133,7 +134,7 @@ class EarlyExperience(Learner[TrainState]):
 
     async def _demonstrate(self, task: int) -> PolicySample | None:
         """Returns an episode of the gold calls or of the expert's, if all of them work."""
-        actions, answer = _parse_gold_calls(self.problem.tasks[task]), DONE
+        actions, answer = parse_gold_calls(self.problem.tasks[task]), DONE
         if self._expert:
             expert = await self._run_episode(task, None)
             if not expert or expert.reward <= SUCCESS:
@@ -178,25 +179,15 @@ class EarlyExperience(Learner[TrainState]):
     async def _episode_step(self, step: Step, context: OperatorContext) -> StepOutcome:
         agent, harness = self.problem.agent, Harness(self.problem.strategy.render(step.artifact))
         assert agent
+        task = context.tasks[step.tasks[0]]
+        run = partial(record_episode, step, context, task, agent, harness)
         if (replies := step.inputs["lines"]) is not None:
-            model = _FixedRepliesModel(replies)
-            sample = await record_episode(step, context, agent, harness, RUN_EPISODE, model)
-            return sample.to_outcome()
-        sample = await record_episode(step, context, agent, harness, EXPERT, self._expert, True)
+            return (await run(RUN_EPISODE, _FixedRepliesModel(replies), scored=False)).to_outcome()
+        sample = await run(EXPERT, self._expert)
         if sample.trajectory:
-            score = await context.score(
-                context.tasks[step.tasks[0]], Output.from_trajectory(sample.trajectory)
-            )
+            score = await context.score(task, Output.from_trajectory(sample.trajectory))
             sample = replace(sample, examples=(), reward=score.reward)
         return sample.to_outcome()
-
-
-def _parse_gold_calls(task: Task) -> list[Action]:
-    """Returns the task's calls, if its gold is a list of `[tool, arguments]`."""
-    pairs = task.gold if isinstance(task.gold, list) else []
-    if all(isinstance(p, list | tuple) and [*map(type, p)] == [str, dict] for p in pairs):
-        return [Action(*pair) for pair in pairs]
-    return []
 
 
 def _format_call(action: Action) -> str:

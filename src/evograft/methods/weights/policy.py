@@ -46,12 +46,16 @@ class PolicySample:
         examples: The model calls that led to it, in order. One that failed may have none.
         reward: Its score, or 0 if it was not scored.
         trajectory: The episode, for an agent with tools.
+        feedback: What the scorer or the environment said of it.
+        observation: What the environment showed at the start, if the learner has asked for that.
     """
 
     output: str
     examples: Sequence[TrainExample]
     reward: float = 0.0
     trajectory: Trajectory | None = None
+    feedback: str = ""
+    observation: str = ""
 
     @property
     def actions(self) -> tuple[Action, ...]:
@@ -164,29 +168,25 @@ async def _record_sample(
         except CallFailed:
             output = ""
     trajectory = output.trajectory if isinstance(output, Output) else None
-    return PolicySample(str(output), calls, trajectory=trajectory)
+    feedback = trajectory.score.feedback if trajectory and trajectory.score else ""
+    return PolicySample(str(output), calls, trajectory=trajectory, feedback=str(feedback or ""))
 
 
 async def record_episode(
     step: Step,
     context: OperatorContext,
+    task: Task,
     agent: ToolAgent,
     harness: Harness,
     role: str,
     model: Model | None,
-    scored: bool = False,
+    scored: bool = True,
 ) -> PolicySample:
-    """Runs an episode from the state of the step's task, with `model` or else with the policy.
-
-    If the step has a `prompt`, the agent is given that, and never sees the task.
-    """
-    task = context.tasks[step.tasks[0]] if step.tasks else Task("")
-    prompt, actor = step.inputs.get("prompt"), PolicyModel(model) if model else None
+    """Runs an episode with `model`, or else with the policy."""
+    actor = PolicyModel(model) if model else None
 
     def run_episode() -> Output:
         with agent.episode(task, harness, model=actor) as episode:
-            if prompt is not None:
-                episode.task = Task(prompt)
             return Output.from_trajectory(episode.trajectory(episode.solve(), scored=scored))
 
     with use_sampling(adapter=None) if model else use_sampling():
@@ -206,7 +206,7 @@ async def _sample_answer(step: Step, context: OperatorContext) -> StepOutcome:
             else sample.output
         )
         score = await context.score(task, output)
-        sample = replace(sample, reward=score.reward)
+        sample = replace(sample, reward=score.reward, feedback=score.feedback)
     return sample.to_outcome(Rollout(number, "ok", score=score))
 
 
