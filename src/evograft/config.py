@@ -449,9 +449,10 @@ class TaskRunConfig(RunConfig):
     # An agent with tools
     env: str | None = option(
         None,
-        "NAME|FILE",
-        "An agent's environment: FILE.py, shop, crafting, website, textworld, "
-        "reasoning-gym:NAME or gym:ID.",
+        "NAME|FILE|URL",
+        "An agent's environment: FILE.py, an OpenEnv server's URL, shop, crafting, website, "
+        "bfcl, textworld, reasoning-gym:NAME or gym:ID.",
+        resume=True,
     )
     mcp: Sequence[str] = option(
         (), "CMD|URL", "An MCP server whose tools the agent may use.", repeatable=True, resume=True

@@ -65,7 +65,8 @@ MEMBERS = {
     "Saving": "unit baseline final margin interval",
     "Disagreement": "row prompt answer label score feedback",
     "Edit": "id author summary patch tasks accepted",
-    "Environment": "done max_steps tasks create observe tools step respond evaluate release",
+    "Environment": "done max_steps tasks create observe tools unlisted_tools step respond evaluate "
+    "release",
     "Evaluation": "metrics objectives failure error feedback score fitness",
     "Evograft": "compile",
     "Executor": "open call close",

@@ -48,7 +48,7 @@ Flags = dict[str, Any]
 
 _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
 _METRICS = "accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, mae or r2."
-_MAY_HOLD_KEYS = ("api_base", "mcp", *(f"{role}_setting" for role in FALLBACKS))
+_MAY_HOLD_KEYS = ("api_base", "env", "mcp", *(f"{role}_setting" for role in FALLBACKS))
 SETTINGS_HELP = "Settings, in place of evograft.toml."
 _run_dir_flag = flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH)
 

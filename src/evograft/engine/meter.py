@@ -317,6 +317,7 @@ class CallMeter:
         self._repeatable: dict[str, list[Reply]] = {}
 
     def notify(self, notice: str) -> None:
+        self._active_at = time.monotonic()  # a call that says what it waits for is not idle
         self._tracker.notify(notice)
 
     def rewind(self) -> None:

@@ -10,21 +10,26 @@ from typing import Any
 
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.paths import FileDependency, user_path
+from evograft.core.secrets import redact_url
 from evograft.dataloader import read_text
 from evograft.dataloader.source import is_too_broad
 from evograft.environments.base import Environment, EnvironmentFactory, replayed, tool
+from evograft.environments.bfcl import BFCL
 from evograft.environments.browser import Browser, Website
 from evograft.environments.crafting import Crafting
 from evograft.environments.gym import Gym
+from evograft.environments.openenv import SCHEMES, OpenEnv
 from evograft.environments.reasoning_gym import ReasoningGym, parse_dataset_spec
 from evograft.environments.shop import Shop
 from evograft.environments.textworld import TextWorld
 
 __all__ = [
+    "BFCL",
     "Browser",
     "Crafting",
     "Environment",
     "Gym",
+    "OpenEnv",
     "ReasoningGym",
     "Shop",
     "TextWorld",
@@ -38,14 +43,24 @@ BUNDLED: dict[str, EnvironmentFactory] = {
     "crafting": Crafting,
     "website": Website,
     "textworld": TextWorld,
+    "bfcl": BFCL,
 }
-_SPEC_FORMS = "gym:ID", "reasoning-gym:NAME", "textworld:GAMES", "FILE.py", "FILE.py:NAME"
+_SPEC_FORMS = (
+    "http://HOST:PORT",
+    "bfcl:CATEGORY",
+    "gym:ID",
+    "reasoning-gym:NAME",
+    "textworld:GAMES",
+    "FILE.py",
+    "FILE.py:NAME",
+)
 
 
 def parse_file_spec(spec: str) -> tuple[Path | None, str]:
     """Split `FILE.py` or `FILE.py:NAME` into the file and the name. Other specs give no file."""
     file, _, name = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
-    return (user_path(file).absolute(), name) if file.endswith(".py") else (None, "")
+    is_file = file.endswith(".py") and not spec.startswith(SCHEMES)
+    return (user_path(file).absolute(), name) if is_file else (None, "")
 
 
 def resolve_environment(given: Any) -> EnvironmentFactory:
@@ -57,6 +72,10 @@ def resolve_environment(given: Any) -> EnvironmentFactory:
                 f"makes one, not {given!r:.60}."
             )
         return given  # type: ignore[no-any-return]
+    if given.startswith(SCHEMES):
+        return partial(OpenEnv, given)
+    if given.startswith("bfcl:"):
+        return partial(BFCL, given.removeprefix("bfcl:"))
     if given.startswith("gym:"):
         return partial(Gym, given.removeprefix("gym:"))
     if given.startswith("textworld:"):
@@ -68,7 +87,7 @@ def resolve_environment(given: Any) -> EnvironmentFactory:
     if file:
         return _EnvironmentFileLoader(file, name)
     if given not in BUNDLED:
-        raise unknown_name("environment", given, [*BUNDLED, *_SPEC_FORMS])
+        raise unknown_name("environment", redact_url(given), [*BUNDLED, *_SPEC_FORMS])
     return BUNDLED[given]
 
 
