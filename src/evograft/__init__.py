@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from evograft.agents.memory import Mem0, Memory
     from evograft.agents.skills import SkillKeeper
     from evograft.agents.tool_agent import ToolAgent
+    from evograft.agents.tool_runtime import McpServer
+    from evograft.agents.users import ScriptedUser, SimulatedUser
     from evograft.api import (
         evaluate,
         evaluate_async,
@@ -61,6 +63,7 @@ else:
         InputError="core.errors",
         KeyedRules="strategies",
         LLMAgent="agents",
+        McpServer="agents.tool_runtime",
         Mem0="agents.memory",
         Memory="agents.memory",
         ModelFusion="operators.reflect",
@@ -73,7 +76,9 @@ else:
         RunStopped="core.errors",
         Sandbox="sandbox.settings",
         Score="core.task",
+        ScriptedUser="agents.users",
         SelfRefine="agents",
+        SimulatedUser="agents.users",
         SingleSlot="strategies",
         SkillKeeper="agents.skills",
         Strategy="core.protocols",
@@ -116,6 +121,7 @@ __all__ = [
     "InputError",
     "KeyedRules",
     "LLMAgent",
+    "McpServer",
     "Mem0",
     "Memory",
     "ModelFusion",
@@ -128,7 +134,9 @@ __all__ = [
     "RunStopped",
     "Sandbox",
     "Score",
+    "ScriptedUser",
     "SelfRefine",
+    "SimulatedUser",
     "SingleSlot",
     "SkillKeeper",
     "Strategy",

@@ -457,7 +457,9 @@ class TaskRunConfig(RunConfig):
     mcp: Sequence[str] = option(
         (), "CMD|URL", "An MCP server whose tools the agent may use.", repeatable=True, resume=True
     )
-    max_steps: int | None = option(None, "N", "The agent's model calls for one task: 20.")
+    max_steps: int | None = option(
+        None, "N", "The agent's model calls for one task: the environment's, or 20."
+    )
     tool_calls: str | None = option(
         None, "HOW", "native or text. By default, native where the model has them."
     )
@@ -465,6 +467,15 @@ class TaskRunConfig(RunConfig):
         None, "NAME", "What the agent sees of its past: linear, thinking, clipping or memory."
     )
     window: int | None = option(None, "N", "The most tokens in one of the agent's requests.")
+    evolve_descriptions: bool = option(
+        False, "", "Evolve the descriptions of the agent's tools and their parameters too."
+    )
+    user_turns: str | None = option(None, "COL", "The column of the user's later messages.")
+    user_scenario: str | None = option(
+        None, "COL", "The column from which a model plays the user. The agent never sees it."
+    )
+    user: Any = option(None, "SPEC", "The model that plays the user. By default, the reflector.")
+    user_settings: Mapping[str, Any] | None = role_settings("user")
 
     # Limits
     rounds: int | None = option(
@@ -489,6 +500,10 @@ class TaskRunConfig(RunConfig):
     answer_column: str | None = internal(None)  # of those
     label_column: str | None = internal(None)
     measures_only: bool = internal(False)  # it is one variant of an eval, so nothing is split
+
+    @property
+    def needs_tool_agent(self) -> bool:
+        return bool(self.env or self.mcp or self.user_turns or self.user_scenario)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -525,7 +540,8 @@ _EVAL_OPTIONS = {
     "api_base", "reply_tokens", "price", "env", "mcp", "max_steps", "tool_calls", "context",
     "window", "max_calls", "max_tokens", "max_cost", "max_seconds", "call_timeout", "n_workers",
     "max_concurrency", "sandbox", "timeout", "memory", "allow_read", "allow_write",
-    "allow_network", "pass_env", "executor", "pool", "ship",
+    "allow_network", "pass_env", "executor", "pool", "ship", "user_turns", "user_scenario", "user",
+    "user_settings",
 }  # fmt: skip
 
 

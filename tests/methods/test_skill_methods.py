@@ -221,6 +221,27 @@ def test_voyager_builds_on_older_skills_in_a_world_that_lasts_and_versions_a_nam
         assert tally.total == 40
 
 
+@pytest.mark.thorough
+def test_voyager_offers_a_helper_that_a_skill_used_and_shows_the_writer_what_tools_returned():
+    parts = (
+        function("unused", "pass"),
+        function("by", "env.add(n)", parameters=", n"),
+        function("five", "by(env, 5)"),
+    )
+    code = "\n".join(parts).replace("```\n```python\n", "")
+    author = [
+        "<goal>Five.</goal>",
+        code,
+        YES,
+        "<goal>Six.</goal>",
+        function("six", "by(env, 1)"),
+        YES,
+    ]
+    result, prompts, _ = go("voyager", author, iterations=2)
+    assert [*exported_functions(result.rendered["library.py"])] == ["five", "by", "six"]
+    assert "def by(" in prompts[4] and "add(amount=5) -> 5" in prompts[4]
+
+
 def test_voyager_retrieves_only_the_nearest_skills():
     author = []
     for name in ("mine_coal", "bake_bread", "catch_fish", "toast_bread"):

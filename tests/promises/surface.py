@@ -79,6 +79,7 @@ MEMBERS = {
     "LLMAgent": "run messages",
     "Learner": "assembler learn rollouts_per_update gate check_problem adapter next_batch "
     "sample_answers sample_replies build_chat update add_to_replay",
+    "McpServer": "tools close",
     "Mem0": "add search facts update delete forget close",
     "PopulationMember": "number parent artifact evaluation",
     "Memory": "add extend update delete notes search get_ready close",
@@ -100,6 +101,7 @@ MEMBERS = {
     "SkillKeeper": "__call__ stale wait",
     "Strategy": "initial render to_diff",
     "Task": "gold_text question to_messages",
+    "Tool": "from_schema",
     "ToolAgent": "__call__ solve using",
     "ToolCall": "id name arguments",
     "TrainState": "practised",

@@ -27,6 +27,7 @@ from evograft.core.prompts import PromptFormat, holds_text
 from evograft.core.settings import parse_settings, real, whole
 from evograft.core.task import Task
 from evograft.core.text import one_line
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE, parse_descriptions
 from evograft.dataloader.source import EditableFiles
 from evograft.strategies.tree import SKILL_FILE, read_front_matter
 
@@ -110,6 +111,11 @@ class Harness:
         return [*filter(None, (one_line(line, LESSON_CHARS).removeprefix("- ") for line in lines))]
 
     @cached_property
+    def descriptions(self) -> dict[str, str]:
+        """What the agent is told of the user's tools, in place of their own descriptions."""
+        return parse_descriptions(self.files.get(DESCRIPTIONS_FILE, "{}"))
+
+    @cached_property
     def retrieval(self) -> RetrievalSettings | None:
         if RETRIEVAL not in self.files:
             return None
@@ -131,7 +137,7 @@ class Harness:
         if CODE in self.files and "solve" not in parse_functions(self.files[CODE]):
             raise InputError(f"{CODE} must define solve(task, world).")
         try:
-            used = self.skills, self.tools, self.retrieval
+            used = self.skills, self.tools, self.retrieval, self.descriptions
         except Rejected as fault:
             raise InputError(fault.detail) from None
         if not any(used) and not self.files.keys() & {INSTRUCTIONS_FILE, CODE, LIBRARY, EXPERIENCE}:

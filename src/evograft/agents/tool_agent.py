@@ -35,9 +35,10 @@ from evograft.agents.solvers import as_task
 from evograft.agents.tool_calls import (
     ParsedToolCall,
 )
+from evograft.agents.tool_loop import RESULT_CHARS, ToolCallingModel, ToolLoop, ToolLoopLimitReached
 from evograft.agents.tool_loop import EpisodeLimitReached as EpisodeLimitReached
-from evograft.agents.tool_loop import ToolCallingModel, ToolLoop, ToolLoopLimitReached
-from evograft.agents.tool_runtime import ToolRuntime
+from evograft.agents.tool_runtime import McpServer, ToolRuntime
+from evograft.agents.users import ColumnUser, SimulatedUser
 from evograft.core.chat import Message, Tool, format_tool_result
 from evograft.core.errors import (
     Crashed,
@@ -48,8 +49,19 @@ from evograft.core.errors import (
 )
 from evograft.core.paths import user_path
 from evograft.core.prompts import PromptFormat
-from evograft.core.task import RESPOND, TRACED_CHARS, Action, Output, Score, Task, Trajectory
+from evograft.core.task import (
+    RESPOND,
+    TRACED_CHARS,
+    USER_TRACED_CHARS,
+    Action,
+    Output,
+    Score,
+    Task,
+    Trajectory,
+    format_actions,
+)
 from evograft.core.text import as_list, one_line, truncate
+from evograft.core.tool_descriptions import with_descriptions
 from evograft.core.tool_schemas import check_arguments
 from evograft.dataloader.source import EditableFiles, read_source
 from evograft.environments import parse_file_spec, resolve_environment
@@ -76,6 +88,7 @@ TOOL_CALLS = "auto", "native", "text"
 HarnessSource = str | os.PathLike[str] | Mapping[str, str]
 _PACKAGE = Path(__file__).parents[1]
 _SKILLS = "You have these skills. When one fits the task, read it first with read_skill."
+_SO_FAR = "{task}\n\nYour calls and replies so far:\n{past}\n\nThe user now says: {text}"
 _INTERPRETERS = {"py": "python", "sh": "sh"}
 
 
@@ -85,13 +98,14 @@ class ToolAgent:
     Args:
         model: Chooses the calls. It also proposes the edits, unless `propose` is given.
         environment: A subclass of `Environment`, a function that makes one, or a name.
-        tools: Plain functions, which all episodes share.
+        tools: Plain functions, `Tool`s and `McpServer`s, which all episodes share.
         mcp: The commands or URLs of MCP servers.
         max_steps: The most model calls for one task. By default the environment's, or else 20.
         tool_calls: "native", "text", or "auto", which is native if the model has such calls.
         context: A `ContextWindow`, or the name of its template.
         sandbox: Confines skills' scripts and model-written code.
         propose: Proposes the edits, as `reflector(another_model)` does.
+        user: A `ScriptedUser` or a `SimulatedUser`, who answers each reply that calls no tool.
 
     Example:
         agent = ToolAgent(openai_compatible("gpt-6.1-terra"), "shop")
@@ -103,13 +117,14 @@ class ToolAgent:
         model: Model,
         environment: EnvironmentFactory | str | None = None,
         *,
-        tools: Iterable[Callable[..., Any]] = (),
+        tools: Iterable[Callable[..., Any] | Tool | McpServer] = (),
         mcp: Any = (),
         max_steps: int | None = None,
         tool_calls: Literal["auto", "native", "text"] = "auto",
         context: str | ContextWindow = "linear",
         sandbox: Sandbox | None = None,
         propose: Callable[..., Any] | None = None,
+        user: ColumnUser | None = None,
     ) -> None:
         _check_model(model)
         if max_steps is not None:
@@ -123,18 +138,19 @@ class ToolAgent:
                 'context must be like "memory" or ContextWindow("memory", 4000), '
                 f"not {context!r:.60}."
             )
-        self.model, self._max_steps = model, max_steps
+        if not isinstance(user, ColumnUser | None):
+            raise InputError(f"user must be a ScriptedUser or a SimulatedUser, not {user!r:.60}.")
+        self.model, self._max_steps, self.user = model, max_steps, user
         self.context = ContextWindow(context) if isinstance(context, str) else context
         self.environment = Environment if environment is None else resolve_environment(environment)
         native = model.calls_tools if tool_calls == "auto" else tool_calls == "native"
         self._caller = ToolCallingModel(model, native, native_only=tool_calls == "native")
         self._allows_native = tool_calls != "text"
-        functions = [*map(make_tool, as_list(tools))]
-        servers = [*mcp] if isinstance(mcp, list | tuple) else [mcp]
+        functions, servers = _sort_tools(tools, mcp)
         kind = getattr(self.environment, "func", self.environment)  # inside a partial
         own_tools = environment and getattr(kind, "has_tools", True) is not False
         self.has_tools = bool(own_tools or functions or servers)
-        self.propose = propose or reflector(model, examples=not self.has_tools)
+        self.propose = propose or reflector(model, examples=not (self.has_tools or user))
         self.tool_runtime = ToolRuntime(
             functions, servers, sandbox or Sandbox(timeout=CODE_SECONDS)
         )
@@ -168,8 +184,10 @@ class ToolAgent:
                 f"A harness is text, a Path or a result's rendered, not {harness!r:.60}."
             )
         (given := Harness(harness)).check()
+        if (task := as_task(task)).fields and self.user:
+            self.user.check([task])
         try:
-            return self.run_episode(as_task(task), given)
+            return self.run_episode(task, given)
         except RequestTooLarge as error:
             raise InputError(str(error)) from None
 
@@ -210,12 +228,17 @@ class ToolAgent:
         with replayed(self.environment, task, after) as environment:
             steps = self._max_steps or _default_steps(environment)
             loop = ToolLoop(caller, steps, lambda: environment.done, window)
-            yield Episode(task, harness, environment, loop, self.tool_runtime)
+            yield Episode(task, harness, environment, loop, self.tool_runtime, self.user)
 
     @cached_property
     def max_steps(self) -> int:
         """The most model calls for one task, unless the environment's `create` sets its own."""
         return self._max_steps or _default_steps(self._new_environment())
+
+    @property
+    def max_calls(self) -> int:
+        """The most calls in an episode, with a simulated user's opening and an answer to each."""
+        return 2 * self.max_steps + 1 if isinstance(self.user, SimulatedUser) else self.max_steps
 
     @property
     def has_evaluate(self) -> bool:
@@ -250,6 +273,7 @@ class ToolAgent:
         if twice := [name for name, count in names.items() if count > 1]:
             raise InputError(f"Two of the agent's tools are named {twice[0]}. Rename one.")
         context = "" if str(self.context) == str(ContextWindow()) else f"{self.context}, "
+        context += f"{self.user}, " if self.user else ""
         name = getattr(environment, "_run_identity", kind.__name__)
         return f"{name}, {self.max_steps} steps, {context}tools: {', '.join(sorted(names))}"
 
@@ -272,6 +296,18 @@ def environment_reward(task: Task, output: str) -> Score:
     raise RunStopped(
         f"The environment gave no score on the task {one_line(task.prompt)!r}. "
         "Give the task its gold, or the run a reward."
+    )
+
+
+def _sort_tools(tools: Any, mcp: Any) -> tuple[list[Tool], list[Any]]:
+    """Return the tools that are functions, and the MCP servers."""
+    given: list[Any] = [tools] if isinstance(tools, Mapping) else as_list(tools)
+    functions = [each for each in given if not isinstance(each, McpServer)]
+    servers = [*mcp] if isinstance(mcp, list | tuple) else [mcp]
+    servers += [each for each in given if isinstance(each, McpServer)]
+    return (
+        [each if isinstance(each, Tool) else make_tool(each) for each in functions],
+        [each.server if isinstance(each, McpServer) else each for each in servers],
     )
 
 
@@ -300,13 +336,18 @@ class Episode:
         environment: Environment,
         loop: ToolLoop,
         runtime: ToolRuntime,
+        user: ColumnUser | None = None,
     ) -> None:
         self.task, self.harness, self.environment = task, harness, environment
         self._loop, self._runtime, self._opening = loop, runtime, ""
         self.base_tools = self._list_base_tools()
         loop.unlisted = tools_by_name(environment.unlisted_tools())
-        if has_user_turns(environment) and not is_synthetic(task):
-            loop.user = self._ask_user
+        self._user, self._environment_responds = user, has_user_turns(environment)
+        # The task whose user takes turns. A learner may put another in the place of `task`.
+        talks = (user or self._environment_responds) and not is_synthetic(task)
+        self._users_task, self._opened = task if talks else None, ""
+        if talks and RESPOND in self.base_tools:
+            raise InputError(f"A tool is named {RESPOND}, as the user's turns are. Rename it.")
 
     @property
     def tools(self) -> dict[str, Tool]:
@@ -317,18 +358,15 @@ class Episode:
     def lessons(self) -> list[str]:
         """Those that are nearest to the task and to what the environment first shows."""
         opening = self.observe() if self.harness.lessons else ""
-        return self._runtime.lessons(self.harness, f"{self.task.prompt}\n{opening}".strip())
+        return self._runtime.lessons(self.harness, f"{self._prompt}\n{opening}".strip())
 
     def solve(self) -> str:
         """Answer the task, with the harness's own `solve` if it has one."""
+        if self.task is self._users_task:
+            self._loop.user = self._ask_user
+            self._opened = (self._user and self._user.opening(self.task)) or ""
         with suppress(ToolLoopLimitReached):
-            if CODE not in self.harness.files:
-                return self.act(self.task.prompt)
-            values = self.task.prompt, WORLD
-            answer = self._call_code(
-                (CODE, "solve"), values, {}, self.host_services(self.tools)
-            ).value
-            return "" if answer is None else format_tool_result(answer)
+            return self._solve_by_code() if CODE in self.harness.files else self.act(self._prompt)
         return self._loop.last_message
 
     def act(self, prompt: str) -> str:
@@ -345,9 +383,9 @@ class Episode:
     def check_room(self) -> None:
         """Raise `RequestTooLarge` if the first request would not fit the window."""
         if self.tools:
-            self._loop.new_history(self._initial_prompt(self.task.prompt)).close()
+            self._loop.new_history(self._initial_prompt(self._prompt)).close()
         else:
-            self._toolless_chat(self.task.prompt)
+            self._toolless_chat(self._prompt)
 
     def observe(self) -> str:
         """Return what the environment shows without a tool call."""
@@ -363,7 +401,9 @@ class Episode:
         if score and not 0 <= score.reward <= 1:
             raise RunStopped(f"The environment's `evaluate` gave {score.reward}, not 0 to 1.")
         loop = self._loop
-        return Trajectory(answer, tuple(loop.actions), score, loop.rounds, self._opening)
+        opened = self._opened and f"The user wrote: {truncate(self._opened, USER_TRACED_CHARS)}\n"
+        seen = (opened + self._opening).strip()
+        return Trajectory(answer, tuple(loop.actions), score, loop.rounds, seen)
 
     def run_function(self, name: str, arguments: Mapping[str, Any]) -> GuestResult:
         """Run a function of the harness's library, which gets the base tools and no model.
@@ -395,27 +435,54 @@ class Episode:
             raise ValueError(f"Name a .py or .sh file among: {', '.join(files)}.")
         return self._runtime.host.script(files, [interpreter, f"./{file}", *arguments])
 
+    @property
+    def _prompt(self) -> str:
+        """The task's text, as the agent is given it."""
+        return self._opened or self._task_for(None).prompt
+
+    def _solve_by_code(self) -> str:
+        """Call the harness's `solve`, and again with the episode so far after each user turn."""
+        prompt = self._prompt
+        while True:
+            services = self.host_services(self.tools)
+            value = self._call_code((CODE, "solve"), (prompt, WORLD), {}, services).value
+            answer = "" if value is None else format_tool_result(value)
+            if (text := self._loop.respond(answer)) is None:
+                return answer
+            self._loop.dialogue.clear()  # the prompt holds it from here on
+            past = format_actions(self._loop.actions, RESULT_CHARS)
+            prompt = _SO_FAR.format(task=self._prompt, past=past, text=text)
+
     def _list_base_tools(self) -> dict[str, Tool]:
         step = self.environment.step
         own = (replace(each, use=partial(step, each.name)) for each in self.environment.tools())
-        return tools_by_name([*own, *self._runtime.tools])
+        every, texts = [*own, *self._runtime.tools], self.harness.descriptions
+        return tools_by_name(with_descriptions(each, texts) for each in every)
 
     @cached_property
     def _added_tools(self) -> dict[str, Tool]:
         added = [*self._harness_tools(), *self._skill_tools()]
-        return tools_by_name(t for t in added if not (self._loop.user and t.name == RESPOND))
+        return tools_by_name(t for t in added if not (self._users_task and t.name == RESPOND))
 
     def _ask_user(self, message: str) -> str | None:
+        """Have the environment answer a message or, if it does not, the agent's `user`."""
         with stop_on_environment_error(RESPOND):
-            text = self.environment.respond(message)
+            text = self.environment.respond(message) if self._environment_responds else None
             if not isinstance(text, str | None):
                 raise RunStopped(f"The environment's `respond` gave {text!r:.60}, not a str.")
             self.base_tools = self._list_base_tools()
-        return text
+        if text or not self._user or self.environment.done:
+            return text
+        turns = (each for each in self._loop.actions if each.tool == RESPOND and not each.failed)
+        said = [text for each in turns for text in (each.arguments["message"], each.result)]
+        return self._user.next_message(
+            self.task, [self._prompt, *said, message], bool(self._opened)
+        )
 
-    def _task_for(self, prompt: str) -> Task:
-        """Return the task itself or, for another prompt, one that has the task's attachments."""
-        return self.task if prompt == self.task.prompt else self.task.with_prompt(prompt)
+    def _task_for(self, prompt: str | None) -> Task:
+        """Return the task as the agent may see it, with another prompt if one is given."""
+        task = self._user.hide(self.task) if self._user else self.task
+        return task if prompt in (None, task.prompt) else task.with_prompt(prompt or "")
 
     def _initial_prompt(self, prompt: str) -> InitialPrompt:
         task, harness, window = self._task_for(prompt), self.harness, self._loop.window
@@ -453,7 +520,7 @@ class Episode:
 
     def _harness_tools(self) -> Iterator[Tool]:
         """Yield the model-written tools and library functions that suit this task."""
-        for each in self._runtime.select_functions(self.harness, self.task.prompt):
+        for each in self._runtime.select_functions(self.harness, self._prompt):
             in_library = each.name not in self.harness.tools
             use = partial(self._use_function if in_library else self._use_tool_file, each.name)
             # The first parameter of a library function is the environment, which we supply.

@@ -155,6 +155,8 @@ class ToolLoop:
         if not self.user or self.is_done():
             return None
         self.last_message = message
+        if sum(each.tool == RESPOND for each in self.actions) >= self.max_steps:
+            return None  # code can reply without taking a step
         if not (text := self.user(message) or "").strip():
             self.user = None
             return None

@@ -17,6 +17,7 @@ from evograft.core.errors import InputError, missing_extra
 from evograft.core.paths import FileDependency
 from evograft.core.secrets import redact
 from evograft.core.text import one_line, truncate
+from evograft.core.tool_schemas import check_arguments
 from evograft.sandbox.host import SandboxHost
 from evograft.sandbox.settings import Sandbox
 
@@ -107,6 +108,34 @@ class ToolRuntime:
             self._started.close()
 
 
+class McpServer:
+    """The tools of an MCP server, which is started on first use, and runs until `close`.
+
+    Args:
+        server: A command, a URL, or anything else that the SDK's `Client` takes.
+
+    Example:
+        class Notes(Environment):
+            def create(self, task):
+                self.server = McpServer("python notes_server.py")
+
+            def tools(self):
+                return self.server.tools()
+
+            def release(self):
+                self.server.close()
+    """
+
+    def __init__(self, server: Any) -> None:
+        self.server, self._runtime = server, ToolRuntime((), [server], Sandbox())
+
+    def tools(self) -> list[Tool]:
+        return self._runtime.tools
+
+    def close(self) -> None:
+        self._runtime.close()
+
+
 @contextmanager
 def connect_mcp_servers(servers: Sequence[Any]) -> Iterator[list[Tool]]:
     """Yield the servers' tools. Each is a command, a URL, or what the SDK's `Client` takes."""
@@ -122,7 +151,7 @@ def connect_mcp_servers(servers: Sequence[Any]) -> Iterator[list[Tool]]:
                 client = Client(_client_target(server), read_timeout_seconds=MCP_TIMEOUT)
                 clients.enter_context(portal.wrap_async_context_manager(client))
                 for each in portal.call(_list_tools, client):
-                    use = partial(portal.call, _call_tool, client, each.name)
+                    use = partial(portal.call, _call_tool, client, each.name, each.input_schema)
                     tools.append(Tool(each.name, each.description or "", each.input_schema, use))
             except Exception as error:  # the SDK's transports share no error class
                 fault = f"The MCP server {server!r:.80} could not be used: {_root_cause(error)}"
@@ -152,12 +181,14 @@ async def _list_tools(client: Any) -> list[Any]:
     return tools
 
 
-async def _call_tool(client: Any, name: str, arguments: Mapping[str, Any]) -> str:
+async def _call_tool(
+    client: Any, name: str, schema: Mapping[str, Any], arguments: Mapping[str, Any]
+) -> str:
     from mcp import MCPError
     from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 
     try:
-        result = await client.call_tool(name, dict(arguments))
+        result = await client.call_tool(name, check_arguments(schema, arguments))
     except MCPError as error:
         if error.code not in (CONNECTION_CLOSED, REQUEST_TIMEOUT):
             raise ValueError(error.message) from None

@@ -23,6 +23,7 @@ from evograft.core.merge import (
 from evograft.core.paths import user_path
 from evograft.core.steps import TIDY, Decision
 from evograft.core.text import format_count
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 from evograft.engine.ancestors import read_splits
 from evograft.engine.inheritance import Inheritance, read_inheritance, until_promoted
 from evograft.engine.result import SavedRun, read_run, refuse_audit
@@ -97,6 +98,7 @@ class SourceRun:
         self.config = config
         self._run: SavedRun | None = None
         self._kept: Inheritance | None = None
+        self._given = Artifact({})
         if has_begun := bool(read_identity(config.folder)):
             with open_journal(config.folder) as journal:
                 self._kept = read_inheritance(journal)
@@ -132,8 +134,13 @@ class SourceRun:
                 "from one command to another, but not to or from a Python call."
             )
 
+    @property
+    def given(self) -> Artifact:
+        """The user's start in the earlier run. It is empty if there is no such run."""
+        return self._kept.given if self._kept else self._given
+
     def _default_start(self) -> str:
-        given = self._kept.given if self._kept else self._given
+        given = {key: text for key, text in self.given.items() if key != DESCRIPTIONS_FILE}
         is_folder = self._run and self._run.is_folder and [*given] != [INSTRUCTIONS_FILE]
         if len(given) != 1 or is_folder:
             raise InputError(

@@ -15,6 +15,7 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.agents.context import ContextWindow
 from evograft.agents.tool_agent import CODE_SECONDS, ToolAgent
+from evograft.agents.users import ColumnUser, ScriptedUser, SimulatedUser
 from evograft.build import rows
 from evograft.build.apps import make_proxy, names_a_client
 from evograft.build.common import (
@@ -29,6 +30,7 @@ from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConf
 from evograft.core.artifact import INSTRUCTIONS_FILE, Artifact, digest
 from evograft.core.errors import InputError, RunStopped
 from evograft.core.paths import matches_patterns, user_path
+from evograft.core.prompts import find_placeholders
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
@@ -55,6 +57,7 @@ SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and t
 SENTENCE_TOKENS = 32  # the same, where a sentence that gives the label is right too
 TEXT_SUFFIXES = (".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".xml")
 _COLUMN_OPTIONS = ("prompt", "gold", "group", "sheet", *rows.FORMAT_OPTIONS)
+_USER_OPTIONS = ("user_turns", "user_scenario", "user", "user_settings")
 _TOOL_OPTIONS = ("max_steps", "tool_calls", "context", "window")
 
 
@@ -110,6 +113,8 @@ class TaskInputs:
         if not self.tasks and isinstance(given := tool_agent or config.agent, ToolAgent):
             self._find_starting_tasks(given)
         self.strategy = self._make_strategy(tool_agent)
+        if isinstance(given := tool_agent or config.agent, ToolAgent) and given.user:
+            self._hide_user_column(given.user)
         self._fit_tasks(tool_agent)
         if not config.env:
             self._infer_scorer()
@@ -198,6 +203,10 @@ class TaskInputs:
             raise InputError("--choices is for --score choice. Leave one of them out.")
         if config.replace_model and not config.run_cmd:
             raise InputError("--replace-model is for the requests of --run-cmd. Leave it out.")
+        if config.user_turns and config.user_scenario:
+            raise InputError("Give either --user-turns or --user-scenario.")
+        if config.changed("user", "user_settings") and not config.user_scenario:
+            raise InputError("The user's model needs a part to play. Add --user-scenario COL.")
         agent = [
             "model",
             "model_settings",
@@ -206,6 +215,7 @@ class TaskInputs:
             "env",
             "mcp",
             *_TOOL_OPTIONS,
+            *_USER_OPTIONS,
         ]
         agent += [] if config.score_cmd else ["sandbox", *SANDBOX_OPTIONS]
         agent += [] if config.run else ["price"]  # `run` may use an SDK
@@ -364,6 +374,7 @@ class TaskInputs:
         """Make the model of each role that is in use. Without one, a role is the reflector."""
         config = self.config
         used = ["model", "reflector"] if self._makes_agent else []
+        used += ["user"] * bool(config.user_scenario)
         for role in ("reflector", "judge", "teacher"):
             if getattr(config, role) or (used and config.changed(f"{role}_settings")):
                 used.append(role)
@@ -374,7 +385,7 @@ class TaskInputs:
     def _make_proposer(self) -> Any:
         config = self.config
         # A script ignores examples, and an answer alone does not show an agent what to do.
-        usual = not (config.run_cmd or config.env or config.mcp)
+        usual = not (config.run_cmd or config.needs_tool_agent)
         usual = usual and not (config.score_cmd and isinstance(self.model, CodingAgent))
         examples = usual if config.examples is None else config.examples
         goal = config.goal or None
@@ -385,14 +396,14 @@ class TaskInputs:
         needs_ours = any(
             each.on_agents and not (config.run_cmd and each.takes_command) for each in self._methods
         )
-        if not (config.env or config.mcp or needs_ours):
+        if not (config.needs_tool_agent or needs_ours):
             for name in config.changed(*_TOOL_OPTIONS):
                 raise InputError(f"--{name.replace('_', '-')} is for an agent. Add --env or --mcp.")
             return None
         if config.run_cmd:
             raise InputError(
-                "--env, --mcp and the methods for agents, except dgm and sica, use evograft's own "
-                "agent. Drop --run-cmd."
+                "--env, --mcp, user turns and the methods for agents, except dgm and sica, use "
+                "evograft's own agent. Drop --run-cmd."
             )
         calls: Any = config.tool_calls or "auto"
         template: Any = config.context or "linear"
@@ -405,6 +416,7 @@ class TaskInputs:
             context=ContextWindow(template, config.window, config.reflector and self.reflector),
             sandbox=make_sandbox(config, timeout=CODE_SECONDS),
             propose=self.propose,
+            user=self._make_user(),
         )
         agent.tool_runtime.hidden += self.private_paths()
         if config.env:
@@ -416,6 +428,22 @@ class TaskInputs:
             if file := isinstance(config.env, str) and parse_file_spec(config.env)[0]:
                 self.watched[file.name] = digest(read_text(file))
         return agent
+
+    def _make_user(self) -> ColumnUser | None:
+        if column := self.config.user_scenario:
+            return SimulatedUser(self.models["user"], column)
+        return ScriptedUser(self.config.user_turns) if self.config.user_turns else None
+
+    def _hide_user_column(self, user: ColumnUser) -> None:
+        user.check(self.all_tasks)
+        if user.column in find_placeholders("\n".join(read_start(self.strategy).values())):
+            raise InputError(
+                f"The start has a slot for {user.column!r}, which the agent may not see. Remove it."
+            )
+        self.tasks = rows.reformat(self.tasks, user.withhold)
+        self.must_pass = rows.reformat(self.must_pass, user.withhold)
+        self.held_out = self.held_out and rows.reformat(self.held_out, user.withhold)
+        self.plan.append(f"The agent talks to a {user}, and is never shown that column itself.")
 
     def _find_starting_tasks(self, agent: ToolAgent) -> None:
         """Take the environment's own tasks, if it cannot be set up without one."""

@@ -1,4 +1,4 @@
-"""Makes the model of each role (solver, reflector, judge, teacher) from its spec and settings."""
+"""Makes the model of each role (solver, reflector, judge, teacher, user) from its spec."""
 
 from __future__ import annotations
 
@@ -11,7 +11,13 @@ from evograft.config import DEFAULT_MODEL, RunConfig, parse_price
 from evograft.core.errors import InputError
 from evograft.models import Price, model_from_spec
 
-FALLBACKS = {"model": None, "reflector": "model", "judge": "reflector", "teacher": "reflector"}
+FALLBACKS = {
+    "model": None,
+    "reflector": "model",
+    "judge": "reflector",
+    "teacher": "reflector",
+    "user": "reflector",
+}
 """The role whose model each role uses, if it names none."""
 USES_DEFAULT_MODEL = f"No --model was given, so this uses the small local model {DEFAULT_MODEL}."
 _SAMPLING = ("max_tokens", "temperature", "reasoning_effort", "response_format")

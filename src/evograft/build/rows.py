@@ -42,9 +42,11 @@ def read_tasks(
     for_app = bool(config.run_cmd or config.run or config.mcp or config.is_folder)
     read = read_table(path, sheet=sheet, held_out=not is_data, format_1=format_1, for_app=for_app)
     rows, for_scores = read.rows, [config.weight, *config.slices]
+    user_column = config.user_scenario or config.user_turns
     try:
         table = ColumnFinder(rows, path if path.is_dir() else path.parent)
         is_plain = keeps_plain_tasks(config)
+        for_scores.append(user_column := user_column and table.resolve(user_column))
         saved = read_fact(config.folder, "command", dict) if is_plain and is_data else {}
         if saved.get("prompt"):  # the release that began the run may have inferred other columns
             gold = config.gold or saved.get("gold")
@@ -60,6 +62,10 @@ def read_tasks(
         elif not is_plain:
             given = config.send, config.withhold, config.gold_is, for_scores
             form = table.infer_format(form.prompt, form.gold, *given)
+        if form.is_chat and form.prompt == user_column:  # its turns are sent one at a time
+            if form.gold == form.prompt:
+                raise InputError(f"{user_column!r} has the user's turns. Name another as --gold.")
+            form = replace(form, is_chat=False)
         if config.is_folder:  # they are copied into the folder, under the names that the row gives
             form = form.without(_attached_columns(form))
         group = config.group if is_data or config.group in (*rows[0], NO_COLUMN) else None

@@ -17,9 +17,11 @@ from evograft.agents.harness import Harness
 from evograft.agents.llm import check_attachments, check_cost_cap, measured_layout
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
+from evograft.agents.users import SimulatedUser
 from evograft.build.apps import meter_sdks
 from evograft.build.audit import RunLabels
 from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
+from evograft.build.descriptions import collect_descriptions
 from evograft.build.earlier import SourceRun, describe_inheritance
 from evograft.build.goals import TaskGoals
 from evograft.build.inputs import TaskInputs, read_start
@@ -36,6 +38,7 @@ from evograft.core.protocols import Executor, Operator, Solver, SolverContext, S
 from evograft.core.settings import parse_settings
 from evograft.core.steps import MEASURE, RunLimits
 from evograft.core.task import Task
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 from evograft.dataloader.limits import check_tasks
 from evograft.dataloader.source import SourceSnapshot
 from evograft.engine.ancestors import AncestorSplit
@@ -62,6 +65,10 @@ if TYPE_CHECKING:
     from evograft.methods.weights.policy import TrainablePolicy
 
 WORKERS, LOCAL_WORKERS = 8, 16  # a local model is quicker in larger batches
+_NO_DESCRIPTIONS = (
+    "The run in --from evolved no descriptions. To add them, `evograft apply` it, and give that "
+    "as --start."
+)
 _AGREEMENT = (
     "With no gold, the figures are how often two samples agree. That is not accuracy: a "
     "model that always says the same would score 1. To measure accuracy, add --held-out."
@@ -78,6 +85,8 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     limits, executor = _make_limits(config), make_executor(config)
     check_tasks(tasks)
     strategy: Any = config.strategy
+    if config.evolve_descriptions and (text := earlier.given.get(DESCRIPTIONS_FILE)):
+        strategy = strategy.with_file(DESCRIPTIONS_FILE, text)
     start = read_start(strategy)
     inherited = earlier.inherit(start, strategy, inputs.model or _known_models(config).get("run"))
     start = inherited.start if inherited else start
@@ -85,6 +94,13 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     split = _split(config, inputs, method, start, inherited.splits if inherited else (), goals)
     to_learn = split.unsealed if inputs.tasks else []
     agent_identity = _check_scoring(config, method, tasks, split)
+    if config.evolve_descriptions and DESCRIPTIONS_FILE not in start:
+        if inherited:
+            raise InputError(_NO_DESCRIPTIONS)
+        # The tools may differ by task, so only those of unsealed tasks are listed.
+        text = collect_descriptions(config.agent, split.unsealed)
+        start = read_start(strategy := strategy.with_file(DESCRIPTIONS_FILE, text))
+    config = replace(config, strategy=strategy)
     check_attachments(config.agent, tasks, _render(strategy, start))
     check_cost_cap(config.agent, _render(strategy, start), limits.max_cost)
     refuse_secrets(start, tasks)
@@ -174,6 +190,10 @@ def _with_functions(inputs: TaskInputs, method: Method) -> TaskRunConfig:
         strategy = _as_harness(method.name, strategy)
     elif any(each.on_agents for each in resolve_methods(method, config.settings or {})):
         agent, strategy = _as_tool_agent(method.name, agent), _as_harness(method.name, strategy)
+    if config.evolve_descriptions:
+        if not (isinstance(agent, ToolAgent) and agent.has_tools):
+            raise InputError("--evolve-descriptions is for an agent's tools. Add --env or --mcp.")
+        strategy = _as_harness("--evolve-descriptions", strategy)
     if (
         reward is None
         and isinstance(agent, ToolAgent)
@@ -438,6 +458,8 @@ def _make_runtime(
     models = {**parts.models, **{each.role: each.model for each in wrappers}}
     if (agent := problem.agent) and agent.context.template == "clipping" and agent.context.model:
         models["summariser"] = agent.context.model
+    if agent and isinstance(agent.user, SimulatedUser):
+        models["user"] = agent.user.model
     blocking = {**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})}
     lookups: dict[str, Any] = {name: partial(call_locally, each) for name, each in blocking.items()}
     run, own = config.run, inputs.config
@@ -457,7 +479,7 @@ def _make_runtime(
 
 def _cost_model(config: TaskRunConfig, problem: TaskProblem, parts: MethodParts) -> CostModel:
     calls = parts.wrapper.calls if parts.wrapper else 1
-    episode = problem.agent.max_steps if problem.agent else 1
+    episode = problem.agent.max_calls if problem.agent else 1
     costs = CostModel(problem.method == "default", calls, parts.searches, episode)
     return costs if config.reward else costs._replace(episode=2 * episode, measure="agreement")
 
@@ -512,7 +534,7 @@ def _describe_agent(problem: TaskProblem, solver: SolverWrapper | None) -> list[
         )
     if agent := problem.agent:
         lines.append(
-            f"An episode takes up to {agent.max_steps} calls, so expect fewer tasks than that."
+            f"An episode takes up to {agent.max_calls} calls, so expect fewer tasks than that."
         )
         if isinstance(problem.strategy, FileTree):
             Harness(problem.strategy.render(problem.start)).check()

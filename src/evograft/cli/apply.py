@@ -33,6 +33,7 @@ from evograft.core.errors import EvograftError, InputError
 from evograft.core.merge import diff_lines, format_diff, split_lines, three_way_merge
 from evograft.core.prompts import chat_to_prompt
 from evograft.core.text import format_count, one_line
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 from evograft.dataloader.files import read_text
 from evograft.dataloader.repository import ARCHIVE, read_repository
 from evograft.dataloader.source import SourceSnapshot, choose_file_mode, read_source, rewrite_bytes
@@ -286,7 +287,8 @@ def plan_merge(run: SavedRun, target: Path) -> MergePlan:
     after: Texts = {}
     for file, key in files.items():
         current, best = held.get(key), run.best.get(key)
-        merged = best if fresh else _merged(file, base.get(key), current, best)
+        is_new = fresh or (key == DESCRIPTIONS_FILE and current is None)  # the run wrote the first
+        merged = best if is_new else _merged(file, base.get(key), current, best)
         if merged != current:
             _check_place(file, target)
             before[file], after[file] = current, merged

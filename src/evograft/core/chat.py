@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from evograft.core.errors import InputError
 from evograft.core.text import as_text, one_line
+from evograft.core.tool_schemas import check_arguments, read_tool_schema, walk_parameters
 
 Message = Mapping[str, Any]
 """A chat message in OpenAI's format: `role`, `content` and any tool-call fields.
@@ -17,7 +20,7 @@ An assistant's message may carry its reply's `provider_state` under that key. A 
 `"cache": True` ends a prefix that later requests will repeat.
 """
 
-MAX_DESCRIPTION_CHARS = 600
+MAX_DESCRIPTION_CHARS = 4_000
 _OMIT_IF_EMPTY = {"omit_if_empty": True}
 
 current_sampling_params: ContextVar[Any] = ContextVar("evograft_sampling", default=None)
@@ -104,7 +107,7 @@ class Tool:
         name: What the model calls it by.
         description: Tells the model what it does.
         parameters: The JSON schema of its arguments.
-        use: Makes a call, given the arguments as one mapping.
+        use: Makes a call, given the arguments as one mapping, as the model wrote them.
 
     Example:
         Tool("greet", "Greet someone.", {"type": "object"}, lambda given: f"Hi, {given['name']}")
@@ -114,6 +117,24 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]
     use: Callable[[Mapping[str, Any]], Any]
+
+    @classmethod
+    def from_schema(cls, schema: Any, function: Callable[..., Any]) -> Tool:
+        """Make a tool that checks each call against a schema, and then passes it to `function`.
+
+        Args:
+            schema: The tool's definition, in OpenAI's, Anthropic's or MCP's shape.
+            function: Takes the arguments by name.
+
+        Example:
+            Tool.from_schema({"name": "now", "description": "Tell the time."}, time.ctime)
+        """
+        name, description, parameters = read_tool_schema(schema)
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise InputError(f"The tool {name} needs a plain function, not {function!r:.60}.")
+        return cls(
+            name, description, parameters, lambda it: function(**check_arguments(parameters, it))
+        )
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -132,9 +153,13 @@ class Tool:
             f"{name}: {_format_type(schema)}{'' if name in required else ' (optional)'}"
             for name, schema in self.parameters.get("properties", {}).items()
         ]
-        return (
-            f"{self.name}({', '.join(parts)}): {one_line(self.description, MAX_DESCRIPTION_CHARS)}"
-        )
+        notes = [
+            f" [{path}: {one_line(str(about), MAX_DESCRIPTION_CHARS)}]"
+            for path, schema in walk_parameters(self.parameters)
+            if (about := schema.get("description"))
+        ]
+        description = one_line(self.description, MAX_DESCRIPTION_CHARS)
+        return f"{self.name}({', '.join(parts)}): {description}{''.join(notes)}"
 
 
 def _format_type(schema: Any) -> str:

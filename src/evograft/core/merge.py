@@ -12,6 +12,7 @@ from typing import NamedTuple
 from evograft.core.artifact import ORIGINAL, Artifact, Diff, align
 from evograft.core.prompts import EXAMPLE_START
 from evograft.core.text import split_words
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 
 Lines = Sequence[str | None]
 
@@ -190,6 +191,7 @@ _CODE_SUFFIXES = (
 _LIST_ITEM = re.compile(r"(?:[-*+•]|\d{1,3}[.)])\s")
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)\]*`]*\s*$")  # noqa: RUF001
 _BLOCK_START = re.compile(r"\s*(?:(`{3,}|~{3,})|<([\w-]+)(?:\s[^<>]*)?>\s*$)")
+_JSON_ENTRY = re.compile(r'\s*("[^"]*"):\s*"(?:[^"\\]|\\.)*+"(,?)\s*')
 _FENCE_OR_TAG = re.compile(r"(?m)^[ \t]*(?:```|~~~|</?[\w-]+(?: [^<>\n]*)?>[ \t]*$)")
 _HEADING = re.compile(r"#{1,6}\s|\*\*[^*]+\*\*:?\s*$")
 
@@ -241,10 +243,12 @@ class _DiffPassage:
     lines: Lines
     added: bool
     group: _DiffPassage | None = None  # its parent in the union-find forest
+    is_entry: bool = False  # a line of JSON that is an edit by itself, however like another it is
     words: frozenset[str] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.words = frozenset(split_words(_LIST_ITEM.sub("", self.text, count=1)))
+        text = "" if self.is_entry else _LIST_ITEM.sub("", self.text, count=1)
+        self.words = frozenset(split_words(text))
 
     @property
     def text(self) -> str:
@@ -275,6 +279,9 @@ def _split_passages(
     """Yield the passages in order, with each added one next to the removed one that it revises."""
     for number, (key, (start, end, lines), _) in enumerate(hunks):
         old = split_lines(before.get(key))[start:end]
+        if key == DESCRIPTIONS_FILE and _has_same_entries(old, lines):
+            yield from _pair_entries(key, number, start, old, lines)
+            continue
         atomic = is_code_file(key) or key not in before or key not in after
         removed = []
         for block in _split_blocks(old, atomic):
@@ -291,6 +298,22 @@ def _split_passages(
             each.at = removed[0].at if removed else end
             yield each
         yield from removed
+
+
+def _has_same_entries(old: Lines, new: Lines) -> bool:
+    """Whether lines of JSON differ only in their values, so that any mix of them is valid."""
+    frames = [[_JSON_ENTRY.fullmatch(line or "") for line in lines] for lines in (old, new)]
+    before, after = ([each and each.groups() for each in side] for side in frames)
+    return all(before) and before == after
+
+
+def _pair_entries(
+    key: str, hunk: int, start: int, old: Lines, new: Lines
+) -> Iterator[_DiffPassage]:
+    for at, (line, revised) in enumerate(zip(old, new, strict=True), start):
+        removed = _DiffPassage(key, hunk, at, [line], added=False, is_entry=True)
+        yield removed
+        yield _DiffPassage(key, hunk, at + 1, [revised], added=True, group=removed, is_entry=True)
 
 
 def _split_blocks(lines: Lines, atomic: bool) -> list[Lines]:
@@ -358,11 +381,11 @@ def _join_fences_and_tags(passages: Sequence[_DiffPassage]) -> None:
 
 def _join_files(passages: Sequence[_DiffPassage], before: Artifact) -> None:
     """Join all changes to code, and each new, deleted or code file to the lines that name it."""
-    code = [each for each in passages if is_code_file(each.key)]
+    code = [each for each in passages if is_code_file(each.key) and not each.is_entry]
     for each in code:
         each.join(code[0])
     for each in passages:
-        if None in each.lines or is_code_file(each.key) or each.key not in before:
+        if None in each.lines or each in code or each.key not in before:
             name = PurePosixPath(each.key).name
             for other in passages:
                 if other.key == each.key or ("." in name and name in other.text):

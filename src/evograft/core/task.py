@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,10 +25,11 @@ from evograft.core.attachments import (
 from evograft.core.chat import Message
 from evograft.core.errors import InputError, check_number, unknown_name
 from evograft.core.serialization import from_json_data
-from evograft.core.text import as_list, as_text, truncate
+from evograft.core.text import as_list, as_text, fit_texts, truncate
 from evograft.core.workspace import OutputFiles
 
 TRACED_CHARS = 600  # of each tool call and each result, in a trace
+USER_TRACED_CHARS = 2_000  # the same, of each side of a turn with the user
 MAX_MESSAGES, MAX_ATTACHMENTS = 10_000, 1_000  # in one task
 MAX_WEIGHT = 1e15
 SYSTEM_ROLES = ("system", "developer")
@@ -289,6 +291,7 @@ class Rollout:
 
 
 RESPOND = "respond"
+_USER_TURN = re.compile(rf"^({RESPOND}\(message=.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -435,9 +438,21 @@ def _checked_usage(usage: Any) -> dict[str, Any]:
     return known
 
 
-def format_actions(actions: Iterable[Action]) -> str:
+def format_actions(actions: Iterable[Action], limit: int = TRACED_CHARS) -> str:
     """Write tool calls and their results as a trace, one call to a line."""
-    return "\n".join(
-        f"{truncate(str(each), TRACED_CHARS)} -> {truncate(each.result, TRACED_CHARS)}"
-        for each in actions
-    )
+    lines = []
+    for each in actions:
+        size = max(limit, USER_TRACED_CHARS * (each.tool == RESPOND))
+        line = f"{truncate(str(each), size)} -> {truncate(each.result, size)}"
+        lines.append(line.replace("\n", " ") if each.tool == RESPOND else line)
+    return "\n".join(lines)
+
+
+def truncate_trace(trace: str, limit: int) -> str:
+    """Shorten a trace between its turns with the user, since those say what the task was."""
+    parts = _USER_TURN.split(trace)
+    if len(parts) == 1 or len(trace) <= limit:
+        return truncate(trace, limit)
+    parts[1::2] = fit_texts(parts[1::2], limit, TRACED_CHARS)
+    parts[::2] = fit_texts(parts[::2], max(limit - sum(map(len, parts[1::2])), limit // 2))
+    return "".join(parts)

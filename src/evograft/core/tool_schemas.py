@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -51,6 +51,16 @@ def check_arguments(
         if errors := [*islice(validator.iter_errors(given), SHOWN_FAULTS)]:
             raise ValueError("; ".join(map(_describe_error, errors)))
     return given
+
+
+def walk_parameters(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each parameter's dotted path and schema, also inside objects and lists of them."""
+    if isinstance(schema, Mapping):
+        yield from walk_parameters(schema.get("items"), prefix)
+        for name, each in (schema.get("properties") or {}).items():
+            if isinstance(each, Mapping):
+                yield prefix + name, each
+                yield from walk_parameters(each, f"{prefix}{name}.")
 
 
 def _convert(value: Any, kind: Any) -> Any:

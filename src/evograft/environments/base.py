@@ -15,6 +15,7 @@ from evograft.core.task import RESPOND, Action, Score, Task, column_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 STARTS_FROM, SCORER = "starts_from", "scorer"  # the columns of a task that a model made up
+_GIVE_A_TOOL = "Join a JSON schema to its function with Tool.from_schema(schema, function)."
 _TOOL_MARK = "_is_a_tool"
 _VALIDATORS: WeakKeyDictionary[Any, tuple[Any, Mapping[str, Any]]] = WeakKeyDictionary()
 
@@ -86,7 +87,11 @@ EnvironmentFactory = Callable[[], Environment]
 
 
 def _callable_tools(environment: Environment) -> dict[str, Tool]:
-    return {each.name: each for each in (*environment.unlisted_tools(), *environment.tools())}
+    every = *environment.unlisted_tools(), *environment.tools()
+    for each in every:
+        if not isinstance(each, Tool):
+            raise InputError(f"The environment's `tools` gave {each!r:.60}. {_GIVE_A_TOOL}")
+    return {each.name: each for each in every}
 
 
 def has_user_turns(environment: Environment) -> bool:
@@ -125,6 +130,8 @@ def _tool_names(kind: type[Environment]) -> list[str]:
 
 def make_tool(function: Callable[..., Any]) -> Tool:
     """Make a tool that checks its arguments against the type hints, and converts them."""
+    if isinstance(function, Mapping):
+        raise InputError(f"A schema alone cannot be called. {_GIVE_A_TOOL}")
     is_plain = inspect.isroutine(function) and hasattr(function, "__name__")  # a partial has none
     if not is_plain or inspect.iscoroutinefunction(function):
         raise InputError(f"A tool must be a plain function or method, not {function!r:.60}.")

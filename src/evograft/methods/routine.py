@@ -18,6 +18,7 @@ from evograft.core.serialization import dumps, loads
 from evograft.core.steps import MEASURE, Decision, DecisionKind, RunLimits, Step, StepOutcome
 from evograft.core.task import Rollout
 from evograft.core.text import format_count, one_line
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE, HOW_TO_EDIT
 from evograft.engine.final_eval import ResultExtras
 from evograft.methods.base import MethodParts, TaskProblem
 from evograft.operators.ask import ASK, REFLECTOR_ROLE, REPLY, ask, ask_for, parse_new_text
@@ -328,7 +329,8 @@ class Routine(ABC, Generic[StateT]):
 
         async def write(*more: str) -> Artifact:
             read = partial(parse_new_text, old=parent.get(key, ""))
-            text = await self.ask_for(read, *paragraphs, _REWRITE, *more)
+            note = HOW_TO_EDIT * (key == DESCRIPTIONS_FILE)
+            text = await self.ask_for(read, *paragraphs, note, _REWRITE, *more)
             if text.strip() == parent.get(key, "").strip():
                 raise Rejected("no_change", "the text came back as it was")
             return parent.apply(Diff({key: text}))

@@ -18,9 +18,10 @@ from evograft.core.privacy import find_private_values
 from evograft.core.prompts import read_template, split_examples
 from evograft.core.protocols import OperatorContext
 from evograft.core.steps import Step, StepOutcome
-from evograft.core.task import Rollout, Score, Task
+from evograft.core.task import Rollout, Score, Task, truncate_trace
 from evograft.core.templates import PLACEHOLDER
 from evograft.core.text import as_text, format_count, one_line, split_words, truncate
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE, HOW_TO_EDIT, check_descriptions
 from evograft.models.proxy.trace import TRACE_CHARS, is_app_trace, list_sources
 from evograft.operators.ask import (
     REFLECTOR_ROLE,
@@ -249,17 +250,22 @@ class ReflectOperator:
     def _visible_text(self, artifact: Artifact, key: str) -> str:
         if not self.files or key == self.default_key or artifact.size <= FOLDER_CHARS:
             return artifact[key]
+        if key == DESCRIPTIONS_FILE:
+            return truncate(artifact[key], 2 * FOLDER_CHARS)
         if key in self.sent:
             return truncate(artifact[key], 2 * FOLDER_CHARS // len(self.sent))
         return truncate(artifact[key], max(SHOWN_CHARS // 4, FOLDER_CHARS // len(artifact)))
 
     def explain_parts(self, artifact: Artifact) -> list[str]:
-        return [_PARTS, _FILES] if self.files else [_PARTS] * (len(artifact) > 1)
+        files = [_PARTS, _FILES, *[HOW_TO_EDIT] * (DESCRIPTIONS_FILE in artifact)]
+        return files if self.files else [_PARTS] * (len(artifact) > 1)
 
     def parse_reply(self, artifact: Artifact, reply: str, default_key: str) -> Diff:
         """Parse the edits. Restore worked examples that a rewrite omits: each was measured."""
         diff = parse_edits(artifact, reply, default_key, self.files)
         texts, quotes = dict(diff.changes), find_tags(reply, "replace", "remove")
+        if DESCRIPTIONS_FILE in texts:  # checked here too, so that the model can correct its reply
+            check_descriptions(artifact.get(DESCRIPTIONS_FILE), texts[DESCRIPTIONS_FILE])
         for key, text in diff.changes.items():
             if text is None or key not in artifact:
                 continue
@@ -291,7 +297,11 @@ def format_case(
         "Trace": score and score.trace,
     }
     limits = {"Trace": 2 * TRACE_CHARS} if _app_trace(rollout) else {}  # it is already cut to fit
-    lines = [f"{k}: {truncate(text, limits.get(k, limit))}" for k, text in fields.items() if text]
+    lines = [
+        f"{k}: {(truncate_trace if k == 'Trace' else truncate)(text, limits.get(k, limit))}"
+        for k, text in fields.items()
+        if text
+    ]
     return "\n".join(
         ["<case>", *(line.replace("</case>", "< /case>") for line in lines), "</case>"]
     )
@@ -364,7 +374,10 @@ class TidyOperator:
 
     async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
         reflect, artifact = self.reflect, step.artifact
-        added = [line for each in list_changes(self.start, artifact) for line in each.added]
+        changes = list_changes(self.start, artifact)
+        if changes and all(each.key == DESCRIPTIONS_FILE for each in changes):
+            raise Rejected("no_edit")  # each description was edited where it stands
+        added = [line for each in changes for line in each.added]
         new = truncate(split_examples("\n".join(filter(str.strip, added)))[0], FOLDER_CHARS // 4)
         sections = [_TIDY, *reflect.format_artifact(artifact), f"Added or changed:\n{new}"]
         closing = "\n".join([_TIDY_CLOSING, *reflect.explain_parts(artifact)[:1]])

@@ -19,6 +19,7 @@ from evograft.core.errors import InputError, Rejected
 from evograft.core.paths import check_new_file, matches_patterns, user_path
 from evograft.core.task import Output, Task
 from evograft.core.text import as_list, one_line
+from evograft.core.tool_descriptions import DESCRIPTIONS_FILE, check_descriptions
 from evograft.core.workspace import Workspace
 from evograft.dataloader.source import (
     EditableFiles,
@@ -211,6 +212,14 @@ class FileTree:
         other._constraints.max_chars = self.max_chars or MAX_CHARS
         return other
 
+    def with_file(self, name: str, text: str) -> FileTree:
+        """Return a copy whose start has this file, with `text` unless it had the file already."""
+        other = copy(self)
+        other._source = replace(self._source, texts={name: text, **self._source.texts})
+        other._constraints = copy(self._constraints)
+        other._constraints.max_chars += len(text)
+        return other
+
     def render(self, artifact: Artifact) -> FolderVersion:
         return FolderVersion(self._source, artifact, self._task_files)
 
@@ -233,6 +242,8 @@ class FileTree:
                 raise Rejected("frozen_file", f"{name} is frozen")
             if old is None:
                 check_new_file(name, [*artifact, *source.uneditable])
+            if name == DESCRIPTIONS_FILE:
+                check_descriptions(old, text)
             if PurePosixPath(name).name == SKILL_FILE:
                 _check_skill(name, PurePosixPath(source.name, name).parent.name, old, text)
 

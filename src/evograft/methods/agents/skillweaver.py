@@ -39,7 +39,10 @@ _ARGUMENTS = (
     "environment has been reset, and set up for that task. The test should make the function do "
     'its work. Reply with <arguments>{"name": "value"}</arguments>.'
 )
-_TEST_GOAL = "Test that {call} really does all that its documentation says:\n{about}"
+_TEST_GOAL = (
+    "The call {call} does the work that this documentation describes. Cases that the call does "
+    "not meet, such as errors, need not be shown.\n{about}"
+)
 _PATCH = "The function failed its test. Mend it, and keep its name."
 
 

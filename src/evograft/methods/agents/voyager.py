@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -90,7 +91,7 @@ def _text_results(function):
     return wrapper
 '''
 
-SHOWN_TASKS, SHOWN_GOALS = 5, 60
+SHOWN_TASKS, SHOWN_GOALS, SHOWN_CALLS, CALL_CHARS = 5, 60, 30, 300
 MAX_REPLAYED_ACTIONS = 500  # past this the environment is reset, since every job replays them all
 
 
@@ -109,6 +110,7 @@ class VoyagerState:
     versions: dict[str, int] = field(default_factory=dict)  # by function name
     origin: int = 0  # the task that the environment was last reset to
     life: list[Action] = field(default_factory=list)  # the actions since that reset
+    calls: list[str] = field(default_factory=list)  # the latest distinct ones, with their results
 
 
 @job("library")
@@ -135,6 +137,7 @@ class Voyager(AgentRoutine[VoyagerState]):
         shown = (
             tag_block("tools", view.text),
             tag_block("library", (await self.run_job(recall, parent, goal=goal)).text),
+            tag_block("earlier_calls", "\n".join(state.calls)),
             tag_block("state", view.seen),
             tag_block("goal", goal),
         )
@@ -152,19 +155,34 @@ class Voyager(AgentRoutine[VoyagerState]):
         """Run the function in a reply, and commit it if the critic finds the goal reached."""
         state, (child, function) = self.state, add_function(parent, reply)
         result = await self.call_function(child, state.origin, function.name, {}, state.life)
+        assert result.trajectory
+        made = {
+            str(a): one_line(f"{a} -> {a.result}", CALL_CHARS) for a in result.trajectory.actions
+        }
+        kept = [each for each in state.calls if each.partition(" -> ")[0] not in made]
+        state.calls = [*kept, *made.values()][-SHOWN_CALLS:]
         if objection := result.error or await ask_critic(self, goal, view, result):
             critique = "" if result.error else tag_block("critique", objection)
             raise Rejected("not_reached", f"{format_result(result)}\n{critique}")
         version = state.versions[function.name] = state.versions.get(function.name, 0) + 1
-        names = [*dict.fromkeys([*Harness(parent).functions, function.name])]
+        names = [*dict.fromkeys([*Harness(parent).functions, *_list_skills(child, function)])]
         files = {LIBRARY: set_exports(child[LIBRARY], names), RETRIEVAL: parent[RETRIEVAL]}
         self.commit_files(files, "voyager", f"{function.name}, version {version}, reached: {goal}")
         state.done.append(goal)
         state.failed = [each for each in state.failed if each != goal]
-        assert result.trajectory
         state.life += [replace(action, result="") for action in result.trajectory.actions]
         if result.over or len(state.life) > MAX_REPLAYED_ACTIONS:
             state.origin, state.life = self.random.choice(self.training), []
+
+
+def _list_skills(artifact: Artifact, function: FunctionInfo) -> list[str]:
+    """Name a function and the documented ones that it calls, which may be of wider use than it."""
+    every, names = parse_functions(artifact[LIBRARY]), [function.name]
+    for name in names:
+        called = dict.fromkeys(re.findall(r"(?<![\w.])(\w+)\(", every[name].source))
+        found = (every[each] for each in called if each in every and each not in names)
+        names += [each.name for each in found if each.about and PORTABLE in each.source]
+    return names
 
 
 # SkillWeaver uses these too.
@@ -243,6 +261,7 @@ METHOD = Method(
     departures=(
         "The functions are Python, and their docstrings are what is embedded.",
         "The curriculum sees five of your tasks, and asks itself no questions about the world.",
+        "The writer sees the last 30 calls. A documented helper that a skill calls is a skill too.",
         "A failed attempt is undone, and the world starts again after 500 calls or at its end.",
         "Code that raises an error, or calls no tool, fails without being shown to the critic.",
     ),
