@@ -352,7 +352,7 @@ class Episode:
     @property
     def tools(self) -> dict[str, Tool]:
         """Every tool on offer. One that a model wrote never replaces one that the user gave."""
-        return self._added_tools | self.base_tools
+        return self.added_tools | self.base_tools
 
     @cached_property
     def lessons(self) -> list[str]:
@@ -460,7 +460,7 @@ class Episode:
         return tools_by_name(with_descriptions(each, texts) for each in every)
 
     @cached_property
-    def _added_tools(self) -> dict[str, Tool]:
+    def added_tools(self) -> dict[str, Tool]:
         added = [*self._harness_tools(), *self._skill_tools()]
         return tools_by_name(t for t in added if not (self._users_task and t.name == RESPOND))
 
