@@ -67,8 +67,8 @@ def main():
         files = file, file.parent / "possible_answer" / file.name
         rows = [*zip(*(map(json.loads, f.read_text().splitlines()) for f in files), strict=True)]
         sample = random.Random(file.name).sample(rows, int(sys.argv[2]))
-        # One gold calls a withheld function, and one makes 34 calls in a turn.
-        odd = [r for r in rows if r[0]["id"].endswith(("miss_func_49", "long_context_38"))]
+        # One gold calls a withheld function, and one makes 34 calls in its only turn.
+        odd = [r for r in rows if r[0]["id"].endswith(("miss_func_49", "long_context_46"))]
         for entry, answer in sample + [row for row in odd if row not in sample]:
             name, rng = entry["id"], random.Random(entry["id"])
             classes = [getattr(import_module(BACKENDS[c]), c) for c in entry["involved_classes"]]

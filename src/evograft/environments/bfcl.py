@@ -72,7 +72,7 @@ class BFCL(Environment):
         self._is_entry = task.prompt.split() == entry["messages"][0].split()
         self._messages = entry["messages"] if self._is_entry else [task.prompt]
         self._functions = [(turn * self._is_entry, each) for turn, each in entry["functions"]]
-        self.max_steps = entry["turn_steps"] * len(self._messages)
+        self.max_steps = entry["steps"]
 
     def tools(self) -> list[Tool]:
         return [self._tool(each) for turn, each in self._functions if turn < len(self._turns)]

@@ -61,7 +61,7 @@ class BfclEntries:
         return found
 
     def describe(self, name: str) -> dict[str, Any] | None:
-        """Return the user's messages, the functions, and the turn from which each is offered."""
+        """Return the user's messages, each function with its first turn, and a limit on steps."""
         if not (entry := self._entries.get(name)):
             return None
         withheld = entry.get("missed_function", {})
@@ -70,7 +70,11 @@ class BfclEntries:
         return {
             "messages": self._messages(name),
             "functions": [(turns.get(each["name"], 0), each) for each in functions],
-            "turn_steps": self._prompts.MAXIMUM_STEP_LIMIT + 1,
+            # BFCL's limit on a turn is too low for two entries, if each reply holds one call.
+            "steps": sum(
+                max(self._prompts.MAXIMUM_STEP_LIMIT + 1, 2 * len(calls))
+                for calls in self._gold[name]["ground_truth"]
+            ),
         }
 
     def call(self, name: str, call: str) -> str:
