@@ -10,6 +10,7 @@ from evograft.methods.agents.code_editor import AgentVersion
 from evograft.methods.agents.dgm import parent_weight
 from evograft.methods.agents.sica import choose_parent
 from evograft.methods.routine import Proposal
+from tests.agents.stage import Tally
 from tests.methods.coach import fates, go, python
 
 pytestmark = pytest.mark.thorough
@@ -47,7 +48,9 @@ def test_adas_reviews_twice_debugs_and_shows_even_a_weak_design_from_then_on():
     result, prompts, asked = run("adas", author, generations=2)
     assert prompts[0].count("<design>") == 7 and prompts[3].count("<design>") == 8
     assert re.search(r"Fitness: 0.\d+ \(95% interval 0.\d+ to 0.\d+\)\n.*# weak", prompts[3])
-    assert ["Review" in each[-250:] for each in prompts[:4]] == [False, True, True, False]
+    assert ["Review" in each[-350:] for each in prompts[:4]] == [False, True, True, False]
+    assert "as it is, scores 0.50" in prompts[0] and re.search(r"Number \d -> right", prompts[0])
+    assert "stand alone</idea>" in prompts[2] and "give no code" in prompts[2]
     assert "ZeroDivisionError" in prompts[6] and "next to nothing" in prompts[7]
     assert result.rendered["agent.py"] == solving(9) + "\n"
     assert len(asked) == 10 * (1 + 2 + 6 + 3 + 5 + 2 + 4 + 2) + 1
@@ -66,9 +69,9 @@ def test_aflow_keeps_the_first_workflow_eligible_and_stops_when_the_leaders_stan
     numbers = count()
 
     def author(_):
-        return f"<change>Change {(n := next(numbers))}.</change>\n{python(solving(10, n))}"
+        return f"<change>Change {(n := next(numbers))}.</change>\n{python(solving(9, n))}"
 
-    tasks = [TASKS[0], TASKS[9]]
+    tasks = [TASKS[0], TASKS[8], TASKS[9]]
     result, _, _ = run("aflow", author, tasks, exploration=1, candidates=2, patience=9)
     assert (result.stop_reason, len(parents(result))) == ("converged", 12)
     assert set(parents(result)[3:]) == {0, 1}
@@ -198,7 +201,9 @@ def test_dgm_and_sica_show_the_instructions_and_dgm_as_much_source_as_fits():
     assert all("Rates are in euros." in each for each in prompts)
     assert "def improve(" in prompts[0] and prompts[0].count("<source") == 2 + 6
     assert re.search(r"lack of room: notes\d.txt, notes\d.txt\n", prompts[0])
-    assert "Rates are in euros." in run("sica", "", start=FileTree("kit"), iterations=1)[1][0]
+    frozen = FileTree("kit", frozen=["AGENTS.md", "notes0.txt"])
+    request = run("sica", "", start=frozen, iterations=1)[1][0]
+    assert "Rates are in euros." in request and "Part 0." not in request
 
 
 def test_a_godel_patch_is_live_at_once_and_stays_but_a_worse_one_is_not_the_result():
@@ -222,3 +227,30 @@ def test_patching_the_improver_changes_the_next_step_unless_that_would_end_it():
     fatal = file("improve.py", "def improve(request, world): 1 / 0\n", "patch")
     _, prompts, _ = run("godel-agent", [fatal, "NONE"], iterations=3)
     assert "was undone" in prompts[1] and "ZeroDivisionError" in prompts[1]
+
+
+def test_code_that_godel_tries_out_reaches_the_agents_model_and_may_run_out_of_calls():
+    trial = (
+        "print(world.ask('Number 7'), end=' ')\nwhile True: print(agent.solve('Number 3', world))"
+    )
+    author = [f"A hunch.\n<run>\n{line}\n</run>" for line in (trial.partition("while")[0], trial)]
+    result, prompts, asked = run("godel-agent", [*author, "NONE"], iterations=3, validation=10)
+    assert len(prompts) == 3 and "crashed" not in fates(result)
+    assert "A hunch." in prompts[1] and "run : wrong" in prompts[1]
+    assert "limit of 20 model calls" in prompts[2] and asked.count("Number 7") == 2
+
+
+def test_sica_lists_each_version_by_what_its_editor_says_it_changed():
+    author = [f"Hm.\n{file('agent.py', solving(6))}<change>Count to six.</change>", "NONE"]
+    _, prompts, _ = run("sica", author, TASKS[4:7], iterations=2)
+    assert "Version 1 scored 0.67. Count to six." in prompts[1]
+
+
+@pytest.mark.parametrize("method", ["adas", "aflow", "sica", "godel-agent"])
+def test_the_improver_is_told_the_tools_and_is_not_asked_again_once_every_task_passes(method):
+    code = "def solve(task, world):\n    world.call('add', amount=int(task[6:-1]))\n"
+    reply = {"sica": file("agent.py", code), "godel-agent": file("agent.py", code, "patch")}
+    author = f"{reply.get(method, python(code))}\n<evaluate/>"
+    result, prompts, _ = go(method, author, tasks=Tally().tasks()[:2], validation=1)
+    assert (result.stop_reason, len(prompts)) == ("solved", 3 if method == "adas" else 1)
+    assert "<tools>\nadd(amount: integer): Add to the total." in prompts[0]

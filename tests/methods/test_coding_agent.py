@@ -68,8 +68,13 @@ class Programmer(ModelServer):
     """Solves no task for the start, half with `write_file`, and all with the better prompt."""
 
     def __init__(self):
-        super().__init__(lambda prompt: self.verdict if "You oversee" in prompt else "Do better.")
+        super().__init__(self.say)
         self.edit, self.verdict = improve, "<stop>no</stop>"
+
+    def say(self, prompt):
+        if "You oversee" in prompt:
+            return self.verdict
+        return "<change>Edit the agent.</change>" if "improve yourself" in prompt else "Do better."
 
     def respond(self, request):
         response, body = super().respond(request), request.body
@@ -144,6 +149,7 @@ def remarks(result):
 def test_a_tool_that_the_child_gained_writes_the_grandchild(model, method, settings):
     result = run(method, **settings)
     assert [each.parent for each in history(result, "proposed")] == [0, 1]
+    assert history(result, "proposed")[0].summary == "Edit the agent."
     assert result.artifact["prompt.md"] == "Mind the edge cases.\n# from write_file\n"
     assert result.artifact.keys() == result.start.keys()  # the check's file is dropped
     assert (result.baseline_reward, result.final_reward) == (0, 1)

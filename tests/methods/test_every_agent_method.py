@@ -15,6 +15,7 @@ from evograft.demos import AGENTS, sums
 from evograft.methods.registry import METHODS, get_method
 from tests import toy
 from tests.agents.stage import Tally
+from tests.methods.exported import evaluate_outside
 from tests.servers import STALL
 
 PLAIN = [name for name in METHODS if get_method(name).trains == "never"]
@@ -55,8 +56,19 @@ def test_it_runs_from_the_command_line_through_a_kill_and_exports(name, cli, ser
     assert not cli("apply", "run", "--to", "agent").err
     if name not in AGENTS:
         for source in ("run", "agent"):
-            answer = load_agent(source, ToolAgent(scripted(reply), tool_calls="text"))
+            answer = load_agent(
+                source, ToolAgent(answer_model := scripted(reply), tool_calls="text")
+            )
             assert answer("What is the product of 1234 and 56?") == str(1234 * 56)
+    if Path("agent/agent.py").exists():
+        task, sent = "What is the product of 1234 and 56?", len(server.requests)
+        outside = (
+            f"[answer({task!r}), World('agent', 'toy').act('What is the product of 2 and 3?')]"
+        )
+        assert evaluate_outside("agent-methods.md", "class World", outside) == [str(1234 * 56), "6"]
+        asked, acted = (each.body["messages"] for each in server.requests[sent:])
+        assert asked == [*answer_model.requests[-1].messages]
+        assert acted[:-1] == server.requests[1].body["messages"][:-1] != []
 
 
 @pytest.mark.slow

@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 from evograft import Components, InputError, LLMAgent, Task, evolve, load_agent, scripted
+from evograft.agents.memory.search import choose_embedder
 from evograft.demos import prompt_tasks
 from evograft.demos.simulated import SimulatedReflector
 from evograft.methods.registry import METHODS, get_method
 from tests import toy
+from tests.methods.exported import evaluate_outside
 from tests.methods.study import go
 from tests.servers import STALL
 
@@ -78,6 +80,16 @@ def test_it_runs_on_a_file_through_a_kill_and_its_result_works_outside(name, cli
         )
         accuracy = sum(answer(task.prompt) == task.gold for task in tasks) / len(tasks)
         assert accuracy == pytest.approx(result["final_reward"], abs=0.25)
+    if name in ("ace", "mem0"):
+        model, text = scripted(reply), tasks[0].prompt
+        load_agent("result.json", model, prompt_role="system")(text)
+        outside = "Path('result.json').read_text()"
+        if name == "mem0":
+            facts = json.loads(Path("result.json").read_text())["memories"].split("\n")
+            vectors = choose_embedder("auto").embed([text, *facts])
+            outside = f"prompt_with_facts({text!r}, lambda _: {vectors}, 'result.json')"
+        prompt = evaluate_outside("prompt-methods.md", "def prompt_with_facts", outside)
+        assert prompt == model.requests[0].messages[0]["content"]
 
 
 @pytest.mark.parametrize("name", NAMES)

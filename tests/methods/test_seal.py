@@ -1,12 +1,17 @@
-"""Nothing of a sealed task reaches a proposer, or changes a decision, in any method."""
+"""Nothing of a sealed task reaches a proposer, or changes a decision, in any method.
+
+The same runs show that each method's improver is sent the user's goal and instructions.
+"""
 
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from random import Random
 
 import pytest
 
-from evograft import Score, Task, evolve
+from evograft import Score, SingleSlot, Task, evolve
+from evograft.core.metering import current_meter
 from evograft.demos import AGENTS, for_a_learner, prompt_tasks, sums
 from evograft.environments.browser import Website
 from evograft.environments.crafting import Crafting
@@ -16,6 +21,10 @@ from evograft.models import Model
 
 FIELDS = "prompt", "gold", "group", "column's name", "column"
 SEALED = 3
+GOAL, INSTRUCTION = "Serve the zqxv office.", "Mind the wkjh policy."
+# These also ask about a mutation prompt, a router, and whether a version can edit at all.
+PARTLY_BRIEFED = "promptbreeder", "eevee", "dgm"
+IMPROVERS = "reflector", "questioner", "navigator", "attributor"
 SMALL = {
     "agentevolver": {"updates": 1, "explorations": 2, "pool_tasks": 2},
     "early-experience": {"updates": 1, "batch": 2, "validation": 4},
@@ -52,6 +61,10 @@ def demo(name):
         given, small, budgets = AGENTS.get(name, sums).arguments(name), {}, [80, 120]
     else:
         given, small, budgets = prompt_tasks.date_arguments(), {}, [70, 110]
+    given["propose"] = replace(given.get("propose") or given["agent"].propose, goal=GOAL)
+    if method.trains == "never":  # a tiny model knows only its own start
+        (start,) = given["strategy"].initial().values()
+        given["strategy"] = SingleSlot(f"{INSTRUCTION} {start}")
     return given | {"settings": (given.get("settings") or {}) | SMALL.get(name, small)}, budgets
 
 
@@ -76,6 +89,20 @@ def requests(monkeypatch):
     return sent
 
 
+@pytest.fixture
+def to_improvers(requests, monkeypatch):
+    """Every request to a model that improves another."""
+    sent, chat = [], Model.chat
+
+    def recording(self, messages, **options):
+        if (meter := current_meter.get()) and meter.purpose in IMPROVERS:
+            sent.append(str(messages := list(messages)))
+        return chat(self, messages, **options)
+
+    monkeypatch.setattr(Model, "chat", recording)
+    return sent
+
+
 def unsealed_steps(run_dir):
     """With their inputs, which hold all that is trained on."""
     with closing(sqlite3.connect(f"{run_dir}/journal.sqlite")) as journal:
@@ -84,7 +111,9 @@ def unsealed_steps(run_dir):
 
 
 @pytest.mark.parametrize("name", [*cases()])
-def test_sealed_tasks_reach_no_proposer_and_change_no_decision(name, requests, monkeypatch):
+def test_sealed_tasks_reach_no_proposer_and_change_no_decision(
+    name, requests, to_improvers, monkeypatch
+):
     dice = Random(name)
     markers = {field: "".join(dice.choices("bcdfghjklmnpqrstvwxz", k=10)) for field in FIELDS}
 
@@ -131,3 +160,8 @@ def test_sealed_tasks_reach_no_proposer_and_change_no_decision(name, requests, m
     assert (high, low) == (1, 0)
     assert decided == again
     assert any(each.edit for each in decided[0])
+    (start,) = demo(name)[0]["strategy"].initial().values()
+    briefed = [GOAL in each and repr(start)[1:-1] in each for each in to_improvers]
+    if get_method(name).kind != "solver" and get_method(name).trains == "never":
+        assert briefed
+    assert (any if name in PARTLY_BRIEFED else all)(briefed)

@@ -28,7 +28,11 @@ from evograft.methods import (
 from evograft.methods.agents.code_editor import DEPARTURES
 from evograft.methods.seeds import seed
 
-_FORM = "Reply with <idea>...</idea>, and all of agent.py in one ```python block."
+_FORM = (
+    "After any thoughts, give <idea>the design, in two sentences that stand alone</idea>, and "
+    "all of agent.py in one ```python block."
+)
+_KEEP = "If it needs no change, say so and give no code."
 _DESIGN = "Design an agent that will score higher, and is interestingly unlike those archived."
 _REVIEWS = (
     "Review your design. Is it new beside the archive? Has the code mistakes? Improve it.",
@@ -36,7 +40,7 @@ _REVIEWS = (
 )
 _DEBUG = "The design failed as shown. Mend the code, and keep the idea."
 
-RESAMPLES, MIN_ACCURACY, DESIGN_CHARS = 1_000, 0.01, 6_000
+RESAMPLES, MIN_ACCURACY, DESIGN_CHARS = 1_000, 0.01, 12_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Adas(AgentRoutine[VersionArchive]):
     async def begin(self) -> None:
         """Fill the archive with the seed designs, and with the start if it has code of its own."""
         root = await self.code.validate_root(self.settings.validation)
+        if self.code.end_if_solved():
+            return
         self.state.versions += [root] if CODE in self.start.artifact else []
         validations = []
         for design in parse_functions(seed("designs.py")).values():
@@ -71,15 +77,21 @@ class Adas(AgentRoutine[VersionArchive]):
             version.note += f"\n{self._format_fitness([*version.scores.values()])}"
 
     async def turn(self) -> None:
+        if self.code.end_if_solved():
+            return
         archive = [
             tag_block("design", f"{each.note}\n{each.artifact[CODE]}", DESIGN_CHARS)
             for each in self.state.versions
         ]
-        examples = "\n".join(one_line(task.prompt, 500) for task in self.problem.tasks[:3])
-        shown = self.code.interface, tag_block("example_tasks", examples), *archive
+        examples = "\n".join(
+            one_line(task.prompt, 500) + (task.gold_text and f" -> {one_line(task.gold_text, 200)}")
+            for task in self.problem.tasks[:3]
+        )
+        start = f"The user's agent, as it is, scores {mean_score(self.status.baseline):.2f}."
+        shown = await self.code.describe(), tag_block("example_tasks", examples), start, *archive
         reply = await self.ask(*shown, _DESIGN, _FORM)
         for review in _REVIEWS:
-            revised = await self.ask(*shown, tag_block("your_design", reply), review, _FORM)
+            revised = await self.ask(*shown, tag_block("your_design", reply), review, _FORM, _KEEP)
             if any("def solve" in each.body for each in find_fences(revised)):
                 reply = revised  # a review with no code only says that the design is fine
         for repairs_left in range(self.settings.repairs, -1, -1):

@@ -79,6 +79,8 @@ class AFlow(AgentRoutine[AFlowState]):
 
     async def turn(self) -> None:
         state, settings = self.state, self.settings
+        if self.code.end_if_solved():
+            return None
         if len(state.versions) - state.moved >= settings.patience:
             return self.end("converged")
         first, *others = state.versions
@@ -103,7 +105,7 @@ class AFlow(AgentRoutine[AFlowState]):
         operators = parse_functions(self.files(parent.artifact)[OPERATORS]).values()
         signatures = (f"{o.name}({', '.join(o.parameters)}): {o.about}" for o in operators)
         shown = [
-            self.code.interface,
+            await self.code.describe(),
             tag_block("operators", "\n".join(signatures)),
             tag_block("workflow", parent.artifact[CODE], 100_000),
             f"Its score: {parent.score:.2f}",

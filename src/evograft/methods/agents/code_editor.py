@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from evograft.agents.harness import CODE, parse_functions, parse_statements
+from evograft.agents.tool_loop import EpisodeLimitReached
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Tool, format_tool_result
 from evograft.core.errors import Crashed, InputError, Rejected
@@ -24,28 +26,35 @@ from evograft.core.parsing import (
     unescape_xml,
 )
 from evograft.core.task import Rollout
-from evograft.core.text import one_line, truncate
+from evograft.core.text import one_line, tag_block, truncate
 from evograft.methods.agents.routine import AgentRoutine, JobContext, JobResult, diff_files, job
 from evograft.methods.routine import Proposal, collect_scores, mean_score
 from evograft.methods.seeds import seed
 from evograft.operators.ask import REFLECTOR_ROLE, is_empty_answer, repair_request, unreadable_error
 from evograft.operators.leakage import reject_copied_answers
 from evograft.sandbox.guest import WORLD
-from evograft.sandbox.host import Service
+from evograft.sandbox.host import HostServices, Service
 
 _WORLD = """\
 The agent is `solve(task, world)` in agent.py, which returns the answer to a task as text. It runs \
-in a sandbox, and may make {steps} model calls for one task.
-- world.ask(prompt, temperature=None): the model's reply.
-- world.act(prompt): the model's answer, by world.instructions, after it has used any tools.
-- world.tools lists the tools, and world.call(name, **arguments) calls one."""
+in a sandbox. A task that takes more than {steps} model calls fails.
+- world.ask(prompt, temperature=None): the model's reply to that prompt alone, with no \
+instructions and no tools.
+- world.act(prompt): the model's answer under the user's instructions, whose text is \
+world.instructions. It makes one call, and one more for each round of tool use."""
+_TOOLS = (
+    "- world.call(name, **arguments) calls one of these tools, and returns its result as text. "
+    "What they change lasts for the whole task. world.tools has their JSON schemas."
+)
 
 DEPARTURES = (
+    "It stops once a version fails no validation task.",
     "With a small budget it validates on fewer tasks.",
     "Code that writes down a validation task with its answer is refused.",
 )
 IMPROVER = "improve.py"
 SMOKE_TEST_TASKS = 2
+TOOLS_CHARS, COMMENT_CHARS = 40_000, 2_000
 _PROBE = "Add a comment to agent.py that says what it does."
 
 # The tags that each seed's request asks for, by the last words of that request. The first tag
@@ -104,6 +113,12 @@ class VersionValidator:
         routine.status.score = version.score
         return version
 
+    def end_if_solved(self) -> bool:
+        """End the search if the result fails no validation task, since nothing could replace it."""
+        if is_solved := self._routine.status.score == 1:
+            self._routine.end("solved")
+        return is_solved
+
     async def run(self, artifact: Artifact, tasks: Sequence[int]) -> list[Rollout]:
         """Run code on tasks. Raise `Rejected` if it fails on the first two, to save the rest."""
         first = await self._routine.run(artifact, tasks[:SMOKE_TEST_TASKS])
@@ -161,6 +176,13 @@ class CodeEditor(VersionValidator):
         super().__init__(routine, start.apply(Diff(added)))
         self.interface = _WORLD.format(steps=routine.agent.max_steps)  # describes it to a model
 
+    async def describe(self) -> str:
+        """Return `interface`, followed by the agent's tools."""
+        if not self._routine.agent.has_tools:
+            return f"{self.interface}\nThe user gave it no tools."
+        tools = re.sub(r"(?m)^env\.", "", (await self._routine.observe(self.root.artifact, 0)).text)
+        return f"{self.interface}\n{_TOOLS}\n{tag_block('tools', tools, TOOLS_CHARS)}"
+
     def edit(self, parent: Artifact, changes: Mapping[str, str | None]) -> Artifact:
         """Apply changes to Python files.
 
@@ -181,6 +203,7 @@ class CodeEditor(VersionValidator):
         """Run a version's own improve.py on a copy of its files, and return what that changed.
 
         With `evaluates`, it is offered a tool named `evaluate`, whose use shows in the trajectory.
+        Then only a prompt that holds `request` goes to the reflector, and others to the agent.
         """
         more = {"evaluates": True} if evaluates else {}
         result = await self._routine.run_job(improve, artifact, request=request, **more)
@@ -195,7 +218,12 @@ class CodeEditor(VersionValidator):
 
     async def self_edit(self, parent: AgentVersion, request: str) -> Artifact:
         """Have the parent's own code make the change that is requested, and return the child."""
-        result, changes = await self.improve(parent.artifact, f"{self.interface}\n\n{request}")
+        return (await self.write_child(parent, request))[0]
+
+    async def write_child(self, parent: AgentVersion, request: str) -> tuple[Artifact, str]:
+        """Return the child of `self_edit`, and what the model said of it."""
+        request = f"{await self.describe()}\n\n{request}"
+        result, changes = await self.improve(parent.artifact, request)
         if result.error:
             parent.is_broken = parent.proposal.number > 0
             raise Rejected("crashed", f"{IMPROVER}: {one_line(result.error, 300)}")
@@ -203,7 +231,7 @@ class CodeEditor(VersionValidator):
             raise Rejected("unreadable", result.unreadable)
         if not changes:
             raise Rejected("no_change", "it changed no Python file")
-        return self.edit(parent.artifact, changes)
+        return self.edit(parent.artifact, changes), result.comment
 
 
 @job(REFLECTOR_ROLE)
@@ -211,10 +239,15 @@ def improve(context: JobContext, request: str, evaluates: bool = False) -> JobRe
     """Call `improve` of improve.py in the sandbox, with the reflector behind `world`."""
     tool = Tool("evaluate", "", {}, lambda _: "Its result comes at the end of this step.")
     files, host = context.harness.files, context.agent.tool_runtime.host
-    with context.agent.episode(context.task, context.harness, model=context.reflector) as episode:
+    open_episode = partial(context.agent.episode, context.task, context.harness)
+    with ExitStack() as stack:
+        episode = stack.enter_context(open_episode(model=context.reflector))
         offer = episode.host_services({tool.name: tool} if evaluates else {})
         ask = ReplyNormalizer(offer.services["ask"], files)
         offer = replace(offer, services={**offer.services, "ask": ask})
+        if evaluates:
+            own = stack.enter_context(open_episode())
+            offer = _route_trials(offer, own.host_services(own.tools), request)
         try:
             value, _, code = host.call(
                 files, (IMPROVER, "improve"), (request, WORLD), {}, offer, edits=True
@@ -225,7 +258,22 @@ def improve(context: JobContext, request: str, evaluates: bool = False) -> JobRe
         if ask.error:
             return JobResult(text=text, unreadable=ask.error.detail)
         others = {name: body for name, body in files.items() if not name.endswith(".py")}
-        return JobResult(episode.trajectory("", scored=False), text=text, files=others | code)
+        trajectory = episode.trajectory("", scored=False)
+        return JobResult(trajectory, text=text, files=others | code, comment=ask.comment)
+
+
+def _route_trials(improver: HostServices, agent: HostServices, request: str) -> HostServices:
+    """Send the calls of code that the improver tries out to the agent's own model and tools."""
+
+    def serve(kind: str, first: str, *rest: Any) -> tuple[bool, str]:
+        if (kind == "ask" and request in first) or (kind, first) == ("call", "evaluate"):
+            return improver.services[kind](first, *rest)
+        try:
+            return agent.services[kind](first, *rest)
+        except EpisodeLimitReached as error:  # a trial's failure is not that of improve.py
+            return True, str(error)
+
+    return replace(agent, services={kind: partial(serve, kind) for kind in agent.services})
 
 
 class ReplyNormalizer:
@@ -233,15 +281,19 @@ class ReplyNormalizer:
 
     The seeds cannot do this themselves: they run in the sandbox, where our parsers cannot be
     imported, and a stopped run resumes only if their text is unchanged. `error` is set if a reply
-    is still unreadable after one request to repair it.
+    is still unreadable after one request to repair it. `comment` is the last reply's prose.
     """
 
     def __init__(self, ask: Service, files: Collection[str]) -> None:
         self._ask, self._files = ask, files
         self.error: Rejected | None = None
+        self.comment = ""
 
     def __call__(self, prompt: str, temperature: float | None) -> tuple[bool, str]:
         answer = self._ask(prompt, temperature)
+        reply = split_reasoning(answer[1])[0]
+        prose = remove_tags(reply, find_tags(reply, "file", "patch", "run"))
+        self.comment = truncate(prose.strip(), COMMENT_CHARS)
         known = (names for end, names in _TAGS_BY_REQUEST.items() if str(prompt).endswith(end))
         if not (names := next(known, None)):  # the agent changed its request, and reads its own way
             return answer
@@ -270,7 +322,7 @@ def normalize_reply(reply: str, names: tuple[str, ...], files: Collection[str]) 
         written = [_format_action(XmlTag(write, {"name": n}, body, 0, 0)) for n, body in named if n]
         actions = written + actions
     if not actions and not is_empty_answer(reply):
-        raise unreadable_error(f'<{write} name="...">...</{write}>', reply)
+        raise unreadable_error(f'<{write} name="...">...</{write}> or NONE', reply)
     return "\n".join(actions)
 
 

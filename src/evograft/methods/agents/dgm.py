@@ -49,19 +49,18 @@ class DarwinGodelMachine(SelfImprovingRoutine):
         return int(self.settings.generations)
 
     async def turn(self) -> None:
-        if any(each.score == 1 for each in self.state.versions):
-            return self.end("solved")
+        if self.code.end_if_solved():
+            return
         working = [each for each in self.state.versions if not each.is_broken]
         weights = [parent_weight(each.score, each.children) for each in working]
         parents = self.random.choices(working, weights, k=self.settings.parents)
         await together(self.catch_rejection(self._make_child(parent)) for parent in parents)
-        return None
 
     async def _make_child(self, parent: AgentVersion) -> None:
-        shown = self.code.interface, self.format_source(parent), parent.failures
+        shown = await self.code.describe(), self.format_source(parent), parent.failures
         request = await self.ask(*shown, _DIAGNOSE)
-        edited = await self.self_edit(parent, request)
-        child = self.propose(parent.proposal, edited, "itself", request)
+        edited, summary = await self.self_edit(parent, request)
+        child = self.propose(parent.proposal, edited, "itself", summary or request)
         first = self.settings.first_stage
         try:
             rollouts = await self.code.run(edited, self.validation[:first])
@@ -83,7 +82,6 @@ METHOD = Method(
     departures=(
         "That a child can still edit is tried with one small request, whose result is dropped.",
         "A child that looks best after the first stage gets the second too, whatever its score.",
-        "It stops once a version fails no validation task.",
         *DEPARTURES,
     ),
     settings=DgmSettings,

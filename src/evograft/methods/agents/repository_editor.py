@@ -18,10 +18,10 @@ from evograft.core.protocols import OperatorContext
 from evograft.core.secrets import redact, reject_if_secret
 from evograft.core.steps import AGENT_ROLE, Step, StepOutcome
 from evograft.core.task import Task
-from evograft.core.text import format_count, one_line, tag_block
+from evograft.core.text import format_count, one_line, tag_block, truncate
 from evograft.core.workspace import OutputFiles
 from evograft.evaluators.commands import ERROR_CHARS, CommandSolver
-from evograft.methods.agents.code_editor import AgentVersion, VersionValidator
+from evograft.methods.agents.code_editor import COMMENT_CHARS, AgentVersion, VersionValidator
 from evograft.methods.agents.routine import AgentRoutine
 from evograft.models import Model
 from evograft.models.proxy.trace import format_trace
@@ -83,10 +83,10 @@ class RepositoryEditor(VersionValidator):
         overseer = problem.model if oversee_every else None
         self._agent = EditingAgent(problem.command, max_requests, overseer, oversee_every)
 
-    async def self_edit(
+    async def write_child(
         self, parent: AgentVersion, request: str, archive: Mapping[str, str]
-    ) -> Artifact:
-        """Return the child that `parent` writes. Retire a parent that proves unable to edit."""
+    ) -> tuple[Artifact, str]:
+        """Return the child that `parent` writes, and its answer. Retire one that cannot edit."""
         routine, old = self._routine, parent.artifact
         rules = _EDIT.format(requests=format_count(self._agent.max_requests, "model request"))
         prompt = f"{self.interface}\n{rules}\n\n{request}"
@@ -105,7 +105,10 @@ class RepositoryEditor(VersionValidator):
         self._tree.check(child := old.apply(outcome.diff))
         reject_private_data(self.root.artifact, child, tasks)
         reject_copied_answers(old, outcome.diff, tasks[: len(routine.validation)], tasks)
-        return child
+        return child, outcome.diff.reason
+
+    async def describe(self) -> str:
+        return self.interface
 
     async def check_can_edit(self, artifact: Artifact) -> None:
         """Raise `Rejected` unless a version writes a file when asked to. The file is dropped."""
@@ -174,7 +177,8 @@ class EditingAgent:
         if not changes:
             said = f"it changed no file, and said {one_line(result.stdout, 200)!r}. {detail}"
             return StepOutcome(rejection="no_change", detail=said.strip())
-        return StepOutcome(diff=Diff(changes), detail=detail)
+        said = truncate(redact(result.stdout), COMMENT_CHARS)
+        return StepOutcome(diff=Diff(changes, reason=said), detail=detail)
 
 
 def _write_archive(archive: Mapping[str, str], folder: Path) -> None:

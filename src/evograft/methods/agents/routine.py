@@ -61,6 +61,7 @@ class JobResult:
     error: str = ""  # how model-written code failed
     files: Mapping[str, str] | None = None
     unreadable: str = ""  # why the model's reply could not be read
+    comment: str = ""  # what the model wrote around its edits
 
 
 @dataclass(frozen=True)

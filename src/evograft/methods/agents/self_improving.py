@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from evograft.core.artifact import INSTRUCTIONS_FILE, Artifact
 from evograft.core.errors import Rejected
+from evograft.core.parsing import read_tag
 from evograft.core.protocols import Operator
 from evograft.core.text import one_line, truncate
 from evograft.methods.agents import code_editor
@@ -17,6 +18,7 @@ DEPARTURES = (
     "A version that turns out unable to edit is retired.",
     *code_editor.DEPARTURES,
 )
+_SUMMARISE = "End your answer with <change>what you changed, in a sentence</change>."
 SOURCE_CHARS, FILE_CHARS, NAMES_CHARS = 200_000, 40_000, 10_000
 
 
@@ -56,12 +58,14 @@ class SelfImprovingRoutine(AgentRoutine[VersionArchive]):
                     return self.end(error.reason)
         return self.state.versions.append(await self.code.validate_root(self.settings.validation))
 
-    async def self_edit(self, parent: AgentVersion, *paragraphs: str) -> Artifact:
-        """Have `parent` carry out a request on its own code, and return the child."""
-        request = "\n\n".join(filter(None, [self.problem.briefing(), *paragraphs]))
+    async def self_edit(self, parent: AgentVersion, *paragraphs: str) -> tuple[Artifact, str]:
+        """Have `parent` carry out a request on its own code. Return the child and its summary."""
+        request = "\n\n".join(filter(None, [self.briefing(), *paragraphs, _SUMMARISE]))
         if isinstance(self.code, RepositoryEditor):
-            return await self.code.self_edit(parent, request, self.list_archive_files())
-        return await self.code.self_edit(parent, request)
+            child, said = await self.code.write_child(parent, request, self.list_archive_files())
+        else:
+            child, said = await self.code.write_child(parent, request)
+        return child, read_tag(said, "change") or ""
 
     def format_source(self, version: AgentVersion) -> str:
         """Show a version's files. Those that the command or a failure names get the room first."""

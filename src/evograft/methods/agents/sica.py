@@ -61,6 +61,8 @@ class Sica(SelfImprovingRoutine):
         return int(self.settings.iterations)
 
     async def turn(self) -> None:
+        if self.code.end_if_solved():
+            return
         versions = self.state.versions
         parent = choose_parent([each for each in versions if not each.is_broken])
         results = "\n".join(
@@ -69,8 +71,10 @@ class Sica(SelfImprovingRoutine):
         )
         instruction = _IMPROVE.format(number=parent.proposal.number)
         evidence = _FILES if self.problem.command else parent.failures
-        edited = await self.self_edit(parent, tag_block("archive", results), evidence, instruction)
-        versions.append(await self.code.validate(self.propose(parent.proposal, edited, "itself")))
+        archive = tag_block("archive", results)
+        edited, summary = await self.self_edit(parent, archive, evidence, instruction)
+        child = self.propose(parent.proposal, edited, "itself", summary)
+        versions.append(await self.code.validate(child))
 
     def list_archive_files(self) -> dict[str, str]:
         artifacts = {each.proposal.number: each.artifact for each in self.state.versions}
