@@ -56,10 +56,10 @@ def test_a_self_edit_is_repaired_once_and_then_rejected(method):
 
 
 @pytest.mark.thorough
-def test_alita_reads_fenced_arguments_and_none_after_a_sentence():
-    author = [NEED, fenced(TOOL), "The model can do this alone.\n\nNONE", "Hm.", "Hm."]
-    result, prompts, _ = coach.go("alita", author, "0", None, TASKS[:3])
-    assert (coach.fates(result), len(prompts)) == (["committed", "unreadable"], 5)
+def test_alita_reads_none_after_a_sentence():
+    author = ["The model can do this alone.\n\nNONE", "Hm.", "Hm."]
+    result, prompts, _ = coach.go("alita", author, "wrong", None, TASKS[:2], repairs=1)
+    assert (coach.fates(result), len(prompts)) == (["unreadable"], 3)
 
 
 @pytest.mark.thorough

@@ -107,6 +107,7 @@ def test_evoskill_builds_a_tested_script_in_one_call_and_it_runs_without_evograf
     result, prompts, _ = building(SKILL + script("2 * n") + test)
     assert (fates(result), len(prompts)) == (["committed"], 2)
     assert all("<user_instructions>\nGo.\n" in each for each in prompts)
+    assert "may not hold a real case" in prompts[1]
     assert "read a skill" not in str(result.notes)
     assert not validate(folder := result.write_to("out") / "skills/doubling")
     command = [sys.executable, "-I", "-S", "scripts/double.py", "21"]  # -S hides every package
@@ -115,7 +116,7 @@ def test_evoskill_builds_a_tested_script_in_one_call_and_it_runs_without_evograf
 
 @pytest.mark.thorough
 def test_evoskills_builder_sees_what_its_script_prints_and_repairs_a_failed_test():
-    test = "<test>python scripts/double.py 2 | grep -x 4</test>"
+    test = "<test>true</test>" * 7 + "<test>python scripts/double.py 2 | grep -x 4</test>"
     first = f"{SKILL}{script('n * 111')}<run>python scripts/double.py 7</run>"
     result, prompts, _ = building(first, script("n / 0") + test, script("2 * n"))
     assert "$ python scripts/double.py 7\n777" in prompts[2]
@@ -184,8 +185,22 @@ def test_hermes_in_a_run_reviews_every_ten_rounds_and_keeps_a_skill_unmeasured()
     author = ["manage_skill('create', 'useless', 'Do nothing.', 'Never.')", "Saved.", "Nothing."]
     result, prompts, _ = go("hermes-skills", author, model, tasks=Tally().tasks()[:11])
     assert len(prompts) == 3 and "User: That is not right." in prompts[0]
+    assert last_block("user_instructions", prompts[0]) == "Go."
+    assert "read a skill in 0 of" in str(result.notes)
     assert (fates(result), result.final_reward) == (["committed"], 0)
     assert not validate(result.write_to("out") / "skills/useless")
+
+
+def test_hermes_reviewer_sees_the_agents_tools_and_may_patch_a_skill_that_it_read_at_once():
+    def model(prompt):
+        call = "read_skill('adding')" if "- adding:" in prompt else "add(0)"
+        return "Answer: ok" if "Result:" in prompt else call
+
+    author = ["manage_skill('create', 'adding', 'Add one.', 'Always.')", "Saved."]
+    author += ["manage_skill('patch', 'adding', 'two', old='one')", "Saved."]
+    result, prompts, _ = go("hermes-skills", author, model, tasks=Tally().tasks()[:2], every=1)
+    assert last_block("agent_tools", prompts[0]) == "add(amount: integer): Add to the total."
+    assert "Add two." in result.rendered["skills/adding/SKILL.md"]
 
 
 def function(name, *body, parameters=""):

@@ -29,7 +29,7 @@ from evograft.core.task import Task
 from evograft.core.text import one_line
 from evograft.core.tool_descriptions import DESCRIPTIONS_FILE, parse_descriptions
 from evograft.dataloader.source import EditableFiles
-from evograft.strategies.tree import SKILL_FILE, read_front_matter
+from evograft.strategies.tree import PINS_SUFFIX, SKILL_FILE, read_front_matter
 
 # The files and folders of a harness, beside its instructions.
 SKILLS, TOOLS, LIBRARY, CODE, RETRIEVAL = "skills", "tools", "library.py", "agent.py", "recall.json"
@@ -169,6 +169,11 @@ class Harness:
 
 def tool_file(name: str) -> str:
     return f"{TOOLS}/{name}.py"
+
+
+def pins_file(name: str) -> str:
+    """Return the file that lists the versions of a tool's packages."""
+    return f"{TOOLS}/{name}{PINS_SUFFIX}"
 
 
 def experience_block(lessons: Sequence[str]) -> str:

@@ -28,7 +28,6 @@ from evograft.agents.harness import (
     chat_with_lessons,
     experience_block,
     parse_functions,
-    tool_file,
 )
 from evograft.agents.llm import default_prompt_role
 from evograft.agents.solvers import as_task
@@ -531,7 +530,7 @@ class Episode:
         return f"{format_tool_result(value)}\n{self.observe()}".strip()
 
     def _use_tool_file(self, name: str, arguments: Mapping[str, Any]) -> Any:
-        return self._call_code((tool_file(name), name), (), arguments, HostServices()).value
+        return self._runtime.call_tool(self.harness, name, arguments)
 
     def _call_code(
         self,

@@ -7,13 +7,21 @@ import shlex
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evograft.agents.harness import LESSONS_SHOWN, FunctionInfo, Harness, RetrievalSettings
+from evograft.agents.harness import (
+    LESSONS_SHOWN,
+    FunctionInfo,
+    Harness,
+    RetrievalSettings,
+    pins_file,
+    tool_file,
+)
+from evograft.agents.packages import install_pins, resolve_packages
 from evograft.core.chat import Tool, format_tool_result
-from evograft.core.errors import InputError, missing_extra
+from evograft.core.errors import InputError, Rejected, RunStopped, missing_extra
 from evograft.core.paths import FileDependency
 from evograft.core.secrets import redact
 from evograft.core.text import one_line, truncate
@@ -40,7 +48,8 @@ class ToolRuntime:
         self.hidden: list[Path] = []
         self._functions, self._servers = functions, servers
         self._lock, self._started = threading.RLock(), ExitStack()
-        self._host: SandboxHost | None = None
+        self._install_lock, self._resolve = threading.Lock(), cache(resolve_packages)
+        self._hosts: dict[Path | None, SandboxHost] = {}  # by the folder of packages that they add
         self._mcp_tools: list[Tool] | None = None
         self._indexes: dict[str, FactIndex] = {}
 
@@ -53,10 +62,31 @@ class ToolRuntime:
 
     @property
     def host(self) -> SandboxHost:
+        return self._get_host(None)
+
+    def _get_host(self, packages: Path | None) -> SandboxHost:
         with self._lock:
-            if self._host is None:
-                self._host = self._started.enter_context(SandboxHost(self.sandbox, self.hidden))
-            return self._host
+            if packages not in self._hosts:
+                host = SandboxHost(self.sandbox, self.hidden, packages)
+                self._hosts[packages] = self._started.enter_context(host)
+            return self._hosts[packages]
+
+    def install(self, names: Sequence[str], constraints: str) -> tuple[str, Path]:
+        """Return the versions that pip chooses for these packages, and their folder."""
+        with self._install_lock:
+            return (pins := self._resolve(tuple(names), constraints)), install_pins(pins)
+
+    def call_tool(self, harness: Harness, name: str, arguments: Mapping[str, Any]) -> Any:
+        """Return the value of a model-written tool, called in the sandbox with its packages."""
+        packages = None
+        if pins := harness.files.get(file := pins_file(name), "").strip():
+            try:
+                with self._install_lock:
+                    packages = install_pins(pins)
+            except Rejected as fault:  # a tool that cannot run here must not be scored as wrong
+                raise RunStopped(f"The packages in {file} are missing: {fault.detail}.") from None
+        host = self._get_host(packages)
+        return host.call(harness.files, (tool_file(name), name), (), arguments).value
 
     @property
     def tools(self) -> list[Tool]:
@@ -104,7 +134,7 @@ class ToolRuntime:
 
     def close(self) -> None:
         with self._lock:
-            self._host = self._mcp_tools = None
+            self._hosts, self._mcp_tools = {}, None
             self._started.close()
 
 

@@ -29,9 +29,9 @@ def one_of(default: str, *others: str) -> Any:
     return field(default=default, metadata={"names": (default, *others)})
 
 
-def text_list() -> Any:
+def text_list(*default: str) -> Any:
     """Declare a setting that takes a list of texts, or one text with commas."""
-    return field(default=(), metadata={"texts": True})
+    return field(default=default, metadata={"texts": True})
 
 
 def nested_settings() -> Any:

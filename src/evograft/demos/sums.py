@@ -14,7 +14,8 @@ from evograft.scoring import scorer
 KINDS = {"product": ("{} * {}", operator.mul), "remainder": ("{} % {}", operator.mod)}
 _ASKED = re.compile(r"What is the (product|remainder) of (\d+) and (\d+)\?")
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "alita-g": {"embedder": "none"},
+    "alita": {"validation": 4},
+    "alita-g": {"embedder": "none", "validation": 4},
     "adas": {"generations": 2},
     "aflow": {"rounds": 3, "validation": 16},
     "sica": {"iterations": 2, "validation": 16},
@@ -59,13 +60,9 @@ def reply(prompt: str) -> str:
         seen = prompt.partition("<your_design>")[0]
         idea = f"Compute {'everything' if 'eval(expression)' in seen else 'products'} in Python."
         return f"<idea>{idea}</idea><change>{idea}</change>\n{python_block(_write_agent(seen))}"
-    if need := re.search(r"<need>\nThe (\w+)", prompt):
-        return _write_tool(need[1])
     kind, a, b = _ASKED.findall(prompt)[-1]
-    if "<reuse>" in prompt:
-        case = f'<arguments>{{"a": 7, "b": 3}}</arguments><result>{KINDS[kind][1](7, 3)}</result>'
-        held = f"\n{kind}: " in prompt
-        return f"<reuse>{kind}</reuse>" if held else f"<need>The {kind} of a and b</need>{case}"
+    if "Would a tool" in prompt:
+        return "NONE" if f"\n{kind}: " in prompt else _write_tool(kind)
     if "Make it general" in prompt:
         general = f'<arguments>{{"a": {a}, "b": {b}}}</arguments>\n{_write_tool(kind)}'
         return "NONE" if f"\n{kind}: " in prompt else general

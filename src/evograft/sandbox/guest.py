@@ -65,12 +65,13 @@ def main(
     named: Mapping[str, Any],
     world_arguments: Sequence[Any],
     return_files: bool,
+    packages: Sequence[str],
 ) -> str:
     """Call the function `name` in `file`, and return its value or its traceback as JSON."""
     home, connection = Path.cwd(), socket.socket(socket.AF_UNIX)
     connection.connect(SOCKET_NAME)
     world = WorldTools(connection) if TOOLS_ONLY in values else World(connection, *world_arguments)
-    sys.path.insert(0, str(home))
+    sys.path[:0] = [*packages, str(home)]
     try:
         function = _load_function(home / file, name)
         value = function(*(world if v in (WORLD, TOOLS_ONLY) else v for v in values), **named)

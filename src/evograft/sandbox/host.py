@@ -54,12 +54,16 @@ class SandboxHost:
     """Runs model-written functions and scripts in the sandbox. Use it as a context manager.
 
     The sandbox's `timeout` covers the code's own time. Waiting for a model does not count.
+    Functions import from the folder `packages` before any other.
     """
 
-    def __init__(self, sandbox: Sandbox, hidden: Sequence[Path]) -> None:
-        self._timeout = sandbox.timeout
+    def __init__(
+        self, sandbox: Sandbox, hidden: Sequence[Path], packages: Path | None = None
+    ) -> None:
+        self._timeout, folders = sandbox.timeout, [packages] if packages else []
+        self._paths = [*map(str, folders)]
         self._pool = SandboxPool(
-            replace(sandbox, timeout=MAX_CALL_SECONDS), hidden=hidden, project=False
+            replace(sandbox, timeout=MAX_CALL_SECONDS), tools=folders, hidden=hidden, project=False
         )
         self._pool.preload([guest.__name__])
 
@@ -92,7 +96,9 @@ class SandboxHost:
         offer, failure = offer or HostServices(), None
         world_arguments = offer.instructions, offer.tools
         work = pickle.dumps(
-            partial(guest.main, *place, values, dict(named or {}), world_arguments, edits)
+            partial(
+                guest.main, *place, values, dict(named or {}), world_arguments, edits, self._paths
+            )
         )
         with self._pool.borrow() as process, socket.socket(socket.AF_UNIX) as listener:
             _write_files(process, files)

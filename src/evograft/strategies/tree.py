@@ -39,6 +39,7 @@ from evograft.strategies.program import apply_reply
 from evograft.strategies.text import MAX_CHARS, TextConstraints
 
 SKILL_FILE = "SKILL.md"
+PINS_SUFFIX = ".pins.txt"  # such a file has packages installed, so no model may write one
 
 INSTRUCTION_FILES = (SKILL_FILE, "AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = {"claude": ".claude/skills", "codex": ".agents/skills"}
@@ -240,6 +241,8 @@ class FileTree:
                 continue
             if matches_patterns(name, source.frozen) or (old is None and name in source.files):
                 raise Rejected("frozen_file", f"{name} is frozen")
+            if text and name.endswith(PINS_SUFFIX):
+                raise Rejected("frozen_file", f"{name} lists packages, and cannot be edited")
             if old is None:
                 check_new_file(name, [*artifact, *source.uneditable])
             if name == DESCRIPTIONS_FILE:

@@ -2,105 +2,101 @@
 
 from __future__ import annotations
 
+import json
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from evograft.agents.harness import RETRIEVAL, RetrievalSettings, tool_file
-from evograft.core.artifact import Diff
+from evograft.agents.harness import RETRIEVAL, RetrievalSettings
 from evograft.core.errors import Rejected
-from evograft.core.parsing import find_tags
 from evograft.core.serialization import dumps
-from evograft.core.task import Action
-from evograft.methods import (
-    AgentRoutine,
-    Method,
-    parse_arguments,
-    parse_function,
-    real,
-    tag_block,
-    together,
-    whole,
-)
-from evograft.methods.agents.alita import (
-    HOW_TO_CODE,
-    GeneratedTool,
-    commit_tool,
-    list_tools,
-    make_tool,
-    verify_tool,
-)
-from evograft.operators.ask import is_empty_answer
+from evograft.core.task import Action, Rollout
+from evograft.core.text import one_line
+from evograft.methods import Method, parse_arguments, real, tag_block, together, whole
+from evograft.methods.agents.alita import Alita, AlitaSettings, AlitaState, GeneratedTool
+from evograft.methods.agents.lookups import REPLY_CHARS, ask_until_accepted
 
 _GENERALISE = (
-    "This tool helped to solve this task. Make it general: turn its constants into parameters, "
-    "take out what belongs to this one task, and end its docstring with the kind of task that it "
-    "is for. Give the <arguments>{...}</arguments> with which the new tool repeats that call. "
-    "If a tool in the box does the same already, reply NONE."
+    "This tool helped to solve this task. Make it general: turn what belongs to this one task "
+    "into parameters, and end its docstring with the kind of task that it is for. Keep inside it "
+    "the rates and rules that hold for all such tasks, since the agent may not know them. Give the "
+    "<arguments>{...}</arguments> with which the new tool repeats that call and its result. If a "
+    "tool in the box does the same already, reply NONE."
 )
 
 
 @dataclass(frozen=True)
-class AlitaGSettings:
+class AlitaGSettings(AlitaSettings):
     runs: int = whole(3)
-    repairs: int = whole(3, low=0)
-    success: float = real(1.0)
     top: int = whole(5)
     threshold: float | None = real(None)
     embedder: str = "auto"
 
 
-class AlitaG(AgentRoutine[Any]):
+class AlitaG(Alita):
     def setup(self) -> None:
+        super().setup()
         settings = self.settings
         self._retrieval = RetrievalSettings(settings.top, settings.threshold, settings.embedder)
         self.agent.tool_runtime.get_index(self._retrieval)  # refuses settings that cannot work
 
-    @property
-    def max_turns(self) -> int:
-        return len(self.training)
+    async def learn_from(self, failure: Rollout) -> None:
+        check = partial(self._require_success, failure)
+        attempts = (self.make_tool(failure, check) for _ in range(self.settings.runs))
+        successes, before = await together(map(self.catch_rejection, attempts)), self.latest
+        for tool, action in {t.name: (t, action) for t, action in filter(None, successes)}.values():
+            if self.latest == before:  # once one is in the box, the task is solved
+                await self.catch_rejection(self._generalise(failure, tool, action))
 
-    async def turn(self) -> None:
-        task = self.turns - 1
-        attempts = (self._solve_with_new_tool(task) for _ in range(self.settings.runs))
-        successes = filter(None, await together(map(self.catch_rejection, attempts)))
-        for tool, action in {tool.name: (tool, action) for tool, action in successes}.values():
-            await self.catch_rejection(self._generalise(task, tool, action))
+    async def _require_success(
+        self, failure: Rollout, tool: GeneratedTool
+    ) -> tuple[GeneratedTool, Action]:
+        rollout, action = await self.try_tool(tool, failure)
+        if rollout.reward < self.settings.success:
+            raise Rejected("tool_failed", f"The answer is not yet right.\n{self.cases([rollout])}")
+        return tool, action
 
-    async def _solve_with_new_tool(self, task: int) -> tuple[GeneratedTool, Action] | None:
-        """Return the new tool and its last call, if it was part of a right answer."""
-        if not (tool := await make_tool(self, self.start.artifact, task)):
-            return None
-        harness = self.start.artifact.apply(Diff({tool_file(tool.name): tool.code}))
-        result = await self.solve(harness, task)
-        assert result.trajectory and result.score
-        calls = [a for a in result.trajectory.actions if a.tool == tool.name and not a.failed]
-        if not calls or result.score.reward < self.settings.success:
-            raise Rejected("run_failed", f"{tool.name} was not part of a right answer")
-        return tool, calls[-1]
+    async def _generalise(self, failure: Rollout, tool: GeneratedTool, action: Action) -> None:
+        async def accept(reply: str) -> None:
+            if not (general := await self.read_tool(reply, failure)):
+                return self.remark(f"The box has a tool like {tool.name}.")
+            harness = general.add_to(self.latest)
+            result = await self.call_tool(harness, general.name, parse_arguments(reply))
+            if result.error or not _same_result(result.text, action.result):
+                wrong = f"It returned {one_line(result.text, 500)}, and not the call's result."
+                raise Rejected("tool_failed", result.error or wrong)
+            solved, _ = await self.try_tool(general, failure)
+            retrieval = {RETRIEVAL: f"{dumps(self._retrieval)}\n"}
+            return await self.commit_if_no_worse(general, solved, retrieval)
 
-    async def _generalise(self, task: int, tool: GeneratedTool, action: Action) -> None:
-        written = await self.ask_for(
-            _parse_general_tool,
-            tag_block("box", list_tools(self.latest)),
-            tag_block("task", self.problem.tasks[task].prompt),
-            tag_block("tool", tool.code),
-            tag_block("call", f"{action} -> {action.result}"),
+        await ask_until_accepted(
+            self,
+            tag_block("box", self.list_tools() or "none", REPLY_CHARS),
+            tag_block("task", self.problem.tasks[failure.task].prompt),
+            self.format_tool(tool.name, tool.add_to(self.latest)),
+            tag_block("called", f"{action} -> {action.result}"),
             _GENERALISE,
-            HOW_TO_CODE,
+            self.how_to_code(),
+            accept=accept,
+            repairs=self.settings.repairs,
         )
-        if not written:
-            raise Rejected("duplicate", f"the box has a tool like {tool.name}")
-        general = await verify_tool(self, *written, action.result)
-        evidence = f"{general.name} comes from a right answer, and repeats the call made there."
-        commit_tool(self, general, evidence, **{RETRIEVAL: f"{dumps(self._retrieval)}\n"})
 
 
-def _parse_general_tool(reply: str) -> tuple[str, dict[str, Any]] | None:
-    """Check that a reply holds a tool, and return it with its arguments, or None for NONE."""
-    if not find_tags(reply, "arguments") and is_empty_answer(reply):
-        return None
-    parse_function(reply)
-    return reply, parse_arguments(reply)
+def _same_result(*texts: str) -> bool:
+    """Compare two texts as JSON values where they parse, and numbers within rounding error."""
+
+    def value(text: str) -> Any:
+        try:
+            found = json.loads(text)
+        except (ValueError, RecursionError):
+            return text.strip()
+        return value(found) if isinstance(found, str) else found
+
+    one, other = map(value, texts)
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=1e-6)
+    return bool(one == other)
 
 
 METHOD = Method(
@@ -110,9 +106,10 @@ METHOD = Method(
     pick_when="you have answers to check tools against, and expect too many tools for one prompt",
     departures=(
         "Each run is Alita's, with its departures, and makes at most one tool.",
+        "A task that the agent gets right with the box so far makes no tool.",
         "It offers the five nearest tools, unless you set a threshold such as 0.7.",
         "A generalised tool has to repeat its original call, and be unlike those in the box.",
     ),
     settings=AlitaGSettings,
-    on_agents=AlitaG.assembler(),
+    on_agents=AlitaG.assembler(AlitaState),
 )

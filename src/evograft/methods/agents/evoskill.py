@@ -33,7 +33,6 @@ from evograft.methods import (
     whole,
 )
 from evograft.methods.agents.lookups import (
-    MAX_CALLS,
     REPLY_CHARS,
     RESULT_CHARS,
     answer_calls,
@@ -64,13 +63,14 @@ Write this skill as the proposal asks, keeping what is still right in it. Reply 
 If the skill needs scripts or references, add each whole, as <file name="scripts/NAME.py">its \
 text</file>. An empty one deletes that file. A script is Python with the standard library alone, \
 or sh, and has no network. The agent calls run_skill_script(name, file, arguments), where \
-arguments is a list of strings, and sees what it prints. Show such a call in the body.
+arguments is a list of strings, and sees what it prints. Show such a call in the body, \
+with an input of your own: a skill may not hold a real case with its answer, but a test may.
 
 Check each script with <test>a shell command</test>, which runs in the skill's folder and has to \
 exit with 0. If all tests pass, the skill is handed in. To see a command's output before you hand \
 it in, use <run>a shell command</run>. In a later reply, give only what changes, or DONE."""
 
-SHOWN_PROPOSALS, BUILD_REPAIRS = 30, 2
+SHOWN_PROPOSALS, BUILD_REPAIRS, MAX_COMMANDS = 30, 2, 40
 CASE_CHARS, SKILLS_CHARS = (
     6_000,
     20_000,
@@ -195,7 +195,7 @@ class SkillProposer:
     def __init__(self, routine: EvoSkill, parent: Artifact, failures: Sequence[Rollout]) -> None:
         self._routine, self._parent, self._failures = routine, parent, failures
         self._harness = Harness(routine.files(parent))
-        functions = self.read_skill, self.read_case, self.read_proposal
+        functions: list[Any] = [self.read_skill, self.read_case, self.read_proposal]
         self._tools = {each.name: each for each in map(make_tool, functions)}
 
     async def propose(self) -> tuple[str, str]:
@@ -331,7 +331,7 @@ class SkillBuilder:
             changes[self._folder + file] = f"{text}\n" if text.strip() else None
         prose, path = remove_tags(reply, tags), self._folder + SKILL_FILE
         self._parts |= {
-            t: text for t in ("description", "body") if (text := read_tag(prose, t, old))
+            t: part for t in ("description", "body") if (part := read_tag(prose, t, old))
         }
         self._tests = _find_commands(reply, "test") or self._tests
         self._draft = self._draft.apply(Diff(changes))
@@ -364,7 +364,9 @@ class SkillBuilder:
 def _find_commands(reply: str, name: str) -> list[str]:
     """List the commands in the tags of this name, except in the skill's own text."""
     tags = find_tags(reply, name, "file", "body", "description")
-    return [strip_fence(each.text()).strip() for each in tags if each.name == name][:MAX_CALLS]
+    if len(found := [each for each in tags if each.name == name]) > MAX_COMMANDS:
+        raise Rejected("too_long", f"a reply may have at most {MAX_COMMANDS} of <{name}>")
+    return [strip_fence(each.text()).strip() for each in found]
 
 
 METHOD = Method(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from evograft.agents.skills import SkillEditor, count_rounds_since_edit
+from evograft.agents.harness import Harness
+from evograft.agents.skills import SkillEditor, SkillReads, count_rounds_since_edit
 from evograft.core.serialization import dumps, loads
 from evograft.core.task import Trajectory
+from evograft.engine.final_eval import ResultExtras
 from evograft.methods import AgentRoutine, JobContext, JobResult, Method, diff_files, job, whole
 
 _CORRECTION = "That is not right. {feedback}"
@@ -20,20 +22,23 @@ class HermesSettings:
 @dataclass
 class HermesState:
     rounds: int = 0  # of tool calls, since the last review or edit of a skill
+    reads: SkillReads = field(default_factory=SkillReads)
 
 
 @job(scored=True)
 def converse(context: JobContext) -> JobResult:
     """Run an episode in which the agent may edit its skills."""
     editor = SkillEditor(context.harness.files)
-    return JobResult(editor.run_episode(context.agent, context.task), files=editor.files)
+    trajectory = editor.run_episode(context.agent, context.task)
+    return JobResult(trajectory, text=editor.agent_tools, files=editor.files)
 
 
 @job("reflector")
-def review(context: JobContext, trajectory: str, remark: str) -> JobResult:
+def review(context: JobContext, trajectory: str, remark: str, tools: str = "") -> JobResult:
     """Have the reflector read an episode and edit the skills."""
     editor = SkillEditor(context.harness.files)
-    editor.review(context.reflector, context.task.prompt, loads(Trajectory, trajectory), remark)
+    episode, briefing = loads(Trajectory, trajectory), f"{context.briefing}\n{tools}"
+    editor.review(context.reflector, briefing, context.task.prompt, episode, remark)
     return JobResult(files=editor.files)
 
 
@@ -52,13 +57,22 @@ class HermesSkills(AgentRoutine[HermesState]):
         state, task = self.state, self.turns - 1
         episode = await self.run_job(converse, self.latest, task)
         assert episode.trajectory and episode.score
+        if Harness(self.files(self.latest)).skills:
+            state.reads.add(any(each.tool == "read_skill" for each in episode.trajectory.actions))
         self._commit_skills(episode, "agent")
         state.rounds = count_rounds_since_edit(state.rounds, episode.trajectory)
         if 0 < self.settings.every <= state.rounds:
             state.rounds, score = 0, episode.score
             remark = _CORRECTION.format(feedback=score.feedback) if score.reward < 1 else ""
-            inputs = {"trajectory": dumps(episode.trajectory), "remark": remark}
+            inputs = {
+                "trajectory": dumps(episode.trajectory),
+                "remark": remark,
+                "tools": episode.text,
+            }
             self._commit_skills(await self.run_job(review, self.latest, task, **inputs), "reviewer")
+
+    def result_extras(self) -> ResultExtras:
+        return ResultExtras(notes=self.state.reads.notes())
 
     def _commit_skills(self, result: JobResult, author: str) -> None:
         if changes := diff_files(self.files(self.latest), result.files or {}):

@@ -15,7 +15,6 @@ from evograft.agents.harness import (
     parse_functions,
     parse_statements,
     remove_uses,
-    tool_file,
 )
 from evograft.agents.tool_agent import EpisodeLimitReached, ToolAgent
 from evograft.agents.tool_calls import parse_json_call
@@ -257,12 +256,11 @@ def call(
 
 @job("tool")
 def try_tool(context: JobContext, name: str, arguments: Mapping[str, Any]) -> JobResult:
-    host = context.agent.tool_runtime.host
     try:
-        returned = host.call(context.harness.files, (tool_file(name), name), (), arguments)
+        value = context.agent.tool_runtime.call_tool(context.harness, name, arguments)
     except Crashed as error:
         return JobResult(error=str(error))
-    return JobResult(text=format_tool_result(returned.value))
+    return JobResult(text=format_tool_result(value))
 
 
 _BUILT_IN_JOBS = attempt, practise, look, call, try_tool
