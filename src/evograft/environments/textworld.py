@@ -81,7 +81,8 @@ class TextWorld(Environment):
 
     def tools(self) -> list[Tool]:
         forms = dict.fromkeys(re.sub(r"\{\w+\}", "X", each) for each in self._templates)
-        about = f"Type one command into the game: {', '.join(forms)}."
+        example = 'play(command="look")'
+        about = f"Type one command into the game, as in {example}. It knows: {', '.join(forms)}."
         return [Tool("play", about, _SCHEMA, lambda given: self._play(given.get("command")))]
 
     def evaluate(self, task: Task, answer: str) -> Score:
