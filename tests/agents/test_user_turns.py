@@ -172,6 +172,8 @@ def test_an_agents_own_code_talks_to_the_user_through_act_and_through_what_it_re
 def test_mistakes_in_setting_up_a_user_name_their_cause():
     with pytest.raises(InputError, match=r"No task has the user's column, 'latter'.*later"):
         agent("ok", user=ScriptedUser("latter")).solve(Task("Go.", fields={"later": "x"}))
+    with pytest.raises(InputError, match="A list in 'later' cannot be read"):
+        agent("ok", user=ScriptedUser("later")).solve(Task("Go.", fields={"later": '["a", b]'}))
     with pytest.raises(InputError, match="A tool is named respond"):
         agent("ok", WithTool, user=ScriptedUser("later")).solve("Go.")
     with pytest.raises(InputError, match="ScriptedUser or"):
@@ -211,6 +213,10 @@ def test_a_simulated_users_calls_are_counted_and_capped_from_the_command_line(cl
     result = json.loads(cli(*flags.split(), "--max-calls=120", "--json").out)
     assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
     assert result["usage"]["calls"] == len(server.requests) <= 120
+    plan = cli(*flags.split(), "--prompt=context", "--dry-run")
+    assert (
+        "[the user's first message]" in plan.out + plan.err and "code k" not in plan.out + plan.err
+    )
     assert "slot for 'context'" in cli(*flags.split(), "--start=Use {context}", status=2).err
 
 

@@ -37,7 +37,7 @@ from evograft.agents.tool_calls import (
 from evograft.agents.tool_loop import RESULT_CHARS, ToolCallingModel, ToolLoop, ToolLoopLimitReached
 from evograft.agents.tool_loop import EpisodeLimitReached as EpisodeLimitReached
 from evograft.agents.tool_runtime import McpServer, ToolRuntime
-from evograft.agents.users import ColumnUser, SimulatedUser
+from evograft.agents.users import PREVIEWED_OPENING, ColumnUser, SimulatedUser
 from evograft.core.chat import Message, Tool, format_tool_result
 from evograft.core.errors import (
     Crashed,
@@ -376,7 +376,8 @@ class Episode:
 
     def first_request(self, prompt: str) -> tuple[str, str, dict[str, Tool]]:
         """Return the first request's instructions, its question with any lessons, and the tools."""
-        first = self._initial_prompt(prompt)
+        opened = self._user and self._user.opening(self.task, PREVIEWED_OPENING)
+        first = self._initial_prompt(opened or prompt)
         return first.instructions, experience_block(self.lessons) + first.question, self.tools
 
     def check_room(self) -> None:

@@ -19,6 +19,7 @@ from evograft.models import Model
 
 MAX_CELL_CHARS = 100_000
 UNMISTAKABLE_CHARS = 40  # a shorter text may stand in a prompt by chance
+PREVIEWED_OPENING = "[the user's first message]"
 
 _PLAY = """\
 You are a person who is talking to an assistant. Your situation is in <scenario>, which the \
@@ -28,6 +29,7 @@ assistant cannot see. Write your next message, and nothing else.
 - Keep to the scenario. If you are asked for something that it does not tell you, you do not know.
 - Once the assistant has reported all that you wanted as done, or cannot help, reply with <end/> \
 alone, and no thanks. If it is still waiting for your answer or consent, give that instead."""
+_LIST_START = re.compile(r"\[\s*[\"'“‘{[]")  # noqa: RUF001
 _END = re.compile(r"<end\s*/?>|###STOP###", re.IGNORECASE)  # tau-bench's scenarios name the second
 
 
@@ -48,7 +50,8 @@ class ColumnUser:
         raise NotImplementedError
 
     def read(self, task: Task) -> Any:
-        return cells.get_cell(task.fields, self._find_column(task))
+        cell = cells.get_cell(task.fields, self._find_column(task))
+        return cell.strip() if isinstance(cell, str) else cell
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Refuse a column that no task has, or that is too long in one."""
@@ -85,14 +88,14 @@ class ColumnUser:
         fields.update(cells.replace_cell(task.fields, self._find_column(task)))
         return replace(task, fields=fields)
 
-    def opening(self, task: Task) -> str | None:
-        """If the prompt holds the column, return it with the user's first message instead."""
+    def opening(self, task: Task, first: str | None = None) -> str | None:
+        """If the prompt holds the column, return it with `first` or the user's opening instead."""
         if cells.is_empty(cell := self.read(task)):
             return None
         prompt, text = self.hide(task).prompt, cells.cell_to_text(cell).strip()
         if prompt.strip() and not self._stands_in(prompt, text):
             return None
-        if not (first := self.next_message(task, [], True)):
+        if not (first := first or self.next_message(task, [], True)):
             raise ConnectionError(f"The user of {self.column!r} did not open the conversation.")
         return prompt.replace(text, first) if prompt.strip() else first
 
@@ -120,6 +123,15 @@ class ScriptedUser(ColumnUser):
 
     def __str__(self) -> str:
         return f"scripted user from {self.column!r}"
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        super().check(tasks)
+        for cell in map(cells.parse_cell, map(self.read, tasks)):
+            if isinstance(cell, str) and _LIST_START.match(cell):
+                raise InputError(
+                    f"A list in {self.column!r} cannot be read: {one_line(cell)}. Write it as "
+                    'JSON, like ["first", "second"].'
+                )
 
     def next_message(self, task: Task, said: Sequence[str], opens: bool) -> str | None:
         items = cells.list_items(self.read(task))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evograft.agents import LLMAgent
+from evograft.agents.users import PREVIEWED_OPENING
 from evograft.core.attachments import content_parts, load_image
 from evograft.core.chat import Message
 from evograft.core.errors import InputError
@@ -30,6 +31,9 @@ def preview_task(problem: TaskProblem, agent: Any, task: Task, reward: Any) -> d
         rendered = problem.strategy.render(problem.start.harness)
         chat = agent.request_messages(rendered, problem.restrict_fields(task, rendered))
     else:
+        user = problem.agent and problem.agent.user
+        if user and (opened := user.opening(task, PREVIEWED_OPENING)):
+            task = task.with_prompt(opened)
         chat = Task(task.prompt, messages=task.messages, images=task.images).to_messages()
     return {
         "recipient": "model" if is_ours else "agent",

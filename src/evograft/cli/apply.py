@@ -425,7 +425,7 @@ def read_start_folder(run: SavedRun) -> SourceSnapshot:
         or is_missing_or_empty(Path(origin))
         or not Path(origin).is_dir()
     ):
-        if [*run.start] != [INSTRUCTIONS_FILE]:  # as when it was made from a text
+        if {*run.start} - {DESCRIPTIONS_FILE} != {INSTRUCTIONS_FILE}:  # as when made from a text
             say("The start's folder is not known, so its frozen and binary files are left out.")
         return SourceSnapshot("", True, run.start)
     names = "data", "held_out", "must_pass", "labels"

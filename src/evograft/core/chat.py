@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from evograft.core.errors import InputError
 from evograft.core.text import as_text, one_line
-from evograft.core.tool_schemas import check_arguments, read_tool_schema, walk_parameters
+from evograft.core.tool_schemas import (
+    check_arguments,
+    check_tool_function,
+    read_tool_schema,
+    walk_parameters,
+)
 
 Message = Mapping[str, Any]
 """A chat message in OpenAI's format: `role`, `content` and any tool-call fields.
@@ -130,8 +133,7 @@ class Tool:
             Tool.from_schema({"name": "now", "description": "Tell the time."}, time.ctime)
         """
         name, description, parameters = read_tool_schema(schema)
-        if not callable(function) or inspect.iscoroutinefunction(function):
-            raise InputError(f"The tool {name} needs a plain function, not {function!r:.60}.")
+        check_tool_function(name, function)
         return cls(
             name, description, parameters, lambda it: function(**check_arguments(parameters, it))
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -30,6 +31,11 @@ def read_tool_schema(given: Any) -> tuple[str, str, Mapping[str, Any]]:
     if isinstance(fault := _make_validator(json.dumps(parameters, default=dict)), str):
         raise InputError(f"The parameters of the tool {name} are no valid JSON schema. {fault}")
     return name, str(found.get("description") or ""), parameters
+
+
+def check_tool_function(name: str, function: Any) -> None:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise InputError(f"The tool {name} needs a plain function, not {function!r:.60}.")
 
 
 def check_arguments(
