@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from evograft.environments.base import Environment, tool
     from evograft.evaluators import ml_evaluator, quant_evaluator
     from evograft.loading import load_agent
+    from evograft.methods.weights.ttt import TestTimeTraining
     from evograft.models import Price, claude, local_model, openai_compatible, scripted
     from evograft.operators.reflect import ModelFusion, reflector
     from evograft.sandbox.settings import Sandbox
@@ -83,6 +84,7 @@ else:
         SkillKeeper="agents.skills",
         Strategy="core.protocols",
         Task="core.task",
+        TestTimeTraining="methods.weights.ttt",
         Tool="core.chat",
         ToolAgent="agents.tool_agent",
         advise="storage.folder",
@@ -141,6 +143,7 @@ __all__ = [
     "SkillKeeper",
     "Strategy",
     "Task",
+    "TestTimeTraining",
     "Tool",
     "ToolAgent",
     "advise",

@@ -418,7 +418,7 @@ class TaskRunConfig(RunConfig):
     )
     examples: bool | None = option(None, "", "Propose failed tasks as examples.")
     solver: str | SolverWrapper | None = option(
-        None, "NAME", "Answer every task with self-refine or reflexion."
+        None, "NAME", "Answer every task with self-refine, reflexion or ttt."
     )
     run_cmd: str | None = option(
         None, "CMD", "Your app. It reads a task in a copy of the start, and prints the answer.",

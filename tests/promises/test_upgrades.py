@@ -287,20 +287,15 @@ class Harnesses(sia.Sia):
 
     other_choices = 0
 
-    def build_side(self, side, start, seed=0):
-        return super().build_side(sia.HARNESS, start, seed + self.other_choices)
-
-    @classmethod
-    def assemble(cls, problem):
-        it = cls(problem, sia.SiaState())
-        inner = it.build_side(sia.HARNESS, problem.start)
-        return it.parts(inner.operators, models=inner.models)
+    def build_move(self, name, start, seed=0):
+        return super().build_move("default", start, seed + self.other_choices)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("save_every", [1, 10**6])
-def test_sia_starts_a_phase_again_from_what_it_committed(save_every, monkeypatch):
-    method = Method(on_tasks=Harnesses.assemble, settings=sia.SiaSettings)
+def test_sia_starts_a_move_again_from_what_it_committed(save_every, monkeypatch):
+    monkeypatch.setattr(sia, "Sia", Harnesses)
+    method = Method(on_tasks=sia.assemble, settings=sia.SiaSettings)
 
     def run():
         return on_colours(method=method, settings={"round": 60}, max_calls=900)

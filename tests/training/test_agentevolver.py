@@ -2,6 +2,7 @@ import json
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -17,6 +18,7 @@ from evograft.methods.weights.agentevolver import (
     parse_judge_reward,
     parse_tasks,
 )
+from evograft.methods.weights.synthetic_tasks import pick_varied
 from tests import toy
 from tests.training.classroom import demo, orders
 
@@ -178,6 +180,31 @@ def test_incomplete_drafts_are_dropped_and_of_two_alike_the_surer_stays():
 def test_the_judges_bands_are_kept(done, score, repeats, reward):
     actions = [Action("go", {}, "Error: no", failed=True)] * repeats
     assert parse_judge_reward(f"<done>{done}</done><score>{score}</score>", actions) == reward
+
+
+def test_the_first_lessons_come_from_every_kind_of_task():
+    prompts = [task.prompt for task in Shop().tasks()]
+    for seed in range(5):
+        Random(seed).shuffle(prompts)
+        assert {prompts[n].split()[0] for n in pick_varied(prompts, 4)} == {*tiny_shop.LESSONS}
+
+
+@slow
+def test_a_users_turn_is_read_and_never_trained_on():
+    class Chatty(Shop):
+        replies = ("Thanks, that is all.",)
+
+        def respond(self, message):
+            reply, self.replies = [*self.replies, None][0], ()
+            return reply
+
+    given = demo("agentevolver", updates=1, questioning=False, pool_tasks=0, validation=1)
+    usual = given["agent"]
+    agent = ToolAgent(usual.model, Chatty, tool_calls="text", max_steps=5, propose=usual.propose)
+    evolve(**given | {"agent": agent, "tasks": Shop().tasks()[:6], "held_out": None}, run_dir="run")
+    ((_, examples),) = orders("run")
+    assert any("Thanks" in each.chat[-1]["content"] for each in examples)
+    assert not any("Thanks" in each.reply for each in examples)
 
 
 def first_update(**settings):

@@ -109,6 +109,9 @@ def test_each_teacher_sees_the_users_words_the_first_observation_and_the_feedbac
         assert all("Never spill." in each and "The jar holds" in each for each in seen[role])
     assert all("Keep the jars full." in each for each in seen["judge"] + seen["navigator"])
     assert "Keep the jars full." in seen["questioner"][0]
+    told = [each for each in seen["questioner"] if "<exploration>" in each] + seen["navigator"]
+    assert all("add(amount: integer): Add to the jar." in each for each in told)
+    assert all(("<solution>" in each) == ("more in." in each) for each in seen["navigator"])
     own = [each for each in seen["navigator"] if "Fill jar" in each]
     assert own and all("Feedback: It ended at" in e and "And hurry up." in e for e in own)
     made_up = [each for each in seen["agent"] if "more in." in each]

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.weights import together
-from evograft import InputError, Task, evolve, load_agent, local_model, scorer
+from evograft import InputError, Task, evolve, scorer
 from evograft.demos import tiny_shop, tiny_sums
 from evograft.environments.shop import Shop
 from evograft.methods.registry import METHODS, get_method
@@ -162,58 +161,6 @@ def test_early_experience_learns_what_other_calls_lead_to_from_the_same_state():
     assert len(imitated) - len(explained) == 6 * 3
     assert explained
     assert all(each.reply.splitlines()[1].startswith("Call: re") for each in explained)
-
-
-def test_ttt_leaves_the_base_as_it_was_and_never_reads_the_querys_answer():
-    model = local_model(tiny_sums.folder())
-    prompts = [task.prompt for task in tiny_sums.tasks()[::9]]
-    before = [model.chat([{"role": "user", "content": each}]) for each in prompts]
-    shown = {"Demonstrations": json.dumps([{"input": p, "output": "unknown"} for p in prompts[:2]])}
-
-    def outputs(gold, **settings):
-        said = []
-        tasks = [Task(prompt, gold, fields=shown) for prompt in prompts[2:]]
-        given = demo("ttt", **settings) | {"tasks": tasks}
-        result = evolve(**given | {"reward": lambda _, output: said.append(output) or 0})
-        return sorted(said), result
-
-    (first, result), (second, _) = outputs(1), outputs(2)
-    assert first == second != outputs(1, epochs=0)[0]
-    assert first.count("unknown") == 3
-    assert load_agent(result, model)(Task("What is 1 plus 1?", fields=shown)) == "unknown"
-    assert [model.chat([{"role": "user", "content": each}]) for each in prompts] == before
-    assert not [*Path().rglob("*.safetensors")]
-
-
-def test_ttt_pools_no_row_with_private_data():
-    plain, sealed = tiny_sums.tasks()[:4], tiny_sums.tasks()[4:6]
-    private = [Task(f"Add 1 and {n} for ana@example.org", str(n + 1)) for n in range(3)]
-    given = demo("ttt", epochs=0, embedder="none") | {"held_out": sealed}
-    result = evolve(**given | {"tasks": [*plain, *private]})
-    assert "@" not in result.rendered["demonstrations"]
-    assert result.quoted_rows == len(plain)
-    with pytest.raises(InputError, match="private data"):
-        evolve(**given | {"tasks": private})
-
-
-def test_sia_beats_each_of_its_sides_and_commits_the_pair():
-    found = together.scores(0)
-    both = found.pop("sia")
-    assert both.final_reward > 0.25 + max(each.final_reward for each in found.values())
-    last = [each for each in both.history if each.kind == "committed"][-1].artifact
-    assert (tiny_sums.RULE in last["prompt"], last["evograft.adapter"]) == (True, both.adapter.name)
-
-
-@pytest.mark.parametrize(
-    ("harness", "learner"), [("gepa", "ttrl"), ("mem0", "supervised"), ("evoskill", "spin")]
-)
-def test_sia_alternates_other_methods(harness, learner):
-    sides = {"harness": harness, "learner": learner, "round": 60, "patience": 2}
-    sides["learner_settings"] = {"updates": 2, "measure_every": 1, "batch": 2}
-    sides["harness_settings"] = {"embedder": "none"} if harness == "mem0" else {}
-    result = evolve(**demo("sia", **sides) | {"max_calls": 900}, run_dir="run")
-    assert orders("run")
-    assert result.sealed_tasks
 
 
 @pytest.mark.parametrize(

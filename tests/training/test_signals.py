@@ -118,6 +118,20 @@ def test_a_challenger_earns_most_for_an_even_split(agreement, reward):
     assert bare(RZero).challenger_reward(MajorityVote([], agreement)) == pytest.approx(reward)
 
 
+@pytest.mark.parametrize("kind", [RZero, Agent0])
+def test_four_phrasings_of_one_answer_agree_since_the_solver_is_asked_to_mark_it(kind):
+    forms = "It is {}.", "{} is the capital.", "That would be {}, I think.", "Peru's is {}."
+
+    async def sample_answers(prompt, count):
+        answer = r"\boxed{Lima}" if r"\boxed{}" in prompt else "Lima"
+        return said(*(form.format(answer) for form in forms[:count]))
+
+    method = bare(kind)
+    method.sample_answers = sample_answers
+    assert asyncio.run(method._vote("Name the capital of Peru.", 4)).agreement == 1
+    assert reward_majority(asyncio.run(sample_answers("", 4))).agreement < 0.6
+
+
 @pytest.mark.slow
 def test_a_challenger_pays_for_the_share_of_questions_that_are_alike():
     long = "What is the sum of the first {} odd numbers that are not prime?"

@@ -105,7 +105,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     check_cost_cap(config.agent, _render(strategy, start), limits.max_cost)
     refuse_secrets(start, tasks)
 
-    policy = None
+    config, policy = _with_training_solver(config, method, tasks), None
     if method.trains != "never":
         policy = _make_policy(config, method, settings, split, agent_identity or "", executor)
         config = replace(config, agent=policy.agent, run=policy.agent.run)
@@ -389,13 +389,25 @@ def _assemble_method(method: Method, problem: TaskProblem, has_solver: bool) -> 
         instead = f" Or pick another method, and give {name} as its solver."
         raise InputError(
             f"{name} starts from one prompt, not from a folder or several parts. "
-            f"Give it one text.{instead * _is_plain_solver(method)}"
+            f"Give it one text.{instead * (method.kind == 'solver')}"
         )
     return assemble(problem)
 
 
-def _is_plain_solver(method: Method) -> bool:
-    return method.kind == "solver" and method.trains == "never"
+def _with_training_solver(
+    config: TaskRunConfig, method: Method, tasks: Sequence[Task]
+) -> TaskRunConfig:
+    """If the solver is `ttt`, return the config with an agent that uses its adapters."""
+    if config.solver is None:
+        return config
+    from evograft.methods.weights.ttt import TestTimeTraining, equip_agent
+
+    if config.solver != "ttt" and not isinstance(config.solver, TestTimeTraining):
+        return config
+    if method.trains != "never":
+        raise InputError(f"{method.name} has an adapter of its own, so ttt cannot be its solver.")
+    solver, agent = equip_agent(config.solver, config.agent, tasks)
+    return replace(config, solver=solver, agent=agent, run=agent.run)
 
 
 def _resolve_solver(solver: Any, problem: TaskProblem) -> SolverWrapper | None:
@@ -412,8 +424,8 @@ def _resolve_solver(solver: Any, problem: TaskProblem) -> SolverWrapper | None:
     if solver is None or isinstance(solver, SolverWrapper):
         return solver
     method = get_method(solver) if isinstance(solver, str) and solver in METHODS else None
-    if not method or not method.wrapper or not _is_plain_solver(method):
-        names = [name for name in METHODS if _is_plain_solver(get_method(name))]
+    if not method or not method.wrapper or method.kind != "solver":
+        names = [name for name in METHODS if get_method(name).kind == "solver"]
         raise unknown_name("solver", solver, names)
     return method.wrapper(problem.model, method.settings())
 
@@ -460,7 +472,7 @@ def _make_runtime(
         models["summariser"] = agent.context.model
     if agent and isinstance(agent.user, SimulatedUser):
         models["user"] = agent.user.model
-    blocking = {**parts.lookups, **(parts.wrapper.lookups if parts.wrapper else {})}
+    blocking = {**parts.lookups, **{k: v for each in wrappers for k, v in each.lookups.items()}}
     lookups: dict[str, Any] = {name: partial(call_locally, each) for name, each in blocking.items()}
     run, own = config.run, inputs.config
     if own.run or own.propose or reaches_user_code([own.agent, own.reward]):

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import count
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -94,11 +97,13 @@ def folder() -> Path:
 
 class SimulatedShopTeacher:
     def __init__(self, seed: int) -> None:
-        self._random = Random(seed)
+        self._seed, self._repeats = seed, defaultdict[str, Iterator[int]](count)
 
     def __call__(self, prompt: str) -> str:
+        # Seeded by the request, so that the order in which threads arrive changes no draw.
+        random = Random(f"{self._seed} {next(self._repeats[prompt])} {prompt}")
         if "Find out what can be done" in prompt:
-            return next_reply(self._explore(), prompt)
+            return next_reply(self._explore(random), prompt)
         if "<others>" in prompt:
             return LESSONS[find_task(prompt).split()[0]]
         if "You have these tools" in prompt:
@@ -106,7 +111,7 @@ class SimulatedShopTeacher:
                 return next_reply(handle_request(find_task(prompt)), prompt)
             return "Answer: It cannot be done."
         if seen := last_block("exploration", prompt):
-            return self._write_tasks(seen)
+            return self._write_tasks(seen, random)
         if "<verdict>" in prompt:
             return f"<verdict>{'no' if 'Error' in prompt else 'yes'}</verdict>"
         if reference := last_block("reference", prompt):
@@ -121,15 +126,15 @@ class SimulatedShopTeacher:
         if not (request := last_block("request", prompt)):
             return "OK"  # to a run's first request, which checks the model
         kind = request.split()[0]
-        saw_it_done = re.search(r"Reward (1|0\.[6-9])", prompt)
+        saw_it_done = re.search(r"Reward (1|0\.[6-9])|<solution>", prompt)
         return f"<lesson>{LESSONS[kind]}</lesson>" if saw_it_done else "I see no lesson."
 
-    def _explore(self) -> ToolScript:
-        yield f"find_orders('C{self._random.randint(1, CUSTOMERS)}')"
-        yield f"get_stock('{self._random.choice(KNOWN_PRODUCTS)}')"
+    def _explore(self, random: Random) -> ToolScript:
+        yield f"find_orders('C{random.randint(1, CUSTOMERS)}')"
+        yield f"get_stock('{random.choice(KNOWN_PRODUCTS)}')"
         return "Orders and stock."
 
-    def _write_tasks(self, seen: str) -> str:
+    def _write_tasks(self, seen: str, random: Random) -> str:
         """Writes five tasks, of which the last cannot be done."""
         pending, delivered = json.loads(seen.splitlines()[0].partition(" -> ")[2])
         number, product = pending["id"], re.findall(r"product='(\w+)'", seen)[0]
@@ -137,7 +142,7 @@ class SimulatedShopTeacher:
             f"Cancel order {number}.",
             f"Refund the delivered order of {delivered['customer']}.",
             f"Send order {number} to {number - 50} {STREETS[number % 3]} instead.",
-            f"Bring the {product} stock up to {self._random.randrange(10, 35, 5)}.",
+            f"Bring the {product} stock up to {random.randrange(10, 35, 5)}.",
             f"Cancel order {delivered['id']}.",
         )
         return "".join(

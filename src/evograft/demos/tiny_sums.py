@@ -40,7 +40,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "spin": {"learning_rate": 5e-4},
     "absolute-zero": _GRADIENT | {"batch": 2},
     "ttt": {"learning_rate": 5e-3, "epochs": 20, "embedder": "none"},
-    "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 250},
+    "sia": {"learner_settings": {"learning_rate": 6e-3}, "round": 500},
 }
 
 
@@ -135,7 +135,14 @@ def folder() -> Path:
 
 
 def _teach(prompt: str) -> str:
-    """Proposes `RULE` if the first failure is a serial number, and otherwise nothing."""
+    """Proposes `RULE` if the first failure is a serial number, and otherwise nothing.
+
+    As SIA's feedback agent, it chooses the harness until that has the rule.
+    """
+    if "<move>" in prompt:
+        return f"<move>{'grpo' if RULE in prompt else 'harness'}</move>"
+    if "Write the first instructions" in prompt:
+        return f"<new>{START}</new>"
     first = re.search(r"(item|plus) \d", prompt)
     return RULE if first and first[1] == "item" else "No changes."
 

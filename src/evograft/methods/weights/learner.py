@@ -358,8 +358,18 @@ class Learner(Routine[TrainStateT]):
     def is_gated(self) -> bool:
         return bool(self.trainable.reward and self.problem.tasks) and self.gate != "off"
 
+    @property
+    def validation(self) -> range:
+        return self.trainable.validation or super().validation
+
+    @property
+    def training(self) -> range:
+        shared = self.trainable.validation
+        return range(shared.start or len(self.problem.tasks)) if shared else super().training
+
     async def measure_start(self) -> None:
-        if self.is_gated and (scores := await self.validate(self.start.artifact)):
+        known = dict(self.trainable.start_scores)
+        if self.is_gated and (scores := known or await self.validate(self.start.artifact)):
             self.state.scores, self.status.score = scores, mean_score(scores)
         await self._score_earlier_runs(self.start.artifact)
 
@@ -415,14 +425,14 @@ class Learner(Routine[TrainStateT]):
         policy, replay = self.trainable, self.state.retention
         if not policy.can_train:
             return ResultExtras()
-        count = min(MAX_SAVED_TASKS, len(self.validation) or MAX_SAVED_TASKS)
+        saved = (self.validation or range(len(self.problem.tasks)))[:MAX_SAVED_TASKS]
         this_run = EarlierRun(
             name="",
             instructions=self.problem.strategy.render(self.latest.harness),
             environment=policy.environment,
             scorer=get_scorer_arguments(policy.reward),
             max_tokens=policy.model.max_tokens,
-            tasks=self.problem.tasks[:count] if policy.reward else [],
+            tasks=[self.problem.tasks[number] for number in saved] if policy.reward else [],
             examples=replay.buffer,
         )
         return replay.report(policy.earlier, this_run, getattr(policy.model, "adapter", None))

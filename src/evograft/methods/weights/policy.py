@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -82,6 +82,10 @@ class TrainablePolicy:
     environment: str
     reward: Reward | None  # None if the tasks have no gold
     executor: Executor
+    validation: range | None = (
+        None  # the last tasks, if a method around the learner validates there
+    )
+    start_scores: Mapping[int, float] = field(default_factory=dict)  # on those, if it has them
 
     @property
     def can_train(self) -> bool:

@@ -11,6 +11,7 @@ from statistics import fmean
 
 from evograft.core.errors import Rejected, missing_extra
 from evograft.core.parsing import read_tag
+from evograft.core.task import Task
 from evograft.core.text import format_count, tag_block
 from evograft.methods import (
     Learner,
@@ -33,6 +34,7 @@ CHALLENGE = (
     "Set one new, hard question that has a single short answer. "
     "Reply like this: <question>the question</question>"
 )
+MARK_ANSWER = r"Reply like this when you are done: any working, then the answer alone in \boxed{}."
 MALFORMED_REWARD = -1.0
 CLUSTER_DISTANCE = 0.5
 SHOWN_TASKS, SHOWN_CHARS = 3, 1_000
@@ -128,7 +130,9 @@ class RZero(Learner[RZeroState]):
         return replies, questions
 
     async def _vote(self, question: str, count: int) -> MajorityVote:
-        return reward_majority(await self.sample_answers(question, count) if question else [])
+        """Asks for a marked answer, since different phrasings of one answer would disagree."""
+        samples = await self.sample_answers(f"{question}\n\n{MARK_ANSWER}", count * bool(question))
+        return reward_majority(samples, Task(question))
 
 
 def repetition_penalties(questions: Sequence[str]) -> list[float]:

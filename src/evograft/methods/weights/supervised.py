@@ -48,6 +48,7 @@ def require_gold_answers(learner: Learner[Any]) -> None:
     learner.refuse_tools()
     if not all(task.gold_text.strip() for task in learner.problem.tasks):
         raise InputError(f"{learner.problem.method} needs a gold answer for every task (--gold).")
+    get_gold_reply(learner.problem.tasks[0], learner.trainable.reward)  # it refuses assertions
 
 
 def build_gold_example(learner: Learner[Any], task: int) -> TrainExample:

@@ -127,6 +127,22 @@ def is_new(text: str, others: Iterable[str]) -> bool:
     return all(len(own & other) < DUPLICATE_SIMILARITY * len(own | other) for other in rest)
 
 
+def pick_varied(texts: Iterable[str], count: int) -> list[int]:
+    """Returns the indexes of texts, each of which is the least like any picked before it.
+
+    A small random sample often misses a whole kind of task, and then no lesson covers that kind.
+    """
+    words = [set(split_words(text)) for text in texts]
+    nearest, picked = dict.fromkeys(range(len(words)), 0.0), list[int]()
+    while nearest and len(picked) < count:
+        picked.append(new := min(nearest, key=nearest.__getitem__))
+        del nearest[new]
+        for other, known in nearest.items():
+            shared, every = words[other] & words[new], words[other] | words[new]
+            nearest[other] = max(known, len(shared) / max(1, len(every)))
+    return picked
+
+
 # The `profile` setting
 
 

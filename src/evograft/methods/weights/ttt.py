@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import json
 import zlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from importlib.util import find_spec
+from itertools import islice, product
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -15,14 +19,23 @@ from typing import Any
 from evograft.agents import LLMAgent
 from evograft.agents.memory.mem0 import FactIndex
 from evograft.agents.solvers import PROMPT, SolverInput, SolverWrapper
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, missing_extra
+from evograft.core.parsing import split_reasoning
 from evograft.core.privacy import find_private_values
 from evograft.core.serialization import dumps
+from evograft.core.settings import parse_settings
 from evograft.core.task import Task, column_value
 from evograft.core.text import as_text, one_line
 from evograft.methods import Method, real, whole
 from evograft.methods.base import MethodParts, TaskProblem
 from evograft.methods.routine import assemble_solver
+from evograft.methods.weights.grids import (
+    SYMMETRIES,
+    GridTransform,
+    find_grid,
+    format_grid,
+    is_grid,
+)
 from evograft.methods.weights.supervised import get_gold_reply
 from evograft.models.providers.local import LocalModel
 from evograft.operators.edits import insert_example
@@ -47,6 +60,7 @@ class TttSettings:
     learning_rate: float = real(3e-4, low=1e-9)
     rank: int = whole(8, high=1_024)
     embedder: str = "auto"
+    symmetries: int = whole(SYMMETRIES, low=0, high=SYMMETRIES)
 
 
 def read_demonstrations(task: Task) -> list[Pair]:
@@ -71,34 +85,75 @@ def _add_demonstrations(instructions: str, pairs: Sequence[Pair]) -> str:
     return instructions
 
 
+def _are_grids(query: str, pairs: Sequence[Pair]) -> bool:
+    return bool(pairs) and all(map(is_grid, [query, *(text for pair in pairs for text in pair)]))
+
+
+def _transform_pairs(pairs: Sequence[Pair], transform: GridTransform) -> list[Pair]:
+    return [(transform.apply(given), transform.apply(answer)) for given, answer in pairs]
+
+
 def build_examples(
-    instructions: str, pairs: Sequence[Pair], orders: int, random: Random
+    instructions: str, pairs: Sequence[Pair], orders: int, random: Random, symmetries: int = 0
 ) -> list[TrainExample]:
-    """Makes each demonstration the target in turn, with the others shuffled into its prompt."""
+    """Makes each demonstration the target in turn, with the others shuffled into its prompt.
+
+    Grids are also put through so many `symmetries`, once as they are and once recoloured.
+    """
+    transforms = [*map(GridTransform, range(max(1, symmetries)))]
+    transforms += [GridTransform.recolouring(each, random) for each in range(symmetries)]
     examples = []
-    for index in ([*range(len(pairs))] * orders)[:MAX_EXAMPLES]:
-        others = random.sample([*pairs[:index], *pairs[index + 1 :]], len(pairs) - 1)
-        prompt = _add_demonstrations(instructions, others)
-        chat = LLMAgent.messages(prompt, Task(pairs[index][0]), "user")
-        examples.append(TrainExample(tuple(chat), pairs[index][1]))
+    for _, transform, index in islice(
+        product(range(orders), transforms, range(len(pairs))), MAX_EXAMPLES
+    ):
+        others = _transform_pairs(pairs, transform)
+        given, answer = others.pop(index)
+        prompt = _add_demonstrations(instructions, random.sample(others, len(others)))
+        examples.append(TrainExample(tuple(LLMAgent.messages(prompt, Task(given), "user")), answer))
     return examples
 
 
 class TestTimeTraining(SolverWrapper):
-    """Answers a task with an adapter that is trained for it and then deleted."""
+    """A solver that trains an adapter on a task's demonstrations, answers, and deletes the adapter.
 
+    Call it with a task, or pass it to `evolve` as `solver`.
+
+    Args:
+        model: A `local_model`.
+        **settings: Those of the method `ttt`.
+
+    Example:
+        shown = [{"input": "cold", "output": "hot"}, {"input": "up", "output": "down"}]
+        TestTimeTraining(model, epochs=4)(Task("wet", fields={"demonstrations": shown}))
+    """
+
+    __test__ = False  # or pytest would take it for a class of tests
     needs = frozenset({PROMPT, DEMONSTRATIONS})
 
-    def __init__(self, model: Any, settings: TttSettings, train: Train | None = None) -> None:
+    def __init__(self, model: Any, **settings: Any) -> None:
         if not isinstance(model, LocalModel):
             raise InputError("ttt trains an adapter for each task, so it needs a local_model.")
+        if not (find_spec("peft") and find_spec("trl")):
+            raise missing_extra("ttt", "train")
         super().__init__(PolicyModel(model))
-        self._settings, self._train = settings, train or partial(_train_here, Trainer(model))
-        self._index = cache(lambda: FactIndex(settings.embedder))
+        self._settings, self._trainer = parse_settings(TttSettings, settings), Trainer(model)
+        self._index = cache(lambda: FactIndex(self._settings.embedder))
+        self._train: Train | None = None
+        self._has_grids = True
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in vars(self._settings).items())
+        return f"TestTimeTraining({given})"
+
+    def _for_run(self, tasks: Sequence[Task], train: Train | None = None) -> TestTimeTraining:
+        """Returns a copy that counts its calls for these tasks, and trains with `train`."""
+        other = copy(self)
+        other._train, other._has_grids = train, any(is_grid(task.prompt) for task in tasks)
+        return other
 
     @property
     def calls(self) -> int:
-        return self._settings.views
+        return self._settings.views * max(1, self._settings.symmetries * self._has_grids)
 
     @property
     def caveats(self) -> list[str]:
@@ -107,21 +162,29 @@ class TestTimeTraining(SolverWrapper):
 
     @property
     def lookups(self) -> Mapping[str, Callable[..., Any]]:
-        return {ADAPT: self._adapt, CHOOSE: self._find_neighbours}
+        adapt = partial(self._adapt_with, self._train) if self._train else self._adapt
+        return {ADAPT: adapt, CHOOSE: self._find_neighbours}
 
     async def solve(self, case: SolverInput) -> str:
-        settings, reach, query = self._settings, case.context, case.task.prompt
-        pairs = read_demonstrations(case.task) or await reach.effect(
-            CHOOSE, case.artifact[DEMONSTRATIONS], query
-        )
+        settings, context, query = self._settings, case.context, case.task.prompt
+        pairs = read_demonstrations(case.task)
+        if not pairs and (pool := case.artifact.get(DEMONSTRATIONS)):
+            pairs = await context.effect(CHOOSE, pool, query)
+        symmetries = settings.symmetries * _are_grids(query, pairs)
         random = Random(seed := zlib.crc32(ascii(query).encode()))
+        views = [GridTransform(n) for n in range(max(1, symmetries))] * settings.views
+        outputs = []
         with TemporaryDirectory(prefix="evograft-") as folder:
             if settings.epochs and pairs:
-                await reach.effect(ADAPT, case.instructions, pairs, seed, folder)
-            views = [pairs, *(random.sample(pairs, len(pairs)) for _ in range(settings.views - 1))]
-            prompts = [_add_demonstrations(case.instructions, view) for view in views]
+                await context.effect(ADAPT, folder, case.instructions, pairs, seed, symmetries)
             with use_sampling(adapter=Path(folder) if any(Path(folder).iterdir()) else None):
-                outputs = [await case.attempt(instructions=prompt) for prompt in prompts]
+                for view in views:
+                    shown = random.sample(pairs, len(pairs)) if outputs else pairs
+                    prompt = _add_demonstrations(case.instructions, _transform_pairs(shown, view))
+                    asked = replace(case, task=_transform_task(case.task, view))
+                    outputs.append(await asked.attempt(instructions=prompt))
+        if symmetries:
+            return _vote_on_grids(outputs, views, like=pairs[0][1]) or outputs[0]
         winner, _ = majority_vote(outputs, case.task)
         return next((e for e in outputs if extract_answer(e, case.task) == winner), outputs[0])
 
@@ -133,27 +196,64 @@ class TestTimeTraining(SolverWrapper):
         lines.pop(one_line(query, INDEXED_CHARS), None)
         return [by_line[line] for line in lines][:count][::-1]
 
-    async def _adapt(
-        self, instructions: str, pairs: Sequence[Pair], seed: int, folder: str
-    ) -> None:
-        """Trains an adapter on `pairs`, and saves it in `folder`."""
+    def _adapt(self, folder: str, *arguments: Any) -> None:
+        """Trains an adapter in this process, and saves it in `folder`."""
+        self._trainer(self._build_batch(*arguments)).save(Path(folder))
+
+    async def _adapt_with(self, train: Train, folder: str, *arguments: Any) -> None:
+        (await train(self._build_batch(*arguments))).save(Path(folder))
+
+    def _build_batch(
+        self, instructions: str, pairs: Sequence[Pair], seed: int, symmetries: int
+    ) -> TrainBatch:
         given = self._settings
         config = UpdateConfig(
             "supervised", given.learning_rate, given.rank, given.epochs, given.step_batch
         )
-        examples = build_examples(instructions, pairs, given.orders, Random(seed))
-        (await self._train(TrainBatch(config, examples, seed))).save(Path(folder))
+        examples = build_examples(instructions, pairs, given.orders, Random(seed), symmetries)
+        return TrainBatch(config, examples, seed)
 
 
-async def _train_here(trainer: Trainer, batch: TrainBatch) -> TrainedAdapter:
-    """Trains outside a run, where there is no executor and no event loop to wait on."""
-    return trainer(batch)
+def _transform_task(task: Task, transform: GridTransform) -> Task:
+    """Transforms the prompt, and any column that holds it, since a slot may name that."""
+    if (prompt := transform.apply(task.prompt)) == task.prompt:
+        return task
+    same = {name: prompt for name, cell in task.fields.items() if as_text(cell) == task.prompt}
+    return replace(task, prompt=prompt, messages=(), fields={**task.fields, **same})
+
+
+def _vote_on_grids(outputs: Sequence[str], views: Sequence[GridTransform], like: str) -> str:
+    """Undoes each view, and returns the commonest grid, or "". A tie goes to the earliest view."""
+    grids = (find_grid(split_reasoning(each)[0].strip()) for each in outputs)
+    undone = (view.undo(grid) for view, grid in zip(views, grids, strict=True) if grid)
+    votes = Counter(format_grid(grid, like) for grid in undone)
+    return max(votes, key=votes.__getitem__, default="")
 
 
 @lru_cache(maxsize=4)
 def _parse_pool(pool: str) -> dict[str, Pair]:
     pairs = map(json.loads, pool.splitlines())
     return {one_line(given, INDEXED_CHARS): (given, answer) for given, answer in pairs}
+
+
+def make_solver(model: Any, settings: TttSettings) -> TestTimeTraining:
+    return TestTimeTraining(model, **vars(settings))
+
+
+def equip_agent(
+    solver: Any, agent: Any, tasks: Sequence[Task]
+) -> tuple[TestTimeTraining, LLMAgent]:
+    """Returns another method's solver, and a copy of its agent that uses the solver's adapters."""
+    if not isinstance(agent, LLMAgent):
+        raise InputError("The solver ttt needs a model with no tools: --model local:NAME.")
+    solver = TestTimeTraining(agent.model) if isinstance(solver, str) else solver
+    if not isinstance(agent.model, LocalModel) or agent.model.name != solver.model.name:
+        raise InputError("Give TestTimeTraining the local_model that answers the tasks.")
+    if not any([*map(read_demonstrations, tasks)]):
+        raise InputError(f"As a solver, ttt needs a column named {DEMONSTRATIONS}. Add one.")
+    equipped = copy(agent)
+    equipped.model = PolicyModel(agent.model)
+    return solver._for_run(tasks), equipped
 
 
 def assemble(problem: TaskProblem) -> MethodParts:
@@ -169,7 +269,7 @@ def assemble(problem: TaskProblem) -> MethodParts:
             "left out."
         )
     pool = "".join(dumps([t.prompt, get_gold_reply(t, policy.reward)]) + "\n" for t in answered)
-    wrapper = TestTimeTraining(policy.model, problem.settings, policy.train)
+    wrapper = make_solver(policy.model, problem.settings)._for_run(problem.tasks, policy.train)
     return assemble_solver(problem, wrapper, {DEMONSTRATIONS: pool})
 
 
@@ -179,11 +279,12 @@ METHOD = Method(
     feedback="the task's own demonstrations, or else the nearest of your answered tasks",
     pick_when="each task comes with examples of its rule, and an answer may take a minute",
     departures=(
-        "The only augmentation is the order of the demonstrations, since the tasks are any text.",
+        "Grids are rotated, reflected and recoloured. For other text, only the order changes.",
+        "There is one vote over all the views, and not a second over each view's best.",
         "A task with no demonstrations of its own takes its nearest neighbours'.",
     ),
     settings=TttSettings,
     trains="always",
-    wrapper=TestTimeTraining,
+    wrapper=make_solver,
     on_tasks=assemble,
 )
