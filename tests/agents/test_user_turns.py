@@ -217,6 +217,8 @@ def test_a_simulated_users_calls_are_counted_and_capped_from_the_command_line(cl
     assert (
         "[the user's first message]" in plan.out + plan.err and "code k" not in plan.out + plan.err
     )
+    refused = cli(*flags.split(), "--prompt=context", "--solver=self-refine", status=2)
+    assert "would pass 'context' on" in refused.err
     assert "slot for 'context'" in cli(*flags.split(), "--start=Use {context}", status=2).err
 
 

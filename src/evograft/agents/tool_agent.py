@@ -35,7 +35,6 @@ from evograft.agents.tool_calls import (
     ParsedToolCall,
 )
 from evograft.agents.tool_loop import RESULT_CHARS, ToolCallingModel, ToolLoop, ToolLoopLimitReached
-from evograft.agents.tool_loop import EpisodeLimitReached as EpisodeLimitReached
 from evograft.agents.tool_runtime import McpServer, ToolRuntime
 from evograft.agents.users import PREVIEWED_OPENING, ColumnUser, SimulatedUser
 from evograft.core.chat import Message, Tool, format_tool_result

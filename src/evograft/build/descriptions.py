@@ -13,8 +13,16 @@ from evograft.core.tool_descriptions import format_descriptions, list_descriptio
 MAX_SAMPLED, PATIENCE = 200, 8  # tasks: in all, and in a row that show no new tool
 
 
-def collect_descriptions(agent: ToolAgent, unsealed: Sequence[Task]) -> str:
-    """Return the file of descriptions. One that varies with the task is left to the environment."""
+def collect_descriptions(agent: ToolAgent, unsealed: Sequence[Task], is_inherited: bool) -> str:
+    """Return the file of descriptions. One that varies with the task is left to the environment.
+
+    The tools may differ by task, so only those of unsealed tasks are listed.
+    """
+    if is_inherited:
+        raise InputError(
+            "The run in --from evolved no descriptions. To add them, `evograft apply` it, and give "
+            "that as --start."
+        )
     texts: dict[str, str] = {}
     varying, idle = set(), 0
     with agent:

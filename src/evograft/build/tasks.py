@@ -17,7 +17,7 @@ from evograft.agents.harness import Harness
 from evograft.agents.llm import check_attachments, check_cost_cap, measured_layout
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
-from evograft.agents.users import SimulatedUser
+from evograft.agents.users import PREVIEWED_OPENING, SimulatedUser
 from evograft.build.apps import meter_sdks
 from evograft.build.audit import RunLabels
 from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
@@ -65,10 +65,6 @@ if TYPE_CHECKING:
     from evograft.methods.weights.policy import TrainablePolicy
 
 WORKERS, LOCAL_WORKERS = 8, 16  # a local model is quicker in larger batches
-_NO_DESCRIPTIONS = (
-    "The run in --from evolved no descriptions. To add them, `evograft apply` it, and give that "
-    "as --start."
-)
 _AGREEMENT = (
     "With no gold, the figures are how often two samples agree. That is not accuracy: a "
     "model that always says the same would score 1. To measure accuracy, add --held-out."
@@ -95,12 +91,8 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     to_learn = split.unsealed if inputs.tasks else []
     agent_identity = _check_scoring(config, method, tasks, split)
     if config.evolve_descriptions and DESCRIPTIONS_FILE not in start:
-        if inherited:
-            raise InputError(_NO_DESCRIPTIONS)
-        # The tools may differ by task, so only those of unsealed tasks are listed.
-        text = collect_descriptions(config.agent, split.unsealed)
+        text = collect_descriptions(config.agent, split.unsealed, bool(inherited))
         start = read_start(strategy := strategy.with_file(DESCRIPTIONS_FILE, text))
-    config = replace(config, strategy=strategy)
     check_attachments(config.agent, tasks, _render(strategy, start))
     check_cost_cap(config.agent, _render(strategy, start), limits.max_cost)
     refuse_secrets(start, tasks)
@@ -472,6 +464,12 @@ def _make_runtime(
         models["summariser"] = agent.context.model
     if agent and isinstance(agent.user, SimulatedUser):
         models["user"] = agent.user.model
+    user = agent and agent.user
+    if wrappers and user and any(user.opening(t, PREVIEWED_OPENING) for t in problem.tasks[:1]):
+        raise InputError(
+            f"A solver reads the prompt, and would pass {user.column!r} on to the agent. Give the "
+            "user's first message in a column of its own, as --prompt."
+        )
     blocking = {**parts.lookups, **{k: v for each in wrappers for k, v in each.lookups.items()}}
     lookups: dict[str, Any] = {name: partial(call_locally, each) for name, each in blocking.items()}
     run, own = config.run, inputs.config

@@ -16,8 +16,9 @@ from evograft.agents.harness import (
     parse_statements,
     remove_uses,
 )
-from evograft.agents.tool_agent import EpisodeLimitReached, ToolAgent
+from evograft.agents.tool_agent import ToolAgent
 from evograft.agents.tool_calls import parse_json_call
+from evograft.agents.tool_loop import EpisodeLimitReached
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import format_tool_result
 from evograft.core.errors import Crashed, InputError, Rejected
