@@ -16,7 +16,7 @@ SETTINGS = {
     "ttrl": {"updates": 8},
     "spin": {"updates": 2, "batch": 32, "validation": 20},
     "ttt": {"neighbours": 4, "epochs": 1, "embedder": "none"},
-    "sia": {"validation": 20, "round": 60, "learner_settings": {"validation": 10}},
+    "sia": {"validation": 20, "round": 180, "learner": "grpo"},
     "r-zero": {"updates": 4, "validation": 10},
     "agent0": {"updates": 4, "validation": 10},
     "absolute-zero": {"updates": 2, "validation": 10},

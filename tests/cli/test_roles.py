@@ -200,11 +200,8 @@ def test_a_role_with_no_model_shares_the_address_and_not_the_sampling(cli, serve
     assert not server.requests
 
 
-@pytest.mark.slow
 def test_the_teacher_fills_a_learners_models(server):
-    from evograft.demos import for_a_learner
-
-    given = for_a_learner("agentevolver") | {"teacher": "openai:wise", "judge": "openai:strict"}
+    given = {"env": "shop", "model": "openai:m", "teacher": "openai:wise", "judge": "openai:strict"}
     settings = build(TaskRunConfig(**given, method="agentevolver"), load_models=False).settings
     assert {settings.questioner.name, settings.navigator.name, settings.attributor.name} == {"wise"}
     assert settings.judge.name == "strict"

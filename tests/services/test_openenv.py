@@ -196,3 +196,33 @@ def test_a_run_keeps_no_key_and_resumes_only_on_the_same_scale(url, cli, server)
     cli("resume", "run", "--env", f"{address}#returns=0,1", "--max-calls", 80)
     saved = b"".join(file.read_bytes() for file in Path().rglob("*") if file.is_file())
     assert KEY.encode() not in saved and KEY not in printed.out + printed.err
+
+
+def test_agentevolver_makes_up_tasks_that_start_from_the_services_states(url, cli, server):
+    def answer(prompt):
+        if "<exploration>" in prompt:
+            query = "Approach " + re.search(r"target: (\d+)", prompt)[1]
+            return f"<task><query>{query}</query><confidence>1</confidence><calls>a</calls></task>"
+        if "You have these tools" in prompt:
+            return "Answer: Done" if "Result:" in prompt else add(1)[0]
+        return "<verdict>yes</verdict><done>yes</done><score>10</score>\nNONE"
+
+    server.answer = answer
+    flags = f"--env {url}/listed --model openai:m --tool-calls text --max-calls 200".split()
+    settings = [f"--setting={each}" for each in ("explorations=2", "updates=1", "originals=false")]
+    cli(
+        "evolve",
+        *flags,
+        "--method",
+        "agentevolver",
+        *settings,
+        "--held-out-frac",
+        0.3,
+        "--run-dir",
+        "run",
+    )
+    rows = [*map(json.loads, Path("run/tasks.jsonl").read_text().splitlines())]
+    assert [([*row["starts_from"]], row["scorer"]) for row in rows] == [(["index"], "judge")] * 2
+    assert all(row["prompt"].endswith(str(100 + row["starts_from"]["index"])) for row in rows)
+    result = json.loads(cli("eval", "run/tasks.jsonl", *flags, "--json").out)
+    assert result["final_reward"] == 1

@@ -143,6 +143,12 @@ def test_a_right_agent_gets_full_marks_on_the_exported_tasks_with_or_without_evo
         assert not any("hurry" in each for each in said(agent.model))
 
 
+def test_an_exported_task_starts_from_the_same_state_after_a_trip_through_csv():
+    task = Task("Put 2 more in.", fields={"starts_from": '{"jar": 3}', "scorer": "judge"})
+    trajectory = ToolAgent(in_text(add_as_asked, "agent"), Jars).solve(task)
+    assert ([each.result for each in trajectory.actions], trajectory.score) == (["32"], None)
+
+
 def test_with_no_tasks_it_starts_from_the_environments_own_but_never_from_a_sealed_one():
     result, seen = run([], ListedJars, explorations=8, updates=1)
     assert result.sealed_tasks == 2

@@ -51,7 +51,7 @@ def test_the_meta_agent_writes_the_first_harness_and_the_feedback_agent_picks_th
 
 
 def test_no_version_is_validated_twice():
-    settings = {"updates": 2, "batch": 32, "learning_rate": 3e-3}
+    settings = {"updates": 2, "batch": 128, "learning_rate": 6e-3}
     choices = ["<move>supervised</move>"] * 2 + ["<move>stop</move>"]
     result, *_ = run(choices, budget=200, learner="supervised", learner_settings=settings)
     with closing(sqlite3.connect("run/journal.sqlite")) as journal:

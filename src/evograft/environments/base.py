@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -105,7 +106,7 @@ def has_user_turns(environment: Environment) -> bool:
 
 def is_synthetic(task: Task) -> bool:
     """Whether the task was made up from another's state. That task's user takes no turn in it."""
-    return isinstance(column_value(task, STARTS_FROM), Task | Mapping)
+    return _read_origin(task) is not None
 
 
 def needs_judge(task: Task) -> bool:
@@ -113,13 +114,19 @@ def needs_judge(task: Task) -> bool:
     return is_synthetic(task) and column_value(task, SCORER) == "judge"
 
 
+def _read_origin(task: Task) -> Task | None:
+    start = column_value(task, STARTS_FROM)
+    if isinstance(start, str):  # as a CSV file holds it
+        with suppress(ValueError, RecursionError):
+            start = json.loads(start)
+    if isinstance(start, Mapping):
+        return Task(str(start.get("prompt", "")), start.get("gold"), fields=start)
+    return start if isinstance(start, Task) else None
+
+
 def _find_origin(task: Task) -> Task:
     """Return the task that sets up this one's state, which is usually the task itself."""
-    while is_synthetic(task):
-        if isinstance(start := column_value(task, STARTS_FROM), Mapping):
-            start = Task(str(start.get("prompt", "")), start.get("gold"), fields=start)
-        task = start
-    return task
+    return _find_origin(origin) if (origin := _read_origin(task)) else task
 
 
 @lru_cache(maxsize=256)

@@ -173,7 +173,7 @@ class TestTimeTraining(SolverWrapper):
         symmetries = settings.symmetries * _are_grids(query, pairs)
         random = Random(seed := zlib.crc32(ascii(query).encode()))
         views = [GridTransform(n) for n in range(max(1, symmetries))] * settings.views
-        outputs = []
+        outputs: list[str] = []
         with TemporaryDirectory(prefix="evograft-") as folder:
             if settings.epochs and pairs:
                 await context.effect(ADAPT, folder, case.instructions, pairs, seed, symmetries)
