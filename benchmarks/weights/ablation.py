@@ -7,10 +7,12 @@ At a low temperature the policy seldom finds the careful way by itself.
 
 import argparse
 from dataclasses import replace
-from statistics import fmean, stdev
+from itertools import chain
+from statistics import correlation, fmean, stdev
 
 from evograft import evolve
 from evograft.demos import tiny_shop
+from evograft.methods.weights import agentevolver
 
 ARMS = {
     "Q": ("Questioning", {"navigating": False, "attributing": False}),
@@ -30,6 +32,19 @@ def run(seed, settings):
     return evolve(**given, method="agentevolver", asynchronous=False)
 
 
+def record_advantages():
+    """Returns a list that gets each step's advantage, with its labels and without them."""
+    compute, pairs = agentevolver.step_advantages, []
+
+    def recording(rewards, labels, alpha):
+        found = compute(rewards, labels, alpha)
+        pairs.extend(zip(chain(*found), chain(*compute(rewards, labels, 0)), strict=True))
+        return found
+
+    agentevolver.step_advantages = recording
+    return pairs
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(3))
@@ -38,6 +53,7 @@ def main():
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=[*ARMS])
     options = parser.parse_args()
     shared = {"updates": options.updates, "temperature": options.temperature}
+    pairs = record_advantages()
     print("| Mechanisms | Start | Sealed score | By seed | Orders | Stock | Calls |")
     for name, switches in map(ARMS.get, options.arms):
         results = [run(seed, switches | shared) for seed in options.seeds]
@@ -51,6 +67,9 @@ def main():
         )
         row = f"{start:.2f} | {fmean(scores):.2f} ± {error:.2f} | {each}"
         print(f"| {name} | {row} | {orders:.2f} | {stock:.2f} | {calls:,.0f} |", flush=True)
+    if pairs:
+        flips, alike = sum(a * b < 0 for a, b in pairs), correlation(*zip(*pairs, strict=True))
+        print(f"Labels flip {flips} of {len(pairs):,} advantages. The correlation is {alike:.3f}.")
 
 
 if __name__ == "__main__":
