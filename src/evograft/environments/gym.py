@@ -82,7 +82,8 @@ class Gym(Environment):
             self._env: Any = gymnasium.make(name, **options)
             if "ansi" in self._env.metadata.get("render_modes", ()) and not self._env.render_mode:
                 self._env.close()
-                self._env = gymnasium.make(name, **options | {"render_mode": "ansi"})
+                options["render_mode"] = "ansi"
+                self._env = gymnasium.make(name, **options)
         except (gymnasium.error.Error, TypeError, ImportError) as error:
             raise InputError(f"Gymnasium cannot make {name!r}. {error}") from None
         self._name, self._actions, self._describe = name, [*actions], describe

@@ -118,7 +118,7 @@ class TextWorld(Environment):
 
     def _make_game(self, seed: str) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        script = Path(sysconfig.get_path("scripts"), "tw-make")
+        script = f"{sysconfig.get_path('scripts')}/tw-make"
         with TemporaryDirectory(dir=self._folder) as scratch:
             made = Path(scratch, f"{seed}.z8")
             command = [sys.executable, script, *shlex.split(self._arguments), "--seed", seed]
