@@ -60,6 +60,7 @@ _STOP_MOVE = "ends the run. Pick it only if none of the others could help."
 HARNESS, LEARNER = SIDES = "harness", "learner"
 AUTO, AUTO_LEARNERS, STOP = "auto", ("grpo", "supervised"), "stop"
 MOVE = "move"  # a step that `SiaSearch` carries out, and the key in the notes of that move's steps
+MAX_ROUNDS = 50  # in one move
 TRIED_TASKS, SHOWN_FAILURES, SAMPLES = 12, 6, 4  # for the two agents to read
 
 
@@ -313,6 +314,7 @@ class _Move:
     step: Step  # what the routine awaits
     number: int
     latest: Artifact  # what the move's search last committed
+    rounds: int = 1
     started: int = 0  # steps
     search: str = ""  # that search's state, when saved
     is_over: bool = False
@@ -372,12 +374,15 @@ class SiaSearch:
                 )
             if isinstance(answer, Wait):
                 return answer
+            if move.side == LEARNER and not move.started and move.rounds < MAX_ROUNDS:
+                move.rounds += 1  # one update may need more steps than a round has
+                return self.ask(progress)
             move.latest, move.is_over = move.pair(self._parts.search.best()), True
         return Wait() if progress.in_flight else Step(DECIDE, move.latest, note={MOVE: move.number})
 
     def _limit(self, progress: RunProgress, move: _Move) -> RunProgress:
         """Gives the move its round of the budget. The run's stopping rules are the routine's."""
-        left = self._routine.settings.round - move.started
+        left = move.rounds * self._routine.settings.round - move.started
         if progress.left is not None:
             left = min(left, progress.left - len(self._routine.validation))
         limits = replace(progress.limits, rounds=None, patience=None, target_reward=None)
