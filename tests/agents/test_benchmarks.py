@@ -62,8 +62,10 @@ def test_a_text_game_is_made_once_and_scored_by_its_own_points(tmp_path, monkeyp
         solver = agent([*(f"Call: play({each!r})" for each in commands), "Answer: ok"], spec)
         return solver.solve(solver.tasks()[0]), str(sent(solver)[0])
 
-    idle, request = play(["save", "look then script", "look. undo", "restart", "\\h"])
-    assert [each.failed for each in idle.actions] == [True] * 5
+    idle, request = play(
+        ["save", "look then script", "look. undo", "restart", "\\h", "o save", "x knife"]
+    )
+    assert [each.failed for each in idle.actions] == [*[True] * 6, False]
     assert (idle.score.reward, [*tmp_path.iterdir()]) == (0, [tmp_path / "cache"])
     assert "cookbook" in request
     assert "$$" not in request

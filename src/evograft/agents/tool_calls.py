@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-from evograft.core.chat import Tool
+from evograft.core.chat import Tool, format_type
 from evograft.core.parsing import parse_expression
 
 MAX_REPLY_CHARS = 200_000
@@ -23,7 +23,7 @@ _JSON = re.compile(r'\{\s{0,20}"(?:name|arguments)"')
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _USAGE = """\
 To use one, reply with a single line like this, and wait for its result:
-Call: tool_name(first="text", second=3)
+Call: {example}
 {when}, reply:
 Answer: your answer"""
 _WHEN_DONE, _WHEN_TALKING = "When the task is done", "To tell or ask the user something"
@@ -43,9 +43,30 @@ def format_tool_prompt(
     instructions: str, prompt: str, tools: Mapping[str, Tool], has_user: bool = False
 ) -> str:
     """Write the first message for a model that makes its calls in text."""
-    usage = _USAGE.format(when=_WHEN_TALKING if has_user else _WHEN_DONE)
+    when = _WHEN_TALKING if has_user else _WHEN_DONE
+    usage = _USAGE.format(example=_format_example(tools), when=when)
     manual = "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), usage])
     return "\n\n".join(filter(None, [instructions, manual, f"Task: {prompt}", _CLOSING]))
+
+
+def _format_example(tools: Mapping[str, Tool]) -> str:
+    """Write a call of a real tool, since small models copy a made-up name as it stands.
+
+    The last tool is one of the user's, if there are any.
+    """
+    *_, tool = None, *tools.values()
+    if not tool:
+        return "name()"
+    properties, required = (
+        tool.parameters.get("properties", {}),
+        tool.parameters.get("required", ()),
+    )
+    given = ", ".join(
+        f'{name}="..."' if format_type(schema) == "string" else f"{name}=..."
+        for name, schema in properties.items()
+        if name in required
+    )
+    return f"{tool.name}({given})"
 
 
 def parse_json_call(name: str, arguments: Any, end: int | None = None) -> ParsedToolCall:

@@ -152,7 +152,7 @@ class Tool:
     def __str__(self) -> str:
         required = self.parameters.get("required", ())
         parts = [
-            f"{name}: {_format_type(schema)}{'' if name in required else ' (optional)'}"
+            f"{name}: {format_type(schema)}{'' if name in required else ' (optional)'}"
             for name, schema in self.parameters.get("properties", {}).items()
         ]
         notes = [
@@ -164,12 +164,12 @@ class Tool:
         return f"{self.name}({', '.join(parts)}): {description}{''.join(notes)}"
 
 
-def _format_type(schema: Any) -> str:
+def format_type(schema: Any) -> str:
     if not isinstance(schema, Mapping):
         return "any"
     if "enum" in schema:
         return " | ".join(map(json.dumps, schema["enum"]))
-    return " | ".join(map(_format_type, schema.get("anyOf", ()))) or str(schema.get("type", "any"))
+    return " | ".join(map(format_type, schema.get("anyOf", ()))) or str(schema.get("type", "any"))
 
 
 def format_tool_result(value: Any) -> str:

@@ -24,8 +24,12 @@ from evograft.environments.base import Environment
 COOKING = "tw-cooking --recipe 1 --take 1 --cook --cut"
 GAMES, MAX_GAMES = 100, 100_000
 _SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
-# One command only: the interpreter also knows `undo`, and `save`, which writes a file.
-_COMMAND = re.compile(r"(?!.*\bthen\b)([a-z]+)(?: [a-z0-9' -]{1,150})?")
+_COMMAND = re.compile(r"[a-z]{1,30}(?: [a-z0-9' -]{1,150})?")
+# These chain commands, or speak to the interpreter, which can take moves back and write files.
+_META_WORD = re.compile(
+    r"^[oq]\b|\b(?:then|oops|undo|quit|save|restore|restart"
+    r"|script|transcrip\w*|restrict|enable|disable)\b"
+)
 _BANNER = re.compile(r"(?m)^[ _|\\/$>]+$")
 _PROMPT_LINE = re.compile(r"(?s)\n(?:Would you like to RESTART|>).*")
 _LOADING = threading.Lock()  # TextWorld's parser is shared, and not safe for threads
@@ -66,14 +70,14 @@ class TextWorld(Environment):
     def create(self, task: Task) -> None:
         import textworld
 
-        wanted = textworld.EnvInfos(score=True, max_score=True, won=True, lost=True, verbs=True)
+        wanted = textworld.EnvInfos(score=True, max_score=True, won=True, lost=True)
         wanted.command_templates = True
         file = self._find_game(str(column_value(task, "game", "")))
         with _LOADING:
             self._game: Any = textworld.start(str(file), wanted)
         self._game.seed(1)
         self._state = self._game.reset()
-        self._verbs, self._templates = self._state["verbs"], self._state["command_templates"]
+        self._templates = self._state["command_templates"]
 
     def observe(self) -> str:
         text = _BANNER.sub("", _PROMPT_LINE.sub("", self._state.feedback))
@@ -97,10 +101,10 @@ class TextWorld(Environment):
         self._game.close()
 
     def _play(self, command: object) -> str:
-        found = _COMMAND.fullmatch(" ".join(str(command).lower().rstrip(". ").split()))
-        if not found or found[1] not in self._verbs:
-            raise ValueError(f"Give one command that starts with: {', '.join(self._verbs)}.")
-        self._state, _, self.done = self._game.step(found[0])
+        text = " ".join(str(command or "").lower().rstrip(". ").split())
+        if not _COMMAND.fullmatch(text) or _META_WORD.search(text):
+            raise ValueError("Give one command that acts in the game, in plain words.")
+        self._state, _, self.done = self._game.step(text)
         return self.observe()
 
     def _find_game(self, name: str) -> Path:
