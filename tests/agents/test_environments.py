@@ -47,7 +47,7 @@ def test_a_state_is_returned_to_by_replay():
 def test_the_example_of_a_call_in_text_names_a_real_tool():
     solver = agent(["Answer: ok"], Shop)
     solver.solve(Task("Look."))
-    assert 'Call: add_stock(product="...", units=...)' in sent(solver)[0][-1]["content"]
+    assert 'Call: add_stock(product="...", units=...)' in sent(solver)[0]
 
 
 def test_a_trace_opens_with_what_the_agent_saw_at_the_start():
