@@ -1,11 +1,17 @@
 """Reasoning Gym and TextWorld, played through the agent and scored by their own code."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
 
+import psutil
 import pytest
 
-from evograft import InputError, Task
+from evograft import InputError, Sandbox, Task
+from evograft.environments import reasoning_gym as puzzles
+from evograft.sandbox import levels
 from tests.agents.stage import agent, sent
 
 pytestmark = pytest.mark.slow
@@ -39,6 +45,33 @@ def test_an_answer_that_a_checker_runs_as_python_stays_in_the_sandbox(tmp_path):
     dataset = reasoning_gym.create_dataset("n_queens", size=1, n=4, max_remove=2)
     dataset.score_answer(answer, dataset[0])
     assert file.exists()
+
+
+def test_the_checker_heeds_the_sandbox_level_and_starts_no_more_processes_than_cores(monkeypatch):
+    monkeypatch.setattr(levels, "find_obstacle", lambda level: "It is not here.")
+    monkeypatch.setattr(puzzles, "_open_pool", cache(puzzles._open_pool.__wrapped__))
+    monkeypatch.setattr(puzzles, "_CHECKS", threading.Semaphore(1))
+    tasks = (solver := agent("1", COUNTDOWN)).tasks()
+    with pytest.raises(InputError, match="--sandbox process"):
+        solver.solve(tasks[0])
+    assert not solver.model.requests
+
+    solver = agent(f"<answer>{tasks[0].gold}</answer>", COUNTDOWN, sandbox=Sandbox("process"))
+    before = {*psutil.Process().children()}
+    with ThreadPoolExecutor(6) as pool:
+        assert {each.score.reward for each in pool.map(solver.solve, tasks[:1] * 6)} == {1}
+    assert len({*psutil.Process().children()} - before) == 1
+
+
+def test_a_puzzle_is_planned_as_one_call(cli, server):
+    printed = cli("evolve", "--env", COUNTDOWN, "--model", "openai:m", "--dry-run")
+    assert "6 tasks" in printed.out + printed.err and "An episode" not in printed.out + printed.err
+
+
+def test_a_folder_of_games_is_saved_so_that_a_resume_finds_it_from_anywhere(cli, server):
+    Path("games").mkdir()
+    printed = cli("evolve", "--env", "textworld:games", "--model", "openai:m", status=2)
+    assert f"textworld:{Path('games').resolve()} has no tasks" in printed.err
 
 
 @pytest.mark.parametrize(

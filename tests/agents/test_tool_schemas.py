@@ -21,6 +21,9 @@ from evograft import (
     scripted,
     tool,
 )
+from evograft.core.artifact import Artifact
+from evograft.core.errors import Rejected
+from evograft.strategies import FileTree
 from tests.agents.stage import agent, sent
 
 FILE = "tool_descriptions.json"
@@ -234,3 +237,11 @@ def test_descriptions_evolve_from_the_command_line_and_are_applied_to_the_start(
     assert json.loads(later.out)["baseline_reward"] == 1
     cli("apply", "run")
     assert json.loads(Path("kit", FILE).read_text())["pay(amount)"] == "In cents."
+
+
+def test_an_apps_own_file_of_that_name_is_edited_like_any_other(tmp_path):
+    (tmp_path / FILE).write_text('[{"name": "pay", "description": "Pay."}]')
+    FileTree(tmp_path).check(edited := Artifact({FILE: '[{"name": "pay", "description": "Go."}]'}))
+    (tmp_path / FILE).write_text('{"pay": "Pay."}')
+    with pytest.raises(Rejected):
+        FileTree(tmp_path).check(edited)

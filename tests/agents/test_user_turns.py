@@ -105,6 +105,15 @@ def test_a_script_is_read_from_a_column_in_any_usual_shape(cell, turns):
     assert said(ours.solve(Task("Go.", fields={"Later ": cell}))) == turns
 
 
+@pytest.mark.parametrize("passes", [None, " "])
+def test_a_turn_that_the_environment_takes_skips_no_message_of_the_script(passes):
+    own = iter([passes, "Logged."])
+    environment = type("Desk", (Tally,), {"respond": lambda self, message: next(own, passes)})
+    ours = agent("Well?", environment, user=ScriptedUser("later"))
+    task = Task("Go.", fields={"later": ["one", "two", "three"]})
+    assert said(ours.solve(task)) == ["one", "Logged.", "two", "three"]
+
+
 def test_a_column_that_is_also_the_prompt_is_sent_one_turn_at_a_time():
     (task,) = tasks_from([{"turns": ["one", "two"], "answer": "x"}], prompt="turns")
     ours = agent("Well?", None, user=ScriptedUser("turns"))

@@ -189,9 +189,10 @@ def test_a_run_keeps_no_key_and_resumes_only_on_the_same_scale(url, cli, server)
     server.answer = reach
     address = f"{url.replace('//', f'//me:{KEY}@')}/counter?token={KEY}2"
     flags = "--model", "openai:m", "--tool-calls", "text", "--run-dir", "run", "--json"
-    printed = cli("evolve", "--env", address, *flags, "--max-calls", 60)
+    printed = cli("evolve", "--env", f"{address}#returns=0,1", *flags, "--max-calls", 60)
     assert json.loads(printed.out)["baseline_reward"] == 1
-    assert "add --env" in cli("resume", "run", status=2).err
+    assert re.search(r"#returns=0,1, .*add --env", cli("resume", "run", status=2).err)
+    assert "Push" in cli("resume", "run", "--env", f"{url}/notes", status=2).err
     assert "OpenEnv" in cli("resume", "run", "--env", f"{address}#returns=0,2", status=2).err
     cli("resume", "run", "--env", f"{address}#returns=0,1", "--max-calls", 80)
     saved = b"".join(file.read_bytes() for file in Path().rglob("*") if file.is_file())

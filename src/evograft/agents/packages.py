@@ -19,7 +19,7 @@ from pathlib import Path
 
 from evograft.core.artifact import digest
 from evograft.core.errors import Rejected
-from evograft.core.paths import user_path
+from evograft.core.paths import cache_folder
 from evograft.core.secrets import redact
 from evograft.core.text import one_line
 
@@ -89,20 +89,16 @@ def _parse_pins(text: str, most: int = MAX_INSTALLED) -> list[str]:
     return pins
 
 
-def _cache() -> Path:
-    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").resolve() / "evograft/packages"
-
-
 def _folder_for(pins: str) -> Path:
     interpreter = sys.implementation.cache_tag, sysconfig.get_platform()
-    return _cache() / digest([*interpreter, *_parse_pins(pins)])
+    return cache_folder("packages", digest([*interpreter, *_parse_pins(pins)]))
 
 
 @contextmanager
 def _work_folder() -> Iterator[Path]:
     try:
-        _cache().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_cache(), ignore_cleanup_errors=True) as work:
+        (cache := cache_folder("packages")).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as work:
             yield Path(work)
     except OSError as error:
         detail = f"{error.strerror}: set XDG_CACHE_HOME to a folder that has room for packages"

@@ -31,9 +31,7 @@ from evograft.agents.harness import (
 )
 from evograft.agents.llm import default_prompt_role
 from evograft.agents.solvers import as_task
-from evograft.agents.tool_calls import (
-    ParsedToolCall,
-)
+from evograft.agents.tool_calls import ParsedToolCall
 from evograft.agents.tool_loop import RESULT_CHARS, ToolCallingModel, ToolLoop, ToolLoopLimitReached
 from evograft.agents.tool_runtime import McpServer, ToolRuntime
 from evograft.agents.users import PREVIEWED_OPENING, ColumnUser, SimulatedUser
@@ -140,7 +138,9 @@ class ToolAgent:
             raise InputError(f"user must be a ScriptedUser or a SimulatedUser, not {user!r:.60}.")
         self.model, self._max_steps, self.user = model, max_steps, user
         self.context = ContextWindow(context) if isinstance(context, str) else context
-        self.environment = Environment if environment is None else resolve_environment(environment)
+        self.environment = (
+            Environment if environment is None else resolve_environment(environment, sandbox)
+        )
         native = model.calls_tools if tool_calls == "auto" else tool_calls == "native"
         self._caller = ToolCallingModel(model, native, native_only=tool_calls == "native")
         self._allows_native = tool_calls != "text"
@@ -253,7 +253,7 @@ class ToolAgent:
 
         `scores` says that the run relies on the environment for its reward.
         """
-        kind = type(environment := self._new_environment())
+        kind = type(self._new_environment())
         if scores and not self.has_evaluate:
             raise InputError("Give a reward (--score), or an environment that has `evaluate`.")
         with suppress(TypeError, OSError):  # the class has no source file
@@ -272,7 +272,7 @@ class ToolAgent:
             raise InputError(f"Two of the agent's tools are named {twice[0]}. Rename one.")
         context = "" if str(self.context) == str(ContextWindow()) else f"{self.context}, "
         context += f"{self.user}, " if self.user else ""
-        name = getattr(environment, "_run_identity", kind.__name__)
+        name = getattr(episode.environment, "_run_identity", kind.__name__)
         return f"{name}, {self.max_steps} steps, {context}tools: {', '.join(sorted(names))}"
 
     def _new_environment(self) -> Environment:
@@ -344,6 +344,7 @@ class Episode:
         # The task whose user takes turns. A learner may put another in the place of `task`.
         talks = (user or self._environment_responds) and not is_synthetic(task)
         self._users_task, self._opened = task if talks else None, ""
+        self._answered = 0  # replies that went to `user`
         if talks and RESPOND in self.base_tools:
             raise InputError(f"A tool is named {RESPOND}, as the user's turns are. Rename it.")
 
@@ -470,13 +471,13 @@ class Episode:
             if not isinstance(text, str | None):
                 raise RunStopped(f"The environment's `respond` gave {text!r:.60}, not a str.")
             self.base_tools = self._list_base_tools()
-        if text or not self._user or self.environment.done:
+        if (text and text.strip()) or not self._user or self.environment.done:
             return text
         turns = (each for each in self._loop.actions if each.tool == RESPOND and not each.failed)
         said = [text for each in turns for text in (each.arguments["message"], each.result)]
-        return self._user.next_message(
-            self.task, [self._prompt, *said, message], bool(self._opened)
-        )
+        sent = bool(self._opened) + self._answered
+        self._answered += 1
+        return self._user.next_message(self.task, [self._prompt, *said, message], sent)
 
     def _task_for(self, prompt: str | None) -> Task:
         """Return the task as the agent may see it, with another prompt if one is given."""

@@ -41,11 +41,11 @@ class ColumnUser:
 
     column: str
 
-    def next_message(self, task: Task, said: Sequence[str], opens: bool) -> str | None:
+    def next_message(self, task: Task, said: Sequence[str], sent: int) -> str | None:
         """Return the user's next message, or None to end.
 
-        `said` has the messages so far, the user's and the agent's in turn. `opens` says that the
-        first one is this user's own, and not the task's prompt.
+        `said` has the messages so far, the user's and the agent's in turn. `sent` counts this
+        user's own among them, since the task's prompt and the environment's turns are not.
         """
         raise NotImplementedError
 
@@ -95,7 +95,7 @@ class ColumnUser:
         prompt, text = self.hide(task).prompt, cells.cell_to_text(cell).strip()
         if prompt.strip() and not self._stands_in(prompt, text):
             return None
-        if not (first := first or self.next_message(task, [], True)):
+        if not (first := first or self.next_message(task, [], 0)):
             raise ConnectionError(f"The user of {self.column!r} did not open the conversation.")
         return prompt.replace(text, first) if prompt.strip() else first
 
@@ -133,7 +133,7 @@ class ScriptedUser(ColumnUser):
                     'JSON, like ["first", "second"].'
                 )
 
-    def next_message(self, task: Task, said: Sequence[str], opens: bool) -> str | None:
+    def next_message(self, task: Task, said: Sequence[str], sent: int) -> str | None:
         items = cells.list_items(self.read(task))
         chat = [
             message
@@ -141,7 +141,7 @@ class ScriptedUser(ColumnUser):
             for message in cells.read_chat([item] if cells.is_chat([item]) else item, Path())
         ]
         texts = (message_text(each).strip() for each in chat if each["role"] == "user")
-        return next(iter([*filter(None, texts)][len(said) // 2 - (not opens) :]), None)
+        return next(iter([*filter(None, texts)][sent:]), None)
 
     def _stands_in(self, prompt: str, text: str) -> bool:
         """One later message may well repeat the first."""
@@ -173,7 +173,7 @@ class SimulatedUser(ColumnUser):
     def __str__(self) -> str:
         return f"user that {self.model.name} plays from {self.column!r}"
 
-    def next_message(self, task: Task, said: Sequence[str], opens: bool) -> str | None:
+    def next_message(self, task: Task, said: Sequence[str], sent: int) -> str | None:
         if cells.is_empty(scenario := self.read(task)):
             return None
         # The agent's text must not be able to pass for the user's, or for the scenario.

@@ -487,9 +487,15 @@ def _make_runtime(
     return replace(runtime, reward=config.reward) if callable(config.reward) else runtime
 
 
+def _episode_calls(problem: TaskProblem) -> int:
+    """Return the most calls for one task. With no tools, user or harness, an agent makes one."""
+    agent, has_harness = problem.agent, isinstance(problem.strategy, FileTree)
+    return agent.max_calls if agent and (agent.has_tools or agent.user or has_harness) else 1
+
+
 def _cost_model(config: TaskRunConfig, problem: TaskProblem, parts: MethodParts) -> CostModel:
     calls = parts.wrapper.calls if parts.wrapper else 1
-    episode = problem.agent.max_calls if problem.agent else 1
+    episode = _episode_calls(problem)
     costs = CostModel(problem.method == "default", calls, parts.searches, episode)
     return costs if config.reward else costs._replace(episode=2 * episode, measure="agreement")
 
@@ -542,13 +548,11 @@ def _describe_agent(problem: TaskProblem, solver: SolverWrapper | None) -> list[
         lines.append(
             f"With the solver, an answer takes up to {solver.calls} calls, so expect fewer."
         )
-    if agent := problem.agent:
-        lines.append(
-            f"An episode takes up to {agent.max_calls} calls, so expect fewer tasks than that."
-        )
-        if isinstance(problem.strategy, FileTree):
-            Harness(problem.strategy.render(problem.start)).check()
-            lines.append(agent.tool_runtime.sandbox.describe())
+    if (calls := _episode_calls(problem)) > 1:
+        lines.append(f"An episode takes up to {calls} calls, so expect fewer tasks than that.")
+    if problem.agent and isinstance(problem.strategy, FileTree):
+        Harness(problem.strategy.render(problem.start)).check()
+        lines.append(problem.agent.tool_runtime.sandbox.describe())
     return lines
 
 

@@ -234,6 +234,13 @@ def locate_paths(flags: Flags) -> Flags:
     """Say what the paths inside the flags of a run on tasks are relative to."""
     if flags["env"] and parse_file_spec(flags["env"])[0]:
         flags["env"] = str(base_folder("env") / user_path(flags["env"]))
+    kind, _, games = (flags["env"] or "").partition(":")
+    if (
+        kind == "textworld"
+        and games
+        and os.path.isdir(path := base_folder("env") / user_path(games))
+    ):
+        flags["env"] = f"{kind}:{path}"
     flags["mcp"] = [_locate_server(each, base_folder("mcp")) for each in flags["mcp"]]
     flags["run_base"] = str(base_folder("run_cmd"))
     flags["score_base"] = str(base_folder("score_cmd"))

@@ -22,7 +22,8 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 def cache_folder(*parts: str) -> Path:
     """Return a place in the user's cache, for what is slow to make and safe to delete."""
-    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").joinpath("evograft", *parts)
+    cache = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return cache.resolve().joinpath("evograft", *parts)
 
 
 def matches_patterns(name: str, patterns: Iterable[str]) -> bool:

@@ -42,7 +42,7 @@ _SETTING_NAME = re.compile(
 )
 _PLAIN_WORD = re.compile(r"[A-Za-z]?[a-z]{0,15}([A-Z][a-z]{2,15}){0,3}|[A-Z]{1,15}|\d{1,8}|\w{1,4}")
 _URL_PASSWORD = re.compile(r"(://[^/?@:\s]*:)([^/?@\s]+)(?=@)")
-_URL_PARAMETER = re.compile(r"([?&]([^?&=\s]+)=)([^&\s]+)")
+_URL_PARAMETER = re.compile(r"([?&#]([^?&#=\s]+)=)((?:[^&#\s]|#(?!\w+=))+)")
 _KEY_PARAMETER = re.compile(r"key|token|secret|passw|auth|credential|^(sig|signature|code)$", re.I)
 
 _known: list[str] = []  # longest first, so that redacting one never leaves part of another

@@ -63,7 +63,11 @@ def parse_descriptions(text: str) -> dict[str, str]:
 
 def check_descriptions(old: str | None, new: str | None) -> None:
     """Raise `Rejected` unless an edit of the file changes descriptions alone."""
-    before, after = parse_descriptions(old or "{}"), parse_descriptions(new or "{}")
+    try:
+        before = parse_descriptions(old or "{}")
+    except Rejected:  # an app's own file of this name, in another shape
+        return
+    after = parse_descriptions(new or "{}")
     if old is not None and (odd := sorted(before.keys() ^ after.keys())):
         fault = "has to stay" if odd[0] in before else "is no tool or parameter"
         raise Rejected("unknown_key", f"in {DESCRIPTIONS_FILE}, {odd[0]!r} {fault}")

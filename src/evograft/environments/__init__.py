@@ -22,6 +22,7 @@ from evograft.environments.openenv import SCHEMES, OpenEnv
 from evograft.environments.reasoning_gym import ReasoningGym, parse_dataset_spec
 from evograft.environments.shop import Shop
 from evograft.environments.textworld import TextWorld
+from evograft.sandbox.settings import Sandbox
 
 __all__ = [
     "BFCL",
@@ -63,8 +64,11 @@ def parse_file_spec(spec: str) -> tuple[Path | None, str]:
     return (user_path(file).absolute(), name) if is_file else (None, "")
 
 
-def resolve_environment(given: Any) -> EnvironmentFactory:
-    """Return a function that makes the environment, from its class, a function or a spec."""
+def resolve_environment(given: Any, sandbox: Sandbox | None = None) -> EnvironmentFactory:
+    """Return a function that makes the environment, from its class, a function or a spec.
+
+    `sandbox` is the agent's, for an environment whose checker runs what the model wrote.
+    """
     if not isinstance(given, str):
         if isinstance(given, Environment) or not callable(given):
             raise InputError(
@@ -82,7 +86,7 @@ def resolve_environment(given: Any) -> EnvironmentFactory:
         return partial(TextWorld, given.removeprefix("textworld:"))
     if given.partition(":")[0] == "reasoning-gym":
         name, options = parse_dataset_spec(given.partition(":")[2])
-        return partial(ReasoningGym, name, **options)
+        return partial(ReasoningGym, name, **options | {"sandbox": sandbox})
     file, name = parse_file_spec(given)
     if file:
         return _EnvironmentFileLoader(file, name)

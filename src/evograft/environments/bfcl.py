@@ -21,6 +21,7 @@ from typing import Any
 
 from evograft.core.chat import Tool
 from evograft.core.errors import InputError, unknown_name
+from evograft.core.paths import cache_folder
 from evograft.core.secrets import redact_url
 from evograft.core.task import Score, Task, column_value
 from evograft.core.text import one_line
@@ -169,8 +170,7 @@ def _ask(connection: Connection, *request: Any) -> Any:
 
 def install() -> Path:
     """Return the folder in the user's cache that holds BFCL, and fill it if it is not there."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    folder = cache / "evograft" / PACKAGES[0].replace("==", "-")
+    folder = cache_folder(PACKAGES[0].replace("==", "-"))
     if (folder / "bfcl_eval").is_dir():
         return folder
     logging.getLogger("evograft").warning("Installing BFCL (20 MB) into %s, once.", folder)

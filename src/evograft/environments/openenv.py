@@ -18,7 +18,7 @@ from evograft.core.chat import Tool, format_tool_result
 from evograft.core.errors import InputError, RunStopped, unknown_name
 from evograft.core.metering import current_meter, notify_run
 from evograft.core.retries import TRANSIENT_STATUSES
-from evograft.core.secrets import redact, redact_error, redact_url, remember_header_secrets
+from evograft.core.secrets import redact_error, redact_url, remember_header_secrets
 from evograft.core.task import Score, Task, column_value
 from evograft.core.text import one_line, truncate
 from evograft.environments.base import Environment
@@ -65,8 +65,7 @@ class OpenEnv(Environment):
         **options: Any,
     ) -> None:
         address, _, fragment = url.strip().partition("#")
-        for each in address, f"?{fragment}":
-            redact_url(each)
+        redact_url(url)
         self._headers = dict(headers or {})
         remember_header_secrets(self._headers)
         try:
@@ -83,8 +82,6 @@ class OpenEnv(Environment):
         self._server = f"The environment at {parts.netloc.rpartition('@')[2]}"
         self._options = {k: _parse_value(v) for k, v in parse_qsl(fragment, True)} | options
         self._returns = _parse_returns(self._options.pop("returns", returns))
-        settings = json.dumps([self._returns or (0.0, 1.0), self._options], default=str)
-        self._run_identity = redact(f"OpenEnv {settings}")
         self._tools: list[Tool] = []
         self._rewards: list[float] = []
         self._session = ExitStack()
@@ -102,6 +99,9 @@ class OpenEnv(Environment):
 
     def create(self, task: Task) -> None:
         schema = self._read_action_schema()
+        # The address may change on a resume, so the action's name stands for the environment.
+        settings = [schema.get("title"), self._returns or (0.0, 1.0), self._options]
+        self._run_identity = redact_error(f"OpenEnv {json.dumps(settings, default=str)}")
         try:
             first = self._start_session(self._reset_arguments(task))
             self._observation, self.done = _describe(first["observation"]), bool(first.get("done"))

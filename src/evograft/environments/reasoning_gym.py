@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
@@ -16,11 +17,14 @@ from evograft.core.parsing import parse_literal, read_tag
 from evograft.core.task import Score, Task
 from evograft.core.text import one_line
 from evograft.environments.base import Environment
+from evograft.sandbox.levels import Level
 from evograft.sandbox.pool import SandboxPool
 from evograft.sandbox.settings import Sandbox
 
 PUZZLES, MAX_PUZZLES = 200, 100_000
 CHECK_SECONDS = 60
+# Each check in flight needs a process that has imported Reasoning Gym, which takes seconds.
+_CHECKS, _OPENING = threading.Semaphore(os.cpu_count() or 1), threading.Lock()
 _FORMAT = "\n\nPut your final answer between <answer> and </answer>."
 _GENERATE = """\
 import pickle, sys
@@ -41,6 +45,7 @@ class ReasoningGym(Environment):
         name: The dataset's name.
         size: How many puzzles to generate. Repeats are dropped.
         seed: Seeds them.
+        sandbox: Its level confines the checker.
         **options: The dataset's own settings, such as `max_terms`.
 
     Example:
@@ -49,9 +54,17 @@ class ReasoningGym(Environment):
 
     has_tools = False
 
-    def __init__(self, name: str, *, size: int = PUZZLES, seed: int = 0, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        size: int = PUZZLES,
+        seed: int = 0,
+        sandbox: Sandbox | None = None,
+        **options: Any,
+    ) -> None:
         check_number("size", size, 1, MAX_PUZZLES, whole=True)
-        self._name = name
+        self._name, self._level = name, sandbox.level if sandbox else None
         self._request = pickle.dumps((name, {"size": size, "seed": seed, **options}))
         self._puzzles = _generate(name, self._request)
 
@@ -62,12 +75,14 @@ class ReasoningGym(Environment):
         if not (puzzle := self._puzzles.get(task.prompt.removesuffix(_FORMAT))):
             raise InputError(f"{self._name} scores only its own puzzles. Name no file of tasks.")
         self._entry = puzzle[1]
+        with _OPENING:  # here, so that a machine with no sandbox is refused before a call is paid
+            self._pool = _open_pool(self._level)
 
     def evaluate(self, task: Task, answer: str) -> Score:
         """Score in the sandbox, since several checkers run the answer as Python."""
         marked = read_tag(answer, "answer")
         given = (answer if marked is None else marked).strip()
-        with _sandbox().borrow() as process:
+        with _CHECKS, self._pool.borrow() as process:
             result = process.run(pickle.dumps(partial(_check, self._request, self._entry, given)))
         try:
             reward = min(1.0, max(0.0, float(result.reply)))
@@ -105,8 +120,8 @@ def _generate(name: str, request: bytes) -> dict[str, tuple[Any, bytes]]:
 
 
 @cache
-def _sandbox() -> SandboxPool:
-    pool = SandboxPool(Sandbox(timeout=CHECK_SECONDS), project=False)
+def _open_pool(level: Level | None) -> SandboxPool:
+    pool = SandboxPool(Sandbox(level, timeout=CHECK_SECONDS), project=False)
     pool.preload(["reasoning_gym", __name__])
     atexit.register(pool.__exit__)
     return pool.__enter__()
