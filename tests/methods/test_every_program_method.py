@@ -82,6 +82,18 @@ def test_the_list_of_methods_agrees_with_the_manual(cli):
     assert "asi-evolve" in cli("methods", "asi", status=2).err
 
 
+def test_what_a_method_is_said_to_have_shown_is_in_the_benchmarks(cli):
+    shown = {each["name"]: each["evidence"] for each in json.loads(cli("methods", "--json").out)}
+    page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
+    trials = page.partition("### Live trials")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `([\w-]+)`.* \| (Improved|Unclear) \|", trials, re.M)
+    for verdict, said in ("Improved", "a gain in a live"), ("Unclear", "no clear gain in a live"):
+        claimed = {name for name in shown if said in shown[name]} - {"gepa"}  # it has a column
+        assert claimed == {name for name, got in rows if got == verdict}
+    assert all(f"`{name}`" in page for name in shown if "real model" in shown[name])
+    assert "Shown    in simulation only" in cli("methods", "era").out
+
+
 @pytest.mark.parametrize(
     ("method", "options", "said"),
     [

@@ -117,6 +117,9 @@ def is_alive(process):
         return False
 
 
+UNINTERRUPTED = {}  # each method's result, which every point of the kill is compared with
+
+
 @pytest.mark.parametrize("method", ["default", "openevolve"])
 @pytest.mark.parametrize(
     "calls", [9, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 24, 3))]
@@ -125,7 +128,10 @@ def is_alive(process):
 def test_kill_and_resume_keep_the_archive_the_numbering_and_the_spend(cli, server, method, calls):
     server.answer = lambda prompt: toy.fenced(f"x = {zlib.crc32(prompt.encode()) % 1000}")
     flags = "-i", 24, "--lockstep", "--workers", 2, "--method", method
-    whole = json.loads(cli(*PROGRAM, *flags, "--run-dir", "whole", "--json").out)
+    if method not in UNINTERRUPTED:
+        printed = cli(*PROGRAM, *flags, "--run-dir", "whole", "--json")
+        UNINTERRUPTED[method] = json.loads(printed.out)
+    whole = UNINTERRUPTED[method]
     server.requests.clear()
     process = begin(*flags)
     while len(server.requests) < calls:

@@ -117,8 +117,8 @@ NEVER_MADE = {
 # The rest of their arguments are for our own methods.
 ARGUMENTS = {
     "Choice": "operator parent others recall",
-    "Method": "name evolves feedback pick_when departures fidelity settings on_tasks on_programs "
-    "on_agents kind trains needs_gold needs_tasks",
+    "Method": "name evolves feedback pick_when departures fidelity evidence settings on_tasks "
+    "on_programs on_agents kind trains needs_gold needs_tasks",
     "ProgramParts": "archive",
     "Reply": "text finish_reason usage reasoning tool_calls",
     "TrainExample": "chat reply advantage worse",

@@ -29,7 +29,7 @@ from evograft.core.serialization import dumps
 from evograft.methods.registry import METHODS, get_method, list_methods
 
 WIDTH, INDENT = 100, " " * 11
-_BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when"}
+_BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when", "Shown": "evidence"}
 
 SKILL = Path(__file__).parents[1] / "integrations" / "skills" / "evograft"
 
@@ -44,6 +44,7 @@ def _entry(name: str) -> dict[str, Any]:
         "feedback": method.feedback,
         "pick_when": method.pick_when,
         "commands": [command for command, assemble in commands.items() if assemble],
+        "evidence": method.evidence,
         "fidelity": method.fidelity,
         "departures": method.departures,
         "settings": vars(method.settings()),
@@ -62,7 +63,7 @@ def _entries() -> Iterator[dict[str, Any]]:
 @click.argument("name", required=False)
 @json_flag
 def methods(name: str | None, as_json: bool) -> None:
-    """List the methods, and when to pick each.
+    """List the methods, when to pick each, and what each has been shown to do.
 
     With a NAME, show its settings, and where it departs from the published method.
     """

@@ -244,7 +244,8 @@ class Method:
 
     Give `on_tasks` for a `Routine`, `on_agents` for an `AgentRoutine`, or `on_programs` for an
     `Archive`. `settings` is a frozen dataclass with defaults. `evolves`, `feedback`, `pick_when`,
-    `departures` (from the published method) and `fidelity` describe the method to users.
+    `departures` (from the published method), `fidelity` and `evidence` (what it has been shown
+    to do) describe the method to users.
 
         METHOD = Method(evolves="a prompt", settings=ClimbSettings, on_tasks=Climb.assembler())
     """
@@ -255,6 +256,7 @@ class Method:
     pick_when: str = ""
     departures: Sequence[str] = ()
     fidelity: Literal["mechanism", "reconstruction", "analogue"] = "mechanism"
+    evidence: str = ""
     kind: Literal["search", "solver", "memory", "learner"] = "search"
     settings: type[Any] = NoSettings
     takes_notes: bool = False

@@ -55,6 +55,21 @@ METHODS = {
     "era": "programs.era",
 }
 """The module whose `METHOD` is each built-in method. It is imported only when it is asked for."""
+EVIDENCE = {
+    "a gain with a small real model": (
+        "default promptbreeder supervised grpo self-training ttrl spin ttt sia"
+    ),
+    "no clear gain with a small real model": (
+        "gepa ace skillopt eevee mem0 self-refine agentevolver absolute-zero r-zero agent0 "
+        "early-experience"
+    ),
+    "a gain in a live trial, where a capable model wrote the replies": (
+        "default gepa evoskill hermes-skills skillweaver alita alita-g aflow sica godel-agent "
+        "agentevolver sia"
+    ),
+    "no clear gain in a live trial, where a capable model wrote the replies": "voyager adas dgm",
+}
+"""What `docs/benchmarks.md` shows of each built-in method, beyond simulations."""
 
 
 def list_methods() -> list[str]:
@@ -68,12 +83,13 @@ def get_method(name: str | Method) -> Method:
         return name
     if isinstance(name, str) and name in METHODS:
         method: Method = import_module(f"{__package__}.{METHODS[name]}").METHOD
-    elif isinstance(name, str) and (entry := find_plugins(GROUP).get(name)):
-        if not isinstance(method := load_plugin(entry, "method"), Method):
-            problem = f"is {method!r:.60}. Its entry point has to name a Method."
-            raise plugin_error(entry, "method", problem)
-    else:
+        shown = [result for result, names in EVIDENCE.items() if name in names.split()]
+        return replace(method, name=name, evidence="; ".join(shown) or "in simulation only")
+    if not (isinstance(name, str) and (entry := find_plugins(GROUP).get(name))):
         raise unknown_name("method", name, list_methods())
+    if not isinstance(method := load_plugin(entry, "method"), Method):
+        problem = f"is {method!r:.60}. Its entry point has to name a Method."
+        raise plugin_error(entry, "method", problem)
     return replace(method, name=name)
 
 
