@@ -166,11 +166,11 @@ def test_mem0_keeps_no_fact_with_a_rows_private_data():
     def answer(prompt):
         if "<exchange>" in prompt:
             return "<fact>Refunds get a yes.</fact><fact>ana@example.org gets a yes.</fact>"
-        return "<add/>"
+        return "yes" if "Refunds get a yes." in prompt else "<add/>"
 
     result = evolve(
         [Task(f"Refund {n} for ana@example.org", "yes") for n in range(10)],
-        toy.reward,
+        lambda task, output: output == task.gold,
         agent=LLMAgent(scripted(answer)),
         strategy=SingleSlot("Answer."),
         method="mem0",

@@ -86,7 +86,8 @@ def resolve_environment(given: Any, sandbox: Sandbox | None = None) -> Environme
         return partial(TextWorld, given.removeprefix("textworld:"))
     if given.partition(":")[0] == "reasoning-gym":
         name, options = parse_dataset_spec(given.partition(":")[2])
-        return partial(ReasoningGym, name, **options | {"sandbox": sandbox})
+        options["sandbox"] = sandbox
+        return partial(ReasoningGym, name, **options)
     file, name = parse_file_spec(given)
     if file:
         return _EnvironmentFileLoader(file, name)
