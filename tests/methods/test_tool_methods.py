@@ -202,6 +202,19 @@ def test_alita_g_takes_nothing_from_failed_runs_or_from_a_broken_generalisation(
     assert fates(boxing(42, "3 * n")[0]) == ["tool_failed"]
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("reply", "is_kept"),
+    [("It is general. NONE", True), (tool("2 * n"), True), ("DUPLICATE", False)],
+    ids=["says so", "repeats it", "duplicate"],
+)
+def test_alita_g_boxes_a_tool_that_is_already_general_with_no_further_trial(reply, is_kept):
+    author = [tool("2 * n"), reply]
+    result, _, asked = go("alita-g", author, uses_its_tool, None, TASKS[:1], runs=1)
+    assert ("tools/double.py" in result.artifact) == is_kept
+    assert sum("Double 21." in each for each in asked) == 1 + 2  # with no tool, and with it
+
+
 BOX = {
     "recall.json": '{"threshold": 0.4}',
     "tools/to_celsius.py": 'def to_celsius(f):\n    """Convert a temperature from Fahrenheit."""',

@@ -64,8 +64,7 @@ def reply(prompt: str) -> str:
     if "Would a tool" in prompt:
         return "NONE" if f"\n{kind}: " in prompt else _write_tool(kind)
     if "Make it general" in prompt:
-        general = f'<arguments>{{"a": {a}, "b": {b}}}</arguments>\n{_write_tool(kind)}'
-        return "NONE" if f"\n{kind}: " in prompt else general
+        return "DUPLICATE" if f"\n{kind}: " in prompt else "NONE"
     if "Python expression" in prompt:
         return KINDS[kind][0].format(a, b)
     if "You have these tools" in prompt:

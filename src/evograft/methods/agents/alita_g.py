@@ -10,6 +10,7 @@ from typing import Any
 
 from evograft.agents.harness import RETRIEVAL, RetrievalSettings
 from evograft.core.errors import Rejected
+from evograft.core.parsing import states_keyword
 from evograft.core.serialization import dumps
 from evograft.core.task import Action, Rollout
 from evograft.core.text import one_line
@@ -21,8 +22,8 @@ _GENERALISE = (
     "This tool helped to solve this task. Make it general: turn what belongs to this one task "
     "into parameters, and end its docstring with the kind of task that it is for. Keep inside it "
     "the rates and rules that hold for all such tasks, since the agent may not know them. Give the "
-    "<arguments>{...}</arguments> with which the new tool repeats that call and its result. If a "
-    "tool in the box does the same already, reply NONE."
+    "<arguments>{...}</arguments> with which the new tool repeats that call and its result. If it "
+    "is general as it stands, reply NONE. If a tool in the box does the same, reply DUPLICATE."
 )
 
 
@@ -45,29 +46,34 @@ class AlitaG(Alita):
         check = partial(self._require_success, failure)
         attempts = (self.make_tool(failure, check) for _ in range(self.settings.runs))
         successes, before = await together(map(self.catch_rejection, attempts)), self.latest
-        for tool, action in {t.name: (t, action) for t, action in filter(None, successes)}.values():
+        for success in {each[0].name: each for each in filter(None, successes)}.values():
             if self.latest == before:  # once one is in the box, the task is solved
-                await self.catch_rejection(self._generalise(failure, tool, action))
+                await self.catch_rejection(self._generalise(failure, *success))
 
     async def _require_success(
         self, failure: Rollout, tool: GeneratedTool
-    ) -> tuple[GeneratedTool, Action]:
+    ) -> tuple[GeneratedTool, Rollout, Action]:
         rollout, action = await self.try_tool(tool, failure)
         if rollout.reward < self.settings.success:
             raise Rejected("tool_failed", f"The answer is not yet right.\n{self.cases([rollout])}")
-        return tool, action
+        return tool, rollout, action
 
-    async def _generalise(self, failure: Rollout, tool: GeneratedTool, action: Action) -> None:
+    async def _generalise(
+        self, failure: Rollout, tool: GeneratedTool, success: Rollout, action: Action
+    ) -> None:
+        retrieval = {RETRIEVAL: f"{dumps(self._retrieval)}\n"}
+
         async def accept(reply: str) -> None:
-            if not (general := await self.read_tool(reply, failure)):
+            if "def " not in reply and states_keyword(reply, "DUPLICATE"):
                 return self.remark(f"The box has a tool like {tool.name}.")
+            if (general := await self.read_tool(reply, failure) or tool) == tool:
+                return await self.commit_if_no_worse(tool, success, retrieval)
             harness = general.add_to(self.latest)
             result = await self.call_tool(harness, general.name, parse_arguments(reply))
             if result.error or not _same_result(result.text, action.result):
                 wrong = f"It returned {one_line(result.text, 500)}, and not the call's result."
                 raise Rejected("tool_failed", result.error or wrong)
             solved, _ = await self.try_tool(general, failure)
-            retrieval = {RETRIEVAL: f"{dumps(self._retrieval)}\n"}
             return await self.commit_if_no_worse(general, solved, retrieval)
 
         await ask_until_accepted(
