@@ -125,11 +125,21 @@ def test_of_an_agent_the_reflector_sees_the_tools_the_opening_and_every_step():
     author, tasks = curator(numbered()), Tally().tasks()[:3]
     result, prompts, asked = coach.go("ace", author, model, Rambling, tasks, retries=2)
     assert all(f"Now at {n}." in prompts[0] for n in range(1, 10))
-    assert "add(amount: integer): Add to" in prompts[0] and "The total is 0." in prompts[0]
+    assert "add(amount: integer): Add to" in prompts[0]
+    assert [each.count("The total is 0.") for each in prompts[:3]] == [1, 1, 1]
     assert "not enough:\nHm." in prompts[1] and "for a reward of 0.5" in prompts[2]
     assert "Tip 0." in str(asked)
     assert "Used:" not in str(asked)
     assert result.usage.calls == len(prompts) + len(asked)
+
+
+def test_an_opening_that_a_trace_would_cut_is_shown_whole():
+    class Wordy(Tally):
+        def observe(self):
+            return f"{'Noise. ' * 99} The key is red. {'Noise. ' * 99}"
+
+    _, prompts, _ = coach.go("ace", "NONE", "Answer: ok", Wordy, Tally().tasks()[:2], retries=0)
+    assert prompts[0].count("The key is red.") == 1
 
 
 @pytest.mark.parametrize("settings", [{}, {"window": 5}, {"mode": "online"}])

@@ -12,7 +12,7 @@ from evograft.agents.tool_agent import ToolAgent
 from evograft.core.protocols import Operator, OperatorContext
 from evograft.core.secrets import redact
 from evograft.core.steps import Step, StepOutcome
-from evograft.core.task import Rollout, Task
+from evograft.core.task import TRACED_CHARS, Rollout, Task
 from evograft.core.text import format_count, tag_block
 from evograft.methods.routine import Proposal, Routine, Scores, mean_score
 from evograft.operators.reflect import format_case
@@ -87,7 +87,7 @@ class WindowedRoutine(Routine[WindowStateT]):
         return format_case(self.problem.tasks[rollout.task], rollout, limit=CASE_CHARS)
 
     async def format_opening(self, task: int) -> str:
-        """Return an agent's tools and first observation, which its trace does not hold."""
+        """Return an agent's tools, and its first observation if that is too long for a trace."""
         if not (self.problem.agent and self.problem.agent.has_tools):
             return ""
         return (await self.run_step(Step(OPENING, self.start.artifact, (task,)))).notes[OPENING]
@@ -103,7 +103,8 @@ class WindowedRoutine(Routine[WindowStateT]):
 def _open(agent: ToolAgent, task: Task) -> str:
     with agent.episode(task, Harness("")) as episode:
         tools = tag_block("tools", "\n".join(map(str, episode.base_tools.values())))
-        return f"{tools}\n{tag_block('first_observation', episode.observe())}".strip()
+        seen = episode.observe()
+    return f"{tools}\n{tag_block('first_observation', seen * (len(seen) > TRACED_CHARS))}".strip()
 
 
 def is_clearly_worse(new: Scores, old: Scores) -> bool:
