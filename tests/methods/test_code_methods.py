@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from evograft import Artifact, FileTree, Task
+from evograft import Artifact, FileTree, Task, ToolAgent, evolve, reflector, scripted
+from evograft.core.errors import ProviderError, RunStopped
 from evograft.methods.agents.aflow import selection_probabilities
 from evograft.methods.agents.code_editor import AgentVersion
 from evograft.methods.agents.dgm import parent_weight
@@ -238,6 +239,26 @@ def test_code_that_godel_tries_out_reaches_the_agents_model_and_may_run_out_of_c
     assert len(prompts) == 3 and "crashed" not in fates(result)
     assert "A hunch." in prompts[1] and "run : wrong" in prompts[1]
     assert "limit of 20 model calls" in prompts[2] and asked.count("Number 7") == 2
+
+
+def test_a_resume_pays_again_for_no_call_of_a_trial_that_was_interrupted():
+    trial = "<run>\nprint([world.ask(f'Number {n}0') for n in range(1, 9)])\n</run>"
+    stops = []
+
+    def in_the_trial(prompt):
+        if "Number 40" in prompt and not stops:
+            stops.append(prompt)
+            raise ProviderError("The key has expired.", kind="fatal")
+        return model(prompt)
+
+    writer, own = scripted([trial, "NONE"]), scripted(in_the_trial)
+    agent = ToolAgent(own, propose=reflector(writer))
+    given = {"agent": agent, "method": "godel-agent", "settings": {"iterations": 2}}
+    with pytest.raises(RunStopped):
+        evolve(TASKS, "exact", **given, run_dir="run")
+    evolve(TASKS, "exact", **given, run_dir="run")
+    tried = re.findall(r"Number (\d)0", str(own.requests))
+    assert ("".join(tried), len(writer.requests)) == ("123445678", 2)
 
 
 def test_sica_lists_each_version_by_what_its_editor_says_it_changed():

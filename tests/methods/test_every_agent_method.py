@@ -60,7 +60,7 @@ def test_it_runs_from_the_command_line_through_a_kill_and_exports(name, cli, ser
                 source, ToolAgent(answer_model := scripted(reply), tool_calls="text")
             )
             assert answer("What is the product of 1234 and 56?") == str(1234 * 56)
-    if Path("agent/agent.py").exists():
+    if name in ("adas", "aflow", "dgm", "sica", "godel-agent"):
         task, sent = "What is the product of 1234 and 56?", len(server.requests)
         outside = (
             f"[answer({task!r}), World('agent', 'toy').act('What is the product of 2 and 3?')]"
