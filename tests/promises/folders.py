@@ -1,7 +1,7 @@
 """Makes a small run of each kind, with its inputs and what the commands said of it.
 
 `python -m tests.promises.folders` writes those that the present format lacks. A released one is
-never written again. The models are simulated, but for the learner's tiny network.
+never written again. The models are simulated, but for the learners' tiny network.
 """
 
 import json
@@ -71,6 +71,7 @@ def _write_inputs():
     for name, tasks in (
         ("dates", prompt_tasks.date_arguments()["tasks"]),
         ("sums", tiny_sums.demonstrations()),
+        ("serials", tiny_sums.sums_and_serial_numbers()[60:140]),
     ):
         Path(as_file(tasks)).rename(f"{name}.csv")
     Path(as_file(toy.tasks(120, COLOURS))).rename("colours.csv")
@@ -94,15 +95,15 @@ def make(kind, archive):
                 trap.kill(process)
             return process.stdout.read()
 
-    model_folder = tiny_sums.folder().absolute() if kind == "learner" else None
+    model_folder = tiny_sums.folder().absolute() if "local:" in line else None
     ORIGIN.mkdir()
     with chdir(ORIGIN), ModelServer(trap or answer) as server:
         _write_inputs()
-        if kind == "learner":
+        if model_folder:
             shutil.copytree(model_folder, "model")
         if kind == "stopped":
             server.inject(*[None] * 110, *[BAD_KEY] * 10)
-        model = "" if kind == "learner" else "--model openai:toy"
+        model = "" if model_folder else "--model openai:toy"
         workers = "" if trap else "--workers 2"
         evograft(f"{line} {model} {workers} --lockstep --run-dir run")
         said = {verb: json.loads(evograft(f"{verb} run")) for verb in READINGS}

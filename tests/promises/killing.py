@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from evograft.core.artifact import digest
-from evograft.demos import shop_agent
+from evograft.demos import shop_agent, tiny_sums
 from evograft.demos.simulated import find_task, first_failure, last_block
 from tests import toy
 from tests.programs import toy as programs
@@ -74,6 +74,12 @@ def clerking(prompt):
     return shop_agent.reply(prompt)
 
 
+def teaching_serial_numbers(prompt):
+    if "<move>" in prompt:
+        return f"<move>{'grpo' if tiny_sums.RULE in prompt else 'harness'}</move>"
+    return "<new>Be quick.</new>" if "first instructions" in prompt else tiny_sums.RULE
+
+
 def _amid_proposals(now, prompt):
     return now.committed and now.undecided and now.writing and "<case>" not in prompt
 
@@ -121,6 +127,15 @@ KILLED = {
         "--workers 2 --max-calls 1500",
         clerking,
         lambda now, _: now.committed and now.undecided,
+        False,
+    ),
+    "killed-sia": Killed(
+        "evolve serials.csv --score exact --model local:model --reply-tokens 12 --method sia "
+        "--reflector openai:toy --no-examples --setting round=60 --setting patience=2 "
+        "--setting validation=10 --setting 'learner_settings={batch=2,rank=1,updates=1}' "
+        "--workers 4 --max-calls 600",
+        teaching_serial_numbers,
+        lambda now, _: now.committed,
         False,
     ),
     "killed-program": Killed(

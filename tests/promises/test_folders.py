@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from evograft.demos import tiny_sums
 from evograft.storage.journal import FORMAT
 from tests import toy
 from tests.promises.folders import HERE, KINDS, ORIGIN
@@ -90,13 +92,15 @@ def check_killed(archive, cli, server):
     assert before.turns and before.open and before.committed
     assert before.paid or not kind.has_paid_reply
     server.answer = kind.answer
+    if "local:" in kind.line:
+        shutil.copytree(tiny_sums.folder(), "model")
     after = resumed(cli, server, before)
     assert server.requests
     assert name == "killed-sealed" or len(after.history) > len(before.history)
     assert after.facts["result"]["final_reward"] > after.facts["result"]["baseline_reward"]
     assert not before.paid & {step for _, step, *_ in after.calls[len(before.calls) :]}
     assert all('"rejection":null' in after.steps[number]["outcome"] for number in before.paid)
-    if name not in ("killed-promoting", "killed-sealed"):
+    if name not in ("killed-promoting", "killed-sealed", "killed-sia"):
         assert before.undecided
         for proposal in before.undecided:
             assert is_taken_up(proposal, before, after)

@@ -282,6 +282,18 @@ def test_only_a_reply_that_measures_nothing_may_answer_another_request(plain, mo
     assert again & before.open.keys() == before.open.keys() - before.writing
 
 
+@pytest.mark.slow
+def test_a_learner_in_a_released_sia_run_has_to_beat_the_pair_that_was_committed(cli, server):
+    before, after = check_killed(released("sia"), cli, server)
+    measured = [
+        step["artifact"]
+        for step in after.steps.values()
+        if step["operator"] == "measure" and step["note"].get("move") == 1
+    ]
+    assert "next move is grpo" in next(e["summary"] for e in after.history if "next move" in str(e))
+    assert measured[:10] == [before.committed[-1]["artifact"]] * 10
+
+
 class Harnesses(sia.Sia):
     """The default search takes both sides, so that nothing is trained."""
 

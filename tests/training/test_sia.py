@@ -50,6 +50,16 @@ def test_the_meta_agent_writes_the_first_harness_and_the_feedback_agent_picks_th
     assert tiny_sums.RULE in first and re.search(r"grpo: .*, so it was", second)
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_first_harness_that_gains_nothing_or_copies_answers_is_not_committed(copies):
+    answers = (f"{task.prompt} {task.gold}" for task in tiny_sums.sums_and_serial_numbers())
+    first = "\n".join(answers) if copies else "Be quick."
+    result, _, _ = run([], first, budget=100)
+    assert result.history[not copies].kind == ("rejected" if copies else "kept")
+    assert result.history[not copies].reason == ("copied_answer" if copies else "kept")
+    assert result.rendered == tiny_sums.START
+
+
 def test_no_version_is_validated_twice():
     settings = {"updates": 2, "batch": 128, "learning_rate": 6e-3}
     choices = ["<move>supervised</move>"] * 2 + ["<move>stop</move>"]

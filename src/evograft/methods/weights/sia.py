@@ -6,6 +6,7 @@ it returns is committed if it gains on the validation tasks, which a learner's g
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -163,7 +164,10 @@ class Sia(Routine[SiaState]):
             policies = {"promotion": _AlwaysPromote()} if name == "default" else {}
             problem = replace(problem, tasks=problem.tasks[: len(self.training)], policies=policies)
         elif policy := problem.trainable:
-            shared = replace(policy, validation=self.validation, start_scores=self.state.scores)
+            # After an upgrade the best pair may come from the history, which has only its mean.
+            is_of_best = math.isclose(mean_score(self.state.scores), self.status.score or 0)
+            known = self.state.scores if is_of_best else {}
+            shared = replace(policy, validation=self.validation, start_scores=known)
             problem = replace(problem, trainable=shared)
         assemble = method.on_tasks or method.on_agents
         assert assemble
