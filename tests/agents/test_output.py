@@ -90,7 +90,7 @@ def test_a_cap_on_cost_is_refused_if_the_output_reports_none():
 @pytest.mark.thorough
 def test_a_tool_agents_output_holds_its_trajectory():
     def reward(task, output):
-        assert output.trace == "add(amount=1) -> 1"
+        assert output.trace == "At the start: The total is 0.\nadd(amount=1) -> 1"
         assert output.data.answer == output == "done"
         return output.data.score
 
