@@ -176,7 +176,7 @@ def test_a_hosted_agent_that_succeeds_buys_one_episode_a_task_and_no_teacher():
     assert len(seen["agent"]) <= 3 * (18 + 1 + 4)  # training, validation and sealed episodes
 
 
-@pytest.mark.parametrize("given", [{"calls": 60}, {"ratio": 0}])
+@pytest.mark.parametrize("given", [{"calls": 60}, {"calls": 200}, {"ratio": 0}])
 def test_no_task_is_made_up_that_could_not_be_used(given):
     many = [Task(f"Fill jar {n}.", fields={"jar": n, "wanted": 10 * n + 1}) for n in range(10, 40)]
     result, seen = run(many, **given)

@@ -226,12 +226,14 @@ class AgentEvolver(Learner[AgentEvolverState]):
         settings = self.settings
         if self._uses_given_tasks:
             self.set_aside(settings.validation)
+            await self.measure_start()  # first, so that the budget is known in whole episodes
         if settings.questioning:
             await self._generate_tasks()
         if not (tasks := self._training_tasks):
             self.end("stalled")
             return
-        await self.measure_start()
+        if not self._uses_given_tasks:
+            await self.measure_start()
         self.state.lessons = self.start.artifact.get(EXPERIENCE, "").splitlines()
         if settings.navigating and self.trainable.can_train:
             tasks = self.random.sample(tasks, len(tasks))
