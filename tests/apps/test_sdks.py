@@ -96,6 +96,21 @@ def test_a_client_made_before_the_run_is_metered_traced_and_untouched_afterwards
     assert server.requests[-1].body.keys() == {"model", "messages"}
 
 
+@pytest.mark.thorough
+def test_other_libraries_can_stream_once_a_run_has_begun():
+    import httpx2
+
+    evolve(toy.tasks(10), toy.reward, run=lambda *_: "", propose=lambda *_: None, rounds=1)
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, text="weights"))
+
+    async def download():
+        async with httpx2.AsyncClient(transport=transport).stream("GET", "http://x/") as response:
+            return await response.aread()
+
+    with httpx2.Client(transport=transport).stream("GET", "http://x/") as response:
+        assert response.read() == asyncio.run(download()) == b"weights"
+
+
 @pytest.mark.parametrize("where", ["async", "thread"])
 def test_requests_are_metered_from_coroutines_and_threads(server, where):
     import anthropic

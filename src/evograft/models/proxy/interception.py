@@ -118,23 +118,23 @@ def _wrap_httpx() -> None:
     plain_send, plain_async_send = (each.send for each in clients)
 
     @wraps(plain_send)
-    def send(client: Any, sent: Any, **options: Any) -> Any:
-        if not (request := _read_request(sent)):
-            return plain_send(client, sent, **options)
+    def send(client: Any, request: Any, **options: Any) -> Any:
+        if not (for_model := _read_request(request)):
+            return plain_send(client, request, **options)
         post = partial(plain_send, client, **options | {"stream": False})
-        return _respond(request, sent, post)
+        return _respond(for_model, request, post)
 
     @wraps(plain_async_send)
-    async def async_send(client: Any, sent: Any, **options: Any) -> Any:
-        if not (request := _read_request(sent)):
-            return await plain_async_send(client, sent, **options)
+    async def async_send(client: Any, request: Any, **options: Any) -> Any:
+        if not (for_model := _read_request(request)):
+            return await plain_async_send(client, request, **options)
         loop = asyncio.get_running_loop()
 
         def post(changed: Any) -> Any:
             sending = plain_async_send(client, changed, **options | {"stream": False})
             return asyncio.run_coroutine_threadsafe(sending, loop).result()
 
-        work: Future[Any] = run_in_thread(partial(_respond, request, sent, post))
+        work: Future[Any] = run_in_thread(partial(_respond, for_model, request, post))
         return await asyncio.wrap_future(work)
 
     clients[0].send, clients[1].send = send, async_send
