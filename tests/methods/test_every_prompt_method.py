@@ -162,7 +162,13 @@ def test_a_dry_run_plans_for_the_method(cli, server):
 
 
 def test_a_result_that_is_more_than_a_prompt_is_never_written_over_one(cli):
-    result = on_desks("mem0", scripted(reply), run_dir="run")
+    def remember(prompt):
+        if "<exchange>" in prompt:
+            return "<fact>A refund gets a yes.</fact>"
+        return "yes" if "A refund gets a yes." in prompt else "<add/>"
+
+    tasks = [Task(f"A refund of {n}", "yes") for n in range(20)]
+    result = on_desks("mem0", scripted(remember), tasks=tasks, run_dir="run")
     Path("prompt.md").write_text("Mine.")
     assert "--to agent.json" in cli("apply", "run", status=2).err
     assert "would be lost" in cli("apply", "run", "--to", "prompt.md", "--force", status=2).err

@@ -354,7 +354,7 @@ def _browse(prompt):
 def _weaver(prompt):
     answers = {
         "<goal>...": '<goal>Practise: add "Salt" to "To read".</goal>',
-        "<verdict>": YES if "Salt" in (last_block("state", prompt) or "") else NO,
+        "<verdict>": YES if re.search("Salt|Owls", last_block("state", prompt) or "") else NO,
         "<arguments>{": '<arguments>{"title": "Owls", "shelf": "Reading"}</arguments>',
     }
     steps = "open('/')", "click('New book')", "fill('Title', title)", "select('Shelf', shelf)"

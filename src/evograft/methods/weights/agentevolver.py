@@ -430,7 +430,9 @@ class AgentEvolver(Learner[AgentEvolverState]):
 
     async def _verify_task(self, draft: SyntheticTask) -> SyntheticTask | None:
         """Has the questioner do the task, and makes the calls that worked its reference."""
-        run = await self._run_questioner(draft.origin, f"{draft.query}\n{_HINT}\n{draft.reference}")
+        goal = tag_block("goal", self.problem.goal)
+        prompt = f"{draft.query}\n{_HINT}\n{draft.reference}\n{goal}".strip()
+        run = await self._run_questioner(draft.origin, prompt)
         if not (worked := [action for action in run.actions if not action.failed]):
             return None
         shown = tag_block("calls", format_actions(run.actions)), tag_block("said", run.answer)
