@@ -20,7 +20,7 @@ TRAINING, SEALED = 40, 24
 SETTINGS = {
     "default": {},
     "ace": {"validation": 8, "retries": 1},
-    "evoskill": {"validation": 8, "examples": 6},
+    "evoskill": {"validation": 8, "iterations": 1},
     "agentevolver": {"validation": 8, "embedder": "none"},
 }
 SLOW = {"n_workers": 4, "call_timeout": 3600}
