@@ -57,7 +57,7 @@ METHODS = {
 """The module whose `METHOD` is each built-in method. It is imported only when it is asked for."""
 EVIDENCE = {
     "a gain with a small real model": (
-        "default promptbreeder supervised grpo self-training ttrl spin ttt sia"
+        "default promptbreeder evoskill supervised grpo self-training ttrl spin ttt sia"
     ),
     "no clear gain with a small real model": (
         "gepa ace skillopt eevee mem0 self-refine agentevolver absolute-zero r-zero agent0 "
