@@ -16,6 +16,7 @@ from evograft.core.parsing import (
     states_keyword,
     strip_fence,
 )
+from evograft.core.text import truncate
 
 
 @pytest.mark.parametrize(
@@ -244,3 +245,10 @@ def test_tags_never_overlap_and_no_reader_raises(reply):
         read(reply)
     assert read_choice(reply, "a", 3) in (None, 1)
     assert parse_rating(reply, 1) in (None, 1)
+
+
+@given(st.text(max_size=200), st.integers(0, 200))
+def test_truncating_never_lengthens_a_text(text, limit):
+    cut = truncate(text, limit)
+    assert cut == text or len(cut) < len(text)
+    assert len(cut) <= limit + 40

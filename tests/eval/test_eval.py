@@ -310,3 +310,14 @@ def test_the_report_shows_the_scores_and_the_changed_rows_as_text(cli):
     assert all(each in page for each in ("Improved", "0.333", "0.667", "red item 0"))
     assert "search" not in page.partition("<body>")[2]
     assert "40 rows fixed and 20 broken" in cli("status", result.run_dir).out
+
+
+def test_a_changed_row_with_the_same_answer_shows_its_rewards():
+    def reward(task, output):
+        return output.data == NEW
+
+    def run(text, task):
+        return Output("", data=text)
+
+    result = evaluate(toy.tasks(3), reward, run=run, start=OLD, against=NEW)
+    assert "'red item 0': reward 0 -> 1" in result.summary()

@@ -188,3 +188,19 @@ def test_a_playbook_is_read_back_from_its_prompt(base, bullets):
         book.add(PlaybookBullet(section, text, len(text), 1))
     again = Playbook.parse(book.format_prompt())
     assert (again.bullets, again.base.strip()) == (book.bullets, base.strip())
+
+
+def test_the_curator_replaces_a_wrong_bullet():
+    bullets = ['<add section="strategies">Say no.</add>', '<add replaces="b1">Say yes.</add>']
+    result, _, _ = go("ace", curator(iter(bullets)), tasks=toy.tasks(3), settings=ONLINE)
+    assert Playbook.parse(result.rendered).bullets == {
+        "b1": PlaybookBullet("strategies", "Say yes.")
+    }
+
+
+def test_the_curator_sees_the_calls_of_the_retry():
+    def model(prompt):
+        return "Call: add(7)" if "A lesson" in prompt and "add(7)" not in prompt else "Answer: ok"
+
+    _, prompts, _ = coach.go("ace", curator(iter([])), model, tasks=Tally().tasks()[:2], retries=1)
+    assert "add(amount=7) -> 7" in next(each for each in prompts if "<add section" in each)

@@ -10,11 +10,23 @@ from pathlib import Path
 
 import pytest
 
-from evograft import Components, InputError, LLMAgent, ToolAgent, evolve, load_agent, scripted
+from evograft import (
+    Components,
+    InputError,
+    LLMAgent,
+    Task,
+    ToolAgent,
+    evolve,
+    load_agent,
+    reflector,
+    scripted,
+)
 from evograft.demos import AGENTS, sums
+from evograft.methods import Method, Routine
 from evograft.methods.registry import METHODS, get_method
 from tests import toy
 from tests.agents.stage import Tally
+from tests.methods import coach
 from tests.methods.exported import evaluate_outside
 from tests.servers import STALL
 
@@ -111,3 +123,53 @@ def test_what_cannot_work_is_refused_before_a_call(options, said):
     with pytest.raises(InputError, match=said):
         evolve(sums.tasks(), **usual | options)
     assert not Path(".evograft").exists()
+
+
+@pytest.mark.parametrize(
+    ("calls", "form"), [("text", "Call: add(amount=...)"), ("native", "its model's API")]
+)
+def test_the_default_reflector_is_shown_the_tools_and_the_form_of_a_call(calls, form):
+    author = scripted("<no_edit/>")
+    agent = ToolAgent(scripted("No."), Tally, tool_calls=calls, propose=reflector(author))
+    evolve(agent.tasks(), agent=agent, max_calls=40)
+    request = author.requests[0].messages[0]["content"]
+    assert "add(amount: integer): Add to the total." in request
+    assert form in request
+
+
+def test_evoskill_takes_fewer_examples_so_that_its_skill_is_validated():
+    def model(prompt):
+        return "Answer: ok" if prompt.count("Call: add(0)") == 3 else "Call: add(0)"
+
+    author = scripted(
+        "<name>count</name><proposal>Count.</proposal>"
+        "<description>Count.</description><body>Count.</body>"
+    )
+    agent = ToolAgent(scripted(model), Tally, tool_calls="text", propose=reflector(author))
+    result = evolve(
+        agent.tasks(),
+        agent=agent,
+        method="evoskill",
+        settings={"validation": 4, "examples": 6},
+        held_out=[Task("Reach 99.", 99)],
+        max_calls=70,
+    )
+    assert coach.fates(result) == ["kept"]
+    assert len(author.requests) == 2
+
+
+def test_the_validation_set_is_sized_by_what_an_episode_costs():
+    tasks, seen = [Task(f"Reach {n}.", n) for n in range(1, 200)], []
+
+    class Probe(Routine):
+        async def begin(self):
+            self.set_aside(None)
+            seen.append(len(self.validation))
+
+        async def turn(self):
+            self.end()
+
+    agent = ToolAgent(scripted("Call: add(0)"), Tally, max_steps=10, tool_calls="text")
+    method = Method(on_tasks=Probe.assembler())
+    evolve(tasks, agent=agent, method=method, held_out=[Task("Reach 0.", 0)], max_calls=1_000)
+    assert seen == [10]

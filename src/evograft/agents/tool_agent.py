@@ -31,7 +31,7 @@ from evograft.agents.harness import (
 )
 from evograft.agents.llm import default_prompt_role
 from evograft.agents.solvers import as_task
-from evograft.agents.tool_calls import ParsedToolCall
+from evograft.agents.tool_calls import ParsedToolCall, describe_calls
 from evograft.agents.tool_loop import RESULT_CHARS, ToolCallingModel, ToolLoop, ToolLoopLimitReached
 from evograft.agents.tool_runtime import McpServer, ToolRuntime
 from evograft.agents.users import PREVIEWED_OPENING, ColumnUser, SimulatedUser
@@ -45,6 +45,7 @@ from evograft.core.errors import (
 )
 from evograft.core.paths import user_path
 from evograft.core.prompts import PromptFormat
+from evograft.core.secrets import redact
 from evograft.core.task import (
     RESPOND,
     TRACED_CHARS,
@@ -56,7 +57,7 @@ from evograft.core.task import (
     Trajectory,
     format_actions,
 )
-from evograft.core.text import as_list, one_line, truncate
+from evograft.core.text import as_list, one_line, tag_block, truncate
 from evograft.core.tool_descriptions import with_descriptions
 from evograft.core.tool_schemas import check_arguments
 from evograft.dataloader.source import EditableFiles, read_source
@@ -79,12 +80,18 @@ from evograft.sandbox.settings import Sandbox
 
 CODE_SECONDS = 30.0  # the default for scripts and model-written code
 MAX_STEPS, MAX_STEPS_LIMIT = 20, 10_000  # model calls for one task: the default, and the highest
+DESCRIBED_CHARS = 40_000  # of the tools, as a reflector sees them
 TOOL_CALLS = "auto", "native", "text"
 
 HarnessSource = str | os.PathLike[str] | Mapping[str, str]
 _PACKAGE = Path(__file__).parents[1]
 _SKILLS = "You have these skills. When one fits the task, read it first with read_skill."
 _SO_FAR = "{task}\n\nYour calls and replies so far:\n{past}\n\nThe user now says: {text}"
+_DESCRIPTION = (
+    "The assistant is an agent, with at most {steps} replies for a task. Beside its instructions, "
+    "it is always sent the following. A Trace lists its calls, each with its result after ->."
+)
+_NATIVE_CALLS = "It calls the tools through its model's API. A reply with no call is its answer."
 _INTERPRETERS = {"py": "python", "sh": "sh"}
 
 
@@ -274,6 +281,28 @@ class ToolAgent:
         context += f"{self.user}, " if self.user else ""
         name = getattr(episode.environment, "_run_identity", kind.__name__)
         return f"{name}, {self.max_steps} steps, {context}tools: {', '.join(sorted(names))}"
+
+    def describe(self, tasks: Sequence[Task]) -> str:
+        """Tell a reflector what the agent is sent on these tasks, beside its instructions.
+
+        That is its tools, the form of a call, and a first observation that a trace would cut.
+        """
+        tools: dict[str, Tool] = {}
+        seen = []
+        for task in tasks:
+            with self.episode(task, Harness("")) as episode:
+                tools |= episode.base_tools
+                seen.append(episode.observe())
+                has_user = bool(self.user or has_user_turns(episode.environment))
+        form = _NATIVE_CALLS if self._caller.native else describe_calls(tools, has_user)
+        shared = seen[0] if len({*seen}) == 1 and truncate(seen[0], TRACED_CHARS) != seen[0] else ""
+        blocks = [
+            _DESCRIPTION.format(steps=self.max_steps),
+            tag_block("tools", "\n".join(map(str, tools.values())), DESCRIBED_CHARS),
+            tag_block("call_format", form),
+            tag_block("first_observation", shared),
+        ]
+        return redact("\n".join(filter(None, blocks)))
 
     def _new_environment(self) -> Environment:
         try:

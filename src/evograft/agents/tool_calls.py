@@ -43,10 +43,15 @@ def format_tool_prompt(
     instructions: str, prompt: str, tools: Mapping[str, Tool], has_user: bool = False
 ) -> str:
     """Write the first message for a model that makes its calls in text."""
-    when = _WHEN_TALKING if has_user else _WHEN_DONE
-    usage = _USAGE.format(example=_format_example(tools), when=when)
+    usage = describe_calls(tools, has_user)
     manual = "\n".join(["You have these tools:", *(f"- {each}" for each in tools.values()), usage])
     return "\n\n".join(filter(None, [instructions, manual, f"Task: {prompt}", _CLOSING]))
+
+
+def describe_calls(tools: Mapping[str, Tool], has_user: bool) -> str:
+    """Return what a model that makes its calls in text is told of their form."""
+    when = _WHEN_TALKING if has_user else _WHEN_DONE
+    return _USAGE.format(example=_format_example(tools), when=when)
 
 
 def _format_example(tools: Mapping[str, Tool]) -> str:

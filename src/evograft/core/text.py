@@ -9,11 +9,12 @@ from typing import Any
 
 
 def truncate(text: str, limit: int) -> str:
-    """Cut the middle out of a text that is longer than `limit`, and mark the cut."""
-    if len(text) <= limit:
-        return text
+    """Cut a text to `limit` characters and a mark in the middle, if that makes it shorter."""
     half = limit // 2
-    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
+    mark = f"\n[... {len(text) - 2 * half:,} characters cut ...]\n"
+    return (
+        text if len(text) <= limit + len(mark) else f"{text[:half]}{mark}{text[len(text) - half :]}"
+    )
 
 
 def fit_texts(texts: Sequence[str], limit: int, least: int = 80) -> list[str]:

@@ -125,7 +125,10 @@ def change_rows(changed: Sequence[ChangedRow]) -> Iterator[tuple[str, str]]:
         for each in rows[:SHOWN_CHANGES]:
             before, after = (one_line(e, 40) for e in (each.baseline_output, each.final_output))
             gold = f" (gold {one_line(each.gold, 30)!r})" * bool(each.gold)
-            shown = f"row {each.row}, {one_line(each.prompt, 50)!r}: {before!r} -> {after!r}{gold}"
+            moved = f"{before!r} -> {after!r}"
+            if before == after:  # an agent's work is in its calls, and not in its answer
+                moved = f"reward {each.baseline_reward:.2g} -> {each.final_reward:.2g}"
+            shown = f"row {each.row}, {one_line(each.prompt, 50)!r}: {moved}{gold}"
             yield change.capitalize(), shown
         if rows[SHOWN_CHANGES:]:
             more = len(rows) - SHOWN_CHANGES

@@ -38,7 +38,9 @@ def on_tasks(problem: TaskProblem) -> MethodParts:
     models: dict[str, Any] = {}
     authors: dict[str, Operator] = {"propose": ProposeOperator(strategy)}
     if isinstance(propose, Reflector):
-        reflect = ReflectOperator(problem.default_key, propose.goal, isinstance(strategy, FileTree))
+        agent, is_folder = problem.agent, isinstance(strategy, FileTree)
+        describe = agent.describe if agent and agent.has_tools else None
+        reflect = ReflectOperator(problem.default_key, propose.goal, is_folder, (), describe)
         authors = {REFLECT: reflect, TIDY: TidyOperator(reflect, problem.start)}
         if propose.examples and any(map(example_answer, problem.tasks)):
             authors[EXAMPLE] = FewShotOperator(problem.default_key)

@@ -459,12 +459,19 @@ class Routine(ABC, Generic[StateT]):
             if self.status.turns == self.max_turns:
                 self.end()
             await self.catch_rejection(self.turn())
-        elif self.steps_left is None and not self.status.steps and self.problem.tasks:
-            # One rollout lets the engine convert a limit on tokens, cost or time into steps.
+        elif not self.status.steps and self.problem.tasks and not self._knows_rollout_cost:
+            # One rollout lets the engine convert the run's limits into steps.
             await self.run(self.start.artifact, [0])
         else:
             await self.begin()
             self.status.begun = True
+
+    @property
+    def _knows_rollout_cost(self) -> bool:
+        """Before any rollout, only a limit on calls is known in steps, at one call for each."""
+        agent = self.problem.agent
+        makes_many_calls = self.problem.command or (agent and (agent.has_tools or agent.user))
+        return self.steps_left is not None and not makes_many_calls
 
     def checkpoint(self) -> str:
         # Reseeding lets one number stand for the generator's whole state.

@@ -41,6 +41,7 @@ CASES_CHARS = 60_000  # shared by the cases of one request, if that gives each f
 FOLDER_CHARS = 60_000  # of all a folder's files, other than the main one
 MAX_EXAMPLE_CHARS = 2_000  # a longer example costs more than a page of instructions
 SAMPLED_GOLDS = 1_000  # enough to tell sets from lists of right answers
+DESCRIBED_TASKS = 8  # tools can differ by task, and each is found by opening an episode
 LABEL_CHARS = 40  # a right answer this short is a label, by which failures are grouped
 REPEAT_SIMILARITY, SUBJECT_SIMILARITY = 0.7, 0.5  # the share of words that two lines have in common
 TaskRollout = tuple[Task, Rollout]
@@ -167,12 +168,14 @@ class ReflectOperator:
 
     An addition goes to `default_key`, unless the edit or the feedback names another part. With
     `files`, the parts are the files of a folder, and `sent` are those that an app sends a model.
+    `describe_agent` says what an agent with tools is sent on some tasks.
     """
 
     default_key: str
     goal: str = ""
     files: bool = False
     sent: tuple[str, ...] = ()
+    describe_agent: Callable[[Sequence[Task]], str] | None = None
 
     async def __call__(self, step: Step, context: OperatorContext) -> StepOutcome:
         named = (name for each in step.evidence for name in list_sources(_app_trace(each)))
@@ -186,7 +189,11 @@ class ReflectOperator:
         cases = [(context.tasks[rollout.task], rollout) for rollout in step.evidence]
         groups = _group_by_symptom(cases[: len(step.tasks)])
         failures = [case for group in groups.values() for case in group]
-        prompt = self.request(artifact, groups, cases[len(step.tasks) :], step.inputs)
+        agent = ""
+        if self.describe_agent and DESCRIPTIONS_FILE not in artifact:  # that file lists the tools
+            failed = [task for task, _ in failures[:DESCRIBED_TASKS]]
+            agent = await context.work("library", self.describe_agent, failed)
+        prompt = self.request(artifact, groups, cases[len(step.tasks) :], step.inputs, agent)
         key = _blamed_key(step.evidence[0], artifact, self.default_key)
         messages: list[Message] = [with_images(prompt, context.tasks)]
         suspects: dict[int, str] = {}
@@ -214,12 +221,13 @@ class ReflectOperator:
         failures: Mapping[str, Sequence[TaskRollout]],
         passes: Sequence[TaskRollout] = (),
         edits: Mapping[str, Sequence[str]] | None = None,
+        agent: str = "",
     ) -> str:
         """Write the prompt, with what changes least first, so that servers can cache it.
 
         `failures` are grouped by symptom, and `edits` by the keys of `_EDIT_HEADINGS`.
         """
-        sections = [_OPENING, *self.format_artifact(artifact)]
+        sections = [_OPENING, *self.format_artifact(artifact), *filter(None, [agent])]
         for name, heading in _EDIT_HEADINGS.items():
             if listed := (edits or {}).get(name):
                 sections.append("\n- ".join([heading, *listed]))

@@ -186,6 +186,8 @@ class EvoSkill(AgentRoutine[EvoSkillState]):
             groups.setdefault(str(category), []).append(number)
         chosen = self.random.sample([*groups.values()], min(settings.categories, len(groups)))
         size = settings.examples * settings.categories // len(chosen)
+        if self.steps_left is not None:  # the skill has to be written and validated afterwards
+            size = min(size, max(1, (self.steps_left - self.min_steps) // len(chosen)))
         return [n for group in chosen for n in self.random.sample(group, min(size, len(group)))]
 
 

@@ -34,6 +34,7 @@ from evograft.models import Model
 from evograft.operators.ask import ASK, REFLECTOR_ROLE, unreadable_error
 
 WARMUP_TASKS = 3
+MIN_WRITING_STEPS = 2  # to find a fault, and to write a candidate
 _RESULT_NOTE = "report"
 _DEFINITION = re.compile(r"(?m)^def (?!test_|test\(|main\()(\w+)")
 
@@ -128,6 +129,11 @@ class AgentRoutine(Routine[StateT]):
 
     def briefing(self) -> str:
         return self.problem.briefing()
+
+    @property
+    def min_steps(self) -> int:
+        """A method that validates its candidates starts no turn that would end before that."""
+        return len(self.validation) + MIN_WRITING_STEPS if self.status.baseline else 0
 
     async def begin(self) -> None:
         """Run a few episodes, since the final evaluation is budgeted by what episodes cost."""

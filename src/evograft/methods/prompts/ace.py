@@ -45,7 +45,8 @@ _CURATE = (
     "a few short bullets that will help on other inputs, where no right answer is shown. The "
     "assistant reads all of the playbook for every input. Write each bullet as "
     f'<add section="...">...</add>, where the section is one of: {", ".join(SECTIONS)}. '
-    "If nothing is missing, reply NONE."
+    "If the case shows that a bullet is wrong, do not contradict it: write the right one as "
+    '<add replaces="its id">...</add>. If nothing is missing, reply NONE.'
 )
 _MERGE = "Write one bullet that says all that these two say, inside <new>...</new>."
 
@@ -214,13 +215,15 @@ class Ace(WindowedRoutine[AceState]):
         shown = self.state.playbook.format_block() or "The playbook is empty."
         removed = tag_block("removed_as_harmful", "\n".join(self.state.removed))
         drawn = f"<lesson>{lesson}</lesson>"
-        asked = shown, removed, opening, self.cases([first]), drawn, outcome, _CURATE
+        retried = "" if rollout is first else self.cases([rollout])
+        asked = shown, removed, opening, self.cases([first]), drawn, outcome, retried, _CURATE
         for found in await self.ask_for(_parse_additions, *asked):
             section = next(iter(found.attributes.values()), "")
             section = found.attributes.get("section", section).lower().replace("_", " ")
             text = one_line(found.text(shown), MAX_BULLET_CHARS)
             bullet = PlaybookBullet(section if section in SECTIONS else SECTIONS[-1], text)
-            await self.catch_rejection(self._add(bullet, first))
+            wrong = _BULLET_ID.search(found.attributes.get("replaces", ""))
+            await self.catch_rejection(self._add(bullet, first, wrong[0] if wrong else ""))
 
     async def _generate(self, task: int, lesson: str = "") -> tuple[Rollout, list[str]]:
         """An agent cites nothing: the line could end its episode, or be scored as its answer."""
@@ -246,13 +249,14 @@ class Ace(WindowedRoutine[AceState]):
             book.bullets[id].harmful += id in misled
         return reply if (lesson := read_tag(reply, "lesson")) is None else lesson
 
-    async def _add(self, bullet: PlaybookBullet, shown: Rollout) -> None:
+    async def _add(self, bullet: PlaybookBullet, shown: Rollout, replaces: str) -> None:
         state = self.state
         known = [*(each.text for each in state.playbook.bullets.values()), *state.removed, ""]
         if split_words(bullet.text) in map(split_words, known):
             return
-        similar = await self._find_similar(bullet.text)
-        if similar:
+        if wrong := state.playbook.bullets.get(replaces):
+            similar, bullet = replaces, replace(bullet, section=wrong.section)
+        elif similar := await self._find_similar(bullet.text):
             old = state.playbook.bullets[similar]
             both = f"<bullets>\n{old.text}\n{bullet.text}\n</bullets>"
             merged = await self.ask_for(parse_new_text, both, _MERGE)
@@ -283,14 +287,14 @@ class Ace(WindowedRoutine[AceState]):
         state.latest = self.propose(parent, self._artifact(), "curate")
         (self.commit if self.settings.mode == "online" else self.keep)(state.latest, evidence)
 
-    async def _find_similar(self, text: str) -> str | None:
+    async def _find_similar(self, text: str) -> str:
         """Return the id of a bullet that is similar enough to merge with, if merging is on."""
         ids = {bullet.text: id for id, bullet in self.state.playbook.bullets.items()}
         if self.settings.merge_at is None or not ids:
-            return None
+            return ""
         asked = {"asked": [text, 1, "paper", self.settings.merge_at]}
         found = await self.run_step(Step(NEAREST, Artifact({FACTS: "\n".join(ids)}), inputs=asked))
-        return ids.get(found.notes[FACTS])
+        return ids.get(found.notes[FACTS], "")
 
     def _artifact(self, *more: str) -> Artifact:
         text = self.state.playbook.format_prompt(*more)
@@ -330,6 +334,7 @@ METHOD = Method(
         "Bullets are cited only while learning, so the result is measured as you will use it.",
         "If an answer cites nothing, the reflector may tag any bullet.",
         "A bullet that repeats another, or only copies an answer, is left out.",
+        "The curator may replace a bullet that a case shows to be wrong.",
         "An agent that takes steps is not asked to cite.",
         f"A bullet that has misled {HARM_MARGIN} more times than it has helped is removed.",
         "Windows are shorter than 100 tasks, and one that validates clearly worse is undone.",

@@ -7,13 +7,10 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import TypeVar
 
-from evograft.agents.harness import Harness
-from evograft.agents.tool_agent import ToolAgent
 from evograft.core.protocols import Operator, OperatorContext
-from evograft.core.secrets import redact
 from evograft.core.steps import Step, StepOutcome
-from evograft.core.task import TRACED_CHARS, Rollout, Task
-from evograft.core.text import format_count, tag_block
+from evograft.core.task import Rollout
+from evograft.core.text import format_count
 from evograft.methods.routine import Proposal, Routine, Scores, mean_score
 from evograft.operators.reflect import format_case
 
@@ -96,15 +93,11 @@ class WindowedRoutine(Routine[WindowStateT]):
         return {OPENING: self._read_opening}
 
     async def _read_opening(self, step: Step, context: OperatorContext) -> StepOutcome:
-        given = self.problem.agent, context.tasks[step.tasks[0]]
-        return StepOutcome(notes={OPENING: redact(await context.work("library", _open, *given))})
-
-
-def _open(agent: ToolAgent, task: Task) -> str:
-    with agent.episode(task, Harness("")) as episode:
-        tools = tag_block("tools", "\n".join(map(str, episode.base_tools.values())))
-        seen = episode.observe()
-    return f"{tools}\n{tag_block('first_observation', seen * (len(seen) > TRACED_CHARS))}".strip()
+        assert self.problem.agent
+        text = await context.work(
+            "library", self.problem.agent.describe, [context.tasks[step.tasks[0]]]
+        )
+        return StepOutcome(notes={OPENING: text})
 
 
 def is_clearly_worse(new: Scores, old: Scores) -> bool:
