@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from evograft import InputError, Output, Price, Task, evaluate, scripted
+from evograft.engine.result import summary_rows
 from evograft.models import ProviderError
 from tests import toy
 from tests.apps.test_gateway import CLIENT
@@ -320,4 +321,4 @@ def test_a_changed_row_with_the_same_answer_shows_its_rewards():
         return Output("", data=text)
 
     result = evaluate(toy.tasks(3), reward, run=run, start=OLD, against=NEW)
-    assert "'red item 0': reward 0 -> 1" in result.summary()
+    assert "'red item 0': reward 0 -> 1" in str(summary_rows(result))
