@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 PROVIDER_PREFIXES = (
     "ANTHROPIC_", "AWS_", "AZURE_", "CLOUD_ML_", "GEMINI_", "GOOGLE_", "OLLAMA_", "OPENAI_",
-    "OPENROUTER_", "VERTEX_", "MLFLOW_", "OTEL_",
+    "OPENROUTER_", "VERTEX_", "MLFLOW_", "OTEL_", "VLLM_",
 )  # fmt: skip
 
 

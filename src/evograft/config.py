@@ -47,7 +47,7 @@ MAX_TASKS = 1_000_000
 MAX_WORKERS = 1_024
 MODEL_SPECS = (
     "PROVIDER:NAME, for openai, anthropic, gemini, openrouter, ollama, azure, bedrock, vertex, "
-    "local or an installed provider; or claude-code or codex."
+    "local, vllm or an installed provider; or claude-code or codex."
 )
 _COUNT, _AMOUNT = (1, UNBOUNDED), (1e-9, UNBOUNDED)
 
@@ -445,6 +445,10 @@ class TaskRunConfig(RunConfig):
     label_count: int = DEFAULT_LABELS  # how many are asked for, if `labels` is a function
     teacher: Any = option(None, "SPEC", "The model that a learner learns from.", resume=True)
     teacher_settings: Mapping[str, Any] | None = role_settings("teacher")
+    trainer_settings: Mapping[str, Any] | None = option(
+        None, "NAME=VALUE", "For a learner's updates: processes, fsdp, checkpointing...",
+        flag="trainer_setting", parse=parse_assignments, repeatable=True, resume=True,
+    )  # fmt: skip
 
     # An agent with tools
     env: str | None = option(

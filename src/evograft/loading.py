@@ -38,7 +38,7 @@ from evograft.dataloader.task_format import TaskFormat, find_source
 from evograft.engine.result import AGENT_FILE, Result, read_run
 from evograft.engine.resume import read_identity
 from evograft.methods.registry import get_method
-from evograft.models.providers.local import LocalModel, check_adapter
+from evograft.models.open_weights import OpenWeightsModel, check_adapter
 from evograft.storage.folder import JOURNAL
 
 
@@ -181,7 +181,7 @@ def _answerer(found: str | Mapping[str, str], model: Any) -> Callable[[Task], st
 def _with_adapter(model: Any, adapter: Path) -> Any:
     if isinstance(model, ToolAgent):
         return model.using(_with_adapter(model.model, adapter))
-    if not isinstance(model, LocalModel):
+    if not isinstance(model, OpenWeightsModel):
         raise InputError("This result holds an adapter. Load it with the local_model it was for.")
     return model.with_adapter(check_adapter(adapter))
 

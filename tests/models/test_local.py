@@ -163,7 +163,7 @@ def test_the_weights_go_to_the_gpu_that_there_is(tmp_path, monkeypatch, cuda, mp
 
 def test_reasoning_effort_reaches_the_chat_template(tmp_path):
     folder = tiny_model(tmp_path)
-    tokenizer = local_model(folder).loaded().tokenizer
+    tokenizer = local_model(folder).template.tokenizer
 
     def prompt(effort):
         model = model_from_spec(f"local:{folder}", reasoning_effort=effort)
@@ -184,7 +184,7 @@ def test_reasoning_effort_reaches_the_chat_template(tmp_path):
 @pytest.mark.parametrize("field", ["reasoning_content", "thinking"])
 def test_the_tokenizers_response_template_splits_off_reasoning(tmp_path, monkeypatch, field):
     model = local_model(tiny_model(tmp_path))
-    tokenizer = model.loaded().tokenizer
+    tokenizer = model.template.tokenizer
     # Special tokens mark the reasoning, so plain decoding would merge it into the answer.
     thought = {"open": "<issue_start>", "close": "<issue_closed>", "content": "text"}
     answer = {"close": "<|im_end|>", "content": "text", "optional": False}

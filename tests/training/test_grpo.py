@@ -60,7 +60,7 @@ def test_a_sample_is_trained_on_as_it_was_written_with_its_groups_advantage():
     assert len(set(rewards)) > 2
     expected = [(each - centre) / spread for each in rewards]
     assert [each.advantage for each in examples] == pytest.approx(expected, abs=1e-4)
-    tokenizer = local_model(tiny_sums.folder()).loaded().tokenizer
+    tokenizer = local_model(tiny_sums.folder()).template.tokenizer
     assert all(tokenizer.decode(each.tokens[:-1]) == each.reply for each in examples)
     assert (update.loss, update.beta, update.clip) == ("policy", 0.001, 0.2)
 
@@ -118,8 +118,7 @@ def test_replay_reduces_forgetting_which_is_reported_for_each_earlier_run():
 
     assert learn("left", "plus", lambda a, _: a).final_reward > 0.6
     without = learn("without", "What", lambda _, b: b, earlier="left", replay=0)
-    # At the default share, the gap on 20 tasks clears the margin below on only some seeds.
-    replayed = learn("replayed", "What", lambda _, b: b, earlier="left", replay=0.4)
+    replayed = learn("replayed", "What", lambda _, b: b, earlier="left")
     assert without.verdict == replayed.verdict == "improved"
     assert without.forgetting["left"] > replayed.forgetting["left"] + 0.3
     third = learn("third", "is", lambda a, b: 0, earlier="replayed")

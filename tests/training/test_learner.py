@@ -8,7 +8,8 @@ import pytest
 
 from evograft import Rejected, local_model
 from evograft.core.chat import Request
-from evograft.training.updates import TrainExample, UpdateConfig, user_message
+from evograft.training.trainer import TrainBatch, Trainer
+from evograft.training.updates import TrainerSettings, TrainExample, UpdateConfig, user_message
 from tests.models.test_local import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -32,13 +33,12 @@ def model(request, tmp_path):
     return local_model(tiny_model(tmp_path / "base", request.param, **settings), device="cpu")
 
 
-def saved(model, name, update, examples=EXAMPLES, parent=None, **more):
-    from evograft.training.lora import LoraAdapter
-
-    adapter = LoraAdapter(model, parent, update, seed=0)
-    loss = adapter.train(examples, **more)
-    adapter.save(Path(name))
-    return Path(name).resolve(), loss
+def saved(model, name, update, examples=EXAMPLES, parent=None, replay=(), **settings):
+    with Trainer(model, replay, TrainerSettings(**settings)) as trainer:
+        trained = trainer(TrainBatch(update, examples, 0, parent))
+    Path(name).mkdir()
+    trained.save(Path(name))
+    return Path(name).resolve(), trained.loss
 
 
 def plain(model, adapter=None):
@@ -49,12 +49,11 @@ def plain(model, adapter=None):
     return PeftModel.from_pretrained(network, adapter, is_trainable=True) if adapter else network
 
 
-def reply_log_probs(model, network, example, temperature=1.0, reply=None, tail=""):
+def reply_log_probs(model, network, example, temperature=1.0, reply=None):
     import torch
 
-    tokenizer, prompt = model.loaded().tokenizer, model.encode(Request(example.chat))[1]
+    tokenizer, prompt = model.template.tokenizer, model.encode(Request(example.chat))[1]
     tokens = [*prompt, *tokenizer.encode(reply or example.reply), tokenizer.eos_token_id]
-    tokens += tokenizer.encode(tail)
     every = (network(torch.tensor([tokens])).logits[0] / temperature).log_softmax(-1)
     return [every[place - 1, tokens[place]] for place in range(len(prompt), len(tokens))]
 
@@ -135,10 +134,28 @@ def test_the_policy_loss_and_its_gradient_match_a_calculation_token_by_token(
     assert_alike(taken[1], taken[3])
 
 
+def test_samples_of_an_older_adapter_are_weighted_by_a_truncated_ratio(model, parent, monkeypatch):
+    import torch
+
+    network, sampler = plain(model, parent), plain(model)
+    with torch.no_grad():
+        sampled = [torch.stack(reply_log_probs(model, sampler, each)) for each in EXAMPLES]
+    stale = [replace(e, log_probs=(*p.tolist(),)) for e, p in zip(EXAMPLES, sampled, strict=True)]
+    taken = gradients_taken(monkeypatch)
+    saved(model, "child", UpdateConfig("policy", 0.01), stale, parent)
+    now = [torch.stack(reply_log_probs(model, network, each)) for each in EXAMPLES]
+    ratios = (torch.cat(now).detach() - torch.cat(sampled)).exp()
+    gains = torch.tensor([each.advantage for each in stale for _ in each.log_probs])
+    loss = -(ratios.clamp(max=2) * gains * torch.cat(now)).mean()
+    step_by_hand(torch.optim.SGD(trained(network)), network, loss)
+    assert ratios.min() < 0.8 < 2 < ratios.max()
+    assert_alike(*taken)
+
+
 def test_a_negative_advantage_costs_at_most_its_cap():
     import torch
 
-    from evograft.training.lora import token_losses
+    from evograft.training.losses import token_losses
 
     new = torch.tensor([0.5, 2.0, 5.0]).log().requires_grad_()
     example, update = replace(EXAMPLES[0], advantage=-2), UpdateConfig("policy", 1, cap=3)
@@ -173,8 +190,7 @@ def test_a_preference_starts_at_ln_2_and_has_the_published_gradient(model, paren
     )
     network = plain(model, parent)
     good, bad = (
-        sum(reply_log_probs(model, network, pair, reply=each, tail="\n"))
-        for each in (pair.reply, pair.worse)
+        sum(reply_log_probs(model, network, pair, reply=each)) for each in (pair.reply, pair.worse)
     )
     margin = (good - good.detach()) - (bad - bad.detach())
     step_by_hand(torch.optim.SGD(trained(network)), network, -(0.1 * margin).sigmoid().log())

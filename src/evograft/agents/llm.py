@@ -27,6 +27,7 @@ from evograft.core.text import one_line
 from evograft.core.workspace import OutputFiles
 from evograft.models import Model
 from evograft.models.hosted import HostedModel
+from evograft.models.open_weights import OpenWeightsModel
 from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.reflect import reflector
 from evograft.strategies.tree import INSTRUCTION_FILES, FolderVersion
@@ -128,8 +129,12 @@ class LLMAgent:
 
 
 def default_prompt_role(model: object) -> str:
-    """Return `system` for a hosted model. Others are small, or take only one text."""
-    return "system" if isinstance(model, HostedModel) else "user"
+    """Return `system` for a hosted model. Others are small, or take only one text.
+
+    An open model has one role wherever it runs, since its adapter was trained with that.
+    """
+    is_hosted = isinstance(model, HostedModel) and not isinstance(model, OpenWeightsModel)
+    return "system" if is_hosted else "user"
 
 
 def _lay_out_chat(

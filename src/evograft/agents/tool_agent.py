@@ -207,6 +207,17 @@ class ToolAgent:
         with self.episode(task, harness) as episode:
             return episode.trajectory(episode.solve())
 
+    @property
+    def has_native_calls(self) -> bool:
+        """Whether the model is given tools through its API or its chat template."""
+        return self._caller.native
+
+    def with_text_calls(self) -> Self:
+        """Return a copy that describes its tools in the prompt."""
+        other = copy(self)
+        other._caller, other._allows_native = ToolCallingModel(self.model, native=False), False
+        return other
+
     def using(self, model: Model) -> Self:
         """Return a copy that calls `model`, with the same servers, sandbox and `propose`."""
         _check_model(model)

@@ -84,6 +84,7 @@ class TaskInputs:
         self.plan: list[str] = []
         self.caveats: list[str] = []  # for the result's notes
         self._methods = resolve_methods(config.method, config.settings or {})
+        self._trains = self._methods[0].trains == "always"
         self._data, self._held_out_file = map(_as_path, (config.tasks, config.held_out))
         self._cases_file = _as_path(config.must_pass)
         self._is_list = self._data is None and config.tasks is not TaskRunConfig.tasks
@@ -464,7 +465,7 @@ class TaskInputs:
         if config.strategy is not None:
             return config.strategy
         if not config.is_folder:
-            if config.run_cmd and (method := self._methods[0]).takes_command:
+            if config.run_cmd and (method := self._methods[0]).takes_command and method.on_agents:
                 raise InputError(
                     f"With --run-cmd, {method.name} has the agent edit its own files. "
                     "Give their folder as --start."
@@ -542,7 +543,8 @@ class TaskInputs:
         texts = [*(tree.render(read_start(tree)).with_frozen() if tree else {}).values()]
         texts = texts or [str(config.start)]
         models = self._list_models("model", "reflector", "judge")
-        proxy = make_proxy(config, models, texts, replaces=config.replace_model)
+        models = [self.model, *models] if self._trains else models
+        proxy = make_proxy(config, models, texts, replaces=config.replace_model or self._trains)
         scripts = map(Path.read_bytes, (file for file in command.files if file.suffix))
         if names_a_client([*map(str.encode, texts), *scripts]):
             self.plan.append(

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evograft.agents import LLMAgent
 from evograft.agents.harness import Harness
@@ -29,9 +27,10 @@ from evograft.build.preview import format_preview, preview_task
 from evograft.build.prompt_format import check_slots, choose_format, format_identity
 from evograft.build.proposer import choose_proposer, with_agent_reflector
 from evograft.build.rows import SENT_COLUMNS, find_format, keeps_plain_tasks
+from evograft.build.training import check_training, make_policy, with_training_solver
 from evograft.config import DEFAULT_CALLS, TaskRunConfig, check_function
 from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
-from evograft.core.errors import InputError, check_number, missing_extra, unknown_name
+from evograft.core.errors import InputError, check_number, unknown_name
 from evograft.core.metering import reaches_user_code
 from evograft.core.prompts import PromptFormat, PromptLayout
 from evograft.core.protocols import Executor, Operator, Solver, SolverContext, Strategy
@@ -54,17 +53,14 @@ from evograft.evaluators.commands import CommandSolver
 from evograft.executors.threads import call_locally
 from evograft.methods.base import Method, MethodParts, TaskProblem
 from evograft.methods.registry import METHODS, get_method, resolve_methods
-from evograft.models.providers.local import LocalModel, check_adapter
+from evograft.models.open_weights import OpenWeightsModel
 from evograft.operators import measure
 from evograft.scoring import Scorer, make_bare_check
-from evograft.storage.folder import AdapterStore
 from evograft.strategies import FileTree, SingleSlot
 from evograft.strategies.tree import FolderVersion, attach_start
 
-if TYPE_CHECKING:
-    from evograft.methods.weights.policy import TrainablePolicy
-
-WORKERS, LOCAL_WORKERS = 8, 16  # a local model is quicker in larger batches
+WORKERS, LOCAL_WORKERS, SERVER_WORKERS = 8, 16, 64  # an open model is quicker in larger batches
+TEMPLATE_CALLS = "tool calls by the chat template"
 _AGREEMENT = (
     "With no gold, the figures are how often two samples agree. That is not accuracy: a "
     "model that always says the same would score 1. To measure accuracy, add --held-out."
@@ -97,9 +93,12 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     check_cost_cap(config.agent, _render(strategy, start), limits.max_cost)
     refuse_secrets(start, tasks)
 
-    config, policy = _with_training_solver(config, method, tasks), None
+    config, policy = with_training_solver(config, method, tasks), None
     if method.trains != "never":
-        policy = _make_policy(config, method, settings, split, agent_identity or "", executor)
+        reward = config.reward if _can_score(config, method, split.unsealed) else None
+        policy = make_policy(
+            config, method, settings, inputs.model, reward, agent_identity or "", executor
+        )
         config = replace(config, agent=policy.agent, run=policy.agent.run)
     problem = TaskProblem(
         strategy, start, to_learn, config.propose, config.policies or {}, config.seed,
@@ -129,6 +128,7 @@ def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> 
     plan += [*goals.describe(), *agent_plan]
     is_bare = make_bare_check(config.reward, tasks)
     shown = [preview_task(problem, config.agent, t, config.reward) for t in split.unsealed[:1]]
+    plan += check_training(config, problem, split.unsealed, is_dry=not load_models)
     inputs.announce(has_reward=config.reward is not None)
     if load_models:
         inputs.load_models(split.unsealed, settings)
@@ -178,10 +178,13 @@ def _with_functions(inputs: TaskInputs, method: Method) -> TaskRunConfig:
     """
     config, strategy, agent, reward = inputs.config, inputs.strategy, inputs.agent, inputs.reward
     run, propose = config.run, inputs.propose
-    if method.takes_command and isinstance(agent, CommandSolver):
+    if method.on_agents and method.takes_command and isinstance(agent, CommandSolver):
         strategy = _as_harness(method.name, strategy)
     elif any(each.on_agents for each in resolve_methods(method, config.settings or {})):
         agent, strategy = _as_tool_agent(method.name, agent), _as_harness(method.name, strategy)
+    if _has_template_calls(agent) and (recorded := read_identity(config.folder)):
+        # A run keeps the kind of calls that it began with, since its scores were measured so.
+        agent = agent if recorded.get(TEMPLATE_CALLS) else agent.with_text_calls()
     if config.evolve_descriptions:
         if not (isinstance(agent, ToolAgent) and agent.has_tools):
             raise InputError("--evolve-descriptions is for an agent's tools. Add --env or --mcp.")
@@ -210,6 +213,11 @@ def _with_functions(inputs: TaskInputs, method: Method) -> TaskRunConfig:
     if isinstance(strategy, FileTree) and agent is None:
         run = _in_a_copy(run)
     return replace(config, strategy=strategy, agent=agent, run=run, propose=propose, reward=reward)
+
+
+def _has_template_calls(agent: Any) -> bool:
+    is_native = isinstance(agent, ToolAgent) and agent.has_native_calls
+    return is_native and isinstance(getattr(agent.model, "base", agent.model), OpenWeightsModel)
 
 
 def _as_tool_agent(method: str, agent: Any) -> ToolAgent:
@@ -258,8 +266,10 @@ def _make_limits(config: TaskRunConfig) -> RunLimits:
             f"A budget of {config.max_calls} calls is too small to buy a result. Trying one edit "
             f"and measuring it takes {MIN_CALLS}; a useful run takes a few hundred."
         )
-    is_local = isinstance(getattr(config.agent, "model", None), LocalModel)
-    workers = config.n_workers or (LOCAL_WORKERS if is_local else WORKERS)
+    workers = WORKERS
+    if isinstance(model := getattr(config.agent, "model", None), OpenWeightsModel):
+        workers = SERVER_WORKERS if model.is_remote else LOCAL_WORKERS
+    workers = config.n_workers or workers
     return make_limits(config, workers, config.max_concurrency or workers)
 
 
@@ -325,46 +335,6 @@ def _check_prompt_format(
         raise InputError("ttt trains on prompts in the user's turn. Leave --prompt-role out.")
 
 
-def _make_policy(
-    config: TaskRunConfig,
-    method: Method,
-    settings: Any,
-    split: TaskSplit,
-    agent_identity: str,
-    executor: Executor,
-) -> TrainablePolicy:
-    """Wrap the agent's model for a method that trains it."""
-    from evograft.methods.weights.policy import TrainablePolicy
-    from evograft.methods.weights.replay import read_earlier_runs
-    from evograft.training.policy import PolicyModel
-
-    if config.rounds is not None:
-        raise InputError(f"{method.name} has no rounds. Give a budget, or the setting `updates`.")
-    if not isinstance(agent := config.agent, LLMAgent | ToolAgent):
-        raise InputError(
-            f"{method.name} trains the model of evograft's own agent, so it cannot use a run "
-            "function or --run-cmd. Give agent=LLMAgent(local_model(...)), or a ToolAgent."
-        )
-    model, source = agent.model, getattr(settings, "earlier", "")
-    if isinstance(model, LocalModel):
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        if not (find_spec("peft") and find_spec("trl")):
-            raise missing_extra(method.name, "train")
-    elif source or method.trains == "always":
-        raise InputError(
-            f"{method.name} changes a model's weights, and those of {model.name} are not here. "
-            "Give a local one: --model local:NAME, or local_model(NAME)."
-        )
-    earlier, adapter = read_earlier_runs(source) if source else ((), None)
-    if adapter and isinstance(model, LocalModel) and not model.adapter:
-        model = model.with_adapter(check_adapter(adapter))
-    policy = PolicyModel(model)
-    agent = agent.using(policy) if isinstance(agent, ToolAgent) else LLMAgent(policy)
-    reward: Any = config.reward if _can_score(config, method, split.unsealed) else None
-    store = AdapterStore(config.folder)
-    return TrainablePolicy(agent, model, store, earlier, agent_identity, reward, executor)
-
-
 def _assemble_method(method: Method, problem: TaskProblem, has_solver: bool) -> MethodParts:
     name, start = method.name, problem.start
     if (assemble := method.on_tasks or method.on_agents) is None:
@@ -384,22 +354,6 @@ def _assemble_method(method: Method, problem: TaskProblem, has_solver: bool) -> 
             f"Give it one text.{instead * (method.kind == 'solver')}"
         )
     return assemble(problem)
-
-
-def _with_training_solver(
-    config: TaskRunConfig, method: Method, tasks: Sequence[Task]
-) -> TaskRunConfig:
-    """If the solver is `ttt`, return the config with an agent that uses its adapters."""
-    if config.solver is None:
-        return config
-    from evograft.methods.weights.ttt import TestTimeTraining, equip_agent
-
-    if config.solver != "ttt" and not isinstance(config.solver, TestTimeTraining):
-        return config
-    if method.trains != "never":
-        raise InputError(f"{method.name} has an adapter of its own, so ttt cannot be its solver.")
-    solver, agent = equip_agent(config.solver, config.agent, tasks)
-    return replace(config, solver=solver, agent=agent, run=agent.run)
 
 
 def _resolve_solver(solver: Any, problem: TaskProblem) -> SolverWrapper | None:
@@ -475,14 +429,15 @@ def _make_runtime(
     run, own = config.run, inputs.config
     if own.run or own.propose or reaches_user_code([own.agent, own.reward]):
         run = meter_sdks(config, run)
+    trainer = problem.trainable.trainer if problem.trainable else None
     runtime = Runtime(
         {"run": run, "propose": config.propose, **models},
         models,
         executor,
         _compose_solver(problem, solver, parts.wrapper),
-        resources=[*filter(None, [problem.agent]), *inputs.resources],
+        resources=[*filter(None, [problem.agent, trainer]), *inputs.resources],
         lookups=lookups | (problem.trainable.lookups if problem.trainable else {}),
-        trainer=problem.trainable and problem.trainable.trainer,
+        trainer=trainer,
     )
     return replace(runtime, reward=config.reward) if callable(config.reward) else runtime
 
@@ -526,6 +481,7 @@ def _identity(
         **format_identity(config),
         "held-out share": config.held_out_frac if given is None else f"{len(given)} tasks given",
         BALANCED_LABELS: bool(split.labels) or None,
+        TEMPLATE_CALLS: _has_template_calls(config.agent) or None,
     }
     if not keeps_plain_tasks(config):
         form = find_format(inputs.all_tasks)

@@ -19,7 +19,7 @@ _OF_ONE_RUN = {"start", "minimize", "margin"}  # a run that minimizes could not 
 _OF_A_JUDGE = "judge", "judge_setting", "labels"
 # A flag that is given another value takes these saved flags with it.
 _DEPENDENT = {
-    "method": ("setting", "teacher", "teacher_setting"),
+    "method": ("setting", "teacher", "teacher_setting", "trainer_setting"),
     "score": ("score_cmd", "choices", *_OF_A_JUDGE),
     "score_cmd": ("score", "choices", *_OF_A_JUDGE),
     "choices": ("score", "score_cmd", *_OF_A_JUDGE),

@@ -87,7 +87,8 @@ class ToolCall:
 class Reply:
     """A model's reply. `text` excludes the `reasoning`, so that reasoning is never scored.
 
-    `tokens` holds the ids of all tokens that a local model generated, for a learner to train on.
+    `tokens` holds the ids of all tokens that an open model generated, for a learner to train on,
+    and `log_probs` their log-probabilities at temperature 1, if a server reported them.
     `provider_state` is JSON that the provider needs back with this turn in a tool loop, such as
     signed reasoning. `notices` are what the user should be told once, such as a dropped parameter.
     """
@@ -100,6 +101,7 @@ class Reply:
     tokens: tuple[int, ...] = field(default=(), repr=False)
     provider_state: Any = field(default=None, repr=False, hash=False, metadata=_OMIT_IF_EMPTY)
     notices: tuple[str, ...] = field(default=(), metadata=_OMIT_IF_EMPTY)
+    log_probs: tuple[float, ...] = field(default=(), repr=False, metadata=_OMIT_IF_EMPTY)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from evograft.core.errors import missing_extra
-from evograft.models.providers.local import silence_transformers
+from evograft.models.open_weights import silence_transformers
 from evograft.storage.folder import HOME
 
 Conversation = Sequence[str]

@@ -9,6 +9,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +32,7 @@ from evograft.scoring.base import Scorer
 from evograft.strategies.tree import FolderVersion
 
 if TYPE_CHECKING:
+    from evograft.models import Model
     from evograft.models.proxy.forwarding import AppRequest, AppResponse
     from evograft.models.proxy.server import ModelProxy, ProxySession, Send
 
@@ -150,6 +152,12 @@ class CommandSolver:
         # With no network, a command that asked no model is known to have spent nothing.
         usage = None if trace or self._is_open else {"tokens": 0, "cost": 0}
         return Output(result.stdout.strip(), trace=trace, usage=usage, files=files)
+
+    def using(self, model: Model) -> CommandSolver:
+        """Return a copy, in the same sandbox, whose requests are all answered by `model`."""
+        proxy = copy(self.proxy)
+        proxy.router = proxy.router.using(model)
+        return CommandSolver(self.command, self.pool, proxy, self._name, self.propose)
 
     def list_requests(self, rendered: FolderVersion | str, task: Task) -> list[AppRequest]:
         """Return the command's requests when its replies are placeholders, as outside a run.

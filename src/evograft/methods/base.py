@@ -264,7 +264,7 @@ class Method:
     submethods: Callable[[Any], Sequence[str]] = lambda _: ()  # names, given the settings
     needs_gold: bool = True
     needs_tasks: bool = True  # false if it generates its own
-    takes_command: bool = False  # whether `on_agents` also works on the agent of `run_cmd`
+    takes_command: bool = False  # whether it equips or trains the agent of `run_cmd` too
     wrapper: Callable[[Any, Any], SolverWrapper] | None = None  # given a model and the settings
     on_tasks: Callable[[TaskProblem], MethodParts] | None = None
     on_agents: Callable[[TaskProblem], MethodParts] | None = None  # the start is a harness folder

@@ -1,1 +1,1 @@
-"""Trains a LoRA adapter of a local model. Torch is loaded only when an update is made."""
+"""Trains a LoRA adapter of an open model. Torch is loaded only when an update is made."""

@@ -16,7 +16,8 @@ from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from evograft.core.chat import Message, Reply, ReplyUsage, Request, current_sampling_params
 from evograft.core.paths import FileDependency
 from evograft.models.base import Model
-from evograft.models.providers.local import LocalModel
+from evograft.models.chat_template import write_calls
+from evograft.models.open_weights import OpenWeightsModel
 from evograft.training.updates import TrainExample
 
 
@@ -27,7 +28,7 @@ class SamplingParams:
     adapter: Path | None = None
     temperature: float | None = None
     max_tokens: int | None = None
-    seed: int | None = None
+    seeds: Iterator[int] | None = None  # one for each call, even if they are made at once
     calls: list[TrainExample] | None = None  # each request is appended, with its reply
 
     def file_dependencies(self) -> list[FileDependency]:
@@ -37,9 +38,11 @@ class SamplingParams:
         return [FileDependency(self.adapter, files)]
 
     def absorb(self, copy: SamplingParams) -> None:
-        """Appends the calls that a copy recorded on a worker."""
-        if self.calls is not None and copy.calls:
-            self.calls.extend(copy.calls[len(self.calls) :])
+        """Appends the calls that a copy recorded on a worker, and passes over their seeds."""
+        if self.calls is not None and self.seeds and copy.calls:
+            for call in copy.calls[len(self.calls) :]:
+                self.calls.append(call)
+                next(self.seeds)
 
 
 def sampling_params() -> SamplingParams:
@@ -57,10 +60,10 @@ def use_sampling(**changes: Any) -> Iterator[None]:
 
 
 @contextmanager
-def record_calls(**changes: Any) -> Iterator[list[TrainExample]]:
+def record_calls(seed: int, **changes: Any) -> Iterator[list[TrainExample]]:
     """Works as `use_sampling` does, and yields a list of the calls that `PolicyModel`s make."""
     calls: list[TrainExample] = []
-    with use_sampling(calls=calls, **changes):
+    with use_sampling(calls=calls, seeds=iter(range(seed % 2**62, 2**63 - 1)), **changes):
         yield calls
 
 
@@ -83,15 +86,17 @@ class PolicyModel(Model):
         temperature: float | None = None,
     ) -> Reply:
         params, model, chat = sampling_params(), self.base, tuple(messages)
-        if isinstance(model, LocalModel):
-            seed = None if params.seed is None else (params.seed + len(params.calls or ())) % 2**63
-            model = model.with_adapter(params.adapter, seed)
+        if isinstance(model, OpenWeightsModel):
+            model = model.with_adapter(params.adapter, next(params.seeds) if params.seeds else None)
         if params.temperature is not None:
             temperature = params.temperature
         max_tokens = max_tokens or params.max_tokens
-        reply = model.chat(chat, tools=tools, max_tokens=max_tokens, temperature=temperature)
+        offered = tuple(tools)
+        reply = model.chat(chat, tools=offered, max_tokens=max_tokens, temperature=temperature)
         if params.calls is not None:
-            params.calls.append(TrainExample(chat, reply.text, reply.tokens, reply.reasoning))
+            text = write_calls(reply.text, [call.as_json() for call in reply.tool_calls])
+            example = TrainExample(chat, text, reply.tokens, reply.reasoning, tools=offered)
+            params.calls.append(replace(example, log_probs=reply.log_probs))
         return reply
 
     def send(self, request: Request) -> Reply:

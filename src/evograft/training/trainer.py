@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any, Self
 
-from evograft.core.errors import EvograftError, RunStopped
+from evograft.core.chat import Request
+from evograft.core.errors import EvograftError, Rejected, RunStopped
 from evograft.core.paths import FileDependency
 from evograft.core.text import one_line
 from evograft.engine.gateway import describe_error
-from evograft.models.providers.local import LocalModel
-from evograft.training.updates import TrainExample, UpdateConfig
+from evograft.models.open_weights import OpenWeightsModel
+from evograft.models.providers.local import LocalModel, copy_sharing_weights
+from evograft.training.processes import ProcessGroup
+from evograft.training.updates import (
+    TokenizedExample,
+    TrainedAdapter,
+    TrainerSettings,
+    TrainExample,
+    UpdateConfig,
+    UpdateJob,
+)
 
 
 @dataclass(frozen=True)
@@ -29,40 +41,92 @@ class TrainBatch:
         return [FileDependency(each) for each in (self.parent, self.reference) if each]
 
 
-@dataclass(frozen=True)
-class TrainedAdapter:
-    """The output of one update: the new adapter's files by name, and the loss."""
-
-    files: dict[str, bytes]
-    loss: float
-
-    def save(self, folder: Path) -> None:
-        for name, data in self.files.items():
-            (folder / name).write_bytes(data)
-
-
-@dataclass(frozen=True)
 class Trainer:
-    """Turns a `TrainBatch` into a `TrainedAdapter`, on the model's own thread."""
+    """Turns a `TrainBatch` into a `TrainedAdapter`, one at a time. Leaving it frees the network.
 
-    model: LocalModel
-    replay_examples: Sequence[TrainExample] = ()
+    A local model is trained on its own thread, and shares its weights with the updates, unless
+    several processes are asked for. Any other is trained in a `ProcessGroup`.
+    """
+
+    def __init__(
+        self,
+        model: OpenWeightsModel,
+        replay: Sequence[TrainExample] = (),
+        settings: TrainerSettings = TrainerSettings(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        self.model, self.settings, self._replay_examples = model, settings, replay
+        self._lock = threading.Lock()
+        self._train: Callable[[UpdateJob], TrainedAdapter] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Trainer, (self.model, self._replay_examples, self.settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        train, self._train = self._train, None
+        if isinstance(train, ProcessGroup):
+            train.close()
+
+    @property
+    def shares_weights(self) -> bool:
+        return isinstance(self.model, LocalModel) and self.settings.processes == 1
 
     def __call__(self, batch: TrainBatch) -> TrainedAdapter:
         """Raises `RunStopped` if torch fails, as it does when memory runs out."""
-        try:
-            return self.model.loaded().worker.submit(lambda: self._train(batch)).result()
-        except EvograftError:
-            raise
-        except Exception as error:  # torch's errors have no common class
-            raise RunStopped(f"An update failed. {one_line(describe_error(error), 600)}") from error
+        if not (examples := self._tokenize(batch.examples)):
+            raise Rejected("too_long", "no example fits the model's context window")
+        model, replay = self.model, self._replay if batch.config.replay else ()
+        start, reference = (each or model.adapter for each in (batch.parent, batch.reference))
+        job = UpdateJob(
+            batch.config, examples, replay, batch.seed, batch.parent, start, reference,
+            str(model.checkpoint.source),
+        )  # fmt: skip
+        with self._lock:
+            try:
+                train = self._train = self._train or self._start()
+                return train(job)
+            except Rejected:
+                raise
+            except Exception as error:  # torch's errors have no common class
+                self.__exit__()
+                if isinstance(error, EvograftError):
+                    raise
+                raise RunStopped(_describe_failure(error)) from error
 
-    def _train(self, batch: TrainBatch) -> TrainedAdapter:
-        from evograft.training.lora import LoraAdapter
+    def _start(self) -> Callable[[UpdateJob], TrainedAdapter]:
+        if not (isinstance(self.model, LocalModel) and self.shares_weights):
+            return ProcessGroup(self.model.checkpoint, self.settings)
+        from evograft.training.lora import LoraTrainer
 
-        adapter = LoraAdapter(self.model, batch.parent, batch.config, batch.seed)
-        loss = adapter.train(batch.examples, self.replay_examples, batch.reference)
-        with TemporaryDirectory(prefix="evograft-") as folder:
-            adapter.save(Path(folder))
-            files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
-        return TrainedAdapter(files, loss)
+        loaded = self.model.loaded()
+        trainer = LoraTrainer(partial(copy_sharing_weights, loaded.network), self.settings)
+        return lambda job: loaded.worker.submit(partial(trainer, job)).result()
+
+    @cached_property
+    def _replay(self) -> list[TokenizedExample]:
+        return self._tokenize(self._replay_examples)
+
+    def _tokenize(self, examples: Iterable[TrainExample]) -> list[TokenizedExample]:
+        """Leaves out the examples that do not fit the context window."""
+        template, texts = self.model.template, []
+        for each in examples:
+            prompt = tuple(self.model.encode(Request(each.chat, each.tools))[1])
+            reply = each.tokens or (*template.tokenize(each.reply), *template.end_of_turn)
+            worse = (*template.tokenize(each.worse), *template.end_of_turn)
+            if reply and len(prompt) + max(len(reply), len(worse)) <= template.window:
+                texts.append(
+                    TokenizedExample(
+                        prompt, reply, worse, each.advantage, each.ceiling, each.log_probs
+                    )
+                )
+        return texts
+
+
+def _describe_failure(error: Exception) -> str:
+    cause = one_line(describe_error(error), 600)
+    advice = (
+        " Resume with a lower --trainer-setting pass_tokens, or --model-setting precision=4bit."
+    )
+    return f"An update failed. {cause}{advice * ('out of memory' in cause.lower())}"

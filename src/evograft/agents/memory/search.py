@@ -237,7 +237,7 @@ def _load_model(name: str) -> Any:
     try:
         from sentence_transformers import SentenceTransformer
 
-        from evograft.models.providers.local import silence_transformers
+        from evograft.models.open_weights import silence_transformers
 
         load = partial(SentenceTransformer, name, device="cpu", trust_remote_code=False)
         with silence_transformers():

@@ -540,7 +540,8 @@ class AgentEvolver(Learner[AgentEvolverState]):
             text = message["content"]
             if isinstance(text, str) and (bare := strip_experience(text)) != text:
                 chat[number] = {**message, "content": bare}
-                return replace(example, chat=tuple(chat), ceiling=self.settings.boosted_clip)
+                ceiling = self.settings.boosted_clip
+                return replace(example, chat=tuple(chat), ceiling=ceiling, log_probs=())
         return example
 
     # Self-attributing

@@ -93,6 +93,11 @@ class EarlyExperience(Learner[TrainState]):
         name = self.problem.method
         if not self.has_tools:
             raise InputError(f"{name} learns in an environment. Give it one with --env.")
+        if self.problem.agent and self.problem.agent.has_native_calls:
+            raise InputError(
+                f"{name} writes its demonstrations as text, and this model has native tool calls. "
+                'Add --tool-calls text, or tool_calls="text".'
+            )
         if not (self._expert or all(map(parse_gold_calls, self.problem.tasks))):
             raise InputError(
                 f"{name} needs demonstrations. Give each task a gold like "

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from evograft.core.errors import InputError
+from evograft.core.steps import StepOutcome
 from evograft.methods import (
     Learner,
     Method,
@@ -30,13 +31,40 @@ class GrpoSettings(PolicyGradientSettings):
             raise InputError(f"format must be a regular expression, but: {error}.") from None
 
 
-class Grpo(Learner[PolicyGradientState]):
+@dataclass
+class GrpoState(PolicyGradientState):
+    ahead: list[list[StepOutcome]] = field(default_factory=list)  # the next update's groups
+
+
+class Grpo(Learner[GrpoState]):
+    """With a server, the next batch is sampled during each update, so it is one update old."""
+
     @property
     def rollouts_per_update(self) -> int:
-        return int(self.settings.batch * self.settings.group)
+        return 1 if self.state.ahead else int(self.settings.batch * self.settings.group)
 
     async def learn(self) -> None:
-        await grpo_update(self, await together(map(self._sample_group, self.next_batch())))
+        state = self.state
+        groups = [[*map(PolicySample.from_outcome, each)] for each in state.ahead]
+        state.ahead, groups = [], groups or await self._sample_batch()
+        needed = self.min_steps + len(state.scores)  # this update may be measured too
+        is_last = self.status.ended or (self.steps_left is not None and self.steps_left < needed)
+        if is_last or not self.trainable.model.is_remote:
+            return await grpo_update(self, groups)
+        await together([self.catch_rejection(grpo_update(self, groups)), self._sample_ahead()])
+        return None
+
+    async def run_gate(self) -> None:
+        await super().run_gate()
+        if self.state.head is None:  # they were sampled from updates that have been undone
+            self.state.ahead = []
+
+    async def _sample_ahead(self) -> None:
+        groups = await self._sample_batch()
+        self.state.ahead = [[each.to_outcome() for each in group] for group in groups]
+
+    async def _sample_batch(self) -> list[list[PolicySample]]:
+        return await together(map(self._sample_group, self.next_batch()))
 
     async def _sample_group(self, task: int) -> list[PolicySample]:
         group = await self.sample_answers(task, self.settings.group)
@@ -64,5 +92,6 @@ METHOD = Method(
     ),
     settings=GrpoSettings,
     trains="always",
-    on_tasks=Grpo.assembler(),
+    takes_command=True,
+    on_tasks=Grpo.assembler(GrpoState),
 )

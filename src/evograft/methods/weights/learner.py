@@ -37,6 +37,7 @@ from evograft.methods.weights.policy import (
 from evograft.methods.weights.replay import MAX_SAVED_TASKS, EarlierRun, ReplayState
 from evograft.models import Model, model_from_spec
 from evograft.scoring import get_scorer_arguments
+from evograft.training.policy import PolicyModel
 from evograft.training.updates import Loss, TrainExample, UpdateConfig, pack_examples
 
 SUCCESS = 0.5  # a sample has succeeded if its reward is above this
@@ -178,7 +179,7 @@ class Learner(Routine[TrainStateT]):
         return self.trainable.operators()
 
     def models(self) -> dict[str, Any]:
-        return super().models() | {MODEL_ROLE: self.trainable.agent.model}
+        return super().models() | {MODEL_ROLE: PolicyModel(self.trainable.model)}
 
     @property
     def max_turns(self) -> int | None:
@@ -405,7 +406,7 @@ class Learner(Routine[TrainStateT]):
 
     def add_to_replay(self, examples: Iterable[TrainExample]) -> None:
         """Adds good examples to the buffer that a later run replays."""
-        self.state.retention.add(examples, self.random)
+        self.state.retention.add((replace(each, log_probs=()) for each in examples), self.random)
 
     async def _score_earlier_runs(self, artifact: Artifact) -> list[str]:
         """Returns a sentence on each score. The scores are reported, and decide nothing."""
@@ -534,6 +535,8 @@ async def policy_gradient_update(
         raise Rejected("no_signal", "there was nothing to attempt")
     reward = fmean(each.reward for each in samples)
     summary = f"mean reward {reward:.3f} in {format_count(len(samples), 'sample')}"
+    if not examples:
+        raise Rejected("no_signal", f"{summary}, in which the model that is trained gave no reply")
     if not any(each.advantage for each in examples):
         raise Rejected("no_signal", f"{summary}, and none beat another for its task")
     state, options = learner.state, learner.settings.loss_options() | options

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from evograft.agents import LLMAgent
@@ -22,16 +22,22 @@ from evograft.dataloader.source import SourceSnapshot
 from evograft.engine.context import KEPT_CHARS
 from evograft.engine.final_eval import SEALED
 from evograft.engine.gateway import CallFailed
+from evograft.evaluators.commands import CommandSolver
 from evograft.executors.threads import call_locally
 from evograft.methods.weights.replay import EarlierRun
 from evograft.models import Model
-from evograft.models.providers.local import LocalModel
 from evograft.scoring import scorer
 from evograft.scoring.votes import majority_vote
 from evograft.storage.folder import AdapterStore, hash_adapter
 from evograft.training.policy import PolicyModel, record_calls, use_sampling
-from evograft.training.trainer import TrainBatch, TrainedAdapter, Trainer
-from evograft.training.updates import TrainExample, UpdateConfig, pack_examples, unpack_examples
+from evograft.training.trainer import TrainBatch, Trainer
+from evograft.training.updates import (
+    TrainedAdapter,
+    TrainExample,
+    UpdateConfig,
+    pack_examples,
+    unpack_examples,
+)
 
 SAMPLE_ANSWER, SAMPLE_REPLY, TRAIN, SCORE_EARLIER = "attempt", "speak", "train", "recheck"
 AGENT_ROLE, MODEL_ROLE = "run", "policy"  # the trained model's calls, inside the agent and alone
@@ -75,13 +81,14 @@ class PolicySample:
 class TrainablePolicy:
     """The agent under training, with its model, its adapters and the executor that trains them."""
 
-    agent: LLMAgent | ToolAgent  # its model is a `PolicyModel` of `model`
+    agent: LLMAgent | ToolAgent | CommandSolver  # it calls a `PolicyModel` of `model`
     model: Model
     adapters: AdapterStore
     earlier: Sequence[EarlierRun]
     environment: str
     reward: Reward | None  # None if the tasks have no gold
     executor: Executor
+    trainer: Trainer | None  # None if the model's weights are not here
     validation: range | None = (
         None  # the last tasks, if a method around the learner validates there
     )
@@ -89,17 +96,12 @@ class TrainablePolicy:
 
     @property
     def can_train(self) -> bool:
-        return isinstance(self.model, LocalModel)
+        return self.trainer is not None
 
     @property
     def first_adapter(self) -> str | None:
         adapter = getattr(self.model, "adapter", None)
         return adapter and hash_adapter(adapter)
-
-    @cached_property
-    def trainer(self) -> Trainer | None:
-        examples = [example for run in self.earlier for example in run.examples]
-        return Trainer(self.model, examples) if isinstance(self.model, LocalModel) else None
 
     async def train(self, batch: TrainBatch) -> TrainedAdapter:
         assert self.trainer
@@ -201,15 +203,15 @@ async def _sample_answer(step: Step, context: OperatorContext) -> StepOutcome:
     """Runs the agent on the step's task, or else on its `prompt`."""
     (number,) = step.tasks or (-1,)
     task = context.tasks[number] if step.tasks else Task(step.inputs["prompt"])
-    sample = await _record_sample(step, context, partial(context.solve, step.artifact, task))
-    score = None
-    if step.inputs["scored"] and (sample.output or sample.trajectory):
-        output = (
-            Output.from_trajectory(sample.trajectory, sample.output)
-            if sample.trajectory
-            else sample.output
-        )
-        score = await context.score(task, output)
+    outputs = []  # an `Output` holds more than a sample keeps, such as a command's files
+
+    async def solve() -> str:
+        outputs.append(await context.solve(step.artifact, task))
+        return outputs[0]
+
+    sample, score = await _record_sample(step, context, solve), None
+    if step.inputs["scored"] and outputs and (outputs[0] or isinstance(outputs[0], Output)):
+        score = await context.score(task, outputs[0])
         sample = replace(sample, reward=score.reward, feedback=score.feedback)
     return sample.to_outcome(Rollout(number, "ok", score=score))
 

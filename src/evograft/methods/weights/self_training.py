@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, Rejected
@@ -31,9 +31,7 @@ from evograft.models.decoding import can_pack
 from evograft.models.providers.local import LocalModel, apply_adapter
 from evograft.scoring.votes import extract_answer, majority_vote
 from evograft.training.policy import sampling_params
-
-if TYPE_CHECKING:
-    from evograft.training.lora import TokenizedExample
+from evograft.training.updates import TokenizedExample, TrainerSettings
 
 SCORE_LABELS = "weigh"
 
@@ -55,6 +53,8 @@ class SelfTraining(Learner[TrainState]):
     def check_problem(self) -> None:
         if labels := self.settings.labels:
             self.refuse_tools()
+            if not isinstance(self.trainable.model, LocalModel):
+                raise InputError("Ranking labels needs a local model. Leave `labels` out.")
             if len({*labels}) < max(2, len(labels)):
                 raise InputError(f"labels must be two or more that differ, not {labels!r:.60}.")
 
@@ -62,8 +62,8 @@ class SelfTraining(Learner[TrainState]):
         return super().operators() | {SCORE_LABELS: _score_labels}
 
     def models(self) -> dict[str, Any]:
-        model = self.trainable.model
-        assert isinstance(model, LocalModel)
+        if not isinstance(model := self.trainable.model, LocalModel):
+            return super().models()
         return super().models() | {SCORE_LABELS: LabelLikelihoodModel(model, self.settings.labels)}
 
     @property
@@ -145,12 +145,10 @@ class LabelLikelihoodModel(Model):
         self._waiting: deque[_LikelihoodRequest] = deque()
 
     def send(self, request: Request) -> Reply:
-        from evograft.training.lora import TokenizedExample
-
         loaded, prompt = self._model.loaded(), tuple(self._model.encode(request)[1])
-        labels = (loaded.tokenizer.encode(each, add_special_tokens=False) for each in self._labels)
-        texts = [TokenizedExample(prompt, tuple(each)) for each in labels]
-        if max(len(each.tokens) for each in texts) > loaded.window:
+        template = self._model.template
+        texts = [TokenizedExample(prompt, tuple(template.tokenize(each))) for each in self._labels]
+        if max(len(each.tokens) for each in texts) > template.window:
             raise ProviderError(f"The prompt does not fit the window of {self.name}.", "request")
         adapter = sampling_params().adapter or self._model.adapter
         pending = _LikelihoodRequest(apply_adapter(loaded.network, adapter).network, texts)
@@ -162,7 +160,7 @@ class LabelLikelihoodModel(Model):
         """Batches `own` with the other waiting requests, since their prompts share a prefix."""
         import torch
 
-        from evograft.training.lora import log_probs, split_passes
+        from evograft.training.losses import log_probs, split_passes
 
         if own.log_probs:
             return
@@ -172,7 +170,8 @@ class LabelLikelihoodModel(Model):
         texts = [text for each in batch for text in each.texts]
         totals: dict[TokenizedExample, float] = {}
         with torch.inference_mode():
-            for numbers in split_passes(texts, can_pack(own.network)):
+            limit = TrainerSettings.pass_tokens * can_pack(own.network)
+            for numbers in split_passes(texts, range(len(texts)), limit):
                 logs = log_probs(own.network, [texts[number] for number in numbers])
                 totals |= {texts[n]: log.sum().item() for n, log in zip(numbers, logs, strict=True)}
         for each in batch:

@@ -67,5 +67,6 @@ METHOD = Method(
     settings=TtrlSettings,
     trains="always",
     needs_gold=False,
+    takes_command=True,
     on_tasks=Ttrl.assembler(),
 )

@@ -41,8 +41,8 @@ from evograft.models.providers.local import LocalModel
 from evograft.operators.edits import insert_example
 from evograft.scoring.votes import extract_answer, majority_vote
 from evograft.training.policy import PolicyModel, use_sampling
-from evograft.training.trainer import TrainBatch, TrainedAdapter, Trainer
-from evograft.training.updates import TrainExample, UpdateConfig
+from evograft.training.trainer import TrainBatch, Trainer
+from evograft.training.updates import TrainedAdapter, TrainExample, UpdateConfig
 
 Pair = tuple[str, str]
 Train = Callable[[TrainBatch], Awaitable[TrainedAdapter]]
@@ -133,7 +133,7 @@ class TestTimeTraining(SolverWrapper):
     def __init__(self, model: Any, **settings: Any) -> None:
         if not isinstance(model, LocalModel):
             raise InputError("ttt trains an adapter for each task, so it needs a local_model.")
-        if not (find_spec("peft") and find_spec("trl")):
+        if not find_spec("peft"):
             raise missing_extra("ttt", "train")
         super().__init__(PolicyModel(model))
         self._settings, self._trainer = parse_settings(TttSettings, settings), Trainer(model)

@@ -30,6 +30,7 @@ PROVIDERS = {
     "anthropic": "anthropic:claude",
     **_SERVICES,
     "local": "local:local_model",
+    "vllm": "vllm:vllm",
     "claude-code": "coding_agents:ClaudeCode",
     "codex": "coding_agents:Codex",
 }
@@ -37,7 +38,7 @@ PROVIDERS = {
 _SPEC_FORMS = (
     "Write openai:NAME (for any OpenAI-compatible server), anthropic:NAME, gemini:NAME, "
     "openrouter:NAME, ollama:NAME, azure:DEPLOYMENT, bedrock:NAME, vertex:NAME, "
-    "local:HUB_ID_OR_FOLDER, claude-code[:MODEL] or codex[:MODEL]."
+    "local:HUB_ID_OR_FOLDER, vllm:HUB_ID_OR_FOLDER, claude-code[:MODEL] or codex[:MODEL]."
 )
 _EXPECTED = (
     "Its entry point has to name a subclass of HostedModel, or a function that takes a model's "

@@ -211,6 +211,10 @@ class ProviderRouter:
     def names(self) -> Collection[str]:
         return {each.name for each in self._models if isinstance(each, Model)}
 
+    def using(self, model: Model) -> ProviderRouter:
+        """Return a router that has `model` answer every request for a reply."""
+        return ProviderRouter([model, *self._models], is_capped=self._is_capped, replaces=True)
+
     def describe(self) -> str:
         first = self._models[0]
         name = getattr(first, "name", "your function")
