@@ -11,7 +11,9 @@ VERSIONS = {"agentdescent": "0.7.0", "gepa": "0.1.4"}
 PROGRAM_VERSIONS = {"openevolve": "0.4.0", "shinka-evolve": "0.0.7", "skydiscover": "0.1.0"}
 REAL_VERSIONS = {"gepa": VERSIONS["gepa"], "dspy": "3.5.1"}
 SCORER_VERSIONS = {"inspect-ai": "0.3.299"}
-EXTRAS = {"inspect-ai": "[math]"}
+TRAINING_VERSIONS = {"trl": "1.21.0"}
+EXTRAS = {"inspect-ai": "[math]", "trl": "[peft]"}
+BESIDE = {"trl": ["torch==2.13.0"]}  # the release that evograft is tested with
 OFFLINE = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 SETTINGS = {
     "agentdescent, 8 workers": ("agentdescent", {"workers": 8, "validation": 0.3}),
@@ -26,7 +28,9 @@ def settings_of(peer):
 
 
 def python_of(peer):
-    version = (VERSIONS | PROGRAM_VERSIONS | REAL_VERSIONS | SCORER_VERSIONS)[peer]
+    version = (VERSIONS | PROGRAM_VERSIONS | REAL_VERSIONS | SCORER_VERSIONS | TRAINING_VERSIONS)[
+        peer
+    ]
     return HERE / ".peers" / f"{peer}-{version}" / "bin" / "python"
 
 
@@ -36,8 +40,8 @@ def install(versions=VERSIONS):
         ready = python.parents[1] / "installed"  # an interrupted install leaves the rest behind
         if not ready.exists():
             venv.create(ready.parent, clear=True, symlinks=True, with_pip=True)
-            wanted = f"{peer}{EXTRAS.get(peer, '')}=={version}"
-            subprocess.run([python, "-m", "pip", "install", "-q", wanted], check=True)
+            wanted = [f"{peer}{EXTRAS.get(peer, '')}=={version}", *BESIDE.get(peer, ())]
+            subprocess.run([python, "-m", "pip", "install", "-q", *wanted], check=True)
             ready.touch()
 
 

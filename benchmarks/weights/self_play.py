@@ -57,22 +57,22 @@ def challenges(draw):
         yield TrainExample(chat, f"<question>{draw().prompt}</question>")
 
 
-def easy_cases(random, sign):
-    """Yields one-digit operands with their task, which half the time asks for a marked answer."""
+def easy_cases(random, sign, operands):
+    """Yields small operands with their task, which half the time asks for a marked answer."""
     for number in range(32):
-        a, b = random.choices(range(2, 10), k=2)
+        a, b = random.choices(operands, k=2)
         yield a, b, Task(f"What is {a} {sign} {b}?" + f"\n\n{r_zero.MARK_ANSWER}" * (number % 2))
 
 
 def sums(random, _):
     def draw():
-        a, b = random.randrange(11, 400), random.randrange(11, 100)
+        a, b = random.randrange(31, 100), random.randrange(11, 100)
         return Task(f"What is {a} + {b}?", a + b)
 
     examples = [*challenges(draw)]
-    for a, b, task in easy_cases(random, "+"):
-        examples += record(LLMAgent, START, task, [f"{a} + {b} = \\boxed{{{a + b}}}"])
-    settings = {"updates": 48, "batch": 6, "group": 8, "votes": 6, "solver_updates": 5}
+    for a, b, task in easy_cases(random, "+", range(2, 31)):
+        examples += record(LLMAgent, START, task, [f"{a} + {b} = {a + b} \\boxed{{{a + b}}}"])
+    settings = {"updates": 44, "batch": 6, "group": 8, "votes": 6, "solver_updates": 5}
     return examples, LLMAgent, split(draw) | {"start": START, "settings": settings}
 
 
@@ -92,7 +92,7 @@ def products(random, out):
         file.write_text(text)
     tree = FileTree(out / "start")
     start, examples = tree.render(tree.initial()), [*challenges(draw)]
-    for a, b, task in easy_cases(random, "*"):
+    for a, b, task in easy_cases(random, "*", range(2, 11)):
         calls = [f'Call: python(code="{a} * {b}")'] * (random.random() < 0.4)
         examples += record(make_agent, start, task, [*calls, f"Answer: \\boxed{{{a * b}}}"])
     settings = {"updates": 44, "batch": 4, "group": 6, "votes": 6, "solver_updates": 5}

@@ -17,11 +17,13 @@ def match(completions, gold, **_):
 
 def main():
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    import torch
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    job = json.load(sys.stdin)
+    job, answer, sys.stdout = json.load(sys.stdin), sys.stdout, sys.stderr
+    torch.set_num_threads(job["threads"])
     config = GRPOConfig(
         output_dir=job["folder"],
         model_init_kwargs={"dtype": {"fp32": "float32", "bf16": "bfloat16"}[job["precision"]]},
@@ -52,7 +54,7 @@ def main():
     trainer.train()
     seconds = time.monotonic() - began
     trainer.model.save_pretrained(job["folder"])
-    print(seconds)
+    json.dump(seconds, answer)
 
 
 if __name__ == "__main__":

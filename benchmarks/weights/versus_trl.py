@@ -1,20 +1,19 @@
 """Our GRPO beside TRL's `GRPOTrainer`, with the same model, rows, reward and hyperparameters.
 
-    python -m benchmarks.weights.versus_trl DATA PYTHON [--seeds 0 1 2] [--precision bf16]
+    python -m benchmarks.weights.versus_trl DATA [--seeds 0 1 2] [--precision bf16]
 
-`PYTHON` is the interpreter of an environment that has `trl` and `peft`. TRL's time is that of its
-updates alone. Ours is that of the whole run, with validation and both sealed scores.
+TRL's time is that of its updates alone. Ours is that of the whole run, with validation and both
+sealed scores.
 """
 
 import argparse
-import json
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from benchmarks import peers
 from benchmarks.weights import clinc, trl_peer
 from evograft import LLMAgent, evolve, local_model
 
@@ -30,30 +29,30 @@ def make_agent(name, precision):
     return LLMAgent(local_model(name, max_tokens=REPLY_TOKENS, precision=precision))
 
 
-def run_peer(python, given, instruction, precision):
+def run_peer(given, instruction, precision):
     """Returns the sealed score of TRL's adapter, and the seconds that it trained for."""
+    import torch
+
     layout = given["agent"].messages
     rows = [{"prompt": layout(instruction, task), "gold": task.gold} for task in given["tasks"]]
     with TemporaryDirectory() as folder:
         job = SETTINGS | {"model": clinc.MODEL, "rows": rows, "seed": given["seed"]}
         job |= {"reply_tokens": REPLY_TOKENS, "precision": precision, "folder": folder}
-        command = [python, "-I", trl_peer.__file__]
-        done = subprocess.run(
-            command, input=json.dumps(job), text=True, stdout=subprocess.PIPE, check=True
-        )
+        job["threads"] = torch.get_num_threads()
+        seconds = peers.run_module("trl", trl_peer.__name__, job)
         agent = make_agent(folder, precision)
         with ThreadPoolExecutor(32) as pool:
             rewards = pool.map(lambda t: reward(t, agent.run(instruction, t)), given["held_out"])
-            return fmean(rewards), float(done.stdout.split()[-1])
+            return fmean(rewards), seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("python")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     options = parser.parse_args()
+    peers.install(peers.TRAINING_VERSIONS)
     print("| Seed | Start | Ours | TRL | Seconds, ours | TRL's |")
     for seed in options.seeds:
         given = clinc.arguments(options.data, {each: each for each in clinc.INTENTS}, seed)
@@ -62,7 +61,7 @@ def main():
         began = time.monotonic()
         ours = evolve(**given, method="grpo", settings=SETTINGS | {"validation": 40})
         seconds = time.monotonic() - began
-        score, its_seconds = run_peer(options.python, given, ours.rendered, options.precision)
+        score, its_seconds = run_peer(given, ours.rendered, options.precision)
         scores = f"{ours.baseline_reward:.2f} | {ours.final_reward:.2f} | {score:.2f}"
         print(f"| {seed} | {scores} | {seconds:.0f} | {its_seconds:.0f} |", flush=True)
 

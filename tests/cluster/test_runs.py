@@ -178,8 +178,9 @@ def test_a_coding_agent_edits_itself_on_the_nodes(nodes, server, cli):
     assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
 
 
-def test_a_learner_trains_in_its_own_pool(nodes):
-    result = evolve(**demo("grpo"), executor=Ray(training=Pool(cpus=2, memory_mb=500)))
+def test_a_learner_trains_in_its_own_pool_with_two_processes(nodes):
+    executor = Ray(training=Pool(cpus=2, memory_mb=500))
+    result = evolve(**demo("grpo", updates=8), executor=executor, trainer_settings={"processes": 2})
     assert result.verdict == "improved"
     assert (result.adapter / "adapter_model.safetensors").exists()
 

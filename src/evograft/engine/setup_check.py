@@ -16,7 +16,7 @@ from evograft.core.errors import RunStopped
 from evograft.core.task import Task
 from evograft.core.text import format_count
 from evograft.models.base import Model
-from evograft.models.providers.local import LocalModel
+from evograft.models.open_weights import OpenWeightsModel
 from evograft.scoring import get_scorer_arguments, is_for_labels
 
 # By this lead, complete answers show that a solver works, or faulty ones that it does not. If a
@@ -113,7 +113,7 @@ class SetupCheck:
         if not fault.has_text:
             return False
         solver = self._solver
-        if self._is_short and isinstance(solver, LocalModel):  # it is cut short to save time
+        if self._is_short and isinstance(solver, OpenWeightsModel):  # it is cut short to save time
             return solver.max_tokens >= solver.count_tokens(task.gold_text)
         label = output.strip().casefold()
         return not self.trusts_solver and any(label == t.gold_text.casefold() for t in tasks)

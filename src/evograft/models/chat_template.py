@@ -81,7 +81,11 @@ class ChatTemplate:
     def decode(self, request: Request, prompt: str, given: list[int], written: list[int]) -> Reply:
         """Return the reply that the `written` tokens make, after the prompt's `given` ones."""
         has_ended = bool(written) and written[-1] in self.stop_tokens
-        text = self.tokenizer.decode(written[: -1 if has_ended else None], skip_special_tokens=True)
+        text = self.tokenizer.decode(
+            written[:-1] if has_ended else written,
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        )
         usage = ReplyUsage(len(given), len(written), 0.0)
         reply = Reply(text, "stop" if has_ended else "length", usage, tokens=tuple(written))
         calls: Sequence[Any] = ()

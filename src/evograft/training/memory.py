@@ -59,7 +59,8 @@ def estimate_memory(trainer: Trainer, rank: int, longest: int) -> MemoryEstimate
     if settings.checkpointing is not False:
         layers = sizes.num_hidden_layers
         kept = 2 * kept / layers + layers * tokens * sizes.hidden_size * own
-    activations = kept + tokens * sizes.vocab_size * (own + 12) + tokens**2 * (own + 2)
+    scored = min(tokens, max(settings.pass_tokens, trainer.model.max_tokens))  # only replies are
+    activations = kept + scored * sizes.vocab_size * (own + 12) + tokens**2 * (own + 2)
     sampling = 0.0
     if isinstance(trainer.model, LocalModel):
         sampling = CACHE_BYTES + (0 if trainer.shares_weights else whole + CONTEXT_BYTES)

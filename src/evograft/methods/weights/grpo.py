@@ -82,7 +82,7 @@ class Grpo(Learner[GrpoState]):
 
 METHOD = Method(
     kind="learner",
-    evolves="a LoRA adapter of a local model",
+    evolves="a LoRA adapter of an open model",
     feedback="a rule's reward for each of several samples",
     pick_when="the model is yours to train, it is sometimes right, and a rule can tell when",
     departures=(

@@ -184,7 +184,7 @@ class LabelLikelihoodModel(Model):
 
 METHOD = Method(
     kind="learner",
-    evolves="a LoRA adapter of a local model",
+    evolves="a LoRA adapter of an open model",
     feedback="its own surest answers, with no gold",
     pick_when="you have inputs but no answers, above all if the answers are a few known labels",
     departures=(

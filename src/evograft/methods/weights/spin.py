@@ -55,7 +55,7 @@ class Spin(Learner[TrainState]):
 
 METHOD = Method(
     kind="learner",
-    evolves="a LoRA adapter of a local model",
+    evolves="a LoRA adapter of an open model",
     feedback="the gold answers, against the model's own",
     pick_when="supervised training on your demonstrations has stopped paying",
     departures=(

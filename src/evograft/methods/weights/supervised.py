@@ -68,7 +68,7 @@ def get_gold_reply(task: Task, reward: Reward | None) -> str:
 
 METHOD = Method(
     kind="learner",
-    evolves="a LoRA adapter of a local model",
+    evolves="a LoRA adapter of an open model",
     feedback="the gold answers themselves",
     pick_when="the model is yours to train, and the gold answers are what it should write",
     departures=(),

@@ -57,7 +57,7 @@ class Ttrl(Learner[PolicyGradientState]):
 
 METHOD = Method(
     kind="learner",
-    evolves="a LoRA adapter of a local model",
+    evolves="a LoRA adapter of an open model",
     feedback="whether each sample agrees with the majority, with no gold",
     pick_when="you have questions but no answers, and a vote of samples beats a single one",
     departures=(
