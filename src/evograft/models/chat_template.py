@@ -153,7 +153,7 @@ def _to_template_message(message: Message, writes_calls: bool) -> dict[str, Any]
 
 
 def _parse_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     with suppress(TypeError, ValueError, RecursionError):
         arguments = json.loads(arguments)
     return {"name": function.get("name"), "arguments": arguments}

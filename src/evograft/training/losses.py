@@ -98,7 +98,7 @@ def log_probs(
         each: (logits.float() / each).log_softmax(-1)[rows, replies] for each in {*temperatures}
     }
     stacked = torch.stack([found[each] for each in temperatures])
-    return [*stacked.split([len(text.reply) for text in texts], dim=1)]
+    return [*torch.split(stacked, [len(text.reply) for text in texts], dim=1)]
 
 
 def _build_tree_inputs(

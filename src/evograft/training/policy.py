@@ -60,7 +60,7 @@ def use_sampling(**changes: Any) -> Iterator[None]:
 
 
 @contextmanager
-def record_calls(seed: int, **changes: Any) -> Iterator[list[TrainExample]]:
+def record_calls(seed: int = 0, **changes: Any) -> Iterator[list[TrainExample]]:
     """Works as `use_sampling` does, and yields a list of the calls that `PolicyModel`s make."""
     calls: list[TrainExample] = []
     with use_sampling(calls=calls, seeds=iter(range(seed % 2**62, 2**63 - 1)), **changes):

@@ -85,7 +85,7 @@ def vllm(
     return model
 
 
-class VllmModel(OpenWeightsModel, HostedModel):
+class VllmModel(OpenWeightsModel, HostedModel):  # type: ignore[override]
     """Uses vLLM's completions API, with token ids both ways and their log-probabilities."""
 
     def connect(self, address: dict[str, Any], served_name: str | None) -> None:
