@@ -7,7 +7,6 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import click
@@ -20,6 +19,7 @@ from evograft.cli.doctor import doctor
 from evograft.cli.eval import evaluate
 from evograft.cli.init import init
 from evograft.cli.inspect import report, status
+from evograft.cli.install import SKILL, install
 from evograft.cli.output import json_flag, put, put_json, say
 from evograft.cli.run import demo, evolve, ml, program, quant, resume
 from evograft.cli.watch import export, watch
@@ -30,8 +30,6 @@ from evograft.methods.registry import METHODS, get_method, list_methods
 
 WIDTH, INDENT = 100, " " * 11
 _BRIEFLY = {"Evolves": "evolves", "On": "feedback", "When": "pick_when", "Shown": "evidence"}
-
-SKILL = Path(__file__).parents[1] / "integrations" / "skills" / "evograft"
 
 
 def _entry(name: str) -> dict[str, Any]:
@@ -125,6 +123,7 @@ app = click.Group(
         init,
         doctor,
         mcp,
+        install,
     ],
     help="Improve a prompt or a program by measuring every edit, and report a score that is true.",
     context_settings={"help_option_names": ["-h", "--help"]},
