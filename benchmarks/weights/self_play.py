@@ -72,7 +72,7 @@ def sums(random, _):
     examples = [*challenges(draw)]
     for a, b, task in easy_cases(random, "+", range(2, 31)):
         examples += record(LLMAgent, START, task, [f"{a} + {b} = {a + b} \\boxed{{{a + b}}}"])
-    settings = {"updates": 44, "batch": 6, "group": 8, "votes": 6, "solver_updates": 5}
+    settings = {"updates": 46, "batch": 6, "group": 8, "votes": 6, "solver_updates": 5}
     return examples, LLMAgent, split(draw) | {"start": START, "settings": settings}
 
 
@@ -148,11 +148,12 @@ def shop_episodes(tasks, is_careful):
 
 
 def demonstrated_shop(random, _):
-    """The warm-up has only the requests that take one call."""
+    """The warm-up has only the requests that take one call. The expert is simulated."""
     sealed = tiny_shop.unexplored()
     tasks = [each for each in Shop().tasks() if each not in sealed]
     simple = [each for each in tasks if each.fields["category"] == "address"]
-    settings = {"updates": 15, "batch": 3, "alternatives": 2, "step_batch": 6, "measure_every": 5}
+    settings = {"updates": 15, "batch": 4, "alternatives": 2, "step_batch": 4, "measure_every": 5}
+    settings["expert"] = scripted(tiny_shop.SimulatedShopTeacher(0), name="expert")
     given = {"tasks": tasks, "held_out": sealed, "start": SHOP_START}
     given["settings"] = settings | {"validation": 12, "learning_rate": 1e-3}
     return [*shop_episodes(simple, lambda: True)], make_shop_agent, given

@@ -28,7 +28,8 @@ def main():
         output_dir=job["folder"],
         model_init_kwargs={"dtype": {"fp32": "float32", "bf16": "bfloat16"}[job["precision"]]},
         max_steps=job["updates"],
-        per_device_train_batch_size=job["batch"] * job["group"],
+        per_device_train_batch_size=job["group"],
+        gradient_accumulation_steps=job["batch"],
         num_generations=job["group"],
         max_completion_length=job["reply_tokens"],
         learning_rate=job["learning_rate"],
@@ -54,7 +55,7 @@ def main():
     trainer.train()
     seconds = time.monotonic() - began
     trainer.model.save_pretrained(job["folder"])
-    json.dump(seconds, answer)
+    print(seconds, file=answer, flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.weights import clinc, trl_peer
 from evograft import LLMAgent, evolve, local_model
 
-SETTINGS = {"updates": 16, "batch": 4, "group": 8, "learning_rate": 3e-4, "rank": 8, "kl": 0.001}
+SETTINGS = {"updates": 12, "batch": 4, "group": 8, "learning_rate": 3e-4, "rank": 8, "kl": 0.001}
 REPLY_TOKENS = 5
 
 

@@ -4,12 +4,14 @@ import json
 
 import pytest
 
-from evograft import Task, ToolAgent, evolve, local_model, scorer
+from evograft import Task, ToolAgent, evolve, load_agent, local_model, scorer
 from evograft.core.chat import Request
 from evograft.core.errors import InputError, ProviderError
 from evograft.models import decoding
+from evograft.training.updates import TrainExample, UpdateConfig
 from tests.models.test_local import tiny_model, user
 from tests.training.classroom import orders
+from tests.training.test_learner import saved
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +114,19 @@ def test_a_learner_trains_on_the_prompt_that_listed_the_tools(make):
         evolve(
             agent=ToolAgent(model, "shop"), tasks=[Task("a"), Task("b")], method="early-experience"
         )
+
+
+@pytest.mark.parametrize("tools", [(), (*TOOLS,)])
+def test_an_adapter_is_used_with_the_kind_of_calls_that_it_was_trained_on(make, tools):
+    prompts = []
+    model = make(lambda prompt: prompts.append(prompt) or "42")
+    update = UpdateConfig("supervised", 0.01)
+    first, _ = saved(model, "first", update, [TrainExample(user("Go."), "42", tools=tools)])
+    adapter, _ = saved(model, "adapter", update, parent=first)
+    (adapter / "AGENTS.md").write_text("Be brief.")
+    load_agent(adapter, ToolAgent(model, tools=[double]))("Double 21.")
+    ToolAgent(local_model(adapter), tools=[double]).run("Be brief.", Task("Double 21."))
+    assert [each.startswith("Tools:") for each in prompts] == [bool(tools)] * 2
 
 
 def test_a_run_that_began_with_calls_in_text_keeps_them(make):

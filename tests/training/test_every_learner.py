@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -125,7 +126,11 @@ def test_r_zero_trains_two_adapters_and_its_solver_only_where_it_is_unsure():
     assert all("question" in each.chat[0]["content"] for each in asking)
     assert sum(each.kind == "proposed" for each in result.history) == 1
     for start in range(0, len(solving), 9):
-        assert 3 <= sum(each.advantage > 0 for each in solving[start : start + 9]) <= 7
+        group = solving[start : start + 9]
+        assert 3 <= (winners := sum(each.advantage > 0 for each in group)) <= 7
+        assert (
+            max(Counter(e.reply.split()[-1] for e in group if e.advantage < 0).values()) < winners
+        )
 
 
 def test_agent0_runs_its_solvers_python_in_the_sandbox_and_never_trains_on_the_output():

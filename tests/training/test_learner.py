@@ -9,7 +9,14 @@ import pytest
 from evograft import Rejected, local_model
 from evograft.core.chat import Request
 from evograft.training.trainer import TrainBatch, Trainer
-from evograft.training.updates import TrainerSettings, TrainExample, UpdateConfig, user_message
+from evograft.training.updates import (
+    TokenizedExample,
+    TrainerSettings,
+    TrainExample,
+    UpdateConfig,
+    UpdateJob,
+    user_message,
+)
 from tests.models.test_local import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -29,7 +36,8 @@ EXAMPLES = [
 
 @pytest.fixture(params=["llama"])
 def model(request, tmp_path):
-    settings = {"sliding_window": 8} if request.param == "mistral" else {}
+    own = {"mistral": {"sliding_window": 8}, "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32}}
+    settings = own.get(request.param, {})
     return local_model(tiny_model(tmp_path / "base", request.param, **settings), device="cpu")
 
 
@@ -150,6 +158,30 @@ def test_samples_of_an_older_adapter_are_weighted_by_a_truncated_ratio(model, pa
     step_by_hand(torch.optim.SGD(trained(network)), network, loss)
     assert ratios.min() < 0.8 < 2 < ratios.max()
     assert_alike(*taken)
+
+
+@pytest.mark.parametrize("model", ["opt"], indirect=True)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_model_with_dropout_is_trained_without_it(model, checkpointing):
+    import torch
+
+    _, ours = saved(model, "child", UpdateConfig("supervised", 0.01), checkpointing=checkpointing)
+    logs = [each for example in EXAMPLES for each in reply_log_probs(model, plain(model), example)]
+    assert ours == pytest.approx(-torch.stack(logs).mean().item(), rel=1e-4)
+
+
+def test_a_float16_model_keeps_the_gradient_of_a_large_batch(model, monkeypatch):
+    import torch
+
+    from evograft.training.lora import LoraTrainer
+
+    taken = gradients_taken(monkeypatch)
+    texts = [TokenizedExample((5, 6), (7,) * 4, advantage=1), TokenizedExample((5,), (8,) * 4)]
+    config = UpdateConfig("policy", 0.01)
+    job = UpdateJob(config, texts[:1] + texts[1:] * 250_000, (), 0, None, None, None, "")
+    for dtype in (torch.float16, torch.float32):
+        LoraTrainer(plain(model).to(dtype).eval, TrainerSettings())(job)
+    assert (taken[0] - taken[1]).norm() < 0.02 * taken[1].norm()
 
 
 def test_a_negative_advantage_costs_at_most_its_cap():

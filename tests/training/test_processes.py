@@ -174,10 +174,19 @@ def test_the_memory_that_is_free_on_the_gpus_decides(cli, seven_billion, monkeyp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda number: (free[number], free[0]))
     flags = f"evolve {as_file(tiny_sums.tasks())} --method grpo --model local:{seven_billion}"
-    flags = [*flags.split(), "--dry-run", "--trainer-setting"]
-    assert "There is 80.0 GB" in " ".join(cli(*flags, "processes=1").out.split())
-    assert "there is 12.0 GB" in " ".join(cli(*flags, "processes=2", status=2).err.split())
-    assert "2 can be seen" in " ".join(cli(*flags, "processes=3", status=2).err.split())
+
+    def said(more, status=0):
+        done = cli(*f"{flags} {more}".split(), status=status)
+        return " ".join((done.err if status else done.out).split())
+
+    assert "There is 80.0 GB" in said("--dry-run")
+    flags += " --trainer-setting processes=2"
+    assert "only 12.0 GB" in said("", status=2)
+    assert "would be refused" in said("--dry-run")
+    assert "2 can be seen" in said("--trainer-setting processes=3", status=2)
+    elsewhere = "--trainer-setting processes=3 --trainer-setting gpu_memory=141 --dry-run"
+    assert "There is 141.0 GB" in said(elsewhere)
+    assert "device must be like" in said("--model-setting device=gpu --dry-run", status=2)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,9 @@ def test_a_label_votes_whatever_its_case_and_a_number_inside_it_does_not():
 
 
 def test_ttrl_rewards_the_majority_and_never_silence():
-    samples, share = reward_majority(said("7", "so 7", "9", "", "", ""))
+    samples, share, is_tied = reward_majority(said("7", "so 7", "9", "", "", ""))
+    assert not is_tied
+    assert reward_majority(said("7", "9", "so 7", "so 9", "8")).is_tied
     assert ([each.reward for each in samples], share) == ([1, 1, 0, 0, 0, 0], 2 / 6)
     assert not any(each.reward for each in reward_majority(said("", ""))[0])
 

@@ -77,13 +77,34 @@ def test_the_server_gives_what_the_local_model_gives_and_may_lose_an_adapter(tmp
         assert caught.value.kind == "fatal"
 
 
-def test_a_server_that_takes_no_adapters_is_refused_before_a_sample():
-    with (
-        VllmServer(tiny_sums.folder(), runtime_lora=False) as server,
-        pytest.raises(InputError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
-    ):
-        evolve(**demo("grpo") | {"agent": LLMAgent(served(server))})
-    assert [path for path, _ in server.requests] == ["/v1/load_lora_adapter"]
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ({"runtime_lora": False}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+        ({"max_lora_rank": 4}, "--max-lora-rank"),
+        ({}, "ignores it"),
+    ],
+)
+def test_a_server_that_will_not_apply_adapters_is_refused_before_a_sample(fault, said):
+    with VllmServer(tiny_sums.folder(), **fault) as server:
+        if not fault:
+            generate = server.generate
+            server.generate = lambda _, bodies: generate(server.name, bodies)
+        with pytest.raises(InputError, match=said):
+            evolve(**demo("grpo") | {"agent": LLMAgent(served(server))}, run_dir="run")
+    assert len({str(body["prompt"]) for _, body in server.requests if "prompt" in body}) == 1
+    assert not [*Path("run").rglob("*.safetensors")]
+
+
+def test_a_restart_does_not_lose_the_oldest_adapter(tmp_path):
+    local = local_model(tiny_model(tmp_path / "base"))
+    folders = [saved(local, f"a{n}", UpdateConfig("supervised", 0.02))[0] for n in range(4)]
+    with VllmServer(local.name) as server:
+        model = served(server, max_tokens=2)
+        first, *_ = [model.with_adapter(each)("Hello") for each in folders]
+        server.adapters.clear()
+        assert model.with_adapter(folders[0])("Hello") == first
+        assert len(server.adapters) == 1
 
 
 def test_a_server_with_another_model_stops_the_run_at_the_first_update():

@@ -222,7 +222,8 @@ class ToolAgent:
         """Return a copy that calls `model`, with the same servers, sandbox and `propose`."""
         _check_model(model)
         other = copy(self)
-        other.model, other._caller = model, replace(self._caller, model=model)
+        native = self._caller.native and (self._caller.native_only or model.calls_tools)
+        other.model, other._caller = model, replace(self._caller, model=model, native=native)
         return other
 
     @contextmanager

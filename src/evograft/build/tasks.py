@@ -27,7 +27,12 @@ from evograft.build.preview import format_preview, preview_task
 from evograft.build.prompt_format import check_slots, choose_format, format_identity
 from evograft.build.proposer import choose_proposer, with_agent_reflector
 from evograft.build.rows import SENT_COLUMNS, find_format, keeps_plain_tasks
-from evograft.build.training import check_training, make_policy, with_training_solver
+from evograft.build.training import (
+    check_training,
+    list_training_resources,
+    make_policy,
+    with_training_solver,
+)
 from evograft.config import DEFAULT_CALLS, TaskRunConfig, check_function
 from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
 from evograft.core.errors import InputError, check_number, unknown_name
@@ -435,7 +440,11 @@ def _make_runtime(
         models,
         executor,
         _compose_solver(problem, solver, parts.wrapper),
-        resources=[*filter(None, [problem.agent, trainer]), *inputs.resources],
+        resources=[
+            *filter(None, [problem.agent]),
+            *inputs.resources,
+            *list_training_resources(problem),
+        ],
         lookups=lookups | (problem.trainable.lookups if problem.trainable else {}),
         trainer=trainer,
     )

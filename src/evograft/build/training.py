@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -82,21 +83,40 @@ def check_training(
         if config.trainer_settings:
             raise InputError("This run trains no weights. Leave --trainer-setting out.")
         return []
-    from evograft.models.providers.vllm import VllmModel
-    from evograft.training.memory import check_memory
+    from evograft.training.memory import LongestText, check_memory
 
     model, agent = trainer.model, problem.trainable.agent
-    if isinstance(model, VllmModel) and not is_dry:
-        model.check_adapters_load()
-    texts = sorted((task.prompt for task in tasks), key=len)[-MEASURED_TASKS:]
-    longest = max(map(model.count_tokens, texts), default=0) + model.max_tokens
+
+    def count_longest(texts: Iterable[str]) -> int:
+        return max(map(model.count_tokens, sorted(texts, key=len)[-MEASURED_TASKS:]), default=0)
+
+    replies = max(model.max_tokens, count_longest(task.gold_text for task in tasks))
+    tokens = count_longest(task.prompt for task in tasks) + replies
     if isinstance(agent, LLMAgent):
-        longest += model.count_tokens("\n".join(problem.start.values()))
-    else:
-        longest = getattr(getattr(agent, "context", None), "tokens", 0) or longest + EPISODE_TOKENS
-    rank = getattr(problem.settings, "rank", UpdateConfig.rank)
-    trains_here = isinstance(problem.trainable.executor, Threads)
-    return [check_memory(trainer, rank, min(longest, model.template.window), trains_here)]
+        tokens += model.count_tokens("\n".join(problem.start.values()))
+    else:  # all the steps of an episode share a pass
+        window = getattr(getattr(agent, "context", None), "tokens", None)
+        tokens = replies = window or tokens + EPISODE_TOKENS
+    longest = LongestText(*(min(each, model.template.window) for each in (tokens, replies)))
+    is_here = isinstance(problem.trainable.executor, Threads)
+    return [check_memory(trainer, _get_rank(problem), longest, trains_here=is_here, is_dry=is_dry)]
+
+
+def list_training_resources(problem: TaskProblem) -> list[AbstractContextManager[Any]]:
+    """Return what a run that trains holds open: its trainer, after any check of its server."""
+    if not (problem.trainable and (trainer := problem.trainable.trainer)):
+        return []
+    if not trainer.model.is_remote:
+        return [trainer]
+    from evograft.training.server_check import check_server
+
+    folder = problem.trainable.adapters.named("probe")
+    assert folder
+    return [check_server(trainer.model, _get_rank(problem), folder), trainer]
+
+
+def _get_rank(problem: TaskProblem) -> int:
+    return getattr(problem.settings, "rank", UpdateConfig.rank)
 
 
 def with_training_solver(

@@ -26,6 +26,7 @@ from evograft.models.base import Model
 from evograft.models.chat_template import ChatTemplate
 
 PRECISIONS = "fp32", "bf16", "4bit"
+TEMPLATE_CALLS_MARK = {"tool_calls": "template"}  # in the metadata of an adapter's weights
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 loading_lock = threading.RLock()  # `transformers` changes global state while it loads
 
@@ -41,12 +42,26 @@ class Checkpoint:
     def choose_device(self) -> str:
         import torch
 
+        try:
+            torch.device(self.device or "cpu")
+        except (RuntimeError, TypeError):
+            problem = f"device must be like cpu, cuda, cuda:1 or mps, not {self.device!r:.60}."
+            raise InputError(problem) from None
         gpus = {"cuda": torch.cuda, "mps": torch.backends.mps}
         return self.device or next((name for name in gpus if gpus[name].is_available()), "cpu")
 
     def load_template(self) -> ChatTemplate:
         with loading_lock:
             return _load_template(str(self.source))
+
+    def build_empty_network(self) -> Any:
+        """Return the network with the shapes of its weights, but no memory for them."""
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        config = self.load_template().config
+        with explain_loading(self.source), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
 
     def load_network(self, device: str) -> Any:
         """Load the weights for `device`. They are left on the CPU, unless they are quantised."""
@@ -106,7 +121,9 @@ class OpenWeightsModel(Model):
 
     @property
     def calls_tools(self) -> bool:  # type: ignore[override]
-        return self.checkpoint.load_template().calls_tools
+        """An adapter's agent makes its calls in text, unless it was trained on the template's."""
+        is_fit = self.checkpoint.load_template().calls_tools
+        return is_fit and (self.adapter is None or has_learned_template_calls(self.adapter))
 
     def with_adapter(self, adapter: Path | None, seed: int | None = None) -> Self:
         """Return a copy with another adapter, if one is given. `seed` fixes its samples."""
@@ -251,6 +268,13 @@ def check_adapter(given: str | os.PathLike[str]) -> Path:
     if not find_spec("peft"):
         raise missing_extra("An adapter", "train")
     return folder
+
+
+def has_learned_template_calls(adapter: Path) -> bool:
+    from safetensors import safe_open
+
+    with explain_loading(adapter), safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
+        return TEMPLATE_CALLS_MARK.items() <= (file.metadata() or {}).items()
 
 
 def _read_base_model(adapter: Path) -> str:

@@ -9,6 +9,7 @@ import copy
 import math
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from evograft.core.artifact import ADAPTER_WEIGHTS
 from evograft.core.errors import InputError
 from evograft.models.decoding import can_pack
 from evograft.storage.folder import OPTIMISER
+from evograft.training.updates import UpdateJob
 
 
 def read_lora_config(folder: Path | None, rank: int) -> Any:
@@ -45,13 +48,12 @@ class TrainableAdapter:
         self, base: Any, config: Any, checkpointing: bool, accelerator: Any = None
     ) -> None:
         self.can_pack = can_pack(base)
-        if checkpointing and base.supports_gradient_checkpointing:
-            base.activation_checkpointing_enable()
         with warnings.catch_warnings(action="ignore"):  # peft warns of settings that it corrects
             network = get_peft_model(base, copy.deepcopy(config))
         network.eval()  # with dropout, it would differ from the policy that was sampled
-        for layer in network.modules():
-            layer.training = isinstance(layer, GradientCheckpointingLayer)
+        for layer in network.modules():  # the model's own checkpointing needs training mode
+            if checkpointing and isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self._config = copy.deepcopy(network.peft_config["default"])
         named = {name: each for name, each in network.named_parameters() if each.requires_grad}
         # With save_embedding_layers unset, peft asks the Hub whether the vocabulary has changed.
@@ -107,13 +109,13 @@ class TrainableAdapter:
         }
 
     def save(
-        self, files: Mapping[str, dict[str, torch.Tensor]], base_name: str, folder: Path
+        self, files: Mapping[str, dict[str, torch.Tensor]], job: UpdateJob, folder: Path
     ) -> None:
         """Writes a PEFT folder, with the optimiser's state beside the weights."""
-        self._config.base_model_name_or_path, self._config.inference_mode = base_name, True
+        self._config.base_model_name_or_path, self._config.inference_mode = job.base_name, True
         self._config.save_pretrained(str(folder))
         for name, tensors in files.items():
-            save_file(tensors, folder / name, {"format": "pt"})
+            save_file(tensors, folder / name, {"format": "pt", **job.metadata})
 
 
 def _distribute(network: Any, accelerator: Any) -> Any:

@@ -51,7 +51,7 @@ class LoraTrainer:
         if self._accelerator and not self._accelerator.is_main_process:
             return TrainedAdapter({}, loss)
         with TemporaryDirectory(prefix="evograft-") as folder:
-            adapter.save(files, job.base_name, Path(folder))
+            adapter.save(files, job, Path(folder))
             return TrainedAdapter({f.name: f.read_bytes() for f in Path(folder).iterdir()}, loss)
 
     def _get_adapter(self, job: UpdateJob) -> TrainableAdapter:
@@ -165,11 +165,17 @@ class _Update:
     ) -> float:
         """Returns the loss of `texts`. Replay is mixed in, in proportion to `batch`."""
         share = self._config.replay if self._job.replay else 0.0
-        value = self._add_gradient(texts, loss, 1 - share, temperatures)
+        # A token's part of a mean would underflow in a float16 model. A power of 2 loses nothing.
+        scale = 2 ** (batch * _count_tokens(texts) // max(1, len(texts))).bit_length()
+        value = self._add_gradient(texts, loss, scale * (1 - share), temperatures)
         if share:
             count = min(len(self._job.replay), math.ceil(batch * share / (1 - share)))
             old = [next(self._replay) for _ in range(count)]
-            self._add_gradient(old, partial(_mean_surprisal, _count_tokens(old)), share, (1.0,))
+            surprisal = partial(_mean_surprisal, _count_tokens(old))
+            self._add_gradient(old, surprisal, scale * share, (1.0,))
+        for parameter in self._adapter.parameters.values():
+            if parameter.grad is not None:
+                parameter.grad /= scale
         torch.nn.utils.clip_grad_norm_(self._adapter.parameters.values(), MAX_GRADIENT_NORM)
         self.optimiser.step()
         self.optimiser.zero_grad()

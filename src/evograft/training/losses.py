@@ -73,6 +73,8 @@ def log_probs(
 ) -> list[torch.Tensor]:
     """Returns the log-probabilities of each reply's tokens, with a row for each temperature.
 
+    Only the first row can be used for a gradient.
+
     The texts are merged into a prefix tree, and an attention mask separates its branches. So one
     forward pass serves all, the samples of one task share its prompt, and all the steps of an
     episode cost as much as its last.
@@ -94,10 +96,14 @@ def log_probs(
     else:
         logits = network(input_ids=tokens, use_cache=False).logits[0, wanted]
     replies = [token for text in texts for token in text.reply]
-    found = {
-        each: (logits.float() / each).log_softmax(-1)[rows, replies] for each in {*temperatures}
-    }
-    stacked = torch.stack([found[each] for each in temperatures])
+    first, *others = temperatures
+
+    def pick(scores: torch.Tensor, temperature: float) -> torch.Tensor:
+        return (scores.float() / temperature).log_softmax(-1)[rows, replies]
+
+    found = pick(logits, first)
+    more = (found if each == first else pick(logits.detach(), each) for each in others)
+    stacked = torch.stack([found, *more])
     return [*torch.split(stacked, [len(text.reply) for text in texts], dim=1)]
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from evograft.core.errors import InputError
 from evograft.models.decoding import CACHE_BYTES
-from evograft.models.open_weights import explain_loading
 from evograft.models.providers.local import LocalModel
 from evograft.training.trainer import Trainer
 
@@ -29,17 +28,21 @@ class MemoryEstimate(NamedTuple):
         return f"{sum(self) / GB:.1f} GB ({', '.join(parts)})"
 
 
-def estimate_memory(trainer: Trainer, rank: int, longest: int) -> MemoryEstimate:
-    """Returns the peak of an update whose longest text has so many tokens."""
+class LongestText(NamedTuple):
+    """The tokens of a run's longest text, and how many of them may be replies."""
+
+    tokens: int
+    replies: int
+
+
+def estimate_memory(trainer: Trainer, rank: int, longest: LongestText) -> MemoryEstimate:
+    """Returns the peak of an update."""
     import torch
-    from transformers import AutoModelForCausalLM
     from transformers.pytorch_utils import Conv1D
 
     checkpoint, settings = trainer.model.checkpoint, trainer.settings
-    config = checkpoint.load_template().config
-    with explain_loading(checkpoint.source), torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-    sizes, head = config.get_text_config(), network.get_output_embeddings()
+    network = checkpoint.build_empty_network()
+    sizes, head = network.config.get_text_config(), network.get_output_embeddings()
     shapes = [
         layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
         for layer in network.modules()
@@ -54,12 +57,11 @@ def estimate_memory(trainer: Trainer, rank: int, longest: int) -> MemoryEstimate
         weights, adapter = whole / settings.processes + gathered, adapter / settings.processes
 
     # For the gradient, a linear layer keeps its input in 32 bits, and about its output.
-    tokens = max(settings.pass_tokens, min(longest, trainer.model.template.window))
+    tokens, scored = (max(settings.pass_tokens, each) for each in longest)
     kept = tokens * sum(4 * inputs + 1.5 * own * outputs for outputs, inputs in shapes)
     if settings.checkpointing is not False:
         layers = sizes.num_hidden_layers
         kept = 2 * kept / layers + layers * tokens * sizes.hidden_size * own
-    scored = min(tokens, max(settings.pass_tokens, trainer.model.max_tokens))  # only replies are
     activations = kept + scored * sizes.vocab_size * (own + 12) + tokens**2 * (own + 2)
     sampling = 0.0
     if isinstance(trainer.model, LocalModel):
@@ -67,42 +69,49 @@ def estimate_memory(trainer: Trainer, rank: int, longest: int) -> MemoryEstimate
     return MemoryEstimate(weights, adapter, activations, sampling)
 
 
-def check_memory(trainer: Trainer, rank: int, longest: int, trains_here: bool) -> str:
-    """Returns the plan's line on memory, or raises `InputError` if the GPUs have too little."""
-    estimate, settings = estimate_memory(trainer, rank, longest), trainer.settings
-    line = f"On a GPU, training takes about {estimate}, for texts of up to {longest:,} tokens"
-    room = GB * settings.gpu_memory if settings.gpu_memory else None
-    if trains_here and (free := _find_free_memory(trainer)):
-        room = room or free
-    if room is None:
-        return f"{line}."
-    if sum(estimate) <= room:
-        return f"{line}. There is {room / GB:.1f} GB."
-    raise InputError(
-        f"{line}, and there is {room / GB:.1f} GB. Try --model-setting precision=4bit, a lower "
-        "--reply-tokens, or --trainer-setting with processes=N and fsdp=true. If there is more "
-        "than that, give it as --trainer-setting gpu_memory=GB."
+def check_memory(
+    trainer: Trainer, rank: int, longest: LongestText, *, trains_here: bool, is_dry: bool
+) -> str:
+    """Returns the plan's line on memory. Raises `InputError` if a real run's GPUs will not do."""
+    estimate, given = estimate_memory(trainer, rank, longest), trainer.settings.gpu_memory
+    device = trainer.model.checkpoint.choose_device()
+    line = (
+        f"On a GPU, training takes about {estimate}, for texts of up to {longest.tokens:,} tokens."
     )
+    try:
+        is_elsewhere = not trains_here or (is_dry and given)
+        free = None if is_elsewhere else _find_free_memory(device, trainer.settings.processes)
+        if (room := GB * given if given else free) is None:
+            return line
+        if sum(estimate) > room:
+            raise InputError(
+                f"There is only {room / GB:.1f} GB. Try --model-setting precision=4bit, a lower "
+                "--reply-tokens, or --trainer-setting with processes=N and fsdp=true. If there is "
+                "more than that, give it as --trainer-setting gpu_memory=GB."
+            )
+    except InputError as error:
+        if is_dry:
+            return f"{line}\nA real run would be refused here. {error}"
+        raise InputError(f"{line} {error}") from None
+    return f"{line} There is {room / GB:.1f} GB."
 
 
-def _find_free_memory(trainer: Trainer) -> float | None:
-    """Returns the least that any of the GPUs has free, or None if training uses none."""
+def _find_free_memory(name: str, count: int) -> float | None:
+    """Returns the least that any of so many GPUs has free, or None for another kind of device."""
     import torch
 
-    device, count = (
-        torch.device(trainer.model.checkpoint.choose_device()),
-        trainer.settings.processes,
-    )
-    if device.type == "mps" and count > 1:
-        raise InputError("Apple's GPU takes one process. Leave processes out, or set device=cpu.")
-    if device.type == "mps" and torch.backends.mps.is_available():
+    device = torch.device(name)
+    if device.type == "mps":
+        if count > 1 or not torch.backends.mps.is_available():
+            raise InputError("device=mps needs Apple's GPU and one process. Set device=cpu.")
         return float(torch.mps.recommended_max_memory())
-    if device.type != "cuda" or not torch.cuda.is_available():
+    if device.type != "cuda":
         return None
-    if (found := torch.cuda.device_count()) < count:
-        raise InputError(f"processes={count} needs as many GPUs, and {found} can be seen.")
     numbers = range(count) if count > 1 else [device.index or 0]
+    if (found := torch.cuda.device_count()) <= numbers[-1]:
+        raise InputError(
+            f"Training needs GPU {numbers[-1]}, and {found} can be seen. Check the settings device "
+            "and processes, and CUDA_VISIBLE_DEVICES."
+        )
     # What this process holds already is most likely this very model.
-    return float(
-        min(torch.cuda.mem_get_info(n)[0] + torch.cuda.memory_reserved(n) for n in numbers)
-    )
+    return min(torch.cuda.mem_get_info(n)[0] + torch.cuda.memory_reserved(n) for n in numbers)

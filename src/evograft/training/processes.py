@@ -106,6 +106,7 @@ def _join_group(checkpoint: Checkpoint, settings: TrainerSettings, store: Path) 
         Accelerator,
         DistributedDataParallelKwargs,
         FullyShardedDataParallelPlugin,
+        ParallelismConfig,
     )
 
     from evograft.training.lora import LoraTrainer
@@ -124,6 +125,9 @@ def _join_group(checkpoint: Checkpoint, settings: TrainerSettings, store: Path) 
     options = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
     accelerator = Accelerator(cpu=not on_gpus, mixed_precision="no", kwargs_handlers=[options])
     if settings.fsdp:
+        # With no mesh, torch would shard on any GPU that there is, even if the CPU was asked for.
+        layout = accelerator.state.parallelism_config = ParallelismConfig(dp_shard_size=count)
+        accelerator.state.device_mesh = layout.build_device_mesh(accelerator.device.type)
         accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
         )

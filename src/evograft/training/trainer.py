@@ -14,7 +14,11 @@ from evograft.core.errors import EvograftError, Rejected, RunStopped
 from evograft.core.paths import FileDependency
 from evograft.core.text import one_line
 from evograft.engine.gateway import describe_error
-from evograft.models.open_weights import OpenWeightsModel
+from evograft.models.open_weights import (
+    TEMPLATE_CALLS_MARK,
+    OpenWeightsModel,
+    has_learned_template_calls,
+)
 from evograft.models.providers.local import LocalModel, copy_sharing_weights
 from evograft.training.processes import ProcessGroup
 from evograft.training.updates import (
@@ -79,9 +83,11 @@ class Trainer:
             raise Rejected("too_long", "no example fits the model's context window")
         model, replay = self.model, self._replay if batch.config.replay else ()
         start, reference = (each or model.adapter for each in (batch.parent, batch.reference))
+        has_tools = any(each.tools for each in batch.examples)
+        is_marked = has_tools or (start and has_learned_template_calls(start))
         job = UpdateJob(
             batch.config, examples, replay, batch.seed, batch.parent, start, reference,
-            str(model.checkpoint.source),
+            str(model.checkpoint.source), TEMPLATE_CALLS_MARK if is_marked else {},
         )  # fmt: skip
         with self._lock:
             try:

@@ -115,6 +115,7 @@ class UpdateJob:
     start: Path | None  # that, or else the adapter that the model was given
     reference: Path | None
     base_name: str
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for the file of weights
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,8 @@ class RZero(Learner[RZeroState]):
         distinct = dict.fromkeys(filter(None, questions))
         votes = await together(self._vote(each, settings.group) for each in distinct)
         low, high = settings.least_agreement, settings.most_agreement
-        if not (kept := [vote for vote in votes if vote.samples and low <= vote.agreement <= high]):
+        decided = (vote for vote in votes if vote.samples and not vote.is_tied)
+        if not (kept := [vote for vote in decided if low <= vote.agreement <= high]):
             count = format_count(len(distinct), "question")
             raise Rejected("no_signal", f"none of {count} was in reach")
         for vote in kept:
@@ -159,6 +160,7 @@ METHOD = Method(
         "The challenger is shown your goal and three of your inputs, so it is not tied to maths.",
         "Each side trains for a few updates in turn, on fresh questions.",
         "The solver trains on the samples that made its label, and does not sample again.",
+        "A question whose vote is tied is left out, since its label would be arbitrary.",
     ),
     settings=RZeroSettings,
     trains="always",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class TtrlSettings(PolicyGradientSettings):
 class MajorityVote(NamedTuple):
     samples: list[PolicySample]  # each has the reward 1 if it gives the commonest answer
     agreement: float  # the share that do
+    is_tied: bool = False  # whether as many give another answer
 
 
 def reward_majority(samples: Sequence[PolicySample], task: Task | None = None) -> MajorityVote:
@@ -36,7 +38,9 @@ def reward_majority(samples: Sequence[PolicySample], task: Task | None = None) -
         replace(each, reward=float(bool(label) and extract_answer(each.output, task) == label))
         for each in samples
     ]
-    return MajorityVote(rewarded, share)
+    others = Counter(extract_answer(each.output, task) for each in rewarded if not each.reward)
+    winners = sum(each.reward for each in rewarded)
+    return MajorityVote(rewarded, share, any(a and n == winners for a, n in others.items()))
 
 
 class Ttrl(Learner[PolicyGradientState]):

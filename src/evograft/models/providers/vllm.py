@@ -14,7 +14,7 @@ from typing import Any
 
 from evograft.core.artifact import ADAPTER_WEIGHTS, digest
 from evograft.core.chat import Reply, Request
-from evograft.core.errors import InputError, ProviderError
+from evograft.core.errors import ProviderError
 from evograft.core.retries import Retries
 from evograft.models.hosted import DEFAULT_TIMEOUT, ErrorResponse, HostedModel
 from evograft.models.open_weights import OpenWeightsModel, check_adapter, fatal_on_input_error
@@ -22,7 +22,7 @@ from evograft.models.providers.compatible import take_server
 from evograft.models.providers.sdk import CONNECT_TIMEOUT, MALFORMED
 
 DEFAULT_URL = "http://127.0.0.1:8000/v1"
-KEPT_ADAPTERS = 4  # on the server. One that is asked for again after that is loaded again.
+KEPT_ADAPTERS = 4  # registered with the server. An older one is loaded again if it is needed.
 # The server would otherwise apply the model's own defaults, and sample from another distribution
 # than the one that is trained.
 _PLAIN_SAMPLING = {
@@ -138,20 +138,12 @@ class VllmModel(OpenWeightsModel, HostedModel):  # type: ignore[override]
             return response
         error = ErrorResponse.from_exception(response.status_code, response)
         failure = error.to_error(self.name, self._server.key_variable)
+        if response.status_code == 404 and self.adapter:
+            raise ProviderError(f"The server for {self.name} lost an adapter that it had loaded.")
         if response.status_code == 404:
             fix = "If the server has the model under another name, give that as served_name."
             raise ProviderError(f"{failure} {fix}", "fatal")
         raise failure
-
-    def check_adapters_load(self) -> None:
-        """Raise `InputError` if the server cannot be given adapters. Nothing is loaded."""
-        import httpx2
-
-        with suppress(httpx2.RequestError):  # the run's first request reports that
-            response = self._post("load_lora_adapter", {"lora_name": "", "lora_path": ""})
-            if response.status_code in (404, 405):
-                problem = f"The server for {self.name} does not take adapters."
-                raise InputError(f"{problem} {_ALLOW_ADAPTERS}")
 
     def _load_adapter(self, name: str, folder: Path) -> None:
         with _loading_lock:
@@ -170,6 +162,8 @@ class VllmModel(OpenWeightsModel, HostedModel):  # type: ignore[override]
                     f"folder, and allow its rank with --max-lora-rank. {_ALLOW_ADAPTERS} {failure}",
                     "fatal",
                 )
+            with suppress(ValueError):  # it is there already if the server was restarted
+                self._loaded.remove(name)
             self._loaded.append(name)
             if len(self._loaded) > KEPT_ADAPTERS:
                 self._post("unload_lora_adapter", {"lora_name": self._loaded.popleft()})
