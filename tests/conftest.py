@@ -85,7 +85,7 @@ def cli(monkeypatch, capsys):
 
 
 def pytest_runtest_setup():
-    """Each TRL update collects garbage, which is slow if every library has to be searched."""
+    """Collecting garbage during a test is slow if every library has to be searched."""
     gc.collect()
     gc.freeze()
 

@@ -1,10 +1,13 @@
-"""The real agents find what `evograft install` gives them."""
+"""The real agents find what `evograft install` gives them, and the tutorial's skill."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+
+from tests.test_docs import ROOT, list_commands
 
 pytestmark = pytest.mark.slow
 
@@ -35,3 +38,11 @@ def test_codex_has_the_skill_and_the_server(cli, provider):
     assert "OPENAI_API_KEY" in server["transport"]["env_vars"]
     run("codex", "exec", "--skip-git-repo-check", "Hello")
     assert "evograft/SKILL.md" in str([each.body for each in provider.requests])
+
+
+def test_the_tutorials_skill_reaches_claude_code(cli, provider):
+    shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
+    (command,) = (e for e in list_commands(ROOT / "docs/getting-started.md") if "claude-code" in e)
+    provider.answer = lambda seen: "noise"
+    assert "Verdict" in cli(*command, "--max-calls", 20).out
+    assert any("in one word" in each.text for each in provider.requests)
