@@ -17,13 +17,14 @@ from evograft.core.text import tag_block
 from evograft.demos import tiny_shop
 from evograft.demos.simulated import next_reply
 from evograft.environments.shop import Shop
+from evograft.methods import Learner
 from evograft.methods.seeds import seed
 from evograft.methods.weights import absolute_zero, r_zero
 from evograft.training.policy import PolicyModel, record_calls
 from evograft.training.trainer import TrainBatch, Trainer
 from evograft.training.updates import TrainExample, UpdateConfig, user_message
 
-SEALED, VALIDATION = 200, 40
+UPDATES, SEALED, VALIDATION = 30, 200, 40
 WARM_UP = 180  # about so many examples are seen, with repeats
 START, SHOP_START = "Answer the question.", "Do what is asked."
 PROGRAMS = "x + {n}", "x - {n}", "x * {n}", "x + x + {n}", "max(x, {n})", "{n} - x", "x * x + {n}"
@@ -72,7 +73,7 @@ def sums(random, _):
     examples = [*challenges(draw)]
     for a, b, task in easy_cases(random, "+", range(2, 31)):
         examples += record(LLMAgent, START, task, [f"{a} + {b} = {a + b} \\boxed{{{a + b}}}"])
-    settings = {"updates": 46, "batch": 6, "group": 8, "votes": 6, "solver_updates": 5}
+    settings = {"batch": 6, "group": 8, "votes": 6, "solver_updates": 5}
     return examples, LLMAgent, split(draw) | {"start": START, "settings": settings}
 
 
@@ -95,7 +96,7 @@ def products(random, out):
     for a, b, task in easy_cases(random, "*", range(2, 11)):
         calls = [f'Call: python(code="{a} * {b}")'] * (random.random() < 0.4)
         examples += record(make_agent, start, task, [*calls, f"Answer: \\boxed{{{a * b}}}"])
-    settings = {"updates": 44, "batch": 4, "group": 6, "votes": 6, "solver_updates": 5}
+    settings = {"batch": 4, "group": 6, "votes": 6, "solver_updates": 5}
     given = {"strategy": tree, "settings": settings}
     return examples, make_agent, split(draw) | given
 
@@ -129,7 +130,7 @@ def puzzles(random, _):
             examples.append(TrainExample(user_message(puzzle.question), reply))
             if kind == absolute_zero.DEDUCTION:
                 examples += record(LLMAgent, START, Task(puzzle.question), [reply])
-    settings = {"updates": 32, "batch": 2, "group": 6}
+    settings = {"batch": 2, "group": 6}
     return examples, LLMAgent, given | {"start": START, "settings": settings}
 
 
@@ -152,7 +153,7 @@ def demonstrated_shop(random, _):
     sealed = tiny_shop.unexplored()
     tasks = [each for each in Shop().tasks() if each not in sealed]
     simple = [each for each in tasks if each.fields["category"] == "address"]
-    settings = {"updates": 15, "batch": 4, "alternatives": 2, "step_batch": 4, "measure_every": 5}
+    settings = {"batch": 4, "alternatives": 2, "step_batch": 4, "measure_every": 5}
     settings["expert"] = scripted(tiny_shop.SimulatedShopTeacher(0), name="expert")
     given = {"tasks": tasks, "held_out": sealed, "start": SHOP_START}
     given["settings"] = settings | {"validation": 12, "learning_rate": 1e-3}
@@ -166,7 +167,7 @@ def unexplored_shop(random, _):
     examples = [*shop_episodes(tasks, lambda: random.random() < tiny_shop.CAREFUL)]
     teacher = scripted(tiny_shop.SimulatedShopTeacher(0), name="teacher")
     settings = dict.fromkeys(["questioner", "judge", "navigator", "attributor"], teacher)
-    settings |= {"updates": 36, "batch": 2, "group": 4, "epochs": 1, "pool_tasks": 4}
+    settings |= {"batch": 2, "group": 4, "epochs": 1, "pool_tasks": 4}
     settings |= {"explorations": 12, "per_exploration": 5, "embedder": "none", "validation": 12}
     return (
         examples,
@@ -182,6 +183,18 @@ PROBLEMS = {
     "early-experience": demonstrated_shop,
     "agentevolver": unexplored_shop,
 }
+
+
+def stop_after(count):
+    """The setting `updates` would also count the batches that had nothing to learn from."""
+    update = Learner.update
+
+    async def counted(self, *arguments, **options):
+        await update(self, *arguments, **options)
+        if self.state.updates >= count:
+            self.end()
+
+    Learner.update = counted
 
 
 def run(method, precision, out):
@@ -204,6 +217,7 @@ def main():
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out/self_play"))
     options = parser.parse_args()
+    stop_after(UPDATES)
     print("| Method | Sealed | Start | Result | Gain | Calls | Minutes | Updates |")
     for method in options.methods:
         result = run(method, options.precision, options.out / method)
