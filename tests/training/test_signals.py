@@ -151,7 +151,7 @@ def test_agent0_pays_for_real_calls_up_to_four(calls, reward):
     ("agreement", "scale", "ceiling"), [(0.3, 0.5, 0.3), (0.55, 0.75, 0.25), (0.8, 1, 0.2)]
 )
 def test_agent0_trusts_a_doubtful_label_less(agreement, scale, ceiling):
-    samples, _ = reward_majority(said("7", "8", "9", "10"))
+    samples = reward_majority(said("7", "8", "9", "10")).samples
     first, *_ = bare(Agent0).solver_examples(MajorityVote(samples, agreement))
     assert (first.advantage, first.ceiling) == pytest.approx((1.5 * scale, ceiling), abs=1e-4)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,7 +21,6 @@ from evograft.models.open_weights import (
     has_learned_template_calls,
 )
 from evograft.models.providers.local import LocalModel, copy_sharing_weights
-from evograft.training.processes import ProcessGroup
 from evograft.training.updates import (
     TokenizedExample,
     TrainedAdapter,
@@ -59,7 +59,7 @@ class Trainer:
         settings: TrainerSettings = TrainerSettings(),  # noqa: B008 (it is frozen)
     ) -> None:
         self.model, self.settings, self._replay_examples = model, settings, replay
-        self._lock = threading.Lock()
+        self._lock, self._resources = threading.Lock(), ExitStack()
         self._train: Callable[[UpdateJob], TrainedAdapter] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,9 +69,8 @@ class Trainer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        train, self._train = self._train, None
-        if isinstance(train, ProcessGroup):
-            train.close()
+        self._train = None
+        self._resources.close()
 
     @property
     def shares_weights(self) -> bool:
@@ -103,7 +102,10 @@ class Trainer:
 
     def _start(self) -> Callable[[UpdateJob], TrainedAdapter]:
         if not (isinstance(self.model, LocalModel) and self.shares_weights):
-            return ProcessGroup(self.model.checkpoint, self.settings)
+            from evograft.training.processes import ProcessGroup
+
+            group = ProcessGroup(self.model.checkpoint, self.settings)
+            return self._resources.enter_context(closing(group))
         from evograft.training.lora import LoraTrainer
 
         loaded = self.model.loaded()
