@@ -7,6 +7,7 @@ The start is measured after the warm-up, so a gain is the method's own. A run th
 """
 
 import argparse
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -37,9 +38,9 @@ def record(make_agent, start, task, script):
     return calls
 
 
-def distinct(draw, count):
+def distinct(draw, wanted):
     tasks = {}
-    while len(tasks) < count:
+    while len(tasks) < wanted:
         task = draw()
         tasks[task.prompt] = task
     return [*tasks.values()]
@@ -78,7 +79,7 @@ def sums(random, _):
 
 
 def products(random, out):
-    """Two in five of the warm-up's answers come from Python, which the start already has."""
+    """One in four of the warm-up's answers come from Python, which the start already has."""
 
     def draw():
         a, b = random.randrange(11, 100), random.randrange(3, 30)
@@ -91,12 +92,12 @@ def products(random, out):
     for name, text in files.items():
         (file := out / "start" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-    tree = FileTree(out / "start")
+    tree, turns = FileTree(out / "start"), count()
     start, examples = tree.render(tree.initial()), [*challenges(draw)]
     for a, b, task in easy_cases(random, "*", range(2, 11)):
-        calls = [f'Call: python(code="{a} * {b}")'] * (random.random() < 0.4)
+        calls = [f'Call: python(code="{a} * {b}")'] * (next(turns) % 8 < 2)
         examples += record(make_agent, start, task, [*calls, f"Answer: \\boxed{{{a * b}}}"])
-    settings = {"batch": 4, "group": 6, "votes": 6, "solver_updates": 5}
+    settings = {"batch": 4, "group": 6, "votes": 6, "solver_updates": 9}
     given = {"strategy": tree, "settings": settings}
     return examples, make_agent, split(draw) | given
 
@@ -185,13 +186,13 @@ PROBLEMS = {
 }
 
 
-def stop_after(count):
+def stop_after(updates):
     """The setting `updates` would also count the batches that had nothing to learn from."""
     update = Learner.update
 
     async def counted(self, *arguments, **options):
         await update(self, *arguments, **options)
-        if self.state.updates >= count:
+        if self.state.updates >= updates:
             self.end()
 
     Learner.update = counted

@@ -126,7 +126,8 @@ def test_of_an_agent_the_reflector_sees_the_tools_the_opening_and_every_step():
     result, prompts, asked = coach.go("ace", author, model, Rambling, tasks, retries=2)
     assert all(f"Now at {n}." in prompts[0] for n in range(1, 10))
     assert "add(amount: integer): Add to" in prompts[0]
-    assert [each.count("The total is 0.") for each in prompts[:3]] == [1, 1, 1]
+    for shown in ("The total is 0.", "Now at 9."):  # the curator sees the retry's trace too
+        assert [each.count(shown) for each in prompts[:3]] == [1, 1, 2]
     assert "not enough:\nHm." in prompts[1] and "for a reward of 0.5" in prompts[2]
     assert "Tip 0." in str(asked)
     assert "Used:" not in str(asked)
