@@ -36,6 +36,7 @@ SMALL = {
     "aflow": {"validation": 4},
     "dgm": {"generations": 1, "validation": 4},
     "sica": {"validation": 4},
+    "evoskill": {"validation": 4},
     "godel-agent": {"validation": 4},
 }
 
