@@ -434,7 +434,6 @@ def _make_runtime(
     run, own = config.run, inputs.config
     if own.run or own.propose or reaches_user_code([own.agent, own.reward]):
         run = meter_sdks(config, run)
-    trainer = problem.trainable.trainer if problem.trainable else None
     runtime = Runtime(
         {"run": run, "propose": config.propose, **models},
         models,
@@ -446,7 +445,7 @@ def _make_runtime(
             *list_training_resources(problem),
         ],
         lookups=lookups | (problem.trainable.lookups if problem.trainable else {}),
-        trainer=trainer,
+        trainer=problem.trainable and problem.trainable.trainer,
     )
     return replace(runtime, reward=config.reward) if callable(config.reward) else runtime
 

@@ -107,7 +107,7 @@ class ChatTemplate:
         if request.tools and not schema:
             rest, calls = _split_calls(reply.text)
             reply = replace(reply, text=rest)
-        return _with_calls(reply, calls, text, digest([given, written]))
+        return _with_calls(reply, calls, text, digest([given, written])) if calls else reply
 
     def _render(self, request: Request, effort: str | None) -> str:
         from jinja2 import TemplateError
@@ -170,8 +170,6 @@ def _split_calls(text: str) -> tuple[str, list[Any]]:
 
 def _with_calls(reply: Reply, calls: Sequence[Any], written: str, key: str) -> Reply:
     """Add the calls to a reply. If one has no name, the reply is the `written` text instead."""
-    if not calls:
-        return reply
     if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in calls):
         return clean_reply(replace(reply, text=written, reasoning=""))
     made = (  # Mistral's template insists on an id of nine letters and digits

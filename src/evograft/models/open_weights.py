@@ -179,12 +179,12 @@ def _load_template(source: str) -> ChatTemplate:
 
     def load(is_cached: bool) -> ChatTemplate:
         options = {"local_files_only": is_cached, "trust_remote_code": False}
-        if is_cached:
-            AutoConfig.from_pretrained(source, **options)
+        # The config is fetched last, so that finding it on disk means that the rest is there too.
+        config = AutoConfig.from_pretrained(source, **options) if is_cached else None
         tokenizer, generation = AutoTokenizer.from_pretrained(source, **options), None
         with suppress(OSError):  # not every model has this file
             generation = GenerationConfig.from_pretrained(source, local_files_only=is_cached)
-        config = AutoConfig.from_pretrained(source, **options)
+        config = config or AutoConfig.from_pretrained(source, **options)
         generation = generation or GenerationConfig.from_model_config(config)
         return ChatTemplate(tokenizer, config, generation)
 
