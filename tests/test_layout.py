@@ -39,7 +39,7 @@ def test_no_two_files_import_each_other():
 
 
 def test_the_architecture_names_only_files_and_classes_that_exist():
-    page = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/extending/architecture.md").read_text()
     aliases = {"Operator", "Solver"}
     assert {*re.findall(r"`([A-Z][a-z]\w+)`", page)} - aliases - CLASSES.keys() == set()
     paths = re.findall(r"`([\w/]+(?:\.py|/))`", page)

@@ -1,6 +1,6 @@
 """Improve prompts and programs by measuring every edit, and report a score that is true.
 
-`docs/api.md` names the modules that are public. All the others are private.
+`docs/reference/api.md` names the modules that are public. All the others are private.
 """
 
 from typing import TYPE_CHECKING

@@ -32,8 +32,8 @@ T = TypeVar("T")
 
 _EVOLVE = """Improve an artifact on `tasks`, and measure the gain on tasks that were held out.
 
-The arguments are the options of `evograft evolve`, and `docs/python.md` describes them. Name the
-files and the model, or give objects of your own:
+The arguments are the options of `evograft evolve`, and `docs/reference/python.md` describes them.
+Name the files and the model, or give objects of your own:
 
     evolve("tickets.csv", start="prompt.md", model="openai:gpt-6.1-terra", max_cost=2)
     evolve(tasks, reward, run=run, propose=propose, max_calls=200)
@@ -45,7 +45,7 @@ files and the model, or give objects of your own:
 """
 _EVOLVE_PROGRAM = """Improve a text, file or folder against an evaluator, which runs in the sandbox.
 
-The arguments are the options of `evograft program`, and `docs/programs.md` describes them:
+The arguments are the options of `evograft program`, and `docs/guides/programs.md` describes them:
 
     evolve_program("solver.py", "evaluator.py", model="openai:gpt-6.1-terra", iterations=50)
 
@@ -55,7 +55,7 @@ afresh at the end. Naming an existing `run_dir` resumes it.
 """
 _EVALUATE = """Measure a start on every task, or compare it `against` another, with no search.
 
-The arguments are the options of `evograft eval`, and `docs/eval.md` describes them:
+The arguments are the options of `evograft eval`, and `docs/guides/eval.md` describes them:
 
     evaluate("tickets.csv", start="old.md", against="new.md", model="openai:gpt-6.1-terra")
     evaluate(tasks, reward, run=run, start="Be brief.", fail_under=0.9).passed

@@ -40,17 +40,18 @@ def reflect(request):
     return f'<add part="{cited[1]}" after="{anchor}">{chr(10).join(rules)}</add>'
 
 
+def answer(prompt):
+    if "<case>" in prompt:
+        return reflect(prompt)
+    if found := re.search(r"(?:Price list: |\n\n)(?:[^\n]* (\d+) euros|Nothing was)", prompt):
+        return f"That is {found[1]} euros." if found[1] else "I do not know."
+    instructions, _, question = prompt.rpartition("\n\n")
+    return write_query(instructions, question)
+
+
 class ShopServer(ModelServer):
     def __init__(self, **options):
-        super().__init__(self._answer, **options)
-
-    def _answer(self, prompt):
-        if "<case>" in prompt:
-            return reflect(prompt)
-        if found := re.search(r"(?:Price list: |\n\n)(?:[^\n]* (\d+) euros|Nothing was)", prompt):
-            return f"That is {found[1]} euros." if found[1] else "I do not know."
-        instructions, _, question = prompt.rpartition("\n\n")
-        return write_query(instructions, question)
+        super().__init__(answer, **options)
 
     def respond(self, request):
         response, body = super().respond(request), request.body

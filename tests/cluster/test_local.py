@@ -14,7 +14,7 @@ from evograft import InputError, openai_compatible
 from evograft.executors import Pool, Ray, Threads, WorkerLost
 from tests import toy
 from tests.cluster.nodes import wait_for
-from tests.test_docs import BLOCK, ROOT
+from tests.docs.pages import read_python
 from tests.training.classroom import as_file
 
 
@@ -36,7 +36,7 @@ def test_the_manuals_examples_run_on_a_ray_that_keeps_to_loopback_and_ends(serve
         return toy.answer(f"a b c {prompt}")
 
     server.answer = look_around
-    Path("example.py").write_text("\n".join(BLOCK.findall((ROOT / "docs/scaling.md").read_text())))
+    Path("example.py").write_text("\n".join(read_python("docs/guides/cluster.md")))
     plain = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     with subprocess.Popen([sys.executable, "example.py"], env=plain) as script:
         assert script.wait() == 0

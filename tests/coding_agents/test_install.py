@@ -1,13 +1,14 @@
 """The real agents find what `evograft install` gives them, and the tutorial's skill."""
 
 import json
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.test_docs import ROOT, list_commands
+from tests.docs.pages import ROOT, read_commands
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +43,8 @@ def test_codex_has_the_skill_and_the_server(cli, provider):
 
 def test_the_tutorials_skill_reaches_claude_code(cli, provider):
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
-    (command,) = (e for e in list_commands(ROOT / "docs/getting-started.md") if "claude-code" in e)
+    (line,) = (e.line for e in read_commands("docs/getting-started.md") if "claude-code" in e.line)
+    _, *command = shlex.split(line)
     provider.answer = lambda seen: "noise"
     assert "Verdict" in cli(*command, "--max-calls", 20).out
     assert any("in one word" in each.text for each in provider.requests)

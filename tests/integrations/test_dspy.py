@@ -161,7 +161,7 @@ def test_the_example_in_the_docs_runs(dspy, server, monkeypatch):
         monkeypatch.setenv(name, value)
     with Path("tickets.csv").open("w", newline="") as file:
         csv.writer(file).writerows([ROWS[0].keys(), *(row.values() for row in ROWS)])
-    page = (Path(__file__).parents[2] / "docs/dspy.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/dspy.md").read_text()
     (block,) = re.findall(r"^```py\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
     exec(block, names := {"__name__": "__main__"})
     assert names["result"].verdict == "improved"

@@ -14,12 +14,12 @@ from evograft.integrations import otel
 from evograft.integrations.mlflow import log_run
 from evograft.integrations.otel import send_spans
 from tests import toy
+from tests.docs.pages import read_python
 from tests.otlp_receiver import Receiver
 from tests.programs import toy as programs
 from tests.promises.test_folders import unpack
 from tests.report.runs import stopped
 from tests.servers import rate_limit
-from tests.test_docs import BLOCK, ROOT
 
 slow = pytest.mark.slow
 SECRET = "sk-9f8e7d6c5b4a3210fedc"
@@ -277,7 +277,7 @@ def test_mlflow_neither_reports_usage_nor_prints_its_address(store, monkeypatch)
 
 @slow
 def test_the_manuals_example_runs(store, receiver):
-    [block] = BLOCK.findall((ROOT / "docs/tracking.md").read_text())
+    [block] = read_python("docs/guides/tracking.md")
     exec(block, {})
     assert receiver.spans
 

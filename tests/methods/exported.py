@@ -4,12 +4,12 @@ import json
 import subprocess
 import sys
 
-from tests.test_docs import BLOCK, ROOT
+from tests.docs.pages import read_python
 
 
 def evaluate_outside(page, words, expression):
     """Returns the value of `expression`, after the page's example that has these words."""
-    (block,) = (each for each in BLOCK.findall((ROOT / "docs" / page).read_text()) if words in each)
+    (block,) = (each for each in read_python(page) if words in each)
     script = "import json, sys\nsys.modules['evograft'] = None\n"
     script += f"{block}\nprint(json.dumps({expression}))"
     return json.loads(subprocess.check_output([sys.executable, "-I", "-"], input=script, text=True))

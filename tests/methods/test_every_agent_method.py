@@ -77,7 +77,10 @@ def test_it_runs_from_the_command_line_through_a_kill_and_exports(name, cli, ser
         outside = (
             f"[answer({task!r}), World('agent', 'toy').act('What is the product of 2 and 3?')]"
         )
-        assert evaluate_outside("agent-methods.md", "class World", outside) == [str(1234 * 56), "6"]
+        assert evaluate_outside("docs/reference/agent-methods.md", "class World", outside) == [
+            str(1234 * 56),
+            "6",
+        ]
         asked, acted = (each.body["messages"] for each in server.requests[sent:])
         assert asked == [*answer_model.requests[-1].messages]
         assert acted[:-1] == server.requests[1].body["messages"][:-1] != []

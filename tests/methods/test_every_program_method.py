@@ -70,8 +70,8 @@ def test_its_demo_improves_and_says_that_it_is_simulated(name, cli):
 
 def test_the_list_of_methods_agrees_with_the_manual(cli):
     listed = json.loads(cli("methods", "--json").out)
-    pages = (docs := Path(__file__).parents[2] / "docs").glob("*methods.md")
-    manual = "".join(page.read_text() for page in [*pages, docs / "training.md"])
+    pages = (docs := Path(__file__).parents[2] / "docs").glob("reference/*methods.md")
+    manual = "".join(page.read_text() for page in [*pages, docs / "guides/weights.md"])
     assert [each["name"] for each in listed] == [*METHODS]
     for each in listed:
         assert each.keys() >= {"kind", "evolves", "fidelity", "departures"}

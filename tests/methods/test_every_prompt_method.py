@@ -88,7 +88,9 @@ def test_it_runs_on_a_file_through_a_kill_and_its_result_works_outside(name, cli
             facts = json.loads(Path("result.json").read_text())["memories"].split("\n")
             vectors = choose_embedder("auto").embed([text, *facts])
             outside = f"prompt_with_facts({text!r}, lambda _: {vectors}, 'result.json')"
-        prompt = evaluate_outside("prompt-methods.md", "def prompt_with_facts", outside)
+        prompt = evaluate_outside(
+            "docs/reference/prompt-methods.md", "def prompt_with_facts", outside
+        )
         assert prompt == model.requests[0].messages[0]["content"]
 
 

@@ -12,11 +12,11 @@ from evograft.core.artifact import Artifact
 from evograft.demos import prompt_tasks, sums
 from evograft.methods import AgentRoutine, JobResult, Method, Routine, ValidationSplit, job
 from tests import toy
+from tests.docs.pages import read_python
 from tests.servers import BAD_KEY
-from tests.test_docs import BLOCK, ROOT
 from tests.training.classroom import as_file
 
-EXAMPLES = BLOCK.findall((ROOT / "docs/writing-a-method.md").read_text())
+EXAMPLES = read_python("docs/extending/methods.md")
 SOURCE = EXAMPLES[0]
 TOOLSMITH = next(each for each in EXAMPLES if each.startswith("# toolsmith.py"))
 

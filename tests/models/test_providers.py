@@ -20,11 +20,11 @@ from evograft.models import (
     model_from_spec,
 )
 from tests import servers, toy
+from tests.docs.pages import read_python
 from tests.servers import ModelServer, Response, error, rate_limit
-from tests.test_docs import BLOCK, ROOT
 from tests.training.classroom import as_file
 
-SOURCE = BLOCK.findall((ROOT / "docs/writing-a-provider.md").read_text())[0]
+SOURCE = read_python("docs/extending/providers.md")[0]
 KEY = "acme-7f3a9c1e5b2d8046"
 HELLO = Request(({"role": "user", "content": "Hello"},))
 

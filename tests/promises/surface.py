@@ -26,7 +26,7 @@ from tests.servers import ModelServer
 from tests.training.classroom import as_file
 
 PINNED = Path(__file__).with_suffix(".txt")
-MANUAL = Path(__file__).parents[2] / "docs/api.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/api.md"
 MODULES = re.findall(r"(?m)^\| `(evograft[\w.]*)` \|", MANUAL.read_text())
 # Users get these from us, and never make one.
 HANDED_OUT = {

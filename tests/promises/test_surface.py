@@ -3,10 +3,10 @@
 import ast
 
 import evograft
+from tests.docs.pages import PAGES, read_python
 from tests.promises.surface import MODULES, PINNED, surface
-from tests.test_docs import BLOCK, PAGES
 
-EXAMPLES = ast.parse("\n".join(b for page in PAGES for b in BLOCK.findall(page.read_text())))
+EXAMPLES = ast.parse("\n".join(b for page in PAGES for b in read_python(page)))
 
 
 def test_signatures_settings_flags_and_json_fields_are_as_pinned():

@@ -12,10 +12,10 @@ from evograft import InputError, LLMAgent, evolve, scorer, scripted
 from evograft.demos import tiny_sums
 from evograft.methods import LearnerSettings, TrainState
 from tests import toy
-from tests.test_docs import BLOCK, ROOT
+from tests.docs.pages import read_python
 from tests.training.classroom import demo, orders
 
-RLOO, REJECTION_SAMPLING = BLOCK.findall((ROOT / "docs/writing-a-learner.md").read_text())
+RLOO, REJECTION_SAMPLING = read_python("docs/extending/learners.md")
 
 
 def define(*sources):

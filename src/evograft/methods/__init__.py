@@ -1,4 +1,4 @@
-"""The methods, and the public names for writing one: see docs/writing-a-method.md."""
+"""The methods, and the public names for writing one: see docs/extending/methods.md."""
 
 from typing import TYPE_CHECKING
 

@@ -140,7 +140,7 @@ class EmptyState:
 
 
 class Routine(ABC, Generic[StateT]):
-    """A method on tasks, written as the body of a loop. See docs/writing-a-method.md.
+    """A method on tasks, written as the body of a loop. See docs/extending/methods.md.
 
     `begin` runs once, and then `turn` repeatedly, with up to `in_flight` turns at a time. A resume
     replays unfinished turns, so a subclass keeps all that outlasts a turn in `state`, a dataclass

@@ -2,7 +2,7 @@
 
 Writing a prefix to the cache costs more than sending it, so a prefix is marked only if it is likely
 to be sent again. It is if earlier prefixes that ended in the same line were: a new version of a
-prompt mostly ends as the old ones did. `docs/caching.md` gives the providers' rules.
+prompt mostly ends as the old ones did. `docs/reference/models.md` gives the providers' rules.
 """
 
 from __future__ import annotations

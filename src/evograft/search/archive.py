@@ -190,7 +190,7 @@ class Archive(ABC, Generic[State]):
     """Selects parents and decides which programs to keep. A program method subclasses it.
 
     It refers to programs by number, and keeps all that it learns in `state`, a dataclass of JSON
-    values, which is saved for a resume. `docs/writing-a-method.md` has an example.
+    values, which is saved for a resume. `docs/extending/methods.md` has an example.
     """
 
     state: State

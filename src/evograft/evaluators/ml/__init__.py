@@ -32,7 +32,7 @@ def ml_evaluator(
     """Return an evaluator for `evolve_program` that scores pipelines on a table.
 
     Its `start` is a linear baseline. With no `group` or `time`, rows are split by a repeated
-    identifier or by dates, if the table has them. `docs/ml.md` has the details.
+    identifier or by dates, if the table has them. `docs/guides/ml.md` has the details.
 
     Args:
         table: A file or DataFrame of labelled rows.

@@ -31,7 +31,7 @@ def quant_evaluator(
 ) -> DatasetEvaluator:
     """Return an evaluator for `evolve_program` that backtests trading strategies.
 
-    Its `start` holds every asset in equal weight. `docs/quant.md` has the details.
+    Its `start` holds every asset in equal weight. `docs/guides/quant.md` has the details.
 
     Args:
         prices: A file or DataFrame of closing prices.

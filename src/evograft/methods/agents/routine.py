@@ -96,7 +96,7 @@ def job(role: str = "run", scored: bool = False) -> Callable[[Callable[..., JobR
 class AgentRoutine(Routine[StateT]):
     """A `Routine` whose artifacts are harness folders, and whose turns can use the agent.
 
-    Give its `assembler()` to `Method(on_agents=...)`. docs/writing-a-method.md has an example.
+    Give its `assembler()` to `Method(on_agents=...)`. docs/extending/methods.md has an example.
     """
 
     jobs: Sequence[AgentJob] = ()  # those that its turns pass to `run_job`

@@ -50,7 +50,7 @@ Advantages = Callable[[Sequence[float]], Sequence[float]]
 
 @dataclass(frozen=True)
 class LearnerSettings:
-    """The settings that every learner has. docs/training.md describes them."""
+    """The settings that every learner has. docs/guides/weights.md describes them."""
 
     updates: int | None = whole(None)
     batch: int = whole(4)

@@ -4,7 +4,7 @@
 
 A task's *fix* is what solves it: the start, one edit, or nothing. An edit *generalises* if it
 fixes tasks other than its *source tasks*, which it was written for. It also has a *broad effect*,
-which scales the reward of every task. `docs/measurement.md` gives the reasoning.
+which scales the reward of every task. `docs/reference/measurement.md` gives the reasoning.
 """
 
 from __future__ import annotations
