@@ -52,13 +52,7 @@ def session(server, monkeypatch, tmp_path_factory):
     "page", [name(page) for page in PAGES if read_blocks(page) and name(page) not in RUN_ELSEWHERE]
 )
 def test_a_page_runs(page, session):
-    setup = (
-        page.removesuffix(".md").removeprefix("docs/").replace("/", "_").replace("-", "_").lower()
-    )
-    has_setup = (Path(__file__).parent / f"setups/{setup}.py").exists()
-    with (
-        import_module(f"tests.docs.setups.{setup}").set_up(session) if has_setup else nullcontext()
-    ):
+    with set_up(page, session):
         session.follow(page)
 
 
