@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from evograft import LLMAgent, Task, load_agent, scorer, scripted, tasks_from
-from evograft.build.placement import StartSlots
-from evograft.build.rows import StartFitter, reformat
+from evograft.build.rows import StartFitter, StartSlots, reformat
 from evograft.core.artifact import Artifact
 from evograft.core.task import Rollout, Score
 from evograft.dataloader import read_text

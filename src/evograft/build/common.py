@@ -1,12 +1,14 @@
-"""Makes the parts that runs on tasks and on programs share: limits, sandbox, executor, models."""
+"""Makes the parts that runs on tasks and on programs share: limits, sandbox, executor, proxy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from evograft.config import RunConfig, parse_assignments
 from evograft.core.artifact import Artifact
@@ -19,6 +21,9 @@ from evograft.engine.budget import CAPS
 from evograft.engine.result import read_run
 from evograft.executors import resolve_executor
 from evograft.sandbox.settings import Sandbox
+
+if TYPE_CHECKING:
+    from evograft.models.proxy.server import ModelProxy
 
 Config = TypeVar("Config", bound=RunConfig)
 Notify = Callable[[str], None]
@@ -34,6 +39,7 @@ SANDBOX_OPTIONS = {
     "pass_env": "env",
 }
 """The field of `Sandbox` that each option sets."""
+_CLIENTS = re.compile(rb"openai|anthropic|litellm|langchain|dspy", re.I)
 
 
 def saved_bounds(run_dir: Path) -> dict[str, Any]:
@@ -105,3 +111,30 @@ def refuse_secrets(start: Artifact, tasks: Iterable[Task] = ()) -> None:
                 "variable named like a secret. A right output would be redacted and score as "
                 "wrong. Take it out, or unset the variable."
             )
+
+
+def make_proxy(
+    config: RunConfig, models: Sequence[Any], start: Iterable[str] = (), *, replaces: bool = False
+) -> ModelProxy:
+    """Return the proxy for a command whose requests go to the providers of `models`, in order."""
+    from evograft.models.proxy.forwarding import ProviderRouter
+    from evograft.models.proxy.server import ModelProxy
+
+    router = ProviderRouter(models, is_capped=bool(_list_caps(config)), replaces=replaces)
+    return ModelProxy(router, "\n".join(start), [*make_sandbox(config).env])
+
+
+def names_a_client(sources: Iterable[bytes]) -> bool:
+    """Return whether code may call a model. Other programs must not gain a way to spend."""
+    return any(map(_CLIENTS.search, sources))
+
+
+def meter_sdks(config: RunConfig, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `run`, so that the SDK requests of all the user's functions are metered."""
+    from evograft.models.proxy.interception import SdkMeter, call_metered
+
+    return partial(call_metered, SdkMeter(_list_caps(config), config.price), run)
+
+
+def _list_caps(config: RunConfig) -> list[str]:
+    return config.changed("max_tokens", "max_cost")

@@ -295,7 +295,6 @@ def _rebase(
     holds some of a run's edits, the user took the others out, and they stay out. If it holds none,
     that result was never applied, and its edits are proposed again.
     """
-
     base, found = _take_out(commits, start, is_valid)
     edits = [
         InheritedEdit(diff_as_one_edit(each.before, each.after), each.author, each.evidence)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import fields, replace
@@ -17,13 +17,7 @@ from evograft.agents.context import ContextWindow
 from evograft.agents.tool_agent import CODE_SECONDS, ToolAgent
 from evograft.agents.users import ColumnUser, ScriptedUser, SimulatedUser
 from evograft.build import rows
-from evograft.build.apps import make_proxy, names_a_client
-from evograft.build.common import (
-    SANDBOX_OPTIONS,
-    Notify,
-    make_sandbox,
-)
-from evograft.build.placement import StartSlots
+from evograft.build.common import SANDBOX_OPTIONS, Notify, make_proxy, make_sandbox, names_a_client
 from evograft.build.prompt_format import choose_format, is_sent_by_us, read_start_text
 from evograft.build.roles import USES_DEFAULT_MODEL, get_provider, make_role
 from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
@@ -111,10 +105,11 @@ class TaskInputs:
         self.reflector: Any = self.models.get("reflector")
         self.propose = config.propose or self._make_proposer()
         tool_agent = self._make_tool_agent() if self._makes_agent else None
-        if not self.tasks and isinstance(given := tool_agent or config.agent, ToolAgent):
+        given = tool_agent or config.agent
+        if not self.tasks and isinstance(given, ToolAgent):
             self._find_starting_tasks(given)
         self.strategy = self._make_strategy(tool_agent)
-        if isinstance(given := tool_agent or config.agent, ToolAgent) and given.user:
+        if isinstance(given, ToolAgent) and given.user:
             self._hide_user_column(given.user)
         self._fit_tasks(tool_agent)
         if not config.env:
@@ -128,10 +123,7 @@ class TaskInputs:
             )
         self.reward = self._make_reward()
         if self._makes_agent:
-            hidden = [
-                *self.private_paths(),
-                *[Path(str(self.config.start))] * self.config.is_folder,
-            ]
+            hidden = self.private_paths() + [Path(str(self.config.start))] * self.config.is_folder
             self.plan += confine_agents(self.models.values(), make_sandbox(config), hidden)
 
     @property
@@ -208,16 +200,8 @@ class TaskInputs:
             raise InputError("Give either --user-turns or --user-scenario.")
         if config.changed("user", "user_settings") and not config.user_scenario:
             raise InputError("The user's model needs a part to play. Add --user-scenario COL.")
-        agent = [
-            "model",
-            "model_settings",
-            "reply_tokens",
-            "run_cmd",
-            "env",
-            "mcp",
-            *_TOOL_OPTIONS,
-            *_USER_OPTIONS,
-        ]
+        agent = ["model", "model_settings", "reply_tokens", "run_cmd", "env", "mcp"]
+        agent += [*_TOOL_OPTIONS, *_USER_OPTIONS]
         agent += [] if config.score_cmd else ["sandbox", *SANDBOX_OPTIONS]
         agent += [] if config.run else ["price"]  # `run` may use an SDK
         proposer = ["examples"] if config.reward == "judge" else ["examples", "goal", "reflector"]
@@ -323,7 +307,7 @@ class TaskInputs:
         system = rows.find_shared_system(self.all_tasks)
         drops_system = bool(system and system.strip() in start)
         syntax = choose_format(config)[1] or ("plain" if SKILL_FILE in texts else None)
-        named = StartSlots(slots, syntax, is_sent_by_us(config))
+        named = rows.StartSlots(slots, syntax, is_sent_by_us(config))
         fit = rows.StartFitter(
             named, self.all_tasks, drops_system=drops_system, is_folder=is_folder
         )
@@ -334,9 +318,7 @@ class TaskInputs:
                 self.held_out, after, config.folder
             )
         else:
-            self.tasks = rows.reformat(self.tasks, fit)
-            self.must_pass = rows.reformat(self.must_pass, fit)
-            self.held_out = self.held_out and rows.reformat(self.held_out, fit)
+            self._reformat(fit)
         self.columns = rows.describe_columns(self.tasks or self.all_tasks, named, is_folder)
         self.plan += rows.format_columns(self.columns)
         if rows.find_shared_system(self.all_tasks):
@@ -344,6 +326,11 @@ class TaskInputs:
                 "Every row's own system message is sent after the start. To have the start take "
                 "its place, add --withhold system."
             )
+
+    def _reformat(self, change: Callable[[TaskFormat], TaskFormat]) -> None:
+        self.tasks = rows.reformat(self.tasks, change)
+        self.must_pass = rows.reformat(self.must_pass, change)
+        self.held_out = self.held_out and rows.reformat(self.held_out, change)
 
     def _infer_scorer(self) -> None:
         """A method that needs no gold goes by whichever tasks have some, or else has no scorer."""
@@ -441,9 +428,7 @@ class TaskInputs:
             raise InputError(
                 f"The start has a slot for {user.column!r}, which the agent may not see. Remove it."
             )
-        self.tasks = rows.reformat(self.tasks, user.withhold)
-        self.must_pass = rows.reformat(self.must_pass, user.withhold)
-        self.held_out = self.held_out and rows.reformat(self.held_out, user.withhold)
+        self._reformat(user.withhold)
         self.plan.append(f"The agent talks to a {user}, and is never shown that column itself.")
 
     def _find_starting_tasks(self, agent: ToolAgent) -> None:
@@ -573,10 +558,8 @@ class TaskInputs:
 
     def private_paths(self) -> list[Path]:
         """Return the paths that hold gold answers."""
-        others = filter(
-            None, [self.config.folder, self.config.from_run, _as_path(self.config.labels)]
-        )
-        return [*self._data_files, *(user_path(each).resolve() for each in others)]
+        others = self.config.folder, self.config.from_run, _as_path(self.config.labels)
+        return [*self._data_files, *(user_path(each).resolve() for each in others if each)]
 
     def _attachments(self) -> list[Path]:
         tasks = self.all_tasks if self.config.is_folder else []

@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evograft.agents.memory import Memory, read_notes
-from evograft.build.apps import make_proxy, names_a_client
 from evograft.build.benchmark import BenchmarkSetup, uses_benchmark
 from evograft.build.blank import describe_blank_start, read_new_file
 from evograft.build.common import (
     Notify,
     make_executor,
     make_limits,
+    make_proxy,
     make_sandbox,
+    names_a_client,
     refuse_secrets,
     with_bounds,
 )

@@ -48,9 +48,8 @@ def resolve_role(
     if not given and (fallback := FALLBACKS[role]):
         given, inherited = resolve_role(config, fallback)
         left_out = [] if shares_sampling else [*_SAMPLING]
-        if "base_url" in own and _find_host(own["base_url"]) != _find_host(
-            inherited.get("base_url")
-        ):
+        shared_host = _find_host(inherited.get("base_url"))
+        if "base_url" in own and _find_host(own["base_url"]) != shared_host:
             left_out += _OF_ONE_SERVER
         shared = {name: value for name, value in inherited.items() if name not in left_out}
     elif role == "model":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,9 +16,15 @@ from evograft.agents.llm import check_attachments, check_cost_cap, measured_layo
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
 from evograft.agents.tool_agent import ToolAgent, environment_reward
 from evograft.agents.users import PREVIEWED_OPENING, SimulatedUser
-from evograft.build.apps import meter_sdks
 from evograft.build.audit import RunLabels
-from evograft.build.common import Notify, make_executor, make_limits, refuse_secrets, with_bounds
+from evograft.build.common import (
+    Notify,
+    make_executor,
+    make_limits,
+    meter_sdks,
+    refuse_secrets,
+    with_bounds,
+)
 from evograft.build.descriptions import collect_descriptions
 from evograft.build.earlier import SourceRun, describe_inheritance
 from evograft.build.goals import TaskGoals
@@ -38,14 +44,13 @@ from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY, Artifact
 from evograft.core.errors import InputError, check_number, unknown_name
 from evograft.core.metering import reaches_user_code
 from evograft.core.prompts import PromptFormat, PromptLayout
-from evograft.core.protocols import Executor, Operator, Solver, SolverContext, Strategy
+from evograft.core.protocols import Operator, Solver, SolverContext, Strategy
 from evograft.core.settings import parse_settings
 from evograft.core.steps import MEASURE, RunLimits
 from evograft.core.task import Task
 from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 from evograft.dataloader.limits import check_tasks
 from evograft.dataloader.source import SourceSnapshot
-from evograft.engine.ancestors import AncestorSplit
 from evograft.engine.eval_split import seal_every_task
 from evograft.engine.final_eval import SEALED, HeldOutEval
 from evograft.engine.gateway import CallFailed, Runtime
@@ -73,100 +78,262 @@ _AGREEMENT = (
 
 
 def build_task_run(config: TaskRunConfig, notify: Notify, load_models: bool) -> Run:
-    config = (earlier := SourceRun(choose_proposer(config))).config
-    method = get_method(config.method)
-    settings = parse_settings(method.settings, config.settings or {})
-    inputs = TaskInputs(with_bounds(config, max_calls=DEFAULT_CALLS), notify)
-    settings = inputs.with_teachers(settings)
-    config, tasks = _with_functions(inputs, method), inputs.all_tasks
-    limits, executor = _make_limits(config), make_executor(config)
-    check_tasks(tasks)
-    strategy: Any = config.strategy
-    if config.evolve_descriptions and (text := earlier.given.get(DESCRIPTIONS_FILE)):
-        strategy = strategy.with_file(DESCRIPTIONS_FILE, text)
-    start = read_start(strategy)
-    inherited = earlier.inherit(start, strategy, inputs.model or _known_models(config).get("run"))
-    start = inherited.start if inherited else start
-    goals = TaskGoals(config, method.name, inputs.must_pass)
-    split = _split(config, inputs, method, start, inherited.splits if inherited else (), goals)
-    to_learn = split.unsealed if inputs.tasks else []
-    agent_identity = _check_scoring(config, method, tasks, split)
-    if config.evolve_descriptions and DESCRIPTIONS_FILE not in start:
-        text = collect_descriptions(config.agent, split.unsealed, bool(inherited))
-        start = read_start(strategy := strategy.with_file(DESCRIPTIONS_FILE, text))
-    check_attachments(config.agent, tasks, _render(strategy, start))
-    check_cost_cap(config.agent, _render(strategy, start), limits.max_cost)
-    refuse_secrets(start, tasks)
+    return _TaskRunBuilder(config, notify).build(load_models)
 
-    config, policy = with_training_solver(config, method, tasks), None
-    if method.trains != "never":
-        reward = config.reward if _can_score(config, method, split.unsealed) else None
-        policy = make_policy(
-            config, method, settings, inputs.model, reward, agent_identity or "", executor
+
+class _TaskRunBuilder:
+    """Makes and checks a run's parts in stages, each from those of the stages before it."""
+
+    def __init__(self, config: TaskRunConfig, notify: Notify) -> None:
+        earlier = SourceRun(choose_proposer(config))
+        self._read_inputs(earlier.config, notify)
+        self._prepare_start(earlier)
+        self._make_problem()
+        self._make_search()
+
+    def _read_inputs(self, config: TaskRunConfig, notify: Notify) -> None:
+        self.method = get_method(config.method)
+        settings = parse_settings(self.method.settings, config.settings or {})
+        self.inputs = TaskInputs(with_bounds(config, max_calls=DEFAULT_CALLS), notify)
+        self.settings = self.inputs.with_teachers(settings)
+        self.config, self.tasks = _with_functions(self.inputs, self.method), self.inputs.all_tasks
+        self.limits, self.executor = _make_limits(self.config), make_executor(self.config)
+        check_tasks(self.tasks)
+
+    def _prepare_start(self, earlier: SourceRun) -> None:
+        """Find the start, and split the tasks by it. Tools' descriptions need that split."""
+        config = self.config
+        strategy: Any = config.strategy
+        if config.evolve_descriptions and (text := earlier.given.get(DESCRIPTIONS_FILE)):
+            strategy = strategy.with_file(DESCRIPTIONS_FILE, text)
+        start, model = read_start(strategy), self.inputs.model or _known_models(config).get("run")
+        self.inherited = earlier.inherit(start, strategy, model)
+        start = self.inherited.start if self.inherited else start
+        self.goals = TaskGoals(config, self.method.name, self.inputs.must_pass)
+        self.split = self._split(start)
+        self.agent_identity = self._check_scoring()
+        if config.evolve_descriptions and DESCRIPTIONS_FILE not in start:
+            text = collect_descriptions(config.agent, self.split.unsealed, bool(self.inherited))
+            start = read_start(strategy := strategy.with_file(DESCRIPTIONS_FILE, text))
+        check_attachments(config.agent, self.tasks, _render(strategy, start))
+        check_cost_cap(config.agent, _render(strategy, start), self.limits.max_cost)
+        refuse_secrets(start, self.tasks)
+        self.strategy, self.start = strategy, start
+
+    def _split(self, start: Artifact) -> TaskSplit:
+        """Split the tasks, so that none is sealed which the start or its weights have seen."""
+        config, inputs, strategy = self.config, self.inputs, self.config.strategy
+        if inputs.held_out is None:
+            check_number("held_out_frac", config.held_out_frac, 0.001, 0.999)
+        adapter = getattr(getattr(config.agent, "model", None), "adapter", None)
+        seen = SearchInputs(
+            start,
+            config.folder,
+            frozen=strategy.render(start).with_frozen() if isinstance(strategy, FileTree) else {},
+            weights=str((config.settings or {}).get("earlier") or adapter or ""),
+            reads_columns=not isinstance(config.agent, LLMAgent),
+            reads_gold=self.method.needs_gold,
+            ancestors=self.inherited.splits if self.inherited else (),
         )
-        config = replace(config, agent=policy.agent, run=policy.agent.run)
-    problem = TaskProblem(
-        strategy, start, to_learn, config.propose, config.policies or {}, config.seed,
-        method.name, settings, getattr(config.agent, "model", None), _tool_agent(config), policy,
-        *choose_format(config), inherited=inherited.search if inherited else None,
-        command=config.agent if isinstance(config.agent, CommandSolver) else None,
-    )  # fmt: skip
-    _check_prompt_format(config, problem, tasks)
-    has_solver = config.solver is not None
-    parts = goals.minimizer(problem, split) or _assemble_method(method, problem, has_solver)
-    parts, agent_plan = with_agent_reflector(config, parts, inputs.private_paths())
-    parts = goals.wrap(parts, problem, split)
-    solver = _resolve_solver(config.solver, problem)
-    costs = goals.add_costs(_cost_model(config, problem, parts))
+        if config.measures_only:
+            return seal_every_task(inputs.tasks, seen)
+        return self.goals.split(inputs.tasks, inputs.held_out, seen)
 
-    labels = RunLabels(config, split, parts.search)
-    parts = replace(parts, search=labels.search, operators={**parts.operators, **labels.operators})
-    operators: dict[str, Operator] = {**parts.operators, MEASURE: measure, SEALED: measure}
-    operators |= goals.operators
-    identity = _identity(config, inputs, problem, split, solver) | {"agent": agent_identity}
-    identity["labels"] = labels.identity
-    identity |= goals.identity
-    tree = strategy if isinstance(strategy, FileTree) else None
-    left_out = tree.notes if tree else []  # checking the tasks' files has added to them
-    plan = [describe_plan(split, limits, costs), *_describe_agent(problem, solver), *left_out]
-    plan += describe_inheritance(inherited)
-    plan += [*goals.describe(), *agent_plan]
-    is_bare = make_bare_check(config.reward, tasks)
-    shown = [preview_task(problem, config.agent, t, config.reward) for t in split.unsealed[:1]]
-    plan += check_training(config, problem, split.unsealed, is_dry=not load_models)
-    inputs.announce(has_reward=config.reward is not None)
-    if load_models:
-        inputs.load_models(split.unsealed, settings)
-    return Run(
-        tasks=tasks,
-        split=split,
-        start=start,
-        render=partial(_render, strategy),
-        search=HeldOutEval(parts.search, start, split, costs, parts.result_extras, is_bare),
-        operators=policy.wrap_operators(operators, bool(config.reward)) if policy else operators,
-        runtime=_make_runtime(config, inputs, problem, parts, solver, executor),
-        limits=limits,
-        seed=config.seed,
-        lockstep=not config.asynchronous,
-        identity=identity,
-        models=_known_models(config),
-        run_dir=config.folder,
-        plan="\n".join([*plan, *labels.plan, *inputs.plan, *map(format_preview, shown)]),
-        on_event=config.on_event,
-        command=config.command,
-        circumstances={**(tree.uneditable if tree else {}), **inputs.watched},
-        caveats=[*_caveats(config, parts, solver, split), *inputs.caveats, *left_out],
-        cost_model=costs,
-        layout=partial(_layout, config.agent, solver, tasks, problem.prompt_format),
-        preview={"task": shown[0] if shown else None, "columns": inputs.columns},
-        settings=settings,
-        proposer_steps=config.proposer_steps * bool(agent_plan),
-        agent=inputs.agent,
-        facts={INHERITANCE: inherited} if inherited else {},
-        grading=labels.grading,
-        ask_for_labels=labels.ask,
-        amendments=goals.amendments,
-    )
+    def _can_score_unsealed(self) -> bool:
+        """The tasks to learn from may lack the gold that the sealed ones have."""
+        golds = (task.gold_text.strip() for task in self.split.unsealed)
+        return self.config.reward is not None and (self.method.needs_gold or all(golds))
+
+    def _check_scoring(self) -> str | None:
+        """Try the scorer and any tool agent before they cost anything. Return its identity."""
+        reward, split = self.config.reward, self.split
+        if isinstance(reward, Scorer):
+            reward.check(self.tasks if self._can_score_unsealed() else split.sealed)
+        if not (agent := _tool_agent(self.config)):
+            return None
+        first = [*split.unsealed[:1], *split.sealed[:1], Task("")][0]
+        return agent.check(first, scores=reward is environment_reward and bool(self.tasks))
+
+    def _make_problem(self) -> None:
+        """Make what the method is given. For a learner, the agent gets a trainable model."""
+        method, policy = self.method, None
+        config = with_training_solver(self.config, method, self.tasks)
+        if method.trains != "never":
+            reward = config.reward if self._can_score_unsealed() else None
+            policy = make_policy(
+                config, method, self.settings, self.inputs.model, reward,
+                self.agent_identity or "", self.executor,
+            )  # fmt: skip
+            config = replace(config, agent=policy.agent, run=policy.agent.run)
+        self.config, to_learn = config, self.split.unsealed if self.inputs.tasks else []
+        self.problem = TaskProblem(
+            self.strategy, self.start, to_learn, config.propose, config.policies or {}, config.seed,
+            method.name, self.settings, getattr(config.agent, "model", None), _tool_agent(config),
+            policy, *choose_format(config),
+            inherited=self.inherited.search if self.inherited else None,
+            command=config.agent if isinstance(config.agent, CommandSolver) else None,
+        )  # fmt: skip
+        _check_prompt_format(config, self.problem, self.tasks)
+
+    def _make_search(self) -> None:
+        """Assemble the method's search, inside those of the goals and of the labels."""
+        config, problem, goals, split = self.config, self.problem, self.goals, self.split
+        has_solver = config.solver is not None
+        parts = goals.minimizer(problem, split) or _assemble(self.method, problem, has_solver)
+        parts, self.agent_plan = with_agent_reflector(config, parts, self.inputs.private_paths())
+        self.parts = goals.wrap(parts, problem, split)
+        self.solver = _resolve_solver(config.solver, problem)
+        self.costs = goals.add_costs(_cost_model(config, problem, self.parts))
+        self.labels = RunLabels(config, split, self.parts.search)
+
+    def build(self, load_models: bool) -> Run:
+        config, inputs, problem, split = self.config, self.inputs, self.problem, self.split
+        identity = self._identity()
+        tree = self.strategy if isinstance(self.strategy, FileTree) else None
+        left_out = tree.notes if tree else []  # checking the tasks' files has added to them
+        plan = [describe_plan(split, self.limits, self.costs), *self._describe_agent(), *left_out]
+        plan += [*describe_inheritance(self.inherited), *self.goals.describe(), *self.agent_plan]
+        is_bare = make_bare_check(config.reward, self.tasks)
+        shown = [preview_task(problem, config.agent, t, config.reward) for t in split.unsealed[:1]]
+        plan += check_training(config, problem, split.unsealed, is_dry=not load_models)
+        inputs.announce(has_reward=config.reward is not None)
+        if load_models:
+            inputs.load_models(split.unsealed, self.settings)
+        search, extras = self.labels.search, self.parts.result_extras
+        return Run(
+            tasks=self.tasks,
+            split=split,
+            start=self.start,
+            render=partial(_render, self.strategy),
+            search=HeldOutEval(search, self.start, split, self.costs, extras, is_bare),
+            operators=self._make_operators(),
+            runtime=self._make_runtime(),
+            limits=self.limits,
+            seed=config.seed,
+            lockstep=not config.asynchronous,
+            identity=identity,
+            models=_known_models(config),
+            run_dir=config.folder,
+            plan="\n".join([*plan, *self.labels.plan, *inputs.plan, *map(format_preview, shown)]),
+            on_event=config.on_event,
+            command=config.command,
+            circumstances={**(tree.uneditable if tree else {}), **inputs.watched},
+            caveats=[*self._list_caveats(), *inputs.caveats, *left_out],
+            cost_model=self.costs,
+            layout=partial(_layout, config.agent, self.solver, self.tasks, problem.prompt_format),
+            preview={"task": shown[0] if shown else None, "columns": inputs.columns},
+            settings=self.settings,
+            proposer_steps=config.proposer_steps * bool(self.agent_plan),
+            agent=inputs.agent,
+            facts={INHERITANCE: self.inherited} if self.inherited else {},
+            grading=self.labels.grading,
+            ask_for_labels=self.labels.ask,
+            amendments=self.goals.amendments,
+        )
+
+    def _make_operators(self) -> Mapping[str, Operator]:
+        operators: dict[str, Operator] = {**self.parts.operators, **self.labels.operators}
+        operators |= {MEASURE: measure, SEALED: measure, **self.goals.operators}
+        policy = self.problem.trainable
+        return policy.wrap_operators(operators, bool(self.config.reward)) if policy else operators
+
+    def _make_runtime(self) -> Runtime:
+        config, inputs, problem = self.config, self.inputs, self.problem
+        parts, solver = self.parts, self.solver
+        wrappers = [each for each in (solver, parts.wrapper) if each]
+        models = {**parts.models, **{each.role: each.model for each in wrappers}}
+        if (
+            (agent := problem.agent)
+            and agent.context.template == "clipping"
+            and agent.context.model
+        ):
+            models["summariser"] = agent.context.model
+        if agent and isinstance(agent.user, SimulatedUser):
+            models["user"] = agent.user.model
+        user = agent and agent.user
+        if wrappers and user and any(user.opening(t, PREVIEWED_OPENING) for t in problem.tasks[:1]):
+            raise InputError(
+                f"A solver reads the prompt, and would pass {user.column!r} on to the agent. Give "
+                "the user's first message in a column of its own, as --prompt."
+            )
+        lookups: dict[str, Any] = {
+            name: partial(call_locally, lookup)
+            for each in (parts, *wrappers)
+            for name, lookup in each.lookups.items()
+        }
+        run, own = config.run, inputs.config
+        if own.run or own.propose or reaches_user_code([own.agent, own.reward]):
+            run = meter_sdks(config, run)
+        runtime = Runtime(
+            {"run": run, "propose": config.propose, **models},
+            models,
+            self.executor,
+            _compose_solver(problem, solver, parts.wrapper),
+            resources=[
+                *filter(None, [problem.agent]),
+                *inputs.resources,
+                *list_training_resources(problem),
+            ],
+            lookups=lookups | (problem.trainable.lookups if problem.trainable else {}),
+            trainer=problem.trainable and problem.trainable.trainer,
+        )
+        return replace(runtime, reward=config.reward) if callable(config.reward) else runtime
+
+    def _identity(self) -> dict[str, Any]:
+        """Return what a resume may not change."""
+        config, problem = self.config, self.problem
+        strategy, given = self.strategy, self.inputs.held_out
+        settings = {key: getattr(v, "name", v) for key, v in (config.settings or {}).items()}
+        share = config.held_out_frac if given is None else f"{len(given)} tasks given"
+        recorded = read_identity(config.folder)
+        scorer = config.reward.identity if isinstance(config.reward, Scorer) else "function"
+        if str(recorded.get("scorer")).startswith(f"{scorer[:-1]}, _labels="):
+            scorer = recorded["scorer"]  # format 1 saved the `choice` scorer's caches too
+        identity = {
+            "method": problem.method,
+            "method's settings": settings or None,
+            "solver": self.solver and repr(self.solver),
+            "strategy": getattr(strategy, "identity", type(strategy).__name__),
+            "scorer": scorer,
+            "policies": {slot: type(policy).__name__ for slot, policy in problem.policies.items()},
+            "first adapter": problem.trainable and problem.trainable.first_adapter,
+            **config.identity(recorded),
+            **format_identity(config),
+            "held-out share": share,
+            BALANCED_LABELS: bool(self.split.labels) or None,
+            TEMPLATE_CALLS: _has_template_calls(config.agent) or None,
+        }
+        if not keeps_plain_tasks(config):
+            form = find_format(self.tasks)
+            identity[SENT_COLUMNS] = form and form.sent
+        if isinstance(strategy, FileTree):
+            identity |= {START_IS_FOLDER: True, "tasks' files": strategy.check_tasks(self.tasks)}
+        identity |= {"agent": self.agent_identity, "labels": self.labels.identity}
+        return identity | self.goals.identity
+
+    def _describe_agent(self) -> list[str]:
+        """Return the plan's lines on the solver and the tool agent, and check the agent's start."""
+        problem, solver, lines = self.problem, self.solver, []
+        if solver:
+            lines.append(
+                f"With the solver, an answer takes up to {solver.calls} calls, so expect fewer."
+            )
+        if (calls := _episode_calls(problem)) > 1:
+            lines.append(f"An episode takes up to {calls} calls, so expect fewer tasks than that.")
+        if problem.agent and isinstance(problem.strategy, FileTree):
+            Harness(problem.strategy.render(problem.start)).check()
+            lines.append(problem.agent.tool_runtime.sandbox.describe())
+        return lines
+
+    def _list_caveats(self) -> list[str]:
+        solver, parts = self.solver, self.parts
+        caveats = [f"Both scores are with the solver {solver!r}."] if solver else []
+        if self.split.sealed and not self.config.reward:
+            caveats.append(_AGREEMENT)
+        return [
+            *caveats,
+            *(text for each in (solver, parts.wrapper) if each for text in each.caveats),
+        ]
 
 
 def _layout(
@@ -282,51 +449,6 @@ def _render(strategy: Strategy, artifact: Artifact) -> Any:
     return dict(artifact.harness) if METHOD_KEY in artifact else strategy.render(artifact.harness)
 
 
-def _split(
-    config: TaskRunConfig,
-    inputs: TaskInputs,
-    method: Method,
-    start: Artifact,
-    ancestors: Sequence[AncestorSplit],
-    goals: TaskGoals,
-) -> TaskSplit:
-    """Split the tasks, so that none is sealed which the start or its weights have seen."""
-    if inputs.held_out is None:
-        check_number("held_out_frac", config.held_out_frac, 0.001, 0.999)
-    strategy = config.strategy
-    adapter = getattr(getattr(config.agent, "model", None), "adapter", None)
-    seen = SearchInputs(
-        start,
-        config.folder,
-        frozen=strategy.render(start).with_frozen() if isinstance(strategy, FileTree) else {},
-        weights=str((config.settings or {}).get("earlier") or adapter or ""),
-        reads_columns=not isinstance(config.agent, LLMAgent),
-        reads_gold=method.needs_gold,
-        ancestors=ancestors,
-    )
-    if config.measures_only:
-        return seal_every_task(inputs.tasks, seen)
-    return goals.split(inputs.tasks, inputs.held_out, seen)
-
-
-def _can_score(config: TaskRunConfig, method: Method, tasks: Sequence[Task]) -> bool:
-    """The tasks to learn from may lack the gold that the sealed ones have."""
-    has_gold = method.needs_gold or all(task.gold_text.strip() for task in tasks)
-    return config.reward is not None and has_gold
-
-
-def _check_scoring(
-    config: TaskRunConfig, method: Method, tasks: Sequence[Task], split: TaskSplit
-) -> str | None:
-    """Try the scorer and any tool agent before they cost anything. Return the agent's identity."""
-    if isinstance(config.reward, Scorer):
-        config.reward.check(tasks if _can_score(config, method, split.unsealed) else split.sealed)
-    if not (agent := _tool_agent(config)):
-        return None
-    first = [*split.unsealed[:1], *split.sealed[:1], Task("")][0]
-    return agent.check(first, scores=config.reward is environment_reward and bool(tasks))
-
-
 def _check_prompt_format(
     config: TaskRunConfig, problem: TaskProblem, tasks: Sequence[Task]
 ) -> None:
@@ -340,7 +462,7 @@ def _check_prompt_format(
         raise InputError("ttt trains on prompts in the user's turn. Leave --prompt-role out.")
 
 
-def _assemble_method(method: Method, problem: TaskProblem, has_solver: bool) -> MethodParts:
+def _assemble(method: Method, problem: TaskProblem, has_solver: bool) -> MethodParts:
     name, start = method.name, problem.start
     if (assemble := method.on_tasks or method.on_agents) is None:
         raise InputError(f"{name} evolves programs. Use `evograft program`, or evolve_program.")
@@ -409,47 +531,6 @@ def _compose_solver(
     return either
 
 
-def _make_runtime(
-    config: TaskRunConfig,
-    inputs: TaskInputs,
-    problem: TaskProblem,
-    parts: MethodParts,
-    solver: SolverWrapper | None,
-    executor: Executor,
-) -> Runtime:
-    wrappers = [each for each in (solver, parts.wrapper) if each]
-    models = {**parts.models, **{each.role: each.model for each in wrappers}}
-    if (agent := problem.agent) and agent.context.template == "clipping" and agent.context.model:
-        models["summariser"] = agent.context.model
-    if agent and isinstance(agent.user, SimulatedUser):
-        models["user"] = agent.user.model
-    user = agent and agent.user
-    if wrappers and user and any(user.opening(t, PREVIEWED_OPENING) for t in problem.tasks[:1]):
-        raise InputError(
-            f"A solver reads the prompt, and would pass {user.column!r} on to the agent. Give the "
-            "user's first message in a column of its own, as --prompt."
-        )
-    blocking = {**parts.lookups, **{k: v for each in wrappers for k, v in each.lookups.items()}}
-    lookups: dict[str, Any] = {name: partial(call_locally, each) for name, each in blocking.items()}
-    run, own = config.run, inputs.config
-    if own.run or own.propose or reaches_user_code([own.agent, own.reward]):
-        run = meter_sdks(config, run)
-    runtime = Runtime(
-        {"run": run, "propose": config.propose, **models},
-        models,
-        executor,
-        _compose_solver(problem, solver, parts.wrapper),
-        resources=[
-            *filter(None, [problem.agent]),
-            *inputs.resources,
-            *list_training_resources(problem),
-        ],
-        lookups=lookups | (problem.trainable.lookups if problem.trainable else {}),
-        trainer=problem.trainable and problem.trainable.trainer,
-    )
-    return replace(runtime, reward=config.reward) if callable(config.reward) else runtime
-
-
 def _episode_calls(problem: TaskProblem) -> int:
     """Return the most calls for one task. With no tools, user or harness, an agent makes one."""
     agent, has_harness = problem.agent, isinstance(problem.strategy, FileTree)
@@ -463,67 +544,7 @@ def _cost_model(config: TaskRunConfig, problem: TaskProblem, parts: MethodParts)
     return costs if config.reward else costs._replace(episode=2 * episode, measure="agreement")
 
 
-def _identity(
-    config: TaskRunConfig,
-    inputs: TaskInputs,
-    problem: TaskProblem,
-    split: TaskSplit,
-    solver: SolverWrapper | None,
-) -> dict[str, Any]:
-    """Return what a resume may not change."""
-    strategy, given = problem.strategy, inputs.held_out
-    settings = {name: getattr(each, "name", each) for name, each in (config.settings or {}).items()}
-    recorded = read_identity(config.folder)
-    scorer = config.reward.identity if isinstance(config.reward, Scorer) else "function"
-    if str(recorded.get("scorer")).startswith(f"{scorer[:-1]}, _labels="):
-        scorer = recorded["scorer"]  # format 1 saved the `choice` scorer's caches with its options
-    identity = {
-        "method": problem.method,
-        "method's settings": settings or None,
-        "solver": solver and repr(solver),
-        "strategy": getattr(strategy, "identity", type(strategy).__name__),
-        "scorer": scorer,
-        "policies": {slot: type(policy).__name__ for slot, policy in problem.policies.items()},
-        "first adapter": problem.trainable and problem.trainable.first_adapter,
-        **config.identity(recorded),
-        **format_identity(config),
-        "held-out share": config.held_out_frac if given is None else f"{len(given)} tasks given",
-        BALANCED_LABELS: bool(split.labels) or None,
-        TEMPLATE_CALLS: _has_template_calls(config.agent) or None,
-    }
-    if not keeps_plain_tasks(config):
-        form = find_format(inputs.all_tasks)
-        identity[SENT_COLUMNS] = form and form.sent
-    if isinstance(strategy, FileTree):
-        identity |= {START_IS_FOLDER: True, "tasks' files": strategy.check_tasks(inputs.all_tasks)}
-    return identity
-
-
 def _known_models(config: TaskRunConfig) -> dict[str, Any]:
     users = {"run": config.agent, "reward": config.reward}
     found = {purpose: getattr(user, "model", None) for purpose, user in users.items()}
     return {purpose: model for purpose, model in found.items() if hasattr(model, "worst_case")}
-
-
-def _describe_agent(problem: TaskProblem, solver: SolverWrapper | None) -> list[str]:
-    """Return the plan's lines on the solver and the tool agent, and check the agent's start."""
-    lines = []
-    if solver:
-        lines.append(
-            f"With the solver, an answer takes up to {solver.calls} calls, so expect fewer."
-        )
-    if (calls := _episode_calls(problem)) > 1:
-        lines.append(f"An episode takes up to {calls} calls, so expect fewer tasks than that.")
-    if problem.agent and isinstance(problem.strategy, FileTree):
-        Harness(problem.strategy.render(problem.start)).check()
-        lines.append(problem.agent.tool_runtime.sandbox.describe())
-    return lines
-
-
-def _caveats(
-    config: TaskRunConfig, parts: MethodParts, solver: SolverWrapper | None, split: TaskSplit
-) -> list[str]:
-    caveats = [f"Both scores are with the solver {solver!r}."] if solver else []
-    if split.sealed and not config.reward:
-        caveats.append(_AGREEMENT)
-    return [*caveats, *(text for each in (solver, parts.wrapper) if each for text in each.caveats)]
