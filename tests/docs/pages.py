@@ -41,9 +41,13 @@ class Block:
         return [Command(line, tuple(filter(str.strip, shown))) for line, *shown in sessions]
 
 
-def read_blocks(page):
-    found = FENCE.findall((ROOT / page).read_text())
+def parse_blocks(markdown):
+    found = FENCE.findall(markdown)
     return [Block(language, title, textwrap.dedent(text)) for _, _, language, title, text in found]
+
+
+def read_blocks(page):
+    return parse_blocks((ROOT / page).read_text())
 
 
 def read_python(page):
