@@ -60,6 +60,14 @@ def test_a_column_can_be_withheld_but_the_gold_cannot_be_sent():
         one(row, send="answer")
 
 
+def test_options_are_read_as_pandas_saves_a_data_sets_arrays():
+    texts, labels = (f"array({each}, dtype=object)" for each in (CITIES, [*"ABC"]))
+    choices = f"{{'text': {texts},\n 'label': {labels}}}"
+    assert one({"question": "Where?", "choices": choices, "answerKey": "B"}).prompt == LETTERED
+    code = ["np.array([1])", "list()"]
+    assert [*one({"question": "Which?", "choices": repr(code)}).options.values()] == code
+
+
 def test_a_pair_of_texts_is_sent_under_both_names():
     task = one({"premise": "It rains.", "hypothesis": "It is wet.", "label": "entailment"})
     assert task.prompt == "Premise: It rains.\n\nHypothesis: It is wet."

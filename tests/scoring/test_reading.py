@@ -420,6 +420,7 @@ def test_each_row_is_scored_by_its_own_kind(gold, others, right, wrong):
         ["Oslo", "Oslo, Norway"],
         '["Oslo", "Oslo, Norway"]',
         "['Oslo', 'Oslo, Norway']",
+        "['Oslo' 'Oslo, Norway']",
         {"text": ["Oslo", "Oslo, Norway"], "answer_start": [3, 3]},
         '{"text": ["Oslo", "Oslo, Norway"], "answer_start": [3, 3]}',
         "{'text': array(['Oslo'], dtype=object), 'answer_start': array([3], dtype=int32)}",

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import base64
 import io
 import json
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import filterfalse, islice
@@ -19,6 +17,7 @@ from typing import Any
 from evograft.core.attachments import Attachment, load_image, message_text
 from evograft.core.chat import Message
 from evograft.core.errors import InputError
+from evograft.core.parsing import parse_literal
 from evograft.core.secrets import is_secret_file
 from evograft.core.task import MAX_ATTACHMENTS
 
@@ -28,6 +27,7 @@ IMAGE_NAME = re.compile(r"(?i)\.(png|jpe?g|gif|webp|bmp|tiff?|heic|avif)(\?\S*)?
 _BASE64_IMAGE = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{20}")
 _IMAGE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 _ADJACENT_STRINGS = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)(\s++(?=['"]))?""")
+_NESTED_ARRAY = re.compile(r"(?s)\barray\((\[(?:(?!array\(\[).)*?\])(?:,\s*dtype=\w+)?\)")
 _ROLES = {
     **dict.fromkeys(("user", "human", "customer", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "ai", "bot", "agent"), "assistant"),
@@ -79,10 +79,10 @@ def parse_cell(value: Any) -> Any:
     if len(value) <= MAX_LITERAL_CHARS:
         # NumPy writes no commas, and Python would join the strings into one.
         text = _ADJACENT_STRINGS.sub(lambda found: found[1] + "," * bool(found[2]), value)
-        errors = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
-        with suppress(*errors), warnings.catch_warnings(action="ignore"):
-            if isinstance(found := ast.literal_eval(text), list | dict):
-                return found
+        for literal in dict.fromkeys((text, _NESTED_ARRAY.sub(r"\1", text))):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                if isinstance(found := parse_literal(literal), list | dict):
+                    return found
     return value
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 from evograft.core.dates import parse_date
 from evograft.core.errors import InputError
 from evograft.core.numbers import DecimalMark, find_decimal_mark, parse_number
-from evograft.core.parsing import parse_literal
 from evograft.core.task import Action, Task
 from evograft.core.text import as_text
+from evograft.dataloader.cells import parse_cell
 from evograft.scoring.base import missing_gold
 from evograft.scoring.labels import LabelFinder, label_key
 from evograft.scoring.replies import find_boxed
@@ -23,26 +22,18 @@ from evograft.scoring.replies import find_boxed
 NO_ANSWER = "unanswerable"  # stands for SQuAD's empty list of answers
 MAX_LABELS = 10_000
 MAX_LABEL_CHARS = 100
-MAX_CELL_CHARS = 100_000  # a longer cell is not tried as a list
 _ITEM_SEPARATOR = re.compile(r"\s*(?:[;|、]|(?<!\d),|,(?!\d))\s*")
-_ARRAY = re.compile(r"(?s)\barray\((\[(?:(?!array\(\[).)*?\])(?:,\s*dtype=\w+)?\)")
 ASKS_FOR_ORDER = re.compile(r"(?i)\b(?:sort|rank|arrange|sequence|in (?:\w+ )?order)")
 _ASKS_FOR_ALL = re.compile(r"(?i)^(?:list|extract)\b|\b(?:list|name|select|find) (?:all|every)\b")
 
 
-def parse_cell(gold: Any) -> Any:
-    """Return the list or the object that a cell's text spells, or else the cell."""
-    if isinstance(gold, str) and gold.lstrip()[:1] in ("[", "{") and len(gold) < MAX_CELL_CHARS:
-        # pandas writes the arrays of a Hugging Face data set in this way.
-        text = _ARRAY.sub(r"\1", gold.strip())
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse_literal(text)
-    return gold
+def _parse_gold(gold: Any) -> Any:
+    return parse_cell(gold.strip() if isinstance(gold, str) else gold)
 
 
 def list_spans(gold: Any) -> list[str] | None:
     """Return the answers in SQuAD's or TriviaQA's object, or None for any other gold."""
-    match parse_cell(gold):
+    match _parse_gold(gold):
         case {"text": [*texts], **rest} if rest.keys() <= {"answer_start", "answer_end"}:
             return [*map(as_text, texts)] or [NO_ANSWER]
         case {"value": str(value), "aliases": [*aliases]}:
@@ -54,7 +45,7 @@ def list_spans(gold: Any) -> list[str] | None:
 
 def list_texts(gold: Any) -> list[str] | None:
     """Return the texts of a list, also one that a cell spells, or None for any other gold."""
-    cell = parse_cell(gold)
+    cell = _parse_gold(gold)
     is_list = isinstance(cell, list | tuple) and all(isinstance(each, str) for each in cell)
     return [*cell] if is_list and cell else None
 
