@@ -26,10 +26,9 @@ from evograft.core.prompts import (
     chat_role,
     chat_to_prompt,
 )
-from evograft.core.rendering import UnfilledSlot
 from evograft.core.settings import parse_settings
 from evograft.core.task import Task
-from evograft.core.templates import SYNTAXES
+from evograft.core.templates import SYNTAXES, UnfilledSlot
 from evograft.dataloader import read_text
 from evograft.dataloader.cells import get_cell, is_chat
 from evograft.dataloader.columns import ColumnFinder

@@ -20,9 +20,8 @@ from evograft.core.prompts import (
     split_examples,
     split_last_turn,
 )
-from evograft.core.rendering import split_path
 from evograft.core.task import SYSTEM_ROLES, Output, Task
-from evograft.core.templates import PLACEHOLDER, Template, is_notation
+from evograft.core.templates import PLACEHOLDER, Template, is_notation, split_path
 from evograft.core.text import one_line
 from evograft.core.workspace import OutputFiles
 from evograft.models import Model

@@ -17,9 +17,8 @@ from evograft.core.prompts import (
     chat_to_prompt,
     is_chat_file,
 )
-from evograft.core.rendering import RowValues, UnfilledSlot, split_path
 from evograft.core.task import Task
-from evograft.core.templates import SYNTAXES
+from evograft.core.templates import SYNTAXES, RowValues, UnfilledSlot, split_path
 from evograft.core.text import one_line
 from evograft.engine.resume import read_identity
 

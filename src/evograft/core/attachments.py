@@ -95,20 +95,21 @@ def load_image(source: Any) -> Attachment:
         content = _read_file(path, MAX_IMAGE_BYTES)
     if len(content) > MAX_IMAGE_BYTES:
         raise InputError(f"An image is past the limit of {MAX_IMAGE_BYTES:,} bytes. Shrink it.")
-    for media_type, signature in _IMAGE_SIGNATURES.items():
-        if re.match(signature, content):
-            sha256 = _sha256(content)
-            name = Path(path).name or f"{sha256[:12]}.{media_type.removeprefix('image/')}"
-            return Attachment(name, sha256, media_type, path, b"" if path else content)
-    raise InputError(f"{path or 'An image'} is not a PNG, JPEG, GIF or WebP image. Convert it.")
+    if not (media_type := _detect_media_type(content)):
+        raise InputError(f"{path or 'An image'} is not a PNG, JPEG, GIF or WebP image. Convert it.")
+    sha256 = _sha256(content)
+    name = Path(path).name or f"{sha256[:12]}.{media_type.removeprefix('image/')}"
+    return Attachment(name, sha256, media_type, path, b"" if path else content)
 
 
 def as_image_url(content: bytes) -> str | None:
     """Return a `data:` URL if the bytes are an image that models take, and otherwise None."""
-    for media_type, signature in _IMAGE_SIGNATURES.items():
-        if re.match(signature, content):
-            return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-    return None
+    media_type = _detect_media_type(content)
+    return media_type and f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def _detect_media_type(content: bytes) -> str | None:
+    return next((kind for kind, head in _IMAGE_SIGNATURES.items() if re.match(head, content)), None)
 
 
 def load_file(source: Any) -> Attachment:

@@ -14,12 +14,11 @@ from evograft.core.attachments import as_image_url
 from evograft.core.errors import InputError
 from evograft.core.text import one_line
 from evograft.dataloader.limits import (
-    MAX_CELLS,
-    MAX_ROWS,
     MAX_UNPACKED_BYTES,
     Row,
     check_columns,
     check_limit,
+    check_shape,
 )
 
 BATCH_ROWS = 100  # few, since Parquet stores a long text once however many rows repeat it
@@ -42,7 +41,7 @@ def read_arrow(data: bytes, folder: Path) -> list[Row]:
             columns = [*map(_widen_column, batch.columns)]
             size += sum(column.nbytes for column in columns)
             check_limit(size, MAX_UNPACKED_BYTES, "bytes once unpacked")
-            _check_shape(len(rows) + len(batch), len(schema))
+            check_shape(len(rows) + len(batch), len(schema))
             values = (
                 [_convert_value(value, features.get(name)) for value in column.to_pylist()]
                 for name, column in zip(schema.names, columns, strict=True)
@@ -67,11 +66,6 @@ def _name_class(value: Any, feature: Any) -> Any:
     return value if type(value) is not int else names[value] if 0 <= value < len(names) else None
 
 
-def _check_shape(rows: int, columns: int) -> None:
-    check_limit(rows, MAX_ROWS, "rows")
-    check_limit(rows * columns, MAX_CELLS, "cells")
-
-
 def _open_batches(data: bytes) -> tuple[Any, Iterator[Any]]:
     import pyarrow
     from pyarrow import ipc, parquet
@@ -79,7 +73,7 @@ def _open_batches(data: bytes) -> tuple[Any, Iterator[Any]]:
     source = pyarrow.BufferReader(data)
     if data.startswith(b"PAR1"):
         file = parquet.ParquetFile(source)
-        _check_shape(file.metadata.num_rows, len(file.schema_arrow))
+        check_shape(file.metadata.num_rows, len(file.schema_arrow))
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         size = sum(group.total_byte_size for group in groups)
         check_limit(size, MAX_UNPACKED_BYTES, "bytes once unpacked")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,15 +14,15 @@ from typing import Any
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError, unknown_name
+from evograft.core.numbers import find_decimal_mark, parse_number
 from evograft.core.paths import user_path
-from evograft.core.task import Task
+from evograft.core.task import MAX_WEIGHT, Task
 from evograft.core.text import as_list, one_line
 from evograft.dataloader import cells, options
-from evograft.dataloader.cells import cell_to_text, get_cell, is_empty
+from evograft.dataloader.cells import cell_to_text, get_cell, is_empty, parse_cell
 from evograft.dataloader.limits import MAX_COLUMNS, check_cells
 from evograft.dataloader.roles import NO_COLUMN, is_bookkeeping_column
 from evograft.dataloader.task_format import ASSERTIONS, PROMPTFOO_VARS, Row, TaskFormat
-from evograft.dataloader.weights import read_slices, read_weights
 
 
 def _names(text: str) -> set[str]:
@@ -73,6 +74,7 @@ _STATES_ANSWER = r"(?i)(?:answer(?: is:?|:)|####|\\boxed\{)\W{0,3}"
 SAMPLE = 200  # rows, spread over the data, whose cells show what a column holds
 PASSAGE_BYTES = 100  # the mean length of cells that are passages, and not titles or tags
 LABEL_WORDS = 3  # a column of longer cells is a text, and not a name for the gold
+EMPTY_SLICE = "(empty)"
 
 Rows = Iterable[Row]
 
@@ -152,20 +154,20 @@ class ColumnFinder:
         nested = (name for row in self._sample for name in cells.list_nested(row))
         first = islice(dict.fromkeys(nested), MAX_COLUMNS)
         self._nested = [name for name in first if name not in self.columns]
+        self._fields = [*self.columns, *self._nested]
 
     def resolve(self, name: str) -> str:
         """Return the column or nested field that a user means, whatever its case."""
-        known = [*self.columns, *self._nested]
-        if name in known:
+        if name in self._fields:
             return name
-        matches = [each for each in known if _normalise_name(each) == _normalise_name(name)]
+        matches = [e for e in self._fields if _normalise_name(e) == _normalise_name(name)]
         matches = matches or [e for e in self._nested if e == f"{PROMPTFOO_VARS}.{name}"]
         if len(matches) != 1:
-            raise unknown_name("column", name, map(str, known[:1_000]))
+            raise unknown_name("column", name, map(str, self._fields[:1_000]))
         return matches[0]
 
     def unclear(self, role: str) -> InputError:
-        listed = one_line(", ".join(map(repr, [*self.columns, *self._nested])), 600)
+        listed = one_line(", ".join(map(repr, self._fields)), 600)
         return InputError(
             f"It is not clear which column is the {role}. The columns are: {listed}. "
             "Name them with --prompt and --gold (prompt= and gold= in Python)."
@@ -199,15 +201,14 @@ class ColumnFinder:
     def _find_prompt(self, gold: str | None) -> str:
         for columns in (self.columns, self._nested):
             columns = [name for name in columns if name != gold and not self._wraps_input(name)]
-            found = self._named(PROMPT_NAMES, columns)
+            found = _select_named(PROMPT_NAMES, columns)
             chats = [e for e in columns if self._holds_chats(e) and not _may_reveal_answer(e)]
-            if [name for name in found if name in chats] or not found:
-                found = [name for name in found if name in chats] or chats
-            found = found or self._named(OTHER_PROMPT_NAMES, columns)
+            found = [name for name in found if name in chats] or found or chats
+            found = found or _select_named(OTHER_PROMPT_NAMES, columns)
             if len(found) > 1:
                 # An instruction that every row shares is a system message, and not the input.
                 found = [name for name in found if not self._is_constant(name)] or found
-                found = self._named(QUESTION_NAMES | {"query"}, found) or found
+                found = _select_named(QUESTION_NAMES | {"query"}, found) or found
             if len(found) == 1:
                 return found[0]
             if found:
@@ -225,8 +226,8 @@ class ColumnFinder:
         """Return whether a column is an object with the prompt or a chat inside it."""
         inside = [name for name in self._nested if name.startswith(f"{column}.")]
         names = {"inputs": PROMPT_NAMES, "question": {"stem"}}.get(_leaf_name(column), set())
-        has_prompt = self._named(names, inside)
-        return bool(has_prompt) or any(map(self._holds_chats, self._named({"messages"}, inside)))
+        has_prompt = _select_named(names, inside)
+        return bool(has_prompt) or any(map(self._holds_chats, _select_named({"messages"}, inside)))
 
     def _find_golds(self, prompt: str) -> list[str]:
         if found := [name for name in self.columns if ASSERTIONS.fullmatch(str(name))]:
@@ -234,40 +235,39 @@ class ColumnFinder:
         # A question's category is its topic, not its answer.
         labels = LABEL_NAMES - ({"category"} if _leaf_name(prompt) in QUESTION_NAMES else set())
         if self._holds_chats(prompt):
-            chats = [cells.parse_cell(cell) for cell in self._cells(prompt) if cells.is_chat(cell)]
+            chats = [parse_cell(cell) for cell in self._cells(prompt) if cells.is_chat(cell)]
             if 2 * sum(map(cells.ends_with_reply, chats)) > len(chats):
                 labels = set()  # they describe the conversation
-                if not self._named(ANSWER_NAMES - {"reference"}, self.columns):
+                if not _select_named(ANSWER_NAMES - {"reference"}, self.columns):
                     return [prompt]
         for columns in (self.columns, self._nested if prompt in self._nested else ()):
             columns = [e for e in columns if e != prompt and not prompt.startswith(f"{e}.")]
-            answers, named = self._named(ANSWER_NAMES, columns), self._named(labels, columns)
-            for name in self._named({"reference"}, answers):
+            answers, named = _select_named(ANSWER_NAMES, columns), _select_named(labels, columns)
+            for name in _select_named({"reference"}, answers):
                 if self._holds_references(name, prompt, bool(named or answers[1:])):
                     answers.remove(name)
                     if not (answers or named):
                         return [name, *columns]  # it may still be the gold, so ask
-                elif self._named(labels - {"solution", "response"}, named):
+                elif _select_named(labels - {"solution", "response"}, named):
                     answers += named * (len(answers) == 1)
             if {*map(_leaf_name, named)} == {"label", "label text"}:
-                named = self._named({"label text"}, named)
-            others = self._named(OTHER_GOLD_NAMES, columns)
-            if others and self._named(labels - {"solution", "response"}, named):
+                named = _select_named({"label text"}, named)
+            others = _select_named(OTHER_GOLD_NAMES, columns)
+            if others and _select_named(labels - {"solution", "response"}, named):
                 # Beside a label, `correct` is as often a reviewer's mark.
                 others = [] if _leaf_name(prompt) in PROMPT_NAMES else [*others, *named]
             if found := answers or others or named:
                 return found
         return []
 
-    def _holds_references(self, column: str, prompt: str, has_rival: bool) -> bool:
+    def _holds_references(self, column: str, prompt: str, has_other_gold: bool) -> bool:
         """Return whether a column numbers the rows, as a ticket's reference does."""
         texts = self._texts(column)
         if all(map(str.isdecimal, texts)):
-            order = [*self.columns, *self._nested]
-            is_first = order.index(column) < order.index(prompt)
+            is_first = self._fields.index(column) < self._fields.index(prompt)
             is_unique = len({*texts}) == len(texts)
-            return (has_rival and is_first) or (
-                is_unique and (has_rival or (is_first and min(map(len, texts), default=0) > 3))
+            return (has_other_gold and is_first) or (
+                is_unique and (has_other_gold or (is_first and min(map(len, texts), default=0) > 3))
             )
         return 2 * sum(bool(_CODE.fullmatch(text[:100])) for text in texts) > len(texts)
 
@@ -344,7 +344,7 @@ class ColumnFinder:
     def _with_options(
         self, form: TaskFormat, others: Sequence[str], gold_is: str | None
     ) -> TaskFormat:
-        names = {name: _leaf_name(name) for name in others}
+        names = _leaf_names(others)
         if not (columns := options.find_option_columns(names)):
             wrong = options.find_distractor_columns(names)
             if wrong and form.gold:
@@ -379,7 +379,8 @@ class ColumnFinder:
             return "system"
         if texts == self._texts(form.prompt) or _is_setting(column):
             return None
-        if is_variable or column in options.find_option_columns(self._leaf_names(column)):
+        choices = options.find_option_columns(_leaf_names([*self.columns, column]))
+        if is_variable or column in choices:
             return "context"
         if name != "input" and all(map(_IDENTIFIER.fullmatch, texts)):
             return None  # it names a document, and does not hold it
@@ -404,21 +405,17 @@ class ColumnFinder:
             PASSAGE_BYTES * len(texts)
         ) or any(text[0] in "[{" or text.startswith("http") for text in texts):
             return False
-        order = [*self.columns, *self._nested]
-        inputs = order[: min(order.index(name) for name in (form.prompt, form.gold or form.prompt))]
-        if column in inputs:
+        first = min(map(self._fields.index, (form.prompt, form.gold or form.prompt)))
+        if column in self._fields[:first]:
             return True
         rows = [row for row in self.rows[:SAMPLE] if not is_empty(get_cell(row, column))]
         pairs = {(_fold(get_cell(e, column)), _fold(get_cell(e, form.gold or ""))) for e in rows}
         return 1 < len({text for text, _ in pairs}) <= 2 * len(pairs) / 3
 
-    def _leaf_names(self, column: str) -> dict[str, str]:
-        return {name: _leaf_name(name) for name in (*self.columns, column)}
-
     def why_withheld(self, column: str, form: TaskFormat) -> str | None:
         """Return why a column is not sent even if it looks like an input, or None."""
         if _may_reveal_answer(column) or (
-            form.gold and self._copies(column, form.prompt, form.gold)
+            form.gold and self._reveals_gold(column, form.prompt, form.gold)
         ):
             return "may give the answer away"
         sources = self._image_sources(column)
@@ -426,7 +423,7 @@ class ColumnFinder:
             return "holds addresses: download the images, and give their paths"
         return None
 
-    def _copies(self, column: str, prompt: str, gold: str) -> bool:
+    def _reveals_gold(self, column: str, prompt: str, gold: str) -> bool:
         """Return whether a column repeats the gold, states it, or is another name for it."""
         if self._image_sources(column):
             return False
@@ -485,9 +482,6 @@ class ColumnFinder:
     def _texts(self, column: str) -> list[str]:
         return [cell_to_text(cell).strip() for cell in self._cells(column)]
 
-    def _named(self, names: set[str], columns: Iterable[str]) -> list[str]:
-        return [column for column in columns if _leaf_name(column) in names]
-
     def make_tasks(
         self,
         form: TaskFormat,
@@ -495,7 +489,7 @@ class ColumnFinder:
         weight: str | None = None,
         slices: Sequence[str] = (),
     ) -> list[Task]:
-        weights = read_weights(self.rows, self.resolve(weight)) if weight else None
+        weights = _read_weights(self.rows, self.resolve(weight)) if weight else None
         slices = [*map(self.resolve, slices)]
         is_ungrouped = group == NO_COLUMN and NO_COLUMN not in self.columns
         group = None if group is None or is_ungrouped else self.resolve(group)
@@ -515,7 +509,7 @@ class ColumnFinder:
                 question = getattr(task.fields, "question", "")
                 task = replace(task, group=digest([number - 1, question]))
             if weights or slices:
-                named = [*read_slices(row, slices)]
+                named = [*_read_slices(row, slices)]
                 task = replace(task, weight=weights[number - 1] if weights else None, slices=named)
             tasks.append(task)
         return tasks
@@ -545,6 +539,14 @@ def _leaf_name(column: object) -> str:
     return _normalise_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", leaf))
 
 
+def _leaf_names(columns: Iterable[str]) -> dict[str, str]:
+    return {column: _leaf_name(column) for column in columns}
+
+
+def _select_named(names: set[str], columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if _leaf_name(column) in names]
+
+
 def _split_name(column: object) -> list[str]:
     return re.findall(r"[^\W\d_]+", _leaf_name(column)) or [""]
 
@@ -567,3 +569,34 @@ def _is_text(texts: Sequence[str], words: int = LABEL_WORDS) -> bool:
 
 def _fold(cell: object) -> str:
     return " ".join(cell_to_text(cell).casefold().replace("_", " ").split()).strip(".")
+
+
+def _read_weights(rows: Sequence[Row], column: str) -> list[float]:
+    """Return the column's numbers, or raise `InputError` for the first that is no weight."""
+    column_cells = [get_cell(row, column) for row in rows]
+    mark = find_decimal_mark((cell for cell in column_cells if isinstance(cell, str)), column)
+    weights = []
+    for number, cell in enumerate(column_cells, 1):
+        weight = -1.0
+        with suppress(TypeError, ValueError, ArithmeticError):
+            written: Any = parse_number(cell, mark) if isinstance(cell, str) else cell
+            weight = float(written)
+        if isinstance(cell, bool) or not 0 <= weight <= MAX_WEIGHT:
+            found = "no weight" if is_empty(cell) else f"the weight {one_line(repr(cell), 40)}"
+            raise InputError(
+                f"Row {number} of the data has {found} in the column {column!r}. Give it a number "
+                f"from 0 to {MAX_WEIGHT:g}, or delete the row."
+            )
+        weights.append(weight)
+    return weights
+
+
+def _read_slices(row: Row, columns: Sequence[str]) -> Iterator[str]:
+    """Yield names such as `language=de`. A cell that is a list puts its row in several slices."""
+    for column in columns:
+        cell = parse_cell(get_cell(row, column))
+        for value in (cell or [None]) if isinstance(cell, list | tuple) else [cell]:
+            if isinstance(value, float) and value.is_integer():
+                value = int(value)  # a data frame turns whole numbers into floats beside a gap
+            text = EMPTY_SLICE if is_empty(value) else " ".join(cell_to_text(value).split())
+            yield f"{column}={text}"

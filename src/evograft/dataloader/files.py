@@ -1,31 +1,33 @@
-"""Reads a file as text, or as rows by its format, unpacking it if it is compressed."""
+"""Reads a file as text, or a file or a data set's folder as rows, unpacking what is compressed."""
 
 from __future__ import annotations
 
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
 import re
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from evograft.core.encoding import ENCODINGS, FORMAT_1_ENCODINGS, decode_text
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, unknown_name
 from evograft.core.paths import user_path
 from evograft.core.text import one_line
 from evograft.dataloader import promptfoo, traces
 from evograft.dataloader.arrow import read_arrow
 from evograft.dataloader.columns import is_header
 from evograft.dataloader.documents import check_rows, list_rows, parse_json, parse_yaml
-from evograft.dataloader.hub_folders import choose_split, is_saved_dataset, list_splits
-from evograft.dataloader.limits import MAX_BYTES, MAX_CELLS, MAX_ROWS, Row, check_limit
+from evograft.dataloader.limits import MAX_BYTES, Row, check_limit, check_shape
 from evograft.dataloader.tables import read_delimited
 from evograft.dataloader.workbooks import read_workbook
 
@@ -104,7 +106,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 def holds_data(path: Path) -> bool:
     """Return whether a path is clearly data, and not a prompt, settings or a project's folder."""
     if path.is_dir():
-        return is_saved_dataset(path) or any(path.glob("data/*-of-*.parquet"))
+        return _is_saved_dataset(path) or any(path.glob("data/*-of-*.parquet"))
     if (extension := _find_extension(path)) not in _ALSO_PROSE and path.suffix.lower() != ".zip":
         return extension in EXTENSIONS
     with suppress(InputError):
@@ -155,15 +157,12 @@ class _TableReader:
         self._follows_links, self._size = not format_1, 0
 
     def read_folder(self, folder: Path, split: str | None, held_out: bool) -> None:
-        formats = {*EXTENSIONS} - {*_ALSO_PROSE}
-        splits = list_splits(folder, lambda file: _find_extension(file) in formats)
-        table = self.table
-        table.split = choose_split(splits, split, held_out)
+        splits, table = _list_splits(folder), self.table
+        table.split = _choose_split(splits, split, held_out)
         for file in splits[table.split]:
             with _explain_errors(file):
                 table.rows += self.read_file(file, None)
-            check_limit(len(table.rows), MAX_ROWS, "rows")
-            check_limit(len(table.rows) * len(next(iter(table.rows), ())), MAX_CELLS, "cells")
+            check_shape(len(table.rows), len(next(iter(table.rows), ())))
         # A clone keeps another copy of each file under .git.
         others = [*(file for files in splits.values() for file in files), *folder.glob(".git")]
         table.files = [*dict.fromkeys(file.resolve() for file in others)]
@@ -262,3 +261,101 @@ def _choose_member(names: list[str]) -> str:
         held = f"several tables ({one_line(', '.join(tables), 200)})" if tables else "no table"
         raise InputError(f"It holds {held}. Unpack it, and name the file that you want.")
     return tables[0]
+
+
+# The splits of a Hugging Face data set that was saved or cloned into a folder
+
+MAX_LISTED_FILES = 20_000
+MAX_LEVELS = 4  # of folders
+_TEST_SPLITS = ("test", "testing", "validation", "valid", "val", "dev", "eval")
+_SPLIT_NAMES = ("train", "training", *_TEST_SPLITS)
+_USUAL_CONFIGS = ("", "default", "main", "all")
+_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
+_NOT_DATA = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow|[._].*")
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    """Return whether `save_to_disk` wrote this folder."""
+    names = ("dataset_dict.json",), ("state.json", "dataset_info.json")
+    return any(all((folder / name).is_file() for name in each) for each in names)
+
+
+def _list_splits(folder: Path) -> dict[str, list[Path]]:
+    """Map each split, as `test` or `CONFIG/test`, to its files. A lone split may have no name."""
+    if (folder / "dataset_dict.json").is_file():
+        names = _read_list(folder / "dataset_dict.json", "splits")
+        return {name: _list_saved_files(folder / Path(name).name) for name in names}
+    if _is_saved_dataset(folder):
+        return {"": _list_saved_files(folder)}
+    splits = defaultdict(list)
+    formats = {*EXTENSIONS} - {*_ALSO_PROSE}
+    for file in (each for each in _list_files(folder) if _find_extension(each) in formats):
+        if split := _name_split(file.relative_to(folder)):
+            splits[split].append(file)
+        elif file.suffix == ".parquet" and file.parent in (folder, folder / "data"):
+            splits[""].append(file)
+    if not splits:
+        raise InputError(
+            "It is a folder, but holds no Hugging Face data set, and no table named like "
+            "train.csv or test.parquet. Name a file inside it."
+        )
+    return dict(splits)
+
+
+def _choose_split(splits: dict[str, list[Path]], name: str | None, held_out: bool) -> str:
+    """Return the split that is named, or else the usual one to learn from or to measure on."""
+    if name is None and len(splits) == 1:
+        return next(iter(splits))
+    configs = {split.rpartition("/")[0] for split in splits}
+    usual = [*configs] if len(configs) == 1 else [c for c in _USUAL_CONFIGS if c in configs][:1]
+    wanted: tuple[str, ...] = _TEST_SPLITS if held_out else _SPLIT_NAMES
+    if name in configs:
+        usual = [str(name)]
+    elif name is not None:
+        wanted, usual = (name,), ["", *usual]
+    for split in (f"{config}/{each}".lstrip("/") for config in usual for each in wanted):
+        if split in splits:
+            return split
+    if name is not None:
+        raise unknown_name("split", name, splits)
+    raise InputError(
+        f"It has several splits: {one_line(', '.join(map(repr, splits)), 300)}. "
+        "Name one with --sheet (sheet= in Python), or name its file."
+    )
+
+
+def _read_list(file: Path, key: str) -> list[str]:
+    try:
+        listed = json.loads(file.read_bytes())[key]
+        return [str(each["filename"] if isinstance(each, dict) else each) for each in listed]
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(f"{file} is missing or damaged. Save the data set again.") from None
+
+
+def _list_saved_files(folder: Path) -> list[Path]:
+    return [folder / Path(name).name for name in _read_list(folder / "state.json", "_data_files")]
+
+
+def _list_files(folder: Path) -> list[Path]:
+    files, level, count = [], [folder], 0
+    for _ in range(MAX_LEVELS):
+        entries = (entry for parent in level for entry in parent.iterdir())
+        listed = sorted(islice(entries, MAX_LISTED_FILES + 1))
+        count += len(listed)
+        check_limit(count, MAX_LISTED_FILES, "files", "Name a file or a folder inside it.")
+        listed = [entry for entry in listed if not _NOT_DATA.fullmatch(entry.name)]
+        files += [entry for entry in listed if not entry.is_dir()]
+        level = [entry for entry in listed if entry.is_dir()]
+    return files
+
+
+def _name_split(file: Path) -> str | None:
+    """Name a file's split, as for `main/test-00000-of-00001.parquet` or `test/law.csv`."""
+    folders = [part for part in file.parent.parts if part != "data"]
+    if named := [part for part in folders if part.lower() in _SPLIT_NAMES]:
+        return "/".join([*folders[: folders.index(named[0])], named[0].lower()])
+    if shard := _SHARD.fullmatch(file.name):
+        return "/".join([*folders, shard[1]])
+    words = re.findall("[a-z]+", file.name.lower())
+    split = next((word for word in words if word in _SPLIT_NAMES), None)
+    return split and "/".join([*folders, split])

@@ -26,6 +26,11 @@ def check_limit(count: int, limit: int, what: str, fix: str = "Use a part of the
         raise InputError(f"It is past the limit of {limit:,} {what}. {fix}")
 
 
+def check_shape(rows: int, columns: int) -> None:
+    check_limit(rows, MAX_ROWS, "rows")
+    check_limit(rows * columns, MAX_CELLS, "cells")
+
+
 def check_columns(count: int) -> None:
     check_limit(count, MAX_COLUMNS, "columns", "Keep only the columns that you need.")
 

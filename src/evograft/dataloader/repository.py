@@ -47,13 +47,13 @@ class Repository(SourceSnapshot):
         return Diff({key: text for key, text in changes.items() if text != version.get(key)})
 
     def render(self, texts: Mapping[str, str]) -> EditableFiles:
-        return EditableFiles(*self._narrow(texts))
+        return EditableFiles(*self._select_changed(texts))
 
     def stage(self, texts: Mapping[str, str], target: Path) -> None:
-        source, after = self._narrow(texts)
+        source, after = self._select_changed(texts)
         source.stage(after, target)
 
-    def _narrow(self, texts: Mapping[str, str]) -> tuple[SourceSnapshot, Mapping[str, str]]:
+    def _select_changed(self, texts: Mapping[str, str]) -> tuple[SourceSnapshot, Mapping[str, str]]:
         """Return a folder in which only a version's changed files are editable, and those files."""
         before, after = align(self.texts, texts)
         return SourceSnapshot(self.name, True, before, self.files, self.path, self.frozen), after

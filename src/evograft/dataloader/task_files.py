@@ -165,14 +165,11 @@ class _QuotedTaskFinder:
         long = (p for p, inner in self._long.items() if inner <= words and p in text)
         if len([*islice(long, MIN_MATCHES)]) == MIN_MATCHES:
             return True
-        short = sum(
-            gold
-            in text[
-                max(0, at - MAX_GOLD_DISTANCE) : at + len(prompt) + len(gold) + MAX_GOLD_DISTANCE
-            ]
-            for prompt, gold in self._short.items()
-            if gold.strip() and words.issuperset(prompt.split()) and (at := text.find(prompt)) >= 0
-        )
+        short = 0
+        for prompt, gold in self._short.items():
+            if gold.strip() and words.issuperset(prompt.split()) and (at := text.find(prompt)) >= 0:
+                end = at + len(prompt) + len(gold) + MAX_GOLD_DISTANCE
+                short += gold in text[max(0, at - MAX_GOLD_DISTANCE) : end]
         return short >= max(MIN_MATCHES, len(self._short) / 2)
 
 

@@ -43,7 +43,7 @@ _PART = re.compile(r"contents\.(\d{1,9})\.message_content\.(?:.*\.)?(\w+)")
 _EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 _ROLES = {"human": "user", "model": "assistant", "ai": "assistant"}
 _TOOL_RESULTS = "tool_call_response", "tool_result"
-_WORKING = re.compile("tool_|reasoning|thinking")  # the types of parts that a task leaves out
+_OMITTED_PARTS = re.compile("tool_|reasoning|thinking")  # by their type
 _CONVERSATIONS = "gen_ai.conversation.id", "session.id"
 _HIDDEN = "__REDACTED__"  # OpenInference's stand-in for a text
 
@@ -143,9 +143,7 @@ def _read_trace(spans: list[_TraceSpan], for_app: bool) -> tuple[Row, bool]:
         raise _UnusableTrace("with no whole text as the last reply")
     chat.append(_check_message(reply | {"role": "assistant"}))
     # A later turn of a conversation holds the earlier replies, so the split keeps them together.
-    ids = (
-        e.attributes.get(name) for e in spans for name in ("gen_ai.conversation.id", "session.id")
-    )
+    ids = (each.attributes.get(name) for each in spans for name in _CONVERSATIONS)
     opening = [message_text(each) for each in chat if each["role"] not in SYSTEM_ROLES][:2]
     row = {
         "time": datetime.fromtimestamp(first.start, UTC).strftime("%Y-%m-%d %H:%M:%S.%f"),
@@ -203,7 +201,7 @@ def _read_messages(span: _TraceSpan) -> tuple[list[Row], list[Row]]:
         if isinstance(parts := message.get("content"), list):
             if any(part.get("type") in _TOOL_RESULTS for part in parts):
                 message["role"] = "tool"  # some providers send it as the user's
-            message["content"] = [e for e in parts if not _WORKING.search(str(e.get("type")))]
+            message["content"] = [e for e in parts if not _OMITTED_PARTS.search(str(e.get("type")))]
     system = found.get("gen_ai.system_instructions")
     if system and not any(each["role"] in SYSTEM_ROLES for each in sides[0]):
         is_text = isinstance(system, str) and not system.startswith("[{")

@@ -22,11 +22,10 @@ from evograft.scoring.golds import (
     strip_solution,
 )
 from evograft.scoring.judge import JudgeScorer
+from evograft.scoring.lists import SetScorer, is_reordering
 from evograft.scoring.mathematics import is_expression
 from evograft.scoring.number import NearScorer, NumberScorer, parse_gold_number
-from evograft.scoring.orders import is_reordering
 from evograft.scoring.reading import ReadingScorer
-from evograft.scoring.sets import SetScorer
 from evograft.scoring.text import ContainsScorer, ExactScorer, F1Scorer, JsonScorer, RegexScorer
 
 __all__ = ["SCORER_NAMES", "Scorer", "infer_scorer", "scorer"]

@@ -6,20 +6,26 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, time
 
+from evograft.core.dates import parse_date
 from evograft.core.errors import InputError
 from evograft.core.task import Task
 from evograft.scoring.base import quote_text
 from evograft.scoring.choice import expect_label, expect_letter, expect_text, read_letter
-from evograft.scoring.dates import expect_date
-from evograft.scoring.golds import list_gold_answers, list_spans, list_texts, strip_solution
+from evograft.scoring.golds import (
+    GoldColumn,
+    list_gold_answers,
+    list_spans,
+    list_texts,
+    strip_solution,
+)
 from evograft.scoring.labels import label_key, list_options
+from evograft.scoring.lists import expect_order, expect_set, is_reordering
 from evograft.scoring.mathematics import expect_expression, is_expression
-from evograft.scoring.number import expect_number
-from evograft.scoring.numerals import parse_quantity
-from evograft.scoring.orders import expect_order, is_reordering
+from evograft.scoring.number import expect_number, parse_quantity, read_result
 from evograft.scoring.reading import Expected, Reading, ReadingScorer
-from evograft.scoring.sets import expect_set
+from evograft.scoring.replies import Mention, ReplyText
 from evograft.scoring.text import JsonScorer
 
 
@@ -47,7 +53,7 @@ class AutoScorer(ReadingScorer):
         gold = re.sub(r"^\\(?:text|mbox)\w*\{([^{}]*)\}$", r"\1", gold).strip()
         if not is_code(gold) and (number := expect_number(gold, task, column)):
             return number
-        if date := expect_date(gold, task, column):
+        if date := _expect_date(gold, task, column):
             return date
         letter = read_letter(gold)
         if letter and (letter in list_options(task) or gold.startswith("(")):
@@ -77,7 +83,7 @@ class DateScorer(ReadingScorer):
     def _expected(self, task: Task) -> list[Expected]:
         expected = []
         for gold in list_gold_answers(task):
-            if not (date := expect_date(gold, task, self.column)):
+            if not (date := _expect_date(gold, task, self.column)):
                 raise InputError(
                     f"Its gold answer, {quote_text(gold)}, is not one clear date. "
                     "Write it like 2024-01-31, or choose another scorer."
@@ -108,3 +114,53 @@ def _expect_json(task: Task) -> Expected:
         lambda reply: Reading([reply.original], JsonScorer()(task, reply.original).reward),
         lambda text: text[:1] in ("{", "["),
     )
+
+
+# Dates
+
+_DAY = r"\d\d?(?:st|nd|rd|th|er|\.)?"
+_MONTH = r"[^\W\d]{3,10}\.?"
+_FORMS = (
+    r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}",
+    r"\d{4} ?[年년] ?\d\d? ?[月월] ?\d\d? ?[日일]",
+    rf"{_DAY}[ -](?:of |de )?{_MONTH},?[ -](?:de )?\d{{4}}",
+    rf"{_MONTH} (?:the )?{_DAY},? \d{{4}}",
+)
+_CLOCK = r"\d\d?(?::\d\d(?::\d\d)?(?: ?[AaPp][Mm])?| ?[AaPp][Mm])(?:Z|[-+]\d\d:\d\d)?"
+# The lookahead tries every start, since any word passes for a month until it is parsed.
+_DATE = re.compile(rf"(?<![A-Za-z\d])(?=({'|'.join(_FORMS)})(?!\d)((?:T|,? (?:at )?){_CLOCK})?)")
+
+
+def _expect_date(gold: str, task: Task, column: GoldColumn) -> Expected | None:
+    """Expect a date, or return None if the gold is not one. A gold with a time needs that too."""
+    if re.fullmatch(r"\d+\.\d+\.\d\d?", gold):  # a version number
+        return None
+    order = column.day_first
+    if not (wanted := parse_date(gold, order)):
+        return None
+    has_time = wanted.time() != time()
+
+    def key(moment: datetime) -> str:
+        return str(moment.timestamp() if has_time else moment.date())
+
+    def find(text: str) -> list[Mention]:
+        found: list[Mention] = []
+        for match in _DATE.finditer(text):
+            written = match[1] + ((has_time and match[2]) or "")
+            if not found or match.start() >= found[-1].end:
+                if moment := parse_date(written, order):
+                    found.append(
+                        Mention(match.start(), max(match.end(1), match.end(2)), key(moment))
+                    )
+                elif parse_date(written, True):  # either the day or the month could be first
+                    found.append(Mention(match.start(), match.end(1), written))
+        return found
+
+    def read(reply: ReplyText) -> Reading:
+        if moment := parse_date(reply.text, order):
+            return Reading([reply.text], key(moment) == key(wanted))
+        chosen = read_result(reply, task.question, find)
+        texts = [reply.text[each.start : each.end] for each in chosen]
+        return Reading(texts, [each.value for each in chosen] == [key(wanted)])
+
+    return Expected(gold, "a date", read, lambda text: parse_date(text, order))

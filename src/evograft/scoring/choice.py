@@ -135,11 +135,8 @@ def read_label(reply: ReplyText, finder: LabelFinder, question: str = "") -> lis
 
     def drop_echo(quoted: re.Match[str]) -> str:
         is_echo = normalise_text(quoted[1]).rstrip(".,") in asked
-        return (
-            "..."
-            if is_echo and label_key(quoted[1].rstrip(",")) not in finder.labels
-            else quoted[0]
-        )
+        is_label = label_key(quoted[1].rstrip(",")) in finder.labels
+        return "..." if is_echo and not is_label else quoted[0]
 
     reply = ReplyText(re.sub(r'"([^"\n]{12,1000})"', drop_echo, reply.text))
     found = [each for each in finder.find(reply) if not _is_incidental(reply, each, asked)]
@@ -201,7 +198,8 @@ def expect_text(gold: str, golds: Sequence[str], task: Task, column: GoldColumn)
         chosen = reply.read_choice(_add_unknown_answers(reply, found))
         if [each.value for each in chosen] != [gold]:
             return Reading([each.value for each in chosen] or [reply.text])
-        is_given = any(_gives(reply, each, task.question) for each in found if each.value == gold)
+        mentions = (each for each in found if each.value == gold)
+        is_given = any(_is_given_as_answer(reply, each, task.question) for each in mentions)
         return Reading([gold], 1) if is_given else Reading([reply.text])
 
     def is_bare(text: str) -> bool:
@@ -216,7 +214,7 @@ def _drop_article(text: str) -> str:
     return re.sub(r"^(?:an?|the) (?=\w\w)", "", label_key(text))
 
 
-def _gives(reply: ReplyText, mention: Mention, question: str) -> bool:
+def _is_given_as_answer(reply: ReplyText, mention: Mention, question: str) -> bool:
     """Return whether a text is the reply's answer, and not a part of a list or of a passage."""
     start, end = reply.sentence_at(mention.start)[0], reply.sentence_at(mention.end - 1)[1]
     before, after = reply.text[start : mention.start], reply.text[mention.end : end]

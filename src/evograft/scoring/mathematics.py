@@ -145,23 +145,15 @@ def read_expression(reply: ReplyText) -> list[str]:
     ]
     spans = boxes or sorted([*delimited, *plain])
     found = reply.keep_affirmed(Mention(*span, text[slice(*span)].strip()) for span in spans)
+    if not spans:
+        return [text[slice(*span)].strip(" .*") for span in reply.list_statements()][:1]
     if not found:
-        return (
-            []
-            if spans
-            else [text[slice(*span)].strip(" .*") for span in reply.list_statements()][:1]
-        )
-    chosen = reply.read_stated(found) or reply.add_alternatives(found[-1], found)
-    if (
-        boxes
-        and len(boxes) > 1
-        and re.fullmatch(r"\}[$\s]*(?:,|,? ?and)[$\s]*\\boxed\{", text[boxes[-2][1] : boxes[-1][0]])
-    ):
+        return []
+    between_boxes = text[boxes[-2][1] : boxes[-1][0]] if len(boxes) > 1 else ""
+    if re.fullmatch(r"\}[$\s]*(?:,|,? ?and)[$\s]*\\boxed\{", between_boxes):
         return [", ".join(each.value for each in found[-2:])]  # two solutions, in a box each
-    if (
-        boxes
-        and len(boxes) > 1
-        and re.search(r"^\}\W*or\W*boxed\{$", text[boxes[-2][1] : boxes[-1][0]])
-    ):
+    if re.search(r"^\}\W*or\W*boxed\{$", between_boxes):
         chosen = found[-2:]
+    else:
+        chosen = reply.read_stated(found) or reply.add_alternatives(found[-1], found)
     return [*dict.fromkeys(each.value for each in chosen)]

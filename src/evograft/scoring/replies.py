@@ -304,12 +304,12 @@ class ReplyText:
             return found[:1]
         if corrected := self.list_corrected(found[1:]):
             return self.add_alternatives(corrected[-1], found)
-        for candidates in self._rank(found):
+        for candidates in self._list_likely_answers(found):
             if len(_distinct(candidates)) == 1:
                 return self.add_alternatives(candidates[0], found)
         return _distinct(found)
 
-    def _rank(self, found: list[Mention]) -> Iterator[list[Mention]]:
+    def _list_likely_answers(self, found: list[Mention]) -> Iterator[list[Mention]]:
         """Yield the mentions that may be the answer when none is stated, the likeliest first."""
         text, first = self.text, found[0]
         opens = _BULLET.fullmatch(text, 0, first.start)

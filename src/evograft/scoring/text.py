@@ -107,13 +107,10 @@ class RegexScorer(Scorer):
             if any(compile_pattern(gold).search(answer, start) for gold in expected):
                 return CORRECT
             return score_mismatch(expected, answer, "The reply does not match that pattern.")
-        matches = [
-            match for match in compile_pattern(self.pattern).finditer(answer, start) if match[0]
-        ]
-        if not matches:
-            return score_mismatch(
-                expected, answer, f"Nothing in the reply matches `{self.pattern}`."
-            )
+        searched = compile_pattern(self.pattern).finditer(answer, start)
+        if not (matches := [match for match in searched if match[0]]):
+            why = f"Nothing in the reply matches `{self.pattern}`."
+            return score_mismatch(expected, answer, why)
         found = next((group for group in matches[-1].groups() if group is not None), matches[-1][0])
         return CORRECT if _equals(expected, found) else score_mismatch(expected, found)
 
@@ -184,11 +181,7 @@ class JsonScorer(Scorer):
         if not (isinstance(expected, dict) and isinstance(found, dict)):
             return score_mismatch([_format_json(expected)], _format_json(found))
         keys = list(expected | found)
-        errors = [
-            error_text
-            for key in keys
-            if (error_text := _describe_field_error(key, expected, found))
-        ]
+        errors = [*filter(None, (_describe_field_error(key, expected, found) for key in keys))]
         right = len(keys) - len(errors)
         summary = f"{right} of {len(keys)} fields are right."
         return Score(right / len(keys), " ".join([summary, *errors[:MAX_LISTED_FIELDS]]))

@@ -13,7 +13,7 @@ from evograft.scoring.base import unwrap_text
 from evograft.scoring.choice import read_option
 from evograft.scoring.labels import label_key, list_options
 from evograft.scoring.mathematics import normalise_latex
-from evograft.scoring.numerals import find_numbers, read_result
+from evograft.scoring.number import find_numbers, read_result
 from evograft.scoring.replies import ReplyText, find_boxed
 
 
