@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from evograft.core.errors import InputError
-from evograft.core.secrets import redact_error
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error
 
 
 def find_plugins(group: str) -> dict[str, Any]:
@@ -21,7 +20,7 @@ def load_plugin(entry: Any, kind: str) -> Any:
     try:
         return entry.load()
     except Exception as error:  # an import may raise anything
-        cause = one_line(redact_error(f"{type(error).__name__}: {error}"), 500).rstrip(".")
+        cause = quote_error(f"{type(error).__name__}: {error}").rstrip(".")
         problem = f"cannot be loaded: {cause}. Fix the package, or uninstall it."
         raise plugin_error(entry, kind, problem) from error
 

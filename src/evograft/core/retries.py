@@ -92,10 +92,15 @@ def classify_failure(error: BaseException) -> Literal["transient", "request", "f
     if status in FATAL_STATUSES or getattr(error, "code", None) == "insufficient_quota":
         return "fatal"
     if status is None:
-        is_transient = any(kind.__name__ in _CONNECTION_ERRORS for kind in type(error).__mro__)
+        is_transient = bool(list_class_names(error) & _CONNECTION_ERRORS)
     else:
         is_transient = status in TRANSIENT_STATUSES
     return "transient" if is_transient else "request"
+
+
+def list_class_names(error: BaseException) -> set[str]:
+    """Return the names of an error's class and of its base classes."""
+    return {kind.__name__ for kind in type(error).__mro__}
 
 
 def refuses_tools(error: ProviderError) -> bool:

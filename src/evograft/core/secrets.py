@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, unquote_plus
 
 from evograft.core.errors import Rejected
+from evograft.core.text import one_line
 
 # Credentials that are recognised by their format, in a row or in a file.
 PROVIDER_KEY = (
@@ -117,6 +118,11 @@ def redact_error(message: str) -> str:
         return redact(message)
     keys = "|".join(map(re.escape, sorted(_short, key=len, reverse=True)))
     return re.sub(rf"(?<![^\W_])(?:{keys})(?![^\W_])", REDACTED, redact(message))
+
+
+def quote_error(error: object, limit: int = 500) -> str:
+    """Return an error, or a server's words, for a message: redacted, short and on one line."""
+    return one_line(redact_error(str(error)), limit)
 
 
 def redact_bytes(data: bytes) -> bytes:

@@ -143,7 +143,7 @@ class Workspace:
         for name in sorted(before.keys() | after.keys()):
             if before.get(name) == after.get(name):
                 continue
-            if reason := self._find_objection(name, after.get(name)):
+            if reason := self._find_reason_to_drop(name, after.get(name)):
                 left_out[name] = reason
             else:
                 changed.append(name)
@@ -168,7 +168,7 @@ class Workspace:
         named = dict([*left_out.items()][:MAX_LEFT_OUT])
         return OutputFiles(written, executable, folders, deleted, named, self._agent)
 
-    def _find_objection(self, name: str, state: tuple[Any, ...] | None) -> str:
+    def _find_reason_to_drop(self, name: str, state: tuple[Any, ...] | None) -> str:
         """Return why a change is not kept. A new file is frozen only if its folder is."""
         parent = name.rpartition("/")[0]
         if matches_patterns(name if name in self._before else parent, self._frozen):

@@ -19,8 +19,7 @@ from evograft.core.errors import CutOff, InputError, ProviderError
 from evograft.core.metering import Meter, current_meter, is_unattributed, select_meter, sending
 from evograft.core.parsing import split_reasoning
 from evograft.core.retries import Retries
-from evograft.core.secrets import redact_error
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error, redact_error
 from evograft.core.threads import run_in_thread
 from evograft.models.prices import ListPrice, Price, TokenCounts
 from evograft.models.reply_limit import DEFAULT_MAX_TOKENS, LimitedRequest, ReplyLimit
@@ -136,7 +135,7 @@ class Model(ABC):
                     reply = self._attempt_with(meter, limited.request, retry)
                 except ProviderError as error:
                     retry = True
-                    if not limited.mend_after(error):
+                    if not limited.adjust_after(error):
                         errors.append(error)
                         if error.is_final or not self.retries.allows(errors):
                             raise
@@ -249,7 +248,7 @@ def replace_surrogates(text: str) -> str:
 
 def describe_exception(error: Exception) -> str:
     """Describe an error in a provider's code on one line, with its place and without keys."""
-    text = one_line(redact_error(f"{type(error).__name__}: {error}"), 500).rstrip(".")
+    text = quote_error(f"{type(error).__name__}: {error}").rstrip(".")
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
 

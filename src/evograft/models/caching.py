@@ -2,7 +2,11 @@
 
 Writing a prefix to the cache costs more than sending it, so a prefix is marked only if it is likely
 to be sent again. It is if earlier prefixes that ended in the same line were: a new version of a
-prompt mostly ends as the old ones did. `docs/reference/models.md` gives the providers' rules.
+prompt mostly ends as the old ones did.
+
+Claude takes `cache_control` on up to four blocks, and keeps an unused entry for 5 minutes. GPT-5.6
+and later take `prompt_cache_breakpoint`, and keep one for 30. Both charge 1.25 times the price of
+input for a write, and 0.05 to 0.1 times for a read. Other models are sent no marks.
 """
 
 from __future__ import annotations
@@ -15,11 +19,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
-from evograft.core.attachments import content_parts
-from evograft.core.chat import Reply, ReplyUsage, Request
+from evograft.core.attachments import content_parts, message_text
+from evograft.core.chat import Message, Reply, ReplyUsage, Request
 
 LIFETIME = 290.0  # seconds since an entry's last use: a little under the shortest, Anthropic's
 MAX_CACHE_MARKS = 4  # in one request, on every API
@@ -28,7 +32,7 @@ MIN_STEP_BYTES = 256  # that a new entry must add to the one that it extends
 IMAGE_BYTES = 4_096  # of text, which has about as many tokens as an image
 MAX_WAIT = 30.0  # seconds that requests wait for an entry that another one is writing
 MAX_MISSES = 3  # reads in a row that found nothing, after which no request waits
-MAX_DOUBT = 3  # repeats of a prefix that outweigh any record of others that ended like it
+OVERRIDING_REPEATS = 3  # of a prefix, which outweigh any record of others that ended like it
 READ_SAVING, WRITE_PREMIUM = 0.9, 0.25  # as shares of the price of input
 MAX_PREFIXES = 50_000  # that are remembered, and as many endings
 
@@ -123,7 +127,9 @@ class PromptCache:
             raise
         else:
             with self._lock:
-                self._settle(reply.usage, None if plan.read is None else prefixes[plan.read])
+                self._learn_from_bill(
+                    reply.usage, None if plan.read is None else prefixes[plan.read]
+                )
             return reply
         finally:
             plan.began.set()
@@ -150,7 +156,7 @@ class PromptCache:
     def _is_likely_to_repeat(self, prefix: _SentPrefix) -> bool:
         """Weigh the evidence. While writes have cost more than they saved, more is needed."""
         similar = 0 if prefix.ending is None else self._repeats.get(prefix.ending, 0)
-        return max(similar, -MAX_DOUBT) + max(0, prefix.times - 2) > self._unpaid_writes**2
+        return max(similar, -OVERRIDING_REPEATS) + max(0, prefix.times - 2) > self._unpaid_writes**2
 
     def _wait_and_plan(self, sizes: list[int], prefixes: list[_SentPrefix]) -> _CachePlan:
         """Plan a request. Those that are sent while an entry is being written would each pay."""
@@ -201,8 +207,8 @@ class PromptCache:
             prefixes[index].entry = _CacheEntry(plan.cuts, now, plan.began)
         return plan
 
-    def _settle(self, usage: ReplyUsage, read: _SentPrefix | None) -> None:
-        """Learn from the bill, since a server may have no cache, or one that keeps nothing."""
+    def _learn_from_bill(self, usage: ReplyUsage, read: _SentPrefix | None) -> None:
+        """Track what marks have saved, since a server may have no cache, or keep nothing in it."""
         cached, written = usage.cached_tokens or 0, usage.written_tokens or 0
         self._saved += READ_SAVING * cached - WRITE_PREMIUM * written
         self._unpaid_writes = self._unpaid_writes + bool(written) if self._saved < 0 else 0
@@ -272,3 +278,33 @@ def _mark(request: Request, places: Sequence[_MessagePlace], plan: _CachePlan) -
     for number in {place.message for place in cuts}:
         messages[number] = {**messages[number], "content": [*cut(number)]}
     return replace(request, messages=tuple(messages))
+
+
+def limit_cache_marks(messages: Sequence[Message], most: int) -> list[Message]:
+    """Keep the last `most` cache marks. With none allowed, rejoin the text that was split."""
+    contents = [content_parts(message.get("content")) for message in messages]
+    marked = [(parts, at) for parts in contents for at, part in enumerate(parts) if "cache" in part]
+    if not marked:
+        return [*messages]
+    kept = [(parts, at) for parts, at in marked if parts[at]["cache"]][-most:] if most else []
+    for parts, at in marked:
+        parts[at] = {key: value for key, value in parts[at].items() if key != "cache"}
+    for parts, at in kept:
+        parts[at] = {**parts[at], "cache": True}
+    return [
+        {**message, "content": parts if most else _join_text(parts)}
+        if isinstance(message.get("content"), list | tuple)
+        else message
+        for message, parts in zip(messages, contents, strict=True)
+    ]
+
+
+def _join_text(parts: list[Mapping[str, Any]]) -> str | list[Mapping[str, Any]]:
+    joined: list[Mapping[str, Any]] = []
+    for kind, group in groupby(parts, lambda part: part["type"]):
+        if kind == "text":
+            joined.append({"type": kind, "text": "".join(part["text"] for part in group)})
+        else:
+            joined += group
+    has_image = any("text" not in part for part in joined)
+    return joined if has_image else message_text({"content": joined})

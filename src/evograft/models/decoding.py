@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from evograft.core.errors import ProviderError
 
@@ -100,16 +100,6 @@ class GenerationJob:
     error: str = ""
 
 
-class Decoder(Protocol):
-    """Generates the tokens of waiting jobs, one step at a time."""
-
-    def step(self, jobs: list[GenerationJob]) -> None:
-        """Do some of the work, and set `done` on each job that it finishes."""
-
-    def reset(self) -> None:
-        """Forget whatever a failed step left behind."""
-
-
 def can_pack(network: Any) -> bool:
     """Return whether a network can run several texts as one packed sequence.
 
@@ -142,10 +132,12 @@ class PackedDecoder:
         self.reset()
 
     def reset(self, room: int = 0) -> None:
+        """Empty the cache, as after a failed step. It will hold at least `room` tokens."""
         self._tree = PrefixTree(max(self._capacity, room))
         self._cache = _make_slotted_cache(self._depth, self._tree.capacity)
 
     def step(self, jobs: list[GenerationJob]) -> None:
+        """Do some of the work, and set `done` on each job that this finishes."""
         running = self._admit(jobs)
         for adapted in dict.fromkeys(job.adapted for job in running):
             self._advance(adapted.network, [job for job in running if job.adapted == adapted])
@@ -296,7 +288,7 @@ class _QueuedWork(NamedTuple):
 class InferenceThread:
     """The one thread that runs a network, for every caller's requests and for training."""
 
-    def __init__(self, network: Any, decoder: Decoder) -> None:
+    def __init__(self, network: Any, decoder: PackedDecoder | SequentialDecoder) -> None:
         import torch
 
         self._decoder = decoder

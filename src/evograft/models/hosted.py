@@ -25,12 +25,12 @@ from evograft.core.retries import (
     LimitedRetryError,
     Retries,
     classify_failure,
+    list_class_names,
     read_retry_after,
     read_status,
     refuses_tools,
 )
-from evograft.core.secrets import redact_error, remember_env_secrets
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error, redact_error, remember_env_secrets
 from evograft.core.threads import run_in_thread
 from evograft.models.base import (
     Model,
@@ -40,6 +40,7 @@ from evograft.models.base import (
     parse_finish_reason,
     timeout_error,
 )
+from evograft.models.caching import limit_cache_marks
 from evograft.models.prices import (
     ListPrice,
     Price,
@@ -49,7 +50,6 @@ from evograft.models.prices import (
     price_tokens,
     with_cache_rates,
 )
-from evograft.models.providers.wire_format import limit_cache_marks
 
 DEFAULT_TIMEOUT = 600.0
 SLOW_FAILURE_SECONDS = 10.0  # a server that fails later than this has probably worked on a reply
@@ -164,7 +164,7 @@ class HostedModel(Model):
             except Exception as error:
                 raise self._describe_failure(error, request, time.monotonic() - started) from None
         if not (isinstance(reply, Reply) and isinstance(reply.text, str)):
-            shown = one_line(redact_error(repr(reply)), 60)
+            shown = quote_error(repr(reply), 60)
             raise self._provider_bug(f"returned {shown}, which is not a Reply that holds text")
         calls = tuple(reply.tool_calls)
         finish_reason = parse_finish_reason(reply.finish_reason, calls)
@@ -218,9 +218,9 @@ class HostedModel(Model):
             return timeout_error(self.name, self.timeout)
         if status := read_status(error):
             return ErrorResponse.from_exception(status, error).to_error(self.name, "its API key")
-        if classify_failure(error) != "transient" and not _class_names(error) & _BROKEN_REPLY:
+        if classify_failure(error) != "transient" and not list_class_names(error) & _BROKEN_REPLY:
             return self._provider_bug(f"raised {describe_exception(error)}")
-        cause = one_line(redact_error(str(error)), 500)
+        cause = quote_error(error)
         message = f"The connection for {self.name} failed: {cause}"
         return ProviderError(message, maybe_billed=may_have_been_sent(error))
 
@@ -230,13 +230,9 @@ class HostedModel(Model):
         return ProviderError(message, "fatal", maybe_billed=True)
 
 
-def _class_names(error: BaseException) -> set[str]:
-    return {kind.__name__ for kind in type(error).__mro__}
-
-
 def may_have_been_sent(error: BaseException | None) -> bool:
     for _ in range(8):  # a chain of causes may be a cycle
-        if error is not None and _class_names(error) & _NOT_SENT:
+        if error is not None and list_class_names(error) & _NOT_SENT:
             return False
         error = error and (error.__cause__ or error.__context__)
     return True
@@ -338,7 +334,7 @@ class ErrorResponse:
 
     def to_error(self, model: str, key_name: str) -> ProviderError:
         """Classify the response. `key_name` tells the user where the key came from."""
-        message = f"{model} answered {self.status}: {one_line(redact_error(self.message), 500)}"
+        message = f"{model} answered {self.status}: {quote_error(self.message)}"
         if self.status == 403 and FLAGGED_INPUT.search(str(self.detail)):
             return ProviderError(message, "request")
         if fix := self._find_fix(key_name):

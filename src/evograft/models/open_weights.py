@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -71,14 +71,18 @@ class Checkpoint:
         # Few CPUs have fast half-precision arithmetic, so there it has to be asked for.
         usual = torch.float32 if torch.device(device).type == "cpu" else "auto"
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}.get(str(self.precision), usual)
-        options: dict[str, Any] = {"dtype": dtype}
+        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
         if self.precision == "4bit":
             quantised = BitsAndBytesConfig(  # type: ignore[no-untyped-call]
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
             )
             options |= {"quantization_config": quantised, "device_map": {"": device}}
         with explain_loading(self.source, device):
-            network = _from_pretrained(AutoModelForCausalLM, str(self.source), **options)
+            load = partial(AutoModelForCausalLM.from_pretrained, str(self.source), **options)
+            try:
+                network = load(local_files_only=True)  # files on disk need no look-up on the Hub
+            except OSError:
+                network = load()
         for layer in network.modules():
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False  # that kernel's weights have no gradient
@@ -193,15 +197,6 @@ def _load_template(source: str) -> ChatTemplate:
             if (template := load(is_cached=True)).tokenize("a"):
                 return template
         return load(is_cached=False)
-
-
-def _from_pretrained(kind: Any, source: str, **options: Any) -> Any:
-    """Load with no look-up on the Hub, if the files are on disk."""
-    with suppress(OSError):
-        return kind.from_pretrained(
-            source, local_files_only=True, trust_remote_code=False, **options
-        )
-    return kind.from_pretrained(source, trust_remote_code=False, **options)
 
 
 @contextmanager

@@ -61,7 +61,7 @@ class LimitRefusal(NamedTuple):
 
 
 def read_limit_refusal(error: ProviderError, sent: int) -> LimitRefusal | None:
-    """Read an error that a lower limit than `sent` may mend, or return None for any other."""
+    """Read an error that a lower limit than `sent` may fix, or return None for any other."""
     text = str(error)
 
     def find(pattern: re.Pattern[str]) -> int | None:
@@ -160,7 +160,7 @@ class LimitedRequest:
         self.request = limit.with_limit(self.request, raised)
         return True
 
-    def mend_after(self, error: ProviderError) -> bool:
+    def adjust_after(self, error: ProviderError) -> bool:
         """Change the limit if the server refused it, and return whether to ask again.
 
         Raises a fatal error if the user set a limit that no request can have.

@@ -25,7 +25,7 @@ class WorldTools:
     """A library function's only access to the outside. Each tool is a method of it."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._line, self._lock = connection.makefile("rw", encoding="ascii"), threading.Lock()
+        self._stream, self._lock = connection.makefile("rw", encoding="ascii"), threading.Lock()
 
     def call(self, name: str, /, *values: Any, **named: Any) -> str:
         return self._request("call", name, values, named)
@@ -37,8 +37,8 @@ class WorldTools:
 
     def _request(self, *request: Any) -> str:
         with self._lock:
-            print(json.dumps(request, allow_nan=False), file=self._line, flush=True)
-            failed, text = json.loads(self._line.readline())
+            print(json.dumps(request, allow_nan=False), file=self._stream, flush=True)
+            failed, text = json.loads(self._stream.readline())
         if failed:
             raise ToolError(text)
         return str(text)

@@ -35,7 +35,7 @@ _IPC_CALLS = (
 _AF_UNIX, _AF_INET, _CAPABILITIES_V3 = 1, 2, 0x20080522
 _BIND_TCP, _CONNECT_TCP, _FAST_OPEN = 1, 2, 0x20000000
 # Landlock's own rules for the network leave out most protocols.
-OFFLINE_RULES = (
+_OFFLINE_RULES = (
     SeccompRule("io_uring_setup", ABSENT),
     SeccompRule("socket", ALLOW, 0, 0xFFFFFFFF, _AF_UNIX),
     SeccompRule("socket", REFUSE),
@@ -60,7 +60,7 @@ def version() -> int:
         return 0
 
 
-def main() -> None:
+def run_confined() -> None:
     """Confine this process and exec. The arguments are a JSON file of rules, and the command."""
     with open(sys.argv[1], "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
         config = json.load(file)
@@ -71,11 +71,23 @@ def main() -> None:
         # Root's capabilities would let it read other processes, and load code into the kernel.
         if seccomp.libc.capset(struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24)):
             raise OSError("capabilities cannot be dropped")
-        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(ignored, signal.SIG_DFL)
+        restore_signals()
         os.execv(sys.argv[2], sys.argv[2:])
     except OSError as error:
         sys.exit(f"landlock: {error}")
+
+
+def run_offline() -> None:
+    """Exec the command in the arguments with no network, inside a sandbox that has one."""
+    seccomp.install(_OFFLINE_RULES, foreign=ABSENT)
+    restore_signals()
+    os.execvp(sys.argv[1], sys.argv[1:])
+
+
+def restore_signals() -> None:
+    """Stop ignoring the signals that Python ignores, since a command would inherit that."""
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
 
 
 def protect_parent() -> None:
@@ -144,7 +156,7 @@ def _list_seccomp_rules(network: bool, port: int) -> Iterator[SeccompRule]:
     if port:
         yield from _ONE_PORT_RULES
     if not network:
-        yield from OFFLINE_RULES
+        yield from _OFFLINE_RULES
     if not _get_known_rights() & _TRUNCATE:
         yield SeccompRule("truncate", REFUSE)
         yield SeccompRule("openat2", ABSENT)

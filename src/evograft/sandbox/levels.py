@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from evograft.core.errors import InputError
 from evograft.core.text import one_line
@@ -22,10 +22,11 @@ _SCRIPT_LOADER = """\
 import importlib, sys, types
 package = sys.modules["_evograft_sandbox"] = types.ModuleType("_evograft_sandbox")
 package.__path__ = [sys.argv.pop(1)]
-importlib.import_module("_evograft_sandbox." + sys.argv.pop(1)).main()"""
+module, function = sys.argv.pop(1).split(".")
+getattr(importlib.import_module("_evograft_sandbox." + module), function)()"""
 
 Level = Literal["bubblewrap", "landlock", "seatbelt", "process"]
-LEVELS = ("bubblewrap", "landlock", "seatbelt", "process")
+LEVELS = get_args(Level)
 PROBE_SECONDS = 120.0
 _BY_PLATFORM: dict[str, tuple[Level, ...]] = {
     "linux": ("bubblewrap", "landlock"),
@@ -99,18 +100,10 @@ def _probe(level: Level, _bwrap: str | None) -> str | None:
             file.write_text("as made\n")
         access = build_rules([root / "opened"], (), [root / "opened/hidden"], network=False)
         inside = confine(level, access, root / "home")
-        command = [
-            *inside.command,
-            "/bin/sh",
-            "-c",
-            _PROBE_SCRIPT,
-            "sh",
-            str(root),
-            str(inside.scratch),
-        ]
+        shell = "/bin/sh", "-c", _PROBE_SCRIPT, "sh", str(root), str(inside.scratch)
         try:
             done = subprocess.run(
-                command,
+                [*inside.command, *shell],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -138,12 +131,12 @@ def describe_gaps(level: Level) -> str:
     return f" This kernel cannot stop connections to Unix sockets{signals}; bubblewrap can."
 
 
-def script_command(module: str, *options: str) -> list[str]:
-    """Return the command that runs `main` of a module here, without the slow import of evograft.
+def script_command(function: str, *options: str) -> list[str]:
+    """Return the command that runs a `MODULE.FUNCTION` here, without the slow import of evograft.
 
     The module may import only the standard library and, relatively, modules like itself.
     """
-    return [sys.executable, *options, "-c", _SCRIPT_LOADER, str(Path(__file__).parent), module]
+    return [sys.executable, *options, "-c", _SCRIPT_LOADER, str(Path(__file__).parent), function]
 
 
 SCRATCH, TMP, SHARED_MEMORY = Path("/scratch"), Path("/tmp"), Path("/dev/shm")
@@ -225,7 +218,7 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 
 
 def _confine_with_landlock(access: AccessRules, home: Path) -> ConfinedCommand:
-    """Confine on Linux by starting the command through the script `landlock`."""
+    """Confine on Linux by starting the command through `landlock.run_confined`."""
     (shared := home / "shm").mkdir()
     own = home / "scratch", home / "tmp", shared
     rules = dict.fromkeys((*_KERNEL_PATHS, str(_STARTUP.resolve())), "read")
@@ -240,7 +233,7 @@ def _confine_with_landlock(access: AccessRules, home: Path) -> ConfinedCommand:
         "GIT_CONFIG_NOSYSTEM": "1",  # git fails on a settings file that it can see but not read
     }
     return ConfinedCommand(
-        [*script_command("landlock", "-I", "-S"), str(rules_file)], *own, environment
+        [*script_command("landlock.run_confined", "-I", "-S"), str(rules_file)], *own, environment
     )
 
 

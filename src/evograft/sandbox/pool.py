@@ -86,7 +86,7 @@ class SandboxProcess:
         self._imported: int | None = None
         with theirs, (home / "log").open("wb") as log:
             self._child = subprocess.Popen(
-                [*confined.command, *script_command("supervisor", "-P"), str(theirs.fileno())],
+                [*confined.command, *script_command("supervisor.main", "-P"), str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -22,6 +22,7 @@ import shutil
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
 import traceback
@@ -58,7 +59,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # to be killed before the run is
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _prctl(_SET_DUMPABLE, 0)  # a job's children cannot open our memory or files, nor the job's
-    adopt_orphans()
+    _adopt_orphans()
     reaper_end, server_end = socket.socketpair()
     if os.fork() == 0:
         reaper_end.close()
@@ -72,9 +73,25 @@ def main() -> None:
     server_end.close()
     _serve_calls(reaper_end, until=0)
     os.read(0, 1)
-    kill_descendants()
+    _kill_descendants()
     for folder in setup["removed"]:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def run_and_reap() -> None:
+    """Run one command, such as a coding agent's, and then kill every process that it has started.
+
+    The command is one line of JSON on the standard input. It is stopped early if that input has
+    more to read or closes, as it does when the run dies. This process stays outside the
+    confinement, where the command cannot kill it.
+    """
+    job = json.loads(io.FileIO(0, closefd=False).readline())  # a buffer would swallow the stop
+    _adopt_orphans()
+    with Path(job["stdin"]).open("rb") as stdin:
+        child = subprocess.Popen(job["command"], stdin=stdin, cwd=job["folder"], env=job["env"])
+    while child.poll() is None and not select.select([0], [], [], POLL_SECONDS)[0]:
+        pass
+    _kill_descendants()
 
 
 def _send_listener(connection: Connection, port: int) -> None:
@@ -86,7 +103,7 @@ def _send_listener(connection: Connection, port: int) -> None:
         socket.send_fds(raw, [b"."], [listener.fileno()])
 
 
-def adopt_orphans() -> None:
+def _adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
@@ -100,7 +117,7 @@ def _serve(
 ) -> None:
     """Run the fork server: preload modules and run jobs, one at a time, as the pool asks."""
     tmpfs = _find_tmpfs([*folders, *shared])
-    adopt_orphans()
+    _adopt_orphans()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     wake, alarm = os.pipe()
     os.set_blocking(alarm, False)
@@ -177,8 +194,7 @@ def _run_job(spec: dict[str, Any], out: int, err: int, reply: int) -> NoReturn:
             with suppress(ValueError):  # it is lower already
                 resource.setrlimit(limit, (maximum, maximum))
         if isinstance(work := spec["work"], list):
-            for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
-                signal.signal(ignored, signal.SIG_DFL)
+            landlock.restore_signals()
             os.execvp(work[0], work)
         if "numpy.random" in sys.modules:  # or every job would draw the same numbers
             sys.modules["numpy.random"].seed()
@@ -217,11 +233,7 @@ def _feed_stdin(data: bytes) -> None:
 
 
 def _watch_job(
-    job: int,
-    spec: dict[str, Any],
-    streams: dict[int, mmap.mmap],
-    wake: int,
-    memory: JobMemory,
+    job: int, spec: dict[str, Any], streams: dict[int, mmap.mmap], wake: int, memory: JobMemory
 ) -> Any:
     """Collect a job's output until it ends. Return the limit it passed, if any, and its status."""
     began, listening = time.monotonic(), [*streams]
@@ -250,13 +262,11 @@ def _watch_job(
         elif status is None and now >= deadline:
             limit = "timeout"
         elif status is None and now >= poll_at:
-            limit, poll_at = (
-                _find_exceeded_limit(memory, spec["memory"]),
-                time.monotonic() + POLL_SECONDS,
-            )
+            limit = _find_exceeded_limit(memory, spec["memory"])
+            poll_at = time.monotonic() + POLL_SECONDS
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(job, signal.SIGKILL)
-    kill_descendants()
+    _kill_descendants()
     while listen(0) and not is_over_output_limit():
         pass
     if not limit and memory.total() > spec["memory"]:  # the job's files outlast it
@@ -281,7 +291,7 @@ def _find_exceeded_limit(memory: JobMemory, maximum: float) -> str | None:
     return "memory" if memory.total(processes) > maximum else None
 
 
-def kill_descendants() -> None:
+def _kill_descendants() -> None:
     """Kill every descendant. Orphans become our children, so with no child there is none left."""
     with suppress(ChildProcessError):
         while True:

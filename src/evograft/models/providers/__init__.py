@@ -16,21 +16,14 @@ from evograft.core.plugins import find_plugins, load_plugin, plugin_error
 from evograft.models.base import Model, describe_exception
 
 GROUP = "evograft.providers"
-_SERVICES = {
-    "gemini": "compatible:gemini",
-    "openrouter": "compatible:openrouter",
-    "ollama": "compatible:ollama",
-    "azure": "compatible:azure",
-    "bedrock": "clouds:bedrock",
-    "vertex": "clouds:vertex",
-}
+_SERVICES = "gemini", "openrouter", "ollama", "azure", "bedrock", "vertex"
 """These take the settings of `openai_compatible`, beside their own."""
 PROVIDERS = {
     "openai": "openai:openai_compatible",
     "anthropic": "anthropic:claude",
-    **_SERVICES,
+    **{name: f"services:{name}" for name in _SERVICES},
     "local": "local:local_model",
-    "vllm": "vllm:vllm",
+    "vllm": "vllm:VllmModel",
     "claude-code": "coding_agents:ClaudeCode",
     "codex": "coding_agents:Codex",
 }

@@ -16,8 +16,13 @@ from evograft.models.base import Model, parse_finish_reason
 from evograft.models.hosted import DEFAULT_TIMEOUT
 from evograft.models.prices import Price, TokenCounts
 from evograft.models.providers.sdk import SdkModel, ServerConfig
-from evograft.models.providers.streaming import Events, add_delta
-from evograft.models.providers.wire_format import SYSTEM_ROLES, Fields, WireFormat
+from evograft.models.providers.wire_format import (
+    SYSTEM_ROLES,
+    Events,
+    Fields,
+    WireFormat,
+    add_delta,
+)
 
 DEFAULT_URL = "https://api.anthropic.com"
 _CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
@@ -74,10 +79,7 @@ class ClaudeModel(SdkModel):
 
 
 class MessagesFormat(WireFormat):
-    name = "messages"
-
-    def get_resource(self, client: Any) -> Any:
-        return client.messages
+    name = resource = "messages"
 
     def build_body(self, model: str, request: Request, refused: set[str]) -> Fields:
         system: list[dict[str, Any]] = []

@@ -145,30 +145,25 @@ def copy_sharing_weights(network: Any) -> Any:
     return copy.deepcopy(network, {id(each): each for each in shared})
 
 
-def _load_adapter(network: Any, adapter: Path) -> Any:
-    """Return a new `PeftModel`: the adapter on a copy of the network that shares its weights."""
-    from peft import PeftModel
-
-    try:
-        check_adapter(adapter)  # or peft would look for it on the Hub
-        return PeftModel.from_pretrained(copy_sharing_weights(network), str(adapter))
-    except Exception as error:  # the loaders share no error class
-        raise InputError(
-            f"Could not put the adapter in {adapter} on {network.name_or_path}. It needs the model "
-            f"that it was trained on. The cause: {one_line(str(error), 400)}"
-        ) from error
-
-
 def apply_adapter(network: Any, adapter: Path | None) -> AdaptedNetwork:
     """Return the network with this adapter, which stays loaded until its file changes."""
     if adapter is None:
         return AdaptedNetwork(network)
     with _adapter_lock:
-        return _cached_adapter(
-            network, adapter, (check_adapter(adapter) / ADAPTER_WEIGHTS).stat().st_mtime
-        )
+        weights = check_adapter(adapter) / ADAPTER_WEIGHTS  # or peft would look on the Hub
+        return _load_adapter(network, adapter, weights.stat().st_mtime)
 
 
 @lru_cache(maxsize=MAX_LOADED_ADAPTERS)
-def _cached_adapter(network: Any, adapter: Path, _modified: float) -> AdaptedNetwork:
-    return AdaptedNetwork(_load_adapter(network, adapter).get_base_model(), next(_cache_roots))
+def _load_adapter(network: Any, adapter: Path, _modified: float) -> AdaptedNetwork:
+    """Put the adapter on a copy of the network that shares its weights."""
+    from peft import PeftModel
+
+    try:
+        adapted = PeftModel.from_pretrained(copy_sharing_weights(network), str(adapter))
+    except Exception as error:  # the loaders share no error class
+        raise InputError(
+            f"Could not put the adapter in {adapter} on {network.name_or_path}. It needs the model "
+            f"that it was trained on. The cause: {one_line(str(error), 400)}"
+        ) from error
+    return AdaptedNetwork(adapted.get_base_model(), next(_cache_roots))

@@ -1,14 +1,17 @@
-"""The provider for OpenAI's chat completions API, which most other servers offer too."""
+"""The provider for OpenAI's two APIs: chat completions, which most servers offer, and Responses."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+import string
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
-from evograft.core.attachments import content_parts
+from evograft.core.attachments import content_parts, message_text
 from evograft.core.chat import Message, Reply, Request, ToolCall
 from evograft.core.errors import InputError, ProviderError
 from evograft.core.retries import Retries
@@ -16,13 +19,12 @@ from evograft.models.base import Model, parse_finish_reason
 from evograft.models.hosted import DEFAULT_TIMEOUT, ErrorResponse
 from evograft.models.prices import Price
 from evograft.models.providers.refusals import API, API_FOR_TOOLS, LIMIT_FIELD, NO_REASONING
-from evograft.models.providers.responses import ResponsesFormat
 from evograft.models.providers.sdk import SdkModel, ServerConfig
-from evograft.models.providers.streaming import Events, add_delta
-from evograft.models.providers.truncation import TruncationCheck
 from evograft.models.providers.wire_format import (
+    Events,
     Fields,
     WireFormat,
+    add_delta,
     build_breakpoint_settings,
     remove_state,
     takes_breakpoints,
@@ -30,6 +32,17 @@ from evograft.models.providers.wire_format import (
 
 DEFAULT_URL = "https://api.openai.com/v1"
 _NOT_SENT_BACK = "annotations", "audio", "function_call", "index", "refusal"
+
+MIN_OUTPUT_TOKENS = 16  # the API refuses a lower limit
+_LAST_EVENTS = "response.completed", "response.incomplete", "response.failed"
+
+MIN_WINDOW = 1_000  # tokens: no context window is smaller
+MAX_CHATS = 10_000  # whose last count is remembered
+USUAL_WINDOWS = [2**power for power in range(11, 19)]
+KEPT_TOKENS = 5  # Ollama keeps up to this many from the start, beside the end of the prompt
+_WORD = re.compile(rf"[^\s{re.escape(string.punctuation)}\u2010-\u2bff]+")
+_CLOSING_MARK = re.compile(rf"[{re.escape(string.punctuation)}]\s")
+_IDEOGRAPH = re.compile(r"[\u3400-\u9fff]")
 
 
 def openai_compatible(
@@ -97,8 +110,8 @@ class OpenAIModel(SdkModel):
         super().__init__(*arguments, **settings)
         self._truncation = TruncationCheck(self.name, self._server.url)
 
-    def _check_reply(self, request: Request, reply: Reply) -> Reply:
-        self._truncation.check(request, reply)
+    def generate(self, request: Request) -> Reply:
+        self._truncation.check(request, reply := super().generate(request))
         return reply
 
     def _choose_format(self, request: Request, refused: Mapping[str, set[str]]) -> WireFormat:
@@ -121,14 +134,11 @@ class OpenAIModel(SdkModel):
 class ChatFormat(WireFormat):
     """Chat completions. `limit_field` is the name under which the server takes the token limit."""
 
-    name = "chat"
+    name, resource = "chat", "chat.completions"
     stream_fields: ClassVar[Fields] = {"stream": True, "stream_options": {"include_usage": True}}
 
     def __init__(self, limit_field: str) -> None:
         self._limit_field = limit_field
-
-    def get_resource(self, client: Any) -> Any:
-        return client.chat.completions
 
     def build_body(self, model: str, request: Request, refused: set[str]) -> Fields:
         messages = [self.find_turn(each) or _to_message(each, model) for each in request.messages]
@@ -266,3 +276,185 @@ def _parse_tool_call(call: Mapping[str, Any]) -> ToolCall:
     arguments = call["function"].get("arguments") or "{}"
     written = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return ToolCall(call.get("id") or "", call["function"]["name"], written)
+
+
+class ResponsesFormat(WireFormat):
+    """The Responses API, without which OpenAI's newer models take no tools.
+
+    Nothing is stored on the server. Each request carries the earlier reasoning, encrypted.
+    """
+
+    name = resource = "responses"
+
+    def build_body(self, model: str, request: Request, refused: set[str]) -> Fields:
+        return {
+            "model": model,
+            "input": [item for message in request.messages for item in self._to_items(message)],
+            "max_output_tokens": max(request.max_tokens or 0, MIN_OUTPUT_TOKENS),
+            "store": False,
+            **({"tools": [*map(_to_tool, request.tools)]} if request.tools else {}),
+        }
+
+    def build_settings(
+        self, model: str, effort: str | None, response_format: Mapping[str, Any] | None
+    ) -> dict[str, Fields]:
+        settings = build_breakpoint_settings(model)
+        settings["include"] = {"include": ["reasoning.encrypted_content"]}
+        if effort:
+            settings["reasoning_effort"] = {"reasoning": {"effort": effort}}
+        if response_format:
+            flat = {"type": response_format["type"], **response_format.get("json_schema", {})}
+            settings["response_format"] = {"text": {"format": flat}}
+        return settings
+
+    def join_events(self, events: Events) -> dict[str, Any]:
+        items = []
+        for event in events:
+            if event["type"] == "response.output_item.done":
+                items.append(event["item"])
+            elif event["type"] in _LAST_EVENTS:
+                return {**event["response"], "output": items or event["response"].get("output")}
+        raise EOFError
+
+    def parse_reply(self, answer: dict[str, Any]) -> Reply:
+        if answer.get("status") in ("failed", "cancelled"):
+            raise ValueError("the server gave up part-way")
+        items = [*answer["output"]]
+
+        def read(kind: str, field: str, key: str) -> list[str]:
+            lists = (item.get(field) or () for item in items if item["type"] == kind)
+            return [part[key] for parts in lists for part in parts if part.get(key)]
+
+        calls = tuple(
+            ToolCall(item["call_id"], item["name"], item.get("arguments") or "{}")
+            for item in items
+            if item["type"] == "function_call"
+        )
+        refusal = "".join(read("message", "content", "refusal"))
+        reason = (answer.get("incomplete_details") or {}).get("reason")
+        if answer.get("status") == "incomplete" and reason != "content_filter":
+            reason = "length"
+        thoughts = read("reasoning", "content", "text") or read("reasoning", "summary", "text")
+        return Reply(
+            text=_read_answer(items) or refusal,
+            finish_reason=parse_finish_reason("refusal" if refusal else reason, calls),
+            reasoning="\n".join(thoughts),
+            tool_calls=calls,
+            provider_state=items,
+        )
+
+    def _to_items(self, message: Message) -> Iterator[Mapping[str, Any]]:
+        role, parts = message["role"], content_parts(message.get("content"))
+        if turn := self.find_turn(message):
+            yield from turn
+        elif role == "assistant":
+            if text := message_text(message):
+                yield {"role": role, "content": text}
+            for call in message.get("tool_calls") or ():
+                yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+        else:
+            is_plain = not isinstance(message.get("content"), list | tuple)
+            content = message_text(message) if is_plain else [*map(_to_part, parts)]
+            if role == "tool":
+                result = {"call_id": message["tool_call_id"], "output": content}
+                yield {"type": "function_call_output", **result}
+            else:
+                yield {"role": role, "content": content}
+
+
+def _read_answer(items: list[dict[str, Any]]) -> str:
+    """Return the text of the final answer, or else of the commentary that comes before one."""
+    messages = [item for item in items if item["type"] == "message"]
+    final = [each for each in messages if each.get("phase") != "commentary"]
+    return "".join(map(message_text, final or messages))
+
+
+def _to_part(part: Mapping[str, Any]) -> dict[str, Any]:
+    if part["type"] == "image_url":
+        image = part["image_url"]
+        detail = image.get("detail", "auto")
+        return {"type": "input_image", "image_url": image["url"], "detail": detail}
+    mark = {"mode": "explicit"} if part.get("cache") else part.get("prompt_cache_breakpoint")
+    text = {"type": "input_text", "text": part["text"]}
+    return text | {"prompt_cache_breakpoint": mark} if mark else text
+
+
+def _to_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """This API is strict by default, which would make every optional argument a required one."""
+    return {"type": "function", "strict": False, "parameters": None, **tool["function"]}
+
+
+class TruncationCheck:
+    """Detects that a server dropped part of a prompt, from the tokens that it counted.
+
+    Ollama drops the oldest messages of a chat that does not fit, and cuts a single message to the
+    window or to half of it. A low count alone proves nothing, since some servers leave cached
+    tokens out. So the count must also be one of those sizes, or the text must fill the window.
+    """
+
+    def __init__(self, model: str, url: str) -> None:
+        self._model, self._url = model, url
+        self.may_be_ollama = url.startswith("http://")
+        self._counts: dict[int, float] = {}
+
+    def check(self, request: Request, reply: Reply) -> None:
+        """Raise a fatal error if the reply is to a truncated prompt."""
+        counted, texts = reply.usage.input_tokens, tuple(map(message_text, request.messages))
+        if not counted:
+            return
+        least = self._count_least(request, texts)
+        if len(self._counts) >= MAX_CHATS:
+            self._counts.clear()
+        self._counts[hash(texts)] = max(counted, least)
+        if max(counted, least) < MIN_WINDOW:
+            return
+        window = self._read_window()
+        sizes = [window, window // 2] if window else USUAL_WINDOWS
+        is_cut_size = any(abs(counted - size) <= KEPT_TOKENS for size in sizes)
+        overflows = bool(window and least > 0.8 * window)
+        is_full = bool(window and abs(counted - window) <= KEPT_TOKENS)
+        if is_full or (counted < least and (is_cut_size or overflows)):
+            needed = 2 ** int(2 * max(least, counted, window or 0) - 1).bit_length()
+            raise ProviderError(
+                f"The server truncated a prompt to fit its context window: {self._model} read only "
+                f"{counted:,} tokens of {sum(map(len, texts)):,} characters. Raise the window. For "
+                f"Ollama, restart it with OLLAMA_CONTEXT_LENGTH={needed}, or set num_ctx in the "
+                "model's Modelfile.",
+                "fatal",
+                maybe_billed=True,
+            )
+
+    def _count_least(self, request: Request, texts: tuple[str, ...]) -> float:
+        """Return a low estimate of a chat's tokens, from the count of its last turn if known."""
+        messages = request.messages
+        turn = max((i for i, each in enumerate(messages) if each["role"] == "assistant"), default=0)
+        # Chat templates drop earlier reasoning at a user's turn, so the count may rightly fall.
+        may_fall = messages[-1]["role"] == "user" and any("provider_state" in m for m in messages)
+        if may_fall or (before := self._counts.get(hash(texts[:turn]))) is None:
+            turn, before = 0, 0.0
+        return before + sum(map(_estimate_least_tokens, texts[turn:]))
+
+    def _read_window(self) -> int | None:
+        """Ask Ollama for the loaded model's window. Another server is asked only once."""
+        import httpx2
+
+        if not self.may_be_ollama:
+            return None
+        url = urlsplit(self._url)
+        url = url._replace(path=re.sub(r"/v1(/.*)?$|/$", "", url.path) + "/api/ps", query="")
+        names = (self._model.lower(), f"{self._model.lower()}:latest")
+        with suppress(httpx2.HTTPError, AttributeError, LookupError, TypeError, ValueError):
+            loaded = httpx2.get(url.geturl(), timeout=5, verify=url.scheme == "https").json()
+            found = (each for each in loaded["models"] if each["name"].lower() in names)
+            return next((int(each["context_length"]) for each in found), None)
+        self.may_be_ollama = False
+        return None
+
+
+def _estimate_least_tokens(text: str) -> float:
+    """Count words and marks, or else letters. This is a little below the true count of prose."""
+    words, letters = _WORD.subn("", text)[1], len(text) - len(_WORD.sub("", text))
+    ideographs = _IDEOGRAPH.subn("", text)[1]
+    pieces = words + _CLOSING_MARK.subn("", text)[1]
+    by_length = (letters - ideographs) / 5 + ideographs / 2
+    return min(1.05 * max(pieces, by_length), 0.95 * len(text.encode(errors="replace")) / 4)

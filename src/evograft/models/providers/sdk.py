@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 from urllib.parse import parse_qsl, urlsplit
 
@@ -22,23 +23,23 @@ from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.retries import LimitedRetryError
 from evograft.core.secrets import (
     parse_header_lines,
-    redact_error,
+    quote_error,
     redact_url,
     remember_header_secrets,
     remember_secret,
 )
-from evograft.core.text import one_line
 from evograft.core.threads import run_in_thread
 from evograft.models.base import replace_surrogates
-from evograft.models.caching import MAX_CACHE_MARKS, PromptCache
+from evograft.models.caching import MAX_CACHE_MARKS, PromptCache, limit_cache_marks
 from evograft.models.hosted import ErrorResponse, HostedModel, may_have_been_sent, to_json
 from evograft.models.prices import ListPrice, Price, TokenCounts, choose_price, price_tokens
-from evograft.models.providers import refusals, streaming
+from evograft.models.providers import refusals
 from evograft.models.providers.wire_format import (
+    MAX_STREAM_SECONDS,
     Fields,
+    ResponseReader,
     WireFormat,
     ask_for_json,
-    limit_cache_marks,
     parse_response_format,
     remove_state,
     rewrite_calls_as_text,
@@ -97,7 +98,7 @@ class SdkModel(HostedModel):
     """A hosted model that is called through OpenAI's or Anthropic's SDK, which share a design.
 
     A provider for another service subclasses `OpenAIModel` or `ClaudeModel`, and may override
-    `_create_client` and `_check_reply`. The settings are those of `openai_compatible`.
+    `_create_client`. The settings are those of `openai_compatible`.
     """
 
     calls_tools = reads_images = takes_cache_marks = True
@@ -122,10 +123,8 @@ class SdkModel(HostedModel):
         if clash := sorted(_RESERVED_PARAMETERS & extra.keys()):
             raise InputError(f"extra_body cannot set {clash[0]}: budgets rely on it. Remove it.")
         # Each API spells these two in its own way.
-        extra_effort, extra_format = (
-            extra.pop("reasoning_effort", None),
-            extra.pop("response_format", None),
-        )
+        extra_effort = extra.pop("reasoning_effort", None)
+        extra_format = extra.pop("response_format", None)
         self.reasoning_effort = extra_effort if reasoning_effort is None else reasoning_effort
         if not re.fullmatch(r"[a-z]{1,20}", str(self.reasoning_effort or "none")):
             raise InputError(
@@ -170,10 +169,6 @@ class SdkModel(HostedModel):
         """Return the headers that carry the key, whose names may have been withheld."""
         return {"Authorization": f"Bearer {self._server.key or 'none'}"}
 
-    def _check_reply(self, request: Request, reply: Reply) -> Reply:
-        """Return the reply, or raise `ProviderError` if it shows a fault in the set-up."""
-        return reply
-
     @property
     def url(self) -> str:
         return self._server.url
@@ -194,12 +189,8 @@ class SdkModel(HostedModel):
     def renamed(self, name: str) -> Self:
         """Return another model on the same server, with this one's settings."""
         other = copy(self)
-        other.name, other._price, other._refused, other._notices = (
-            name,
-            self.find_price(name),
-            {},
-            {},
-        )
+        other.name, other._price = name, self.find_price(name)
+        other._refused, other._notices = {}, {}
         other._reply_limit, other._prompt_cache = copy(self._reply_limit), PromptCache()
         return other
 
@@ -216,9 +207,8 @@ class SdkModel(HostedModel):
 
     def send(self, request: Request) -> Reply:
         self._connect()  # importing the SDK takes a second, which must not count towards `timeout`
-        return (
-            self._prompt_cache.send(request, super().send) if self.cache else super().send(request)
-        )
+        send = super().send
+        return self._prompt_cache.send(request, send) if self.cache else send(request)
 
     def generate(self, request: Request) -> Reply:
         """Make one attempt. A refusal is free, so the request is changed and sent again at once.
@@ -254,7 +244,7 @@ class SdkModel(HostedModel):
             raise self._unreadable_error(json.dumps(answer)) from None
         if is_stream and reply.usage.tokens is None:
             reply = replace(reply, usage=self._bound_uncounted(api, request, answer))
-        return self._check_reply(request, reply)
+        return reply
 
     def worst_case(self, request: Request) -> ReplyUsage:
         if self.response_format:
@@ -309,7 +299,7 @@ class SdkModel(HostedModel):
 
     def _attempt_seconds(self) -> float:
         """`ResponseReader` keeps the limits. This one is for a hang before the first byte."""
-        return max(self.timeout, streaming.MAX_STREAM_SECONDS) + self.timeout
+        return max(self.timeout, MAX_STREAM_SECONDS) + self.timeout
 
     def _translate_error(self, error: Exception) -> Exception:
         """Leave alone the errors that `_post` does not know: they come from a malformed chat."""
@@ -332,8 +322,8 @@ class SdkModel(HostedModel):
         required = required | ({"stream": True} if optional.pop("stream", False) else {})
         # Unless a call names its timeout, Anthropic's SDK refuses a high limit without streaming.
         required["timeout"] = client.timeout
-        create = api.get_resource(client).with_streaming_response.create
-        reader = streaming.ResponseReader(self.name, self.timeout)
+        create = attrgetter(api.resource)(client).with_streaming_response.create
+        reader = ResponseReader(self.name, self.timeout)
         try:
             with ExitStack() as held:
                 response = held.enter_context(create(**required, extra_body=optional))
@@ -354,7 +344,7 @@ class SdkModel(HostedModel):
             raise kind(message, maybe_billed=may_have_been_sent(error)) from None
 
     def _read_answer(
-        self, api: WireFormat, client: Any, response: Any, reader: streaming.ResponseReader
+        self, api: WireFormat, client: Any, response: Any, reader: ResponseReader
     ) -> dict[str, Any] | ErrorResponse:
         # The SDK's decoder also reads Bedrock's binary events. Its own stream class is not used,
         # since that hides the bytes, and finds no reply where a server ignores `stream`.
@@ -374,7 +364,7 @@ class SdkModel(HostedModel):
     def _unreadable_error(self, text: str) -> ProviderError:
         return ProviderError(
             f"The server for {self.name} sent something that is not a reply. Check the base URL. "
-            f"It sent: {one_line(redact_error(text), 200)!r}",
+            f"It sent: {quote_error(text, 200)!r}",
             maybe_billed=True,
         )
 

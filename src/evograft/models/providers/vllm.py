@@ -18,8 +18,8 @@ from evograft.core.errors import ProviderError
 from evograft.core.retries import Retries
 from evograft.models.hosted import DEFAULT_TIMEOUT, ErrorResponse, HostedModel
 from evograft.models.open_weights import OpenWeightsModel, check_adapter, fatal_on_input_error
-from evograft.models.providers.compatible import take_server
 from evograft.models.providers.sdk import CONNECT_TIMEOUT, MALFORMED
+from evograft.models.providers.services import take_server
 
 DEFAULT_URL = "http://127.0.0.1:8000/v1"
 KEPT_ADAPTERS = 4  # registered with the server. An older one is loaded again if it is needed.
@@ -33,25 +33,12 @@ _ALLOW_ADAPTERS = "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable
 _loading_lock = threading.Lock()
 
 
-def vllm(
-    name: str | os.PathLike[str],
-    *,
-    base_url: str | None = None,
-    api_key: str | None = None,
-    headers: Mapping[str, str] | None = None,
-    served_name: str | None = None,
-    max_tokens: int = 1_024,
-    temperature: float = 0.0,
-    timeout: float = DEFAULT_TIMEOUT,
-    retries: Retries | None = None,
-    device: str | None = None,
-    precision: str | None = None,
-    reasoning_effort: str | None = None,
-) -> VllmModel:
-    """Create a model that a vLLM server samples, and that a learner trains on this machine.
+class VllmModel(OpenWeightsModel, HostedModel):  # type: ignore[override]
+    """A model that a vLLM server samples, and that a learner trains on this machine.
 
-    The server is sent tokens, and reads each adapter from its folder. So it needs the run's folder
-    at the same path. To use a vLLM server with no training, `openai_compatible` is enough.
+    It uses the completions API, with token ids both ways and their log-probabilities. The server
+    reads each adapter from its folder, so it needs the run's folder at the same path. To use a vLLM
+    server with no training, `openai_compatible` is enough.
 
     Args:
         name: As for `local_model`: a name on the Hub, a model's folder or an adapter's.
@@ -70,25 +57,34 @@ def vllm(
     Example:
         model = model_from_spec("vllm:Qwen/Qwen2.5-7B-Instruct", max_tokens=512)
     """
-    address = {"base_url": base_url, "api_key": api_key, "headers": headers}
-    model = VllmModel(
-        os.fspath(name),
-        max_tokens=max_tokens,
-        temperature=temperature,
-        timeout=timeout,
-        retries=retries,
-        device=device,
-        precision=precision,
-        reasoning_effort=reasoning_effort,
-    )
-    model.connect(address, served_name)
-    return model
 
-
-class VllmModel(OpenWeightsModel, HostedModel):  # type: ignore[override]
-    """Uses vLLM's completions API, with token ids both ways and their log-probabilities."""
-
-    def connect(self, address: dict[str, Any], served_name: str | None) -> None:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        served_name: str | None = None,
+        max_tokens: int = 1_024,
+        temperature: float = 0.0,
+        timeout: float = DEFAULT_TIMEOUT,
+        retries: Retries | None = None,
+        device: str | None = None,
+        precision: str | None = None,
+        reasoning_effort: str | None = None,
+    ) -> None:
+        super().__init__(
+            os.fspath(name),
+            max_tokens=max_tokens,
+            temperature=temperature,
+            timeout=timeout,
+            retries=retries,
+            device=device,
+            precision=precision,
+            reasoning_effort=reasoning_effort,
+        )
+        address = {"base_url": base_url, "api_key": api_key, "headers": headers}
         self._server = take_server("vllm", "VLLM", DEFAULT_URL, address)
         self._url = self._server.url.rstrip("/").removesuffix("/v1") + "/v1"
         base = str(self.checkpoint.source) if self.adapter else self.name

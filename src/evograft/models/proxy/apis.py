@@ -13,8 +13,7 @@ from evograft.core.chat import Message, Reply, ToolCall
 from evograft.core.text import as_text
 from evograft.models.prices import TokenCounts
 from evograft.models.providers.anthropic import MessagesFormat, parse_arguments
-from evograft.models.providers.openai import ChatFormat
-from evograft.models.providers.responses import ResponsesFormat
+from evograft.models.providers.openai import ChatFormat, ResponsesFormat
 from evograft.models.providers.wire_format import Fields, WireFormat
 
 

@@ -18,8 +18,7 @@ from evograft.core.chat import Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import InputError, ProviderError, missing_extra
 from evograft.core.metering import Meter, current_meter
 from evograft.core.retries import GATEWAY_TIMEOUTS, Retries
-from evograft.core.secrets import redact_error, redact_url, remember_secret
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error, redact_url, remember_secret
 from evograft.models.base import Model, parse_finish_reason, replace_surrogates
 from evograft.models.prices import (
     ListPrice,
@@ -273,7 +272,7 @@ def _is_text(part: Any) -> bool:
 
 
 def _to_provider_error(error: Any) -> ProviderError:
-    library, said = dspy(), one_line(redact_error(str(error)), 500)
+    library, said = dspy(), quote_error(error)
     if library.is_retryable_lm_error(error):
         return ProviderError(
             said,

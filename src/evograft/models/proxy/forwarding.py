@@ -16,8 +16,7 @@ from evograft.core.chat import Message, Reply, ReplyUsage, Request
 from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.metering import is_metered, notify_run
 from evograft.core.retries import read_status
-from evograft.core.secrets import redact, redact_error
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error, redact, redact_error
 from evograft.models.base import Model, replace_surrogates, reply_size_error
 from evograft.models.hosted import CHECK_THE_NAME, ErrorResponse, HostedModel, to_json
 from evograft.models.prices import bound_usage, price_tokens
@@ -165,7 +164,7 @@ class ForwardingModel(HostedModel):
             reported = answer.get("usage") or {}
             usage = price_tokens(tokens, self._select_price(reported | answer))
         except MALFORMED:
-            sent = one_line(redact_error(response.text[:1_000]), 200)
+            sent = quote_error(response.text[:1_000], 200)
             message = f"The server for {self.name} sent {sent!r}, which is not a reply."
             raise ProviderError(message, maybe_billed=True) from None
         usage = ReplyUsage(0, 0, 0.0) if usage.tokens == 0 else apply_reported_cost(usage, reported)

@@ -143,12 +143,8 @@ def _wrap_httpx() -> None:
 def _read_request(sent: Any) -> AppRequest | None:
     """Return the request if it is for a model and a run pays for it. A signed one cannot change."""
     is_signed = "x-amz-date" in sent.headers
-    if (
-        sent.method == "POST"
-        and (api := find_api(sent.url.path))
-        and is_metered()
-        and not is_signed
-    ):
+    api = find_api(sent.url.path) if sent.method == "POST" else None
+    if api and is_metered() and not is_signed:
         with suppress(EvograftError, RuntimeError):  # its body is another service's, or a stream
             request = AppRequest.parse(api, sent.content, {})
             return request if "model" in request.body else None

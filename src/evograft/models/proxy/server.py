@@ -231,7 +231,7 @@ class _ProxyHandler(BaseHTTPRequestHandler):
         self.send_response(status)
         closing = {"Connection": "close"} if self.close_connection else {}
         for name, value in {**headers, **closing, "x-should-retry": "false"}.items():
-            self.send_header(name, value)  # whatever a retry could mend has been retried
+            self.send_header(name, value)  # whatever a retry could fix has been retried
         self.end_headers()
 
     def _send_chunk(self, data: bytes) -> None:

@@ -22,9 +22,9 @@ from evograft.core.attachments import join_as_text
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, RunStopped
 from evograft.core.retries import Retries
-from evograft.core.secrets import redact, redact_error, remember_env_secrets
+from evograft.core.secrets import quote_error, redact, redact_error, remember_env_secrets
 from evograft.core.task import TRACED_CHARS
-from evograft.core.text import one_line, truncate
+from evograft.core.text import truncate
 from evograft.core.workspace import Workspace
 from evograft.dataloader.source import is_too_broad
 from evograft.models.base import (
@@ -33,6 +33,7 @@ from evograft.models.base import (
     check_timeout,
     clean_reply,
     reply_size_error,
+    timeout_error,
 )
 from evograft.models.prices import (
     ListPrice,
@@ -151,6 +152,7 @@ class CodingAgent(Model):
     spec: ClassVar[str]
     program: ClassVar[str]
     login: ClassVar[CodingAgentLogin]
+    transcript_class: ClassVar[type[AgentTranscript]]
     plain_tokens: ClassVar[int]
     """The tokens that the command adds to a plain question."""
     task_tokens: ClassVar[int]
@@ -200,9 +202,6 @@ class CodingAgent(Model):
     @abstractmethod
     def _prepare(self, call: AgentCall) -> tuple[list[str], str]:
         """Fill in the call's home, and return the command's arguments and its standard input."""
-
-    @abstractmethod
-    def _make_transcript(self, call: AgentCall, output: Path) -> AgentTranscript: ...
 
     @abstractmethod
     def _read_answer(self, transcript: Any) -> str | None:
@@ -278,7 +277,7 @@ class CodingAgent(Model):
             prompt = join_as_text(request.messages)
             stop_cost = request.max_cost and STOP_SHARE * request.max_cost
             call = AgentCall(prompt, workspace, home, settings, shell, level, stop_cost)
-            transcript = self._make_transcript(call, root / "stdout")
+            transcript = self.transcript_class(call, root / "stdout", self._own_price)
             try:
                 self._run(call, root, transcript)
                 return self._make_reply(transcript, root)
@@ -305,7 +304,7 @@ class CodingAgent(Model):
         return replace(reply, provider_state=state, notices=tuple(transcript.notices))
 
     def _make_error(self, cause: str) -> ProviderError:
-        message = f"{self.name} failed: {one_line(redact_error(cause), 500)}"
+        message = f"{self.name} failed: {quote_error(cause)}"
         if _NEEDS_THE_USER.search(cause):
             fix = f"Run `{self.program}` to check its login, quota, model and version."
             return ProviderError(f"{message} {fix}", "fatal")
@@ -330,7 +329,7 @@ class CodingAgent(Model):
         # Files, unlike pipes, do not fill up.
         with (root / "stdout").open("wb") as stdout, (root / "stderr").open("wb") as stderr:
             reaper = subprocess.Popen(
-                script_command("reaper", "-P"),
+                script_command("supervisor.run_and_reap", "-P"),
                 stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,
@@ -380,9 +379,8 @@ class CodingAgent(Model):
         cost = 0.0
         while child.poll() is None:
             time.sleep(POLL_SECONDS)
-            if any(
-                (root / name).stat().st_size > MAX_PRINTED_BYTES for name in ("stdout", "stderr")
-            ):
+            printed = max((root / name).stat().st_size for name in ("stdout", "stderr"))
+            if printed > MAX_PRINTED_BYTES:
                 raise reply_size_error(self.name)
             transcript.update()
             if stop_cost is not None and priced != transcript.requests:
@@ -390,11 +388,7 @@ class CodingAgent(Model):
             if stop_cost is not None and cost > stop_cost and transcript.continues:
                 raise self._make_cost_error(stop_cost)
             if time.monotonic() > deadline:
-                raise ProviderError(
-                    f"{self.name} did not answer within {self._timeout:g} s. "
-                    "If it is only slow, raise the model's `timeout`.",
-                    maybe_billed=True,
-                )
+                raise timeout_error(self.name, self._timeout)
 
 
 def confine_agents(

@@ -14,8 +14,7 @@ from typing import Any
 from evograft.core.attachments import message_text
 from evograft.core.chat import ReplyUsage
 from evograft.core.errors import ProviderError
-from evograft.core.secrets import redact_error
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error
 from evograft.models.hosted import ErrorResponse
 from evograft.models.prices import Price, TokenCounts
 from evograft.models.providers.anthropic import parse_anthropic_tokens
@@ -141,6 +140,7 @@ class ClaudeCodeTranscript(AgentTranscript):
 
 class ClaudeCode(CodingAgent):
     spec, program = "claude-code", "claude"
+    transcript_class = ClaudeCodeTranscript
     login = CodingAgentLogin(
         ".claude",
         "CLAUDE_CONFIG_DIR",
@@ -203,9 +203,6 @@ class ClaudeCode(CodingAgent):
         options += ["--permission-mode=dontAsk", f"--allowedTools={tools}"]
         return options, f"/{workspace.skill} {call.prompt}" if workspace.skill else prompt
 
-    def _make_transcript(self, call: AgentCall, output: Path) -> ClaudeCodeTranscript:
-        return ClaudeCodeTranscript(call, output, self._own_price)
-
     def _read_answer(self, transcript: ClaudeCodeTranscript) -> str | None:
         result = transcript.result
         if result.get("subtype") == "error_max_budget_usd":
@@ -220,7 +217,7 @@ class ClaudeCode(CodingAgent):
                 raise response.to_error(self.name, "the `claude` login")
             raise error
         if result.get("modelUsage") == {}:  # it has answered by itself, as to an unknown skill
-            said = one_line(redact_error(str(result.get("result") or transcript.last_text)), 500)
+            said = quote_error(result.get("result") or transcript.last_text)
             raise ProviderError(
                 f"{self.name} sent nothing to its model. It said: {said}", "request"
             )

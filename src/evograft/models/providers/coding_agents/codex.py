@@ -117,6 +117,7 @@ class CodexTranscript(AgentTranscript):
 
 class Codex(CodingAgent):
     spec = program = "codex"
+    transcript_class = CodexTranscript
     login = CodingAgentLogin(
         ".codex",
         "CODEX_HOME",
@@ -167,9 +168,6 @@ class Codex(CodingAgent):
         lines = (f"{name} = {_format_toml(value)}\n" for name, value in settings.items())
         (home.folder / "config.toml").write_text("".join(lines), "utf-8")
         return ["exec", "--json", "--skip-git-repo-check", f"--sandbox={mode}", "-"], prompt
-
-    def _make_transcript(self, call: AgentCall, output: Path) -> CodexTranscript:
-        return CodexTranscript(call, output, self._own_price)
 
     def _read_answer(self, transcript: CodexTranscript) -> str | None:
         if not transcript.is_complete:
@@ -224,11 +222,8 @@ def _parse_tokens(usage: Mapping[str, Any]) -> TokenCounts:
 
 def _format_toml(value: Any) -> str:
     if isinstance(value, Mapping):
-        return (
-            "{"
-            + ", ".join(f"{_format_toml(k)} = {_format_toml(v)}" for k, v in value.items())
-            + "}"
-        )
+        pairs = (f"{_format_toml(key)} = {_format_toml(each)}" for key, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(_format_toml, value))}]"
     return json.dumps(value, ensure_ascii=False, default=str)

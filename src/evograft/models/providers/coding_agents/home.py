@@ -122,7 +122,7 @@ class AgentHome:
 
     def write_shell(self, *, offline: bool) -> Path:
         """Write a script that runs one command line with no key and, if `offline`, no network."""
-        prefix = script_command("offline", "-I", "-S") if offline else []
+        prefix = script_command("landlock.run_offline", "-I", "-S") if offline else []
         script = self.path / ".shell"
         script.write_text(
             f"#!/bin/sh\nunset BASH_ENV ZDOTDIR {' '.join(self.keys)}\n"
