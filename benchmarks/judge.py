@@ -15,7 +15,7 @@ from typing import NamedTuple
 from evograft import AppendRules, Task, evolve
 from evograft.core.calibration import GradedAnswer
 from evograft.engine.balance import compare_rewards
-from evograft.engine.correction import correct_by_calibration, correct_by_sample
+from evograft.engine.labelling import correct_by_calibration, correct_by_sample
 
 LABELS = 40
 FIX, PAD = "Check your work.", "Write at length."

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.judge import KINDS, SCENARIOS, measure_sets
 from evograft.core.calibration import GradedAnswer, measure_agreement
 from evograft.engine.balance import compare_rewards
-from evograft.engine.correction import correct_by_calibration, correct_by_sample
+from evograft.engine.labelling import correct_by_calibration, correct_by_sample
 
 
 def compare(pairs):

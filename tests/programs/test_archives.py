@@ -20,7 +20,8 @@ from evograft.core.steps import (
     Step,
     StepOutcome,
 )
-from evograft.engine.final_eval import SEALED, Reevaluation
+from evograft.engine.final_eval import SEALED
+from evograft.engine.program_eval import Reevaluation
 from evograft.methods.programs import asi_evolve, fm_agent, loongflow, mlevolve
 from evograft.methods.programs.default import EliteArchive
 from evograft.methods.programs.era import EraArchive

@@ -17,9 +17,8 @@ from evograft.core.task import Task
 from evograft.core.text import one_line
 from evograft.dataloader.labels import MAX_LABELLED, LabelledAnswer, read_labelled
 from evograft.engine.gateway import Runtime
-from evograft.engine.grading import GRADE, AuditEval, LabelGrading
 from evograft.engine.grouping import TaskGroups
-from evograft.engine.labelling import ask_for_labels
+from evograft.engine.labelling import GRADE, AuditEval, LabelGrading, ask_for_labels
 from evograft.engine.plan import CostModel
 from evograft.engine.run import Run
 from evograft.engine.split import TaskSplit

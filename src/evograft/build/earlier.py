@@ -24,7 +24,7 @@ from evograft.core.paths import user_path
 from evograft.core.steps import TIDY, Decision
 from evograft.core.text import format_count
 from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
-from evograft.engine.ancestors import read_splits
+from evograft.engine.earlier_splits import read_splits
 from evograft.engine.inheritance import Inheritance, read_inheritance, until_promoted
 from evograft.engine.result import SavedRun, read_run, refuse_audit
 from evograft.engine.resume import format_1_label, model_label, read_identity

@@ -17,11 +17,10 @@ from evograft.config import EvalRunConfig, TaskRunConfig, flag_name
 from evograft.core.errors import InputError, ProviderError
 from evograft.core.text import format_count, one_line
 from evograft.engine.balance import has_weights, interleave_labels
-from evograft.engine.eval_result import EVAL
-from evograft.engine.eval_scorer import EvalScorer, Variant
-from evograft.engine.eval_search import EvalSearch
+from evograft.engine.eval import EvalScorer, EvalSearch, Variant
 from evograft.engine.gateway import SOLVER_ROLES
 from evograft.engine.plan import describe_plan
+from evograft.engine.result_parts import EVAL
 from evograft.engine.resume import model_label
 from evograft.engine.run import Run
 from evograft.engine.split import TaskSplit

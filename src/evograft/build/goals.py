@@ -16,10 +16,10 @@ from evograft.core.text import format_count
 from evograft.dataloader.roles import find_date_column
 from evograft.engine.budget import SEALED_SHARE
 from evograft.engine.final_eval import SEALED
-from evograft.engine.goals import MUST_PASS_CASES
 from evograft.engine.grouping import TaskGroups
 from evograft.engine.must_pass import MUST_PASS, MustPassGate, count_check_steps
 from evograft.engine.plan import MIN_CALLS, CostModel
+from evograft.engine.result_parts import MUST_PASS_CASES
 from evograft.engine.savings import NonInferiorityTest, measure_with_spend
 from evograft.engine.split import SearchInputs, TaskSplit, split_tasks
 from evograft.methods.base import MethodParts, TaskProblem

@@ -53,13 +53,14 @@ from evograft.core.text import as_list, format_count
 from evograft.core.threads import run_in_thread
 from evograft.dataloader.repository import Repository, read_repository
 from evograft.dataloader.source import SourceSnapshot, read_source
-from evograft.engine.benchmark_eval import BenchmarkEval
-from evograft.engine.final_eval import SEALED, FinalEval, Reevaluation, TestSetEval
+from evograft.engine.earlier_splits import EarlierRunsOnData
+from evograft.engine.final_eval import SEALED, FinalEval
 from evograft.engine.gateway import Runtime
+from evograft.engine.program_eval import BenchmarkEval, Reevaluation, TestSetEval
 from evograft.engine.result import read_run
 from evograft.engine.resume import START_IS_FOLDER, read_identity
 from evograft.engine.run import Run
-from evograft.engine.split import EarlierRunsOnData, TaskSplit
+from evograft.engine.split import TaskSplit
 from evograft.evaluators.benchmark.evaluator import BenchmarkEvaluator
 from evograft.evaluators.benchmark.verdict import SEARCH_PLAN, BenchmarkVerdict
 from evograft.evaluators.cases import find_case_file, split_cases

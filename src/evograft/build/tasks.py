@@ -51,14 +51,13 @@ from evograft.core.task import Task
 from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 from evograft.dataloader.limits import check_tasks
 from evograft.dataloader.source import SourceSnapshot
-from evograft.engine.eval_split import seal_every_task
 from evograft.engine.final_eval import SEALED, HeldOutEval
 from evograft.engine.gateway import CallFailed, Runtime
 from evograft.engine.inheritance import INHERITANCE
 from evograft.engine.plan import MIN_CALLS, CostModel, describe_plan
 from evograft.engine.resume import START_IS_FOLDER, read_identity
 from evograft.engine.run import Run
-from evograft.engine.split import BALANCED_LABELS, SearchInputs, TaskSplit
+from evograft.engine.split import BALANCED_LABELS, SearchInputs, TaskSplit, seal_every_task
 from evograft.evaluators.commands import CommandSolver
 from evograft.executors.threads import call_locally
 from evograft.methods.base import Method, MethodParts, TaskProblem

@@ -37,10 +37,10 @@ from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 from evograft.dataloader.files import read_text
 from evograft.dataloader.repository import ARCHIVE, read_repository
 from evograft.dataloader.source import SourceSnapshot, choose_file_mode, read_source, rewrite_bytes
-from evograft.engine.goals import MUST_PASS_CASES
 from evograft.engine.inheritance import read_inheritance
 from evograft.engine.result import SavedRun, write_with_adapter
 from evograft.engine.result import as_json as json_text
+from evograft.engine.result_parts import MUST_PASS_CASES
 from evograft.engine.resume import read_identity
 from evograft.storage.folder import AdapterStore, open_journal, write_atomically
 

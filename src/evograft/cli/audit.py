@@ -22,8 +22,8 @@ from evograft.cli.output import (
 from evograft.cli.run import _options, evolve
 from evograft.config import DEFAULT_LABELS, TaskRunConfig, flag_name
 from evograft.core.errors import InputError
-from evograft.engine.correction import audit_rows
 from evograft.engine.result import SHOWN_LABELS, read_run, summary_rows
+from evograft.engine.result_parts import audit_rows
 
 _FLAGS = {flag_name(each) for each, _ in TaskRunConfig.options() if each.name in AUDIT_OPTIONS}
 _OF_FILE = {*_FLAGS, "answer_column", "label_column", "run_dir"}

@@ -26,7 +26,7 @@ from evograft.core.errors import InputError
 from evograft.core.evaluation import Evaluation
 from evograft.core.steps import EVALUATE
 from evograft.core.text import format_count, truncate
-from evograft.engine.eval_scorer import EvalScorer
+from evograft.engine.eval import EvalScorer
 from evograft.engine.plan import BudgetEstimate, describe_plan, estimate_budget
 from evograft.engine.result import format_dollars
 from evograft.engine.run import Run

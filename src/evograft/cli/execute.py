@@ -31,8 +31,8 @@ from evograft.config import ProgramRunConfig, TaskRunConfig
 from evograft.core.errors import EvograftError
 from evograft.core.merge import format_diff
 from evograft.core.steps import SUSPECT_LABEL
-from evograft.engine.eval_result import check_rows
 from evograft.engine.result import Result, escape_controls, format_usage, summary_rows
+from evograft.engine.result_parts import check_rows
 from evograft.engine.run import Event, Run, execute
 from evograft.storage.folder import take_stop_request
 

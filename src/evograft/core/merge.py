@@ -354,9 +354,8 @@ def _join_revisions(passages: Sequence[_DiffPassage]) -> None:
     for each in (each for each in passages if not each.added and each.words):
         peers = [other for other in added if other.is_formatting == each.is_formatting]
         here = [other for other in peers if (other.key, other.hunk) == (each.key, each.hunk)]
-        if nearest := _find_most_similar(each, here, 2 * MIN_SIMILARITY) or _find_most_similar(
-            each, peers
-        ):
+        nearest = _find_most_similar(each, here, 2 * MIN_SIMILARITY)
+        if nearest := nearest or _find_most_similar(each, peers):
             each.join(nearest)
             claimed.add(nearest)
             if nearest.words == each.words and previous:  # only renumbered or moved
@@ -365,9 +364,8 @@ def _join_revisions(passages: Sequence[_DiffPassage]) -> None:
             unmatched.append((each, here))
         previous = each
     for each, here in unmatched:
-        if nearest := _find_most_similar(
-            each, [other for other in here if other not in claimed], 0
-        ):
+        free = [other for other in here if other not in claimed]
+        if nearest := _find_most_similar(each, free, 0):
             each.join(nearest)
             claimed.add(nearest)
 

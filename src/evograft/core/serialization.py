@@ -197,9 +197,8 @@ def _make_union_decoder(members: tuple[Any, ...]) -> _Decoder:
     def decode(data: Any) -> Any:
         if data is None:
             return None
-        return next((_make_decoder(each) for each in kinds if _matches_type(each, data)), first)(
-            data
-        )
+        matching = (_make_decoder(each) for each in kinds if _matches_type(each, data))
+        return next(matching, first)(data)
 
     return decode
 

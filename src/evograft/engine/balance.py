@@ -79,10 +79,8 @@ def repeat_by_weight(tasks: Sequence[Task], rows: Sequence[int]) -> list[int]:
     for mean in range(1, MAX_COPIES_PER_TASK + 1):
         copies = {row: max(1, round(mean * len(weights) * w / total)) for row, w in weights.items()}
         count = sum(copies.values())
-        if (
-            sum(max(0, copies[n] / count - w / total) for n, w in weights.items())
-            < MISPLACED_WEIGHT
-        ):
+        misplaced = sum(max(0, copies[n] / count - w / total) for n, w in weights.items())
+        if misplaced < MISPLACED_WEIGHT:
             break
     return [row for row, times in copies.items() for _ in range(times)]
 
@@ -217,10 +215,8 @@ def compare_rewards(
     deviations = [_error_vector(label_rows[label], groups, differences) for label in labels]
     low = centre - _combine_margins([gain.mean - gain.low for gain in gains], deviations)
     high = centre + _combine_margins([gain.high - gain.mean for gain in gains], deviations)
-    before, after = (
-        fmean(c.baseline for c in found.values()),
-        fmean(c.final for c in found.values()),
-    )
+    before = fmean(each.baseline for each in found.values())
+    after = fmean(each.final for each in found.values())
     scores = tuple(
         LabelScore(label, len(label_rows[label]), found[label].baseline, found[label].final)
         if label in found
@@ -325,3 +321,38 @@ def estimate_power(
     size = max(1, len(labels)) ** 2 / variance  # the effective number of independent tasks
     error, slack = math.sqrt(DISCORDANT / size), 1 / size  # the interval allows for one more task
     return min(1, 1.96 * error + slack / 2), min(1, (1.96 + _Z_POWER) * error + slack / 2)
+
+
+@dataclass(frozen=True)
+class SliceScore:
+    """The scores on the measured `tasks` of one slice, and the 95% interval of the `final` one.
+
+    `baseline` and `gain_interval` are None if nothing was compared.
+    """
+
+    name: str
+    tasks: int
+    baseline: float | None
+    final: float
+    interval: tuple[float, float]
+    gain_interval: tuple[float, float] | None
+
+
+def score_slices(
+    tasks: Sequence[Task],
+    groups: Sequence[int],
+    rewards: Mapping[int, tuple[float, float]],
+    is_compared: bool = True,
+) -> tuple[SliceScore, ...]:
+    """Score each slice, in the order of their names, from both rewards of each task by index."""
+    members: dict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
+    for row, pair in rewards.items():
+        for name in tasks[row].slices:
+            members[name][row] = pair
+    scores = []
+    for name, own in sorted(members.items()):
+        found = compare_rewards(tasks, groups, (), own)
+        _, low, high = estimate_score(tasks, groups, (), {row: own[row][1] for row in own})
+        baseline, gain = (found.baseline, found.gain[1:]) if is_compared else (None, None)
+        scores.append(SliceScore(name, len(own), baseline, found.final, (low, high), gain))
+    return tuple(scores)

@@ -286,9 +286,8 @@ def _predicts_gold(cells: Sequence[Any], tasks: Sequence[Task]) -> bool:
 
     values, golds = [*map(roles.normalise_identifier, cells)], [task.gold_text for task in tasks]
     usual = pairs(golds) / comb(len(golds), 2)
-    return pairs(zip(values, golds, strict=True)) > pairs(values) * (
-        usual + PREDICTIVE_SHARE * (1 - usual)
-    )
+    predictive = usual + PREDICTIVE_SHARE * (1 - usual)
+    return pairs(zip(values, golds, strict=True)) > pairs(values) * predictive
 
 
 def _collect_columns(tasks: Sequence[Task]) -> dict[str, list[Any]]:

@@ -11,7 +11,7 @@ from evograft.core.merge import describe_hunks, split_lines
 from evograft.core.serialization import from_json_data
 from evograft.core.steps import Decision
 from evograft.core.text import one_line
-from evograft.engine.ancestors import AncestorSplit
+from evograft.engine.earlier_splits import AncestorSplit
 from evograft.search.edits.aggregator import summarise
 from evograft.search.edits.inherited import InheritedEdits
 from evograft.storage.journal import Journal

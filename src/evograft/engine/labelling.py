@@ -1,33 +1,269 @@
-"""Draws a run's sealed answers for the user to label, and stores the result that the labels give.
+"""Checks a judge against the user's labels, and corrects a run's judged scores by them.
 
-The fact `result` stays the judge's own. The fact `corrected` has the fields that labels change, and
-is worked out again whenever the result or the labels do.
+The judge grades the labelled answers that a run or an audit is given. After a run, its sealed
+answers can be drawn for the user to label. The fact `result` stays the judge's own. The fact
+`corrected` has the fields that labels change, and is computed again whenever the result or the
+labels change.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from evograft.core.artifact import Artifact, digest
-from evograft.core.calibration import Disagreement, GradedAnswer, log_length, measure_agreement
-from evograft.core.errors import InputError
+from evograft.core.calibration import (
+    Disagreement,
+    GradedAnswer,
+    JudgeAudit,
+    JudgeModel,
+    log_length,
+    measure_agreement,
+    prediction_powered_gain,
+    regression_slope,
+)
+from evograft.core.errors import InputError, RunStopped
 from evograft.core.parsing import split_reasoning
-from evograft.core.serialization import from_json_data, loads
+from evograft.core.protocols import OperatorContext, Search
+from evograft.core.serialization import from_json_data
 from evograft.core.stats import GainEstimate
-from evograft.core.steps import StepOutcome
+from evograft.core.steps import (
+    Decision,
+    PastStep,
+    RunLimits,
+    RunProgress,
+    SearchDone,
+    Step,
+    StepOutcome,
+    Wait,
+)
 from evograft.core.task import Rollout, Score, Task
-from evograft.dataloader.labels import parse_label
+from evograft.core.text import format_count, one_line
+from evograft.dataloader.labels import LabelledAnswer, parse_label
 from evograft.engine.balance import PairedScores, compare_rewards, interleave_labels
-from evograft.engine.correction import Correction, correct_by_calibration, correct_by_sample
-from evograft.engine.final_eval import BUDGET_ERRORS, SEALED
+from evograft.engine.budget import BUDGET_ERRORS
+from evograft.engine.final_eval import SEALED, FinalEval, FinalEvalState, NoSearch, SearchWrapper
+from evograft.engine.must_pass import MUST_PASS
 from evograft.engine.result import read_result
+from evograft.engine.result_parts import Correction
 from evograft.engine.split import TaskSplit
 from evograft.executors.threads import call_locally
 from evograft.storage.journal import Journal
+
+GRADE = "grade"
+"""The operator that gives a labelled answer to the run's reward."""
+
+LONGER = 0.5  # doublings of the mean length, from which a result may be padded
+WIDER = 1.3  # its lower margin is then about that of a 99% interval
+
+Pair = tuple[float, float]
+"""A value for the start's answer to a task, and for the result's."""
+
+
+@dataclass
+class _GradingState:
+    search: str = ""  # the wrapped search's own state
+    limits: RunLimits | None = None
+    asked: int = 0  # rows that were handed out, or needed no step
+    retried: bool = False  # the rows that got no grade have been handed out again
+    out: set[int] = field(default_factory=set)
+    scores: dict[int, tuple[float, str]] = field(default_factory=dict)  # with feedback, by row
+    failure: str = ""  # the last one
+
+
+class LabelGrading(SearchWrapper):
+    """Grades the `labelled` answers, and then lets `search` run, if there is one.
+
+    If they show that the judge favours long answers, the search is told rewards with that taken
+    off. The `sealed` rows are answers to sealed tasks, so they have no part in that.
+    """
+
+    _operator = GRADE
+    _state: _GradingState
+
+    def __init__(
+        self,
+        labelled: Mapping[int, LabelledAnswer],
+        search: Search | None = None,
+        sealed: Collection[int] = (),
+    ) -> None:
+        self._labelled, self._rows, self._sealed = labelled, [*labelled], sealed
+        self._search, self._state = search or NoSearch(Artifact({})), _GradingState()
+        self._is_audit = search is None
+
+    async def grade(self, step: Step, context: OperatorContext) -> StepOutcome:
+        """Grade one answer. The outcome is no rollout, since it costs less than those will."""
+        each = self._labelled[step.note["row"]]
+        score = await context.score(each.task, each.answer)
+        return StepOutcome(notes={"reward": str(score.reward), "feedback": score.feedback})
+
+    def ask(self, progress: RunProgress) -> Step | Wait | SearchDone:
+        state = self._state
+        if progress.limits != state.limits:  # new limits may pay for the rows that were left
+            state.limits, state.asked = progress.limits, 0
+        if state.asked == len(self._rows) and not (state.out or state.retried):
+            state.asked, state.retried = 0, True
+        while state.asked < len(self._rows) and progress.left != 0:
+            row, state.asked = self._rows[state.asked], state.asked + 1
+            if row not in state.scores and row not in state.out:
+                state.out.add(row)
+                return Step(GRADE, self.best(), note={"row": row})
+        if state.out:
+            return Wait()
+        if not self._is_audit:
+            return self._search.ask(progress)
+        is_cut = len(state.scores) < len(self._rows) and progress.left == 0
+        return SearchDone("budget" if is_cut else "finished")
+
+    def tell(self, step: Step, outcome: StepOutcome) -> Sequence[Decision]:
+        if step.operator != GRADE:
+            return self._search.tell(step, self._discount(step, outcome))
+        state, row = self._state, step.note["row"]
+        state.out.discard(row)
+        if outcome.rejection:
+            state.failure = outcome.detail
+        else:
+            feedback = one_line(outcome.notes["feedback"], 300)
+            state.scores[row] = float(outcome.notes["reward"]), feedback
+            vars(self).pop("_penalty", None)
+        return []
+
+    @cached_property
+    def _penalty(self) -> tuple[float, float]:
+        """What each doubling of length costs in the search, and the length from which it does."""
+        graded = self.graded(self._sealed)
+        if not graded or (bias := JudgeModel(graded).length_bias).low <= 0:
+            return 0.0, 0.0
+        # The upper end, since the search would find and exploit any bias that was left.
+        return bias.high, sorted(each.length for each in graded)[len(graded) // 4]
+
+    def _discount(self, step: Step, outcome: StepOutcome) -> StepOutcome:
+        rate, free = self._penalty
+        if not rate or step.operator == MUST_PASS:  # a case passes by the reward as it was given
+            return outcome
+
+        def discount(rollout: Rollout) -> Rollout:
+            penalty = min(rollout.reward, rate * (log_length(rollout.output) - free))
+            if penalty <= 0 or not (score := rollout.score):
+                return rollout
+            said = f"{score.feedback} Less {penalty:.2f} for its length, which the judge overrates."
+            score = replace(score, reward=score.reward - penalty, feedback=said.strip())
+            return replace(rollout, score=score)
+
+        return replace(outcome, rollouts=(*map(discount, outcome.rollouts),))
+
+    def restore(self, state: str) -> None:
+        super().restore(state)
+        vars(self).pop("_penalty", None)
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        others = []
+        for each in past:
+            if each.step.operator != GRADE:
+                outcome = each.outcome and self._discount(each.step, each.outcome)
+                others.append(replace(each, outcome=outcome))
+            elif each.outcome:
+                self.tell(each.step, each.outcome)
+            else:
+                self._state.out.add(each.step.note["row"])
+        self._search.recover(others)
+
+    def graded(self, without: Collection[int] = ()) -> list[GradedAnswer]:
+        scores = self._state.scores
+        return [
+            GradedAnswer(scores[row][0], each.label, log_length(each.answer))
+            for row, each in self._labelled.items()
+            if row in scores and row not in without
+        ]
+
+    def audit(self) -> JudgeAudit | None:
+        scores = self._state.scores
+        compared = (
+            Disagreement(row, each.task.prompt, each.answer, each.label, *scores[row])
+            for row, each in self._labelled.items()
+            if row in scores
+        )
+        return measure_agreement(self.graded(), compared) if scores else None
+
+    def notes(self) -> Iterator[str]:
+        if missing := len(self._rows) - len(self._state.scores):
+            cause = one_line(self._state.failure, 300).rstrip(".") or "the budget ended"
+            answers = format_count(missing, "labelled answer")
+            yield f"The figures leave out {answers} that the judge did not grade: {cause}."
+        if not self._is_audit and (rate := self._penalty[0]):
+            yield (
+                f"The judge favours long answers, so the search took {rate:.2f} off a reward for "
+                f"each doubling of length from about {2 ** self._penalty[1]:,.0f} characters."
+            )
+
+
+class AuditEval(FinalEval):
+    """Ends an audit, which has no sealed task and no result to measure."""
+
+    def __init__(self, grading: LabelGrading) -> None:
+        super().__init__(grading, FinalEvalState(), 0)
+        self._grading = grading
+
+    def findings(self, failed_calls: int = 0) -> dict[str, Any]:
+        if not self._grading.graded():
+            raise RunStopped(" ".join(["The judge graded no answer.", *self._grading.notes()]))
+        unmeasured = dict.fromkeys(("baseline_reward", "final_reward", "gain_interval"))
+        return unmeasured | {"verdict": "unchanged", "sealed_tasks": 0, "files": {}, "notes": []}
+
+
+def correct_by_sample(
+    judged: PairedScores,
+    lengths: Sequence[Pair],
+    scores: Mapping[int, Pair],
+    labels: Mapping[int, Pair],
+    compare: Callable[[Mapping[int, Pair]], PairedScores],
+) -> PairedScores:
+    """Correct `judged` by the `labels` of a random sample of the tasks that have `scores`.
+
+    `compare` gives the means and the gain of any pairs, with their tasks' groups and weights.
+    """
+    alone = compare(labels)
+    gain, baseline = alone.gain, alone.baseline
+    if len(labels) < len(scores):
+        gains = ([pairs[n][1] - pairs[n][0] for n in labels] for pairs in (scores, labels))
+        weight = min(1.0, slope := regression_slope(*gains))
+        residual = compare(
+            {
+                n: (a - weight * scores[n][0], b - weight * scores[n][1])
+                for n, (a, b) in labels.items()
+            }
+        )
+        gain = prediction_powered_gain(judged.gain, residual.gain, weight, slope)
+        baseline = weight * judged.baseline + residual.baseline
+        baseline = min(max(baseline, 0, -gain.mean), 1, 1 - gain.mean)  # so both lie from 0 to 1
+    if alone.gain.mean <= 0:  # the labels themselves contradict a gain
+        gain = gain._replace(low=min(gain.low, alone.gain.mean))
+    # A search looks for what the judge overrates, so what may be padding needs more evidence.
+    is_longer = sum(after - before for before, after in lengths) > LONGER * len(lengths)
+    if is_longer and sum(scores[n][1] - labels[n][1] for n in labels) > 0:
+        gain = gain._replace(low=max(-1.0, gain.mean - WIDER * (gain.mean - gain.low)))
+    return PairedScores(baseline, baseline + gain.mean, gain)
+
+
+def correct_by_calibration(
+    judged: PairedScores, lengths: Sequence[Pair], graded: Sequence[GradedAnswer]
+) -> PairedScores:
+    """Correct `judged` by labelled answers that are no sample of the sealed ones.
+
+    They say nothing of any other way to please the judge than length. So they can overturn the
+    judge's verdict, but never give one that it did not.
+    """
+    if not graded or not lengths:
+        return PairedScores(judged.baseline, judged.final, GainEstimate(judged.gain.mean, -1, 1))
+    model = JudgeModel(graded)
+    mean, low, high = model.correct_gain(judged.baseline, judged.gain, lengths)
+    low = low if judged.gain.low > 0 else min(low, judged.gain.low)
+    high = high if judged.gain.high < 0 else max(high, judged.gain.high)
+    baseline = model.estimate_label(judged.baseline, sum(a for a, _ in lengths) / len(lengths))
+    return PairedScores(baseline, baseline + mean, GainEstimate(mean, low, high))
 
 
 @dataclass(frozen=True)
@@ -91,13 +327,8 @@ class SealedAnswers:
 
     def _read_side(self, side: Artifact, losses: int) -> dict[int, SealedAnswer | None]:
         """A side that lost a task this many times has failed it, as in the final evaluation."""
-        rows = self._journal.query(
-            """SELECT outcome FROM steps WHERE artifact = ? AND outcome IS NOT NULL
-            AND json_extract(step, '$.operator') = ? ORDER BY id""",
-            side.id,
-            SEALED,
-        )
-        rollouts = [each for (row,) in rows for each in loads(StepOutcome, row).rollouts]
+        outcomes = self._journal.outcomes(SEALED, side)
+        rollouts = [each for outcome in outcomes for each in outcome.rollouts]
         lost = Counter(
             e.task for e in rollouts if e.status == "lost" and e.error not in BUDGET_ERRORS
         )

@@ -27,8 +27,7 @@ from evograft.core.serialization import dumps, loads
 from evograft.core.steps import AGENT_ROLE
 from evograft.core.task import Task
 from evograft.core.text import one_line
-from evograft.engine.allowance import MARGIN, Allowance, make_allowance
-from evograft.engine.budget import Budget, OverBudget
+from evograft.engine.budget import MARGIN, Allowance, Budget, OverBudget, make_allowance
 from evograft.engine.resume import format_1_label, model_label, refuse_another_model
 from evograft.engine.setup_check import ReplyFault, find_fault
 from evograft.models.base import join_messages
@@ -301,9 +300,7 @@ class CallMeter:
         self._lock = threading.Lock()
         self._function_call = prepaid
         self.prepaid = prepaid  # the function's own charge, until a request replaces it
-        self.fallback: FallbackMeterProtocol | None = (
-            None  # for an executor's threads in other processes
-        )
+        self.fallback: FallbackMeterProtocol | None = None  # for threads on an executor's workers
         self.suspected_error: Exception | None = None  # of a request that may be this call's
         self.requests = 0
         self._metered = Spend()  # the tokens and cost of those requests

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from evograft.core.artifact import Artifact
 from evograft.core.protocols import Search
-from evograft.core.serialization import dumps, loads
 from evograft.core.steps import (
     BROKE_MUST_PASS,
     DECIDE,
@@ -25,9 +24,9 @@ from evograft.core.steps import (
 )
 from evograft.core.task import Task
 from evograft.core.text import one_line
-from evograft.engine.budget import CAPS, OverBudget
-from evograft.engine.goals import MustPassReport
-from evograft.engine.wrapping import SearchWrapper
+from evograft.engine.budget import BUDGET_ERRORS
+from evograft.engine.final_eval import SearchWrapper
+from evograft.engine.result_parts import MustPassReport
 from evograft.search.edits.search import EditSearch
 from evograft.search.regression import (
     NOISY_START_RUNS,
@@ -48,7 +47,6 @@ MAX_VERSIONS = 32  # the latest commits, which a method may fall back to
 MAX_LOSSES = 3  # rollouts with no answer that count as one failure, as when it always times out
 QUOTED_CHARS = 300
 _OWN_NOTE = {"role": MUST_PASS}
-_REFUSALS = {str(OverBudget(cap)) for cap in CAPS}
 
 
 def count_check_steps(cases: int, noisy: bool = False) -> int:
@@ -101,7 +99,7 @@ class MustPassGate(SearchWrapper):
     """
 
     _operator = MUST_PASS
-    _search: Search
+    _state: _MustPassState
 
     def __init__(self, search: Search, start: Artifact, cases: Mapping[int, Task]) -> None:
         self._search, self._start, self._cases = search, start, cases
@@ -335,7 +333,7 @@ class MustPassGate(SearchWrapper):
         state, (rollout,), (case,) = self._state, outcome.rollouts, step.tasks
         state.out.discard(key := _key(step.artifact, case))
         if rollout.status == "lost":
-            if rollout.error in _REFUSALS:
+            if rollout.error in BUDGET_ERRORS:
                 return
             state.losses[key] = state.losses.get(key, 0) + 1
             if state.losses[key] % MAX_LOSSES:
@@ -360,13 +358,6 @@ class MustPassGate(SearchWrapper):
             len(numbers), failing, fixed, varying, state.withheld, state.unchecked
         )
         return {"must_pass": found}
-
-    def state(self) -> str:
-        return dumps(replace(self._state, search=self._search.state()))
-
-    def restore(self, state: str) -> None:
-        self._state = loads(_MustPassState, state)
-        self._search.restore(self._state.search)
 
     def recover(self, past: Sequence[PastStep]) -> None:
         """Read the rewards again. The wrapped search gets every decision, and its own steps."""

@@ -32,21 +32,26 @@ from evograft.core.stats import Verdict
 from evograft.core.steps import SUSPECT_LABEL, Decision, RunLimits, latest_artifact
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line, truncate
-from evograft.engine.balance import LabelScore
-from evograft.engine.correction import Correction, audit_rows, describe_correction
-from evograft.engine.eval_result import (
+from evograft.engine.balance import LabelScore, SliceScore
+from evograft.engine.inheritance import OldEdit, describe_origin, old_edit_rows
+from evograft.engine.result_parts import (
     EVAL,
+    UNCHECKED,
     ChangedRow,
+    Correction,
     EvalScore,
+    MustPassReport,
+    Saving,
+    audit_rows,
     change_rows,
     check_rows,
     comparison_rows,
+    describe_correction,
+    label_rows,
     score_rows,
+    slice_rows,
 )
-from evograft.engine.goals import UNCHECKED, MustPassReport, Saving
-from evograft.engine.inheritance import OldEdit, describe_origin, old_edit_rows
 from evograft.engine.resume import START_IS_FOLDER
-from evograft.engine.slices import SliceScore, slice_rows
 from evograft.storage.calls import CallLog, Usage, find_lost_records, read_fault, read_spend
 from evograft.storage.folder import AdapterStore, copy_adapter, is_running, open_journal
 from evograft.storage.journal import HistoryEntry, Journal
@@ -448,22 +453,19 @@ def refuse_audit(run: SavedRun) -> None:
 
 def summary_rows(result: Result) -> list[tuple[str, str]]:
     """Return the summary that a terminal or a notebook shows, as titles with their texts."""
+    notes = [("Note", note) for note in result.notes]
+    files = [("File", str(result.run_dir / name)) for name in result.files]
+    spend = "Spend", format_usage(result.usage)
     if is_audit(result):
-        rows = [
-            *audit_rows(result.audit, SHOWN_DISAGREEMENTS),
-            ("Spend", format_usage(result.usage)),
-        ]
-        return [*rows, *(("Note", note) for note in result.notes)]
+        return [*audit_rows(result.audit, SHOWN_DISAGREEMENTS), spend, *notes]
     if result.scores:
-        return [*_eval_rows(result)]
+        checks = check_rows(result.scores, result.fail_under)
+        return [*_eval_rows(result), *files, spend, *notes, *checks]
+    verdict = _VERDICTS[result.verdict]
     is_doubted = result.no_verdict or (result.final and result.final.doubts)
-    has_interval = result.gain_interval and not is_doubted
-    verdict = (
-        _VERDICTS[result.verdict] if has_interval or result.verdict != "unclear" else "unclear"
-    )
-    if (result.saving and result.verdict == "unclear") or (
-        result.must_pass and result.must_pass.unchecked
-    ):
+    has_other_cause = is_doubted or result.saving or not result.gain_interval
+    is_unchecked = result.must_pass and result.must_pass.unchecked
+    if is_unchecked or (result.verdict == "unclear" and has_other_cause):
         verdict = result.verdict  # the caveats give the cause
     if result.measure == "agreement":
         verdict += ", in agreement. Accuracy is unknown"
@@ -472,12 +474,12 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         *(_program_rows(result) if result.sandbox else _task_rows(result)),
         *old_edit_rows(result.from_run, result.old_edits),
         *([("Adapter", str(result.adapter))] if result.adapter else []),
-        *(("File", str(result.run_dir / name)) for name in result.files),
-        ("Spend", format_usage(result.usage)),
+        *files,
+        spend,
         *([("Cache", caching)] if (caching := format_caching(result.usage)) else []),
         ("Proposals", format_outcomes(result.outcomes())),
         ("Stopped", format_stop_reason(result.stop_reason)),
-        *(("Note", note) for note in result.notes),
+        *notes,
     ]
 
 
@@ -488,10 +490,6 @@ def _eval_rows(result: Result) -> Iterator[tuple[str, str]]:
     yield from comparison_rows(result.scores)
     yield from eval_correction_rows(result)
     yield from change_rows(result.changed_rows)
-    yield from (("File", str(result.run_dir / name)) for name in result.files)
-    yield "Spend", format_usage(result.usage)
-    yield from (("Note", note) for note in result.notes)
-    yield from check_rows(result.scores, result.fail_under)
 
 
 def eval_correction_rows(result: Result) -> Iterator[tuple[str, str]]:
@@ -513,7 +511,7 @@ def _task_rows(result: Result) -> Iterator[tuple[str, str]]:
         if result.verdict != "unchanged":
             span = f"95% interval {interval[0]:+.3f} to {interval[1]:+.3f}"
             yield "Gain", f"{after - before:+.3f} ({span})"
-        yield from label_score_rows(result)
+        yield from label_rows(result.label_scores)
         yield from slice_rows(result.slices)
     yield from audit_rows(result.audit)
     yield from goal_rows(result)
@@ -538,13 +536,6 @@ def verdict_caveats(result: Result) -> Iterator[str]:
     if result.earlier_runs and (result.gain_interval or result.sealed_part):
         runs = format_count(result.earlier_runs, "earlier run")
         yield f"The seal is reused: {runs} had a score on it, and the best of several is optimistic"
-
-
-def label_score_rows(result: Result) -> Iterator[tuple[str, str]]:
-    for each in result.label_scores:
-        scores = f"{each.baseline:.3f} -> {each.final:.3f}" if each.tasks else "no score"
-        tasks = format_count(each.tasks, "task")
-        yield "Label", f"{one_line(each.label, 40)!r}: {scores} on {tasks}"
 
 
 def goal_rows(result: Result) -> Iterator[tuple[str, str]]:

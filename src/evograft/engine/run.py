@@ -21,6 +21,7 @@ from evograft.core.steps import EVALUATE, EXAMPLE, Decision, Note, RunLimits
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line, truncate
 from evograft.engine.budget import (
+    BUDGET_ERRORS,
     CAPS,
     COST,
     SECONDS,
@@ -30,11 +31,10 @@ from evograft.engine.budget import (
     UsageForecast,
     format_amount,
 )
-from evograft.engine.final_eval import BUDGET_ERRORS, SEALED, FinalEval
+from evograft.engine.final_eval import SEALED, FinalEval
 from evograft.engine.gateway import Gateway, Runtime, describe_error
-from evograft.engine.grading import LabelGrading
 from evograft.engine.grouping import count_quoted_rows
-from evograft.engine.labelling import record_design, save_correction
+from evograft.engine.labelling import LabelGrading, record_design, save_correction
 from evograft.engine.meter import UsageTracker
 from evograft.engine.plan import CostModel
 from evograft.engine.result import (
@@ -289,10 +289,8 @@ class _RunSession:
             bound = model.worst_case(Request(PROBE))
             self._tracker.require_known(bound.tokens, bound.cost, model.name)
         probes = list_probes(models, first, self._calls.has_answered)
-        if (
-            EVALUATE not in run.runtime.effects
-            or len(list_probes(models, None, lambda _: False)) > 1
-        ):
+        has_several = len(list_probes(models, None, lambda _: False)) > 1
+        if EVALUATE not in run.runtime.effects or has_several:
             for role, model in probes.items():  # a program's only model gets its first request
                 await self._gateway.probe(role, model)
 
@@ -397,17 +395,12 @@ class _RunSession:
     def _proposal_notes(self) -> Iterator[str]:
         history = self._journal.history()
         written = (each.decision for each in history if each.decision.author != EXAMPLE)
-        if (outcomes := count_outcomes(written)).keys() - {"budget", "lost"} <= _UNUSABLE and (
-            outcomes.keys() & _UNUSABLE
-        ):
-            yield (
-                f"No proposal that was paid for could be used: {format_outcomes(outcomes)}. "
-                + (
-                    "Raise the max_tokens of the model that writes them, or leave it unset."
-                    if "cut_off" in outcomes
-                    else "`evograft log --all` gives each cause. Try a stronger reflector."
-                )
-            )
+        outcomes = count_outcomes(written)
+        if (paid := outcomes.keys() - {"budget", "lost"}) and paid <= _UNUSABLE:
+            fix = "`evograft log --all` gives each cause. Try a stronger reflector."
+            if "cut_off" in outcomes:
+                fix = "Raise the max_tokens of the model that writes them, or leave it unset."
+            yield f"No proposal that was paid for could be used: {format_outcomes(outcomes)}. {fix}"
 
     def _comparability_notes(self) -> Iterator[str]:
         """Yield notes on figures that mix runs, models or set-ups."""
@@ -440,13 +433,10 @@ class _RunSession:
         if usage.tokens is not None and (tokens := round(charged.tokens) - usage.tokens) > 0:
             held = 0 if usage.cost is None else charged.cost - usage.cost
             cost = f" and ${held:,.4f}" if held > 0 else ""
-            counted = f" That much of {reason} was kept for them." * (
-                reason in CAPS[TOKENS:SECONDS]
-            )
-            yield (
-                f"If the unanswered attempts were billed, they add up to {tokens:,} tokens{cost}."
-                + counted
-            )
+            amount = f"{tokens:,} tokens{cost}"
+            said = f"If the unanswered attempts were billed, they add up to {amount}."
+            is_capped = reason in CAPS[TOKENS:SECONDS]
+            yield said + f" That much of {reason} was kept for them." * is_capped
         if usage.unmetered and usage.tokens is not None:
             unmetered = format_count(usage.unmetered, "call")
             yield f"Tokens and cost leave out {unmetered} that used no evograft model."
@@ -478,10 +468,8 @@ class _RunSession:
         self._check_first_proposal()
 
     def _emit(self, kind: Any, **details: Any) -> None:
-        if self._run.on_event is not None:
+        if (run := self._run).on_event is not None:
             rewards, busy = self._scheduler.rewards, self._scheduler.in_flight
-            score = sum(rewards) / len(rewards) if rewards else self._run.search.live_score()
-            sealing = self._run.search.has_begun and kind != "started" and not self._run.variants
-            self._run.on_event(
-                Event(kind, self._run.run_dir, self._usage(), busy, score, sealing, **details)
-            )
+            score = sum(rewards) / len(rewards) if rewards else run.search.live_score()
+            sealing = run.search.stop_reason is not None and kind != "started" and not run.variants
+            run.on_event(Event(kind, run.run_dir, self._usage(), busy, score, sealing, **details))

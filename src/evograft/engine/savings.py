@@ -16,9 +16,9 @@ from evograft.core.stats import t_quantile
 from evograft.core.steps import Step, StepOutcome
 from evograft.core.task import Task
 from evograft.engine.balance import find_weights
-from evograft.engine.context import StepContext
 from evograft.engine.final_eval import SEALED
-from evograft.engine.goals import Saving
+from evograft.engine.gateway import StepContext
+from evograft.engine.result_parts import Saving
 from evograft.storage.journal import Journal
 
 _SPEND = "spend"  # the key of an outcome's note
@@ -83,11 +83,9 @@ class NonInferiorityTest:
 
 
 def _read_costs(journal: Journal, version: Artifact) -> dict[int, tuple[float, float]]:
-    rows = journal.query(
-        """SELECT json_extract(step, '$.tasks[0]'), json_extract(outcome, '$.notes') FROM steps
-        WHERE artifact = ? AND json_extract(step, '$.operator') = ?
-            AND json_extract(outcome, '$.rollouts[0].status') != 'lost'""",
-        version.id,
-        SEALED,
-    )
-    return {task: read_spend(json.loads(notes)) for task, notes in rows}
+    return {
+        rollout.task: read_spend(outcome.notes)
+        for outcome in journal.outcomes(SEALED, version)
+        for rollout in outcome.rollouts
+        if rollout.status != "lost"
+    }

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.protocols import Operator
 from evograft.core.steps import DECIDE, MEASURE, Decision, SearchDone, Step, StepOutcome
-from evograft.engine.context import StepContext
 from evograft.engine.final_eval import SEALED
-from evograft.engine.gateway import Gateway
+from evograft.engine.gateway import Gateway, StepContext
 from evograft.engine.meter import StepUsage
 from evograft.engine.must_pass import MUST_PASS
 from evograft.engine.resume import SearchRecorder

@@ -94,7 +94,7 @@ class SetupCheck:
 
     def __init__(self, tally: AnswerTally, solver: Any, reward: Any, is_trained: bool) -> None:
         self._tally, self._solver = tally, solver
-        tally.lead = DECISIVE if is_trained else max(0, tally.lead)  # a resume may have mended it
+        tally.lead = DECISIVE if is_trained else max(0, tally.lead)  # a resume may have fixed it
         is_exact = (get_scorer_arguments(reward) or {}).get("name") == "exact"
         self._is_short = is_exact or is_for_labels(reward)
         self._last: ReplyFault | None = None

@@ -1,30 +1,19 @@
-"""Decides which tasks are sealed, never by their gold answers, and records that for later runs.
-
-Splits the tasks into those that the search learns from and those that are sealed from it.
-
-Which side a task is on never depends on its gold answer.
-"""
+"""Decides which tasks are sealed from the search. That never depends on their gold answers."""
 
 from __future__ import annotations
 
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
 
-from evograft.core.artifact import Artifact, digest
-from evograft.core.errors import EvograftError, InputError, RunStopped
-from evograft.core.serialization import dumps, loads
+from evograft.core.artifact import Artifact
+from evograft.core.errors import InputError
 from evograft.core.task import Task
 from evograft.core.text import format_count, one_line
 from evograft.dataloader import roles
-from evograft.dataloader.source import is_too_broad
-from evograft.engine.ancestors import SIDES, AncestorSplit, describe_side, find_related
 from evograft.engine.balance import (
     MIN_PER_SIDE,
     describe_one_sided_label,
@@ -36,16 +25,21 @@ from evograft.engine.balance import (
     typical_weight,
     why_no_verdict,
 )
-from evograft.engine.grouping import TaskGroups, normalize_text
+from evograft.engine.earlier_splits import (
+    SIDES,
+    SPLITS,
+    AncestorSplit,
+    EarlierRuns,
+    EarlierRunsOnData,
+    count_scored_on,
+)
+from evograft.engine.grouping import TaskGroups
 from evograft.engine.resume import read_identity
-from evograft.storage.folder import HOME, JOURNAL, open_journal, read_fact, write_atomically
-from evograft.storage.journal import Journal
+from evograft.storage.folder import read_fact
 
 BALANCED_LABELS = "balanced labels"  # a key of the run's identity
 MAX_EXTRA_GROUPS = 10  # that are sealed beyond the share, to allow a verdict
 _NO_GROUPS = f"--group {roles.NO_COLUMN} (group={roles.NO_COLUMN!r} to tasks_from in Python)"
-
-SPLITS = HOME / "splits"
 
 
 @dataclass(frozen=True)
@@ -153,7 +147,7 @@ class _TaskSplitter:
         self._group_ids, self._earlier = grouping.group_ids, earlier.splits()
         self._sizes = Counter(self._group_ids)
         self._quoted = set(compress(self._group_ids, grouping.find_quoted()))
-        self._ancestors = earlier.ancestors
+        self._has_ancestors = bool(earlier.ancestors)
         self._was_trained, self._was_sealed = (
             {self._group_ids[i] for i in earlier.find_inherited(side)} for side in SIDES
         )
@@ -166,7 +160,7 @@ class _TaskSplitter:
         if fraction is None:
             chosen = {group_ids[i] for i in candidates} - exposed
             kept -= chosen
-        elif self._ancestors:
+        elif self._has_ancestors:
             chosen = self._choose_new_groups(exposed, kept, fraction, random)
         else:
             chosen = self._choose_groups(exposed, round(fraction * len(group_ids)), random)
@@ -340,180 +334,17 @@ class _TaskSplitter:
             yield f"If tasks that share an identifier are independent, give {_NO_GROUPS}."
 
 
-@dataclass(frozen=True)
-class SplitRecord:
-    """What one run learned from and sealed, as digests of the tasks.
-
-    `origin` is a digest of the run's start, `inputs` are the columns in the tasks' digests, and
-    `measured` says that the run has reported a score on its sealed tasks.
-    """
-
-    origin: str
-    inputs: Sequence[str]
-    unsealed: Sequence[str]
-    sealed: Sequence[str]
-    measured: bool = False
-
-
-def _record_name(created: float) -> str:
-    """Name a run's record by its creation time, since its folder may be moved or reused."""
-    return f"{digest(created)}.json"
-
-
-class SplitStore:
-    """Reads and writes the `SplitRecord` of each run of a project, under `.evograft/splits`.
-
-    A project is the runs that were started in one folder, or whose folders lie side by side outside
-    it. A run in a temporary folder does not belong to the project that started it. Each run writes
-    one whole file, so concurrent runs need no lock. The file outlives the run's folder, as what was
-    learned from the run does.
-    """
-
-    def __init__(self, run_dir: Path) -> None:
-        folder, here = run_dir.resolve(), Path.cwd()
-        self.roots = [here]
-        if not folder.is_relative_to(here):
-            if folder.is_relative_to(Path(tempfile.gettempdir()).resolve()):
-                self.roots = []
-            if not is_too_broad(folder.parent):
-                self.roots.append(folder.parent)
-
-    def records(self) -> dict[str, SplitRecord]:
-        files = (file for root in self.roots for file in (root / SPLITS).glob("[!.]*.json"))
-        return {file.name: _read_record(file) for file in files}
-
-    def write(self, name: str, record: SplitRecord) -> None:
-        refused = []
-        for home in (root / SPLITS for root in self.roots):
-            try:
-                home.mkdir(parents=True, exist_ok=True)
-                (home / ".gitignore").write_text("*\n")
-                write_atomically(home / name, dumps(record))
-            except (OSError, RunStopped):
-                refused.append(home)
-        if refused and len(refused) == len(self.roots):
-            raise RunStopped(
-                f"{refused[0]} cannot be written, so later runs would not know which tasks this "
-                "one learns from. Check its permissions, and that its disk has room."
-            )
-
-
-def _read_record(file: Path) -> SplitRecord:
-    try:
-        return loads(SplitRecord, file.read_text(encoding="utf-8"))
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
-        raise InputError(
-            f"{file} cannot be read, so it is not known which tasks an earlier run learned from. "
-            "Restore it, or delete it."
-        ) from None
-
-
-class EarlierSplit(NamedTuple):
-    """The indices, among this run's tasks, of those that another run learned from and sealed."""
-
-    unsealed: set[int]
-    sealed: set[int]
-    measured: bool
-    same_start: bool
-
-
-class EarlierRuns:
-    """Finds how the project's other runs split this run's tasks, and records this run's split.
-
-    `weights` names the model's earlier training, which counts as a part of the start.
-    """
-
-    def __init__(
-        self,
-        run_dir: Path,
-        groups: TaskGroups,
-        start: Artifact,
-        weights: str,
-        ancestors: Sequence[AncestorSplit],
-    ) -> None:
-        self._store, self._groups, self.ancestors = SplitStore(run_dir), groups, ancestors
-        self._start_digest = _hash_start(start, weights)
-        self._digests: dict[tuple[str, ...], list[str]] = {}
-        self._name = _record_name(read_fact(run_dir, "created", float))
-
-    def splits(self) -> list[EarlierSplit]:
-        records = dict(self._read_format_1()) | self._store.records()
-        records.pop(self._name, None)
-        found = []
-        for each in self.ancestors:  # their folders, and so their records, may lie anywhere
-            records.pop(_record_name(each.created), None)
-            sealed = find_related([each.sealed], self._groups)
-            found.append(EarlierSplit(set(), sealed, each.measured, same_start=False))
-        for record in records.values():
-            digests = self._task_digests(record.inputs)
-            unsealed, sealed = (
-                {i for i, each in enumerate(digests) if each in side}
-                for side in ({*record.unsealed}, {*record.sealed})
-            )
-            same_start = record.origin == self._start_digest
-            found.append(EarlierSplit(unsealed, sealed, record.measured, same_start))
-        return found
-
-    def find_inherited(self, side: str) -> set[int]:
-        """Return the tasks that were on one side in the runs that this one starts from."""
-        return find_related((getattr(each, side) for each in self.ancestors), self._groups)
-
-    def record(self, journal: Journal, finished: bool = False) -> None:
-        self._name, rows = _record_name(journal.fact("created")), journal.fact("split")
-        digests = self._task_digests(inputs := self._groups.inputs)
-        sides = [describe_side(self._groups, digests, rows[name]) for name in SIDES]
-        if journal.fact("sides") is None:
-            journal.set_facts(sides=dict(zip(SIDES, sides, strict=True)))
-        measured = finished or journal.fact("result") is not None
-        record = SplitRecord(self._start_digest, inputs, sides[0].tasks, sides[1].tasks, measured)
-        self._store.write(self._name, record)
-
-    def finish(self, journal: Journal) -> int:
-        """Count the other runs scored on these sealed tasks, concurrent ones included."""
-        self.record(journal, finished=True)
-        return count_scored_on(self.splits(), [row - 1 for row in journal.fact("split")["sealed"]])
-
-    def _task_digests(self, inputs: Sequence[str]) -> list[str]:
-        if (columns := tuple(inputs)) not in self._digests:
-            self._digests[columns] = [*map(digest, self._groups.keys(columns))]
-        return self._digests[columns]
-
-    def _read_format_1(self) -> Iterator[tuple[str, SplitRecord]]:
-        """Build records from the journals of format 1, whose runs wrote none."""
-        for file in (f for root in self._store.roots for f in (root / HOME).glob(f"*/{JOURNAL}")):
-            with suppress(EvograftError), open_journal(file.parent) as journal:
-                if journal.format == 1 and (rows := journal.fact("split")):
-                    unsealed, sealed = (
-                        [digest(normalize_text(journal.task(n)["prompt"])) for n in rows[side]]
-                        for side in ("unsealed", "sealed")
-                    )
-                    origin = _hash_start(Artifact(journal.fact("identity")["start"]), "")
-                    measured = journal.fact("result") is not None
-                    record = SplitRecord(origin, (), unsealed, sealed, measured)
-                    yield _record_name(journal.fact("created")), record
-
-
-class EarlierRunsOnData:
-    """Counts the project's other runs on `data`, for an evaluator that keeps its own test set."""
-
-    def __init__(self, run_dir: Path, data: str) -> None:
-        self._store, self._data = SplitStore(run_dir), data
-
-    def record(self, journal: Journal, finished: bool = False) -> None:
-        if finished:
-            record = SplitRecord("", (), (), [self._data], measured=True)
-            self._store.write(_record_name(journal.fact("created")), record)
-
-    def finish(self, journal: Journal) -> int:
-        self.record(journal, finished=True)
-        others = self._store.records()
-        others.pop(_record_name(journal.fact("created")), None)
-        return sum(self._data in each.sealed for each in others.values())
-
-
-def count_scored_on(splits: Sequence[EarlierSplit], sealed: Sequence[int]) -> int:
-    return sum(split.measured and not split.sealed.isdisjoint(sealed) for split in splits)
-
-
-def _hash_start(start: Artifact, weights: str) -> str:
-    return digest([start.id, weights])
+def seal_every_task(tasks: Sequence[Task], inputs: SearchInputs) -> TaskSplit:
+    """Return every task on both sides, in order. Later runs are told nothing of it."""
+    grouping = TaskGroups(tasks, {**inputs.frozen, **inputs.start}, inputs.reads_columns)
+    earlier = EarlierRuns(inputs.run_dir, grouping, inputs.start, inputs.weights, ()).splits()
+    learned = {row for split in earlier if not split.same_start for row in split.unsealed}
+    findings = []
+    if quoted := sum(grouping.find_quoted()):
+        findings.append(f"It quotes {format_count(quoted, 'row')}, so its score is optimistic.")
+    if learned:
+        findings.append(
+            f"An earlier run in this project learned from {len(learned):,} of these rows. If this "
+            "is its result, the score is optimistic."
+        )
+    return TaskSplit([*tasks], [*tasks], grouping.group_ids, find_skewed_labels(tasks), findings)

@@ -24,7 +24,6 @@ from evograft.core.merge import format_diff
 from evograft.core.paths import user_path
 from evograft.core.serialization import from_json_data
 from evograft.core.text import format_count, one_line, truncate
-from evograft.engine.correction import audit_rows
 from evograft.engine.inheritance import old_edit_rows
 from evograft.engine.result import (
     Result,
@@ -38,12 +37,11 @@ from evograft.engine.result import (
     format_stop_reason,
     goal_rows,
     is_audit,
-    label_score_rows,
     read_run,
     size_rows,
     verdict_caveats,
 )
-from evograft.engine.slices import slice_rows
+from evograft.engine.result_parts import audit_rows, label_rows, slice_rows
 from evograft.methods.programs.openevolve import IslandArchiveState
 from evograft.report import charts, history
 from evograft.report.charts import Axis
@@ -258,7 +256,7 @@ def build_headline(run: SavedRun) -> Headline:
         title, where = f"{title}, in agreement", f"{where}. That is agreement, not accuracy"
     said = [sentence.format(where)] * (not result.no_verdict)
     said += [f"{each}." for each in verdict_caveats(result)]
-    said += [f"{name} {scores}." for name, scores in label_score_rows(result)]
+    said += [f"{name} {scores}." for name, scores in label_rows(result.label_scores)]
     said += [f"{name}: {text}." for name, text in goal_rows(result)]
     found = Headline(result.verdict, title, " ".join(said))
     return _add_scores(found, result)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from evograft.core.text import format_count
-from evograft.engine.eval_result import check_rows, comparison_rows, tabulate_scores
 from evograft.engine.result import SavedRun, eval_correction_rows
+from evograft.engine.result_parts import check_rows, comparison_rows, tabulate_scores
 
 
 def eval_sections(run: SavedRun) -> dict[str, Any]:

@@ -102,9 +102,7 @@ class Journal:
         dropped = sum(0 <= valid < frame for frame in commits)  # a kill may cut the last one short
         self.was_torn, self.was_damaged = self.was_torn or dropped == 1, dropped > 1
         if write:
-            self.execute(
-                "PRAGMA synchronous = OFF"
-            )  # only for the switch of a new, empty file to WAL
+            self.execute("PRAGMA synchronous = OFF")  # only while a new file is switched to WAL
             self.execute(f"PRAGMA page_size = {PAGE_BYTES}")
             self.execute("PRAGMA journal_mode = WAL")
             self.execute("PRAGMA synchronous = NORMAL")  # survives a kill, and commits do not wait
@@ -257,6 +255,12 @@ class Journal:
             AND json_extract(outcome, '$.rollouts[0].error') IN (SELECT value FROM json_each(?))"""
         found = self.query(f"{sql} ORDER BY id", operator, dumps([*errors]))
         return {step_key(self.step(number)[0]): number for (number,) in found}
+
+    def outcomes(self, operator: str, artifact: Artifact) -> list[StepOutcome]:
+        """Return the outcomes of the steps that gave an artifact to this operator, in order."""
+        sql = """SELECT outcome FROM steps WHERE json_extract(step, '$.operator') = ?
+            AND artifact = ? AND outcome IS NOT NULL ORDER BY id"""
+        return [loads(StepOutcome, row) for (row,) in self.query(sql, operator, artifact.id)]
 
     def add_turn(self, turn: AskOrTell) -> None:
         self.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?)", *turn)

@@ -19,9 +19,8 @@ from evograft.core.steps import MEASURE, Step, StepOutcome
 from evograft.core.task import Action, Output, Rollout, Score, Task, Trajectory
 from evograft.core.text import truncate
 from evograft.dataloader.source import SourceSnapshot
-from evograft.engine.context import KEPT_CHARS
 from evograft.engine.final_eval import SEALED
-from evograft.engine.gateway import CallFailed
+from evograft.engine.gateway import KEPT_CHARS, CallFailed
 from evograft.evaluators.commands import CommandSolver
 from evograft.executors.threads import call_locally
 from evograft.methods.weights.replay import EarlierRun

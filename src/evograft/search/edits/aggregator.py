@@ -257,9 +257,8 @@ class EditAggregator:
         """
         effect = self.board.effects.edits[edit.id]
         was_narrow = reason in ("no_gain", "reverted") and effect.works > 0.9 and effect.harm < 0.5
-        if (
-            reason == "failed_own_task" or was_narrow
-        ) and edit.fingerprint not in self.screened_out:
+        has_retry = edit.fingerprint not in self.screened_out
+        if has_retry and (reason == "failed_own_task" or was_narrow):
             self.screened_out.add(edit.fingerprint)
             return True
         return reason in _UNJUDGED

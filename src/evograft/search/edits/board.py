@@ -125,7 +125,7 @@ class Board:
     """
 
     tasks: int
-    weave: EditComposer
+    weave: EditComposer  # builds the artifact for any subset of the edits
     effects: EditEffectModel
     edits: dict[int, Edit] = field(default_factory=dict)
     records: dict[str, OperatorStats] = field(default_factory=dict)

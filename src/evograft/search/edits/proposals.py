@@ -266,11 +266,7 @@ class ProposalScheduler:
     def _describe_edits(self, batch: FailureBatch) -> dict[str, list[str]]:
         """List the other edits for a reflector, so that it does not write them again."""
         aggregator = self._aggregator
-        lists: dict[str, list[str]] = {
-            "shown": [],
-            "pending": [],
-            "rejected": aggregator.rejections,
-        }
+        lists = {"shown": [], "pending": [], "rejected": aggregator.rejections}
         for edit in [e for e in self._board.edits.values() if not e.is_example][-SHOWN_EDITS:]:
             description = f"{edit.summary}: {aggregator.describe_effect(edit)}"
             lists["shown" if edit.id in batch.on else "pending"].append(description)

@@ -1,4 +1,4 @@
-"""Computes an eval's scores, comparisons and costs from the rollouts in its journal."""
+"""An eval: runs every variant on every task, and computes its scores from the journal."""
 
 from __future__ import annotations
 
@@ -6,15 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from evograft.core.artifact import Artifact
 from evograft.core.serialization import dumps, loads
 from evograft.core.stats import GainEstimate
-from evograft.core.steps import StepOutcome
+from evograft.core.steps import PastStep, RunProgress, SearchDone, Step, StepOutcome, Wait
 from evograft.core.task import Rollout
 from evograft.core.text import format_count, one_line, truncate
-from evograft.engine.balance import PairedScores, compare_rewards, estimate_score, has_weights
-from evograft.engine.eval_result import ChangedRow, EvalScore
-from evograft.engine.final_eval import BUDGET_ERRORS
-from evograft.engine.slices import score_slices
+from evograft.engine.balance import (
+    PairedScores,
+    compare_rewards,
+    estimate_score,
+    has_weights,
+    score_slices,
+)
+from evograft.engine.budget import BUDGET_ERRORS
+from evograft.engine.final_eval import (
+    SEALED,
+    FinalEval,
+    NoSearch,
+    RolloutQueue,
+)
+from evograft.engine.result_parts import ChangedRow, EvalScore
 from evograft.engine.split import TaskSplit
 from evograft.storage.calls import BILLED
 from evograft.storage.journal import Journal
@@ -32,6 +44,82 @@ _SPEND = f"""SELECT json_extract(steps.step, '$.note.variant'),
         AND EXISTS (SELECT 1 FROM calls run WHERE run.step = steps.id AND run.name = 'run'
             AND request.ended <= run.ended)
     GROUP BY 1"""
+
+
+@dataclass
+class _EvalState(RolloutQueue):
+    """A rollout's place is `position in the order * variants + variant`."""
+
+    answered: set[int] = field(default_factory=set)
+    total: float = 0.0  # of their rewards
+    is_capped: bool = False  # the budget has refused a rollout
+
+
+class EvalSearch(FinalEval):
+    """Runs the `starts`, one for each variant, on the tasks in `order`.
+
+    All the variants get a task in turn, so that a cap leaves them with the same ones. It finds
+    nothing itself: the answers are in the journal, where `EvalScorer` reads them.
+    """
+
+    _state: _EvalState
+
+    def __init__(self, starts: Sequence[Artifact], result: Artifact, order: Sequence[int]) -> None:
+        super().__init__(NoSearch(result), _EvalState(), 0)
+        self._starts, self._order = starts, order
+
+    def ask(self, progress: RunProgress) -> Step | Wait | SearchDone:
+        if isinstance(answer := super().ask(progress), SearchDone):
+            self._state.reason = None  # a resume begins again, with the tasks that have no answer
+            return SearchDone("budget") if self._state.is_capped else answer
+        return answer
+
+    def live_score(self) -> float | None:
+        state = self._state
+        return state.total / len(state.answered) if state.answered else None
+
+    def recover(self, past: Sequence[PastStep]) -> None:
+        for each in past:
+            self._state.out.add(each.step.note["place"])
+            if each.outcome is not None:
+                self._record(each.step, each.outcome)
+
+    def _has_open_steps(self) -> bool:
+        return bool(self._state.out)
+
+    def _begin(self, progress: RunProgress) -> None:
+        self._state.restart()
+        self._state.is_capped = False
+
+    def _next_step(self, progress: RunProgress) -> Step | Wait | None:
+        state = self._state
+        # Near a cap, rollouts go one at a time, so that it cuts off at most one that was paid for.
+        # The first goes alone too, since the forecast needs it.
+        is_near = progress.left == 0 or (progress.left and not (state.answered or state.lost))
+        is_paused = state.is_capped or (is_near and state.out)
+        if is_paused or (place := self._next_place()) is None:
+            return Wait() if state.out else None
+        state.out.add(place)
+        position, variant = divmod(place, len(self._starts))
+        note = {"place": place, "variant": variant}
+        return Step(SEALED, self._starts[variant], (self._order[position],), note=note)
+
+    def _next_place(self) -> int | None:
+        state = self._state
+        while state.asked in state.answered:
+            state.asked += 1
+        return state.next_place(state.asked < len(self._order) * len(self._starts))
+
+    def _record(self, step: Step, outcome: StepOutcome) -> None:
+        state, place, (rollout,) = self._state, step.note["place"], outcome.rollouts
+        state.out.discard(place)
+        if rollout.status != "lost":
+            state.answered.add(place)
+            state.total += rollout.reward
+        elif rollout.error in BUDGET_ERRORS:
+            state.is_capped = True
+        elif place not in state.lost:
+            state.lost.append(place)
 
 
 class Variant(NamedTuple):
