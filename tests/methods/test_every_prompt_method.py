@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from evograft import Components, InputError, LLMAgent, Task, evolve, load_agent, scripted
-from evograft.agents.memory.search import choose_embedder
+from evograft.agents.memory.store import choose_embedder
 from evograft.demos import prompt_tasks
 from evograft.demos.simulated import SimulatedReflector
 from evograft.methods.registry import METHODS, get_method

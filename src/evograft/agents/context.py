@@ -25,7 +25,7 @@ from evograft.core.text import truncate
 from evograft.models import Model
 
 if TYPE_CHECKING:
-    from evograft.agents.memory.search import EmbedderChoice, Memory
+    from evograft.agents.memory.store import EmbedderChoice, Memory
 
 MIN_WINDOW, MAX_WINDOW, MAX_RECALL = 256, 10_000_000, 50
 # The tokens that a chat template adds: its own system prompt, role markers, and how to call tools.
@@ -95,7 +95,7 @@ class ContextWindow:
             )
         check_number("recall", self.recall, 0, MAX_RECALL, whole=True)
         if self.embedder != "auto":
-            from evograft.agents.memory.search import choose_embedder
+            from evograft.agents.memory.store import choose_embedder
 
             choose_embedder(self.embedder)  # refuses one that cannot work
 
@@ -350,7 +350,7 @@ class EvictedTurnIndex:
 
     @cached_property
     def _memory(self) -> Memory:
-        from evograft.agents.memory.search import Memory
+        from evograft.agents.memory.store import Memory
 
         return Memory(embedder=self._window.embedder)
 

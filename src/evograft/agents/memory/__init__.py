@@ -2,7 +2,7 @@
 
 from evograft.agents.memory.documents import read_notes
 from evograft.agents.memory.mem0 import Mem0
-from evograft.agents.memory.search import Found, Memory
+from evograft.agents.memory.store import Found, Memory
 from evograft.core.steps import Note
 
 __all__ = ["Found", "Mem0", "Memory", "Note", "read_notes"]

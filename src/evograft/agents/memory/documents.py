@@ -12,7 +12,7 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from evograft.agents.memory.store import MAX_NOTES, MemoryDatabase, NoteStore
+from evograft.agents.memory.store import MAX_NOTES, MemoryDatabase
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.paths import matches_patterns, user_path
 from evograft.core.secrets import is_secret_file, redact
@@ -129,7 +129,7 @@ def _read_file(file: Path, skip: OnSkip, root: Path | None = None) -> Iterator[N
         raise InputError(f"Cannot read {file}. It is a picture, and only text is read.")
     if file.is_file() and _is_database(file):
         with closing(MemoryDatabase(file, write=False)) as database:
-            yield from (Note(note.text, note.tags) for note in NoteStore(database).notes({}))
+            yield from (Note(note.text, note.tags) for note in database.notes())
         return
     text = _pdf_text(file, skip) if suffix == ".pdf" else read_text(file)
     if not text.strip():

@@ -11,8 +11,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self, get_args
 
-from evograft.agents.memory.search import EmbedderChoice, Found, Memory
-from evograft.agents.memory.store import MAX_NOTES, StoredNote, clean_text
+from evograft.agents.memory.store import (
+    MAX_NOTES,
+    EmbedderChoice,
+    Found,
+    Memory,
+    StoredNote,
+    clean_text,
+)
 from evograft.agents.solvers import (
     PROMPT,
     SolverInput,
@@ -172,9 +178,8 @@ class Mem0:
                 memory.add(change.text, **where)
             if change.action == "delete":
                 memory.delete(nearest[str(change.old)])
-        for number, line in enumerate(
-            lines, int(messages[-1].tags["number"]) + 1 if messages else 0
-        ):
+        first = int(messages[-1].tags["number"]) + 1 if messages else 0
+        for number, line in enumerate(lines, first):
             tags = chat_tags | {"kind": "message", "number": str(number)}
             memory.add(truncate(line, CONTEXT_CHARS), **tags)
         await self._summarise_old_messages(chat_tags, summary, summaries)
@@ -284,9 +289,8 @@ def _parse_change(fact: str, nearest: Sequence[str], reply: str) -> FactChange:
         raise Rejected("unreadable", f"<{tag.name}> needs an id from 1 to {len(nearest)}")
     if tag.name == "delete":
         return FactChange("delete", fact, old)
-    return FactChange(
-        "update", one_line(tag.text(old), MAX_FACT_CHARS) if split_words(tag.body) else fact, old
-    )
+    text = one_line(tag.text(old), MAX_FACT_CHARS) if split_words(tag.body) else fact
+    return FactChange("update", text, old)
 
 
 def rank_facts(
