@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evograft.agents.coding_tools import CodingTools
 from evograft.agents.tool_agent import ToolAgent
 from evograft.core.artifact import ORIGINAL, Artifact, Diff
 from evograft.core.encoding import decode_text
@@ -25,18 +24,22 @@ from evograft.core.task import format_actions
 from evograft.core.text import one_line, truncate
 from evograft.core.workspace import OutputFiles, Workspace
 from evograft.dataloader.repository import find_ignored
-from evograft.dataloader.source import SourceSnapshot
+from evograft.dataloader.source import SourceSnapshot, choose_file_mode, rewrite_bytes
 from evograft.models.providers.coding_agents import CodingAgent
 from evograft.operators.history import Files, read_program_history, read_task_history
 from evograft.operators.leakage import find_leaking_lines
 from evograft.operators.programs import ProgramWriter, Sections, code_block
 from evograft.operators.reflect import format_case
-from evograft.sandbox.pool import SandboxPool
+from evograft.sandbox.host import write_texts
+from evograft.sandbox.pool import SandboxPool, SandboxProcess
 from evograft.sandbox.settings import Sandbox
 from evograft.strategies.program import BLOCK_END, BLOCK_START
 
 HISTORY = "history"  # beside the copy
 SUMMARY_CHARS, TRACE_CHARS = 1_500, 50_000
+OUTPUT_CHARS = 12_000  # of one result, since every later request repeats it
+READ_LINES = 300
+MAX_FILE_BYTES = 20_000_000
 _INSTRUCTIONS = "You are a careful engineer. Work with your tools, and then say what you did."
 _WORKING = """\
 The working folder is a copy, with no git history and no network. What you have changed in it when \
@@ -117,17 +120,16 @@ class AgentRunner:
         unfinished: list[AgentWork],
     ) -> AgentWork:
         with tempfile.TemporaryDirectory(prefix="evograft-") as temporary:
-            readable = _write_files(Path(temporary).resolve() / HISTORY, history)
+            write_texts(readable := Path(temporary).resolve() / HISTORY, history)
             tools = [readable, *stage.packages.values()]
             pool = SandboxPool(self.sandbox, tools=tools, hidden=self.hidden, project=False)
             with pool, pool.borrow() as process:
                 workspace = stage(process.scratch)
                 (workspace.folder.parent / HISTORY).symlink_to(readable)
                 coding = CodingTools(process, workspace.folder, readable, workspace.environment)
+                functions: list[Any] = [coding.shell, coding.search, coding.read, coding.edit]
                 try:
-                    with ToolAgent(
-                        model, tools=coding.functions, max_steps=self.max_steps
-                    ) as agent:
+                    with ToolAgent(model, tools=functions, max_steps=self.max_steps) as agent:
                         done = agent.solve(prompt, _INSTRUCTIONS)
                 except Exception:
                     unfinished.append(AgentWork("", "", workspace.collect()))
@@ -140,7 +142,7 @@ def _run_coding_agent(
 ) -> AgentWork:
     def stage_with_history(root: Path) -> Workspace:
         workspace = stage(root)
-        readable = _write_files(workspace.folder.parent / HISTORY, history)
+        write_texts(readable := workspace.folder.parent / HISTORY, history)
         workspace.readable = [readable, *stage.packages.values()]
         return workspace
 
@@ -149,11 +151,80 @@ def _run_coding_agent(
     return AgentWork(reply.text, state["trace"], OutputFiles.from_record(state["files"]))
 
 
-def _write_files(folder: Path, files: Files) -> Path:
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, "utf-8", "replace")
-    return folder
+class CodingTools:
+    """The tools of evograft's own agent: shell, search, read and edit.
+
+    They work in `folder`, which lies in the scratch of `process`, and may also read `readable`.
+    Commands run in the sandbox. Files are opened from outside it, between commands, when no process
+    is left that could swap one for a link.
+    """
+
+    def __init__(
+        self, process: SandboxProcess, folder: Path, readable: Path, environment: Mapping[str, str]
+    ) -> None:
+        self._process, self._folder, self._readable = process, folder, readable
+        self._inside = process.inside / folder.relative_to(process.scratch)
+        self._environment = environment
+
+    # The model is shown the docstrings below.
+
+    def shell(self, command: str) -> str:
+        """Run a command in a new shell in the working folder. Past 12,000 characters, the middle
+        of its output is cut."""
+        return self._run(["sh", "-c", f"exec 2>&1; {command}"]) or "It printed nothing."
+
+    def search(self, pattern: str, path: str = ".") -> str:
+        """List the lines that match an extended regular expression, in a file or a folder."""
+        found = self._run(["grep", "-rnIE", "-e", pattern, "--", path], passes=(0, 1))
+        return found or "No line matches."
+
+    def read(self, path: str, first_line: int = 1, last_line: int | None = None) -> str:
+        """Show a file with line numbers, or up to 300 of its lines."""
+        lines = self._read_text(self._locate(path, self._readable)).split("\n")
+        first = max(1, first_line)
+        last = min(len(lines), last_line or len(lines), first + READ_LINES - 1)
+        shown = "\n".join(f"{number}\t{lines[number - 1]}" for number in range(first, last + 1))
+        more = f"\nIt has {len(lines):,} lines." * (last < len(lines))
+        return truncate(shown, 2 * OUTPUT_CHARS) + more
+
+    def edit(self, path: str, old: str, new: str) -> str:
+        """Replace `old`, which must occur once in a file, with `new`. If `old` is empty, write
+        `new` as the whole file."""
+        file = self._locate(path)
+        text = self._read_text(file) if old or file.exists() else None
+        if old and text is not None and (count := text.count(old)) != 1:
+            raise ValueError(f"That text occurs {count} times in {path}. Nothing was changed.")
+        edited = text.replace(old, new) if old and text else new
+        try:
+            if text is None:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.touch(choose_file_mode(new))
+            file.write_bytes(rewrite_bytes(file.read_bytes(), edited))
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"{path} cannot be written: {type(error).__name__}.") from None
+        return f"Wrote {path}."
+
+    def _run(self, words: Sequence[str], passes: Sequence[int] = (0,)) -> str:
+        result = self._process.run(words, folder=self._inside, environment=self._environment)
+        is_fine = any(result.why in ("", f"It exited with status {each}.") for each in passes)
+        printed = truncate(f"{result.stdout}{result.stderr}".strip(), OUTPUT_CHARS)
+        return printed if is_fine else f"{printed}\n{result.why}".strip()
+
+    def _locate(self, path: str, *also: Path) -> Path:
+        named = self._inside / path
+        if named.is_relative_to(self._process.inside):
+            named = self._process.scratch / named.relative_to(self._process.inside)
+        if not any(map(named.resolve().is_relative_to, (self._folder, *also))):
+            raise ValueError(f"{path} is outside the working folder.")
+        return named.resolve()
+
+    def _read_text(self, file: Path) -> str:
+        if not file.is_file() or file.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"{file.name} is not a file, or has over {MAX_FILE_BYTES:,} bytes.")
+        try:
+            return decode_text(file.read_bytes())
+        except InputError as error:
+            raise ValueError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -241,9 +312,8 @@ class AgentProgramWriter(ProgramWriter):
         if place := inputs.get("siblings"):
             rules.append(_SIBLINGS.format(others=place, place=place + 1))
         names = self.source.uneditable
-        if frozen := [
-            p for p in self.source.frozen if any(matches_patterns(n, [p]) for n in names)
-        ]:
+        frozen = [p for p in self.source.frozen if any(matches_patterns(n, [p]) for n in names)]
+        if frozen:
             rules.append(f"Changes to these are not kept: {one_line(', '.join(frozen), 1_000)}.")
         if self.program.enforced:
             rules.append(f"Change only what lies between {BLOCK_START} and {BLOCK_END}.")

@@ -18,7 +18,7 @@ from evograft.core.errors import Crashed, RunStopped
 from evograft.core.text import truncate
 from evograft.core.threads import run_in_thread
 from evograft.sandbox import guest
-from evograft.sandbox.pool import SandboxPool, SandboxProcess, SandboxResult
+from evograft.sandbox.pool import SandboxPool, SandboxResult
 from evograft.sandbox.settings import Sandbox
 
 MAX_REQUEST_BYTES = 2_000_000
@@ -77,7 +77,7 @@ class SandboxHost:
     def script(self, files: Mapping[str, str], command: Sequence[str]) -> str:
         """Run a command among `files`, and return what it printed."""
         with self._pool.borrow() as process:
-            _write_files(process, files)
+            write_texts(process.scratch, files)
             result = process.run(command, time.monotonic() + self._timeout)
         if result.failure == "timeout":
             raise self._timeout_error()
@@ -101,7 +101,7 @@ class SandboxHost:
             )
         )
         with self._pool.borrow() as process, socket.socket(socket.AF_UNIX) as listener:
-            _write_files(process, files)
+            write_texts(process.scratch, files)
             try:
                 listener.bind(str(process.scratch / guest.SOCKET_NAME))
             except OSError as error:
@@ -153,9 +153,9 @@ class SandboxHost:
         return Crashed(f"It ran past the time limit of {self._timeout:g} s.")
 
 
-def _write_files(process: SandboxProcess, files: Mapping[str, str]) -> None:
+def write_texts(folder: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
-        (file := process.scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, "utf-8", "replace")
 
 

@@ -36,7 +36,7 @@ from evograft.methods import (
     total_gain,
     whole,
 )
-from evograft.methods.agents.lookups import (
+from evograft.methods.agents.routine import (
     REPLY_CHARS,
     answer_calls,
     ask_until_accepted,

@@ -16,7 +16,7 @@ from evograft.core.task import Action, Rollout
 from evograft.core.text import one_line
 from evograft.methods import Method, parse_arguments, real, tag_block, together, whole
 from evograft.methods.agents.alita import Alita, AlitaSettings, AlitaState, GeneratedTool
-from evograft.methods.agents.lookups import REPLY_CHARS, ask_until_accepted
+from evograft.methods.agents.routine import REPLY_CHARS, ask_until_accepted
 
 _GENERALISE = (
     "This tool helped to solve this task. Make it general: turn what belongs to this one task "

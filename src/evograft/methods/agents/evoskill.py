@@ -32,7 +32,7 @@ from evograft.methods import (
     tag_block,
     whole,
 )
-from evograft.methods.agents.lookups import (
+from evograft.methods.agents.routine import (
     REPLY_CHARS,
     RESULT_CHARS,
     answer_calls,
@@ -71,10 +71,8 @@ exit with 0. If all tests pass, the skill is handed in. To see a command's outpu
 it in, use <run>a shell command</run>. In a later reply, give only what changes, or DONE."""
 
 SHOWN_PROPOSALS, BUILD_REPAIRS, MAX_COMMANDS = 30, 2, 40
-CASE_CHARS, SKILLS_CHARS = (
-    6_000,
-    20_000,
-)  # of a case's field, and of the skills that are shown whole
+CASE_CHARS = 6_000  # of one field of a case
+SKILLS_CHARS = 20_000  # past this, the proposer is shown only the skills' descriptions
 # The sandbox reports a command's standard output if it succeeds, and else its standard error.
 _SHELL = 'out=$(sh -c "$1" 2>&1); code=$?; printf %s "$out"; printf %s "$out" >&2; exit $code'
 _READ = re.compile(r"(?m)^read_skill\(")
@@ -163,9 +161,7 @@ class EvoSkill(AgentRoutine[EvoSkillState]):
         rollouts = await super().run(artifact, tasks)
         if Harness(self.files(artifact)).skills:
             for trace in (each.score.trace for each in rollouts if each.score):
-                if (
-                    not trace or " -> " in trace
-                ):  # otherwise a scorer's trace has replaced the calls
+                if not trace or " -> " in trace:  # else a scorer's trace has replaced the calls
                     self.state.reads.add(bool(_READ.search(trace)))
         return rollouts
 
@@ -197,7 +193,7 @@ class SkillProposer:
     def __init__(self, routine: EvoSkill, parent: Artifact, failures: Sequence[Rollout]) -> None:
         self._routine, self._parent, self._failures = routine, parent, failures
         self._harness = Harness(routine.files(parent))
-        functions: list[Any] = [self.read_skill, self.read_case, self.read_proposal]
+        functions: list[Any] = [self._harness.read_skill, self.read_case, self.read_proposal]
         self._tools = {each.name: each for each in map(make_tool, functions)}
 
     async def propose(self) -> tuple[str, str]:
@@ -220,10 +216,6 @@ class SkillProposer:
             look_up=partial(answer_calls, use=self._use),
             accept=_parse_idea,
         )
-
-    def read_skill(self, name: str, file: str = SKILL_FILE) -> Any:
-        """Read a skill's instructions, or another of its files."""
-        return self._harness.read_skill(name, file)
 
     def read_case(self, number: int) -> Any:
         """Read more of a case, and what the agent saw at its start. The first is number 1."""

@@ -16,8 +16,7 @@ from evograft.methods import (
     tag_block,
     whole,
 )
-from evograft.methods.agents.repository_editor import ARCHIVE, RepositoryEditor
-from evograft.methods.agents.self_improving import DEPARTURES, SelfImprovingRoutine
+from evograft.methods.agents.self_improving import ARCHIVE, DEPARTURES, SelfImprovingRoutine
 
 _IMPROVE = (
     "You are version {number}. Study how each version did, and the cases that you failed, which "
@@ -49,12 +48,7 @@ def choose_parent(versions: Sequence[AgentVersion]) -> AgentVersion:
 
 class Sica(SelfImprovingRoutine):
     split = ValidationSplit(share=1, most=50, repeats=20, min_training=0)
-
-    def make_repository_editor(self) -> RepositoryEditor:
-        settings = self.settings
-        return RepositoryEditor(
-            self, settings.edit_requests, ARCHIVED_FAILURES, settings.oversee_every
-        )
+    shown_failures = ARCHIVED_FAILURES
 
     @property
     def max_turns(self) -> int:
