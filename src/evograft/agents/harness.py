@@ -157,10 +157,9 @@ class Harness:
         # The model is shown the docstring above.
         if file not in (files := self.skill_files(name)):
             raise ValueError(f"Its files are: {', '.join(files)}.")
-        others = (
-            ", ".join(each for each in files if each != SKILL_FILE) if file == SKILL_FILE else ""
-        )
-        return files[file] + (others and f"\n\nIts other files: {others}")
+        if file == SKILL_FILE and (others := [each for each in files if each != SKILL_FILE]):
+            return f"{files[file]}\n\nIts other files: {', '.join(others)}"
+        return files[file]
 
     def skill_index(self) -> str:
         """List each skill's name and description, for a prompt."""
@@ -280,11 +279,8 @@ def add_definitions(source: str, code: str) -> str:
     for node in parse_statements(code):
         if not isinstance(node, _DEFINITIONS):
             continue
-        text, lines = (
-            "".join(_split_lines(code)[_line_span(node)]).rstrip() + "\n",
-            _split_lines(source),
-        )
-        existing = parse_statements(source)
+        text = "".join(_split_lines(code)[_line_span(node)]).rstrip() + "\n"
+        lines, existing = _split_lines(source), parse_statements(source)
         if same := [each for each in existing if _defined_name(each) == _defined_name(node)]:
             lines[_line_span(same[-1])] = [text]
         elif isinstance(node, ast.Import | ast.ImportFrom):

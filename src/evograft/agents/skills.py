@@ -146,10 +146,8 @@ class SkillKeeper:
             editor = SkillEditor(before := self._read_files())
         trajectory = editor.run_episode(self._agent, task)
         with self._lock:
-            usage.active, usage.rounds = (
-                self._clock(),
-                count_rounds_since_edit(usage.rounds, trajectory),
-            )
+            usage.active = self._clock()
+            usage.rounds = count_rounds_since_edit(usage.rounds, trajectory)
             for action in trajectory.actions:
                 if action.tool.endswith("_skill") and not action.failed:
                     usage.used[str(action.arguments.get("name"))] = usage.active

@@ -36,13 +36,7 @@ from evograft.agents.tool_loop import RESULT_CHARS, ToolCallingModel, ToolLoop, 
 from evograft.agents.tool_runtime import McpServer, ToolRuntime
 from evograft.agents.users import PREVIEWED_OPENING, ColumnUser, SimulatedUser
 from evograft.core.chat import Message, Tool, format_tool_result
-from evograft.core.errors import (
-    Crashed,
-    InputError,
-    RunStopped,
-    check_number,
-    unknown_name,
-)
+from evograft.core.errors import Crashed, InputError, RunStopped, check_number, unknown_name
 from evograft.core.paths import user_path
 from evograft.core.prompts import PromptFormat
 from evograft.core.secrets import redact
@@ -58,7 +52,11 @@ from evograft.core.task import (
     format_actions,
 )
 from evograft.core.text import as_list, one_line, tag_block, truncate
-from evograft.core.tool_descriptions import with_descriptions
+from evograft.core.tool_descriptions import (
+    format_descriptions,
+    list_descriptions,
+    with_descriptions,
+)
 from evograft.core.tool_schemas import check_arguments
 from evograft.dataloader.source import EditableFiles, read_source
 from evograft.environments import parse_file_spec, resolve_environment
@@ -81,6 +79,8 @@ from evograft.sandbox.settings import Sandbox
 CODE_SECONDS = 30.0  # the default for scripts and model-written code
 MAX_STEPS, MAX_STEPS_LIMIT = 20, 10_000  # model calls for one task: the default, and the highest
 DESCRIBED_CHARS = 40_000  # of the tools, as a reflector sees them
+# The tasks whose tools are listed for their descriptions: in all, and in a row with no new tool.
+MAX_SAMPLED_TASKS, MAX_IDLE_TASKS = 200, 8
 TOOL_CALLS = "auto", "native", "text"
 
 HarnessSource = str | os.PathLike[str] | Mapping[str, str]
@@ -338,6 +338,31 @@ def environment_reward(task: Task, output: str) -> Score:
     )
 
 
+def collect_descriptions(agent: ToolAgent, unsealed: Sequence[Task]) -> str:
+    """Return the file of descriptions. One that varies with the task is left to the environment.
+
+    The tools may differ by task, so only those of unsealed tasks are listed.
+    """
+    texts: dict[str, str] = {}
+    varying, idle = set(), 0
+    with agent:
+        for task in unsealed[:MAX_SAMPLED_TASKS] or [Task("")]:
+            known = len(texts)
+            with agent.episode(task, Harness("")) as episode:
+                for tool in episode.base_tools.values():
+                    for key, text in list_descriptions(tool).items():
+                        if texts.setdefault(key, text) != text:
+                            varying.add(key)
+            idle = idle + 1 if len(texts) == known else 0
+            if idle == MAX_IDLE_TASKS:
+                break
+    if not texts.keys() - varying:
+        raise InputError(
+            "The agent has no tool whose description could evolve. Add --env or --mcp."
+        )
+    return format_descriptions({key: text for key, text in texts.items() if key not in varying})
+
+
 def _sort_tools(tools: Any, mcp: Any) -> tuple[list[Tool], list[Any]]:
     """Return the tools that are functions, and the MCP servers."""
     given: list[Any] = [tools] if isinstance(tools, Mapping) else as_list(tools)
@@ -378,13 +403,15 @@ class Episode:
         user: ColumnUser | None = None,
     ) -> None:
         self.task, self.harness, self.environment = task, harness, environment
-        self._loop, self._runtime, self._opening = loop, runtime, ""
+        self._loop, self._runtime = loop, runtime
+        self._first_observation = ""
+        self._first_message = ""  # the task's text, if the user wrote it
         self.base_tools = self._list_base_tools()
         loop.unlisted = tools_by_name(environment.unlisted_tools())
         self._user, self._environment_responds = user, has_user_turns(environment)
         # The task whose user takes turns. A learner may put another in the place of `task`.
         talks = (user or self._environment_responds) and not is_synthetic(task)
-        self._users_task, self._opened = task if talks else None, ""
+        self._users_task = task if talks else None
         self._answered = 0  # replies that went to `user`
         if talks and RESPOND in self.base_tools:
             raise InputError(f"A tool is named {RESPOND}, as the user's turns are. Rename it.")
@@ -404,7 +431,7 @@ class Episode:
         """Answer the task, with the harness's own `solve` if it has one."""
         if self.task is self._users_task:
             self._loop.user = self._ask_user
-            self._opened = (self._user and self._user.opening(self.task)) or ""
+            self._first_message = (self._user and self._user.opening(self.task)) or ""
         with suppress(ToolLoopLimitReached):
             return self._solve_by_code() if CODE in self.harness.files else self.act(self._prompt)
         return self._loop.last_message
@@ -442,8 +469,8 @@ class Episode:
         if score and not 0 <= score.reward <= 1:
             raise RunStopped(f"The environment's `evaluate` gave {score.reward}, not 0 to 1.")
         loop = self._loop
-        opened = self._opened and f"The user wrote: {truncate(self._opened, USER_TRACED_CHARS)}\n"
-        seen = (opened + self._opening).strip()
+        first = truncate(self._first_message, USER_TRACED_CHARS)
+        seen = ((first and f"The user wrote: {first}\n") + self._first_observation).strip()
         return Trajectory(answer, tuple(loop.actions), score, loop.rounds, seen)
 
     def run_function(self, name: str, arguments: Mapping[str, Any]) -> GuestResult:
@@ -479,7 +506,7 @@ class Episode:
     @property
     def _prompt(self) -> str:
         """The task's text, as the agent is given it."""
-        return self._opened or self._task_for(None).prompt
+        return self._first_message or self._task_for(None).prompt
 
     def _solve_by_code(self) -> str:
         """Call the harness's `solve`, and again with the episode so far after each user turn."""
@@ -516,7 +543,7 @@ class Episode:
             return text
         turns = (each for each in self._loop.actions if each.tool == RESPOND and not each.failed)
         said = [text for each in turns for text in (each.arguments["message"], each.result)]
-        sent = bool(self._opened) + self._answered
+        sent = bool(self._first_message) + self._answered
         self._answered += 1
         return self._user.next_message(self.task, [self._prompt, *said, message], sent)
 
@@ -533,7 +560,7 @@ class Episode:
         guidance = TEMPLATES[window.template].guidance if self.tools else ""
         instructions = "\n\n".join(filter(None, [own, skills, guidance])).strip()
         observation = self.observe()
-        self._opening = self._opening or truncate(observation, TRACED_CHARS)
+        self._first_observation = self._first_observation or truncate(observation, TRACED_CHARS)
         if window.tokens:
             tokens = min(window.tokens // 4, MAX_SECTION_TOKENS)
             observation = self._loop.counter.truncate(observation, tokens)

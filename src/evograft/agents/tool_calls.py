@@ -62,14 +62,10 @@ def _format_example(tools: Mapping[str, Tool]) -> str:
     *_, tool = None, *tools.values()
     if not tool:
         return "name()"
-    properties, required = (
-        tool.parameters.get("properties", {}),
-        tool.parameters.get("required", ()),
-    )
     given = ", ".join(
         f'{name}="..."' if format_type(schema) == "string" else f"{name}=..."
-        for name, schema in properties.items()
-        if name in required
+        for name, schema in tool.parameters.get("properties", {}).items()
+        if name in tool.parameters.get("required", ())
     )
     return f"{tool.name}({given})"
 
@@ -155,8 +151,6 @@ def _read_arguments(node: ast.expr, tool: Tool) -> dict[str, Any]:
 
 def _read_value(node: ast.expr) -> Any:
     """Read a literal. A bare word is taken as text."""
-    return (
-        _JSON_CONSTANTS.get(node.id, node.id)
-        if isinstance(node, ast.Name)
-        else ast.literal_eval(node)
-    )
+    if isinstance(node, ast.Name):
+        return _JSON_CONSTANTS.get(node.id, node.id)
+    return ast.literal_eval(node)

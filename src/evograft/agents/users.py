@@ -77,12 +77,10 @@ class ColumnUser:
 
     def hide(self, task: Task) -> Task:
         """Return the task with the column in none of its fields, and not joined to its prompt."""
-        if (source := find_source(task)) and (
-            form := self.withhold(source.format)
-        ) != source.format:
-            task = source.keep_additions(
-                task, form.make_task(source.row, source.folder, task.group)
-            )
+        source = find_source(task)
+        if source and (form := self.withhold(source.format)) != source.format:
+            remade = form.make_task(source.row, source.folder, task.group)
+            task = source.keep_additions(task, remade)
         fields: Any = copy(task.fields) if isinstance(task.fields, dict) else {}
         fields.clear()  # a copy, since a subclass of `dict` carries the prompt's format
         fields.update(cells.replace_cell(task.fields, self._find_column(task)))

@@ -14,7 +14,7 @@ from evograft.agents import LLMAgent
 from evograft.agents.harness import Harness
 from evograft.agents.llm import check_attachments, check_cost_cap, measured_layout
 from evograft.agents.solvers import PROMPT, Reflexion, SolverWrapper
-from evograft.agents.tool_agent import ToolAgent, environment_reward
+from evograft.agents.tool_agent import ToolAgent, collect_descriptions, environment_reward
 from evograft.agents.users import PREVIEWED_OPENING, SimulatedUser
 from evograft.build.audit import RunLabels
 from evograft.build.common import (
@@ -25,7 +25,6 @@ from evograft.build.common import (
     refuse_secrets,
     with_bounds,
 )
-from evograft.build.descriptions import collect_descriptions
 from evograft.build.earlier import SourceRun, describe_inheritance
 from evograft.build.goals import TaskGoals
 from evograft.build.inputs import TaskInputs, read_start
@@ -112,7 +111,12 @@ class _TaskRunBuilder:
         self.split = self._split(start)
         self.agent_identity = self._check_scoring()
         if config.evolve_descriptions and DESCRIPTIONS_FILE not in start:
-            text = collect_descriptions(config.agent, self.split.unsealed, bool(self.inherited))
+            if self.inherited:
+                raise InputError(
+                    "The run in --from evolved no descriptions. To add them, `evograft apply` it, "
+                    "and give that as --start."
+                )
+            text = collect_descriptions(config.agent, self.split.unsealed)
             start = read_start(strategy := strategy.with_file(DESCRIPTIONS_FILE, text))
         check_attachments(config.agent, self.tasks, _render(strategy, start))
         check_cost_cap(config.agent, _render(strategy, start), self.limits.max_cost)

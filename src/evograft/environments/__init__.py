@@ -46,6 +46,7 @@ BUNDLED: dict[str, EnvironmentFactory] = {
     "textworld": TextWorld,
     "bfcl": BFCL,
 }
+_TAKE_AN_ARGUMENT: dict[str, Any] = {"bfcl": BFCL, "gym": Gym, "textworld": TextWorld}
 _SPEC_FORMS = (
     "http://HOST:PORT",
     "bfcl:CATEGORY",
@@ -78,14 +79,11 @@ def resolve_environment(given: Any, sandbox: Sandbox | None = None) -> Environme
         return given  # type: ignore[no-any-return]
     if given.startswith(SCHEMES):
         return partial(OpenEnv, given)
-    if given.startswith("bfcl:"):
-        return partial(BFCL, given.removeprefix("bfcl:"))
-    if given.startswith("gym:"):
-        return partial(Gym, given.removeprefix("gym:"))
-    if given.startswith("textworld:"):
-        return partial(TextWorld, given.removeprefix("textworld:"))
-    if given.partition(":")[0] == "reasoning-gym":
-        name, options = parse_dataset_spec(given.partition(":")[2])
+    kind, colon, argument = given.partition(":")
+    if colon and kind in _TAKE_AN_ARGUMENT:
+        return partial(_TAKE_AN_ARGUMENT[kind], argument)
+    if kind == "reasoning-gym":
+        name, options = parse_dataset_spec(argument)
         options["sandbox"] = sandbox
         return partial(ReasoningGym, name, **options)
     file, name = parse_file_spec(given)

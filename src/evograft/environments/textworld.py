@@ -132,8 +132,5 @@ class TextWorld(Environment):
             if done.returncode:
                 cause = done.stderr.strip().rpartition("\n")[2]
                 raise InputError(f"tw-make {self._arguments} failed. {cause}")
-            for each in (
-                made.with_suffix(".json"),
-                made,
-            ):  # the game last: it says that both are there
+            for each in made.with_suffix(".json"), made:  # the game last, as its file means done
                 each.replace(self._folder / each.name)
