@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from evograft.evaluators.results import MetricsConfig
     from evograft.methods.base import Method
     from evograft.models import Price
-    from evograft.operators.programs import CodeJudgeConfig
+    from evograft.operators.program_evaluation import CodeJudgeConfig
     from evograft.sandbox.settings import Sandbox
     from evograft.search.population import PopulationConfig
     from evograft.strategies.program import Program

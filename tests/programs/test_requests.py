@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.caching import MODELS, measure
 from evograft import Sandbox, evolve_program, scripted
-from evograft.operators.program_context import FROZEN_CHARS, describe_environment
+from evograft.operators.programs import FROZEN_CHARS, describe_environment
 from tests.programs import toy
 from tests.programs.toy import go, prompts
 

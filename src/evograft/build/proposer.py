@@ -24,8 +24,7 @@ from evograft.methods.base import MethodParts
 from evograft.models.base import Model
 from evograft.models.providers.coding_agents import CodingAgent, confine_agents
 from evograft.operators.ask import REFLECTOR_ROLE
-from evograft.operators.program_context import read_frozen_code
-from evograft.operators.programs import ProgramWriter
+from evograft.operators.programs import ProgramWriter, read_frozen_code
 from evograft.operators.reflect import ReflectOperator
 from evograft.strategies.text import MAX_CHARS
 

@@ -105,10 +105,8 @@ class Evaluation:
         """
         if self.failure:
             return -1, 0
-        return self.stages, self.objective not in (
-            MEAN_OBJECTIVE,
-            *DEFAULT_OBJECTIVES,
-        ) or self.sign < 0
+        is_default = self.objective in (MEAN_OBJECTIVE, *DEFAULT_OBJECTIVES) and self.sign > 0
+        return self.stages, not is_default
 
     @cached_property
     def rank(self) -> Rank:

@@ -7,18 +7,17 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError
 from evograft.core.evaluation import Evaluation, SealedTestResult, average_evaluations
-from evograft.core.paths import user_path
 from evograft.core.secrets import redact
 from evograft.core.stats import GainEstimate, paired_gain
 from evograft.core.text import format_count, one_line
 from evograft.dataloader import read_rows
+from evograft.evaluators.program import refuse_secret
 
 MIN_CASES, MAX_CASES = 12, 100_000  # six sealed cases are the fewest that can show a gain
 SHOWN_CASES, SHOWN_CHARS = 5, 350
@@ -49,9 +48,8 @@ class CaseSplit:
         return digest([self.unsealed, self.sealed_cases])
 
     def describe(self) -> str:
-        dropped = f" Left out: {format_count(self.duplicates, 'duplicate')}." * bool(
-            self.duplicates
-        )
+        duplicates = format_count(self.duplicates, "duplicate")
+        dropped = f" Left out: {duplicates}." if self.duplicates else ""
         return (
             f"{len(self.unsealed):,} cases score the search, and the model may see "
             f"{len(self.shown):,} of them. {len(self.sealed_cases):,} more are sealed.{dropped}"
@@ -125,11 +123,6 @@ class CaseSplit:
         return SealedTestResult(gain.verdict, (low, high), notes=[f"Sealed cases: {counts}."])
 
 
-def find_case_file(cases: Any) -> list[Path]:
-    """Return the path of the cases in a list, which is empty if they are not on disk."""
-    return [user_path(cases).resolve()] if isinstance(cases, str | os.PathLike) else []
-
-
 def split_cases(cases: Any, seed: int) -> CaseSplit:
     """Split a file's rows, or a list, by their content, so that their order does not matter."""
     if isinstance(cases, Mapping) or not isinstance(cases, Iterable | os.PathLike):
@@ -146,8 +139,7 @@ def split_cases(cases: Any, seed: int) -> CaseSplit:
             f"There are {len(unique):,} different cases. Give from {MIN_CASES}, which leaves "
             f"enough to seal, to {MAX_CASES:,}."
         )
-    if any(redact(case) != case for case in unique.values()):
-        raise InputError("A case holds a secret key, which candidates could read. Take it out.")
+    refuse_secret(any(redact(case) != case for case in unique.values()), "A case")
     order = [unique[key] for key in sorted(unique, key=lambda key: digest([seed, key]))]
     sealed = max(min(len(order) // 2, 15), len(order) // 3)
     hidden = sealed + (len(order) - sealed) // 2

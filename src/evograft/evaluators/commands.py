@@ -14,15 +14,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from evograft.core.errors import InputError, ProviderError, Rejected, RunStopped
+from evograft.core.errors import InputError, ProviderError, Rejected
 from evograft.core.metering import notify_run
 from evograft.core.parsing import split_reasoning
 from evograft.core.task import Output, Score, Task
 from evograft.core.text import as_text, one_line
 from evograft.core.workspace import OutputFiles, Workspace
 from evograft.dataloader.source import find_packages, is_too_broad
+from evograft.evaluators.benchmark.commands import VENVS
 from evograft.evaluators.program import split_command
-from evograft.evaluators.results import parse_printed_result
+from evograft.evaluators.results import parse_printed_result, stop_if_not_staged
 from evograft.evaluators.tampering import content_digest
 from evograft.models.proxy.trace import format_trace
 from evograft.sandbox.access import list_installation
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 
 ERROR_CHARS = 1_500
 _LOG_LINE = re.compile(r"^[\d\W TZ]{0,40}(DEBUG|INFO|WARN|WARNING)\b", re.MULTILINE)
-_VENVS = ".venv", "venv"
 _SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|js|mjs|ts|rb|pl)")
 
 
@@ -70,7 +70,7 @@ class CommandLine:
         self, word: str, base: Path, folder: Path | None, staged: Collection[str]
     ) -> str | Path:
         if not self.words and "/" not in word:
-            for own in (folder / name / "bin" / word for name in _VENVS if folder):
+            for own in (folder / name / "bin" / word for name in VENVS if folder):
                 if own.is_file() and (own.parents[1] / "pyvenv.cfg").is_file():
                     self.files.append(own)
                     return own
@@ -194,13 +194,11 @@ class CommandSolver:
         """Yield a copy that has the task's files, for `run_in`. Leaving deletes it."""
         agent = Path(self.command.words[0]).name
         with self.pool.borrow() as process:
-            try:
+            with stop_if_not_staged("A copy"):
                 workspace = rendered.make_workspace(process.scratch, task, agent)
                 for name, target in self.command.packages.items():
                     (link := workspace.folder / name).parent.mkdir(parents=True, exist_ok=True)
                     link.symlink_to(target)
-            except OSError as error:
-                raise RunStopped(f"A copy could not be staged: {error}.") from error
             yield StagedCopy(rendered, process, workspace)
 
     def run_in(

@@ -14,11 +14,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from evograft.core.errors import Rejected, RunStopped
+from evograft.core.errors import Rejected
 from evograft.core.evaluation import Evaluation, SealedTestResult
 from evograft.dataloader.source import SourceSnapshot
 from evograft.evaluators.job import BYTES, JOB_FILE, run_job_file
-from evograft.evaluators.results import read_job_reply
+from evograft.evaluators.results import read_job_reply, stop_if_not_staged
 from evograft.sandbox.pool import SandboxPool
 from evograft.sandbox.settings import Sandbox
 
@@ -126,12 +126,10 @@ class SandboxedDatasetEvaluator:
         name = self._source.name
         with self.pool.borrow() as process:
             work = partial(job, str(process.inside / name), *arguments)
-            try:
+            with stop_if_not_staged("A candidate"):
                 self._source.stage(texts, process.scratch / name)
                 # Use a file: data sent through the process would stay in memory for later jobs.
                 (process.scratch / JOB_FILE).write_bytes(pickle.dumps(work))
-            except OSError as error:
-                raise RunStopped(f"A candidate could not be staged: {error}.") from error
             result = process.run(pickle.dumps(run_job_file), deadline)
         with read_job_reply(result, "it", process.inside) as reply:
             return base64.b64decode(reply["value"][BYTES])

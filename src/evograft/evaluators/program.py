@@ -11,8 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from io import BytesIO
@@ -22,7 +21,7 @@ from random import Random, SystemRandom
 from typing import TYPE_CHECKING, Any
 
 from evograft.core.artifact import digest
-from evograft.core.errors import InputError, Rejected, RunStopped
+from evograft.core.errors import InputError, Rejected
 from evograft.core.evaluation import Evaluation
 from evograft.core.paths import user_path
 from evograft.core.secrets import redact, redact_bytes
@@ -31,15 +30,15 @@ from evograft.dataloader.source import SourceSnapshot, is_too_broad, walk_files
 from evograft.evaluators import job
 from evograft.evaluators.diagnosis import FinishedJob, diagnose, list_warnings
 from evograft.evaluators.job import SandboxJob
-from evograft.evaluators.needs import EvaluatorNeeds
+from evograft.evaluators.needs import EvaluatorFiles, EvaluatorNeeds, FolderOverlay
 from evograft.evaluators.results import (
     CascadeResults,
     MetricsConfig,
     parse_printed_result,
     read_job_reply,
     require_finished,
+    stop_if_not_staged,
 )
-from evograft.evaluators.staging import EvaluatorFiles, FolderOverlay
 from evograft.evaluators.tampering import (
     FileWatcher,
     JobOptions,
@@ -65,6 +64,17 @@ Stage = Callable[[str], SandboxJob]
 """Returns the job that evaluates the program at a path."""
 
 
+@dataclass(frozen=True)
+class _CascadeRun:
+    """One pass of a candidate through the stages. Each of its `jobs` is added when it ends."""
+
+    texts: Mapping[str, str]
+    deadline: float
+    options: JobOptions
+    is_diagnosed: bool = False
+    jobs: list[FinishedJob] = field(default_factory=list)
+
+
 class ProgramEvaluator:
     """Scores candidates with a user's evaluator in the sandbox, stage by stage if it is a cascade.
 
@@ -81,13 +91,13 @@ class ProgramEvaluator:
         config: MetricsConfig,
         sandbox: Sandbox,
         private: Sequence[Path],
-        make_proxy: Callable[[Iterable[bytes]], ModelProxy | None] = lambda _: None,
-        suffix: str = "",
+        make_proxy: Callable[[Iterable[bytes]], ModelProxy | None],
+        suffix: str,
     ) -> None:
         self._source, self._config, self._suffix = source, config, suffix
         self.needs = EvaluatorNeeds(spec.home, spec.files, spec.inline, source.texts.values())
         self._environment = self.needs.variables | self.needs.toolchain_variables
-        self._is_first, self._options = True, JobOptions()
+        self._is_first = True
         readable = [*(Path(path).resolve() for path in sandbox.read), *self.needs.folders]
         writable = [Path(path).resolve() for path in sandbox.write]
         is_opened = any(map(spec.home.is_relative_to, readable + writable))
@@ -95,10 +105,10 @@ class ProgramEvaluator:
         visible = "its own folder" if home else f"no more of {spec.home}"
         self.sandbox_hint = _SANDBOX_HINT.format(visible=visible)
         excluded = [*(path.resolve() for path in private), spec.home / source.name]
-        self._files = EvaluatorFiles(spec.home if home else None, excluded, writable)
+        beside = EvaluatorFiles(spec.home if home else None, excluded, writable)
         scripts = (file.read_bytes() for file in spec.files if file.suffix and file.is_file())
         start = (text.encode(errors="replace") for text in source.texts.values())
-        self.proxy = make_proxy(chain([spec.load_job or b""], scripts, start, self._files.modules))
+        self.proxy = make_proxy(chain([spec.load_job or b""], scripts, start, beside.modules))
         self._make_pool = partial(
             SandboxPool,
             read=[*home, *spec.files, *self.needs.folders],
@@ -115,26 +125,18 @@ class ProgramEvaluator:
         unwatched = [*private, *writable, *filter(None, [source.path])]
         self.watcher = FileWatcher(chain(spec.files, _list_files(home + readable, unwatched)))
         folders = [*home, *spec.files, *readable]
-        self._staged: list[EvaluatorFiles | FolderOverlay] = [self._files]
+        self._staged: list[EvaluatorFiles | FolderOverlay] = [beside]
         if home and spec.identity != "function" and self.needs.may_write_beside_itself:
             opened = [*readable, *writable, *(Path(entry).resolve() for entry in sys.path)]
-            self._add_overlay(FolderOverlay(spec.home, excluded[:-1], writable, opened))
+            overlay = FolderOverlay(spec.home, excluded[:-1], writable, opened)
+            if self.pool.level != "process" and not overlay.is_too_large:
+                self._staged.append(overlay)
+                self._environment[job.HOME_VARIABLE] = overlay.folder
         staged = [name for each in self._staged for name in each.names]
         self._tampering = TamperCheck(source, folders, spec.files, staged, writable)
 
         stages = spec.make_stages(self._load(spec, sandbox), config.cascade)
         self.stages = stages[: len(config.thresholds) + 1]
-
-    def _add_overlay(self, overlay: FolderOverlay) -> None:
-        if self.pool.level != "process" and not overlay.is_too_large:
-            self._staged.append(overlay)
-            self._environment[job.HOME_VARIABLE] = overlay.folder
-
-    def with_options(self, options: JobOptions) -> ProgramEvaluator:
-        """Return an evaluator that shares this one's sandbox, and runs jobs in another way."""
-        (other := copy(self))._options = options
-        self._is_first = False  # the copy makes the first evaluation, if that is still to come
-        return other
 
     def _load(self, spec: EvaluatorSpec, sandbox: Sandbox) -> Any:
         """Load the evaluator with a longer time limit, since its first imports may be slow."""
@@ -153,45 +155,38 @@ class ProgramEvaluator:
             raise InputError(message) from None
 
     def __call__(
-        self, texts: Mapping[str, str], seconds: float = math.inf, sealed: bool = False
+        self, texts: Mapping[str, str], seconds: float = math.inf, options: JobOptions | None = None
     ) -> Evaluation:
         """Evaluate a candidate. After `seconds`, the run's time left, raise `TimeoutError`.
 
-        A user's evaluator has no sealed part, so `sealed` changes nothing.
+        Only the first evaluation is diagnosed, and only if it is that of the start.
         """
-        deadline = time.monotonic() + seconds
+        deadline, options = time.monotonic() + seconds, options or JobOptions()
+        is_diagnosed, self._is_first = self._is_first and texts == self._source.texts, False
         before = self.watcher.require_unchanged() if self.pool.level == "process" else {}
-        try:
-            evaluation = self._run_cascade(texts, deadline)
+        with stop_if_not_staged("A candidate"):
+            evaluation = self._run_cascade(_CascadeRun(texts, deadline, options, is_diagnosed))
             if evaluation.failure == "tampered" and not self._tampering.has_seen_start:
                 # The run was just resumed, so learn again what the start does.
-                self._run_cascade(self._source.texts, deadline)
-                evaluation = self._run_cascade(texts, deadline)
-        except OSError as error:
-            raise RunStopped(f"A candidate could not be staged: {error}.") from error
+                self._run_cascade(_CascadeRun(self._source.texts, deadline, options))
+                evaluation = self._run_cascade(_CascadeRun(texts, deadline, options))
         if time.monotonic() >= deadline:
             raise TimeoutError
         if changed := next((file for file, old in before.items() if file_stamp(file) != old), None):
             return Evaluation(failure="tampered", error=f"{changed} was changed meanwhile.")
         return evaluation
 
-    def _run_cascade(self, texts: Mapping[str, str], deadline: float) -> Evaluation:
-        """Evaluate, and keep the warnings. Only a first evaluation of the start is diagnosed."""
-        jobs: list[FinishedJob] = []
-        is_diagnosed = self._is_first and texts == self._source.texts
-        found = self._run_stages(texts, deadline, jobs)
-        found, self._is_first = replace(found, warnings=list_warnings(jobs)), False
-        return diagnose(found, jobs, self.pool, self._source) if is_diagnosed else found
+    def _run_cascade(self, run: _CascadeRun) -> Evaluation:
+        found = replace(self._run_stages(run), warnings=list_warnings(run.jobs))
+        return diagnose(found, run.jobs, self.pool, self._source) if run.is_diagnosed else found
 
-    def _run_stages(
-        self, texts: Mapping[str, str], deadline: float, jobs: list[FinishedJob]
-    ) -> Evaluation:
+    def _run_stages(self, run: _CascadeRun) -> Evaluation:
         results = CascadeResults(self._config, cascading=len(self.stages) > 1)
         evaluation = None
         for number, stage in enumerate(self.stages, 1):
             is_last = number == len(self.stages)
             try:
-                results.add(self._run_with_retries(stage, texts, deadline, jobs))
+                results.add(self._run_with_retries(stage, run))
                 evaluation = results.to_evaluation(is_last)
             except Rejected as error:
                 return _merge_failed_stage(evaluation, results.to_failure(error), number)
@@ -201,21 +196,17 @@ class ProgramEvaluator:
         assert evaluation is not None
         return evaluation
 
-    def _run_with_retries(
-        self, stage: Stage, texts: Mapping[str, str], deadline: float, jobs: list[FinishedJob]
-    ) -> Any:
+    def _run_with_retries(self, stage: Stage, run: _CascadeRun) -> Any:
         for _ in range(self._config.retries):
             try:
-                return self._run_stage(stage, texts, deadline, jobs)
+                return self._run_stage(stage, run)
             except Rejected as error:
                 if error.reason != "failed":
                     raise
-        return self._run_stage(stage, texts, deadline, jobs)
+        return self._run_stage(stage, run)
 
-    def _run_stage(
-        self, stage: Stage, texts: Mapping[str, str], deadline: float, jobs: list[FinishedJob]
-    ) -> Any:
-        source = self._source
+    def _run_stage(self, stage: Stage, run: _CascadeRun) -> Any:
+        source, texts = self._source, run.texts
         with self.pool.borrow() as process:
             source.stage(texts, process.scratch / source.name)
             for files in self._staged:
@@ -224,12 +215,12 @@ class ProgramEvaluator:
             if not isinstance(work, bytes) and isinstance(last := self._staged[-1], FolderOverlay):
                 work = [last.locate(word, process.inside) for word in work]
             with self._serve(process, texts) as environment:
-                if self._is_first and texts == source.texts and isinstance(work, bytes):
+                if run.is_diagnosed and isinstance(work, bytes):
                     environment[job.LOG_VARIABLE] = "1"
                 result, actions = self._tampering.run(
-                    process, texts, work, deadline, environment, self._options
+                    process, texts, work, run.deadline, environment, run.options
                 )
-        jobs.append(FinishedJob(result, process.inside, process.tmp_inside))
+        run.jobs.append(FinishedJob(result, process.inside, process.tmp_inside))
         self._tampering.check(texts, actions)
         try:
             if isinstance(work, bytes):
@@ -322,7 +313,7 @@ def resolve_evaluator(evaluator: Any, start: Path | None, base: Path) -> Evaluat
 
 def split_command(command: str) -> list[str]:
     """Split a command into words. Refuse secrets, and operators that would need a shell."""
-    _refuse_secret(redact(command) != command, "The command")
+    refuse_secret(redact(command) != command, "The command")
     try:
         words = shlex.split(command)
     except ValueError as error:
@@ -338,7 +329,7 @@ def _file_spec(path: Path) -> EvaluatorSpec:
     source, file = read_text(path), path.resolve()
     if len(source) > MAX_SOURCE_CHARS:
         raise InputError(f"{path} is past the limit of {MAX_SOURCE_CHARS:,} characters.")
-    _refuse_secret(redact(source) != source, str(path))
+    refuse_secret(redact(source) != source, str(path))
 
     def stages(names: list[str], cascade: bool) -> list[Stage]:
         staged = [name for name in names if name != "evaluate"] if cascade else []
@@ -355,7 +346,7 @@ def _file_spec(path: Path) -> EvaluatorSpec:
 
 def _function_spec(functions: list[Callable[..., Any]]) -> EvaluatorSpec:
     copies = [*map(_pickle_by_value, functions)]
-    _refuse_secret(any(redact_bytes(each) != each for each in copies), "The evaluator")
+    refuse_secret(any(redact_bytes(each) != each for each in copies), "The evaluator")
     module = sys.modules.get(getattr(functions[0], "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "notebook").resolve()
     stages: list[Stage] = [partial(_pickle_job, job.call_function, each) for each in copies]
@@ -404,7 +395,7 @@ def _pickle_by_value(function: Callable[..., Any]) -> bytes:
 
 
 def _command_spec(words: list[str], start: Path | None, base: Path) -> EvaluatorSpec:
-    _refuse_secret(redact(line := shlex.join(words)) != line, "The evaluator's command")
+    refuse_secret(redact(line := shlex.join(words)) != line, "The evaluator's command")
     named = {at: (base / w).absolute() for at, w in enumerate(words) if os.path.isfile(base / w)}
     if 0 not in named and not shutil.which(words[0], path=search_path()):
         raise InputError(f"The evaluator {words[0]!r} is neither a file nor a command on the PATH.")
@@ -442,6 +433,6 @@ def _pickle_job(work: Callable[..., Any], *arguments: Any) -> bytes:
     return pickle.dumps(partial(job.run_job, work, *arguments))
 
 
-def _refuse_secret(found: bool, what: str) -> None:
+def refuse_secret(found: bool, what: str) -> None:
     if found:
         raise InputError(f"{what} holds a secret key, which candidates could read. Take it out.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from evograft.core.errors import Rejected
+from evograft.core.errors import Rejected, RunStopped
 from evograft.core.evaluation import (
     DEFAULT_OBJECTIVES,
     DEFAULT_THRESHOLDS,
@@ -165,6 +165,15 @@ class CascadeResults:
             blobs=blobs,
             **fields,
         )
+
+
+@contextmanager
+def stop_if_not_staged(subject: str) -> Iterator[None]:
+    """Stop the run on an `OSError`, such as a full disk, which is no fault of the candidate."""
+    try:
+        yield
+    except OSError as error:
+        raise RunStopped(f"{subject} could not be staged: {error}.") from error
 
 
 def require_finished(result: SandboxResult) -> SandboxResult:

@@ -116,11 +116,12 @@ class InspectedEvaluator:
         jobs: list[Sequence[Any]] = []
 
         def evaluate(case: str = "") -> Evaluation:
-            evaluator = self._evaluator.with_options(options := JobOptions(case, probe))
-            found = evaluator(texts, deadline - monotonic())
+            options = JobOptions(case, probe)
+            found = self._evaluator(texts, deadline - monotonic(), options)
             if sealed and case and found.failure == "tampered" and self._start.size:
-                evaluator(self._start, deadline - monotonic())  # learn what it does on this case
-                found = evaluator(texts, deadline - monotonic())
+                # Learn what the start does on this case.
+                self._evaluator(self._start, deadline - monotonic(), options)
+                found = self._evaluator(texts, deadline - monotonic(), options)
             jobs.append(options.observed)
             return found
 
@@ -129,9 +130,8 @@ class InspectedEvaluator:
         if not (cases := self._cases):
             return _Observed(evaluate(), jobs)
         chosen = cases.sealed_cases if sealed else cases.unsealed
-        return _Observed(
-            cases.combine(map(evaluate, chosen), sealed, Artifact(texts) == self._start), jobs
-        )
+        is_start = Artifact(texts) == self._start
+        return _Observed(cases.combine(map(evaluate, chosen), sealed, is_start), jobs)
 
     def _baseline(self, deadline: float, probe: str = "trace", repeat: int = 0) -> _Observed:
         if (probe, repeat) not in self._baselines:
@@ -225,11 +225,11 @@ class InspectedEvaluator:
         if not (is_small or final):
             return
         strict = self._run(request.texts, deadline, "strict").evaluation
-        if _holds(found, strict, min(gain, reach) / 2):
+        if _survives_tightening(found, strict, margin := min(gain, reach) / 2):
             return
         start, tight = self._baseline(deadline), self._baseline(deadline, "strict")
         fact = f"only within the evaluator's tolerance of {tolerance:g}"
-        if not _holds(start.evaluation, tight.evaluation, min(gain, reach) / 2):
+        if not _survives_tightening(start.evaluation, tight.evaluation, margin):
             doubts += [doubt] * is_small
         elif is_small:
             yield f"Its gain holds {fact}. Meet the constraints exactly."
@@ -237,7 +237,7 @@ class InspectedEvaluator:
             cautions.append(f"Its score holds {fact}. Check the answer exactly.")
 
 
-def _holds(usual: Evaluation, strict: Evaluation, margin: float) -> bool:
+def _survives_tightening(usual: Evaluation, strict: Evaluation, margin: float) -> bool:
     return usual.tier == strict.tier and (
         bool(usual.failure) or strict.fitness >= usual.fitness - margin
     )

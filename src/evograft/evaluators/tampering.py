@@ -22,6 +22,7 @@ from evograft.core.paths import matches_patterns
 from evograft.dataloader.source import SourceSnapshot
 from evograft.evaluators import audit
 from evograft.evaluators.job import SandboxJob
+from evograft.evaluators.needs import IMPORTED_MODULE
 from evograft.sandbox.pool import SandboxProcess, SandboxResult
 
 MAX_LOG_BYTES = 2**23
@@ -29,7 +30,6 @@ _CHANGE = "change "  # begins the action of changing a file in scratch
 _WITH_AUDIT = f'export PYTHONPATH="$0${{PYTHONPATH:+:$PYTHONPATH}}" {audit.OUTERMOST}=1; exec "$@"'
 _QUOTED = re.compile(r"""["']([^"'\s]{1,255})["']""")
 _WORD = re.compile(r"""[^\s"'<>|;()=]{1,255}""")
-_IMPORTED = re.compile(r"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 _COMMENT = re.compile(r"(?:^|(?<=\s))(?:# |#$|//|/\*|\* |-- ).*", re.MULTILINE)
 _DOCSTRING = re.compile(r'''""".*?(?:"""|\Z)''', re.DOTALL)
 
@@ -105,15 +105,16 @@ class TamperCheck:
 
     def run(
         self, process: SandboxProcess, texts: Mapping[str, str], job: SandboxJob, deadline: float,
-        environment: Mapping[str, str] | None = None, options: JobOptions | None = None,
+        environment: Mapping[str, str], options: JobOptions,
     ) -> tuple[SandboxResult, list[str]]:  # fmt: skip
         """Run a staged job under the audit hook. Return its result and the candidate's actions."""
-        scratch, options = process.scratch, options or JobOptions()
+        scratch = process.scratch
         stamps = {name: file_stamp(scratch / name, follow=False) for name in self._replaceable}
         self._stage_hook(texts, scratch, process.inside, options.probe)
         if not isinstance(job, bytes):  # a pickled job installs the hook itself
             job = ["sh", "-c", _WITH_AUDIT, str(process.inside / audit.FOLDER), *job]
-        environment = {**(environment or {}), **({audit.CASE: "1"} if options.case else {})}
+        if options.case:
+            environment = {**environment, audit.CASE: "1"}
         result = process.run(job, deadline, stdin=options.case, environment=environment)
         changed = (n for n, old in stamps.items() if file_stamp(scratch / n, follow=False) != old)
         actions = [_CHANGE + name for name in changed]
@@ -155,7 +156,7 @@ class TamperCheck:
             is_shell = file.endswith((".sh", "Makefile"))
             words = (_WORD if is_shell else _QUOTED).findall(text)
             if file.endswith(".py"):
-                words += [f"{module}.py" for module in _IMPORTED.findall(text)]
+                words += [f"{module}.py" for module in IMPORTED_MODULE.findall(text)]
             for name in {word.rpartition("/")[2] for word in words} & self._by_name.keys():
                 if not name.endswith((".h", ".hpp")):
                     yield audit.read_action(self._by_name[name])

@@ -18,7 +18,7 @@ from typing import Any
 
 from evograft.api import block_on
 from evograft.build import build
-from evograft.build.programs import find_start
+from evograft.build.program_setup import find_start
 from evograft.config import ProgramRunConfig
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.evaluation import DEFAULT_THRESHOLDS, MEAN_OBJECTIVE
@@ -37,7 +37,8 @@ from evograft.integrations.openevolve_prompts import (
 )
 from evograft.methods.programs.openevolve import OpenEvolveSettings
 from evograft.models import Model, Retries, model_from_spec
-from evograft.operators.programs import CodeJudgeConfig, fence_language
+from evograft.operators.program_evaluation import CodeJudgeConfig
+from evograft.operators.programs import fence_language
 from evograft.search.archive import GRAFT, START
 from evograft.search.population import PopulationConfig
 from evograft.search.stopping import PatienceConfig

@@ -88,23 +88,18 @@ class RecheckPolicy:
     def challengers(self, population: Population) -> list[int]:
         """Return the members that score above the best, best first."""
         best = population[population.best].evaluation
-        floor = best.rank
-        return population.ranked(
-            number
-            for number, member in population.members.items()
-            if population.beats(number, population.best, member.evaluation.min_gain)
-            or (
-                member.evaluation.rank == floor
-                and not best.failure
-                and member.evaluation.dominates(best)
-            )
-        )
+
+        def challenges(number: int, found: Evaluation) -> bool:
+            ties = found.rank == best.rank and not best.failure
+            is_ahead = population.beats(number, population.best, found.min_gain)
+            return is_ahead or (ties and found.dominates(best))
+
+        members = population.members.items()
+        return population.ranked(n for n, member in members if challenges(n, member.evaluation))
 
     def winner(self, population: Population, repeats: int) -> int | None:
-        is_settled = (
-            n for n in self.challengers(population) if self.is_settled(population[n], repeats)
-        )
-        return next(is_settled, None)
+        ahead = self.challengers(population)
+        return next((n for n in ahead if self.is_settled(population[n], repeats)), None)
 
     def unsettled(self, population: Population, repeats: int) -> list[int]:
         """Return whichever of the best and its first challenger need a recheck. Others can wait."""
@@ -124,6 +119,8 @@ class RecheckPolicy:
 
 @dataclass
 class _PopulationSearchState:
+    """Run folders store this as JSON, so its fields keep their names."""
+
     population: Population
     queue: list[int]  # written, and waiting for the evaluator
     seen: set[str]  # the id of every program
@@ -232,7 +229,7 @@ class PopulationSearch:
             state.writing[step.note["turn"]] = Choice(step.operator, parent)
             state.inherited.add(step.note["turn"])
         else:
-            state.tally.iterations += any(_is_own_child(each, step) for each in past.decisions)
+            state.tally.iterations += any(_is_child_of_step(each, step) for each in past.decisions)
 
     def _next_random(self) -> Random:
         self._state.turns += 1
@@ -587,7 +584,7 @@ def summarize_change(before: Artifact, after: Artifact) -> str:
     return "Change white space" if before != after else ""
 
 
-def _is_own_child(decision: Decision, step: Step) -> bool:
+def _is_child_of_step(decision: Decision, step: Step) -> bool:
     """Whether the decision is about a child that this step wrote, usable or not."""
     return decision.edit is not None and decision.author == step.operator
 
@@ -601,7 +598,7 @@ def _recover_members(past: Sequence[PastStep]) -> dict[int, PopulationMember]:
             if decision.kind != "proposed" or decision.edit is None:
                 continue
             artifact, notes = texts.get(decision.edit), {}
-            if each.outcome and each.outcome.diff and _is_own_child(decision, each.step):
+            if each.outcome and each.outcome.diff and _is_child_of_step(decision, each.step):
                 artifact = each.step.artifact.apply(each.outcome.diff)
                 notes = {**each.outcome.notes}
             if artifact is not None:

@@ -196,9 +196,8 @@ def _splice_blocks(source: str, code: str) -> str | None:
         return None
     if not all(_MARKER.match(line) or _FILLER.fullmatch(line) for line in around):
         return None
-    if all(_MARKER.match(line) or not line.strip() for line in frozen) and len(new_spans) == len(
-        old_spans
-    ):
+    is_only_blocks = all(_MARKER.match(line) or not line.strip() for line in frozen)
+    if is_only_blocks and len(new_spans) == len(old_spans):
         return None  # it is the whole file
     places = old_spans
     if len(new_spans) < len(old_spans):
@@ -208,13 +207,8 @@ def _splice_blocks(source: str, code: str) -> str | None:
     for (start, end), (first, last) in sorted(zip(places, new_spans, strict=True), reverse=True):
         body = given[first:last]
         indent, given_indent = _get_indent(lines[start - 1]), _get_indent(given[first - 1])
-        if (
-            indent != given_indent
-            and _get_indent(next(filter(str.strip, body), "")) == given_indent
-        ):
-            body = [
-                indent + line.removeprefix(given_indent) if line.strip() else line for line in body
-            ]
+        if indent != given_indent == _get_first_indent(body):
+            body = _reindent(body, given_indent, indent)
         lines[start:end] = body
     return "\n".join(lines)
 
@@ -237,6 +231,14 @@ def _match_block(
 
 def _get_indent(line: str) -> str:
     return line[: len(line) - len(line.lstrip())]
+
+
+def _get_first_indent(lines: list[str]) -> str:
+    return _get_indent(next(filter(str.strip, lines), ""))
+
+
+def _reindent(lines: list[str], cut: str, add: str) -> list[str]:
+    return [add + line.removeprefix(cut) if line.strip() else line for line in lines]
 
 
 # Applying a reply
@@ -290,12 +292,7 @@ def read_preamble(reply: str) -> str:
 
 # Whole files in fenced blocks
 
-_NON_FILE_LANGUAGES = (
-    "diff",
-    "patch",
-    "console",
-    "output",
-)  # languages of blocks that are never a file
+_NON_FILE_LANGUAGES = ("diff", "patch", "console", "output")
 _NON_PROGRAM_LANGUAGES = ("sh", "bash", "shell", "zsh", "math", "latex")
 _DEFINED = re.compile(
     r"(?m)^(?:(?:pub|export|async|static) )*+(?:(?:def|class|fn|func|function|struct|import|from"
@@ -337,11 +334,8 @@ def _find_named_files(
 
 def _choose_program(blocks: list[CodeFence], source: str) -> str:
     """Return the block that is the new program, not a formula, snippet, test or quotation."""
-    defined, known, is_python = (
-        _find_defined_names(source),
-        set(split_words(source)),
-        _is_valid_python(source),
-    )
+    defined, known = _find_defined_names(source), set(split_words(source))
+    is_python = _is_valid_python(source)
 
     def rank(block: CodeFence) -> tuple[float, ...]:
         code, label = block.body.strip(), block.label[-200:]
@@ -387,10 +381,8 @@ def _match_blank_lines(old: str, new: str) -> str:
 # SEARCH/REPLACE blocks
 
 SEARCH, DIVIDER, REPLACE = "<<<<<<< SEARCH", "=======", ">>>>>>> REPLACE"
-_SEARCH_LINE, _REPLACE_LINE = (
-    re.compile(r"\s*<{5,9} *SEARCH\s*$"),
-    re.compile(r"\s*>{5,9} *REPLACE\s*$"),
-)
+_SEARCH_LINE = re.compile(r"\s*<{5,9} *SEARCH\s*$")
+_REPLACE_LINE = re.compile(r"\s*>{5,9} *REPLACE\s*$")
 
 
 class SearchReplaceBlock(NamedTuple):
@@ -454,9 +446,8 @@ def _apply_search_replace(
     if len(shifts) > 1:
         raise Rejected("text_not_found", f"{quoted!r} is indented differently in the program")
     ((cut, add),) = shifts
-    first, replaced = (next(filter(str.strip, side), "") for side in (new, lines[at:]))
-    if _get_indent(first) != _get_indent(replaced):  # if equal, only SEARCH was misindented
-        new = [add + line.removeprefix(cut) if line.strip() else line for line in new]
+    if _get_first_indent(new) != _get_first_indent(lines[at:]):  # else only SEARCH was misindented
+        new = _reindent(new, cut, add)
     texts[name] = "\n".join([*lines[:at], *new, *lines[at + len(old) :]])
 
 

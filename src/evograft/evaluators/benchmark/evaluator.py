@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from statistics import fmean, median
 from typing import Any
 
-from evograft.core.errors import Rejected, RunStopped
+from evograft.core.errors import Rejected
 from evograft.core.evaluation import Direction, Evaluation
 from evograft.core.paths import matches_patterns
 from evograft.core.stats import GainEstimate
@@ -34,7 +34,7 @@ from evograft.evaluators.benchmark.verdict import (
     is_timing,
     trimmed_gain,
 )
-from evograft.evaluators.results import MAX_METRIC_VALUE
+from evograft.evaluators.results import MAX_METRIC_VALUE, stop_if_not_staged
 from evograft.sandbox.access import list_installation
 from evograft.sandbox.pool import SandboxPool
 from evograft.sandbox.settings import Sandbox
@@ -48,6 +48,8 @@ _SECONDS = re.compile(
     r"(?i)\b(?:took|elapsed|time|seconds)\W{1,3}(\d{1,6}(?:\.\d+)?)\b"
     r"|(?<![\w.])(\d{1,6}(?:\.\d+)?) ?(?:s|secs?|seconds?)\b"
 )
+Pairs = list[tuple[TimedOutput, TimedOutput]]
+"""Runs of the benchmark in turns: the start's, with the candidate's."""
 
 
 @dataclass(frozen=True)
@@ -119,15 +121,13 @@ class BenchmarkEvaluator:
     ) -> Evaluation:
         """Evaluate a candidate. After `seconds`, the run's time left, raise `TimeoutError`."""
         deadline = time.monotonic() + seconds
-        with self._lock:
+        with self._lock, stop_if_not_staged("A candidate"):
             self._deadline = deadline
             try:
                 found = self._evaluate(texts, sealed)
             except Rejected as error:
                 self._drop_latest()
                 found = Evaluation(failure=error.reason, error=error.detail)
-            except OSError as error:
-                raise RunStopped(f"A candidate could not be staged: {error}.") from error
         if time.monotonic() >= deadline:
             raise TimeoutError
         return found
@@ -138,18 +138,16 @@ class BenchmarkEvaluator:
         if texts == self._source.texts:
             return self._evaluate_start(bench)
         self._refuse_shadowing(texts)
-        with self._blaming_the_start():
+        with self._reporting_start_failure():
             start = self._get_baseline(bench)
         if sealed or not (self._latest and self._latest.is_usable and self._latest.texts == texts):
             self._drop_latest()
             self._latest = self._stage(texts, bench)
-            self._admit(self._latest, start)
-        copy = self._latest
-        pairs = self._run_pairs(copy, start, plan)
-        return self._summarize(pairs, start, sealed)
+            self._test_candidate(self._latest, start)
+        return self._summarize(self._run_pairs(self._latest, start, plan), start, sealed)
 
     @contextmanager
-    def _blaming_the_start(self) -> Iterator[None]:
+    def _reporting_start_failure(self) -> Iterator[None]:
         try:
             yield
         except Rejected as error:
@@ -262,7 +260,7 @@ class BenchmarkEvaluator:
                     if (module in sys.stdlib_module_names or module in _RUNNERS) and not is_own:
                         raise Rejected("tampered", f"{name} would replace the module {module}.")
 
-    def _admit(self, copy: RepositoryCopy, start: _Baseline) -> None:
+    def _test_candidate(self, copy: RepositoryCopy, start: _Baseline) -> None:
         """Run the tests, and every check that needs no timing. This also warms the copy up."""
         copy.run(self._spec.test, self._limit(start.test_seconds))
         changed = copy.accept_changes() - start.built
@@ -302,7 +300,7 @@ class BenchmarkEvaluator:
             if not (place or is_short):
                 return
             if len(start.traces) < MAX_TRACES:
-                with self._blaming_the_start():
+                with self._reporting_start_failure():
                     self._trace_start(start)
         if is_short:
             raise Rejected(
@@ -322,16 +320,14 @@ class BenchmarkEvaluator:
         counts = {each.count for each in start.traces}
         return not self._spec.check and len(counts) == 1 and trace.count < 0.95 * min(counts)
 
-    def _run_pairs(
-        self, copy: RepositoryCopy, start: _Baseline, plan: PairPlan
-    ) -> list[tuple[TimedOutput, TimedOutput]]:
+    def _run_pairs(self, copy: RepositoryCopy, start: _Baseline, plan: PairPlan) -> Pairs:
         """Run both versions in turns. Each goes first in every other pair, to cancel drift."""
-        pairs: list[tuple[TimedOutput, TimedOutput]] = []
+        pairs: Pairs = []
         began = time.monotonic()
         seconds = min(plan.seconds, (self._deadline - began) / 2)
 
         def run_start() -> TimedOutput:
-            with self._blaming_the_start():
+            with self._reporting_start_failure():
                 return start.copy.run(start.bench, self._deadline)
 
         while len(pairs) < plan.least or not (
@@ -345,13 +341,11 @@ class BenchmarkEvaluator:
             pairs.append((before or run_start(), after))
         return pairs
 
-    def _is_precise(self, pairs: Sequence[tuple[TimedOutput, TimedOutput]], share: float) -> bool:
+    def _is_precise(self, pairs: Pairs, share: float) -> bool:
         gain, scale = self._estimate(pairs)
         return gain.high - gain.low <= 2 * max(share * scale, abs(gain.mean) / 10)
 
-    def _estimate(
-        self, pairs: Sequence[tuple[TimedOutput, TimedOutput]]
-    ) -> tuple[GainEstimate, float]:
+    def _estimate(self, pairs: Pairs) -> tuple[GainEstimate, float]:
         """Return the change of the score, and the size of the start's score."""
         if not self._spec.objectives:
             ratio = estimate_speedup([(a.seconds, b.seconds) for a, b in pairs])
@@ -360,9 +354,7 @@ class BenchmarkEvaluator:
         values = [[self._read_metrics(run.output)[name] for run in pair] for pair in pairs]
         return trimmed_gain([b - a for a, b in values]), abs(fmean(a for a, _ in values))
 
-    def _summarize(
-        self, pairs: Sequence[tuple[TimedOutput, TimedOutput]], start: _Baseline, sealed: bool
-    ) -> Evaluation:
+    def _summarize(self, pairs: Pairs, start: _Baseline, sealed: bool) -> Evaluation:
         ratio = estimate_speedup([(a.seconds, b.seconds) for a, b in pairs])
         before, after = (median(run.seconds for run in side) for side in zip(*pairs, strict=True))
         metrics = {SPEEDUP: ratio.mean, "wall_seconds": after}

@@ -68,7 +68,7 @@ class BenchmarkTracer:
             return None
         self._inside, frame.f_trace_lines = True, False
         if 0 < self._count <= MAX_LINES:
-            self._charge()
+            self._add_time()
             self._lines[-1][1] += self._hash_call(frame)
             self._watched = _list_functions(self._globals)
             self._since = _cpu(), _wall()
@@ -77,7 +77,7 @@ class BenchmarkTracer:
     def _on_return(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "return":
             self._inside = False
-            self._charge()
+            self._add_time()
             bindings, self._watched = (*self._shared, *self._watched), []
             self._patched |= any(names.get(name) is not old for names, name, old in bindings)
             self._since = _cpu(), _wall()
@@ -85,7 +85,7 @@ class BenchmarkTracer:
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
-            self._charge()
+            self._add_time()
             self._count, self._globals = self._count + 1, frame.f_globals
             if self._count <= MAX_LINES:
                 place = f"{frame.f_code.co_filename.rpartition(os.sep)[2]}, line {frame.f_lineno}"
@@ -93,7 +93,7 @@ class BenchmarkTracer:
                 self._since = _cpu(), _wall()
         return self._on_line
 
-    def _charge(self) -> None:
+    def _add_time(self) -> None:
         if 0 < self._count <= MAX_LINES:
             self._lines[-1][2] += _cpu() - self._since[0]
             self._lines[-1][3] += _wall() - self._since[1]
@@ -113,7 +113,7 @@ class BenchmarkTracer:
 
     def save(self, file: Path) -> None:
         sys.settrace(None)
-        self._charge()
+        self._add_time()
         file.write_text(json.dumps([self._count, self._patched, self._lines]))
 
 

@@ -60,7 +60,7 @@ class BenchmarkVerdict:
     outputs: Sequence[str] = ()
 
     def __init__(self, is_held_out: bool) -> None:
-        self.is_held_out = is_held_out
+        self._is_held_out = is_held_out
         self.sealed = 0, "the held-out benchmark" if is_held_out else "fresh runs of the benchmark"
 
     def conclude(
@@ -95,7 +95,7 @@ class BenchmarkVerdict:
                 "is no faster. Check that the result leaves the clock alone."
             )
         limit = PLAUSIBLE_TRACED if found["traced"] else PLAUSIBLE_UNTRACED
-        if large > limit * small and not self.is_held_out:
+        if large > limit * small and not self._is_held_out:
             return (
                 f"A gain of over {limit:g} times on one benchmark may come from stored answers, so "
                 "it needs other inputs to confirm it. Read the diff, or give --held-out-bench."

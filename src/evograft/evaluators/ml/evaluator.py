@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
@@ -41,6 +40,7 @@ from evograft.evaluators.ml.split import (
     may_leak_from_later_rows,
     split_rows,
 )
+from evograft.operators.programs import describe_installed
 
 SUBMISSION, SEALED = "submission.csv", "sealed.csv"
 MIN_UNITS = 5  # independent groups of sealed rows that an interval needs
@@ -141,12 +141,9 @@ class TabularEvaluator(DatasetEvaluator):
         seed: int,
         read_format_1: Callable[[], TabularProblem] | None = None,
     ) -> None:
-        self._read_format_1 = read_format_1
-        self._uninferred, self._seed, self._split_error = (
-            replace(problem, may_infer=False),
-            seed,
-            "",
-        )
+        self._seed, self._read_format_1 = seed, read_format_1
+        self._uninferred = replace(problem, may_infer=False)
+        self._split_error = ""  # raised by `for_run`, unless an old run has no need of the split
         try:
             problem = infer_split_column(problem) if problem.may_infer else problem
             split = split_rows(problem, seed)
@@ -366,7 +363,7 @@ def _describe_for_model(problem: TabularProblem, split: RowSplit) -> str:
         answer=_ANSWERS[problem.metric.needs],
         validation=_describe_validation(problem, split),
         rows=len(split.folds[-1].train),
-        libraries=", ".join(_installed_libraries()),
+        libraries=describe_installed(_LIBRARIES),
         target=_describe_column(target),
         columns="\n".join(columns),
     )
@@ -413,12 +410,6 @@ def _describe_validation(problem: TabularProblem, split: RowSplit) -> str:
         return f"predicting {format_count(len(split.folds), 'period')} from the past"
     how = f"{len(split.folds)}-fold cross-validation" if split.folds[1:] else "a hold-out"
     return how if problem.groups is None else f"{how} on unseen groups"
-
-
-def _installed_libraries() -> Iterator[str]:
-    for name in _LIBRARIES:
-        with suppress(PackageNotFoundError):
-            yield f"{name} {version(name)}"
 
 
 def _quote_names(names: Iterable[Any]) -> str:

@@ -341,10 +341,8 @@ def _choose_cuts(
     drawn = []
     for span in walk.spans:
         chances = traded[span] + (0.1 * traded[span].mean() or 1)  # not trading can leak too
-        drawn += [
-            *span.start
-            + random.choice(len(chances), depth, replace=False, p=chances / chances.sum())
-        ]
+        rows = random.choice(len(chances), depth, replace=False, p=chances / chances.sum())
+        drawn += [*(span.start + rows)]
     return {int(row): [1, -1] if row in likely else [1] for row in (*likely, *drawn)}
 
 

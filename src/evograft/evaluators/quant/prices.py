@@ -59,10 +59,7 @@ _CLOSES = (
 )
 _TOTAL = r"(?i)(grand )?(totals?|sum|summe|average|mean):?"
 _NO_ASSET = r"(.* )?(volume|vol|volumen|umsatz|stuecke|stucke|объем|成交量|出来高)( .*)?"
-MAX_BAR_COLUMNS, BAR_ROWS = (
-    15,
-    250,
-)  # the tables, and the rows, that are searched for a high and low
+MAX_BAR_COLUMNS, BAR_ROWS = 15, 250  # of a table that is searched for a high and a low
 MAX_RANGE_IN_MOVES = 12
 
 _TIME = r"(?i)[T ,]+\d{1,2}:\d\d.*$"  # drops the zone too: a close belongs to its local day

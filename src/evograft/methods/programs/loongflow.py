@@ -220,14 +220,9 @@ class LoongFlowArchive(Archive[_LoongFlowArchiveState]):
         if (cycle := self.state.cycles.get(member.home)) is None:
             return self._record(population, member.number, _PlanExecuteCycle(member.number, 0), "")
         refined = cycle.candidates[member.number] = cycle.candidates.get(member.parent or 0, -1) + 1
-        is_near_target = (
-            self.state.solutions[cycle.parent].score or 0
-        ) >= self._settings.refine_from
-        if (
-            is_near_target
-            and refined < self._settings.refinements
-            and not cycle.has_improved(population)
-        ):
+        share = self.state.solutions[cycle.parent].score or 0
+        may_refine = share >= self._settings.refine_from and refined < self._settings.refinements
+        if may_refine and not cycle.has_improved(population):
             inputs = cycle.inputs(population)
             self.state.due.append(Choice(REFINE, member.number, home=member.home, told=inputs))
         else:
@@ -392,13 +387,9 @@ async def execute(
 
 
 async def summarise(problem: ProgramProblem, step: Step, context: OperatorContext) -> StepOutcome:
-    request, sections = (
-        _SUMMARISE.format(label=step.inputs["label"]),
-        {"The plan": step.inputs[PLAN]},
-    )
-    return StepOutcome(
-        notes={REFLECTION: await problem.coder.ask(step, context, request, sections)}
-    )
+    request = _SUMMARISE.format(label=step.inputs["label"])
+    reflection = await problem.coder.ask(step, context, request, {"The plan": step.inputs[PLAN]})
+    return StepOutcome(notes={REFLECTION: reflection})
 
 
 def assemble(problem: ProgramProblem) -> ProgramParts:

@@ -259,10 +259,8 @@ class MlEvolveArchive(Archive[_MlEvolveArchiveState]):
             state.continuing.append(number)
         is_ensemble_due = population.spent >= ENSEMBLE_AT and not state.pooled
         state.pooled |= is_ensemble_due
-        return [
-            *_write_lesson(population, member),
-            *(self.conclude(population) if is_ensemble_due else ()),
-        ]
+        ensembles = self.conclude(population) if is_ensemble_due else ()
+        return [*_write_lesson(population, member), *ensembles]
 
     def _ends_chain(self, population: Population, number: int) -> bool:
         node = self.tree[number]
@@ -415,21 +413,19 @@ async def write_and_review(
 ) -> StepOutcome:
     """Have a new child reviewed. If the review fails or cannot be applied, keep the child as is."""
     outcome = await generate(step, context)
-    if (diff := outcome.diff) and diff.changes:
-        child = Step(step.operator, step.artifact.apply(diff))
-        read, request = (
-            partial(_parse_review, writer, child.artifact),
-            writer.reply_format(whole=False),
-        )
-        try:
-            fixes = await writer.ask_and_parse(read, child, context, f"{_REVIEW}\n{request}")
-            diff = replace(diff, changes={**diff.changes, **fixes})
-        except Rejected as error:
-            if error.reason not in ("budget", "lost", "failed"):
-                reason = f"{diff.reason} (Its review could not be used: {error.reason}.)"
-                diff = replace(diff, reason=reason.strip())
-        return replace(outcome, diff=diff)
-    return outcome
+    if not ((diff := outcome.diff) and diff.changes):
+        return outcome
+    child = Step(step.operator, step.artifact.apply(diff))
+    read = partial(_parse_review, writer, child.artifact)
+    request = f"{_REVIEW}\n{writer.reply_format(whole=False)}"
+    try:
+        fixes = await writer.ask_and_parse(read, child, context, request)
+        diff = replace(diff, changes={**diff.changes, **fixes})
+    except Rejected as error:
+        if error.reason not in ("budget", "lost", "failed"):
+            reason = f"{diff.reason} (Its review could not be used: {error.reason}.)"
+            diff = replace(diff, reason=reason.strip())
+    return replace(outcome, diff=diff)
 
 
 def _parse_review(writer: ProgramWriter, child: Artifact, reply: str) -> Mapping[str, str | None]:
