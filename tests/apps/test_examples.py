@@ -1,4 +1,7 @@
-"""The apps in examples/apps, none of which imports evograft, improve from end to end."""
+"""The apps in examples/apps, none of which imports evograft, improve from end to end.
+
+The chain is run by its page, `docs/guides/apps.md`.
+"""
 
 import json
 import os
@@ -31,7 +34,7 @@ def shop(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "command", "file"),
-    [("chain", "python", "app.py"), ("agent", "python", "app.py"), ("node", "node", "app.mjs")],
+    [("agent", "python", "app.py"), ("node", "node", "app.mjs")],
 )
 def test_an_app_improves_and_every_token_is_counted(shop, cli, name, command, file):
     app = copy_app(name)

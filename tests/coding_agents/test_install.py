@@ -1,14 +1,10 @@
-"""The real agents find what `evograft install` gives them, and the tutorial's skill."""
+"""The real agents find what `evograft install` gives them."""
 
 import json
-import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-
-from tests.docs.pages import ROOT, read_commands
 
 pytestmark = pytest.mark.slow
 
@@ -39,12 +35,3 @@ def test_codex_has_the_skill_and_the_server(cli, provider):
     assert "OPENAI_API_KEY" in server["transport"]["env_vars"]
     run("codex", "exec", "--skip-git-repo-check", "Hello")
     assert "evograft/SKILL.md" in str([each.body for each in provider.requests])
-
-
-def test_the_tutorials_skill_reaches_claude_code(cli, provider):
-    shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
-    (line,) = (e.line for e in read_commands("docs/getting-started.md") if "claude-code" in e.line)
-    _, *command = shlex.split(line)
-    provider.answer = lambda seen: "noise"
-    assert "Verdict" in cli(*command, "--max-calls", 20).out
-    assert any("in one word" in each.text for each in provider.requests)

@@ -27,6 +27,7 @@ from evograft.models import model_from_spec, scripted
 from evograft.models.proxy.forwarding import ProviderRouter
 from evograft.models.proxy.server import ModelProxy
 from evograft.strategies.tree import FolderVersion, attach_start, find_skill_faults
+from tests.docs.pages import read_python
 from tests.levels import CONFINED
 
 GIF = b"GIF89a"
@@ -199,8 +200,7 @@ def test_a_python_reward_gets_the_files(monkeypatch, tmp_path_factory):
 @pytest.mark.slow
 def test_the_manuals_scorer_runs_the_tests_as_they_were_given(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    page = (Path(__file__).parents[2] / "docs/guides/coding-agents.md").read_text()
-    write({"score.py": page.partition("```py\n")[2].partition("```")[0]})
+    write({"score.py": read_python("docs/guides/coding-agents.md")[0]})
     write({"app/a.py": "A = 0", "app/tests/test_a.py": "import a\ndef test_a(): assert a.A == 1"})
     tree, task, here = FileTree("app", frozen="tests"), Task("Mend it."), Path.cwd()
     version, command = tree.render(Artifact(tree.initial())), CommandLine("python score.py", here)
