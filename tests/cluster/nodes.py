@@ -56,6 +56,14 @@ def processes(word):
     return found
 
 
+ONE_WORKER = "--executor", "ray", "--pool", "rollouts.workers=1"
+
+
+def one_worker(**settings):
+    """Most of a test's time goes on starting workers, of which the default has one on each node."""
+    return Ray(rollouts=Pool(workers=1), **settings)
+
+
 def one_on_each():
     """Ray spreads workers only as a preference, unless each needs a whole node."""
     return Ray(rollouts=Pool(workers=2, cpus=2))

@@ -22,7 +22,7 @@ from evograft import (
 from evograft.demos import crafting_agent, shop_agent, sums
 from evograft.executors import Pool, Ray
 from tests import toy
-from tests.cluster.nodes import dawdle_until_both_work, one_on_each
+from tests.cluster.nodes import ONE_WORKER, dawdle_until_both_work, one_on_each, one_worker
 from tests.programs import toy as programs
 from tests.training.classroom import as_file, demo
 
@@ -100,8 +100,8 @@ def test_fm_agent_improves_a_program_against_an_evaluator_file(nodes, server, cl
         start_py=programs.START, evaluator_py=evaluator, helper_py="SCALE = 10", bonus_txt="3"
     )
     command = "program project/start.py project/evaluator.py --method fm-agent --model openai:toy"
-    command += " -i 12 --executor ray --pool evaluations.workers=2 --embedder none --json"
-    result = json.loads(cli(*command.split()).out)
+    command += " -i 12 --pool evaluations.workers=2 --embedder none --json"
+    result = json.loads(cli(*command.split(), *ONE_WORKER).out)
     best = int(result["rendered"].split("=")[1])
     assert (result["verdict"], result["final_reward"]) == ("improved", 10 * best + 3)
     assert result["usage"]["calls"] == len(server.requests)
@@ -120,7 +120,7 @@ def test_other_evaluators_travel(nodes, kind):
     }[kind]
     model = scripted(programs.add_one)
     result = evolve_program(
-        programs.START, evaluate, model=model, iterations=3, n_workers=1, executor="ray"
+        programs.START, evaluate, model=model, iterations=3, n_workers=1, executor=one_worker()
     )
     assert result.final_reward >= 1
 
@@ -134,9 +134,9 @@ def test_a_folder_is_run_by_a_command_with_the_files_of_its_tasks(nodes, server,
     programs.project(say_py=say, word_txt="wrong")
     Path("score.py").write_text(SCORE)
     server.answer = lambda _: "<replace><old>wrong</old><new>right</new></replace>"
-    command = "evolve tasks.csv --start project --model openai:toy --max-calls 80 --executor ray"
+    command = "evolve tasks.csv --start project --model openai:toy --max-calls 80"
     commands = "--run-cmd", "python say.py", "--score-cmd", "python score.py"
-    result = json.loads(cli(*command.split(), *commands, "--json").out)
+    result = json.loads(cli(*command.split(), *ONE_WORKER, *commands, "--json").out)
     assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
 
 
@@ -147,23 +147,26 @@ def test_the_files_that_a_command_leaves_reach_the_scorer(nodes, server, cli):
         "import json, os, sys\ncase = json.load(sys.stdin)\nos.chdir(case['folder'])\n"
         "print(int(open('out.txt').read() == case['gold'] and os.path.exists('word.txt')))"
     )
-    command = "evolve tasks.csv --start project --model openai:toy --max-calls 24 --executor ray"
+    command = "evolve tasks.csv --start project --model openai:toy --max-calls 24"
     commands = "--run-cmd", "sh copy.sh", "--score-cmd", "python score.py"
-    assert json.loads(cli(*command.split(), *commands, "--json").out)["baseline_reward"] == 1
+    assert (
+        json.loads(cli(*command.split(), *ONE_WORKER, *commands, "--json").out)["baseline_reward"]
+        == 1
+    )
 
 
 def test_an_environment_in_a_file_travels(nodes, server, cli):
     server.answer = lambda prompt: "Done." if "Clicked" in prompt else "Call: press()"
     Path("button.py").write_text(BUTTON)
     command = "evolve --env button.py --model openai:toy --tool-calls text --max-calls 60 --json"
-    assert json.loads(cli(*command.split(), "--executor", "ray").out)["baseline_reward"] == 1
+    assert json.loads(cli(*command.split(), *ONE_WORKER).out)["baseline_reward"] == 1
 
 
 @pytest.mark.parametrize(
     ("method", "world"), [("voyager", crafting_agent), ("dgm", sums), ("evoskill", shop_agent)]
 )
 def test_the_code_that_an_agent_writes_runs_on_the_nodes(nodes, method, world):
-    result = evolve(**world.arguments(method), method=method, executor="ray")
+    result = evolve(**world.arguments(method), method=method, executor=one_worker())
     assert result.verdict == "improved"
 
 
@@ -172,14 +175,14 @@ def test_a_coding_agent_edits_itself_on_the_nodes(nodes, server, cli):
     programs.project(
         agent_sh="grep -q . && cat word.txt && echo right > word.txt", word_txt="wrong"
     )
-    command = "evolve tasks.csv --start project --model openai:toy --method sica --executor ray"
+    command = "evolve tasks.csv --start project --model openai:toy --method sica"
     more = "--setting", "iterations=1", "--run-cmd", "sh agent.sh", "--json"
-    result = json.loads(cli(*command.split(), *more).out)
+    result = json.loads(cli(*command.split(), *ONE_WORKER, *more).out)
     assert (result["baseline_reward"], result["final_reward"]) == (0, 1)
 
 
 def test_a_learner_trains_in_its_own_pool_with_two_processes(nodes):
-    executor = Ray(training=Pool(cpus=2, memory_mb=500))
+    executor = one_worker(training=Pool(cpus=2, memory_mb=500))
     result = evolve(**demo("grpo", updates=8), executor=executor, trainer_settings={"processes": 2})
     assert result.verdict == "improved"
     assert (result.adapter / "adapter_model.safetensors").exists()
@@ -188,7 +191,7 @@ def test_a_learner_trains_in_its_own_pool_with_two_processes(nodes):
 def test_what_cannot_be_shipped_fails_before_any_spend(nodes, server):
     lock, model = threading.Lock(), openai_compatible("toy")
     with pytest.raises(InputError, match=r"`run` cannot be copied.*lock.*inside the function"):
-        toy.go(run=lambda prompt, _: lock and model(prompt), executor="ray")
+        toy.go(run=lambda prompt, _: lock and model(prompt), executor=one_worker())
     assert not server.requests
 
 
@@ -199,8 +202,8 @@ def test_a_file_that_was_not_shipped_stops_the_run_and_is_never_a_failure(nodes)
         return Path("word.txt").read_text()
 
     with pytest.raises(InputError, match=r"A worker has no .*word\.txt. Name it with --ship"):
-        toy.go(run=run, executor="ray")
-    assert toy.go(run=run, executor=Ray(ship=["word.txt"])).baseline_reward == 1
+        toy.go(run=run, executor=one_worker())
+    assert toy.go(run=run, executor=one_worker(ship=["word.txt"])).baseline_reward == 1
 
 
 def test_a_pool_that_no_node_can_hold_is_refused_with_what_there_is(nodes):
@@ -217,7 +220,7 @@ def test_keys_reach_the_workers_and_never_rays_logs(nodes, server, capfd):
             raise ValueError(os.environ["OPENAI_API_KEY"])
         return model(f"{prompt} {task.prompt} Output:")
 
-    toy.go(run=careless, executor="ray", max_calls=80, run_dir="run")
+    toy.go(run=careless, executor=one_worker(), max_calls=80, run_dir="run")
     assert Counter(each.headers["authorization"] for each in server.requests).keys() == {
         f"Bearer {key}"
     }
@@ -241,5 +244,7 @@ def test_a_tasks_image_reaches_a_worker_and_its_output_comes_back(nodes):
     def reward(task, output):
         return (output.data["seen"], output.trace) == (task.prompt, "looked")
 
-    result = evolve(tasks, reward, run=run, propose=lambda *_: None, rounds=1, executor="ray")
+    result = evolve(
+        tasks, reward, run=run, propose=lambda *_: None, rounds=1, executor=one_worker()
+    )
     assert (result.baseline_reward, result.usage.tokens) == (1, 10 * result.usage.calls)
