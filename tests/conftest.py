@@ -2,8 +2,10 @@ import fcntl
 import gc
 import inspect
 import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -69,6 +71,22 @@ def server(monkeypatch):
         for name, value in server.environment.items():
             monkeypatch.setenv(name, value)
         yield server
+
+
+@pytest.fixture
+def session(server, monkeypatch, tmp_path_factory):
+    """A reader of the manual, in a folder that holds `examples/`."""
+    from tests.docs import model
+    from tests.docs.pages import ROOT
+    from tests.docs.session import Session
+    from tests.rows_server import RowsServer
+
+    shutil.copytree(ROOT / "examples", "examples")
+    server.answer = model.answer
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    with RowsServer([{"question": t.prompt, "answer": t.gold} for t in toy.tasks(50)]) as hub:
+        monkeypatch.setenv("HF_DATASETS_SERVER", hub.url)
+        yield Session(server, monkeypatch, tmp_path_factory.mktemp("shell"))
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
 """The Ray that is started when none is named, and what is refused before any is."""
 
 import os
-import subprocess
-import sys
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -14,17 +12,18 @@ from evograft import InputError, openai_compatible
 from evograft.executors import Pool, Ray, Threads, WorkerLost
 from tests import toy
 from tests.cluster.nodes import wait_for
-from tests.docs.pages import read_python
 from tests.training.classroom import as_file
 
 
 @pytest.mark.slow
-def test_the_manuals_examples_run_on_a_ray_that_keeps_to_loopback_and_ends(server):
+def test_the_manuals_page_runs_on_a_ray_that_keeps_to_loopback_and_ends(session, monkeypatch):
     started, addresses, homes = set(), set(), set()
+    others, answer = {*psutil.Process().children()}, session.server.answer
 
     def look_around(prompt):
         if not started:
-            started.update(psutil.Process(script.pid).children(recursive=True))
+            shells = {*psutil.Process().children()} - others
+            started.update(each for shell in shells for each in shell.children(recursive=True))
             for process in started:
                 with suppress(psutil.NoSuchProcess):
                     for each in process.net_connections():
@@ -33,13 +32,12 @@ def test_the_manuals_examples_run_on_a_ray_that_keeps_to_loopback_and_ends(serve
                         variables = process.environ()
                         configured = Path(variables["HOME"], "ray_bootstrap_config.yaml").exists()
                         homes.add((configured, "OPENAI_API_KEY" in variables))
-        return toy.answer(f"a b c {prompt}")
+        return answer(prompt)
 
-    server.answer = look_around
-    Path("example.py").write_text("\n".join(read_python("docs/guides/cluster.md")))
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    with subprocess.Popen([sys.executable, "example.py"], env=plain) as script:
-        assert script.wait() == 0
+    session.server.answer = look_around
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        monkeypatch.delenv(name)
+    session.follow("docs/guides/cluster.md")
     assert homes == {(True, False)}
     assert addresses
     assert all(ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses)

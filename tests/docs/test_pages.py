@@ -4,24 +4,19 @@ A page that needs more than the simulated model has a file of its name in `setup
 `set_up(session)` is a context manager, inside which the page is followed.
 """
 
-import os
 import re
-import shutil
-import sys
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from tests import toy
-from tests.docs import model
 from tests.docs.pages import PAGES, ROOT, read_blocks
-from tests.docs.session import Session, find_missing
-from tests.rows_server import RowsServer
+from tests.docs.session import find_missing
 
 RUN_ELSEWHERE = {
     "docs/benchmarks.md": "tests/benchmarks/test_commands.py",
+    "docs/guides/cluster.md": "tests/cluster/test_local.py",
     "CONTRIBUTING.md": ".ci/run",
 }
 
@@ -35,16 +30,6 @@ def set_up(page, session):
     if not (Path(__file__).parent / f"setups/{stem}.py").exists():
         return nullcontext()
     return import_module(f"tests.docs.setups.{stem}").set_up(session)
-
-
-@pytest.fixture
-def session(server, monkeypatch, tmp_path_factory):
-    shutil.copytree(ROOT / "examples", "examples")
-    server.answer = model.answer
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    with RowsServer([{"question": t.prompt, "answer": t.gold} for t in toy.tasks(50)]) as hub:
-        monkeypatch.setenv("HF_DATASETS_SERVER", hub.url)
-        yield Session(server, monkeypatch, tmp_path_factory.mktemp("shell"))
 
 
 @pytest.mark.slow
