@@ -239,6 +239,13 @@ def test_descriptions_evolve_from_the_command_line_and_are_applied_to_the_start(
     assert json.loads(Path("kit", FILE).read_text())["pay(amount)"] == "In cents."
 
 
+@pytest.mark.parametrize("value", [None, 12, {"description": "In cents."}])
+def test_a_description_that_is_no_text_is_refused_by_its_key(value):
+    texts = {"pay": "Pay.", "pay(amount)": value}
+    with pytest.raises(InputError, match=r"give 'pay\(amount\)' a text"):
+        agent("ok", Bank).solve("Go.", {FILE: json.dumps(texts)})
+
+
 def test_an_apps_own_file_of_that_name_is_edited_like_any_other(tmp_path):
     (tmp_path / FILE).write_text('[{"name": "pay", "description": "Pay."}]')
     FileTree(tmp_path).check(edited := Artifact({FILE: '[{"name": "pay", "description": "Go."}]'}))

@@ -56,8 +56,12 @@ def parse_descriptions(text: str) -> dict[str, str]:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise Rejected("syntax", f"{DESCRIPTIONS_FILE} is not valid JSON: {error}") from None
-    if not isinstance(found, dict) or not all(isinstance(each, str) for each in found.values()):
+    if not isinstance(found, dict):
         raise Rejected("syntax", f"{DESCRIPTIONS_FILE} must map each name to a text")
+    for key, value in found.items():
+        if not isinstance(value, str):
+            fault = f"{DESCRIPTIONS_FILE} must give {key!r:.200} a text in quotes"
+            raise Rejected("syntax", fault)
     return found
 
 
