@@ -4,6 +4,7 @@ Each run is a process of its own, which reads a CSV file and is killed near the 
 To reopen it is to make the same call again, as far as its first event.
 """
 
+import argparse
 import csv
 import os
 import resource
@@ -90,5 +91,6 @@ def refusals():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     growth()
     refusals()

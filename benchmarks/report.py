@@ -5,6 +5,7 @@ characters, as real ones are. Each opening is in a new Chromium, which has to be
 is timed from the request for the file to the second frame after its load.
 """
 
+import argparse
 import shutil
 import time
 from pathlib import Path
@@ -60,6 +61,7 @@ def opening(playwright, path):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     from playwright.sync_api import sync_playwright
 
     if not shutil.which("chromium"):

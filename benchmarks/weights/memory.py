@@ -3,6 +3,7 @@
 python -m benchmarks.weights.memory
 """
 
+import argparse
 from itertools import accumulate
 from random import Random
 
@@ -32,6 +33,7 @@ def measure(model, settings):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Precision | Checkpointing | Estimate, GB | Peak, GB |")
     model = local_model(clinc.MODEL, precision="bf16", device="cpu")
     for checkpointing in (True, False):

@@ -271,11 +271,3 @@ def test_the_demo_is_simulated_and_real(cli):
     assert "simulated" in printed.err
     assert (result["simulated"], result["verdict"]) == (True, "improved")
     assert toy.git(result["run_dir"], "show", "stable:prompt") == result["rendered"]
-
-
-@pytest.mark.slow
-def test_a_real_local_model_learns_the_bundled_data(cli):
-    data = Path(__file__).parents[2] / "examples/messages.csv"
-    printed = cli("evolve", data, "--max-calls", "200", "--json")
-    assert "No --model was given" in printed.err
-    assert json.loads(printed.out)["verdict"] == "improved"

@@ -1,5 +1,6 @@
 """Runs in a process of its own, to be killed. `python -m tests.engine.killing N` checks N kills."""
 
+import argparse
 import os
 import resource
 import signal
@@ -96,8 +97,11 @@ def check_kill(seed, folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kills", type=int)
+    kills = parser.parse_args().kills
     killed = seed = 0
-    while killed < int(sys.argv[1]):
+    while killed < kills:
         with tempfile.TemporaryDirectory() as scratch:
             killed += check_kill(seed, Path(scratch))
         seed += 1
