@@ -80,7 +80,7 @@ class Checkpoint:
         with explain_loading(self.source, device):
             load = partial(AutoModelForCausalLM.from_pretrained, str(self.source), **options)
             try:
-                network = load(local_files_only=True)  # files on disk need no look-up on the Hub
+                network: Any = load(local_files_only=True)  # so the Hub is asked only if need be
             except OSError:
                 network = load()
         for layer in network.modules():

@@ -15,7 +15,7 @@ def set_up(session):
     subprocess.run([sys.executable, app], cwd=app.parent, input=b"helmet", check=True)
     server.requests, server.tokens = [], 0
     yield
-    result = json.loads(session.shell("evograft show runs/app --json"))
+    result = json.loads(session.shell("evograft status runs/app --json"))
     assert (result["verdict"], result["baseline_reward"]) == ("improved", 0)
     assert result["usage"]["calls"] == len(server.requests)
     assert result["usage"]["tokens"] == server.tokens
