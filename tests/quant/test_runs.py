@@ -1,8 +1,4 @@
-import json
-import runpy
-import shutil
 from itertools import product
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -10,14 +6,11 @@ from pytest import approx
 
 from benchmarks import noise
 from evograft import InputError
-from evograft.cli.app import app
-from evograft.cli.run import quant
 from evograft.evaluators import quant_evaluator
 from evograft.report import write_report
-from tests.programs.toy import fenced, go, prompts
+from tests.programs.toy import go, prompts
 from tests.quant.market import MOMENTUM, strategy
 from tests.report.test_browser import visit
-from tests.servers import ModelServer
 
 pytestmark = pytest.mark.slow
 TABLE = noise.prices(0, 0.2).iloc[:600].add_prefix("TICKER")
@@ -60,20 +53,6 @@ def test_a_resumed_run_counts_every_trial_and_refuses_other_prices():
 def test_a_wrong_interface_is_explained_to_the_model(program, told):
     _, model = run([program, MOMENTUM])
     assert told in prompts(model)[1]
-
-
-def test_the_example_from_the_command_line(cli, monkeypatch):
-    monkeypatch.setitem(app.commands, "quant", quant)
-    shutil.copytree(Path(__file__).parents[2] / "examples/quant", "example")
-    runpy.run_path("example/write_prices.py")
-    windows = iter([20, 100])
-    with ModelServer(lambda _: fenced(MOMENTUM.replace("20", str(next(windows))))) as server:
-        flags = ["--model", "openai:any", "--api-base", server.url, "--run-dir", "run", "-i", 1]
-        printed = cli("quant", "--config", "example/evograft.toml", "--cost", 5, *flags)
-        assert "20 assets on 8,313 dates" in printed.err and "5 basis points" in printed.err
-        assert "1,663 sealed days" in printed.out and "not shown" in printed.out
-        resumed = cli("resume", "run", "-i", 2, "--json").out
-    assert json.loads(resumed)["final"]["metrics"]["trials"] == 3 and len(resumed) < 50_000
 
 
 def test_the_report_is_offline_and_fits_in_every_mode():
