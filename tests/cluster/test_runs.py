@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +26,7 @@ from evograft.executors import Pool, Ray
 from tests import toy
 from tests.cluster.nodes import ONE_WORKER, dawdle_until_both_work, one_on_each, one_worker
 from tests.programs import toy as programs
+from tests.promises.test_manuals import ON_RAY, PYTHON
 from tests.training.classroom import as_file, demo
 
 pytestmark = pytest.mark.slow
@@ -58,6 +61,13 @@ def test_a_prompt_run_is_the_same_as_on_threads(nodes, server, cli):
     assert (there["verdict"], there["rendered"]) == ("improved", here["rendered"])
     assert there["usage"]["calls"] == len(server.requests) == here["usage"]["calls"]
     assert there["usage"]["tokens"] == here["usage"]["tokens"]
+
+
+def test_the_example_in_the_manual_of_an_earlier_release_runs(nodes, server):
+    server.answer = lambda prompt: toy.answer(f"a b c {prompt}")
+    Path("example.py").write_text("\n".join(PYTHON[ON_RAY]))
+    subprocess.run([sys.executable, "example.py"], check=True)
+    assert server.answered
 
 
 def test_a_closure_that_holds_a_model_is_metered_on_both_nodes(nodes, server):
@@ -149,10 +159,8 @@ def test_the_files_that_a_command_leaves_reach_the_scorer(nodes, server, cli):
     )
     command = "evolve tasks.csv --start project --model openai:toy --max-calls 24"
     commands = "--run-cmd", "sh copy.sh", "--score-cmd", "python score.py"
-    assert (
-        json.loads(cli(*command.split(), *ONE_WORKER, *commands, "--json").out)["baseline_reward"]
-        == 1
-    )
+    result = json.loads(cli(*command.split(), *ONE_WORKER, *commands, "--json").out)
+    assert result["baseline_reward"] == 1
 
 
 def test_an_environment_in_a_file_travels(nodes, server, cli):
