@@ -67,11 +67,7 @@ def load_agent(
         raise unknown_name("prompt role", prompt_role, PROMPT_ROLES)
     if template not in (None, *SYNTAXES):
         raise unknown_name("template syntax", template, SYNTAXES)
-    found, adapter, measured = (
-        (source.rendered, source.adapter, source.layout)
-        if isinstance(source, Result)
-        else _read(source)
-    )
+    found, adapter, measured = _read(source)
     if measured and measured.messages and measured.solver not in (None, type(model).__name__):
         raise InputError(
             f"This result was measured with the solver {measured.solver}, and a model alone would "
@@ -84,9 +80,8 @@ def load_agent(
     elif not measured and isinstance(found, str) and (prompt := chat_to_prompt(found)):
         found, prompt_role = prompt, prompt_role or chat_role(found)
     elif not measured and (isinstance(source, Result) or (user_path(source) / JOURNAL).exists()):
-        recorded = read_identity(
-            source.run_dir if isinstance(source, Result) else user_path(source)
-        )
+        folder = source.run_dir if isinstance(source, Result) else user_path(source)
+        recorded = read_identity(folder)
         prompt_role = prompt_role or recorded.get(ROLE_KEY, "user")
         template = template or recorded.get(SYNTAX_KEY, "plain")
     answer, prompts = _answerer(found, model), _prompts(found)
@@ -167,11 +162,9 @@ def _answerer(found: str | Mapping[str, str], model: Any) -> Callable[[Task], st
         method = get_method(settings.pop("name"))
     except (KeyError, TypeError, ValueError):
         method = None
-    wrapper = (
-        method
-        and method.wrapper
-        and method.wrapper(model, parse_settings(method.settings, settings))
-    )
+    wrapper = None
+    if method and method.wrapper:
+        wrapper = method.wrapper(model, parse_settings(method.settings, settings))
     if not wrapper or wrapper.needs - found.keys() or {*map(type, found.values())} != {str}:
         raise InputError("That is not a result as evograft wrote it. Write it again.")
     return partial(wrapper, instructions=found)
@@ -187,6 +180,8 @@ def _with_adapter(model: Any, adapter: Path) -> Any:
 
 def _read(source: Any) -> tuple[str | Mapping[str, str], Path | None, PromptLayout | None]:
     """Read the instructions and, where they are known, the adapter and the layout."""
+    if isinstance(source, Result):
+        return source.rendered, source.adapter, source.layout
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Give a result, a run's folder or a file, not {source!r:.60}.")
     if not (path := user_path(source)).is_dir():

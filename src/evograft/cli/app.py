@@ -11,18 +11,16 @@ from typing import Any
 
 import click
 
-from evograft.cli import inspect
 from evograft.cli.apply import apply
 from evograft.cli.audit import audit
 from evograft.cli.background import advise, cancel
 from evograft.cli.doctor import doctor
-from evograft.cli.eval import evaluate
+from evograft.cli.export import export
 from evograft.cli.init import init
-from evograft.cli.inspect import report, status
+from evograft.cli.inspect import diff, log, report, show, status, watch
 from evograft.cli.install import SKILL, install
 from evograft.cli.output import json_flag, put, put_json, say
-from evograft.cli.run import demo, evolve, ml, program, quant, resume
-from evograft.cli.watch import export, watch
+from evograft.cli.run import demo, evaluate, evolve, ml, program, quant, resume
 from evograft.core import VERSION
 from evograft.core.errors import EvograftError, InputError, missing_extra
 from evograft.core.serialization import dumps
@@ -109,9 +107,9 @@ app = click.Group(
         resume,
         demo,
         status,
-        inspect.log,
-        inspect.diff,
-        inspect.show,
+        log,
+        diff,
+        show,
         apply,
         report,
         watch,

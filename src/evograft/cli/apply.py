@@ -24,6 +24,7 @@ from evograft.cli.output import (
     measured_chat,
     put,
     put_diff,
+    put_either,
     put_json,
     run_argument,
     say,
@@ -37,6 +38,7 @@ from evograft.core.tool_descriptions import DESCRIPTIONS_FILE
 from evograft.dataloader.files import read_text
 from evograft.dataloader.repository import ARCHIVE, read_repository
 from evograft.dataloader.source import SourceSnapshot, choose_file_mode, read_source, rewrite_bytes
+from evograft.dataloader.task_format import TaskFormat
 from evograft.engine.inheritance import read_inheritance
 from evograft.engine.result import SavedRun, write_with_adapter
 from evograft.engine.result import as_json as json_text
@@ -85,7 +87,7 @@ def apply(
         if branch is not None:
             raise InputError("This result holds an adapter, which is no text. Use --to alone.")
         _check_verdict(run, force or dry_run)
-        return _export(run, adapter, to, dry_run, as_json)
+        return _write_adapter(run, adapter, to, dry_run, as_json)
     whole = _whole_text(run, to, as_text)
     target = to or _start_file(run)
     if to is None and is_missing_or_empty(target) and not run.start.is_blank:
@@ -94,7 +96,7 @@ def apply(
             "Name a place for the result with --to."
         )
     _check_verdict(run, force or dry_run)
-    run = _as_held(run, target)
+    run = _with_target_start(run, target)
     if branch is not None:
         return _make_branch(run, target, whole, branch, dry_run, as_json)
     plan = plan_merge(run, target) if whole is None else plan_whole(run, target, whole)
@@ -138,11 +140,8 @@ def _make_branch(
     keys = {k for _, after in gains for k in {*start, *after} if start.get(k) != after.get(k)}
     repository.require_start({key: start.get(key) for key in sorted(keys)})
     is_known = (run.command or {}).get("start_file") or (run.run_dir / ARCHIVE).exists()
-    if (
-        run.is_folder
-        and is_known
-        and (changed := repository.find_changed(read_start_folder(run).files))
-    ):
+    files = read_start_folder(run).files if run.is_folder and is_known else {}
+    if files and (changed := repository.find_changed(files)):
         names = one_line(", ".join(changed), 300)
         say(
             f"Warning: the run was measured with another version of {names} than HEAD has, so the "
@@ -160,7 +159,7 @@ def _make_branch(
         put("\n".join(f"  {each.subject}" for each in gains))
 
 
-def _as_held(run: SavedRun, target: Path) -> SavedRun:
+def _with_target_start(run: SavedRun, target: Path) -> SavedRun:
     """Return the run with the start that `target` is a version of.
 
     A run that starts from an earlier result may have left the file with that run's start. The
@@ -181,8 +180,6 @@ def _as_held(run: SavedRun, target: Path) -> SavedRun:
 
 def _input_template(run: SavedRun) -> str | None:
     """Return how an input was joined from several columns, which the user's app has to repeat."""
-    from evograft.dataloader.task_format import TaskFormat
-
     if not (run.result and run.result.layout and run.result.layout.task_format):
         return None
     form = TaskFormat.from_record(run.result.layout.task_format)
@@ -209,12 +206,12 @@ def _whole_text(run: SavedRun, to: Path | None, as_text: bool) -> str | None:
 
 
 def _holds_a_chat(path: Path) -> bool:
-    from evograft.dataloader import read_text
-
     return path.is_file() and chat_to_prompt(read_text(path)) is not None
 
 
-def _export(run: SavedRun, adapter: Path, to: Path | None, dry_run: bool, as_json: bool) -> None:
+def _write_adapter(
+    run: SavedRun, adapter: Path, to: Path | None, dry_run: bool, as_json: bool
+) -> None:
     """Write a result that has an adapter to a new folder, since weights cannot be merged."""
     if to is None:
         raise InputError("This result holds an adapter. Give it a new folder: --to adapter.")
@@ -224,13 +221,9 @@ def _export(run: SavedRun, adapter: Path, to: Path | None, dry_run: bool, as_jso
         write_with_adapter(
             read_start_folder(run).render(texts) if run.is_folder else one, adapter, to
         )
-    if as_json:
-        put_json(
-            {"path": str(to), "diff": format_diff(run.start, run.best), "written": not dry_run}
-        )
-    else:
-        use = shlex.quote(f"local:{to}")
-        put(f"{'Would write' if dry_run else 'Wrote'} {to}. Load it with peft, or as --model {use}")
+    fields = {"path": str(to), "diff": format_diff(run.start, run.best), "written": not dry_run}
+    done, use = "Would write" if dry_run else "Wrote", shlex.quote(f"local:{to}")
+    put_either(as_json, fields, f"{done} {to}. Load it with peft, or as --model {use}")
 
 
 def _start_file(run: SavedRun) -> Path:
@@ -319,7 +312,7 @@ def write_plan(run: SavedRun, target: Path, plan: MergePlan) -> None:
     except OSError as error:
         where = error.filename or target
         raise EvograftError(f"{where} could not be written: {error.strerror}.") from error
-    with suppress(EvograftError):  # the run may be somebody else's, and `_repeats` stands in
+    with suppress(EvograftError):  # the folder may be read-only: see `_holds_edited_insertion`
         write_atomically(run.run_dir / APPLIED, json.dumps({**_applied(run), **plan.record}))
 
 
@@ -385,12 +378,13 @@ def _merged(file: Path, base: str | None, current: str | None, best: str | None)
     if base is not None and current is not None and best is not None:
         # Editors add and drop a file's last line break, which is no change to its last line.
         texts = [text.removesuffix("\n") for text in (base, current, best)]
-        if not _repeats(*texts) and (merged := three_way_merge(*texts)) is not None:
+        merged = None if _holds_edited_insertion(*texts) else three_way_merge(*texts)
+        if merged is not None:
             return merged + "\n" * current.endswith("\n")
     raise _conflict(file)
 
 
-def _repeats(base: str, current: str, best: str) -> bool:
+def _holds_edited_insertion(base: str, current: str, best: str) -> bool:
     """Detect a file that already holds an edited copy of lines that the result inserts."""
     old = split_lines(base)
     mine = {hunk[:2]: hunk.lines for hunk in diff_lines(old, split_lines(current))}
@@ -416,15 +410,11 @@ def _conflict(file: Path) -> EvograftError:
 def read_start_folder(run: SavedRun) -> SourceSnapshot:
     """Rebuild the start's folder: editable files from the journal, and the others from disk."""
     if (run.run_dir / ARCHIVE).exists():
-        return SourceSnapshot(
-            "", True, run.start, read_repository(Path(), (), (), run.run_dir).files
-        )
+        files = read_repository(Path(), (), (), run.run_dir).files
+        return SourceSnapshot("", True, run.start, files)
     command = run.command or {}
-    if (
-        not (origin := command.get("start_file"))
-        or is_missing_or_empty(Path(origin))
-        or not Path(origin).is_dir()
-    ):
+    origin = command.get("start_file")
+    if not origin or is_missing_or_empty(Path(origin)) or not Path(origin).is_dir():
         if {*run.start} - {DESCRIPTIONS_FILE} != {INSTRUCTIONS_FILE}:  # as when made from a text
             say("The start's folder is not known, so its frozen and binary files are left out.")
         return SourceSnapshot("", True, run.start)

@@ -8,18 +8,26 @@ from click.core import ParameterSource
 
 from evograft.auditing import AUDIT_OPTIONS, apply_labels, write_label_sheet
 from evograft.cli.execute import execute_config
-from evograft.cli.flags import base_folder, config_flags, flag, load_settings
+from evograft.cli.flags import (
+    SETTINGS_HELP,
+    base_folder,
+    config_flags,
+    flag,
+    load_settings,
+    make_task_config,
+)
 from evograft.cli.output import (
     PATH,
     command_line,
     json_flag,
     next_command,
     put,
+    put_either,
     put_json,
     result_fields,
     table,
 )
-from evograft.cli.run import _options, evolve
+from evograft.cli.run import evolve
 from evograft.config import DEFAULT_LABELS, TaskRunConfig, flag_name
 from evograft.core.errors import InputError
 from evograft.engine.result import SHOWN_LABELS, read_run, summary_rows
@@ -47,7 +55,7 @@ def _load_grading(context: click.Context, _: click.Parameter, path: Path | None)
     TaskRunConfig, leave_out={each.name for each, _ in TaskRunConfig.options()} - {*AUDIT_OPTIONS}
 )
 @flag(
-    "config", "FILE", "Settings, in place of evograft.toml.",
+    "config", "FILE", SETTINGS_HELP,
     type=PATH, is_eager=True, expose_value=False, callback=_load_grading,
 )  # fmt: skip
 @flag("run-dir", "DIR", "The audit's folder. An existing one is resumed.", type=PATH)
@@ -72,7 +80,7 @@ def audit(source: Path, as_json: bool, **flags: Any) -> None:
         given = {name: flags[name] for name in _OF_FILE}
         run_dir = given.pop("run_dir")
         given |= {"labels": source, "is_audit": True, "score_base": str(base_folder("score_cmd"))}
-        execute_config(TaskRunConfig(**_options(TaskRunConfig, given), run_dir=run_dir), as_json)
+        execute_config(make_task_config(given, run_dir), as_json)
     elif "labels" in typed:
         _correct(source, flags["labels"], as_json)
     else:
@@ -83,11 +91,9 @@ def audit(source: Path, as_json: bool, **flags: Any) -> None:
 def _draw(run_dir: Path, output: Path | None, count: int, as_json: bool) -> None:
     sheet = write_label_sheet(run_dir, output, count=count)
     back = command_line("audit", run_dir, "--labels", str(sheet))
-    if as_json:
-        put_json({"sheet": str(sheet), "run_dir": str(run_dir), "next": [back]})
-        return
     how = "Fill in the column `label` from the top: yes or no, or 1 to 5. Keep the column `id`."
-    put(table([("Sheet", str(sheet)), ("To do", how), ("Next", back)]))
+    fields = {"sheet": str(sheet), "run_dir": str(run_dir), "next": [back]}
+    put_either(as_json, fields, table([("Sheet", str(sheet)), ("To do", how)], [back]))
 
 
 def _correct(run_dir: Path, sheet: Path, as_json: bool) -> None:
@@ -97,4 +103,4 @@ def _correct(run_dir: Path, sheet: Path, as_json: bool) -> None:
         return
     worst = [row for row in audit_rows(result.audit, SHOWN_LABELS) if row[0].startswith("Row")]
     following = next_command(result, read_run(run_dir).command or {})
-    put(table([*summary_rows(result), *worst, ("Next", following)]))
+    put(table([*summary_rows(result), *worst], [following]))

@@ -1,7 +1,5 @@
 """Runs in another process: `--detach`, `evograft cancel` and `evograft advise`.
 
-Runs that outlive the terminal: `--detach`.
-
 `--detach` repeats the command in a session of its own, and passes on its output until
 the run is under way. So a mistake is reported just as it is in the foreground.
 """
@@ -30,6 +28,7 @@ from evograft.cli.output import (
     json_flag,
     next_steps,
     put,
+    put_either,
     put_json,
     run_argument,
     say,
@@ -38,6 +37,7 @@ from evograft.cli.output import (
 from evograft.core.errors import EvograftError, InputError
 from evograft.core.secrets import redact_bytes
 from evograft.core.text import format_count
+from evograft.dataloader import read_text
 from evograft.engine.result import format_usage, read_run
 from evograft.engine.run import Event
 from evograft.storage import folder
@@ -45,7 +45,6 @@ from evograft.storage.folder import LOG, is_running, request_stop
 
 PIPE = "EVOGRAFT_LAUNCHER"  # the variable that holds a detached process's pipe to its launcher
 FIRST_REPLY = 3.0  # seconds to wait for one, since it shows a bad key or model name
-
 STOP_TIMEOUT = 30.0  # seconds
 
 
@@ -171,12 +170,10 @@ def _launch() -> Path:
 def _announce(run_dir: Path, as_json: bool) -> None:
     run = read_run(run_dir.absolute() if as_json else run_dir)
     log, steps = str(run.run_dir / LOG), next_steps(run)
-    if as_json:
-        put_json({"state": run.state, "run_dir": str(run.run_dir), "log": log, "next": steps})
-    else:
-        state = "running in the background" if run.state == "running" else run.state
-        rows = [("State", state), ("Run", str(run_dir)), ("Log", log)]
-        put(table([*rows, *(("Next", step) for step in steps)]))
+    fields = {"state": run.state, "run_dir": str(run.run_dir), "log": log, "next": steps}
+    state = "running in the background" if run.state == "running" else run.state
+    rows = [("State", state), ("Run", str(run_dir)), ("Log", log)]
+    put_either(as_json, fields, table(rows, steps))
 
 
 @click.command()
@@ -187,8 +184,6 @@ def _announce(run_dir: Path, as_json: bool) -> None:
 @json_flag
 def advise(run_dir: Path, text: str, file: Path | None, replace: bool, as_json: bool) -> None:
     """Give advice to the run of a program, for all its later prompts."""
-    from evograft.dataloader import read_text
-
     text = f"{text}\n\n{read_text(file)}".strip() if file else text.strip()
     if not text and not replace:
         raise InputError("Give the advice in quotes, or with --file. --replace alone withdraws it.")
@@ -223,7 +218,7 @@ def cancel(run_dir: Path, as_json: bool) -> None:
     state = "cancelled" if cancelled else f"{run.state} already, so there was nothing to cancel"
     edits = format_count(count_accepted(run), "accepted edit")
     rows = [("State", state), ("Saved", f"{edits}; {format_usage(run.usage)}")]
-    put(table([*rows, *(("Next", step) for step in steps)]))
+    put(table(rows, steps))
 
 
 def _stop(run_dir: Path) -> None:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evograft.core.encoding import decode_text
 from evograft.core.errors import EvograftError, InputError
@@ -50,9 +50,8 @@ def list_gains(run: SavedRun) -> list[GainCommit]:
             if each.artifact == run.best:
                 kept = chain
     chain = chain if kept is None else kept
-    if (
-        chain and chain[-1].parent is not None
-    ):  # in a population, the result need not descend from each leader
+    # In a population, the result need not descend from each leader.
+    if chain and chain[-1].parent is not None:
         lineage = _list_ancestors(chain[-1], proposals)
         chain = [each for each in chain if each.edit in lineage]
     gains, done = [], {None, 0}
@@ -115,6 +114,10 @@ class UserRepository:
             said = one_line(done.stderr.decode(errors="replace"), 500)
             raise EvograftError(f"git {arguments[0]} failed, so no branch was made: {said}")
         return done.stdout
+
+    def _write(self, *arguments: str, **more: Any) -> str:
+        """Run a command that writes an object, and return the object's id."""
+        return self._git(*arguments, **more).decode().strip()
 
     def _ask(self, *arguments: str) -> str | None:
         require_git()
@@ -187,22 +190,20 @@ class UserRepository:
     def write_branch(
         self, name: str, start: Mapping[str, str], gains: Sequence[GainCommit]
     ) -> None:
-        commit, before, variables = self.head, start, dict[str, str]()
+        commit, before, variables = self.head, start, dict[str, Any]()
         for role in ("AUTHOR", "COMMITTER"):
             if not self._ask("var", f"GIT_{role}_IDENT"):
                 variables |= {f"GIT_{role}_NAME": "evograft", f"GIT_{role}_EMAIL": ""}
         with tempfile.TemporaryDirectory(prefix="evograft-") as folder:
             variables["GIT_INDEX_FILE"] = str(Path(folder, "index"))
-            self._git("read-tree", commit, stdin=b"", **variables)
+            self._git("read-tree", commit, **variables)
             for message, after in gains:
                 keys = sorted(k for k in {*before, *after} if before.get(k) != after.get(k))
                 entries = b"".join(self._write_entry(key, after.get(key)) for key in keys)
                 self._git("update-index", "-z", "--index-info", stdin=entries, **variables)
-                tree = self._git("write-tree", stdin=b"", **variables).decode().strip()
-                made = self._git(
-                    "commit-tree", "-p", commit, tree, stdin=message.encode(), **variables
-                )
-                commit, before = made.decode().strip(), after
+                tree, text = self._write("write-tree", **variables), message.encode()
+                commit = self._write("commit-tree", "-p", commit, tree, stdin=text, **variables)
+                before = after
         self._git("branch", "--no-track", name, commit)
 
     def _write_entry(self, key: str, text: str | None) -> bytes:
@@ -217,7 +218,5 @@ class UserRepository:
                 f"The result has the character {error.object[error.start]!r}, which the encoding "
                 f"of {path} lacks, so no branch was made. Commit it as UTF-8, and apply again."
             ) from None
-        blob = (
-            self._git("hash-object", "-w", "--stdin", "--no-filters", stdin=data).decode().strip()
-        )
+        blob = self._write("hash-object", "-w", "--stdin", "--no-filters", stdin=data)
         return os.fsencode(f"{mode or f'100{choose_file_mode(text):o}'} {blob}\t{path}\0")

@@ -16,7 +16,7 @@ import click
 
 from evograft.build.inputs import names_a_file
 from evograft.build.roles import FALLBACKS, make_model, model_shorthands, resolve_role
-from evograft.cli.flags import ROLE_FLAGS, flag, load_settings, override_flags
+from evograft.cli.flags import ROLE_FLAGS, SETTINGS_HELP, flag, load_settings, override_flags
 from evograft.cli.output import PATH, json_flag, put, put_json, say
 from evograft.cli.run import evolve, program
 from evograft.config import DEFAULT_MODEL, MODEL_SPECS, SETTINGS_FILE, TaskRunConfig
@@ -64,7 +64,7 @@ EXTRAS = {
 
 @click.command()
 @flag("model", "SPEC", f"{MODEL_SPECS} It is sent one tiny request.")
-@flag("config", "FILE", "Settings, in place of evograft.toml.", type=PATH)
+@flag("config", "FILE", SETTINGS_HELP, type=PATH)
 @json_flag
 def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
     """Check git, the sandbox, the extras, the settings and each role's model.
@@ -108,8 +108,8 @@ def run_checks(spec: str | None, config: Path | None) -> Iterator[DoctorCheck]:
 def _check_roles(spec: str | None, settings: TomlSettings) -> Iterator[DoctorCheck]:
     """Check each role that has a model or settings of its own, as a run would make it."""
     flags = override_flags(settings, {"model": spec} if spec else {})
+    chosen = {name: flags[name] for name in ROLE_FLAGS & flags.keys()}
     try:
-        chosen = {name: flags[name] for name in ROLE_FLAGS & flags.keys()}
         config = TaskRunConfig(**TaskRunConfig.parse_flags(chosen))
     except InputError as error:
         yield DoctorCheck("model", "problem", str(error), "Correct the settings.")
@@ -153,22 +153,22 @@ def _check_git() -> DoctorCheck:
 def _check_sandbox(settings: TomlSettings) -> DoctorCheck:
     try:
         with (
-            SandboxPool(Sandbox(settings.get("sandbox"), SECONDS)) as cells,
-            cells.borrow() as cell,
+            SandboxPool(Sandbox(settings.get("sandbox"), SECONDS)) as pool,
+            pool.borrow() as process,
         ):
-            ended = cell.run([sys.executable, "-c", "print(6 * 7)"])
+            ended = process.run([sys.executable, "-c", "print(6 * 7)"])
         fault = "" if ended.stdout.strip() == "42" else f"A job failed. {ended.why} {ended.stderr}"
     except (EvograftError, OSError) as error:
         fault = str(error)
     if fault:
         unused = "data" in settings and not {"run_cmd", "score_cmd"} & settings.keys()
-        fix = 'Mend that, or set sandbox = "process" to run code with your own access.'
+        fix = 'Fix that, or set sandbox = "process" to run code with your own access.'
         return DoctorCheck("sandbox", "note" if unused else "problem", one_line(fault, 500), fix)
-    ran = f"A job ran at the level {cells.level}"
-    if cells.level == "process":
+    ran = f"A job ran at the level {pool.level}"
+    if pool.level == "process":
         weak = f"{ran}, where candidates can reach your files and the network."
         return DoctorCheck("sandbox", "note", weak, "Take sandbox out of the settings.")
-    if gap := describe_gaps(cells.level):
+    if gap := describe_gaps(pool.level):
         return DoctorCheck(
             "sandbox", "note", f"{ran}.{gap}", "Install bubblewrap, or a newer kernel."
         )
@@ -230,7 +230,7 @@ def _check_model(
         return DoctorCheck(role, "problem", str(error), fix)
     used, bound = reply.usage, model.worst_case(GREETING)
     tokens = "unknown tokens" if used.tokens is None else f"{used.tokens:,} tokens"
-    cost = "an unknown cost" if used.cost is None else _small(used.cost)
+    cost = "an unknown cost" if used.cost is None else _format_cost(used.cost)
     said = f"{spec} answered one request: {tokens}, {cost}."
     if reply.finish_reason == "length" and not reply.text.strip():
         cut = f"{spec} used its whole limit on tokens before it answered: {tokens}, {cost}."
@@ -250,5 +250,5 @@ def _check_model(
     return DoctorCheck(role, "ok", said)
 
 
-def _small(cost: float) -> str:
+def _format_cost(cost: float) -> str:
     return "under $0.0001" if 0 < cost < 1e-4 else format_dollars(cost)

@@ -15,6 +15,7 @@ import click
 from evograft.api import block_on
 from evograft.build import build
 from evograft.cli.background import DetachedOutput, detached
+from evograft.cli.export import export_finished_run
 from evograft.cli.output import (
     command_line,
     decision_line,
@@ -26,7 +27,6 @@ from evograft.cli.output import (
     say,
     table,
 )
-from evograft.cli.watch import export_finished_run
 from evograft.config import ProgramRunConfig, TaskRunConfig
 from evograft.core.errors import EvograftError
 from evograft.core.merge import format_diff
@@ -100,7 +100,7 @@ def execute_config(
             put()
             put_diff(patch)
         step = next_command(result, run.command or {})
-        put("\n" + table([*summary_rows(result), ("Next", step)]))
+        put("\n" + table(summary_rows(result), [step]))
     export_finished_run(run.run_dir)
     if result.passed is False:
         if as_json:

@@ -1,9 +1,13 @@
-"""Makes a command's flags from the fields of a config, and reads `evograft.toml` for them."""
+"""Makes a command's flags from the fields of a config, and a config from their values.
+
+A typed flag overrides `evograft.toml`, and both override the command that a run has saved.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import Field
 from pathlib import Path
@@ -12,13 +16,17 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+from evograft.build.common import BOUNDS
+from evograft.build.earlier import open_earlier
 from evograft.build.inputs import names_a_file
 from evograft.build.roles import FALLBACKS, find_api_base_provider, get_provider
 from evograft.cli.output import PATH, say
 from evograft.config import (
+    DEFAULT_CALLS,
     SETTINGS_FILE,
     EvalRunConfig,
     Option,
+    ProgramRunConfig,
     RunConfig,
     TaskRunConfig,
     flag_name,
@@ -26,17 +34,35 @@ from evograft.config import (
 )
 from evograft.core.errors import InputError, unknown_name
 from evograft.core.paths import user_path
+from evograft.core.secrets import REDACTED, redact_url
 from evograft.dataloader import read_text
+from evograft.engine.inheritance import INHERITANCE
+from evograft.environments import parse_file_spec
+from evograft.storage.folder import read_fact
 
+Flags = dict[str, Any]
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 MAX_CHARS = 2_000_000  # of a settings file
+SETTINGS_HELP = "The file of settings. Default: evograft.toml, if there is one."
 OPENEVOLVE, FOLDER = "evograft.openevolve", "evograft.folder"  # keys of the context's `meta`
 ROLE_FLAGS = {"api_base", "price", "reply_tokens", *FALLBACKS, *(f"{r}_setting" for r in FALLBACKS)}
 _TYPES: dict[str, type] = {"boolean": bool, "integer": int, "float": float}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
-
+_MAY_HOLD_KEYS = ("api_base", "env", "mcp", *(f"{role}_setting" for role in FALLBACKS))
 _OF_A_SERVER = ("base_url", "api_key_env", "headers", "region", "project")
+
+_BASES = {"run_base": "run_cmd", "score_base": "score_cmd"}
+_OF_ONE_RUN = {"start", "minimize", "margin"}  # a run that minimizes could not learn from new rows
+_OF_A_JUDGE = "judge", "judge_setting", "labels"
+# A flag that is given another value takes these saved flags with it.
+_DEPENDENT = {
+    "method": ("setting", "teacher", "teacher_setting", "trainer_setting"),
+    "score": ("score_cmd", "choices", *_OF_A_JUDGE),
+    "score_cmd": ("score", "choices", *_OF_A_JUDGE),
+    "choices": ("score", "score_cmd", *_OF_A_JUDGE),
+    "judge": ("score", "score_cmd", "choices"),
+}
 
 
 def flag(name: str, metavar: str, help: str, **more: Any) -> Callable[[Command], Command]:
@@ -59,6 +85,18 @@ def config_flags(
         }
         for each, option in reversed(declared.values()):
             command = _parameter(each, option)(command)
+        return command
+
+    return decorate
+
+
+def task_flags(*names: str) -> Callable[[Command], Command]:
+    """Give a command these flags of `evolve`, in this order."""
+    declared = {flag_name(each): (each, option) for each, option in TaskRunConfig.options()}
+
+    def decorate(command: Command) -> Command:
+        for name in reversed(names):
+            command = _parameter(*declared[name])(command)
         return command
 
     return decorate
@@ -245,3 +283,104 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} holds a value that is too deep or too long. Flatten it."
         ) from None
+
+
+def inherit_flags(flags: Flags, run_dir: Path | None) -> Flags:
+    """For `--from`, take the flags that are not given from the earlier run's saved command."""
+    if not flags["from"]:
+        return flags
+    command: Flags = {}
+    if run_dir and read_fact(run_dir, INHERITANCE, dict):  # the same command again, to resume
+        command = read_fact(run_dir, "command", dict)
+    command = command or open_earlier(flags["from"], run_dir).command or {}
+    names = {flag_name(each) for each, _ in TaskRunConfig.options()}
+    given = {
+        name: flags[name] for name in names & flags.keys() if flags[name] not in (None, (), [])
+    }
+    given |= {base: flags[base] for base, name in _BASES.items() if name in given}
+    inherited = {*names, *_BASES} - _OF_ONE_RUN
+    saved = {name: v for name, v in command.items() if name in inherited and v is not None}
+    for name in _list_outdated(saved, given):
+        saved.pop(name, None)
+    # The file is read again, since the user may have changed it. `build` knows any other start.
+    if (start := command.get("start_file")) and Path(start).exists():
+        saved["start"] = start
+    return flags | override_saved(saved, given)
+
+
+def _list_outdated(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    as_saved = {name: [*v] if isinstance(v, tuple) else v for name, v in given.items()}
+    changed = [name for name, value in as_saved.items() if value != saved.get(name)]
+    outdated = [each for name in changed for each in _DEPENDENT.get(name, ())]
+    if "data" in changed and Path(given["data"]).suffix != Path(saved.get("data", "")).suffix:
+        outdated.append("sheet")
+    caps = {name: saved[name] for name in BOUNDS if name in saved}
+    if caps == {"max_calls": DEFAULT_CALLS}:  # it stood in for a limit, and will again if need be
+        outdated.append("max_calls")
+    return outdated
+
+
+def parse_options(config: type[TaskRunConfig | ProgramRunConfig], flags: Flags) -> Flags:
+    """Return a config's arguments, with the command to save. A key in a URL is not saved."""
+    if click.get_current_context().default_map:
+        flags = override_file(flags)
+    return config.parse_flags(flags) | {"command": _redact_keys(saved_flags(config, flags))}
+
+
+def make_task_config(flags: Flags, run_dir: Path | None) -> TaskRunConfig:
+    return TaskRunConfig(**parse_options(TaskRunConfig, flags), run_dir=run_dir)
+
+
+def make_eval_config(flags: Flags, run_dir: Path | None) -> EvalRunConfig:
+    """The flags of the roles are under `per_model`, once for each model."""
+    command, models = _redact_keys(saved_flags(EvalRunConfig, flags)), flags["per_model"]
+    command["per_model"] = [*map(_redact_keys, command["per_model"])]
+    own: Flags = {"command": command, "per_model": [*map(TaskRunConfig.parse_flags, models)]}
+    return EvalRunConfig(**EvalRunConfig.parse_flags(flags) | own, run_dir=run_dir)
+
+
+def _redact_keys(command: Flags) -> Flags:
+    for name in _MAY_HOLD_KEYS:
+        if saved := command.get(name):
+            command[name] = (
+                redact_url(saved) if isinstance(saved, str) else [*map(redact_url, saved)]
+            )
+    return command
+
+
+def locate_paths(flags: Flags) -> Flags:
+    """Say what the paths inside the flags of a run on tasks are relative to."""
+    base = base_folder("env")
+    if flags["env"] and parse_file_spec(flags["env"])[0]:
+        flags["env"] = str(base / user_path(flags["env"]))
+    kind, _, games = (flags["env"] or "").partition(":")
+    if kind == "textworld" and games and os.path.isdir(path := base / user_path(games)):
+        flags["env"] = f"{kind}:{path}"
+    flags["mcp"] = [_locate_server(each, base_folder("mcp")) for each in flags["mcp"]]
+    flags["run_base"] = str(base_folder("run_cmd"))
+    flags["score_base"] = str(base_folder("score_cmd"))
+    return flags
+
+
+def override_saved(command: Flags, changed: Flags) -> Flags:
+    """Apply `override_flags` to a saved command. A key that it left out has to be given again."""
+    flags = override_flags(command, changed)
+    for name in _MAY_HOLD_KEYS:
+        if REDACTED in str(saved := flags.get(name)):
+            shown = saved if isinstance(saved, str) else ", ".join(saved or ())
+            raise InputError(
+                f"This run used {shown}, and its folder keeps no key. Give that again with its "
+                f"key: add --{name.replace('_', '-')} to this command."
+            )
+    return flags
+
+
+def _locate_server(server: str, base: Path) -> str:
+    """Make the files that an MCP server's command names absolute."""
+    try:
+        words = shlex.split(server)
+    except ValueError as error:
+        raise InputError(f"--mcp is a command or a URL. {error}.") from None
+    if "://" in server and len(words) == 1:
+        return server
+    return shlex.join(str(base / word) if os.path.isfile(base / word) else word for word in words)

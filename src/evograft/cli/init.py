@@ -17,7 +17,7 @@ from typing import Any, TextIO
 import click
 
 from evograft.build.inputs import names_a_file
-from evograft.cli.flags import flag
+from evograft.cli.flags import flag, task_flags
 from evograft.cli.output import put, say
 from evograft.config import DEFAULT_CALLS, MODEL_SPECS, SETTINGS_FILE
 from evograft.core.chat import ReplyUsage, Request
@@ -46,8 +46,7 @@ AGENT_FILES = ("SKILL.md", "AGENTS.md", "CLAUDE.md")
 CASE_NAMES = ("cases", "evals", "tasks")
 FEW_CASES = 30
 
-CASES = "cases.jsonl"
-
+CASES = "cases.jsonl"  # the file of drafts
 MAX_CASES = 200
 BATCH = 20  # cases asked for in one call
 SPARE_CALLS = 2  # for duplicates and failed attempts
@@ -75,7 +74,7 @@ _SECRET_FILE = re.compile(
     r"secret|credential|passw|(^|[\W_])(keys?|tokens?|env|pem|id_(rsa|ed25519|ecdsa))($|[\W_])",
     re.I,
 )
-# The keys in the environment are known, and redacted. These are the looks of the others.
+# The keys in the environment are known, and redacted. These patterns find others.
 _SECRET_TEXT = re.compile(
     r"""-----BEGIN[A-Z ]*PRIVATE\ KEY-----.*?(?:-----END[A-Z ]*-----|\Z)
     | \b(?:sk-|gh[pousr]_|github_pat_|hf_|xox[a-z]-|AKIA|AIza)[\w-]{16,}
@@ -88,11 +87,7 @@ _SECRET_TEXT = re.compile(
 @click.command()
 @click.argument("target", metavar="[DATA|FOLDER|PROMPT_FILE]", required=False)
 @flag("start", "TEXT|FILE|FOLDER", "What to improve, when you name DATA.")
-@flag("prompt", "COL", "The column of inputs.")
-@flag("gold", "COL", "The column of right answers.")
-@flag("sheet", "NAME", "The sheet of a workbook.")
-@flag("score", "NAME", "exact, contains, number, f1, choice, regex, json or judge.")
-@flag("goal", "TEXT", "What the prompt or folder is for.")
+@task_flags("prompt", "gold", "sheet", "score", "goal")
 @flag("model", "SPEC", MODEL_SPECS)
 @flag("draft", "N", "Have --model draft N cases into cases.jsonl.", type=int)
 @flag("sandbox", "LEVEL", "The level for a coding agent that drafts; process for no confinement.")
@@ -102,12 +97,7 @@ def init(target: str | None, draft: int | None, sandbox: str | None, **given: An
     Name a file of tasks, a skill or agent folder, or a prompt's file. With none, it looks in the
     current folder. No file is ever overwritten.
     """
-    _write_settings(InitOptions(**given), target, draft, sandbox)
-
-
-def _write_settings(
-    project: InitOptions, target: str | None, draft: int | None, sandbox: str | None
-) -> None:
+    project = InitOptions(**given)
     if (taken := os.path.lexists(SETTINGS_FILE)) and draft is None:
         raise InputError(
             f"{SETTINGS_FILE} exists, and init overwrites nothing. Edit it, or move it away."
@@ -120,7 +110,7 @@ def _write_settings(
     _format_settings(project)  # what cannot be written is refused before anything is spent
     fault = None
     if draft is not None:
-        fault = draft_cases(project, draft, sandbox)
+        fault = _draft_cases(project, draft, sandbox)
         project = replace(project, data=CASES)
     project = _infer_columns_and_scorer(project) if project.data else project
     if taken:
@@ -295,7 +285,7 @@ def _path(path: str | Path) -> str:
     return f"./{text}" if text.startswith("~") else text
 
 
-def draft_cases(project: InitOptions, wanted: int, sandbox: Any) -> EvograftError | None:
+def _draft_cases(project: InitOptions, wanted: int, sandbox: Any) -> EvograftError | None:
     """Write drafted cases to `CASES`. Return any error that ended the drafting early."""
     check_number("--draft", wanted, 1, MAX_CASES, whole=True)
     if project.model is None:
@@ -336,7 +326,7 @@ class _CaseDrafter:
             if fault:
                 time.sleep(self._model.retries.wait_after(self._calls, fault))
             try:
-                self._keep(self._ask(_prompt(material, missing, [*self.inputs.values()])))
+                self._keep(self._ask(_drafting_prompt(material, missing, [*self.inputs.values()])))
                 fault = None
             except ProviderError as error:
                 if (fault := error).kind != "transient":
@@ -380,7 +370,7 @@ def _total(known: str, parts: Sequence[float | None], unknown: str) -> str:
     return f"at least {known}" if any(parts) else unknown
 
 
-def _prompt(material: str, missing: int, earlier: Sequence[str]) -> str:
+def _drafting_prompt(material: str, missing: int, earlier: Sequence[str]) -> str:
     listed = "".join(f"- {one_line(each, 100)}\n" for each in earlier)
     taken = f"\nThese exist already, so write different ones:\n{listed}" if earlier else ""
     return _ASK.format(count=min(missing, BATCH), material=material, earlier=taken)

@@ -1,12 +1,16 @@
-"""The commands that read a run's folder: `status`, `log`, `diff`, `show` and `report`."""
+"""The commands that read a run's folder: `status`, `log`, `diff`, `show`, `report` and `watch`."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from evograft.agents import LLMAgent
+from evograft.build.prompt_format import ROLE_KEY
 from evograft.cli.output import (
     PATH,
     decision_line,
@@ -15,6 +19,7 @@ from evograft.cli.output import (
     next_steps,
     put,
     put_diff,
+    put_either,
     put_json,
     result_fields,
     run_argument,
@@ -23,8 +28,11 @@ from evograft.cli.output import (
 )
 from evograft.core.errors import InputError
 from evograft.core.merge import format_diff
+from evograft.core.prompts import PromptFormat
+from evograft.core.secrets import remember_env_secrets
 from evograft.core.steps import SUSPECT_LABEL
 from evograft.core.task import Task
+from evograft.core.templates import Template
 from evograft.engine.budget import CAPS
 from evograft.engine.result import (
     SavedRun,
@@ -36,11 +44,11 @@ from evograft.engine.result import (
     summary_rows,
 )
 from evograft.engine.result import as_json as json_text
+from evograft.engine.resume import read_identity
 from evograft.search.edits.inherited import OLD_EDIT_KEPT
 from evograft.storage.folder import LOG, AdapterStore
 
 SHOWN_DECISIONS = 3
-
 SUPERSEDED = "An extension of this run has not finished. This is its last measured result."
 UNCONFIRMED = "This run has not finished. This is its best so far, and it is unconfirmed."
 as_text_flag = click.option(
@@ -68,7 +76,7 @@ def status(run_dir: Path, as_json: bool) -> None:
         return
     rows = summary_rows(final) if final else [*_so_far(run, outcomes)]
     rows += [("Log", log_file)] if log_file else []
-    put(table([("State", run.state), *rows, *(("Next", step) for step in steps)]))
+    put(table([("State", run.state), *rows], steps))
     if run.result and not final:
         put(f"\n{SUPERSEDED}\n{table(summary_rows(run.result))}")
 
@@ -186,12 +194,6 @@ def _print_exactly(text: str) -> None:
 
 
 def _messages(run: SavedRun, rendered: object) -> Sequence[Mapping[str, str]]:
-    from evograft.agents import LLMAgent
-    from evograft.build.prompt_format import ROLE_KEY
-    from evograft.core.prompts import PromptFormat
-    from evograft.core.templates import Template
-    from evograft.engine.resume import read_identity
-
     if run.result and run.result.layout and run.result.layout.messages:
         return run.result.layout.messages
     command = run.command or {}
@@ -221,7 +223,20 @@ def report(run_dir: Path, output: Path | None, as_json: bool) -> None:
     from evograft.report import write_report
 
     path = write_report(run_dir, output)
-    if as_json:
-        put_json({"report": str(path), "run_dir": str(run_dir)})
-    else:
-        put(str(path))
+    put_either(as_json, {"report": str(path), "run_dir": str(run_dir)}, str(path))
+
+
+@click.command()
+@run_argument
+@click.option("--port", type=click.IntRange(0, 65_535), default=0, help="By default, a free one.")
+@json_flag
+def watch(run_dir: Path, port: int, as_json: bool) -> None:
+    """Serve a run's report, live, to this machine."""
+    from evograft.report.live import ReportServer
+
+    remember_env_secrets(os.environ)
+    with ReportServer(run_dir, port) as server, suppress(KeyboardInterrupt):
+        put_either(as_json, {"url": server.url, "run_dir": str(run_dir)}, server.url)
+        sys.stdout.flush()
+        say("Open that address in a browser. Ctrl-C ends this command, and not the run.")
+        server.serve_forever()

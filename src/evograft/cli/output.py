@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from evograft.agents import LLMAgent
 from evograft.core.artifact import INSTRUCTIONS_FILE, METHOD_KEY
 from evograft.core.paths import user_path
 from evograft.core.prompts import split_examples
@@ -54,6 +55,13 @@ def put_json(value: Any) -> None:
     print(redact(dumps(value)))
 
 
+def put_either(as_json: bool, fields: Any, text: str) -> None:
+    if as_json:
+        put_json(fields)
+    else:
+        put(text)
+
+
 def command_line(verb: str, run_dir: Path, *more: str) -> str:
     return shlex.join(["evograft", verb, str(run_dir), *more])
 
@@ -71,7 +79,8 @@ def decision_line(decision: Decision) -> str:
     return f"{decision.kind:<9} {number}{one_line(decision.summary, 110)}{why}{effect}"
 
 
-def table(rows: list[tuple[str, str]]) -> str:
+def table(rows: list[tuple[str, str]], next_steps: Sequence[str] = ()) -> str:
+    rows = [*rows, *(("Next", step) for step in next_steps)]
     return "\n".join(f"{name:<10} {value}" for name, value in rows)
 
 
@@ -115,8 +124,6 @@ def measured_chat(result: Result, command: Mapping[str, Any] | None) -> Sequence
     text = result.rendered
     if not isinstance(text, str) or not split_examples(text)[1]:
         return ()
-    from evograft.agents import LLMAgent
-
     chat = LLMAgent.messages(text, Task("{input}", fields={command["prompt"]: "{input}"}), "user")
     return chat if len(chat) > 1 else ()
 
@@ -124,10 +131,8 @@ def measured_chat(result: Result, command: Mapping[str, Any] | None) -> Sequence
 def next_command(result: Result, command: Mapping[str, Any]) -> str:
     if is_audit(result):
         return shlex.join(["evograft", "evolve", "DATA", "--labels", command.get("labels", "FILE")])
-    if result.correction and (result.correction.method, result.verdict) == (
-        "calibration",
-        "unclear",
-    ):
+    is_calibrated = result.correction and result.correction.method == "calibration"
+    if is_calibrated and result.verdict == "unclear":
         return command_line("audit", result.run_dir)
     if result.scores:
         if result.stop_reason in CAPS:

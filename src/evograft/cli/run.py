@@ -1,7 +1,6 @@
 """The commands that start or resume a run. Each turns its flags into a config for `build`."""
 
 import os
-import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,24 +11,28 @@ import click
 import evograft.evaluators
 from evograft.build.common import BOUNDS, saved_bounds
 from evograft.build.eval import pair_prices
-from evograft.build.roles import FALLBACKS
 from evograft.cli.background import detachable
-from evograft.cli.earlier import inherit_flags
 from evograft.cli.execute import execute_config
+from evograft.cli.export import export_flag
 from evograft.cli.flags import (
     OPENEVOLVE,
     ROLE_FLAGS,
+    SETTINGS_HELP,
     Command,
+    Flags,
     base_folder,
     config_flags,
     flag,
+    inherit_flags,
+    locate_paths,
+    make_eval_config,
+    make_task_config,
     override_file,
-    override_flags,
-    saved_flags,
+    override_saved,
+    parse_options,
     settings_flag,
 )
 from evograft.cli.output import PATH, json_flag, run_argument, say
-from evograft.cli.watch import export_flag
 from evograft.config import (
     DEFAULT_ITERATIONS,
     EvalRunConfig,
@@ -38,18 +41,11 @@ from evograft.config import (
     flag_name,
 )
 from evograft.core.errors import InputError
-from evograft.core.paths import user_path
-from evograft.core.secrets import REDACTED, redact_url
 from evograft.engine.budget import CAPS
 from evograft.engine.result import read_run
-from evograft.environments import parse_file_spec
-
-Flags = dict[str, Any]
 
 _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
 _METRICS = "accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, mae or r2."
-_MAY_HOLD_KEYS = ("api_base", "env", "mcp", *(f"{role}_setting" for role in FALLBACKS))
-SETTINGS_HELP = "Settings, in place of evograft.toml."
 _run_dir_flag = flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH)
 
 
@@ -77,10 +73,39 @@ def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> 
 
     DATA is a CSV, TSV, JSON, JSON Lines or xlsx file. Without it, the tasks are those of --env.
     """
-    flags = inherit_flags(locate_paths(flags), run_dir, _override_saved)
-    execute_config(
-        TaskRunConfig(**_options(TaskRunConfig, flags), run_dir=run_dir), as_json, dry_run
-    )
+    flags = inherit_flags(locate_paths(flags), run_dir)
+    execute_config(make_task_config(flags, run_dir), as_json, dry_run)
+
+
+@click.command("eval")
+@config_flags(EvalRunConfig)
+@settings_flag("config", SETTINGS_HELP)
+@starts_a_run
+def evaluate(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
+    """Measure a prompt, a folder or an app on every row, or compare two, with no search.
+
+    DATA is a file of tasks, as for `evograft evolve`. Several models give a table of score
+    against cost.
+    """
+    flags = locate_paths(flags)
+    shared = {name: value for name, value in flags.items() if name not in ROLE_FLAGS}
+    config = make_eval_config(shared | {"per_model": _split_models(flags)}, run_dir)
+    execute_config(config, as_json, dry_run)
+
+
+def _split_models(flags: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each model's flags. A price or a setting in the file is for the file's own model."""
+    context = click.get_current_context()
+    in_file = dict(context.default_map or {})
+    listed = dict(pair_prices(in_file.get("model", ()), in_file.get("price", ())))
+    is_typed = context.get_parameter_source("price") is click.core.ParameterSource.COMMANDLINE
+    prices, found = flags["price"] if is_typed or None in listed else (), []
+    for model, price in pair_prices(flags["model"], prices):
+        own = model if model in listed else next(iter(listed))
+        defaults = in_file | {"model": own, "price": listed[own]}
+        merged = override_file(flags | {"model": model, "price": price}, defaults)
+        found.append({name: merged.get(name) for name in sorted(ROLE_FLAGS)})
+    return found
 
 
 @click.command()
@@ -178,18 +203,17 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     config = ProgramRunConfig if "initial" in command else on_tasks
     if foreign := sorted(changed.keys() - {flag_name(each) for each, _ in config.options()}):
         raise InputError(f"--{foreign[0].replace('_', '-')} does not apply to this kind of run.")
-    flags = _override_saved(command, changed)
+    flags = override_saved(command, changed)
     if config is ProgramRunConfig:
         _run_program(flags, run_dir, as_json, resumed=True)
     elif config is EvalRunConfig:
         roles = {name: flags.pop(name) for name in changed if name in ROLE_FLAGS}
         if "price" in roles:
             pair_prices(flags["per_model"], [roles["price"]])
-        flags["per_model"] = [_override_saved(each, roles) for each in flags["per_model"]]
+        flags["per_model"] = [override_saved(each, roles) for each in flags["per_model"]]
         execute_config(make_eval_config(flags | {"resumed": True}, run_dir), as_json)
     else:
-        options = _options(TaskRunConfig, flags | {"resumed": True})
-        execute_config(TaskRunConfig(**options, run_dir=run_dir), as_json)
+        execute_config(make_task_config(flags | {"resumed": True}, run_dir), as_json)
 
 
 @click.command()
@@ -204,70 +228,6 @@ def demo(method: str, lockstep: bool, run_dir: Path | None, as_json: bool) -> No
     config = demo_config(method, run_dir=run_dir, **{"asynchronous": False} if lockstep else {})
     say(config.demo_caveat)
     execute_config(config, as_json)
-
-
-def _options(config: type[TaskRunConfig | ProgramRunConfig], flags: Flags) -> Flags:
-    """Return a config's arguments, with the command to save. A key in a URL is not saved."""
-    if click.get_current_context().default_map:
-        flags = override_file(flags)
-    return config.parse_flags(flags) | {"command": _redact_keys(saved_flags(config, flags))}
-
-
-def make_eval_config(flags: Flags, run_dir: Path | None) -> EvalRunConfig:
-    """The flags of the roles are under `per_model`, once for each model."""
-    command, models = _redact_keys(saved_flags(EvalRunConfig, flags)), flags["per_model"]
-    command["per_model"] = [*map(_redact_keys, command["per_model"])]
-    own: Flags = {"command": command, "per_model": [*map(TaskRunConfig.parse_flags, models)]}
-    return EvalRunConfig(**EvalRunConfig.parse_flags(flags) | own, run_dir=run_dir)
-
-
-def _redact_keys(command: Flags) -> Flags:
-    for name in _MAY_HOLD_KEYS:
-        if saved := command.get(name):
-            command[name] = (
-                redact_url(saved) if isinstance(saved, str) else [*map(redact_url, saved)]
-            )
-    return command
-
-
-def locate_paths(flags: Flags) -> Flags:
-    """Say what the paths inside the flags of a run on tasks are relative to."""
-    if flags["env"] and parse_file_spec(flags["env"])[0]:
-        flags["env"] = str(base_folder("env") / user_path(flags["env"]))
-    kind, _, games = (flags["env"] or "").partition(":")
-    if (
-        kind == "textworld"
-        and games
-        and os.path.isdir(path := base_folder("env") / user_path(games))
-    ):
-        flags["env"] = f"{kind}:{path}"
-    flags["mcp"] = [_locate_server(each, base_folder("mcp")) for each in flags["mcp"]]
-    flags["run_base"] = str(base_folder("run_cmd"))
-    flags["score_base"] = str(base_folder("score_cmd"))
-    return flags
-
-
-def _override_saved(command: Flags, changed: Flags) -> Flags:
-    flags = override_flags(command, changed)
-    for name in _MAY_HOLD_KEYS:
-        if REDACTED in str(saved := flags.get(name)):
-            shown = saved if isinstance(saved, str) else ", ".join(saved or ())
-            raise InputError(
-                f"This run used {shown}, and its folder keeps no key. Give that again with its "
-                f"key: add --{name.replace('_', '-')} to this command."
-            )
-    return flags
-
-
-def _locate_server(server: str, base: Path) -> str:
-    """Make the files that an MCP server's command names absolute."""
-    try:
-        words = shlex.split(server)
-    except ValueError as error:
-        raise InputError(f"--mcp is a command or a URL. {error}.") from None
-    if "://" in server and len(words) == 1:
-        return server
-    return shlex.join(str(base / word) if os.path.isfile(base / word) else word for word in words)
 
 
 def _run_with_our_evaluator(
@@ -301,7 +261,7 @@ def _run_program(
 
     if os.path.isdir(flags.get("embedder") or ""):
         flags["embedder"] = os.path.abspath(flags["embedder"])  # noqa: PTH100
-    options = _options(ProgramRunConfig, flags | {"start_file": flags["initial"] or None})
+    options = parse_options(ProgramRunConfig, flags | {"start_file": flags["initial"] or None})
     options |= {"run_dir": run_dir, "resumed": resumed}
     if (arguments := flags.get("exam")) is not None:
         options["evaluate"] = getattr(evograft.evaluators, flags["evaluator"])(**arguments)

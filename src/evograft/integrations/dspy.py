@@ -185,7 +185,7 @@ class DspyProgramRunner:
         try:
             given = self._metric(example, prediction, *self._extra_arguments)
         except Exception as error:
-            said = f"The metric raised {describe_error(error)}, {where}. Mend it."
+            said = f"The metric raised {describe_error(error)}, {where}. Fix it."
             raise RunStopped(said) from drop_if_secret(error)
         parts = given if isinstance(given, dspy().Example | Mapping) else {"score": given}
         score, component = parts.get("score"), parts.get("component")

@@ -29,6 +29,7 @@ from evograft.engine.result import (
     Result,
     SavedRun,
     escape_controls,
+    eval_correction_rows,
     format_caching,
     format_dollars,
     format_duration,
@@ -41,11 +42,17 @@ from evograft.engine.result import (
     size_rows,
     verdict_caveats,
 )
-from evograft.engine.result_parts import audit_rows, label_rows, slice_rows
+from evograft.engine.result_parts import (
+    audit_rows,
+    check_rows,
+    comparison_rows,
+    label_rows,
+    slice_rows,
+    tabulate_scores,
+)
 from evograft.methods.programs.openevolve import IslandArchiveState
 from evograft.report import charts, history
 from evograft.report.charts import Axis
-from evograft.report.eval import eval_headline, eval_sections
 from evograft.report.history import Excerpt, ProposalHistory, ProposalSummary, TaskComparer
 from evograft.search.archive import Population
 from evograft.storage.folder import open_journal
@@ -112,7 +119,7 @@ def render_page(run_dir: Path, live_version: str = "") -> str:
         is_program = "held-out share" not in journal.fact("identity")
         spend = history.SpendCurve(journal, in_dollars=bool(run.usage.cost))
         of_search = _program_sections if is_program else _task_sections
-        sections = eval_sections(run) if run.is_eval else of_search(run, journal, spend)
+        sections = _eval_sections(run) if run.is_eval else of_search(run, journal, spend)
         spans = history.read_spans(journal, run)
         identity, models = journal.fact("identity"), journal.fact("models") or {}
         created = datetime.fromtimestamp(journal.fact("created"), UTC)
@@ -123,7 +130,7 @@ def render_page(run_dir: Path, live_version: str = "") -> str:
         name=run_dir.resolve().name,
         is_program=is_program,
         has_keys=run.is_folder or len({*run.start, *run.best}) > 1,
-        headline=replace(build_headline(run), **eval_headline(run) if run.is_eval else {}),
+        headline=replace(build_headline(run), **_eval_headline(run) if run.is_eval else {}),
         backtest=charts.plot_backtest(run.result),
         changes=diff_files(run.start, run.best),
         slots=charts.plot_slots(spans, run.limits.max_concurrency, is_program),
@@ -188,6 +195,14 @@ def _program_sections(run: SavedRun, journal: Journal, spend: history.SpendCurve
         "tree": charts.plot_ancestry(proposals, lineage),
         "archive": summarize_archive(journal, proposals, sign),
     }
+
+
+def _eval_sections(run: SavedRun) -> dict[str, Any]:
+    if not (result := run.result):
+        return {"table": [], "size": []}
+    size = [*check_rows(result.scores, result.fail_under), *comparison_rows(result.scores)]
+    size += eval_correction_rows(result)
+    return {"table": tabulate_scores(result.scores), "size": size}
 
 
 def _escape(value: Any, limit: int = TEXT_CHARS) -> Any:
@@ -292,6 +307,23 @@ def _add_scores(found: Headline, result: Result) -> Headline:
     )
 
 
+def _eval_headline(run: SavedRun) -> dict[str, Any]:
+    """Return the fields of the `Headline` that differ from those of a search."""
+    if not (result := run.result):
+        return {"sentence": "There is no measured score yet."}
+    rows = format_count(result.sealed_tasks, "row")
+    found: dict[str, Any] = {"basis": f"{'weighted ' * result.weighted}mean reward on {rows}"}
+    verdicts = (text for title, text in comparison_rows(result.scores) if title == "Verdict")
+    if result.gain_interval:
+        return found | {"sentence": next(verdicts).partition(": ")[2] + "."}
+    first = result.scores[0]
+    if first.interval:
+        found["basis"] += "; 95% interval {:.3f} to {:.3f}".format(*first.interval)
+    found["scores"] = None if result.final_reward is None else ("", f"{result.final_reward:.3f}")
+    sentence = f"The score is that of {first.name}." if found["scores"] else "There is no score."
+    return found | {"title": "Measured", "sentence": sentence, "gain": "", "certainty": ""}
+
+
 class DiffLine(NamedTuple):
     kind: str
     text: str
@@ -371,9 +403,8 @@ class ArchiveSummary(NamedTuple):
 
 def summarize_archive(journal: Journal, proposals: ProposalHistory, sign: int) -> ArchiveSummary:
     saved = journal.fact("state")
-    if saved is None or journal.query(
-        "SELECT 1 FROM turns LIMIT 1"
-    ):  # the saved state is out of date
+    is_out_of_date = journal.query("SELECT 1 FROM turns LIMIT 1")
+    if saved is None or is_out_of_date:
         kept = [each for each in proposals.all() if each.kind in ("kept", "committed")]
         return ArchiveSummary(False, sorted(kept, key=lambda each: -sign * (each.score or 0)))
     search = json.loads(json.loads(saved)["search"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
@@ -214,9 +213,8 @@ class ProposalHistory:
         for entry in run.history:
             if (decision := entry.decision).kind not in ("promoted", "declined", "noted"):
                 number = decision.edit or START
-                self._proposals.setdefault(number, ProposalSummary(number)).update(
-                    decision, entry.calls
-                )
+                proposal = self._proposals.setdefault(number, ProposalSummary(number))
+                proposal.update(decision, entry.calls)
 
     def get(self, number: int | None) -> ProposalSummary | None:
         return self._proposals.get(number or START)
@@ -232,8 +230,10 @@ class ProposalHistory:
 
     def accepted(self) -> list[ProposalSummary]:
         """Return the edits in the result, then those only in `dev`, each ordered by effect."""
-        for number in _standing_edits(self._history_to_promotion()):
-            self._proposals[number].confirmed = True
+        history = self._history_to_promotion()
+        moves = {d.edit: d.kind for d in history if d.edit and d.kind in ("committed", "reverted")}
+        for number, kind in moves.items():
+            self._proposals[number].confirmed = kind == "committed"
         found = [each for each in self.all() if each.confirmed or each.kind == "committed"]
         return sorted(found, key=lambda each: (not each.confirmed, -(each.effect or 0)))
 
@@ -249,11 +249,7 @@ class ProposalHistory:
     def lineage(self) -> list[ProposalSummary]:
         """Return the programs that led from the start to the result, or to the best so far."""
         run, line = self._run, []
-        history = (
-            self._history_to_promotion()
-            if run.result
-            else [entry.decision for entry in run.history]
-        )
+        history = self._history_to_promotion() if run.result else [e.decision for e in run.history]
         number = next((d.edit for d in reversed(history) if d.kind == "committed"), None)
         while number:
             line.append(self._proposals[number])
@@ -275,11 +271,6 @@ class ProposalHistory:
         """Return the history up to the promotion that made the result."""
         history = self._run.result.history if self._run.result else ()
         return history[: max((n for n, d in enumerate(history) if d.kind == "promoted"), default=0)]
-
-
-def _standing_edits(history: Iterable[Decision]) -> list[int]:
-    moves = {d.edit: d.kind for d in history if d.edit and d.kind in ("committed", "reverted")}
-    return [number for number, kind in moves.items() if kind == "committed"]
 
 
 class RolloutSummary(NamedTuple):
@@ -414,13 +405,8 @@ class TaskComparer:
         rows = self._rows.get("sealed" if rollout.sealed else "unsealed")
         row = rows[rollout.task] if rows else None  # an older run did not record its split
         task = Task(**self._journal.task(row)) if row else None
-        return TaskChange(
-            row,
-            task,
-            self._summarize_side(match, 0),
-            self._summarize_side(match, 1),
-            rollout.task in own,
-        )
+        before, after = (self._summarize_side(match, side) for side in (0, 1))
+        return TaskChange(row, task, before, after, rollout.task in own)
 
     def _summarize_side(self, match: _PairedRollouts, side: int) -> RolloutSummary:
         mean, runs = match.mean(side), match.runs(side)

@@ -1,38 +1,21 @@
-"""The commands that show a run outside the terminal: `watch` and `export`."""
+"""`evograft export` and the flag `--export`, which send a run to MLflow or OpenTelemetry."""
 
-import os
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from evograft.cli.output import command_line, json_flag, put, put_json, run_argument, say
+from evograft.cli.output import (
+    command_line,
+    json_flag,
+    put_either,
+    run_argument,
+    say,
+)
 from evograft.core.errors import EvograftError, InputError
-from evograft.core.secrets import remember_env_secrets
 from evograft.core.text import format_count
 
 _EXPORTS = "evograft.exports"  # a key of the context's `meta`
 _TARGETS = click.Choice(["mlflow", "otel"], case_sensitive=False)
-
-
-@click.command()
-@run_argument
-@click.option("--port", type=click.IntRange(0, 65_535), default=0, help="By default, a free one.")
-@json_flag
-def watch(run_dir: Path, port: int, as_json: bool) -> None:
-    """Serve a run's report, live, to this machine."""
-    from evograft.report.live import ReportServer
-
-    remember_env_secrets(os.environ)
-    with ReportServer(run_dir, port) as server, suppress(KeyboardInterrupt):
-        if as_json:
-            put_json({"url": server.url, "run_dir": str(run_dir)})
-        else:
-            put(server.url)
-        sys.stdout.flush()
-        say("Open that address in a browser. Ctrl-C ends this command, and not the run.")
-        server.serve_forever()
 
 
 @click.command()
@@ -50,10 +33,7 @@ def export(run_dir: Path, target: str, content: bool, again: bool, as_json: bool
     if target != "otel" and (content or again):
         raise InputError("--content and --again are for --to otel. Leave them out.")
     fields, message = _export_run(run_dir, target, content, again)
-    if as_json:
-        put_json({"run_dir": str(run_dir), **fields})
-    else:
-        put(message)
+    put_either(as_json, {"run_dir": str(run_dir), **fields}, message)
 
 
 def _export_run(
