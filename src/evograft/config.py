@@ -46,9 +46,10 @@ SETTINGS_FILE = "evograft.toml"
 MAX_TASKS = 1_000_000
 MAX_WORKERS = 1_024
 MODEL_SPECS = (
-    "PROVIDER:NAME, for openai, anthropic, gemini, openrouter, ollama, azure, bedrock, vertex, "
-    "local, vllm or an installed provider; or claude-code or codex."
+    "The model, as PROVIDER:NAME, claude-code or codex. The providers are openai, anthropic, "
+    "gemini, openrouter, ollama, azure, bedrock, vertex, local, vllm and any that you install."
 )
+_MODEL_HELP = f"{MODEL_SPECS} Default: {DEFAULT_MODEL}."
 _COUNT, _AMOUNT = (1, UNBOUNDED), (1e-9, UNBOUNDED)
 
 
@@ -57,7 +58,7 @@ class Option:
     """How one field of a config appears on the command line, and what it accepts."""
 
     metavar: str
-    help: str
+    help: str  # it may end with "Default: ...", where the field's own default does not say
     flag: str = ""  # if it is not the field's name; a short form may follow, as in "iterations -i"
     parse: Callable[[Any], Any] | None = None  # from the flag's value to the field's
     span: tuple[float, float] | None = None  # the least and the greatest number
@@ -147,9 +148,9 @@ def role_settings(role: str) -> Any:
             )
         return settings
 
-    about = "base_url, api_key_env, price, temperature, reasoning_effort, response_format..."
+    about = "base_url, api_key_env, price, temperature or reasoning_effort"
     return option(
-        None, "NAME=VALUE", f"For the {role}: {about}",
+        None, "NAME=VALUE", f"A setting of --{role}, such as {about}.",
         flag=f"{role}_setting", parse=parse, repeatable=True, resume=True,
     )  # fmt: skip
 
@@ -168,83 +169,108 @@ def _parse_objectives(given: Sequence[str]) -> dict[str, str]:
 class RunConfig:
     """The options of every run. `TaskRunConfig` and `ProgramRunConfig` add those of each kind."""
 
-    goal: str = option("", "TEXT", "What the prompt or program is for.")
+    goal: str = option(
+        "", "TEXT", "What the prompt or program is for, in a sentence. It is also a judge's rubric."
+    )
     frozen: Iterable[str] = option(
-        (), "GLOB", "Files of a folder that are not edited.", repeatable=True
+        (), "GLOB", "Files of a folder that may not be edited, as in .gitignore.", repeatable=True
     )
 
     # Models
-    model: Any = option(None, "SPEC", f"{MODEL_SPECS} A small local one by default.")
+    model: Any = option(None, "SPEC", _MODEL_HELP)
     model_settings: Mapping[str, Any] | None = role_settings("model")
-    reflector: Any = option(None, "SPEC", "Another model to write the edits.", resume=True)
+    reflector: Any = option(
+        None, "SPEC", "The model that writes the edits. Default: --model.", resume=True
+    )
     reflector_settings: Mapping[str, Any] | None = role_settings("reflector")
     api_base: str | None = option(
-        None, "URL", "The server of every OpenAI-compatible model.", resume=True
+        None, "URL", "The address of the server for the OpenAI-compatible models.", resume=True
     )
-    reply_tokens: int | None = option(None, "N", "The longest answer of the model.", resume=True)
-    price: Price | None = option(
-        None,
-        "IN,OUT",
-        "The model's USD per million tokens. Those of cache reads and writes may follow.",
-        parse=parse_price,
+    reply_tokens: int | None = option(
+        None, "N",
+        "The most tokens in one reply of --model. Default: a limit that adapts, or 256 or fewer "
+        "for a local model.",
         resume=True,
-    )
+    )  # fmt: skip
+    price: Price | None = option(
+        None, "IN,OUT",
+        "What --model costs, in US dollars per million input and output tokens. The prices of "
+        "cache reads and writes may follow.",
+        parse=parse_price, resume=True,
+    )  # fmt: skip
 
     # Limits
-    max_calls: int | None = option(None, "N", "Cap on calls.", span=_COUNT, resume=True)
-    max_tokens: int | None = option(None, "N", "Cap on the run's tokens.", span=_COUNT, resume=True)
+    max_calls: int | None = option(
+        None, "N",
+        f"The most calls for the whole run. Default: {DEFAULT_CALLS} for evolve, if it has no "
+        "other limit.",
+        span=_COUNT, resume=True,
+    )  # fmt: skip
+    max_tokens: int | None = option(
+        None, "N", "The most tokens for the whole run.", span=_COUNT, resume=True
+    )
     max_cost: float | None = option(
-        None, "USD", "Cap on the run's cost.", span=_AMOUNT, resume=True
+        None, "USD", "The most US dollars for the whole run.", span=_AMOUNT, resume=True
     )
     max_seconds: float | None = option(
-        None, "S", "Cap on the run's time.", span=_AMOUNT, resume=True
+        None, "S", "The most seconds for the whole run.", span=_AMOUNT, resume=True
     )
     patience: int | None = option(
-        None, "N", "Stop after N rounds or iterations with no gain.", span=_COUNT, resume=True
-    )
+        None, "N", "Stop after N rounds, or N iterations of a program, with no gain.",
+        span=_COUNT, resume=True,
+    )  # fmt: skip
     call_timeout: float | None = option(
-        None,
-        "S",
-        "Abandon a call after this. By default, after 600 with no model request in progress.",
-        span=_AMOUNT,
-        resume=True,
-    )
+        None, "S",
+        "The seconds after which a call is abandoned. Default: 600 with no model request in "
+        "progress.",
+        span=_AMOUNT, resume=True,
+    )  # fmt: skip
 
     # The search
-    method: str | Method = option("default", "NAME", "One that `evograft methods` lists.")
+    method: str | Method = option(
+        "default", "NAME", "The method, of those that `evograft methods` lists."
+    )
     settings: Mapping[str, Any] | None = option(
-        None, "NAME=VALUE", "One of the method's own.", flag="setting", parse=parse_assignments,
-        repeatable=True,
+        None, "NAME=VALUE", "A setting of the method. `evograft methods NAME` lists them.",
+        flag="setting", parse=parse_assignments, repeatable=True,
     )  # fmt: skip
     proposer: str | None = option(
-        None, "KIND", "model writes a change in one reply. agent works in a copy, with tools.",
+        None, "KIND",
+        "What writes an edit: model, in one reply, or agent, which works on a copy with tools. "
+        "Default: model, or agent for a large program.",
         identity="proposer",
     )  # fmt: skip
     proposer_steps: int = option(
-        40, "N", "The model calls of evograft's own agent, for one proposal.", span=(1, 1_000),
-        resume=True,
+        40, "N", "The most model calls of evograft's own agent for one proposal.",
+        span=(1, 1_000), resume=True,
     )  # fmt: skip
-    seed: int = option(0, "N", "For the split and the search.", span=(0, 2**64), identity="seed")
-    asynchronous: bool = option(
-        True, "", "Slower, but repeatable.", flag="lockstep", parse=operator.not_
+    seed: int = option(
+        0, "N", "The random seed of the split and the search.", span=(0, 2**64), identity="seed"
     )
+    asynchronous: bool = option(
+        True, "", "Work in batches, so that the run can be repeated. It is slower.",
+        flag="lockstep", parse=operator.not_,
+    )  # fmt: skip
 
     # The sandbox. The options after `sandbox` override the fields of a `Sandbox` given there.
     sandbox: Sandbox | str | None = option(
-        None, "LEVEL", "bubblewrap, landlock, seatbelt, or process for no confinement."
-    )
+        None, "LEVEL",
+        "How code is confined: bubblewrap, landlock, seatbelt, or process for not at all. "
+        "Default: the strongest that works here.",
+    )  # fmt: skip
     timeout: float | None = option(
-        None, "S", "The time for one job in the sandbox: 300, or 30 for an agent's code.",
+        None, "S",
+        "The seconds for one job in the sandbox. Default: 300, or 30 for an agent's code.",
         resume=True,
     )  # fmt: skip
     memory: float | None = option(
-        None, "MB", "The memory for one job in the sandbox: 4096.", resume=True
+        None, "MB", "The memory for one job in the sandbox. Default: 4096.", resume=True
     )
     allow_read: Sequence[PathLike] = option(
-        (), "PATH", "Let the sandbox read there.", repeatable=True, path=True, resume=True
+        (), "PATH", "Let the sandbox read this path.", repeatable=True, path=True, resume=True
     )
     allow_write: Sequence[PathLike] = option(
-        (), "PATH", "Let the sandbox write there.", repeatable=True, path=True, resume=True
+        (), "PATH", "Let the sandbox write to this path.", repeatable=True, path=True, resume=True
     )
     allow_network: bool = option(False, "", "Let the sandbox use the network.")
     pass_env: Sequence[str] = option(
@@ -256,11 +282,13 @@ class RunConfig:
         "threads", "NAME", "Where calls run: threads, or ray.", resume=True
     )
     pool: Sequence[str] = option(
-        (), "POOL.NAME=N", "For ray, such as evaluations.cpus=4.", repeatable=True, resume=True
-    )
+        (), "POOL.NAME=N", "A setting of one of Ray's pools, such as evaluations.cpus=4.",
+        repeatable=True, resume=True,
+    )  # fmt: skip
     ship: Sequence[PathLike] = option(
-        (), "PATH", "Copy it to a cluster's nodes.", repeatable=True, path=True, resume=True
-    )
+        (), "PATH", "A file or folder to copy to the nodes of a Ray cluster.",
+        repeatable=True, path=True, resume=True,
+    )  # fmt: skip
     run_dir: PathLike | None = None
     on_event: Callable[[Event], None] | None = None
 
@@ -354,8 +382,8 @@ class TaskRunConfig(RunConfig):
     )
     reward: Callable[[Task, str], Any] | str | None = option(
         None, "NAME",
-        "auto, exact, contains, number, near, f1, choice, math, date, set, assert, regex, json or "
-        "judge. By default, the gold answers decide.",
+        "The scorer: auto, exact, contains, number, near, f1, choice, math, date, set, assert, "
+        "regex, json or judge. Default: inferred from the gold.",
         flag="score",
     )  # fmt: skip
     _: KW_ONLY
@@ -368,42 +396,54 @@ class TaskRunConfig(RunConfig):
     policies: Mapping[str, Any] | None = None
 
     # Tasks
-    prompt: str | None = option(None, "COL", "The column of inputs.")
-    gold: str | None = option(None, "COL", "The column of right answers.")
+    prompt: str | None = option(None, "COL", "The column of inputs. Default: inferred.")
+    gold: str | None = option(None, "COL", "The column of right answers. Default: inferred.")
     send: Sequence[str] = option(
-        (), "COL", "Send this column too, beside those that the plan lists.", repeatable=True
+        (), "COL", "Send this column to the model too. --dry-run lists those that are sent.",
+        repeatable=True,
+    )  # fmt: skip
+    withhold: Sequence[str] = option(
+        (), "COL", "Do not send this column to the model.", repeatable=True
     )
-    withhold: Sequence[str] = option((), "COL", "Do not send this column.", repeatable=True)
     gold_is: str | None = option(
-        None, "KIND", "How a gold names its option: label, text, index0 or index1. Inferred."
-    )
+        None, "KIND",
+        "How the gold of a multiple-choice task names its option: label, text, index0 or index1. "
+        "Default: inferred.",
+    )  # fmt: skip
     group: str | None = option(
-        None, "COL", "Rows that share its value stay on one side. Inferred, unless none."
-    )
+        None, "COL",
+        "Rows with the same value in this column are sealed together. `none` turns that off. "
+        "Default: inferred.",
+    )  # fmt: skip
     weight: str | None = option(None, "COL", "The column that says how much each row counts.")
     slices: Sequence[str] = option(
         (), "COL", "Report a score for each value of this column.", flag="slice", repeatable=True
     )
-    sheet: str | None = option(None, "NAME", "The sheet of a workbook, or the split of a folder.")
-    held_out: Iterable[Task] | PathLike | None = option(
-        None, "FILE", "Your own sealed tasks.", path=True
+    sheet: str | None = option(
+        None, "NAME", "The sheet of a workbook, or the split of a Hugging Face folder."
     )
-    held_out_frac: float = option(0.3, "SHARE", "The share to seal.")
+    held_out: Iterable[Task] | PathLike | None = option(
+        None, "FILE", "A file of tasks to seal, in place of a share of DATA.", path=True
+    )
+    held_out_frac: float = option(
+        0.3, "SHARE", "The share of the tasks to seal, for the final score."
+    )
 
     # Goals beyond the mean
     must_pass: Iterable[Task] | PathLike | None = option(
-        None, "FILE", "Cases that the result may not break.", path=True
+        None, "FILE", "A file of tasks that the result may not break.", path=True
     )
     minimize: str | None = option(
-        None, "length|cost", "Seek the shortest or the cheapest version that is no worse."
+        None, "length|cost", "Look for the shortest or the cheapest version that scores no worse."
     )
     margin: float = option(
-        0.05, "X", "With --minimize, a smaller loss of score counts as no worse.", span=(0.001, 0.5)
-    )
+        0.05, "X", "With --minimize, the loss of score that still counts as no worse.",
+        span=(0.001, 0.5),
+    )  # fmt: skip
 
     # What evolves, and how it is used
     start: PathLike | None = option(
-        None, "TEXT|FILE|FOLDER", f'What to improve. By default, "{DEFAULT_START}"'
+        None, "TEXT|FILE|FOLDER", f'What to improve. Default: "{DEFAULT_START}"'
     )
     from_run: PathLike | None = option(
         None, "RUN", "Start from an earlier run, with its split, its edits and its options.",
@@ -411,42 +451,60 @@ class TaskRunConfig(RunConfig):
     )  # fmt: skip
     protect: Sequence[str] = option((), "TEXT", "Text that no edit may touch.", repeatable=True)
     template: str | None = option(
-        None, "SYNTAX", "The start's syntax: jinja, mustache, format or plain. Usually detected."
-    )
+        None, "SYNTAX",
+        "The syntax of the start's slots: jinja, mustache, format or plain. Default: detected.",
+    )  # fmt: skip
     prompt_role: str | None = option(
-        None, "ROLE", "Send the prompt as system (the default) or user (for a local model)."
-    )
-    examples: bool | None = option(None, "", "Propose failed tasks as examples.")
+        None, "ROLE",
+        "Send the prompt as the system or the user message. Default: system, or user for a local "
+        "model.",
+    )  # fmt: skip
+    examples: bool | None = option(
+        None, "",
+        "Whether failed rows may become worked examples. Use --no-examples if the prompt must not "
+        "quote your data. Default: yes, except for an app or an agent.",
+    )  # fmt: skip
     solver: str | SolverWrapper | None = option(
         None, "NAME", "Answer every task with self-refine, reflexion or ttt."
     )
     run_cmd: str | None = option(
-        None, "CMD", "Your app. It reads a task in a copy of the start, and prints the answer.",
+        None, "CMD",
+        "The command of your app. It runs in a copy of the start, reads a task on standard input "
+        "and prints the answer.",
         identity="--run-cmd",
     )  # fmt: skip
     replace_model: bool = option(
-        False, "", "Answer the command's requests with --model, whichever model they name.",
+        False, "", "Answer the requests of --run-cmd with --model, whichever model they name.",
         identity="--replace-model",
     )  # fmt: skip
     choices: Sequence[str] = option(
-        (), "A,B,...", "Every label or letter that a reply may pick. It implies --score choice.",
+        (), "A,B,...", "Every label or letter that a reply may pick. It implies `--score choice`.",
         repeatable=True,
     )  # fmt: skip
     score_cmd: str | None = option(
-        None, "CMD", "Reads a task, its answer and its folder as JSON, and prints a reward."
-    )
+        None, "CMD",
+        "Your own scorer: a command that reads a task, its answer and its folder as JSON, and "
+        "prints a reward from 0 to 1.",
+    )  # fmt: skip
 
     # Further models, which are the reflector by default
-    judge: Any = option(None, "SPEC", "The model that grades answers. It implies --score judge.")
+    judge: Any = option(
+        None, "SPEC",
+        "The model that grades answers. It implies `--score judge`. Default: --reflector.",
+    )  # fmt: skip
     judge_settings: Mapping[str, Any] | None = role_settings("judge")
     labels: Any = option(
-        None, "FILE", "Answers that you have labelled, to correct the judge by.", path=True
-    )
+        None, "FILE", "A file of answers that you have labelled, to correct the judge by.",
+        path=True,
+    )  # fmt: skip
     label_count: int = DEFAULT_LABELS  # how many are asked for, if `labels` is a function
-    teacher: Any = option(None, "SPEC", "The model that a learner learns from.", resume=True)
+    teacher: Any = option(
+        None, "SPEC", "The model that a learner learns from. Default: --reflector.", resume=True
+    )
     teacher_settings: Mapping[str, Any] | None = role_settings("teacher")
     trainer_settings: Mapping[str, Any] | None = option(
-        None, "NAME=VALUE", "For a learner's updates: processes, fsdp, checkpointing...",
+        None, "NAME=VALUE",
+        "A setting of a learner's training, such as processes, fsdp or checkpointing.",
         flag="trainer_setting", parse=parse_assignments, repeatable=True, resume=True,
     )  # fmt: skip
 
@@ -462,39 +520,48 @@ class TaskRunConfig(RunConfig):
         (), "CMD|URL", "An MCP server whose tools the agent may use.", repeatable=True, resume=True
     )
     max_steps: int | None = option(
-        None, "N", "The agent's model calls for one task: the environment's, or 20."
+        None,
+        "N",
+        "The most model calls of an agent for one task. Default: the environment's, or 20.",
     )
     tool_calls: str | None = option(
-        None, "HOW", "native or text. By default, native where the model has them."
+        None, "HOW", "How the agent calls tools: native or text. Default: native, if the model can."
     )
     context: str | None = option(
-        None, "NAME", "What the agent sees of its past: linear, thinking, clipping or memory."
-    )
+        None, "NAME",
+        "What the agent is shown of its earlier steps: linear, thinking, clipping or memory. "
+        "Default: linear.",
+    )  # fmt: skip
     window: int | None = option(None, "N", "The most tokens in one of the agent's requests.")
     evolve_descriptions: bool = option(
         False, "", "Evolve the descriptions of the agent's tools and their parameters too."
     )
-    user_turns: str | None = option(None, "COL", "The column of the user's later messages.")
-    user_scenario: str | None = option(
-        None, "COL", "The column from which a model plays the user. The agent never sees it."
+    user_turns: str | None = option(
+        None, "COL", "The column of the user's later messages in a conversation."
     )
-    user: Any = option(None, "SPEC", "The model that plays the user. By default, the reflector.")
+    user_scenario: str | None = option(
+        None, "COL", "The column that tells a model how to play the user. The agent never sees it."
+    )
+    user: Any = option(None, "SPEC", "The model that plays the user. Default: --reflector.")
     user_settings: Mapping[str, Any] | None = role_settings("user")
 
     # Limits
     rounds: int | None = option(
-        None, "N", "Stop after N x workers proposals.", span=_COUNT, resume=True
-    )
+        None, "N", "Stop after N rounds, each of as many proposals as there are --workers.",
+        span=_COUNT, resume=True,
+    )  # fmt: skip
     target_reward: float | None = option(
-        None, "X", "Stop once unsealed tasks score this.", span=(0, 1), resume=True
+        None, "X", "Stop once the score on unsealed tasks reaches this.", span=(0, 1), resume=True
     )
     n_workers: int | None = option(
-        None, "N", "Calls in flight: 8, or 16 for a local model.", flag="workers",
-        span=(1, MAX_WORKERS), resume=True,
+        None, "N",
+        "How many calls to make at once. Default: 8, or 16 for a local model and 64 for vllm.",
+        flag="workers", span=(1, MAX_WORKERS), resume=True,
     )  # fmt: skip
     max_concurrency: int | None = option(
-        None, "N", "Calls in flight, if not as many as workers.", span=(1, MAX_WORKERS), resume=True
-    )
+        None, "N", "The most calls in flight, if not as many as --workers.",
+        span=(1, MAX_WORKERS), resume=True,
+    )  # fmt: skip
 
     start_file: str | None = internal(None)  # where `start` was read from
     is_folder: bool = internal(False)  # `start` is then its path
@@ -515,16 +582,25 @@ class EvalRunConfig(TaskRunConfig):
     """The options of `evaluate` and `evograft eval`. Those that only steer a search are hidden."""
 
     start: PathLike | None = option(
-        None, "TEXT|FILE|FOLDER", f'What to measure. By default, "{DEFAULT_START}"'
+        None, "TEXT|FILE|FOLDER", f'What to measure. Default: "{DEFAULT_START}"'
     )
     against: PathLike | None = option(
-        None, "TEXT|FILE|FOLDER", "Another version, which is compared with the start."
+        None, "TEXT|FILE|FOLDER", "A second version, to compare with --start."
     )
-    model: Any = option((), "SPEC", f"{MODEL_SPECS} A small local one by default.", repeatable=True)
-    price: Any = option((), "IN,OUT", "Each model's USD per million tokens.", repeatable=True)
-    reflector: Any = option(None, "SPEC", "The judge, if none is named.", resume=True)
+    model: Any = option((), "SPEC", _MODEL_HELP, repeatable=True)
+    price: Any = option(
+        (), "IN,OUT",
+        "What each --model costs, in order, in US dollars per million input and output tokens.",
+        repeatable=True,
+    )  # fmt: skip
+    reflector: Any = option(
+        None, "SPEC",
+        "The model that judges or plays the user, unless another is named. Default: --model.",
+        resume=True,
+    )  # fmt: skip
     fail_under: float | None = option(
-        None, "X", "Exit with 1 if a score is lower. With --against, the score of that version.",
+        None, "X",
+        "Exit with 1 if a score is below this. With --against, that version's score counts.",
         span=(0, 1),
     )  # fmt: skip
 
@@ -563,61 +639,88 @@ class ProgramRunConfig(RunConfig):
     _: KW_ONLY
 
     # A repository's own commands, in place of an evaluator
-    test: str | None = option(None, "CMD", "The tests, which every candidate has to pass.")
-    bench: str | None = option(None, "CMD", "The benchmark to speed up. Its output has to stay.")
-    check_cmd: str | None = option(
-        None, "CMD", "Checks the benchmark's output, if that may change.", flag="check"
+    test: str | None = option(
+        None, "CMD",
+        "The command that runs a repository's tests, which every candidate has to pass.",
+    )  # fmt: skip
+    bench: str | None = option(
+        None, "CMD", "The command to make faster. What it prints has to stay the same."
     )
-    held_out_bench: str | None = option(None, "CMD", "One with other inputs, for the verdict.")
+    check_cmd: str | None = option(
+        None, "CMD", "A command that checks what --bench prints, if that may change.", flag="check"
+    )
+    held_out_bench: str | None = option(
+        None, "CMD", "A benchmark with other inputs, which only the final evaluation runs."
+    )
     editable: Sequence[str] = option(
-        (), "FILE", "A file that --bench would freeze by default.", repeatable=True
+        (), "FILE", "Allow edits to a file that --bench would freeze.", repeatable=True
     )
 
     objectives: Mapping[str, Direction] | None = option(
-        None, "max:NAME|min:NAME", "The first decides.", flag="objective", parse=_parse_objectives,
-        repeatable=True,
+        None, "max:NAME|min:NAME",
+        "A metric to maximise or minimise. The first decides the winner.",
+        flag="objective", parse=_parse_objectives, repeatable=True,
     )  # fmt: skip
     private: Iterable[str] = option(
-        (), "NAME", "A metric that no prompt may show.", repeatable=True
-    )
+        (), "NAME",
+        "A metric, an artifact or a pattern of frozen files that no model is shown.",
+        repeatable=True,
+    )  # fmt: skip
     thresholds: Sequence[float] = option(
-        DEFAULT_THRESHOLDS, "X", "The score that passes a stage.", flag="threshold", repeatable=True
-    )
+        DEFAULT_THRESHOLDS, "X",
+        "The score that passes a stage of an evaluator. Default: 0.5, 0.75 and 0.9.",
+        flag="threshold", repeatable=True,
+    )  # fmt: skip
     repeats: int = option(
-        3, "N", "Rechecks of a noisy winner.", span=(0, 1_000), identity="repeats"
-    )
+        3, "N", "How often a new best program is evaluated again, in case its score was luck.",
+        span=(0, 1_000), identity="repeats",
+    )  # fmt: skip
     cases: PathLike | Iterable[Any] | None = option(
-        None, "FILE", "Rows to score one by one. Some are sealed.", path=True
-    )
+        None, "FILE",
+        "A file of rows on which the evaluator scores a program, one by one. Some are sealed.",
+        path=True,
+    )  # fmt: skip
     allow_shortcuts: Iterable[str] = option(
-        (), "KIND", "caching, inputs, nan or tolerance.", flag="allow_shortcut", repeatable=True
+        (), "KIND", "Turn off one check for cheating: caching, inputs, nan or tolerance.",
+        flag="allow_shortcut", repeatable=True,
+    )  # fmt: skip
+    repair_start: bool = option(
+        False, "", "If the start fails its evaluation, have the model repair it."
     )
-    repair_start: bool = option(False, "", "If the start fails, have it repaired.")
     notes: PathLike | Iterable[PathLike] = option(
-        (), "PATH", "Notes, papers or an earlier run.", repeatable=True, path=True
-    )
+        (), "PATH", "Notes, papers or an earlier run, for a method that has a memory.",
+        repeatable=True, path=True,
+    )  # fmt: skip
     embedder: str | Callable[[list[str]], Any] | None = option(
-        "auto", "MODEL", "Searches the notes: a hub id, a folder, or none for keywords.",
+        "auto", "MODEL",
+        "The model that searches the notes: a Hugging Face id, a folder, or none for keywords.",
         parse=lambda name: None if name.lower() == "none" else name,
     )  # fmt: skip
     evolve_prompts: bool = option(
-        False, "", "Evolve guidance for the model too.", identity="evolve_prompts"
-    )
+        False, "", "Also evolve the guidance in the prompts that ask for programs.",
+        identity="evolve_prompts",
+    )  # fmt: skip
 
     # Limits
     iterations: int | None = option(
-        None, "N", "Programs to ask the model for.", flag="iterations -i", span=(0, UNBOUNDED),
-        resume=True,
+        None, "N",
+        f"How many programs to ask the model for. Default: {DEFAULT_ITERATIONS} if there is no "
+        "other limit, and fewer with an agent.",
+        flag="iterations -i", span=(0, UNBOUNDED), resume=True,
     )  # fmt: skip
     target_score: float | None = option(
-        None, "X", "Stop once the best program reaches it.", flag="target_score -t", resume=True
-    )
+        None, "X", "Stop once the best program reaches this score.",
+        flag="target_score -t", resume=True,
+    )  # fmt: skip
     n_workers: int = option(
-        4, "N", "Calls in flight.", flag="workers", span=(1, MAX_WORKERS // 2), resume=True
-    )
+        4, "N", "How many calls to make at once.",
+        flag="workers", span=(1, MAX_WORKERS // 2), resume=True,
+    )  # fmt: skip
     evaluators: int | None = option(
-        None, "N", "Evaluations at once. Use 1 when timing.", span=(1, MAX_WORKERS // 2),
-        resume=True,
+        None, "N",
+        "How many evaluations to run at once. Use 1 if they measure time. Default: --workers, up "
+        "to the number of cores.",
+        span=(1, MAX_WORKERS // 2), resume=True,
     )  # fmt: skip
 
     base: str = internal(".")  # the folder that paths in `evaluate` are relative to

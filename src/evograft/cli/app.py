@@ -59,7 +59,7 @@ def _entries() -> Iterator[dict[str, Any]]:
 @click.argument("name", required=False)
 @json_flag
 def methods(name: str | None, as_json: bool) -> None:
-    """List the methods, when to pick each, and what each has been shown to do.
+    """List the methods, with when to pick each and its evidence.
 
     With a NAME, show its settings, and where it departs from the published method.
     """
@@ -83,9 +83,9 @@ def methods(name: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--skill", is_flag=True, help="Print the folder of the agent skill, and do no more.")
+@click.option("--skill", is_flag=True, help="Only print the folder of the Agent Skill.")
 def mcp(skill: bool) -> None:
-    """Serve runs to a coding agent, by MCP over stdio."""
+    """Run the MCP server, on standard input and output."""
     if skill:
         put(str(SKILL))
         return
@@ -124,6 +124,7 @@ app = click.Group(
         install,
     ],
     help="Improve a prompt or a program by measuring every edit, and report a score that is true.",
+    epilog="Try `evograft demo` first. `evograft COMMAND --help` lists a command's options.",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 

@@ -64,9 +64,9 @@ Texts = dict[Path, str | None]
 
 @click.command()
 @run_argument
-@click.option("--to", type=PATH, metavar="PATH", help="By default, where the start came from.")
-@click.option("--branch", metavar="NAME", help="Make a git branch, with a commit for each gain.")
-@click.option("--dry-run", is_flag=True, help="Show the change only.")
+@click.option("--to", type=PATH, metavar="PATH", help="Where to write. Default: the start's path.")
+@click.option("--branch", metavar="NAME", help="Commit each gain to a new git branch instead.")
+@click.option("--dry-run", is_flag=True, help="Show the change, and write nothing.")
 @click.option("--force", is_flag=True, help="Apply a result that did not measure above the start.")
 @as_text_flag
 @json_flag
@@ -79,7 +79,7 @@ def apply(
     as_text: bool,
     as_json: bool,
 ) -> None:
-    """Merge the result into a file or folder, keeping your own changes."""
+    """Merge a run's result into your files, keeping your own changes."""
     run = read_best(run_dir)
     if run.is_eval:
         raise InputError(f"{run_dir} is an eval, which changes nothing. Name a run of `evolve`.")

@@ -15,6 +15,7 @@ from evograft.cli.flags import (
     flag,
     load_settings,
     make_task_config,
+    run_dir_flag,
 )
 from evograft.cli.output import (
     PATH,
@@ -46,11 +47,15 @@ def _load_grading(context: click.Context, _: click.Parameter, path: Path | None)
 
 @click.command()
 @click.argument("source", metavar="LABELS|RUN", type=PATH)
-@flag("labels", "FILE", "For a RUN: the sheet, once it is filled in.", type=PATH)
-@flag("count", "N", f"For a RUN: answers to draw. Default: {DEFAULT_LABELS}.", type=int)
+@flag("labels", "FILE", "For a RUN: the sheet, once you have filled it in.", type=PATH)
+@flag("count", "N", f"For a RUN: how many answers to draw. Default: {DEFAULT_LABELS}.", type=int)
 @flag("output", "FILE", "For a RUN: the sheet to write. Default: RUN/labels.csv.", type=PATH)
-@click.option("--answer", "answer_column", metavar="COL", help="The column of answers.")
-@click.option("--label", "label_column", metavar="COL", help="The column of labels.")
+@click.option(
+    "--answer", "answer_column", metavar="COL", help="The column of answers. Default: inferred."
+)
+@click.option(
+    "--label", "label_column", metavar="COL", help="The column of labels. Default: inferred."
+)
 @config_flags(
     TaskRunConfig, leave_out={each.name for each, _ in TaskRunConfig.options()} - {*AUDIT_OPTIONS}
 )
@@ -58,13 +63,13 @@ def _load_grading(context: click.Context, _: click.Parameter, path: Path | None)
     "config", "FILE", SETTINGS_HELP,
     type=PATH, is_eager=True, expose_value=False, callback=_load_grading,
 )  # fmt: skip
-@flag("run-dir", "DIR", "The audit's folder. An existing one is resumed.", type=PATH)
+@run_dir_flag
 @json_flag
 def audit(source: Path, as_json: bool, **flags: Any) -> None:
     """Compare a judge with your labels, or correct a run by them.
 
-    LABELS is a file with an input, an answer and your label in each row. For a RUN, this draws a
-    blind sheet of its sealed answers. Label them, and give the sheet back with --labels.
+    LABELS is a file with an input, an answer and your label in each row. For a RUN, this writes a
+    sheet of its sealed answers, without scores. Label them, and give the sheet back with --labels.
     """
     origin = click.get_current_context().get_parameter_source
     typed = {name for name in flags if origin(name) is ParameterSource.COMMANDLINE}

@@ -183,7 +183,7 @@ def _announce(run_dir: Path, as_json: bool) -> None:
 @click.option("--replace", is_flag=True, help="Withdraw the earlier advice.")
 @json_flag
 def advise(run_dir: Path, text: str, file: Path | None, replace: bool, as_json: bool) -> None:
-    """Give advice to the run of a program, for all its later prompts."""
+    """Add advice to all the later prompts of a program's run."""
     text = f"{text}\n\n{read_text(file)}".strip() if file else text.strip()
     if not text and not replace:
         raise InputError("Give the advice in quotes, or with --file. --replace alone withdraws it.")

@@ -19,7 +19,7 @@ from evograft.build.roles import FALLBACKS, make_model, model_shorthands, resolv
 from evograft.cli.flags import ROLE_FLAGS, SETTINGS_HELP, flag, load_settings, override_flags
 from evograft.cli.output import PATH, json_flag, put, put_json, say
 from evograft.cli.run import evolve, program
-from evograft.config import DEFAULT_MODEL, MODEL_SPECS, SETTINGS_FILE, TaskRunConfig
+from evograft.config import DEFAULT_MODEL, SETTINGS_FILE, TaskRunConfig
 from evograft.core.chat import Request
 from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.secrets import remember_env_secrets
@@ -63,11 +63,11 @@ EXTRAS = {
 
 
 @click.command()
-@flag("model", "SPEC", f"{MODEL_SPECS} It is sent one tiny request.")
+@flag("model", "SPEC", "A model to check with one short request, in place of that in the settings.")
 @flag("config", "FILE", SETTINGS_HELP, type=PATH)
 @json_flag
 def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
-    """Check git, the sandbox, the extras, the settings and each role's model.
+    """Check git, the sandbox, the extras, the settings and the models.
 
     It exits with 1 only for what would stop a run.
     """

@@ -20,7 +20,7 @@ _TARGETS = click.Choice(["mlflow", "otel"], case_sensitive=False)
 
 @click.command()
 @run_argument
-@click.option("--to", "target", type=_TARGETS, required=True, help="MLflow, or an OTLP receiver.")
+@click.option("--to", "target", type=_TARGETS, required=True, help="Where to send the run.")
 @click.option("--content", is_flag=True, help="For otel: add the text of tasks and replies.")
 @click.option("--again", is_flag=True, help="For otel: also send the spans that were sent before.")
 @json_flag
@@ -60,8 +60,8 @@ def _note_exports(context: click.Context, _: click.Parameter, targets: tuple[str
 
 
 export_flag = click.option(
-    "--export", type=_TARGETS, metavar="TO", multiple=True, expose_value=False,
-    callback=_note_exports, help="Export the finished run to mlflow or otel. Repeatable.",
+    "--export", type=_TARGETS, multiple=True, expose_value=False,
+    callback=_note_exports, help="Export the finished run. Repeatable.",
 )  # fmt: skip
 
 

@@ -44,6 +44,7 @@ Flags = dict[str, Any]
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 MAX_CHARS = 2_000_000  # of a settings file
+DEFAULT_MARK = " Default: "  # begins the last sentence of a flag's help
 SETTINGS_HELP = "The file of settings. Default: evograft.toml, if there is one."
 OPENEVOLVE, FOLDER = "evograft.openevolve", "evograft.folder"  # keys of the context's `meta`
 ROLE_FLAGS = {"api_base", "price", "reply_tokens", *FALLBACKS, *(f"{r}_setting" for r in FALLBACKS)}
@@ -70,6 +71,12 @@ def flag(name: str, metavar: str, help: str, **more: Any) -> Callable[[Command],
     return click.option(*f"--{name}".split(), metavar=metavar, help=help, **more)
 
 
+run_dir_flag = flag(
+    "run-dir", "DIR", "The run's folder. One that exists is resumed. Default: under .evograft.",
+    type=PATH,
+)  # fmt: skip
+
+
 def config_flags(
     *configs: type[RunConfig], leave_out: Collection[str] = (), only_resumable: bool = False
 ) -> Callable[[Command], Command]:
@@ -84,7 +91,8 @@ def config_flags(
             if each.name not in leave_out and (option.resume or not only_resumable)
         }
         for each, option in reversed(declared.values()):
-            command = _parameter(each, option)(command)
+            # On a resume, a flag that is left out keeps its saved value.
+            command = _parameter(each, option, shows_default=not only_resumable)(command)
         return command
 
     return decorate
@@ -102,20 +110,23 @@ def task_flags(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def _parameter(each: Field[Any], option: Option) -> Callable[[Command], Command]:
+def _parameter(
+    each: Field[Any], option: Option, shows_default: bool = True
+) -> Callable[[Command], Command]:
     kind = PATH if option.path else value_type(each)
     if option.positional:
         return click.argument(flag_name(each), type=kind, required=each.default != ())
     name, *short = (option.flag or each.name).replace("_", "-").split()
+    help, _, default = option.help.partition(DEFAULT_MARK)
+    if type(each.default) in (int, float, str) and each.default != "":
+        default = f"{each.default}."
+    help += " Repeatable." * option.repeatable
+    help += DEFAULT_MARK + default if default and shows_default else ""
     if kind is bool:
         spelling = f"--{name}/--no-{name}" if each.default is None else f"--{name}"
-        return click.option(spelling, is_flag=True, default=None, help=option.help)
-    help = option.help + " Repeatable." * option.repeatable
-    if each.default and not option.repeatable:
-        help += f" Default: {each.default}."
-    return flag(
-        " ".join([name, *short]), option.metavar, help, type=kind, multiple=option.repeatable
-    )
+        return click.option(spelling, is_flag=True, default=None, help=help)
+    spelling = " ".join([name, *short])
+    return flag(spelling, option.metavar, help, type=kind, multiple=option.repeatable)
 
 
 def saved_flags(config: type[RunConfig], flags: Mapping[str, Any]) -> dict[str, Any]:

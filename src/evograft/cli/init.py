@@ -86,11 +86,11 @@ _SECRET_TEXT = re.compile(
 
 @click.command()
 @click.argument("target", metavar="[DATA|FOLDER|PROMPT_FILE]", required=False)
-@flag("start", "TEXT|FILE|FOLDER", "What to improve, when you name DATA.")
+@flag("start", "TEXT|FILE|FOLDER", "What to improve, if you name DATA.")
 @task_flags("prompt", "gold", "sheet", "score", "goal")
 @flag("model", "SPEC", MODEL_SPECS)
 @flag("draft", "N", "Have --model draft N cases into cases.jsonl.", type=int)
-@flag("sandbox", "LEVEL", "The level for a coding agent that drafts; process for no confinement.")
+@flag("sandbox", "LEVEL", "How a coding agent that drafts is confined, as for evolve.")
 def init(target: str | None, draft: int | None, sandbox: str | None, **given: Any) -> None:
     """Write an evograft.toml for `evograft evolve`.
 

@@ -11,6 +11,7 @@ import click
 
 from evograft.agents import LLMAgent
 from evograft.build.prompt_format import ROLE_KEY
+from evograft.cli.flags import flag
 from evograft.cli.output import (
     PATH,
     decision_line,
@@ -52,7 +53,7 @@ SHOWN_DECISIONS = 3
 SUPERSEDED = "An extension of this run has not finished. This is its last measured result."
 UNCONFIRMED = "This run has not finished. This is its best so far, and it is unconfirmed."
 as_text_flag = click.option(
-    "--as-text", is_flag=True, help="As one text, even if it was measured as a chat."
+    "--as-text", is_flag=True, help="Give one text, even if the result was measured as a chat."
 )
 
 
@@ -60,7 +61,7 @@ as_text_flag = click.option(
 @run_argument
 @json_flag
 def status(run_dir: Path, as_json: bool) -> None:
-    """Say where a run stands."""
+    """Show a run's state, its spend and its verdict."""
     run = read_run(run_dir)
     outcomes = count_outcomes(entry.decision for entry in run.history)
     final = run.result if run.state == "finished" else None
@@ -119,7 +120,7 @@ def count_accepted(run: SavedRun) -> int:
 
 @click.command()
 @run_argument
-@click.option("--all", "everything", is_flag=True, help="Proposals that were not committed too.")
+@click.option("--all", "everything", is_flag=True, help="Also list the rejected proposals.")
 @json_flag
 def log(run_dir: Path, everything: bool, as_json: bool) -> None:
     """List a run's decisions, with their evidence."""
@@ -147,7 +148,7 @@ def log(run_dir: Path, everything: bool, as_json: bool) -> None:
 @run_argument
 @json_flag
 def diff(run_dir: Path, as_json: bool) -> None:
-    """Show how the result differs from the start."""
+    """Show how a run's result differs from the start."""
     run = read_best(run_dir)
     patch = format_diff(run.start, run.best)
     if as_json:
@@ -160,11 +161,11 @@ def diff(run_dir: Path, as_json: bool) -> None:
 
 @click.command()
 @run_argument
-@click.option("--messages", is_flag=True, help="As the JSON chat that was sent for each {input}.")
+@click.option("--messages", is_flag=True, help="Print the chat that was sent, as JSON.")
 @as_text_flag
 @json_flag
 def show(run_dir: Path, messages: bool, as_text: bool, as_json: bool) -> None:
-    """Print the result."""
+    """Print a run's result."""
     run = read_best(run_dir)
     texts = run.best.harness
     if adapter := AdapterStore(run_dir).of(run.best):
@@ -216,7 +217,9 @@ def read_best(run_dir: Path) -> SavedRun:
 
 @click.command()
 @run_argument
-@click.option("--output", type=PATH, metavar="FILE", help="By default, RUN/report.html.")
+@click.option(
+    "--output", type=PATH, metavar="FILE", help="The file to write. Default: RUN/report.html."
+)
 @json_flag
 def report(run_dir: Path, output: Path | None, as_json: bool) -> None:
     """Write a run's evidence as one offline HTML file."""
@@ -228,10 +231,10 @@ def report(run_dir: Path, output: Path | None, as_json: bool) -> None:
 
 @click.command()
 @run_argument
-@click.option("--port", type=click.IntRange(0, 65_535), default=0, help="By default, a free one.")
+@flag("port", "N", "The port. Default: a free one.", type=click.IntRange(0, 65_535), default=0)
 @json_flag
 def watch(run_dir: Path, port: int, as_json: bool) -> None:
-    """Serve a run's report, live, to this machine."""
+    """Serve a run's report to a browser, and keep it up to date."""
     from evograft.report.live import ReportServer
 
     remember_env_secrets(os.environ)

@@ -77,7 +77,10 @@ AGENTS = {
 @click.argument("agent", type=click.Choice([*AGENTS]))
 @click.option("--force", is_flag=True, help="Replace a copy of the skill that differs.")
 def install(agent: str, force: bool) -> None:
-    """Give this project's coding agent the evograft skill and MCP server."""
+    """Give a coding agent the evograft skill and MCP server.
+
+    Run it in your project's folder.
+    """
     files, skill = AGENTS[agent], read_text(SKILL / "SKILL.md")
     target, config = Path(files.skills, SKILL.name, "SKILL.md"), Path(files.config)
     changes: dict[Path, str] = {}

@@ -32,7 +32,7 @@ class _UserPath(click.Path):
 
 PATH = _UserPath(path_type=Path)
 run_argument = click.argument("run_dir", metavar="RUN", type=PATH)
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the output as JSON.")
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 

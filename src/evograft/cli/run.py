@@ -30,7 +30,9 @@ from evograft.cli.flags import (
     override_file,
     override_saved,
     parse_options,
+    run_dir_flag,
     settings_flag,
+    task_flags,
 )
 from evograft.cli.output import PATH, json_flag, run_argument, say
 from evograft.config import (
@@ -45,13 +47,22 @@ from evograft.engine.budget import CAPS
 from evograft.engine.result import read_run
 
 _LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
-_METRICS = "accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, mae or r2."
-_run_dir_flag = flag("run-dir", "DIR", "The run's folder. An existing one is resumed.", type=PATH)
+_METRIC_HELP = (
+    "What to improve: accuracy, balanced_accuracy, f1, f1_macro, roc_auc, log_loss, rmse, mae or "
+    "r2. Default: inferred from the target."
+)
+
+
+def _example(line: str) -> str:
+    """Write the end of a command's help. The control character keeps click from wrapping it."""
+    return f"\b\nExample:\n  evograft {line} \\\n    --model openai:gpt-6.1-terra --max-cost 2"
 
 
 def starts_a_run(command: Command) -> Any:
-    dry_run = click.option("--dry-run", is_flag=True, help="Show the plan, and make no call.")
-    return _run_dir_flag(dry_run(json_flag(export_flag(detachable(command)))))
+    dry_run = click.option(
+        "--dry-run", is_flag=True, help="Show the plan and its cost, with no call."
+    )
+    return run_dir_flag(dry_run(json_flag(export_flag(detachable(command)))))
 
 
 def _uses_our_evaluator(command: Command) -> Any:
@@ -59,33 +70,37 @@ def _uses_our_evaluator(command: Command) -> Any:
     own: tuple[str, ...] = ("start", "evaluate", "objectives", "private", "frozen", "thresholds")
     own += ("test", "bench", "check_cmd", "held_out_bench", "editable")
     own += ("cases", "allow_shortcuts")
-    start = flag("start", "FILE", "A program of yours, in place of the plain one.", type=PATH)
+    start = flag(
+        "start", "FILE", "A program to start from. Default: a simple one of ours.", type=PATH
+    )
     command = settings_flag("config", SETTINGS_HELP)(starts_a_run(command))
     return start(config_flags(ProgramRunConfig, leave_out=own)(command))
 
 
-@click.command()
+@click.command(epilog=_example("evolve tickets.csv --start prompt.md"))
 @config_flags(TaskRunConfig)
 @settings_flag("config", SETTINGS_HELP)
 @starts_a_run
 def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Improve a prompt, a folder or an agent on tasks.
 
-    DATA is a CSV, TSV, JSON, JSON Lines or xlsx file. Without it, the tasks are those of --env.
+    DATA is a file of tasks, such as CSV, JSON Lines or a workbook: each row has an input and its
+    right answer, the gold. Without it, the tasks are those of --env. Some tasks are sealed: they
+    are kept from the search, and give the final score.
     """
     flags = inherit_flags(locate_paths(flags), run_dir)
     execute_config(make_task_config(flags, run_dir), as_json, dry_run)
 
 
-@click.command("eval")
+@click.command("eval", epilog=_example("eval tickets.csv --start old.md --against new.md"))
 @config_flags(EvalRunConfig)
 @settings_flag("config", SETTINGS_HELP)
 @starts_a_run
 def evaluate(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """Measure a prompt, a folder or an app on every row, or compare two, with no search.
+    """Score a prompt, a folder or an app, or compare two.
 
-    DATA is a file of tasks, as for `evograft evolve`. Several models give a table of score
-    against cost.
+    DATA is a file of tasks, as for `evograft evolve`. Every row is used, and nothing is changed.
+    Several models give a table of score against cost.
     """
     flags = locate_paths(flags)
     shared = {name: value for name, value in flags.items() if name not in ROLE_FLAGS}
@@ -108,14 +123,14 @@ def _split_models(flags: dict[str, Any]) -> list[dict[str, Any]]:
     return found
 
 
-@click.command()
+@click.command(epilog=_example("program solver.py evaluator.py"))
 @config_flags(ProgramRunConfig)
-@settings_flag("config -c", "An evograft.toml, or OpenEvolve's config.yaml.")
-@flag("output -o", "DIR", "Write best/ there, as OpenEvolve does.", type=PATH)
-@flag("checkpoint", "DIR", "Go on with that run, for --iterations more.", type=PATH)
-@flag("primary-model", "NAME", "Replaces the models of a config.yaml.")
-@flag("secondary-model", "NAME", "Drawn a fifth as often as the first.")
-@flag("log-level -l", "LEVEL", "WARNING or above hides progress.", type=_LOG_LEVELS)
+@settings_flag("config -c", "The file of settings, or an OpenEvolve config.yaml.")
+@flag("output -o", "DIR", "Write the best program to DIR/best, as OpenEvolve does.", type=PATH)
+@flag("checkpoint", "DIR", "Go on with this run, for --iterations more.", type=PATH)
+@flag("primary-model", "NAME", "A model to use in place of those in OpenEvolve's config.yaml.")
+@flag("secondary-model", "NAME", "A second model, asked a fifth as often as --primary-model.")
+@flag("log-level -l", "LEVEL", "WARNING or above hides the progress.", type=_LOG_LEVELS)
 @starts_a_run
 def program(
     run_dir: Path | None, checkpoint: Path | None, dry_run: bool, as_json: bool, **flags: Any
@@ -143,15 +158,17 @@ def program(
     )
 
 
-@click.command()
+@click.command(epilog=_example("ml train.csv --target price"))
 @click.argument("table", type=PATH)
 @flag("target", "COL", "The column to predict.", required=True)
-@flag("metric", "NAME", _METRICS)
-@flag("predict", "FILE", "Unlabelled rows for the submission.", type=PATH)
-@flag("id", "COL", "Names each row in the submission. Candidates do not see it.")
-@flag("group", "COL", "Rows that share its value stay on one side. Inferred, unless none.")
-@flag("time", "COL", "Seal the latest rows, and learn only from the past. Inferred likewise.")
-@flag("sheet", "NAME", "The sheet of a workbook, or the split of a folder.")
+@flag("metric", "NAME", _METRIC_HELP)
+@flag("predict", "FILE", "Rows with no target, for which to write predictions.", type=PATH)
+@flag("id", "COL", "The column that names each row of the predictions. Candidates do not see it.")
+@task_flags("group")
+@flag(
+    "time", "COL", "Seal the rows that are latest by this column, unless `none`. Default: inferred."
+)
+@task_flags("sheet")
 @_uses_our_evaluator
 def ml(**flags: Any) -> None:
     """Improve a pipeline that predicts a column of a table.
@@ -161,17 +178,17 @@ def ml(**flags: Any) -> None:
     _run_with_our_evaluator("ml_evaluator", **flags, arguments={"seed": flags["seed"]})
 
 
-@click.command()
+@click.command(epilog=_example("quant prices.csv"))
 @click.argument("prices", type=PATH)
-@flag("cost", "BPS", "Basis points of the amount traded: 10.", type=float)
-@flag("borrow", "BPS", "Basis points a year on shorts: 50.", type=float)
-@flag("risk-free", "BPS", "Basis points a year that cash earns: 0.", type=float)
-@flag("leverage", "X", "The cap on the sum of absolute weights: 1.", type=float)
-@flag("delay", "ROWS", "From a decision to its trade: 1.", type=int)
-@flag("folds", "N", "Walk-forward folds: 5.", type=int)
-@flag("gap", "ROWS", "Between what fit() sees and its fold: 5.", type=int)
-@flag("date-format", "FORMAT", "Such as %d/%m/%Y, if the dates leave doubt.")
-@flag("sheet", "NAME", "The sheet of a workbook, or the split of a folder.")
+@flag("cost", "BPS", "The cost of a trade, in basis points. Default: 10.", type=float)
+@flag("borrow", "BPS", "The cost of shorts, in basis points a year. Default: 50.", type=float)
+@flag("risk-free", "BPS", "What cash earns, in basis points a year. Default: 0.", type=float)
+@flag("leverage", "X", "The cap on the sum of absolute weights. Default: 1.", type=float)
+@flag("delay", "ROWS", "The rows from a decision to its trade. Default: 1.", type=int)
+@flag("folds", "N", "The number of walk-forward folds. Default: 5.", type=int)
+@flag("gap", "ROWS", "The rows between what fit() sees and its fold. Default: 5.", type=int)
+@flag("date-format", "FORMAT", "How the dates are written, such as %d/%m/%Y. Default: inferred.")
+@task_flags("sheet")
 @_uses_our_evaluator
 def quant(**flags: Any) -> None:
     """Evolve a trading strategy on a file of prices.
@@ -191,7 +208,8 @@ def quant(**flags: Any) -> None:
 def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
     """Go on with a stopped run, or extend a finished one.
 
-    Caps are totals over all resumes.
+    RUN is the run's folder. A flag that is left out keeps its value. To extend a run, raise a
+    limit: each is a total over all resumes.
     """
     if (command := read_run(run_dir).command) is None:
         raise InputError(
@@ -217,15 +235,15 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
 
 
 @click.command()
-@flag("method", "NAME", "One that `evograft methods` lists.", default="default", show_default=True)
-@click.option("--lockstep", is_flag=True, help="Slower, but repeatable.")
-@_run_dir_flag
+@task_flags("method", "lockstep")
+@run_dir_flag
 @json_flag
-def demo(method: str, lockstep: bool, run_dir: Path | None, as_json: bool) -> None:
+def demo(method: str | None, lockstep: bool | None, run_dir: Path | None, as_json: bool) -> None:
     """Try a method offline, with a simulated or tiny model."""
     from evograft.demos import demo_config
 
-    config = demo_config(method, run_dir=run_dir, **{"asynchronous": False} if lockstep else {})
+    options = {"asynchronous": False} if lockstep else {}
+    config = demo_config("default" if method is None else method, run_dir=run_dir, **options)
     say(config.demo_caveat)
     execute_config(config, as_json)
 
