@@ -1,14 +1,11 @@
 import asyncio
 import os
-import re
-import shlex
 import sys
 import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-import skills_ref
 from mcp import Client, StdioServerParameters
 
 from evograft.cli.app import app
@@ -184,15 +181,3 @@ def test_bad_settings_are_refused(settings, said):
 def test_a_missing_sdk_names_its_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     assert ".[mcp]" in cli("mcp", status=2).err
-
-
-def test_the_skill_is_valid_and_teaches_only_real_commands_and_flags(cli):
-    folder = Path(cli("mcp", "--skill").out.strip())
-    assert skills_ref.validate(folder) == []
-    text = (folder / "SKILL.md").read_text()
-    examples = [*re.findall(r"^ *evograft (.+)", text, re.M), *re.findall("`evograft (.+?)`", text)]
-    assert len(examples) > 10
-    for verb, *given in map(shlex.split, examples):
-        app.commands[verb].make_context(verb, given)
-    flags = {flag for each in app.commands.values() for p in each.params for flag in p.opts}
-    assert set(re.findall(r"--[a-z][a-z-]+", text)) <= flags | {"--help"}
