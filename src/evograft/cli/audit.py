@@ -9,13 +9,13 @@ from click.core import ParameterSource
 from evograft.auditing import AUDIT_OPTIONS, apply_labels, write_label_sheet
 from evograft.cli.execute import execute_config
 from evograft.cli.flags import (
-    SETTINGS_HELP,
     base_folder,
     config_flags,
     flag,
     load_settings,
     make_task_config,
     run_dir_flag,
+    settings_flag,
 )
 from evograft.cli.output import (
     PATH,
@@ -59,10 +59,7 @@ def _load_grading(context: click.Context, _: click.Parameter, path: Path | None)
 @config_flags(
     TaskRunConfig, leave_out={each.name for each, _ in TaskRunConfig.options()} - {*AUDIT_OPTIONS}
 )
-@flag(
-    "config", "FILE", SETTINGS_HELP,
-    type=PATH, is_eager=True, expose_value=False, callback=_load_grading,
-)  # fmt: skip
+@settings_flag(load=_load_grading)
 @run_dir_flag
 @json_flag
 def audit(source: Path, as_json: bool, **flags: Any) -> None:

@@ -272,10 +272,10 @@ def override_file(
     return {**flags, **dict.fromkeys(in_file), **override_flags(in_file, typed)}
 
 
-def settings_flag(name: str, help: str) -> Callable[[Command], Command]:
-    return flag(
-        name, "FILE", help, type=PATH, is_eager=True, expose_value=False, callback=load_settings
-    )
+def settings_flag(
+    name: str = "config", help: str = SETTINGS_HELP, load: Callable[..., None] = load_settings
+) -> Callable[[Command], Command]:
+    return flag(name, "FILE", help, type=PATH, is_eager=True, expose_value=False, callback=load)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from evograft.cli.export import export_flag
 from evograft.cli.flags import (
     OPENEVOLVE,
     ROLE_FLAGS,
-    SETTINGS_HELP,
     Command,
     Flags,
     base_folder,
@@ -73,13 +72,13 @@ def _uses_our_evaluator(command: Command) -> Any:
     start = flag(
         "start", "FILE", "A program to start from. Default: a simple one of ours.", type=PATH
     )
-    command = settings_flag("config", SETTINGS_HELP)(starts_a_run(command))
+    command = settings_flag()(starts_a_run(command))
     return start(config_flags(ProgramRunConfig, leave_out=own)(command))
 
 
 @click.command(epilog=_example("evolve tickets.csv --start prompt.md"))
 @config_flags(TaskRunConfig)
-@settings_flag("config", SETTINGS_HELP)
+@settings_flag()
 @starts_a_run
 def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Improve a prompt, a folder or an agent on tasks.
@@ -94,7 +93,7 @@ def evolve(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> 
 
 @click.command("eval", epilog=_example("eval tickets.csv --start old.md --against new.md"))
 @config_flags(EvalRunConfig)
-@settings_flag("config", SETTINGS_HELP)
+@settings_flag()
 @starts_a_run
 def evaluate(run_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Score a prompt, a folder or an app, or compare two.
@@ -239,7 +238,10 @@ def resume(run_dir: Path, as_json: bool, **flags: Any) -> None:
 @run_dir_flag
 @json_flag
 def demo(method: str | None, lockstep: bool | None, run_dir: Path | None, as_json: bool) -> None:
-    """Try a method offline, with a simulated or tiny model."""
+    """Try a method offline, with a simulated or tiny model.
+
+    A learner first builds its tiny model, which takes about a minute, in .evograft/demo-models.
+    """
     from evograft.demos import demo_config
 
     options = {"asynchronous": False} if lockstep else {}

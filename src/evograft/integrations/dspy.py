@@ -42,7 +42,9 @@ _Teleprompter: Any = import_module("dspy.teleprompt").Teleprompter if find_spec(
 class Evograft(_Teleprompter):  # type: ignore[misc]
     """A DSPy optimiser that evolves each predictor's instructions, and measures the gain.
 
-    After `compile`, `result` holds the scores, the verdict and the spend.
+    After `compile`, `result` holds the scores, the verdict and the spend. The same call again
+    resumes a named `run_dir`, so leave that unset if `dspy.BetterTogether` has this step twice.
+    An LM's `num_retries` is kept, but evograft makes the retries.
 
     Args:
         metric: `metric(example, prediction)` returns a bool, a number from 0 to 1, or a
