@@ -1,13 +1,11 @@
 """Real DSPy programs, against a simulated model on a loopback server."""
 
-import csv
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -154,18 +152,6 @@ def test_compile_leaves_dspy_as_it_was(dspy, lm, triage, examples, fails):
         optimiser.compile(triage(), trainset=examples)
     assert dict(vars(dspy.BaseLM)) == before
     assert "evograft" not in dspy.BaseLM.__call__.__code__.co_filename
-
-
-def test_the_example_in_the_docs_runs(dspy, server, monkeypatch):
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
-    with Path("tickets.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([ROWS[0].keys(), *(row.values() for row in ROWS)])
-    page = (Path(__file__).parents[2] / "docs/guides/dspy.md").read_text()
-    (block,) = re.findall(r"^```py\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
-    exec(block, names := {"__name__": "__main__"})
-    assert names["result"].verdict == "improved"
-    assert READ in Path("triage.json").read_text()
 
 
 def test_the_reflector_sees_feedback_and_each_predictor_but_nothing_sealed(

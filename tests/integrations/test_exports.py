@@ -14,7 +14,6 @@ from evograft.integrations import otel
 from evograft.integrations.mlflow import log_run
 from evograft.integrations.otel import send_spans
 from tests import toy
-from tests.docs.pages import read_python
 from tests.otlp_receiver import Receiver
 from tests.programs import toy as programs
 from tests.promises.test_folders import unpack
@@ -273,13 +272,6 @@ def test_mlflow_neither_reports_usage_nor_prints_its_address(store, monkeypatch)
     )
     log_run(stopped(5))
     assert seen == [True, True] and not any(each.get() for each in names)
-
-
-@slow
-def test_the_manuals_example_runs(store, receiver):
-    [block] = read_python("docs/guides/tracking.md")
-    exec(block, {})
-    assert receiver.spans
 
 
 def test_a_missing_extra_or_address_is_refused_before_any_call(evolve, server, monkeypatch):

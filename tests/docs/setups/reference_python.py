@@ -17,3 +17,5 @@ def set_up(session):
     log = toy.git(result.run_dir, "log", "stable")
     assert all(f'Add "Handle {name}."\n    \n    Estimated effect' in log for name in toy.COLOURS)
     yield
+    assert all(session.names[name].usage.calls for name in ("nightly", "prompt", "program"))
+    assert session.names["improved"].final_reward == 1
