@@ -10,8 +10,8 @@ from random import Random
 from benchmarks.weights import clinc
 from evograft import local_model
 from evograft.models.providers.local import copy_sharing_weights
+from evograft.training.checks import GB, estimate_memory
 from evograft.training.lora import LoraTrainer
-from evograft.training.memory import GB, LongestText, estimate_memory
 from evograft.training.trainer import Trainer
 from evograft.training.updates import TokenizedExample, TrainerSettings, UpdateConfig, UpdateJob
 
@@ -38,7 +38,7 @@ def main():
     model = local_model(clinc.MODEL, precision="bf16", device="cpu")
     for checkpointing in (True, False):
         settings = TrainerSettings(checkpointing=checkpointing)
-        estimate = estimate_memory(Trainer(model, (), settings), 8, LongestText(TOKENS, TOKENS))
+        estimate = estimate_memory(Trainer(model, (), settings), 8, TOKENS, TOKENS)
         sizes = (estimate.adapter + estimate.activations) / GB, measure(model, settings) / GB
         print(f"| bf16 | {checkpointing} | {sizes[0]:.2f} | {sizes[1]:.2f} |", flush=True)
 

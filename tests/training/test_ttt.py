@@ -12,8 +12,13 @@ from hypothesis import strategies as st
 from evograft import InputError, Task, TestTimeTraining, evolve, load_agent, local_model
 from evograft.agents.solvers import complete_chat
 from evograft.demos import tiny_sums
-from evograft.methods.weights.grids import GridTransform, find_grid, format_grid, is_grid
-from evograft.methods.weights.ttt import build_examples
+from evograft.methods.weights.ttt import (
+    GridTransform,
+    build_examples,
+    find_grid,
+    format_grid,
+    is_grid,
+)
 from tests.training.classroom import demo
 
 slow = pytest.mark.slow

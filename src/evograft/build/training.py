@@ -83,7 +83,7 @@ def check_training(
         if config.trainer_settings:
             raise InputError("This run trains no weights. Leave --trainer-setting out.")
         return []
-    from evograft.training.memory import LongestText, check_memory
+    from evograft.training.checks import check_memory
 
     model, agent = trainer.model, problem.trainable.agent
 
@@ -97,9 +97,9 @@ def check_training(
     else:  # all the steps of an episode share a pass
         window = getattr(getattr(agent, "context", None), "tokens", None)
         tokens = replies = window or tokens + EPISODE_TOKENS
-    longest = LongestText(*(min(each, model.template.window) for each in (tokens, replies)))
-    is_here = isinstance(problem.trainable.executor, Threads)
-    return [check_memory(trainer, _get_rank(problem), longest, trains_here=is_here, is_dry=is_dry)]
+    tokens, replies = (min(each, model.template.window) for each in (tokens, replies))
+    rank, is_here = _get_rank(problem), isinstance(problem.trainable.executor, Threads)
+    return [check_memory(trainer, rank, tokens, replies, trains_here=is_here, is_dry=is_dry)]
 
 
 def list_training_resources(problem: TaskProblem) -> list[AbstractContextManager[Any]]:
@@ -108,7 +108,7 @@ def list_training_resources(problem: TaskProblem) -> list[AbstractContextManager
         return []
     if not trainer.model.is_remote:
         return [trainer]
-    from evograft.training.server_check import check_server
+    from evograft.training.checks import check_server
 
     folder = problem.trainable.adapters.named("probe")
     assert folder

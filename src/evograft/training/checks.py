@@ -1,17 +1,28 @@
-"""Estimates the GPU memory that training takes, from a model's config alone."""
+"""Checks before a run that training fits the GPUs, and that a server applies adapters."""
 
 from __future__ import annotations
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
-from evograft.core.errors import InputError
+from evograft.core.artifact import ADAPTER_WEIGHTS
+from evograft.core.chat import Request
+from evograft.core.errors import InputError, ProviderError
 from evograft.models.decoding import CACHE_BYTES
+from evograft.models.open_weights import OpenWeightsModel
 from evograft.models.providers.local import LocalModel
 from evograft.training.trainer import Trainer
+from evograft.training.updates import user_message
 
 GB = 2**30
 CONTEXT_BYTES = GB  # CUDA's own, and what the allocator holds but does not use
 NF4_BYTES = 0.52  # for a weight, with its share of the scales
+PROBE = Request(user_message("Count to five."), max_tokens=8, temperature=0.0)
+PROBE_DEVIATION = 0.1  # of a random adapter's weights, which is enough to sway any model
+ROUNDING = 0.02  # between the log-probabilities of two requests to one model
 
 
 class MemoryEstimate(NamedTuple):
@@ -28,15 +39,11 @@ class MemoryEstimate(NamedTuple):
         return f"{sum(self) / GB:.1f} GB ({', '.join(parts)})"
 
 
-class LongestText(NamedTuple):
-    """The tokens of a run's longest text, and how many of them may be replies."""
+def estimate_memory(trainer: Trainer, rank: int, tokens: int, replies: int) -> MemoryEstimate:
+    """Returns the peak of an update, from the model's config alone.
 
-    tokens: int
-    replies: int
-
-
-def estimate_memory(trainer: Trainer, rank: int, longest: LongestText) -> MemoryEstimate:
-    """Returns the peak of an update."""
+    The longest text has so many `tokens`, of which `replies` may be trained on.
+    """
     import torch
     from transformers.pytorch_utils import Conv1D
 
@@ -57,7 +64,7 @@ def estimate_memory(trainer: Trainer, rank: int, longest: LongestText) -> Memory
         weights, adapter = whole / settings.processes + gathered, adapter / settings.processes
 
     # For the gradient, a linear layer keeps its input in 32 bits, and about its output.
-    tokens, scored = (max(settings.pass_tokens, each) for each in longest)
+    tokens, scored = max(settings.pass_tokens, tokens), max(settings.pass_tokens, replies)
     kept = tokens * sum(4 * inputs + 1.5 * own * outputs for outputs, inputs in shapes)
     if settings.checkpointing is not False:
         layers = sizes.num_hidden_layers
@@ -70,14 +77,12 @@ def estimate_memory(trainer: Trainer, rank: int, longest: LongestText) -> Memory
 
 
 def check_memory(
-    trainer: Trainer, rank: int, longest: LongestText, *, trains_here: bool, is_dry: bool
+    trainer: Trainer, rank: int, tokens: int, replies: int, *, trains_here: bool, is_dry: bool
 ) -> str:
     """Returns the plan's line on memory. Raises `InputError` if a real run's GPUs will not do."""
-    estimate, given = estimate_memory(trainer, rank, longest), trainer.settings.gpu_memory
+    estimate, given = estimate_memory(trainer, rank, tokens, replies), trainer.settings.gpu_memory
     device = trainer.model.checkpoint.choose_device()
-    line = (
-        f"On a GPU, training takes about {estimate}, for texts of up to {longest.tokens:,} tokens."
-    )
+    line = f"On a GPU, training takes about {estimate}, for texts of up to {tokens:,} tokens."
     try:
         is_elsewhere = not trains_here or (is_dry and given)
         free = None if is_elsewhere else _find_free_memory(device, trainer.settings.processes)
@@ -115,3 +120,48 @@ def _find_free_memory(name: str, count: int) -> float | None:
         )
     # What this process holds already is most likely this very model.
     return min(torch.cuda.mem_get_info(n)[0] + torch.cuda.memory_reserved(n) for n in numbers)
+
+
+@contextmanager
+def check_server(model: OpenWeightsModel, rank: int, folder: Path) -> Iterator[None]:
+    """On entering, has the server sample with and without a random adapter in `folder`.
+
+    vLLM accepts an adapter none of whose layers it adapts, and then answers with the base model.
+    """
+    try:
+        _write_random_adapter(model, rank, folder)
+        plain, adapted = model.send(PROBE), model.with_adapter(folder).send(PROBE)
+    except ProviderError as error:
+        if error.kind == "fatal":
+            raise InputError(str(error)) from None
+        # The run's own requests retry any other failure, and report it.
+    else:
+        pairs = zip(plain.log_probs, adapted.log_probs, strict=True)
+        if plain.tokens == adapted.tokens and all(abs(a - b) < ROUNDING for a, b in pairs):
+            raise InputError(
+                f"The server for {model.name} loads an adapter but ignores it, so nothing would "
+                "be learned. Start it without --lora-target-modules, or use a local: model."
+            )
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    yield
+
+
+def _write_random_adapter(model: OpenWeightsModel, rank: int, folder: Path) -> None:
+    import torch
+    from peft import get_peft_model, get_peft_model_state_dict
+    from safetensors.torch import save_file
+
+    from evograft.training.lora import read_lora_config
+
+    with torch.device("meta"):
+        empty = model.checkpoint.build_empty_network()
+        network = get_peft_model(empty, read_lora_config(model.adapter, rank))
+    shapes = get_peft_model_state_dict(network, save_embedding_layers=False)
+    generator = torch.Generator().manual_seed(0)
+    weights = {
+        name: PROBE_DEVIATION * torch.randn(each.shape, generator=generator)
+        for name, each in shapes.items()
+    }
+    network.peft_config["default"].save_pretrained(str(folder))
+    save_file(weights, folder / ADAPTER_WEIGHTS)
