@@ -12,7 +12,7 @@ import pytest
 
 from evograft import Score, SingleSlot, Task, evolve
 from evograft.core.metering import current_meter
-from evograft.demos import AGENTS, for_a_learner, prompt_tasks, sums
+from evograft.demos import AGENTS, learner_arguments, prompt_tasks, sums
 from evograft.environments.browser import Website
 from evograft.environments.crafting import Crafting
 from evograft.environments.shop import Shop
@@ -54,7 +54,7 @@ def demo(name):
     """The method's demo, cut down, and the budgets of a run and of its extension."""
     method = get_method(name)
     if method.trains != "never":
-        given, small = for_a_learner(name), {"updates": 2, "validation": 4}
+        given, small = learner_arguments(name), {"updates": 2, "validation": 4}
         small |= {"batch": 16} if name == "self-training" else {}
         given["n_workers"] = 1 if name == "agentevolver" else 32  # its teacher draws in turn
         budgets = [120] if name == "sia" else [2_000]

@@ -6,12 +6,12 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from evograft.demos import for_a_learner
+from evograft.demos import learner_arguments
 from evograft.training.updates import UpdateConfig, unpack_examples
 
 
 def demo(method, **settings):
-    given = for_a_learner(method)
+    given = learner_arguments(method)
     return given | {
         "method": method,
         "settings": given["settings"] | settings,

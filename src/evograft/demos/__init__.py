@@ -21,7 +21,7 @@ AGENTS = {
 }
 
 
-def for_a_learner(method: str) -> dict[str, Any]:
+def learner_arguments(method: str) -> dict[str, Any]:
     from evograft.demos import tiny_shop, tiny_sums
 
     in_the_shop = {
@@ -37,15 +37,12 @@ def demo_config(name: str, **options: Any) -> TaskRunConfig | ProgramRunConfig:
     if method.trains != "never":
         # These two make up most of the demo's hundred sums, and only the others can be scored.
         options |= {"held_out_frac": 0.8} if name in ("r-zero", "agent0") else {}
-        return TaskRunConfig(**for_a_learner(name) | options, method=name, demo_caveat=TINY)
+        return TaskRunConfig(**learner_arguments(name) | options, method=name, demo_caveat=TINY)
     options |= {"method": name, "demo_caveat": SIMULATED}
+    if name == "eevee":
+        return TaskRunConfig(**prompt_tasks.date_arguments() | options)
     if method.on_tasks:
-        problem = (
-            prompt_tasks.date_arguments()
-            if name == "eevee"
-            else prompt_tasks.ticket_arguments(name)
-        )
-        return TaskRunConfig(**problem | options)
+        return TaskRunConfig(**prompt_tasks.ticket_arguments(name) | options)
     if method.on_agents:
         return TaskRunConfig(**AGENTS.get(name, sums).arguments(name) | options)
     return ProgramRunConfig(**sine.arguments() | options)

@@ -1,7 +1,5 @@
 """The prompt methods' demos: routing tickets, and formatting dates for offices that disagree.
 
-Formatting dates for three offices that want conflicting formats.
-
 The simulated model follows only the last format in its prompt, so no one prompt suits two offices.
 """
 
@@ -74,9 +72,7 @@ def ticket_arguments(method: str = "default") -> dict[str, Any]:
         ),
         "strategy": SingleSlot("Name the team that should get this ticket."),
         "max_calls": 60 if method == "default" else 300,
-        "settings": {"embedder": "none"}
-        if method == "mem0"
-        else {},  # so that nothing is downloaded
+        "settings": {"embedder": "none"} if method == "mem0" else {},  # to download nothing
         "n_workers": 6,
         "asynchronous": False,
     }

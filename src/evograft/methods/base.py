@@ -75,6 +75,11 @@ class TaskProblem:
         return ["notes", *self.strategy.initial()][-1]
 
     @property
+    def has_reflector(self) -> bool:
+        """Whether `propose` is a model's, and not a plain function of the user's."""
+        return isinstance(self.propose, Reflector)
+
+    @property
     def goal(self) -> str:
         """What the user told the reflector that the assistant is for, if anything."""
         return self.propose.goal if isinstance(self.propose, Reflector) else ""

@@ -11,7 +11,7 @@ from typing import Any
 from evograft.core.errors import InputError
 from evograft.core.protocols import Operator
 from evograft.core.steps import EXAMPLE, FUSE, REFLECT, TIDY
-from evograft.methods.base import Method, MethodParts, ProgramParts, ProgramProblem, TaskProblem
+from evograft.methods.base import Method, MethodParts, ProgramParts, TaskProblem
 from evograft.methods.programs.default import EliteArchive
 from evograft.operators import ProposeOperator
 from evograft.operators.ask import REFLECTOR_ROLE
@@ -66,14 +66,10 @@ def on_tasks(problem: TaskProblem) -> MethodParts:
     return MethodParts(search, operators, models)
 
 
-def on_programs(_: ProgramProblem) -> ProgramParts:
-    return ProgramParts(EliteArchive())
-
-
 METHOD = Method(
     evolves="a prompt, a list of rules, a folder or a program",
     feedback="a reward on each task, or an evaluator's metrics and errors",
     pick_when="you want the most for each call, and have no reason to pick another",
     on_tasks=on_tasks,
-    on_programs=on_programs,
+    on_programs=lambda _: ProgramParts(EliteArchive()),
 )

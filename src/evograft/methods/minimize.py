@@ -22,7 +22,7 @@ from evograft.core.text import format_count, one_line
 from evograft.engine.savings import read_spend
 from evograft.methods.base import TaskProblem
 from evograft.methods.routine import Proposal, Routine
-from evograft.operators.reflect import ReflectOperator, Reflector
+from evograft.operators.reflect import ReflectOperator
 from evograft.search.cuts import CutSet, list_deletions, split_rewrite
 from evograft.search.edits.acceptance import paired_z_score
 from evograft.search.population import summarize_change
@@ -37,7 +37,7 @@ from evograft.strategies.tree import INSTRUCTION_FILES, FileTree
 
 WAVE = 8  # tasks that run at once
 MAX_TASKS, TASKS_SHARE = 300, 0.3  # that one round runs: at most, and of the steps that are left
-CLEAN_PER_MARGIN = 2  # tasks, over the margin: a harm of that size then shows 7 times in 8
+CLEAN_PER_MARGIN = 2  # a round needs this / margin clean tasks, to catch such a loss 7 times in 8
 MAX_CUTS, STEPS_PER_CUT = 200, 5  # in one round; a cut that has to be put back takes about 12 steps
 BISECTION_STEPS = 12
 LOSS_Z = 1.3  # a mean loss of this many standard errors is traced to a cut
@@ -101,6 +101,8 @@ class _CutRound:
 class Minimizer(Routine[MinimizerState]):
     """Lowers the `objective`, "length" or "cost". The tasks in `required` must not get worse."""
 
+    needs_reflector = False
+
     def __init__(
         self, problem: TaskProblem, objective: str, margin: float, required: Sequence[int]
     ) -> None:
@@ -109,9 +111,6 @@ class Minimizer(Routine[MinimizerState]):
         self._enough = min(len(problem.tasks), math.ceil(CLEAN_PER_MARGIN / margin))
         self._probe = range(min(len(problem.tasks), COST_TASKS))
         self._is_folder = isinstance(problem.strategy, FileTree)
-
-    def models(self) -> dict[str, object]:
-        return super().models() if isinstance(self.problem.propose, Reflector) else {}
 
     @property
     def min_steps(self) -> int:
@@ -133,7 +132,7 @@ class Minimizer(Routine[MinimizerState]):
         keys = [k for k in before if not self._is_folder or k.endswith(INSTRUCTION_FILES)]
         trial = self._open_round(list_deletions(before, () if state.reflected else keys), "delete")
         if not trial.proposals:
-            if not (self.models() and before.size) or state.fruitless >= PATIENCE:
+            if not (self.problem.has_reflector and before.size) or state.fruitless >= PATIENCE:
                 return self.end("minimal")
             state.reflected, state.fruitless = True, state.fruitless + 1
             trial = self._open_round(await self._ask_for_cuts(), "compress")
@@ -285,9 +284,8 @@ class Minimizer(Routine[MinimizerState]):
 
         harmless = 0
         while harmless < len(trial.proposals) and await is_lower(trial.apply()):
-            harmless = [*trial.proposals].index(
-                cut := await self._bisect(trial, is_lower, harmless)
-            )
+            cut = await self._bisect(trial, is_lower, harmless)
+            harmless = [*trial.proposals].index(cut)
             if self._is_late:
                 self.state.tried.discard(trial.proposals[cut].summary)
                 self._put_back(trial, cut, "budget", "It could not be told from a harmful cut.")
@@ -308,9 +306,8 @@ class Minimizer(Routine[MinimizerState]):
             return
         cost, length = await self._measure_cost(self.latest)
         for number, proposal in [*trial.proposals.items()]:
-            if proposal.artifact.size >= self.latest.size and not await self._is_gain(
-                proposal.artifact
-            ):
+            is_addition = proposal.artifact.size >= self.latest.size
+            if is_addition and not await self._is_gain(proposal.artifact):
                 self._put_back(trial, number, "no_saving", "It does not lower the cost.")
 
         async def is_suspect(version: Artifact) -> bool:
@@ -325,18 +322,13 @@ class Minimizer(Routine[MinimizerState]):
             self._put_back(trial, number, "no_saving", "With it, a task costs more.")
 
     async def _is_gain(self, version: Artifact) -> bool:
-        if not self._is_valid(version):
-            return False
-        if self._objective == "length":
-            return version.size < self.latest.size
-        return (await self._measure_cost(version))[0] < (await self._measure_cost(self.latest))[0]
-
-    def _is_valid(self, version: Artifact) -> bool:
         try:
             self.check(version)
         except Rejected:
             return False
-        return True
+        if self._objective == "length":
+            return version.size < self.latest.size
+        return (await self._measure_cost(version))[0] < (await self._measure_cost(self.latest))[0]
 
     async def _measure_cost(self, version: Artifact) -> tuple[float, float]:
         """Return the mean cost of a few tasks, in dollars or else tokens, and of their replies."""

@@ -23,7 +23,6 @@ from evograft.methods import (
 from evograft.methods.base import MethodParts, TaskProblem
 from evograft.methods.routine import EpochSampler, Scores
 from evograft.operators import ProposeOperator
-from evograft.operators.reflect import Reflector
 
 _REFLECT = (
     "An assistant worked from the instructions above, on the cases above. Write better "
@@ -93,6 +92,8 @@ def merge_components(base: Artifact, better: Artifact, other: Artifact) -> Artif
 
 
 class Gepa(Routine[GepaState]):
+    needs_reflector = False
+
     async def begin(self) -> None:
         self.set_aside(self.settings.validation)
         await self._add_to_pool(self.start, [])
@@ -137,7 +138,7 @@ class Gepa(Routine[GepaState]):
 
     async def _reflect(self, candidate: GepaCandidate, rollouts: list[Rollout]) -> Artifact:
         parent = candidate.proposal.artifact
-        if not isinstance(self.problem.propose, Reflector):
+        if not self.problem.has_reflector:
             worst = min(rollouts, key=lambda each: each.reward)
             diff = (await self.run_step(Step(PROPOSE, parent, evidence=(worst,)))).diff
             self.check(child := parent.apply(diff) if diff else parent)
@@ -204,9 +205,8 @@ class Gepa(Routine[GepaState]):
 def assemble(problem: TaskProblem) -> MethodParts:
     routine = Gepa(problem, GepaState())
     routine.in_flight = problem.settings.in_flight
-    if isinstance(problem.propose, Reflector):
-        return routine.parts()
-    return routine.parts({PROPOSE: ProposeOperator(problem.strategy)}, models={})
+    plain = {} if problem.has_reflector else {PROPOSE: ProposeOperator(problem.strategy)}
+    return routine.parts(plain)
 
 
 METHOD = Method(

@@ -12,8 +12,9 @@ from evograft.core.errors import Rejected
 from evograft.core.privacy import find_private_values
 from evograft.core.prompts import format_example
 from evograft.core.steps import RunLimits
-from evograft.core.text import split_words, truncate
+from evograft.core.text import truncate
 from evograft.methods import Method, Proposal, Routine, collect_scores, mean_score, whole
+from evograft.methods.routine import is_new
 from evograft.operators.ask import parse_new_text
 from evograft.operators.edits import insert_example_block
 from evograft.operators.reflect import MAX_EXAMPLE_CHARS, example_answer
@@ -164,11 +165,10 @@ class PromptMutator:
 
     def _format_list(self, units: Sequence[ScoredGenome]) -> str:
         """List the units' prompts. Of several that are nearly the same, list only the last."""
-        kept: dict[str, set[str]] = {}
+        kept: list[str] = []
         for unit in reversed(units):
-            words = set(split_words(text := unit.genes.prompts.get(self.key, "")))
-            if all(len(words & old) < MAX_SIMILARITY * len(words | old) for old in kept.values()):
-                kept[text] = words
+            if is_new(text := unit.genes.prompts.get(self.key, ""), kept, MAX_SIMILARITY):
+                kept.append(text)
         texts = [truncate(text, LISTED_CHARS) for text in kept][:MAX_LISTED][::-1]
         return "\n".join(f"<instructions>\n{text}\n</instructions>" for text in texts)
 

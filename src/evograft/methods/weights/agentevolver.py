@@ -48,6 +48,7 @@ from evograft.methods import (
     whole,
 )
 from evograft.methods.base import MethodParts
+from evograft.methods.routine import is_new
 from evograft.methods.weights.learner import SUCCESS, get_best_examples
 from evograft.methods.weights.policy import AGENT_ROLE, SAMPLE_ANSWER, record_episode
 from evograft.methods.weights.synthetic_tasks import (
@@ -55,7 +56,6 @@ from evograft.methods.weights.synthetic_tasks import (
     can_evaluate,
     drop_duplicates,
     find_start_columns,
-    is_new,
     parse_tasks,
     pick_varied,
     read_profile,
@@ -126,7 +126,7 @@ SYNTHETIC_SPLIT = ValidationSplit(share=0.2, most=32, min_training=0)
 LOOP_REPEATS, MAX_LOOP_SCORE = 3, 20  # so many repeats of a useless call cap the score
 MAX_UNSCORED = 8  # if the judge's first so many scores are all unreadable, the run ends
 HOSTED_ATTEMPTS, SOLVED = 3, 0.9  # a hosted agent tries a task again if its reward is below this
-MIN_BARREN_TASKS = 16
+MIN_PATIENCE = 16  # tasks with no new lesson, before a run on a hosted agent ends
 LABEL_REWARD, NEGATIVE_CAP = 0.2, 3.0
 
 T = TypeVar("T")
@@ -239,9 +239,8 @@ class AgentEvolver(Learner[AgentEvolverState]):
         self.state.lessons = self.start.artifact.get(EXPERIENCE, "").splitlines()
         if settings.navigating and self.trainable.can_train:
             tasks = self.random.sample(tasks, len(tasks))
-            tasks = [
-                tasks[n] for n in pick_varied(map(self._get_prompt, tasks), settings.pool_tasks)
-            ]
+            picked = pick_varied(map(self._get_prompt, tasks), settings.pool_tasks)
+            tasks = [tasks[number] for number in picked]
             await self._add_lessons(tasks, await together(self._sample_group(t, 0) for t in tasks))
 
     async def learn(self) -> None:
@@ -489,7 +488,7 @@ class AgentEvolver(Learner[AgentEvolverState]):
         state.lessons = head.get(EXPERIENCE, "").splitlines()
         added = await self._add_lessons(tasks, await together(map(attempt, tasks)))
         state.barren = 0 if added else state.barren + len(tasks)
-        if state.barren >= max(MIN_BARREN_TASKS, len(self._training_tasks)):
+        if state.barren >= max(MIN_PATIENCE, len(self._training_tasks)):
             self.end("patience")
         if not added:
             raise Rejected("no_change", "there was no new lesson")

@@ -88,9 +88,7 @@ class TrainablePolicy:
     reward: Reward | None  # None if the tasks have no gold
     executor: Executor
     trainer: Trainer | None  # None if the model's weights are not here
-    validation: range | None = (
-        None  # the last tasks, if a method around the learner validates there
-    )
+    validation: range | None = None  # the tasks that SIA validates on, for a learner inside it
     start_scores: Mapping[int, float] = field(default_factory=dict)  # on those, if it has them
 
     @property

@@ -90,11 +90,10 @@ class RZero(Learner[RZeroState]):
         replies, questions = await self._sample_questions()
         votes = await together(self._vote(each, settings.votes) for each in questions)
         texts = [each or reply.output for each, reply in zip(questions, replies, strict=True)]
+        penalties = repetition_penalties(texts)
         rewards = [
             (self.challenger_reward(vote) if question else MALFORMED_REWARD) - penalty
-            for question, vote, penalty in zip(
-                questions, votes, repetition_penalties(texts), strict=True
-            )
+            for question, vote, penalty in zip(questions, votes, penalties, strict=True)
         ]
         group = [replace(reply, reward=r) for reply, r in zip(replies, rewards, strict=True)]
         examples = assign_advantages(group, settings.clip)
@@ -122,7 +121,7 @@ class RZero(Learner[RZeroState]):
     async def _sample_questions(self) -> tuple[list[PolicySample], list[str]]:
         """Returns the challenger's replies, and the question in each, or "" if it has none."""
         settings, state = self.settings, self.state
-        shown = self.random.sample(self.training, min(SHOWN_TASKS, len(self.training)))
+        shown = self.sample(SHOWN_TASKS)
         blocks = (tag_block("like", self.problem.tasks[n].prompt, SHOWN_CHARS) for n in shown)
         chat = user_message("\n\n".join(filter(None, [self.problem.goal, *blocks, CHALLENGE])))
         replies = await self.sample_replies(chat, settings.batch, state.challenger)

@@ -39,8 +39,7 @@ from evograft.methods.base import MethodParts, TaskProblem
 from evograft.methods.registry import METHODS, get_method, list_methods
 from evograft.methods.routine import collect_scores, mean_score, select_scores
 from evograft.methods.weights.policy import SAMPLE_ANSWER
-from evograft.operators.ask import REFLECTOR_ROLE, unreadable_error
-from evograft.operators.reflect import Reflector
+from evograft.operators.ask import unreadable_error
 from evograft.search.routine import RoutineSearch
 
 _WRITE = (
@@ -124,6 +123,7 @@ class Sia(Routine[SiaState]):
     """A turn is one move."""
 
     split = ValidationSplit(share=0.2, most=40)
+    needs_reflector = False
     learners: Sequence[str] = ()  # those that can run on this problem
 
     @property
@@ -142,20 +142,15 @@ class Sia(Routine[SiaState]):
         is_cut = len(self.state.failed) > self.state.fruitless
         return len(self.validation) + (self.settings.round if is_cut else len(self.validation))
 
-    @property
-    def _has_agents(self) -> bool:
-        return isinstance(self.problem.propose, Reflector)
-
-    def models(self) -> dict[str, Any]:
-        return {REFLECTOR_ROLE: self.problem.model} if self._has_agents else {}
-
     def briefing(self) -> str:
         return self.problem.briefing()
 
     def build_move(self, name: str, start: Artifact, seed: int = 0) -> MethodParts:
         method, side = get_method(name), _get_side(name)
         settings = parse_settings(method.settings, getattr(self.settings, f"{side}_settings"))
-        if side == HARNESS and METHOD_KEY in start:  # a recipe starts again from its prompt
+        if (
+            side == HARNESS and METHOD_KEY in start
+        ):  # a solver is rebuilt from its prompt
             start = Artifact({self.problem.default_key: start[PROMPT]})
         elif side == HARNESS:
             start = start.harness
@@ -177,7 +172,7 @@ class Sia(Routine[SiaState]):
         scores = await self.validate(self.start.artifact)
         if self.status.score is None:
             self.state.scores, self.status.score = scores, mean_score(scores)
-            if self._has_agents and self.status.score < 1:
+            if self.problem.has_reflector and self.status.score < 1:
                 await self.catch_rejection(self._write_first_harness())
 
     async def turn(self) -> None:
@@ -237,16 +232,15 @@ class Sia(Routine[SiaState]):
         await self._admit(child, "meta-agent", {})
 
     async def _choose_move(self) -> tuple[str, str]:
-        """Returns a method and the reason. Unasked, the last method goes on until it fails."""
+        """Returns a method and the reason. By default the last method goes on until it fails."""
         state, names = self.state, [self.settings.harness, *self.learners]
         if state.failed and state.fruitless + 1 >= self.settings.patience:
             names = self._list_untried_side() or names  # before patience ends the run
         usual = min(names, key=lambda each: (state.failed.count(each), each != state.last)), ""
-        if not self._has_agents:
+        if not self.problem.has_reflector:
             return usual
-        return (
-            await self.catch_rejection(self._ask_move(names + [STOP] * bool(state.failed))) or usual
-        )
+        names += [STOP] * bool(state.failed)
+        return await self.catch_rejection(self._ask_move(names)) or usual
 
     def _list_untried_side(self) -> list[str]:
         """Returns the methods of each side that has not had a move since the last gain."""
@@ -360,11 +354,8 @@ class SiaSearch:
                 return answer
             state.moves += 1
             move = state.move = _Move(answer, state.moves, answer.artifact)
-            if state.cut_off and state.cut_off.step.artifact == answer.artifact:
-                move.latest, move.is_over = (
-                    state.cut_off.latest,
-                    state.cut_off.latest != move.latest,
-                )
+            if (old := state.cut_off) and old.step.artifact == answer.artifact:
+                move.latest, move.is_over = old.latest, old.latest != move.latest
             self._parts, state.cut_off = self._build(move), None
         if self._parts and not move.is_over:
             answer = self._parts.search.ask(self._limit(progress, move))
@@ -373,9 +364,8 @@ class SiaSearch:
                 note = {MOVE: move.number, "note": answer.note}
                 names = self._renamed if move.side == HARNESS else {}
                 operator = names.get(answer.operator, answer.operator)
-                return replace(
-                    answer, operator=operator, artifact=move.pair(answer.artifact), note=note
-                )
+                artifact = move.pair(answer.artifact)
+                return replace(answer, operator=operator, artifact=artifact, note=note)
             if isinstance(answer, Wait):
                 return answer
             if move.side == LEARNER and not move.started and move.rounds < MAX_ROUNDS:
@@ -413,9 +403,8 @@ class SiaSearch:
         self, move: _Move, search: Search, step: Step, outcome: StepOutcome
     ) -> list[str]:
         """Tells the move's search of its own step, and returns its decisions as remarks."""
-        own = replace(
-            step, operator=step.operator.removeprefix(f"{HARNESS} "), note=step.note["note"]
-        )
+        operator = step.operator.removeprefix(f"{HARNESS} ")
+        own = replace(step, operator=operator, note=step.note["note"])
         if move.side == HARNESS:
             own = replace(own, artifact=step.artifact.harness)
         elif step.operator == MEASURE:
@@ -490,10 +479,8 @@ def assemble(problem: TaskProblem) -> MethodParts:
     if not learners:
         raise faults[0]
     routine.learners = [*learners]
-    own, *others = routine.parts(), harness, *learners.values()
-    operators = {
-        name: it for each in (own, *learners.values()) for name, it in each.operators.items()
-    }
+    own, others = routine.parts(), [harness, *learners.values()]
+    operators = {n: it for each in (own, *learners.values()) for n, it in each.operators.items()}
     renamed = {name: f"{HARNESS} {name}" for name in harness.operators if name in operators}
     operators |= {renamed.get(name, name): each for name, each in harness.operators.items()}
     return replace(

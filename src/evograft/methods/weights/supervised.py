@@ -61,9 +61,8 @@ def get_gold_reply(task: Task, reward: Reward | None) -> str:
     is_set = isinstance(reward, ReadingScorer) and reward.column.is_set
     if isinstance(reward, AssertScorer):
         raise InputError("Assertions are no answers to imitate. Name a column of them with --gold.")
-    return (
-        task.gold_text if is_set or isinstance(reward, JsonScorer) else list_gold_answers(task)[0]
-    )
+    is_whole = is_set or isinstance(reward, JsonScorer)
+    return task.gold_text if is_whole else list_gold_answers(task)[0]
 
 
 METHOD = Method(
@@ -71,7 +70,6 @@ METHOD = Method(
     evolves="a LoRA adapter of an open model",
     feedback="the gold answers themselves",
     pick_when="the model is yours to train, and the gold answers are what it should write",
-    departures=(),
     settings=SupervisedSettings,
     trains="always",
     on_tasks=Supervised.assembler(),

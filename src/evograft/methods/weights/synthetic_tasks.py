@@ -17,10 +17,10 @@ from evograft.core.task import Action, Task
 from evograft.core.text import one_line, split_words
 from evograft.dataloader import read_text
 from evograft.environments.base import SCORER, STARTS_FROM, EnvironmentFactory, replayed
+from evograft.methods.routine import is_new
 from evograft.operators.ask import is_empty_answer, unreadable_error
 
 MAX_PROFILE_CHARS, QUERY_CHARS = 100_000, 2_000
-DUPLICATE_SIMILARITY = 0.8
 _DIFFICULTIES = {
     1: "Each concerns one thing, or one of its attributes.",
     2: "Each concerns several things, whose operations do not depend on each other.",
@@ -119,12 +119,6 @@ def drop_duplicates(
             queries.append(draft.query)
             kept.append(draft)
     return kept
-
-
-def is_new(text: str, others: Iterable[str]) -> bool:
-    """Compares by the Jaccard similarity of the words."""
-    own, rest = set(split_words(text)), map(set, map(split_words, others))
-    return all(len(own & other) < DUPLICATE_SIMILARITY * len(own | other) for other in rest)
 
 
 def pick_varied(texts: Iterable[str], count: int) -> list[int]:
