@@ -13,24 +13,18 @@ from evograft.demos import prompt_tasks, sums
 from evograft.methods import AgentRoutine, JobResult, Method, Routine, ValidationSplit, job
 from tests import toy
 from tests.docs.pages import read_python
+from tests.methods.as_a_user import install_method
 from tests.servers import BAD_KEY
 from tests.training.classroom import as_file
 
 EXAMPLES = read_python("docs/extending/methods.md")
 SOURCE = EXAMPLES[0]
-TOOLSMITH = next(each for each in EXAMPLES if each.startswith("# toolsmith.py"))
+TOOLSMITH = next(each for each in EXAMPLES if "class Toolsmith" in each)
 
 
 @pytest.fixture
-def install(tmp_path, monkeypatch):
-    def as_pip_would(source, name="climb"):
-        (info := Path("site/climb-1.0.dist-info")).mkdir(parents=True)
-        (info / "METADATA").write_text("Name: climb\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[evograft.methods]\n{name} = climb:METHOD\n")
-        Path("site/climb.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path / "site")
-
-    yield as_pip_would
+def install(monkeypatch):
+    yield lambda source, name="climb": install_method(monkeypatch, name, "climb:METHOD", source)
     sys.modules.pop("climb", None)
 
 
@@ -146,6 +140,26 @@ def test_common_mistakes_are_named():
         Method(on_tasks=Sleepy)
     with pytest.raises(InputError, match="dataclass"):
         Method(on_tasks=Sleepy.assembler(), settings={"a": 1})
+
+
+def test_a_job_has_the_reflector_use_the_agents_harness():
+    @job("reflector")
+    def show_how(context):
+        teacher = context.agent.using(context.reflector)
+        return JobResult(trajectory=teacher.solve(context.task, context.harness.files))
+
+    class Apprentice(AgentRoutine):
+        jobs = (show_how,)
+
+        async def turn(self):
+            shown = await self.run_job(show_how, self.latest, self.sample(1)[0])
+            self.remark(f"The reflector answered: {shown.trajectory.answer}")
+            self.end()
+
+    agent = ToolAgent(scripted("no"), propose=reflector(scripted("yes")))
+    method = Method(on_agents=Apprentice.assembler())
+    result = evolve(toy.tasks(), toy.reward, agent=agent, method=method, max_calls=50)
+    assert "The reflector answered: yes" in [each.summary for each in result.history]
 
 
 def test_mistakes_with_jobs_are_named():

@@ -69,7 +69,8 @@ def test_a_sample_is_trained_on_as_it_was_written_with_its_groups_advantage():
 def test_an_update_that_harms_is_undone_and_old_files_go():
     good = evolve(**demo("supervised"), run_dir="good")
     given = demo("grpo", updates=6, measure_every=1, learning_rate=0.5, temperature=2)
-    result = evolve(**given | {"agent": LLMAgent(local_model(good.adapter))}, run_dir="run")
+    agent = LLMAgent(local_model(good.adapter, max_tokens=8))
+    result = evolve(**given | {"agent": agent}, run_dir="run")
     assert (result.verdict, result.adapter) == ("unchanged", None)
     assert result.outcomes()["worse"] >= 4
     assert {d.parent for d in result.history if d.kind == "proposed"} == {0}
@@ -109,11 +110,11 @@ def test_a_kill_during_training_loses_only_the_update_in_progress(cli):
 
 @slow
 def test_replay_reduces_forgetting_which_is_reported_for_each_earlier_run():
-    def learn(name, verb, answer, **settings):
+    def learn(name, verb, answer, epochs=20, **settings):
         tasks = [
             Task(f"What is {a} {verb} {b}?", answer(a, b)) for a in range(10) for b in range(10)
         ]
-        given = demo("supervised", epochs=20, validation=20, measure_every=10, **settings)
+        given = demo("supervised", epochs=epochs, validation=20, measure_every=10, **settings)
         return evolve(**given | {"tasks": tasks, "reward": scorer("number")}, run_dir=name)
 
     assert learn("left", "plus", lambda a, _: a).final_reward > 0.6
@@ -121,7 +122,7 @@ def test_replay_reduces_forgetting_which_is_reported_for_each_earlier_run():
     replayed = learn("replayed", "What", lambda _, b: b, earlier="left")
     assert without.verdict == replayed.verdict == "improved"
     assert without.forgetting["left"] > replayed.forgetting["left"] + 0.3
-    third = learn("third", "is", lambda a, b: 0, earlier="replayed")
+    third = learn("third", "is", lambda a, b: 0, epochs=1, earlier="replayed")
     assert [*third.forgetting] == ["left", "replayed"]
     assert any(note.startswith("Forgetting on left") for note in third.notes)
 

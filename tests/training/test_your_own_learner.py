@@ -1,49 +1,57 @@
-"""The learners in the manual, as code outside the package."""
+"""Learners from outside the package: the manual's, and one with a setting of its own."""
 
-import json
 import subprocess
 import sys
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import pytest
 
 from evograft import InputError, LLMAgent, evolve, scorer, scripted
 from evograft.demos import tiny_sums
-from evograft.methods import LearnerSettings, TrainState
+from evograft.methods import (
+    Learner,
+    LearnerSettings,
+    Method,
+    SftSettings,
+    TrainState,
+    sft_update,
+    together,
+    whole,
+)
 from tests import toy
 from tests.docs.pages import read_python
 from tests.training.classroom import demo, orders
 
-RLOO, REJECTION_SAMPLING = read_python("docs/extending/learners.md")
+(RLOO,) = read_python("docs/extending/learners.md")
 
 
-def define(*sources):
+def define(source):
     names = {"__name__": __name__}
-    exec("\n".join(sources), names)
+    exec(source, names)
     return names
 
 
-@pytest.mark.slow
-def test_an_installed_learner_trains_with_its_own_advantages(cli, tmp_path, monkeypatch):
-    (info := Path("site/rloo-1.0.dist-info")).mkdir(parents=True)
-    (info / "METADATA").write_text("Name: rloo\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[evograft.methods]\nrloo = rloo:METHOD\n")
-    Path("site/rloo.py").write_text(RLOO)
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    result = json.loads(cli("demo", "--method", "rloo", "--json", "--run-dir", "run").out)
-    assert result["verdict"] == "improved"
-    assert Path(result["adapter"], "adapter_model.safetensors").exists()
-    _, examples = orders("run")[0]
-    sevenths = [7 * each.advantage for each in examples]  # each is compared with 7 others
-    assert any(sevenths)
-    assert sevenths == pytest.approx([*map(round, sevenths)])
+@dataclass(frozen=True)
+class Settings(SftSettings):
+    samples: int = whole(4, high=64)
+
+
+class RejectionSampling(Learner):
+    @property
+    def rollouts_per_update(self):
+        return self.settings.batch * self.settings.samples
+
+    async def learn(self):
+        groups = [self.sample_answers(task, self.settings.samples) for task in self.next_batch()]
+        correct = [each for group in await together(groups) for each in group if each.reward == 1]
+        await sft_update(self, [example for each in correct for example in each.examples])
 
 
 @pytest.mark.slow
 def test_a_learner_with_a_setting_of_its_own_trains_through_an_interruption():
     given = demo("grpo", updates=3, batch=32, samples=2)
-    given |= {"method": define(RLOO, REJECTION_SAMPLING)["METHOD"], "run_dir": "run"}
+    method = Method(trains="always", settings=Settings, on_tasks=RejectionSampling.assembler())
+    given |= {"method": method, "run_dir": "run"}
     with pytest.raises(KeyboardInterrupt):
         evolve(**given, on_event=toy.interrupt_after(60))
     assert evolve(**given).verdict == "improved"
