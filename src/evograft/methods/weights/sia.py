@@ -148,9 +148,7 @@ class Sia(Routine[SiaState]):
     def build_move(self, name: str, start: Artifact, seed: int = 0) -> MethodParts:
         method, side = get_method(name), _get_side(name)
         settings = parse_settings(method.settings, getattr(self.settings, f"{side}_settings"))
-        if (
-            side == HARNESS and METHOD_KEY in start
-        ):  # a solver is rebuilt from its prompt
+        if side == HARNESS and METHOD_KEY in start:  # a solver is rebuilt from its prompt
             start = Artifact({self.problem.default_key: start[PROMPT]})
         elif side == HARNESS:
             start = start.harness
