@@ -77,7 +77,9 @@ def test_the_list_of_methods_agrees_with_the_manual(cli):
         assert each.keys() >= {"kind", "evolves", "fidelity", "departures"}
         assert f"| `{each['name']}` |" in manual
         if each["name"] != "openevolve":  # which has a page of its own
-            assert all(f"`{setting}`" in manual for setting in each["settings"])
+            assert [
+                name for name in each["settings"] if not re.search(f"`{name}[`=]", manual)
+            ] == []
     assert "reconstruction" in cli("methods", "fm-agent").out
     assert "asi-evolve" in cli("methods", "asi", status=2).err
 
