@@ -259,11 +259,8 @@ class _TaskRunBuilder:
                 f"A solver reads the prompt, and would pass {user.column!r} on to the agent. Give "
                 "the user's first message in a column of its own, as --prompt."
             )
-        lookups: dict[str, Any] = {
-            name: partial(call_locally, lookup)
-            for each in (parts, *wrappers)
-            for name, lookup in each.lookups.items()
-        }
+        blocking = {**parts.lookups, **{k: v for each in wrappers for k, v in each.lookups.items()}}
+        lookups: dict[str, Any] = {name: partial(call_locally, v) for name, v in blocking.items()}
         run, own = config.run, inputs.config
         if own.run or own.propose or reaches_user_code([own.agent, own.reward]):
             run = meter_sdks(config, run)
