@@ -17,4 +17,6 @@ def set_up(session):
     assert "for 5 basis points" in session.server.requests[0].prompt  # the flag beats the config
     resumed = session.shell("evograft resume runs/stocks --iterations 2 --json 2> /dev/null")
     assert json.loads(resumed)["final"]["metrics"]["trials"] == 3
+    assert json.loads(resumed)["sealed_part"] == "1,663 sealed days"
+    assert "up to 20 columns" in session.server.requests[0].prompt
     assert len(resumed) < 50_000
