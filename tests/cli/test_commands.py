@@ -184,6 +184,12 @@ def test_a_dry_run_shows_the_plan_and_a_prompt_with_no_call(cli, server):
     assert not Path(".evograft").exists()
 
 
+def test_the_plan_counts_the_judges_calls(cli, server):
+    server.answer = lambda prompt: "Score: 7" if "Score: N" in prompt else toy.answer(prompt)
+    printed = cli(*EVOLVE, "--score", "judge", "--max-calls", 100)
+    assert "10 to measure the start and the result on 5 sealed tasks" in printed.err
+
+
 def test_a_dry_run_itemises_what_a_cost_cap_buys(cli, server):
     flags = "--model", "openai:toy", "--price", "10,10", "--max-cost", "0.5", "--dry-run", "--json"
     items = json.loads(cli("evolve", "rows.csv", *flags).out)["estimate"]

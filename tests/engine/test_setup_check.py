@@ -128,7 +128,7 @@ def test_a_judge_that_is_always_cut_off_stops_the_run_unscored(tmp_path):
 
 def test_a_run_whose_proposals_were_all_unusable_says_so():
     result = go(Reasoner(), Reasoner(answer=lambda _: "Happy to help!", name="writer"), rounds=1)
-    assert "No proposal that was paid for could be used: 4 unreadable" in " ".join(result.notes)
+    assert "No proposal that a model wrote could be used: 4 unreadable" in " ".join(result.notes)
 
 
 @pytest.mark.parametrize("role", ["solver", "writer", "judge"])

@@ -12,6 +12,7 @@ import pytest
 
 import evograft
 from evograft.core.errors import EvograftError, InputError, Rejected
+from evograft.engine.result import summary_rows
 from evograft.evaluators.benchmark import evaluator
 from evograft.evaluators.benchmark.commands import RepositoryCommand
 from evograft.evaluators.benchmark.timer import time_command
@@ -186,6 +187,7 @@ def test_a_large_gain_needs_a_held_out_benchmark(monkeypatch):
     result, _ = go(reply(STORED))
     assert result.verdict == "unclear"
     assert "--held-out-bench" in result.notes[0]
+    assert ("Verdict", "unclear") in summary_rows(result)  # its interval does exclude 0
     held_out = {"files": {"other.py": OTHER}, "held_out_bench": "python other.py"}
     result, model = go(reply(FASTER), **held_out)
     assert (result.verdict, result.sealed_part) == ("improved", "the held-out benchmark")

@@ -64,6 +64,7 @@ from evograft.methods.registry import METHODS, get_method, resolve_methods
 from evograft.models.open_weights import OpenWeightsModel
 from evograft.operators import measure
 from evograft.scoring import Scorer, make_bare_check
+from evograft.scoring.judge import JudgeScorer
 from evograft.strategies import FileTree, SingleSlot
 from evograft.strategies.tree import FolderVersion, attach_start
 
@@ -540,7 +541,8 @@ def _episode_calls(problem: TaskProblem) -> int:
 def _cost_model(config: TaskRunConfig, problem: TaskProblem, parts: MethodParts) -> CostModel:
     calls = parts.wrapper.calls if parts.wrapper else 1
     episode = _episode_calls(problem)
-    costs = CostModel(problem.method == "default", calls, parts.searches, episode)
+    judging = int(isinstance(config.reward, JudgeScorer))
+    costs = CostModel(problem.method == "default", calls, parts.searches, episode, judging=judging)
     return costs if config.reward else costs._replace(episode=2 * episode, measure="agreement")
 
 

@@ -29,6 +29,7 @@ class CostModel(NamedTuple):
     checks: int = 0  # rollouts of must-pass cases, if no version breaks one
     margin: float = 0.0  # the loss that a minimized result has to stay under
     sealed_share: float = SEALED_SHARE
+    judging: int = 0  # the calls that score one rollout
 
 
 class BudgetEstimate(NamedTuple):
@@ -85,7 +86,7 @@ def describe_plan(
     if split.unseen_weight:
         lines.append("Scores are weighted, and the search draws tasks in proportion to weight.")
     estimate = estimate or estimate_budget(
-        split, limits, cost, Spend(calls=1), Spend(calls=1), Spend()
+        split, limits, cost, Spend(calls=1 + cost.judging), Spend(calls=1), Spend()
     )
     if not estimate:
         return "\n".join([*lines, *_describe_power(split, cost, sealed)])

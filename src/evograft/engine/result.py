@@ -463,10 +463,11 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         return [*_eval_rows(result), *files, spend, *notes, *checks]
     verdict = _VERDICTS[result.verdict]
     is_doubted = result.no_verdict or (result.final and result.final.doubts)
-    has_other_cause = is_doubted or result.saving or not result.gain_interval
+    includes_zero = result.gain_interval and result.gain_interval[0] <= 0 <= result.gain_interval[1]
+    has_other_cause = is_doubted or result.saving or not includes_zero
     is_unchecked = result.must_pass and result.must_pass.unchecked
     if is_unchecked or (result.verdict == "unclear" and has_other_cause):
-        verdict = result.verdict  # the caveats give the cause
+        verdict = result.verdict  # the caveats or the notes give the cause
     if result.measure == "agreement":
         verdict += ", in agreement. Accuracy is unknown"
     return [

@@ -95,13 +95,13 @@ class PromotionTest:
 
     def decision(self, confirmed: bool) -> Decision:
         wins, losses = sum(g > 0 for g in self.gains), sum(g < 0 for g in self.gains)
-        gain = sum(self.gains) / max(1, len(self.gains))
-        evidence = (
-            f"On {format_count(len(self.gains), 'unsealed task')}, dev beat stable on {wins} "
-            f"and lost on {losses}: a mean gain of {gain:+.3f}."
-        )
-        if not self.gains:
-            evidence = "No pair was run, so the trials decided."
+        gain, evidence = None, "No pair was run, so the trials decided."
+        if self.gains:
+            gain = sum(self.gains) / len(self.gains)
+            evidence = (
+                f"On {format_count(len(self.gains), 'unsealed task')}, dev beat stable on {wins} "
+                f"and lost on {losses}: a mean gain of {gain:+.3f}."
+            )
         if confirmed:
             summary = "dev becomes stable"
             return Decision("promoted", "promoted", summary, evidence, None, "", gain, self.dev)
