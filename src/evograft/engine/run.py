@@ -400,7 +400,8 @@ class _RunSession:
             fix = "`evograft log --all` gives each cause. Try a stronger reflector."
             if "cut_off" in outcomes:
                 fix = "Raise the max_tokens of the model that writes them, or leave it unset."
-            yield f"No proposal that a model wrote could be used: {format_outcomes(outcomes)}. {fix}"
+            found = format_outcomes(outcomes)
+            yield f"No proposal that a model wrote could be used: {found}. {fix}"
 
     def _comparability_notes(self) -> Iterator[str]:
         """Yield notes on figures that mix runs, models or set-ups."""
