@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from evograft.core.chat import Request, ToolCall
 from evograft.core.errors import ProviderError
 from evograft.models import Price, Retries, model_from_spec, openai_compatible
-from evograft.models.providers import wire_format
+from evograft.models.providers import streaming
 from tests import servers
 from tests.servers import STALL, ModelServer, Response, Stream, error, to_events
 
@@ -60,15 +60,15 @@ def events(api):
 def clock(monkeypatch):
     """Makes each piece that arrives take 100 seconds."""
     now = [0.0]
-    limit = wire_format.ResponseReader._limit
+    limit = streaming.ResponseReader._limit
 
     def slowly(chunks):
         for line in (line for chunk in chunks for line in chunk.splitlines(keepends=True)):
             now[0] += 100 * line.startswith((b"data", b":"))
             yield line
 
-    monkeypatch.setattr(wire_format, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    monkeypatch.setattr(wire_format.ResponseReader, "_limit", lambda r, c: limit(r, slowly(c)))
+    monkeypatch.setattr(streaming, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(streaming.ResponseReader, "_limit", lambda r, c: limit(r, slowly(c)))
     return now
 
 
@@ -108,7 +108,7 @@ def test_an_endless_reply_is_cut_by_its_time_or_its_size(server, clock, monkeypa
     server.inject(Stream(repeat(delta(content="a"))), Stream(repeat(delta(content="a" * 999))))
     with pytest.raises(ProviderError, match="7,200 s"):
         openai_compatible("m").send(Request(HELLO))
-    monkeypatch.setattr(wire_format, "MAX_STREAM_BYTES", 10_000)
+    monkeypatch.setattr(streaming, "MAX_STREAM_BYTES", 10_000)
     with pytest.raises(ProviderError, match="MiB") as caught:
         openai_compatible("m").send(Request(HELLO))
     assert caught.value.maybe_billed

@@ -1,5 +1,7 @@
 """Weights tasks and skewed labels, compares paired rewards, and estimates the comparison's power.
 
+Rewards are compared over all tasks, by label and by slice.
+
 In every function, `groups[i]` is a number that task i shares with the tasks related to it.
 """
 

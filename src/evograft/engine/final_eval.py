@@ -1,4 +1,7 @@
-"""The final evaluation: compares the start with the result, on data that the search never saw."""
+"""The final evaluation: compares the start with the result, on data that the search never saw.
+
+It wraps the search. `SearchWrapper` is also the base of the must-pass check and of label grading.
+"""
 
 from __future__ import annotations
 

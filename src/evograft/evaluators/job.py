@@ -1,4 +1,4 @@
-"""Runs inside the sandbox: calls a Python evaluator, and replies in JSON.
+"""Runs inside the sandbox: calls a Python evaluator, logs the paths it uses, and replies in JSON.
 
 Every sandbox process imports this module, so it has to stay light.
 """

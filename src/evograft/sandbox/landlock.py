@@ -1,6 +1,7 @@
 """A script that confines itself with Landlock and seccomp, on Linux, and then runs a command.
 
-It needs no privilege and no namespace, so it works in containers.
+It needs no privilege and no namespace, so it works in containers. `run_offline` takes away only the
+network, for the shell of a coding agent.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 It has three generations of processes. The reaper waits for its standard input to close, as it does
 when the run ends or is killed, and then kills all that is left. The fork server imports libraries
 once, and forks each job. Both adopt orphans, so no process escapes by detaching.
+
+`run_and_reap` is such a reaper for a single command, which is how a coding agent is run.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Defines `AgentRoutine`, the base class of methods that improve an agent's harness."""
+"""Defines `AgentRoutine`, the base class of methods that improve an agent's harness.
+
+It also has the jobs that such a method runs, and the lookups that a model may make before it
+answers.
+"""
 
 from __future__ import annotations
 

@@ -16,13 +16,8 @@ from evograft.models.base import Model, parse_finish_reason
 from evograft.models.hosted import DEFAULT_TIMEOUT
 from evograft.models.prices import Price, TokenCounts
 from evograft.models.providers.sdk import SdkModel, ServerConfig
-from evograft.models.providers.wire_format import (
-    SYSTEM_ROLES,
-    Events,
-    Fields,
-    WireFormat,
-    add_delta,
-)
+from evograft.models.providers.streaming import Events, add_delta
+from evograft.models.providers.wire_format import SYSTEM_ROLES, Fields, WireFormat
 
 DEFAULT_URL = "https://api.anthropic.com"
 _CACHE_MARK = {"cache_control": {"type": "ephemeral"}}

@@ -20,11 +20,10 @@ from evograft.models.hosted import DEFAULT_TIMEOUT, ErrorResponse
 from evograft.models.prices import Price
 from evograft.models.providers.refusals import API, API_FOR_TOOLS, LIMIT_FIELD, NO_REASONING
 from evograft.models.providers.sdk import SdkModel, ServerConfig
+from evograft.models.providers.streaming import Events, add_delta
 from evograft.models.providers.wire_format import (
-    Events,
     Fields,
     WireFormat,
-    add_delta,
     build_breakpoint_settings,
     remove_state,
     takes_breakpoints,

@@ -34,10 +34,9 @@ from evograft.models.caching import MAX_CACHE_MARKS, PromptCache, limit_cache_ma
 from evograft.models.hosted import ErrorResponse, HostedModel, may_have_been_sent, to_json
 from evograft.models.prices import ListPrice, Price, TokenCounts, choose_price, price_tokens
 from evograft.models.providers import refusals
+from evograft.models.providers.streaming import MAX_STREAM_SECONDS, ResponseReader
 from evograft.models.providers.wire_format import (
-    MAX_STREAM_SECONDS,
     Fields,
-    ResponseReader,
     WireFormat,
     ask_for_json,
     parse_response_format,
