@@ -30,13 +30,12 @@ from evograft.core.errors import (
 )
 from evograft.core.paths import user_path
 from evograft.core.secrets import redact, remember_env_secrets
-from evograft.core.text import format_count, one_line, split_words, truncate
+from evograft.core.text import format_count, one_line, replace_surrogates, split_words, truncate
 from evograft.dataloader import infer_columns, read_rows, read_text, tasks_from
 from evograft.dataloader.files import EXTENSIONS, holds_data
 from evograft.dataloader.source import read_source, walk_files
 from evograft.engine.result import format_dollars
 from evograft.models import Model, model_from_spec
-from evograft.models.base import replace_surrogates
 from evograft.models.providers import find_provider
 from evograft.models.providers.coding_agents import confine_agents
 from evograft.sandbox.settings import Sandbox
@@ -274,7 +273,7 @@ def _setting(name: str, value: str | None, example: str = "") -> str:
     remember_env_secrets(os.environ)
     if redact(value) != value:
         raise InputError(f"The {name} holds a secret key, which would be saved. Take it out.")
-    if value.encode(errors="replace").decode() != value:
+    if replace_surrogates(value) != value:
         raise InputError(f"The {name}, {value!a:.80}, is not UTF-8 text. Rename or retype it.")
     # JSON's escapes are TOML's, but JSON lets the delete character through.
     return f"{name} = " + json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

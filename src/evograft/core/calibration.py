@@ -11,7 +11,7 @@ from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 from evograft.core.parsing import split_reasoning
-from evograft.core.stats import GainEstimate, t_quantile
+from evograft.core.stats import GainEstimate, invert_matrix, t_quantile
 from evograft.core.text import one_line
 
 PASS = 0.5  # a score or a label from here up counts as a pass
@@ -135,7 +135,7 @@ class JudgeModel:
         self._shortest, self._longest = min(lengths), max(lengths)
         rows = [*map(self._features, labels, lengths)]
         columns, count = [*zip(*rows, strict=True)], len(rows)
-        inverse = _invert([[_dot(a, b) for b in columns] for a in columns], _RIDGE)
+        inverse = invert_matrix([[_dot(a, b) for b in columns] for a in columns], _RIDGE)
         moments = [_dot(column, scores) for column in columns]
         self._coefficients = [_dot(line, moments) for line in inverse]
         # The HC3 covariance. Each variance also allows for an error that the labels have missed,
@@ -215,16 +215,3 @@ def _dot(left: Sequence[float], right: Sequence[float]) -> float:
 
 def _subtract(left: Sequence[float], right: Sequence[float]) -> list[float]:
     return [a - b for a, b in zip(left, right, strict=True)]
-
-
-def _invert(matrix: Sequence[Sequence[float]], ridge: float) -> list[list[float]]:
-    """Invert a Gram matrix with `ridge` on its diagonal. NumPy is no dependency of `evolve`."""
-    size = len(matrix)
-    rows = [[*row, *(float(i == j) for j in range(size))] for i, row in enumerate(matrix)]
-    for i in range(size):
-        rows[i][i] += ridge
-    for i in range(size):
-        pivot = [each / rows[i][i] for each in rows[i]]
-        rows = [_subtract(row, [row[i] * each for each in pivot]) for row in rows]
-        rows[i] = pivot
-    return [row[size:] for row in rows]

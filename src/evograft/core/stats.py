@@ -1,4 +1,4 @@
-"""The confidence intervals behind every reported gain."""
+"""The confidence intervals behind every reported gain, and the arithmetic that they need."""
 
 from __future__ import annotations
 
@@ -131,3 +131,17 @@ def _cornish_fisher(freedom: float) -> float:
         (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
     )
     return float(sum(term / freedom**power for power, term in enumerate(terms)))
+
+
+def invert_matrix(matrix: Sequence[Sequence[float]], ridge: float = 0.0) -> list[list[float]]:
+    """Invert a Gram matrix with `ridge` on its diagonal. NumPy is no dependency of `evolve`."""
+    size = len(matrix)
+    rows = [[*row, *(float(i == j) for j in range(size))] for i, row in enumerate(matrix)]
+    for i in range(size):
+        rows[i][i] += ridge
+    for i in range(size):  # Gauss-Jordan elimination
+        rows[i] = pivot = [x / rows[i][i] for x in rows[i]]
+        for j, row in enumerate(rows):
+            if j != i and (factor := row[i]):
+                rows[j] = [x - factor * y for x, y in zip(row, pivot, strict=True)]
+    return [row[size:] for row in rows]

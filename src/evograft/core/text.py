@@ -43,6 +43,11 @@ def one_line(text: str, limit: int = 72) -> str:
     return flat if len(flat) <= limit else flat[: limit - 3] + "..."
 
 
+def replace_surrogates(text: str) -> str:
+    """Replace each unpaired surrogate, which JSON can carry but UTF-8 cannot, with `?`."""
+    return text.encode(errors="replace").decode()
+
+
 def split_words(text: str) -> list[str]:
     """Split a text into words, dropping letter case, spacing and punctuation."""
     return re.findall(r"\w+", text.casefold())

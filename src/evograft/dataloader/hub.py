@@ -13,8 +13,7 @@ from urllib.parse import urlencode
 
 from evograft.core.errors import InputError, ProviderError
 from evograft.core.retries import TRANSIENT_STATUSES, Retries, read_retry_after
-from evograft.core.secrets import redact_error, remember_secret
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error, remember_secret
 from evograft.dataloader.limits import MAX_BYTES, MAX_ROWS, Row, check_cells, check_limit
 
 DEFAULT_URL = "https://datasets-server.huggingface.co"
@@ -133,7 +132,7 @@ def _fetch_json(url: str) -> Any:
         except HTTPError as error:
             failure = _read_transient_failure(error)
         except (OSError, HTTPException) as error:
-            detail = one_line(redact_error(str(error)), 200)
+            detail = quote_error(error, 200)
             failure = ProviderError(f"The server did not answer ({detail}).")
         if attempt < RETRIES.attempts:
             time.sleep(RETRIES.wait_after(attempt, failure))
@@ -148,7 +147,7 @@ def _read_transient_failure(error: HTTPError) -> ProviderError:
             message = str(json.loads(error.read(100_000))["error"])
     except (OSError, HTTPException, ValueError, LookupError, TypeError):
         message = ""
-    detail = one_line(redact_error(f"{code} {message}"), 300)
+    detail = quote_error(f"{code} {message}", 300)
     cause = f"The server answered {error.code}" + (f": {detail!r}." if detail else ".")
     if code == "TooBigContentError":
         raise _PageTooBig(f"{cause} {_DOWNLOAD}")

@@ -21,7 +21,7 @@ from evograft.core.errors import InputError
 from evograft.core.merge import diff_lines
 from evograft.core.paths import matches_patterns
 from evograft.core.secrets import is_secret_file
-from evograft.core.text import one_line
+from evograft.core.text import one_line, replace_surrogates
 from evograft.dataloader.files import read_text
 
 HOUR = 3600
@@ -311,7 +311,7 @@ def _rewrite_or_use_utf8(original: bytes, text: str) -> bytes:
         return rewrite_bytes(original, text)
     except UnicodeEncodeError:
         as_utf8 = original.decode(detect_encoding(original)).encode()
-        return rewrite_bytes(as_utf8, text.encode(errors="replace").decode())
+        return rewrite_bytes(as_utf8, replace_surrogates(text))
 
 
 _decode_cached = lru_cache(maxsize=MAX_FILES)(decode_text)

@@ -18,9 +18,9 @@ from evograft.core.chat import Tool, format_tool_result
 from evograft.core.errors import InputError, RunStopped, unknown_name
 from evograft.core.metering import current_meter, notify_run
 from evograft.core.retries import TRANSIENT_STATUSES
-from evograft.core.secrets import redact_error, redact_url, remember_header_secrets
+from evograft.core.secrets import quote_error, redact_error, redact_url, remember_header_secrets
 from evograft.core.task import Score, Task, column_value
-from evograft.core.text import one_line, truncate
+from evograft.core.text import truncate
 from evograft.environments.base import Environment
 
 SCHEMES = "http://", "https://", "ws://", "wss://"
@@ -312,7 +312,7 @@ class OpenEnv(Environment):
         return self._url._replace(scheme=scheme, path=f"{self._url.path}/{path}").geturl()
 
     def _lost(self, what: str, cause: object) -> ConnectionError:
-        detail = one_line(redact_error(str(cause) or type(cause).__name__), 300)
+        detail = quote_error(str(cause) or type(cause).__name__, 300)
         return ConnectionError(f"{self._server} {what} ({detail}).")
 
 

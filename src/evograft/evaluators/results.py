@@ -21,7 +21,7 @@ from evograft.core.evaluation import (
     Evaluation,
 )
 from evograft.core.secrets import redact_bytes
-from evograft.core.text import as_text, one_line, truncate
+from evograft.core.text import as_text, one_line, replace_surrogates, truncate
 from evograft.evaluators.job import BYTES
 from evograft.sandbox.pool import SandboxResult
 
@@ -228,4 +228,4 @@ def parse_printed_result(output: str) -> Any:
 
 
 def _to_text(value: Any) -> str:
-    return as_text(value).encode(errors="replace").decode()
+    return replace_surrogates(as_text(value))

@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from evograft.core.errors import EvograftError, missing_extra
 from evograft.core.paths import user_path
-from evograft.core.secrets import redact, redact_error, redact_url, remember_env_secrets
+from evograft.core.secrets import (
+    quote_error,
+    redact,
+    redact_url,
+    remember_env_secrets,
+)
 from evograft.core.serialization import dumps
 from evograft.core.text import one_line
 from evograft.engine.result import SavedRun, escape_controls, read_run
@@ -90,7 +95,7 @@ def _open_client() -> Iterator[MlflowClient]:
         where = redact_url(mlflow.get_tracking_uri())
         yield mlflow.MlflowClient()
     except Exception as error:
-        cause = one_line(redact_error(str(error)), 400).rstrip(".")
+        cause = quote_error(error, 400).rstrip(".")
         raise EvograftError(
             f"The run was not logged to MLflow at {where}: {cause}. Check MLFLOW_TRACKING_URI."
         ) from None

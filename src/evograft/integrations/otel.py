@@ -26,14 +26,14 @@ from evograft.core.chat import Reply
 from evograft.core.errors import EvograftError, InputError, missing_extra
 from evograft.core.paths import user_path
 from evograft.core.secrets import (
+    quote_error,
     redact,
-    redact_error,
     redact_url,
     remember_env_secrets,
     remember_header_secrets,
 )
 from evograft.core.serialization import dumps, loads
-from evograft.core.text import format_count, one_line, truncate
+from evograft.core.text import format_count, replace_surrogates, truncate
 from evograft.engine.final_eval import SEALED
 from evograft.engine.result import Result, SavedRun, read_run
 from evograft.report.metrics import describe_verdict, identify_run, list_scores, list_settings
@@ -283,7 +283,7 @@ class _SpanSender:
     def _failure(self, cause: str) -> EvograftError:
         return EvograftError(
             f"Spans could not be sent to {self._endpoint}: "
-            f"{one_line(redact_error(cause), 400).rstrip('.')}. "
+            f"{quote_error(cause, 400).rstrip('.')}. "
             "Check OTEL_EXPORTER_OTLP_ENDPOINT and OTEL_EXPORTER_OTLP_HEADERS."
         )
 
@@ -322,5 +322,5 @@ class _SpanSender:
 def _clean(value: Any) -> Any:
     """Return a value that OTLP can hold: valid text with no secret, or a number of 64 bits."""
     if isinstance(value, str) or (isinstance(value, int) and abs(value) >= 2**63):
-        return redact(str(value)).encode(errors="replace").decode()
+        return replace_surrogates(redact(str(value)))
     return value

@@ -20,6 +20,7 @@ from evograft.core.metering import Meter, current_meter, is_unattributed, select
 from evograft.core.parsing import split_reasoning
 from evograft.core.retries import Retries
 from evograft.core.secrets import quote_error, redact_error
+from evograft.core.text import replace_surrogates
 from evograft.core.threads import run_in_thread
 from evograft.models.prices import ListPrice, Price, TokenCounts
 from evograft.models.reply_limit import DEFAULT_MAX_TOKENS, LimitedRequest, ReplyLimit
@@ -239,11 +240,6 @@ def clean_reply(reply: Reply) -> Reply:
     answer, thought = split_reasoning(reply.text)
     reasoning = "\n".join(part for part in (reply.reasoning, thought) if part)
     return replace(reply, text=replace_surrogates(answer), reasoning=replace_surrogates(reasoning))
-
-
-def replace_surrogates(text: str) -> str:
-    """Replace each unpaired surrogate, which JSON can carry but UTF-8 cannot, with `?`."""
-    return text.encode(errors="replace").decode()
 
 
 def describe_exception(error: Exception) -> str:

@@ -16,7 +16,8 @@ from evograft.core.attachments import join_as_text, message_text
 from evograft.core.chat import Message, Reply, ReplyUsage, Request, ToolCall
 from evograft.core.errors import ProviderError
 from evograft.core.parsing import THINK_OPEN
-from evograft.models.base import clean_reply, replace_surrogates
+from evograft.core.text import replace_surrogates
+from evograft.models.base import clean_reply
 
 _THINKING_SWITCH = re.compile(r"thinking|reasoning_effort")
 _CALL_OPEN, _CALL_CLOSE = "<tool_call>", "</tool_call>"  # the format of Hermes, which many follow

@@ -19,8 +19,7 @@ from evograft.core.artifact import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from evograft.core.chat import Reply, ReplyUsage, Request
 from evograft.core.errors import InputError, ProviderError, missing_extra, unknown_name
 from evograft.core.paths import FileDependency, user_path
-from evograft.core.secrets import redact
-from evograft.core.text import one_line
+from evograft.core.secrets import quote_error
 from evograft.dataloader import read_text
 from evograft.models.base import Model
 from evograft.models.chat_template import ChatTemplate
@@ -211,7 +210,7 @@ def explain_loading(source: str | Path, device: str = "") -> Iterator[None]:
         place, to_check = (f" on {device}", "name and the device") if device else ("", "name")
         raise InputError(
             f"Could not load the model {str(source)!r}{place}. Check the {to_check}, and set "
-            f"HF_TOKEN if the model is private. The cause: {one_line(redact(str(error)), 400)}"
+            f"HF_TOKEN if the model is private. The cause: {quote_error(error, 400)}"
         ) from error
 
 

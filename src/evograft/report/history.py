@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from evograft.core.evaluation import Evaluation
 from evograft.core.steps import EVALUATE, MEASURE, Decision
 from evograft.core.task import Rollout, Task
 from evograft.engine.final_eval import SEALED
+from evograft.engine.inheritance import until_promoted
 from evograft.engine.result import SavedRun
 from evograft.search.archive import START
 from evograft.storage.calls import BILLED
@@ -267,10 +269,9 @@ class ProposalHistory:
             for reason, group in sorted(groups.items(), key=lambda item: -len(item[1]))
         ]
 
-    def _history_to_promotion(self) -> tuple[Decision, ...]:
+    def _history_to_promotion(self) -> Sequence[Decision]:
         """Return the history up to the promotion that made the result."""
-        history = self._run.result.history if self._run.result else ()
-        return history[: max((n for n, d in enumerate(history) if d.kind == "promoted"), default=0)]
+        return until_promoted(self._run.result.history if self._run.result else ())
 
 
 class RolloutSummary(NamedTuple):

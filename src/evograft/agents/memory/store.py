@@ -30,9 +30,9 @@ from evograft.core.errors import (
     unknown_name,
 )
 from evograft.core.paths import user_path
-from evograft.core.secrets import redact
+from evograft.core.secrets import quote_error, redact
 from evograft.core.steps import Note
-from evograft.core.text import one_line, truncate
+from evograft.core.text import replace_surrogates, truncate
 
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 MAX_TERMS = 512
@@ -270,7 +270,7 @@ def clean_text(what: str, text: object) -> str:
         raise InputError(f"{what} must be a string, not {type(text).__name__}.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{what} is past the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-    return redact(text).encode(errors="replace").decode()
+    return replace_surrogates(redact(text))
 
 
 def _clean_note(note: Note) -> Note:
@@ -525,7 +525,7 @@ def _load_model(name: str) -> Any:
         raise InputError(
             f"Could not load the embedding model {name!r}. Check its name and the network, or "
             "search by keywords alone with `--embedder none` (in Python, `embedder=None`). "
-            f"The cause: {one_line(redact(str(error)), 400)}"
+            f"The cause: {quote_error(error, 400)}"
         ) from error
 
 

@@ -28,8 +28,8 @@ from evograft.core.secrets import (
     remember_header_secrets,
     remember_secret,
 )
+from evograft.core.text import replace_surrogates
 from evograft.core.threads import run_in_thread
-from evograft.models.base import replace_surrogates
 from evograft.models.caching import MAX_CACHE_MARKS, PromptCache, limit_cache_marks
 from evograft.models.hosted import ErrorResponse, HostedModel, may_have_been_sent, to_json
 from evograft.models.prices import ListPrice, Price, TokenCounts, choose_price, price_tokens

@@ -19,7 +19,8 @@ from evograft.core.errors import InputError, ProviderError, missing_extra
 from evograft.core.metering import Meter, current_meter
 from evograft.core.retries import GATEWAY_TIMEOUTS, Retries
 from evograft.core.secrets import quote_error, redact_url, remember_secret
-from evograft.models.base import Model, parse_finish_reason, replace_surrogates
+from evograft.core.text import replace_surrogates
+from evograft.models.base import Model, parse_finish_reason
 from evograft.models.prices import (
     ListPrice,
     Price,

@@ -17,7 +17,8 @@ from evograft.core.errors import EvograftError, InputError, ProviderError
 from evograft.core.metering import is_metered, notify_run
 from evograft.core.retries import read_status
 from evograft.core.secrets import quote_error, redact, redact_error
-from evograft.models.base import Model, replace_surrogates, reply_size_error
+from evograft.core.text import replace_surrogates
+from evograft.models.base import Model, reply_size_error
 from evograft.models.hosted import CHECK_THE_NAME, ErrorResponse, HostedModel, to_json
 from evograft.models.prices import bound_usage, price_tokens
 from evograft.models.providers.openai import takes_newer_limit

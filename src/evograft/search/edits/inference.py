@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from evograft.core.stats import invert_matrix
 from evograft.search.edits.posterior import (
     MEMORISES,
     MIN_NOISE,
@@ -270,7 +271,7 @@ def fit_additive(tasks: Tasks, edits: Edits, level: float) -> AdditiveRegression
                 for j, y in xs:
                     gram[i][j] += x * y
         freedom += len(rows) - 1
-    inverse = _invert(gram)
+    inverse = invert_matrix(gram)
     effects = [sum([a * b for a, b in zip(row, moments, strict=True)]) for row in inverse]
     residual_freedom = freedom - sum([1 - RIDGE * row[i] for i, row in enumerate(inverse)])
     if residual_freedom < MIN_DEGREES_OF_FREEDOM:
@@ -283,15 +284,3 @@ def fit_additive(tasks: Tasks, edits: Edits, level: float) -> AdditiveRegression
         for n, i in column.items()
     }
     return AdditiveRegressionFit(noise, likelihoods)
-
-
-def _invert(matrix: list[list[float]]) -> list[list[float]]:
-    """Invert a positive definite matrix by Gauss-Jordan elimination: `evolve` needs no NumPy."""
-    size = len(matrix)
-    rows = [[*row, *(float(i == j) for j in range(size))] for i, row in enumerate(matrix)]
-    for i in range(size):
-        rows[i] = pivot = [x / rows[i][i] for x in rows[i]]
-        for j, row in enumerate(rows):
-            if j != i and (factor := row[i]):
-                rows[j] = [x - factor * y for x, y in zip(row, pivot, strict=True)]
-    return [row[size:] for row in rows]
