@@ -184,6 +184,19 @@ def test_a_dry_run_shows_the_plan_and_a_prompt_with_no_call(cli, server):
     assert not Path(".evograft").exists()
 
 
+def test_the_log_lists_an_edit_that_is_still_untested(cli):
+    def stop_at_a_proposal(event):
+        if event.decision and event.decision.kind == "proposed":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        toy.go(run_dir="run", on_event=stop_at_a_proposal)
+    undecided = json.loads(cli("log", "run", "--all", "--json").out)["undecided"]
+    listed = cli("log", "run", "--all").out.partition("These are undecided")[2]
+    assert undecided and all(each["summary"] in listed for each in undecided)
+    assert "These are undecided" not in cli("log", "run").out
+
+
 def test_the_plan_counts_the_judges_calls(cli, server):
     server.answer = lambda prompt: "Score: 7" if "Score: N" in prompt else toy.answer(prompt)
     printed = cli(*EVOLVE, "--score", "judge", "--max-calls", 100)

@@ -125,20 +125,28 @@ def count_accepted(run: SavedRun) -> int:
 def log(run_dir: Path, everything: bool, as_json: bool) -> None:
     """List a run's decisions, with their evidence."""
     hidden = ("proposed",) if everything else ("proposed", "rejected", "kept", "noted")
+    history = read_run(run_dir).history
     entries = [
         entry
-        for entry in read_run(run_dir).history
+        for entry in history
         if entry.decision.kind not in hidden
         or entry.decision.reason in (SUSPECT_LABEL, OLD_EDIT_KEPT)
     ]
+    latest = {entry.decision.edit: entry.decision for entry in history}
+    undecided = [each for each in latest.values() if everything and each.kind == "proposed"]
     if as_json:
-        put_json({"history": [vars(e.decision) | {"calls": e.calls} for e in entries]})
+        listed = [vars(e.decision) | {"calls": e.calls} for e in entries]
+        put_json({"history": listed, "undecided": [*map(vars, undecided)]})
         return
     for entry in entries:
         put(f"call {entry.calls:<6} {decision_line(entry.decision)}")
         for line in entry.decision.evidence.splitlines():
             put(f"{'':<22}{line}")
-    if everything and not entries:
+    if undecided:
+        put("These are undecided, and not in the result. A longer run would go on testing them:")
+        for each in undecided:
+            put(f"{'':<12}{decision_line(each)}")
+    elif everything and not entries:
         put("No decision yet.")
     elif not everything and all(entry.decision.reason == SUSPECT_LABEL for entry in entries):
         put("No edit was committed. --all shows the rest.")

@@ -53,6 +53,7 @@ POOL_TRIALS = 600  # after this many, a pending edit no longer counts against th
 MANY_CAUSES_POOL_TRIALS = 12
 LOW_NOISE = 0.02  # a variance
 PASS_STREAK = 25  # after this many passes in a row, every step checks whether the run can stop
+KEPT_IN_DOUBT = "Its trials ended before they were conclusive, and keeping it is the better bet."
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,10 @@ class Pooled:
         for edit in sorted(board.edits.values(), key=lambda edit: -effects.edits[edit.id].value):
             keep = None if _awaits_screening(board, edit) else _should_keep(board, edit, final)
             if keep is not None and not (keep and edit.accepted):
-                rulings.append(Ruling(edit.id, keep, evidence=effects.edits[edit.id].evidence()))
+                effect = effects.edits[edit.id]
+                is_doubtful = keep and edit.author != TIDY and effect.pays <= CONFIDENCE
+                evidence = effect.evidence() + f"\n{KEPT_IN_DOUBT}" * is_doubtful
+                rulings.append(Ruling(edit.id, keep, evidence=evidence))
         return rulings
 
 
