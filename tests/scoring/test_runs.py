@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evograft import InputError, evolve
+from evograft import InputError, Task, evolve, scorer
 from evograft.engine.resume import read_identity
 from evograft.models import scripted
 
@@ -68,3 +68,15 @@ def test_the_choices_can_be_named(rows):
     with pytest.raises(InputError, match="--choices is for --score choice"):
         run(rows, choices=LABELS, reward="exact")
     assert run(rows, choices="refund, shipping, card_lost, other").baseline_reward == 1
+
+
+@pytest.mark.parametrize("name", ["auto", "choice"])
+@pytest.mark.parametrize("place", [0, 6])
+def test_a_label_is_shown_by_its_commonest_spelling(name, place):
+    golds = ["Travel", "Training"] * 3
+    golds.insert(place, "Travel?")
+    reward = scorer(name).for_tasks(Task("A claim", gold) for gold in golds)
+    training, odd = Task("A course", "Training"), Task("A taxi", "Travel?")
+    assert reward(training, "Travel").feedback == "Expected 'Training', found 'Travel'."
+    assert reward(odd, "Training").feedback == "Expected 'Travel', found 'Training'."
+    assert reward.is_bare(training, "Travel") and reward(odd, "Travel").reward == 1

@@ -124,7 +124,8 @@ def expect_label(gold: str, task: Task, finder: LabelFinder) -> Expected:
         label = finder.labels.get(label_key(text), "")
         return bool(label) and label.lower().removesuffix(".") == text.lower()
 
-    return Expected(gold, f"one of {len(finder.labels):,} labels", read, is_bare)
+    shown = finder.labels.get(label_key(gold), gold)
+    return Expected(shown, f"one of {len(finder.labels):,} labels", read, is_bare)
 
 
 def read_label(reply: ReplyText, finder: LabelFinder, question: str = "") -> list[str]:

@@ -87,7 +87,8 @@ class GoldColumn:
     """What all of a file's gold answers show about each of them.
 
     Attributes:
-        texts: The distinct golds that are words, or with `is_set` their distinct items.
+        texts: The distinct golds that are words, or with `is_set` their distinct items. Each has
+            its commonest spelling.
         is_labels: Whether the texts recur, and so are the labels to choose among.
         top: The greatest gold, if they are all whole numbers that could be a rating.
     """
@@ -120,13 +121,21 @@ def read_column(tasks: Iterable[Task], is_set: bool = False) -> GoldColumn:
     is_labels = len(texts) > 1 and (recur or 2 * sum("_" in text for text in texts) > len(texts))
     is_rating = len(tasks) > len(cells) and all(re.fullmatch(r"\d|10", cell) for cell in cells)
     return GoldColumn(
-        texts if len(texts) <= MAX_LABELS else (),
+        _choose_spellings(texts, counts) if len(texts) <= MAX_LABELS else (),
         is_labels and len(texts) <= MAX_LABELS,
         is_set,
         find_decimal_mark(cells, "gold", default="."),
         _find_day_first(cells),
         max(map(int, cells)) if is_rating else None,
     )
+
+
+def _choose_spellings(texts: Iterable[str], counts: Mapping[str, int]) -> list[str]:
+    """Keep one spelling of each label: the commonest, and of equally common ones the shortest."""
+    spellings: dict[str, list[str]] = {}
+    for text in texts:
+        spellings.setdefault(label_key(text), []).append(text)
+    return [max(each, key=lambda text: (counts[text], -len(text))) for each in spellings.values()]
 
 
 def _is_worded(task: Task) -> bool:
