@@ -53,6 +53,12 @@ def test_bytes_that_the_edit_does_not_touch_stay(cli, data, added):
     assert file.read_bytes() == data + added
 
 
+def test_a_run_that_kept_no_edit_has_nothing_to_apply(cli):
+    Path("a.txt").write_text("Be kind.")
+    finished(SingleSlot("Be kind."), "Be rude.", run=lambda *_: "no")
+    assert "kept no edit, so there is nothing to apply" in cli("apply", "run", "--to", "a.txt").out
+
+
 def test_a_new_line_beside_a_stray_byte_is_utf8(cli):
     file = appended_to(data := "Café — thé.\n".encode() + b"It\x92s fine.\n", "Three. À → B\n")
     cli("apply", "run", "--to", file)

@@ -46,6 +46,7 @@ def test_the_flag_wins_and_each_model_gets_one_tiny_request(cli, server):
     assert [each.body["model"] for each in server.requests] == ["c", "b"]
     assert "one tiny request to openai:c" in printed.err
     assert "openai:b answered one request" in printed.out
+    assert " reasoning-gym  " in printed.out  # the longest name
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,9 @@ def apply(
     if as_json:
         facts = {"path": str(target), "diff": patch, "written": bool(plan.after) and not dry_run}
         put_json(facts | ({"input": template} if template else {}))
+    elif not plan.after and run.best == run.start:
+        resume = f" To go on with it: evograft resume {run_dir}" * (run.state == "stopped")
+        put(f"The run has kept no edit, so there is nothing to apply.{resume}")
     elif not plan.after:
         kept = ", with your own changes, which stay" * plan.differs
         put(f"{target} already holds the result{kept}.")

@@ -75,8 +75,9 @@ def doctor(model: str | None, config: Path | None, as_json: bool) -> int:
     for check in run_checks(model, config):
         checks.append(check)
         if not as_json:
-            lead = f"\n{'':<20}Fix: " if check.status == "problem" else " "
-            put(f"{check.status:<9}{check.name:<11}{check.detail}{lead}{check.fix}".rstrip())
+            head = f"{check.status:<9}{check.name:<{max(map(len, EXTRAS))}}  "
+            lead = f"\n{' ' * len(head)}Fix: " if check.status == "problem" else " "
+            put(f"{head}{check.detail}{lead}{check.fix}".rstrip())
     ready = all(check.status != "problem" for check in checks)
     if as_json:
         put_json({"ok": ready, "checks": checks})
