@@ -162,6 +162,16 @@ def test_examples_that_crash_are_dropped_as_such_and_not_tried_again():
     assert result.usage.failed <= 16
 
 
+def test_the_reflector_is_told_the_error_of_an_edit_that_crashed():
+    prompts = []
+    toy.go(
+        run=lambda text, task: toy.run(text.format(), task),
+        propose=reflector(lambda prompt: prompts.append(prompt) or "<add>Reply as {x}.</add>"),
+        max_calls=100,
+    )
+    assert any("crashed with it: KeyError: 'x'" in each for each in prompts)
+
+
 def test_the_one_part_of_a_reply_that_crashes_is_found():
     lines = ["Handle red.", "Reply as {x}.", "Handle green.", "Handle blue."]
     result = toy.go(

@@ -44,7 +44,7 @@ START_IS_FOLDER = "a folder as the start"  # a key of the identity
 _FIX = "Put it back to resume, or start a new run folder."
 SAVE_EVERY = 4_000  # asks and tells: saving costs little per call, and a replay about a second
 MIRROR_EVERY = 0.5  # seconds between git processes
-STEPS_REVISION = 2  # raised when a search's steps or their inputs change within one version
+STEPS_REVISION = 3  # raised when a search's steps or their inputs change within one version
 
 
 def check_identity(

@@ -12,7 +12,7 @@ from typing import Any
 from evograft.core.artifact import Artifact, Diff
 from evograft.core.chat import Message
 from evograft.core.errors import InputError, Rejected
-from evograft.core.merge import list_changes, three_way_merge, word_similarity
+from evograft.core.merge import is_code_file, list_changes, three_way_merge, word_similarity
 from evograft.core.parsing import find_last_tag, find_tags
 from evograft.core.privacy import find_private_values
 from evograft.core.prompts import read_template, split_examples
@@ -94,6 +94,10 @@ _APP = (
     "code, or a tool's description. Name the part in every tag. Keep code valid: <add> inserts "
     "whole lines, so extend a one-line string with <replace>. Change logic only where no wording "
     "would do, and never the model."
+)
+_CODE = (
+    "Fixes in code files are not measured separately but all together, so one syntax error loses "
+    "them all. Escape any quotation mark that you put in a string."
 )
 _EDIT_HEADINGS = {
     "shown": "These edits are in the instructions above:",
@@ -242,7 +246,8 @@ class ReflectOperator:
                 given = _referenced_columns(artifact, task)
                 sections.append(f"Case {number}\n{format_case(task, rollout, given, limit)}")
         is_app = any(_app_trace(each) for group in failures.values() for _, each in group)
-        closing = [_CLOSING, *self.explain_parts(artifact), *[_APP] * is_app]
+        has_code = any(is_code_file(key) for key in artifact if key != DESCRIPTIONS_FILE)
+        closing = [_CLOSING, *[_CODE] * has_code, *self.explain_parts(artifact), *[_APP] * is_app]
         return "\n\n".join([*sections, "\n".join(closing)])
 
     def format_artifact(self, artifact: Artifact) -> list[str]:

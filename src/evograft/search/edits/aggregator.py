@@ -37,6 +37,7 @@ from evograft.search.edits.board import Board, Edit, OperatorStats, Ruling
 MAX_REJECTIONS = 12  # that are shown to a reflector: more would crowd out the failures
 MAX_MISSES_AFTER_COMMIT = 10  # a proposal that duplicated the old version may now be new
 PATCH_CHARS = 4_000
+ERROR_CHARS = 600  # of a crash, for a reflector: both ends, since either may name the error
 RECOVERY_FITS = 10  # for the effect model to converge on all the rollouts at once
 _DROP_EXPLANATIONS = {
     "failed_own_task": "the case that it was written for scored no better with it",
@@ -240,6 +241,8 @@ class EditAggregator:
             self._remember(f"{edit.summary}: {evidence} A narrower edit may avoid that.")
         elif reason not in (*_UNJUDGED, "fused", "conflict"):
             explanation = _DROP_EXPLANATIONS.get(reason) or self.describe_effect(edit)
+            if reason == "crashed" and evidence:
+                explanation += ": " + " ".join(truncate(evidence, ERROR_CHARS).split())
             self._remember(f"{edit.summary}: {explanation}")
         del board.edits[edit.id]
         board.weave.remove(edit.id)
