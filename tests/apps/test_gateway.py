@@ -276,6 +276,37 @@ def test_a_dry_run_counts_the_apps_requests_and_sends_none(server, cli):
     assert not server.requests
 
 
+def dry_run(cli, code):
+    Path("app.py").write_text(f"{CLIENT}\n{textwrap.dedent(code)}")
+    Path("cases.csv").write_text(
+        "question,answer\n" + "".join(f"question {n},{n}\n" for n in range(30))
+    )
+    options = "--run-cmd", f"{sys.executable} app.py", "--model", "openai:writer", "--price", "1,2"
+    printed = cli("evolve", "cases.csv", *options, "--dry-run", "--json")
+    return json.loads(printed.out), printed.err
+
+
+def test_a_dry_run_answers_in_json_where_asked_and_shows_the_apps_first_request(server, cli):
+    code = """
+        team = json.loads(ask('Reply as JSON: {"team": "..."}. ' + sys.stdin.read()))["team"]
+        json.loads(ask(team, response_format={"type": "json_object"})).get("any")
+        step = {"type": "object", "properties": {"kind": {"enum": ["a"]}, "n": {"type": "integer"}}}
+        steps = {"type": "array", "items": {"$ref": "#/$defs/Step"}}
+        schema = {"type": "object", "properties": {"steps": steps}, "$defs": {"Step": step}}
+        wanted = {"type": "json_schema", "json_schema": {"name": "plan", "schema": schema}}
+        (first,) = json.loads(ask(team, response_format=wanted))["steps"]
+        assert (first["kind"], first["n"] + 1, ask("Thanks.")) == ("a", 2, "OK")
+    """
+    shown, said = dry_run(cli, code)
+    assert shown["estimate"]["sealed"]["calls"] == 4 * 2 * 9 and "Warning" not in said
+    assert shown["prompt"].startswith('Reply as JSON: {"team": "..."}. question ')
+
+
+def test_a_dry_run_says_that_the_app_failed_on_a_placeholder(server, cli):
+    _, said = dry_run(cli, "print(ask(str(int(ask('How many?')))))")
+    assert "failed on placeholder replies, after 1 request" in said and "ValueError" in said
+
+
 def test_an_eval_runs_the_app_with_each_of_several_models(server, cli):
     Path("app.py").write_text(f"{CLIENT}\nprint(ask('ping'))")
     Path("cases.csv").write_text("question,answer\none thing,pong\nanother,pong\n")

@@ -81,7 +81,8 @@ Itemise = Callable[[Scenario, Scenario], Items]
 def preview_tasks(run: Run, as_json: bool) -> None:
     """Print the plan, what each part of it is likely to cost, and a first prompt."""
     rollout, proposal = predict_rollout(run), predict_proposal(run)
-    solver, prompt = getattr(run.agent, "model", None), first_prompt(run, sample_tasks(run)[0])
+    solver = getattr(run.agent, "model", None)
+    prompt = _find_app_prompt(rollout) or first_prompt(run, sample_tasks(run)[0])
     planned = run.split, run.limits, run.cost_model
     has_calls = any(not each.is_judging for each in rollout)  # else `run` itself counts as one
     firsts = (proposal.model, first_reflection(run)), (solver or proposal.model, prompt)
@@ -118,7 +119,8 @@ def preview_eval(run: Run, as_json: bool) -> None:
             items[name], total = spend, total.plus(spend)
         return {**items, "total": total}
 
-    prompt = truncate(first_prompt(run.variants[0], run.tasks[0]), SHOWN_CHARS)
+    prompt = _find_app_prompt(rollouts[0]) or first_prompt(run.variants[0], run.tasks[0])
+    prompt = truncate(prompt, SHOWN_CHARS)
     assumed = "This assumes short replies, and no further steps by an agent. Caps hold regardless."
     _show(run, run.plan, _tabulate(itemise), prompt, assumed, run.preview if as_json else None)
 
@@ -270,6 +272,7 @@ class ExpectedRequest:
     reasoning: float = 1  # as a multiple of a rollout's
     in_folder: bool = False  # a coding agent works on it with its tools
     is_judging: bool = False
+    app_prompt: str = ""  # the messages, if an app was seen to send them
 
     def spend(self, scenario: Scenario) -> Spend:
         """Price it. A cost that is unknown is NaN.
@@ -331,6 +334,10 @@ def first_prompt(run: Run, task: Task) -> str:
     return "\n\n".join(map(message_text, agent.messages(run.render(run.start), task)))
 
 
+def _find_app_prompt(requests: Sequence[ExpectedRequest]) -> str:
+    return next((each.app_prompt for each in requests if each.app_prompt), "")
+
+
 def first_reflection(run: Run) -> str:
     tasks = sample_tasks(run)[:FIRST_BATCH_SIZE]
     cases = [(task, Rollout(0, "ok", task.gold_text)) for task in tasks]
@@ -363,15 +370,23 @@ def _predict_app(
 ) -> Iterator[ExpectedRequest]:
     """Try a command on one task. It may make more requests when it gets real replies."""
     try:
-        requests = app.list_requests(start, task)
+        requests, failure = app.list_requests(start, task)
     except InputError as error:  # a run may be meant to fix that
         say(f"Warning: {error}")
         return
+    if failure:
+        say(
+            f"Warning: the command failed on placeholder replies, after "
+            f"{format_count(len(requests), 'request')}. If it makes more with real replies, the "
+            f"limits allow fewer rollouts than this estimate.\n{failure}"
+        )
     for request in requests:
         with suppress(EvograftError):  # the run will say what is wrong with it
             if isinstance(model := app.proxy.router.route(request)[0], Model):
                 sent, writes = len(dumps(request.body)), bool(request.api.wire_format)
-                yield ExpectedRequest(model, sent + growth * writes, REMARK_CHARS * writes)
+                sizes = sent + growth * writes, REMARK_CHARS * writes
+                prompt = "\n\n".join(map(message_text, request.messages))
+                yield ExpectedRequest(model, *sizes, app_prompt=prompt)
 
 
 def predict_agent(model: Model, steps: int) -> list[ExpectedRequest]:

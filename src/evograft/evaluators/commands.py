@@ -159,19 +159,21 @@ class CommandSolver:
         proxy.router = proxy.router.using(model)
         return CommandSolver(self.command, self.pool, proxy, self._name, self.propose)
 
-    def list_requests(self, rendered: FolderVersion | str, task: Task) -> list[AppRequest]:
-        """Return the command's requests when its replies are placeholders, as outside a run.
+    def list_requests(
+        self, rendered: FolderVersion | str, task: Task
+    ) -> tuple[list[AppRequest], str]:
+        """Return the command's requests when its replies are placeholders, and its error if any.
 
         A command that could have an effect beyond its copy is not tried.
         """
         if self._is_open or self.pool.sandbox.write:
-            return []
+            return [], ""
         with self.pool:
             result, _, session = self._execute(self._as_folder(rendered), task)
+        error = result.error_text(ERROR_CHARS) if result.failure else ""
         if result.failure and not session.exchanges:
-            error = result.error_text(ERROR_CHARS)
             raise InputError(f"The command fails on {one_line(task.prompt)!r}.\n{error}")
-        return [request for request, _ in session.exchanges]
+        return [request for request, _ in session.exchanges], error
 
     @property
     def _is_open(self) -> bool:

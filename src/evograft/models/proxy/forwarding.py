@@ -25,10 +25,10 @@ from evograft.models.providers.openai import takes_newer_limit
 from evograft.models.providers.sdk import MALFORMED, SdkModel, apply_reported_cost
 from evograft.models.providers.wire_format import Fields, ask_for_json, parse_response_format
 from evograft.models.proxy.apis import Api, ChatApi
+from evograft.models.proxy.placeholders import write_placeholder
 
 MAX_BODY_BYTES = 64 * 2**20  # of a request, and of its answer
 MAX_MODELS = 100  # that one run's app may name
-PLACEHOLDER_REPLY = "OK"
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{2000,}")
 _STREAM_FIELDS = "stream", "stream_options"
 # These may differ each time that an app runs, and change no reply.
@@ -81,6 +81,10 @@ class AppRequest:
     @property
     def streams(self) -> bool:
         return bool(self.body.get("stream") and self.api.wire_format)
+
+    @property
+    def placeholder(self) -> str:
+        return write_placeholder(self.messages, self.api.read_response_format(self.body))
 
     @property
     def id(self) -> str:
@@ -224,7 +228,7 @@ class ProviderRouter:
 
     def send(self, request: AppRequest) -> AppResponse:
         if not is_metered():  # as in a dry run, which must spend nothing
-            return _translate(request, lambda _: PLACEHOLDER_REPLY)
+            return _translate(request, lambda _: request.placeholder)
         model, provider = self.route(request)
         name = getattr(model, "name", "a function")
         if request.api.wire_format and name != request.model:
