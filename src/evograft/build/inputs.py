@@ -109,6 +109,8 @@ class TaskInputs:
         if not self.tasks and isinstance(given, ToolAgent):
             self._find_starting_tasks(given)
         self.strategy = self._make_strategy(tool_agent)
+        if isinstance(self.strategy, FileTree) and read_identity(config.folder):
+            self.strategy = self.strategy.keep_editable(read_run(config.folder).start)
         if isinstance(given, ToolAgent) and given.user:
             self._hide_user_column(given.user)
         self._fit_tasks(tool_agent)

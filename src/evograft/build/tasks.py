@@ -195,7 +195,8 @@ class _TaskRunBuilder:
         identity = self._identity()
         tree = self.strategy if isinstance(self.strategy, FileTree) else None
         left_out = tree.notes if tree else []  # checking the tasks' files has added to them
-        plan = [describe_plan(split, self.limits, self.costs), *self._describe_agent(), *left_out]
+        plan = [describe_plan(split, self.limits, self.costs), *self._describe_agent()]
+        plan += [*(tree.describe() if tree else ()), *left_out]
         plan += [*describe_inheritance(self.inherited), *self.goals.describe(), *self.agent_plan]
         is_bare = make_bare_check(config.reward, self.tasks)
         shown = [preview_task(problem, config.agent, t, config.reward) for t in split.unsealed[:1]]

@@ -43,6 +43,12 @@ def one_line(text: str, limit: int = 72) -> str:
     return flat if len(flat) <= limit else flat[: limit - 3] + "..."
 
 
+def format_list(items: Iterable[object], limit: int = 10) -> str:
+    """Join the first `limit` items with commas, and count the rest."""
+    texts = [*map(str, items)]
+    return ", ".join(texts[:limit]) + f" and {len(texts) - limit:,} more" * (len(texts) > limit)
+
+
 def replace_surrogates(text: str) -> str:
     """Replace each unpaired surrogate, which JSON can carry but UTF-8 cannot, with `?`."""
     return text.encode(errors="replace").decode()

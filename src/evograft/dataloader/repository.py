@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import shutil
 import subprocess
 import tarfile
 import tempfile
@@ -132,6 +133,27 @@ def list_ignored(root: Path, kept: Sequence[str] = ()) -> list[Path]:
             inner = walk_all_files(root / name, (), hidden=True) if has_kept else [root / name]
             ignored += [f for f in inner if not matches_patterns(str(f.relative_to(root)), kept)]
     return ignored
+
+
+def withhold_ignored(source: SourceSnapshot, named: Sequence[str] = ()) -> SourceSnapshot:
+    """Return a folder in which what git ignores is not editable, except for the patterns `named`.
+
+    Logs and local settings are such files. They stay in the folder, since an app may need them.
+    """
+    if not (root := source.path) or not shutil.which("git"):  # a run says that it needs git
+        return source
+    folders = {root / folder for name in source.texts for folder in PurePosixPath(name).parents}
+    # Git does not look into a submodule, or any other repository inside its own.
+    roots = {root, *(folder for folder in folders if os.path.lexists(folder / ".git"))}
+    ignored = {path for each in roots for path in list_ignored(each)}
+    return source.with_ignored(
+        {
+            name
+            for name in source.texts
+            if not ignored.isdisjoint([root / name, *(root / name).parents])
+            and not matches_patterns(name, named)
+        }
+    )
 
 
 def find_ignored(files: Mapping[str, tuple[bytes, int]], names: Collection[str]) -> set[str]:

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -42,6 +42,7 @@ class SourceSnapshot:
         files: The bytes and the mode of every file, editable or not.
         frozen: The patterns of the files that the user has frozen.
         secret_files: The files that were left out because they hold credentials.
+        ignored: The text files that are not in `texts` because git ignores them.
     """
 
     name: str
@@ -51,6 +52,7 @@ class SourceSnapshot:
     path: Path | None = None
     frozen: Sequence[str] = ()
     secret_files: Sequence[str] = ()
+    ignored: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def notes(self) -> list[str]:
@@ -78,7 +80,18 @@ class SourceSnapshot:
             for name, (data, mode) in self.files.items()
             if name in texts or name not in self.texts
         }
-        return replace(self, texts=texts, files=files)
+        ignored = {name: text for name, text in self.ignored.items() if name not in texts}
+        return replace(self, texts=texts, files=files, ignored=ignored)
+
+    def with_ignored(self, names: Collection[str]) -> SourceSnapshot:
+        """Return a snapshot in which, of the texts, just these count as ignored by git."""
+        every = {**self.texts, **self.ignored}
+        ordered = [name for name in {**self.files, **every} if name in every]
+        return replace(
+            self,
+            texts={name: every[name] for name in ordered if name not in names},
+            ignored={name: every[name] for name in ordered if name in names},
+        )
 
     def read_editable(self, name: str) -> str | None:
         """Return a file's text at the start, or None if it may not be edited."""
@@ -114,9 +127,9 @@ class EditableFiles(dict[str, str]):
         super().__init__(texts)
         self._source = source
 
-    def with_frozen(self) -> dict[str, str]:
-        """Return the texts of the frozen files as well as the editable ones."""
-        source, frozen = self._source, {}
+    def with_frozen(self, *, ignored: bool = True) -> dict[str, str]:
+        """Return the texts of the editable and the frozen files, and those `ignored` by git."""
+        source, frozen = self._source, dict(self._source.ignored if ignored else {})
         for name in source.uneditable:
             if matches_patterns(name, source.frozen):
                 with suppress(InputError):  # it is not text

@@ -90,7 +90,7 @@ class TaskProblem:
         rendered = self.strategy.render(self.start.harness)
         if not isinstance(rendered, FolderVersion):
             return self._start_template
-        files = rendered.with_frozen()  # other frozen files may hold tests, so they are not shown
+        files = rendered.with_frozen(ignored=False)  # other frozen files may hold tests
         names = [INSTRUCTIONS_FILE] if self.agent else INSTRUCTION_FILES
         texts = [files[name] for name in names if name in files]
         if not (texts or self.agent) and self.default_key.lower().endswith(PROMPT_SUFFIXES):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -18,9 +18,10 @@ from evograft.core.artifact import Artifact, Diff
 from evograft.core.errors import InputError, Rejected
 from evograft.core.paths import check_new_file, matches_patterns, user_path
 from evograft.core.task import Output, Task
-from evograft.core.text import as_list, one_line
+from evograft.core.text import as_list, format_count, format_list, one_line
 from evograft.core.tool_descriptions import DESCRIPTIONS_FILE, check_descriptions
 from evograft.core.workspace import Workspace
+from evograft.dataloader.repository import withhold_ignored
 from evograft.dataloader.source import (
     EditableFiles,
     SourceSnapshot,
@@ -40,6 +41,7 @@ from evograft.strategies.text import MAX_CHARS, TextConstraints
 
 SKILL_FILE = "SKILL.md"
 PINS_SUFFIX = ".pins.txt"  # such a file has packages installed, so no model may write one
+NAMED_FILES = 30  # in the plan
 
 INSTRUCTION_FILES = (SKILL_FILE, "AGENTS.md", "CLAUDE.md")
 SKILL_FOLDERS = {"claude": ".claude/skills", "codex": ".agents/skills"}
@@ -154,6 +156,7 @@ class FileTree:
     Args:
         folder: The folder to start from.
         frozen: Patterns of the files that go with every copy, but are neither shown nor edited.
+            So do the files that git ignores, except for those that a pattern "!GLOB" names.
         exclude: Paths to leave out altogether.
         task_files: The folder that the names in a task's `files` column are relative to.
         protect: Passages that no edit may change.
@@ -180,19 +183,51 @@ class FileTree:
                 for each in dict.fromkeys(excluded if frozen else ())
                 for file in (walk_all_files(each, ()) if each.is_dir() else [each])
             ]
-            source = read_source(path, as_list(frozen), excluded, beside)
+            source = _read_folder(path, as_list(frozen), excluded, beside)
         else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
-        self._source = source if _recorded is None else source.with_texts(_recorded)
         self._task_files = TaskFiles(user_path(task_files).resolve())
+        self._protect, self.max_chars = as_list(protect), max_chars
+        self._start_from(source if _recorded is None else source.with_texts(_recorded))
+
+    def _start_from(self, source: SourceSnapshot) -> None:
+        if source.ignored and not source.texts:
+            raise InputError(
+                f"Git ignores every file in {source.path} that could be edited. Name those to "
+                f"edit, as in --frozen '!{next(iter(source.ignored))}'."
+            )
+        self._source = source
         self._constraints = TextConstraints(
-            self._source.texts, protect, max_chars, placeholders=False
+            source.texts, self._protect, self.max_chars, placeholders=False
         )
         self.identity = f"FileTree({self._constraints.settings})"
-        self.max_chars = max_chars
-        self.uneditable = self._source.uneditable_digests
-        self.notes = self._source.notes
-        self.names = {*self._source.files, *self._source.texts}
+        self.uneditable = source.uneditable_digests
+        self.notes = source.notes
+        self.names = {*source.files, *source.texts}
+
+    def keep_editable(self, names: Collection[str]) -> FileTree:
+        """Return a tree in which these files of a begun run stay editable, if git ignores them."""
+        if (ignored := self._source.ignored.keys()).isdisjoint(names):
+            return self
+        other = copy(self)
+        other._start_from(self._source.with_ignored(ignored - {*names}))
+        return other
+
+    def describe(self) -> list[str]:
+        """Return the plan's lines on which of the user's files the reflector is sent."""
+        source = self._source
+        if not source.path:
+            return []
+        lines = [
+            f"Files that are shown and may be edited: {format_list(source.texts, NAMED_FILES)}."
+        ]
+        if others := len(source.uneditable):
+            ignored = f", {len(source.ignored):,} of them because git ignores them"
+            lines.append(
+                f"Copied, but neither shown nor edited: {format_count(others, 'other file')}"
+                f"{ignored * bool(source.ignored)}."
+            )
+        return lines
 
     def initial(self) -> Mapping[str, str]:
         """Return the texts, with the main instructions last, where edits that name no file go."""
@@ -271,6 +306,20 @@ class FileTree:
                     "Rename or move it, or leave it out with exclude=."
                 )
         return hash_attachments(named.values())
+
+
+def _read_folder(
+    path: Path, patterns: Sequence[str], excluded: Sequence[Path], beside: Sequence[str]
+) -> SourceSnapshot:
+    named = [each[1:] for each in patterns if each.startswith("!")]
+    source = read_source(path, [each for each in patterns if each[:1] != "!"], excluded, beside)
+    for pattern in named:
+        if not any(matches_patterns(name, [pattern]) for name in source.texts):
+            raise InputError(
+                f"The pattern '!{pattern}' matches no file in {path} that could be edited. It is "
+                "for a text file that git ignores, and that is neither hidden nor frozen."
+            )
+    return withhold_ignored(source, named)
 
 
 def _check_skill(name: str, folder: str, old: str | None, text: str | None) -> None:
