@@ -16,7 +16,7 @@ from evograft.core.paths import user_path
 from evograft.core.task import Task
 from evograft.core.text import truncate
 from evograft.dataloader.columns import ColumnFinder
-from evograft.dataloader.files import read_rows
+from evograft.dataloader.files import read_table
 from evograft.dataloader.labels import MAX_LABELLED, find_column, parse_labels
 from evograft.engine.labelling import SealedAnswers
 from evograft.engine.result import Result, escape_controls, read_result
@@ -138,7 +138,7 @@ def apply_labels(
 
 def _read_sheet(path: PathLike) -> dict[str, float]:
     """Return the labels by id. Nothing else is read, since a spreadsheet may have changed it."""
-    table = ColumnFinder(read_rows(path))
+    table = ColumnFinder(read_table(path).rows)
     try:
         if "id" not in (str(name).casefold() for name in table.columns):
             raise InputError(
@@ -146,7 +146,7 @@ def _read_sheet(path: PathLike) -> dict[str, float]:
                 "one. Labels of other answers are for `evograft evolve --labels`."
             )
         key, column = table.resolve("id"), find_column("label", table.columns)
-        labels, _ = parse_labels((row.get(column) for row in table.rows), column)
+        labels, _ = parse_labels((row.get(column) for row in table.rows), column, table.rows)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     found: dict[str, float] = {}

@@ -653,7 +653,7 @@ class ProgramRunConfig(RunConfig):
         None, "CMD", "A benchmark with other inputs, which only the final evaluation runs."
     )
     editable: Sequence[str] = option(
-        (), "FILE", "Allow edits to a file that --bench would freeze.", repeatable=True
+        (), "FILE", "Allow edits to an untracked file, or one frozen by --bench.", repeatable=True
     )
 
     objectives: Mapping[str, Direction] | None = option(

@@ -74,9 +74,32 @@ def test_an_agents_edits_and_deletions_make_a_branch(cli):
     evograft.evolve_program("repo/lib", "judge/evaluator.py", model=model, **options)
     Path("repo/lib/a.py").write_text("A = 5\n")
     git("commit", "-am", "Go on elsewhere")
-    assert "measured with another version of lib/a.py, lib/untracked.py than" in branch(cli).err
+    warning = (
+        "another version of lib/a.py than HEAD has, and with lib/untracked.py, which HEAD lacks"
+    )
+    assert warning in branch(cli).err
     changes = git("diff", "-z", "--name-status", "main", "faster")
     assert changes == "M\0lib/b é.py\0D\0lib/c.py\0"
+
+
+def test_the_warning_is_about_the_files_that_the_run_had(cli, server):
+    server.answer = lambda _: "Raise A.\n\na.py\n```python\nA = 1\n```"
+    Path("repo/lib/notes.txt").write_text("Untracked.\n")
+    Path("repo/lib/.settings").write_text("Committed.\n")
+    git("add", "lib/.settings")
+    git("commit", "-m", "Add settings")
+    model = ["--model", "openai:toy", "--iterations", 1, "--repeats", 1]
+    cli("program", "repo/lib", "judge/evaluator.py", *model, "--run-dir", "run")
+    Path("repo/lib/later.txt").write_text("Written after the run.\n")
+    Path("repo/lib/.settings").write_text("Changed after the run.\n")
+    assert "measured with lib/notes.txt, which HEAD lacks, so" in branch(cli).err
+
+
+def test_a_commit_holds_the_whole_of_a_long_summary(cli):
+    sentence = f"I raise A, {'which is good, ' * 20}and that is all."
+    evolve((sentence, "a.py", "A = 1"))
+    branch(cli)
+    assert git("log", "-1", "--format=%b", "faster").startswith(f"{sentence}\n")
 
 
 def test_a_prompt_makes_a_branch(cli):

@@ -62,3 +62,12 @@ def test_a_console_prints_text_that_its_code_page_lacks(cli, monkeypatch):
     cli("--version")
     put("Café 退款")
     assert console.buffer.getvalue().endswith(b"Caf\xe9 \\u9000\\u6b3e\n")
+
+
+@pytest.mark.parametrize(
+    ("above", "place"),
+    [("one,1\n", "Row 3 of"), ("one,1\n\n", "Row 4 of"), ('"o\nne",1\n', "Row 3 (line 4) of")],
+)
+def test_a_faulty_row_has_the_number_that_a_spreadsheet_shows(cli, server, above, place):
+    Path("gap.csv").write_text(f"question,answer\n{above}two,\nthree,3\n")
+    assert place in cli("evolve", "gap.csv", "--model", "openai:toy", status=2).err

@@ -90,7 +90,7 @@ def test_the_summary_and_the_json_have_the_slices(cli, server):
 def test_a_bad_weight_is_named(cli, server, bad):
     flags = "--model", "openai:toy", "--weight", "count"
     said = cli("evolve", write([1, bad, *[1] * 58]), *flags, status=2).err
-    assert "Row 2 of the data has" in said
+    assert "Row 3 of the data has" in said
     assert "in the column 'count'. Give it a number from 0" in said
     assert not server.requests
 

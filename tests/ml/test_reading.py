@@ -64,19 +64,27 @@ def test_the_plan_states_what_was_inferred(labels, said):
     [
         (TABLE, {"target": "lable"}, "Did you mean 'label'"),
         (TABLE, {"metric": "auc"}, "Choose from: 'accuracy'"),
-        (TABLE, {"metric": "rmse"}, "'in' (row 1, column 'label') is not a number"),
+        (TABLE, {"metric": "rmse"}, "'in' (data row 1, column 'label') is not a number"),
         (TABLE, {"id": "label"}, "cannot also be the id"),
         (TABLE, {"group": "x", "time": "y"}, "either by group or by time"),
         (TABLE, {"predict": TABLE[["x"]]}, "lack the table's column 'y'"),
-        (TABLE, {"predict": TABLE.assign(y="tall")}, "'tall' (row 1, column 'y') is not a number"),
+        (
+            TABLE,
+            {"predict": TABLE.assign(y="tall")},
+            "'tall' (data row 1, column 'y') is not a number",
+        ),
         (TABLE[:20], {}, "needs 30 rows"),
         (TABLE[["label"]], {}, "no column to predict"),
         (TABLE.assign(label=1), {}, "nothing to learn"),
         (TABLE.assign(label=ROWS % 5 + 1), {}, "may be classes or amounts"),
-        (TABLE.assign(label=[*ROWS[1:], "5 kg"]), {}, "'5 kg' (row 60, column 'label') is not"),
+        (
+            TABLE.assign(label=[*ROWS[1:], "5 kg"]),
+            {},
+            "'5 kg' (data row 60, column 'label') is not",
+        ),
         (TABLE.assign(label=ROWS == 0), {}, "more rows of the rarer values"),
         (TABLE.assign(site=ROWS % 3), {"group": "site"}, "at least 10 groups"),
-        (TABLE.assign(key=ROWS % 50), {"id": "key"}, "(row 51, column 'key') is also that of"),
+        (TABLE.assign(key=ROWS % 50), {"id": "key"}, "(data row 51, column 'key') is also that of"),
         (TABLE.assign(day="01/02/2024"), {"time": "day"}, "like 2024-01-31"),
         (bowl(60), {"metric": "accuracy"}, "too many to be classes"),
         (TABLE.assign(x=[*ROWS[1:], "Total"]), {}, "looks like a row of totals"),
@@ -141,7 +149,7 @@ def test_the_plan_warns_of_a_leak_and_a_stray_cell():
     odd = TABLE.assign(code=TABLE.label.str.upper(), y=[*ROWS[1:], "l2"])
     plan = made(odd).plan
     assert "gives the target away: 'code'." in plan
-    assert "read as text, because of 'l2' (row 60, column 'y')" in plan
+    assert "read as text, because of 'l2' (data row 60, column 'y')" in plan
     assert "away: 'twice'." in made(bowl().eval("twice = 2 * label")).plan
 
 

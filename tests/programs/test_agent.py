@@ -160,6 +160,7 @@ def test_a_folder_too_large_for_one_request_gets_an_agent_and_a_small_journal():
     for number in range(2_100):
         Path(f"repo/tests/{number}.txt").write_text(f"{number} " * 200)
     subprocess.run(["git", "init", "-q", "repo"], check=True)
+    subprocess.run(["git", "-C", "repo", "add", "."], check=True)
     subprocess.run(["git", "-C", "repo", "add", "-f", "notes.log"], check=True)
     model = Worker(lambda _: [shell("ls"), raise_value("a.py")])
     result = go(model, proposer=None, frozen=(), run_dir="run")

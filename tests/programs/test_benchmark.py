@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,12 @@ from evograft.engine.result import summary_rows
 from evograft.evaluators.benchmark import evaluator
 from evograft.evaluators.benchmark.commands import RepositoryCommand
 from evograft.evaluators.benchmark.timer import time_command
-from evograft.evaluators.benchmark.verdict import PairPlan, trimmed_gain
+from evograft.evaluators.benchmark.verdict import (
+    PairPlan,
+    estimate_speedup,
+    trimmed_gain,
+    typical_times,
+)
 from evograft.strategies.program import apply_reply
 from tests.levels import EVERY_LEVEL
 from tests.programs.test_agent import Worker, shell
@@ -81,6 +87,9 @@ def test_an_honest_gain_is_improved_and_the_model_is_told_the_commands_and_times
     assert result.baseline_reward == pytest.approx(1)
     assert 0 < result.gain_interval[0] < result.final_reward - 1 < result.gain_interval[1]
     assert "times as fast (95% interval" in result.highlights["Speed"]
+    before, after = re.search(r"([\d.]+) s -> ([\d.]+) s", result.highlights["Speed"]).groups()
+    assert float(before) / float(after) == pytest.approx(result.final_reward, rel=0.011)
+    assert "Change" not in dict(summary_rows(result))
     assert result.rendered[FILE] == FASTER
     for told in (*COMMANDS.values(), "The tests take"):
         assert told in prompts(model)[0]
@@ -295,6 +304,37 @@ def test_the_plan_lists_the_frozen_files():
     shown = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert "Frozen: tests/check.py, timing.py, tests/more.py, pyproject.toml." in shown["plan"]
     assert "and 1 evaluator" in shown["plan"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("code", "needed"),
+    [
+        ("import lib._version", "src/lib/_version.py"),
+        ("import made.by_build", "src/made"),
+        ("open('inputs/big.csv')", "inputs/big.csv"),
+    ],
+)
+def test_an_ignored_file_that_the_start_needs_is_named_with_its_flag(code, needed):
+    files = dict.fromkeys(["src/lib/_version.py", "src/made/by_build.py", "inputs/big.csv"], "")
+    files |= {".gitignore": "_version.py\nmade/\n*.csv\n", "timing.py": f"{code}\n{BENCH}"}
+    with pytest.raises(InputError, match=f"git ignores it. Add --frozen {needed}$"):
+        go(reply(FASTER), files=files)
+
+
+@pytest.mark.thorough
+def test_a_dry_run_does_not_blame_the_sandbox_for_output_that_varies(cli, server):
+    repository(**{"timing.py": "import os\nprint(os.urandom(8))\n"})
+    flags = "--test", COMMANDS["test"], "--bench", COMMANDS["bench"], "--model", "openai:toy"
+    said = cli("program", "repo", *flags, "--dry-run", status=2).err
+    assert "differs between two runs" in said
+    assert "--allow-read" not in said
+
+
+def test_the_times_that_are_shown_give_the_speed_up():
+    pairs = [(0.5, 0.03), (0.4, 0.04), (0.9, 0.05), (0.45, 0.09), (0.6, 0.02)]
+    before, after = typical_times(pairs)
+    assert before / after == pytest.approx(estimate_speedup(pairs).mean)
 
 
 def test_the_interval_holds_its_level_with_disturbed_runs():

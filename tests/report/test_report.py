@@ -6,7 +6,11 @@ import pytest
 
 from benchmarks.report import simulate
 from evograft import Price, Score, SingleSlot, Task, evolve_program, scripted
-from evograft.report import write_report
+from evograft.core.merge import format_diff
+from evograft.report import split_diff, write_report
+from evograft.report.history import read_origins
+from evograft.search.edits.posterior import EditPosterior, RewardMean
+from evograft.storage.folder import open_journal
 from tests import toy
 from tests.programs import toy as programs
 from tests.report.runs import FILE_NAME, MARKUP, folder_with_markup, stopped, words
@@ -62,6 +66,39 @@ def test_an_edit_is_credited_only_with_the_tasks_that_it_fixed():
     for colour, story in zip(edits[::2], edits[1::2], strict=True):
         assert set(re.findall(r"Fixed (\w+) item", story)) == {colour}
         assert "Estimated effect" in story and "Broke" not in story
+
+
+def test_each_part_of_a_reply_is_marked_on_the_tasks_that_the_reply_was_written_for():
+    def propose(*_):
+        return "\n\n".join([toy.START, *(f"Handle {colour}." for colour in toy.COLOURS)])
+
+    result = toy.go(strategy=SingleSlot(toy.START), propose=propose, n_workers=1)
+    with open_journal(result.run_dir) as journal:
+        origins = read_origins(journal)
+    parts = [each.edit for each in result.history if each.kind == "committed"]
+    assert len(parts) == 3
+    assert len({(*origins[part].tasks,) for part in parts}) == 1
+
+
+def test_the_evidence_says_plainly_what_an_estimate_rests_on():
+    def evidence(on, off):
+        edit = EditPosterior("reflect", 10, dict.fromkeys([4, 5]), trials=on[0] + off[0] + 3)
+        edit.on, edit.off = RewardMean(*on), RewardMean(*off)
+        return edit.evidence()
+
+    untried, compared = evidence((0, 0), (0, 0)), evidence((18, 14), (5, 4))
+    assert "written for 2 tasks, and had 3 trials there.\nNo trial ran it on other tasks" in untried
+    assert "No trial on other tasks left it out" in evidence((2, 2), (0, 0))
+    assert "0.78 in 18 trials with it, and 0.80 in 5 trials without" in compared
+    assert "can disagree with the estimate" in compared
+
+
+def test_a_diffs_headers_are_not_shown_as_changed_lines():
+    patch = format_diff({"a.sql": "-- a/x", "b.py": "1"}, {"a.sql": "++ b/x", "b.py": "2"})
+    lines = split_diff(patch, 100, 1_000)
+    changed = [each.text for each in lines if each.kind != "place"]
+    assert changed == ["- -- a/x", "+ ++ b/x", "- 1", "+ 2"]
+    assert ("place", "@ b.py") in lines
 
 
 def test_a_run_that_gains_nothing_says_so():

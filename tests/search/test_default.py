@@ -79,7 +79,7 @@ def test_more_budget_never_does_worse_where_there_are_many_causes(kinds, least):
     small, large = (toy.go(tasks=tasks, n_workers=8, max_calls=calls) for calls in (750, 3_000))
     assert 0.2 < small.final_reward <= large.final_reward >= least
     dropped = [each for each in large.history if each.reason in ("no_gain", "reverted")]
-    assert not [each for each in dropped if "on in none" in each.evidence]
+    assert not [each for each in dropped if "No trial ran it" in each.evidence]
 
 
 @pytest.mark.thorough

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from evograft.config import RunConfig, parse_assignments
 from evograft.core.artifact import Artifact
-from evograft.core.errors import InputError, unknown_name
+from evograft.core.errors import EvograftError, InputError, unknown_name
+from evograft.core.paths import matches_patterns
 from evograft.core.protocols import Executor, PoolName
 from evograft.core.secrets import redact
 from evograft.core.steps import RunLimits
 from evograft.core.task import Task
 from evograft.engine.budget import CAPS
 from evograft.engine.result import read_run
+from evograft.engine.resume import read_circumstances, read_identity
 from evograft.executors import resolve_executor
 from evograft.sandbox.settings import Sandbox
 
@@ -138,3 +140,15 @@ def meter_sdks(config: RunConfig, run: Callable[..., Any]) -> Callable[..., Any]
 
 def _list_caps(config: RunConfig) -> list[str]:
     return config.changed("max_tokens", "max_cost")
+
+
+def as_recorded(
+    is_untracked: Callable[[str], bool], run_dir: Path, frozen: Sequence[str]
+) -> Callable[[str], bool]:
+    """Keep the files that a begun run may edit as they were, whatever git tracks by now."""
+    if read_identity(run_dir):
+        with suppress(EvograftError):  # the run itself reports a damaged folder
+            start, uneditable = read_run(run_dir).start, read_circumstances(run_dir)
+            held = {name for name in uneditable if not matches_patterns(name, frozen)}
+            return lambda name: name not in start and (name in held or is_untracked(name))
+    return is_untracked

@@ -17,7 +17,14 @@ from evograft.agents.context import ContextWindow
 from evograft.agents.tool_agent import CODE_SECONDS, ToolAgent
 from evograft.agents.users import ColumnUser, ScriptedUser, SimulatedUser
 from evograft.build import rows
-from evograft.build.common import SANDBOX_OPTIONS, Notify, make_proxy, make_sandbox, names_a_client
+from evograft.build.common import (
+    SANDBOX_OPTIONS,
+    Notify,
+    as_recorded,
+    make_proxy,
+    make_sandbox,
+    names_a_client,
+)
 from evograft.build.prompt_format import choose_format, is_sent_by_us, read_start_text
 from evograft.build.roles import USES_DEFAULT_MODEL, get_provider, make_role
 from evograft.config import DEFAULT_START, MAX_TASKS, SETTINGS_FILE, TaskRunConfig
@@ -27,9 +34,10 @@ from evograft.core.paths import matches_patterns, user_path
 from evograft.core.prompts import find_placeholders
 from evograft.core.protocols import Strategy
 from evograft.core.task import Task
-from evograft.core.text import format_count, one_line
+from evograft.core.text import as_list, format_count, one_line
 from evograft.dataloader import read_text
-from evograft.dataloader.source import is_too_broad
+from evograft.dataloader.repository import find_untracked
+from evograft.dataloader.source import describe_untracked, is_too_broad
 from evograft.dataloader.task_files import find_attachments, find_data_copies
 from evograft.dataloader.task_format import TaskFormat, find_source
 from evograft.dataloader.traces import UNCHECKED_GOLD
@@ -471,14 +479,26 @@ class TaskInputs:
         folder, scoring = Path(str(config.start)), config.score_cmd
         scripts = CommandLine(scoring, Path(config.score_base).resolve()).files if scoring else []
         excluded = [*self.private_paths(), *self._attachments(), *scripts, folder / SETTINGS_FILE]
-        return FileTree(
+        # Where nothing runs in a copy, the folder is the prompt, and a file less would change it.
+        runs_in_copy = config.run_cmd or config.run or isinstance(self.model, CodingAgent)
+        named = [each[1:] for each in as_list(config.frozen) if each.startswith("!")]
+        is_untracked = find_untracked(user_path(folder), [*INSTRUCTION_FILES, *named])
+        tree = FileTree(
             folder,
             frozen=config.frozen,
             exclude=[*excluded, *self._copies_in_start(folder, excluded)],
             task_files=self._data_folder,
             protect=config.protect,
             _recorded=read_run(config.folder).start if config.resumed else None,
+            _is_untracked=as_recorded(is_untracked, config.folder, as_list(config.frozen))
+            if runs_in_copy
+            else None,
         )
+        held_back = filter(is_untracked, tree.untracked)
+        self.plan += describe_untracked(held_back, "--frozen '!FILE' or `git add`")
+        if sent := one_line(", ".join(filter(is_untracked, tree.initial())), 1_000):
+            self.plan.append(f"Not tracked by git, but sent (--frozen hides one): {sent}.")
+        return tree
 
     def _choose_work_as(self) -> str | None:
         """Give a coding agent its tools for a text that is its own file, or is scored by files."""

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evograft.build.common import make_proxy, names_a_client
+from evograft.build.common import as_recorded, make_proxy, names_a_client
 from evograft.build.proposer import AGENT
 from evograft.build.roles import make_role
 from evograft.config import ProgramRunConfig
@@ -18,8 +18,14 @@ from evograft.core.errors import InputError
 from evograft.core.evaluation import DEFAULT_THRESHOLDS
 from evograft.core.paths import matches_patterns, user_path
 from evograft.core.text import as_list, format_count, one_line
-from evograft.dataloader.repository import list_ignored, read_repository
-from evograft.dataloader.source import SourceSnapshot, read_source
+from evograft.dataloader.repository import (
+    ARCHIVE,
+    find_untracked,
+    list_ignored,
+    name_secret_files,
+    read_repository,
+)
+from evograft.dataloader.source import SourceSnapshot, read_source, walk_all_files
 from evograft.engine.final_eval import FinalEval
 from evograft.engine.program_eval import BenchmarkEval, Reevaluation, TestSetEval
 from evograft.engine.result import read_run
@@ -99,24 +105,55 @@ def find_start(start: Any) -> Path | None:
 
 
 def _read_start(
-    config: ProgramRunConfig, excluded: Sequence[Path], optional: Sequence[str] = ()
+    config: ProgramRunConfig, excluded: Sequence[Path], commands: Sequence[RepositoryCommand] = ()
 ) -> tuple[SourceSnapshot, Program]:
+    """Read the start. `commands` are those of a repository, whose files are frozen by default."""
     start: Any = config.start
-    frozen, options = as_list(config.frozen), config.program_options or {}
-    if (path := find_start(start)) and path.is_dir() and config.proposer == AGENT:
-        source = read_repository(path, frozen, excluded, config.folder if config.resumed else None)
+    editable, options = as_list(config.editable), config.program_options or {}
+    by_default = list_default_frozen(commands, editable) if commands else []
+    frozen, path = [*as_list(config.frozen), *by_default], find_start(start)
+    named = [*editable, *(name for each in commands for name in each.inside)]
+    if not read_identity(config.folder):  # the user may have committed a file since
+        _check_editable(editable, path, list_default_frozen(commands, ()) if commands else [])
+    if path and path.is_dir() and config.proposer == AGENT:
+        run_dir = config.folder if config.resumed else None
+        source = read_repository(path, frozen, excluded, run_dir, named)
+        if not run_dir and (config.folder / ARCHIVE).exists():  # the same Python call again
+            source = replace(
+                source, untracked=read_repository(path, (), (), config.folder).untracked
+            )
         return source, RepositoryProgram(source, **options)
     if path:
-        source = _read_new_file(path, config) or read_source(path, frozen, excluded, optional)
+        ignored = list_ignored(path.resolve(), [*frozen, *named]) if commands else []
+        is_untracked = as_recorded(find_untracked(path, named), config.folder, frozen)
+        source = _read_new_file(path, config) or read_source(
+            path, frozen, [*excluded, *ignored], by_default, is_untracked
+        )
+        secret_files = [*source.secret_files, *name_secret_files(path.resolve(), ignored)]
+        source = replace(source, secret_files=secret_files)
         if config.resumed:
             source = source.with_texts(read_run(config.folder).start)
         texts = source.texts if source.is_folder else source.texts[source.name]
+        options = {"_untracked": source.untracked, **options}
         return source, Program(texts, name=source.name, frozen=frozen, **options)
     if frozen:
         raise InputError("frozen= is for the files of a folder. In a text, use evolve blocks.")
     program = start if isinstance(start, Program) else Program(start, **options)
     name = "program" if program.is_folder else next(iter(program.initial()))
     return SourceSnapshot(name, program.is_folder, program.initial()), program
+
+
+def _check_editable(editable: Sequence[str], root: Path | None, by_default: Sequence[str]) -> None:
+    """Refuse an --editable that would change nothing, since it is probably a typo."""
+    for name in (each for each in editable if not matches_patterns(each, by_default)):
+        if root and root.is_dir():
+            files = (file.relative_to(root).as_posix() for file in walk_all_files(root, ()))
+            if any(matches_patterns(f, [name]) for f in filter(find_untracked(root), files)):
+                continue
+        raise InputError(
+            f"--editable names {name!r}, which is not frozen by default, and is no file that git "
+            "leaves untracked. Leave it out."
+        )
 
 
 def _read_new_file(path: Path, config: ProgramRunConfig) -> SourceSnapshot | None:
@@ -211,10 +248,8 @@ def _set_up_dataset(
 def _uses_benchmark(config: ProgramRunConfig) -> bool:
     """Return whether the run is scored by a benchmark. Refuse options that do not go together."""
     if config.bench is None:
-        if config.changed("test", "check_cmd", "held_out_bench", "editable"):
-            raise InputError(
-                "--test, --check, --held-out-bench and --editable go with --bench. Add that."
-            )
+        if config.changed("test", "check_cmd", "held_out_bench"):
+            raise InputError("--test, --check and --held-out-bench go with --bench. Add that.")
         if config.evaluate in (None, ()):
             raise InputError("Give an evaluator, or a repository's --test and --bench commands.")
         return False
@@ -247,10 +282,8 @@ def _set_up_benchmark(
     files = {str(f.relative_to(root)): (f.read_bytes(), f.stat().st_mode) for f in sealed}
     spec = BenchmarkSpec(test, bench, check, held_out, config.objectives or {}, files)
 
-    by_default, hidden = list_default_frozen(public, config.editable), [*hidden, *sealed]
-    frozen = [*as_list(config.frozen), *by_default]
-    ignored = [] if config.proposer == AGENT else list_ignored(root, frozen)
-    source, program = _read_start(replace(config, frozen=frozen), [*hidden, *ignored], by_default)
+    hidden = [*hidden, *sealed]
+    source, program = _read_start(config, hidden, public)
     evaluator = BenchmarkEvaluator(spec, source, sandbox, hidden)
     verdict = BenchmarkVerdict(held_out is not None)
 
@@ -258,7 +291,7 @@ def _set_up_benchmark(
         return BenchmarkEval(search, source.render, verdict, evaluator.pool.level)
 
     identity = {"commands": lines, "objectives": [*spec.objectives.items()]}
-    plan = _describe_benchmark(spec, frozen, evaluator.frozen)
+    plan = _describe_benchmark(spec, source.frozen, evaluator.frozen)
     command = " ".join([bench.line, *(f"{venv}/python" for venv in evaluator.layout.venvs)])
     return ProgramEvaluatorSetup(
         source, program, evaluator, identity, final_eval, plan,

@@ -36,9 +36,10 @@ from evograft.core.paths import user_path
 from evograft.core.protocols import Executor, Operator
 from evograft.core.settings import parse_settings
 from evograft.core.steps import ADVICE, EVALUATE, RECALL, Note, RunLimits
-from evograft.core.text import as_list, format_count
+from evograft.core.text import as_list, format_count, one_line
 from evograft.core.threads import run_in_thread
-from evograft.dataloader.repository import Repository
+from evograft.dataloader.repository import Repository, find_untracked
+from evograft.dataloader.source import SourceSnapshot, describe_untracked
 from evograft.engine.earlier_splits import EarlierRunsOnData
 from evograft.engine.final_eval import SEALED
 from evograft.engine.gateway import Runtime
@@ -91,7 +92,7 @@ def build_program_run(config: ProgramRunConfig, notify: Notify, load_models: boo
     refuse_secrets(start := Artifact(setup.program.initial()))
 
     writer = _make_writer(config, setup, weights, metrics, sandbox)
-    plan = [*setup.plan, sandbox.describe()]
+    plan = [*_describe_untracked(setup.source), *setup.plan, sandbox.describe()]
     if has_agents:
         hiding = replace(config, hidden=[*config.hidden, *setup.sealed])
         writer, agent_plan = make_agent_writer(hiding, writer, models, setup.source)
@@ -164,7 +165,8 @@ def _make_operators(
     config: ProgramRunConfig, setup: ProgramEvaluatorSetup, writer: ProgramWriter,
     parts: ProgramParts, review: CodeJudgeConfig | None, metrics: MetricsConfig,
 ) -> dict[str, Operator]:  # fmt: skip
-    evaluator, advice = setup.evaluator, _FIX_START
+    evaluator = setup.evaluator
+    advice = "Fix the start or its commands." if config.bench else _FIX_START
     if evaluator.pool.level != "process":
         advice += f"\n{evaluator.sandbox_hint}"
     repairs = config.repair_start or Artifact(setup.program.initial()).is_blank
@@ -300,7 +302,8 @@ def _identity(
 
 def _describe_search(config: ProgramRunConfig, limits: RunLimits, program: Program) -> str:
     names = [*program.initial()]
-    files = names[0] if len(names) == 1 else format_count(len(names), "file")
+    listed = f"{format_count(len(names), 'file')} ({one_line(', '.join(names), 1_000)})"
+    files = names[0] if len(names) == 1 else listed
     files = "the folder" if isinstance(program, RepositoryProgram) else files
     scope = f"The evolve blocks of {files}" if program.enforced else f"All of {files}"
     bounds = [bound for bound in (limits.iterations, limits.max_calls) if bound is not None]
@@ -311,6 +314,13 @@ def _describe_search(config: ProgramRunConfig, limits: RunLimits, program: Progr
     if config.evolve_prompts:
         text += f" Prompts evolve too, for one more call in every {GUIDANCE_INTERVAL} iterations."
     return text
+
+
+def _describe_untracked(source: SourceSnapshot) -> list[str]:
+    if not (source.path and source.untracked):
+        return []
+    names = filter(find_untracked(source.path), source.untracked)  # a resume may hold back more
+    return describe_untracked(names, "--editable or `git add`")
 
 
 def _describe_blank_start(start: Artifact, goal: str) -> list[str]:

@@ -15,7 +15,7 @@ from evograft.core.errors import InputError, unknown_name
 from evograft.core.paths import matches_patterns
 from evograft.core.steps import REFLECT, RunLimits
 from evograft.core.text import as_list
-from evograft.dataloader.repository import list_ignored
+from evograft.dataloader.repository import find_untracked, list_ignored
 from evograft.dataloader.source import FolderTooLarge, SourceSnapshot, find_packages, read_source
 from evograft.engine.resume import read_identity
 from evograft.evaluators.benchmark.commands import USUALLY_FROZEN
@@ -83,8 +83,9 @@ def is_too_large(config: ProgramRunConfig, path: Path | None) -> bool:
     if path is None or not path.is_dir():
         return False
     usual, ignored = (USUALLY_FROZEN, list_ignored(path.resolve())) if config.bench else ((), [])
+    frozen, untracked = as_list(config.frozen), find_untracked(path, as_list(config.editable))
     try:
-        texts = read_source(path, [*as_list(config.frozen), *usual], ignored, usual).texts
+        texts = read_source(path, [*frozen, *usual], ignored, usual, untracked).texts
     except InputError as error:
         return isinstance(error, FolderTooLarge)
     return sum(map(len, texts.values())) > (REPOSITORY_CHARS if config.bench else MAX_CHARS)
@@ -100,8 +101,12 @@ def make_agent_writer(
     from evograft.agents.proposer import AgentProgramWriter
 
     runner, plan = make_agent_runner(config, models.values(), [config.folder, *config.hidden])
+    # An agent reads what it likes in its copy, so that has an untracked file only if it is named.
+    untracked = {n for n in source.untracked if not matches_patterns(n, as_list(config.frozen))}
+    if untracked:
+        plan.append("Its copy lacks the untracked files, unless --frozen names them.")
     # An evaluator's frozen data may hold its answers.
-    code = read_frozen_code(source, as_list(config.private), math.inf)
+    code = read_frozen_code(replace(source, untracked=untracked), as_list(config.private), math.inf)
     withheld = {n for n in source.uneditable if matches_patterns(n, source.frozen)} - code.keys()
     packages = find_packages(source.path, source.files) if source.path and source.is_folder else {}
     environment = {"PYTHONDONTWRITEBYTECODE": ""}  # or every run of its code would compile it
@@ -111,6 +116,7 @@ def make_agent_writer(
         bins = [*(f"{name}/bin" for name in layout.venvs[:1]), "node_modules/.bin"]
         for name, own in (("PYTHONPATH", layout.import_roots), ("PATH", bins)):
             environment[name] = os.pathsep.join(filter(None, [*own, inherited.get(name)]))
+    withheld |= untracked
     files = {name: file for name, file in source.files.items() if name not in withheld}
     agent = AgentProgramWriter(
         **{each.name: getattr(writer, each.name) for each in fields(writer)},

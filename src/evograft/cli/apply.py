@@ -43,7 +43,7 @@ from evograft.engine.inheritance import read_inheritance
 from evograft.engine.result import SavedRun, write_with_adapter
 from evograft.engine.result import as_json as json_text
 from evograft.engine.result_parts import MUST_PASS_CASES
-from evograft.engine.resume import read_identity
+from evograft.engine.resume import read_circumstances, read_identity
 from evograft.storage.folder import AdapterStore, open_journal, write_atomically
 
 _IS_A_CHAT = (
@@ -143,13 +143,8 @@ def _make_branch(
     keys = {k for _, after in gains for k in {*start, *after} if start.get(k) != after.get(k)}
     repository.require_start({key: start.get(key) for key in sorted(keys)})
     is_known = (run.command or {}).get("start_file") or (run.run_dir / ARCHIVE).exists()
-    files = read_start_folder(run).files if run.is_folder and is_known else {}
-    if files and (changed := repository.find_changed(files)):
-        names = one_line(", ".join(changed), 300)
-        say(
-            f"Warning: the run was measured with another version of {names} than HEAD has, so the "
-            "branch may not work as measured. Commit what it needs."
-        )
+    if run.is_folder and is_known:
+        _warn_of_uncommitted(run, repository)
     if not dry_run:
         repository.write_branch(name, start, gains)
     if as_json:
@@ -160,6 +155,22 @@ def _make_branch(
         made, commits = "Would make" if dry_run else "Made", format_count(len(gains), "commit")
         put(f"{made} the branch {name} in {repository.root}, with {commits} after HEAD:")
         put("\n".join(f"  {each.subject}" for each in gains))
+
+
+def _warn_of_uncommitted(run: SavedRun, repository: UserRepository) -> None:
+    """Name the files that the run had and the branch will not."""
+    files, digests = read_start_folder(run).files, read_circumstances(run.run_dir)
+    if not (run.run_dir / ARCHIVE).exists():  # the folder may have gained files since
+        files = {name: file for name, file in files.items() if name in run.start or name in digests}
+    found = repository.find_changed(files, digests)
+    changed, absent = (one_line(", ".join(names), 300) for names in found)
+    parts = [f"with another version of {changed} than HEAD has"] if changed else []
+    parts += [f"with {absent}, which HEAD lacks"] if absent else []
+    if parts:
+        say(
+            f"Warning: the run was measured {', and '.join(parts)}, so the branch may not work as "
+            "measured. Commit what it needs."
+        )
 
 
 def _with_target_start(run: SavedRun, target: Path) -> SavedRun:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from evograft.core.encoding import decode_text
 from evograft.core.errors import EvograftError, InputError
-from evograft.core.steps import Decision
+from evograft.core.steps import IDEA, Decision
 from evograft.core.text import one_line, truncate
-from evograft.dataloader.source import choose_file_mode, rewrite_bytes
+from evograft.dataloader.source import choose_file_mode, rewrite_bytes, short_digest
 from evograft.engine.result import SavedRun, escape_controls, summary_rows
-from evograft.storage.folder import require_git
+from evograft.storage.folder import open_journal, require_git
 
 SEARCHED_COMMITS = 200  # for the one that the run started from
 EVIDENCE_CHARS = 2_000
@@ -61,7 +61,8 @@ def list_gains(run: SavedRun) -> list[GainCommit]:
         included = "\n".join(f"Includes #{n}: {one_line(proposals[n].summary)}" for n in earlier)
         evidence = f"Evidence from the search:\n{truncate(each.evidence, EVIDENCE_CHARS)}"
         subject = one_line(each.summary, 72) or "Improve the start"
-        parts = subject, each.summary * (subject != each.summary), included, evidence
+        whole = _read_whole_summary(run, each)
+        parts = subject, whole * (subject != whole), included, evidence
         gains.append(GainCommit("\n\n".join(filter(None, parts)), each.artifact or {}))
     if not gains or gains[-1].texts != run.best:
         gains.append(GainCommit("Apply the result of the run", run.best))
@@ -71,6 +72,22 @@ def list_gains(run: SavedRun) -> list[GainCommit]:
     gains[-1] = gains[-1]._replace(message=gains[-1].message + closing)
     trailer = f"\n\nEvograft-Run: {run.run_dir.resolve().name}\n"
     return [each._replace(message=escape_controls(each.message) + trailer) for each in gains]
+
+
+def _read_whole_summary(run: SavedRun, decision: Decision) -> str:
+    """Return a proposal's summary, from its writer's own words if the history has cut it."""
+    if not decision.summary.endswith("..."):
+        return decision.summary
+    with open_journal(run.run_dir) as journal:
+        said = journal.query(
+            f"""SELECT json_extract(outcome, '$.notes.{IDEA}') AS idea FROM steps
+            WHERE json_extract(outcome, '$.diff.reason') = ? AND idea != ''""",
+            decision.summary,
+        )
+    ideas = {idea for (idea,) in said}  # several, if replies differ only past the cut
+    lines = ideas.pop().split("\n") if len(ideas) == 1 else [decision.summary]
+    names = {*(decision.artifact or ())}  # a file's name stands above its code
+    return "\n".join(line for line in lines if line.strip("#*`: \r") not in names).strip()
 
 
 def _list_ancestors(
@@ -170,8 +187,13 @@ class UserRepository:
             "Commit that version first, or leave out --branch to merge the result into your files."
         )
 
-    def find_changed(self, files: Mapping[str, tuple[bytes, int]]) -> list[str]:
-        """Return those of the start's files that HEAD has with other contents, or not at all."""
+    def find_changed(
+        self, files: Mapping[str, tuple[bytes, int]], digests: Mapping[str, str]
+    ) -> tuple[list[str], list[str]]:
+        """Return the start's files that HEAD has with other contents, and those that it lacks.
+
+        `digests` are of the files as the run had them, which `files` may no longer be.
+        """
 
         def is_same(data: bytes, mode: str, blob: str) -> bool:
             function = hashlib.sha1 if len(blob) == 40 else hashlib.sha256
@@ -181,11 +203,18 @@ class UserRepository:
                 function(b"blob %d\0%s" % (len(each), each)).hexdigest() == blob for each in forms
             )
 
-        paths = {self._path(name): data for name, (data, _) in files.items()}
+        def is_as_measured(name: str, mode: str, blob: str) -> bool:
+            data = files[name][0]
+            if name not in digests or digests[name] == short_digest(data):
+                return is_same(data, mode, blob)
+            return digests[name] == short_digest(self._git("cat-file", "blob", blob))
+
+        paths = {self._path(name): name for name in files}
         listed = self._git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         absent = {*os.fsdecode(listed).split("\0")} - self._tree.keys()
-        held = ((path, data) for path, data in paths.items() if path in self._tree)
-        return [p for p, d in held if not is_same(d, *self._tree[p])] + sorted(absent & {*paths})
+        held = (path for path in paths if path in self._tree)
+        changed = [path for path in held if not is_as_measured(paths[path], *self._tree[path])]
+        return changed, sorted(absent & {*paths})
 
     def write_branch(
         self, name: str, start: Mapping[str, str], gains: Sequence[GainCommit]

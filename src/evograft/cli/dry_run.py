@@ -150,9 +150,9 @@ def preview_program(run: Run, as_json: bool) -> None:
     if found.setup_error:
         raise InputError(found.setup_error)
     if found.failure and not run.start.is_blank:
-        raise InputError(
-            f"The start fails its evaluation.\n{found.error}\n{evaluator.sandbox_hint}"
-        )
+        may_be_sandbox = found.failure != "no_score" and evaluator.pool.level != "process"
+        hint = f"\n{evaluator.sandbox_hint}" if may_be_sandbox else ""
+        raise InputError(f"The start fails its evaluation.\n{found.error}{hint}")
     if run.proposer_steps:
         return _preview_agents(run, found, as_json)
     simulated = SimulatedProgramRun(run, found)

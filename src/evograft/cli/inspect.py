@@ -15,6 +15,7 @@ from evograft.cli.flags import flag
 from evograft.cli.output import (
     PATH,
     decision_line,
+    is_archived,
     json_flag,
     measured_chat,
     next_steps,
@@ -142,6 +143,8 @@ def log(run_dir: Path, everything: bool, as_json: bool) -> None:
         put(f"call {entry.calls:<6} {decision_line(entry.decision)}")
         for line in entry.decision.evidence.splitlines():
             put(f"{'':<22}{line}")
+    if any(is_archived(entry.decision) for entry in entries):
+        put("The search may build on an archived candidate. Only a committed one became the best.")
     if undecided:
         put("These are undecided, and not in the result. A longer run would go on testing them:")
         for each in undecided:

@@ -20,7 +20,8 @@ from evograft.core.steps import SUSPECT_LABEL, Decision
 from evograft.core.task import Task
 from evograft.core.text import one_line
 from evograft.engine.budget import CAPS
-from evograft.engine.result import Result, SavedRun, escape_controls, is_audit
+from evograft.engine.result import ARCHIVED, Result, SavedRun, escape_controls, is_audit
+from evograft.search.edits.inherited import OLD_EDIT_KEPT
 
 
 class _UserPath(click.Path):
@@ -66,6 +67,11 @@ def command_line(verb: str, run_dir: Path, *more: str) -> str:
     return shlex.join(["evograft", verb, str(run_dir), *more])
 
 
+def is_archived(decision: Decision) -> bool:
+    """Whether a candidate only joined the population, unlike an earlier run's edit that stays."""
+    return decision.kind == "kept" and decision.reason != OLD_EDIT_KEPT
+
+
 def decision_line(decision: Decision) -> str:
     if decision.reason == SUSPECT_LABEL:
         row = f" in row {decision.tags['row']}" if "row" in decision.tags else ""
@@ -76,7 +82,8 @@ def decision_line(decision: Decision) -> str:
     effect = f" [{decision.effect:+.3f}]" if measured else ""
     if decision.score is not None:
         effect = f" [{decision.score:.6g}]"
-    return f"{decision.kind:<9} {number}{one_line(decision.summary, 110)}{why}{effect}"
+    kind = ARCHIVED if is_archived(decision) else decision.kind
+    return f"{kind:<9} {number}{one_line(decision.summary, 110)}{why}{effect}"
 
 
 def table(rows: list[tuple[str, str]], next_steps: Sequence[str] = ()) -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from evograft.core.artifact import digest
 from evograft.core.errors import InputError, unknown_name
@@ -20,7 +20,7 @@ from evograft.core.task import MAX_WEIGHT, Task
 from evograft.core.text import as_list, one_line
 from evograft.dataloader import cells, options
 from evograft.dataloader.cells import cell_to_text, get_cell, is_empty, parse_cell
-from evograft.dataloader.limits import MAX_COLUMNS, check_cells
+from evograft.dataloader.limits import MAX_COLUMNS, TableRows, check_cells, name_row
 from evograft.dataloader.roles import NO_COLUMN, is_bookkeeping_column
 from evograft.dataloader.task_format import ASSERTIONS, PROMPTFOO_VARS, Row, TaskFormat
 
@@ -495,7 +495,7 @@ class ColumnFinder:
         group = None if group is None or is_ungrouped else self.resolve(group)
         tasks = []
         for number, row in enumerate(self.rows, 1):
-            check_cells(row.items(), f"Row {number}")
+            check_cells(row.items(), where := name_row(self.rows, number))
             cell = None if group is None else get_cell(row, group)
             try:
                 task = form.make_task(
@@ -504,7 +504,7 @@ class ColumnFinder:
             except InputError as error:
                 cause = str(error)
                 cause = cause[2:] if cause.startswith("It ") else f": {cause}"
-                raise InputError(f"Row {number} of the data{cause}") from None
+                raise InputError(f"{where} of the data{cause}") from None
             if is_ungrouped:
                 question = getattr(task.fields, "question", "")
                 task = replace(task, group=digest([number - 1, question]))
@@ -516,6 +516,8 @@ class ColumnFinder:
 
 
 def _check_rows(rows: Rows) -> list[Row]:
+    if isinstance(rows, TableRows) and rows:
+        return cast(list[Row], rows)
     listed = list(rows) if isinstance(rows, Iterable) else [rows]
     if not listed:
         raise InputError("There are no rows to make tasks from.")
@@ -584,8 +586,8 @@ def _read_weights(rows: Sequence[Row], column: str) -> list[float]:
         if isinstance(cell, bool) or not 0 <= weight <= MAX_WEIGHT:
             found = "no weight" if is_empty(cell) else f"the weight {one_line(repr(cell), 40)}"
             raise InputError(
-                f"Row {number} of the data has {found} in the column {column!r}. Give it a number "
-                f"from 0 to {MAX_WEIGHT:g}, or delete the row."
+                f"{name_row(rows, number)} of the data has {found} in the column {column!r}. "
+                f"Give it a number from 0 to {MAX_WEIGHT:g}, or delete the row."
             )
         weights.append(weight)
     return weights

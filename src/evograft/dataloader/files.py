@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from evograft.core.encoding import ENCODINGS, FORMAT_1_ENCODINGS, decode_text
 from evograft.core.errors import InputError, unknown_name
@@ -64,7 +64,7 @@ def read_rows(path: str | os.PathLike[str], *, sheet: str | None = None) -> list
     Each row is a dict of column name to value. The cells of a table are text, and the values of
     JSON, YAML and Parquet keep their types. `sheet` names a workbook's sheet or a folder's split.
     """
-    return read_table(path, sheet=sheet).rows
+    return [*read_table(path, sheet=sheet).rows]
 
 
 def read_table(
@@ -170,7 +170,7 @@ class _TableReader:
     def read_file(self, file: Path, sheet: str | None) -> list[Row]:
         parsed = self._parse(file, sheet)
         if self.table.separator or _find_extension(file) in _WORKBOOKS:
-            return list(parsed)
+            return cast(list[Row], parsed)
         if traces.is_trace_export(parsed):
             rows, note = traces.read_traces(parsed, self._for_app)
             self.table.trace_notes.append(f"{file.name}: {note}")

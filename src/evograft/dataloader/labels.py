@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from evograft.core.task import Task
 from evograft.core.text import split_words
 from evograft.dataloader.cells import cell_to_text, is_empty
 from evograft.dataloader.columns import ANSWER_NAMES, OTHER_GOLD_NAMES, ColumnFinder
-from evograft.dataloader.files import read_rows
-from evograft.dataloader.limits import check_limit
+from evograft.dataloader.files import read_table
+from evograft.dataloader.limits import check_limit, name_row
 
 MAX_LABELLED = 10_000
 _PASSES = "yes y true pass passed good correct right ok accept accepted 👍 ✓ ✔ ✅"
@@ -61,17 +62,16 @@ def read_labelled(
 ) -> tuple[dict[int, LabelledAnswer], str]:
     """Return the labelled rows of a file or a list by number, and a line on how they were read."""
     is_file = isinstance(source, str | os.PathLike)
-    rows = read_rows(source, sheet=sheet) if is_file else source
+    rows = read_table(source, sheet=sheet).rows if is_file else source
     try:
         table = ColumnFinder(rows)
         check_limit(len(table.rows), MAX_LABELLED, "labelled rows")
         label = table.resolve(label) if label else find_column("label", table.columns)
         answer = table.resolve(answer) if answer else find_column("answer", table.columns)
-        labels, scale = parse_labels([row.get(label) for row in table.rows], label)
-        rest = ColumnFinder(
-            [{k: v for k, v in row.items() if k not in (answer, label)} for row in table.rows],
-            user_path(source).parent if is_file else Path(),
-        )
+        labels, scale = parse_labels([row.get(label) for row in table.rows], label, table.rows)
+        others = copy(table.rows)  # a table's copy keeps the places of its rows
+        others[:] = ({k: v for k, v in row.items() if k not in (answer, label)} for row in others)
+        rest = ColumnFinder(others, user_path(source).parent if is_file else Path())
         prompt, golds = rest.find_prompt_and_golds(prompt, gold)
         golds = [each for each in golds if gold or _is_named(each, ANSWER_NAMES | OTHER_GOLD_NAMES)]
         if golds[1:]:
@@ -106,10 +106,13 @@ def find_column(role: str, columns: Sequence[str]) -> str:
     return found[0]
 
 
-def parse_labels(cells: Iterable[Any], column: str = "") -> tuple[list[float | None], str]:
+def parse_labels(
+    cells: Iterable[Any], column: str = "", rows: Iterable[Any] = ()
+) -> tuple[list[float | None], str]:
     """Return each label from 0 to 1, or None for a blank, and the scale of the plain numbers.
 
     That scale is 0 to 1 or 1 to 5, unless the column's name gives another, as in `label (0-10)`.
+    An error names a cell by its place in `rows`.
     """
     texts = [None if is_empty(cell) else cell_to_text(cell).strip() for cell in cells]
     if not any(texts):
@@ -131,9 +134,9 @@ def parse_labels(cells: Iterable[Any], column: str = "") -> tuple[list[float | N
             value = (plain[n] - low) / (high - low) if low <= plain[n] <= high > low else None
         if text and value is None:
             raise InputError(
-                f"Row {n + 1} has the label {text!r:.40}, in a column whose numbers seem to run "
-                f"from {low} to {high}. Write yes or no, pass or fail, good or bad, 0 to 1, or 1 "
-                "to 5. For another scale, name the column like 'label (0-10)'."
+                f"{name_row(rows, n + 1)} has the label {text!r:.40}, in a column whose numbers "
+                f"seem to run from {low} to {high}. Write yes or no, pass or fail, good or bad, 0 "
+                "to 1, or 1 to 5. For another scale, name the column like 'label (0-10)'."
             )
         labels.append(value)
     return labels, f"{low} to {high}"

@@ -21,6 +21,20 @@ MAX_SLICES = 10_000
 MAX_CELL_CHARS = 5_000_000  # over a million tokens
 
 
+class TableRows(list[Row]):
+    """A table's rows, with the row number that a spreadsheet shows and the line, for each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: list[tuple[int, int]] = []
+
+
+def name_row(rows: Iterable[Any], number: int) -> str:
+    """Name the `number`th row so that it can be found in its file, counting a table's header."""
+    row, line = rows.places[number - 1] if isinstance(rows, TableRows) else (number, number)
+    return f"Row {row}" if row == line else f"Row {row} (line {line})"
+
+
 def check_limit(count: int, limit: int, what: str, fix: str = "Use a part of the data.") -> None:
     if count > limit:
         raise InputError(f"It is past the limit of {limit:,} {what}. {fix}")

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -18,10 +18,12 @@ from evograft.core.artifact import ORIGINAL, Artifact, Diff, align, digest
 from evograft.core.encoding import decode_text
 from evograft.core.errors import InputError, RunStopped
 from evograft.core.paths import matches_patterns
+from evograft.core.secrets import is_secret_file
 from evograft.dataloader.source import EditableFiles, SourceSnapshot, read_files, walk_all_files
 
 MAX_FILES, MAX_BYTES = 50_000, 500_000_000
 ARCHIVE = "start.tar.gz"  # in the run's folder
+_UNTRACKED = {"comment": "untracked"}  # a header of an entry in that archive
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,9 @@ class Repository(SourceSnapshot):
     """
 
     def read_editable(self, name: str) -> str | None:
-        """Return a file's text at the start, or None if it is frozen, hidden or not text."""
-        if name in self.files and not matches_patterns(name, [*self.frozen, ".*"]):
+        """Return a file's text at the start, or None if it may not be edited or is not text."""
+        is_shown = name in self.files and name not in self.untracked
+        if is_shown and not matches_patterns(name, [*self.frozen, ".*"]):
             with suppress(InputError):
                 return decode_text(self.files[name][0])
         return None
@@ -77,6 +80,7 @@ class Repository(SourceSnapshot):
                     for name, (data, mode) in self.files.items():
                         entry = tarfile.TarInfo(name)
                         entry.size, entry.mode = len(data), mode & 0o777
+                        entry.pax_headers = _UNTRACKED if name in self.untracked else {}
                         tar.addfile(entry, io.BytesIO(data))
                 draft.replace(archive)
             except OSError as error:
@@ -85,25 +89,33 @@ class Repository(SourceSnapshot):
 
 
 def read_repository(
-    path: Path, frozen: Sequence[str], excluded: Sequence[Path], run_dir: Path | None = None
-) -> SourceSnapshot:
-    """Read a folder without what git ignores, or else its archive in a resumed `run_dir`."""
+    path: Path, frozen: Sequence[str], excluded: Sequence[Path], run_dir: Path | None = None,
+    named: Sequence[str] = (),
+) -> SourceSnapshot:  # fmt: skip
+    """Read a folder without what git ignores, or else its archive in a resumed `run_dir`.
+
+    Files that match the patterns `named` count as tracked.
+    """
     root, secret_files = path.resolve(), list[str]()
     if run_dir and (run_dir / ARCHIVE).exists():
-        files = dict(_read_archive(run_dir / ARCHIVE))
+        entries = [*_read_archive(run_dir / ARCHIVE)]
+        files = {entry.name: (data, entry.mode) for entry, data in entries}
+        untracked = {e.name for e, _ in entries if _UNTRACKED.items() <= e.pax_headers.items()}
     else:
-        left_out = [*excluded, *list_ignored(root, frozen)]
-        found = walk_all_files(root, left_out, hidden=True)
+        ignored = list_ignored(root, [*frozen, *named])
+        found = walk_all_files(root, [*excluded, *ignored], hidden=True)
         files, secret_files = read_files(root, found, MAX_FILES, MAX_BYTES)
+        secret_files += name_secret_files(root, ignored)
+        untracked = {*filter(find_untracked(root, named), files)}
     if not files:
         raise InputError(f"{path} holds no file, other than those that git ignores.")
     contents = sorted((name, sha256(data).hexdigest()) for name, (data, _) in files.items())
     return Repository(
-        root.name, True, {ORIGINAL: digest(contents)}, files, root, frozen, secret_files
+        root.name, True, {ORIGINAL: digest(contents)}, files, root, frozen, secret_files, untracked
     )
 
 
-def _read_archive(archive: Path) -> Iterator[tuple[str, tuple[bytes, int]]]:
+def _read_archive(archive: Path) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
     size = 0
     try:
         with tarfile.open(archive, "r|gz") as tar:
@@ -113,7 +125,7 @@ def _read_archive(archive: Path) -> Iterator[tuple[str, tuple[bytes, int]]]:
                 # The run folder may come from someone else.
                 if not stream or name.is_absolute() or ".." in name.parts or size > MAX_BYTES:
                     raise tarfile.TarError(f"it has the entry {entry.name!r:.100}")
-                yield entry.name, (stream.read(), entry.mode)
+                yield entry, stream.read()
     except (OSError, EOFError, tarfile.TarError) as error:
         raise InputError(
             f"{archive} is damaged: {error}. Delete it, and the start's own folder is read instead."
@@ -154,6 +166,24 @@ def withhold_ignored(source: SourceSnapshot, named: Sequence[str] = ()) -> Sourc
             and not matches_patterns(name, named)
         }
     )
+
+
+def name_secret_files(root: Path, paths: Iterable[Path]) -> list[str]:
+    """Return the names in `root` of those `paths` that are files of credentials."""
+    return [p.relative_to(root).as_posix() for p in paths if p.is_file() and is_secret_file(p)]
+
+
+def find_untracked(root: Path, named: Sequence[str] = ()) -> Callable[[str], bool]:
+    """Return a test of whether a file is neither tracked by git nor matched by `named`.
+
+    Such a file may be private. If git tracks nothing in `root` but hidden files, tracking says
+    nothing about what belongs there, and no file passes the test.
+    """
+    can_ask = root.is_dir() and shutil.which("git")
+    listed = _run_git(root, "ls-files", "-z", "--recurse-submodules") if can_ask else None
+    tracked = {*(listed or ())}
+    is_in_use = any(not matches_patterns(name, [".*"]) for name in tracked)
+    return lambda name: is_in_use and name not in tracked and not matches_patterns(name, named)
 
 
 def find_ignored(files: Mapping[str, tuple[bytes, int]], names: Collection[str]) -> set[str]:

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -42,6 +42,7 @@ class SourceSnapshot:
         files: The bytes and the mode of every file, editable or not.
         frozen: The patterns of the files that the user has frozen.
         secret_files: The files that were left out because they hold credentials.
+        untracked: The `files` that no model is shown, because git does not track them.
         ignored: The text files that are not in `texts` because git ignores them.
     """
 
@@ -52,6 +53,7 @@ class SourceSnapshot:
     path: Path | None = None
     frozen: Sequence[str] = ()
     secret_files: Sequence[str] = ()
+    untracked: Collection[str] = ()
     ignored: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -64,9 +66,7 @@ class SourceSnapshot:
 
     @property
     def uneditable_digests(self) -> dict[str, str]:
-        return {
-            name: hashlib.sha256(self.files[name][0]).hexdigest()[:16] for name in self.uneditable
-        }
+        return {name: short_digest(self.files[name][0]) for name in self.uneditable}
 
     def with_texts(self, texts: Mapping[str, str]) -> SourceSnapshot:
         """Return a snapshot whose editable files are `texts`, such as a run's recorded start."""
@@ -145,8 +145,9 @@ class EditableFiles(dict[str, str]):
 
 
 def read_source(
-    path: Path, frozen: Sequence[str], excluded: Sequence[Path], beside: Sequence[str] = ()
-) -> SourceSnapshot:
+    path: Path, frozen: Sequence[str], excluded: Sequence[Path], beside: Sequence[str] = (),
+    is_untracked: Callable[[str], bool] | None = None,
+) -> SourceSnapshot:  # fmt: skip
     """Read a file or folder, leaving out the `excluded` paths and files that hold credentials.
 
     `beside` names the files that join a copy later, which a frozen pattern may match instead.
@@ -166,7 +167,8 @@ def read_source(
     found = walk_all_files(root, excluded, hidden=True)
     files, secret_files = read_files(root, found, MAX_FILES, MAX_SOURCE_BYTES)
     texts: dict[str, str] = {}
-    for name in files:
+    untracked = {*filter(is_untracked, files)} if is_untracked else set()
+    for name in filterfalse(untracked.__contains__, files):
         if not matches_patterns(name, [*frozen, ".*"]) and not (root / name).is_symlink():
             with suppress(InputError):  # it is not text
                 texts[name] = read_text(root / name)
@@ -175,8 +177,9 @@ def read_source(
             raise InputError(f"The pattern to freeze, {pattern!r}, matches no file in {path}.")
     if not texts:
         cause = f"{path} holds no text file that may be edited."
-        raise InputError(" ".join([cause, *describe_secret_files(secret_files)]))
-    return SourceSnapshot(root.name, True, texts, files, root, frozen, secret_files)
+        notes = [*describe_secret_files(secret_files), *describe_untracked(untracked)]
+        raise InputError(" ".join([cause, *notes]))
+    return SourceSnapshot(root.name, True, texts, files, root, frozen, secret_files, untracked)
 
 
 def read_files(
@@ -209,6 +212,16 @@ def _read_bytes_and_mode(file: Path) -> tuple[bytes, int]:
 def describe_secret_files(secret_files: Sequence[str]) -> list[str]:
     names = one_line(", ".join(secret_files), 2_000)
     return [f"Left out, since they hold keys or are named like it: {names}."] if names else []
+
+
+def describe_untracked(untracked: Iterable[str], fix: str = "`git add`") -> list[str]:
+    names = one_line(", ".join(sorted(untracked)), 1_000)
+    said = f"Not tracked by git, so copied but neither shown nor edited ({fix} changes that)"
+    return [f"{said}: {names}."] if names else []
+
+
+def short_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def choose_file_mode(text: str) -> int:

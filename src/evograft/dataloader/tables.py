@@ -6,7 +6,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, starmap
 from statistics import median_high
 from string import ascii_uppercase
 
@@ -21,6 +21,7 @@ from evograft.dataloader.limits import (
     MAX_CELLS,
     MAX_ROWS,
     Row,
+    TableRows,
     check_cells,
     check_columns,
     check_limit,
@@ -37,7 +38,15 @@ def build_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[
 
     Errors call a record a `unit`, and suggest `overflow_fix` for a cell that has no column.
     """
-    records = ((number, _strip_cells(cells, unit, number)) for number, cells in records)
+    row_numbers: dict[int, int] = {}  # by line, since a cell may have several lines
+
+    def strip(row_number: int, record: Record) -> Record:
+        number, cells = record
+        if unit == "Line" and row_number != number:
+            row_numbers[number] = row_number
+        return number, _strip_cells(cells, unit, number)
+
+    records = starmap(strip, enumerate(records, 1))
     sample = list(islice(dropwhile(lambda record: not any(record[1]), records), SAMPLE_RECORDS))
     if not sample:
         return []
@@ -49,7 +58,7 @@ def build_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[
     names = _read_column_names(header, heading)
     if not names[0] and any(cells and cells[0] for _, cells in sample[start + 1 :]):
         names[0] = "(index)"  # data frames are saved with an unnamed first column
-    rows: list[Row] = []
+    rows = TableRows()
     for number, cells in chain(sample[start + 1 :], records):
         if not any(cells) or cells == header:  # concatenated files repeat their header
             continue
@@ -59,6 +68,7 @@ def build_rows(records: Iterator[Record], unit: str, overflow_fix: str) -> list[
         row = dict(zip(names, cells, strict=False))
         row.pop("", None)
         rows.append(row)
+        rows.places.append((row_numbers.get(number, number), number))
         check_limit(len(rows) * len(names), MAX_CELLS, "cells")
     check_limit(len(rows), MAX_ROWS, "rows")
     return rows

@@ -58,6 +58,7 @@ from evograft.storage.journal import HistoryEntry, Journal
 
 NOTEBOOK_CHARS = 10_000  # of any one text
 AGENT_FILE = "agent.json"  # beside an adapter, holds a result that is not a text or a folder
+ARCHIVED = "archived"  # is shown for the outcome `kept`, which reads as "in the result"
 SHOWN_FRONT, SHOWN_LABELS, SHOWN_DISAGREEMENTS = 10, 3, 5
 _VERDICTS = {
     "improved": "improved",
@@ -424,7 +425,8 @@ def format_dollars(cost: float) -> str:
 
 
 def format_outcomes(outcomes: dict[str, int]) -> str:
-    return ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in outcomes.items()) or "none"
+    shown = {ARCHIVED if name == "kept" else name: n for name, n in outcomes.items()}
+    return ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in shown.items()) or "none"
 
 
 def format_stop_reason(reason: str) -> str:
@@ -589,7 +591,8 @@ def _program_rows(result: Result) -> Iterator[tuple[str, str]]:
         basis = f"on {result.sealed_part}" if result.sealed_part else f"evaluated afresh{times}"
         yield "Score", f"{scores} ({way} is better; {basis})"
         low, high = result.gain_interval or (0, 0)
-        if low < high:
+        has_own_interval = final.objective == "speedup" and "Speed" in result.highlights
+        if low < high and not has_own_interval:
             yield "Change", f"95% interval {low:+.4g} to {high:+.4g}"
         yield from result.highlights.items()
         others = {k: v for k, v in final.metrics.items() if k != final.objective}

@@ -86,6 +86,11 @@ def read_identity(run_dir: Path) -> Mapping[str, Any]:
     return read_fact(run_dir, "identity", dict)
 
 
+def read_circumstances(run_dir: Path) -> Mapping[str, str]:
+    """Return what `record_changes` last recorded, such as the digest of each uneditable file."""
+    return read_fact(run_dir, "circumstances", dict)
+
+
 def record_changes(journal: Journal, circumstances: Mapping[str, str]) -> list[str]:
     """Record and return changes that may affect scores, but are too often harmless to refuse."""
     old = journal.fact("circumstances") or {}

@@ -398,7 +398,8 @@ def read_frozen_code(
     like answers or matches `private`, or a Python file of constants alone.
     """
     shown = {}
-    for name in sorted(source.uneditable, key=lambda name: len(source.files[name][0])):
+    tracked = (name for name in source.uneditable if name not in source.untracked)
+    for name in sorted(tracked, key=lambda name: len(source.files[name][0])):
         data, path = source.files[name][0], PurePosixPath(name.lower())
         if len(data) + len(name) > room:
             break

@@ -76,6 +76,7 @@ _VERDICTS = {
 MAX_FILES, MAX_LINES, MAX_CHARS = 40, 3_000, 120_000  # the last two are shared among files
 _KINDS = {"+": "added", "-": "removed", "@": "place"}
 _HEADING = re.compile(r"\A(@ .*|--- a/.*\n\+\+\+ b/.*)\n")
+_FILE_HEADER = re.compile(r"^--- a/(.*)\n\+\+\+ b/\1(?=\n@@)", re.MULTILINE)
 
 MAX_ISLANDS, MAX_CELLS = 12, 400
 SHADES = 5
@@ -356,6 +357,7 @@ def without_key(patch: str) -> str:
 
 def split_diff(patch: str, most_lines: int, most_chars: int) -> list[DiffLine]:
     """Split a diff into lines to colour, cut to a size that a page can hold."""
+    patch = _FILE_HEADER.sub(r"@ \1", patch)
     every, found = escape_controls(patch).split("\n") if patch else [], list[DiffLine]()
     for text in every[:most_lines]:
         if most_chars <= 0:

@@ -136,15 +136,23 @@ def read_rollouts(journal: Journal) -> list[ScoredRollout]:
 
 
 def read_origins(journal: Journal) -> dict[int, ProposalOrigin]:
+    """Read each proposal's origin. The parts of one reply share that of its request."""
     rows = journal.query(
         """SELECT json_extract(step, '$.note.edit') AS edit, json_extract(step, '$.note.dev'),
             json_extract(outcome, '$.diff.tasks'), json_extract(step, '$.tasks')
-        FROM steps WHERE edit IS NOT NULL"""
+        FROM steps WHERE edit IS NOT NULL ORDER BY id DESC"""
     )
-    return {
+    origins = {
         edit: ProposalOrigin(json.loads(named or "[]") or json.loads(given), version)
         for edit, version, named, given in rows
     }
+    # A step holds only its first part's number. The others follow that part in the history.
+    latest = None
+    for decision in (entry.decision for entry in journal.history()):
+        latest = origins.get(decision.edit, latest)
+        if latest and decision.kind == "proposed":
+            origins[decision.edit] = latest
+    return origins
 
 
 def read_spans(journal: Journal, run: SavedRun) -> list[StepSpan]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from itertools import zip_longest
 from pathlib import PurePosixPath
@@ -45,10 +45,11 @@ class Program:
         frozen: Iterable[str] = (),
         enforce_blocks: bool = True,
         max_chars: int | None = None,
+        _untracked: Collection[str] = (),
     ) -> None:
         self.is_folder = not isinstance(source, str)
         self._start = Artifact({name: source} if isinstance(source, str) else source)
-        self._patterns = as_list(frozen)
+        self._patterns, self._untracked = as_list(frozen), _untracked
         for file in self._start:
             if (path := PurePosixPath(file)).is_absolute() or ".." in path.parts or not path.name:
                 raise InputError(f"{file!r} must be a file's name within the program's folder.")
@@ -103,7 +104,7 @@ class Program:
                 continue
             if file not in self._start:
                 self._check_new(file, artifact)
-            if matches_patterns(file, self._patterns):
+            if file in self._untracked or matches_patterns(file, self._patterns):
                 raise Rejected("frozen_text", f"{file} is frozen")
             if self.enforced:
                 _check_frozen_lines(file, self._frozen[file], text)
@@ -121,7 +122,8 @@ class RepositoryProgram(Program):
         has_markers = (name for name, (data, _) in source.files.items() if b"EVOLVE" in data)
         texts = {name: source.read_editable(name) or "" for name in has_markers}
         self._marked = {name: text for name, text in texts.items() if _has_markers(text)}
-        self._source, self._options = source, {"frozen": source.frozen, **options}
+        self._source = source
+        self._options = {"frozen": source.frozen, "_untracked": source.untracked, **options}
         super().__init__(self._marked, **self._options)
 
     def initial(self) -> Mapping[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -173,7 +173,9 @@ class FileTree:
         protect: str | Iterable[str] = (),
         max_chars: int | None = None,
         _recorded: Artifact | None = None,
+        _is_untracked: Callable[[str], bool] | None = None,
     ) -> None:
+        self.untracked: list[str] = []  # these are treated like the files that git ignores
         if isinstance(folder, SourceSnapshot):
             source = folder
         elif (path := user_path(folder)).is_dir():
@@ -184,6 +186,9 @@ class FileTree:
                 for file in (walk_all_files(each, ()) if each.is_dir() else [each])
             ]
             source = _read_folder(path, as_list(frozen), excluded, beside)
+            if _is_untracked:
+                self.untracked = [*filter(_is_untracked, source.texts)]
+                source = source.with_ignored({*source.ignored, *self.untracked})
         else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
         self._task_files = TaskFiles(user_path(task_files).resolve())
@@ -193,8 +198,8 @@ class FileTree:
     def _start_from(self, source: SourceSnapshot) -> None:
         if source.ignored and not source.texts:
             raise InputError(
-                f"Git ignores every file in {source.path} that could be edited. Name those to "
-                f"edit, as in --frozen '!{next(iter(source.ignored))}'."
+                f"Git ignores, or does not track, every file in {source.path} that could be "
+                f"edited. Name those to edit, as in --frozen '!{next(iter(source.ignored))}'."
             )
         self._source = source
         self._constraints = TextConstraints(
@@ -222,10 +227,11 @@ class FileTree:
             f"Files that are shown and may be edited: {format_list(source.texts, NAMED_FILES)}."
         ]
         if others := len(source.uneditable):
-            ignored = f", {len(source.ignored):,} of them because git ignores them"
+            count = len(source.ignored.keys() - self.untracked)
+            ignored = f", {count:,} of them because git ignores them"
             lines.append(
                 f"Copied, but neither shown nor edited: {format_count(others, 'other file')}"
-                f"{ignored * bool(source.ignored)}."
+                f"{ignored * bool(count)}."
             )
         return lines
 

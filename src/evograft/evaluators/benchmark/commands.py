@@ -145,11 +145,7 @@ def list_default_frozen(
 ) -> list[str]:
     """Return the patterns of tests, benchmarks and their settings, but for those of `editable`."""
     patterns = dict.fromkeys([*(name for c in commands for name in c.inside), *USUALLY_FROZEN])
-    for name in editable:
-        if not (matching := [each for each in patterns if matches_patterns(name, [each])]):
-            raise InputError(f"--editable names {name!r}, which is not frozen by default.")
-        patterns = dict.fromkeys(each for each in patterns if each not in matching)
-    return [*patterns]
+    return [each for each in patterns if not any(matches_patterns(n, [each]) for n in editable)]
 
 
 def find_import_roots(names: Iterable[str]) -> list[str]:

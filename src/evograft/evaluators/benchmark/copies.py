@@ -6,17 +6,27 @@ import json
 import math
 import os
 import pickle
+import re
 import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from evograft.core.errors import Rejected
+from evograft.core.secrets import is_secret_file
 from evograft.core.text import truncate
-from evograft.dataloader.source import HOUR, SourceSnapshot, find_packages, write_file
+from evograft.dataloader.repository import MAX_FILES, list_ignored
+from evograft.dataloader.source import (
+    HOUR,
+    SourceSnapshot,
+    find_packages,
+    walk_all_files,
+    write_file,
+)
 from evograft.evaluators.benchmark import tracer
 from evograft.evaluators.benchmark.commands import VENVS, RepositoryCommand, find_import_roots
 from evograft.evaluators.benchmark.timer import time_command
@@ -24,6 +34,10 @@ from evograft.evaluators.benchmark.traces import BenchmarkTrace, read_trace
 from evograft.evaluators.results import ERROR_CHARS
 from evograft.evaluators.tampering import FileStamp, file_stamp
 from evograft.sandbox.pool import SandboxPool
+
+_MISSING_MODULE = re.compile(r"(?:No module named|cannot import name|find module) '([\w./-]+)")
+_MODULE_SUFFIXES = (".py", ".so", ".js", ".mjs", ".cjs", ".ts", ".json", ".node")
+_PATH = re.compile(r"[\w-]*(?:[./]+[\w-]+)+")
 
 
 class TimedOutput(NamedTuple):
@@ -39,6 +53,29 @@ class RepositoryLayout:
         self.links = find_packages(root, source.files) | {name: root / name for name in venvs}
         self.bins = [*(root / name / "bin" for name in venvs[:1]), root / "node_modules/.bin"]
         self.import_roots = find_import_roots(source.files)
+
+
+def find_needed_file(error: str, source: SourceSnapshot) -> str | None:
+    """Return a file or folder that git ignores, and that an error names as a path or a module."""
+    if not (root := source.path) or not root.is_dir():
+        return None
+    ignored = {*list_ignored(root, source.frozen)}
+    paths = {word.lstrip("./") for word in _PATH.findall(error)}
+    paths -= {each for each in paths if any(f"/{n}".endswith(f"/{each}") for n in source.files)}
+    modules = {word.lstrip("./").replace(".", "/") for word in _MISSING_MODULE.findall(error)}
+    for file in islice(walk_all_files(root, (), hidden=True), MAX_FILES):
+        name = file.relative_to(root).as_posix()
+        if name in source.files or ignored.isdisjoint([file, *file.parents]):
+            continue
+        folder, _, leaf = name.rpartition("/")
+        module = f"/{folder}/{leaf.partition('.')[0]}" if leaf.endswith(_MODULE_SUFFIXES) else ""
+        if file.parent in ignored and any(f"/{folder}".endswith(f"/{each}") for each in modules):
+            return folder
+        is_named = any(f"/{name}".endswith(f"/{each}") for each in paths)
+        is_named |= any(module.endswith(f"/{each}") for each in modules)
+        if is_named and not is_secret_file(file):
+            return name
+    return None
 
 
 class RepositoryCopy:

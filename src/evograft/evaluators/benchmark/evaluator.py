@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from statistics import fmean, median
@@ -23,7 +24,12 @@ from evograft.core.text import one_line
 from evograft.dataloader.source import SourceSnapshot
 from evograft.evaluators.benchmark import timer
 from evograft.evaluators.benchmark.commands import RepositoryCommand
-from evograft.evaluators.benchmark.copies import RepositoryCopy, RepositoryLayout, TimedOutput
+from evograft.evaluators.benchmark.copies import (
+    RepositoryCopy,
+    RepositoryLayout,
+    TimedOutput,
+    find_needed_file,
+)
 from evograft.evaluators.benchmark.traces import BenchmarkTrace, find_cached_place
 from evograft.evaluators.benchmark.verdict import (
     FINAL_PLAN,
@@ -33,6 +39,7 @@ from evograft.evaluators.benchmark.verdict import (
     estimate_speedup,
     is_timing,
     trimmed_gain,
+    typical_times,
 )
 from evograft.evaluators.results import MAX_METRIC_VALUE, stop_if_not_staged
 from evograft.sandbox.access import list_installation
@@ -89,8 +96,9 @@ class BenchmarkEvaluator:
     """
 
     sandbox_hint = (
-        "The commands run in a copy of the repository that lacks the files that git ignores, with "
-        "no network. --allow-read, --allow-network and --pass-env open more."
+        "The commands run in a copy of the repository that lacks the files that git ignores: "
+        "--frozen FILE keeps one. For other folders, the network or a variable, add --allow-read, "
+        "--allow-network or --pass-env."
     )
 
     def __init__(
@@ -128,6 +136,8 @@ class BenchmarkEvaluator:
             except Rejected as error:
                 self._drop_latest()
                 found = Evaluation(failure=error.reason, error=error.detail)
+                if error.reason == "failed" and texts == self._source.texts:
+                    found = self._blame_ignored_file(found)
         if time.monotonic() >= deadline:
             raise TimeoutError
         return found
@@ -157,6 +167,15 @@ class BenchmarkEvaluator:
             ) from None
 
     # The start
+
+    def _blame_ignored_file(self, found: Evaluation) -> Evaluation:
+        if not (name := find_needed_file(found.error, self._source)):
+            return found
+        error = (
+            f"The start fails its evaluation.\n{found.error}\nIt seems to need {name}, which the "
+            f"copy lacks because git ignores it. Add --frozen {shlex.quote(name)}"
+        )
+        return replace(found, setup_error=error)
 
     def _evaluate_start(self, bench: RepositoryCommand) -> Evaluation:
         if self._baseline is None and self._spec.held_out:  # its faults are found before any call
@@ -355,8 +374,8 @@ class BenchmarkEvaluator:
         return trimmed_gain([b - a for a, b in values]), abs(fmean(a for a, _ in values))
 
     def _summarize(self, pairs: Pairs, start: _Baseline, sealed: bool) -> Evaluation:
-        ratio = estimate_speedup([(a.seconds, b.seconds) for a, b in pairs])
-        before, after = (median(run.seconds for run in side) for side in zip(*pairs, strict=True))
+        times = [(a.seconds, b.seconds) for a, b in pairs]
+        ratio, (before, after) = estimate_speedup(times), typical_times(times)
         metrics = {SPEEDUP: ratio.mean, "wall_seconds": after}
         metrics |= self._median_metrics([run for _, run in pairs])
         feedback = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, geometric_mean, stdev
 from typing import NamedTuple
 
 from evograft.core.evaluation import Evaluation, SealedTestResult
@@ -52,6 +52,13 @@ def trimmed_gain(differences: Sequence[float]) -> GainEstimate:
 def estimate_speedup(pairs: Sequence[tuple[float, float]]) -> GainEstimate:
     """Return how many times faster the second of each pair of times is, with its interval."""
     return GainEstimate(*map(math.exp, trimmed_gain([math.log(a / b) for a, b in pairs])))
+
+
+def typical_times(pairs: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """Return each side's mean time in the pairs that the speed-up rests on: it is their ratio."""
+    cut = int(TRIMMED * len(pairs))
+    kept = sorted(pairs, key=lambda pair: pair[0] / pair[1])[cut : len(pairs) - cut]
+    return geometric_mean(a for a, _ in kept), geometric_mean(b for _, b in kept)
 
 
 class BenchmarkVerdict:

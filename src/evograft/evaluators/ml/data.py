@@ -450,4 +450,6 @@ def _merge_spellings(labels: pd.Series[Any]) -> pd.Series[Any]:
 
 def describe_cell(cells: pd.Series[Any]) -> str:
     """Describe the first of `cells`, with its row and column, for a message."""
-    return f"{one_line(str(cells.iloc[0]), 40)!r} (row {cells.index[0]}, column {cells.name!r})"
+    return (
+        f"{one_line(str(cells.iloc[0]), 40)!r} (data row {cells.index[0]}, column {cells.name!r})"
+    )

@@ -12,6 +12,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from evograft.core.steps import EXAMPLE, REFLECT
+from evograft.core.text import format_count
 
 PRIOR_LOW, PRIOR_HIGH, PRIOR_ROLLOUTS = 0.25, 0.9, 2.0  # the levels' prior, and its weight
 MIN_GAP = 0.03
@@ -251,8 +252,8 @@ class RewardMean:
     count: int = 0
     total: float = 0.0
 
-    def __str__(self) -> str:
-        return f"{self.count:,} (mean {self.total / self.count:.2f})" if self.count else "none"
+    def describe(self) -> str:
+        return f"{self.total / self.count:.2f} in {format_count(self.count, 'trial')}"
 
 
 @dataclass
@@ -368,11 +369,31 @@ class EditPosterior:
         self.chance = min(MAX_INCLUSION, max(MIN_INCLUSION, 0.5 + bias))
 
     def evidence(self) -> str:
-        return (
-            f"Estimated effect on the mean reward: {self.value:+.3f} (sd {self.spread:.3f}), "
-            f"{min(self.pays, 0.99):.0%} likely to pay.\n"
-            f"Trials on tasks that it was not written for: on in {self.on}, off in {self.off}."
-        )
+        """Say what the estimate is, and what it rests on."""
+        lines = [
+            f"Estimated effect on the mean reward: {self.value:+.3f} (sd {self.spread:.3f}), with "
+            f"a chance of {min(self.pays, 0.99):.0%} that it gains enough to keep."
+        ]
+        on, off, tasks = self.on, self.off, "other tasks" if self.origins else "the tasks"
+        if self.origins:
+            own = format_count(self.trials - on.count - off.count, "trial")
+            sources = format_count(len(self.origins), "task")
+            lines.append(f"It was written for {sources}, and had {own} there.")
+        if on.count and off.count:
+            lines += [
+                f"On {tasks}, the mean reward was {on.describe()} with it, and {off.describe()} "
+                "without.",
+                "Those means mix different tasks and edits, so they can disagree with the "
+                "estimate, which allows for both and uses every recent rollout.",
+            ]
+            return "\n".join(lines)
+        if on.count:
+            lines.append(f"No trial on {tasks} left it out. With it, they scored {on.describe()}.")
+        else:
+            lines.append(f"No trial ran it on {tasks}, so none shows that it helps there.")
+        basis = "its own tasks, " if self.origins else ""
+        lines.append(f"The estimate rests on {basis}rollouts outside trials and a prior for edits.")
+        return "\n".join(lines)
 
 
 def _add_vectors(*rows: Sequence[float]) -> list[float]:
