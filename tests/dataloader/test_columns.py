@@ -61,6 +61,16 @@ def test_prompts_become_text():
         ([*rows_with("question"), {"question": " "}], {}, "Row 2 .* 'question'"),
         ([*rows_with("question,answer"), {"question": "x"}], {}, "Row 2 .* 'answer'"),
         ([{"question": "x", "answer": float("nan")}], {}, "Row 1 .* 'answer'"),
+        (
+            [*rows_with("question,answer"), *[{"question": "x"}] * 13, {"answer": "Total"}],
+            {},
+            r"Row 2 .* 'answer'.*\n13 other rows .*: Row 3, .*, Row 12 and 3 more\.$",
+        ),
+        (
+            [{"question": "x", "w": cell} for cell in ("", "1", "many")],
+            {"weight": "w"},
+            r"Row 1 .* no weight.*\n1 other row .*: Row 3\.$",
+        ),
         ([], {}, "no rows"),
         ("data.csv", {}, "read_rows"),
     ],

@@ -60,6 +60,7 @@ def test_labels_are_read_as_people_type_them(column, cells, mean):
     [
         (["yes", "maybe"], "Row 2 has the label 'maybe'"),
         (["3", "0"], r"Row 2 .* 'label \(0-10\)'"),
+        (["hm", "yes", "maybe"], r"Row 1 .*\n1 other row .*: Row 3\.$"),
         (["7", "4"], "Row 1 has the label '7'"),
         (["1", "1"], "Every label is 1"),
         (["", ""], "has no label yet"),

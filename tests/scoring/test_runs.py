@@ -80,3 +80,9 @@ def test_a_label_is_shown_by_its_commonest_spelling(name, place):
     assert reward(training, "Travel").feedback == "Expected 'Training', found 'Travel'."
     assert reward(odd, "Training").feedback == "Expected 'Travel', found 'Training'."
     assert reward.is_bare(training, "Travel") and reward(odd, "Travel").reward == 1
+
+
+def test_every_task_that_cannot_be_scored_is_named():
+    tasks = [Task("a", "many"), Task("b", "2"), Task("c", "some")]
+    with pytest.raises(InputError, match=r"Task 1 .*\n1 other task .*: Task 3 \('c'\)\.$"):
+        scorer("number").check(tasks)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
+
+from evograft.core.text import format_count, format_list
 
 if TYPE_CHECKING:
     from evograft.core.chat import ReplyUsage
@@ -110,3 +112,15 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     hint = f" Did you mean {close[0]!r}?" if close else ""
     listed = ", ".join(map(repr, names[:40])) + (", ..." if len(names) > 40 else "")
     return InputError(f"There is no {kind} {name!r}.{hint} Choose from: {listed}.")
+
+
+def refuse_faults(faults: Sequence[tuple[str, str]], noun: str = "row") -> None:
+    """Raise `InputError` for the first faulty row, and name the others, so that one edit fixes all.
+
+    Each fault is a row's name and the rest of the sentence that says what is wrong with it.
+    """
+    if faults:
+        first, *others = faults
+        count = format_count(len(others), f"other {noun}")
+        rest = f"\n{count} cannot be used either: {format_list(name for name, _ in others)}."
+        raise InputError("".join(first) + rest * bool(others))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from evograft.core.artifact import digest
-from evograft.core.errors import InputError, unknown_name
+from evograft.core.errors import InputError, refuse_faults, unknown_name
 from evograft.core.numbers import find_decimal_mark, parse_number
 from evograft.core.paths import user_path
 from evograft.core.task import MAX_WEIGHT, Task
@@ -493,7 +493,7 @@ class ColumnFinder:
         slices = [*map(self.resolve, slices)]
         is_ungrouped = group == NO_COLUMN and NO_COLUMN not in self.columns
         group = None if group is None or is_ungrouped else self.resolve(group)
-        tasks = []
+        tasks, faults = [], []
         for number, row in enumerate(self.rows, 1):
             check_cells(row.items(), where := name_row(self.rows, number))
             cell = None if group is None else get_cell(row, group)
@@ -504,7 +504,8 @@ class ColumnFinder:
             except InputError as error:
                 cause = str(error)
                 cause = cause[2:] if cause.startswith("It ") else f": {cause}"
-                raise InputError(f"{where} of the data{cause}") from None
+                faults.append((where, f" of the data{cause}"))
+                continue
             if is_ungrouped:
                 question = getattr(task.fields, "question", "")
                 task = replace(task, group=digest([number - 1, question]))
@@ -512,6 +513,7 @@ class ColumnFinder:
                 named = [*_read_slices(row, slices)]
                 task = replace(task, weight=weights[number - 1] if weights else None, slices=named)
             tasks.append(task)
+        refuse_faults(faults)
         return tasks
 
 
@@ -577,7 +579,7 @@ def _read_weights(rows: Sequence[Row], column: str) -> list[float]:
     """Return the column's numbers, or raise `InputError` for the first that is no weight."""
     column_cells = [get_cell(row, column) for row in rows]
     mark = find_decimal_mark((cell for cell in column_cells if isinstance(cell, str)), column)
-    weights = []
+    weights, faults = [], []
     for number, cell in enumerate(column_cells, 1):
         weight = -1.0
         with suppress(TypeError, ValueError, ArithmeticError):
@@ -585,11 +587,13 @@ def _read_weights(rows: Sequence[Row], column: str) -> list[float]:
             weight = float(written)
         if isinstance(cell, bool) or not 0 <= weight <= MAX_WEIGHT:
             found = "no weight" if is_empty(cell) else f"the weight {one_line(repr(cell), 40)}"
-            raise InputError(
-                f"{name_row(rows, number)} of the data has {found} in the column {column!r}. "
+            cause = (
+                f" of the data has {found} in the column {column!r}. "
                 f"Give it a number from 0 to {MAX_WEIGHT:g}, or delete the row."
             )
+            faults.append((name_row(rows, number), cause))
         weights.append(weight)
+    refuse_faults(faults)
     return weights
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, refuse_faults
 from evograft.core.numbers import parse_number
 from evograft.core.paths import user_path
 from evograft.core.task import Task
@@ -128,17 +128,20 @@ def parse_labels(
             "column 'label (0-1)' or 'label (1-5)'."
         )
     labels: list[float | None] = []
+    faults = []
     for n, text in enumerate(texts):
         value = parse_label(text) if text else None
         if n in plain:
             value = (plain[n] - low) / (high - low) if low <= plain[n] <= high > low else None
         if text and value is None:
-            raise InputError(
-                f"{name_row(rows, n + 1)} has the label {text!r:.40}, in a column whose numbers "
+            cause = (
+                f" has the label {text!r:.40}, in a column whose numbers "
                 f"seem to run from {low} to {high}. Write yes or no, pass or fail, good or bad, 0 "
                 "to 1, or 1 to 5. For another scale, name the column like 'label (0-10)'."
             )
+            faults.append((name_row(rows, n + 1), cause))
         labels.append(value)
+    refuse_faults(faults)
     return labels, f"{low} to {high}"
 
 

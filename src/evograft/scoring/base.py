@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Self
 
-from evograft.core.errors import InputError
+from evograft.core.errors import InputError, refuse_faults
 from evograft.core.parsing import split_reasoning, strip_fence
 from evograft.core.task import Score, Task
 from evograft.core.text import as_text, one_line
@@ -47,13 +47,14 @@ class Scorer(ABC):
 
     def check(self, tasks: Iterable[Task]) -> None:
         """Raise `InputError`, before anything is spent, if any task cannot be scored."""
+        faults = []
         for number, task in enumerate(tasks, 1):
             try:
                 self._expected(task)
             except InputError as error:
-                raise InputError(
-                    f"Task {number} ({quote_text(task.prompt, 50)}) cannot be scored. {error}"
-                ) from None
+                name = f"Task {number} ({quote_text(task.prompt, 50)})"
+                faults.append((name, f" cannot be scored. {error}"))
+        refuse_faults(faults, "task")
 
     def for_tasks(self, tasks: Iterable[Task]) -> Self:
         """Return a scorer that knows what all the gold answers show, such as their labels."""
