@@ -22,7 +22,6 @@ class Parsed(Exception):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_benchmark_accepts_its_arguments(command, monkeypatch):
     module, *arguments = shlex.split(command, comments=True)
@@ -33,8 +32,11 @@ def test_a_benchmark_accepts_its_arguments(command, monkeypatch):
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
     monkeypatch.setattr(sys, "argv", [module, *arguments])
+    path = ROOT / module.replace(".", "/")
+    script = path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
+    assert "parse_args()" in script.read_text()  # or it would run in full
     with pytest.raises(Parsed):
-        runpy.run_module(module, run_name="__main__")
+        runpy.run_path(script, run_name="__main__")
 
 
 def test_every_benchmark_is_in_a_block():

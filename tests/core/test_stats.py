@@ -1,3 +1,4 @@
+import argparse
 import math
 from functools import cache
 from random import Random
@@ -147,6 +148,8 @@ def print_table(corner, sizes, rows):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+
     # The start passes half the time, and each side's outcome is independent of the other's.
     def mix(gain):
         return (0.5 + gain) / 2, (0.5 - gain) / 2

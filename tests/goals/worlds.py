@@ -1,5 +1,6 @@
 """Simulated models for the goals. `python -m tests.goals.worlds` prints the manual's figures."""
 
+import argparse
 import re
 import sys
 import tempfile
@@ -139,6 +140,7 @@ def measure_must_pass(seeds, noise):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     count = int(sys.argv[1]) if sys.argv[1:] else 20
     measure_must_pass(count, 0.0)
     measure_must_pass(count, 0.1)
