@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 import tempfile
 import zlib
 from contextlib import chdir
@@ -140,8 +139,9 @@ def measure_must_pass(seeds, noise):
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    count = int(sys.argv[1]) if sys.argv[1:] else 20
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    count = parser.parse_args().seeds
     measure_must_pass(count, 0.0)
     measure_must_pass(count, 0.1)
     measure(count, 0.0, max_calls=600)
