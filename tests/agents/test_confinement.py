@@ -38,7 +38,7 @@ def test_code_uses_the_model_and_the_tools_through_its_world():
         ),
         (["while True: world.add(0)"], "1,000 tool calls"),
         (["world.ask('x' * 3_000_000)"], "past 2,000,000 bytes"),
-        (["print('[1]', file=world._line, flush=True)", "while True: pass"], "malformed"),
+        (["print('[1]', file=world._stream, flush=True)", "while True: pass"], "malformed"),
         (["import os; os._exit(0)"], "without returning"),
         (["world.add(-1)"], r'"agent.py", line 2.*\n.*\n(.*\n)?ToolError: Error: It only goes up'),
     ],

@@ -3,10 +3,9 @@
 Most take minutes or hours, and need a peer, a model or public data, so the others here run small.
 """
 
-import argparse
 import re
-import runpy
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -16,27 +15,19 @@ from tests.docs.pages import ROOT, read_commands
 LINES = [each.line for each in read_commands("docs/benchmarks.md")]
 COMMANDS = [found[1] for line in LINES if (found := re.search(r"python -m (.*)", line))]
 
-
-class Parsed(Exception):
-    pass
+STOP_ONCE_PARSED = """
+import argparse, runpy, sys
+parse = argparse.ArgumentParser.parse_args
+argparse.ArgumentParser.parse_args = lambda parser: (parse(parser), sys.exit(42))
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_benchmark_accepts_its_arguments(command, monkeypatch):
-    module, *arguments = shlex.split(command, comments=True)
-    parse = argparse.ArgumentParser.parse_args
-
-    def parse_and_stop(parser):
-        raise Parsed(parse(parser))
-
-    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-    monkeypatch.setattr(sys, "argv", [module, *arguments])
-    path = ROOT / module.replace(".", "/")
-    script = path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
-    assert "parse_args()" in script.read_text()  # or it would run in full
-    with pytest.raises(Parsed):
-        runpy.run_path(script, run_name="__main__")
+def test_a_benchmark_accepts_its_arguments(command):
+    arguments = sys.executable, "-c", STOP_ONCE_PARSED, *shlex.split(command, comments=True)
+    assert subprocess.run(arguments, cwd=ROOT, timeout=120).returncode == 42
 
 
 def test_every_benchmark_is_in_a_block():

@@ -294,7 +294,7 @@ def test_with_no_level_a_run_is_refused_unless_process_is_named(bwrap, monkeypat
 OLD_KERNEL = """
 from evograft.sandbox import landlock
 landlock.version = lambda: 1
-landlock.main()"""
+landlock.run_confined()"""
 
 
 @pytest.mark.thorough

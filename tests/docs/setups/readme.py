@@ -19,6 +19,7 @@ def set_up(session):
         printed = session.shell(f"make run --old-file .venv/local BIN={bin_folder}")
         assert "No --model was given" in printed
         assert "improved" in Path(".evograft/example/report.html").read_text()
+        shutil.rmtree(".evograft")  # or the next run's verdict would mention this one
         return printed
 
     session.handlers["^make run"] = make_run
