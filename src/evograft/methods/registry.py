@@ -57,11 +57,10 @@ METHODS = {
 """The module whose `METHOD` is each built-in method. It is imported only when it is asked for."""
 EVIDENCE = {
     "a gain with a small real model": (
-        "default promptbreeder evoskill supervised grpo self-training ttrl spin ttt sia "
-        "early-experience"
+        "default promptbreeder evoskill supervised grpo self-training spin ttt sia early-experience"
     ),
     "no clear gain with a small real model": (
-        "gepa ace skillopt eevee mem0 self-refine agentevolver absolute-zero r-zero agent0"
+        "gepa ace skillopt eevee mem0 self-refine agentevolver ttrl absolute-zero r-zero agent0"
     ),
     "a gain in a live trial, where a capable model wrote the replies": (
         "default gepa evoskill hermes-skills skillweaver alita alita-g aflow sica godel-agent "
