@@ -18,7 +18,8 @@ def set_up(session):
         bin_folder = shlex.quote(str(Path(sys.executable).parent))
         printed = session.shell(f"make run --old-file .venv/local BIN={bin_folder}")
         assert "No --model was given" in printed
-        assert "improved" in Path(".evograft/example/report.html").read_text()
+        assert "Verdict    improved" in printed
+        assert "sort messages" in Path(".evograft/example/report.html").read_text()
         shutil.rmtree(".evograft")  # or the next run's verdict would mention this one
         return printed
 
