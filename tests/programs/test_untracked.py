@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import evograft
+from evograft import FileTree
 from evograft.core.errors import InputError
 from tests.programs.test_agent import EVALUATOR, Worker, raise_value, shell
 from tests.programs.toy import prompts
@@ -95,16 +96,19 @@ def test_the_plan_of_a_benchmark_names_what_may_change_and_what_is_held_back(cli
     assert "salaries" not in shown
 
 
-@pytest.mark.parametrize(
-    ("flags", "said"), [(["--run-cmd", "cat a.py"], "neither shown nor edited"), ([], "but sent")]
-)
-def test_a_folder_that_evolves_on_tasks_names_its_untracked_files(cli, server, flags, said):
+@pytest.mark.parametrize("flags", [["--run-cmd", "cat a.py"], []])
+def test_a_folder_that_evolves_on_tasks_names_its_untracked_files(cli, server, flags):
     Path("cases.csv").write_text("question,answer\n" + "".join(f"q{n},a\n" for n in range(30)))
     start = "--start", "repo", "--model", "openai:toy"
     shown = cli("evolve", "cases.csv", *start, *flags, "--dry-run").out
     (line,) = (line for line in shown.split("\n") if line.startswith("Not tracked by git"))
-    assert said in line and line.endswith(": scratch.py.")
-    assert ("salaries" in shown) == (not flags)
+    assert "neither shown nor edited" in line and line.endswith(": scratch.py.")
+    assert "salaries" not in shown
+
+
+def test_a_file_tree_holds_an_untracked_file_only_if_it_is_named():
+    assert "scratch.py" not in FileTree("repo").initial()
+    assert "scratch.py" in FileTree("repo", frozen=["!scratch.py"]).initial()
 
 
 def test_the_log_does_not_call_a_candidate_outside_the_result_kept(cli):

@@ -36,8 +36,7 @@ from evograft.core.protocols import Strategy
 from evograft.core.task import Task
 from evograft.core.text import as_list, format_count, one_line
 from evograft.dataloader import read_text
-from evograft.dataloader.repository import find_untracked
-from evograft.dataloader.source import describe_untracked, is_too_broad
+from evograft.dataloader.source import is_too_broad
 from evograft.dataloader.task_files import find_attachments, find_data_copies
 from evograft.dataloader.task_format import TaskFormat, find_source
 from evograft.dataloader.traces import UNCHECKED_GOLD
@@ -53,7 +52,7 @@ from evograft.operators.reflect import reflector
 from evograft.sandbox.settings import Sandbox
 from evograft.scoring import Scorer, infer_scorer, is_for_labels, scorer
 from evograft.strategies import FileTree, SingleSlot
-from evograft.strategies.tree import INSTRUCTION_FILES, SKILL_FILE
+from evograft.strategies.tree import INSTRUCTION_FILES, SKILL_FILE, find_untracked_texts
 
 SPARE_TOKENS = 3  # after the longest label: room for a quote, a full stop and the end of the turn
 SENTENCE_TOKENS = 32  # the same, where a sentence that gives the label is right too
@@ -479,26 +478,17 @@ class TaskInputs:
         folder, scoring = Path(str(config.start)), config.score_cmd
         scripts = CommandLine(scoring, Path(config.score_base).resolve()).files if scoring else []
         excluded = [*self.private_paths(), *self._attachments(), *scripts, folder / SETTINGS_FILE]
-        # Where nothing runs in a copy, the folder is the prompt, and a file less would change it.
-        runs_in_copy = config.run_cmd or config.run or isinstance(self.model, CodingAgent)
-        named = [each[1:] for each in as_list(config.frozen) if each.startswith("!")]
-        is_untracked = find_untracked(user_path(folder), [*INSTRUCTION_FILES, *named])
-        tree = FileTree(
+        frozen = as_list(config.frozen)
+        is_untracked = find_untracked_texts(user_path(folder), frozen)
+        return FileTree(
             folder,
-            frozen=config.frozen,
+            frozen=frozen,
             exclude=[*excluded, *self._copies_in_start(folder, excluded)],
             task_files=self._data_folder,
             protect=config.protect,
             _recorded=read_run(config.folder).start if config.resumed else None,
-            _is_untracked=as_recorded(is_untracked, config.folder, as_list(config.frozen))
-            if runs_in_copy
-            else None,
+            _is_untracked=as_recorded(is_untracked, config.folder, frozen),
         )
-        held_back = filter(is_untracked, tree.untracked)
-        self.plan += describe_untracked(held_back, "--frozen '!FILE' or `git add`")
-        if sent := one_line(", ".join(filter(is_untracked, tree.initial())), 1_000):
-            self.plan.append(f"Not tracked by git, but sent (--frozen hides one): {sent}.")
-        return tree
 
     def _choose_work_as(self) -> str | None:
         """Give a coding agent its tools for a text that is its own file, or is scored by files."""

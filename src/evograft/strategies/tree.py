@@ -21,11 +21,12 @@ from evograft.core.task import Output, Task
 from evograft.core.text import as_list, format_count, format_list, one_line
 from evograft.core.tool_descriptions import DESCRIPTIONS_FILE, check_descriptions
 from evograft.core.workspace import Workspace
-from evograft.dataloader.repository import withhold_ignored
+from evograft.dataloader.repository import find_untracked, withhold_ignored
 from evograft.dataloader.source import (
     EditableFiles,
     SourceSnapshot,
     describe_secret_files,
+    describe_untracked,
     read_source,
     walk_all_files,
 )
@@ -156,7 +157,7 @@ class FileTree:
     Args:
         folder: The folder to start from.
         frozen: Patterns of the files that go with every copy, but are neither shown nor edited.
-            So do the files that git ignores, except for those that a pattern "!GLOB" names.
+            So do the files that git ignores or does not track, unless a pattern "!GLOB" names them.
         exclude: Paths to leave out altogether.
         task_files: The folder that the names in a task's `files` column are relative to.
         protect: Passages that no edit may change.
@@ -175,7 +176,7 @@ class FileTree:
         _recorded: Artifact | None = None,
         _is_untracked: Callable[[str], bool] | None = None,
     ) -> None:
-        self.untracked: list[str] = []  # these are treated like the files that git ignores
+        self._untracked: set[str] = set()  # these are treated like the files that git ignores
         if isinstance(folder, SourceSnapshot):
             source = folder
         elif (path := user_path(folder)).is_dir():
@@ -186,9 +187,9 @@ class FileTree:
                 for file in (walk_all_files(each, ()) if each.is_dir() else [each])
             ]
             source = _read_folder(path, as_list(frozen), excluded, beside)
-            if _is_untracked:
-                self.untracked = [*filter(_is_untracked, source.texts)]
-                source = source.with_ignored({*source.ignored, *self.untracked})
+            is_untracked = _is_untracked or find_untracked_texts(path, as_list(frozen))
+            self._untracked = {*filter(is_untracked, source.texts)}
+            source = source.with_ignored({*source.ignored, *self._untracked})
         else:
             raise InputError(f"FileTree takes a folder, and {folder} is not one.")
         self._task_files = TaskFiles(user_path(task_files).resolve())
@@ -227,13 +228,14 @@ class FileTree:
             f"Files that are shown and may be edited: {format_list(source.texts, NAMED_FILES)}."
         ]
         if others := len(source.uneditable):
-            count = len(source.ignored.keys() - self.untracked)
+            count = len(source.ignored.keys() - self._untracked)
             ignored = f", {count:,} of them because git ignores them"
             lines.append(
                 f"Copied, but neither shown nor edited: {format_count(others, 'other file')}"
                 f"{ignored * bool(count)}."
             )
-        return lines
+        withheld = source.ignored.keys() & self._untracked
+        return [*lines, *describe_untracked(withheld, "--frozen '!FILE' or `git add`")]
 
     def initial(self) -> Mapping[str, str]:
         """Return the texts, with the main instructions last, where edits that name no file go."""
@@ -312,6 +314,12 @@ class FileTree:
                     "Rename or move it, or leave it out with exclude=."
                 )
         return hash_attachments(named.values())
+
+
+def find_untracked_texts(folder: Path, frozen: Sequence[str]) -> Callable[[str], bool]:
+    """Return a test of whether a file is untracked, and neither instructions nor a "!GLOB"."""
+    named = [each[1:] for each in frozen if each.startswith("!")]
+    return find_untracked(folder, [*INSTRUCTION_FILES, *named])
 
 
 def _read_folder(
