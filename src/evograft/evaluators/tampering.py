@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import marshal
 import os
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 from evograft.core.artifact import align
 from evograft.core.errors import Rejected, RunStopped
 from evograft.core.paths import matches_patterns
-from evograft.dataloader.source import SourceSnapshot
+from evograft.dataloader.source import SourceSnapshot, short_digest
 from evograft.evaluators import audit
 from evograft.evaluators.job import SandboxJob
 from evograft.evaluators.needs import IMPORTED_MODULE
@@ -249,7 +248,7 @@ def content_digest(file: Path) -> str:
     try:
         if (stat := file.stat()).st_size > HASHED_BYTES:
             return f"{stat.st_size} bytes at {stat.st_mtime_ns}"
-        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+        return short_digest(file.read_bytes())
     except OSError:
         return "unreadable"
 

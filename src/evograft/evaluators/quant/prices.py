@@ -26,7 +26,7 @@ from evograft.core.numbers import (
     number_readings,
     parse_number,
 )
-from evograft.core.text import format_count, one_line
+from evograft.core.text import format_count, format_list, one_line
 from evograft.dataloader.files import read_table
 from evograft.dataloader.limits import check_limit
 
@@ -367,6 +367,4 @@ def _rows_per_year(dates: pd.DatetimeIndex) -> float:
 
 
 def _list_names(names: Iterable[object]) -> str:
-    listed = [one_line(str(name), 40) for name in names]
-    more = f" and {len(listed) - NAMES_SHOWN:,} more" if listed[NAMES_SHOWN:] else ""
-    return ", ".join(listed[:NAMES_SHOWN]) + more
+    return format_list((one_line(str(name), 40) for name in names), NAMES_SHOWN)
